@@ -1,0 +1,1 @@
+"""One workload and one measure for several multi-LoRA systems. Run `python -m benchmarks`."""
