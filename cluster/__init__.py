@@ -1,0 +1,1 @@
+"""Who serves what, and how people reach it."""

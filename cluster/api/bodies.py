@@ -1,0 +1,52 @@
+"""Reads a JSON body of bounded size, in any Unicode encoding and whatever its content type."""
+
+import json
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError, model_validator
+from starlette.requests import ClientDisconnect
+
+from ...models.errors import RequestError
+from ..errors import TooLarge
+from ..names import shorten
+
+MAX_BODY_BYTES = 16 * 2**20
+
+
+class Body(BaseModel, allow_inf_nan=False):
+    """A null is the same as leaving the field out. Unknown fields are ignored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: Request, kind: type[B]) -> B:
+    data = bytearray()
+    try:
+        async for piece in request.stream():
+            data += piece
+            if len(data) > MAX_BODY_BYTES:
+                raise TooLarge(f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
+        fields = json.loads(data)
+    except TooLarge:
+        raise
+    except (ValueError, RecursionError, ClientDisconnect) as cause:
+        raise RequestError(f"The body is not valid JSON: {cause}.") from cause
+    if not isinstance(fields, dict):
+        raise RequestError("The body must be a JSON object.")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as cause:
+        fault = cause.errors()[0]
+        if isinstance(own := fault.get("ctx", {}).get("error"), RequestError):
+            raise own from None
+        place = shorten(".".join(map(str, fault["loc"])))
+        raise RequestError(f"{place}: {fault['msg']}.", place.partition(".")[0]) from cause

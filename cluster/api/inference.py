@@ -1,0 +1,58 @@
+"""OpenAI's routes."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from ..gateway import Gateway
+from ..registry import Version
+from .bodies import B, read_body
+from .exchange import Exchange
+from .replies import ChatReplies, CompletionReplies, Json
+from .requests import ChatRequest, CompletionRequest
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router, base_name = APIRouter(), gateway.settings.base_name
+
+    async def counting_refusals(request: Request, kind: type[B]) -> B:
+        try:
+            return await read_body(request, kind)
+        except ValueError:
+            gateway.metrics.requests.labels("client_error").inc()
+            raise
+
+    @router.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return Exchange(
+            gateway, CompletionReplies(await counting_refusals(request, CompletionRequest))
+        )
+
+    @router.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return Exchange(gateway, ChatReplies(await counting_refusals(request, ChatRequest)))
+
+    def card(name: str, version: Version | None) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": version.content.created if version else gateway.started,
+            "owned_by": "lorafleet",
+            "root": version.content.source if version else gateway.settings.model,
+            "parent": base_name if version else None,
+            "max_model_len": gateway.max_model_len,
+        }
+
+    @router.get("/v1/models")
+    async def list_models() -> Response:
+        cards = [card(base_name, None)]
+        after: str | None = ""
+        while after is not None:
+            versions, after = await gateway.catalog.registry.page(after, 1000)
+            cards += (card(version.name, version) for version in versions)
+        return JSONResponse({"object": "list", "data": cards})
+
+    @router.get("/v1/models/{model:path}")
+    async def show_model(model: str) -> Json:
+        return card(model, await gateway.catalog.resolve(model))
+
+    return router

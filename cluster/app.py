@@ -1,0 +1,47 @@
+"""The Ray Serve application: the replicas, and a router that obeys the gateway."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+from ..worker.generator import MAX_OPEN_CHOICES
+from .replica import Replica
+from .settings import Settings
+
+
+class ChosenReplicaRouter(RequestRouter):
+    """Sends a request to the replica that the gateway named, or to any if that one is gone."""
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        if pending_request is None:
+            return [candidate_replicas]
+        pending_request.routing_context.should_backoff = True  # Or Serve spins when all are full.
+        wanted = pending_request.kwargs.get("replica")
+        chosen = [each for each in candidate_replicas if each.replica_id.unique_id == wanted]
+        return [chosen or candidate_replicas]
+
+
+def replicas(settings: Settings, folder: Path, cores: float, loopback: bool) -> Any:
+    """The replicas divide `cores`, and share them when there are too few."""
+    share = cores / settings.replicas
+    deployment = serve.deployment(
+        Replica,
+        name="Replica",
+        num_replicas=settings.replicas,
+        ray_actor_options={"num_cpus": int(share) or math.floor(share * 100) / 100},
+        # The engine limits admission itself. A lower limit here would hold up status calls too.
+        max_ongoing_requests=2 * MAX_OPEN_CHOICES,
+        request_router_config=RequestRouterConfig(request_router_class=ChosenReplicaRouter),
+        health_check_period_s=2,
+        max_constructor_retry_count=1,
+        logging_config={"enable_access_log": False},
+    )
+    return deployment.bind(settings, folder, max(1, int(share)), loopback)

@@ -1,0 +1,98 @@
+"""The `lorafleet` command. Heavy imports wait until a command needs them."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from ..models.errors import AdapterError, ModelError
+from . import local_ray
+from .errors import StartError
+from .settings import Settings
+from .signals import exit_on_stop_signals
+
+cli = typer.Typer(
+    help="Serve thousands of fine-tunes of one base model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+
+Command = Callable[..., None]
+
+
+def _with_settings(*names: str) -> Callable[[Command], Command]:
+    """Give a command MODEL and those settings as flags. Its own parameters come after MODEL."""
+
+    def parameter(name: str) -> inspect.Parameter:
+        field = Settings.model_fields[name]
+        declare: Any = typer.Argument if field.is_required() else typer.Option
+        return inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=inspect.Parameter.empty if field.is_required() else field.default,
+            annotation=Annotated[field.annotation, declare(help=field.description)],
+        )
+
+    def decorate(command: Command) -> Command:
+        declared = inspect.signature(command).parameters.values()
+        own = [each for each in declared if each.kind == each.KEYWORD_ONLY]
+        parameters = [parameter("model"), *own, *map(parameter, names)]
+        vars(command)["__signature__"] = inspect.Signature(parameters)
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return cli.command()(command)
+
+    return decorate
+
+
+@contextmanager
+def _one_sentence_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        fault = error.errors()[0]
+        flag = f"--{str(fault['loc'][0]).replace('_', '-')}: " if fault["loc"] else ""
+        sys.exit(f"lorafleet: {flag}{fault['msg'].removeprefix('Value error, ')}")
+    except (StartError, ModelError, AdapterError) as error:
+        sys.exit(f"lorafleet: {error}")
+
+
+@_with_settings(*(name for name in Settings.model_fields if name != "model"))
+def serve(**fields: Any) -> None:
+    """Serve MODEL and its adapters until SIGINT or SIGTERM."""
+    with _one_sentence_errors():
+        settings = Settings(**fields)
+        exit_on_stop_signals()
+        local_ray.configure()
+        from .launch import run
+
+        run(settings)
+
+
+@_with_settings("revision", "dtype")
+def check(
+    *, adapter: Annotated[Path, typer.Argument(help="The adapter's folder.")], **fields: Any
+) -> None:
+    """Say what ADAPTER holds and the memory that it takes, or exit 1 with why MODEL refuses it."""
+    with _one_sentence_errors():
+        settings = Settings(**fields)
+        from .check import verdict
+
+        typer.echo(verdict(settings, adapter))
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("lorafleet: %(message)s"))
+    logger = logging.getLogger("lorafleet")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    cli()

@@ -1,0 +1,21 @@
+"""All that the HTTP routes work with."""
+
+import time
+from dataclasses import dataclass, field
+
+from .catalog import Catalog
+from .fleet import Fleet
+from .metrics import Metrics
+from .settings import Settings
+from .sources import Roots
+
+
+@dataclass(frozen=True)
+class Gateway:
+    settings: Settings
+    max_model_len: int
+    roots: Roots
+    catalog: Catalog
+    fleet: Fleet
+    metrics: Metrics = field(default_factory=Metrics)
+    started: int = field(default_factory=lambda: int(time.time()))

@@ -1,0 +1,85 @@
+"""A private Ray on this machine: on loopback, behind a token, and silent towards the outside.
+
+`configure` must run before Ray is imported, since Ray reads its settings then.
+"""
+
+import logging
+import os
+import secrets
+import site
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from .processes import descendants, kill, short_temporary_folder
+
+_REQUIRED = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Linux swaps in the outward address.
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+}
+# These cut an idle Ray from about 15% of a core to 5%.
+_TUNING = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+_OBJECT_STORE_BYTES = 80 * 2**20  # Close to the least that Ray accepts. Requests do not use it.
+
+
+def configure() -> None:
+    os.environ.update(_TUNING | dict(os.environ) | _REQUIRED, RAY_AUTH_TOKEN=secrets.token_hex(32))
+
+
+@contextmanager
+def local_ray() -> Iterator[float]:
+    """Start Ray and Serve, and yield the number of cores. Call it on the main thread."""
+    import ray
+    from ray import serve
+
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    earlier, user_home = descendants(), str(Path.home())
+    with short_temporary_folder() as private:
+        try:
+            with _home(private):
+                ray.init(
+                    address="local",
+                    _node_ip_address="127.0.0.1",
+                    _temp_dir=str(private),
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,  # Replicas send their own log with their status.
+                    runtime_env={"env_vars": {"HOME": user_home}},
+                )
+            serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
+            yield min(ray.cluster_resources()["CPU"], _usable_cores())
+        finally:
+            started = descendants() - earlier
+            try:
+                ray.shutdown()
+            finally:
+                kill(started)
+
+
+@contextmanager
+def _home(folder: Path) -> Iterator[None]:
+    """Without this file in its home, Ray probes cloud metadata addresses, even with stats off."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    original = str(Path.home())
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(folder))
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = original
+
+
+def _usable_cores() -> int:
+    """Ray knows a container's quota, but not `taskset`."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

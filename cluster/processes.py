@@ -1,0 +1,54 @@
+"""Makes sure that what the server starts ends with it."""
+
+import ctypes
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> Callable[[], None] | None:
+    """A `preexec_fn` by which a child dies even if we are killed. Only Linux can."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+
+    def arm() -> None:
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    return arm
+
+
+@contextmanager
+def short_temporary_folder() -> Iterator[Path]:
+    """A socket's path may have only about 100 bytes, and Ray's take 70 of them."""
+    parent = tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(
+        prefix="lorafleet-", dir=parent if len(parent) <= 16 else "/tmp", ignore_cleanup_errors=True
+    ) as folder:
+        yield Path(folder)
+
+
+def descendants() -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True))
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    def alive(process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    left = list(processes)
+    for process in left:
+        with suppress(psutil.Error):  # psutil also notices an id that has been reused.
+            process.kill()
+    for _ in range(100):
+        if not (left := list(filter(alive, psutil.wait_procs(left, timeout=0.05)[1]))):
+            break

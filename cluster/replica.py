@@ -1,0 +1,74 @@
+"""A Ray Serve replica: one engine, and the calls that reach it."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from pathlib import Path
+
+import ray
+from ray import serve
+
+from ..models.errors import RequestError
+from ..worker.generator import Generator
+from ..worker.job import Job
+from ..worker.request import GenerationError, Overloaded
+from .messages import ReplicaStatus, Reply
+from .served import Served
+from .settings import Settings
+
+
+class _Backlog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._lines = deque[str](maxlen=100)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record))
+
+    def take(self) -> tuple[str, ...]:
+        return tuple(self._lines.popleft() for _ in range(len(self._lines)))
+
+
+class Replica:
+    def __init__(self, settings: Settings, folder: Path, threads: int, loopback: bool) -> None:
+        if loopback:
+            _keep_grpc_on_loopback()
+        served = Served.open(settings, folder)
+        self._log = _Backlog()  # From here on: the gateway has opened the model too.
+        logging.getLogger("lorafleet").addHandler(self._log)
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._generator = Generator(served.base, served.tokenizers, served.engine_settings(threads))
+
+    async def generate(self, job: Job, *, replica: str) -> AsyncIterator[Reply]:
+        """`replica` is the gateway's choice, for the router to read."""
+        try:
+            async with aclosing(self._generator.generate(job)) as messages:
+                async for deltas in messages:
+                    yield Reply(self._id, deltas)
+        except (RequestError, GenerationError, Overloaded) as error:
+            yield Reply(self._id, [], error)
+
+    async def forget(self, digest: str) -> None:
+        self._generator.forget(digest)
+
+    async def status(self) -> ReplicaStatus:
+        node = ray.get_runtime_context().get_node_id()
+        engine = self._generator.status()
+        return ReplicaStatus(self._id, node, (os.getpid(),), engine, self._log.take())
+
+    async def check_health(self) -> None:
+        if failure := self._generator.failure:
+            raise RuntimeError("The engine stopped.") from failure
+
+
+def _keep_grpc_on_loopback() -> None:
+    """Serve binds each replica's port, which unpickles requests, to every interface.
+
+    It has no setting for that. A test checks that every listener is on loopback.
+    """
+    from ray.serve._private import replica
+
+    bind = vars(replica)["add_port_to_grpc_server"]
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, "127.0.0.1:0")

@@ -1,0 +1,47 @@
+"""The base model as one server's settings describe it. The gateway and each replica open it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..models.adapter.report import Report, inspect_adapter
+from ..models.base import Base
+from ..models.errors import ModelError
+from ..models.textfiles import read_text
+from ..models.tokenizer import Tokenizers
+from ..worker.settings import EngineSettings
+from ..worker.sizes import GIB
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Served:
+    settings: Settings
+    base: Base
+    tokenizers: Tokenizers
+
+    @staticmethod
+    def open(settings: Settings, folder: Path) -> "Served":
+        file = settings.chat_template
+        template = None if file is None else read_text(file, ModelError)
+        return Served(settings, Base(folder), Tokenizers(folder, template))
+
+    def inspect(self, adapter: Path) -> Report:
+        settings = self.settings
+        return inspect_adapter(adapter, self.base, settings.model, self.tokenizers, settings.dtype)
+
+    def engine_settings(self, threads: int = 1) -> EngineSettings:
+        settings = self.settings
+        kv_cache, adapter_cache = settings.kv_cache_gib, settings.adapter_cache_gib
+        return EngineSettings(
+            dtype=settings.dtype,
+            quantization=settings.quantization,
+            kernels=settings.kernels,
+            cpu_isa=settings.cpu_isa,
+            max_loras=settings.max_loras,
+            max_heads=min(settings.max_heads, settings.max_loras),
+            max_model_len=settings.max_model_len,
+            threads=threads,
+            kv_cache_bytes=None if kv_cache is None else max(1, int(kv_cache * GIB)),
+            adapter_cache_bytes=None if adapter_cache is None else max(1, int(adapter_cache * GIB)),
+            memory_share=1 / settings.replicas,
+        )

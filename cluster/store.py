@@ -1,0 +1,96 @@
+"""The adapters' own files, by content. A better loader can so be applied to old data.
+
+fleet.json             the format, the fleet's id and its base's fingerprint
+adapters/<digest>/     one adapter's files, as they were given
+staging/               copies that are still being checked
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..models.textfiles import read_json
+from .errors import StartError
+
+FORMAT = 1
+
+
+def digest_files(files: Sequence[Path]) -> str:
+    """The SHA-256 of what `sha256sum` prints for the files, sorted by name."""
+    listing = hashlib.sha256()
+    for path in sorted(files, key=lambda path: path.name):
+        with path.open("rb") as file:
+            listing.update(
+                f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n".encode()
+            )
+    return listing.hexdigest()
+
+
+class Store:
+    def __init__(self, root: Path, base: str) -> None:
+        """Open or create the store of the base with that fingerprint. The caller holds its lock."""
+        self._adapters, self._staging = root / "adapters", root / "staging"
+        marker = root / "fleet.json"
+        if not marker.exists():
+            self._create(marker, base)
+        fields = read_json(marker, StartError)
+        if fields.get("format") != FORMAT:
+            raise StartError(
+                f"The store in {root} has format {fields.get('format')}, and this release reads "
+                f"format {FORMAT}; upgrade lorafleet."
+            )
+        self.fleet: str = fields["fleet"]
+        if fields["base"] != base:
+            raise StartError(
+                f"The store in {root} belongs to another base model; use another --data-dir."
+            )
+        shutil.rmtree(self._staging, ignore_errors=True)
+        self._staging.mkdir()
+
+    def _create(self, marker: Path, base: str) -> None:
+        self._adapters.mkdir(parents=True, exist_ok=True)
+        draft = marker.with_suffix(".new")
+        draft.write_text(json.dumps({"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}))
+        _sync(draft)
+        draft.rename(marker)
+        _sync(marker.parent)
+
+    def folder(self, digest: str) -> Path:
+        return self._adapters / digest
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """An empty folder for `commit`, which is removed otherwise."""
+        with tempfile.TemporaryDirectory(dir=self._staging) as holder:
+            (folder := Path(holder, "adapter")).mkdir()
+            yield folder
+
+    def commit(self, staged: Path, digest: str) -> None:
+        """Once this returns, the files outlast a power cut. A damaged earlier copy is replaced."""
+        files, target = list(staged.iterdir()), self.folder(digest)
+        for path in files:
+            _sync(path)
+        if target.exists():
+            for path in files:
+                path.replace(target / path.name)
+        else:
+            staged.rename(target)
+        _sync(target)
+        _sync(self._adapters)
+
+    def remove(self, digest: str) -> None:
+        shutil.rmtree(self.folder(digest), ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

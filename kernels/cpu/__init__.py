@@ -1,0 +1,1 @@
+"""The native CPU back end."""

@@ -1,0 +1,66 @@
+"""The structs of native/abi.h, field by field."""
+
+from ctypes import Structure, c_float, c_int32, c_void_p
+from typing import Any
+
+import torch
+
+DENSE_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+INT_FORMATS = {8: 3, 4: 4}
+ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
+
+
+def _struct(*fields: tuple[str, Any]) -> type[Structure]:
+    """Each field is a type with the names, separated by spaces, that have it."""
+    members = [(name, kind) for names, kind in fields for name in names.split()]
+    return type("Struct", (Structure,), {"_fields_": members})
+
+
+Matrix = _struct(("data", c_void_p), ("format outputs inputs", c_int32))
+Rows = _struct(("data", c_void_p), ("stride width", c_int32))
+Update = _struct(("a b", Matrix), ("gain bias", c_void_p), ("scale", c_float))
+Slot = _struct(
+    ("updates", c_void_p), ("embedding", Matrix), ("row_ids rows", c_void_p), ("row_count", c_int32)
+)
+Batch = _struct(
+    ("tokens segment_count chunk_count", c_int32),
+    ("token_ids positions rotary_sets segments chunks pages slots", c_void_p),
+)
+Part = _struct(("weight", Matrix), ("bias", c_void_p), ("site", c_int32))
+Command = _struct(("op", c_int32), ("arguments", c_void_p))
+
+Embed = _struct(("table", Matrix), ("out", Rows), ("site", c_int32), ("scale", c_float))
+Normalize = _struct(
+    ("x add out", Rows), ("weight", c_void_p), ("size site", c_int32), ("epsilon", c_float)
+)
+Project = _struct(("x out", Rows), ("parts", c_void_p), ("part_count exact", c_int32))
+Angles = _struct(("out", Rows), ("frequencies", c_void_p), ("gain", c_float))
+Rotate = _struct(("x angles", Rows), ("head_size", c_int32))
+Attend = _struct(
+    ("qkv out", Rows),
+    ("cache", c_void_p),
+    ("format heads kv_heads head_size window", c_int32),
+    ("scale soft_cap", c_float),
+)
+Activate = _struct(("x out", Rows), ("activation", c_int32))
+
+OPS = {
+    arguments: op
+    for op, arguments in enumerate([Embed, Normalize, Project, Angles, Rotate, Attend, Activate])
+}
+
+
+def rows(tensor: torch.Tensor | None) -> Structure:
+    if tensor is None:
+        return Rows()
+    if tensor.dtype != torch.float32 or (tensor.stride(1) != 1 and tensor.shape[1] > 1):
+        raise ValueError("Activations must be float32, with contiguous rows.")
+    return Rows(tensor.data_ptr(), tensor.stride(0), tensor.shape[1])
+
+
+def floats(tensor: torch.Tensor | None) -> int | None:
+    if tensor is None:
+        return None
+    if tensor.dtype != torch.float32 or not tensor.is_contiguous():
+        raise ValueError("Norms, biases and frequencies must be contiguous float32.")
+    return tensor.data_ptr()

@@ -1,0 +1,189 @@
+"""Turns ops into commands for the native library, and replays a recorded step in one call."""
+
+import weakref
+from collections.abc import Sequence
+from ctypes import Array, Structure, addressof
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batch import PAGE_SIZE, Batch
+from ..interface import Activation, Attention, Backend, Norm, Part, Step
+from ..weights import AdapterWeights, DType, TableChange, Weight
+from . import abi
+from .library import Library
+from .memory import Arena, allocate
+from .packing import Matrix, PackedAdapter, Packer
+
+_Command = tuple[Structure, object]  # An op's arguments, and what they point to.
+
+
+class CpuBackend(Backend[Matrix, PackedAdapter]):
+    def __init__(
+        self, library: Library, dtype: DType, *, slots: int, sites: int, threads: int
+    ) -> None:
+        super().__init__(dtype, slots)
+        self.name = f"cpu ({library.isa})"
+        self._library = library.functions
+        self._machine = self._library.lf_open(threads)
+        self._stop = weakref.finalize(self, self._library.lf_close, self._machine)
+        self._stop.atexit = False  # A daemon thread may still be inside a step.
+        self._packer = Packer(library.panel, dtype)
+        self._arena = Arena()
+        self._sites = sites
+        self._slots: Array[Structure] = (abi.Slot * slots)()
+        self._tape: list[list[_Command] | Step] | None = None
+
+    def close(self) -> None:
+        super().close()
+        self._stop()
+
+    def torch_threads(self, cores: int) -> int:
+        return 1  # OpenMP's threads would spin against ours after each torch call.
+
+    def pack(self, weight: Weight) -> Matrix:
+        return self._packer.matrix(weight, self._arena.take)
+
+    def pack_adapter(self, weights: AdapterWeights) -> PackedAdapter:
+        def whole(change: TableChange) -> Matrix | None:
+            if change.whole is None:
+                return None
+            return self._shared(change.whole, lambda table: self._packer.matrix(table, allocate))
+
+        embedding, head = whole(weights.embedding), whole(weights.head)
+        return self._packer.adapter(weights, self._sites, embedding, head)
+
+    def install(self, slot: int, adapter: PackedAdapter | None) -> None:
+        self._slots[slot] = adapter.slot if adapter else abi.Slot()
+        super().install(slot, adapter)
+
+    def page_bytes(self, attention: Attention) -> int:
+        size = attention.head_size
+        values = size + -size % self._packer.panel
+        return PAGE_SIZE * attention.kv_heads * (size + values) * self.cache_dtype.itemsize
+
+    def new_cache(self, attention: Attention, pages: int) -> Tensor:
+        return allocate(pages * self.page_bytes(attention))
+
+    def record(self, step: Step) -> Step:
+        tape: list[list[_Command] | Step] = []
+        self._tape = tape
+        try:
+            step(Batch([]))
+        finally:
+            self._tape = None
+        steps = [self._compile(entry) if isinstance(entry, list) else entry for entry in tape]
+
+        def replay(batch: Batch) -> None:
+            for each in steps:
+                each(batch)
+
+        return replay
+
+    def call(self, step: Step, batch: Batch) -> None:
+        if self._tape is None:
+            step(batch)
+        else:
+            self._tape.append(step)
+
+    def _issue(self, arguments: Structure, batch: Batch, *keep: object) -> None:
+        if self._tape is None:
+            self._compile([(arguments, keep)])(batch)
+        elif self._tape and isinstance(last := self._tape[-1], list):
+            last.append((arguments, keep))
+        else:
+            self._tape.append([(arguments, keep)])
+
+    def _compile(self, commands: list[_Command]) -> Step:
+        entries = (abi.Command(abi.OPS[type(each)], addressof(each)) for each, _ in commands)
+        program = (abi.Command * len(commands))(*entries)
+
+        def run(batch: Batch) -> None:
+            if not self._stop.alive:
+                raise RuntimeError("The back end is closed.")
+            segments = np.array(batch.segments, np.int32)
+            arrays = (batch.token_ids, batch.positions, batch.rotary_sets, segments, batch.chunks)
+            addresses = (array.ctypes.data for array in (*arrays, batch.pages))
+            counts = (len(batch), len(segments), len(batch.chunks))
+            native = abi.Batch(*counts, *addresses, addressof(self._slots))
+            if not self._library.lf_run(self._machine, program, len(commands), addressof(native)):
+                raise MemoryError("The CPU kernels ran out of memory.")
+
+        return run
+
+    def embed(self, table: Part[Matrix], scale: float, batch: Batch, out: Tensor) -> None:
+        arguments = abi.Embed(table.weight.native, abi.rows(out), table.site, scale)
+        self._issue(arguments, batch, table, out)
+
+    def normalize(
+        self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        buffers = abi.rows(x), abi.rows(add), abi.rows(out)
+        weight, size = abi.floats(norm.weight), len(norm.weight)
+        arguments = abi.Normalize(*buffers, weight, size, norm.site, norm.epsilon)
+        self._issue(arguments, batch, x, norm, out, add)
+
+    def project(self, x: Tensor, parts: Sequence[Part[Matrix]], batch: Batch, out: Tensor) -> None:
+        entries = (abi.Part(p.weight.native, abi.floats(p.bias), p.site) for p in parts)
+        native = (abi.Part * len(parts))(*entries)
+        exact = self.dtype == "float32"
+        arguments = abi.Project(abi.rows(x), abi.rows(out), addressof(native), len(parts), exact)
+        self._issue(arguments, batch, x, parts, native, out)
+
+    def angles(self, frequencies: Tensor, gain: float, batch: Batch, out: Tensor) -> None:
+        arguments = abi.Angles(abi.rows(out), abi.floats(frequencies), gain)
+        self._issue(arguments, batch, frequencies, out)
+
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int, batch: Batch) -> None:
+        self._issue(abi.Rotate(abi.rows(x), abi.rows(angles), head_size), batch, x, angles)
+
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        arguments = abi.Attend(
+            abi.rows(qkv),
+            abi.rows(out),
+            cache.data_ptr(),
+            abi.DENSE_FORMATS[self.cache_dtype],
+            attention.heads,
+            attention.kv_heads,
+            attention.head_size,
+            attention.window or 0,
+            attention.scale,
+            attention.soft_cap or 0.0,
+        )
+        self._issue(arguments, batch, qkv, cache, out)
+
+    def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
+        arguments = abi.Activate(abi.rows(x), abi.rows(out), abi.ACTIVATIONS[activation])
+        self._issue(arguments, batch, x, out)
+
+    def logits(self, x: Tensor, head: Part[Matrix], batch: Batch) -> Tensor:
+        runs = [(self._adapter(slot), start, end) for slot, start, end in batch.segments]
+        width = max([head.weight.outputs, *(adapter.vocab_size for adapter, *_ in runs if adapter)])
+        out = torch.empty(len(batch), width)
+
+        groups: dict[int, tuple[Matrix, list[int]]] = {}  # So that each table is read once.
+        for adapter, start, end in runs:
+            table = adapter.head if adapter and adapter.head else head.weight
+            groups.setdefault(id(table), (table, []))[1].extend(range(start, end))
+        for table, rows in groups.values():
+            parts, first, last = [Part(table, head.site)], rows[0], rows[-1] + 1
+            if last - first == len(rows):
+                self.project(x[first:last], parts, batch.select(rows), out[first:last])
+            else:
+                scattered = torch.empty(len(rows), width)
+                self.project(x[rows], parts, batch.select(rows), scattered)
+                out[rows] = scattered
+
+        for adapter, start, end in runs:
+            if adapter and len(adapter.head_rows.row_ids):
+                adapter.head_rows.overwrite(x[start:end], out[start:end])
+            if (size := adapter.vocab_size if adapter else head.weight.outputs) < width:
+                out[start:end, size:] = -torch.inf
+        return out
+
+    def peaks(self, logits: Tensor) -> list[tuple[int, float]]:
+        rows = logits.numpy()  # NumPy's argmax is vectorized, and torch's is not.
+        return [(column, rows.item(i, column)) for i, column in enumerate(rows.argmax(-1).tolist())]

@@ -1,0 +1,58 @@
+"""Finds the compiled library that suits this processor."""
+
+import ctypes
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal
+
+InstructionSet = Literal["auto", "avx512", "avx2", "portable"]
+
+_BY_LEVEL: tuple[InstructionSet, ...] = ("portable", "avx2", "avx512")
+
+
+class KernelsUnavailable(RuntimeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Library:
+    isa: InstructionSet
+    functions: ctypes.CDLL
+    """ctypes releases the GIL around each call."""
+
+    @property
+    def panel(self) -> int:
+        """Outputs in a panel of a packed weight."""
+        return int(self.functions.lf_panel())
+
+
+def _path(isa: InstructionSet) -> str | None:
+    spec = find_spec(f"._{isa}", __package__)
+    return spec.origin if spec else None
+
+
+def usable_instruction_sets() -> list[InstructionSet]:
+    """Those that were built and that this processor has, the fastest last."""
+    portable = _path("portable")
+    if portable is None:
+        return []
+    level = ctypes.CDLL(portable).lf_processor_level()
+    return [isa for isa in _BY_LEVEL[: level + 1] if _path(isa)]
+
+
+def load_library(isa: InstructionSet = "auto") -> Library:
+    usable = usable_instruction_sets()
+    if not usable:
+        raise KernelsUnavailable(
+            "the native CPU kernels were not built; install a C++ compiler and reinstall lorafleet"
+        )
+    if isa == "auto":
+        isa = usable[-1]
+    elif isa not in usable:
+        raise KernelsUnavailable(f"the {isa} kernels cannot run here; use {' or '.join(usable)}")
+    functions = ctypes.CDLL(_path(isa))
+    functions.lf_open.restype = ctypes.c_void_p
+    functions.lf_close.argtypes = [ctypes.c_void_p]
+    functions.lf_run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p]
+    functions.lf_run.restype = ctypes.c_bool
+    return Library(isa, functions)

@@ -1,0 +1,40 @@
+"""Memory straight from the system: in huge pages, resident once touched, returned when dropped."""
+
+import mmap
+import threading
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 64
+_ARENA_BYTES = 2**26
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0)
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def allocate(size: int) -> Tensor:
+    """Return `size` zero bytes."""
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)[:size]
+
+
+class Arena:
+    """Hands out consecutive pieces, since one weight is often smaller than a huge page."""
+
+    def __init__(self, block_bytes: int = _ARENA_BYTES) -> None:
+        self._block_bytes = block_bytes
+        self._free = torch.empty(0, dtype=torch.uint8)
+        self._lock = threading.Lock()
+
+    def take(self, size: int) -> Tensor:
+        with self._lock:
+            if size > len(self._free):
+                self._free = allocate(max(size, self._block_bytes))
+            piece, self._free = self._free[:size], self._free[aligned(size) :]
+        return piece

@@ -1,0 +1,112 @@
+// What Python hands to the kernels. abi.py mirrors these structs field by field.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+constexpr int GROUP = 32;  // Inputs that share a quantization scale.
+constexpr int PAGE = 16;   // Tokens in a KV page.
+
+enum Format : int32_t { F32, BF16, F16, INT8, INT4 };
+enum Activation : int32_t { SILU, GELU_TANH };
+enum Op : int32_t { EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE };
+
+// A weight. It lies in panels (see tiles.h), except for an Update's `a`, which is row-major.
+struct Matrix {
+  const uint8_t* data;
+  int32_t format, outputs, inputs;
+};
+
+// Activations, one row for each token.
+struct Rows {
+  float* data;
+  int32_t stride, width;
+
+  float* operator[](int token) const { return data + ptrdiff_t(token) * stride; }
+};
+
+// What an adapter does at one site. Any pointer may be null. At a norm, `gain` is the weight.
+struct Update {
+  Matrix a, b;
+  const float *gain, *bias;
+  float scale;
+};
+
+struct Slot {
+  const Update* updates;  // By site. Null in a slot that is empty.
+  Matrix embedding;       // The adapter's own whole table, if it has one.
+  const int32_t* row_ids;  // Sorted ids of the tokens whose embeddings are in `rows`.
+  const float* rows;
+  int32_t row_count;
+};
+
+struct Segment {
+  int32_t slot, start, end;  // The base's slot is negative.
+};
+
+struct Chunk {
+  int32_t start, count, past, first_page;
+};
+
+struct Batch {
+  int32_t tokens, segment_count, chunk_count;
+  const int32_t *token_ids, *positions, *rotary_sets;
+  const Segment* segments;
+  const Chunk* chunks;
+  const int32_t* pages;
+  const Slot* slots;
+};
+
+struct Part {
+  Matrix weight;
+  const float* bias;
+  int32_t site;
+};
+
+struct Embed {
+  Matrix table;
+  Rows out;
+  int32_t site;
+  float scale;
+};
+
+struct Normalize {
+  Rows x, add, out;
+  const float* weight;
+  int32_t size, site;
+  float epsilon;
+};
+
+struct Project {
+  Rows x, out;
+  const Part* parts;
+  int32_t part_count, exact;
+};
+
+struct Angles {
+  Rows out;
+  const float* frequencies;
+  float gain;
+};
+
+struct Rotate {
+  Rows x, angles;
+  int32_t head_size;
+};
+
+struct Attend {
+  Rows qkv, out;
+  uint8_t* cache;
+  int32_t format, heads, kv_heads, head_size, window;
+  float scale, soft_cap;
+};
+
+struct Activate {
+  Rows x, out;
+  int32_t activation;
+};
+
+struct Command {
+  int32_t op;
+  const void* arguments;
+};

@@ -1,0 +1,178 @@
+// Causal attention over a paged cache, for prompts and decoding alike.
+//
+// One KV head of one page holds its keys as [head_size][PAGE] and then its values as
+// [PAGE][head_size, padded to whole panels], so that both products are float tiles. Keys are taken
+// in blocks at fixed positions, which makes the answer independent of how a prompt was chunked.
+#pragma once
+
+#include "pool.h"
+#include "tiles.h"
+
+class Attender {
+ public:
+  void run(const Attend& op, const Batch& batch, Pool& pool) {
+    int group = op.heads / op.kv_heads, step = std::max(1, QUERIES / group);
+    tasks_.clear();
+    for (int c = 0; c < batch.chunk_count; c++) {
+      const Chunk& chunk = batch.chunks[c];
+      for (int first = (chunk.count - 1) / step * step; first >= 0; first -= step) {  // Longest first.
+        int count = std::min(step, chunk.count - first);
+        tasks_.push_back({chunk.start + first, count, chunk.past + first, chunk.first_page});
+      }
+    }
+    size_t floats = size_t(step) * group * (2 * round_up(op.head_size, PANEL) + KEYS + LANES);
+    float* memory = memory_.reserve(floats * pool.size());
+    with_type(op.format, op.cache, [&](auto* cache) {
+      using T = std::decay_t<decltype(*cache)>;
+      auto head_of = [&](int task) {
+        const int32_t* pages = batch.pages + tasks_[task / op.kv_heads].first_page;
+        return Head<T>{op, const_cast<T*>(cache), pages, task % op.kv_heads};
+      };
+      int count = int(tasks_.size()) * op.kv_heads;
+      // All keys are written first: a chunk may read pages that another fills in this same step.
+      auto write = [&](int task, int) { head_of(task).write(tasks_[task / op.kv_heads]); };
+      if (batch.tokens <= 2) {
+        for (int task = 0; task < count; task++) write(task, 0);
+      } else {
+        pool.run(count, write);
+      }
+      pool.run(count, [&](int task, int thread) {
+        head_of(task).attend(tasks_[task / op.kv_heads], memory + thread * floats);
+      });
+    });
+  }
+
+ private:
+  static constexpr int QUERIES = 48, KEYS = 128;  // Taken at a time.
+
+  template <class T>
+  struct Head {
+    const Attend& op;
+    T* cache;
+    const int32_t* pages;
+    int kv_head;
+    int size = op.head_size, padded = round_up(size, PANEL), group = op.heads / op.kv_heads;
+
+    T* keys(int position) const {
+      size_t entry = size_t(pages[position / PAGE]) * op.kv_heads + kv_head;
+      return cache + entry * PAGE * (size + padded) + position % PAGE;
+    }
+
+    T* values(int position) const {
+      return keys(position) + PAGE * size + position % PAGE * (padded - 1);
+    }
+
+    void write(const Chunk& chunk) const {
+      for (int i = 0; i < chunk.count; i++) {
+        const float* k = op.qkv[chunk.start + i] + (op.heads + kv_head) * size;
+        const float* v = k + op.kv_heads * size;
+        T *key = keys(chunk.past + i), *value = values(chunk.past + i);
+        for (int d = 0; d < size; d++) narrow(k[d], key + d * PAGE);
+        for (int d = 0; d < size; d++) narrow(v[d], value + d);
+      }
+    }
+
+    int first_visible(int position) const {
+      return op.window > 0 ? std::max(0, position + 1 - op.window) : 0;
+    }
+
+    // A row is one query head of one token.
+    void attend(const Chunk& chunk, float* memory) const {
+      int rows = chunk.count * group, end = chunk.past + chunk.count;
+      Rows queries{memory, padded, size}, sums{queries[rows], padded, size};
+      Rows scores{sums[rows], KEYS, KEYS};
+      float *peaks = scores[rows], *totals = peaks + rows;
+      auto column = [&](int row) { return (kv_head * group + row % group) * size; };
+      for (int row = 0; row < rows; row++) {
+        const float* query = op.qkv[chunk.start + row / group] + column(row);
+        for (int d = 0; d < size; d++) queries[row][d] = query[d] * op.scale;
+        std::fill_n(sums[row], padded, 0.0f);
+        peaks[row] = -3e38f, totals[row] = 0;
+      }
+      for (int block = first_visible(chunk.past) / KEYS * KEYS; block < end; block += KEYS) {
+        int count = std::min(KEYS, end - block);
+        score(queries, rows, block, count, scores);
+        for (int row = 0; row < rows; row++) {
+          int position = chunk.past + row / group;
+          float shrink = soften(scores[row], count, first_visible(position) - block,
+                                position - block, peaks[row], totals[row]);
+          for (int d = 0; d < padded; d += LANES) store(sums[row] + d, load(sums[row] + d) * shrink);
+        }
+        mix(scores, rows, block, count, sums);
+      }
+      for (int row = 0; row < rows; row++) {
+        float* out = op.out[chunk.start + row / group] + column(row);
+        for (int d = 0; d < size; d++) out[d] = sums[row][d] / totals[row];
+      }
+    }
+
+    void score(const Rows& queries, int rows, int block, int count, const Rows& scores) const {
+      for (int key = 0; key < count; key += PANEL) {
+        const T* low = keys(block + key);
+        const T* high = key + LANES < count ? keys(block + key + LANES) : low;
+        // The values of these same keys are needed next, and lie right behind them.
+        const T *low_values = values(block + key), *high_values = low_values + (high - low);
+        for_tiles<FLOAT_ROWS>(rows, [&](auto tile, int row) {
+          constexpr int R = decltype(tile)::value;
+          Pair products[R] = {};
+          float_tile(products, queries[row], queries.stride, size, [&](int d) LAMBDA {
+            if constexpr (LANES == PAGE) {
+              __builtin_prefetch(low_values + d * PAGE), __builtin_prefetch(high_values + d * PAGE);
+            } else {
+              __builtin_prefetch(low_values + d * PANEL);
+            }
+            return Pair{load(low + d * PAGE), load(high + d * PAGE)};
+          });
+          UNROLL for (int r = 0; r < R; r++) store_pair(scores[row + r] + key, products[r]);
+        });
+      }
+    }
+
+    // One block of a running softmax, over the keys from `first` to `last`. Turns scores into
+    // weights, and returns the factor by which the earlier blocks' sums shrink.
+    float soften(float* scores, int count, int first, int last, float& peak, float& total) const {
+      Ints lanes;
+      for (int i = 0; i < LANES; i++) lanes[i] = i;
+      Floats highest = splat(peak), added{};
+      for (int key = 0; key < count; key += LANES) {
+        Floats x = load(scores + key);
+        if (op.soft_cap > 0) x = op.soft_cap * tanh(x / op.soft_cap);
+        if (key < first || key + LANES > last) {
+          x = lanes + key >= first ? x : splat(-INFINITY);
+          x = lanes + key <= last ? x : splat(-INFINITY);
+        }
+        store(scores + key, x);
+        highest = max(x, highest);
+      }
+      float previous = peak;
+      peak = max_lanes(highest);
+      for (int key = 0; key < count; key += LANES) {
+        Floats weights = exp(load(scores + key) - peak);
+        store(scores + key, weights);
+        added += weights;
+      }
+      float shrink = exp(splat(previous - peak))[0];
+      total = total * shrink + sum_lanes(added);
+      return shrink;
+    }
+
+    void mix(const Rows& weights, int rows, int block, int count, const Rows& sums) const {
+      for (int d = 0; d < padded; d += PANEL) {
+        for_tiles<FLOAT_ROWS>(rows, [&](auto tile, int row) {
+          constexpr int R = decltype(tile)::value;
+          Pair mixed[R];
+          UNROLL for (int r = 0; r < R; r++) mixed[r] = load_pair(sums[row + r] + d);
+          for (int key = 0; key < count; key += PAGE) {
+            const T* page = values(block + key) + d;
+            float_tile(mixed, weights[row] + key, KEYS, std::min(PAGE, count - key),
+                       [&](int k) LAMBDA { return load_pair(page + k * padded); });
+          }
+          UNROLL for (int r = 0; r < R; r++) store_pair(sums[row + r] + d, mixed[r]);
+        });
+      }
+    }
+  };
+
+  std::vector<Chunk> tasks_;
+  Scratch<float> memory_;
+};

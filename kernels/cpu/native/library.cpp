@@ -1,0 +1,85 @@
+// The library's entry points. It holds no model: it runs the list of commands that it is given.
+#include <exception>
+
+#include "attend.h"
+#include "project.h"
+#include "rowwise.h"
+
+namespace {
+
+class Machine {
+ public:
+  explicit Machine(int threads) : pool_(threads) {}
+
+  bool run(const Command* commands, int count, const Batch& batch) {
+    pool_.set_busy(true);
+    bool ran = true;
+    try {
+      slots_.resize(batch.tokens);
+      for (int s = 0; s < batch.segment_count; s++) {
+        const Segment& segment = batch.segments[s];
+        const Slot* slot = segment.slot < 0 ? nullptr : batch.slots + segment.slot;
+        std::fill(slots_.begin() + segment.start, slots_.begin() + segment.end, slot);
+      }
+      for (int i = 0; i < count && batch.tokens > 0; i++) run(commands[i], batch);
+    } catch (const std::exception&) {
+      ran = false;
+    }
+    pool_.set_busy(false);
+    return ran;
+  }
+
+ private:
+  void run(const Command& command, const Batch& batch) {
+    const void* arguments = command.arguments;
+    switch (command.op) {
+      case PROJECT: return projector_.run(*static_cast<const Project*>(arguments), batch, pool_);
+      case ATTEND: return attender_.run(*static_cast<const Attend*>(arguments), batch, pool_);
+      case EMBED: return for_tokens<Embed>(arguments, batch);
+      case NORMALIZE: return for_tokens<Normalize>(arguments, batch);
+      case ANGLES: return for_tokens<Angles>(arguments, batch);
+      case ROTATE: return for_tokens<Rotate>(arguments, batch);
+      case ACTIVATE: return for_tokens<Activate>(arguments, batch);
+    }
+  }
+
+  template <class T>
+  void for_tokens(const void* arguments, const Batch& batch) {
+    int step = std::max(4, batch.tokens / (4 * pool_.size()));
+    pool_.run(ceil_div(batch.tokens, step), [&](int task, int) {
+      for (int token = task * step; token < std::min((task + 1) * step, batch.tokens); token++) {
+        apply(*static_cast<const T*>(arguments), batch, token, slots_[token]);
+      }
+    });
+  }
+
+  Pool pool_;
+  Projector projector_;
+  Attender attender_;
+  std::vector<const Slot*> slots_;  // By token.
+};
+
+}  // namespace
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// 0: portable only, 1: AVX2, 2: AVX-512 VNNI. Safe on any processor in the portable library.
+EXPORT int lf_processor_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  bool wide = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return wide ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+EXPORT int lf_panel() { return PANEL; }
+EXPORT void* lf_open(int threads) { return new Machine(threads); }
+EXPORT void lf_close(void* machine) { delete static_cast<Machine*>(machine); }
+
+// Returns false if it ran out of memory.
+EXPORT bool lf_run(void* machine, const Command* commands, int count, const Batch* batch) {
+  return static_cast<Machine*>(machine)->run(commands, count, *batch);
+}

@@ -1,0 +1,96 @@
+// The ops that treat each token by itself. Each gets the token's slot, or null for the base.
+#pragma once
+
+#include "tiles.h"
+
+inline void apply(const Embed& op, const Batch& batch, int token, const Slot* slot) {
+  int id = batch.token_ids[token], width = op.out.width;
+  float* out = op.out[token];
+  if (slot) {
+    const int32_t* end = slot->row_ids + slot->row_count;
+    const int32_t* found = std::lower_bound(slot->row_ids, end, id);
+    if (found != end && *found == id) {
+      const float* row = slot->rows + (found - slot->row_ids) * width;
+      for (int i = 0; i < width; i++) out[i] = row[i] * op.scale;
+      return;
+    }
+  }
+  const Matrix& table = slot && slot->embedding.data ? slot->embedding : op.table;
+  with_panel(table, id / PANEL, [&](auto* panel) {
+    for (int i = 0; i < width; i++) {
+      Pair weights = weights_of(panel, i);
+      out[i] = (id % PANEL < LANES ? weights.low : weights.high)[id % LANES];
+    }
+  });
+  const Update update = slot ? slot->updates[op.site] : Update{};
+  for (int j = 0; j < update.a.outputs; j++) {
+    float shrunk = 0;
+    with_type(update.a.format, update.a.data, [&](auto* a) {
+      shrunk = update.scale * load(a + size_t(j) * update.a.inputs + id, 1)[0];
+    });
+    for (int i = 0; i < width; i += PANEL) {
+      with_panel(update.b, i / PANEL, [&](auto* panel) {
+        Pair b = weights_of(panel, j), y = load_pair(out + i, width - i);
+        store_pair(out + i, {y.low + shrunk * b.low, y.high + shrunk * b.high}, width - i);
+      });
+    }
+  }
+  for (int i = 0; i < width; i++) out[i] *= update.gain ? update.gain[i] * op.scale : op.scale;
+}
+
+inline void apply(const Normalize& op, const Batch&, int token, const Slot* slot) {
+  const float* own = slot ? slot->updates[op.site].gain : nullptr;
+  const float* weight = own ? own : op.weight;
+  for (int start = 0, size = op.size; start < op.x.width; start += size) {
+    float *x = op.x[token] + start, *out = op.out[token] + start;
+    Floats squares{};
+    for (int i = 0; i < size; i += LANES) {
+      Floats value = load(x + i, size - i);
+      if (op.add.data) {
+        value += load(op.add[token] + start + i, size - i);
+        store(x + i, value, size - i);
+      }
+      squares += value * value;
+    }
+    float factor = 1.0f / std::sqrt(sum_lanes(squares) / size + op.epsilon);
+    for (int i = 0; i < size; i += LANES) {
+      store(out + i, load(x + i, size - i) * factor * load(weight + i, size - i), size - i);
+    }
+  }
+}
+
+inline void apply(const Angles& op, const Batch& batch, int token, const Slot*) {
+  int half = op.out.width / 2;
+  const float* frequencies = op.frequencies + batch.rotary_sets[token] * half;
+  for (int i = 0; i < half; i++) {
+    float angle = float(batch.positions[token]) * frequencies[i];
+    op.out[token][i] = std::cos(angle) * op.gain;
+    op.out[token][half + i] = std::sin(angle) * op.gain;
+  }
+}
+
+inline void apply(const Rotate& op, const Batch&, int token, const Slot*) {
+  int half = op.angles.width / 2;
+  const float* angles = op.angles[token];
+  for (int start = 0; start < op.x.width; start += op.head_size) {
+    float* x = op.x[token] + start;
+    for (int i = 0; i < half; i += LANES) {
+      int count = half - i;
+      Floats cos = load(angles + i, count), sin = load(angles + half + i, count);
+      Floats first = load(x + i, count), second = load(x + half + i, count);
+      store(x + i, first * cos - second * sin, count);
+      store(x + half + i, second * cos + first * sin, count);
+    }
+  }
+}
+
+inline void apply(const Activate& op, const Batch&, int token, const Slot*) {
+  int width = op.out.width;
+  const float* x = op.x[token];
+  for (int i = 0; i < width; i += LANES) {
+    Floats gate = load(x + i, width - i), up = load(x + width + i, width - i);
+    // (1 + tanh(z)) / 2 is sigmoid(2z), so both activations are x * sigmoid(something).
+    Floats z = op.activation == SILU ? gate : 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
+    store(op.out[token] + i, gate * sigmoid(z) * up, width - i);
+  }
+}

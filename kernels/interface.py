@@ -1,0 +1,180 @@
+"""What a back end provides. `reference.py` defines the right answer for each op.
+
+Ops write into buffers that the caller owns. A buffer may have more rows than the batch has tokens,
+and only the first `len(batch)` count. So a step can be recorded once and replayed for any batch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from .batch import Batch
+from .weights import AdapterWeights, DType, Table, Weight
+
+Activation = Literal["silu", "gelu_tanh"]
+Step = Callable[[Batch], None]
+
+M = TypeVar("M")  # A back end's packed matrix.
+A = TypeVar("A")  # A back end's packed adapter.
+
+
+@dataclass(frozen=True)
+class Part(Generic[M]):
+    """One of the weights that a fused projection applies to the same input."""
+
+    weight: M
+    site: int
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    site: int
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+
+
+class Backend(ABC, Generic[M, A]):
+    name: str
+
+    def __init__(self, dtype: DType, slots: int) -> None:
+        self.dtype = dtype
+        # float16 keeps three more bits of each key than bfloat16. An overflow fails its request.
+        self.cache_dtype: torch.dtype = getattr(torch, "float16" if dtype == "auto" else dtype)
+        self._adapters: list[A | None] = [None] * slots
+        self._tables: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+    def torch_threads(self, cores: int) -> int:
+        """How many threads torch should use while this back end runs."""
+        return cores
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, width)
+
+    # Weights. Packing is safe on any thread, beside a running step.
+
+    @abstractmethod
+    def pack(self, weight: Weight) -> M:
+        """Lay out one of the base's weights, [out, in]."""
+
+    @abstractmethod
+    def pack_adapter(self, weights: AdapterWeights) -> A: ...
+
+    def _shared(self, table: Table, pack: Callable[[Tensor], M]) -> M:
+        """Return the one packed copy of a table, which lives while any adapter holds it."""
+        packed: M | None = self._tables.get(table.digest)
+        if packed is None:
+            packed = self._tables.setdefault(table.digest, pack(table.values))
+        return packed
+
+    def install(self, slot: int, adapter: A | None) -> None:
+        """Fill or empty a slot, between steps."""
+        self._adapters[slot] = adapter
+
+    def _adapter(self, slot: int) -> A | None:
+        return None if slot < 0 else self._adapters[slot]
+
+    @abstractmethod
+    def page_bytes(self, attention: Attention) -> int:
+        """The size of one KV page of one layer."""
+
+    @abstractmethod
+    def new_cache(self, attention: Attention, pages: int) -> Tensor: ...
+
+    # Running.
+
+    def record(self, step: Step) -> Step:
+        """Return an equal of `step` that may be faster. Its ops must not depend on the batch."""
+        return step
+
+    def call(self, step: Step, batch: Batch) -> None:
+        """Run `step` afresh each time, even in a recording: the place for data-dependent code."""
+        step(batch)
+
+    def close(self) -> None:
+        self._adapters = [None] * len(self._adapters)
+
+    # Ops. In each, s is token t's slot, and an adapter acts as `Update` and `TableChange` say.
+
+    @abstractmethod
+    def embed(self, table: Part[M], scale: float, batch: Batch, out: Tensor) -> None:
+        """out[t] = scale * E[s][token_ids[t]].
+
+        out: [tokens, hidden].
+        """
+
+    @abstractmethod
+    def normalize(
+        self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        """x += add; out = x / sqrt(mean(x ** 2) + epsilon) * weight[s].
+
+        x, add, out: [tokens, n * len(weight)], each of the n runs by itself. `out` may be `x`.
+        """
+
+    @abstractmethod
+    def project(self, x: Tensor, parts: Sequence[Part[M]], batch: Batch, out: Tensor) -> None:
+        """out[t] = x[t] @ W.T + (x[t] @ A[s].T) @ B[s].T * scale[s] + bias, the parts side by side.
+
+        x: [tokens, in]. out: [tokens, the parts' outputs together].
+        """
+
+    @abstractmethod
+    def angles(self, frequencies: Tensor, gain: float, batch: Batch, out: Tensor) -> None:
+        """out[t] = gain * [cos(a), sin(a)], where a = positions[t] * frequencies[rotary_sets[t]].
+
+        frequencies: [sets, n]. out: [tokens, 2 * n].
+        """
+
+    @abstractmethod
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int, batch: Batch) -> None:
+        """In each head, turn the pair (x[i], x[n + i]) by angle i, in place.
+
+        x: [tokens, heads * head_size]. angles: [tokens, 2 * n], with 2 * n <= head_size.
+        """
+
+    @abstractmethod
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        """Write every chunk's keys and values to its pages; then out = softmax(q @ K.T) @ V.
+
+        qkv: [tokens, (heads + 2 * kv_heads) * head_size]. out: [tokens, heads * head_size].
+        """
+
+    @abstractmethod
+    def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
+        """out = activation(gate) * up, where x = [gate, up].
+
+        x: [tokens, 2 * n]. out: [tokens, n].
+        """
+
+    @abstractmethod
+    def logits(self, x: Tensor, head: Part[M], batch: Batch) -> Tensor:
+        """y[t] = x[t] @ H[s].T, and minus infinity past the vocabulary of s. Never recorded.
+
+        x: [len(batch), hidden]. Returns float32 [len(batch), the largest vocabulary or more].
+        """
+
+    def peaks(self, logits: Tensor) -> list[tuple[int, float]]:
+        """Each row's first largest column, with its value. A NaN is larger than any number."""
+        values, columns = logits.max(-1)
+        return list(zip(columns.tolist(), values.tolist(), strict=True))
+
+
+AnyBackend = Backend[Any, Any]

@@ -1,0 +1,48 @@
+"""Rounding of dense weights to int8 or int4, with a float16 scale for each group of inputs."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .weights import GROUP, IntWeight
+
+_CHUNK = 2**17  # Values rounded at a time, so that the search stays in the cache.
+_INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)  # Codes at which a group's largest value is tried.
+
+
+def quantize(weight: Tensor, bits: int) -> IntWeight:
+    """Return the nearest IntWeight. It takes bits + 0.5 bits for each value."""
+    outputs, inputs = weight.shape
+    padded = inputs + -inputs % GROUP
+    codes = torch.empty(outputs, padded, dtype=torch.uint8)
+    scales = torch.empty(outputs, padded // GROUP, dtype=torch.float16)
+    zero, step = 2 ** (bits - 1), max(1, _CHUNK // padded)
+    for start in range(0, outputs, step):
+        rows = slice(start, start + step)
+        groups = pad(weight[rows].float(), (0, padded - inputs)).unflatten(1, (-1, GROUP))
+        scales[rows] = _search_scales(groups) if bits == 4 else groups.abs().amax(-1) / (zero - 1)
+        codes[rows] = _round(groups, scales[rows].float(), zero).add_(zero).flatten(1)
+    return IntWeight(codes, scales, bits, inputs)
+
+
+def _round(groups: Tensor, scales: Tensor, zero: int) -> Tensor:
+    inverse = scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
+    return (groups * inverse[..., None]).round_().clamp_(-zero, zero - 1)
+
+
+def _search_scales(groups: Tensor) -> Tensor:
+    """Pick each group's scale for the least squared error.
+
+    The scale's sign puts the largest value on the negative side, which has one more code.
+    """
+    low, high = groups.amin(-1), groups.amax(-1)
+    largest = torch.where(high > -low, high, low)
+    best, best_gain = largest / -8, torch.zeros_like(largest)
+    for reach in _INT4_REACHES:
+        codes = _round(groups, largest / -reach, 8)
+        overlap = (codes * groups).sum(-1)
+        fitted = overlap / codes.square_().sum(-1).clamp_(min=1)
+        gain = fitted * overlap  # What this fit takes off the squared error.
+        best = torch.where(gain > best_gain, fitted, best)
+        best_gain = torch.maximum(gain, best_gain)
+    return best

@@ -1,0 +1,161 @@
+"""The back end in plain torch. It is slow, and it defines the right answer."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import gelu, silu
+
+from .batch import PAGE_SIZE, Batch
+from .interface import Activation, Attention, Backend, Norm, Part
+from .weights import AdapterWeights, IntWeight, TableChange, Update, Weight, storage_dtype
+
+
+@dataclass(frozen=True)
+class _Adapter:
+    weights: AdapterWeights
+    embedding: Weight | None
+    head: Weight | None
+
+
+def _floats(weight: Weight, rows: Tensor | slice = slice(None)) -> Tensor:
+    return weight.decode(rows) if isinstance(weight, IntWeight) else weight[rows].float()
+
+
+def _finish(y: Tensor, shrunk: Tensor | None, update: Update) -> Tensor:
+    """Apply an update to the base product `y`, given x @ a.T."""
+    if shrunk is not None and update.b is not None:
+        y = y + update.scale * shrunk @ update.b.float().T
+    if update.gain is not None:
+        y = y * update.gain
+    return y if update.bias is None else y + update.bias
+
+
+def _adapt(x: Tensor, y: Tensor, update: Update) -> Tensor:
+    return _finish(y, None if update.a is None else x @ update.a.float().T, update)
+
+
+class ReferenceBackend(Backend[Weight, _Adapter]):
+    name = "reference"
+
+    def pack(self, weight: Weight) -> Weight:
+        return weight if isinstance(weight, IntWeight) else self._store(weight)
+
+    def _store(self, weight: Tensor) -> Tensor:
+        return weight.to(storage_dtype(weight, self.dtype), copy=True)
+
+    def pack_adapter(self, weights: AdapterWeights) -> _Adapter:
+        def narrow(u: Update) -> Update:
+            if u.a is None or u.b is None:
+                return u
+            return replace(u, a=self._store(u.a), b=self._store(u.b))
+
+        def whole(change: TableChange) -> Weight | None:
+            return self._shared(change.whole, self._store) if change.whole else None
+
+        kept = AdapterWeights(
+            {site: narrow(update) for site, update in weights.updates.items()},
+            weights.vocab_size,
+            replace(weights.embedding, whole=None),
+            replace(weights.head, whole=None),
+        )
+        return _Adapter(kept, whole(weights.embedding), whole(weights.head))
+
+    def page_bytes(self, attention: Attention) -> int:
+        return 2 * PAGE_SIZE * attention.kv_heads * attention.head_size * self.cache_dtype.itemsize
+
+    def new_cache(self, attention: Attention, pages: int) -> Tensor:
+        shape = (pages * PAGE_SIZE, 2, attention.kv_heads, attention.head_size)
+        return torch.empty(shape, dtype=self.cache_dtype)
+
+    def _runs(self, batch: Batch, site: int) -> Iterator[tuple[slice, _Adapter | None, Update]]:
+        for slot, start, end in batch.segments:
+            adapter = self._adapter(slot)
+            update = adapter.weights.updates.get(site) if adapter else None
+            yield slice(start, end), adapter, update or Update()
+
+    def embed(self, table: Part[Weight], scale: float, batch: Batch, out: Tensor) -> None:
+        for tokens, adapter, update in self._runs(batch, table.site):
+            ids = torch.from_numpy(batch.token_ids[tokens]).long()
+            weight = table.weight if not adapter or adapter.embedding is None else adapter.embedding
+            y = _floats(weight, ids.clamp(max=weight.shape[0] - 1))  # Later ids are all in `rows`.
+            y = _finish(y, None if update.a is None else update.a.T[ids].float(), update)
+            if adapter and len((change := adapter.weights.embedding).row_ids):
+                token, row = (ids[:, None] == change.row_ids).nonzero().T
+                y[token] = change.rows[row]
+            out[tokens] = scale * y
+
+    def normalize(
+        self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        for tokens, _, update in self._runs(batch, norm.site):
+            if add is not None:
+                x[tokens] += add[tokens]
+            runs = x[tokens].unflatten(1, (-1, len(norm.weight)))
+            runs = runs * (runs.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
+            out[tokens] = (runs * (norm.weight if update.gain is None else update.gain)).flatten(1)
+
+    def project(self, x: Tensor, parts: Sequence[Part[Weight]], batch: Batch, out: Tensor) -> None:
+        outputs = []
+        for part in parts:
+            y = x[: len(batch)] @ _floats(part.weight).T
+            for tokens, _, update in self._runs(batch, part.site):
+                y[tokens] = _adapt(x[tokens], y[tokens], update)
+            outputs.append(y if part.bias is None else y + part.bias)
+        out[: len(batch)] = torch.cat(outputs, 1)
+
+    def angles(self, frequencies: Tensor, gain: float, batch: Batch, out: Tensor) -> None:
+        positions, sets = torch.from_numpy(batch.positions), torch.from_numpy(batch.rotary_sets)
+        angles = positions[:, None].float() * frequencies[sets]
+        out[: len(batch)] = gain * torch.cat([angles.cos(), angles.sin()], 1)
+
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int, batch: Batch) -> None:
+        turned = x[: len(batch)].unflatten(1, (-1, head_size))[..., : angles.shape[1]]
+        cos, sin = angles[: len(batch), None].chunk(2, -1)
+        first, second = turned.chunk(2, -1)
+        turned.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        heads = qkv.unflatten(1, (-1, attention.head_size))
+        queries, new = (
+            heads[:, : attention.heads],
+            heads[:, attention.heads :].unflatten(1, (2, -1)),
+        )
+        pages = torch.from_numpy(batch.pages).long()
+        chunks = []
+        for start, count, past, first_page in batch.chunks.tolist():
+            positions = torch.arange(past + count)
+            places = pages[first_page + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+            cache[places[past:]] = new[start : start + count].to(cache.dtype)
+            chunks.append((slice(start, start + count), places, positions[past:, None] - positions))
+        for tokens, places, distances in chunks:
+            keys, values = cache[places].float().unbind(1)
+            grouped = queries[tokens].unflatten(1, (attention.kv_heads, -1))
+            scores = torch.einsum("thgd,shd->hgts", grouped, keys) * attention.scale
+            if attention.soft_cap:
+                scores = attention.soft_cap * (scores / attention.soft_cap).tanh()
+            hidden = (distances < 0) | (distances >= (attention.window or len(places)))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            out[tokens] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1)
+
+    def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
+        gate, up = x[: len(batch)].chunk(2, 1)
+        gate = silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")
+        out[: len(batch)] = gate * up
+
+    def logits(self, x: Tensor, head: Part[Weight], batch: Batch) -> Tensor:
+        runs = list(self._runs(batch, head.site))
+        width = max([head.weight.shape[0], *(a.weights.vocab_size for _, a, _ in runs if a)])
+        out = torch.full((len(batch), width), -torch.inf)
+        base = x @ _floats(head.weight).T
+        for tokens, adapter, update in runs:
+            own = None if adapter is None else adapter.head
+            y = base[tokens] if own is None else x[tokens] @ _floats(own).T
+            out[tokens, : y.shape[1]] = _adapt(x[tokens], y, update)
+            if adapter:
+                adapter.weights.head.overwrite(x[tokens], out[tokens])
+                out[tokens, adapter.weights.vocab_size :] = -torch.inf
+        return out

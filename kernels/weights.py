@@ -1,0 +1,131 @@
+"""Weights as the kernels receive them, before a back end lays them out in its own way."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+GROUP = 32
+"""Consecutive inputs that share a quantization scale."""
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+
+
+def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
+    """16-bit weights stay as they are. Wider ones are narrowed, unless the run is exact."""
+    if weight.dtype in (torch.float16, torch.bfloat16):
+        return weight.dtype
+    chosen: torch.dtype = getattr(torch, "bfloat16" if dtype == "auto" else dtype)
+    return chosen
+
+
+@dataclass(frozen=True)
+class IntWeight:
+    """W[o, i] = (codes[o, i] - 2 ** (bits - 1)) * scales[o, i // GROUP].
+
+    codes: uint8 [out, in, padded to whole groups]. scales: float16 [out, groups].
+    """
+
+    codes: Tensor
+    scales: Tensor
+    bits: int
+    inputs: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.inputs
+
+    def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        codes = self.codes[rows].unflatten(1, (-1, GROUP)).float() - 2 ** (self.bits - 1)
+        return (codes * self.scales[rows].float()[..., None]).flatten(1)[:, : self.inputs]
+
+
+Weight = Tensor | IntWeight
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an adapter does at one site. Every field is optional.
+
+    At a linear layer: y = gain * (x @ W.T + scale * (x @ a.T) @ b.T) + bias, and then the base's
+    own bias. The embedding is the linear layer of a one-hot token. At a norm, gain is the weight.
+
+    a: [lora_rank, in]. b: [out, lora_rank]. gain, bias: float32 [out].
+    """
+
+    a: Tensor | None = None
+    b: Tensor | None = None
+    scale: float = 1.0
+    gain: Tensor | None = None
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Table:
+    """A whole embedding or head, [vocabulary, hidden]. Equal tables have equal digests."""
+
+    digest: str
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class TableChange:
+    """How an adapter's embedding or head differs from the base's.
+
+    `rows` are final: the site's update is already in them. `row_ids` is sorted.
+
+    row_ids: int32 [n]. rows: float32 [n, hidden]. row_bias: float32 [n], for the head.
+    """
+
+    whole: Table | None = None
+    row_ids: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.int32))
+    rows: Tensor = field(default_factory=lambda: torch.empty(0, 0))
+    row_bias: Tensor = field(default_factory=lambda: torch.empty(0))
+
+    @property
+    def row_bytes(self) -> int:
+        return self.row_ids.nbytes + self.rows.nbytes + self.row_bias.nbytes
+
+    def overwrite(self, x: Tensor, logits: Tensor) -> None:
+        """Put the logits of the head's own rows in their columns."""
+        if len(self.row_ids):
+            logits[:, self.row_ids] = torch.addmm(self.row_bias, x, self.rows.T)
+
+
+@dataclass(frozen=True)
+class AdapterWeights:
+    updates: Mapping[int, Update]
+    """By site: the number that the model gives to each of its weights."""
+    vocab_size: int
+    embedding: TableChange = field(default_factory=TableChange)
+    head: TableChange = field(default_factory=TableChange)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        changes = (self.embedding, self.head)
+        return tuple({c.whole.digest: c.whole for c in changes if c.whole}.values())
+
+    def footprint(self, dtype: DType) -> "Footprint":
+        def size(weight: Tensor | None) -> int:
+            return 0 if weight is None else weight.numel() * storage_dtype(weight, dtype).itemsize
+
+        updates = self.updates.values()
+        pairs = sum(size(u.a) + size(u.b) for u in updates)
+        vectors = sum(v.nbytes for u in updates for v in (u.gain, u.bias) if v is not None)
+        own = pairs + vectors + self.embedding.row_bytes + self.head.row_bytes
+        return Footprint(own, {table.digest: size(table.values) for table in self.tables})
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The memory of a loaded adapter. Tables are apart, because adapters share equal ones."""
+
+    own_bytes: int
+    table_bytes: Mapping[str, int] = field(default_factory=dict)
+
+    @staticmethod
+    def total(footprints: "Collection[Footprint]") -> int:
+        tables = {digest: size for each in footprints for digest, size in each.table_bytes.items()}
+        return sum(each.own_bytes for each in footprints) + sum(tables.values())

@@ -1,0 +1,1 @@
+"""Reads a PEFT adapter's folder, or refuses it with the reason."""

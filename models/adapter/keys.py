@@ -1,0 +1,101 @@
+"""Sorts a file's tensors by module. A tensor that fits nowhere refuses the adapter."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..errors import AdapterError
+
+Field = Literal[
+    "a", "b", "b_bias", "magnitude", "rows", "weight", "bias", "original_weight", "original_bias"
+]
+
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?")
+_NAME = r"(\.default)?"  # The adapter's name in PEFT, which some trainers leave in.
+_SUFFIXES: tuple[tuple[str, Field], ...] = (
+    (rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}", "a"),
+    (rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}", "b"),
+    (rf"lora_B{_NAME}\.bias", "b_bias"),
+    (rf"lora_magnitude_vector{_NAME}(\.weight)?", "magnitude"),
+    (rf"token_adapter\.trainable_tokens_delta{_NAME}", "rows"),
+    (r"original_module\.weight", "original_weight"),
+    (r"original_module\.bias", "original_bias"),
+    (rf"((token_adapter\.)?base_layer\.|modules_to_save{_NAME}\.)?weight", "weight"),
+    (rf"(base_layer\.|modules_to_save{_NAME}\.)?bias", "bias"),
+)
+_KEYS = [(re.compile(rf"(?P<module>.+?)\.({suffix})"), name) for suffix, name in _SUFFIXES]
+_FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass
+class Saved:
+    """One module's tensors."""
+
+    name: str
+    """As the file and its config spell it."""
+    tensors: dict[Field, Tensor] = field(default_factory=dict)
+    keys: dict[Field, str] = field(default_factory=dict)
+    """For messages."""
+
+    @property
+    def any_key(self) -> str:
+        return next(iter(self.keys.values()))
+
+    def expect(self, name: Field, *shape: int) -> Tensor | None:
+        tensor = self.tensors.get(name)
+        if tensor is not None and tensor.shape != shape:
+            raise AdapterError(
+                f"It was made for another base: {self.keys[name]} has the shape "
+                f"{list(tensor.shape)}, and this base needs {list(shape)}."
+            )
+        return tensor
+
+    def allow_only(self, *names: Field) -> None:
+        for name in self.tensors.keys() - names:
+            raise AdapterError(f"{self.keys[name]} has no meaning for this kind of module.")
+
+
+def group_by_module(tensors: Mapping[str, Tensor]) -> list[Saved]:
+    if not tensors:
+        raise AdapterError("Its weights file holds no tensors, so it would answer as the base.")
+    modules: dict[str, Saved] = {}
+    for key, tensor in tensors.items():
+        _check_values(key, tensor)
+        module, name = _parse(key)
+        saved = modules.setdefault(module, Saved(module))
+        # A resized table is saved twice over.
+        if name in saved.tensors and not torch.equal(saved.tensors[name], tensor):
+            raise AdapterError(
+                f"{key} and {saved.keys[name]} name the same weight, and they differ."
+            )
+        saved.tensors[name], saved.keys[name] = tensor, key
+    for saved in modules.values():
+        if "weight" in saved.tensors:  # These two are the untrained values that it replaced.
+            saved.tensors.pop("original_weight", None)
+            saved.tensors.pop("original_bias", None)
+    return list(modules.values())
+
+
+def _parse(key: str) -> tuple[str, Field]:
+    path = _PREFIX.sub("", _WRAPPERS.sub("", key))
+    for pattern, name in _KEYS:
+        if match := pattern.fullmatch(path):
+            return match["module"], name
+    raise AdapterError(f"{key} is an unknown kind of tensor: it matches nothing that LoRA saves.")
+
+
+def _check_values(key: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _FLOAT_TYPES:
+        raise AdapterError(f"{key} has the type {tensor.dtype}, and only plain floats are read.")
+    if tensor.numel() == 0 or tensor.ndim == 0:
+        raise AdapterError(
+            f"{key} is empty: its shape is {list(tensor.shape)}. "
+            "A sharded trainer does this when it saves without gathering the weights."
+        )
+    if not all(abs(bound.item()) < 3.4e38 for bound in tensor.aminmax()):
+        raise AdapterError(f"{key} holds values that are not finite (NaN or infinity).")

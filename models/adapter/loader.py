@@ -1,0 +1,109 @@
+"""Turns every saved form of an adapter into one AdapterWeights.
+
+Every tensor in the file is used, or the adapter is refused.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from ...kernels.weights import AdapterWeights, Update
+from ..base import Base
+from ..errors import AdapterError
+from ..layout import Module
+from .config import AdapterConfig, read_config
+from .experts import fused_layers, split_experts
+from .files import read_tensors
+from .keys import Saved, group_by_module
+from .lowrank import read_pair, require_pair, select_outputs, with_magnitude
+from .tables import read_tables
+
+
+@dataclass(frozen=True)
+class Adapter:
+    weights: AdapterWeights
+    config: AdapterConfig
+    modules: list[Saved]
+    """What the file held."""
+
+
+def read_adapter(folder: Path, base: Base) -> Adapter:
+    config = read_config(folder)
+    if config.target_parameters and base.spec.experts is None:
+        raise AdapterError("It sets target_parameters, but this base has no experts.")
+    modules = group_by_module(read_tensors(folder))
+    by_name: dict[str, Saved] = {}
+    for saved in modules:
+        if (twin := by_name.setdefault(base.layout.canonical(saved.name), saved)) is not saved:
+            raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
+    embedding, head = (by_name.pop(m.name, None) for m in (base.layout.embedding, base.layout.head))
+
+    updates: dict[int, Update] = {}
+    fused = fused_layers(base)
+    for name, saved in by_name.items():
+        if name in fused:
+            found = split_experts(saved, fused[name], config, base)
+        else:
+            found = _module_updates(name, saved, config, base)
+        for site, update in found:
+            if updates.setdefault(site, update) is not update:
+                raise AdapterError(
+                    f"{saved.any_key} adapts a weight that another tensor adapts too."
+                )
+    tables = read_tables(embedding, head, config, base)
+    weights = AdapterWeights(
+        updates | tables.updates, tables.vocab_size, tables.embedding, tables.head
+    )
+    return Adapter(weights, config, modules)
+
+
+def _module_updates(
+    name: str, saved: Saved, config: AdapterConfig, base: Base
+) -> Iterator[tuple[int, Update]]:
+    module = base.layout.modules.get(name)
+    if module is None:
+        return _refuse_unless_idle(name, saved, base)
+    read = _norm if module.kind == "norm" else _linear
+    update = read(saved, module, config, base)
+    if update.a is not None or update.gain is not None or update.bias is not None:
+        for site in module.sites:
+            yield site.number, select_outputs(update, site.rows)
+
+
+def _refuse_unless_idle(name: str, saved: Saved, base: Base) -> None:
+    if not name.startswith(base.spec.unserved):
+        raise AdapterError(f"{saved.any_key} matches no module: this base does not have {name}.")
+    # Training on text leaves a tower's B at zero, so the pair changes nothing.
+    _, b = require_pair(saved)
+    if saved.tensors.keys() != {"a", "b"} or b is None or b.any():
+        raise AdapterError(f"{saved.any_key} changes the vision tower, and only text is served.")
+
+
+def _norm(saved: Saved, module: Module, config: AdapterConfig, base: Base) -> Update:
+    saved.allow_only("weight")
+    weight = saved.expect("weight", *module.shape)
+    assert weight is not None
+    return Update(gain=weight.float() + base.spec.norm_offset)
+
+
+def _linear(saved: Saved, module: Module, config: AdapterConfig, base: Base) -> Update:
+    saved.allow_only("a", "b", "b_bias", "magnitude", "weight", "bias")
+    whole = saved.expect("weight", *module.shape)
+    if whole is not None and not torch.equal(whole.float(), base.weight(module).float()):
+        raise AdapterError(
+            f"{saved.keys['weight']} replaces a whole linear layer. Of modules_to_save, only the "
+            "embedding, the head and norms are served."
+        )
+    # PEFT adapts a router as a parameter, so its patterns see the parameter's name.
+    as_parameter = any(f"{saved.name}.weight".endswith(p) for p in config.target_parameters)
+    target = f"{saved.name}.weight" if as_parameter else saved.name
+    update = read_pair(saved, config, target, *module.shape)
+    update = with_magnitude(update, saved, lambda: base.weight(module))
+    if (bias := saved.expect("bias", module.shape[0])) is None:
+        return update
+    if (original := base.bias(module)) is None:
+        raise AdapterError(f"{saved.keys['bias']} matches nothing: this base has no such bias.")
+    change = bias.float() - original
+    return replace(update, bias=change if update.bias is None else update.bias + change)

@@ -1,0 +1,71 @@
+"""One module's saved tensors as an Update: LoRA, DoRA and biases."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...kernels.weights import Update
+from ..errors import AdapterError
+from .config import AdapterConfig
+from .keys import Saved
+
+_BLOCK = 2**20  # Values of a merged weight that exist at a time.
+
+
+def read_pair(
+    saved: Saved, config: AdapterConfig, target: str, outputs: int, inputs: int
+) -> Update:
+    """The low-rank pair with its own bias. `target` is the name that the config's patterns see."""
+    a, b = require_pair(saved)
+    if a is None or b is None:
+        return Update()
+    saved.expect("a", len(a), inputs)
+    saved.expect("b", outputs, b.shape[-1])
+    lora_rank = config.lora_rank(target)
+    if not len(a) == b.shape[1] == lora_rank:
+        raise AdapterError(
+            f"Its config gives {saved.name} the rank {lora_rank}, but {saved.keys['a']} has the "
+            f"shape {list(a.shape)} and its partner {list(b.shape)}."
+        )
+    if config.use_dora and "magnitude" not in saved.tensors:
+        raise AdapterError(f"It sets use_dora, but {saved.name} has no lora_magnitude_vector.")
+    scale, bias = config.scale(target), saved.expect("b_bias", outputs)
+    return Update(a, b, scale, bias=None if bias is None else scale * bias.float())
+
+
+def require_pair(saved: Saved) -> tuple[Tensor | None, Tensor | None]:
+    a, b = saved.tensors.get("a"), saved.tensors.get("b")
+    for name in ("a", "b", "b_bias", "magnitude"):
+        if name in saved.tensors and (a is None or b is None):
+            missing = "lora_A" if a is None else "lora_B"
+            raise AdapterError(f"{saved.keys[name]} is half a pair: its module has no {missing}.")
+    return a, b
+
+
+def with_magnitude(update: Update, saved: Saved, weight: Callable[[], Tensor]) -> Update:
+    """DoRA: gain = magnitude / rownorm(W + scale * b @ a). `weight` is read only if needed."""
+    if "magnitude" not in saved.tensors or update.a is None or update.b is None:
+        return update
+    if update.bias is not None:
+        raise AdapterError(f"{saved.keys['b_bias']} is a LoRA bias under DoRA, which PEFT forbids.")
+    saved.tensors["magnitude"] = saved.tensors["magnitude"].flatten()  # Early PEFT kept [1, out].
+    magnitude, a = saved.expect("magnitude", len(update.b)), update.a.float()
+    assert magnitude is not None
+    step = max(1, _BLOCK // a.shape[1])
+    norms = [
+        torch.addmm(w.float(), b.float(), a, alpha=update.scale).norm(dim=1)
+        for w, b in zip(weight().split(step), update.b.split(step), strict=True)
+    ]
+    gain = magnitude.float() / torch.cat(norms)
+    if not gain.isfinite().all():
+        raise AdapterError(f"{saved.keys['magnitude']} scales a row of zeros, which is not finite.")
+    return replace(update, gain=gain)
+
+
+def select_outputs(update: Update, rows: slice | Tensor) -> Update:
+    def pick(values: Tensor | None) -> Tensor | None:
+        return None if values is None else values[rows]
+
+    return replace(update, b=pick(update.b), gain=pick(update.gain), bias=pick(update.bias))

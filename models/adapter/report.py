@@ -1,0 +1,108 @@
+"""The verdict on an adapter that loads: what it holds, and what its owner should know."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...kernels.weights import DType, Footprint
+from ..base import Base
+from ..tokenizer import Tokenizer, Tokenizers
+from .loader import Adapter, read_adapter
+
+
+@dataclass(frozen=True)
+class Report:
+    features: tuple[str, ...]
+    warnings: tuple[str, ...]
+    lora_ranks: tuple[int, ...]
+    vocab_size: int
+    footprint: Footprint
+
+    @property
+    def memory_bytes(self) -> int:
+        return Footprint.total([self.footprint])
+
+
+def inspect_adapter(
+    folder: Path, base: Base, base_name: str, tokenizers: Tokenizers, dtype: DType
+) -> Report:
+    """Read all that a replica will read, so that a refusal comes now. Raises AdapterError."""
+    adapter, tokenizer = read_adapter(folder, base), tokenizers.read_adapter(folder)
+    weights = adapter.weights
+    added = _added_tokens(tokenizer, tokenizers.base)
+    return Report(
+        features=tuple(_features(adapter, base, tokenizer, tokenizers.base, added)),
+        warnings=tuple(_warnings(adapter, base, base_name, added)),
+        lora_ranks=tuple(sorted({len(u.a) for u in weights.updates.values() if u.a is not None})),
+        vocab_size=weights.vocab_size,
+        footprint=weights.footprint(dtype),
+    )
+
+
+def _added_tokens(tokenizer: Tokenizer, original: Tokenizer) -> dict[int, str]:
+    """The ids that mean something else than in the base's tokenizer, or nothing there."""
+    if tokenizer.vocabulary is original.vocabulary:
+        return {}
+    known = original.vocabulary.core.get_vocab()
+    own = tokenizer.vocabulary.core.get_vocab()
+    return {index: text for text, index in own.items() if known.get(text) != index}
+
+
+def _features(
+    adapter: Adapter, base: Base, tokenizer: Tokenizer, original: Tokenizer, added: dict[int, str]
+) -> Iterator[str]:
+    weights, layout = adapter.weights, base.layout
+    updates = weights.updates.values()
+    experts = {site.number for place, site in layout.sites.items() if place.expert is not None}
+    held = {
+        "lora": any(u.a is not None for u in updates),
+        "rslora": adapter.config.use_rslora,
+        "dora": any(u.a is not None and u.gain is not None for u in updates),
+        "biases": any(u.bias is not None for u in updates),
+        "norms": any(u.a is None and u.gain is not None for u in updates),
+        "expert_lora": not experts.isdisjoint(weights.updates),
+        "embedding_lora": layout.embedding.sites[0].number in weights.updates,
+        "embedding_rows": len(weights.embedding.row_ids) > 0,
+        "whole_embedding": weights.embedding.whole is not None,
+        "head_lora": layout.head.sites[0].number in weights.updates,
+        "head_rows": len(weights.head.row_ids) > 0,
+        "whole_head": weights.head.whole is not None,
+        "resized_vocabulary": weights.vocab_size != base.spec.vocab_size,
+        "added_tokens": bool(added),
+        "chat_template": tokenizer.chat_template != original.chat_template,
+        "end_tokens": tokenizer.end_ids != original.end_ids,
+        "sampling_defaults": tokenizer.defaults != original.defaults,
+    }
+    return (feature for feature, present in held.items() if present)
+
+
+def _warnings(adapter: Adapter, base: Base, base_name: str, added: dict[int, str]) -> Iterator[str]:
+    config, weights = adapter.config, adapter.weights
+    named = str(config.base_model_name_or_path or "")
+    known = _parts(f"{base_name}/{base.config.get('_name_or_path')}")
+    if any(part not in known for part in _parts(named)[-1:]):
+        yield f'It names "{named}" as its base, and the base here is "{base_name}". Its shapes fit.'
+    biases = [saved.keys["b_bias"] for saved in adapter.modules if "b_bias" in saved.tensors]
+    if biases and not config.lora_bias:
+        yield (
+            f"{len(biases)} bias differences, such as {biases[0]}, are applied although lora_bias is "
+            "not set. PEFT drops them; applying them restores the fine-tune that mergekit read."
+        )
+    if not config.use_dora and any("magnitude" in saved.tensors for saved in adapter.modules):
+        yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
+    if any(base.layout.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
+        yield "Its pairs on the vision tower are untrained, and change nothing."
+    trained = set(weights.embedding.row_ids.tolist())
+    whole = weights.embedding.whole is not None
+    bare = sorted(i for i in added if i >= weights.vocab_size or not (whole or i in trained))
+    if bare:
+        yield (
+            f'{len(bare)} added tokens, such as "{added[bare[0]]}", have no saved embedding rows. They '
+            "use the base's rows, and a prompt that holds one past the end of the table is refused."
+        )
+
+
+def _parts(name: str) -> list[str]:
+    """Of a hub name, a path, or a folder in the hub's cache."""
+    return [part for part in re.split(r"[/\\]|--", name.lower()) if part]

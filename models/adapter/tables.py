@@ -1,0 +1,169 @@
+"""An adapter's embedding and head, each in the cheapest form that is exact."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...kernels.weights import Table, TableChange, Update
+from ..base import Base, changed_rows
+from ..errors import AdapterError
+from ..layout import Module
+from .config import AdapterConfig
+from .keys import Saved
+from .lowrank import read_pair, select_outputs, with_magnitude
+
+_ROWS_SHARE = 0.25  # With more of its rows changed, a table is cheaper whole.
+
+
+@dataclass(frozen=True)
+class Tables:
+    vocab_size: int
+    embedding: TableChange
+    head: TableChange
+    updates: dict[int, Update]
+
+
+@dataclass
+class _Side:
+    """The embedding or the head. PEFT applies: a whole table, then trained rows, then LoRA."""
+
+    base: Base
+    module: Module
+    saved: Saved
+    whole: Tensor | None
+    trained: dict[int, Tensor]
+
+    @cached_property
+    def original(self) -> Tensor:
+        return self.base.weight(self.module)
+
+    def values(self, vocab_size: int) -> Tensor:
+        table = self.original[:vocab_size] if self.whole is None else self.whole
+        if self.trained:
+            table = table.to(torch.float32, copy=True)
+            table[list(self.trained)] = torch.stack(list(self.trained.values()))
+        return table
+
+
+def read_tables(
+    embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: Base
+) -> Tables:
+    first = _read_side(embedding, base.layout.embedding, config, base)
+    second = _read_side(head, base.layout.head, config, base)
+    first.saved.allow_only("a", "b", "magnitude", "rows", "weight")
+    second.saved.allow_only("a", "b", "b_bias", "magnitude", "rows", "weight")
+    if base.tied:
+        _tie(first, second, config)
+    vocab_size = _vocab_size(first, second)
+    embedding_change, embedding_update = _change(first, vocab_size, config)
+    head_change, head_update = _change(second, vocab_size, config)
+    pairs = ((first, embedding_update), (second, head_update))
+    updates = {side.module.sites[0].number: u for side, u in pairs if u.a is not None}
+    return Tables(vocab_size, embedding_change, head_change, updates)
+
+
+def _read_side(saved: Saved | None, module: Module, config: AdapterConfig, base: Base) -> _Side:
+    saved, hidden = saved or Saved(module.name), module.shape[1]
+    whole = saved.expect("weight", len(saved.tensors.get("weight", ())), hidden)
+    trained = {}
+    if (rows := saved.tensors.get("rows")) is not None:
+        ids = config.trained_tokens(saved.name)
+        if len(ids) != len(rows):
+            raise AdapterError(
+                f"{saved.keys['rows']} has {len(rows)} rows, but trainable_token_indices lists "
+                f"{len(ids)} tokens for it."
+            )
+        saved.expect("rows", len(ids), hidden)
+        trained = dict(zip(ids, rows.float(), strict=True))
+    return _Side(base, module, saved, whole, trained)
+
+
+def _tie(embedding: _Side, head: _Side, config: AdapterConfig) -> None:
+    """On a tied base, what PEFT writes into the shared weight reaches both sides."""
+    for source, other in ((embedding, head), (head, embedding)):
+        copied = config.saves_copy_of(source.saved.name)
+        if other.whole is None and "weight" in source.saved.tensors and not copied:
+            other.whole = source.whole
+    if not head.trained and not config.saves_copy_of(head.saved.name):
+        head.trained = embedding.trained
+
+
+def _vocab_size(*sides: _Side) -> int:
+    sizes = {len(side.whole) for side in sides if side.whole is not None}
+    if len(sizes) > 1:
+        raise AdapterError(f"Its embedding and its head differ in size: {sorted(sizes)} rows.")
+    original = sides[0].module.shape[0]
+    size = sizes.pop() if sizes else original
+    for side in sides:
+        if side.whole is None and size > original:
+            raise AdapterError(
+                f"It grows the vocabulary size from {original} to {size}, but does not hold the new "
+                f"rows of {side.module.name}. Save it with save_embedding_layers=True."
+            )
+        for token in side.trained:
+            if not 0 <= token < size:
+                raise AdapterError(
+                    f"Its trainable_token_indices name token {token}, outside the vocabulary size "
+                    f"of {size}. Save a resized model with save_embedding_layers=True."
+                )
+    return size
+
+
+def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableChange, Update]:
+    saved, hidden, is_head = side.saved, side.module.shape[1], side.module.kind == "head"
+    if is_head:
+        update = read_pair(saved, config, saved.name, vocab_size, hidden)
+        update = with_magnitude(update, saved, lambda: side.values(vocab_size))
+    else:
+        update = read_pair(saved, config, saved.name, hidden, vocab_size)
+        update = with_magnitude(update, saved, lambda: side.values(vocab_size).T)
+
+    whole, rows = None, dict(side.trained)
+    if side.whole is not None:
+        changed = changed_rows(side.whole, side.original).nonzero().flatten()
+        if len(changed) > _ROWS_SHARE * vocab_size:
+            whole = _table(side.whole)
+        else:
+            rows = dict(zip(changed.tolist(), side.whole[changed].float(), strict=True)) | rows
+    change = _final_rows(rows, update, is_head) if rows else TableChange()
+    if is_head and whole is None:
+        update = _fit_outputs(update, side.module.shape[0])
+    return replace(change, whole=whole), update
+
+
+def _final_rows(rows: dict[int, Tensor], update: Update, is_head: bool) -> TableChange:
+    ids = torch.tensor(sorted(rows), dtype=torch.int32)
+    values, bias = torch.stack([rows[token] for token in ids.tolist()]), torch.zeros(len(ids))
+    own = select_outputs(update, ids) if is_head else update
+    if own.a is not None and own.b is not None:
+        a, b = own.a.float(), own.b.float()
+        values += own.scale * (b @ a if is_head else (b @ a[:, ids]).T)
+    if own.gain is not None:
+        values *= own.gain[:, None] if is_head else own.gain
+    return TableChange(None, ids, values, bias if own.bias is None else own.bias)
+
+
+def _fit_outputs(update: Update, outputs: int) -> Update:
+    """Cut or pad a head's update to the base's table, which is what it is added to."""
+
+    def fit(values: Tensor | None) -> Tensor | None:
+        if values is None:
+            return None
+        return pad(values, (0, 0) * (values.ndim - 1) + (0, outputs - len(values)))
+
+    return replace(update, b=fit(update.b), gain=fit(update.gain), bias=fit(update.bias))
+
+
+def _table(values: Tensor) -> Table:
+    """Equal values give one table, in the narrowest type that holds them all."""
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        if values.dtype == dtype or all((v.to(dtype) == v).all() for v in values.split(1024)):
+            break
+    values = values.to(dtype).contiguous()
+    digest = hashlib.sha256(f"{dtype} {len(values)}".encode())
+    digest.update(values.view(torch.uint8).numpy().data)
+    return Table(digest.hexdigest(), values)

@@ -1,0 +1,129 @@
+"""The one decoder. It calls only back-end ops, so a back end can record its step."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..kernels.batch import Batch
+from ..kernels.interface import AnyBackend, Attention, Norm, Step
+from .base import Base
+from .loading import Linear, Quantization, WeightLoader
+from .mlp import Mixture, Mlp
+from .rope import Rope
+from .spec import DecoderSpec
+
+Buffers = Callable[[str, int], Tensor]
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention
+    rope: Rope
+    attention_norm: Norm
+    qkv: Linear
+    q_norm: Norm | None
+    k_norm: Norm | None
+    o: Linear
+    attention_out_norm: Norm | None
+    mlp_norm: Norm
+    mlp: Mlp | Mixture
+    mlp_out_norm: Norm | None
+
+
+class Decoder:
+    def __init__(
+        self, base: Base, ops: AnyBackend, quantization: Quantization, max_tokens: int
+    ) -> None:
+        self.spec, self._ops = base.spec, ops
+        self._buffer: Buffers = cache(lambda name, width: ops.buffer(max_tokens, width))
+        self._hidden = self._buffer("hidden", self.spec.hidden_size)
+        weights = WeightLoader(base, ops, quantization)
+        self._embedding, self._head = weights.tables()
+        self._layers = [
+            _load_layer(self.spec, index, weights, self._buffer)
+            for index in range(len(self.spec.layers))
+        ]
+        self._norm = weights.norm("norm")
+        self._rotaries = {
+            rope: (
+                torch.tensor(rope.frequencies),
+                ops.buffer(max_tokens, 2 * len(rope.frequencies[0])),
+            )
+            for rope in {layer.rope for layer in self._layers}
+        }
+
+    def bind(self, pages: int) -> Step:
+        """Allocate a KV cache, and return the forward pass that uses it."""
+        caches = [self._ops.new_cache(layer.attention, pages) for layer in self._layers]
+        return self._ops.record(lambda batch: self._forward(batch, caches))
+
+    def _forward(self, batch: Batch, caches: Sequence[Tensor]) -> None:
+        ops, x = self._ops, self._hidden
+        residual, delta = (self._buffer(name, x.shape[1]) for name in ("residual", "delta"))
+        ops.embed(self._embedding, self.spec.embedding_scale, batch, residual)
+        for rope, (frequencies, angles) in self._rotaries.items():
+            ops.angles(frequencies, rope.gain, batch, angles)
+        for index, (layer, kv_cache) in enumerate(zip(self._layers, caches, strict=True)):
+            ops.normalize(residual, layer.attention_norm, batch, x, add=delta if index else None)
+            self._attend(layer, kv_cache, x, batch, delta)
+            self._normalize(delta, layer.attention_out_norm, batch)
+            ops.normalize(residual, layer.mlp_norm, batch, x, add=delta)
+            layer.mlp.run(ops, x, batch, delta)
+            self._normalize(delta, layer.mlp_out_norm, batch)
+        ops.normalize(residual, self._norm, batch, x, add=delta)
+
+    def _attend(self, layer: Layer, kv_cache: Tensor, x: Tensor, batch: Batch, out: Tensor) -> None:
+        ops, shape = self._ops, layer.attention
+        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        qkv, attended = self._buffer("qkv", queries + 2 * keys), self._buffer("attended", queries)
+        ops.project(x, layer.qkv, batch, qkv)
+        self._normalize(qkv[:, :queries], layer.q_norm, batch)
+        self._normalize(qkv[:, queries : queries + keys], layer.k_norm, batch)
+        ops.rotate(qkv[:, : queries + keys], self._rotaries[layer.rope][1], shape.head_size, batch)
+        ops.attend(qkv, shape, kv_cache, batch, attended)
+        ops.project(attended, layer.o, batch, out)
+
+    def _normalize(self, x: Tensor, norm: Norm | None, batch: Batch) -> None:
+        if norm:
+            self._ops.normalize(x, norm, batch, x)
+
+    def logits(self, batch: Batch, rows: list[int]) -> Tensor:
+        """The logits after some tokens of the last forward pass. `rows` ascends."""
+        x = self._hidden[: len(rows)] if len(rows) == len(batch) else self._hidden[rows]
+        logits = self._ops.logits(x, self._head, batch.select(rows))
+        if cap := self.spec.logit_soft_cap:
+            return torch.where(logits == -torch.inf, logits, cap * (logits / cap).tanh_())
+        return logits
+
+
+def _load_layer(spec: DecoderSpec, index: int, weights: WeightLoader, buffer: Buffers) -> Layer:
+    def mlp(prefix: str, size: int, expert: int | None = None) -> Mlp:
+        gate_up = weights.linear(index, f"{prefix}gate", f"{prefix}up", expert=expert)
+        down = weights.linear(index, f"{prefix}down", expert=expert)
+        buffers = buffer("expanded", 2 * size), buffer("activated", size)
+        return Mlp(gate_up, down, spec.activation, *buffers)
+
+    def feed_forward() -> Mlp | Mixture:
+        if not (layer.has_experts and (mixture := spec.experts)):
+            return mlp("", spec.mlp_size)
+        router = weights.linear(index, "router")
+        experts = tuple(mlp("expert_", mixture.size, expert) for expert in range(mixture.count))
+        return Mixture(mixture, router, experts, buffer("scores", mixture.count))
+
+    layer = spec.layers[index]
+    return Layer(
+        attention=spec.attention(layer),
+        rope=layer.rope,
+        attention_norm=weights.norm("attention_norm", index),
+        qkv=weights.linear(index, "q", "k", "v"),
+        q_norm=weights.optional_norm("q_norm", index),
+        k_norm=weights.optional_norm("k_norm", index),
+        o=weights.linear(index, "o"),
+        attention_out_norm=weights.optional_norm("attention_out_norm", index),
+        mlp_norm=weights.norm("mlp_norm", index),
+        mlp=feed_forward(),
+        mlp_out_norm=weights.optional_norm("mlp_out_norm", index),
+    )

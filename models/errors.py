@@ -1,0 +1,21 @@
+"""Faults in what a user gave us. Their messages are written for that user."""
+
+
+class ModelError(ValueError):
+    """The base model cannot be served."""
+
+
+class AdapterError(ValueError):
+    """An adapter is refused."""
+
+
+class AdapterTooLarge(AdapterError):
+    """An adapter is refused only for its size."""
+
+
+class RequestError(ValueError):
+    """A request cannot be answered as it stands."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param

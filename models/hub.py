@@ -1,0 +1,31 @@
+"""Turns a folder or a hub name into a folder."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+from .errors import ModelError
+
+_WANTED = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+def locate_model(model: str, revision: str | None = None) -> Path:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise ModelError(f"--revision applies to hub models, and {model} is a folder.")
+        return folder.resolve()
+    try:
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=_WANTED, ignore_patterns="*/*"
+            )
+        )
+    except GatedRepoError as cause:
+        raise ModelError(f"{model} is gated: accept its terms and run `hf auth login`.") from cause
+    except (HFValidationError, RepositoryNotFoundError) as cause:
+        raise ModelError(f"{model} is neither a folder nor a model that the hub has.") from cause
+    except Exception as cause:  # The hub's client passes on its HTTP library's errors.
+        reason = str(cause).strip().partition("\n")[0]
+        raise ModelError(f"{model} is not a folder, and downloading it failed: {reason}") from cause

@@ -1,0 +1,1 @@
+"""One replica's engine: tokens in, tokens out."""

@@ -1,0 +1,144 @@
+"""The engine: each step is plan, run, apply."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..models.adapter.loader import read_adapter
+from ..models.base import Base
+from ..models.decoder import Decoder
+from ..models.errors import AdapterError, RequestError
+from .host_cache import HostCache, Loaded
+from .memory import available_memory, plan_memory
+from .pages import Pages
+from .request import AdapterRef, Output, Request
+from .runner import Runner
+from .scheduler import Scheduler
+from .settings import EngineSettings
+from .slots import Slots
+from .status import EngineStatus, HeldAdapter
+
+
+class Engine:
+    """One thread drives it. Only `check` and `status` may be called from others."""
+
+    def __init__(
+        self, base: Base, settings: EngineSettings, wake: Callable[[], None] = lambda: None
+    ) -> None:
+        """`wake` is called, on another thread, when a stalled engine can go on."""
+        self._base, self._backend = base, settings.backend(base)
+        self.memory = plan_memory(base, self._backend, settings, available_memory())
+        torch.set_num_threads(settings.threads)
+        decoder = Decoder(base, self._backend, settings.quantization, settings.step.tokens)
+        torch.set_num_threads(self._backend.torch_threads(settings.threads))
+
+        capacity = self.memory.capacity
+        pages, slots = Pages(self.memory.pages), Slots(capacity)
+        self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
+        cache = self._cache = HostCache(self._load, capacity.bytes, 2 * capacity.slots + 2, wake)
+        self._runner = Runner(
+            decoder, self._backend, pages.total, lambda d: cache.entries[d].packed
+        )
+        self._unwanted: set[str] = set()
+        self._steps = 0
+        self.stalled = True
+        """The last step found nothing to do."""
+
+    def step(self) -> list[Output]:
+        failures = self._tend_adapters()
+        plan = self._scheduler.plan(self._cache.footprints)
+        results = self._runner.run(plan)
+        self._steps += bool(results)
+        self.stalled = not (results or failures)
+        return failures + self._scheduler.apply(plan, results)
+
+    def check(self, request: Request) -> None:
+        """Raise RequestError unless the request can run."""
+        limit, length = self.memory.max_model_len, len(request.prompt)
+        if not length:
+            raise RequestError("The prompt is empty.", "prompt")
+        if length + request.max_tokens > limit:
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens, but the prompt has {length} "
+                f"and {request.max_tokens} more were asked for.",
+                "prompt" if length >= limit else "max_tokens",
+            )
+        vocab_size = (request.adapter or self._base.spec).vocab_size
+        for param, ids in (("prompt", request.prompt), ("logit_bias", request.sampling.logit_bias)):
+            for token in (min(ids), max(ids)) if ids else ():
+                if not 0 <= token < vocab_size:
+                    message = (
+                        f"Token id {token} is outside this model's vocabulary of {vocab_size}."
+                    )
+                    raise RequestError(message, param)
+        if (
+            request.min_tokens
+            and sum(0 <= each < vocab_size for each in request.end_ids) == vocab_size
+        ):
+            raise RequestError(
+                "Every token is a stop token, so min_tokens cannot be met.", "min_tokens"
+            )
+
+    def add(self, request: Request) -> None:
+        self.check(request)
+        self._scheduler.add(request)
+        if request.adapter:
+            self._unwanted.discard(request.adapter.digest)
+            self._cache.touch(request.adapter)
+
+    def abort(self, request_id: int) -> None:
+        self._scheduler.remove(request_id)
+
+    def forget(self, digest: str) -> None:
+        """Free an adapter's memory and cached pages, once its requests have ended."""
+        self._unwanted.add(digest)
+
+    def _tend_adapters(self) -> list[Output]:
+        scheduler, cache = self._scheduler, self._cache
+        failures = cache.refresh(scheduler.wanted(), scheduler.slots.residents)
+        self._unwanted = {
+            d for d in self._unwanted if not (scheduler.forget(d) and cache.discard(d))
+        }
+        return [each for d, error in failures.items() for each in scheduler.fail_waiting(d, error)]
+
+    def _load(self, ref: AdapterRef) -> Loaded:
+        weights = read_adapter(ref.folder, self._base).weights
+        if weights.vocab_size != ref.vocab_size:  # Its requests' ids were checked against this.
+            raise AdapterError("Its files have changed since it was registered.")
+        footprint = weights.footprint(self._backend.dtype)
+        self.memory.capacity.require_room(footprint)
+        return Loaded(ref, self._backend.pack_adapter(weights), footprint)
+
+    def status(self) -> EngineStatus:
+        scheduler, cache = self._scheduler, self._cache
+        residents = scheduler.slots.residents.copy()  # Copies are atomic; iterating is not.
+        adapters = tuple(
+            HeldAdapter(
+                digest,
+                entry.ref.name,
+                entry.ref.version,
+                "device" if digest in residents else "host",
+                digest in residents and residents[digest].users > 0,
+            )
+            for digest, entry in cache.entries.copy().items()
+        )
+        return EngineStatus(
+            kernels=self._backend.name,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            slots_used=len(residents),
+            slots_total=scheduler.slots.capacity.slots,
+            pages_used=scheduler.pages.used,
+            pages_total=scheduler.pages.total,
+            adapter_bytes=cache.used_bytes,
+            adapter_loads=cache.loads,
+            adapter_evictions=scheduler.slots.evictions,
+            preemptions=scheduler.preemptions,
+            steps=self._steps,
+            adapters=adapters,
+        )
+
+    def close(self) -> None:
+        self._cache.close()
+        self._backend.close()
+        del self._runner

@@ -1,0 +1,67 @@
+"""A caller's whole request, in text or tokens, and the pieces of its answer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .request import AdapterRef, FinishReason
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: tuple[Mapping[str, Any], ...]
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+Prompt = str | tuple[int, ...] | Chat
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: tuple[Prompt, ...]
+    seed: int
+    adapter: AdapterRef | None = None
+    n: int = 1
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of `Sampling` that the caller set. The model's own defaults fill the rest."""
+    max_tokens: int | None = None
+    """None is as many as fit."""
+    min_tokens: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: frozenset[int] = frozenset()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    echo: bool = False
+    stream: bool = False
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    cache_salt: str = ""
+
+
+class Candidate(NamedTuple):
+    token: bytes
+    logprob: float | None
+    """None for the first token of a prompt."""
+
+
+class Scored(NamedTuple):
+    chosen: Candidate
+    likeliest: tuple[Candidate, ...]
+
+
+class Usage(NamedTuple):
+    prompt_ids: tuple[int, ...]
+    cached_tokens: int
+
+
+class Delta(NamedTuple):
+    """One token's worth of one choice, or its echoed prompt."""
+
+    choice: int
+    """The prompt's index times `n`, plus the answer's."""
+    text: str
+    token: int | None = None
+    scores: tuple[Scored, ...] = ()
+    finish: FinishReason | None = None
+    usage: Usage | None = None
+    """In the choice's first delta."""

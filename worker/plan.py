@@ -1,0 +1,46 @@
+"""One step's work and its results. A plan holds no tensors, so it is cheap to send."""
+
+from dataclasses import dataclass
+
+from ..kernels.batch import Chunk
+from .request import Sampling, Score
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Choose the token that follows a chunk."""
+
+    sampling: Sampling
+    position: int
+    banned: frozenset[int] = frozenset()
+    prompt: tuple[int, ...] = ()
+    """Only where a penalty needs it, as with the next."""
+    generated: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    request_id: int
+    chunk: Chunk
+    draw: Draw | None
+    logprobs: int | None
+    targets: tuple[int, ...] = ()
+    """Prompt tokens to score: those that follow the chunk's first tokens."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    tasks: tuple[Task, ...]
+    """Sorted by slot."""
+    installs: tuple[tuple[int, str | None], ...] = ()
+    """Slots that change first, each with the digest of its new adapter or None."""
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """One for each task."""
+
+    token: int | None = None
+    score: Score | None = None
+    target_scores: tuple[Score, ...] = ()
+    finite: bool = True

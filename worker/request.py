@@ -1,0 +1,87 @@
+"""What goes into the engine and what comes out."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length"]
+
+
+class GenerationError(RuntimeError):
+    """A sound request failed."""
+
+
+class LoadError(GenerationError):
+    """A registered adapter could not be loaded."""
+
+
+class Overloaded(RuntimeError):
+    """Nothing is wrong with the request, and it may be sent again later."""
+
+
+@dataclass(frozen=True)
+class AdapterRef:
+    """One version of an adapter. Equal content has an equal digest, whatever its name."""
+
+    digest: str
+    folder: Path
+    vocab_size: int
+    file_bytes: int
+    name: str = ""
+    version: int = 0
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int = 0
+    choice: int = 0
+    """Which of a request's `n` answers this is. Each has its own random draws."""
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: tuple[int, ...]
+    max_tokens: int
+    adapter: AdapterRef | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    min_tokens: int = 0
+    end_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each chosen one. None reports nothing."""
+    score_prompt: bool = False
+    cache_salt: str = ""
+
+
+class Score(NamedTuple):
+    """A token's log-probability under the model itself, before temperature and penalties."""
+
+    logprob: float
+    likeliest: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """What one step gave one request."""
+
+    request_id: int
+    token: int | None = None
+    score: Score | None = None
+    finish: FinishReason | None = None
+    prompt_scores: tuple[Score, ...] = ()
+    """In the first output: the scores of the prompt's tokens, from its second on."""
+    cached_tokens: int = 0
+    error: GenerationError | None = None

@@ -1,0 +1,161 @@
+"""Decides what each step runs. It is plain data in and out: no tensors, threads or clocks."""
+
+from bisect import insort
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+from ..kernels.batch import PAGE_SIZE
+from ..kernels.weights import Footprint
+from .pages import Pages, pages_for
+from .plan import Plan, Result, Task
+from .request import AdapterRef, GenerationError, Output, Request
+from .sequence import Sequence
+from .slots import Claim, Slots
+
+NOT_FINITE = "The model's output is not finite: its weights overflow. Try --dtype float32."
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    tokens: int = 256
+    """A step's budget. Prompts are as fast in chunks of this size, and streams pause for less."""
+    sequences: int = 64
+
+
+class Scheduler:
+    def __init__(
+        self, pages: Pages, slots: Slots, limits: StepLimits, rotary_set: Callable[[int], int]
+    ) -> None:
+        self.pages, self.slots, self._limits, self._rotary_set = pages, slots, limits, rotary_set
+        self.waiting: list[Sequence] = []
+        """In order of arrival."""
+        self.running: list[Sequence] = []
+        """In order of admission."""
+        self.preemptions = 0
+        self._sequences: dict[int, Sequence] = {}
+        self._arrivals = 0
+
+    def add(self, request: Request) -> None:
+        self._arrivals += 1
+        sequence = Sequence(request, self._arrivals, list(request.prompt))
+        self._sequences[request.id] = sequence
+        self.waiting.append(sequence)
+
+    def remove(self, request_id: int) -> None:
+        """End a request wherever it is. One that has already ended is ignored."""
+        if sequence := self._sequences.pop(request_id, None):
+            if sequence.pages:
+                self._stop(sequence)
+            else:
+                self.waiting.remove(sequence)
+
+    def wanted(self) -> Iterator[AdapterRef]:
+        """The waiting requests' adapters, the most urgent first."""
+        return (each.request.adapter for each in self.waiting if each.request.adapter)
+
+    def fail_waiting(self, digest: str, error: GenerationError) -> list[Output]:
+        failed = [each.request.id for each in self.waiting if each.digest == digest]
+        for request_id in failed:
+            self.remove(request_id)
+        return [Output(request_id, error=error) for request_id in failed]
+
+    def forget(self, digest: str) -> bool:
+        """Free an adapter's slot and cached pages, unless a request still needs it."""
+        if any(each.digest == digest for each in self._sequences.values()):
+            return False
+        self.slots.remove(digest)
+        self.pages.forget(digest)
+        return True
+
+    def plan(self, loaded: Mapping[str, Footprint]) -> Plan:
+        """`loaded` holds the adapters that are in the host cache."""
+        self._make_room()
+        tasks: list[Task] = []
+        budget = self._limits.tokens
+        # Only the last one admitted can be within its prompt, so decoding always comes first.
+        for sequence in self._running_then_admitted(loaded):
+            tasks.append(self._schedule(sequence, budget))
+            budget -= len(tasks[-1].chunk.token_ids)
+            if not budget:
+                break
+        tasks.sort(key=lambda task: task.chunk.slot)
+        return Plan(tuple(tasks), self.slots.take_installs())
+
+    def apply(self, plan: Plan, results: list[Result]) -> list[Output]:
+        outputs = []
+        for task, result in zip(plan.tasks, results, strict=True):
+            sequence = self._sequences[task.request_id]
+            if result.finite:
+                output = sequence.advance(task, result)
+            else:
+                output = Output(task.request_id, error=GenerationError(NOT_FINITE))
+            if output:
+                outputs.append(output)
+                if output.finish or output.error:
+                    self.remove(task.request_id)
+        return outputs
+
+    def _make_room(self) -> None:
+        """Give every running sequence the page for its next token, at the youngest's cost."""
+        for sequence in list(self.running):
+            if sequence.pages and self._rotary_set(len(sequence.tokens)) != sequence.rotary_set:
+                self._preempt(sequence)  # LongRoPE has switched, so every cached key is stale.
+            while sequence.pages and len(sequence.pages) < pages_for(len(sequence.tokens)):
+                if self.pages.can_take(1):
+                    sequence.pages += self.pages.take(1)
+                else:
+                    self._preempt(self.running[-1])
+
+    def _running_then_admitted(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
+        """A request is admitted only when the step asks for more, and takes all or nothing."""
+        yield from list(self.running)
+        claim: Claim | None = None
+        for sequence in list(self.waiting):
+            if len(self.running) >= self._limits.sequences:
+                return
+            footprint = loaded.get(sequence.digest)
+            if sequence.digest and footprint is None:
+                continue
+            if footprint and not self.slots.admits(
+                sequence.digest, footprint, sequence.arrival, claim
+            ):
+                claim = claim or self.slots.claim(footprint)
+                continue
+            if not self._admit(sequence, footprint):
+                return  # Letting smaller requests pass could starve this one.
+            yield sequence
+
+    def _admit(self, sequence: Sequence, footprint: Footprint | None) -> bool:
+        sequence.use_rotary_set(self._rotary_set(len(sequence.tokens)))
+        cached = self.pages.find(sequence.reusable_keys())
+        fresh = pages_for(len(sequence.tokens)) - len(cached)
+        if not self.pages.can_take(fresh, cached):
+            return False
+        sequence.pages, sequence.computed = self.pages.take(fresh, cached), len(cached) * PAGE_SIZE
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        if footprint:
+            sequence.slot = self.slots.acquire(sequence.digest, footprint, self._arrivals)
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return True
+
+    def _schedule(self, sequence: Sequence, budget: int) -> Task:
+        task = sequence.task(budget)
+        # Published before they are computed, so that `n` answers read their prompt only once.
+        end = sequence.computed + len(task.chunk.token_ids)
+        for page in range(sequence.computed // PAGE_SIZE, end // PAGE_SIZE):
+            self.pages.publish(sequence.pages[page], sequence.key(page))
+        return task
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        insort(self.waiting, sequence, key=lambda each: each.arrival)
+        self.preemptions += 1
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pages.release(sequence.pages)
+        sequence.pages = []
+        if sequence.digest:
+            self.slots.release(sequence.digest)

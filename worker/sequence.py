@@ -1,0 +1,88 @@
+"""One request's progress."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..kernels.batch import BASE_SLOT, PAGE_SIZE, Chunk
+from .pages import PageKey
+from .plan import Draw, Result, Task
+from .request import FinishReason, Output, Request, Score
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    arrival: int
+    tokens: list[int]
+    computed: int = 0
+    """Tokens whose keys and values are in `pages`."""
+    pages: list[int] = field(default_factory=list)
+    slot: int = BASE_SLOT
+    rotary_set: int = 0
+    cached_tokens: int | None = None
+    prompt_scores: list[Score] = field(default_factory=list)
+    _keys: list[PageKey] = field(default_factory=list)
+
+    @property
+    def digest(self) -> str:
+        """Empty for the base."""
+        return self.request.adapter.digest if self.request.adapter else ""
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def scoring(self) -> bool:
+        return self.request.score_prompt and not self.generated
+
+    def use_rotary_set(self, rotary_set: int) -> None:
+        if rotary_set != self.rotary_set:
+            self.rotary_set, self._keys = rotary_set, []
+
+    def key(self, page: int) -> PageKey:
+        if not self._keys:
+            self._keys = [PageKey.root(self.digest, f"{self.rotary_set} {self.request.cache_salt}")]
+        while len(self._keys) <= page + 1:
+            start = (len(self._keys) - 1) * PAGE_SIZE
+            self._keys.append(self._keys[-1].next(self.tokens[start : start + PAGE_SIZE]))
+        return self._keys[page + 1]
+
+    def reusable_keys(self) -> Iterator[PageKey]:
+        """The last token always runs, for its logits. Scoring needs every token's."""
+        return map(self.key, range(0 if self.scoring else (len(self.tokens) - 1) // PAGE_SIZE))
+
+    def task(self, budget: int) -> Task:
+        request, start = self.request, self.computed
+        end = min(len(self.tokens), start + budget)
+        chunk = Chunk(self.tokens[start:end], start, tuple(self.pages), self.slot, self.rotary_set)
+        draw = self._draw() if end == len(self.tokens) and request.max_tokens else None
+        targets = request.prompt[start + 1 : end + 1] if self.scoring else ()
+        return Task(request.id, chunk, draw, request.logprobs, targets)
+
+    def _draw(self) -> Draw:
+        request = self.request
+        banned = request.end_ids if self.generated < request.min_tokens else frozenset()
+        if not request.sampling.penalizes:
+            return Draw(request.sampling, len(self.tokens), banned)
+        generated = tuple(self.tokens[len(request.prompt) :])
+        return Draw(request.sampling, len(self.tokens), banned, request.prompt, generated)
+
+    def advance(self, task: Task, result: Result) -> Output | None:
+        """Take in a step's result. Nothing comes out until the prompt has been read."""
+        request = self.request
+        self.computed += len(task.chunk.token_ids)
+        self.prompt_scores[task.chunk.past :] = result.target_scores
+        if self.computed < len(self.tokens):
+            return None
+        if result.token is not None:
+            self.tokens.append(result.token)
+        finish: FinishReason | None = None
+        if result.token in request.end_ids:
+            finish = "stop"
+        elif self.generated == request.max_tokens:
+            finish = "length"
+        scores, self.prompt_scores = tuple(self.prompt_scores), []
+        return Output(
+            request.id, result.token, result.score, finish, scores, self.cached_tokens or 0
+        )

@@ -1,0 +1,126 @@
+"""Which adapter sits in which device slot. Only one that no request holds is ever evicted."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ..kernels.weights import Footprint
+from ..models.errors import AdapterError, AdapterTooLarge
+from .sizes import size
+
+
+@dataclass(frozen=True)
+class Capacity:
+    slots: int
+    heads: int
+    """How many of the slots may carry whole tables."""
+    bytes: int
+
+    def holds_tables(self, adapters: Collection[Footprint]) -> bool:
+        return sum(bool(adapter.table_bytes) for adapter in adapters) <= self.heads
+
+    def holds(self, adapters: Collection[Footprint]) -> bool:
+        fit = len(adapters) <= self.slots and Footprint.total(adapters) <= self.bytes
+        return fit and self.holds_tables(adapters)
+
+    def require_room(self, adapter: Footprint) -> None:
+        """Refuse an adapter that would not fit even alone."""
+        if not self.holds_tables([adapter]):
+            raise AdapterError("It has a whole lm_head or embedding, and --max-heads is 0.")
+        if not self.holds([adapter]):
+            raise AdapterTooLarge(
+                f"It needs {size(Footprint.total([adapter]))}, and adapters have "
+                f"{size(self.bytes)} of memory (--adapter-cache-gib)."
+            )
+
+
+@dataclass
+class Resident:
+    slot: int
+    footprint: Footprint
+    users: int = 0
+    gate: int = 0
+    """The last arrival that was already waiting when this adapter turned busy."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The oldest waiter's hold on room that is still in use: its victims admit nothing new."""
+
+    footprint: Footprint
+    victims: frozenset[str]
+
+
+class Slots:
+    def __init__(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.residents: dict[str, Resident] = {}
+        """By digest, the least recently used first."""
+        self.evictions = 0
+        self._free = list(reversed(range(capacity.slots)))
+        self._installs: dict[int, str | None] = {}
+
+    def _busy(self) -> dict[str, Footprint]:
+        return {digest: each.footprint for digest, each in self.residents.items() if each.users}
+
+    def admits(self, digest: str, footprint: Footprint, arrival: int, claim: Claim | None) -> bool:
+        resident = self.residents.get(digest)
+        if resident and resident.users:
+            # Requests that waited together run together, or one slot would mean batches of one.
+            return claim is None or digest not in claim.victims or arrival <= resident.gate
+        busy = self._busy()
+        if not self.capacity.holds([*busy.values(), footprint]):
+            return False
+        if claim is None:
+            return True
+        staying = [each for other, each in busy.items() if other not in claim.victims]
+        return self.capacity.holds([*staying, claim.footprint, footprint])
+
+    def claim(self, footprint: Footprint) -> Claim:
+        busy = self._busy()
+        return Claim(footprint, frozenset(self._choose(busy, busy, footprint)))
+
+    def _choose(
+        self, present: dict[str, Footprint], candidates: Iterable[str], newcomer: Footprint
+    ) -> list[str]:
+        """The first of `candidates` whose leaving makes room for the newcomer."""
+        staying, left, chosen = dict(present), list(candidates), []
+        while not self.capacity.holds(together := [*staying.values(), newcomer]):
+            anyone = self.capacity.holds_tables(together)  # Else only one with tables makes room.
+            digest = next(each for each in left if anyone or staying[each].table_bytes)
+            left.remove(digest)
+            del staying[digest]
+            chosen.append(digest)
+        return chosen
+
+    def acquire(self, digest: str, footprint: Footprint, last_arrival: int) -> int:
+        """Hold a slot for one request, which `admits` has allowed."""
+        resident = self.residents.pop(digest, None)
+        if resident is None:
+            present = {other: each.footprint for other, each in self.residents.items()}
+            idle = [other for other, each in self.residents.items() if not each.users]
+            for victim in self._choose(present, idle, footprint):
+                self.remove(victim)
+                self.evictions += 1
+            resident = Resident(self._free.pop(), footprint)
+            self._installs[resident.slot] = digest
+        if not resident.users:
+            resident.gate = last_arrival
+        resident.users += 1
+        self.residents[digest] = resident
+        return resident.slot
+
+    def release(self, digest: str) -> None:
+        resident = self.residents[digest]
+        resident.users -= 1
+        if not resident.users:
+            self.residents[digest] = self.residents.pop(digest)
+
+    def remove(self, digest: str) -> None:
+        if resident := self.residents.pop(digest, None):
+            assert not resident.users
+            self._free.append(resident.slot)
+            self._installs[resident.slot] = None
+
+    def take_installs(self) -> tuple[tuple[int, str | None], ...]:
+        installs, self._installs = tuple(self._installs.items()), {}
+        return installs

@@ -1,0 +1,30 @@
+"""A snapshot of an engine, for routing, `/v1/cluster` and metrics."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class HeldAdapter:
+    digest: str
+    name: str
+    version: int
+    tier: Literal["device", "host"]
+    in_use: bool
+
+
+@dataclass(frozen=True)
+class EngineStatus:
+    kernels: str
+    running: int
+    waiting: int
+    slots_used: int
+    slots_total: int
+    pages_used: int
+    pages_total: int
+    adapter_bytes: int
+    adapter_loads: int
+    adapter_evictions: int
+    preemptions: int
+    steps: int
+    adapters: tuple[HeldAdapter, ...]

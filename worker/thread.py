@@ -1,0 +1,63 @@
+"""Runs an engine on a thread of its own, so that an event loop stays free."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from ..models.base import Base
+from .engine import Engine
+from .request import Output
+from .settings import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+Change = Callable[[Engine], None]
+
+
+class EngineThread:
+    def __init__(self, base: Base, settings: EngineSettings) -> None:
+        inbox = self._inbox = SimpleQueue[Change | None]()
+        self.engine = Engine(base, settings, wake=lambda: inbox.put(lambda _: None))
+        self._thread: threading.Thread | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._thread is not None
+
+    def start(
+        self, deliver: Callable[[list[Output]], None], fail: Callable[[Exception], None]
+    ) -> None:
+        """Both callbacks run on the engine's thread. After `fail`, nothing more happens."""
+
+        def run() -> None:
+            try:
+                while self._apply_changes():
+                    if outputs := self.engine.step():
+                        deliver(outputs)
+            except Exception as error:
+                logger.exception("The engine stopped.")
+                fail(error)
+
+        self._thread = threading.Thread(target=run, name="engine", daemon=True)
+        self._thread.start()
+
+    def send(self, change: Change) -> None:
+        """Have `change` called before the next step."""
+        self._inbox.put(change)
+
+    def _apply_changes(self) -> bool:
+        block = self.engine.stalled
+        with suppress(Empty):
+            while change := self._inbox.get(block):
+                change(self.engine)
+                block = False
+            return False
+        return True
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        if self._thread:
+            self._thread.join()
+        self.engine.close()
