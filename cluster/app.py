@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from ..worker.generator import MAX_OPEN_CHOICES
@@ -39,7 +38,7 @@ def replicas(settings: Settings, folder: Path, cores: float, loopback: bool) -> 
         ray_actor_options={"num_cpus": int(share) or math.floor(share * 100) / 100},
         # The engine limits admission itself. A lower limit here would hold up status calls too.
         max_ongoing_requests=2 * MAX_OPEN_CHOICES,
-        request_router_config=RequestRouterConfig(request_router_class=ChosenReplicaRouter),
+        request_router_config={"request_router_class": ChosenReplicaRouter},
         health_check_period_s=2,
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 def redis_program() -> str:
-    """One from the PATH, else conda-forge's build, which is installed once into the user's cache."""
+    """One from the PATH, else conda-forge's build, installed once into the user's cache."""
     if found := shutil.which("redis-server") or shutil.which("valkey-server"):
         return found
     cache = platformdirs.user_cache_path("lorafleet")
@@ -55,7 +55,7 @@ async def _install(prefix: Path) -> None:
 
 @contextmanager
 def local_redis(folder: Path, lock: IO[str] | None = None) -> Iterator[str]:
-    """Yield the server's URL. It inherits `lock`, so no successor can start while it still writes."""
+    """Yield the server's URL. It inherits `lock`, so no successor starts while it writes."""
     program = redis_program()
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "redis.log"

@@ -28,8 +28,8 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
-        description="`float32` is exact: activations and the KV cache are never rounded. The others "
-        "are fast, and name the type of the KV cache and of float32 weights.",
+        description="`float32` is exact: activations and the KV cache are never rounded. The "
+        "others are fast, and name the type of the KV cache and of float32 weights.",
     )
     quantization: Literal["none", "int8", "int4"] = Field(
         "none", description="Quantize the base while it loads. Adapters are never quantized."
@@ -47,7 +47,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     max_heads: int = Field(
         4,
         ge=0,
-        description="How many of those may carry a whole `lm_head` or embedding; at most all of them.",
+        description="How many of those slots may carry a whole `lm_head` or embedding.",
     )
     max_model_len: Count | None = Field(
         None,
@@ -55,8 +55,8 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     )
     kv_cache_gib: Gibibytes | None = Field(
         None,
-        description="Each replica's KV cache. By default 30% of the memory left beside the weights, "
-        "up to 4 GiB, and always enough for one request of full length.",
+        description="Each replica's KV cache. By default 30% of the memory left beside the "
+        "weights, up to 4 GiB, and always enough for one request of full length.",
     )
     adapter_cache_gib: Gibibytes | None = Field(
         None, description="Each replica's memory for adapters. By default, half of what is left."

@@ -38,7 +38,7 @@ class IntWeight:
         return len(self.codes), self.inputs
 
     def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        codes = self.codes[rows].unflatten(1, (-1, GROUP)).float() - 2 ** (self.bits - 1)
+        codes: Tensor = self.codes[rows].unflatten(1, (-1, GROUP)).float() - 2 ** (self.bits - 1)
         return (codes * self.scales[rows].float()[..., None]).flatten(1)[:, : self.inputs]
 
 

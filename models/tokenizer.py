@@ -82,14 +82,14 @@ class Tokenizer:
         options = {**self.special_tokens, "add_generation_prompt": True, **options}
         try:
             conversation = [dict(message) for message in messages]
-            texts, _ = render_jinja_template(
+            rendered: Any = render_jinja_template(
                 [conversation], chat_template=self.chat_template, **options
             )
         except Exception as cause:  # A template may raise anything.
             raise RequestError(
                 f"The chat template refused the messages: {cause}", "messages"
             ) from cause
-        return str(texts[0])
+        return str(rendered[0][0])
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         text: str = self.vocabulary.core.decode(list(ids), skip_special_tokens=skip_special_tokens)
@@ -158,7 +158,8 @@ class Tokenizers:
     def _load_once(self, key: tuple[tuple[str, str], ...], files: Mapping[str, Path]) -> Tokenizer:
         """Adapters from one trainer hold the same files, which take up to a second to parse."""
         with self._lock:
-            self._loaded[key] = self._loaded.pop(key, None) or self._load(files, AdapterError)
+            known = key in self._loaded
+            self._loaded[key] = self._loaded.pop(key) if known else self._load(files, AdapterError)
             if len(self._loaded) > 16:
                 del self._loaded[next(iter(self._loaded))]
             return self._loaded[key]

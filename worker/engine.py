@@ -59,8 +59,8 @@ class Engine:
             raise RequestError("The prompt is empty.", "prompt")
         if length + request.max_tokens > limit:
             raise RequestError(
-                f"This model's maximum context length is {limit} tokens, but the prompt has {length} "
-                f"and {request.max_tokens} more were asked for.",
+                f"This model's maximum context length is {limit} tokens, but the prompt has "
+                f"{length} and {request.max_tokens} more were asked for.",
                 "prompt" if length >= limit else "max_tokens",
             )
         vocab_size = (request.adapter or self._base.spec).vocab_size

@@ -61,9 +61,10 @@ def plan_memory(
     usual = min(int(left * _KV_SHARE), _KV_MOST, one_request * settings.step.sequences * 4)
     kv_bytes = min(settings.kv_cache_bytes or max(usual, one_request), left)
     if one_request > kv_bytes:
+        fits = kv_bytes // page_bytes * PAGE_SIZE
         raise ModelError(
             f"One request of {length} tokens needs {size(one_request)} of KV cache, and there is "
-            f"{size(kv_bytes)}. Set --max-model-len to {kv_bytes // page_bytes * PAGE_SIZE} or less."
+            f"{size(kv_bytes)}. Set --max-model-len to {fits} or less."
         )
     adapter_bytes = settings.adapter_cache_bytes or int((left - kv_bytes) * _ADAPTER_SHARE)
     capacity = Capacity(settings.max_loras, settings.max_heads, adapter_bytes)

@@ -64,7 +64,7 @@ class Exchange(Response):
 
     async def _generate(self, send: Send) -> list[Delta]:
         """A stream starts only with its first token, so that a failure still gets its status."""
-        request, kept = self._replies.request, []
+        request, kept = self._replies.request, list[Delta]()
         async with self._gateway.catalog.using(request.model) as adapter:
             if adapter:
                 self._routed["x-lorafleet-adapter"] = f"{adapter.name}@{adapter.version}"

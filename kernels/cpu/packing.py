@@ -51,7 +51,7 @@ class Packer:
         """[out, n] as [panels, panel, n]."""
         if missing := -len(rows) % self.panel:
             rows = pad(rows, (0, 0, 0, missing))
-        return rows.unflatten(0, (-1, self.panel))
+        return torch.unflatten(rows, 0, (-1, self.panel))
 
     def _integers(self, weight: IntWeight, take: Take) -> Tensor:
         codes = self._panels(weight.codes).unflatten(2, (-1, GROUP))

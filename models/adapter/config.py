@@ -97,8 +97,9 @@ def read_config(folder: Path) -> AdapterConfig:
             raise AdapterError(f"It sets {option}, which changes the maths and is not implemented.")
     if str(init := fields.get("init_lora_weights", True)).lower() not in _PLAIN_INITS:
         raise AdapterError(
-            f'Its init_lora_weights is "{init}", so it was trained against a rewritten base. Convert '
-            "it to plain LoRA with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
+            f'Its init_lora_weights is "{init}", so it was trained against a rewritten base. '
+            "Convert it to plain LoRA with PEFT's "
+            "save_pretrained(path_initial_model_for_weight_conversion=...)."
         )
     try:
         config = AdapterConfig.model_validate(fields)
@@ -108,6 +109,6 @@ def read_config(folder: Path) -> AdapterConfig:
     for parameter in config.target_parameters:
         if not _EXPERT_PARAMETER.search(parameter):
             raise AdapterError(
-                f'Its target_parameters name "{parameter}". Only experts and their router are served.'
+                f'Its target_parameters name "{parameter}". Only experts and routers are served.'
             )
     return config

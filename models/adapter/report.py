@@ -86,8 +86,9 @@ def _warnings(adapter: Adapter, base: Base, base_name: str, added: dict[int, str
     biases = [saved.keys["b_bias"] for saved in adapter.modules if "b_bias" in saved.tensors]
     if biases and not config.lora_bias:
         yield (
-            f"{len(biases)} bias differences, such as {biases[0]}, are applied although lora_bias is "
-            "not set. PEFT drops them; applying them restores the fine-tune that mergekit read."
+            f"{len(biases)} bias differences, such as {biases[0]}, are applied although "
+            "lora_bias is not set. PEFT drops them; applying them restores the fine-tune that "
+            "mergekit read."
         )
     if not config.use_dora and any("magnitude" in saved.tensors for saved in adapter.modules):
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
@@ -98,8 +99,8 @@ def _warnings(adapter: Adapter, base: Base, base_name: str, added: dict[int, str
     bare = sorted(i for i in added if i >= weights.vocab_size or not (whole or i in trained))
     if bare:
         yield (
-            f'{len(bare)} added tokens, such as "{added[bare[0]]}", have no saved embedding rows. They '
-            "use the base's rows, and a prompt that holds one past the end of the table is refused."
+            f'{len(bare)} added tokens, such as "{added[bare[0]]}", have no saved embedding rows. '
+            "They use the base's rows, and a prompt with one past the table's end is refused."
         )
 
 

@@ -101,8 +101,8 @@ def _vocab_size(*sides: _Side) -> int:
     for side in sides:
         if side.whole is None and size > original:
             raise AdapterError(
-                f"It grows the vocabulary size from {original} to {size}, but does not hold the new "
-                f"rows of {side.module.name}. Save it with save_embedding_layers=True."
+                f"It grows the vocabulary size from {original} to {size}, but does not hold "
+                f"the new rows of {side.module.name}. Save it with save_embedding_layers=True."
             )
         for token in side.trained:
             if not 0 <= token < size:

@@ -79,19 +79,23 @@ class Attender {
     // A row is one query head of one token.
     void attend(const Chunk& chunk, float* memory) const {
       int rows = chunk.count * group, end = chunk.past + chunk.count;
+      int first = first_visible(chunk.past) / KEYS * KEYS;
       Rows queries{memory, padded, size}, sums{queries[rows], padded, size};
       Rows scores{sums[rows], KEYS, KEYS};
       float *peaks = scores[rows], *totals = peaks + rows;
       auto column = [&](int row) { return (kv_head * group + row % group) * size; };
+      for (int key = first; key < std::min(first + 2 * PANEL, end); key += PAGE) {
+        prefetch(keys(key), PAGE * size * sizeof(T));
+      }
       for (int row = 0; row < rows; row++) {
         const float* query = op.qkv[chunk.start + row / group] + column(row);
         for (int d = 0; d < size; d++) queries[row][d] = query[d] * op.scale;
         std::fill_n(sums[row], padded, 0.0f);
         peaks[row] = -3e38f, totals[row] = 0;
       }
-      for (int block = first_visible(chunk.past) / KEYS * KEYS; block < end; block += KEYS) {
+      for (int block = first; block < end; block += KEYS) {
         int count = std::min(KEYS, end - block);
-        score(queries, rows, block, count, scores);
+        score(queries, rows, block, end - 1, scores);
         for (int row = 0; row < rows; row++) {
           int position = chunk.past + row / group;
           float shrink = soften(scores[row], count, first_visible(position) - block,
@@ -106,20 +110,25 @@ class Attender {
       }
     }
 
-    void score(const Rows& queries, int rows, int block, int count, const Rows& scores) const {
+    void score(const Rows& queries, int rows, int block, int last, const Rows& scores) const {
+      int count = std::min(KEYS, last + 1 - block);
       for (int key = 0; key < count; key += PANEL) {
         const T* low = keys(block + key);
         const T* high = key + LANES < count ? keys(block + key + LANES) : low;
-        // The values of these same keys are needed next, and lie right behind them.
-        const T *low_values = values(block + key), *high_values = low_values + (high - low);
+        // Pages lie anywhere, so the processor cannot guess them. The first tile fetches the values
+        // of these keys, and the keys that come next.
+        int next = block + key + 2 * PANEL;
+        const T* ahead[] = {values(block + key), keys(std::min(next, last) / PAGE * PAGE),
+                            values(block + key) + (high - low),
+                            keys(std::min(next + PAGE, last) / PAGE * PAGE)};
         for_tiles<FLOAT_ROWS>(rows, [&](auto tile, int row) {
           constexpr int R = decltype(tile)::value;
           Pair products[R] = {};
           float_tile(products, queries[row], queries.stride, size, [&](int d) LAMBDA {
-            if constexpr (LANES == PAGE) {
-              __builtin_prefetch(low_values + d * PAGE), __builtin_prefetch(high_values + d * PAGE);
-            } else {
-              __builtin_prefetch(low_values + d * PANEL);
+            if (row == 0 && d % 2 == 0) {
+              UNROLL for (int i = 0; i < (PANEL > PAGE ? 4 : 2); i++) {
+                prefetch(ahead[i] + d * PAGE, 2 * PAGE * sizeof(T));
+              }
             }
             return Pair{load(low + d * PAGE), load(high + d * PAGE)};
           });

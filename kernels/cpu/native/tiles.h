@@ -12,7 +12,7 @@
 #include "dot.h"
 
 constexpr int PANEL = 2 * LANES;
-constexpr int AHEAD = 3072;  // How far prefetching runs ahead of a weight's reader, in bytes.
+constexpr int AHEAD = 8192;  // How far prefetching runs ahead of a weight's reader, in bytes.
 
 struct Pair {
   Floats low, high;

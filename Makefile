@@ -1,0 +1,32 @@
+# Everything installs into .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := cluster worker models kernels
+NATIVE := $(wildcard kernels/cpu/native/*)
+
+.PHONY: demo test quick lint bench
+
+demo: .venv/.installed
+	$(BIN)/python -m examples.demo $(ARGS)
+
+test: .venv/.installed
+	$(BIN)/pytest $(ARGS)
+
+quick: .venv/.installed
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+bench: .venv/.installed
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# mypy needs the four source folders under their installed name.
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .cache/typed/lorafleet
+	for folder in $(SOURCES); do ln -sfn ../../../$$folder .cache/typed/lorafleet/$$folder; done
+	cd .cache/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml -p lorafleet
+
+.venv/.installed: pyproject.toml setup.py constraints.txt $(NATIVE)
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@

@@ -1,0 +1,69 @@
+"""Drives an engine in this process."""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+
+from lorafleet.cluster.store import digest_files
+from lorafleet.models.adapter.files import adapter_files
+from lorafleet.models.adapter.loader import read_adapter
+from lorafleet.models.base import Base
+from lorafleet.worker.engine import Engine
+from lorafleet.worker.request import AdapterRef, Request, Sampling
+from lorafleet.worker.settings import EngineSettings
+
+GREEDY = Sampling(temperature=0)
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    """Of the prompt from its second token on, if it was scored, and then of `tokens`."""
+    cached_tokens: int = 0
+    finish: str | None = None
+    error: Exception | None = None
+
+
+class Driver:
+    def __init__(self, folder, **settings):
+        self.base, self._woken, self._ids = Base(folder), threading.Event(), count()
+        defaults = {"dtype": "float32", "threads": 2, "kv_cache_bytes": 2**27}
+        self.engine = Engine(self.base, EngineSettings(**defaults | settings), self._woken.set)
+
+    def ref(self, folder):
+        files = adapter_files(folder)
+        vocab_size = read_adapter(files[0].parent, self.base).weights.vocab_size
+        size = sum(path.stat().st_size for path in files)
+        return AdapterRef(digest_files(files), files[0].parent, vocab_size, size, folder.name, 1)
+
+    def request(self, prompt, max_tokens=6, adapter=None, **fields):
+        defaults = {"sampling": GREEDY, "logprobs": 0}
+        return Request(next(self._ids), tuple(prompt), max_tokens, adapter, **defaults | fields)
+
+    def run(self, requests):
+        """Run them together, and return their answers in order."""
+        answers = {request.id: Answer() for request in requests}
+        for request in requests:
+            self.engine.add(request)
+        while not all(answer.finish or answer.error for answer in answers.values()):
+            self._woken.clear()
+            for output in self.engine.step():
+                answer = answers[output.request_id]
+                answer.logprobs += [score.logprob for score in output.prompt_scores]
+                answer.logprobs += [output.score.logprob] if output.score else []
+                answer.tokens += [] if output.token is None else [output.token]
+                answer.cached_tokens = output.cached_tokens
+                answer.finish, answer.error = output.finish, output.error
+            assert not self.engine.stalled or self._woken.wait(60), "the engine is stuck"
+        return list(answers.values())
+
+
+@contextmanager
+def driving(folder, **settings):
+    driver = Driver(folder, **settings)
+    try:
+        yield driver
+    finally:
+        driver.engine.close()
