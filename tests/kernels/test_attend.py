@@ -1,0 +1,107 @@
+from functools import partial
+
+import pytest
+import torch
+from kernel_cases import Pair, assert_only_wrote, buffer, filled, open_backend
+from torch.nn.functional import scaled_dot_product_attention
+
+from lorafleet.kernels.batch import PAGE_SIZE, Batch, Chunk
+from lorafleet.kernels.interface import Attention
+
+PAGES = 32
+LENGTHS = (300, 37, 1)
+STEPS = [(70, 16, 1), (1, 1, 0), (185, 19, 0), (1, 0, 0), (1, 1, 0), (42, 0, 0)]
+SHAPES = {
+    "plain": Attention(2, 2, 64, 0.125),
+    "grouped": Attention(6, 2, 24, 0.2),
+    "one wide group": Attention(50, 1, 6, 0.4),
+    "short window": Attention(4, 2, 10, 0.3, window=5),
+    "long window": Attention(3, 1, 16, 0.25, window=140),
+    "soft cap": Attention(2, 1, 34, 1.0, soft_cap=3.0),
+}
+
+
+def sequences(shape):
+    width = (shape.heads + 2 * shape.kv_heads) * shape.head_size
+    return [torch.randn(length, width) for length in LENGTHS]
+
+
+def stale_cache(backend, shape):
+    cache = backend.new_cache(shape, PAGES)
+    assert cache.nbytes == PAGES * backend.page_bytes(shape)
+    cache.view(torch.uint8).fill_(255)  # A NaN in every float format.
+    return cache
+
+
+def step(backend, shape, cache, chunks, qkv):
+    out = buffer(len(qkv), shape.heads * shape.head_size)
+    backend.attend(filled(qkv), shape, cache, Batch.of(chunks), out)
+    assert_only_wrote(out, len(qkv))
+    return out[: len(qkv)]
+
+
+def attend(backend, shape, inputs, steps=STEPS):
+    """Each sequence's outputs. A step says how many tokens of each it takes."""
+    cache = stale_cache(backend, shape)
+    scattered = torch.randperm(PAGES, generator=torch.Generator().manual_seed(1)).tolist()
+    pages = [scattered[:19], scattered[19:22], scattered[22:23]]
+    outputs = [torch.empty(0, shape.heads * shape.head_size)] * len(inputs)
+    for counts in steps:
+        active = [(i, len(outputs[i]), count) for i, count in enumerate(counts) if count]
+        chunks = [Chunk([0] * count, past, pages[i]) for i, past, count in active]
+        qkv = torch.cat([inputs[i][past : past + count] for i, past, count in active])
+        for i, rows in enumerate(step(backend, shape, cache, chunks, qkv).split(counts)):
+            outputs[i] = torch.cat([outputs[i], rows])
+    return outputs
+
+
+def test_the_reference_is_torchs_causal_attention():
+    shape = SHAPES["grouped"]
+    inputs = sequences(shape)
+    q, k, v = inputs[0].unflatten(1, (-1, shape.head_size)).transpose(0, 1).split([6, 2, 2])
+    options = {"is_causal": True, "scale": shape.scale, "enable_gqa": True}
+    expected = scaled_dot_product_attention(q, k, v, **options).transpose(0, 1).flatten(1)
+    ours = attend(open_backend("reference", "float32"), shape, inputs)[0]
+    torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_attention_over_scattered_stale_pages_matches_the_reference(pair, name):
+    pair.agree(partial(attend, shape=SHAPES[name], inputs=sequences(SHAPES[name])))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_narrow_cache_rounds_values_as_torch_does(isa, dtype):
+    shape, pair = Attention(1, 1, 2048, 1.0), Pair(isa, dtype)
+    values = torch.randn(2048) * torch.logspace(-9, 6, 2048)
+    qkv = torch.cat([torch.zeros(4096), values])[None]
+    out = step(pair.native, shape, stale_cache(pair.native, shape), [Chunk([0], 0, [3])], qkv)
+    assert torch.equal(out[0], values.to(getattr(torch, dtype)).float())
+
+
+@pytest.mark.parametrize("name", ["grouped", "long window"])
+def test_chunking_and_threads_change_no_bit(isa, name):
+    shape = SHAPES[name]
+    inputs = sequences(shape)
+    whole = attend(open_backend(isa, "auto", threads=1), shape, inputs, [LENGTHS])
+    chunked = attend(open_backend(isa, "auto", threads=3), shape, inputs)
+    assert torch.equal(torch.cat(whole), torch.cat(chunked))
+
+
+def test_a_nan_stays_in_its_own_sequence(pair):
+    shape = SHAPES["grouped"]
+    inputs = sequences(shape)
+    clean = attend(pair.native, shape, inputs)
+    inputs[1][3] = torch.nan
+    first, spoiled, last = attend(pair.native, shape, inputs)
+    assert spoiled[3:].isnan().all()
+    assert torch.equal(first, clean[0]) and torch.equal(last, clean[2])
+
+
+def test_a_chunk_reads_pages_that_a_later_chunk_fills_in_the_same_step(pair):
+    shape = SHAPES["grouped"]
+    qkv = sequences(shape)[0][: PAGE_SIZE + 4]
+    chunks = [Chunk([0] * 4, PAGE_SIZE, [7, 2]), Chunk([0] * len(qkv), 0, [7, 5])]
+    for backend in (pair.native, pair.reference):
+        out = step(backend, shape, stale_cache(backend, shape), chunks, torch.cat([qkv[-4:], qkv]))
+        torch.testing.assert_close(out[:4], out[-4:])

@@ -1,0 +1,54 @@
+import gc
+
+import pytest
+import torch
+from kernel_cases import install, low_rank, open_backend, tokens, weight
+
+from lorafleet.kernels.interface import Norm, Part
+from lorafleet.kernels.weights import AdapterWeights
+
+VOCAB, HIDDEN, ROWS = 30, 24, 12
+
+
+def adapter(lora_rank):
+    return AdapterWeights({2: low_rank(HIDDEN, HIDDEN, lora_rank)}, VOCAB)
+
+
+def model(backend, table, matrix):
+    """A step with a torch call in its middle, and the buffer that it ends in."""
+    embedding, linear = Part(backend.pack(table), 0), [Part(backend.pack(matrix), 2)]
+    x, out = backend.buffer(ROWS, HIDDEN), backend.buffer(ROWS, HIDDEN)
+
+    def step(batch):
+        backend.embed(embedding, 1.0, batch, x)
+        backend.normalize(x, Norm(torch.full((HIDDEN,), 0.5), 1, 1e-5), batch, x)
+        backend.call(lambda live: x[: len(live)].mul_(len(live) / ROWS), batch)
+        backend.project(x, linear, batch, out)
+
+    return step, out
+
+
+def test_a_recording_replays_for_other_batches_and_after_slots_change(pair):
+    weights = weight(VOCAB, HIDDEN), weight(HIDDEN, HIDDEN)
+    step, ours = model(pair.native, *weights)
+    replay = pair.native.record(step)
+    assert not ours.any()
+    del step  # The recording alone must keep what it points to.
+    direct, expected = model(pair.reference, *weights)
+    for slots in ([0], [-1, 0, 0, 1] * 3, [1, 1], [-1]):
+        adapters = [adapter(len(slots)), adapter(3)]
+        for backend in (pair.native, pair.reference):
+            install(backend, adapters)
+        gc.collect(0)
+        batch = tokens(torch.randint(VOCAB, (len(slots),)).tolist(), slots)
+        replay(batch)
+        direct(batch)
+        torch.testing.assert_close(ours, expected)
+
+
+def test_a_recording_refuses_to_run_on_a_closed_back_end(isa):
+    backend = open_backend(isa, "auto")
+    replay = backend.record(model(backend, weight(VOCAB, HIDDEN), weight(HIDDEN, HIDDEN))[0])
+    backend.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        replay(tokens([1], [-1]))
