@@ -78,6 +78,12 @@ class Pages:
         if self._by_key.setdefault(key, page) == page:
             self._keys[page] = key
 
+    def retract(self, pages: Sequence[int]) -> None:
+        """Stop offering pages that are in use."""
+        for page in pages:
+            if key := self._keys.pop(page, None):
+                del self._by_key[key]
+
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # So that a prefix loses its end first.
             self._users[page] -= 1

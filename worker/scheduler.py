@@ -85,15 +85,22 @@ class Scheduler:
         outputs = []
         for task, result in zip(plan.tasks, results, strict=True):
             sequence = self._sequences[task.request_id]
-            if result.finite:
-                output = sequence.advance(task, result)
-            else:
-                output = Output(task.request_id, error=GenerationError(NOT_FINITE))
+            output = sequence.advance(task, result) if result.finite else self._overflow(sequence)
             if output:
                 outputs.append(output)
                 if output.finish or output.error:
                     self.remove(task.request_id)
         return outputs
+
+    def _overflow(self, sequence: Sequence) -> Output | None:
+        """Attention weighs later tokens by 0, and 0 * inf is NaN: one token spoils its chunk."""
+        self.pages.retract(sequence.pages)
+        if not sequence.reused_pages:
+            return Output(sequence.request.id, error=GenerationError(NOT_FINITE))
+        # The fault may lie with the request that wrote them, so this one starts over by itself.
+        sequence.trusts_cache, sequence.cached_tokens = False, 0
+        self._preempt(sequence)
+        return None
 
     def _make_room(self) -> None:
         """Give every running sequence the page for its next token, at the youngest's cost."""
@@ -132,6 +139,7 @@ class Scheduler:
         if not self.pages.can_take(fresh, cached):
             return False
         sequence.pages, sequence.computed = self.pages.take(fresh, cached), len(cached) * PAGE_SIZE
+        sequence.reused_pages = bool(cached)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         if footprint:

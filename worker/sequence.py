@@ -20,6 +20,9 @@ class Sequence:
     slot: int = BASE_SLOT
     rotary_set: int = 0
     cached_tokens: int | None = None
+    reused_pages: bool = False
+    """Whether some of `pages` came from the cache."""
+    trusts_cache: bool = True
     prompt_scores: list[Score] = field(default_factory=list)
     _keys: list[PageKey] = field(default_factory=list)
 
@@ -50,7 +53,8 @@ class Sequence:
 
     def reusable_keys(self) -> Iterator[PageKey]:
         """The last token always runs, for its logits. Scoring needs every token's."""
-        return map(self.key, range(0 if self.scoring else (len(self.tokens) - 1) // PAGE_SIZE))
+        reusable = len(self.tokens) - 1 if self.trusts_cache and not self.scoring else 0
+        return map(self.key, range(reusable // PAGE_SIZE))
 
     def task(self, budget: int) -> Task:
         request, start = self.request, self.computed

@@ -1,0 +1,221 @@
+from collections import Counter
+from random import Random
+
+import pytest
+from simulation import OVERFLOWS, Simulation, digest_of
+
+from lorafleet.kernels.weights import Footprint
+from lorafleet.models.errors import AdapterError, AdapterTooLarge
+from lorafleet.worker.request import LoadError
+from lorafleet.worker.slots import Capacity
+
+PLAIN = {name: Footprint(10) for name in "abcd"}
+HEADS = {name: Footprint(5, {table: 20}) for name, table in zip("xyz", "TTU", strict=True)}
+ADAPTERS = PLAIN | HEADS | {"large": Footprint(40)}
+
+
+def random_traffic(seed):
+    random = Random(seed)
+    world = Simulation(
+        ADAPTERS,
+        pages=random.choice([6, 9, 30]),
+        slots=random.randint(1, 4),
+        heads=random.randint(1, 2),
+        size=random.choice([40, 55, 200]),
+        long_after=random.choice([40, 1000]),
+        tokens=random.choice([7, 16, 100]),
+        sequences=random.choice([2, 10]),
+    )
+    stems = [random.choices(range(7), k=60) for _ in range(2)]
+    names, requests, aborted = ["", *random.sample(list(ADAPTERS), 4)], [], set()
+    for _ in range(120):
+        digest, event = random.choice(names), random.random()
+        if event < 0.3:
+            prompt = random.choice(stems)[: random.choice([1, 16, 32, random.randint(1, 60)])]
+            fields = {
+                "cache_salt": random.choice(["", "", "salt"]),
+                "score_prompt": random.random() < 0.2,
+                "end_ids": frozenset(random.choice([[], [], [3]])),
+            }
+            requests.append(world.add(prompt, random.choice([0, 1, 9, 36]), digest, **fields))
+        elif event < 0.35 and requests:
+            aborted.add(request_id := random.choice(requests).id)
+            world.abort(request_id)
+        elif event < 0.45 and digest:
+            needed = digest in map(digest_of, world.open.values())
+            assert world.scheduler.forget(digest) != needed
+        elif event < 0.6 and digest and digest not in world.scheduler.slots.residents:
+            world.loaded.pop(digest, None)
+            if event > 0.58:
+                world.fail(digest, LoadError())
+        elif digest:
+            world.loaded[digest] = ADAPTERS[digest]
+        world.step()
+    world.loaded = dict(ADAPTERS)
+    world.drain()
+    return world, [request for request in requests if request.id not in aborted]
+
+
+def test_under_random_traffic_every_request_ends_rightly_and_nothing_leaks():
+    """The simulation also checks every page that is read, and every limit, at each step."""
+    seen = Counter()
+    for seed in range(60):
+        world, requests = random_traffic(seed)
+        for request in requests:
+            outputs, tokens = world.outputs[request.id], world.tokens(request)
+            if outputs[-1].error:
+                assert isinstance(outputs[-1].error, LoadError)
+                seen["failed"] += 1
+                continue
+            scored = tuple(score.logprob for each in outputs for score in each.prompt_scores)
+            assert scored == (request.prompt[1:] if request.score_prompt else ())
+            assert not request.end_ids & set(tokens[:-1])
+            if request.end_ids & set(tokens):
+                assert outputs[-1].finish == "stop" and len(tokens) <= request.max_tokens
+            else:
+                assert outputs[-1].finish == "length" and len(tokens) == request.max_tokens
+            seen["cached"] += outputs[0].cached_tokens
+        scheduler = world.scheduler
+        seen.update(preempted=scheduler.preemptions, evicted=scheduler.slots.evictions)
+        assert all(scheduler.forget(digest) for digest in ADAPTERS)
+        assert not (world.step().tasks or world.device or scheduler.waiting or scheduler.pages.used)
+        total = scheduler.pages.total
+        assert sorted(scheduler.pages.take(total)) == list(range(total))
+    assert all(seen[event] > 20 for event in ("failed", "cached", "preempted", "evicted")), seen
+
+
+@pytest.mark.parametrize(
+    ("limits", "flood", "waiter", "length"),
+    [
+        pytest.param({"slots": 1}, "a", "b", 3, id="one slot"),
+        pytest.param({"slots": 2}, "abc", "d", 3, id="two slots"),
+        pytest.param({"heads": 1}, "xa", "z", 3, id="one head place"),
+        pytest.param({"heads": 1}, "xy", "z", 3, id="one head place, a shared table"),
+        pytest.param({"size": 40}, "abcd", "large", 3, id="all the bytes"),
+        pytest.param({"pages": 8}, [""], "", 120, id="all the pages"),
+        pytest.param({"pages": 8, "slots": 1}, ["", "a"], "b", 120, id="the slot and the pages"),
+        pytest.param({"sequences": 2}, "a", "b", 3, id="two sequences"),
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_nobody_starves_under_an_endless_flood(limits, flood, waiter, length, seed):
+    world, random = Simulation(ADAPTERS, **limits), Random(seed)
+
+    def flooded_step():
+        while len(world.open) < 12:
+            world.add([random.randrange(99)], random.randint(2, 9), random.choice(flood))
+        world.step()
+
+    for _ in range(20):
+        flooded_step()
+    request = world.add(range(length), 4, waiter)
+    for _ in range(60):
+        flooded_step()
+    assert len(world.tokens(request)) == 4
+
+
+def test_with_one_slot_requests_that_waited_together_run_together():
+    world = Simulation(ADAPTERS, slots=1)
+    for digest in "ababab":
+        world.add([1], 1, digest)
+    assert [[t.request_id for t in world.step().tasks] for _ in "ab"] == [[0, 2, 4], [1, 3, 5]]
+
+
+def test_a_waiter_for_the_head_place_holds_up_no_adapter_without_one():
+    world = Simulation(ADAPTERS, heads=1)
+    for digest in ("a", "x", "z", "a", "b", ""):
+        world.add([1], 9, digest)
+    assert {task.request_id for task in world.step().tasks} == {0, 1, 3, 4, 5}
+
+
+def test_a_request_whose_adapter_is_still_loading_holds_up_nobody():
+    world = Simulation(ADAPTERS, slots=1)
+    del world.loaded["a"]
+    world.add([1], 1, "a")
+    other = world.add([1], 1, "b")
+    assert [task.request_id for task in world.step().tasks] == [other.id]
+
+
+@pytest.mark.parametrize(
+    ("limits", "order", "left"),
+    [({"slots": 2}, "abac", "ac"), ({"heads": 1}, "axz", "az"), ({"size": 30}, "xy", "xy")],
+    ids=["the least recently used", "only a head for a head", "nothing for a shared table"],
+)
+def test_eviction_takes(limits, order, left):
+    world = Simulation(ADAPTERS, **limits)
+    for digest in order:
+        world.add([1], 1, digest)
+        world.drain()
+    assert set(world.device.values()) == set(left)
+
+
+def test_decoding_goes_on_while_a_long_prompt_is_read():
+    world = Simulation(tokens=10)
+    world.add([1], 20)
+    world.add(range(100))
+    for _ in range(10):
+        assert [len(task.chunk.token_ids) for task in world.step().tasks] == [1, 9]
+
+
+def cached_tokens(world, prompt, digest=""):
+    request = world.add(prompt, 1, digest)
+    world.drain()
+    return world.outputs[request.id][0].cached_tokens
+
+
+def test_a_forgotten_adapter_loses_its_cached_pages_and_no_other_does():
+    world = Simulation(ADAPTERS)
+    assert [cached_tokens(world, range(40), digest) for digest in "aba"] == [0, 0, 32]
+    world.scheduler.forget("a")
+    assert [cached_tokens(world, range(40), digest) for digest in "ab"] == [0, 32]
+
+
+def test_the_least_recently_used_prefix_loses_its_end_first():
+    world, old, new = Simulation(pages=5), range(33), range(1, 34)
+    for prompt in (old, new, range(2, 19)):
+        cached_tokens(world, prompt)
+    assert [cached_tokens(world, prompt) for prompt in (new, old)] == [32, 16]
+
+
+def test_freed_pages_are_reused_before_untouched_ones():
+    world = Simulation()
+    for token in range(3):
+        world.add([token])
+        assert world.step().tasks[0].chunk.pages == (0,)
+
+
+def test_an_overflow_leaves_no_spoiled_prefix_in_the_cache():
+    world = Simulation()
+    bad = world.add([*range(40), OVERFLOWS])
+    world.drain()
+    good = world.add(range(41))
+    world.drain()
+    assert "not finite" in str(world.outputs[bad.id][0].error)
+    assert world.outputs[good.id][0].finish == "length"
+
+
+@pytest.mark.parametrize("aborted", [False, True])
+def test_an_overflow_fails_nobody_who_shares_its_prefix(aborted):
+    world = Simulation(tokens=45 if aborted else 200)
+    bad = world.add([*range(40), OVERFLOWS, *range(9)])
+    good = [world.add(range(41), 3) for _ in range(2)]
+    world.step()
+    world.abort(bad.id)
+    world.drain()
+    assert [len(world.tokens(request)) for request in good] == [3, 3]
+
+
+def test_requests_that_share_an_overflowing_prompt_all_fail():
+    world = Simulation()
+    requests = [world.add([OVERFLOWS, *range(40)]) for _ in range(4)]
+    for _ in range(3):
+        world.step()
+    assert all(world.outputs[request.id][0].error for request in requests)
+
+
+def test_an_adapter_that_could_never_fit_is_refused_with_the_flag_to_change():
+    Capacity(1, 1, 25).require_room(HEADS["x"])
+    with pytest.raises(AdapterTooLarge, match="--adapter-cache-gib"):
+        Capacity(1, 1, 24).require_room(HEADS["x"])
+    with pytest.raises(AdapterError, match="--max-heads"):
+        Capacity(1, 0, 25).require_room(HEADS["x"])
