@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\ufffd"
-_CONTEXT = 4
-_LONGEST_WAIT = 64  # Tokens of undecodable bytes after which no character is coming.
+_LONGEST_CONTEXT = 16  # Tokens, as is the next.
+_LONGEST_WAIT = 64  # Each token decodes all that are held back again, so their number is bounded.
 
 
 class Detokenizer:
@@ -13,26 +13,43 @@ class Detokenizer:
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
         self._pending: list[int] = []
-        self._remember(list(prompt[-_CONTEXT:]))
+        self._context, self._known = self._tail(list(prompt[-_LONGEST_CONTEXT:]))
 
-    def _remember(self, context: list[int]) -> None:
-        text = self._decode(context)
-        self._context, self._known = ([], 0) if text.endswith(_UNFINISHED) else (context, len(text))
+    def _tail(self, tokens: list[int]) -> tuple[list[int], str]:
+        """The fewest last tokens that end in a whole character, with their text."""
+        tail, text = tokens, ""
+        for count in range(1, min(len(tokens), _LONGEST_CONTEXT) + 1):
+            tail = tokens[-count:]
+            if _ends_whole(text := self._decode(tail)):
+                break
+        return tail, text
 
     def add(self, token: int) -> str:
         self._pending.append(token)
-        text = self.rest()
-        if text.endswith(_UNFINISHED) and len(self._pending) < _LONGEST_WAIT:
+        if _ends_whole(text := self.rest()):
+            self._context, self._known = self._tail(self._context + self._pending)
+        elif not self._decode([token, token]):
+            self._pending.pop()  # A skipped special token is no context for the next.
             return ""
-        if text:
-            self._remember(self._pending)
-        if text or (len(self._pending) == 1 and not self._decode([token, token])):
-            self._pending = []  # A skipped special token is no context for the next.
+        elif len(self._pending) < _LONGEST_WAIT:
+            return ""
+        else:  # Only the last character can still be completed.
+            self._context = self._pending[-_LONGEST_CONTEXT:]
+            self._known = self._decode(self._context).removesuffix(_UNFINISHED)
+            text = text.removesuffix(_UNFINISHED)
+        self._pending = []
         return text
 
     def rest(self) -> str:
         """The text of the tokens held back, with U+FFFD for a character that was cut off."""
-        return self._decode(self._context + self._pending)[self._known :] if self._pending else ""
+        text = self._decode(self._context + self._pending)
+        if text.startswith(self._known):
+            return text[len(self._known) :]
+        return self._decode(self._pending)  # With byte fallback, one bad byte spoils its whole run.
+
+
+def _ends_whole(text: str) -> bool:
+    return bool(text) and not text.endswith(_UNFINISHED)
 
 
 class StopFilter:
