@@ -9,6 +9,7 @@ from .plan import Draw
 from .request import Sampling, Score
 
 _GREEDY_BELOW = 1e-5
+_HOTTEST = 1e30  # One that float32 rounds to infinity would turn impossible tokens into NaN.
 
 
 def is_plain_greedy(draw: Draw) -> bool:
@@ -21,7 +22,7 @@ def choose(logits: Tensor, draw: Draw) -> int:
     logits, sampling = _adjust(logits, draw), draw.sampling
     if sampling.temperature < _GREEDY_BELOW:
         return int(logits.argmax())
-    weights = ((logits - logits.max()) / sampling.temperature).exp_()
+    weights = ((logits - logits.max()) / min(sampling.temperature, _HOTTEST)).exp_()
     tokens, weights = _candidates(weights, sampling)
     totals = weights.cumsum(0, dtype=torch.float64)
     index = int(torch.searchsorted(totals, totals[-1] * uniform(draw), right=True))

@@ -1,0 +1,130 @@
+from collections import Counter
+
+import pytest
+import torch
+import transformers as hf
+
+from lorafleet.worker import sampling
+from lorafleet.worker.plan import Draw
+from lorafleet.worker.request import Sampling
+
+LOGITS = 2 * torch.randn(40, generator=torch.Generator().manual_seed(0))
+BEST = LOGITS.argsort(descending=True).tolist()
+PROMPT, GENERATED = (BEST[0], BEST[-1], BEST[0]), (BEST[1], BEST[2], BEST[1])
+
+
+def choose(logits=LOGITS, position=0, banned=(), **fields):
+    draw = Draw(Sampling(**fields), position, frozenset(banned), PROMPT, GENERATED)
+    return sampling.choose(logits, draw)
+
+
+@pytest.fixture
+def shares(monkeypatch):
+    """Each token's share of evenly spread draws: its probability, to within 1 / steps."""
+
+    def measure(logits=LOGITS, steps=400, **fields):
+        monkeypatch.setattr(sampling, "uniform", lambda draw: (draw.position + 0.5) / steps)
+        tokens = [choose(logits, position, **fields) for position in range(steps)]
+        return torch.bincount(torch.tensor(tokens), minlength=len(logits)) / steps
+
+    return measure
+
+
+PROCESSORS = {  # In the order in which they apply, which is vLLM's.
+    "logit_bias": lambda bias: hf.SequenceBiasLogitsProcessor({(t,): b for t, b in bias.items()}),
+    "repetition_penalty": hf.RepetitionPenaltyLogitsProcessor,
+    "banned": hf.SuppressTokensLogitsProcessor,
+    "temperature": hf.TemperatureLogitsWarper,
+    "min_p": hf.MinPLogitsWarper,
+    "top_k": hf.TopKLogitsWarper,
+    "top_p": hf.TopPLogitsWarper,
+}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0.4},
+        {"temperature": 3.0, "top_k": 5},
+        {"top_k": 1000},
+        {"top_p": 0.6},
+        {"temperature": 2.0, "top_p": 0.95},
+        {"min_p": 0.2},
+        {"temperature": 2.0, "top_k": 12, "top_p": 0.7},
+        {"temperature": 1.5, "min_p": 0.1, "top_k": 20, "top_p": 0.8},
+        {"repetition_penalty": 1.7},
+        {"repetition_penalty": 0.2, "temperature": 9.0},
+        {"logit_bias": {BEST[0]: -100.0, BEST[9]: 3.0}, "repetition_penalty": 1.2},
+        {"banned": BEST[:2], "top_k": 3},
+    ],
+    ids=str,
+)
+def test_the_distribution_is_that_of_transformers(shares, fields):
+    scores = LOGITS[None].clone()
+    for name, processor in PROCESSORS.items():
+        if name in fields:
+            scores = processor(fields[name])(torch.tensor([PROMPT + GENERATED]), scores)
+    ours, expected = shares(**fields), scores[0].softmax(0)
+    torch.testing.assert_close(ours, expected, atol=1 / 400, rtol=0)
+    assert not ours[expected == 0].any()
+
+
+def test_presence_and_frequency_penalties_count_only_the_answer(shares):
+    expected = LOGITS.clone()
+    expected[BEST[1]] -= 0.5 + 2 * 0.3
+    expected[BEST[2]] -= 0.5 + 0.3
+    ours = shares(presence_penalty=0.5, frequency_penalty=0.3)
+    torch.testing.assert_close(ours, expected.softmax(0), atol=1 / 400, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"temperature": value} for value in (0, 1e-300, 2e-5)),
+        *({"top_p": value} for value in (0, 1e-300)),
+        {"top_k": 1},
+        {"min_p": 1},
+    ],
+    ids=str,
+)
+def test_the_narrowest_settings_are_greedy(shares, fields):
+    assert shares(steps=10, **fields)[BEST[0]] == 1
+
+
+@pytest.mark.parametrize("draw", [0, 1 - 2**-48])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"temperature": value} for value in (1, 1e6, 1e300)),
+        *({"repetition_penalty": value} for value in (5e-324, 1e308)),
+        {"top_p": 1 - 1e-16},
+        {"top_k": 43},
+        {"top_k": -1, "min_p": 1e-300},
+    ],
+    ids=str,
+)
+def test_extreme_settings_never_choose_an_impossible_token(monkeypatch, draw, fields):
+    monkeypatch.setattr(sampling, "uniform", lambda _: draw)
+    padded = torch.cat([LOGITS, torch.full((5,), -torch.inf)])
+    for scale in (1, 1e37):
+        assert 0 < choose(padded * scale, banned=[0, -1, 10**6], **fields) < len(LOGITS)
+
+
+def test_choosing_leaves_the_logits_for_scoring():
+    logits = LOGITS.clone()
+    choose(logits, banned=[1], logit_bias={2: 1.0}, repetition_penalty=2.0, presence_penalty=1.0)
+    assert torch.equal(logits, LOGITS)
+
+
+@pytest.mark.parametrize("varied", ["seed", "choice", "position"])
+def test_draws_are_repeatable_and_evenly_spread(varied):
+    first, again = ([choose(torch.zeros(4), **{varied: n}) for n in range(600)] for _ in "12")
+    assert first == again
+    assert sorted(counts := Counter(first)) == [0, 1, 2, 3] and min(counts.values()) > 120
+
+
+def test_scores_leave_out_tokens_that_the_adapter_does_not_have():
+    (score,) = sampling.score(torch.tensor([[0.25, 0.75, 0.0]]).log() + 3, [0], 20)
+    assert torch.tensor(score.logprob).exp() == pytest.approx(0.25)
+    assert [token for token, _ in score.likeliest] == [1, 0]
