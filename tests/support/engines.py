@@ -1,6 +1,7 @@
 """Drives an engine in this process."""
 
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -67,3 +68,11 @@ def driving(folder, **settings):
         yield driver
     finally:
         driver.engine.close()
+
+
+def eventually(condition, patience=20):
+    """Wait for what another thread is about to do."""
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.002)
