@@ -1,9 +1,11 @@
 """Serves jobs from an event loop: tokenizes them, feeds the engine and streams the answers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import count
+from typing import TypeVar
 
 from ..models.base import Base
 from ..models.errors import AdapterError
@@ -17,6 +19,8 @@ from .status import EngineStatus
 from .thread import EngineThread
 
 MAX_OPEN_CHOICES = 4096
+
+T = TypeVar("T")
 
 
 class _Outbox:
@@ -67,14 +71,11 @@ class Generator:
         """The first job decides which event loop the engine reports to."""
         loop = asyncio.get_running_loop()
 
-        def deliver(outputs: list[Output]) -> None:
+        def post(callback: Callable[[T], None], value: T) -> None:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._dispatch, outputs)
+                loop.call_soon_threadsafe(callback, value)
 
-        def fail(error: Exception) -> None:
-            loop.call_soon_threadsafe(self._fail, error)
-
-        self._thread.start(deliver, fail)
+        self._thread.start(partial(post, self._dispatch), partial(post, self._fail))
 
     async def generate(self, job: Job) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""

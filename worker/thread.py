@@ -29,7 +29,7 @@ class EngineThread:
     def start(
         self, deliver: Callable[[list[Output]], None], fail: Callable[[Exception], None]
     ) -> None:
-        """Both callbacks run on the engine's thread. After `fail`, nothing more happens."""
+        """Both callbacks run on the engine's thread. `fail` is the last, even after `close`."""
 
         def run() -> None:
             try:
@@ -39,6 +39,8 @@ class EngineThread:
             except Exception as error:
                 logger.exception("The engine stopped.")
                 fail(error)
+            else:
+                fail(RuntimeError("It was closed."))
 
         self._thread = threading.Thread(target=run, name="engine", daemon=True)
         self._thread.start()

@@ -1,0 +1,209 @@
+import asyncio
+import threading
+from contextlib import aclosing
+from dataclasses import replace
+
+import pytest
+from engines import eventually
+
+from lorafleet.models.base import Base
+from lorafleet.models.errors import RequestError
+from lorafleet.models.tokenizer import Tokenizers
+from lorafleet.worker import generator as generator_module
+from lorafleet.worker.engine import Engine
+from lorafleet.worker.generator import Generator
+from lorafleet.worker.job import Chat, Job
+from lorafleet.worker.request import AdapterRef, GenerationError, LoadError, Overloaded
+from lorafleet.worker.settings import EngineSettings
+
+JOB = Job(("the user asks",), seed=1, max_tokens=24, ignore_eos=True)
+LONG = replace(JOB, max_tokens=400, stream=True)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(base):
+    return Tokenizers(base)
+
+
+@pytest.fixture
+def run():
+    """Every call uses the same event loop, which stands still between them."""
+    with asyncio.Runner() as runner:
+        yield lambda work: runner.run(asyncio.wait_for(work, 20))
+
+
+@pytest.fixture
+def generator(base, tokenizers, run):
+    generator = Generator(Base(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
+    yield generator
+    generator.close()
+
+
+@pytest.fixture
+def steps(monkeypatch, generator):
+    """The engine takes one step for each release, once it has work."""
+    allowed, step = threading.Semaphore(0), Engine.step
+
+    def gated(engine):
+        status = engine.status()
+        if status.running or status.waiting:
+            assert allowed.acquire(timeout=20)
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", gated)
+    yield allowed
+    allowed.release(1000)
+
+
+async def collect(messages):
+    return [delta async for deltas in messages for delta in deltas]
+
+
+def text_of(deltas, choice=0):
+    return "".join(delta.text for delta in deltas if delta.choice == choice)
+
+
+def assert_freed_early(generator):
+    eventually(lambda: not (generator.status().running or generator.status().pages_used))
+    assert generator.status().steps < 10
+
+
+def test_a_stream_sends_each_token_before_the_next_and_adds_up(generator, run, steps, tokenizers):
+    messages, streamed = generator.generate(replace(JOB, max_tokens=4, stream=True)), []
+    for count in range(1, 5):
+        steps.release()
+        streamed += run(anext(messages))
+        assert len(streamed) == count
+    assert run(collect(messages)) == []
+    assert [delta.finish for delta in streamed] == [None, None, None, "length"]
+    assert text_of(streamed) == tokenizers.base.decode([delta.token for delta in streamed])
+    steps.release(4)
+    assert run(collect(generator.generate(replace(JOB, max_tokens=4)))) == streamed
+
+
+def test_each_choice_of_each_prompt_has_its_own_index_usage_and_finish(generator, run, tokenizers):
+    chat = Chat(({"role": "user", "content": "hi"},))
+    job = replace(JOB, prompts=("one", (5, 6), chat), n=2, add_special_tokens=False)
+    deltas = run(collect(generator.generate(job)))
+    prompts = sorted((each.choice, each.usage.prompt_ids) for each in deltas if each.usage)
+    texts = ["one", tokenizers.base.decode([5, 6]), "<s><turn>user\nhi</s><turn>assistant\n"]
+    decoded = [tokenizers.base.decode(ids, False) for _, ids in prompts]
+    assert decoded == [text for text in texts for _ in range(2)]
+    assert sorted(delta.choice for delta in deltas if delta.finish) == list(range(6))
+    assert len({text_of(deltas, choice) for choice in range(6)}) == 6
+
+
+def test_an_echo_scores_every_prompt_token_but_the_first(generator, run):
+    job = replace(JOB, echo=True, logprobs=2, max_tokens=0)
+    echo, end = run(collect(generator.generate(job)))
+    first, *others = echo.scores
+    assert (echo.text, end.token, end.finish) == ("the user asks", None, "length")
+    assert b"".join(score.chosen.token for score in echo.scores) == b"<s>the user asks"
+    assert first.chosen.logprob is None
+    assert all(s.chosen.logprob <= s.likeliest[0].logprob and len(s.likeliest) == 2 for s in others)
+
+
+def repeating(tokenizers, **fields):
+    (token,) = tokenizers.base.encode("a", add_special_tokens=False)
+    return replace(LONG, sampling={"logit_bias": {token: 100.0}}, **fields)
+
+
+@pytest.mark.parametrize(("min_tokens", "text"), [(0, ""), (3, "aa")])
+def test_a_stop_string_ends_the_answer_and_frees_the_engine(
+    generator, run, steps, tokenizers, min_tokens, text
+):
+    steps.release(5)
+    job = repeating(tokenizers, stop=("aa",), min_tokens=min_tokens)
+    deltas = run(collect(generator.generate(job)))
+    assert (text_of(deltas), deltas[-1].finish) == (text, "stop")
+    steps.release(1000)
+    assert_freed_early(generator)
+
+
+def test_closing_a_stream_frees_the_engine(generator, run, steps):
+    async def leave_early():
+        async with aclosing(generator.generate(replace(LONG, n=3))) as messages:
+            await anext(messages)
+
+    steps.release()
+    run(leave_early())
+    steps.release(1000)
+    assert_freed_early(generator)
+
+
+def test_cancelling_a_caller_frees_the_engine(generator, run, steps):
+    async def cancel():
+        task = asyncio.create_task(collect(generator.generate(replace(LONG, stream=False))))
+        await asyncio.to_thread(eventually, lambda: generator.status().running)
+        task.cancel()
+        await asyncio.wait([task])
+
+    steps.release()
+    run(cancel())
+    steps.release(1000)
+    assert_freed_early(generator)
+
+
+def test_a_full_queue_refuses_jobs_until_it_has_room(generator, run, steps, monkeypatch):
+    monkeypatch.setattr(generator_module, "MAX_OPEN_CHOICES", 3)
+    first, second = generator.generate(replace(LONG, n=2)), replace(JOB, n=2)
+    steps.release()
+    run(anext(first))
+    with pytest.raises(Overloaded, match="queue is full"):
+        run(collect(generator.generate(second)))
+    run(first.aclose())
+    steps.release(1000)
+    assert len(run(collect(generator.generate(second)))) == 2 * JOB.max_tokens
+
+
+def test_a_bad_job_runs_none_of_its_prompts_and_harms_no_other(generator, run, tmp_path):
+    faults = [
+        (RequestError, {"prompts": ("fine", (10**6,))}),
+        (RequestError, {"prompts": ("x" * 10**6,)}),
+        (RequestError, {"min_tokens": 25}),
+        (LoadError, {"adapter": AdapterRef("lost", tmp_path / "lost", 320, 1)}),
+        (LoadError, {"adapter": AdapterRef("empty", tmp_path, 320, 1)}),
+    ]
+    for error, fields in faults:
+        with pytest.raises(error):
+            run(collect(generator.generate(replace(JOB, **fields))))
+    assert generator.status().steps == 0
+    assert run(collect(generator.generate(JOB)))[-1].finish == "length"
+
+
+def test_without_max_tokens_an_answer_fills_the_context(generator, run):
+    job = replace(JOB, prompts=((5,) * 500,), max_tokens=None)
+    assert len(run(collect(generator.generate(job)))) == 12
+
+
+def test_an_engine_failure_reaches_its_callers_and_turns_later_ones_away(
+    generator, run, monkeypatch
+):
+    def step(_):
+        raise MemoryError("no memory")
+
+    monkeypatch.setattr(Engine, "step", step)
+    with pytest.raises(GenerationError, match="no memory"):
+        run(collect(generator.generate(JOB)))
+    assert isinstance(generator.failure, MemoryError)
+    with pytest.raises(Overloaded):
+        run(collect(generator.generate(JOB)))
+
+
+def test_closing_leaves_no_caller_waiting_and_no_thread(base, tokenizers, run, monkeypatch):
+    monkeypatch.setattr(Engine, "add", lambda *_: None)  # So that the job can never finish.
+    before = set(threading.enumerate())
+    generator = Generator(Base(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
+
+    async def close_meanwhile():
+        task = asyncio.create_task(collect(generator.generate(JOB)))
+        while not generator._choices:
+            await asyncio.sleep(0)
+        generator.close()
+        await task
+
+    with pytest.raises(GenerationError, match="closed"):
+        run(close_meanwhile())
+    with pytest.raises(Overloaded):
+        run(collect(generator.generate(JOB)))
+    assert "engine" not in [thread.name for thread in set(threading.enumerate()) - before]
