@@ -22,19 +22,21 @@ _UNSERVED_OPTIONS = (
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _EXPERT_PARAMETER = regex.compile(r"(^|\.)(gate_up_proj|down_proj|gate\.weight)$")
 
-_Rank = Annotated[int, Field(gt=0)]
+_Rank = Annotated[int, Field(gt=0, lt=2**31)]
+_Alpha = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 
 
 class AdapterConfig(BaseModel, allow_inf_nan=False):
     """The defaults are PEFT's."""
 
     r: _Rank = 8
-    lora_alpha: float = 8
+    lora_alpha: _Alpha = 8
     rank_pattern: dict[str, _Rank] = {}
-    alpha_pattern: dict[str, float] = {}
+    alpha_pattern: dict[str, _Alpha] = {}
     use_rslora: bool = False
     use_dora: bool = False
     lora_bias: bool = False
+    ensure_weight_tying: bool = False
     modules_to_save: list[str] = []
     target_parameters: list[str] = []
     trainable_token_indices: list[int] | dict[str, list[int]] = []

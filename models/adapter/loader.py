@@ -77,7 +77,7 @@ def _refuse_unless_idle(name: str, saved: Saved, base: Base) -> None:
         raise AdapterError(f"{saved.any_key} matches no module: this base does not have {name}.")
     # Training on text leaves a tower's B at zero, so the pair changes nothing.
     _, b = require_pair(saved)
-    if saved.tensors.keys() != {"a", "b"} or b is None or b.any():
+    if saved.tensors.keys() - {"a", "b", "b_bias", "magnitude"} or b is None or b.any():
         raise AdapterError(f"{saved.any_key} changes the vision tower, and only text is served.")
 
 

@@ -15,15 +15,24 @@ _BLOCK = 2**20  # Values of a merged weight that exist at a time.
 
 
 def read_pair(
-    saved: Saved, config: AdapterConfig, target: str, outputs: int, inputs: int
+    saved: Saved,
+    config: AdapterConfig,
+    target: str,
+    outputs: int,
+    inputs: int,
+    *,
+    any_rank: bool = False,
 ) -> Update:
-    """The low-rank pair with its own bias. `target` is the name that the config's patterns see."""
+    """The low-rank pair with its own bias. `target` is the name that the config's patterns see.
+
+    `any_rank` is for a tied head, which takes the embedding's pair and keeps its own scale.
+    """
     a, b = require_pair(saved)
     if a is None or b is None:
         return Update()
     saved.expect("a", len(a), inputs)
     saved.expect("b", outputs, b.shape[-1])
-    lora_rank = config.lora_rank(target)
+    lora_rank = len(a) if any_rank else config.lora_rank(target)
     if not len(a) == b.shape[1] == lora_rank:
         raise AdapterError(
             f"Its config gives {saved.name} the rank {lora_rank}, but {saved.keys['a']} has the "

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...kernels.weights import DType, Footprint
+from ...kernels.weights import AdapterWeights, DType, Footprint
 from ..base import Base
 from ..tokenizer import Tokenizer, Tokenizers
 from .loader import Adapter, read_adapter
@@ -33,7 +33,7 @@ def inspect_adapter(
     added = _added_tokens(tokenizer, tokenizers.base)
     return Report(
         features=tuple(_features(adapter, base, tokenizer, tokenizers.base, added)),
-        warnings=tuple(_warnings(adapter, base, base_name, added)),
+        warnings=tuple(_warnings(adapter, base, base_name, tokenizer, added)),
         lora_ranks=tuple(sorted({len(u.a) for u in weights.updates.values() if u.a is not None})),
         vocab_size=weights.vocab_size,
         footprint=weights.footprint(dtype),
@@ -77,7 +77,9 @@ def _features(
     return (feature for feature, present in held.items() if present)
 
 
-def _warnings(adapter: Adapter, base: Base, base_name: str, added: dict[int, str]) -> Iterator[str]:
+def _warnings(
+    adapter: Adapter, base: Base, base_name: str, tokenizer: Tokenizer, added: dict[int, str]
+) -> Iterator[str]:
     config, weights = adapter.config, adapter.weights
     named = str(config.base_model_name_or_path or "")
     known = _parts(f"{base_name}/{base.config.get('_name_or_path')}")
@@ -94,6 +96,13 @@ def _warnings(adapter: Adapter, base: Base, base_name: str, added: dict[int, str
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
     if any(base.layout.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
         yield "Its pairs on the vision tower are untrained, and change nothing."
+    if _changes_nothing(weights, base):
+        yield "Its weights are untrained: they change nothing in the base."
+    if weights.vocab_size < min(base.spec.vocab_size, tokenizer.vocabulary.core.get_vocab_size()):
+        yield (
+            f"Its tables have only {weights.vocab_size} rows, fewer than its tokenizer has tokens. "
+            "It may have been made for another base; a prompt with a later token is refused."
+        )
     trained = set(weights.embedding.row_ids.tolist())
     whole = weights.embedding.whole is not None
     bare = sorted(i for i in added if i >= weights.vocab_size or not (whole or i in trained))
@@ -102,6 +111,17 @@ def _warnings(adapter: Adapter, base: Base, base_name: str, added: dict[int, str
             f'{len(bare)} added tokens, such as "{added[bare[0]]}", have no saved embedding rows. '
             "They use the base's rows, and a prompt with one past the table's end is refused."
         )
+
+
+def _changes_nothing(weights: AdapterWeights, base: Base) -> bool:
+    tables = any(c.whole or len(c.row_ids) for c in (weights.embedding, weights.head))
+    updates = any(
+        u.gain is not None
+        or (u.b is not None and u.scale and u.b.any())
+        or (u.bias is not None and u.bias.any())
+        for u in weights.updates.values()
+    )
+    return not (tables or updates) and weights.vocab_size == base.spec.vocab_size
 
 
 def _parts(name: str) -> list[str]:

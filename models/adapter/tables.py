@@ -44,7 +44,7 @@ class _Side:
     def values(self, vocab_size: int) -> Tensor:
         table = self.original[:vocab_size] if self.whole is None else self.whole
         if self.trained:
-            table = table.to(torch.float32, copy=True)
+            table = pad(table.to(torch.float32, copy=True), (0, 0, 0, vocab_size - len(table)))
             table[list(self.trained)] = torch.stack(list(self.trained.values()))
         return table
 
@@ -52,12 +52,16 @@ class _Side:
 def read_tables(
     embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: Base
 ) -> Tables:
-    first = _read_side(embedding, base.layout.embedding, config, base)
-    second = _read_side(head, base.layout.head, config, base)
+    first = _read_side(embedding, base.layout.embedding, config, base, [])
+    # A tied head's rows may be saved again, though the config lists them for the embedding only.
+    shared = config.trained_tokens(first.saved.name) if base.tied else []
+    second = _read_side(head, base.layout.head, config, base, shared)
     first.saved.allow_only("a", "b", "magnitude", "rows", "weight")
     second.saved.allow_only("a", "b", "b_bias", "magnitude", "rows", "weight")
     if base.tied:
         _tie(first, second, config)
+    if config.trainable_token_indices and not (first.trained or second.trained):
+        raise AdapterError("It sets trainable_token_indices, but their rows are missing.")
     vocab_size = _vocab_size(first, second)
     embedding_change, embedding_update = _change(first, vocab_size, config)
     head_change, head_update = _change(second, vocab_size, config)
@@ -66,12 +70,16 @@ def read_tables(
     return Tables(vocab_size, embedding_change, head_change, updates)
 
 
-def _read_side(saved: Saved | None, module: Module, config: AdapterConfig, base: Base) -> _Side:
+def _read_side(
+    saved: Saved | None, module: Module, config: AdapterConfig, base: Base, tied_ids: list[int]
+) -> _Side:
     saved, hidden = saved or Saved(module.name), module.shape[1]
     whole = saved.expect("weight", len(saved.tensors.get("weight", ())), hidden)
+    if whole is None and config.saves_copy_of(saved.name):
+        raise AdapterError(f"Its modules_to_save name {saved.name}, but its weight is missing.")
     trained = {}
     if (rows := saved.tensors.get("rows")) is not None:
-        ids = config.trained_tokens(saved.name)
+        ids = config.trained_tokens(saved.name) or tied_ids
         if len(ids) != len(rows):
             raise AdapterError(
                 f"{saved.keys['rows']} has {len(rows)} rows, but trainable_token_indices lists "
@@ -97,26 +105,29 @@ def _vocab_size(*sides: _Side) -> int:
     if len(sizes) > 1:
         raise AdapterError(f"Its embedding and its head differ in size: {sorted(sizes)} rows.")
     original = sides[0].module.shape[0]
-    size = sizes.pop() if sizes else original
-    for side in sides:
-        if side.whole is None and size > original:
-            raise AdapterError(
-                f"It grows the vocabulary size from {original} to {size}, but does not hold "
-                f"the new rows of {side.module.name}. Save it with save_embedding_layers=True."
-            )
+    # Trained rows alone can grow a table, if they leave no new row unknown.
+    new_rows = [sum(token >= original for token in side.trained) for side in sides]
+    size = sizes.pop() if sizes else original + max(new_rows)
+    for side, count in zip(sides, new_rows, strict=True):
         for token in side.trained:
             if not 0 <= token < size:
                 raise AdapterError(
-                    f"Its trainable_token_indices name token {token}, outside the vocabulary size "
-                    f"of {size}. Save a resized model with save_embedding_layers=True."
+                    f"Its trainable_token_indices name token {token}, outside the saved "
+                    "vocabulary. Save a resized model with save_embedding_layers=True."
                 )
+        if side.whole is None and size > original + count:
+            raise AdapterError(
+                f"It grows the vocabulary size from {original} to {size}, but does not hold the "
+                f"new rows of {side.module.name}. Train it with that module in modules_to_save."
+            )
     return size
 
 
 def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableChange, Update]:
     saved, hidden, is_head = side.saved, side.module.shape[1], side.module.kind == "head"
     if is_head:
-        update = read_pair(saved, config, saved.name, vocab_size, hidden)
+        borrowed = side.base.tied and config.ensure_weight_tying
+        update = read_pair(saved, config, saved.name, vocab_size, hidden, any_rank=borrowed)
         update = with_magnitude(update, saved, lambda: side.values(vocab_size))
     else:
         update = read_pair(saved, config, saved.name, hidden, vocab_size)
