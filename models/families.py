@@ -192,13 +192,11 @@ def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:
     if not isinstance(family, str) or family not in FAMILIES:
         supported = ", ".join(sorted(FAMILIES))
         raise ModelError(f'The model type "{family}" is not supported; these are: {supported}.')
-    for architecture in fields.get("architectures") or ():
-        if "For" in architecture and not architecture.endswith(
-            ("CausalLM", "ConditionalGeneration")
-        ):
-            raise ModelError(f"The architecture {architecture} does not generate text.")
     rest = {key: value for key, value in fields.items() if key not in ("model_type", "auto_map")}
     try:
+        for name in fields.get("architectures") or ():
+            if "For" in name and not name.endswith(("CausalLM", "ConditionalGeneration")):
+                raise ModelError(f"The architecture {name} does not generate text.")
         return FAMILIES[family](AutoConfig.for_model(CONFIG_CLASSES.get(family, family), **rest))
     except ModelError:
         raise

@@ -5,12 +5,21 @@ from pathlib import Path
 from typing import Any
 
 
-def read_text(path: Path, error: type[Exception]) -> str:
+def read_bytes(path: Path, error: type[Exception], size: int = -1) -> bytes:
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        with path.open("rb") as file:
+            data = file.read(size)
     except OSError as cause:
         raise error(f"{path.name} cannot be read: {cause.strerror}.") from cause
+    if b"version https://git-lfs" in data[:32]:
+        raise error(f"{path.name} is a Git LFS pointer, not the file itself; run `git lfs pull`.")
+    return data
+
+
+def read_text(path: Path, error: type[Exception]) -> str:
+    data = read_bytes(path, error)
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as cause:
         raise error(
             f"{path.name} is not Unicode text (byte {cause.start}); save it as UTF-8."
@@ -19,9 +28,11 @@ def read_text(path: Path, error: type[Exception]) -> str:
 
 def read_json(path: Path, error: type[Exception]) -> dict[str, Any]:
     text = read_text(path, error)
-    refuse_lfs_pointer(path, error)
     try:
-        value = json.loads(text)
+        # An escape can spell a lone surrogate, which no message or reply could carry.
+        value = json.loads(
+            json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
+        )
     except (ValueError, RecursionError) as cause:
         raise error(f"{path.name} is not valid JSON: {cause}.") from cause
     if not isinstance(value, dict):
@@ -30,8 +41,4 @@ def read_json(path: Path, error: type[Exception]) -> dict[str, Any]:
 
 
 def refuse_lfs_pointer(path: Path, error: type[Exception]) -> None:
-    with path.open("rb") as file:
-        if b"version https://git-lfs" in file.read(32):
-            raise error(
-                f"{path.name} is a Git LFS pointer, not the file itself; run `git lfs pull`."
-            )
+    read_bytes(path, error, 32)

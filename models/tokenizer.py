@@ -18,7 +18,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from .errors import AdapterError, ModelError, RequestError
-from .textfiles import read_json, read_text, refuse_lfs_pointer
+from .textfiles import read_bytes, read_json, read_text
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -65,11 +65,10 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         core = self.vocabulary.core  # Only its batch methods release the GIL.
         try:
-            ids: list[int] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-                0
-            ].ids
+            [encoding] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         except (TypeError, UnicodeError) as cause:
             raise RequestError("The text is not valid Unicode: it has a lone surrogate.") from cause
+        ids: list[int] = encoding.ids
         return ids
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
@@ -97,18 +96,17 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What one token adds to a text, which may be part of a character."""
-        core = self.vocabulary.core
-        text = core.decode([token], skip_special_tokens=False)
-        piece: str = core.id_to_token(token) or ""
-        if "\ufffd" not in text:  # SentencePiece drops the space at the start of a text.
-            return (
-                piece.replace("▁", " ") if piece.lstrip("▁") == text.lstrip(" ") else text
-            ).encode()
+        # SentencePiece drops the space at the start of a text, so read the token's second copy.
+        once, twice = (self.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
+        text = twice[len(once) :]
+        if "\ufffd" not in once:
+            return text.encode()
+        piece: str = self.vocabulary.core.id_to_token(token) or ""
         if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(match[1])
         if set(piece) <= _BYTE_LEVEL.keys():
             return bytes(_BYTE_LEVEL[character] for character in piece)
-        return str(text).encode()
+        return text.encode()
 
 
 class Tokenizers:
@@ -116,7 +114,7 @@ class Tokenizers:
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self._files = _present(folder, (*VOCABULARY_FILES, *SETTINGS_FILES, "config.json"))
-        self._digests = {name: _digest(path) for name, path in self._files.items()}
+        self._digests = _digests(self._files, ModelError)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}
         self._lock = threading.Lock()
@@ -138,15 +136,16 @@ class Tokenizers:
             raise AdapterError(f"Its folder {folder} is missing.")
         own = self.base
         files = _present(folder, (*VOCABULARY_FILES, *SETTINGS_FILES))
-        digests = {name: _digest(path) for name, path in files.items()}
-        if not digests.items() <= self._digests.items():
-            if not files.keys() & set(VOCABULARY_FILES):
+        digests = _digests(files, AdapterError)
+        if changed := dict(digests.items() - self._digests.items()):
+            if changed.keys().isdisjoint(VOCABULARY_FILES):
                 files = self._files | files
             own = self._load_once(tuple(sorted(digests.items())), files)
         own = _with_template(own, folder, AdapterError)
-        copied = own.chat_template in (None, self._shipped_template)
+        copied = own.chat_template in (None, "", self._shipped_template)
         own = replace(
             own,
+            special_tokens=own.special_tokens or self.base.special_tokens,
             chat_template=self.base.chat_template if copied else own.chat_template,
             end_ids=own.end_ids | self.base.end_ids,
             defaults=self.base.defaults,
@@ -190,9 +189,8 @@ def _present(folder: Path, names: Sequence[str]) -> dict[str, Path]:
     return {name: folder / name for name in names if (folder / name).is_file()}
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _digests(files: Mapping[str, Path], error: type[Exception]) -> dict[str, str]:
+    return {name: hashlib.sha256(read_bytes(p, error)).hexdigest() for name, p in files.items()}
 
 
 def _from_files(files: Mapping[str, Path], error: type[Exception]) -> Any:
@@ -202,18 +200,16 @@ def _from_files(files: Mapping[str, Path], error: type[Exception]) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
         remote = False
         for name, path in files.items():
-            refuse_lfs_pointer(path, error)
             if name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
                 fields = read_json(path, error)
-                remote |= "AutoTokenizer" in (fields.pop("auto_map", None) or ())
+                code = fields.pop("auto_map", None)  # Its oldest form lists the two classes.
+                remote |= isinstance(code, list) or "AutoTokenizer" in str(code)
                 kept = {k: v for k, v in fields.items() if not k.endswith(("_file", "_files"))}
                 data = json.dumps(kept).encode()
+            elif name.endswith(".model"):
+                data = read_bytes(path, error)
             else:
-                data = (
-                    path.read_bytes()
-                    if name.endswith(".model")
-                    else read_text(path, error).encode()
-                )
+                data = read_text(path, error).encode()
             Path(scratch, name).write_bytes(data)
         try:
             loader: Any = PreTrainedTokenizerFast if remote else AutoTokenizer
