@@ -1,7 +1,12 @@
 """Tiny random models and adapters, written by transformers and PEFT, and their own answers."""
 
+import json
+import random
+
 import torch
+from engines import driving
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -101,3 +106,49 @@ def greedy(model, ids, count):
     for _ in range(count):
         ids.append(int(model(input_ids=torch.tensor([ids])).logits[0, -1].argmax()))
     return ids[-count:]
+
+
+def edit_json(path, *dropped, **fields):
+    kept = {k: v for k, v in json.loads(path.read_text()).items() if k not in dropped}
+    path.write_text(json.dumps(kept | fields))
+
+
+def edit_tensors(folder, edit, name="adapter_model.safetensors"):
+    """`edit` takes the file's tensors by key, and returns those to save in their place."""
+    tensors = edit(load((folder / name).read_bytes()))
+    own = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
+    save_file(own, folder / name, {"format": "pt"})
+
+
+def deviations(driver, cases, length=21, count=4):
+    """How far each case's log-probabilities are from its model's, with all in one batch.
+
+    `cases` maps a name to an adapter's folder, or None for the base, and a model that has its
+    answers. The prompt ends in the tokens that tests add or train.
+    """
+    requests = []
+    for index, (folder, model) in enumerate(cases.values()):
+        size = model.get_output_embeddings().weight.shape[0]
+        prompt = random.Random(index).choices(range(size), k=length - 5)
+        prompt += [5, 9, size - 1, 200, size - 2]
+        adapter = driver.ref(folder) if folder else None
+        requests.append(driver.request(prompt, count, adapter, score_prompt=True))
+    found = {}
+    for name, request, answer in zip(cases, requests, driver.run(requests), strict=True):
+        assert answer.error is None, name
+        expected = logprobs(cases[name][1], [*request.prompt, *answer.tokens])
+        found[name] = (torch.tensor(answer.logprobs) - torch.tensor(expected)).abs().max().item()
+    return found
+
+
+def wrong_answers(
+    base, cases, backends=("cpu", "reference"), tolerance=3e-4, length=21, **settings
+):
+    """The cases that are too far from their models on some back end, with how far."""
+    wrong = {}
+    for kernels in backends:
+        sizes = {"max_loras": len(cases), "max_heads": len(cases), "threads": 1}
+        with driving(base, kernels=kernels, kv_cache_bytes=2**24, **sizes | settings) as driver:
+            found = deviations(driver, cases, length)
+        wrong |= {(name, kernels): far for name, far in found.items() if not far < tolerance}
+    return wrong

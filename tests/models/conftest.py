@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+import tiny
+import torch
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """Tiny models are faster without a pool of threads that spin."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def untied_base(tmp_path_factory):
+    """A Qwen2, so that some layers have biases."""
+    return tiny.make_base(tmp_path_factory.mktemp("untied"), "qwen2", tie_word_embeddings=False)
+
+
+@pytest.fixture(scope="session")
+def tied_base(tmp_path_factory):
+    return tiny.make_base(tmp_path_factory.mktemp("tied"), "qwen2", tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def plain_adapter(tmp_path_factory, untied_base):
+    return tiny.make_adapter(tmp_path_factory.mktemp("plain"), untied_base)
+
+
+@pytest.fixture
+def folder(tmp_path, plain_adapter):
+    """A plain adapter that a test may change."""
+    return shutil.copytree(plain_adapter, tmp_path / "adapter")
