@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 _CALL_SECONDS = 5.0
+_ACCEPT_SECONDS = 30.0  # When the last replica has just died, Serve would wait without end.
 _RAY_ERRORS = (RayError, RayServeException, TimeoutError)
 
 
@@ -58,11 +59,11 @@ class Fleet:
 
     async def statuses(self) -> list[ReplicaStatus]:
         """Ask every replica now. One that does not answer drops out of routing."""
-        asked = time.monotonic()
-        found = [
-            each for each in await self._broadcast("status") if isinstance(each, ReplicaStatus)
-        ]
-        self._views = {each.id: self._views.get(each.id) or _View() for each in found}
+        asked, answers = time.monotonic(), await self._broadcast("status")
+        found = [each for each in answers if isinstance(each, ReplicaStatus)]
+        # When none answers in time, it is more likely that the machine stalled than that all died.
+        if found or not any(isinstance(each, TimeoutError) for each in answers):
+            self._views = {each.id: self._views.get(each.id) or _View() for each in found}
         for status in found:
             self._views[status.id].update(status, asked)
             for line in status.log:
@@ -73,16 +74,21 @@ class Fleet:
         await self._broadcast("forget", digest)
 
     async def _broadcast(self, method: str, *arguments: object) -> list[object]:
+        """Each replica's answer or error. Serve's own timeout would lose all for one's delay."""
+
+        async def answer(call: Any) -> object:
+            async with asyncio.timeout(_CALL_SECONDS):
+                return await call.get_async()
+
         if self._handle is None:
             return []
         try:
-            async with asyncio.timeout(2 * _CALL_SECONDS):
-                call = self._handle.broadcast(method, *arguments)
-                return list(
-                    await call.results_async(timeout_s=_CALL_SECONDS, return_exceptions=True)
-                )
-        except _RAY_ERRORS:
-            return []
+            async with asyncio.timeout(_CALL_SECONDS):
+                sent = self._handle.broadcast(method, *arguments)
+                calls = await sent._fetch_replica_results_async()
+        except _RAY_ERRORS as error:
+            return [error]
+        return list(await asyncio.gather(*map(answer, calls), return_exceptions=True))
 
     async def generate(self, job: Job) -> AsyncGenerator[Reply, None]:
         """Closing the stream cancels the job on its replica."""
@@ -99,6 +105,8 @@ class Fleet:
             view.holds.add(digest)
         stream, ended = self._generate.remote(job, replica=replica), False
         try:
+            async with asyncio.timeout(_ACCEPT_SECONDS):
+                await _accepted(stream)
             async for reply in stream:
                 if reply.error:
                     raise reply.error
@@ -111,6 +119,19 @@ class Fleet:
             ) from cause
         finally:
             if not ended:
-                stream.cancel()
+                _cancel(stream)
             view.in_flight -= Counter({digest: choices})
             view.finished[digest] = time.monotonic()
+
+
+def _accepted(stream: Any) -> asyncio.Future[Any]:
+    """Done once a replica has taken the call. Serve has no public name for it."""
+    return asyncio.wrap_future(stream._replica_result_future)
+
+
+def _cancel(stream: Any) -> None:
+    """Serve's own `cancel` misses a call that a replica has just accepted, which then runs on."""
+    stream.cancel()
+    sent = _accepted(stream)
+    if sent.done() and not sent.cancelled() and not sent.exception():
+        sent.result().cancel()

@@ -31,7 +31,8 @@ class Exchange(Response):
         async def cancel_on_hangup() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
-            answer.cancel()
+            while answer.cancel():  # The Redis client can swallow a cancellation.
+                await asyncio.sleep(0.05)
 
         answer = asyncio.create_task(self._answer(scope, receive, send))
         watch = asyncio.create_task(cancel_on_hangup())
