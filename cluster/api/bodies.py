@@ -1,6 +1,7 @@
 """Reads a JSON body of bounded size, in any Unicode encoding and whatever its content type."""
 
 import json
+from itertools import chain
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -12,6 +13,7 @@ from ..errors import TooLarge
 from ..names import shorten
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 64  # Far below what would overflow the stack on the way to a replica.
 
 
 class Body(BaseModel, allow_inf_nan=False):
@@ -42,6 +44,7 @@ async def read_body(request: Request, kind: type[B]) -> B:
         raise RequestError(f"The body is not valid JSON: {cause}.") from cause
     if not isinstance(fields, dict):
         raise RequestError("The body must be a JSON object.")
+    _refuse_deep(fields)
     try:
         return kind.model_validate(fields)
     except ValidationError as cause:
@@ -50,3 +53,12 @@ async def read_body(request: Request, kind: type[B]) -> B:
             raise own from None
         place = shorten(".".join(map(str, fault["loc"])))
         raise RequestError(f"{place}: {fault['msg']}.", place.partition(".")[0]) from cause
+
+
+def _refuse_deep(fields: dict[str, Any]) -> None:
+    level: list[Any] = [fields]
+    for _ in range(MAX_DEPTH):
+        inside = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)
+        if not (level := [value for value in inside if type(value) in (dict, list)]):
+            return
+    raise RequestError(f"The body is nested more than {MAX_DEPTH} levels deep.")

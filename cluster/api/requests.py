@@ -161,6 +161,12 @@ class Message(Body, extra="allow"):
     role: str = Field(min_length=1)
     content: Annotated[str, BeforeValidator(_joined_text)] = ""
 
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise RequestError("Only an assistant's message may have no content.", "messages")
+        return self
+
 
 class ChatRequest(GenerationRequest):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
