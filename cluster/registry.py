@@ -41,7 +41,10 @@ if not number then
   redis.call('ZADD', names, 0, name)
 end
 if created or mode ~= 'stage' then redis.call('HSET', adapter, 'active', number) end
-return {number, created and 1 or 0}
+if string.match(redis.call('HGET', adapter, 'error') or '', '^Version ' .. number .. ':') then
+  redis.call('HDEL', adapter, 'error') -- Its files have just been written anew.
+end
+return {number, redis.call('HGET', adapter, 'v:' .. number), created and 1 or 0}
 """
 _DELETE = """
 local adapter, names, counters, references, garbage = unpack(KEYS)
@@ -124,7 +127,8 @@ class Registry:
         """Returns the version and whether the name is new, or None if `mode` refuses."""
         arguments = [name, content.digest, content.model_dump_json(), mode]
         if reply := await self._publish(self._keys(name), arguments):
-            return Version(name, int(reply[0]), content), bool(reply[1])
+            number, record, created = reply
+            return Version(name, int(number), Content.model_validate_json(record)), bool(created)
         return None
 
     async def activate(self, name: str, number: int) -> bool:

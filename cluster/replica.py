@@ -1,5 +1,6 @@
 """A Ray Serve replica: one engine, and the calls that reach it."""
 
+import asyncio
 import logging
 import os
 from collections import deque
@@ -17,6 +18,9 @@ from ..worker.request import GenerationError, Overloaded
 from .messages import ReplicaStatus, Reply
 from .served import Served
 from .settings import Settings
+from .store import require_whole
+
+logger = logging.getLogger(__name__)
 
 
 class _Backlog(logging.Handler):
@@ -38,19 +42,27 @@ class Replica:
         served = Served.open(settings, folder)
         self._log = _Backlog()  # From here on: the gateway has opened the model too.
         logging.getLogger("lorafleet").addHandler(self._log)
+        self._whole: set[str] = set()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._generator = Generator(served.base, served.tokenizers, served.engine_settings(threads))
 
     async def generate(self, job: Job, *, replica: str) -> AsyncIterator[Reply]:
         """`replica` is the gateway's choice, for the router to read."""
         try:
+            if job.adapter and job.adapter.digest not in self._whole:
+                await asyncio.to_thread(require_whole, job.adapter)
+                self._whole.add(job.adapter.digest)
             async with aclosing(self._generator.generate(job)) as messages:
                 async for deltas in messages:
                     yield Reply(self._id, deltas)
         except (RequestError, GenerationError, Overloaded) as error:
             yield Reply(self._id, [], error)
+        except Exception:  # If it were raised, the gateway would take this replica for dead.
+            logger.exception("A request failed unexpectedly.")
+            yield Reply(self._id, [], GenerationError("Internal error; see the server's log."))
 
     async def forget(self, digest: str) -> None:
+        self._whole.discard(digest)
         self._generator.forget(digest)
 
     async def status(self) -> ReplicaStatus:

@@ -15,7 +15,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..models.adapter.files import adapter_files
+from ..models.errors import AdapterError
 from ..models.textfiles import read_json
+from ..worker.request import AdapterRef, LoadError
 from .errors import StartError
 
 FORMAT = 1
@@ -32,10 +35,32 @@ def digest_files(files: Sequence[Path]) -> str:
     return listing.hexdigest()
 
 
+def require_whole(adapter: AdapterRef) -> None:
+    """Without its tokenizer or template an adapter would still load, and answer wrongly."""
+    try:
+        found = sum(path.stat().st_size for path in adapter_files(adapter.folder))
+    except (AdapterError, OSError) as cause:
+        raise LoadError(f"Its copy in the store is damaged; register it again. {cause}") from cause
+    if found != adapter.file_bytes:
+        raise LoadError(
+            f"Its copy in the store is damaged; register it again. It has {found} bytes, and had "
+            f"{adapter.file_bytes}."
+        )
+
+
 class Store:
     def __init__(self, root: Path, base: str) -> None:
         """Open or create the store of the base with that fingerprint. The caller holds its lock."""
         self._adapters, self._staging = root / "adapters", root / "staging"
+        try:
+            self.fleet = self._open(root, base)
+            shutil.rmtree(self._staging, ignore_errors=True)
+            for folder in (self._adapters, self._staging):
+                folder.mkdir(exist_ok=True)
+        except OSError as cause:
+            raise StartError(f"The store in {root} cannot be written: {cause.strerror}.") from cause
+
+    def _open(self, root: Path, base: str) -> str:
         marker = root / "fleet.json"
         if not marker.exists():
             self._create(marker, base)
@@ -45,16 +70,16 @@ class Store:
                 f"The store in {root} has format {fields.get('format')}, and this release reads "
                 f"format {FORMAT}; upgrade lorafleet."
             )
-        self.fleet: str = fields["fleet"]
+        if not (fields.get("fleet") and fields.get("base")):
+            raise StartError(f"{marker} is damaged: it must name a fleet and a base.")
         if fields["base"] != base:
             raise StartError(
                 f"The store in {root} belongs to another base model; use another --data-dir."
             )
-        shutil.rmtree(self._staging, ignore_errors=True)
-        self._staging.mkdir()
+        return str(fields["fleet"])
 
     def _create(self, marker: Path, base: str) -> None:
-        self._adapters.mkdir(parents=True, exist_ok=True)
+        marker.parent.mkdir(parents=True, exist_ok=True)
         draft = marker.with_suffix(".new")
         draft.write_text(json.dumps({"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}))
         _sync(draft)
