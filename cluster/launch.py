@@ -136,6 +136,11 @@ async def _open_gateway(served: Served, memory: MemoryPlan, store: Store, url: s
     except (RedisError, ValueError) as cause:
         raise StartError(f"Redis cannot be reached: {cause}") from cause
     fleet, settings = Fleet(), served.settings
+    if await registry.resolve(settings.base_name):
+        raise StartError(
+            f'"{settings.base_name}" is a registered adapter, whose requests the base would '
+            "answer; use another --served-model-name."
+        )
     catalog = Catalog(served, memory.capacity, registry, store, fleet.forget)
     for name, source in settings.startup_adapters:
         with refusing(name):

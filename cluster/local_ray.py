@@ -10,6 +10,7 @@ import site
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from .processes import descendants, kill, short_temporary_folder
 
@@ -47,7 +48,8 @@ def local_ray() -> Iterator[float]:
     earlier, user_home = descendants(), str(Path.home())
     with short_temporary_folder() as private:
         try:
-            with _home(private):
+            # Ray would put a SIGTERM handler of its own in place of ours, and exit with a failure.
+            with _home(private), patch("ray._private.utils.set_sigterm_handler"):
                 ray.init(
                     address="local",
                     _node_ip_address="127.0.0.1",
