@@ -1,0 +1,54 @@
+"""One server with two slots, shared by the tests that leave it as they found it."""
+
+from itertools import count
+
+import pytest
+import servers
+import tiny
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    return tiny.make_base(folder, max_position_embeddings=servers.LONG_CONTEXT)
+
+
+@pytest.fixture(scope="session")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("root")
+
+
+@pytest.fixture(scope="session")
+def new_adapter(base, root):
+    """Makes an adapter under the root, with content that no other has."""
+    seeds = count(1)
+
+    def make(**options):
+        seed = next(seeds)
+        return tiny.make_adapter(root / f"adapter-{seed}", base, seed=seed, **options)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def expected(base):
+    """PEFT's answer to the request that `Server.tokens` sends by default."""
+    return lambda adapter=None: tiny.greedy(tiny.oracle(base, adapter), [1, 50, 60], 6)
+
+
+@pytest.fixture(scope="session")
+def server(base, root, new_adapter, tmp_path_factory):
+    flags = ["--max-loras", "2", "--max-heads", "1", "--adapter-root", root]
+    flags += [f"--adapter={name}={new_adapter()}" for name in ("first", "second", "third")]
+    with servers.serving(base, tmp_path_factory.mktemp("server") / "data", *flags) as running:
+        yield running
+        assert "Traceback" not in running.log, running.log
+
+
+@pytest.fixture
+def slots_taken(server):
+    """Keeps other adapters' requests waiting, until the function that it gives is called."""
+    with server.send("first") as first, server.send("second") as second:
+        server.wait_for_load(running=2)
+        yield lambda: (first.close(), second.close())
+    server.wait_for_load(running=0)

@@ -1,0 +1,159 @@
+"""Registering, versioning and removing adapters over HTTP."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from servers import wait_for
+
+pytestmark = pytest.mark.slow
+
+
+def show(server, name):
+    return server.http.get(f"/v1/adapters/{name}").json()
+
+
+def stored(server, reply):
+    return server.data / "store" / "adapters" / reply.json()["digest"]
+
+
+def held(server):
+    return {each["name"] for replica in server.replicas() for each in replica["adapters"]}
+
+
+def test_registration_describes_the_adapter_and_serves_it_at_once(server, new_adapter, expected):
+    folder = new_adapter(modules_to_save=["lm_head"])
+    reply = server.put("described", folder)
+    fields = reply.json()
+    assert (reply.status_code, fields["name"], fields["version"]) == (201, "described", 1)
+    assert (fields["features"], fields["warnings"]) == (["lora", "whole_head"], [])
+    assert fields["bytes"] == sum(path.stat().st_size for path in folder.glob("adapter_*"))
+    assert server.tokens("described") == expected(folder)
+
+
+def test_new_content_is_a_new_version_and_known_content_is_activated(server, new_adapter, expected):
+    old, new = new_adapter(), new_adapter()
+    first, second = server.put("versioned", old), server.put("versioned", new)
+    assert (second.status_code, second.json()["version"]) == (200, 2)
+    assert server.tokens("versioned") == server.tokens("versioned@2") == expected(new)
+    assert server.tokens("versioned@1") == expected(old)
+
+    again = server.put("versioned", shutil.copytree(old, f"{old}-copy"))
+    assert (again.status_code, again.json()) == (200, first.json())
+    assert server.complete("versioned").headers["x-lorafleet-adapter"] == "versioned@1"
+    versions = show(server, "versioned")["versions"]
+    assert [(v["version"], v["source"]) for v in versions] == [(1, str(old)), (2, str(new))]
+    assert all(version["created"] for version in versions)
+
+
+def test_staged_version_serves_only_by_number_until_patched(server, new_adapter, expected):
+    old, new = new_adapter(), new_adapter()
+    server.put("staged", old, activate="false")
+    assert server.put("staged", new, activate="false").json()["version"] == 2
+    assert (server.tokens("staged"), server.tokens("staged@2")) == (expected(old), expected(new))
+
+    def patch(**body):
+        return server.http.patch("/v1/adapters/staged", json=body)
+
+    assert patch(version=2).json()["version"] == 2
+    refused = [patch(version=3), patch(version=10**30), patch(version=0), patch(verison=1)]
+    assert [reply.status_code for reply in refused] == [404, 404, 400, 400]
+    assert server.tokens("staged") == expected(new)
+
+
+def test_concurrent_registrations_each_get_their_own_version(server, new_adapter):
+    folders = [new_adapter() for _ in range(4)] * 2
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda folder: server.put("raced", folder), folders))
+    assert sorted(reply.status_code for reply in replies) == [200] * 7 + [201]
+    numbers = [reply.json()["version"] for reply in replies]
+    assert numbers[:4] == numbers[4:] and set(numbers) == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("name", ["org/team:v1.2_a-b", "../../up", "/rooted/", "..", "x" * 200])
+def test_any_valid_name_works_on_every_route(server, root, expected, name):
+    path = name.replace("/", "%2F").replace(".", "%2E")
+    assert server.put(path, "adapter-1").status_code == 201
+    assert show(server, path)["name"] == server.http.get(f"/v1/models/{path}").json()["id"] == name
+    assert server.tokens(f"{name}@1") == expected(root / "adapter-1")
+    assert server.http.delete(f"/v1/adapters/{path}").status_code == 200
+
+
+def test_pages_list_every_adapter_once(server):
+    for number in range(5):
+        server.put(f"paged/{number}", "adapter-1")
+    names, page = [], {"has_more": True, "last_id": ""}
+    while page["has_more"]:
+        page = server.http.get("/v1/adapters", params={"limit": 2, "after": page["last_id"]}).json()
+        assert 1 <= len(page["data"]) <= 2 and page["last_id"] == page["data"][-1]["name"]
+        names += [each["name"] for each in page["data"]]
+    assert names == sorted(card.id for card in server.openai.models.list() if card.parent)
+
+
+def test_delete_lets_accepted_requests_finish_and_then_frees_everything(
+    server, new_adapter, expected, slots_taken
+):
+    folder = new_adapter()
+    files = stored(server, server.put("doomed", folder))
+    with ThreadPoolExecutor(1) as pool:
+        accepted = pool.submit(server.tokens, "doomed")
+        try:
+            server.wait_for_load(running=2, waiting=1)
+            assert server.http.delete("/v1/adapters/doomed").status_code == 200
+            assert server.complete("doomed").status_code == 404
+            assert server.http.delete("/v1/adapters/doomed").status_code == 404
+            assert files.exists()
+        finally:
+            slots_taken()
+    assert accepted.result() == expected(folder)
+    wait_for(lambda: not files.exists() and "doomed" not in held(server))
+    assert server.put("doomed", folder).json()["version"] == 2
+    assert server.complete("doomed@1").status_code == 404
+
+
+def test_delete_spares_content_that_another_name_has(server, new_adapter, expected):
+    shared = new_adapter()
+    server.put("twin-a", shared), server.put("twin-b", shared)
+    own = stored(server, server.put("twin-a", new_adapter()))
+    server.http.delete("/v1/adapters/twin-a")
+    wait_for(lambda: not own.exists())
+    assert server.tokens("twin-b") == expected(shared)
+
+
+def test_vllm_routes_load_replace_and_unload(server, new_adapter, expected):
+    def call(action, **body):
+        body["lora_name"] = "vllm"
+        return server.http.post(f"/v1/{action}_lora_adapter", json=body).status_code
+
+    old, new = new_adapter(), new_adapter()
+    assert call("load", lora_path=str(old)) == 200
+    assert call("load", lora_path=str(new)) == 400
+    assert server.tokens("vllm") == expected(old)
+    assert call("load", lora_path=str(new), load_inplace=True) == 200
+    assert server.tokens("vllm") == expected(new)
+    assert (call("unload"), call("unload"), server.complete("vllm").status_code) == (200, 404, 404)
+
+
+def test_source_may_vanish_once_registered(server, new_adapter, expected):
+    wanted = expected(folder := new_adapter())
+    server.put("orphan", folder)
+    shutil.rmtree(folder)
+    assert server.tokens("orphan") == wanted
+
+
+@pytest.mark.parametrize("lost", ["adapter_model.safetensors", "chat_template.jinja"])
+def test_missing_store_file_fails_only_its_adapter_until_registered_again(
+    server, new_adapter, expected, lost
+):
+    name, folder = f"lost-{lost}", new_adapter()
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    (stored(server, server.put(name, folder)) / lost).unlink()
+    assert show(server, name)["last_load_error"] is None
+    reply = server.complete(name)
+    assert reply.status_code == 500 and name in reply.json()["error"]["message"]
+    assert show(server, name)["last_load_error"].startswith("Version 1: ")
+    assert server.tokens("base") == expected() != server.tokens("first")
+
+    assert server.put(name, folder).json()["version"] == 1
+    assert server.tokens(name) == expected(folder)
+    assert show(server, name)["last_load_error"] is None

@@ -1,0 +1,143 @@
+"""Starting, stopping and restarting a server, and the commands that need none."""
+
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import servers
+import tiny
+from servers import serving, starting, wait_for
+
+from lorafleet.cluster.store import Store
+from lorafleet.models.base import Base
+
+pytestmark = pytest.mark.slow
+
+
+def refuses_connections(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", server.port)) != 0
+
+
+def assert_drains(server, stop, model, wanted):
+    """With the only slot held, a request waits until after the signal, and is still answered."""
+    with ThreadPoolExecutor(1) as pool:
+        with server.send("holder"):
+            server.wait_for_load(running=1)
+            accepted = pool.submit(server.tokens, model)
+            server.wait_for_load(running=1, waiting=1)
+            stop()
+            wait_for(lambda: refuses_connections(server))
+        assert accepted.result() == wanted
+    server.assert_clean_exit()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+def test_signal_to_the_whole_process_group_drains(base, new_adapter, expected, tmp_path, number):
+    folder = new_adapter()
+    flags = ["--max-loras=1", f"--adapter=holder={new_adapter()}", f"--adapter=last={folder}"]
+    with serving(base, tmp_path / "data", *flags) as server:
+        assert_drains(
+            server, lambda: os.killpg(server.process.pid, number), "last", expected(folder)
+        )
+
+
+def test_adapters_and_a_rollback_outlast_a_kill_and_a_restart(
+    base, root, new_adapter, expected, tmp_path
+):
+    data, old, new = tmp_path / "data", new_adapter(), new_adapter()
+    flags = ["--max-loras=1", f"--adapter-root={root}", f"--adapter=kept={new}"]
+    with serving(base, data, *flags) as server:
+        server.put("kept", old), server.put("holder", new_adapter()), server.put("gone", old)
+        server.http.delete("/v1/adapters/gone")
+        before = server.http.get("/v1/adapters").json()
+        server.process.kill()
+        wait_for(lambda: not server.processes())
+
+    with serving(base, data, *flags) as server:
+        assert server.http.get("/v1/adapters").json() == before
+        assert server.tokens("kept@1") == expected(new)
+        assert server.put("gone", old).json()["version"] == 2
+        assert_drains(server, server.process.terminate, "kept", expected(old))
+
+    assert '"kept"' in refusal(tmp_path, base, "--served-model-name=kept")
+
+
+def ray_is_starting(server):
+    return len(server.processes()) > 2  # More than itself and Redis.
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [lambda s: "Reading" in s.log, ray_is_starting, lambda s: "Loading the model" in s.log],
+    ids=["reading", "starting-ray", "loading"],
+)
+def test_sigterm_during_the_start_exits_cleanly(base, tmp_path, moment):
+    with starting(base, tmp_path / "data", *servers.SMALL) as server:
+        wait_for(lambda: moment(server))
+        server.process.terminate()
+        server.assert_clean_exit()
+
+
+def refusal(tmp_path, model, *flags):
+    with starting(model, tmp_path / "data", *flags) as server:
+        assert server.process.wait(servers.PATIENCE) == 1
+        assert server.processes() == [] and list(server.temporary.glob("lorafleet*")) == []
+        lines = server.log.splitlines()
+    assert all(line.startswith("lorafleet: ") for line in lines), lines
+    return lines[-1]
+
+
+def test_busy_port_is_refused(base, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"port {port}" in refusal(tmp_path, base, "--port", port)
+
+
+def test_data_folder_in_use_is_refused(server, base, tmp_path):
+    assert "in use by another server" in refusal(tmp_path, base, "--data-dir", server.data)
+    assert server.tokens("first")
+
+
+def test_data_folder_of_another_base_is_refused(base, tmp_path):
+    Store(tmp_path / "data" / "store", Base(base).fingerprint)
+    assert "another base" in refusal(tmp_path, tiny.make_base(tmp_path / "other", seed=1))
+
+
+def test_missing_model_is_refused(tmp_path):
+    assert "neither a folder nor" in refusal(tmp_path, tmp_path / "missing")
+
+
+@pytest.mark.parametrize(
+    ("flag", "reason"),
+    [
+        ("--adapter=nameless", "NAME=FOLDER"),
+        ("--adapter=a b=folder", "not a valid adapter name"),
+        ("--adapter=lost=/no/such/folder", 'Adapter "lost" is refused'),
+        ("--max-model-len=999999", "the model's limit is 262144"),
+        ("--replicas=0", "--replicas"),
+    ],
+)
+def test_bad_flag_is_refused(base, tmp_path, flag, reason):
+    assert reason in refusal(tmp_path, base, flag)
+
+
+def check(*arguments):
+    command = [*servers.PROGRAM, "check", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=servers.PATIENCE)
+
+
+def test_check_says_what_an_adapter_holds(base, new_adapter):
+    result = check(base, new_adapter(modules_to_save=["lm_head"]))
+    assert result.returncode == 0, result.stderr
+    assert "Holds: lora, whole_head" in result.stdout and "--max-heads place" in result.stdout
+
+
+def test_check_exits_1_with_the_reason(new_adapter, tmp_path):
+    result = check(tiny.make_base(tmp_path, hidden_size=32), new_adapter())
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    assert "made for another base" in line

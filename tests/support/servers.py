@@ -1,0 +1,163 @@
+"""Runs `lorafleet serve` as a user would, and watches it from outside."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+PROGRAM = (str(Path(sys.executable).with_name("lorafleet")),)
+PATIENCE = 300
+"""Seconds. Only a failing test ever waits this long."""
+LONG_CONTEXT = 2**18
+ENDLESS = {"max_tokens": LONG_CONTEXT - 100, "ignore_eos": True, "temperature": 0}
+"""On a base with LONG_CONTEXT, such a request runs until its caller hangs up."""
+EXACT = ("--served-model-name", "base", "--dtype", "float32")
+SMALL = ("--kv-cache-gib", "0.25", "--adapter-cache-gib", "0.25")
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+class Server:
+    """It has a session and a temporary folder of its own, which show what it leaves behind."""
+
+    def __init__(self, model, data, flags, program, env):
+        self.data, self._log = data, data.with_name(f"{data.name}.log")
+        # Short, or the server would put its sockets elsewhere.
+        self.temporary = Path(tempfile.mkdtemp(prefix="lf-", dir="/tmp"))
+        command = [*program, "serve", model, "--port", "0", "--data-dir", data, *flags]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=data.parent,
+                env=os.environ | {"TMPDIR": str(self.temporary)} | env,
+                start_new_session=True,
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        def said():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, self.log
+            return match
+
+        return wait_for(said)
+
+    def connect(self):
+        self.port = int(self.wait_for_log(r"Ready at http://127\.0\.0\.1:(\d+)")[1])
+        url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+        self.openai = openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key="unused",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def put(self, name, source, **query):
+        return self.http.put(f"/v1/adapters/{name}", json={"source": str(source)}, params=query)
+
+    def complete(self, model, prompt=(1, 50, 60), **fields):
+        body = {"model": model, "prompt": prompt, "max_tokens": 6, "temperature": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True}
+        return self.http.post("/v1/completions", json=body | fields)
+
+    def tokens(self, model, prompt=(1, 50, 60), **fields):
+        reply = self.complete(model, prompt, **fields)
+        assert reply.status_code == 200, reply.text
+        return reply.json()["choices"][0]["token_ids"]
+
+    def send(self, model, **fields):
+        """Start an endless completion. Closing the socket that is returned hangs up."""
+        body = json.dumps({"model": model, "prompt": [1, 50, 60]} | ENDLESS | fields).encode()
+        head = f"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: {len(body)}\r\n\r\n"
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        connection.sendall(head.encode() + body)
+        return connection
+
+    def replicas(self):
+        return self.http.get("/v1/cluster").json()["replicas"]
+
+    def wait_for_load(self, running, waiting=0):
+        def reached():
+            replicas = self.replicas()
+            load = [sum(each[key] for each in replicas) for key in ("running", "waiting")]
+            return replicas and load == [running, waiting]
+
+        wait_for(reached)
+
+    def metric_samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        samples = (each for each in self.metric_samples() if each.name == f"lorafleet_{name}")
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                ours = os.getsid(process.pid) == self.process.pid
+                if ours and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+    def assert_clean_exit(self):
+        assert self.process.wait(PATIENCE) == 0, self.log
+        assert self.processes() == []
+        assert list(self.temporary.glob("lorafleet*")) == []
+        assert "Traceback" not in self.log, self.log
+
+    def close(self):
+        if hasattr(self, "http"):
+            self.http.close()
+            self.openai.close()
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(60)
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.kill()
+        shutil.rmtree(self.temporary, ignore_errors=True)
+
+
+@contextmanager
+def starting(model, data, *flags, program=PROGRAM, env=None):
+    server = Server(model, data, flags, program, env or {})
+    try:
+        yield server
+    finally:
+        server.close()
+
+
+@contextmanager
+def serving(model, data, *flags, **options):
+    with starting(model, data, *EXACT, *SMALL, *flags, **options) as server:
+        server.connect()
+        yield server
