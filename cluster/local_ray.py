@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from .processes import descendants, kill, short_temporary_folder
+from .processes import descendants, kill, reaped_if_killed, short_temporary_folder
 
 _REQUIRED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Linux swaps in the outward address.
@@ -61,7 +61,8 @@ def local_ray() -> Iterator[float]:
                     runtime_env={"env_vars": {"HOME": user_home}},
                 )
             serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
-            yield min(ray.cluster_resources()["CPU"], _usable_cores())
+            with reaped_if_killed(private):  # Ray's agents would linger for a minute.
+                yield min(ray.cluster_resources()["CPU"], _usable_cores())
         finally:
             started = descendants() - earlier
             try:

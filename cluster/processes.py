@@ -1,7 +1,9 @@
 """Makes sure that what the server starts ends with it."""
 
 import ctypes
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -52,3 +54,27 @@ def kill(processes: Iterable[psutil.Process]) -> None:
     for _ in range(100):
         if not (left := list(filter(alive, psutil.wait_procs(left, timeout=0.05)[1]))):
             break
+
+
+@contextmanager
+def reaped_if_killed(folder: Path) -> Iterator[None]:
+    """Should we be killed, a small process ends our present descendants and removes `folder`."""
+    pids = (str(process.pid) for process in descendants())
+    command = [sys.executable, "-P", "-m", __name__, str(folder), *pids]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as reaper:
+        try:
+            yield
+        finally:
+            reaper.kill()
+
+
+def _reap(folder: str, *pids: str) -> None:
+    wanted = set(map(int, pids))
+    doomed = [process for process in psutil.process_iter() if process.pid in wanted]
+    sys.stdin.read()  # The pipe closes when our parent dies.
+    kill(doomed)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _reap(*sys.argv[1:])
