@@ -29,13 +29,21 @@ class ChosenReplicaRouter(RequestRouter):
 
 
 def replicas(settings: Settings, folder: Path, cores: float, loopback: bool) -> Any:
-    """The replicas divide `cores`, and share them when there are too few."""
-    share = cores / settings.replicas
+    """Replicas and their ranks divide `cores`, and share them when there are too few."""
+    ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
+    share = cores / (settings.replicas * ranks)
+    cpus = int(share) or math.floor(share * 1000) / 1000  # Above one, Ray takes only whole cores.
+    threads = max(1, int(share * settings.pipeline_parallel_size))  # Stages take turns.
+    together: dict[str, Any] = {
+        "placement_group_bundles": [{"CPU": cpus}] * ranks,
+        "placement_group_strategy": "STRICT_PACK",
+    }
     deployment = serve.deployment(
         Replica,
         name="Replica",
         num_replicas=settings.replicas,
-        ray_actor_options={"num_cpus": int(share) or math.floor(share * 100) / 100},
+        ray_actor_options={"num_cpus": cpus},
+        **(together if ranks > 1 else {}),
         # The engine limits admission itself. A lower limit here would hold up status calls too.
         max_ongoing_requests=2 * MAX_OPEN_CHOICES,
         request_router_config={"request_router_class": ChosenReplicaRouter},
@@ -43,4 +51,4 @@ def replicas(settings: Settings, folder: Path, cores: float, loopback: bool) -> 
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(settings, folder, max(1, int(share)), loopback)
+    return deployment.bind(settings, folder, threads, loopback)

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .processes import descendants, kill, short_temporary_folder
+from ..worker.scratch import short_temporary_folder
+from .processes import descendants, kill
 
 _REQUIRED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Linux swaps in the outward address.

@@ -15,8 +15,9 @@ from urllib.parse import quote
 import platformdirs
 import redis
 
+from ..worker.scratch import short_temporary_folder
 from .errors import StartError
-from .processes import die_with_parent, short_temporary_folder
+from .processes import die_with_parent
 
 logger = logging.getLogger(__name__)
 

@@ -3,10 +3,8 @@
 import ctypes
 import signal
 import sys
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import psutil
 
@@ -23,16 +21,6 @@ def die_with_parent() -> Callable[[], None] | None:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
     return arm
-
-
-@contextmanager
-def short_temporary_folder() -> Iterator[Path]:
-    """A socket's path may have only about 100 bytes, and Ray's take 70 of them."""
-    parent = tempfile.gettempdir()
-    with tempfile.TemporaryDirectory(
-        prefix="lorafleet-", dir=parent if len(parent) <= 16 else "/tmp", ignore_cleanup_errors=True
-    ) as folder:
-        yield Path(folder)
 
 
 def descendants() -> set[psutil.Process]:

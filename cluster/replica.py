@@ -15,6 +15,7 @@ from ..worker.generator import Generator
 from ..worker.job import Job
 from ..worker.request import GenerationError, Overloaded
 from .messages import ReplicaStatus, Reply
+from .ranks import RayRanks
 from .served import Served
 from .settings import Settings
 
@@ -39,7 +40,8 @@ class Replica:
         self._log = _Backlog()  # From here on: the gateway has opened the model too.
         logging.getLogger("lorafleet").addHandler(self._log)
         self._id = serve.get_replica_context().replica_id.unique_id
-        self._generator = Generator(served.base, served.tokenizers, served.engine_settings(threads))
+        self._ranks, engine = RayRanks(), served.engine_settings(threads)
+        self._generator = Generator(served.base, served.tokenizers, engine, self._ranks.start)
 
     async def generate(self, job: Job, *, replica: str) -> AsyncIterator[Reply]:
         """`replica` is the gateway's choice, for the router to read."""
@@ -56,7 +58,9 @@ class Replica:
     async def status(self) -> ReplicaStatus:
         node = ray.get_runtime_context().get_node_id()
         engine = self._generator.status()
-        return ReplicaStatus(self._id, node, (os.getpid(),), engine, self._log.take())
+        return ReplicaStatus(
+            self._id, node, (os.getpid(), *engine.rank_pids), engine, self._log.take()
+        )
 
     async def check_health(self) -> None:
         if failure := self._generator.failure:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..models.adapter.report import Report, inspect_adapter
 from ..models.base import Base
 from ..models.errors import ModelError
+from ..models.shard import Parallelism
 from ..models.textfiles import read_text
 from ..models.tokenizer import Tokenizers
 from ..worker.settings import EngineSettings
@@ -40,6 +41,7 @@ class Served:
             max_loras=settings.max_loras,
             max_heads=min(settings.max_heads, settings.max_loras),
             max_model_len=settings.max_model_len,
+            parallelism=Parallelism(settings.tensor_parallel_size, settings.pipeline_parallel_size),
             threads=threads,
             kv_cache_bytes=None if kv_cache is None else max(1, int(kv_cache * GIB)),
             adapter_cache_bytes=None if adapter_cache is None else max(1, int(adapter_cache * GIB)),

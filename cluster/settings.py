@@ -32,7 +32,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         "others are fast, and name the type of the KV cache and of float32 weights.",
     )
     quantization: Literal["none", "int8", "int4"] = Field(
-        "none", description="Quantize the base while it loads. Adapters are never quantized."
+        "none", description="Quantize a dense base while it loads. Adapters are never quantized."
     )
     kernels: Literal["auto", "cpu", "reference"] = Field(
         "auto",
@@ -43,6 +43,12 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         description="The CPU kernels' instruction set. `auto` is the fastest that runs here.",
     )
     replicas: Count = Field(1, description="Copies of the base. They divide the cores and memory.")
+    tensor_parallel_size: Count = Field(
+        1, description="Ranks that divide each layer's weights between them, in each replica."
+    )
+    pipeline_parallel_size: Count = Field(
+        1, description="Stages that divide the layers between them. They take turns."
+    )
     max_loras: Count = Field(16, description="Adapters in device slots, for each replica.")
     max_heads: int = Field(
         4,

@@ -19,6 +19,8 @@ from .weights import AdapterWeights, DType, Table, Weight
 Activation = Literal["silu", "gelu_tanh"]
 Step = Callable[[Batch], None]
 
+ALL_IDS = range(2**31 - 1)
+
 M = TypeVar("M")  # A back end's packed matrix.
 A = TypeVar("A")  # A back end's packed adapter.
 
@@ -51,6 +53,7 @@ class Attention:
 
 class Backend(ABC, Generic[M, A]):
     name: str
+    device = torch.device("cpu")
 
     def __init__(self, dtype: DType, slots: int) -> None:
         self.dtype = dtype
@@ -112,8 +115,10 @@ class Backend(ABC, Generic[M, A]):
     # Ops. In each, s is token t's slot, and an adapter acts as `Update` and `TableChange` say.
 
     @abstractmethod
-    def embed(self, table: Part[M], scale: float, batch: Batch, out: Tensor) -> None:
-        """out[t] = scale * E[s][token_ids[t]].
+    def embed(
+        self, table: Part[M], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
+    ) -> None:
+        """out[t] = scale * E[s][token_ids[t] - ids.start], or zero for a token not in `ids`.
 
         out: [tokens, hidden].
         """

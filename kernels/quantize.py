@@ -4,30 +4,37 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .weights import GROUP, IntWeight
+from .weights import QuantizedWeight
 
+_GROUP = 32
 _CHUNK = 2**17  # Values rounded at a time, so that the search stays in the cache.
 _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)  # Codes at which a group's largest value is tried.
 
 
-def quantize(weight: Tensor, bits: int) -> IntWeight:
-    """Return the nearest IntWeight. It takes bits + 0.5 bits for each value."""
+def quantize(weight: Tensor, bits: int) -> QuantizedWeight:
+    """The result takes bits + 0.5 bits for each value."""
     outputs, inputs = weight.shape
-    padded = inputs + -inputs % GROUP
+    padded = inputs + -inputs % _GROUP
     codes = torch.empty(outputs, padded, dtype=torch.uint8)
-    scales = torch.empty(outputs, padded // GROUP, dtype=torch.float16)
+    scales = torch.empty(outputs, padded // _GROUP, dtype=torch.float16)
     zero, step = 2 ** (bits - 1), max(1, _CHUNK // padded)
     for start in range(0, outputs, step):
         rows = slice(start, start + step)
-        groups = pad(weight[rows].float(), (0, padded - inputs)).unflatten(1, (-1, GROUP))
-        scales[rows] = _search_scales(groups) if bits == 4 else groups.abs().amax(-1) / (zero - 1)
+        groups = pad(weight[rows].float(), (0, padded - inputs)).unflatten(1, (-1, _GROUP))
+        scales[rows] = _search_scales(groups) if bits == 4 else _covering_scales(groups)
         codes[rows] = _round(groups, scales[rows].float(), zero).add_(zero).flatten(1)
-    return IntWeight(codes, scales, bits, inputs)
+    groups = torch.arange(inputs) // _GROUP
+    return QuantizedWeight("int4" if bits == 4 else "int8", codes[:, :inputs], scales, groups)
 
 
 def _round(groups: Tensor, scales: Tensor, zero: int) -> Tensor:
     inverse = scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
     return (groups * inverse[..., None]).round_().clamp_(-zero, zero - 1)
+
+
+def _covering_scales(groups: Tensor) -> Tensor:
+    """Raised by half of float16's least step, so that tiny weights are not clipped."""
+    return groups.abs().amax(-1) / 127 + 2**-25
 
 
 def _search_scales(groups: Tensor) -> Tensor:

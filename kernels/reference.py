@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from .batch import PAGE_SIZE, Batch
-from .interface import Activation, Attention, Backend, Norm, Part
-from .weights import AdapterWeights, IntWeight, TableChange, Update, Weight, storage_dtype
+from .interface import ALL_IDS, Activation, Attention, Backend, Norm, Part
+from .weights import AdapterWeights, QuantizedWeight, TableChange, Update, Weight, storage_dtype
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class _Adapter:
 
 
 def _floats(weight: Weight, rows: Tensor | slice = slice(None)) -> Tensor:
-    return weight.decode(rows) if isinstance(weight, IntWeight) else weight[rows].float()
+    return weight.decode(rows) if isinstance(weight, QuantizedWeight) else weight[rows].float()
 
 
 def _finish(y: Tensor, shrunk: Tensor | None, update: Update) -> Tensor:
@@ -40,7 +40,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
     name = "reference"
 
     def pack(self, weight: Weight) -> Weight:
-        return weight if isinstance(weight, IntWeight) else self._store(weight)
+        return weight if isinstance(weight, QuantizedWeight) else self._store(weight)
 
     def _store(self, weight: Tensor) -> Tensor:
         return weight.to(storage_dtype(weight, self.dtype), copy=True)
@@ -75,16 +75,19 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             update = adapter.weights.updates.get(site) if adapter else None
             yield slice(start, end), adapter, update or Update()
 
-    def embed(self, table: Part[Weight], scale: float, batch: Batch, out: Tensor) -> None:
+    def embed(
+        self, table: Part[Weight], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
+    ) -> None:
         for tokens, adapter, update in self._runs(batch, table.site):
-            ids = torch.from_numpy(batch.token_ids[tokens]).long()
+            own = torch.from_numpy(batch.token_ids[tokens]).long() - ids.start
+            held = (own >= 0) & (own < len(ids))
             weight = table.weight if not adapter or adapter.embedding is None else adapter.embedding
-            y = _floats(weight, ids.clamp(max=weight.shape[0] - 1))  # Later ids are all in `rows`.
-            y = _finish(y, None if update.a is None else update.a.T[ids].float(), update)
+            y = _floats(weight, own.clamp(0, weight.shape[0] - 1))  # Later ids are in `rows`.
+            y = _finish(y, None if update.a is None else update.a.T[own * held].float(), update)
             if adapter and len((change := adapter.weights.embedding).row_ids):
-                token, row = (ids[:, None] == change.row_ids).nonzero().T
+                token, row = (own[:, None] == change.row_ids).nonzero().T
                 y[token] = change.rows[row]
-            out[tokens] = scale * y
+            out[tokens] = torch.where(held[:, None], scale * y, 0)
 
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None

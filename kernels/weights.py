@@ -7,9 +7,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-GROUP = 32
-"""Consecutive inputs that share a quantization scale."""
-
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 
 
@@ -21,28 +18,60 @@ def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
     return chosen
 
 
-@dataclass(frozen=True)
-class IntWeight:
-    """W[o, i] = (codes[o, i] - 2 ** (bits - 1)) * scales[o, i // GROUP].
+Code = Literal["int4", "int8", "fp8", "table4"]
+Index = Tensor | slice
+EVERY = slice(None)
 
-    codes: uint8 [out, in, padded to whole groups]. scales: float16 [out, groups].
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """W[o, i] = level(codes[o, i]) * scales[o, groups[i]]. Every quantizer's format is one of these.
+
+    The level of an integer code is the code less its group's zero point, which is the middle code
+    unless `zeros` is given. fp8 is e4m3, with scales below 256. table4 looks up `levels`.
+
+    codes: uint8 [out, in]. scales: [out, groups], in the checkpoint's type. groups: int64 [in].
+    zeros: uint8 [out, groups]. levels: float32 [16].
     """
 
+    code: Code
     codes: Tensor
     scales: Tensor
-    bits: int
-    inputs: int
+    groups: Tensor
+    zeros: Tensor | None = None
+    levels: Tensor | None = None
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.inputs
+    def shape(self) -> torch.Size:
+        return self.codes.shape
 
-    def decode(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        codes: Tensor = self.codes[rows].unflatten(1, (-1, GROUP)).float() - 2 ** (self.bits - 1)
-        return (codes * self.scales[rows].float()[..., None]).flatten(1)[:, : self.inputs]
+    @property
+    def bits(self) -> int:
+        return 4 if self.code in ("int4", "table4") else 8
+
+    def __getitem__(self, index: tuple[Index, Index]) -> "QuantizedWeight":
+        """Some outputs and inputs. A group that the cut splits keeps its scale on both sides."""
+        rows, columns = index
+        kept, groups = self.groups[columns].unique(return_inverse=True)
+        kept = EVERY if len(kept) == self.scales.shape[1] else kept
+        zeros = None if self.zeros is None else self.zeros[rows][:, kept]
+        codes, scales = self.codes[rows][:, columns], self.scales[rows][:, kept]
+        return QuantizedWeight(self.code, codes, scales, groups, zeros, self.levels)
+
+    def decode(self, rows: Index = EVERY) -> Tensor:
+        codes = self.codes[rows]
+        if self.levels is not None:
+            levels = self.levels[codes.int()]
+        elif self.code == "fp8":
+            levels = codes.view(torch.float8_e4m3fn).float()
+        elif self.zeros is not None:
+            levels = codes.float().sub_(self.zeros[rows][:, self.groups])
+        else:
+            levels = codes.float().sub_(2 ** (self.bits - 1))
+        return levels.mul_(self.scales[rows][:, self.groups])
 
 
-Weight = Tensor | IntWeight
+Weight = Tensor | QuantizedWeight
 
 
 @dataclass(frozen=True)

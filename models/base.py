@@ -2,16 +2,20 @@
 
 import hashlib
 import logging
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .checkpoint import Checkpoint
+from ..kernels.weights import Weight
+from .checkpoint import Checkpoint, Entry
 from .errors import ModelError
 from .families import read_spec
 from .layout import Layout, Module
+from .quantized.formats import recognise
+from .quantized.stored import Stored
 from .textfiles import read_json
 
 logger = logging.getLogger(__name__)
@@ -25,37 +29,50 @@ class Base:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = read_json(folder / "config.json", ModelError)
-        if quantization := self.config.get("quantization_config"):
-            raise ModelError(
-                f"Checkpoints quantized with {quantization.get('quant_method')} are not read. "
-                "Serve the dense model with --quantization int4 or int8."
-            )
+        self._format = recognise(folder, self.config)
         self.spec = read_spec(self.config)
         self.layout = Layout(self.spec)
         self._checkpoint = Checkpoint(folder, self.layout.canonical)
         self.tied = self._tie_tables()
         """Whether the head is the embedding."""
         for module in self.layout.modules.values():
-            self._expect(f"{module.name}.weight", module.shape)
+            if not self._quantized(module):
+                self._expect(f"{module.name}.weight", module.shape)
             if module.has_bias:
                 self._expect(f"{module.name}.bias", module.shape[:1])
 
+    @property
+    def is_quantized(self) -> bool:
+        return self._format is not None
+
+    def _quantized(self, module: Module) -> Stored | None:
+        if self._format is None or module.kind == "norm":
+            return None
+        stored = Stored(self._checkpoint, module.name, *module.shape)
+        return stored if self._format.holds(stored) else None
+
     def _tie_tables(self) -> bool:
-        if not self.spec.tied:
+        """Also names the saved table's tensors under the other table's name."""
+        entries, tables = self._checkpoint.entries, (self.layout.embedding, self.layout.head)
+        saved = [
+            each for each in tables if f"{each.name}.weight" in entries or self._quantized(each)
+        ]
+        if not (self.spec.tied and saved):
             return False
-        entries = self._checkpoint.entries
-        names = [f"{module.name}.weight" for module in (self.layout.embedding, self.layout.head)]
-        saved = [name for name in names if name in entries]
-        if len(saved) == 2 and changed_rows(*map(self._checkpoint.read, saved)).any():
+        if len(saved) == 2 and changed_rows(*map(self.weight, saved)).any():
             logger.warning(
                 "The config ties %s to %s, but their saved values differ. "
                 "Like transformers, lorafleet uses both as they are.",
-                *reversed(names),
+                *(f"{each.name}.weight" for each in reversed(tables)),
             )
             return False
-        if saved:
-            entries.update(dict.fromkeys(names, entries[saved[0]]))
+        for name, entry in self._tensors(saved[0]).items():
+            entries.update({each.name + name.removeprefix(saved[0].name): entry for each in tables})
         return True
+
+    def _tensors(self, module: Module) -> dict[str, Entry]:
+        entries = self._checkpoint.entries.items()
+        return {name: entry for name, entry in entries if name.startswith(f"{module.name}.")}
 
     def _expect(self, name: str, shape: tuple[int, ...]) -> None:
         entry = self._checkpoint.entries.get(name)
@@ -68,12 +85,27 @@ class Base:
         if entry.dtype not in _DENSE_TYPES:
             raise ModelError(f"{name} has the type {entry.dtype}, which is not read.")
 
-    def weight(self, module: Module) -> Tensor:
+    def stored(self, module: Module) -> Weight:
+        """The weight as the checkpoint has it, dense or quantized."""
+        if self._format and (stored := self._quantized(module)):
+            return self._format.read(stored)
         return self._checkpoint.read(f"{module.name}.weight")
 
-    def is_wide(self, module: Module) -> bool:
-        """Whether its weight is saved in more than 16 bits."""
-        return self._checkpoint.entries[f"{module.name}.weight"].dtype in ("F64", "F32")
+    def weight(self, module: Module) -> Tensor:
+        """The weight's values."""
+        stored = self.stored(module)
+        return stored if isinstance(stored, Tensor) else stored.decode()
+
+    def stored_bytes(self, module: Module) -> int:
+        return self._sizes[module.name]
+
+    @cached_property
+    def _sizes(self) -> Counter[str]:
+        sizes = Counter[str]()
+        for name, entry in self._checkpoint.entries.items():
+            module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
+            sizes[module] += entry.nbytes
+        return sizes
 
     def bias(self, module: Module) -> Tensor | None:
         return self._checkpoint.read(f"{module.name}.bias").float() if module.has_bias else None

@@ -1,5 +1,7 @@
 """A base model's safetensors files, read one tensor at a time."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +23,11 @@ class Entry:
     key: str
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * int(bits[0] if bits else 8) // 8
 
 
 class Checkpoint:

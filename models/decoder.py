@@ -12,8 +12,9 @@ from ..kernels.interface import AnyBackend, Attention, Norm, Step
 from .base import Base
 from .loading import Linear, Quantization, WeightLoader
 from .mlp import Mixture, Mlp
+from .peers import Peers
 from .rope import Rope
-from .spec import DecoderSpec
+from .shard import Shard
 
 Buffers = Callable[[str, int], Tensor]
 
@@ -34,18 +35,23 @@ class Layer:
 
 
 class Decoder:
+    """One rank's shard of it. `peers` is None when that is the whole."""
+
     def __init__(
-        self, base: Base, ops: AnyBackend, quantization: Quantization, max_tokens: int
+        self,
+        base: Base,
+        ops: AnyBackend,
+        quantization: Quantization,
+        max_tokens: int,
+        shard: Shard,
+        peers: Peers | None,
     ) -> None:
-        self.spec, self._ops = base.spec, ops
+        self.spec, self._ops, self._shard, self._peers = base.spec, ops, shard, peers
         self._buffer: Buffers = cache(lambda name, width: ops.buffer(max_tokens, width))
         self._hidden = self._buffer("hidden", self.spec.hidden_size)
-        weights = WeightLoader(base, ops, quantization)
+        weights = WeightLoader(base, ops, quantization, shard)
         self._embedding, self._head = weights.tables()
-        self._layers = [
-            _load_layer(self.spec, index, weights, self._buffer)
-            for index in range(len(self.spec.layers))
-        ]
+        self._layers = [_load_layer(shard, index, weights, self._buffer) for index in shard.layers]
         self._norm = weights.norm("norm")
         self._rotaries = {
             rope: (
@@ -63,17 +69,25 @@ class Decoder:
     def _forward(self, batch: Batch, caches: Sequence[Tensor]) -> None:
         ops, x = self._ops, self._hidden
         residual, delta = (self._buffer(name, x.shape[1]) for name in ("residual", "delta"))
-        ops.embed(self._embedding, self.spec.embedding_scale, batch, residual)
+        if self._embedding:
+            ops.embed(self._embedding, self.spec.embedding_scale, batch, residual, self._shard.ids)
+            self._sum_over_ranks(residual, batch)
+        else:
+            self._communicate(Peers.receive, residual, batch)
         for rope, (frequencies, angles) in self._rotaries.items():
             ops.angles(frequencies, rope.gain, batch, angles)
         for index, (layer, kv_cache) in enumerate(zip(self._layers, caches, strict=True)):
             ops.normalize(residual, layer.attention_norm, batch, x, add=delta if index else None)
             self._attend(layer, kv_cache, x, batch, delta)
+            self._sum_over_ranks(delta, batch)
             self._normalize(delta, layer.attention_out_norm, batch)
             ops.normalize(residual, layer.mlp_norm, batch, x, add=delta)
             layer.mlp.run(ops, x, batch, delta)
+            self._sum_over_ranks(delta, batch)
             self._normalize(delta, layer.mlp_out_norm, batch)
         ops.normalize(residual, self._norm, batch, x, add=delta)
+        if not self._head:  # An earlier stage needs that last op only for its sum.
+            self._communicate(Peers.send_on, residual, batch)
 
     def _attend(self, layer: Layer, kv_cache: Tensor, x: Tensor, batch: Batch, out: Tensor) -> None:
         ops, shape = self._ops, layer.attention
@@ -90,19 +104,34 @@ class Decoder:
         if norm:
             self._ops.normalize(x, norm, batch, x)
 
+    def _sum_over_ranks(self, x: Tensor, batch: Batch) -> None:
+        if self._shard.sizes.tensor > 1:
+            self._communicate(Peers.sum, x, batch)
+
+    def _communicate(
+        self, collective: Callable[[Peers, Tensor], None], x: Tensor, batch: Batch
+    ) -> None:
+        peers = self._peers
+        assert peers is not None
+        self._ops.call(lambda batch: collective(peers, x[: len(batch)]), batch)
+
     def logits(self, batch: Batch, rows: list[int]) -> Tensor:
         """The logits after some tokens of the last forward pass. `rows` ascends."""
+        assert self._head is not None
         x = self._hidden[: len(rows)] if len(rows) == len(batch) else self._hidden[rows]
         logits = self._ops.logits(x, self._head, batch.select(rows))
+        if self._peers and self._shard.sizes.tensor > 1:
+            logits = self._peers.gather_columns(logits)
         if cap := self.spec.logit_soft_cap:
             return torch.where(logits == -torch.inf, logits, cap * (logits / cap).tanh_())
         return logits
 
 
-def _load_layer(spec: DecoderSpec, index: int, weights: WeightLoader, buffer: Buffers) -> Layer:
+def _load_layer(shard: Shard, index: int, weights: WeightLoader, buffer: Buffers) -> Layer:
     def mlp(prefix: str, size: int, expert: int | None = None) -> Mlp:
         gate_up = weights.linear(index, f"{prefix}gate", f"{prefix}up", expert=expert)
         down = weights.linear(index, f"{prefix}down", expert=expert)
+        size = len(shard.own(size))
         buffers = buffer("expanded", 2 * size), buffer("activated", size)
         return Mlp(gate_up, down, spec.activation, *buffers)
 
@@ -113,9 +142,9 @@ def _load_layer(spec: DecoderSpec, index: int, weights: WeightLoader, buffer: Bu
         experts = tuple(mlp("expert_", mixture.size, expert) for expert in range(mixture.count))
         return Mixture(mixture, router, experts, buffer("scores", mixture.count))
 
-    layer = spec.layers[index]
+    spec, layer = shard.spec, shard.spec.layers[index]
     return Layer(
-        attention=spec.attention(layer),
+        attention=shard.attention(layer),
         rope=layer.rope,
         attention_norm=weights.norm("attention_norm", index),
         qkv=weights.linear(index, "q", "k", "v"),

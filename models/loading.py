@@ -3,11 +3,15 @@
 import math
 from typing import Any, Literal
 
+from torch import Tensor
+
 from ..kernels.interface import AnyBackend, Norm, Part
 from ..kernels.quantize import quantize
-from ..kernels.weights import DType
+from ..kernels.weights import EVERY, DType
 from .base import Base
+from .errors import ModelError
 from .layout import Place
+from .shard import Shard
 
 Quantization = Literal["none", "int8", "int4"]
 Linear = tuple[Part[Any], ...]
@@ -19,31 +23,40 @@ _TABLE_BITS = 8  # Four would cost the embedding and the head too much accuracy.
 def weight_bytes(base: Base, quantization: Quantization, dtype: DType) -> int:
     """About how much memory the loaded base takes."""
     bits, total = _BITS[quantization], 0.0
+    if bits and base.is_quantized:
+        raise ModelError(
+            f"The checkpoint is already quantized; leave out --quantization {quantization}."
+        )
     for module in base.layout.modules.values():
         if module.kind == "head" and base.tied:
             continue
+        count, stored = math.prod(module.shape), base.stored_bytes(module)
         if bits:
-            width = ((bits if module.kind == "linear" else _TABLE_BITS) + 0.5) / 8
+            total += count * ((bits if module.kind == "linear" else _TABLE_BITS) + 0.5) / 8
         else:
-            width = 4 if dtype == "float32" and base.is_wide(module) else 2
-        total += math.prod(module.shape) * width
+            total += min(stored, count * (4 if dtype == "float32" else 2))
     return int(total)
 
 
 class WeightLoader:
-    def __init__(self, base: Base, backend: AnyBackend, quantization: Quantization) -> None:
-        self._base, self._backend, self._bits = base, backend, _BITS[quantization]
+    def __init__(
+        self, base: Base, backend: AnyBackend, quantization: Quantization, shard: Shard
+    ) -> None:
+        self._base, self._backend, self._shard = base, backend, shard
+        self._bits = _BITS[quantization]
 
     def linear(self, layer: int, *roles: str, expert: int | None = None) -> Linear:
         # A router is tiny, and a small error in it picks another expert.
         bits = None if roles == ("router",) else self._bits
         return tuple(self._part(Place(role, layer, expert), bits) for role in roles)
 
-    def tables(self) -> tuple[Part[Any], Part[Any]]:
-        """The embedding and the head."""
-        bits = _TABLE_BITS if self._bits else None
-        embedding = self._part(Place("embedding"), bits)
-        if self._base.tied:
+    def tables(self) -> tuple[Part[Any] | None, Part[Any] | None]:
+        """The embedding and the head, for the stages that have them."""
+        bits, shard = _TABLE_BITS if self._bits else None, self._shard
+        embedding = self._part(Place("embedding"), bits) if shard.is_first else None
+        if not shard.is_last:
+            return embedding, None
+        if embedding and self._base.tied:
             return embedding, Part(embedding.weight, self._base.layout.sites[Place("head")].number)
         return embedding, self._part(Place("head"), bits)
 
@@ -59,6 +72,12 @@ class WeightLoader:
     def _part(self, place: Place, bits: int | None) -> Part[Any]:
         site = self._base.layout.sites[place]
         module = self._base.layout.modules[site.module]
-        weight, bias = self._base.weight(module)[site.rows], self._base.bias(module)
-        packed = self._backend.pack(quantize(weight, bits) if bits else weight)
-        return Part(packed, site.number, None if bias is None else bias[site.rows].clone())
+        outputs, inputs = self._shard.cut(place)
+        weight = self._base.stored(module)[site.rows, EVERY][outputs, EVERY]
+        if bits and isinstance(
+            weight, Tensor
+        ):  # Before inputs are cut, so that ranks change no value.
+            weight = quantize(weight, bits)
+        bias = self._base.bias(module) if self._shard.adds_bias(place) else None
+        bias = None if bias is None else bias[site.rows][outputs].clone()
+        return Part(self._backend.pack(weight[EVERY, inputs]), site.number, bias)

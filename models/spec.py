@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..kernels.interface import Activation, Attention
+from ..kernels.interface import Activation
 from .rope import Rope
 
 
@@ -54,10 +54,6 @@ class DecoderSpec:
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
     experts: ExpertsSpec | None = None
-
-    def attention(self, layer: LayerSpec) -> Attention:
-        sizes = self.heads, self.kv_heads, self.head_size
-        return Attention(*sizes, self.attention_scale, layer.window, self.attention_soft_cap)
 
     def rotary_set(self, length: int) -> int:
         """Which rotary frequencies a sequence of this length uses, for all of its tokens."""

@@ -1,19 +1,23 @@
 """The engine: each step is plan, run, apply."""
 
 from collections.abc import Callable
-
-import torch
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from ..models.adapter.loader import read_adapter
 from ..models.base import Base
-from ..models.decoder import Decoder
 from ..models.errors import AdapterError, RequestError
+from ..models.peers import Peers
+from .followers import Followers, StartRank
 from .host_cache import HostCache, Loaded
+from .link import Invitation
 from .memory import available_memory, plan_memory
 from .pages import Pages
+from .rank import Rank
 from .request import AdapterRef, Output, Request
 from .runner import Runner
 from .scheduler import Scheduler
+from .scratch import short_temporary_folder
 from .settings import EngineSettings
 from .slots import Slots
 from .status import EngineStatus, HeldAdapter
@@ -23,26 +27,55 @@ class Engine:
     """One thread drives it. Only `check` and `status` may be called from others."""
 
     def __init__(
-        self, base: Base, settings: EngineSettings, wake: Callable[[], None] = lambda: None
+        self,
+        base: Base,
+        settings: EngineSettings,
+        wake: Callable[[], None] = lambda: None,
+        start_rank: StartRank | None = None,
     ) -> None:
-        """`wake` is called, on another thread, when a stalled engine can go on."""
-        self._base, self._backend = base, settings.backend(base)
-        self.memory = plan_memory(base, self._backend, settings, available_memory())
-        torch.set_num_threads(settings.threads)
-        decoder = Decoder(base, self._backend, settings.quantization, settings.step.tokens)
-        torch.set_num_threads(self._backend.torch_threads(settings.threads))
+        """This process is rank 0, and `start_rank` starts each of the others.
 
-        capacity = self.memory.capacity
-        pages, slots = Pages(self.memory.pages), Slots(capacity)
-        self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
-        cache = self._cache = HostCache(self._load, capacity.bytes, 2 * capacity.slots + 2, wake)
-        self._runner = Runner(
-            decoder, self._backend, pages.total, lambda d: cache.entries[d].packed
-        )
+        `wake` is called, on another thread, when a stalled engine should step again.
+        """
+        with ExitStack() as stack:
+            self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
+            self.memory = plan_memory(base, self._backend, settings, available_memory())
+            self._followers = stack.enter_context(closing(Followers(wake)))
+            self._rank = self._join_ranks(settings, start_rank, stack)
+
+            capacity = self.memory.capacity
+            pages, slots = Pages(self.memory.pages), Slots(capacity)
+            self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
+            cache = HostCache(self._load, capacity.bytes, 2 * capacity.slots + 2, wake)
+            self._cache = stack.enter_context(closing(cache))
+            self._runner = Runner(self._rank, self._followers, lambda d: cache.entries[d].packed)
+            self._resources = stack.pop_all()
         self._unwanted: set[str] = set()
         self._steps = 0
         self.stalled = True
         """The last step found nothing to do."""
+
+    def _join_ranks(
+        self, settings: EngineSettings, start_rank: StartRank | None, stack: ExitStack
+    ) -> Rank:
+        base, backend, pages = self._base, self._backend, self.memory.pages
+        shard, others = (
+            settings.parallelism.shard(base.spec, 0),
+            range(1, settings.parallelism.ranks),
+        )
+        if not others:
+            return Rank(base, backend, settings, shard, None, pages)
+        if start_rank is None:
+            raise ValueError("An engine with several ranks needs start_rank.")
+        with short_temporary_folder() as folder:
+            invitations = [
+                Invitation(rank, base.folder, settings, pages, folder) for rank in others
+            ]
+            self._followers.start(invitations, start_rank)
+            peers = stack.enter_context(closing(Peers(shard, folder, backend.device)))
+            rank = Rank(base, backend, settings, shard, peers, pages)
+            self._followers.await_base()
+        return rank
 
     def step(self) -> list[Output]:
         failures = self._tend_adapters()
@@ -102,12 +135,14 @@ class Engine:
         return [each for d, error in failures.items() for each in scheduler.fail_waiting(d, error)]
 
     def _load(self, ref: AdapterRef) -> Loaded:
-        weights = read_adapter(ref.folder, self._base).weights
-        if weights.vocab_size != ref.vocab_size:  # Its requests' ids were checked against this.
-            raise AdapterError("Its files have changed since it was registered.")
-        footprint = weights.footprint(self._backend.dtype)
-        self.memory.capacity.require_room(footprint)
-        return Loaded(ref, self._backend.pack_adapter(weights), footprint)
+        with self._followers.loading(ref):
+            weights = read_adapter(ref.folder, self._base).weights
+            if weights.vocab_size != ref.vocab_size:  # Its requests' ids were checked against this.
+                raise AdapterError("Its files have changed since it was registered.")
+            footprint = weights.footprint(self._backend.dtype)
+            self.memory.capacity.require_room(footprint)
+            packed = self._rank.pack(weights)
+        return Loaded(ref, packed, footprint, partial(self._followers.drop, ref.digest))
 
     def status(self) -> EngineStatus:
         scheduler, cache = self._scheduler, self._cache
@@ -124,6 +159,7 @@ class Engine:
         )
         return EngineStatus(
             kernels=self._backend.name,
+            rank_pids=self._followers.pids,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             slots_used=len(residents),
@@ -139,6 +175,7 @@ class Engine:
         )
 
     def close(self) -> None:
-        self._cache.close()
-        self._backend.close()
-        del self._runner
+        """Free everything, on every rank."""
+        self._resources.close()
+        with suppress(AttributeError):  # It may have been closed before.
+            del self._runner, self._rank

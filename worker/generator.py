@@ -10,6 +10,7 @@ from ..models.errors import AdapterError
 from ..models.tokenizer import Tokenizers
 from .choice import Choice, encode, make_request
 from .engine import Engine
+from .followers import StartRank
 from .job import Delta, Job
 from .request import GenerationError, LoadError, Output, Overloaded
 from .settings import EngineSettings
@@ -55,9 +56,15 @@ class _Outbox:
 
 
 class Generator:
-    def __init__(self, base: Base, tokenizers: Tokenizers, settings: EngineSettings) -> None:
+    def __init__(
+        self,
+        base: Base,
+        tokenizers: Tokenizers,
+        settings: EngineSettings,
+        start_rank: StartRank | None = None,
+    ) -> None:
         self._tokenizers = tokenizers
-        self._thread = EngineThread(base, settings)
+        self._thread = EngineThread(base, settings, start_rank)
         self._choices: dict[int, tuple[Choice, _Outbox]] = {}
         self._ids = count()
         self.failure: Exception | None = None

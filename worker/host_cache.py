@@ -21,6 +21,8 @@ class Loaded:
     ref: AdapterRef
     packed: Any
     footprint: Footprint
+    release: Callable[[], None] = lambda: None
+    """Called when it leaves the cache."""
 
 
 class HostCache:
@@ -103,7 +105,8 @@ class HostCache:
 
     def discard(self, digest: str) -> bool:
         """Returns False while it is still being loaded."""
-        self.entries.pop(digest, None)
+        if entry := self.entries.pop(digest, None):
+            entry.release()
         self.footprints.pop(digest, None)
         return digest not in self._loading
 

@@ -23,6 +23,8 @@ _ADAPTER_SHARE = 0.5
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """For one replica, with all of its ranks."""
+
     max_model_len: int
     weight_bytes: int
     pages: int
@@ -56,7 +58,11 @@ def plan_memory(
             f"The model's weights need {size(weights)}, and each replica has {size(usable)}. "
             "Quantize them, or run fewer replicas."
         )
-    page_bytes = sum(backend.page_bytes(spec.attention(layer)) for layer in spec.layers)
+    page_bytes = sum(
+        backend.page_bytes(shard.attention(spec.layers[index]))
+        for shard in settings.parallelism.shards(spec)
+        for index in shard.layers
+    )
     one_request = pages_for(length) * page_bytes
     usual = min(int(left * _KV_SHARE), _KV_MOST, one_request * settings.step.sequences * 4)
     kv_bytes = min(settings.kv_cache_bytes or max(usual, one_request), left)

@@ -9,6 +9,7 @@ from ..kernels.weights import DType
 from ..models.base import Base
 from ..models.errors import ModelError
 from ..models.loading import Quantization
+from ..models.shard import Parallelism
 from .scheduler import StepLimits
 
 
@@ -21,7 +22,9 @@ class EngineSettings:
     max_loras: int = 16
     max_heads: int = 4
     max_model_len: int | None = None
+    parallelism: Parallelism = field(default_factory=Parallelism)
     threads: int = 1
+    """For each rank."""
     kv_cache_bytes: int | None = None
     adapter_cache_bytes: int | None = None
     memory_share: float = 1.0

@@ -16,6 +16,7 @@ class HeldAdapter:
 @dataclass(frozen=True)
 class EngineStatus:
     kernels: str
+    rank_pids: tuple[int, ...]
     running: int
     waiting: int
     slots_used: int

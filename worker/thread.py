@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 
 from ..models.base import Base
 from .engine import Engine
+from .followers import StartRank
 from .request import Output
 from .settings import EngineSettings
 
@@ -17,9 +18,11 @@ Change = Callable[[Engine], None]
 
 
 class EngineThread:
-    def __init__(self, base: Base, settings: EngineSettings) -> None:
+    def __init__(
+        self, base: Base, settings: EngineSettings, start_rank: StartRank | None = None
+    ) -> None:
         inbox = self._inbox = SimpleQueue[Change | None]()
-        self.engine = Engine(base, settings, wake=lambda: inbox.put(lambda _: None))
+        self.engine = Engine(base, settings, lambda: inbox.put(lambda _: None), start_rank)
         self._thread: threading.Thread | None = None
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 DENSE_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-INT_FORMATS = {8: 3, 4: 4}
+QUANTIZED_FORMATS = {"int8": 3, "int4": 4, "fp8": 5, "table4": 6}
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 
 
@@ -16,7 +16,11 @@ def _struct(*fields: tuple[str, Any]) -> type[Structure]:
     return type("Struct", (Structure,), {"_fields_": members})
 
 
-Matrix = _struct(("data", c_void_p), ("format outputs inputs", c_int32))
+Grouping = _struct(
+    ("block_groups order levels", c_void_p),
+    ("blocks scale_format zeros_offset codes_offset", c_int32),
+)
+Matrix = _struct(("data grouping", c_void_p), ("format outputs inputs", c_int32))
 Rows = _struct(("data", c_void_p), ("stride width", c_int32))
 Update = _struct(("a b", Matrix), ("gain bias", c_void_p), ("scale", c_float))
 Slot = _struct(
@@ -29,7 +33,9 @@ Batch = _struct(
 Part = _struct(("weight", Matrix), ("bias", c_void_p), ("site", c_int32))
 Command = _struct(("op", c_int32), ("arguments", c_void_p))
 
-Embed = _struct(("table", Matrix), ("out", Rows), ("site", c_int32), ("scale", c_float))
+Embed = _struct(
+    ("table", Matrix), ("out", Rows), ("site first_id end_id", c_int32), ("scale", c_float)
+)
 Normalize = _struct(
     ("x add out", Rows), ("weight", c_void_p), ("size site", c_int32), ("epsilon", c_float)
 )

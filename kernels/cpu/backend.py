@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..batch import PAGE_SIZE, Batch
-from ..interface import Activation, Attention, Backend, Norm, Part, Step
+from ..interface import ALL_IDS, Activation, Attention, Backend, Norm, Part, Step
 from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import abi
 from .library import Library
@@ -38,6 +38,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
     def close(self) -> None:
         super().close()
         self._stop()
+        self._arena = Arena()  # Its unused rest keeps the last block of weights alive.
 
     def torch_threads(self, cores: int) -> int:
         return 1  # OpenMP's threads would spin against ours after each torch call.
@@ -112,8 +113,12 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
 
         return run
 
-    def embed(self, table: Part[Matrix], scale: float, batch: Batch, out: Tensor) -> None:
-        arguments = abi.Embed(table.weight.native, abi.rows(out), table.site, scale)
+    def embed(
+        self, table: Part[Matrix], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
+    ) -> None:
+        arguments = abi.Embed(
+            table.weight.native, abi.rows(out), table.site, ids.start, ids.stop, scale
+        )
         self._issue(arguments, batch, table, out)
 
     def normalize(

@@ -1,4 +1,4 @@
-"""Lays weights out as native/tiles.h describes."""
+"""Lays weights out as native/panels.h describes."""
 
 from collections.abc import Callable
 from ctypes import Array, Structure, addressof
@@ -8,18 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..weights import GROUP, AdapterWeights, DType, IntWeight, TableChange, Weight, storage_dtype
+from ..weights import AdapterWeights, DType, QuantizedWeight, TableChange, Weight, storage_dtype
 from . import abi
 from .memory import Arena, aligned
 
+BLOCK = 32
+_PANELS_AT_ONCE = 64  # Bounds the temporary copies of a large weight.
+
 Take = Callable[[int], Tensor]
+"""Returns that many zero bytes."""
 
 
 @dataclass(frozen=True)
 class Matrix:
     native: Structure
-    memory: Tensor
     outputs: int
+    keep: tuple[object, ...]
+    """What `native` points to."""
 
 
 @dataclass(frozen=True)
@@ -32,39 +37,77 @@ class PackedAdapter:
     """What `slot` points to."""
 
 
-@dataclass(frozen=True)
 class Packer:
-    panel: int
-    dtype: DType
+    def __init__(self, panel: int, dtype: DType) -> None:
+        self.panel, self.dtype = panel, dtype
+        self._last_order = torch.empty(0, dtype=torch.int32)
 
     def matrix(self, weight: Weight, take: Take) -> Matrix:
-        outputs, inputs = weight.shape
-        if isinstance(weight, IntWeight):
-            memory, format_ = self._integers(weight, take), abi.INT_FORMATS[weight.bits]
-        else:
-            dtype = storage_dtype(weight, self.dtype)
-            memory = _copy(self._panels(weight).transpose(1, 2), dtype, take)
-            format_ = abi.DENSE_FORMATS[dtype]
-        return Matrix(abi.Matrix(memory.data_ptr(), format_, outputs, inputs), memory, outputs)
+        if isinstance(weight, QuantizedWeight):
+            return self._quantized(weight, take)
+        dtype, (outputs, inputs) = storage_dtype(weight, self.dtype), weight.shape
+        memory = take((outputs + -outputs % self.panel) * inputs * dtype.itemsize)
+        self._fill_panels(memory.view(dtype).view(-1, inputs, self.panel), weight)
+        native = abi.Matrix(memory.data_ptr(), None, abi.DENSE_FORMATS[dtype], outputs, inputs)
+        return Matrix(native, outputs, (memory,))
 
-    def _panels(self, rows: Tensor) -> Tensor:
-        """[out, n] as [panels, panel, n]."""
-        if missing := -len(rows) % self.panel:
-            rows = pad(rows, (0, 0, 0, missing))
-        return torch.unflatten(rows, 0, (-1, self.panel))
+    def _fill_panels(self, panels: Tensor, rows: Tensor) -> None:
+        """Copy [out, n] into zeroed [panels, n, panel]."""
+        full, rest = divmod(len(rows), self.panel)
+        whole = rows[: full * self.panel].reshape(full, self.panel, rows.shape[1])
+        panels[:full].copy_(whole.transpose(1, 2))
+        if rest:
+            panels[full, :, :rest].copy_(rows[-rest:].T)
 
-    def _integers(self, weight: IntWeight, take: Take) -> Tensor:
-        codes = self._panels(weight.codes).unflatten(2, (-1, GROUP))
-        if weight.bits == 4:
-            codes = codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4
-        steps = codes.view(torch.int32).permute(0, 2, 3, 1)  # [panels, groups, step, panel]
-        panels, groups = steps.shape[:2]
-        code_bytes = weight.bits * self.panel * 4
-        memory = take(panels * groups * (code_bytes + self.panel * 2)).view(panels, groups, -1)
-        memory[..., :code_bytes].view(torch.int32).unflatten(2, (-1, self.panel)).copy_(steps)
-        scales = self._panels(weight.scales).transpose(1, 2)
-        memory[..., code_bytes:].view(torch.float16).copy_(scales)
-        return memory
+    def _quantized(self, weight: QuantizedWeight, take: Take) -> Matrix:
+        (outputs, inputs), scales, panel = weight.shape, weight.scales, self.panel
+        block_groups, order = self._blocks(weight.groups, scales.shape[1])
+        scales_end = scales.shape[1] * panel * scales.dtype.itemsize
+        zeros_end = scales_end + (0 if weight.zeros is None else scales.shape[1] * panel)
+        codes_start = aligned(zeros_end)
+        panel_bytes = codes_start + len(block_groups) * weight.bits * panel * 4
+        memory = take(-(-outputs // panel) * panel_bytes).view(-1, panel_bytes)
+
+        def section(start: int, end: int, dtype: torch.dtype) -> Tensor:
+            return torch.unflatten(memory[:, start:end].view(dtype), 1, (-1, panel))
+
+        self._fill_panels(section(0, scales_end, scales.dtype), scales)
+        if weight.zeros is not None:
+            self._fill_panels(section(scales_end, zeros_end, torch.uint8), weight.zeros)
+        steps = section(codes_start, panel_bytes, torch.int32)
+        for first in range(0, len(steps), _PANELS_AT_ONCE):
+            codes = weight.codes[first * panel : (first + _PANELS_AT_ONCE) * panel]
+            self._fill_panels(steps[first:], _steps(codes, order, weight.bits))
+
+        grouping = abi.Grouping(
+            block_groups.data_ptr(),
+            None if order is None else order.data_ptr(),
+            abi.floats(weight.levels),
+            len(block_groups),
+            abi.DENSE_FORMATS[scales.dtype],
+            0 if weight.zeros is None else scales_end,
+            codes_start,
+        )
+        format_ = abi.QUANTIZED_FORMATS[weight.code]
+        native = abi.Matrix(memory.data_ptr(), addressof(grouping), format_, outputs, inputs)
+        return Matrix(native, outputs, (memory, grouping, block_groups, order, weight.levels))
+
+    def _blocks(self, groups: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
+        """Sort the inputs by group, and pad each group to whole blocks: abi.h's Grouping."""
+        sizes = groups.bincount(minlength=count)
+        blocks = (sizes + BLOCK - 1) // BLOCK
+        padding = blocks * BLOCK - sizes
+        by_group = groups.argsort(stable=True)
+        places = torch.arange(len(groups)) + (padding.cumsum(0) - padding)[groups[by_group]]
+        block_groups = torch.repeat_interleave(blocks).int()
+        if torch.equal(places, by_group):
+            return block_groups, None
+        order = torch.full((len(block_groups) * BLOCK,), -1, dtype=torch.int32)
+        order[places] = by_group.int()
+        # q, k and v mostly have one order, and then their activations are gathered only once.
+        if not torch.equal(order, self._last_order):
+            self._last_order = order
+        return block_groups, self._last_order
 
     def adapter(
         self, weights: AdapterWeights, sites: int, embedding: Matrix | None, head: Matrix | None
@@ -86,7 +129,7 @@ class Packer:
             if update.a is not None and update.b is not None:
                 dtype = storage_dtype(update.a, self.dtype)
                 address = _copy(update.a, dtype, take).data_ptr()
-                a = abi.Matrix(address, abi.DENSE_FORMATS[dtype], *update.a.shape)
+                a = abi.Matrix(address, None, abi.DENSE_FORMATS[dtype], *update.a.shape)
                 b = self.matrix(update.b, take).native
             updates[site] = abi.Update(a, b, vector(update.gain), vector(update.bias), update.scale)
 
@@ -108,6 +151,15 @@ class Packer:
                 total += aligned(padded * storage_dtype(update.b, self.dtype).itemsize)
             total += sum(aligned(4 * len(v)) for v in (update.gain, update.bias) if v is not None)
         return total
+
+
+def _steps(codes: Tensor, order: Tensor | None, bits: int) -> Tensor:
+    """Each row's codes as the 32-bit words of its blocks."""
+    codes = pad(codes, (0, -codes.shape[1] % BLOCK)) if order is None else codes[:, order]
+    blocks = codes.contiguous().view(len(codes), -1, BLOCK)
+    if bits == 4:
+        blocks = blocks[..., : BLOCK // 2] | blocks[..., BLOCK // 2 :] << 4
+    return blocks.view(torch.int32).flatten(1)
 
 
 def _copy(values: Tensor, dtype: torch.dtype, take: Take) -> Tensor:

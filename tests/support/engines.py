@@ -1,6 +1,7 @@
 """Drives an engine in this process."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -10,6 +11,7 @@ from lorafleet.models.adapter.files import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.base import Base
 from lorafleet.worker.engine import Engine
+from lorafleet.worker.follower import follow
 from lorafleet.worker.request import AdapterRef, Request, Sampling
 from lorafleet.worker.settings import EngineSettings
 
@@ -26,11 +28,20 @@ class Answer:
     error: Exception | None = None
 
 
+def rank_on_thread(invitation):
+    """A rank is the same on a thread as in a process, and starts seconds sooner."""
+    pool = ThreadPoolExecutor(1)
+    life = pool.submit(follow, invitation)
+    pool.shutdown(wait=False)
+    return life
+
+
 class Driver:
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, start_rank=rank_on_thread, **settings):
         self.base, self._woken, self._ids = Base(folder), threading.Event(), count()
         defaults = {"dtype": "float32", "threads": 2, "kv_cache_bytes": 2**27}
-        self.engine = Engine(self.base, EngineSettings(**defaults | settings), self._woken.set)
+        settings = EngineSettings(**defaults | settings)
+        self.engine = Engine(self.base, settings, self._woken.set, start_rank)
 
     def ref(self, folder):
         files = adapter_files(folder)
@@ -61,8 +72,8 @@ class Driver:
 
 
 @contextmanager
-def driving(folder, **settings):
-    driver = Driver(folder, **settings)
+def driving(folder, *arguments, **settings):
+    driver = Driver(folder, *arguments, **settings)
     try:
         yield driver
     finally:

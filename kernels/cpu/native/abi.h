@@ -4,16 +4,25 @@
 #include <cstddef>
 #include <cstdint>
 
-constexpr int GROUP = 32;  // Inputs that share a quantization scale.
+constexpr int BLOCK = 32;  // Inputs whose codes lie together, and whose activations share a scale.
 constexpr int PAGE = 16;   // Tokens in a KV page.
 
-enum Format : int32_t { F32, BF16, F16, INT8, INT4 };
+enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
 enum Activation : int32_t { SILU, GELU_TANH };
 enum Op : int32_t { EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE };
 
-// A weight. It lies in panels (see tiles.h), except for an Update's `a`, which is row-major.
+// How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
+struct Grouping {
+  const int32_t* block_groups;
+  const int32_t* order;  // The input at each place, or -1 for padding. Null if they are in order.
+  const float* levels;   // The 16 values of TABLE4's codes.
+  int32_t blocks, scale_format, zeros_offset, codes_offset;  // Offsets within a panel; 0 for none.
+};
+
+// A weight. It lies in panels (see panels.h), except for an Update's `a`, which is row-major.
 struct Matrix {
   const uint8_t* data;
+  const Grouping* grouping;
   int32_t format, outputs, inputs;
 };
 
@@ -66,7 +75,7 @@ struct Part {
 struct Embed {
   Matrix table;
   Rows out;
-  int32_t site;
+  int32_t site, first_id, end_id;
   float scale;
 };
 

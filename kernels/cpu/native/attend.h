@@ -21,7 +21,7 @@ class Attender {
       }
     }
     size_t floats = size_t(step) * group * (2 * round_up(op.head_size, PANEL) + KEYS + LANES);
-    float* memory = memory_.reserve(floats * pool.size());
+    float* memory = memory_.reserve<float>(floats * pool.size());
     with_type(op.format, op.cache, [&](auto* cache) {
       using T = std::decay_t<decltype(*cache)>;
       auto head_of = [&](int task) {
@@ -183,5 +183,5 @@ class Attender {
   };
 
   std::vector<Chunk> tasks_;
-  Scratch<float> memory_;
+  Scratch memory_;
 };

@@ -1,7 +1,7 @@
 // The integer dot product: the only arithmetic that differs between instruction sets.
 //
 // Each lane holds four unsigned weight codes of one output. `add` multiplies them by the same four
-// int8 activations in every lane. After a whole group, `finish` gives each lane's sum of
+// int8 activations in every lane. After a whole block, `finish` gives each lane's sum of
 // (code - 2^(BITS-1)) * activation, where `offset` is -2^(BITS-1) times the activations' sum.
 #pragma once
 
@@ -53,7 +53,7 @@ template <int BITS>
 struct Dot {
   static INLINE Words start(int32_t) { return Words{}; }
   static INLINE Words add(Words sum, Words codes, Words x) {
-    if constexpr (BITS == 4) {  // A whole group fits in 16 bits: 16 * 15 * 127 < 2^15.
+    if constexpr (BITS == 4) {  // A whole block fits in 16 bits: 16 * 15 * 127 < 2^15.
       return Words(Shorts(sum) + unsigned_pairs(codes, x));
     } else {  // Unsigned bytes would overflow a pair, so they lose their offset first.
       return sum + Words(add_neighbours(signed_pairs(codes ^ 0x80808080, x)));

@@ -111,9 +111,9 @@ class Pool {
 };
 
 // Memory that an op reuses from call to call. It is aligned, and only grows.
-template <class T>
 class Scratch {
  public:
+  template <class T>
   T* reserve(size_t count) {
     size_t lines = (count * sizeof(T) + LINE - 1) / LINE;
     if (lines > lines_.size()) lines_.resize(lines);

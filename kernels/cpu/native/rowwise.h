@@ -4,8 +4,9 @@
 #include "tiles.h"
 
 inline void apply(const Embed& op, const Batch& batch, int token, const Slot* slot) {
-  int id = batch.token_ids[token], width = op.out.width;
+  int id = batch.token_ids[token] - op.first_id, width = op.out.width;
   float* out = op.out[token];
+  if (id < 0 || id >= op.end_id - op.first_id) return void(std::fill_n(out, width, 0.0f));
   if (slot) {
     const int32_t* end = slot->row_ids + slot->row_count;
     const int32_t* found = std::lower_bound(slot->row_ids, end, id);
@@ -16,11 +17,10 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
     }
   }
   const Matrix& table = slot && slot->embedding.data ? slot->embedding : op.table;
-  with_panel(table, id / PANEL, [&](auto* panel) {
-    for (int i = 0; i < width; i++) {
-      Pair weights = weights_of(panel, i);
+  with_panel(table, id / PANEL, [&](const auto& panel) {
+    for_inputs(panel, width, [&](int i, Pair weights) LAMBDA {
       out[i] = (id % PANEL < LANES ? weights.low : weights.high)[id % LANES];
-    }
+    });
   });
   const Update update = slot ? slot->updates[op.site] : Update{};
   for (int j = 0; j < update.a.outputs; j++) {
@@ -28,14 +28,18 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
     with_type(update.a.format, update.a.data, [&](auto* a) {
       shrunk = update.scale * load(a + size_t(j) * update.a.inputs + id, 1)[0];
     });
-    for (int i = 0; i < width; i += PANEL) {
-      with_panel(update.b, i / PANEL, [&](auto* panel) {
-        Pair b = weights_of(panel, j), y = load_pair(out + i, width - i);
-        store_pair(out + i, {y.low + shrunk * b.low, y.high + shrunk * b.high}, width - i);
-      });
-    }
+    with_type(update.b.format, update.b.data, [&](auto* b) {
+      for (int i = 0; i < width; i += PANEL) {
+        Pair y[] = {load_pair(out + i, width - i)};
+        add_products(y, &shrunk, 0, load_pair(b + size_t(i) * update.b.inputs + j * PANEL));
+        store_pair(out + i, y[0], width - i);
+      }
+    });
   }
-  for (int i = 0; i < width; i++) out[i] *= update.gain ? update.gain[i] * op.scale : op.scale;
+  for (int i = 0; i < width; i++) {
+    float gained = update.gain ? out[i] * update.gain[i] : out[i];
+    out[i] = (update.bias ? gained + update.bias[i] : gained) * op.scale;
+  }
 }
 
 inline void apply(const Normalize& op, const Batch&, int token, const Slot* slot) {

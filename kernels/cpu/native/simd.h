@@ -68,6 +68,16 @@ INLINE Words widen(const void* halves) {
 INLINE Floats load(const float* source) { return read<Floats>(source); }
 INLINE Floats load(const Brain* source) { return Floats(widen(source) << 16); }
 
+INLINE Floats load(const uint8_t* source) {
+#if defined(__AVX512VNNI__)
+  return to_floats(Ints(_mm512_cvtepu8_epi32(read<__m128i>(source))));
+#elif defined(__AVX2__)
+  return to_floats(Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(source)))));
+#else
+  return Floats{float(source[0]), float(source[1]), float(source[2]), float(source[3])};
+#endif
+}
+
 INLINE Floats load(const Half* source) {
 #if defined(__AVX512VNNI__)
   return _mm512_cvtph_ps(read<__m256i>(source));

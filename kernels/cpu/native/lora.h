@@ -1,0 +1,112 @@
+// An adapter's share of a linear layer: shrink to its rank, then expand panel by panel.
+#pragma once
+
+#include <functional>
+
+#include "tiles.h"
+
+constexpr int SHRINK_TOKENS = 32, SHRINK_RANKS = 16;
+
+// One adapter's update of one part, for its tokens.
+struct Patch {
+  const Update* update;
+  int start, count;
+  float* shrunk;  // scale * x @ A.T, as [count][rank].
+};
+
+// Dot products of R tokens with four rows of A, so that no rank is padded to a panel.
+template <int R, class T>
+INLINE void shrink_tile(Floats (&sums)[R][4], const Rows& x, int token,
+                        const T* const (&a)[4]) {
+  auto add = [&](int k, int count) LAMBDA {
+    UNROLL for (int j = 0; j < 4; j++) {
+      Floats w = load(a[j] + k, count);
+      UNROLL for (int r = 0; r < R; r++) sums[r][j] += load(x[token + r] + k, count) * w;
+    }
+  };
+  int k = 0;
+  for (; k + LANES <= x.width; k += LANES) {
+    prefetch(a[0] + 4 * (x.width + k), 4 * LANES * sizeof(T));
+    add(k, LANES);
+  }
+  if (k < x.width) add(k, x.width - k);
+}
+
+// Computes SHRINK_TOKENS rows by SHRINK_RANKS columns of scale * x @ A.T.
+inline void shrink(const Rows& x, const Patch& patch, int first_token, int first_rank) {
+  const Update& update = *patch.update;
+  int rank = update.a.outputs, tokens = std::min(SHRINK_TOKENS, patch.count - first_token);
+  float* out = patch.shrunk + size_t(first_token) * rank;
+  with_type(update.a.format, update.a.data, [&](auto* a) {
+    for (int first = first_rank; first < std::min(first_rank + SHRINK_RANKS, rank); first += 4) {
+      auto row = [&](int j) { return a + size_t(std::min(first + j, rank - 1)) * x.width; };
+      const decltype(a) rows[4] = {row(0), row(1), row(2), row(3)};
+      for_tiles<SHRINK_ROWS>(tokens, [&](auto count, int token) {
+        constexpr int R = decltype(count)::value;
+        Floats sums[R][4] = {};
+        shrink_tile(sums, x, patch.start + first_token + token, rows);
+        UNROLL for (int r = 0; r < R; r++) {
+          UNROLL for (int j = 0; j < 4; j++) {
+            float value = sum_lanes(sums[r][j]) * update.scale;
+            if (first + j < rank) out[size_t(token + r) * rank + first + j] = value;
+          }
+        }
+      });
+    }
+  });
+}
+
+template <class F>
+void combine(const Rows& out, int start, int count, const float* values, F apply) {
+  Pair v = load_pair(values, out.width);
+  for (int token = start; token < start + count; token++) {
+    Pair y = load_pair(out[token], out.width);
+    store_pair(out[token], {apply(y.low, v.low), apply(y.high, v.high)}, out.width);
+  }
+}
+
+// Applies an update to one panel of the base product.
+inline void expand(const Patch& patch, int panel, const Rows& out) {
+  const Update& update = *patch.update;
+  int rank = update.b.inputs, output = panel * PANEL;
+  if (rank > 0) {
+    with_type(update.b.format, update.b.data, [&](auto* b) {
+      b += size_t(output) * rank;
+      for_tiles<FLOAT_ROWS>(patch.count, [&](auto count, int token) {
+        constexpr int R = decltype(count)::value;
+        Pair sums[R];
+        UNROLL for (int r = 0; r < R; r++) sums[r] = load_pair(out[patch.start + token + r], out.width);
+        const float* shrunk = patch.shrunk + size_t(token) * rank;
+        float_tile(sums, shrunk, rank, rank, [&](int k) LAMBDA { return load_pair(b + k * PANEL); });
+        UNROLL for (int r = 0; r < R; r++) store_pair(out[patch.start + token + r], sums[r], out.width);
+      });
+    });
+  }
+  if (update.gain) combine(out, patch.start, patch.count, update.gain + output, std::multiplies<>());
+  if (update.bias) combine(out, patch.start, patch.count, update.bias + output, std::plus<>());
+}
+
+// Fetches the adapters' share of a panel a few lines at a time, behind the base's arithmetic.
+class Fetcher {
+ public:
+  Fetcher(const Patch* first, const Patch* last, int panel)
+      : next_(first), last_(last), panel_(panel) {}
+
+  INLINE void advance() {
+    if (at_ >= end_) {
+      if (next_ == last_) return;
+      const Matrix& b = next_++->update->b;
+      if (!b.data) return;
+      size_t bytes = size_t(b.inputs) * PANEL * (b.format == F32 ? 4 : 2);
+      at_ = b.data + panel_ * bytes, end_ = at_ + bytes;
+    }
+    prefetch(at_, STEP);
+    at_ += STEP;
+  }
+
+ private:
+  static constexpr int STEP = 4 * LINE;
+  const Patch *next_, *last_;
+  int panel_;
+  const uint8_t *at_ = nullptr, *end_ = nullptr;
+};

@@ -1,0 +1,89 @@
+// The base product of one panel, for every token.
+#pragma once
+
+#include "lora.h"
+
+constexpr int AHEAD = 8192;  // How far prefetching runs ahead of a weight's reader, in bytes.
+
+// A part's activations, in the order and the form that its weight takes.
+struct Input {
+  const int32_t* order;
+  int blocks;  // Zero for a dense weight, which reads the caller's rows.
+  bool rounded;
+  Rows floats;
+  Block* ints;
+
+  // Fills in one tile of tokens.
+  void prepare(const Rows& x, int first, int tokens) const {
+    for (int token = first; token < std::min(first + INT_ROWS, tokens); token++) {
+      for (int block = 0; block < blocks; block++) {
+        float gathered[BLOCK];
+        const float* values = x[token] + block * BLOCK;
+        int count = x.width - block * BLOCK;
+        if (order) {
+          const int32_t* inputs = order + block * BLOCK;
+          for (int k = 0; k < BLOCK; k++) gathered[k] = inputs[k] < 0 ? 0 : x[token][inputs[k]];
+          values = gathered, count = BLOCK;
+        }
+        if (rounded) {
+          quantize(values, count, ints[size_t(first) * blocks + block * INT_ROWS + token - first]);
+          continue;
+        }
+        for (int k = 0; k < BLOCK; k += LANES) {
+          store(floats[token] + block * BLOCK + k, load(values + k, count - k));
+        }
+      }
+    }
+  }
+};
+
+// Calls fill(sums, first token) for each tile of up to N tokens, and stores the sums.
+template <int N, class F>
+INLINE void for_output_tiles(int tokens, const Rows& out, F fill) {
+  for_tiles<N>(tokens, [&](auto count, int token) __attribute__((noinline)) {
+    constexpr int R = decltype(count)::value;
+    Pair sums[R] = {};
+    fill(sums, token);
+    UNROLL for (int r = 0; r < R; r++) store_pair(out[token + r], sums[r], out.width);
+  });
+}
+
+template <class T>
+void multiply(const Input& x, int tokens, const T* weights, const Rows& out, Fetcher&) {
+  for_output_tiles<FLOAT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
+    float_tile(sums, x.floats[token], x.floats.stride, x.floats.width, [&](int k) LAMBDA {
+      prefetch(weights + k * PANEL + AHEAD / sizeof(T), PANEL * sizeof(T));
+      return load_pair(weights + k * PANEL);
+    });
+  });
+}
+
+template <Format FORMAT>
+void multiply(const Input& x, int tokens, const Quantized<FORMAT>& weights, const Rows& out,
+              Fetcher& fetcher) {
+  // A lone tile streams the weights. Several tiles share the fetching of the next panel.
+  int tiles = ceil_div(tokens, x.rounded ? INT_ROWS : FLOAT_ROWS);
+  const uint8_t* ahead = weights.start + (tiles == 1 ? AHEAD : weights.bytes());
+  size_t step = ceil_div(weights.bytes(), tiles * x.blocks);
+  auto fetch = [&]() LAMBDA {
+    prefetch(ahead, step);
+    ahead += step;
+    fetcher.advance();
+  };
+  if constexpr (FORMAT == INT4 || FORMAT == INT8) {
+    if (x.rounded) {
+      return for_output_tiles<INT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
+        int_tile(sums, x.ints + size_t(token) * x.blocks, weights, fetch);
+      });
+    }
+  }
+  for_output_tiles<FLOAT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
+    for (int block = 0; block < x.blocks; block++) {
+      fetch();
+      const float* values = x.floats[token] + block * BLOCK;
+      weights.decode(block, [&](int k, Pair w) LAMBDA {
+        add_products(sums, values + k, x.floats.stride, w);
+      });
+    }
+  });
+}

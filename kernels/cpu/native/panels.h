@@ -1,0 +1,133 @@
+// How weights lie in memory, and how they read as floats.
+//
+// A weight is cut into panels of PANEL outputs, so that a product reads it front to back:
+//   dense:     [input][PANEL]
+//   quantized: scales [group][PANEL], zero points [group][PANEL] if any, [block] Codes
+#pragma once
+
+#include "simd.h"
+
+constexpr int PANEL = 2 * LANES;
+
+struct Pair {
+  Floats low, high;
+};
+
+template <class T>
+INLINE Pair load_pair(const T* source) {
+  return {load(source), load(source + LANES)};
+}
+
+INLINE Pair load_pair(const float* source, int count) {
+  return {load(source, count), load(source + LANES, count - LANES)};
+}
+
+INLINE void store_pair(float* target, Pair x, int count = PANEL) {
+  store(target, x.low, count);
+  store(target + LANES, x.high, count - LANES);
+}
+
+// One block. An 8-bit step holds four consecutive inputs of each output. A 4-bit step holds them in
+// its low nibbles, and the four that lie half a block further on in its high nibbles.
+template <int BITS>
+struct Codes {
+  uint32_t steps[BITS][PANEL];
+};
+
+INLINE Floats look_up(const float* levels, Words codes) {
+#if defined(__AVX512VNNI__)
+  return _mm512_permutexvar_ps(__m512i(codes), load(levels));
+#elif defined(__AVX2__)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(levels), __m256i(codes)),
+                          _mm256_permutevar8x32_ps(load(levels + 8), __m256i(codes)),
+                          Floats(codes << 28));
+#else
+  return Floats{levels[codes[0] & 15], levels[codes[1] & 15], levels[codes[2] & 15],
+                levels[codes[3] & 15]};
+#endif
+}
+
+template <Format FORMAT>
+struct Quantized {
+  static constexpr int BITS = FORMAT == INT4 || FORMAT == TABLE4 ? 4 : 8;
+  static constexpr float MIDDLE = 1 << (BITS - 1);
+
+  const Grouping grouping;
+  const uint8_t* start;
+
+  Quantized(const Matrix& weight, int panel)
+      : grouping(*weight.grouping), start(weight.data + panel * bytes()) {}
+
+  size_t bytes() const { return grouping.codes_offset + grouping.blocks * sizeof(Codes<BITS>); }
+
+  INLINE const Codes<BITS>& codes(int block) const {
+    return reinterpret_cast<const Codes<BITS>*>(start + grouping.codes_offset)[block];
+  }
+
+  INLINE Pair scales(int block) const {
+    Pair found;
+    with_type(grouping.scale_format, start, [&](auto* scales) LAMBDA {
+      found = load_pair(scales + grouping.block_groups[block] * PANEL);
+    });
+    return found;
+  }
+
+  INLINE Pair zeros(int block) const {
+    if (!grouping.zeros_offset) return {splat(MIDDLE), splat(MIDDLE)};
+    const uint8_t* zeros = start + grouping.zeros_offset + grouping.block_groups[block] * PANEL;
+    return {load(zeros), load(zeros + LANES)};
+  }
+
+  // Calls use(place in the block, its weights), with the checkpoint's exact values.
+  template <class F>
+  INLINE void decode(int block, F use) const {
+    Pair scale = scales(block), zero = zeros(block);
+    if (FORMAT == FP8) scale = {scale.low * 0x1p120f, scale.high * 0x1p120f};
+    auto value = [&](Words words, int shift, Floats zero) LAMBDA {
+      if constexpr (FORMAT == FP8) {  // Moved into a float's fields, it reads as 2^-120 of itself.
+        return Floats(Words(Ints(words << (24 - shift)) >> 4) & 0x87f00000);
+      } else if constexpr (FORMAT == TABLE4) {
+        return look_up(grouping.levels, words >> shift);
+      } else {
+        return to_floats(Ints(words >> shift & ((1 << BITS) - 1))) - zero;
+      }
+    };
+    _Pragma("GCC unroll 1") for (int step = 0; step < BITS; step++) {
+      const uint32_t* words = codes(block).steps[step];
+      Words low = read<Words>(words), high = read<Words>(words + LANES);
+      UNROLL for (int shift = 0; shift < 32; shift += BITS) {
+        use(4 * step + shift / 8 + shift % 8 * 4, Pair{value(low, shift, zero.low) * scale.low,
+                                                       value(high, shift, zero.high) * scale.high});
+      }
+    }
+  }
+};
+
+// Calls `body` with one panel: a Quantized, or a pointer to float, Brain or Half.
+template <class F>
+INLINE void with_panel(const Matrix& weight, int panel, F body) {
+  switch (weight.format) {
+    case INT4: return body(Quantized<INT4>(weight, panel));
+    case INT8: return body(Quantized<INT8>(weight, panel));
+    case FP8: return body(Quantized<FP8>(weight, panel));
+    case TABLE4: return body(Quantized<TABLE4>(weight, panel));
+  }
+  with_type(weight.format, weight.data,
+            [&](auto* data) LAMBDA { body(data + size_t(panel) * weight.inputs * PANEL); });
+}
+
+// Calls use(input, its weights) for each of a panel's inputs.
+template <class T, class F>
+INLINE void for_inputs(const T* panel, int inputs, F use) {
+  for (int i = 0; i < inputs; i++) use(i, load_pair(panel + size_t(i) * PANEL));
+}
+
+template <Format FORMAT, class F>
+INLINE void for_inputs(const Quantized<FORMAT>& panel, int inputs, F use) {
+  for (int block = 0; block < panel.grouping.blocks; block++) {
+    panel.decode(block, [&](int k, Pair weights) LAMBDA {
+      int place = block * BLOCK + k, input = panel.grouping.order ? panel.grouping.order[place] : place;
+      if (input >= 0 && input < inputs) use(input, weights);
+    });
+  }
+}

@@ -1,0 +1,1 @@
+"""Readers that turn a quantizer's tensors into a QuantizedWeight, without rounding again."""

@@ -1,0 +1,40 @@
+"""AWQ in AutoAWQ's GEMM layout. Its activation scales are already folded into other weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ...kernels.weights import QuantizedWeight
+from ..errors import ModelError
+from .stored import Stored, integers, packed_length, unpack
+
+
+class Awq:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        layout = str(config.get("version") or config.get("format") or "gemm").lower()
+        layout = "llm-awq" if config.get("backend") == "llm-awq" else layout
+        if layout != "gemm":
+            raise ModelError(f'The AWQ layout "{layout}" is not read; only gemm is.')
+        if config.get("bits", 4) != 4:
+            raise ModelError(f"AWQ with {config['bits']} bits is not read; only 4 bits are.")
+        self._group_sizes = [config.get("group_size") or -1]
+
+    def holds(self, stored: Stored) -> bool:
+        return bool(stored.dtype("qweight"))
+
+    def read(self, stored: Stored) -> QuantizedWeight:
+        words, scales = (
+            packed_length(stored.outputs, 4),
+            stored.scales("scales", None, stored.outputs),
+        )
+        codes = _by_output(stored.words("qweight", stored.inputs, words), stored.outputs)
+        zeros = _by_output(stored.words("qzeros", len(scales), words), stored.outputs)
+        groups = stored.groups("g_idx", len(scales), self._group_sizes)
+        return integers(codes, 4, scales.T, groups, zeros)
+
+
+def _by_output(words: Tensor, outputs: int) -> Tensor:
+    """[n, out / 8] as [out, n]. A word's nibbles hold the outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
+    nibbles = unpack(words, 4, 8 * words.shape[1]).view(len(words), -1, 2, 4)
+    return nibbles.permute(1, 3, 2, 0).reshape(-1, len(words))[:outputs]

@@ -1,0 +1,86 @@
+"""compressed-tensors: FP8, int8 and packed integers. Its activation quantization is not applied."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.weights import QuantizedWeight
+from ..errors import ModelError
+from .stored import Stored, integers, packed_length, unpack, width_of
+
+_LAYOUTS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+
+
+class CompressedTensors:
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        if config.get("transform_config"):
+            raise ModelError("compressed-tensors with a transform_config (rotations) is not read.")
+        if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            raise ModelError(f'The compressed-tensors layout "{sparse}" is not read.')
+        self._group_sizes: list[int] = []
+        self._block_heights: list[int] = []
+        for scheme in (config.get("config_groups") or {}).values():
+            if not isinstance(scheme, Mapping) or not (weights := scheme.get("weights")):
+                continue
+            if (layout := scheme.get("format") or config.get("format")) not in _LAYOUTS:
+                raise ModelError(
+                    f'The compressed-tensors layout "{layout}" is not read; these are: '
+                    f"{', '.join(_LAYOUTS)}."
+                )
+            kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
+            if kind not in ("int4", "int8", "float8"):
+                raise ModelError(f"compressed-tensors {kind} weights are not read.")
+            height, width = weights.get("block_structure") or (1, weights.get("group_size") or -1)
+            self._block_heights.append(height)
+            self._group_sizes.append(width)
+
+    def holds(self, stored: Stored) -> bool:
+        return bool(stored.dtype("weight_scale"))
+
+    def read(self, stored: Stored) -> QuantizedWeight:
+        scales = self._by_output(stored, "weight_scale", stored.scales("weight_scale"))
+        groups = stored.groups("weight_g_idx", scales.shape[1], self._group_sizes)
+        if stored.dtype("weight_packed"):
+            words = stored.words("weight_packed", stored.outputs, None)
+            bits = width_of(stored, "weight_packed", words.shape[1])
+            zeros = self._zeros(stored, bits, scales)
+            return integers(unpack(words, bits, stored.inputs), bits, scales, groups, zeros)
+        values = stored.read("weight", stored.outputs, stored.inputs)
+        if values.dtype == torch.int8:
+            zeros = self._zeros(stored, 8, scales)
+            return integers(values.view(torch.uint8) ^ 0x80, 8, scales, groups, zeros)
+        if values.dtype != torch.float8_e4m3fn:
+            raise stored.fault(
+                "weight", f"has scales and the type {values.dtype}, which is not read"
+            )
+        if stored.dtype("weight_zero_point") and stored.read("weight_zero_point").float().any():
+            raise stored.fault("weight_zero_point", "is not zero, which FP8 does not allow")
+        codes = values.view(torch.uint8)
+        if (
+            any((rows & 0x7F).max() == 0x7F for rows in codes.split(1024))
+            or scales.abs().max() >= 256
+        ):
+            raise stored.fault("weight", "holds a NaN, or has a scale of 256 or more")
+        return QuantizedWeight("fp8", codes, scales, groups)
+
+    def _zeros(self, stored: Stored, bits: int, scales: Tensor) -> Tensor | None:
+        suffix = "weight_zero_point"
+        if stored.dtype(suffix) == "I32":
+            words = stored.words(suffix, packed_length(stored.outputs, bits), scales.shape[1])
+            return unpack(words.T, bits, stored.outputs).T
+        if not stored.dtype(suffix):
+            return None
+        zeros = self._by_output(stored, suffix, stored.read(suffix))
+        if zeros.shape != scales.shape:
+            raise stored.fault(suffix, "does not have the shape of its scales")
+        return (zeros.int() + 2 ** (bits - 1)).to(torch.uint8)
+
+    def _by_output(self, stored: Stored, suffix: str, values: Tensor) -> Tensor:
+        """One value for the tensor, or one for each block of outputs, as [out, groups]."""
+        values = values.reshape(len(values) if values.ndim else 1, -1)
+        for height in (1, *self._block_heights, stored.outputs):
+            if -(-stored.outputs // height) == len(values):
+                return values.repeat_interleave(height, 0)[: stored.outputs]
+        raise stored.fault(suffix, f"has {len(values)} rows, for {stored.outputs} outputs")

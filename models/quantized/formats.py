@@ -1,0 +1,37 @@
+"""Recognises a checkpoint's quantizer from its config."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelError
+from ..textfiles import read_json
+from .awq import Awq
+from .bnb import BitsAndBytes
+from .compressed import CompressedTensors
+from .gptq import Gptq
+from .stored import Format
+
+FORMATS: Mapping[str, Callable[[Mapping[str, Any]], Format]] = {
+    "awq": Awq,
+    "bitsandbytes": BitsAndBytes,
+    "compressed-tensors": CompressedTensors,
+    "gptq": Gptq,
+}
+
+
+def recognise(folder: Path, config: Mapping[str, Any]) -> Format | None:
+    """None for a dense checkpoint."""
+    holders = (config, config.get("text_config") or {})
+    keys = ("quantization_config", "compression_config")
+    settings = next((each[key] for each in holders for key in keys if each.get(key)), None)
+    if settings is None and (apart := folder / "quantize_config.json").exists():  # Early AutoGPTQ.
+        settings = {"quant_method": "gptq"} | read_json(apart, ModelError)
+    if settings is None:
+        return None
+    method = str(settings.get("quant_method")).lower() if isinstance(settings, dict) else settings
+    if not isinstance(method, str) or method not in FORMATS:
+        raise ModelError(
+            f'Checkpoints quantized with "{method}" are not read; these are: {", ".join(FORMATS)}.'
+        )
+    return FORMATS[method](settings)

@@ -1,0 +1,100 @@
+"""One module's tensors in a quantized checkpoint, and the unpacking that the formats share."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ...kernels.weights import QuantizedWeight
+from ..checkpoint import Checkpoint
+from ..errors import ModelError
+
+
+@dataclass(frozen=True)
+class Stored:
+    checkpoint: Checkpoint
+    module: str
+    outputs: int
+    inputs: int
+
+    def dtype(self, suffix: str) -> str | None:
+        """As safetensors spells it, or None if the module has no such tensor."""
+        entry = self.checkpoint.entries.get(f"{self.module}.{suffix}")
+        return entry.dtype if entry else None
+
+    def read(self, suffix: str, *shape: int | None) -> Tensor:
+        """None in `shape` is any size."""
+        if not self.dtype(suffix):
+            raise self.fault(suffix, "is missing")
+        tensor = self.checkpoint.read(f"{self.module}.{suffix}")
+        pairs = zip(shape, tensor.shape, strict=False)
+        if shape and (len(shape) != tensor.ndim or any(a not in (None, b) for a, b in pairs)):
+            raise self.fault(
+                suffix, f"has the shape {list(tensor.shape)}, which does not fit config.json"
+            )
+        return tensor
+
+    def words(self, suffix: str, *shape: int | None) -> Tensor:
+        if self.dtype(suffix) not in (None, "I32"):
+            raise self.fault(suffix, f"is packed in {self.dtype(suffix)}, and only I32 is read")
+        return self.read(suffix, *shape)
+
+    def scales(self, suffix: str, *shape: int | None) -> Tensor:
+        scales = self.read(suffix, *shape)
+        if self.dtype(suffix) not in ("F32", "F16", "BF16") or not scales.isfinite().all():
+            raise self.fault(suffix, "does not hold finite floats of 16 or 32 bits")
+        return scales
+
+    def groups(self, suffix: str, count: int, sizes: list[int]) -> Tensor:
+        """Each input's group: the saved index, else even runs of whichever size gives `count`."""
+        if self.dtype(suffix):
+            groups = self.read(suffix, self.inputs).long()
+            if not 0 <= groups.min() <= groups.max() < count:
+                raise self.fault(suffix, f"names a group outside the {count} that have scales")
+            return groups
+        for size in (*sizes, *([self.inputs // count] if self.inputs % count == 0 else [])):
+            if size > 0 and -(-self.inputs // size) == count:
+                return torch.arange(self.inputs) // size
+        raise self.fault("scales", f"has {count} groups, which do not divide {self.inputs} inputs")
+
+    def fault(self, suffix: str, what: str) -> ModelError:
+        return ModelError(f"The checkpoint's {self.module}.{suffix} {what}.")
+
+
+class Format(Protocol):
+    """A module's own tensors say whether and how it is quantized; the config's lists are not needed."""
+
+    def holds(self, stored: Stored) -> bool: ...
+
+    def read(self, stored: Stored) -> QuantizedWeight: ...
+
+
+def unpack(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` unsigned fields of each row, lowest bits first, as uint8."""
+    fields = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
+    if bits == 4:
+        fields = torch.stack([fields & 15, fields >> 4], -1).flatten(1)
+    return fields[:, :count]
+
+
+def packed_length(count: int, bits: int) -> int:
+    return -(-count * bits // 32)
+
+
+def width_of(stored: Stored, suffix: str, words: int) -> int:
+    """The bits of a code, from the number of words that hold a row's inputs."""
+    for bits in (4, 8):
+        if words == packed_length(stored.inputs, bits):
+            return bits
+    found = f"{32 * words / stored.inputs:.3g}"
+    raise stored.fault(suffix, f"holds {found} bits for each weight, and only 4 and 8 are read")
+
+
+def integers(
+    codes: Tensor, bits: int, scales: Tensor, groups: Tensor, zeros: Tensor | None
+) -> QuantizedWeight:
+    """Zero points that are all the middle code are dropped, which saves memory and time."""
+    if zeros is not None and (zeros == 2 ** (bits - 1)).all():
+        zeros = None
+    return QuantizedWeight("int4" if bits == 4 else "int8", codes, scales, groups, zeros)

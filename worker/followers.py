@@ -1,0 +1,164 @@
+"""Rank 0's side of its other ranks: it starts them, gives them orders and notices their end."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any
+
+import psutil
+
+from ..models.errors import AdapterError
+from .link import Done, Drop, Heartbeat, Invitation, Link
+from .plan import Plan
+from .request import AdapterRef
+
+StartRank = Callable[[Invitation], Future[Any]]
+"""Runs `follower.follow` somewhere on this machine. The future ends when that call does."""
+
+SILENCE_SECONDS = 15.0
+"""A rank whose heartbeat stays away for this long is killed."""
+_START_SECONDS = 300.0
+
+
+class RankFailed(RuntimeError):
+    pass
+
+
+class Followers:
+    """With one rank there are none, and every method does nothing."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.failure: RankFailed | None = None
+        self._wake = wake
+        self._links: list[Link] = []
+        self._lives: list[Future[Any]] = []
+        self._watchers: list[threading.Thread] = []
+        self._processes: dict[int, psutil.Process] = {}
+        self._answers: dict[str, SimpleQueue[Done]] = {"": SimpleQueue()}
+        self._closing = False
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        return tuple(process.pid for _, process in sorted(self._processes.items()))
+
+    def start(self, invitations: list[Invitation], start_rank: StartRank) -> None:
+        listeners = [
+            socket.create_server(each.address, family=socket.AF_UNIX) for each in invitations
+        ]
+        try:
+            self._lives = [start_rank(each) for each in invitations]
+            for each, listener, life in zip(invitations, listeners, self._lives, strict=True):
+                self._links.append(_accept(each.rank, listener, life))
+                arguments = each.rank, self._links[-1], life
+                self._watchers.append(
+                    threading.Thread(target=self._watch, args=arguments, daemon=True)
+                )
+                self._watchers[-1].start()
+        finally:
+            for listener in listeners:
+                listener.close()
+
+    def await_base(self) -> None:
+        self._await("")
+        self.check()
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    def run(self, plan: Plan) -> None:
+        self.check()
+        if plan.tasks or plan.installs:
+            self._send(plan)
+
+    @contextmanager
+    def loading(self, ref: AdapterRef) -> Iterator[None]:
+        """The others load an adapter while the block does. In the end all hold it, or none."""
+        self._answers[ref.digest] = SimpleQueue()
+        self._send(ref)
+        try:
+            try:
+                yield
+            finally:
+                error = self._await(ref.digest)
+            if error:
+                raise AdapterError(error)
+        except BaseException:
+            self.drop(ref.digest)
+            raise
+
+    def drop(self, digest: str) -> None:
+        self._send(Drop(digest))
+
+    def _send(self, order: Plan | AdapterRef | Drop) -> None:
+        for link in self._links:
+            link.send(order)
+
+    def _await(self, digest: str) -> str | None:
+        """Wait for every rank's answer, and return the first error."""
+        errors = []
+        for _ in self._links:
+            errors.append(str(self.failure) if self.failure else self._answers[digest].get().error)
+        del self._answers[digest]
+        return next(filter(None, errors), None)
+
+    def _watch(self, rank: int, link: Link, life: Future[Any]) -> None:
+        try:
+            while True:
+                match link.receive(SILENCE_SECONDS):
+                    case Heartbeat(pid) if rank not in self._processes:
+                        self._processes[rank] = psutil.Process(pid)
+                    case Done() as done if answers := self._answers.get(done.digest):
+                        answers.put(done)
+        except TimeoutError:
+            self._fail(f"Rank {rank} has been silent for {SILENCE_SECONDS:g} s.")
+        except (EOFError, psutil.Error):
+            self._fail(f"Rank {rank} has stopped{'.' if self._closing else _reason(life)}")
+
+    def _fail(self, message: str) -> None:
+        """Ending the other ranks breaks any collective that this one is waiting in."""
+        self.failure = self.failure or RankFailed(message)
+        for answers in list(self._answers.values()):
+            answers.put(Done("", message))
+        if not self._closing:
+            self._kill()
+            self._wake()
+
+    def _kill(self) -> None:
+        for link in self._links:
+            link.hang_up()
+        for process in list(self._processes.values()):
+            with suppress(psutil.Error):
+                if process != psutil.Process():  # A rank may be a thread of this process.
+                    process.kill()
+
+    def close(self) -> None:
+        self._closing = True
+        for link in self._links:
+            link.hang_up()
+        if wait(self._lives, SILENCE_SECONDS).not_done:
+            self._kill()
+        for watcher in self._watchers:
+            watcher.join()
+        for link in self._links:
+            link.close()
+
+
+def _accept(rank: int, listener: socket.socket, life: Future[Any]) -> Link:
+    listener.settimeout(0.2)
+    deadline = time.monotonic() + _START_SECONDS
+    while not life.done() and time.monotonic() < deadline:
+        with suppress(TimeoutError):
+            return Link(listener.accept()[0])
+    raise RankFailed(f"Rank {rank} did not start{_reason(life)}")
+
+
+def _reason(life: Future[Any]) -> str:
+    """The end of a sentence, with the last line of what the rank raised, if that comes soon."""
+    if wait([life], 0.5).done and not life.cancelled() and (error := life.exception()):
+        return ": " + (str(error).strip().rpartition("\n")[2] or type(error).__name__)
+    return "."

@@ -1,0 +1,87 @@
+"""The private socket between rank 0 and another rank, and what they say on it.
+
+Plans go this way and not by a collective, so that an idle rank waits outside every timeout.
+"""
+
+import socket
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from .plan import Plan
+from .request import AdapterRef
+from .settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """All that a rank needs to join its replica."""
+
+    rank: int
+    model: Path
+    settings: EngineSettings
+    pages: int
+    rendezvous: Path
+
+    @property
+    def address(self) -> str:
+        return str(self.rendezvous / f"rank-{self.rank}")
+
+
+@dataclass(frozen=True)
+class Drop:
+    digest: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Done:
+    """A rank has loaded an adapter, or under the empty digest the base."""
+
+    digest: str
+    error: str | None = None
+
+
+Order = Plan | AdapterRef | Drop
+"""From rank 0: run a plan, load an adapter, or drop one."""
+
+
+class Link:
+    """Any thread may send, and one receives."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(True)
+        self._socket = connected
+        self._connection = Connection(connected.dup().detach())
+        self._sending = threading.Lock()
+
+    def send(self, message: Order | Heartbeat | Done) -> None:
+        """A broken link is for the receiving thread to notice."""
+        with self._sending, suppress(OSError):
+            self._connection.send(message)
+
+    def receive(self, timeout: float | None = None) -> object:
+        """Raises TimeoutError, or EOFError once either side has hung up."""
+        try:
+            if timeout is None or self._connection.poll(timeout):
+                return self._connection.recv()
+        except OSError as cause:
+            raise EOFError from cause
+        raise TimeoutError
+
+    def hang_up(self) -> None:
+        """Wakes whoever is sending or receiving, on both sides."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        with self._sending:
+            self._connection.close()
+        self._socket.close()
