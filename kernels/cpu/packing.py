@@ -23,8 +23,9 @@ Take = Callable[[int], Tensor]
 class Matrix:
     native: Structure
     outputs: int
-    keep: tuple[object, ...]
-    """What `native` points to."""
+    memory: Tensor
+    keep: tuple[object, ...] = ()
+    """What else `native` points to."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Packer:
         memory = take((outputs + -outputs % self.panel) * inputs * dtype.itemsize)
         self._fill_panels(memory.view(dtype).view(-1, inputs, self.panel), weight)
         native = abi.Matrix(memory.data_ptr(), None, abi.DENSE_FORMATS[dtype], outputs, inputs)
-        return Matrix(native, outputs, (memory,))
+        return Matrix(native, outputs, memory)
 
     def _fill_panels(self, panels: Tensor, rows: Tensor) -> None:
         """Copy [out, n] into zeroed [panels, n, panel]."""
@@ -90,7 +91,7 @@ class Packer:
         )
         format_ = abi.QUANTIZED_FORMATS[weight.code]
         native = abi.Matrix(memory.data_ptr(), addressof(grouping), format_, outputs, inputs)
-        return Matrix(native, outputs, (memory, grouping, block_groups, order, weight.levels))
+        return Matrix(native, outputs, memory, (grouping, block_groups, order, weight.levels))
 
     def _blocks(self, groups: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
         """Sort the inputs by group, and pad each group to whole blocks: abi.h's Grouping."""

@@ -102,7 +102,7 @@ def test_weights_stay_packed(name, tmp_path):
     with driving(quantizers.write(source, tmp_path / "model", FORMATS[name])) as driver:
         base, backend = driver.base, driver.engine._backend
         module = base.layout.modules["model.layers.0.mlp.down_proj"]
-        memory = backend.pack(base.stored(module)).keep[0]
+        memory = backend.pack(base.stored(module)).memory
         assert 0.9 < memory.nbytes / base.stored_bytes(module) < 1.15
 
 
