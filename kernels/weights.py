@@ -25,7 +25,7 @@ EVERY = slice(None)
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """W[o, i] = level(codes[o, i]) * scales[o, groups[i]]. Every quantizer's format is one of these.
+    """W[o, i] = level(codes[o, i]) * scales[o, groups[i]]. Every quantizer's format fits this.
 
     The level of an integer code is the code less its group's zero point, which is the middle code
     unless `zeros` is given. fp8 is e4m3, with scales below 256. table4 looks up `levels`.

@@ -64,7 +64,5 @@ def _opened(path: Path) -> Iterator[Any]:
         refuse_lfs_pointer(path, ModelError)
         with safe_open(path, "pt") as file:
             yield file
-    except FileNotFoundError as cause:
-        raise ModelError(f"The model's file {path} is missing.") from cause
     except (SafetensorError, OSError) as cause:
         raise ModelError(f"The model's file {path} is truncated or corrupt: {cause}") from cause

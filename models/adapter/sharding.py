@@ -1,4 +1,4 @@
-"""One rank's part of an adapter. It is cut as the base is, so LoRA needs no collective of its own."""
+"""One rank's part of an adapter. It is cut as the base is, so LoRA adds no collective."""
 
 from dataclasses import replace
 

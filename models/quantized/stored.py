@@ -63,7 +63,7 @@ class Stored:
 
 
 class Format(Protocol):
-    """A module's own tensors say whether and how it is quantized; the config's lists are not needed."""
+    """A module's own tensors say whether and how it is quantized; the config's lists do not."""
 
     def holds(self, stored: Stored) -> bool: ...
 
