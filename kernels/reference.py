@@ -9,7 +9,15 @@ from torch.nn.functional import gelu, silu
 
 from .batch import PAGE_SIZE, Batch
 from .interface import ALL_IDS, Activation, Attention, Backend, Norm, Part
-from .weights import AdapterWeights, QuantizedWeight, TableChange, Update, Weight, storage_dtype
+from .weights import (
+    AdapterWeights,
+    QuantizedWeight,
+    TableChange,
+    Update,
+    Weight,
+    floats,
+    storage_dtype,
+)
 
 
 @dataclass(frozen=True)
@@ -17,10 +25,6 @@ class _Adapter:
     weights: AdapterWeights
     embedding: Weight | None
     head: Weight | None
-
-
-def _floats(weight: Weight, rows: Tensor | slice = slice(None)) -> Tensor:
-    return weight.decode(rows) if isinstance(weight, QuantizedWeight) else weight[rows].float()
 
 
 def _finish(y: Tensor, shrunk: Tensor | None, update: Update) -> Tensor:
@@ -82,7 +86,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             own = torch.from_numpy(batch.token_ids[tokens]).long() - ids.start
             held = (own >= 0) & (own < len(ids))
             weight = table.weight if not adapter or adapter.embedding is None else adapter.embedding
-            y = _floats(weight, own.clamp(0, weight.shape[0] - 1))  # Later ids are in `rows`.
+            y = floats(weight, own.clamp(0, weight.shape[0] - 1))  # Later ids are in `rows`.
             y = _finish(y, None if update.a is None else update.a.T[own * held].float(), update)
             if adapter and len((change := adapter.weights.embedding).row_ids):
                 token, row = (own[:, None] == change.row_ids).nonzero().T
@@ -102,7 +106,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
     def project(self, x: Tensor, parts: Sequence[Part[Weight]], batch: Batch, out: Tensor) -> None:
         outputs = []
         for part in parts:
-            y = x[: len(batch)] @ _floats(part.weight).T
+            y = x[: len(batch)] @ floats(part.weight).T
             for tokens, _, update in self._runs(batch, part.site):
                 y[tokens] = _adapt(x[tokens], y[tokens], update)
             outputs.append(y if part.bias is None else y + part.bias)
@@ -153,10 +157,10 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         runs = list(self._runs(batch, head.site))
         width = max([head.weight.shape[0], *(a.weights.vocab_size for _, a, _ in runs if a)])
         out = torch.full((len(batch), width), -torch.inf)
-        base = x @ _floats(head.weight).T
+        base = x @ floats(head.weight).T
         for tokens, adapter, update in runs:
             own = None if adapter is None else adapter.head
-            y = base[tokens] if own is None else x[tokens] @ _floats(own).T
+            y = base[tokens] if own is None else x[tokens] @ floats(own).T
             out[tokens, : y.shape[1]] = _adapt(x[tokens], y, update)
             if adapter:
                 adapter.weights.head.overwrite(x[tokens], out[tokens])

@@ -74,6 +74,11 @@ class QuantizedWeight:
 Weight = Tensor | QuantizedWeight
 
 
+def floats(weight: Weight, rows: Index = EVERY) -> Tensor:
+    """Some rows' values, in float32."""
+    return weight.decode(rows) if isinstance(weight, QuantizedWeight) else weight[rows].float()
+
+
 @dataclass(frozen=True)
 class Update:
     """What an adapter does at one site. Every field is optional.

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..kernels.weights import Weight
+from ..kernels.weights import Weight, floats
 from .checkpoint import Checkpoint, Entry
 from .errors import ModelError
 from .families import read_spec
@@ -20,11 +20,12 @@ from .textfiles import read_json
 
 logger = logging.getLogger(__name__)
 
+_ROWS = 1024  # Of a large weight, only so many exist in float32 at a time.
 _DENSE_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 class Base:
-    """Opening one reads only its config and headers, and finds whatever would stop it loading."""
+    """Opening one reads only its config and headers, and checks every dense tensor's shape."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -33,6 +34,7 @@ class Base:
         self.spec = read_spec(self.config)
         self.layout = Layout(self.spec)
         self._checkpoint = Checkpoint(folder, self.layout.canonical)
+        self._orders: dict[str, Tensor | None] = {}
         self.tied = self._tie_tables()
         """Whether the head is the embedding."""
         for module in self.layout.modules.values():
@@ -59,7 +61,7 @@ class Base:
         ]
         if not (self.spec.tied and saved):
             return False
-        if len(saved) == 2 and changed_rows(*map(self.weight, saved)).any():
+        if len(saved) == 2 and changed_rows(*map(self.stored, saved)).any():
             logger.warning(
                 "The config ties %s to %s, but their saved values differ. "
                 "Like transformers, lorafleet uses both as they are.",
@@ -94,7 +96,19 @@ class Base:
     def weight(self, module: Module) -> Tensor:
         """The weight's values."""
         stored = self.stored(module)
-        return stored if isinstance(stored, Tensor) else stored.decode()
+        if isinstance(stored, Tensor):
+            return stored
+        values = torch.empty(stored.shape)
+        for start in range(0, len(values), _ROWS):
+            values[start : start + _ROWS] = stored.decode(slice(start, start + _ROWS))
+        return values
+
+    def input_order(self, module: Module) -> Tensor | None:
+        """Under act-order, the module's inputs sorted by their quantization group."""
+        if module.name not in self._orders:
+            stored = self._quantized(module)
+            self._orders[module.name] = stored.input_order() if stored else None
+        return self._orders[module.name]
 
     def stored_bytes(self, module: Module) -> int:
         return self._sizes[module.name]
@@ -126,12 +140,12 @@ class Base:
         return digest.hexdigest()[:16]
 
 
-def changed_rows(table: Tensor, original: Tensor) -> Tensor:
+def changed_rows(table: Weight, original: Weight) -> Tensor:
     """Which of `table`'s rows differ in value from `original`'s, or lie past its end."""
-    changed = torch.ones(len(table), dtype=torch.bool)
+    changed = torch.ones(table.shape[0], dtype=torch.bool)
     if table.shape[1:] == original.shape[1:]:
-        shared = min(len(table), len(original))
-        for start in range(0, shared, 1024):  # Comparing across types copies both sides.
-            rows = slice(start, min(start + 1024, shared))
-            changed[rows] = (table[rows] != original[rows]).any(1)
+        shared = min(table.shape[0], original.shape[0])
+        for start in range(0, shared, _ROWS):
+            rows = slice(start, min(start + _ROWS, shared))
+            changed[rows] = (floats(table, rows) != floats(original, rows)).any(1)
     return changed

@@ -55,6 +55,8 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
         shards = read_json(folder / _INDEX, ModelError).get("weight_map") or {}
         return [folder / name for name in sorted(set(shards.values()))]
+    if len(named := list(folder.glob("gptq_model*.safetensors"))) == 1:  # AutoGPTQ's default.
+        return named
     raise ModelError(f"{folder} has neither {_SINGLE} nor {_INDEX}. Only safetensors are read.")
 
 

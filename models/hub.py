@@ -7,7 +7,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 
 from .errors import ModelError
 
-_WANTED = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+_WANTED = ["*.json", "*model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 
 
 def locate_model(model: str, revision: str | None = None) -> Path:

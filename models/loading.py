@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.interface import AnyBackend, Norm, Part
 from ..kernels.quantize import quantize
-from ..kernels.weights import EVERY, DType
+from ..kernels.weights import EVERY, DType, Index
 from .base import Base
 from .errors import ModelError
 from .layout import Place
@@ -20,7 +20,7 @@ _BITS: dict[Quantization, int | None] = {"none": None, "int8": 8, "int4": 4}
 _TABLE_BITS = 8  # Four would cost the embedding and the head too much accuracy.
 
 
-def weight_bytes(base: Base, quantization: Quantization, dtype: DType) -> int:
+def weight_bytes(base: Base, quantization: Quantization, dtype: DType, stages: int) -> int:
     """About how much memory the loaded base takes."""
     bits, total = _BITS[quantization], 0.0
     if bits and base.is_quantized:
@@ -28,7 +28,7 @@ def weight_bytes(base: Base, quantization: Quantization, dtype: DType) -> int:
             f"The checkpoint is already quantized; leave out --quantization {quantization}."
         )
     for module in base.layout.modules.values():
-        if module.kind == "head" and base.tied:
+        if module.kind == "head" and base.tied and stages == 1:
             continue
         count, stored = math.prod(module.shape), base.stored_bytes(module)
         if bits:
@@ -36,6 +36,22 @@ def weight_bytes(base: Base, quantization: Quantization, dtype: DType) -> int:
         else:
             total += min(stored, count * (4 if dtype == "float32" else 2))
     return int(total)
+
+
+def site_cut(base: Base, shard: Shard, place: Place) -> tuple[Index, Index]:
+    """The outputs and the inputs that a rank holds of a site, in the base and in every adapter.
+
+    An MLP's channels may be dealt out in any order. Under act-order they go by their group in the
+    down projection, so that a rank gets whole groups and not a little of each.
+    """
+    outputs, inputs = shard.cut(place)
+    prefix, _, role = place.role.rpartition("_")
+    if shard.sizes.tensor == 1 or role not in ("gate", "up", "down"):
+        return outputs, inputs
+    down = base.layout.sites[place._replace(role=f"{prefix}_down" if prefix else "down")]
+    if (order := base.input_order(base.layout.modules[down.module])) is None:
+        return outputs, inputs
+    return (outputs, order[inputs]) if role == "down" else (order[outputs], inputs)
 
 
 class WeightLoader:
@@ -72,7 +88,7 @@ class WeightLoader:
     def _part(self, place: Place, bits: int | None) -> Part[Any]:
         site = self._base.layout.sites[place]
         module = self._base.layout.modules[site.module]
-        outputs, inputs = self._shard.cut(place)
+        outputs, inputs = site_cut(self._base, self._shard, place)
         weight = self._base.stored(module)[site.rows, EVERY][outputs, EVERY]
         if bits and isinstance(
             weight, Tensor

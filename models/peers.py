@@ -27,6 +27,15 @@ class Peers:
         self._line = _join(
             rendezvous / f"line-{shard.tp_rank}", shard.stage, sizes.pipeline, device
         )
+        # Some back ends connect only at first use, when the folder would be gone.
+        probe = torch.zeros(1, 1, device=device)
+        if sizes.tensor > 1:
+            self.sum(probe)
+            self.gather_columns(probe)
+        if not shard.is_first:
+            self.receive(probe)
+        if not shard.is_last:
+            self.send_on(probe)
 
     def sum(self, x: Tensor) -> None:
         """Add up `x` over the stage's ranks, in place."""

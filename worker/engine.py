@@ -24,7 +24,7 @@ from .status import EngineStatus, HeldAdapter
 
 
 class Engine:
-    """One thread drives it. Only `check` and `status` may be called from others."""
+    """One thread drives it. Only `check`, `failure` and `status` are for others."""
 
     def __init__(
         self,
@@ -49,6 +49,7 @@ class Engine:
             cache = HostCache(self._load, capacity.bytes, 2 * capacity.slots + 2, wake)
             self._cache = stack.enter_context(closing(cache))
             self._runner = Runner(self._rank, self._followers, lambda d: cache.entries[d].packed)
+            stack.callback(self._followers.dismiss)  # First, or a load might wait for a rank.
             self._resources = stack.pop_all()
         self._unwanted: set[str] = set()
         self._steps = 0
@@ -84,6 +85,11 @@ class Engine:
         self._steps += bool(results)
         self.stalled = not (results or failures)
         return failures + self._scheduler.apply(plan, results)
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why another rank has stopped, if one has. It shows even while the engine is idle."""
+        return self._followers.failure
 
     def check(self, request: Request) -> None:
         """Raise RequestError unless the request can run."""

@@ -10,7 +10,7 @@ from typing import Any
 from ..models.adapter.loader import read_adapter
 from ..models.base import Base
 from ..models.peers import Peers
-from .link import Done, Drop, Heartbeat, Invitation, Link
+from .link import LOADING, OPENING, Done, Drop, Heartbeat, Invitation, Link
 from .plan import Plan
 from .rank import Rank
 from .request import AdapterRef
@@ -31,9 +31,10 @@ def follow(invitation: Invitation) -> None:
         settings, base = invitation.settings, Base(invitation.model)
         shard = settings.parallelism.shard(base.spec, invitation.rank)
         backend = stack.enter_context(closing(settings.backend(base)))
+        link.send(Done(OPENING))
         peers = stack.enter_context(closing(Peers(shard, invitation.rendezvous, backend.device)))
         rank = Rank(base, backend, settings, shard, peers, invitation.pages)
-        link.send(Done(""))
+        link.send(Done(LOADING))
         _obey(link, base, rank, stack.enter_context(ThreadPoolExecutor(4, "adapter-loader")))
 
 

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import psutil
 
+from ..models import peers
 from ..models.errors import AdapterError
-from .link import Done, Drop, Heartbeat, Invitation, Link
+from .link import LOADING, OPENING, Done, Drop, Heartbeat, Invitation, Link
 from .plan import Plan
 from .request import AdapterRef
 
@@ -38,7 +39,10 @@ class Followers:
         self._lives: list[Future[Any]] = []
         self._watchers: list[threading.Thread] = []
         self._processes: dict[int, psutil.Process] = {}
-        self._answers: dict[str, SimpleQueue[Done]] = {"": SimpleQueue()}
+        self._answers: dict[str, SimpleQueue[Done]] = {
+            OPENING: SimpleQueue(),
+            LOADING: SimpleQueue(),
+        }
         self._closing = False
 
     @property
@@ -61,9 +65,11 @@ class Followers:
         finally:
             for listener in listeners:
                 listener.close()
+        self._await(OPENING, _START_SECONDS)
+        self.check()
 
     def await_base(self) -> None:
-        self._await("")
+        self._await(LOADING, None)
         self.check()
 
     def check(self) -> None:
@@ -72,8 +78,8 @@ class Followers:
 
     def run(self, plan: Plan) -> None:
         self.check()
-        if plan.tasks or plan.installs:
-            self._send(plan)
+        if self._links and (plan.tasks or plan.installs):
+            self._send(plan.without_sampling())
 
     @contextmanager
     def loading(self, ref: AdapterRef) -> Iterator[None]:
@@ -84,7 +90,7 @@ class Followers:
             try:
                 yield
             finally:
-                error = self._await(ref.digest)
+                error = self._await(ref.digest, peers.TIMEOUT.total_seconds())
             if error:
                 raise AdapterError(error)
         except BaseException:
@@ -98,13 +104,16 @@ class Followers:
         for link in self._links:
             link.send(order)
 
-    def _await(self, digest: str) -> str | None:
+    def _await(self, task: str, seconds: float | None) -> str | None:
         """Wait for every rank's answer, and return the first error."""
         errors = []
         for _ in self._links:
-            errors.append(str(self.failure) if self.failure else self._answers[digest].get().error)
-        del self._answers[digest]
-        return next(filter(None, errors), None)
+            try:
+                errors += [] if self.failure else [self._answers[task].get(timeout=seconds).error]
+            except Empty:
+                self._fail(f"A rank has not answered for {seconds:g} s.")
+        del self._answers[task]
+        return str(self.failure) if self.failure else next(filter(None, errors), None)
 
     def _watch(self, rank: int, link: Link, life: Future[Any]) -> None:
         try:
@@ -112,7 +121,7 @@ class Followers:
                 match link.receive(SILENCE_SECONDS):
                     case Heartbeat(pid) if rank not in self._processes:
                         self._processes[rank] = psutil.Process(pid)
-                    case Done() as done if answers := self._answers.get(done.digest):
+                    case Done() as done if answers := self._answers.get(done.task):
                         answers.put(done)
         except TimeoutError:
             self._fail(f"Rank {rank} has been silent for {SILENCE_SECONDS:g} s.")
@@ -136,10 +145,14 @@ class Followers:
                 if process != psutil.Process():  # A rank may be a thread of this process.
                     process.kill()
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
+        """Tell the ranks to end, which also releases every thread that waits for one."""
         self._closing = True
         for link in self._links:
             link.hang_up()
+
+    def close(self) -> None:
+        self.dismiss()
         if wait(self._lives, SILENCE_SECONDS).not_done:
             self._kill()
         for watcher in self._watchers:

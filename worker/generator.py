@@ -71,8 +71,12 @@ class Generator:
         self._thread = EngineThread(base, settings, start_rank)
         self._choices: dict[int, tuple[Choice, _Outbox]] = {}
         self._ids = count()
-        self.failure: Exception | None = None
+        self._failure: Exception | None = None
+
+    @property
+    def failure(self) -> Exception | None:
         """Why the engine stopped, if it has."""
+        return self._thread.engine.failure or self._failure
 
     def _start(self) -> None:
         """The first job decides which event loop the engine reports to."""
@@ -154,7 +158,7 @@ class Generator:
             self._thread.send(abort)
 
     def _fail(self, error: Exception) -> None:
-        self.failure = error
+        self._failure = error
         for _, outbox in self._choices.values():
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
 

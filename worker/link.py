@@ -4,12 +4,14 @@ Plans go this way and not by a collective, so that an idle rank waits outside ev
 """
 
 import socket
+import struct
 import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from ..models import peers
 from .plan import Plan
 from .request import AdapterRef
 from .settings import EngineSettings
@@ -42,11 +44,13 @@ class Heartbeat:
 
 @dataclass(frozen=True)
 class Done:
-    """A rank has loaded an adapter, or under the empty digest the base."""
+    """A rank has finished a task: loading the adapter of that digest, or a phase of its start."""
 
-    digest: str
+    task: str
     error: str | None = None
 
+
+OPENING, LOADING = "opening the base", "loading the base"
 
 Order = Plan | AdapterRef | Drop
 """From rank 0: run a plan, load an adapter, or drop one."""
@@ -57,14 +61,20 @@ class Link:
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(True)
+        # A rank that has stopped reading must not hold up the sender for ever.
+        limit = struct.pack("ll", int(peers.TIMEOUT.total_seconds()), 0)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
         self._socket = connected
         self._connection = Connection(connected.dup().detach())
         self._sending = threading.Lock()
 
     def send(self, message: Order | Heartbeat | Done) -> None:
         """A broken link is for the receiving thread to notice."""
-        with self._sending, suppress(OSError):
-            self._connection.send(message)
+        with self._sending:
+            try:
+                self._connection.send(message)
+            except OSError:
+                self.hang_up()
 
     def receive(self, timeout: float | None = None) -> object:
         """Raises TimeoutError, or EOFError once either side has hung up."""

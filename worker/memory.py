@@ -51,7 +51,9 @@ def plan_memory(
         raise ModelError(
             f"--max-model-len is {length}, but the model's limit is {spec.max_length}."
         )
-    weights = weight_bytes(base, settings.quantization, settings.dtype)
+    weights = weight_bytes(
+        base, settings.quantization, settings.dtype, settings.parallelism.pipeline
+    )
     usable = int(available * settings.memory_share * _USABLE)
     if (left := usable - weights) <= 0:
         raise ModelError(

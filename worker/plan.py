@@ -1,6 +1,6 @@
 """One step's work and its results. A plan holds no tensors, so it is cheap to send."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..kernels.batch import Chunk
 from .request import Sampling, Score
@@ -34,6 +34,11 @@ class Plan:
     """Sorted by slot."""
     installs: tuple[tuple[int, str | None], ...] = ()
     """Slots that change first, each with the digest of its new adapter or None."""
+
+    def without_sampling(self) -> "Plan":
+        """For the ranks that need to know only which tasks draw. A draw may hold a long history."""
+        bare = Draw(Sampling(), 0)
+        return replace(self, tasks=tuple(replace(t, draw=t.draw and bare) for t in self.tasks))
 
 
 @dataclass(frozen=True, slots=True)

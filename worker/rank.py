@@ -45,7 +45,7 @@ class Rank:
             ctypes.CDLL(None).malloc_trim(0)
 
     def pack(self, weights: AdapterWeights) -> Any:
-        return self.backend.pack_adapter(shard_adapter(weights, self._base.layout, self._shard))
+        return self.backend.pack_adapter(shard_adapter(weights, self._base, self._shard))
 
     def run(self, plan: Plan, packed: Callable[[str], Any]) -> Iterator[Tensor]:
         """Yield the logits of the tasks that draw, if any do, and then each task's for its targets.

@@ -3,18 +3,20 @@
 from dataclasses import replace
 
 from ...kernels.weights import EVERY, AdapterWeights, Table, TableChange, Update
-from ..layout import Layout, Place
+from ..base import Base
+from ..layout import Place
+from ..loading import site_cut
 from ..shard import Shard
 from .lowrank import select_outputs
 
 
-def shard_adapter(weights: AdapterWeights, layout: Layout, shard: Shard) -> AdapterWeights:
+def shard_adapter(weights: AdapterWeights, base: Base, shard: Shard) -> AdapterWeights:
     if shard.sizes.ranks == 1:
         return weights
     ids = range(shard.ids.start, min(shard.ids.stop, weights.vocab_size))
     updates = {
-        site.number: _cut_update(weights.updates[site.number], place, shard)
-        for place, site in layout.sites.items()
+        site.number: _cut_update(weights.updates[site.number], place, base, shard)
+        for place, site in base.layout.sites.items()
         # An adapter's shrunken vocabulary may end before this rank's part begins.
         if site.number in weights.updates and shard.holds(place)
         if ids or place.role not in ("embedding", "head")
@@ -24,8 +26,8 @@ def shard_adapter(weights: AdapterWeights, layout: Layout, shard: Shard) -> Adap
     return AdapterWeights(updates, len(ids), embedding, head)
 
 
-def _cut_update(update: Update, place: Place, shard: Shard) -> Update:
-    outputs, inputs = shard.cut(place)
+def _cut_update(update: Update, place: Place, base: Base, shard: Shard) -> Update:
+    outputs, inputs = site_cut(base, shard, place)
     if place.role == "embedding":  # As a linear layer, its inputs are the vocabulary.
         outputs, inputs = EVERY, outputs
     update = select_outputs(update, outputs)

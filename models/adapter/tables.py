@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -37,12 +36,8 @@ class _Side:
     whole: Tensor | None
     trained: dict[int, Tensor]
 
-    @cached_property
-    def original(self) -> Tensor:
-        return self.base.weight(self.module)
-
     def values(self, vocab_size: int) -> Tensor:
-        table = self.original[:vocab_size] if self.whole is None else self.whole
+        table = self.base.weight(self.module)[:vocab_size] if self.whole is None else self.whole
         if self.trained:
             table = pad(table.to(torch.float32, copy=True), (0, 0, 0, vocab_size - len(table)))
             table[list(self.trained)] = torch.stack(list(self.trained.values()))
@@ -135,7 +130,7 @@ def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableC
 
     whole, rows = None, dict(side.trained)
     if side.whole is not None:
-        changed = changed_rows(side.whole, side.original).nonzero().flatten()
+        changed = changed_rows(side.whole, side.base.stored(side.module)).nonzero().flatten()
         if len(changed) > _ROWS_SHARE * vocab_size:
             whole = _table(side.whole)
         else:

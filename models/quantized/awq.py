@@ -30,7 +30,7 @@ class Awq:
         )
         codes = _by_output(stored.words("qweight", stored.inputs, words), stored.outputs)
         zeros = _by_output(stored.words("qzeros", len(scales), words), stored.outputs)
-        groups = stored.groups("g_idx", len(scales), self._group_sizes)
+        groups = stored.groups(len(scales), self._group_sizes)
         return integers(codes, 4, scales.T, groups, zeros)
 
 

@@ -41,7 +41,7 @@ class CompressedTensors:
 
     def read(self, stored: Stored) -> QuantizedWeight:
         scales = self._by_output(stored, "weight_scale", stored.scales("weight_scale"))
-        groups = stored.groups("weight_g_idx", scales.shape[1], self._group_sizes)
+        groups = stored.groups(scales.shape[1], self._group_sizes)
         if stored.dtype("weight_packed"):
             words = stored.words("weight_packed", stored.outputs, None)
             bits = width_of(stored, "weight_packed", words.shape[1])

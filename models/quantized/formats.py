@@ -34,4 +34,7 @@ def recognise(folder: Path, config: Mapping[str, Any]) -> Format | None:
         raise ModelError(
             f'Checkpoints quantized with "{method}" are not read; these are: {", ".join(FORMATS)}.'
         )
+    for option in ("rotation", "adapter"):  # GPTQModel's, which add steps to the forward pass.
+        if settings.get(option):
+            raise ModelError(f'Checkpoints quantized with the option "{option}" are not read.')
     return FORMATS[method](settings)

@@ -35,6 +35,6 @@ class Gptq:
             self._zeros_lack_one
         ):  # Added to whole words, since it was taken from them, with borrows.
             zeros = zeros + _ONE_IN_EACH_FIELD[bits]
-        groups = stored.groups("g_idx", len(scales), self._group_sizes)
+        groups = stored.groups(len(scales), self._group_sizes)
         codes = unpack(words.T, bits, stored.inputs)
         return integers(codes, bits, scales.T, groups, unpack(zeros, bits, stored.outputs).T)

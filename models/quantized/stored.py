@@ -46,12 +46,22 @@ class Stored:
             raise self.fault(suffix, "does not hold finite floats of 16 or 32 bits")
         return scales
 
-    def groups(self, suffix: str, count: int, sizes: list[int]) -> Tensor:
+    def _saved_groups(self) -> Tensor | None:
+        for suffix in ("g_idx", "weight_g_idx"):
+            # compressed-tensors fills an index that it does not use with -1.
+            if self.dtype(suffix) and (groups := self.read(suffix, self.inputs).long()).max() >= 0:
+                return groups
+        return None
+
+    def input_order(self) -> Tensor | None:
+        groups = self._saved_groups()
+        return None if groups is None or (groups.diff() >= 0).all() else groups.argsort(stable=True)
+
+    def groups(self, count: int, sizes: list[int]) -> Tensor:
         """Each input's group: the saved index, else even runs of whichever size gives `count`."""
-        if self.dtype(suffix):
-            groups = self.read(suffix, self.inputs).long()
+        if (groups := self._saved_groups()) is not None:
             if not 0 <= groups.min() <= groups.max() < count:
-                raise self.fault(suffix, f"names a group outside the {count} that have scales")
+                raise self.fault("g_idx", f"names a group outside the {count} that have scales")
             return groups
         for size in (*sizes, *([self.inputs // count] if self.inputs % count == 0 else [])):
             if size > 0 and -(-self.inputs // size) == count:

@@ -19,7 +19,8 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
   const Matrix& table = slot && slot->embedding.data ? slot->embedding : op.table;
   with_panel(table, id / PANEL, [&](const auto& panel) {
     for_inputs(panel, width, [&](int i, Pair weights) LAMBDA {
-      out[i] = (id % PANEL < LANES ? weights.low : weights.high)[id % LANES];
+      Floats half = id % PANEL < LANES ? weights.low : weights.high;
+      out[i] = half[id % LANES];
     });
   });
   const Update update = slot ? slot->updates[op.site] : Update{};
