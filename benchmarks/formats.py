@@ -90,7 +90,7 @@ def _measure(model: Path, fields: dict[str, Any]) -> Figures:
         engine = Engine(Base(model), settings, start_rank=lambda each: other.submit(follow, each))
         peak, pids = _memory("VmHWM") - idle, [os.getpid(), *engine.status().rank_pids]
         resident = [_memory("RssAnon", pid) - own for pid, own in zip(pids, before, strict=True)]
-        speeds = [_decode(engine, streams, 96) for streams in (1, 16)]
+        speeds = [_decode(engine, streams, 64) for streams in (1, 16)]
         engine.close()
     return Figures(resident, peak, speeds)
 

@@ -60,12 +60,14 @@ class Fleet:
     async def statuses(self) -> list[ReplicaStatus]:
         """Ask every replica now. One that does not answer drops out of routing."""
         asked, answers = time.monotonic(), await self._broadcast("status")
-        found = [each for each in answers if isinstance(each, ReplicaStatus)]
+        answered = [each for each in answers if isinstance(each, ReplicaStatus)]
+        found = [each for each in answered if not each.failed]
         # When none answers in time, it is more likely that the machine stalled than that all died.
-        if found or not any(isinstance(each, TimeoutError) for each in answers):
+        if answered or not any(isinstance(each, TimeoutError) for each in answers):
             self._views = {each.id: self._views.get(each.id) or _View() for each in found}
         for status in found:
             self._views[status.id].update(status, asked)
+        for status in answered:
             for line in status.log:
                 logger.warning("Replica %s: %s", status.id, line)
         return sorted(found, key=lambda status: status.id)

@@ -20,5 +20,7 @@ class ReplicaStatus:
     node: str
     pids: tuple[int, ...]
     engine: EngineStatus
+    failed: bool
+    """Its engine has stopped, and Serve is about to replace it."""
     log: tuple[str, ...]
     """Warnings since the last status."""

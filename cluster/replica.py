@@ -15,6 +15,7 @@ from ..models.errors import RequestError
 from ..worker.generator import Generator
 from ..worker.job import Job
 from ..worker.request import GenerationError, Overloaded
+from .errors import Unavailable
 from .messages import ReplicaStatus, Reply
 from .ranks import RayRanks
 from .served import Served
@@ -44,6 +45,7 @@ class Replica:
         self._log = _Backlog()  # From here on: the gateway has opened the model too.
         logging.getLogger("lorafleet").addHandler(self._log)
         self._whole: set[str] = set()
+        self._reported = False
         self._id = serve.get_replica_context().replica_id.unique_id
         self._ranks, engine = RayRanks(), served.engine_settings(threads)
         self._generator = Generator(served.base, served.tokenizers, engine, self._ranks.start)
@@ -58,7 +60,9 @@ class Replica:
                 async for deltas in messages:
                     yield Reply(self._id, deltas)
         except (RequestError, GenerationError, Overloaded) as error:
-            yield Reply(self._id, [], error)
+            failure = self._generator.failure
+            lost = Unavailable(f"The replica that had this request failed: {failure}")
+            yield Reply(self._id, [], lost if failure else error)
         except Exception:  # If it were raised, the gateway would take this replica for dead.
             logger.exception("A request failed unexpectedly.")
             yield Reply(self._id, [], GenerationError("Internal error; see the server's log."))
@@ -69,13 +73,16 @@ class Replica:
 
     async def status(self) -> ReplicaStatus:
         node = ray.get_runtime_context().get_node_id()
-        engine = self._generator.status()
+        engine, failed = self._generator.status(), self._generator.failure is not None
         return ReplicaStatus(
-            self._id, node, (os.getpid(), *engine.rank_pids), engine, self._log.take()
+            self._id, node, (os.getpid(), *engine.rank_pids), engine, failed, self._log.take()
         )
 
     async def check_health(self) -> None:
         if failure := self._generator.failure:
+            if not self._reported:
+                logger.error("It will be replaced: %s", failure)
+                self._reported = True
             raise RuntimeError("The engine stopped.") from failure
 
 

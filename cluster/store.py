@@ -36,16 +36,14 @@ def digest_files(files: Sequence[Path]) -> str:
 
 
 def require_whole(adapter: AdapterRef) -> None:
-    """Without its tokenizer or template an adapter would still load, and answer wrongly."""
+    """With a changed byte, or without its template, an adapter would load and answer wrongly."""
+    damaged = "Its copy in the store is damaged; register it again."
     try:
-        found = sum(path.stat().st_size for path in adapter_files(adapter.folder))
+        found = digest_files(adapter_files(adapter.folder))
     except (AdapterError, OSError) as cause:
-        raise LoadError(f"Its copy in the store is damaged; register it again. {cause}") from cause
-    if found != adapter.file_bytes:
-        raise LoadError(
-            f"Its copy in the store is damaged; register it again. It has {found} bytes, and had "
-            f"{adapter.file_bytes}."
-        )
+        raise LoadError(f"{damaged} {cause}") from cause
+    if found != adapter.digest:
+        raise LoadError(f"{damaged} Its files no longer have their digest.")
 
 
 class Store:

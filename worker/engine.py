@@ -91,19 +91,19 @@ class Engine:
         """Why another rank has stopped, if one has. It shows even while the engine is idle."""
         return self._followers.failure
 
-    def check(self, request: Request) -> None:
-        """Raise RequestError unless the request can run."""
+    def check(self, request: Request, field: str = "prompt") -> None:
+        """Raise RequestError unless the request can run. `field` is where its prompt came from."""
         limit, length = self.memory.max_model_len, len(request.prompt)
         if not length:
-            raise RequestError("The prompt is empty.", "prompt")
+            raise RequestError("The prompt is empty.", field)
         if length + request.max_tokens > limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has "
                 f"{length} and {request.max_tokens} more were asked for.",
-                "prompt" if length >= limit else "max_tokens",
+                field if length >= limit else "max_tokens",
             )
         vocab_size = (request.adapter or self._base.spec).vocab_size
-        for param, ids in (("prompt", request.prompt), ("logit_bias", request.sampling.logit_bias)):
+        for param, ids in ((field, request.prompt), ("logit_bias", request.sampling.logit_bias)):
             for token in (min(ids), max(ids)) if ids else ():
                 if not 0 <= token < vocab_size:
                     message = (

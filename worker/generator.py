@@ -13,7 +13,7 @@ from ..models.tokenizer import Tokenizers
 from .choice import Choice, encode, make_request
 from .engine import Engine
 from .followers import StartRank
-from .job import Delta, Job
+from .job import Chat, Delta, Job
 from .request import GenerationError, LoadError, Output, Overloaded
 from .settings import EngineSettings
 from .status import EngineStatus
@@ -124,7 +124,7 @@ class Generator:
             ids = encode(prompt, job, tokenizer, limit)
             for answer in range(job.n):
                 request = make_request(next(self._ids), job, ids, answer, tokenizer, limit)
-                engine.check(request)
+                engine.check(request, "messages" if isinstance(prompt, Chat) else "prompt")
                 choices.append(Choice(len(choices), job, request, tokenizer))
         return choices
 

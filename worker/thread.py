@@ -40,7 +40,8 @@ class EngineThread:
                     if outputs := self.engine.step():
                         deliver(outputs)
             except Exception as error:
-                logger.exception("The engine stopped.")
+                if not self.engine.failure:  # Else this is only what a rank's end led to.
+                    logger.exception("The engine stopped.")
                 fail(error)
             else:
                 fail(RuntimeError("It was closed."))

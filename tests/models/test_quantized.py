@@ -12,6 +12,8 @@ from benchmarks import quantizers
 from lorafleet.kernels.cpu.library import usable_instruction_sets
 from lorafleet.models.base import Base
 from lorafleet.models.errors import ModelError
+from lorafleet.models.layout import Place
+from lorafleet.models.loading import site_cut
 from lorafleet.models.shard import Parallelism
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").iterdir())
@@ -106,6 +108,37 @@ def test_weights_stay_packed(name, tmp_path):
         assert 0.9 < memory.nbytes / base.stored_bytes(module) < 1.15
 
 
+def test_tensor_ranks_get_whole_act_order_groups_of_an_mlp(tmp_path):
+    source = tiny.make_base(tmp_path / "dense", intermediate_size=512)
+    base = Base(
+        quantizers.write(source, tmp_path / "model", quantizers.gptq(4, 32, act_order=True))
+    )
+    weight = base.stored(base.layout.modules["model.layers.0.mlp.down_proj"])
+    for shard in Parallelism(tensor=4).shards(base.spec):
+        own = weight[site_cut(base, shard, Place("down", 0))]
+        assert own.groups.bincount().tolist() == [32] * 4
+
+
+def test_older_spellings_of_a_checkpoint_give_the_same_weights(dense, tmp_path):
+    def values(folder):
+        base = Base(folder)
+        return base.weight(base.layout.modules["model.layers.0.mlp.up_proj"])
+
+    gptq = quantizers.write(dense, tmp_path / "gptq", FORMATS["gptq-4"])
+    expected, config = values(gptq), json.loads((gptq / "config.json").read_text())
+    (gptq / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    (gptq / "config.json").write_text(json.dumps(config))
+    (gptq / "model.safetensors").rename(gptq / "gptq_model-4bit-32g.safetensors")
+    assert torch.equal(values(gptq), expected)
+
+    packed = quantizers.write(dense, tmp_path / "packed", FORMATS["w4a16"])
+    expected = values(packed)
+    tensors = {name: each.clone() for name, each in load_file(packed / "model.safetensors").items()}
+    tensors["model.layers.0.mlp.up_proj.weight_g_idx"] = torch.full((72,), -1, dtype=torch.int32)
+    save_file(tensors, packed / "model.safetensors")
+    assert torch.equal(values(packed), expected)
+
+
 def scheme(**weights):
     return {"config_groups": {"group_0": {"weights": weights}}}
 
@@ -119,6 +152,7 @@ def scheme(**weights):
         ),
         ({"quant_method": "gptq", "bits": 3}, "3 bits"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation"),
         ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "8-bit"),
         ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "fp4"),

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -13,6 +14,7 @@ import torch
 from engines import driving
 
 from benchmarks import quantizers
+from lorafleet.models import peers
 from lorafleet.models.base import Base
 from lorafleet.models.errors import ModelError
 from lorafleet.models.layout import Place
@@ -137,6 +139,27 @@ def test_an_adapter_that_one_rank_cannot_load_fails_alone_and_can_be_tried_again
         (again,) = driver.run([driver.request(PROMPT, 2, ref)])
     assert "the disk is gone" in str(failed.error)
     assert base.finish == again.finish == "length"
+
+
+def test_a_rank_that_never_finishes_a_load_stops_the_engine(fleet, monkeypatch):
+    release = threading.Event()
+    with driving(fleet / "gptq", parallelism=Parallelism(2)) as driver:
+        monkeypatch.setattr(follower, "read_adapter", lambda *_: release.wait())
+        monkeypatch.setattr(peers, "TIMEOUT", timedelta(seconds=0.1))
+        try:
+            with pytest.raises(followers.RankFailed, match="has not answered"):
+                driver.run([driver.request(PROMPT, 2, driver.ref(fleet / "dora"))])
+        finally:
+            release.set()
+
+
+def test_a_rank_that_cannot_start_says_why(fleet, monkeypatch):
+    def broken(_):
+        raise OSError("its disk is gone")
+
+    monkeypatch.setattr(follower, "Base", broken)
+    with pytest.raises(followers.RankFailed, match="its disk is gone"):
+        answers(fleet, parallelism=Parallelism(2))
 
 
 @pytest.mark.parametrize("sizes", [(1, 1), (2, 2)], ids=str)
