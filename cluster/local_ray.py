@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
-from .processes import descendants, kill, reaped_if_killed, short_temporary_folder
+from ..worker.scratch import short_temporary_folder
+from .processes import descendants, kill, reaped_if_killed
 
 _REQUIRED = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Linux swaps in the outward address.

@@ -1,5 +1,7 @@
 """A base model's safetensors files, read one tensor at a time."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -21,6 +23,11 @@ class Entry:
     key: str
     shape: tuple[int, ...]
     dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * int(bits[0] if bits else 8) // 8
 
 
 class Checkpoint:
@@ -48,6 +55,8 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
         shards = read_json(folder / _INDEX, ModelError).get("weight_map") or {}
         return [folder / name for name in sorted(set(shards.values()))]
+    if len(named := list(folder.glob("gptq_model*.safetensors"))) == 1:  # AutoGPTQ's default.
+        return named
     raise ModelError(f"{folder} has neither {_SINGLE} nor {_INDEX}. Only safetensors are read.")
 
 
@@ -57,7 +66,5 @@ def _opened(path: Path) -> Iterator[Any]:
         refuse_lfs_pointer(path, ModelError)
         with safe_open(path, "pt") as file:
             yield file
-    except FileNotFoundError as cause:
-        raise ModelError(f"The model's file {path} is missing.") from cause
     except (SafetensorError, OSError) as cause:
         raise ModelError(f"The model's file {path} is truncated or corrupt: {cause}") from cause

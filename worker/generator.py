@@ -12,7 +12,8 @@ from ..models.errors import AdapterError
 from ..models.tokenizer import Tokenizers
 from .choice import Choice, encode, make_request
 from .engine import Engine
-from .job import Delta, Job
+from .followers import StartRank
+from .job import Chat, Delta, Job
 from .request import GenerationError, LoadError, Output, Overloaded
 from .settings import EngineSettings
 from .status import EngineStatus
@@ -59,13 +60,23 @@ class _Outbox:
 
 
 class Generator:
-    def __init__(self, base: Base, tokenizers: Tokenizers, settings: EngineSettings) -> None:
+    def __init__(
+        self,
+        base: Base,
+        tokenizers: Tokenizers,
+        settings: EngineSettings,
+        start_rank: StartRank | None = None,
+    ) -> None:
         self._tokenizers = tokenizers
-        self._thread = EngineThread(base, settings)
+        self._thread = EngineThread(base, settings, start_rank)
         self._choices: dict[int, tuple[Choice, _Outbox]] = {}
         self._ids = count()
-        self.failure: Exception | None = None
+        self._failure: Exception | None = None
+
+    @property
+    def failure(self) -> Exception | None:
         """Why the engine stopped, if it has."""
+        return self._thread.engine.failure or self._failure
 
     def _start(self) -> None:
         """The first job decides which event loop the engine reports to."""
@@ -113,7 +124,7 @@ class Generator:
             ids = encode(prompt, job, tokenizer, limit)
             for answer in range(job.n):
                 request = make_request(next(self._ids), job, ids, answer, tokenizer, limit)
-                engine.check(request)
+                engine.check(request, "messages" if isinstance(prompt, Chat) else "prompt")
                 choices.append(Choice(len(choices), job, request, tokenizer))
         return choices
 
@@ -147,7 +158,7 @@ class Generator:
             self._thread.send(abort)
 
     def _fail(self, error: Exception) -> None:
-        self.failure = error
+        self._failure = error
         for _, outbox in self._choices.values():
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
 
