@@ -75,7 +75,7 @@ class CompressedTensors:
         zeros = self._by_output(stored, suffix, stored.read(suffix))
         if zeros.shape != scales.shape:
             raise stored.fault(suffix, "does not have the shape of its scales")
-        return (zeros.int() + 2 ** (bits - 1)).to(torch.uint8)
+        return zeros.int().add(2 ** (bits - 1)).to(torch.uint8)
 
     def _by_output(self, stored: Stored, suffix: str, values: Tensor) -> Tensor:
         """One value for the tensor, or one for each block of outputs, as [out, groups]."""

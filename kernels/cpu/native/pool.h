@@ -1,5 +1,6 @@
-// Threads that share a loop's tasks. They take them one by one, because the HTTP processes use the
-// same cores and may hold any thread up, and they sleep between steps to leave those cores free.
+// Threads that share a loop's tasks. Each starts on a run of its own, so that it reads memory front
+// to back, and then takes from the end of the others' runs, because the HTTP processes use the same
+// cores and may hold any thread up. They sleep between steps to leave those cores free.
 #pragma once
 
 #include <atomic>
@@ -13,7 +14,7 @@
 
 class Pool {
  public:
-  explicit Pool(int threads) {
+  explicit Pool(int threads) : runs_(threads) {
     for (int i = 1; i < threads; i++) workers_.emplace_back([this, i] { serve(i); });
   }
 
@@ -23,7 +24,7 @@ class Pool {
     for (std::thread& worker : workers_) worker.join();
   }
 
-  int size() const { return int(workers_.size()) + 1; }
+  int size() const { return int(runs_.size()); }
 
   // While the pool is busy, idle workers spin for a while before they sleep.
   void set_busy(bool busy) { busy_.store(busy, std::memory_order_relaxed); }
@@ -37,9 +38,11 @@ class Pool {
     }
     body_ = &body;
     call_ = [](void* body, int task, int thread) { (*static_cast<F*>(body))(task, thread); };
-    count_ = count;
     unfinished_.store(count, std::memory_order_relaxed);
-    untaken_ = count;
+    for (int64_t i = 0, n = size(); i < n; i++) {
+      runs_[i].tasks.store(Tasks{int(count * i / n), int(count * (i + 1) / n)}, std::memory_order_release);
+    }
+    loops_++;
     work_.ring();
     take_tasks(0);
     wait(done_, [this] { return unfinished_ == 0; });
@@ -55,6 +58,22 @@ class Pool {
       if (sleepers == 0) return;
       { std::lock_guard<std::mutex> lock(mutex); }
       condition.notify_all();
+    }
+  };
+
+  struct alignas(8) Tasks {
+    int first, end;
+  };
+  struct alignas(LINE) Run {
+    std::atomic<Tasks> tasks{Tasks{0, 0}};
+
+    // Returns a task, or -1 if none is left.
+    int take(bool from_front) {
+      for (Tasks left = tasks.load(); left.first < left.end;) {
+        Tasks rest{left.first + from_front, left.end - !from_front};
+        if (tasks.compare_exchange_weak(left, rest)) return from_front ? left.first : rest.end;
+      }
+      return -1;
     }
   };
 
@@ -88,21 +107,25 @@ class Pool {
   // A thread reads the loop's description only while it holds one of that loop's tasks.
   void take_tasks(int thread) {
     int finished = 0;
-    for (int left; (left = untaken_.fetch_sub(1)) > 0; finished++) call_(body_, count_ - left, thread);
+    for (int i = 0; i < size(); i++) {
+      Run& run = runs_[(thread + i) % size()];
+      for (int task; (task = run.take(i == 0)) >= 0; finished++) call_(body_, task, thread);
+    }
     if (finished > 0 && unfinished_.fetch_sub(finished) == finished) done_.ring();
   }
 
   void serve(int thread) {
-    while (!stopping_) {
-      wait(work_, [this] { return untaken_ > 0 || stopping_; });
+    for (unsigned seen = 0; !stopping_;) {
+      wait(work_, [&] { return loops_ != seen || stopping_; });
+      seen = loops_;
       take_tasks(thread);
     }
   }
 
-  alignas(LINE) std::atomic<int> untaken_{0};
+  std::vector<Run> runs_;  // By thread.
+  alignas(LINE) std::atomic<unsigned> loops_{0};
   void (*call_)(void*, int, int) = nullptr;
   void* body_ = nullptr;
-  int count_ = 0;
   alignas(LINE) std::atomic<int> unfinished_{0};
   alignas(LINE) std::atomic<bool> busy_{false};
   std::atomic<bool> stopping_{false};
