@@ -28,7 +28,7 @@ class ChosenReplicaRouter(RequestRouter):
         return [chosen or candidate_replicas]
 
 
-def replicas(settings: Settings, folder: Path, cores: float, loopback: bool) -> Any:
+def replicas(settings: Settings, folder: Path, cores: float) -> Any:
     """Replicas and their ranks divide `cores`, and share them when there are too few."""
     ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
     share = cores / (settings.replicas * ranks)
@@ -51,4 +51,4 @@ def replicas(settings: Settings, folder: Path, cores: float, loopback: bool) -> 
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(settings, folder, threads, loopback)
+    return deployment.bind(settings, folder, threads)

@@ -1,4 +1,4 @@
-"""`lorafleet check`: the verdict that registration would give, without a server."""
+"""`lorafleet check`: registration's verdict without a server, and so without its memory limits."""
 
 from pathlib import Path
 

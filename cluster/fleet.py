@@ -93,7 +93,7 @@ class Fleet:
         return list(await asyncio.gather(*map(answer, calls), return_exceptions=True))
 
     async def generate(self, job: Job) -> AsyncGenerator[Reply, None]:
-        """Closing the stream cancels the job on its replica."""
+        """A reply with an error is the last. Closing the stream cancels the job on its replica."""
         if not self._views:
             raise Unavailable("No replica is ready.")
         digest, choices = job.adapter.digest if job.adapter else "", len(job.prompts) * job.n
@@ -110,8 +110,6 @@ class Fleet:
             async with asyncio.timeout(_ACCEPT_SECONDS):
                 await _accepted(stream)
             async for reply in stream:
-                if reply.error:
-                    raise reply.error
                 yield reply
             ended = True
         except _RAY_ERRORS as cause:

@@ -7,6 +7,7 @@ import asyncio
 import fcntl
 import gc
 import logging
+import os
 import signal
 import socket
 import time
@@ -49,6 +50,9 @@ _DRAIN_SECONDS = 25
 
 def run(settings: Settings) -> None:
     torch.set_num_threads(1)  # Here it only checks adapters, and the cores belong to the replicas.
+    for variable in ("LORAFLEET_API_KEY", "LORAFLEET_ADMIN_KEY"):
+        if os.environ.get(variable):  # Better no server than one that is thought to be locked.
+            raise StartError(f"{variable} is set, but this release has no API keys; unset it.")
     with ExitStack() as stack:
         try:
             listener = stack.enter_context(_listen(settings.host, settings.port))
@@ -66,7 +70,7 @@ def run(settings: Settings) -> None:
             logger.info("Starting Ray.")
             cores = stack.enter_context(local_ray())
             logger.info("Loading the model.")
-            replicas = app.replicas(settings, served.base.folder, cores, loopback=True)
+            replicas = app.replicas(settings, served.base.folder, cores)
             target = serve.RunTarget(replicas, name=_APP, route_prefix=None)
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
             loop.run(_serve(gateway, handle, listener))

@@ -5,6 +5,7 @@ import logging
 import os
 from collections import deque
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from ray import serve
 from ..models.errors import RequestError
 from ..worker.generator import Generator
 from ..worker.job import Job
-from ..worker.request import GenerationError, Overloaded
+from ..worker.request import AdapterRef, GenerationError, LoadError, Overloaded
 from .errors import Unavailable
 from .messages import ReplicaStatus, Reply
 from .ranks import RayRanks
@@ -38,13 +39,13 @@ class _Backlog(logging.Handler):
 
 
 class Replica:
-    def __init__(self, settings: Settings, folder: Path, threads: int, loopback: bool) -> None:
-        if loopback:
-            _keep_grpc_on_loopback()
+    def __init__(self, settings: Settings, folder: Path, threads: int) -> None:
+        _keep_grpc_on_loopback()
         served = Served.open(settings, folder)
         self._log = _Backlog()  # From here on: the gateway has opened the model too.
         logging.getLogger("lorafleet").addHandler(self._log)
-        self._whole: set[str] = set()
+        self._verified: dict[str, asyncio.Future[None]] = {}
+        self._verifier = ThreadPoolExecutor(2, "verifier")  # Apart from those that tokenize.
         self._reported = False
         self._id = serve.get_replica_context().replica_id.unique_id
         self._ranks, engine = RayRanks(), served.engine_settings(threads)
@@ -53,9 +54,8 @@ class Replica:
     async def generate(self, job: Job, *, replica: str) -> AsyncIterator[Reply]:
         """`replica` is the gateway's choice, for the router to read."""
         try:
-            if job.adapter and job.adapter.digest not in self._whole:
-                await asyncio.to_thread(require_whole, job.adapter)
-                self._whole.add(job.adapter.digest)
+            if job.adapter:
+                await self._verify(job.adapter)
             async with aclosing(self._generator.generate(job)) as messages:
                 async for deltas in messages:
                     yield Reply(self._id, deltas)
@@ -67,8 +67,19 @@ class Replica:
             logger.exception("A request failed unexpectedly.")
             yield Reply(self._id, [], GenerationError("Internal error; see the server's log."))
 
+    async def _verify(self, adapter: AdapterRef) -> None:
+        """Check an adapter's files once, however many first requests come together."""
+        if (check := self._verified.get(adapter.digest)) is None:
+            check = asyncio.wrap_future(self._verifier.submit(require_whole, adapter))
+            self._verified[adapter.digest] = check
+        try:
+            await asyncio.shield(check)
+        except LoadError:
+            self._verified.pop(adapter.digest, None)  # Registering it again repairs it.
+            raise
+
     async def forget(self, digest: str) -> None:
-        self._whole.discard(digest)
+        self._verified.pop(digest, None)
         self._generator.forget(digest)
 
     async def status(self) -> ReplicaStatus:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-SPILL_MARGIN = 4
+SPILL_MARGIN = 16
 """Requests by which a holder must lead the idlest replica before a second copy is worth loading."""
 
 
@@ -23,5 +23,5 @@ def route(digest: str | None, loads: Sequence[Load]) -> str:
 
     idlest = min(loads, key=burden)
     holder = min((load for load in loads if digest in load.holds), key=burden, default=idlest)
-    clearly_busier = holder.in_flight > 1.5 * idlest.in_flight + SPILL_MARGIN
+    clearly_busier = holder.in_flight > 1.25 * idlest.in_flight + SPILL_MARGIN
     return (idlest if clearly_busier else holder).replica

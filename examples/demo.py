@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -31,7 +30,6 @@ QUESTIONS = ("What is the capital of France?", "Where do fish live?")  # Not in 
 START_SECONDS = 600
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PROGRAM = Path(sys.executable).with_name("lorafleet")
-API_KEY = "LORAFLEET_API_KEY"  # The server inherits this variable, so the client must follow it.
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,7 @@ def answers(url: str, models: Sequence[str]) -> Table:
     """Send every question to every model at once, so that the server batches them."""
     client = openai.OpenAI(
         base_url=f"{url}/v1",
-        api_key=os.environ.get(API_KEY) or "unused",
+        api_key="unused",
         http_client=openai.DefaultHttpxClient(trust_env=False),  # No proxy for loopback.
     )
     table = Table("model", *QUESTIONS, show_lines=True)
@@ -126,8 +124,7 @@ def answers(url: str, models: Sequence[str]) -> Table:
 def curl(url: str, model: str) -> str:
     messages = [{"role": "user", "content": "What do bees make?"}]
     body = json.dumps({"model": model, "messages": messages, "temperature": 0})
-    key = f' -H "Authorization: Bearer ${API_KEY}"' if os.environ.get(API_KEY) else ""
-    return f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} -d '{body}'"
+    return f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'"
 
 
 def run(port: int, cache: Path) -> NoReturn:

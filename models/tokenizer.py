@@ -7,7 +7,6 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -51,6 +50,8 @@ class Vocabulary:
     """The large part of a tokenizer. Equal ones are held once."""
 
     core: tokenizers.Tokenizer
+    spellings: dict[int, bytes] = field(default_factory=dict)
+    """The tokens that `token_bytes` has been asked for."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,13 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What one token adds to a text, which may be part of a character."""
+        spellings = self.vocabulary.spellings
+        if token not in spellings:
+            # A table's spare rows have no text, and must still be told apart.
+            spellings[token] = self._spell(token) or f"token_id:{token}".encode()
+        return spellings[token]
+
+    def _spell(self, token: int) -> bytes:
         # SentencePiece drops the space at the start of a text, so read the token's second copy.
         once, twice = (self.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
         text = twice[len(once) :]
@@ -118,7 +126,6 @@ class Tokenizers:
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}
         self._lock = threading.Lock()
-        self.for_adapter = lru_cache(maxsize=256)(self.read_adapter)
 
         own = _with_template(self._load(self._files, ModelError), folder, ModelError)
         self._shipped_template = own.chat_template
@@ -131,7 +138,7 @@ class Tokenizers:
             self.base = replace(self.base, chat_template=chat_template)
         check_template(self.base.chat_template, ModelError)
 
-    def read_adapter(self, folder: Path) -> Tokenizer:
+    def for_adapter(self, folder: Path) -> Tokenizer:
         if not folder.is_dir():
             raise AdapterError(f"Its folder {folder} is missing.")
         own = self.base
@@ -139,7 +146,12 @@ class Tokenizers:
         digests = _digests(files, AdapterError)
         if changed := dict(digests.items() - self._digests.items()):
             if changed.keys().isdisjoint(VOCABULARY_FILES):
-                files = self._files | files
+                inherited = dict(self._files)
+                if (
+                    "tokenizer_config.json" in changed
+                ):  # transformers lets this older file override it.
+                    inherited.pop("special_tokens_map.json", None)
+                files = inherited | files
             own = self._load_once(tuple(sorted(digests.items())), files)
         own = _with_template(own, folder, AdapterError)
         copied = own.chat_template in (None, "", self._shipped_template)
@@ -159,7 +171,7 @@ class Tokenizers:
         with self._lock:
             known = key in self._loaded
             self._loaded[key] = self._loaded.pop(key) if known else self._load(files, AdapterError)
-            if len(self._loaded) > 16:
+            if len(self._loaded) > 4:
                 del self._loaded[next(iter(self._loaded))]
             return self._loaded[key]
 

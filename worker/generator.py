@@ -9,17 +9,18 @@ from typing import TypeVar
 
 from ..models.base import Base
 from ..models.errors import AdapterError
-from ..models.tokenizer import Tokenizers
+from ..models.tokenizer import Tokenizer, Tokenizers
 from .choice import Choice, encode, make_request
 from .engine import Engine
 from .followers import StartRank
 from .job import Chat, Delta, Job
-from .request import GenerationError, LoadError, Output, Overloaded
+from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded
 from .settings import EngineSettings
 from .status import EngineStatus
 from .thread import EngineThread
 
 MAX_OPEN_CHOICES = 4096
+_KEPT_TOKENIZERS = 128
 
 T = TypeVar("T")
 
@@ -68,6 +69,7 @@ class Generator:
         start_rank: StartRank | None = None,
     ) -> None:
         self._tokenizers = tokenizers
+        self._adapter_tokenizers: dict[str, Tokenizer] = {}  # The least recently used first.
         self._thread = EngineThread(base, settings, start_rank)
         self._choices: dict[int, tuple[Choice, _Outbox]] = {}
         self._ids = count()
@@ -113,12 +115,7 @@ class Generator:
             self._abort(choice.request.id for choice in choices)
 
     def _prepare(self, job: Job) -> list[Choice]:
-        engine, tokenizer = self._thread.engine, self._tokenizers.base
-        if job.adapter:
-            try:
-                tokenizer = self._tokenizers.for_adapter(job.adapter.folder)
-            except (AdapterError, OSError) as error:
-                raise LoadError(str(error)) from error
+        engine, tokenizer = self._thread.engine, self._tokenizer(job.adapter)
         limit, choices = engine.memory.max_model_len, list[Choice]()
         for prompt in job.prompts:
             ids = encode(prompt, job, tokenizer, limit)
@@ -127,6 +124,21 @@ class Generator:
                 engine.check(request, "messages" if isinstance(prompt, Chat) else "prompt")
                 choices.append(Choice(len(choices), job, request, tokenizer))
         return choices
+
+    def _tokenizer(self, adapter: AdapterRef | None) -> Tokenizer:
+        if adapter is None:
+            return self._tokenizers.base
+        known = self._adapter_tokenizers
+        try:
+            tokenizer = known.pop(adapter.digest, None) or self._tokenizers.for_adapter(
+                adapter.folder
+            )
+        except (AdapterError, OSError) as error:
+            raise LoadError(str(error)) from error
+        known[adapter.digest] = tokenizer
+        for oldest in list(known)[:-_KEPT_TOKENIZERS]:  # Several threads may be here at once.
+            known.pop(oldest, None)
+        return tokenizer
 
     def _dispatch(self, outputs: list[Output]) -> None:
         # Streams are paced, more so when there are many, to leave the cores to the model.
@@ -163,6 +175,7 @@ class Generator:
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
 
     def forget(self, digest: str) -> None:
+        self._adapter_tokenizers.pop(digest, None)
         self._thread.send(lambda engine: engine.forget(digest))
 
     def status(self) -> EngineStatus:

@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, ValidationError, ValidationInfo, field_validator, model_validator
 from starlette.requests import ClientDisconnect
 
 from ...models.errors import RequestError
@@ -25,6 +25,16 @@ class Body(BaseModel, allow_inf_nan=False):
         if isinstance(fields, dict):
             return {name: value for name, value in fields.items() if value is not None}
         return fields
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("it cannot be true or false")
+        return value
 
 
 B = TypeVar("B", bound=Body)

@@ -72,6 +72,8 @@ class Exchange(Response):
             async with aclosing(self._gateway.fleet.generate(request.job(adapter))) as stream:
                 async for reply in stream:
                     self._routed["x-lorafleet-replica"] = reply.replica
+                    if reply.error:
+                        raise reply.error
                     if not request.stream:
                         kept += self._counted(reply.deltas)
                         continue

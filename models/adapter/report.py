@@ -28,7 +28,7 @@ def inspect_adapter(
     folder: Path, base: Base, base_name: str, tokenizers: Tokenizers, dtype: DType
 ) -> Report:
     """Read all that a replica will read, so that a refusal comes now. Raises AdapterError."""
-    adapter, tokenizer = read_adapter(folder, base), tokenizers.read_adapter(folder)
+    adapter, tokenizer = read_adapter(folder, base), tokenizers.for_adapter(folder)
     weights = adapter.weights
     added = _added_tokens(tokenizer, tokenizers.base)
     return Report(

@@ -157,3 +157,12 @@ def test_missing_store_file_fails_only_its_adapter_until_registered_again(
     assert server.put(name, folder).json()["version"] == 1
     assert server.tokens(name) == expected(folder)
     assert show(server, name)["last_load_error"] is None
+
+
+def test_changed_byte_in_the_store_fails_the_adapter(server, new_adapter):
+    file = stored(server, server.put("changed", new_adapter())) / "adapter_model.safetensors"
+    data = bytearray(file.read_bytes())
+    data[-3] ^= 1
+    file.write_bytes(data)
+    reply = server.complete("changed")
+    assert reply.status_code == 500 and "digest" in reply.json()["error"]["message"]

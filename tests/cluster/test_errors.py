@@ -51,14 +51,14 @@ def test_unknown_model_is_404_and_never_the_base(server, model, stream):
     {
         "model": [None, 3],
         "prompt": [None, [], [[]], [-1], [tiny.VOCAB_SIZE], [HUGE], [1.5], [True], ["a", 1], {}],
-        "n": [0, 10**6, HUGE, "many"],
+        "n": [0, 10**6, HUGE, "many", True],
         "max_tokens": [0, -1, servers.LONG_CONTEXT, HUGE, 1.5],
         "min_tokens": [3, -1, HUGE],
         "temperature": [-1, float("nan"), float("inf"), HUGE, "hot"],
         "top_p": [2, float("nan")],
         "repetition_penalty": [0, float("inf")],
         "seed": [HUGE],
-        "logprobs": [-1, 10**6],
+        "logprobs": [-1, 10**6, False],
         "logit_bias": [{"x": 1}, {"999": 1}, {"-1": 1}, {"5": 1e9}, {str(HUGE): 1}],
         "stop": [[1], {}, ["x"] * 1000],
         "response_format": [{"type": "json_object"}],
@@ -69,6 +69,12 @@ def test_invalid_field_is_400_and_named(server, param, values, stream):
     for value in values:
         reply = post(server, COMPLETIONS, stream=stream, **{param: value})
         assert error(reply, 400)["param"] == param, value
+
+
+def test_a_refusal_by_a_replica_names_the_replica_and_the_field(server):
+    reply = post(server, CHAT, messages=[{"role": "user", "content": "\0" * servers.LONG_CONTEXT}])
+    assert error(reply, 400)["param"] == "messages"
+    assert reply.headers["x-lorafleet-replica"] == server.replicas()[0]["id"]
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,11 @@ def test_data_folder_of_another_base_is_refused(base, tmp_path):
     assert "another base" in refusal(tmp_path, tiny.make_base(tmp_path / "other", seed=1))
 
 
+def test_a_key_that_would_not_be_checked_is_refused(base, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORAFLEET_API_KEY", "secret")
+    assert "LORAFLEET_API_KEY is set" in refusal(tmp_path, base)
+
+
 def test_missing_model_is_refused(tmp_path):
     assert "neither a folder nor" in refusal(tmp_path, tmp_path / "missing")
 

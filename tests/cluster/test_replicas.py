@@ -73,15 +73,15 @@ def test_adapters_spread_and_each_stays_on_its_replica_under_concurrency(pair):
     assert sorted(map(list(homes.values()).count, set(homes.values()))) == [3, 3]
     assert {name: replica_of(pair, name) for name in reversed(homes)} == homes
     names = list(homes) * 40
-    with ThreadPoolExecutor(5) as pool:  # Too few for any replica to be clearly the busier.
+    with ThreadPoolExecutor(12) as pool:  # Too few for any replica to be clearly the busier.
         assert list(pool.map(lambda n: replica_of(pair, n), names)) == [homes[n] for n in names]
     held = [(each["name"], r["id"]) for r in pair.replicas() for each in r["adapters"]]
     assert sorted(held) == sorted(homes.items())
 
 
 def test_busy_adapter_spills_to_the_other_replica(pair):
-    with pair.send("a0", n=8):
-        pair.wait_for_load(running=8)
+    with pair.send("a0", n=20):
+        pair.wait_for_load(running=20)
         (idle,) = (each["id"] for each in pair.replicas() if not each["running"])
         assert replica_of(pair, "a0") == idle
     pair.wait_for_load(running=0)

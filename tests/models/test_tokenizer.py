@@ -80,6 +80,22 @@ def test_copy_of_the_bases_tokenizer_shares_its_vocabulary(tmp_path, base, famil
     assert chat_ids(adapter) == chat_ids(tokenizers.base)
 
 
+def test_the_bases_older_token_map_does_not_undo_an_adapters_end_token(tmp_path, base):
+    model = shutil.copytree(base, tmp_path / "model")
+    (model / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    own = AutoTokenizer.from_pretrained(model)
+    own.eos_token = "<turn>"
+    own.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "adapter/tokenizer.json").unlink()
+    adapter = Tokenizers(model).for_adapter(tmp_path / "adapter")
+    assert own.eos_token_id in adapter.end_ids
+    assert chat_ids(adapter) == expected_ids(own)
+
+
+def test_spare_rows_are_spelled_apart(tokenizers):
+    assert tokenizers.base.token_bytes(tiny.VOCAB_SIZE - 1) == b"token_id:319"
+
+
 def test_end_token_changed_in_the_settings_alone_stops_the_adapter(tmp_path, base, tokenizers):
     shutil.copy(base / SETTINGS, tmp_path)
     tiny.edit_json(tmp_path / SETTINGS, eos_token="<turn>")
