@@ -34,9 +34,10 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     quantization: Literal["none", "int8", "int4"] = Field(
         "none", description="Quantize a dense base while it loads. Adapters are never quantized."
     )
-    kernels: Literal["auto", "cpu", "reference"] = Field(
+    kernels: Literal["auto", "cpu", "triton", "reference"] = Field(
         "auto",
-        description="`auto` is the native CPU kernels if they were built, else the reference.",
+        description="`auto` is Triton on a GPU, else the native CPU kernels if they were built, "
+        "else the reference. With `TRITON_INTERPRET=1`, `triton` runs without a GPU.",
     )
     cpu_isa: Literal["auto", "avx512", "avx2", "portable"] = Field(
         "auto",
@@ -66,6 +67,12 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     )
     adapter_cache_gib: Gibibytes | None = Field(
         None, description="Each replica's memory for adapters. By default, half of what is left."
+    )
+    gpu_memory_utilization: float = Field(
+        0.9,
+        gt=0,
+        le=1,
+        description="The share of a GPU's free memory for weights, KV pages and slots.",
     )
     adapter: list[str] = Field(
         [],

@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .batch import Batch
@@ -54,6 +55,9 @@ class Attention:
 class Backend(ABC, Generic[M, A]):
     name: str
     device = torch.device("cpu")
+    """Where buffers are, and where norms, biases and frequencies must be."""
+    queues = False
+    """Whether ops and copies into slots return before they have run. Then only `download` waits."""
 
     def __init__(self, dtype: DType, slots: int) -> None:
         self.dtype = dtype
@@ -66,8 +70,19 @@ class Backend(ABC, Generic[M, A]):
         """How many threads torch should use while this back end runs."""
         return cores
 
-    def buffer(self, rows: int, width: int) -> Tensor:
+    def free_bytes(self) -> int | None:
+        """On the device. None where it has no memory of its own."""
+        return None
+
+    def buffer(self, rows: int, width: int, exact: bool = False) -> Tensor:
+        """For activations, in the type that the back end computes in, or in float32 if `exact`."""
         return torch.zeros(rows, width)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values)
+
+    def download(self, values: Tensor) -> NDArray[Any]:
+        return values.numpy()
 
     # Weights. Packing is safe on any thread, beside a running step.
 
@@ -88,6 +103,10 @@ class Backend(ABC, Generic[M, A]):
     def install(self, slot: int, adapter: A | None) -> None:
         """Fill or empty a slot, between steps."""
         self._adapters[slot] = adapter
+
+    def is_filling(self, slot: int) -> bool:
+        """Whether a step that used this slot now would first wait for its copy."""
+        return False
 
     def _adapter(self, slot: int) -> A | None:
         return None if slot < 0 else self._adapters[slot]
@@ -175,11 +194,6 @@ class Backend(ABC, Generic[M, A]):
 
         x: [len(batch), hidden]. Returns float32 [len(batch), the largest vocabulary or more].
         """
-
-    def peaks(self, logits: Tensor) -> list[tuple[int, float]]:
-        """Each row's first largest column, with its value. A NaN is larger than any number."""
-        values, columns = logits.max(-1)
-        return list(zip(columns.tolist(), values.tolist(), strict=True))
 
 
 AnyBackend = Backend[Any, Any]

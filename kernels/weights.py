@@ -58,6 +58,23 @@ class QuantizedWeight:
         codes, scales = self.codes[rows][:, columns], self.scales[rows][:, kept]
         return QuantizedWeight(self.code, codes, scales, groups, zeros, self.levels)
 
+    def blocks(self, size: int) -> tuple[Tensor, Tensor | None]:
+        """Sort the inputs by group, and pad each group to whole blocks.
+
+        Returns each block's group, and the input at each place or -1, unless none has moved.
+        """
+        sizes = self.groups.bincount(minlength=self.scales.shape[1])
+        blocks = (sizes + size - 1) // size
+        padding = blocks * size - sizes
+        by_group = self.groups.argsort(stable=True)
+        places = torch.arange(len(by_group)) + (padding.cumsum(0) - padding)[self.groups[by_group]]
+        block_groups = torch.repeat_interleave(blocks).int()
+        if torch.equal(places, by_group):
+            return block_groups, None
+        order = torch.full((len(block_groups) * size,), -1, dtype=torch.int32)
+        order[places] = by_group.int()
+        return block_groups, order
+
     def decode(self, rows: Index = EVERY) -> Tensor:
         codes = self.codes[rows]
         if self.levels is not None:
@@ -125,7 +142,7 @@ class TableChange:
     def overwrite(self, x: Tensor, logits: Tensor) -> None:
         """Put the logits of the head's own rows in their columns."""
         if len(self.row_ids):
-            logits[:, self.row_ids] = torch.addmm(self.row_bias, x, self.rows.T)
+            logits[:, self.row_ids] = torch.addmm(self.row_bias, x.float(), self.rows.T)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,8 +56,8 @@ class Decoder:
         self._norm = weights.norm("norm")
         self._rotaries = {
             rope: (
-                torch.tensor(rope.frequencies),
-                ops.buffer(max_tokens, 2 * len(rope.frequencies[0])),
+                torch.tensor(rope.frequencies).to(ops.device),
+                ops.buffer(max_tokens, 2 * len(rope.frequencies[0]), exact=True),
             )
             for rope in {layer.rope for layer in self._layers}
         }
@@ -118,7 +119,8 @@ class Decoder:
     def logits(self, batch: Batch, rows: list[int]) -> Tensor:
         """The logits after some tokens of the last forward pass. `rows` ascends."""
         assert self._head is not None
-        x = self._hidden[: len(rows)] if len(rows) == len(batch) else self._hidden[rows]
+        every = len(rows) == len(batch)
+        x = self._hidden[slice(len(rows)) if every else self._ops.upload(np.array(rows))]
         logits = self._ops.logits(x, self._head, batch.select(rows))
         if self._peers and self._shard.sizes.tensor > 1:
             logits = self._peers.gather_columns(logits)

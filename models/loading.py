@@ -20,21 +20,25 @@ _BITS: dict[Quantization, int | None] = {"none": None, "int8": 8, "int4": 4}
 _TABLE_BITS = 8  # Four would cost the embedding and the head too much accuracy.
 
 
-def weight_bytes(base: Base, quantization: Quantization, dtype: DType, stages: int) -> int:
-    """About how much memory the loaded base takes."""
+def weight_bytes(base: Base, quantization: Quantization, dtype: DType, shard: Shard) -> int:
+    """About how much memory a rank's part of the loaded base takes."""
     bits, total = _BITS[quantization], 0.0
     if bits and base.is_quantized:
         raise ModelError(
             f"The checkpoint is already quantized; leave out --quantization {quantization}."
         )
-    for module in base.layout.modules.values():
-        if module.kind == "head" and base.tied and stages == 1:
+    for place, site in base.layout.sites.items():
+        module = base.layout.modules[site.module]
+        if not shard.holds(place) or (module.kind == "head" and base.tied and shard.is_first):
             continue
-        count, stored = math.prod(module.shape), base.stored_bytes(module)
+        rows = site.rows if isinstance(site.rows, Tensor) else range(module.shape[0])[site.rows]
+        sizes = zip((len(rows), *module.shape[1:]), shard.cut(place), strict=False)
+        count = math.prod(len(range(size)[cut]) for size, cut in sizes)
         if bits:
             total += count * ((bits if module.kind == "linear" else _TABLE_BITS) + 0.5) / 8
         else:
-            total += min(stored, count * (4 if dtype == "float32" else 2))
+            stored = base.stored_bytes(module) / math.prod(module.shape)
+            total += count * min(stored, 4 if dtype == "float32" else 2)
     return int(total)
 
 
@@ -80,20 +84,19 @@ class WeightLoader:
         spec, layout = self._base.spec, self._base.layout
         site = layout.sites[Place(role, layer)]
         weight = self._base.weight(layout.modules[site.module]).float() + spec.norm_offset
-        return Norm(weight, site.number, spec.epsilon)
+        return Norm(weight.to(self._backend.device), site.number, spec.epsilon)
 
     def optional_norm(self, role: str, layer: int) -> Norm | None:
         return self.norm(role, layer) if role in self._base.spec.names else None
 
     def _part(self, place: Place, bits: int | None) -> Part[Any]:
-        site = self._base.layout.sites[place]
+        site, device = self._base.layout.sites[place], self._backend.device
         module = self._base.layout.modules[site.module]
         outputs, inputs = site_cut(self._base, self._shard, place)
         weight = self._base.stored(module)[site.rows, EVERY][outputs, EVERY]
-        if bits and isinstance(
-            weight, Tensor
-        ):  # Before inputs are cut, so that ranks change no value.
+        # Before inputs are cut, so that ranks change no value.
+        if bits and isinstance(weight, Tensor):
             weight = quantize(weight, bits)
         bias = self._base.bias(module) if self._shard.adds_bias(place) else None
-        bias = None if bias is None else bias[site.rows][outputs].clone()
+        bias = None if bias is None else bias[site.rows][outputs].to(device, copy=True)
         return Part(self._backend.pack(weight[EVERY, inputs]), site.number, bias)

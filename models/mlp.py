@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,13 +41,15 @@ class Mixture:
         ops.call(lambda batch: self._dispatch(ops, x, batch, out), batch)
 
     def _dispatch(self, ops: AnyBackend, x: Tensor, batch: Batch, out: Tensor) -> None:
-        shares, choices = self.scores[: len(batch)].softmax(-1).topk(self.spec.chosen)
+        shares, chosen = self.scores[: len(batch)].float().softmax(-1).topk(self.spec.chosen)
         if self.spec.renormalize:
             shares /= shares.sum(-1, keepdim=True)
-        out[: len(batch)] = 0
-        for expert in choices.unique().tolist():
-            tokens, ranks = (choices == expert).nonzero().T
+        out[: len(batch)].zero_()
+        choices = ops.download(chosen)
+        for expert in np.unique(choices):
+            places = np.stack(np.nonzero(choices == expert))
+            tokens, ranks = ops.upload(places)
             gathered = x[tokens]
             y = torch.empty_like(gathered)
-            self.experts[expert].run(ops, gathered, batch.select(tokens.tolist()), y)
-            out.index_add_(0, tokens, y * shares[tokens, ranks, None])
+            self.experts[expert].run(ops, gathered, batch.select(places[0].tolist()), y)
+            out.index_add_(0, tokens, y.mul_(shares[tokens, ranks, None]))

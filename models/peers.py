@@ -3,6 +3,7 @@
 The groups are the rank's own, not torch's global one, so that closing an engine frees them.
 """
 
+import os
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,17 @@ TIMEOUT = timedelta(minutes=2)
 class Peers:
     def __init__(self, shard: Shard, rendezvous: Path, device: torch.device) -> None:
         """Returns once the other ranks have come too. `rendezvous` is a folder that all can see."""
-        self._shard, sizes = shard, shard.sizes
+        self._shard, self._on_gpu, sizes = shard, device.type == "cuda", shard.sizes
         self._stage = _join(
             rendezvous / f"stage-{shard.stage}", shard.tp_rank, sizes.tensor, device
         )
         self._line = _join(
             rendezvous / f"line-{shard.tp_rank}", shard.stage, sizes.pipeline, device
         )
+        self._stage_hosts = self._stage
+        if self._on_gpu:  # Reading a size that came by NCCL would wait for the GPU.
+            file = rendezvous / f"hosts-{shard.stage}"
+            self._stage_hosts = _join(file, shard.tp_rank, sizes.tensor, torch.device("cpu"))
         # Some back ends connect only at first use, when the folder would be gone.
         probe = torch.zeros(1, 1, device=device)
         if sizes.tensor > 1:
@@ -49,34 +54,38 @@ class Peers:
 
     def gather_columns(self, x: Tensor) -> Tensor:
         """Join the ranks' columns on the first rank. The others get their own back."""
-        width = torch.tensor([x.shape[1]], device=x.device)
+        width = torch.tensor([x.shape[1]])
         if self._shard.tp_rank:
-            for message in (width, x):
-                self._stage.send([message], 0, 0).wait()
+            self._stage_hosts.send([width], 0, 0).wait()
+            self._stage.send([x], 0, 0).wait()
             return x
         parts = [x]
         for tp_rank in range(1, self._shard.sizes.tensor):
-            self._stage.recv([width], tp_rank, 0).wait()
+            self._stage_hosts.recv([width], tp_rank, 0).wait()
             parts.append(x.new_empty(len(x), int(width)))
             self._stage.recv([parts[-1]], tp_rank, 0).wait()
         return torch.cat(parts, 1)
 
     def close(self) -> None:
-        self._stage = self._line = None
+        for group in (self._stage, self._line) if self._on_gpu else ():
+            if group:
+                group.abort()  # An orderly end would wait for ranks that may be dead.
+        self._stage = self._stage_hosts = self._line = None
 
 
 def _join(file: Path, rank: int, size: int, device: torch.device) -> Any:
+    """A replica's ranks share a machine, so nothing need listen beyond loopback."""
     if size == 1:
         return None
     backends: Any = dist  # Which of them exist depends on torch's build.
     store = backends.FileStore(str(file), size)
     store.set_timeout(TIMEOUT)
     if device.type == "cuda":
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         options = backends.ProcessGroupNCCL.Options()
         options._timeout = TIMEOUT
         return backends.ProcessGroupNCCL(store, rank, size, options)
     options = backends.ProcessGroupGloo._Options()
     options._timeout, options._threads = TIMEOUT, 1
-    # A replica's ranks share a machine, so nothing need listen beyond loopback.
     options._devices = [backends.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     return backends.ProcessGroupGloo(store, rank, size, options)

@@ -39,14 +39,15 @@ class Engine:
         """
         with ExitStack() as stack:
             self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
-            self.memory = plan_memory(base, self._backend, settings, available_memory())
+            free = available_memory(), self._backend.free_bytes()
+            self.memory = plan_memory(base, self._backend, settings, *free)
             self._followers = stack.enter_context(closing(Followers(wake)))
             self._rank = self._join_ranks(settings, start_rank, stack)
 
             capacity = self.memory.capacity
             pages, slots = Pages(self.memory.pages), Slots(capacity)
             self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
-            cache = HostCache(self._load, capacity.bytes, 2 * capacity.slots + 2, wake)
+            cache = HostCache(self._load, self.memory.host_bytes, 2 * capacity.slots + 2, wake)
             self._cache = stack.enter_context(closing(cache))
             self._runner = Runner(self._rank, self._followers, lambda d: cache.entries[d].packed)
             stack.callback(self._followers.dismiss)  # First, or a load might wait for a rank.

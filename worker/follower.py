@@ -30,7 +30,7 @@ def follow(invitation: Invitation) -> None:
 
         settings, base = invitation.settings, Base(invitation.model)
         shard = settings.parallelism.shard(base.spec, invitation.rank)
-        backend = stack.enter_context(closing(settings.backend(base)))
+        backend = stack.enter_context(closing(settings.backend(base, invitation.rank)))
         link.send(Done(OPENING))
         peers = stack.enter_context(closing(Peers(shard, invitation.rendezvous, backend.device)))
         rank = Rank(base, backend, settings, shard, peers, invitation.pages)

@@ -11,6 +11,7 @@ from ..kernels.interface import AnyBackend
 from ..models.base import Base
 from ..models.errors import ModelError
 from ..models.loading import weight_bytes
+from ..models.spec import DecoderSpec
 from .pages import pages_for
 from .settings import EngineSettings
 from .sizes import GIB, size
@@ -19,17 +20,22 @@ from .slots import Capacity
 _USABLE = 0.9  # The rest is for the processes themselves.
 _KV_SHARE, _KV_MOST = 0.3, 4 * GIB
 _ADAPTER_SHARE = 0.5
+_DEVICE_KV_SHARE = 0.7
+_DEVICE_RESERVE = GIB // 2  # For graphs, NCCL and the kernels' scratch.
+_SAMPLING_BYTES = 56  # For each logit, with its sorted copy and two float64 sums.
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """For one replica, with all of its ranks."""
+    """For one replica with all of its ranks, or for each of its GPUs."""
 
     max_model_len: int
     weight_bytes: int
     pages: int
     page_bytes: int
     capacity: Capacity
+    host_bytes: int
+    """The host cache's budget."""
 
 
 def available_memory() -> int:
@@ -43,37 +49,82 @@ def available_memory() -> int:
 
 
 def plan_memory(
-    base: Base, backend: AnyBackend, settings: EngineSettings, available: int
+    base: Base,
+    backend: AnyBackend,
+    settings: EngineSettings,
+    available: int,
+    device_free: int | None = None,
 ) -> MemoryPlan:
+    """`available` is the host's memory. `device_free` is one GPU's, where each rank has one."""
     spec = base.spec
     length = settings.max_model_len or spec.max_length
     if length > spec.max_length:
         raise ModelError(
             f"--max-model-len is {length}, but the model's limit is {spec.max_length}."
         )
-    weights = weight_bytes(
-        base, settings.quantization, settings.dtype, settings.parallelism.pipeline
-    )
-    usable = int(available * settings.memory_share * _USABLE)
-    if (left := usable - weights) <= 0:
-        raise ModelError(
-            f"The model's weights need {size(weights)}, and each replica has {size(usable)}. "
-            "Quantize them, or run fewer replicas."
-        )
-    page_bytes = sum(
-        backend.page_bytes(shard.attention(spec.layers[index]))
-        for shard in settings.parallelism.shards(spec)
-        for index in shard.layers
-    )
+    shards = settings.parallelism.shards(spec)
+    weights = [weight_bytes(base, settings.quantization, settings.dtype, each) for each in shards]
+    pages = [
+        sum(backend.page_bytes(each.attention(spec.layers[index])) for index in each.layers)
+        for each in shards
+    ]
+    host = int(available * settings.memory_share * _USABLE)
+    if device_free is None:
+        return _on_host(settings, length, sum(weights), sum(pages), host)
+    usable = int(device_free * settings.gpu_memory_utilization) - _workspace(spec, settings)
+    return _on_devices(settings, length, max(weights), max(pages), usable, host)
+
+
+def _on_host(
+    settings: EngineSettings, length: int, weights: int, page_bytes: int, usable: int
+) -> MemoryPlan:
+    left = _beside_weights(weights, usable, "replica", "run fewer replicas")
     one_request = pages_for(length) * page_bytes
     usual = min(int(left * _KV_SHARE), _KV_MOST, one_request * settings.step.sequences * 4)
     kv_bytes = min(settings.kv_cache_bytes or max(usual, one_request), left)
-    if one_request > kv_bytes:
+    pages = _pages(length, kv_bytes, page_bytes)
+    adapter_bytes = settings.adapter_cache_bytes or int((left - kv_bytes) * _ADAPTER_SHARE)
+    capacity = Capacity(settings.max_loras, settings.max_heads, adapter_bytes)
+    return MemoryPlan(length, weights, pages, page_bytes, capacity, adapter_bytes)
+
+
+def _on_devices(
+    settings: EngineSettings, length: int, weights: int, page_bytes: int, usable: int, host: int
+) -> MemoryPlan:
+    """By the fullest rank. Each is given room for whole adapters, though it holds a part."""
+    left = _beside_weights(weights, usable, "GPU", "raise --tensor-parallel-size")
+    usual = max(int(left * _DEVICE_KV_SHARE), pages_for(length) * page_bytes)
+    kv_bytes = min(settings.kv_cache_bytes or usual, left)
+    pages = _pages(length, kv_bytes, page_bytes)
+    widened = 2 if settings.dtype == "float32" else 1  # Footprints count 16-bit weights as such.
+    # torch rounds a pinned allocation up to a power of two, which at worst doubles it.
+    host_bytes = settings.adapter_cache_bytes or int(host * _ADAPTER_SHARE) // (2 * widened)
+    slot_bytes = min((left - kv_bytes) // widened, host_bytes)  # A slot's adapter is in both.
+    capacity = Capacity(settings.max_loras, settings.max_heads, slot_bytes)
+    return MemoryPlan(length, weights, pages, page_bytes, capacity, host_bytes)
+
+
+def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
+    """What a step takes on a GPU: activations, and the copies of logits that sampling makes."""
+    widths = 4 * spec.hidden_size + 4 * spec.heads * spec.head_size + 3 * spec.mlp_size
+    sampling = settings.step.sequences * spec.vocab_size * _SAMPLING_BYTES
+    return 4 * settings.step.tokens * widths + sampling + _DEVICE_RESERVE
+
+
+def _beside_weights(weights: int, usable: int, holder: str, remedy: str) -> int:
+    if usable <= weights:
+        raise ModelError(
+            f"The model's weights need {size(weights)}, and each {holder} has "
+            f"{size(max(usable, 0))}. Quantize them, or {remedy}."
+        )
+    return usable - weights
+
+
+def _pages(length: int, kv_bytes: int, page_bytes: int) -> int:
+    if (one_request := pages_for(length) * page_bytes) > kv_bytes:
         fits = kv_bytes // page_bytes * PAGE_SIZE
         raise ModelError(
             f"One request of {length} tokens needs {size(one_request)} of KV cache, and there is "
             f"{size(kv_bytes)}. Set --max-model-len to {fits} or less."
         )
-    adapter_bytes = settings.adapter_cache_bytes or int((left - kv_bytes) * _ADAPTER_SHARE)
-    capacity = Capacity(settings.max_loras, settings.max_heads, adapter_bytes)
-    return MemoryPlan(length, weights, kv_bytes // page_bytes, page_bytes, capacity)
+    return kv_bytes // page_bytes

@@ -1,59 +1,86 @@
-"""Runs a plan on every rank, and turns the logits into results."""
+"""Runs a plan on every rank, and turns the logits into results, with one wait for the device."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from . import sampling
+from . import device_sampling, sampling, scores
 from .followers import Followers
 from .plan import Plan, Result, Task
 from .rank import Rank
 from .request import Score
 
+Tables = Iterator[NDArray[Any]]
+
 
 class Runner:
     def __init__(self, rank: Rank, followers: Followers, packed: Callable[[str], Any]) -> None:
-        self._rank, self._followers, self._packed = rank, followers, packed
+        self._rank, self._ops, self._followers, self._packed = rank, rank.backend, followers, packed
 
     def run(self, plan: Plan) -> list[Result]:
         self._followers.run(plan)
         logits = self._rank.run(plan, self._packed)
-        results = self._draw(plan.tasks, logits)
-        for index, task in enumerate(plan.tasks):
-            if task.targets:
-                scores = _score_prompt(task, logits)
-                finite = results[index].finite and all(math.isfinite(s.logprob) for s in scores)
-                results[index] = replace(results[index], target_scores=scores, finite=finite)
+        drawing = [task for task in plan.tasks if task.draw]
+        tables = self._draw(drawing, next(logits)) if drawing else []
+        tables += [self._score_prompt(task, logits) for task in plan.tasks if task.targets]
         next(logits, None)  # A step that needs no logits has not begun yet.
-        return results
 
-    def _draw(self, tasks: tuple[Task, ...], batches: Iterator[Tensor]) -> list[Result]:
-        results = [Result()] * len(tasks)
-        draws = [(index, task.draw) for index, task in enumerate(tasks) if task.draw]
-        if not draws:
-            return results
-        logits = next(batches)
-        peaks = self._rank.backend.peaks(logits)
-        for row, ((index, draw), (token, peak)) in enumerate(zip(draws, peaks, strict=True)):
-            if not math.isfinite(peak):
-                results[index] = Result(finite=False)
-                continue
-            if not sampling.is_plain_greedy(draw):
-                token = sampling.choose(logits[row], draw)
-            score = None
-            if (count := tasks[index].logprobs) is not None:
-                (score,) = sampling.score(logits[row : row + 1], [token], count)
-            results[index] = Result(token, score)
-        return results
+        fetched = self._fetch(tables)  # Lazy: a step in the middle of a prompt need not wait.
+        drawn = iter(_read_draws(drawing, fetched) if drawing else ())
+        results = [next(drawn) if task.draw else Result() for task in plan.tasks]
+        return [
+            _with_targets(result, task, next(fetched)) if task.targets else result
+            for task, result in zip(plan.tasks, results, strict=True)
+        ]
+
+    def _draw(self, tasks: Sequence[Task], logits: Tensor) -> list[Tensor]:
+        """The tokens, the largest logits, and the scores if any task wants them."""
+        ops, draws = self._ops, [task.draw for task in tasks if task.draw]
+        if ops.queues:
+            tokens, peaks = device_sampling.choose_rows(logits, draws, ops.upload)
+        else:
+            tokens, peaks = sampling.choose_rows(logits, draws)
+        counts = {row: task.logprobs for row, task in enumerate(tasks) if task.logprobs is not None}
+        if not counts:
+            return [tokens, peaks]
+        rows = ops.upload(np.array(list(counts)))
+        return [tokens, peaks, scores.tabulate(logits[rows], tokens[rows], max(counts.values()))]
+
+    def _score_prompt(self, task: Task, batches: Iterator[Tensor]) -> Tensor:
+        targets, tables = self._ops.upload(np.array(task.targets)), []
+        while len(targets):
+            logits = next(batches)
+            tables.append(scores.tabulate(logits, targets[: len(logits)], task.logprobs or 0))
+            targets = targets[len(logits) :]
+        return torch.cat(tables)
+
+    def _fetch(self, tables: list[Tensor]) -> Tables:
+        values = self._ops.download(torch.cat([table.flatten().double() for table in tables]))
+        for table in tables:
+            yield values[: table.numel()].reshape(table.shape)
+            values = values[table.numel() :]
 
 
-def _score_prompt(task: Task, batches: Iterator[Tensor]) -> tuple[Score, ...]:
-    scores: list[Score] = []
-    while len(scores) < len(task.targets):
-        logits = next(batches)
-        targets = task.targets[len(scores) : len(scores) + len(logits)]
-        scores += sampling.score(logits, list(targets), task.logprobs or 0)
-    return tuple(scores)
+def _read_draws(tasks: Sequence[Task], tables: Tables) -> list[Result]:
+    tokens, peaks = next(tables).tolist(), next(tables).tolist()
+    rows = iter(next(tables) if any(task.logprobs is not None for task in tasks) else ())
+
+    def score(task: Task) -> Score | None:
+        return None if task.logprobs is None else scores.read(next(rows), task.logprobs)
+
+    return [
+        Result(int(token), own) if math.isfinite(peak) else Result(finite=False)
+        for token, peak, own in zip(tokens, peaks, map(score, tasks), strict=True)
+    ]
+
+
+def _with_targets(result: Result, task: Task, table: NDArray[Any]) -> Result:
+    target_scores = tuple(scores.read(row, task.logprobs or 0) for row in table)
+    finite = result.finite and all(math.isfinite(each.logprob) for each in target_scores)
+    return replace(result, target_scores=target_scores, finite=finite)

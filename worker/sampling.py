@@ -1,28 +1,43 @@
-"""From one row of logits to a token, and to the scores that are reported."""
+"""From logits to tokens on the host, row by row, so that few candidates need sorting."""
 
 import hashlib
+import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .penalties import adjust
 from .plan import Draw
-from .request import Sampling, Score
+from .request import Sampling
 
-_GREEDY_BELOW = 1e-5
-_HOTTEST = 1e30  # One that float32 rounds to infinity would turn impossible tokens into NaN.
+GREEDY_BELOW = 1e-5
+HOTTEST = 1e30  # One that float32 rounds to infinity would turn impossible tokens into NaN.
 
 
 def is_plain_greedy(draw: Draw) -> bool:
     sampling = draw.sampling
     adjusted = sampling.penalizes or sampling.logit_bias or draw.banned
-    return sampling.temperature < _GREEDY_BELOW and not adjusted
+    return sampling.temperature < GREEDY_BELOW and not adjusted
+
+
+def choose_rows(logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
+    """Each row's token, and its largest logit. A NaN is larger than any number."""
+    rows = logits.numpy()  # NumPy's argmax is vectorized, and torch's is not.
+    tokens = rows.argmax(-1)
+    peaks = rows[np.arange(len(rows)), tokens]
+    for row, draw in enumerate(draws):
+        if not is_plain_greedy(draw) and math.isfinite(peaks[row]):
+            tokens[row] = choose(logits[row], draw)
+    return torch.from_numpy(tokens), torch.from_numpy(peaks)
 
 
 def choose(logits: Tensor, draw: Draw) -> int:
-    logits, sampling = _adjust(logits, draw), draw.sampling
-    if sampling.temperature < _GREEDY_BELOW:
+    logits, sampling = adjust(logits[None].clone(), [draw], torch.from_numpy)[0], draw.sampling
+    if sampling.temperature < GREEDY_BELOW:
         return int(logits.argmax())
-    weights = ((logits - logits.max()) / min(sampling.temperature, _HOTTEST)).exp_()
+    weights = ((logits - logits.max()) / min(sampling.temperature, HOTTEST)).exp_()
     tokens, weights = _candidates(weights, sampling)
     totals = weights.cumsum(0, dtype=torch.float64)
     index = int(torch.searchsorted(totals, totals[-1] * uniform(draw), right=True))
@@ -33,24 +48,6 @@ def uniform(draw: Draw) -> float:
     """In [0, 1). It depends only on seed, choice and position, whatever shares the batch."""
     key = f"{draw.sampling.seed} {draw.sampling.choice} {draw.position}".encode()
     return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48
-
-
-def _adjust(logits: Tensor, draw: Draw) -> Tensor:
-    logits, sampling = logits.clone(), draw.sampling
-    if sampling.logit_bias:
-        logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(draw.prompt + draw.generated)
-        values = logits[seen].double()
-        logits[seen] = (
-            torch.where(values > 0, values / penalty, values * penalty).clamp_(-1e30, 1e30).float()
-        )
-    if draw.generated and (sampling.presence_penalty or sampling.frequency_penalty):
-        seen, counts = torch.tensor(draw.generated).unique(return_counts=True)
-        logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if draw.banned:
-        logits[[token for token in draw.banned if 0 <= token < len(logits)]] = -torch.inf
-    return logits
 
 
 def _candidates(weights: Tensor, sampling: Sampling) -> tuple[Tensor | None, Tensor]:
@@ -73,14 +70,3 @@ def _candidates(weights: Tensor, sampling: Sampling) -> tuple[Tensor | None, Ten
     totals = ordered.cumsum(0, dtype=torch.float64)
     last = int(torch.searchsorted(totals, sampling.top_p * (total or float(totals[-1]))))
     return tokens, weights * (weights >= ordered[min(last, len(ordered) - 1)])
-
-
-def score(logits: Tensor, tokens: list[int], count: int) -> list[Score]:
-    """Score one token in each row of `logits`, beside the row's `count` likeliest."""
-    logprobs = logits.log_softmax(-1)
-    chosen = logprobs.gather(1, torch.tensor(tokens)[:, None]).flatten().tolist()
-    values, ids = (each.tolist() for each in logprobs.topk(min(count, logits.shape[1])))
-    return [
-        Score(logprob, tuple(pair for pair in zip(*row, strict=True) if pair[1] > -torch.inf))
-        for logprob, *row in zip(chosen, ids, values, strict=True)
-    ]

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ..kernels.choose import Kernels, choose_backend
-from ..kernels.cpu.library import InstructionSet, KernelsUnavailable
+from ..kernels.choose import Kernels, Sizes, choose_backend
+from ..kernels.cpu.library import InstructionSet
+from ..kernels.errors import KernelsUnavailable
 from ..kernels.interface import AnyBackend
 from ..kernels.weights import DType
 from ..models.base import Base
@@ -11,6 +12,8 @@ from ..models.errors import ModelError
 from ..models.loading import Quantization
 from ..models.shard import Parallelism
 from .scheduler import StepLimits
+
+GPU_STEP = StepLimits(tokens=2048, sequences=128)
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,13 @@ class EngineSettings:
     adapter_cache_bytes: int | None = None
     memory_share: float = 1.0
     """Of the machine's free memory, when several engines run on it."""
+    gpu_memory_utilization: float = 0.9
     step: StepLimits = field(default_factory=StepLimits)
 
-    def backend(self, base: Base) -> AnyBackend:
-        sizes = {"slots": self.max_loras, "sites": len(base.layout.sites), "threads": self.threads}
+    def backend(self, base: Base, rank: int = 0) -> AnyBackend:
+        sites, step = len(base.layout.sites), self.step
+        sizes = Sizes(self.max_loras, sites, self.threads, step.tokens, step.sequences)
         try:
-            return choose_backend(self.kernels, self.cpu_isa, self.dtype, **sizes)
+            return choose_backend(self.kernels, self.cpu_isa, self.dtype, sizes, rank)
         except KernelsUnavailable as cause:
-            raise ModelError(f"The kernels that were asked for are missing: {cause}.") from cause
+            raise ModelError(f"The kernels that were asked for cannot run: {cause}.") from cause

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from ctypes import Array, Structure, addressof
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..batch import PAGE_SIZE, Batch
+from ..heads import OwnHead, grouped_logits
 from ..interface import ALL_IDS, Activation, Attention, Backend, Norm, Part, Step
 from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import abi
@@ -165,30 +165,8 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self._issue(arguments, batch, x, out)
 
     def logits(self, x: Tensor, head: Part[Matrix], batch: Batch) -> Tensor:
-        runs = [(self._adapter(slot), start, end) for slot, start, end in batch.segments]
-        width = max([head.weight.outputs, *(adapter.vocab_size for adapter, *_ in runs if adapter)])
-        out = torch.empty(len(batch), width)
+        def own(slot: int) -> OwnHead[Matrix] | None:
+            held = self._adapter(slot)
+            return OwnHead(held.vocab_size, held.head, held.head_rows) if held else None
 
-        groups: dict[int, tuple[Matrix, list[int]]] = {}  # So that each table is read once.
-        for adapter, start, end in runs:
-            table = adapter.head if adapter and adapter.head else head.weight
-            groups.setdefault(id(table), (table, []))[1].extend(range(start, end))
-        for table, rows in groups.values():
-            parts, first, last = [Part(table, head.site)], rows[0], rows[-1] + 1
-            if last - first == len(rows):
-                self.project(x[first:last], parts, batch.select(rows), out[first:last])
-            else:
-                scattered = torch.empty(len(rows), width)
-                self.project(x[rows], parts, batch.select(rows), scattered)
-                out[rows] = scattered
-
-        for adapter, start, end in runs:
-            if adapter and len(adapter.head_rows.row_ids):
-                adapter.head_rows.overwrite(x[start:end], out[start:end])
-            if (size := adapter.vocab_size if adapter else head.weight.outputs) < width:
-                out[start:end, size:] = -torch.inf
-        return out
-
-    def peaks(self, logits: Tensor) -> list[tuple[int, float]]:
-        rows = logits.numpy()  # NumPy's argmax is vectorized, and torch's is not.
-        return [(column, rows.item(i, column)) for i, column in enumerate(rows.argmax(-1).tolist())]
+        return grouped_logits(self, x, head, head.weight.outputs, batch, own)

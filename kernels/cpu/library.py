@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
 
+from ..errors import KernelsUnavailable
+
 InstructionSet = Literal["auto", "avx512", "avx2", "portable"]
 
 _BY_LEVEL: tuple[InstructionSet, ...] = ("portable", "avx2", "avx512")
-
-
-class KernelsUnavailable(RuntimeError):
-    pass
 
 
 @dataclass(frozen=True)

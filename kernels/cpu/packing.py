@@ -62,7 +62,10 @@ class Packer:
 
     def _quantized(self, weight: QuantizedWeight, take: Take) -> Matrix:
         (outputs, inputs), scales, panel = weight.shape, weight.scales, self.panel
-        block_groups, order = self._blocks(weight.groups, scales.shape[1])
+        block_groups, order = weight.blocks(BLOCK)
+        if order is not None:  # q, k and v mostly have one, and then x is gathered only once.
+            same = torch.equal(order, self._last_order)
+            order = self._last_order = self._last_order if same else order
         scales_end = scales.shape[1] * panel * scales.dtype.itemsize
         zeros_end = scales_end + (0 if weight.zeros is None else scales.shape[1] * panel)
         codes_start = aligned(zeros_end)
@@ -92,23 +95,6 @@ class Packer:
         format_ = abi.QUANTIZED_FORMATS[weight.code]
         native = abi.Matrix(memory.data_ptr(), addressof(grouping), format_, outputs, inputs)
         return Matrix(native, outputs, memory, (grouping, block_groups, order, weight.levels))
-
-    def _blocks(self, groups: Tensor, count: int) -> tuple[Tensor, Tensor | None]:
-        """Sort the inputs by group, and pad each group to whole blocks: abi.h's Grouping."""
-        sizes = groups.bincount(minlength=count)
-        blocks = (sizes + BLOCK - 1) // BLOCK
-        padding = blocks * BLOCK - sizes
-        by_group = groups.argsort(stable=True)
-        places = torch.arange(len(groups)) + (padding.cumsum(0) - padding)[groups[by_group]]
-        block_groups = torch.repeat_interleave(blocks).int()
-        if torch.equal(places, by_group):
-            return block_groups, None
-        order = torch.full((len(block_groups) * BLOCK,), -1, dtype=torch.int32)
-        order[places] = by_group.int()
-        # q, k and v mostly have one order, and then their activations are gathered only once.
-        if not torch.equal(order, self._last_order):
-            self._last_order = order
-        return block_groups, self._last_order
 
     def adapter(
         self, weights: AdapterWeights, sites: int, embedding: Matrix | None, head: Matrix | None

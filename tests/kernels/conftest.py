@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kernel_cases import Pair
+from kernel_cases import TRITON_DTYPES, Pair
 
 from lorafleet.kernels.cpu.library import usable_instruction_sets
 
@@ -19,8 +19,16 @@ def isa(request):
     return request.param
 
 
-@pytest.fixture(params=["float32", "auto"])
-def pair(request, isa):
-    pair = Pair(isa, request.param)
-    yield pair
-    pair.native.close()
+def pairs(kinds):
+    @pytest.fixture(params=kinds, ids="-".join)
+    def fixture(request):
+        pair = Pair(*request.param)
+        yield pair
+        pair.backend.close()
+
+    return fixture
+
+
+ON_CPU = [(isa, dtype) for isa in usable_instruction_sets() for dtype in ("float32", "auto")]
+ON_TRITON = [pytest.param(("triton", dtype), marks=pytest.mark.triton) for dtype in TRITON_DTYPES]
+pair, cpu_pair, triton_pair = pairs(ON_CPU + ON_TRITON), pairs(ON_CPU), pairs(ON_TRITON)

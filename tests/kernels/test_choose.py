@@ -1,12 +1,19 @@
 import pytest
+import torch
 
-from lorafleet.kernels.choose import choose_backend
+from lorafleet.kernels.choose import Sizes, choose_backend, uses_gpu
 from lorafleet.kernels.cpu import library
-from lorafleet.kernels.cpu.library import KernelsUnavailable, usable_instruction_sets
+from lorafleet.kernels.cpu.library import usable_instruction_sets
+from lorafleet.kernels.errors import KernelsUnavailable
 
 
-def chosen(kernels="auto", isa="auto"):
-    backend = choose_backend(kernels, isa, "auto", slots=1, sites=1, threads=1)
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+def chosen(kernels="auto", isa="auto", dtype="auto"):
+    backend = choose_backend(kernels, isa, dtype, Sizes(1, 1, 1, 1, 1))
     backend.close()
     return backend.name
 
@@ -46,3 +53,24 @@ def test_a_missing_instruction_set_is_refused_with_the_usable_ones(monkeypatch):
     assert chosen() == "cpu (portable)"
     with pytest.raises(KernelsUnavailable, match=r"avx2 .* use portable"):
         chosen(isa="avx2")
+
+
+def test_the_default_takes_a_gpu_unless_a_cpu_or_the_interpreter_was_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    assert uses_gpu("auto", "auto") and uses_gpu("triton", "auto")
+    assert not uses_gpu("cpu", "auto") and not uses_gpu("auto", "avx2")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert not uses_gpu("auto", "auto") and not uses_gpu("triton", "auto")
+
+
+def test_triton_without_a_gpu_is_refused_with_the_way_to_interpret_it(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.raises(KernelsUnavailable, match="no GPU; TRITON_INTERPRET=1"):
+        chosen("triton")
+
+
+def test_the_interpreter_refuses_the_type_that_it_multiplies_wrongly(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(KernelsUnavailable, match="bfloat16"):
+        chosen("triton", dtype="bfloat16")

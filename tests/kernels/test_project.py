@@ -78,20 +78,20 @@ def test_parts_of_different_formats_share_one_projection(pair):
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "int8", "int4"])
-def test_a_row_has_the_same_bits_in_a_batch_of_any_size(pair, form):
+def test_a_row_has_the_same_bits_in_a_batch_of_any_size(cpu_pair, form):
     run, x = fused_layer(form), torch.randn(len(MIXED), INPUTS)
-    whole = run(pair.native, x)
+    whole = run(cpu_pair.native, x)
     for count in [*range(1, 10), 33, 69]:
-        assert torch.equal(run(pair.native, x[-count:], MIXED[-count:]), whole[-count:])
+        assert torch.equal(run(cpu_pair.native, x[-count:], MIXED[-count:]), whole[-count:])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_integer_sums_are_exact_at_the_extremes(pair, bits):
+def test_integer_sums_are_exact_at_the_extremes(cpu_pair, bits):
     signs = torch.cat([torch.ones(1, 96), -torch.ones(1, 96), torch.randn(5, 96).sign()])
     nearly = signs * -0.9  # The code at the other end of the range from its group's largest.
     nearly[:, ::32] = signs[:, ::32]
     weights = [quantize(torch.cat([signs, nearly]), bits)]
-    ours = project(pair.native, signs, weights, [-1] * 7)
+    ours = project(cpu_pair.native, signs, weights, [-1] * 7)
     torch.testing.assert_close(ours, signs @ weights[0].decode().T, atol=1e-4, rtol=1e-5)
 
 

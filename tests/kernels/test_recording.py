@@ -2,7 +2,7 @@ import gc
 
 import pytest
 import torch
-from kernel_cases import install, low_rank, open_backend, tokens, weight
+from kernel_cases import install, low_rank, tokens, weight
 
 from lorafleet.kernels.interface import Norm, Part
 from lorafleet.kernels.weights import AdapterWeights
@@ -18,10 +18,11 @@ def model(backend, table, matrix):
     """A step with a torch call in its middle, and the buffer that it ends in."""
     embedding, linear = Part(backend.pack(table), 0), [Part(backend.pack(matrix), 2)]
     x, out = backend.buffer(ROWS, HIDDEN), backend.buffer(ROWS, HIDDEN)
+    norm = Norm(torch.full((HIDDEN,), 0.5, device=backend.device), 1, 1e-5)
 
     def step(batch):
         backend.embed(embedding, 1.0, batch, x)
-        backend.normalize(x, Norm(torch.full((HIDDEN,), 0.5), 1, 1e-5), batch, x)
+        backend.normalize(x, norm, batch, x)
         backend.call(lambda live: x[: len(live)].mul_(len(live) / ROWS), batch)
         backend.project(x, linear, batch, out)
 
@@ -30,24 +31,26 @@ def model(backend, table, matrix):
 
 def test_a_recording_replays_for_other_batches_and_after_slots_change(pair):
     weights = weight(VOCAB, HIDDEN), weight(HIDDEN, HIDDEN)
-    step, ours = model(pair.native, *weights)
-    replay = pair.native.record(step)
+    step, ours = model(pair.backend, *weights)
+    replay = pair.backend.record(step)
     assert not ours.any()
     del step  # The recording alone must keep what it points to.
     direct, expected = model(pair.reference, *weights)
     for slots in ([0], [-1, 0, 0, 1] * 3, [1, 1], [-1]):
         adapters = [adapter(len(slots)), adapter(3)]
-        for backend in (pair.native, pair.reference):
+        for backend in (pair.backend, pair.reference):
             install(backend, adapters)
         gc.collect(0)
         batch = tokens(torch.randint(VOCAB, (len(slots),)).tolist(), slots)
         replay(batch)
         direct(batch)
-        torch.testing.assert_close(ours, expected)
+        tolerance = max(1e-5, pair.rounding)
+        got = ours[: len(slots)].float().cpu()
+        torch.testing.assert_close(got, expected[: len(slots)], atol=tolerance, rtol=tolerance)
 
 
-def test_a_recording_refuses_to_run_on_a_closed_back_end(isa):
-    backend = open_backend(isa, "auto")
+def test_a_recording_refuses_to_run_on_a_closed_back_end(pair):
+    backend = pair.backend
     replay = backend.record(model(backend, weight(VOCAB, HIDDEN), weight(HIDDEN, HIDDEN))[0])
     backend.close()
     with pytest.raises(RuntimeError, match="closed"):

@@ -76,6 +76,7 @@ def test_activations_match_the_reference_over_their_whole_range(pair, activation
 
 
 def test_activations_that_the_kernels_would_misread_are_refused(pair):
-    for x in (torch.zeros(2, 4, dtype=torch.float16), torch.zeros(4, 2).T):
-        with pytest.raises(ValueError, match="float32, with contiguous rows"):
-            pair.native.activate(x, "silu", Batch([-1, -1]), torch.zeros(2, 2))
+    backend = pair.backend
+    for x in (backend.buffer(2, 4).double(), backend.buffer(4, 2).T):
+        with pytest.raises(ValueError, match=r"float\d+, with contiguous rows"):
+            backend.activate(x, "silu", Batch([-1, -1]), backend.buffer(2, 2))

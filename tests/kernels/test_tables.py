@@ -77,9 +77,3 @@ def test_equal_tables_are_held_once_and_only_while_an_adapter_has_them(pair):
         table = weakref.ref(first.head)
         del first, second
         assert table() is None
-
-
-def test_peaks_prefer_the_first_of_equals_and_report_a_nan(pair):
-    logits = torch.tensor([[1.0, 3.0, 3.0, -torch.inf], [9.0, 0.0, torch.nan, torch.inf]])
-    for backend in (pair.native, pair.reference):
-        assert str(backend.peaks(logits)) == "[(1, 3.0), (2, nan)]"

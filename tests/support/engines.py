@@ -1,5 +1,6 @@
 """Drives an engine in this process."""
 
+import hashlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 
-from lorafleet.cluster.store import digest_files
 from lorafleet.models.adapter.files import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.base import Base
@@ -40,7 +40,7 @@ def rank_on_thread(invitation):
 class Driver:
     def __init__(self, folder, start_rank=rank_on_thread, **settings):
         self.base, self._woken, self._ids = Base(folder), threading.Event(), count()
-        defaults = {"dtype": "float32", "threads": 2, "kv_cache_bytes": 2**27}
+        defaults = {"kernels": "cpu", "dtype": "float32", "threads": 2, "kv_cache_bytes": 2**27}
         settings = EngineSettings(**defaults | settings)
         self.engine = Engine(self.base, settings, self._woken.set, start_rank)
 
@@ -48,7 +48,8 @@ class Driver:
         files = adapter_files(folder)
         vocab_size = read_adapter(files[0].parent, self.base).weights.vocab_size
         size = sum(path.stat().st_size for path in files)
-        return AdapterRef(digest_files(files), files[0].parent, vocab_size, size, folder.name, 1)
+        digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+        return AdapterRef(digest, files[0].parent, vocab_size, size, folder.name, 1)
 
     def request(self, prompt, max_tokens=6, adapter=None, **fields):
         defaults = {"sampling": GREEDY, "logprobs": 0}

@@ -1,15 +1,21 @@
 """Random weights, and a back end beside the reference that it must agree with."""
 
+from contextlib import contextmanager
+from dataclasses import replace
+
 import torch
 
 from lorafleet.kernels.batch import Batch, Chunk
-from lorafleet.kernels.choose import choose_backend
+from lorafleet.kernels.choose import Sizes, choose_backend
+from lorafleet.kernels.interface import ALL_IDS
 from lorafleet.kernels.quantize import quantize
 from lorafleet.kernels.weights import Update
 
 SLOTS, SITES = 6, 4
 FORMATS = ["float32", "bfloat16", "float16", "int8", "int4"]
-UNTOUCHED = 777.0
+UNTOUCHED = 768.0
+ROUNDING = {"float32": 0, "float16": 8e-3, "bfloat16": 6e-2}
+TRITON_DTYPES = list(ROUNDING)[: 3 if torch.cuda.is_available() else 2]
 
 
 def weight(outputs, inputs, form="float32"):
@@ -47,8 +53,73 @@ def tokens(ids, slots):
 
 
 def open_backend(isa, dtype, threads=2):
-    kernels, isa = ("reference", "auto") if isa == "reference" else ("cpu", isa)
-    return choose_backend(kernels, isa, dtype, slots=SLOTS, sites=SITES, threads=threads)
+    """`isa` is a CPU instruction set, or the name of another back end."""
+    kernels, isa = (isa, "auto") if isa in ("reference", "triton") else ("cpu", isa)
+    return choose_backend(kernels, isa, dtype, Sizes(SLOTS, SITES, threads, 12, 12))
+
+
+class OnDevice:
+    """Gives a back end the host's float32 tensors, by way of twins with the same strides."""
+
+    def __init__(self, backend):
+        self.backend = backend
+
+    def __getattr__(self, name):
+        return getattr(self.backend, name)
+
+    @contextmanager
+    def _twins(self, *views, exact=False):
+        dtype = torch.float32 if exact else self.cache_dtype
+        wholes = {id(each): each for each in (_whole(v) for v in views if v is not None)}
+        twins = {key: each.to(self.device, dtype, copy=True) for key, each in wholes.items()}
+        yield [
+            v if v is None else twins[id(_whole(v))].as_strided(v.shape, v.stride(), _offset(v))
+            for v in views
+        ]
+        for key, twin in twins.items():
+            wholes[key].copy_(twin)
+
+    def embed(self, table, scale, batch, out, ids=ALL_IDS):
+        with self._twins(out) as (out,):
+            self.backend.embed(table, scale, batch, out, ids)
+
+    def normalize(self, x, norm, batch, out, add=None):
+        norm = replace(norm, weight=norm.weight.to(self.device))
+        with self._twins(x, out, add) as (x, out, add):
+            self.backend.normalize(x, norm, batch, out, add)
+
+    def project(self, x, parts, batch, out):
+        parts = [p if p.bias is None else replace(p, bias=p.bias.to(self.device)) for p in parts]
+        with self._twins(x, out) as (x, out):
+            self.backend.project(x, parts, batch, out)
+
+    def angles(self, frequencies, gain, batch, out):
+        with self._twins(out, exact=True) as (out,):
+            self.backend.angles(frequencies.to(self.device), gain, batch, out)
+
+    def rotate(self, x, angles, head_size, batch):
+        with self._twins(x) as (x,), self._twins(angles, exact=True) as (angles,):
+            self.backend.rotate(x, angles, head_size, batch)
+
+    def attend(self, qkv, attention, cache, batch, out):
+        with self._twins(qkv, out) as (qkv, out):
+            self.backend.attend(qkv, attention, cache, batch, out)
+
+    def activate(self, x, activation, batch, out):
+        with self._twins(x, out) as (x, out):
+            self.backend.activate(x, activation, batch, out)
+
+    def logits(self, x, head, batch):
+        with self._twins(x) as (x,):
+            return self.backend.logits(x, head, batch).cpu()
+
+
+def _whole(view):
+    return view if view._base is None else view._base
+
+
+def _offset(view):
+    return view.storage_offset() - _whole(view).storage_offset()
 
 
 def install(backend, adapters):
@@ -59,11 +130,14 @@ def install(backend, adapters):
 class Pair:
     def __init__(self, isa, dtype):
         self.isa, self.dtype = isa, dtype
-        self.native, self.reference = open_backend(isa, dtype), open_backend("reference", dtype)
+        self.backend, self.reference = open_backend(isa, dtype), open_backend("reference", dtype)
+        self.native = OnDevice(self.backend) if isa == "triton" else self.backend
+        self.rounding = ROUNDING[dtype] if isa == "triton" else 0
 
     def agree(self, run, form="float32", tolerance=2e-5):
-        """Only the fast mode with integer weights rounds activations, and so may differ more."""
-        if self.dtype != "float32" and form.startswith("int"):
+        """On the CPU, only the fast mode with integer weights rounds activations."""
+        if self.dtype == "auto" and form.startswith("int"):
             tolerance = 0.04
+        tolerance = max(tolerance, self.rounding)
         ours, expected = run(self.native), run(self.reference)
         torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)

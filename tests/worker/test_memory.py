@@ -10,9 +10,9 @@ from lorafleet.worker.settings import EngineSettings
 
 @pytest.fixture
 def plan(base):
-    def plan(available=2**30, **fields):
+    def plan(available=2**30, device_free=None, **fields):
         model, settings = Base(base), EngineSettings(kernels="reference", **fields)
-        return plan_memory(model, settings.backend(model), settings, available)
+        return plan_memory(model, settings.backend(model), settings, available, device_free)
 
     return plan
 
@@ -49,3 +49,16 @@ def test_a_small_kv_cache_is_refused_with_the_longest_length_that_works(plan):
     assert plan(kv_cache_bytes=50_000, max_model_len=fits).max_model_len == fits
     with pytest.raises(ModelError):
         plan(kv_cache_bytes=50_000, max_model_len=fits + 1)
+
+
+@pytest.mark.parametrize("share", [0.5, 0.9])
+def test_a_gpus_plan_fills_its_share_of_free_device_memory_and_no_more(plan, share):
+    memory = plan(2**40, device_free=2**34, gpu_memory_utilization=share)
+    total = memory.weight_bytes + memory.pages * memory.page_bytes + memory.capacity.bytes
+    assert 2**34 * share - 2**30 < total < 2**34 * share
+    assert memory.host_bytes > 2**34
+
+
+def test_a_gpu_that_is_too_small_is_refused_with_the_remedies(plan):
+    with pytest.raises(ModelError, match=r"each GPU has .* --tensor-parallel-size"):
+        plan(2**40, device_free=2**20)

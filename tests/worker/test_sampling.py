@@ -1,10 +1,11 @@
 from collections import Counter
+from random import Random
 
 import pytest
 import torch
 import transformers as hf
 
-from lorafleet.worker import sampling
+from lorafleet.worker import device_sampling, sampling, scores
 from lorafleet.worker.plan import Draw
 from lorafleet.worker.request import Sampling
 
@@ -16,6 +17,10 @@ PROMPT, GENERATED = (BEST[0], BEST[-1], BEST[0]), (BEST[1], BEST[2], BEST[1])
 def choose(logits=LOGITS, position=0, banned=(), **fields):
     draw = Draw(Sampling(**fields), position, frozenset(banned), PROMPT, GENERATED)
     return sampling.choose(logits, draw)
+
+
+def on_device(logits, draws):
+    return device_sampling.choose_rows(logits, draws, torch.from_numpy)
 
 
 @pytest.fixture
@@ -61,11 +66,11 @@ PROCESSORS = {  # In the order in which they apply, which is vLLM's.
     ids=str,
 )
 def test_the_distribution_is_that_of_transformers(shares, fields):
-    scores = LOGITS[None].clone()
+    logits = LOGITS[None].clone()
     for name, processor in PROCESSORS.items():
         if name in fields:
-            scores = processor(fields[name])(torch.tensor([PROMPT + GENERATED]), scores)
-    ours, expected = shares(**fields), scores[0].softmax(0)
+            logits = processor(fields[name])(torch.tensor([PROMPT + GENERATED]), logits)
+    ours, expected = shares(**fields), logits[0].softmax(0)
     torch.testing.assert_close(ours, expected, atol=1 / 400, rtol=0)
     assert not ours[expected == 0].any()
 
@@ -125,6 +130,42 @@ def test_draws_are_repeatable_and_evenly_spread(varied):
 
 
 def test_scores_leave_out_tokens_that_the_adapter_does_not_have():
-    (score,) = sampling.score(torch.tensor([[0.25, 0.75, 0.0]]).log() + 3, [0], 20)
+    table = scores.tabulate(torch.tensor([[0.25, 0.75, 0.0]]).log() + 3, torch.tensor([0]), 20)
+    score = scores.read(table[0].numpy(), 20)
     assert torch.tensor(score.logprob).exp() == pytest.approx(0.25)
     assert [token for token, _ in score.likeliest] == [1, 0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def test_a_device_draws_the_same_tokens_as_the_host_in_any_batch(device):
+    options = {
+        "temperature": [0, 1e-300, 0.3, 1, 5, 1e300],
+        "top_k": [-1, 0, 1, 7, 44, 99],
+        "top_p": [1, 1, 0, 0.5, 0.95],
+        "min_p": [0, 0, 0.1, 1],
+        "repetition_penalty": [1, 1, 0.5, 1e308],
+        "frequency_penalty": [0, 1.5],
+        "logit_bias": [{}, {BEST[0]: -100.0, 3: 2.0}],
+    }
+    pick, torch_random = Random(0).choice, torch.Generator().manual_seed(1)
+    for size in [1] * 100 + [30] * 10:
+        logits = 2 * torch.randn(size, 45, generator=torch_random)
+        logits[:, 40:] = -torch.inf
+        samplings = [Sampling(**{k: pick(v) for k, v in options.items()}) for _ in range(size)]
+        draws = [
+            Draw(each, pick(range(999)), frozenset(pick([(), (0, 70)])), PROMPT, GENERATED)
+            for each in samplings
+        ]
+        ours = device_sampling.choose_rows(
+            logits.to(device), draws, lambda values: torch.from_numpy(values).to(device)
+        )
+        for found, expected in zip(ours, sampling.choose_rows(logits, draws), strict=True):
+            assert torch.equal(found.cpu(), expected)
+
+
+@pytest.mark.parametrize("choose_rows", [sampling.choose_rows, on_device])
+def test_the_first_of_equals_is_chosen_and_a_nan_is_reported(choose_rows):
+    logits = torch.tensor([[1.0, 3.0, 3.0, -torch.inf], [9.0, 0.0, torch.nan, torch.inf]])
+    tokens, peaks = choose_rows(logits, [Draw(Sampling(temperature=t), 0) for t in (0, 1)])
+    assert (tokens[0], str(peaks.tolist())) == (1, "[3.0, nan]")
+    assert 0 <= tokens[1] < 4

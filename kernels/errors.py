@@ -1,0 +1,5 @@
+"""Why a back end cannot be had."""
+
+
+class KernelsUnavailable(RuntimeError):
+    pass

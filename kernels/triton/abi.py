@@ -1,0 +1,46 @@
+"""The tables of int64 through which kernels find weights. An address or offset of 0 is absent.
+
+Kernels read them while they run, so a captured graph stays valid when slots change.
+"""
+
+import torch
+
+import triton.language as tl
+
+FIELDS = tl.constexpr(8)
+"""In a row of any table."""
+
+# A projection has a row for each part: its site, its first column in the output, how many outputs
+# it has, and four addresses.
+SITE, COLUMN, OUTPUTS, BASE_BIAS, CODES, SCALES, ZEROS = map(tl.constexpr, range(7))
+
+# The table of slots has row 0 for the base, then one for each slot: the address of the adapter's
+# allocation, of its whole embedding with that one's height, and of its replaced embedding rows.
+ADAPTER, TABLE, TABLE_HEIGHT, ROW_IDS, ROW_VALUES, ROW_COUNT = map(tl.constexpr, range(6))
+
+# An adapter's allocation starts with a row for each site, whose offsets are in bytes from that
+# start. A is [lora_rank, A_WIDTH] and B is [lora_rank, out]. SCALE holds a float32's bits.
+A, B, LORA_RANK, A_WIDTH, SCALE, GAIN, BIAS = map(tl.constexpr, range(7))
+
+ROW_UNIT = tl.constexpr(16)
+"""Rows of A and B are padded with zeros to a multiple of this, so that loads are wide."""
+
+PANEL = tl.constexpr(128)
+"""A matrix's height is its outputs, padded to a multiple of this."""
+
+
+def element(dtype: torch.dtype) -> tl.dtype:
+    return getattr(tl, str(dtype).removeprefix("torch."))
+
+
+def padded(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def tiles_for(size: int, tile: int) -> int:
+    return -(-size // tile)
+
+
+def power_of_two(size: int) -> int:
+    """The least one that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()

@@ -1,0 +1,214 @@
+"""Paged attention for any mix of prefill and decoding.
+
+A layer's cache is [pages, 2, kv_heads, PAGE_SIZE, head_size]: keys, then values.
+"""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+
+from ..batch import PAGE_SIZE
+from ..interface import Attention
+from .abi import power_of_two, tiles_for
+from .device import Device
+from .layout import PREFILL_TILE, Layout
+
+SHORT = 512
+"""A context of up to this many tokens is never split."""
+_MOST_SPLITS = 32
+_LONGEST_SHARE = 8192  # Or one long sequence would hold up a batch that fills the device.
+_NO_WINDOW = 2**30
+
+PAGE = tl.constexpr(PAGE_SIZE)
+LEAST_SHARE = tl.constexpr(256)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def write_pages(
+    keys_values: tl.tensor,
+    stride: tl.tensor,
+    cache: tl.tensor,
+    places: tl.tensor,
+    rows: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Each of a program's ROWS is one head of one token."""
+    own = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    tokens, heads, columns = (
+        own // (2 * KV_HEADS),
+        own % (2 * KV_HEADS),
+        tl.arange(0, WIDTH)[None, :],
+    )
+    place = tl.load(places + tokens, tokens < rows, 0).to(tl.int64) - 1
+    live = (place >= 0) & (columns < SIZE)
+    values = tl.load(keys_values + tokens * stride + heads * SIZE + columns, live)
+    row = (place // PAGE * (2 * KV_HEADS) + heads) * PAGE + place % PAGE
+    tl.store(cache + row * SIZE + columns, values, live)
+
+
+@triton.jit(do_not_specialize=["rows", "window"])
+def attend_pages(
+    queries: tl.tensor,
+    stride: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    tiles: tl.tensor,
+    pages: tl.tensor,
+    rows: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    SOFT_CAP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROW_BLOCKS: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """The grid is (tiles * ROW_BLOCKS, KV heads, splits of the context).
+
+    A row is one of a KV head's query heads at one token, so a group reads its keys once. With
+    several splits, each writes partials: [splits, rows, heads, SIZE], and the logarithm of its
+    softmax's total to log_totals: [splits, rows, heads].
+    """
+    tile = tiles + tl.program_id(0) // ROW_BLOCKS * 4
+    first, count = tl.program_id(0) % ROW_BLOCKS * ROWS, tl.load(tile + 1)
+    if first >= count * GROUP:
+        return
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    past, own = tl.load(tile + 2), first + tl.arange(0, ROWS)
+    positions, live = (past + own // GROUP)[:, None], own < count * GROUP
+    tokens, heads = tl.load(tile).to(tl.int64) + own // GROUP, kv_head * GROUP + own % GROUP
+    columns = tl.arange(0, WIDTH)[None, :]
+    wanted = live[:, None] & (columns < SIZE)
+    q = tl.load(queries + (tokens * stride + heads * SIZE)[:, None] + columns, wanted, 0.0)
+
+    low = tl.maximum(past + first // GROUP - window + 1, 0)
+    high = past + tl.minimum((first + ROWS - 1) // GROUP + 1, count)
+    share = tl.maximum((high - low + splits * KEYS - 1) // (splits * KEYS) * KEYS, LEAST_SHARE)
+    end = tl.minimum(low + (split + 1) * share, high)
+    pages += tl.load(tile + 3)
+    peak = tl.full((ROWS,), float("-inf"), tl.float32)
+    total = tl.full((ROWS,), 0, tl.float32)
+    sums = tl.full((ROWS, WIDTH), 0, tl.float32)
+    for start in range(low + split * share, end, KEYS):
+        seen = start + tl.arange(0, KEYS)
+        page = tl.load(pages + seen // PAGE, seen < end, 0).to(tl.int64)
+        row = (page * (2 * KV_HEADS) + kv_head) * PAGE + seen % PAGE
+        at, written = (
+            cache + row[:, None] * SIZE + columns,
+            (seen < end)[:, None] & (columns < SIZE),
+        )
+        scores = tl.dot(q, tl.trans(tl.load(at, written, 0.0)), input_precision="ieee") * scale
+        if SOFT_CAP is not None:  # SOFT_CAP * tanh(scores / SOFT_CAP)
+            scores = SOFT_CAP - 2 * SOFT_CAP / (1 + tl.exp(scores * (2 / SOFT_CAP)))
+        distances = positions - seen[None, :]
+        visible = (distances >= 0) & (distances < window) & (seen < end)[None, :]
+        scores = tl.where(visible, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        floor = tl.where(higher == float("-inf"), 0.0, higher)  # A row may have seen no key yet.
+        weights, fade = tl.exp(scores - floor[:, None]), tl.exp(peak - floor)
+        peak, total = higher, total * fade + tl.sum(weights, 1)
+        values = tl.load(at + KV_HEADS * PAGE * SIZE, written, 0.0)
+        sums = tl.dot(weights.to(q.dtype), values, sums * fade[:, None], input_precision="ieee")
+
+    if splits > 1:
+        place = (split * rows + tokens) * (KV_HEADS * GROUP) + heads
+        mean = sums / tl.where(total == 0, 1.0, total)[:, None]
+        tl.store(partials + place[:, None] * SIZE + columns, mean, wanted)
+        tl.store(log_totals + place, peak + tl.log(total), live)
+    else:
+        target = out + (tokens * out_stride + heads * SIZE)[:, None] + columns
+        tl.store(target, sums / total[:, None], wanted)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def join_splits(
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The splits' means, weighed by their totals. Each of ROWS is one head of one token."""
+    own = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns, live = tl.arange(0, WIDTH)[None, :], own < rows * HEADS
+    peak = tl.full((ROWS, 1), float("-inf"), tl.float32)
+    for split in range(splits):
+        peak = tl.maximum(peak, tl.load(log_totals + split * rows * HEADS + own, live, 0.0))
+    total, sums = tl.full((ROWS, 1), 0, tl.float32), tl.full((ROWS, WIDTH), 0, tl.float32)
+    for split in range(splits):
+        place = split * rows * HEADS + own
+        weight = tl.exp(tl.load(log_totals + place, live, 0.0) - peak)
+        total += weight
+        sums += weight * tl.load(partials + place * SIZE + columns, live & (columns < SIZE), 0.0)
+    target = out + own // HEADS * out_stride + own % HEADS * SIZE + columns
+    tl.store(target, sums / total, live & (columns < SIZE))
+
+
+def attend(
+    device: Device, qkv: Tensor, attention: Attention, cache: Tensor, out: Tensor, layout: Layout
+) -> None:
+    shape, size, heads = layout.shape, attention.head_size, attention.heads
+    width, group = max(16, power_of_two(size)), heads // attention.kv_heads
+    sizes, few = {"SIZE": size, "WIDTH": width}, max(1, 1024 // width)
+    device.launch(
+        write_pages,
+        (tiles_for(shape.rows * 2 * attention.kv_heads, few),),
+        *(qkv[:, heads * size :], qkv.stride(0), cache, layout.places, shape.rows),
+        **sizes,
+        KV_HEADS=attention.kv_heads,
+        ROWS=few,
+    )
+
+    exact = qkv.dtype == torch.float32
+    block = 16 if shape.decoding or (exact and width > 32) else 64
+    row_blocks = tiles_for(group * (1 if shape.decoding else PREFILL_TILE), block)
+    longest = min(shape.longest, attention.window or _NO_WINDOW)
+    splits = _splits(longest, shape.query_tiles * attention.kv_heads * row_blocks, device)
+    count = splits * shape.rows * heads if splits > 1 else 1
+    partials, log_totals = (
+        torch.empty(each, dtype=torch.float32, device=device.place)
+        for each in (count * size, count)
+    )
+    device.launch(
+        attend_pages,
+        (shape.query_tiles * row_blocks, attention.kv_heads, splits),
+        *(qkv, qkv.stride(0), cache, out, out.stride(0), partials, log_totals),
+        *(layout.query_tiles, layout.pages, shape.rows),
+        *(min(attention.window or _NO_WINDOW, _NO_WINDOW), float(attention.scale)),
+        **sizes,
+        SOFT_CAP=attention.soft_cap or None,
+        KV_HEADS=attention.kv_heads,
+        GROUP=group,
+        ROW_BLOCKS=row_blocks,
+        ROWS=block,
+        KEYS=max(16, min(64, (1024 if exact else 8192) // width)),
+        num_warps=8 if width > 128 else 4,
+        num_stages=1 if exact else min(3, device.most_stages),
+    )
+    if splits > 1:
+        arguments = partials, log_totals, out, out.stride(0), shape.rows, splits
+        grid = (tiles_for(shape.rows * heads, few),)
+        device.launch(join_splits, grid, *arguments, **sizes, HEADS=heads, ROWS=few)
+
+
+def _splits(longest: int, programs: int, device: Device) -> int:
+    if longest <= SHORT:
+        return 1
+    wanted = max(4 * device.processors // programs, min(4, tiles_for(longest, _LONGEST_SHARE)))
+    return min(wanted, tiles_for(longest, LEAST_SHARE.value), _MOST_SPLITS)

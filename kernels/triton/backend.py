@@ -1,0 +1,173 @@
+"""Turns ops into Triton launches."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..batch import PAGE_SIZE, Batch
+from ..errors import KernelsUnavailable
+from ..heads import OwnHead, grouped_logits
+from ..interface import ALL_IDS, Activation, Attention, Backend, Norm, Part, Step
+from ..weights import AdapterWeights, DType, TableChange, Weight
+from . import attention as paged
+from . import rowwise
+from .device import Device
+from .embedding import Embedding
+from .layout import Layout, Shape, encode
+from .packing import Matrix, PackedAdapter, Packer, pack_adapter
+from .projection import Projection
+from .recording import Op, Recording, Tape
+from .slots import DeviceSlots
+
+
+class TritonBackend(Backend[Matrix, PackedAdapter]):
+    queues = True
+
+    def __init__(
+        self, device: Device, dtype: DType, slots: int, sites: int, tokens: int, sequences: int
+    ) -> None:
+        """`tokens` and `sequences` are the most in a step."""
+        super().__init__(dtype, slots)
+        self.name, self.device = f"triton ({device.name})", device.place
+        self.cache_dtype = device.fast_dtype if dtype == "auto" else self.cache_dtype
+        if self.cache_dtype == torch.bfloat16 != device.fast_dtype:
+            raise KernelsUnavailable("Triton's interpreter cannot multiply bfloat16; use float16")
+        self._device, self._sites, self._limits = device, sites, (tokens, sequences)
+        self._packer = Packer(self.cache_dtype, device.place)
+        self._slots = DeviceSlots(device, slots, sites)
+        self._tape: Tape | None = None
+        self._recordings: list[Recording] = []
+        self._laid_out: tuple[Batch, Layout] | None = None
+        self._closed = False
+
+    def close(self) -> None:
+        super().close()
+        self._closed, self._laid_out = True, None
+        for recording in self._recordings:
+            recording.close()
+        self._slots.close()
+        self._device.close()
+
+    def torch_threads(self, cores: int) -> int:
+        return 1
+
+    def free_bytes(self) -> int | None:
+        return self._device.free_bytes()
+
+    def buffer(self, rows: int, width: int, exact: bool = False) -> Tensor:
+        dtype = torch.float32 if exact else self.cache_dtype
+        return torch.zeros(rows, width, dtype=dtype, device=self.device)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        return self._device.upload(values)
+
+    def download(self, values: Tensor) -> NDArray[Any]:
+        return self._device.download(values)
+
+    def pack(self, weight: Weight) -> Matrix:
+        return self._packer.matrix(weight)
+
+    def pack_adapter(self, weights: AdapterWeights) -> PackedAdapter:
+        def whole(change: TableChange) -> Matrix | None:
+            pack = partial(self._packer.table, staging=self._device.staging)
+            return self._shared(change.whole, pack) if change.whole else None
+
+        tables = whole(weights.embedding), whole(weights.head)
+        return pack_adapter(weights, tables, self._sites, self.cache_dtype, self._device.staging)
+
+    def install(self, slot: int, adapter: PackedAdapter | None) -> None:
+        self._laid_out = None
+        self._slots.empty(slot)
+        if adapter:
+            self._slots.fill(slot, adapter)
+
+    def is_filling(self, slot: int) -> bool:
+        return self._slots.is_filling(slot)
+
+    def page_bytes(self, attention: Attention) -> int:
+        return 2 * PAGE_SIZE * attention.kv_heads * attention.head_size * self.cache_dtype.itemsize
+
+    def new_cache(self, attention: Attention, pages: int) -> Tensor:
+        shape = (pages, 2, attention.kv_heads, PAGE_SIZE, attention.head_size)
+        return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+
+    def record(self, step: Step) -> Step:
+        tape = self._tape = []
+        try:
+            step(Batch([]))
+        finally:
+            self._tape = None
+        recording = Recording(self._device, tape, *self._limits)
+        self._recordings.append(recording)
+        return lambda batch: recording.run(batch, self._shape(batch))
+
+    def call(self, step: Step, batch: Batch) -> None:
+        if self._tape is None:
+            step(batch)
+        else:
+            self._tape.append(step)
+
+    def _shape(self, batch: Batch) -> Shape:
+        if self._closed:
+            raise RuntimeError("The back end is closed.")
+        return Shape.of(batch, self._slots.use(batch))
+
+    def _issue(self, op: Op, batch: Batch, *activations: Tensor | None) -> None:
+        for each in activations:
+            if each is not None and (each.dtype != self.cache_dtype or each.stride(1) != 1):
+                name = str(self.cache_dtype).removeprefix("torch.")
+                raise ValueError(f"Activations must be {name}, with contiguous rows.")
+        if self._tape is None:
+            op(self._layout(batch))
+        elif self._tape and isinstance(last := self._tape[-1], list):
+            last.append(op)
+        else:
+            self._tape.append([op])
+
+    def _layout(self, batch: Batch) -> Layout:
+        if not (self._laid_out and self._laid_out[0] is batch):
+            shape = self._shape(batch)
+            self._laid_out = batch, Layout.over(shape, self.upload(encode(batch, shape)))
+        return self._laid_out[1]
+
+    def embed(
+        self, table: Part[Matrix], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
+    ) -> None:
+        embedding = Embedding(self._device, self._slots.table, table)
+        self._issue(partial(embedding.run, scale, ids, out), batch, out)
+
+    def normalize(
+        self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
+    ) -> None:
+        op = partial(rowwise.normalize, self._device, self._slots.table, x, norm, out, add)
+        self._issue(op, batch, x, out, add)
+
+    def project(self, x: Tensor, parts: Sequence[Part[Matrix]], batch: Batch, out: Tensor) -> None:
+        projection = Projection(self._device, self._slots.table, parts)
+        self._issue(partial(projection.run, x, out), batch, x)
+
+    def angles(self, frequencies: Tensor, gain: float, batch: Batch, out: Tensor) -> None:
+        self._issue(partial(rowwise.angles, frequencies, gain, out), batch)
+
+    def rotate(self, x: Tensor, angles: Tensor, head_size: int, batch: Batch) -> None:
+        self._issue(partial(rowwise.rotate, self._device, x, angles, head_size), batch, x)
+
+    def attend(
+        self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        op = partial(paged.attend, self._device, qkv, attention, cache, out)
+        self._issue(op, batch, qkv, out)
+
+    def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
+        self._issue(partial(rowwise.activate, self._device, x, activation, out), batch, x, out)
+
+    def logits(self, x: Tensor, head: Part[Matrix], batch: Batch) -> Tensor:
+        def own(slot: int) -> OwnHead[Matrix] | None:
+            held = self._slots.residents.get(slot)
+            return OwnHead(held.packed.vocab_size, held.head, held.head_rows) if held else None
+
+        return grouped_logits(self, x, head, head.weight.outputs, batch, own)

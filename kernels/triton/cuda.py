@@ -1,0 +1,83 @@
+"""All that only a GPU can run: pinned memory, the side stream and graphs. ROCm has the same API."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import KernelsUnavailable
+from .device import Copy, Device, Work
+
+
+class _StreamCopy(Copy):
+    def __init__(self, finished: torch.cuda.Event) -> None:
+        self._finished = finished
+
+    def done(self) -> bool:
+        return bool(self._finished.query())
+
+    def precede(self) -> None:
+        torch.cuda.current_stream().wait_event(self._finished)
+
+
+class Gpu(Device):
+    fast_dtype = torch.bfloat16
+
+    def __init__(self, rank: int) -> None:
+        """Under Ray a rank sees only its own GPU. Triton launches on the thread's current one."""
+        self.place = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(self.place)
+        properties = torch.cuda.get_device_properties(self.place)
+        if properties.major < 8:
+            raise KernelsUnavailable(
+                f"Triton needs compute capability 8.0, and {properties.name} has "
+                f"{properties.major}.{properties.minor}; use --kernels cpu"
+            )
+        self.name, self.processors = properties.name, properties.multi_processor_count
+        self.most_stages = 2 if torch.version.hip else 4
+        self._aside, self._capturing = torch.cuda.Stream(), torch.cuda.Stream()
+        # The graphs can share a pool, since no scratch tensor outlives the work that made it.
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object
+    ) -> None:
+        kernel[grid](*arguments, **named)
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.place)[0]
+
+    def staging(self, size: int) -> Tensor:
+        """torch reuses a pinned block only after the copies that read it have finished."""
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True)
+
+    def copy_aside(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copy:
+        # The targets may be memory that was just freed, and that queued kernels still use.
+        self._aside.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._aside):
+            super().copy_aside(pairs)
+        return _StreamCopy(self._aside.record_event())
+
+    def rehearse(self, work: Work) -> None:
+        work()
+
+    def capture(self, work: Work) -> Work:
+        work()  # Triton compiles and loads a kernel at its first launch, which a capture forbids.
+        graph = torch.cuda.CUDAGraph()
+        self._capturing.wait_stream(torch.cuda.current_stream())
+        # Not torch.cuda.graph, which empties every cache each time, and there may be thousands.
+        with torch.cuda.stream(self._capturing):
+            # NCCL's watchdog polls events on its own thread, which the default mode would forbid.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._capturing)
+        return graph.replay
+
+    def close(self) -> None:
+        self._aside.synchronize()
+        torch.cuda.empty_cache()

@@ -1,0 +1,81 @@
+"""What the back end needs of a device, as Triton's interpreter provides it on host memory.
+
+`cuda.py` overrides this for a GPU. All other code is the same on both.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Work = Callable[[], None]
+
+
+class Copy:
+    """A copy that was started aside."""
+
+    def done(self) -> bool:
+        return True
+
+    def precede(self) -> None:
+        """Make later kernels wait for it. The host does not wait."""
+
+
+class Device:
+    name = "interpreted"
+    place = torch.device("cpu")
+    fast_dtype = torch.float16
+    """What `auto` means. The interpreter's bfloat16 products are wrong."""
+    processors = 132
+    """An H100's, so that the interpreter runs the launches that a GPU would."""
+    most_stages = 4
+    """How deep a kernel may pipeline its loads, which takes shared memory."""
+
+    _interpreter = threading.Lock()  # It keeps a launch's state in globals.
+
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object
+    ) -> None:
+        with self._interpreter, warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about masked lanes.
+            kernel[grid](*arguments, **named)
+
+    def free_bytes(self) -> int | None:
+        """None where the device has no memory of its own."""
+        return None
+
+    def staging(self, size: int) -> Tensor:
+        """Host bytes that the device can read while the host goes on. Safe on any thread."""
+        return torch.empty(size, dtype=torch.uint8)
+
+    def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """In order with the kernels, and without waiting for them."""
+        host = torch.from_numpy(values)
+        staged = self.staging(host.nbytes).view(host.dtype).view(host.shape).copy_(host)
+        into = torch.empty_like(host, device=self.place) if into is None else into
+        return into.copy_(staged, non_blocking=True)
+
+    def download(self, values: Tensor) -> NDArray[Any]:
+        """The only call that waits for the device."""
+        return np.asarray(values.cpu())
+
+    def copy_aside(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copy:
+        """Copy each second tensor, from `staging`, to the first, while kernels go on."""
+        for target, source in pairs:
+            target.copy_(source, non_blocking=True)
+        return Copy()
+
+    def rehearse(self, work: Work) -> None:
+        """Compile what `work` launches, so that no request waits for that."""
+
+    def capture(self, work: Work) -> Work:
+        """Return an equal of `work`, which must launch the same each time and never wait."""
+        return work
+
+    def close(self) -> None:
+        """Give back the memory of everything that has been dropped."""

@@ -1,0 +1,152 @@
+"""Embedding lookup by slot: the base's table or the adapter's, its LoRA, then its own rows."""
+
+from torch import Tensor
+
+import triton
+import triton.language as tl
+
+from ..interface import Part
+from . import abi
+from .abi import (
+    A_WIDTH,
+    ADAPTER,
+    BIAS,
+    FIELDS,
+    GAIN,
+    LORA_RANK,
+    ROW_COUNT,
+    ROW_IDS,
+    ROW_UNIT,
+    ROW_VALUES,
+    SCALE,
+    TABLE,
+    TABLE_HEIGHT,
+    A,
+    B,
+)
+from .device import Device
+from .layout import DECODING_TILE, Layout
+from .lora import RANKS
+from .matmul import decode
+from .packing import Matrix, dense_block
+
+
+@triton.jit
+def _row_of(ids: tl.tensor, row_ids: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """Each id's place among the sorted `row_ids`, or -1."""
+    place = ids * 0
+    while count > 1:
+        half = count // 2
+        place += tl.where(tl.load(row_ids + place + half) <= ids, half, 0)
+        count -= half
+    return tl.where(tl.load(row_ids + place) == ids, place, -1)
+
+
+@triton.jit(do_not_specialize=["site", "first_id", "id_count"])
+def look_up(
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    token_ids: tl.tensor,
+    tiles: tl.tensor,
+    slots: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    levels: tl.tensor,
+    places: tl.tensor,
+    site: tl.tensor,
+    first_id: tl.tensor,
+    id_count: tl.tensor,
+    height: tl.tensor,
+    hidden: tl.tensor,
+    scale: tl.tensor,
+    CODE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HALVES: tl.constexpr,
+    TABLE_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The grid is (tiles, parts of a tile, columns). `places` undoes the table's own order."""
+    TYPE: tl.constexpr = out.dtype.element_ty
+    FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
+    tile = tiles + tl.program_id(0) * 4
+    slot, count = slots + tl.load(tile) * FIELDS, tl.load(tile + 2)
+    if tl.program_id(1) * ROWS >= count:
+        return
+    own = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    tokens, live = tl.load(tile + 1).to(tl.int64) + own, own < count
+    columns = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    inside = columns < hidden
+    ids = (tl.load(token_ids + tokens, live, 0) - first_id).to(tl.int64)
+    held = live & (ids >= 0) & (ids < id_count)
+
+    table = tl.load(slot + TABLE)
+    if table != 0:
+        table_height = tl.load(slot + TABLE_HEIGHT)
+        at = (columns // TABLE_BLOCK * table_height + ids) * TABLE_BLOCK + columns % TABLE_BLOCK
+        in_table = held & (ids < table_height) & inside
+        y = tl.load(table.to(tl.pointer_type(TYPE)) + at, in_table, 0.0).to(tl.float32)
+    else:
+        STEP: tl.constexpr = BLOCK // HALVES
+        stored = columns if places is None else tl.load(places + columns, inside, 0)
+        row, in_base = stored // BLOCK * height + ids, held & (ids < height) & inside
+        packed = tl.load(codes + row * STEP + stored % STEP, in_base, 0)
+        if CODE == "dense":
+            y = packed.to(tl.float32)
+        else:
+            shift = (stored % BLOCK // STEP * 4).to(tl.int32)
+            field = (packed.to(tl.int32) >> shift) & (15 if HALVES == 2 else 255)
+            zero = 8.0 if HALVES == 2 else 128.0
+            if zeros is not None:
+                zero = tl.load(zeros + row, in_base, 0).to(tl.float32)
+            y = decode(
+                field, tl.load(scales + row, in_base, 0.0).to(tl.float32), zero, levels, CODE
+            )
+
+    adapter = tl.load(slot + ADAPTER)
+    update = adapter.to(tl.pointer_type(tl.int64)) + site * FIELDS
+    lora_rank, a_width = tl.load(update + LORA_RANK).to(tl.int32), tl.load(update + A_WIDTH)
+    for first in range(0, lora_rank, RANKS):
+        ranks = (first + tl.arange(0, RANKS)).to(tl.int64)
+        a = (adapter + tl.load(update + A)).to(tl.pointer_type(TYPE)) + ranks[None, :] * a_width
+        low = tl.load(a + ids, held & (ids < a_width) & (ranks[None, :] < lora_rank), 0.0)
+        b = (adapter + tl.load(update + B)).to(tl.pointer_type(TYPE)) + columns
+        b += ranks[:, None] * ((hidden + ROW_UNIT - 1) // ROW_UNIT * ROW_UNIT)
+        weights = tl.load(b, inside & (ranks[:, None] < lora_rank), 0.0)
+        lora_scale = tl.load(update + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+        y += lora_scale * tl.dot(low, weights, input_precision="ieee")
+    gain, bias = tl.load(update + GAIN), tl.load(update + BIAS)
+    y *= tl.load((adapter + gain).to(FLOATS) + columns, inside & (gain != 0), 1.0)
+    y += tl.load((adapter + bias).to(FLOATS) + columns, inside & (bias != 0), 0.0)
+
+    row_count = tl.load(slot + ROW_COUNT)
+    if row_count > 0:
+        found = _row_of(ids, tl.load(slot + ROW_IDS).to(tl.pointer_type(tl.int32)), row_count)
+        replaced = tl.load(slot + ROW_VALUES).to(FLOATS) + found * hidden + columns
+        y = tl.where(found >= 0, tl.load(replaced, (found >= 0) & inside, 0.0), y)
+    tl.store(out + tokens * out_stride + columns, tl.where(held, y * scale, 0.0), live & inside)
+
+
+class Embedding:
+    def __init__(self, device: Device, slots: Tensor, table: Part[Matrix]) -> None:
+        self._device, self._slots, self._table = device, slots, table
+        self._places: Tensor | None = None
+        if (order := table.weight.order) is not None:  # Padding, at -1, is sorted to the end.
+            self._places = (order % (len(order) + 1)).argsort()
+
+    def run(self, scale: float, ids: range, out: Tensor, layout: Layout) -> None:
+        weight, shape, hidden = self._table.weight, layout.shape, out.shape[1]
+        constants = weight.format.constants()
+        self._device.launch(
+            look_up,
+            (shape.tiles, shape.tile_rows // DECODING_TILE, abi.tiles_for(hidden, 64)),
+            *(out, out.stride(0), layout.token_ids, layout.tiles, self._slots),
+            *(weight.codes, weight.scales, weight.zeros, weight.levels, self._places),
+            *(self._table.site, ids.start, len(ids), weight.height, hidden, float(scale)),
+            **{name: constants[name] for name in ("CODE", "BLOCK", "HALVES")},
+            TABLE_BLOCK=dense_block(out.dtype),
+            ROWS=DECODING_TILE,
+            COLUMNS=64,
+            num_stages=1,
+        )

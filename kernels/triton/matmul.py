@@ -1,0 +1,117 @@
+"""The base's product, straight from packed weights. Tiles are decoded in registers."""
+
+import triton
+import triton.language as tl
+
+from .abi import BASE_BIAS, CODES, COLUMN, FIELDS, OUTPUTS, PANEL, SCALES, ZEROS
+
+
+@triton.jit
+def decode(
+    codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, levels: tl.tensor, CODE: tl.constexpr
+) -> tl.tensor:
+    """int32 codes as the checkpoint's exact float32 values."""
+    if CODE == "table4":
+        level = tl.load(levels + codes)
+    elif CODE == "fp8":  # As float16 bits, since not every GPU converts e4m3.
+        bits = ((codes & 127) << 7) | ((codes & 128) << 8)
+        level = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:  # As the bits of 2 ** 23 + code, since converting an integer is several times slower.
+        level = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (zeros + 8388608.0)
+    return level * scales
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    partials: tl.tensor,
+    parts: tl.tensor,
+    levels: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    width: tl.tensor,
+    CODE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HALVES: tl.constexpr,
+    CODE_TYPE: tl.constexpr,
+    SCALE_TYPE: tl.constexpr,
+    HAS_ZEROS: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTS: tl.constexpr,
+) -> None:
+    """out = x @ W.T + bias, for each part. The grid is (tiles, parts, splits of the inputs).
+
+    With several splits, each writes its sums to partials: float32 [splits, rows, width].
+    The weight is the left operand, which tensor cores can take from registers.
+    """
+    row_tiles = (rows + ROWS - 1) // ROWS  # Neighbours share a tile of weights, in the cache.
+    first = tl.program_id(0) // row_tiles * OUTS
+    part = parts + tl.program_id(1) * FIELDS
+    outputs = tl.multiple_of(tl.load(part + OUTPUTS), ALIGN)
+    if first >= outputs:
+        return
+    tokens = (tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
+    live = tokens < rows
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    blocks = (inputs + BLOCK - 1) // BLOCK
+    height = (outputs + PANEL - 1) // PANEL * PANEL
+
+    STEP: tl.constexpr = BLOCK // HALVES
+    own, step = tl.arange(0, OUTS), tl.arange(0, STEP)
+    in_tile = own[:, None] * STEP + step[None, :]
+    x += tokens * x_stride + step[:, None]
+    codes = tl.multiple_of(tl.load(part + CODES).to(tl.pointer_type(CODE_TYPE)), 16)
+    scales = tl.multiple_of(tl.load(part + SCALES).to(tl.pointer_type(SCALE_TYPE)), 16) + own
+    zeros = tl.multiple_of(tl.load(part + ZEROS).to(tl.pointer_type(tl.uint8)), 16) + own
+    sums = tl.full((OUTS, ROWS), 0, tl.float32)
+    for block in range(split * blocks // splits, (split + 1) * blocks // splits):
+        place = block * height + first
+        packed = tl.load(codes + place * STEP + in_tile)
+        if CODE != "dense":
+            scale = tl.load(scales + place).to(tl.float32)[:, None]
+            zero = 8.0 if HALVES == 2 else 128.0
+            if HAS_ZEROS:
+                zero = tl.load(zeros + place).to(tl.float32)[:, None]
+        for half in tl.static_range(HALVES):
+            start = block * BLOCK + half * STEP
+            values = tl.load(x + start, live & (step[:, None] < inputs - start), 0.0)
+            if CODE == "dense":
+                weights = packed
+            else:
+                field = (packed.to(tl.int32) >> (4 * half)) & (15 if HALVES == 2 else 255)
+                weights = decode(field, scale, zero, levels, CODE)
+            sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+
+    columns = (first + own)[:, None]
+    inside = columns < outputs
+    bias = tl.load(part + BASE_BIAS)
+    if (bias != 0) & (split == 0):
+        sums += tl.load(bias.to(tl.pointer_type(tl.float32)) + columns, inside, 0.0)
+    columns += tl.multiple_of(tl.load(part + COLUMN), ALIGN)
+    if splits > 1:
+        tl.store(partials + (split * rows + tokens) * width + columns, sums, live & inside)
+    else:
+        tl.store(out + tokens * out_stride + columns, sums, live & inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def reorder(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    order: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """out[t, i] = x[t, order[i]], or zero where that is -1. For act-order. out: [rows, width]."""
+    tokens = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    sources = tl.load(order + columns, columns < width, -1)
+    values = tl.load(x + tokens * x_stride + sources, (tokens < rows) & (sources >= 0), 0.0)
+    tl.store(out + tokens * width + columns, values, (tokens < rows) & (columns < width))

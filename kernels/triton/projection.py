@@ -1,0 +1,136 @@
+"""The launches of one fused projection: the base's product, then shrink and expand."""
+
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..interface import Part
+from . import abi
+from .abi import padded, tiles_for
+from .device import Device
+from .layout import DECODING_TILE, Layout
+from .lora import RANKS, expand, shrink
+from .matmul import multiply, reorder
+from .packing import Matrix
+
+_LEAST_SPLIT = 512  # Inputs.
+_MOST_SPLITS = 8
+_WAVES = 4  # Programs for each processor that keep enough loads in flight.
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+
+
+def _base_tile(rows: int, exact: bool) -> Tile:
+    if exact:
+        return Tile(16, 64, 4, 2)
+    if rows <= 16:
+        return Tile(16, 64, 4, 4)
+    return Tile(64, 64, 4, 3) if rows <= 256 else Tile(128, 128, 8, 2)
+
+
+def _address(values: Tensor | None) -> int:
+    return 0 if values is None else values.data_ptr()
+
+
+class Projection:
+    def __init__(self, device: Device, slots: Tensor, parts: Sequence[Part[Matrix]]) -> None:
+        self._device, self._slots, self._parts = device, slots, parts
+        self._outputs = [part.weight.outputs for part in parts]
+        self._align = 1 if any(outputs % 16 for outputs in self._outputs) else 16
+        table = np.zeros((len(parts), abi.FIELDS.value), np.int64)
+        columns = accumulate(self._outputs, initial=0)
+        for row, part, column in zip(table, parts, columns, strict=False):
+            weight = part.weight
+            addresses = map(_address, (part.bias, weight.codes, weight.scales, weight.zeros))
+            row[:7] = part.site, column, weight.outputs, *addresses
+        self._table = device.upload(table)
+
+    def run(self, x: Tensor, out: Tensor, layout: Layout) -> None:
+        shape, width = layout.shape, sum(self._outputs)
+        tile = _base_tile(shape.rows, x.dtype == torch.float32)
+        programs = tiles_for(shape.rows, tile.rows) * tiles_for(width, tile.outputs)
+        splits = _splits(x, _WAVES * self._device.processors // programs)
+        partials = self._scratch(splits * shape.rows * width if splits > 1 else 1)
+        self._multiply(x, out, partials, shape.rows, tile, splits)
+        if shape.adapter_tiles or splits > 1:
+            self._adapt(x, out, partials, layout, splits)
+
+    def _multiply(
+        self, x: Tensor, out: Tensor, partials: Tensor, rows: int, tile: Tile, splits: int
+    ) -> None:
+        def kind(index: int) -> object:
+            weight = self._parts[index].weight
+            return weight.format, id(weight.order), id(weight.levels)
+
+        for _, alike in groupby(range(len(self._parts)), kind):
+            run = list(alike)
+            weight = self._parts[run[0]].weight
+            values = x if weight.order is None else self._reordered(x, weight.order, rows)
+            widest = tiles_for(max(self._outputs[index] for index in run), tile.outputs)
+            self._device.launch(
+                multiply,
+                (tiles_for(rows, tile.rows) * widest, len(run), splits),
+                *(values, values.stride(0), out, out.stride(0), partials),
+                *(self._table[run[0] :], weight.levels, rows, values.shape[1], sum(self._outputs)),
+                **weight.format.constants(),
+                ALIGN=self._align,
+                ROWS=tile.rows,
+                OUTS=tile.outputs,
+                num_warps=tile.warps,
+                num_stages=min(tile.stages, self._device.most_stages),
+            )
+
+    def _reordered(self, x: Tensor, order: Tensor, rows: int) -> Tensor:
+        out = x.new_empty(rows, len(order))
+        grid = tiles_for(rows, 4), tiles_for(len(order), 256)
+        arguments = x, x.stride(0), order, out, rows, len(order)
+        self._device.launch(reorder, grid, *arguments, ROWS=4, COLUMNS=256)
+        return out
+
+    def _adapt(
+        self, x: Tensor, out: Tensor, partials: Tensor, layout: Layout, base_splits: int
+    ) -> None:
+        shape, parts, exact = layout.shape, len(self._parts), x.dtype == torch.float32
+        short = shape.tile_rows == DECODING_TILE
+        splits = _splits(x, _MOST_SPLITS if short else _MOST_SPLITS // 2)
+        most_ranks = padded(shape.lora_rank, RANKS.value)
+        shrunk = self._scratch(max(1, parts * splits * shape.rows * most_ranks))
+        tables = layout.tiles, self._slots, self._table
+        if most_ranks:
+            self._device.launch(
+                shrink,
+                (shape.adapter_tiles, parts, splits),
+                *(x, x.stride(0), shrunk, *tables, shape.rows, x.shape[1], most_ranks),
+                ROWS=shape.tile_rows,
+                STEP=32 if exact else 128,
+                num_stages=min(3, self._device.most_stages),
+            )
+        outputs = 256 if short and not exact else 64
+        tiles = shape.tiles if base_splits > 1 else shape.adapter_tiles
+        self._device.launch(
+            expand,
+            (tiles, parts, tiles_for(max(self._outputs), outputs)),
+            *(out, out.stride(0), partials, shrunk, *tables),
+            *(shape.rows, sum(self._outputs), most_ranks, base_splits, splits),
+            TYPE=abi.element(x.dtype),
+            ALIGN=self._align,
+            ROWS=shape.tile_rows,
+            OUTS=outputs,
+            num_stages=1,
+        )
+
+    def _scratch(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.float32, device=self._device.place)
+
+
+def _splits(x: Tensor, wanted: int) -> int:
+    return max(1, min(wanted, _MOST_SPLITS, x.shape[1] // _LEAST_SPLIT))

@@ -1,0 +1,160 @@
+"""RMSNorm, RoPE and the gated activation. Each computes in float32."""
+
+import torch
+from torch import Tensor
+
+import triton
+import triton.language as tl
+
+from ..interface import Activation, Norm
+from .abi import ADAPTER, FIELDS, GAIN, power_of_two, tiles_for
+from .device import Device
+from .layout import Layout
+
+_VALUES = 1024  # For each program, where rows are shorter than that.
+
+
+@triton.jit(do_not_specialize=["rows", "site"])
+def normalize_rows(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    add: tl.tensor,
+    add_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    weight: tl.tensor,
+    token_slots: tl.tensor,
+    slots: tl.tensor,
+    rows: tl.tensor,
+    site: tl.tensor,
+    epsilon: tl.tensor,
+    RUNS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Each of a program's ROWS is one of a token's RUNS."""
+    own = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    tokens, columns = own // RUNS, tl.arange(0, WIDTH)[None, :]
+    placed, live = own % RUNS * SIZE + columns, (tokens < rows) & (columns < SIZE)
+    values = tl.load(x + tokens * x_stride + placed, live, 0.0).to(tl.float32)
+    if add is not None:
+        values += tl.load(add + tokens * add_stride + placed, live, 0.0).to(tl.float32)
+        tl.store(x + tokens * x_stride + placed, values, live)
+
+    adapter = tl.load(slots + tl.load(token_slots + tokens, tokens < rows, 0) * FIELDS + ADAPTER)
+    gain = tl.load(adapter.to(tl.pointer_type(tl.int64)) + site * FIELDS + GAIN)
+    chosen = tl.where(gain != 0, adapter + gain, weight.to(tl.int64))
+    weights = tl.multiple_of(chosen.to(tl.pointer_type(tl.float32)), (16, 16)) + columns
+    values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / SIZE + epsilon)
+    tl.store(out + tokens * out_stride + placed, values * tl.load(weights, live), live)
+
+
+def normalize(
+    device: Device,
+    slots: Tensor,
+    x: Tensor,
+    norm: Norm,
+    out: Tensor,
+    add: Tensor | None,
+    layout: Layout,
+) -> None:
+    size, rows = len(norm.weight), layout.shape.rows
+    runs, width = x.shape[1] // size, power_of_two(size)
+    few = max(1, _VALUES // width)
+    device.launch(
+        normalize_rows,
+        (tiles_for(rows * runs, few),),
+        *(x, x.stride(0), add, 0 if add is None else add.stride(0), out, out.stride(0)),
+        *(norm.weight, layout.slots, slots, rows, norm.site, float(norm.epsilon)),
+        RUNS=runs,
+        SIZE=size,
+        WIDTH=width,
+        ROWS=few,
+        num_warps=min(16, max(4, width // 512)),
+    )
+
+
+def angles(frequencies: Tensor, gain: float, out: Tensor, layout: Layout) -> None:
+    """In torch: it is needed once a step, and far positions need an exact sine."""
+    rows = layout.shape.rows
+    turns = layout.positions[:rows, None] * frequencies[layout.rotary_sets[:rows]]
+    out[:rows] = gain * torch.cat([turns.cos(), turns.sin()], 1)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rotate_heads(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    turns: tl.tensor,
+    turns_stride: tl.tensor,
+    rows: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Each of a program's ROWS is one head of one token."""
+    own = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    tokens, pairs = own // HEADS, tl.arange(0, WIDTH)[None, :]
+    live = (tokens < rows) & (pairs < PAIRS)
+    turns += tokens * turns_stride + pairs
+    cos, sin = tl.load(turns, live).to(tl.float32), tl.load(turns + PAIRS, live).to(tl.float32)
+    x += tokens * x_stride + own % HEADS * SIZE + pairs
+    first, second = tl.load(x, live).to(tl.float32), tl.load(x + PAIRS, live).to(tl.float32)
+    tl.store(x, first * cos - second * sin, live)
+    tl.store(x + PAIRS, second * cos + first * sin, live)
+
+
+def rotate(device: Device, x: Tensor, turns: Tensor, head_size: int, layout: Layout) -> None:
+    rows, heads, pairs = layout.shape.rows, x.shape[1] // head_size, turns.shape[1] // 2
+    few = max(1, _VALUES // power_of_two(pairs))
+    device.launch(
+        rotate_heads,
+        (tiles_for(rows * heads, few),),
+        *(x, x.stride(0), turns, turns.stride(0), rows),
+        HEADS=heads,
+        SIZE=head_size,
+        PAIRS=pairs,
+        WIDTH=power_of_two(pairs),
+        ROWS=few,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def activate_gates(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
+    live = (tokens < rows) & (columns < size)
+    x += tokens * x_stride + columns
+    gate, up = tl.load(x, live).to(tl.float32), tl.load(x + size, live).to(tl.float32)
+    inner = gate
+    if ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 * u).
+        inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    tl.store(out + tokens * out_stride + columns, gate / (1 + tl.exp(-inner)) * up, live)
+
+
+def activate(
+    device: Device, x: Tensor, activation: Activation, out: Tensor, layout: Layout
+) -> None:
+    rows, size = layout.shape.rows, out.shape[1]
+    width = min(_VALUES, power_of_two(size))
+    device.launch(
+        activate_gates,
+        (tiles_for(rows, _VALUES // width), tiles_for(size, width)),
+        *(x, x.stride(0), out, out.stride(0), rows, size),
+        ACTIVATION=activation,
+        WIDTH=width,
+        ROWS=_VALUES // width,
+    )

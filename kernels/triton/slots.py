@@ -1,0 +1,92 @@
+"""Adapters on the device, and the fixed table through which kernels find them."""
+
+from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batch import BASE_SLOT, Batch
+from ..weights import TableChange
+from . import abi
+from .device import Copy, Device
+from .packing import Matrix, PackedAdapter
+
+
+@dataclass(frozen=True)
+class Resident:
+    packed: PackedAdapter
+    memory: Tensor
+    embedding: Matrix | None
+    head: Matrix | None
+    head_rows: TableChange
+
+
+class DeviceSlots:
+    def __init__(self, device: Device, slots: int, sites: int) -> None:
+        self._device, fields = device, abi.FIELDS.value
+        self._no_adapter = torch.zeros(sites, fields, dtype=torch.int64, device=device.place)
+        self.table = torch.zeros(slots + 1, fields, dtype=torch.int64, device=device.place)
+        self.table[:, abi.ADAPTER.value].fill_(self._no_adapter.data_ptr())
+        self.residents: dict[int, Resident] = {}
+        self._copies: dict[int, Copy] = {}
+        self._tables: WeakValueDictionary[int, Matrix] = WeakValueDictionary()
+
+    def empty(self, slot: int) -> None:
+        self._await(slot)  # Or its memory could be given out again while it is still written.
+        if self.residents.pop(slot, None):
+            self._publish(slot, {abi.ADAPTER.value: self._no_adapter.data_ptr()})
+
+    def fill(self, slot: int, packed: PackedAdapter) -> None:
+        """Start the copy into an empty slot."""
+        pairs: list[tuple[Tensor, Tensor]] = []
+
+        def twin(host: Tensor) -> Tensor:
+            pairs.append((torch.empty_like(host, device=self._device.place), host))
+            return pairs[-1][0]
+
+        def whole(host: Matrix | None) -> Matrix | None:
+            """A resident keeps both copies alive, so the host's id is not reused meanwhile."""
+            if host is None:
+                return None
+            shared = self._tables.get(id(host)) or replace(host, codes=twin(host.codes))
+            return self._tables.setdefault(id(host), shared)
+
+        memory, embedding, head = twin(packed.memory), whole(packed.embedding), whole(packed.head)
+        head_rows = TableChange(None, *(span.of(memory) for span in packed.head_rows))
+        self.residents[slot] = Resident(packed, memory, embedding, head, head_rows)
+        self._copies[slot] = self._device.copy_aside(pairs)
+        start, (ids, rows) = memory.data_ptr(), packed.embedding_rows
+        row = {
+            abi.ADAPTER.value: start,
+            abi.TABLE.value: embedding.codes.data_ptr() if embedding else 0,
+            abi.TABLE_HEIGHT.value: embedding.height if embedding else 0,
+            abi.ROW_IDS.value: start + ids.start,
+            abi.ROW_VALUES.value: start + rows.start,
+            abi.ROW_COUNT.value: ids.shape[0],
+        }
+        self._publish(slot, row)
+
+    def _publish(self, slot: int, fields: dict[int, int]) -> None:
+        row = np.array([fields.get(index, 0) for index in range(abi.FIELDS.value)], np.int64)
+        self._device.upload(row, self.table[slot - BASE_SLOT])
+
+    def is_filling(self, slot: int) -> bool:
+        return slot in self._copies and not self._copies[slot].done()
+
+    def use(self, batch: Batch) -> int:
+        """Order later kernels behind the copies that `batch` needs. Returns its highest rank."""
+        used = {segment.slot for segment in batch.segments} & self.residents.keys()
+        for slot in used:
+            self._await(slot)
+        return max((self.residents[slot].packed.lora_rank for slot in used), default=0)
+
+    def _await(self, slot: int) -> None:
+        if copy := self._copies.pop(slot, None):
+            copy.precede()
+
+    def close(self) -> None:
+        for slot in list(self.residents):
+            self._await(slot)
+        self.residents.clear()
