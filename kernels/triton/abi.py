@@ -25,9 +25,6 @@ A, B, LORA_RANK, A_WIDTH, SCALE, GAIN, BIAS = map(tl.constexpr, range(7))
 ROW_UNIT = tl.constexpr(16)
 """Rows of A and B are padded with zeros to a multiple of this, so that loads are wide."""
 
-PANEL = tl.constexpr(128)
-"""A matrix's height is its outputs, padded to a multiple of this."""
-
 
 def element(dtype: torch.dtype) -> tl.dtype:
     return getattr(tl, str(dtype).removeprefix("torch."))

@@ -175,8 +175,8 @@ def attend(
         ROWS=few,
     )
 
-    exact = qkv.dtype == torch.float32
-    block = 16 if shape.decoding or (exact and width > 32) else 64
+    tiling = device.tiling(qkv.dtype)
+    block = 16 if shape.decoding else tiling.prefill_queries
     row_blocks = tiles_for(group * (1 if shape.decoding else PREFILL_TILE), block)
     longest = min(shape.longest, attention.window or _NO_WINDOW)
     splits = _splits(longest, shape.query_tiles * attention.kv_heads * row_blocks, device)
@@ -197,9 +197,9 @@ def attend(
         GROUP=group,
         ROW_BLOCKS=row_blocks,
         ROWS=block,
-        KEYS=max(16, min(64, (1024 if exact else 8192) // width)),
+        KEYS=max(16, min(64, tiling.key_values // width)),
         num_warps=8 if width > 128 else 4,
-        num_stages=1 if exact else min(3, device.most_stages),
+        num_stages=min(3, tiling.stages),
     )
     if splits > 1:
         arguments = partials, log_totals, out, out.stride(0), shape.rows, splits

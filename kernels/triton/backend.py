@@ -37,7 +37,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         if self.cache_dtype == torch.bfloat16 != device.fast_dtype:
             raise KernelsUnavailable("Triton's interpreter cannot multiply bfloat16; use float16")
         self._device, self._sites, self._limits = device, sites, (tokens, sequences)
-        self._packer = Packer(self.cache_dtype, device.place)
+        self._packer = Packer(self.cache_dtype, device.place, device.tiling(self.cache_dtype))
         self._slots = DeviceSlots(device, slots, sites)
         self._tape: Tape | None = None
         self._recordings: list[Recording] = []

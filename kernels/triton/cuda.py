@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import KernelsUnavailable
 from .device import Copy, Device, Work
+from .tiling import Tiling, gpu_tiling
 
 
 class _StreamCopy(Copy):
@@ -35,10 +36,12 @@ class Gpu(Device):
                 f"{properties.major}.{properties.minor}; use --kernels cpu"
             )
         self.name, self.processors = properties.name, properties.multi_processor_count
-        self.most_stages = 2 if torch.version.hip else 4
         self._aside, self._capturing = torch.cuda.Stream(), torch.cuda.Stream()
         # The graphs can share a pool, since no scratch tensor outlives the work that made it.
         self._pool = torch.cuda.graph_pool_handle()
+
+    def tiling(self, dtype: torch.dtype) -> Tiling:
+        return gpu_tiling(dtype.itemsize, amd=bool(torch.version.hip))
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object

@@ -6,12 +6,15 @@
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .tiling import INTERPRETED, Tiling
 
 Work = Callable[[], None]
 
@@ -33,10 +36,17 @@ class Device:
     """What `auto` means. The interpreter's bfloat16 products are wrong."""
     processors = 132
     """An H100's, so that the interpreter runs the launches that a GPU would."""
-    most_stages = 4
-    """How deep a kernel may pipeline its loads, which takes shared memory."""
 
     _interpreter = threading.Lock()  # It keeps a launch's state in globals.
+
+    def __init__(self) -> None:
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # It would spend a fifth of its time on checks whose results it does not look at.
+        builder.options = replace(builder.options, sanitize_overflow=False)
+
+    def tiling(self, dtype: torch.dtype) -> Tiling:
+        return INTERPRETED
 
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object

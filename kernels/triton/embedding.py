@@ -28,7 +28,7 @@ from .device import Device
 from .layout import DECODING_TILE, Layout
 from .lora import RANKS
 from .matmul import decode
-from .packing import Matrix, dense_block
+from .packing import Matrix
 
 
 @triton.jit
@@ -117,8 +117,10 @@ def look_up(
         lora_scale = tl.load(update + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
         y += lora_scale * tl.dot(low, weights, input_precision="ieee")
     gain, bias = tl.load(update + GAIN), tl.load(update + BIAS)
-    y *= tl.load((adapter + gain).to(FLOATS) + columns, inside & (gain != 0), 1.0)
-    y += tl.load((adapter + bias).to(FLOATS) + columns, inside & (bias != 0), 0.0)
+    if gain != 0:
+        y *= tl.load((adapter + gain).to(FLOATS) + columns, inside)
+    if bias != 0:
+        y += tl.load((adapter + bias).to(FLOATS) + columns, inside)
 
     row_count = tl.load(slot + ROW_COUNT)
     if row_count > 0:
@@ -145,7 +147,7 @@ class Embedding:
             *(weight.codes, weight.scales, weight.zeros, weight.levels, self._places),
             *(self._table.site, ids.start, len(ids), weight.height, hidden, float(scale)),
             **{name: constants[name] for name in ("CODE", "BLOCK", "HALVES")},
-            TABLE_BLOCK=dense_block(out.dtype),
+            TABLE_BLOCK=self._device.tiling(out.dtype).dense_block,
             ROWS=DECODING_TILE,
             COLUMNS=64,
             num_stages=1,

@@ -131,8 +131,9 @@ def expand(
         y += tl.load(out, live & inside, 0.0).to(tl.float32)
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
     if gain != 0:  # The base's bias is in y, and takes no gain.
-        address = tl.load(part + BASE_BIAS)
-        base_bias = tl.load(address.to(FLOATS) + columns, inside & (address != 0), 0.0)
+        address, base_bias = tl.load(part + BASE_BIAS), tl.full((1, OUTS), 0, tl.float32)
+        if address != 0:
+            base_bias = tl.load(address.to(FLOATS) + columns, inside, 0.0)
         y = (y - base_bias) * tl.load((adapter + gain).to(FLOATS) + columns, inside) + base_bias
     if bias != 0:
         y += tl.load((adapter + bias).to(FLOATS) + columns, inside)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .abi import BASE_BIAS, CODES, COLUMN, FIELDS, OUTPUTS, PANEL, SCALES, ZEROS
+from .abi import BASE_BIAS, CODES, COLUMN, FIELDS, OUTPUTS, SCALES, ZEROS
 
 
 @triton.jit
@@ -40,6 +40,7 @@ def multiply(
     SCALE_TYPE: tl.constexpr,
     HAS_ZEROS: tl.constexpr,
     ALIGN: tl.constexpr,
+    PANEL: tl.constexpr,
     ROWS: tl.constexpr,
     OUTS: tl.constexpr,
 ) -> None:

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from ..weights import AdapterWeights, QuantizedWeight, Weight
 from . import abi
 from .abi import padded
+from .tiling import Tiling
 
 _ALIGNMENT = 16
 _MOST_PADDING = 1.06
@@ -62,13 +63,9 @@ class Matrix:
         return self.codes.shape[1]
 
 
-def dense_block(compute: torch.dtype) -> int:
-    return 32 if compute == torch.float32 else 64
-
-
 class Packer:
-    def __init__(self, compute: torch.dtype, place: torch.device) -> None:
-        self._compute, self._place = compute, place
+    def __init__(self, compute: torch.dtype, place: torch.device, tiling: Tiling) -> None:
+        self._compute, self._place, self._tiling = compute, place, tiling
         self._last: dict[str, tuple[Tensor, Tensor]] = {}
 
     def matrix(self, weight: Weight) -> Matrix:
@@ -83,8 +80,8 @@ class Packer:
         self, weight: Tensor, staging: Staging | None = None, dtype: torch.dtype | None = None
     ) -> Matrix:
         """A dense weight, on the host."""
-        dtype, block = dtype or self._compute, dense_block(self._compute)
-        codes = _in_blocks(pad(weight.to(dtype), (0, -weight.shape[1] % block)), block)
+        dtype, block = dtype or self._compute, self._tiling.dense_block
+        codes = self._in_blocks(pad(weight.to(dtype), (0, -weight.shape[1] % block)), block)
         memory = staging(codes.nbytes).view(dtype).view(codes.shape) if staging else None
         codes = codes.contiguous() if memory is None else memory.copy_(codes)
         return Matrix(Format("dense", block, dtype), len(weight), codes)
@@ -94,12 +91,13 @@ class Packer:
         block_groups, order = weight.blocks(block)
         codes = weight.codes
         codes = pad(codes, (0, -codes.shape[1] % block)) if order is None else codes[:, order]
-        codes = _in_blocks(codes, block)
+        codes = self._in_blocks(codes, block)
         if weight.bits == 4:
             codes = codes[..., : block // 2] | codes[..., block // 2 :] << 4
 
         def by_block(values: Tensor) -> Tensor:
-            return _in_blocks(values[:, block_groups], 1).flatten(1).contiguous().to(self._place)
+            blocks = self._in_blocks(values[:, block_groups], 1)
+            return blocks.flatten(1).contiguous().to(self._place)
 
         return Matrix(
             Format(weight.code, block, torch.uint8, weight.scales.dtype, weight.zeros is not None),
@@ -114,10 +112,10 @@ class Packer:
     def _block(self, weight: QuantizedWeight) -> int:
         """The longest block to which the groups are padded at little cost."""
         sizes = weight.groups.bincount()
-        for block in () if self._compute == torch.float32 else (128, 64):
+        for block in self._tiling.packed_blocks:
             if (sizes + -sizes % block).sum() <= _MOST_PADDING * weight.shape[1]:
                 return block
-        return 32
+        return self._tiling.packed_blocks[-1]
 
     def _once(self, kind: str, values: Tensor | None) -> Tensor | None:
         """Parts that share these share a launch, and q, k and v mostly can."""
@@ -127,10 +125,9 @@ class Packer:
             self._last[kind] = values, values.to(self._place)
         return self._last[kind][1]
 
-
-def _in_blocks(rows: Tensor, block: int) -> Tensor:
-    tall = pad(rows, (0, 0, 0, -len(rows) % abi.PANEL.value))
-    return torch.unflatten(tall, 1, (-1, block)).transpose(0, 1)
+    def _in_blocks(self, rows: Tensor, block: int) -> Tensor:
+        tall = pad(rows, (0, 0, 0, -len(rows) % self._tiling.panel))
+        return torch.unflatten(tall, 1, (-1, block)).transpose(0, 1)
 
 
 class Span(NamedTuple):

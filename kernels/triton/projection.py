@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,31 +9,17 @@ from torch import Tensor
 
 from ..interface import Part
 from . import abi
-from .abi import padded, tiles_for
+from .abi import padded, power_of_two, tiles_for
 from .device import Device
 from .layout import DECODING_TILE, Layout
 from .lora import RANKS, expand, shrink
 from .matmul import multiply, reorder
 from .packing import Matrix
+from .tiling import Tile
 
 _LEAST_SPLIT = 512  # Inputs.
 _MOST_SPLITS = 8
 _WAVES = 4  # Programs for each processor that keep enough loads in flight.
-
-
-class Tile(NamedTuple):
-    rows: int
-    outputs: int
-    warps: int
-    stages: int
-
-
-def _base_tile(rows: int, exact: bool) -> Tile:
-    if exact:
-        return Tile(16, 64, 4, 2)
-    if rows <= 16:
-        return Tile(16, 64, 4, 4)
-    return Tile(64, 64, 4, 3) if rows <= 256 else Tile(128, 128, 8, 2)
 
 
 def _address(values: Tensor | None) -> int:
@@ -56,7 +41,7 @@ class Projection:
 
     def run(self, x: Tensor, out: Tensor, layout: Layout) -> None:
         shape, width = layout.shape, sum(self._outputs)
-        tile = _base_tile(shape.rows, x.dtype == torch.float32)
+        tile = self._device.tiling(x.dtype).product(shape.rows)
         programs = tiles_for(shape.rows, tile.rows) * tiles_for(width, tile.outputs)
         splits = _splits(x, _WAVES * self._device.processors // programs)
         partials = self._scratch(splits * shape.rows * width if splits > 1 else 1)
@@ -71,6 +56,7 @@ class Projection:
             weight = self._parts[index].weight
             return weight.format, id(weight.order), id(weight.levels)
 
+        tiling = self._device.tiling(x.dtype)
         for _, alike in groupby(range(len(self._parts)), kind):
             run = list(alike)
             weight = self._parts[run[0]].weight
@@ -83,10 +69,11 @@ class Projection:
                 *(self._table[run[0] :], weight.levels, rows, values.shape[1], sum(self._outputs)),
                 **weight.format.constants(),
                 ALIGN=self._align,
+                PANEL=tiling.panel,
                 ROWS=tile.rows,
-                OUTS=tile.outputs,
+                OUTS=self._fitted(tile.outputs),
                 num_warps=tile.warps,
-                num_stages=min(tile.stages, self._device.most_stages),
+                num_stages=min(tile.stages, tiling.stages),
             )
 
     def _reordered(self, x: Tensor, order: Tensor, rows: int) -> Tensor:
@@ -99,7 +86,7 @@ class Projection:
     def _adapt(
         self, x: Tensor, out: Tensor, partials: Tensor, layout: Layout, base_splits: int
     ) -> None:
-        shape, parts, exact = layout.shape, len(self._parts), x.dtype == torch.float32
+        shape, parts, tiling = layout.shape, len(self._parts), self._device.tiling(x.dtype)
         short = shape.tile_rows == DECODING_TILE
         splits = _splits(x, _MOST_SPLITS if short else _MOST_SPLITS // 2)
         most_ranks = padded(shape.lora_rank, RANKS.value)
@@ -111,10 +98,10 @@ class Projection:
                 (shape.adapter_tiles, parts, splits),
                 *(x, x.stride(0), shrunk, *tables, shape.rows, x.shape[1], most_ranks),
                 ROWS=shape.tile_rows,
-                STEP=32 if exact else 128,
-                num_stages=min(3, self._device.most_stages),
+                STEP=min(tiling.shrink_inputs, max(32, power_of_two(x.shape[1]))),
+                num_stages=min(3, tiling.stages),
             )
-        outputs = 256 if short and not exact else 64
+        outputs = self._fitted(tiling.expand_outputs[not short])
         tiles = shape.tiles if base_splits > 1 else shape.adapter_tiles
         self._device.launch(
             expand,
@@ -127,6 +114,10 @@ class Projection:
             OUTS=outputs,
             num_stages=1,
         )
+
+    def _fitted(self, outputs: int) -> int:
+        """A narrow layer, such as a router, takes a narrow tile."""
+        return min(outputs, max(64, power_of_two(max(self._outputs))))
 
     def _scratch(self, size: int) -> Tensor:
         return torch.empty(size, dtype=torch.float32, device=self._device.place)

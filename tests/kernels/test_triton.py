@@ -4,12 +4,13 @@ from functools import partial
 
 import pytest
 import torch
-from kernel_cases import assert_only_wrote, buffer, filled, install, low_rank, tokens, weight
+from kernel_cases import Pair, assert_only_wrote, buffer, filled, install, low_rank, tokens, weight
 
+from benchmarks.random_model import packed
 from lorafleet.kernels.batch import PAGE_SIZE, Batch, Chunk
 from lorafleet.kernels.interface import Attention, Part
 from lorafleet.kernels.triton.device import Copy
-from lorafleet.kernels.weights import AdapterWeights, QuantizedWeight
+from lorafleet.kernels.weights import AdapterWeights
 
 PACKED = {
     "int4 with zeros": {"code": "int4", "group": 128, "zeros": True},
@@ -20,18 +21,6 @@ PACKED = {
     "fp8": {"code": "fp8", "group": 9999},
     "nf4": {"code": "table4", "group": 64},
 }
-
-
-def packed(outputs, inputs, code, group, zeros=False, shuffled=False):
-    levels = 16 if code.endswith("4") else 256
-    codes = torch.randint(levels, (outputs, inputs), dtype=torch.uint8)
-    codes[(codes & 127 == 127) & (code == "fp8")] = 1  # Those are NaN.
-    groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // group
-    shape = outputs, int(groups.max()) + 1
-    scales = ((torch.rand(shape) + 0.5) * 2 / levels / inputs**0.5).half()
-    points = torch.randint(levels, shape, dtype=torch.uint8) if zeros else None
-    table = 8 * torch.randn(16) if code == "table4" else None
-    return QuantizedWeight(code, codes, scales, groups, points, table)
 
 
 def project(backend, x, weights, slots, adapters=(), bias=None):
@@ -139,3 +128,18 @@ def test_a_slot_is_read_only_behind_its_copy(triton_pair, monkeypatch):
     x, weights = torch.randn(2, 8), [weight(9, 8)]
     triton_pair.agree(partial(project, x=x, weights=weights, slots=[-1, 1], adapters=adapters))
     assert [triton_pair.backend.is_filling(slot) for slot in (0, 1)] == [True, False]
+
+
+@pytest.mark.triton
+def test_pages_past_two_billion_elements_are_addressed_rightly():
+    pair, shape = Pair("triton", "float16"), Attention(2, 1, 64, 0.1)
+    last = 2**31 // (2 * PAGE_SIZE * 64) + 1
+    qkv = torch.randn(20, 4 * 64)
+
+    def run(backend):
+        pages = [0, 1] if backend.name == "reference" else [last, last - 1]
+        out, batch = buffer(20, 128), Batch.of([Chunk([0] * 20, 0, pages)])
+        backend.attend(filled(qkv), shape, backend.new_cache(shape, max(pages) + 1), batch, out)
+        return out._base
+
+    pair.agree(run)

@@ -51,6 +51,17 @@ class Driver:
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
         return AdapterRef(digest, files[0].parent, vocab_size, size, folder.name, 1)
 
+    def load(self, ref):
+        """Into the host cache, without a step."""
+        cache = self.engine._cache
+
+        def loaded():
+            assert not cache.refresh([ref], {})
+            return ref.digest in cache.entries
+
+        if ref:
+            eventually(loaded)
+
     def request(self, prompt, max_tokens=6, adapter=None, **fields):
         defaults = {"sampling": GREEDY, "logprobs": 0}
         return Request(next(self._ids), tuple(prompt), max_tokens, adapter, **defaults | fields)

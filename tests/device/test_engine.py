@@ -1,0 +1,98 @@
+"""The whole engine on the Triton kernels."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from engines import driving
+from kernel_cases import TRITON_DTYPES
+
+from benchmarks import gpu
+from benchmarks.random_model import MISTRAL_7B, RandomBase
+from lorafleet.kernels.choose import Sizes, choose_backend
+from lorafleet.kernels.triton.backend import TritonBackend
+from lorafleet.models.shard import Parallelism
+from lorafleet.worker.request import Sampling
+from lorafleet.worker.scheduler import StepLimits
+
+pytestmark = pytest.mark.triton
+
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").iterdir())
+MEAN_ERROR = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
+
+
+def mean_error(folder, **settings):
+    """Of the base and its adapter in one batch, against what transformers and PEFT gave."""
+    cases = json.loads((folder / "cases.json").read_text())["cases"]
+    with driving(folder / "model", kernels="triton", **settings) as driver:
+        assert driver.engine.status().kernels.startswith("triton")
+        refs = [c["adapter"] and driver.ref(folder / "adapters" / c["adapter"]) for c in cases]
+        for ref in refs:  # So that it is loaded, and joins the base's step.
+            driver.load(ref)
+        pairs = zip(cases, refs, strict=True)
+        answers = driver.run([driver.request(c["ids"], 0, r, score_prompt=True) for c, r in pairs])
+    expected = torch.tensor([case["logprobs"] for case in cases])
+    return (torch.tensor([answer.logprobs for answer in answers]) - expected).abs().mean(1).max()
+
+
+@pytest.mark.parametrize("dtype", TRITON_DTYPES)
+@pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)
+def test_files_from_the_real_quantizers_give_their_own_values(folder, dtype):
+    assert mean_error(folder, dtype=dtype) < MEAN_ERROR[dtype]
+
+
+def test_activations_past_two_billion_elements_are_addressed_rightly(monkeypatch):
+    """All buffers lie side by side in rows so long that the last ones start past 2 ** 31."""
+    rows, whole, used = 36, [], [0]
+
+    def buffer(backend, _, width, exact=False):
+        if exact:
+            return torch.zeros(rows, width, device=backend.device)
+        whole[:] = whole or [torch.empty(rows, 2**26, dtype=torch.float16, device=backend.device)]
+        used[0] += width
+        return whole[0][:, used[0] - width : used[0]].zero_()
+
+    monkeypatch.setattr(TritonBackend, "buffer", buffer)
+    error = mean_error(FIXTURES[-1], dtype="float16", step=StepLimits(rows, 2))
+    assert error < MEAN_ERROR["float16"]
+
+
+def test_replayed_decoding_is_the_references_while_slots_change():
+    """There is one slot, so each adapter takes the last one's place under the same graphs."""
+    folder, twins = FIXTURES[0], [FIXTURES[0], FIXTURES[1]]
+    sampled = Sampling(seed=3, top_p=0.9, repetition_penalty=1.2)
+
+    def answers(kernels):
+        with driving(folder / "model", kernels=kernels, max_loras=1) as driver:
+            first, second = (driver.ref(each / "adapters/all-linear") for each in twins)
+            assert first.digest != second.digest
+            return driver.run(
+                [
+                    driver.request([7, 8, 9], 3, first),
+                    driver.request([7] * 15, 5, sampling=sampled),
+                    driver.request([7, 8, 9], 3, second),
+                ]
+            )
+
+    for ours, expected in zip(answers("triton"), answers("reference"), strict=True):
+        assert ours.tokens == expected.tokens
+        assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
+@pytest.mark.parametrize("sizes", [Parallelism(tensor=2), Parallelism(pipeline=2)], ids=str)
+def test_two_ranks_give_the_same_values(sizes):
+    assert mean_error(FIXTURES[-1], parallelism=sizes) < MEAN_ERROR["float32"]
+
+
+def test_the_benchmark_reports_each_kernel_and_the_mixed_batch(capsys):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
+    config = MISTRAL_7B | sizes | {"num_attention_heads": 2, "num_key_value_heads": 1}
+    device = choose_backend("triton", "auto", "auto", Sizes(1, 1, 1, 1, 1))._device
+    bench = gpu.Bench(device, RandomBase(config, "gptq-4"), clients=2, context=20, repeats=1)
+    gpu.report(bench, lora_rank=16, copy_bytes=2**16)
+    lines = capsys.readouterr().out.splitlines()
+    assert sum("distinct rank-16 adapters" in line for line in lines) == 2
+    timed = {line.split()[0] for line in lines if line.endswith("%")}
+    assert timed == set(bench.least_bytes(bench.base.adapter(1, ())))

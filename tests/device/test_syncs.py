@@ -1,0 +1,97 @@
+"""A step on meta tensors. They have no values, so any hidden wait for the device fails."""
+
+import pytest
+import torch
+from devices import Meta
+from engines import driving
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lorafleet.kernels import choose
+from lorafleet.kernels.triton.backend import TritonBackend
+from lorafleet.worker.request import Sampling
+from lorafleet.worker.scheduler import StepLimits
+
+tiny = pytest.importorskip("tiny", reason="it needs PEFT", exc_type=ModuleNotFoundError)
+
+EVERYTHING = Sampling(top_p=0.5, top_k=9, repetition_penalty=2, logit_bias={3: 1.0})
+
+
+class OneDevice(TorchDispatchMode):
+    """CUDA takes some host tensors, such as indices, but waits while it copies them."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+        result = op(*args, **kwargs or {})
+        tensors += [each for each in tree_leaves(result) if torch.is_tensor(each)]
+        queued = op is torch.ops.aten.copy_.default and args[0].is_meta and args[2:] == (True,)
+        if not queued and op is not torch.ops.aten.empty_like.default:
+            assert len({each.device for each in tensors}) <= 1, f"{op} would wait for the device"
+        return result
+
+
+class Graphs(Meta):
+    replays = 0
+
+    def capture(self, work):
+        with OneDevice():
+            work()
+
+        def replay():
+            self.replays += 1
+
+        return replay
+
+
+@pytest.fixture
+def device(monkeypatch):
+    device = Graphs()
+
+    def backend(dtype, sizes, _):
+        return TritonBackend(device, dtype, sizes.slots, sizes.sites, sizes.tokens, sizes.sequences)
+
+    monkeypatch.setattr(choose, "_triton", backend)
+    return device
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.nonzero(),
+        lambda x: x[x > 0],
+        lambda x: x[[0, 1]],
+        lambda x: x[torch.tensor([0])],
+        lambda x: torch.ones(2).to(x.device),
+        lambda x: x.cpu(),
+    ],
+)
+def test_the_check_sees_each_kind_of_wait(mistake):
+    x = torch.ones(2, device="meta")
+    with pytest.raises((AssertionError, RuntimeError)), OneDevice():
+        mistake(x)
+
+
+def test_a_step_waits_for_the_device_once_and_decoding_replays_one_graph(device, tmp_path):
+    base = tiny.make_base(tmp_path / "base", "gemma2", head_dim=16, num_hidden_layers=1)
+    kinds = [{"use_dora": True}, {"modules_to_save": tiny.TABLES, "vocab_size": 333}]
+    kinds += [{"trainable_token_indices": [5]}]
+    settings = {"kernels": "triton", "dtype": "auto", "quantization": "int4"}
+    with driving(base, **settings, step=StepLimits(200, 8)) as driver:
+        folders = [tiny.make_adapter(tmp_path / str(i), base, **k) for i, k in enumerate(kinds)]
+        refs = [None, *map(driver.ref, folders)]
+        for ref in refs:
+            driver.load(ref)
+        for ref in refs:
+            driver.engine.add(driver.request([4] * 9, 9, ref))
+            fields = {"sampling": EVERYTHING, "score_prompt": True, "logprobs": 3}
+            fields |= {"min_tokens": 9, "end_ids": frozenset([2])}
+            driver.engine.add(driver.request([5] * 9, 9, ref, **fields))
+        for _ in range(4):
+            device.downloads = device.replays = 0
+            device.launches.clear()
+            with OneDevice():
+                outputs = driver.engine.step()
+            assert outputs and device.downloads == 1
+    assert (len(outputs), device.replays) == (8, 1)
+    assert {name for name, _ in device.launches} <= {"multiply", "shrink", "expand"}  # The head's.

@@ -1,0 +1,113 @@
+"""Compiles what the back end launches for GPUs that are not here, and prints a JSON line for each.
+
+It is a program of its own, since Triton decides at import whether to interpret.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from itertools import product
+
+import torch
+import triton
+from devices import Meta
+from triton.backends.compiler import GPUTarget
+
+from benchmarks.random_model import FORMATS, MISTRAL_7B, RandomBase
+from lorafleet.kernels.batch import Batch, Chunk
+from lorafleet.kernels.triton.backend import TritonBackend
+from lorafleet.kernels.triton.tiling import gpu_tiling
+from lorafleet.models.decoder import Decoder
+from lorafleet.models.shard import Parallelism
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+# A kernel is not compiled for its matrices' sizes, so these can be small.
+MISTRAL = MISTRAL_7B | {"num_hidden_layers": 1, "intermediate_size": 1024, "vocab_size": 1024}
+GEMMA = MISTRAL | {"model_type": "gemma2", "hidden_size": 3584, "head_dim": 256}
+GEMMA |= {"num_attention_heads": 16, "sliding_window": 4096}
+MODELS = [
+    *((MISTRAL, form, "bfloat16") for form in FORMATS),
+    (GEMMA, "dense", "bfloat16"),
+    (MISTRAL, "gptq-4", "float16"),
+    (MISTRAL, "gptq-4", "float32"),
+]
+
+
+class Compiler(Meta):
+    """Also stands in for Triton's driver."""
+
+    def __init__(self, name):
+        self.name, self.target, self.seen = name, TARGETS[name], set()
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self.name
+
+    def get_current_stream(self, device):
+        return 0
+
+    def tiling(self, dtype):
+        self.dtype = str(dtype).removeprefix("torch.")
+        return gpu_tiling(dtype.itemsize, amd=self.target.backend == "hip")
+
+    def launch(self, kernel, grid, *arguments, **named):
+        compiled = kernel.warmup(*arguments, grid=grid, **named)
+        if compiled.hash not in self.seen:
+            self.seen.add(compiled.hash)
+            facts = {"target": self.name, "kernel": compiled.name, "dtype": self.dtype}
+            facts |= {"constants": str(named), "shared": compiled.metadata.shared}
+            print(json.dumps(facts | (amd if "amdgcn" in compiled.asm else nvidia)(compiled.asm)))
+
+    def rehearse(self, work):
+        work()
+
+    def capture(self, work):
+        work()
+        return work
+
+
+def nvidia(asm):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    tensor_cores = bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", asm["ptx"]))
+    return {"registers": registers, "spilled": stack, "tensor_cores": tensor_cores}
+
+
+def amd(asm):
+    def number(name):
+        return int(re.search(rf"\.{name}: +(\d+)", asm["amdgcn"])[1])
+
+    spilled = number("private_segment_fixed_size")
+    tensor_cores = "v_mfma" in asm["amdgcn"]
+    return {"registers": number("vgpr_count"), "spilled": spilled, "tensor_cores": tensor_cores}
+
+
+def compile_step(device, base, dtype):
+    """Recording goes through every shape of step, as it does when a replica starts."""
+    backend = TritonBackend(device, dtype, 1, len(base.layout.sites), 2048, 32)
+    decoder = Decoder(base, backend, "none", 2048, Parallelism().shard(base.spec, 0), None)
+    decoder.bind(4096)
+    backend.install(0, backend.pack_adapter(base.adapter(16, ["head"])))
+    decoder.logits(Batch.of([Chunk([0], 0, [0], slot) for slot in (-1, 0)]), [0, 1])
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    devices = list(map(Compiler, sys.argv[1:]))
+    bases = ((RandomBase(config, form), dtype) for config, form, dtype in MODELS)
+    for (base, dtype), device in product(bases, devices):
+        triton.runtime.driver.set_active(device)
+        compile_step(device, base, dtype)
