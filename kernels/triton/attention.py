@@ -177,6 +177,7 @@ def attend(
 
     tiling = device.tiling(qkv.dtype)
     block = 16 if shape.decoding else tiling.prefill_queries
+    keys = tiling.key_values // width // (1 if shape.decoding else 2)
     row_blocks = tiles_for(group * (1 if shape.decoding else PREFILL_TILE), block)
     longest = min(shape.longest, attention.window or _NO_WINDOW)
     splits = _splits(longest, shape.query_tiles * attention.kv_heads * row_blocks, device)
@@ -197,7 +198,7 @@ def attend(
         GROUP=group,
         ROW_BLOCKS=row_blocks,
         ROWS=block,
-        KEYS=max(16, min(64, tiling.key_values // width)),
+        KEYS=max(16, min(64, keys)),
         num_warps=8 if width > 128 else 4,
         num_stages=min(3, tiling.stages),
     )

@@ -25,7 +25,7 @@ class Tiling:
     """For short tiles of tokens, and for long ones."""
     prefill_queries: int
     key_values: int
-    """Keys times their width, in one turn of attention."""
+    """Keys times their width, in one turn of attention. Prefill takes half as many."""
     stages: int
     """How deep a kernel may pipeline its loads, which takes shared memory."""
 
@@ -54,7 +54,7 @@ FLOAT32 = Tiling(
     expand_outputs=(64, 64),
     prefill_queries=16,
     key_values=1024,
-    stages=1,
+    stages=2,
 )
 """Exact products use no tensor cores, and hold their operands in registers."""
 

@@ -24,6 +24,8 @@ class OneDevice(TorchDispatchMode):
         tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
         result = op(*args, **kwargs or {})
         tensors += [each for each in tree_leaves(result) if torch.is_tensor(each)]
+        listed = op is torch.ops.aten.lift_fresh.default and result.is_meta and result.ndim
+        assert not listed, "a list would be copied to the device, with a wait"
         queued = op is torch.ops.aten.copy_.default and args[0].is_meta and args[2:] == (True,)
         if not queued and op is not torch.ops.aten.empty_like.default:
             assert len({each.device for each in tensors}) <= 1, f"{op} would wait for the device"
