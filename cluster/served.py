@@ -45,5 +45,5 @@ class Served:
             threads=threads,
             kv_cache_bytes=None if kv_cache is None else max(1, int(kv_cache * GIB)),
             adapter_cache_bytes=None if adapter_cache is None else max(1, int(adapter_cache * GIB)),
-            memory_share=1 / settings.replicas,
+            memory_share=1 / settings.most_replicas,
         )

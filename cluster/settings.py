@@ -11,7 +11,9 @@ Count = Annotated[int, Field(ge=1)]
 Gibibytes = Annotated[float, Field(gt=0)]
 
 
-class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+class Settings(
+    BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
+):
     model: str = Field(min_length=1, description="The base model: a hub name or a folder.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(
@@ -43,6 +45,32 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         description="The CPU kernels' instruction set. `auto` is the fastest that runs here.",
     )
     replicas: Count = Field(1, description="Copies of the base. They divide the cores and memory.")
+    max_replicas: Count | None = Field(
+        None, description="Autoscale between `--replicas` and this many."
+    )
+    target_ongoing_requests: Count = Field(
+        16,
+        description="With `--max-replicas`: the open requests for each replica that autoscaling "
+        "aims at.",
+    )
+    downscale_delay: float = Field(
+        60,
+        ge=0,
+        description="With `--max-replicas`: seconds of lower load before a replica is drained and "
+        "stopped.",
+    )
+    step_timeout: float = Field(
+        120,
+        gt=0,
+        description="Seconds after which an engine that is stuck in one step fails its health "
+        "check, and is replaced.",
+    )
+    cores: float | None = Field(
+        None,
+        ge=0.1,
+        description="The most cores that the replicas divide. By default this machine's, or with "
+        "`--ray-address` all that are free.",
+    )
     tensor_parallel_size: Count = Field(
         1, description="Ranks that divide each layer's weights between them, in each replica."
     )
@@ -69,34 +97,73 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     )
     adapter: list[str] = Field(
         [],
-        description="NAME=FOLDER, registered at start; repeatable. It changes nothing if the name "
+        description="NAME=SOURCE, registered at start; repeatable. It changes nothing if the name "
         "has ever had that content, so a restart never undoes a rollback.",
     )
-    adapter_root: list[Path] = Field(
-        [], description="A folder from which HTTP callers may register adapters; repeatable."
+    adapter_root: list[str] = Field(
+        [],
+        description="A folder or `s3://` prefix from which HTTP callers may register adapters; "
+        "repeatable.",
+    )
+    auto_register: str | None = Field(
+        None,
+        min_length=1,
+        description="A folder or `s3://` prefix. An unknown name that is an adapter's folder under "
+        "it is registered on first use.",
+    )
+    keep_versions: Count = Field(
+        20, description="Versions kept for each name. The active one always stays."
     )
     data_dir: Path | None = Field(
         None,
-        description="Holds the embedded Redis and the adapter store. By default, one folder for "
+        description="Holds the embedded Redis and the default store. By default, one folder for "
         "each base in the user's data folder.",
     )
-    redis_url: str | None = Field(None, description="A Redis to use in place of the embedded one.")
+    redis_url: str | None = Field(
+        None,
+        repr=False,
+        description="A Redis or Valkey to use in place of the embedded one. Also "
+        "`LORAFLEET_REDIS_URL`, which keeps a password out of the process list.",
+    )
+    store_url: str | None = Field(
+        None,
+        min_length=1,
+        description="Where adapters' files are kept: an `s3://` prefix, or a folder that every "
+        "node sees. By default, in the data folder.",
+    )
+    store_cache_gib: Gibibytes = Field(
+        8, description="Each replica's disk space for copies from an `s3://` store."
+    )
+    ray_address: str | None = Field(
+        None,
+        min_length=1,
+        description="HOST:PORT of a running Ray cluster, or `auto`, to use in place of a private "
+        "one. This machine must be one of its nodes.",
+    )
 
     @property
     def base_name(self) -> str:
         return self.served_model_name or self.model
 
     @property
-    def startup_adapters(self) -> list[tuple[str, Path]]:
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas
+
+    @property
+    def startup_adapters(self) -> list[tuple[str, str]]:
         pairs = (each.partition("=") for each in self.adapter)
-        return [(name, Path(source).expanduser()) for name, _, source in pairs]
+        return [(name, source) for name, _, source in pairs]
 
     @model_validator(mode="after")
-    def _check_adapters(self) -> Self:
+    def _check(self) -> Self:
+        if self.most_replicas < self.replicas:
+            raise ValueError("--max-replicas must be at least --replicas.")
+        if "" in self.adapter_root:  # As from an unset variable. It would mean the current folder.
+            raise ValueError("--adapter-root is empty.")
         for each in self.adapter:
             name, _, source = each.partition("=")
             if not source:
-                raise ValueError(f'--adapter takes NAME=FOLDER, and got "{each}".')
+                raise ValueError(f'--adapter takes NAME=SOURCE, and got "{each}".')
             if fault := name_fault(name, self.base_name):
                 raise ValueError(f"--adapter: {fault}")
         return self

@@ -1,0 +1,41 @@
+"""S3 through fsspec. Credentials and the endpoint come from the usual AWS variables and files."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+SCHEME = "s3://"
+
+
+def parse_url(url: str) -> tuple[str, ...] | None:
+    """The bucket and the folders below it, or None if a server could read them in another way."""
+    parts = tuple(url.removeprefix(SCHEME).removesuffix("/").split("/"))
+    plain = all(part not in ("", ".", "..") and part.isprintable() for part in parts)
+    # To s3fs, these start a version's id or a pattern. Some servers take `\` for `/`.
+    if plain and re.fullmatch(r"[\w.-]+", parts[0], re.ASCII) and not re.search(r"[?*\[\\]", url):
+        return parts
+    return None
+
+
+def filesystem() -> Any:
+    from s3fs import S3FileSystem  # It takes half a second to import.
+
+    system = S3FileSystem(
+        use_listings_cache=False,
+        skip_instance_cache=True,
+        config_kwargs={"retries": {"total_max_attempts": 1}},  # s3fs tries again by itself.
+    )
+    system.retries = 3
+    return system
+
+
+@contextmanager
+def as_os_errors() -> Iterator[None]:
+    """s3fs turns a server's refusals into OSErrors, but lets its libraries' own errors through."""
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as cause:
+        raise ConnectionError(str(cause) or type(cause).__name__) from cause

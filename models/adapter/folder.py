@@ -1,0 +1,70 @@
+"""Which files of a folder are the adapter. It needs no torch, so that an upload starts at once."""
+
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+
+from ..errors import AdapterError
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+GENERATION_FILE = "generation_config.json"
+TEXT_FILES = (*VOCABULARY_FILES, *SETTINGS_FILES, *TEMPLATE_FILES, GENERATION_FILE)
+# Trained weights that some trainers keep beside the adapter. Leaving them out would change answers.
+_FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
+
+MAX_DEPTH = 2
+"""How many levels down a folder's only adapter may lie."""
+
+
+def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
+    """The files that are read, all in one folder. Optimizer states and the like are left alone."""
+    folder = _choose_folder({path.parent for path in listing if path.name == CONFIG_FILE})
+    present = {path.name for path in listing if path.parent == folder}
+    for name in _FOREIGN_WEIGHTS:
+        if name in present:
+            raise AdapterError(
+                f"{name} holds trained weights outside the adapter, which are not served."
+            )
+    texts = (name for name in TEXT_FILES if name in present)
+    return [folder / name for name in (CONFIG_FILE, _choose_weights(present), *texts)]
+
+
+def _choose_folder(configured: Collection[PurePosixPath]) -> PurePosixPath:
+    found = sorted(folder for folder in configured if len(folder.parts) <= MAX_DEPTH)
+    if not found:
+        raise AdapterError(f"The folder has no {CONFIG_FILE}.")
+    if len(found) > 1 and PurePosixPath() not in found:
+        names = list(map(str, found))
+        listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+        raise AdapterError(f"The folder holds several adapters; name one of them: {listed}.")
+    return found[0]
+
+
+def _choose_weights(present: Collection[str]) -> str:
+    for name in WEIGHT_FILES:
+        if name in present:
+            return name
+    raise AdapterError(f"The folder has no weights file: {' or '.join(WEIGHT_FILES)}.")
+
+
+def adapter_files(source: Path) -> list[Path]:
+    """`choose_files` for a folder on this machine."""
+    if not source.is_dir():
+        raise AdapterError(
+            f"{source} is not a folder." if source.exists() else f"{source} does not exist."
+        )
+    configs = [source / CONFIG_FILE]
+    if not configs[0].is_file():
+        depths = range(1, MAX_DEPTH + 1)
+        configs = [path for depth in depths for path in source.glob("*/" * depth + CONFIG_FILE)]
+    names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *_FOREIGN_WEIGHTS)
+    beside = (config.with_name(name) for config in configs for name in names)
+    listing = [PurePosixPath(path.relative_to(source)) for path in beside if path.is_file()]
+    return [source / path for path in choose_files(listing)]
+
+
+def weights_file(folder: Path) -> Path:
+    return folder / _choose_weights([name for name in WEIGHT_FILES if (folder / name).is_file()])
