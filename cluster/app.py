@@ -8,8 +8,11 @@ from ray import serve
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from ..worker.generator import MAX_OPEN_CHOICES
+from .copies import StoreAddress
 from .replica import Replica
 from .settings import Settings
+
+_DRAIN_SECONDS = 120  # For a replica that is scaled away. What still runs then moves to another.
 
 
 class ChosenReplicaRouter(RequestRouter):
@@ -28,10 +31,10 @@ class ChosenReplicaRouter(RequestRouter):
         return [chosen or candidate_replicas]
 
 
-def replicas(settings: Settings, folder: Path, cores: float) -> Any:
+def replicas(settings: Settings, folder: Path, cores: float, store: StoreAddress) -> Any:
     """Replicas and their ranks divide `cores`, and share them when there are too few."""
     ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
-    share = cores / (settings.replicas * ranks)
+    share = cores / (settings.most_replicas * ranks)
     cpus = int(share) or math.floor(share * 1000) / 1000  # Above one, Ray takes only whole cores.
     threads = max(1, int(share * settings.pipeline_parallel_size))  # Stages take turns.
     together: dict[str, Any] = {
@@ -41,14 +44,29 @@ def replicas(settings: Settings, folder: Path, cores: float) -> Any:
     deployment = serve.deployment(
         Replica,
         name="Replica",
-        num_replicas=settings.replicas,
+        **_scaling(settings),
         ray_actor_options={"num_cpus": cpus},
         **(together if ranks > 1 else {}),
         # The engine limits admission itself. A lower limit here would hold up status calls too.
         max_ongoing_requests=2 * MAX_OPEN_CHOICES,
         request_router_config={"request_router_class": ChosenReplicaRouter},
         health_check_period_s=2,
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(settings, folder, threads)
+    return deployment.bind(settings, folder, threads, store)
+
+
+def _scaling(settings: Settings) -> dict[str, Any]:
+    if settings.most_replicas == settings.replicas:
+        return {"num_replicas": settings.replicas}
+    config = {
+        "min_replicas": settings.replicas,
+        "max_replicas": settings.most_replicas,
+        "target_ongoing_requests": settings.target_ongoing_requests,
+        "look_back_period_s": 12,  # It must exceed the 10 s between Serve's reports.
+        "upscale_delay_s": 2,
+        "downscale_delay_s": settings.downscale_delay,
+    }
+    return {"autoscaling_config": config}

@@ -1,137 +1,172 @@
-"""The gateway's view of the replicas, and its calls to them."""
+"""The gateway's side of the replicas: it watches them, gives them orders and sends them jobs."""
 
 import asyncio
 import logging
 import time
-from collections import Counter
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
 from typing import Any
 
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-
 from ..worker.job import Job
+from ..worker.request import AdapterRef
+from .calls import CALL_SECONDS, Call, broadcast, is_loss
 from .errors import Unavailable
-from .messages import ReplicaStatus, Reply
-from .routing import Load, route
+from .failover import MAX_MOVES, Transcript
+from .messages import Orders, ReplicaStatus, Reply, Steering
+from .placement import Action, Drop, Preload
+from .view import FleetView, ReplicaView
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
-_CALL_SECONDS = 5.0
-_ACCEPT_SECONDS = 30.0  # When the last replica has just died, Serve would wait without end.
-_RAY_ERRORS = (RayError, RayServeException, TimeoutError)
-
-
-@dataclass
-class _View:
-    holds: set[str] = field(default_factory=set)
-    in_flight: Counter[str] = field(default_factory=Counter)
-    """Choices, by digest. The base's is empty."""
-    finished: dict[str, float] = field(default_factory=dict)
-    """When each adapter's last request ended, until a status can have seen it."""
-
-    def update(self, status: ReplicaStatus, asked: float) -> None:
-        self.finished = {digest: when for digest, when in self.finished.items() if when >= asked}
-        reported = (adapter.digest for adapter in status.engine.adapters)
-        self.holds = {*reported, *self.in_flight, *self.finished} - {""}
+_MISSED_POLLS = 3  # Then a replica that is frozen or cut off loses its requests to the others.
 
 
 class Fleet:
     def __init__(self) -> None:
+        self.view = FleetView()
+        self.moves = 0
+        self.round_due = asyncio.Event()
         self._handle: Any = None
-        self._views: dict[str, _View] = {}
+        self._calls: dict[Call, str] = {}
+        self._missed = Counter[str]()
+        self._sending: set[asyncio.Task[None]] = set()
 
     def attach(self, handle: Any) -> None:
         """`handle` is the replicas' DeploymentHandle. Until it comes, no replica is ready."""
         self._handle = handle
         self._generate = handle.options(method_name="generate", stream=True)
+        self._obey = handle.options(method_name="obey")
 
     @property
     def ready(self) -> bool:
-        return bool(self._views)
+        return bool(self.view.replicas)
+
+    # Watching.
 
     async def watch_forever(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            await self.statuses()
+            _, timed_out = await self._poll(listing=False)
+            # A replica that drains is absent too, but it is not asked, so nothing times out.
+            absent = set(self._calls.values()) - self.view.replicas.keys() if timed_out else ()
+            self._missed = Counter({name: self._missed[name] + 1 for name in absent})
+            for call, name in self._calls.items() if absent else ():
+                if self._missed[name] >= _MISSED_POLLS:
+                    call.abandon()
 
-    async def statuses(self) -> list[ReplicaStatus]:
-        """Ask every replica now. One that does not answer drops out of routing."""
-        asked, answers = time.monotonic(), await self._broadcast("status")
+    async def statuses(self, listing: bool = False) -> list[ReplicaStatus]:
+        """Ask every replica now. Only with `listing` does each name all of its adapters."""
+        return (await self._poll(listing))[0]
+
+    async def _poll(self, listing: bool) -> tuple[list[ReplicaStatus], bool]:
+        """A replica that does not answer drops out of routing. Also says if any timed out."""
+        if self._handle is None:
+            return [], False
+        known = (
+            {} if listing else {name: each.revision for name, each in self.view.replicas.items()}
+        )
+        asked, answers = time.monotonic(), await broadcast(self._handle, "status", known)
         answered = [each for each in answers if isinstance(each, ReplicaStatus)]
-        found = [each for each in answered if not each.failed]
+        sound = sorted((each for each in answered if not each.failed), key=lambda each: each.id)
+        timed_out = any(isinstance(each, TimeoutError) for each in answers)
         # When none answers in time, it is more likely that the machine stalled than that all died.
-        if answered or not any(isinstance(each, TimeoutError) for each in answers):
-            self._views = {each.id: self._views.get(each.id) or _View() for each in found}
-        for status in found:
-            self._views[status.id].update(status, asked)
+        if answered or not timed_out:
+            self.view.update(sound, asked)
         for status in answered:
             for line in status.log:
                 logger.warning("Replica %s: %s", status.id, line)
-        return sorted(found, key=lambda status: status.id)
+        return sound, timed_out
+
+    # Orders.
 
     async def forget(self, digest: str) -> None:
-        await self._broadcast("forget", digest)
+        """No version has that content any more."""
+        self.view.forget(digest, time.monotonic())
+        if self._handle is not None:
+            await broadcast(self._handle, "forget", digest)
 
-    async def _broadcast(self, method: str, *arguments: object) -> list[object]:
-        """Each replica's answer or error. Serve's own timeout would lose all for one's delay."""
+    async def replaced(self, old_digest: str, new: AdapterRef) -> None:
+        """A name has a new active version. It does not wait for the replicas."""
+        self.order(self.view.replaced(old_digest, new, time.monotonic()))
+        self.steered()
 
-        async def answer(call: Any) -> object:
-            async with asyncio.timeout(_CALL_SECONDS):
-                return await call.get_async()
+    def steered(self) -> None:
+        """A pin or a `min_replicas` may have changed."""
+        self.round_due.set()
 
-        if self._handle is None:
-            return []
+    def order(self, actions: Iterable[Action], steering: Steering | None = None) -> None:
+        """Send in the background. `steering` goes to the replicas that do not have it yet."""
+        by_replica: defaultdict[str, list[Action]] = defaultdict(list)
+        for action in actions:
+            by_replica[action.replica].append(action)
+        for name, replica in self.view.replicas.items():
+            news = steering if steering and steering.key != replica.steering else None
+            if (own := by_replica[name]) or news:
+                preloads = tuple(each.ref for each in own if isinstance(each, Preload))
+                drops = tuple(each.digest for each in own if isinstance(each, Drop))
+                task = asyncio.create_task(self._send(name, Orders(preloads, drops, news)))
+                self._sending.add(task)
+                task.add_done_callback(self._sending.discard)
+
+    async def _send(self, name: str, orders: Orders) -> None:
         try:
-            async with asyncio.timeout(_CALL_SECONDS):
-                sent = self._handle.broadcast(method, *arguments)
-                calls = await sent._fetch_replica_results_async()
-        except _RAY_ERRORS as error:
-            return [error]
-        return list(await asyncio.gather(*map(answer, calls), return_exceptions=True))
+            async with asyncio.timeout(CALL_SECONDS):
+                await self._obey.remote(orders, replica=name)
+        except Exception as error:  # A later round repeats what is still needed.
+            if not is_loss(error):
+                logger.exception("Replica %s did not take its orders.", name)
+
+    # Jobs.
 
     async def generate(self, job: Job) -> AsyncGenerator[Reply, None]:
-        """A reply with an error is the last. Closing the stream cancels the job on its replica."""
-        if not self._views:
-            raise Unavailable("No replica is ready.")
-        digest, choices = job.adapter.digest if job.adapter else "", len(job.prompts) * job.n
-        loads = [
-            Load(name, view.in_flight.total(), view.holds) for name, view in self._views.items()
-        ]
-        replica = route(digest, loads)
-        view = self._views[replica]
-        view.in_flight[digest] += choices
-        if digest:
-            view.holds.add(digest)
-        stream, ended = self._generate.remote(job, replica=replica), False
+        """A reply with an error is the last. Closing the stream cancels the job on its replica.
+
+        When a replica is lost, another goes on from the last reply.
+        """
+        transcript, lost, failure = Transcript(job), list[str](), "No replica is ready."
+        while len(lost) <= MAX_MOVES and (replica := self.view.route(job.adapter, lost)):
+            self.moves += bool(lost)
+            name, failure = replica.load.replica, "it ended early"
+            attempt = self._attempt(replica, job, transcript.open_choices)
+            try:
+                async with aclosing(attempt) as replies:
+                    async for reply in replies:
+                        name = reply.replica  # Serve picks another when the chosen one is gone.
+                        if isinstance(reply.error, Unavailable):
+                            failure = str(reply.error)
+                            break
+                        transcript.record(reply.deltas)
+                        yield reply
+                        if reply.error:
+                            return
+            except Exception as error:
+                if not is_loss(error):
+                    raise
+                failure = type(error).__name__
+            if not transcript.open_choices:
+                return
+            self.view.remove(name)
+            lost.append(name)
+            job, failure = transcript.rest(), _gave_up(failure, len(lost))
+        raise Unavailable(failure)
+
+    async def _attempt(
+        self, replica: ReplicaView, job: Job, choices: int
+    ) -> AsyncGenerator[Reply, None]:
+        call = Call(self._generate.remote(job, replica=replica.load.replica))
+        self._calls[call] = replica.load.replica
+        self.view.begin(replica, job.adapter, choices, time.monotonic())
         try:
-            async with asyncio.timeout(_ACCEPT_SECONDS):
-                await _accepted(stream)
-            async for reply in stream:
-                yield reply
-            ended = True
-        except _RAY_ERRORS as cause:
-            self._views.pop(replica, None)
-            raise Unavailable(
-                f"The replica that had this request failed ({type(cause).__name__})."
-            ) from cause
+            async with aclosing(call.replies()) as replies:
+                async for reply in replies:
+                    yield reply
         finally:
-            if not ended:
-                _cancel(stream)
-            view.in_flight -= Counter({digest: choices})
-            view.finished[digest] = time.monotonic()
+            self.view.end(replica, job.adapter, choices, time.monotonic())
+            del self._calls[call]
 
 
-def _accepted(stream: Any) -> asyncio.Future[Any]:
-    """Done once a replica has taken the call. Serve has no public name for it."""
-    return asyncio.wrap_future(stream._replica_result_future)
-
-
-def _cancel(stream: Any) -> None:
-    """Serve's own `cancel` misses a call that a replica has just accepted, which then runs on."""
-    stream.cancel()
-    sent = _accepted(stream)
-    if sent.done() and not sent.cancelled() and not sent.exception():
-        sent.result().cancel()
+def _gave_up(cause: str, losses: int) -> str:
+    why = f"it has moved {MAX_MOVES} times" if losses > MAX_MOVES else "no other replica is ready"
+    return f"The replica that had this request failed ({cause.rstrip('.')}), and {why}."

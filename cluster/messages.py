@@ -1,9 +1,12 @@
-"""What replicas send to the gateway."""
+"""What replicas and gateways send each other."""
 
+import hashlib
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..worker.job import Delta
+from ..worker.request import AdapterRef
 from ..worker.status import EngineStatus
 
 
@@ -24,3 +27,28 @@ class ReplicaStatus:
     """Its engine has stopped, and Serve is about to replace it."""
     log: tuple[str, ...]
     """Warnings since the last status."""
+    requests: Mapping[AdapterRef | None, int]
+    """Open choices, from every gateway."""
+    steering: str = ""
+    """The key of the one that it follows."""
+
+
+class Steering(NamedTuple):
+    """Digests that a replica must not evict, once it holds them. It is the same for all."""
+
+    pinned: frozenset[str]
+    kept: frozenset[str]
+    key: str
+
+    @staticmethod
+    def of(pinned: Collection[str], kept: Collection[str]) -> "Steering":
+        key = (
+            hashlib.sha256(f"{sorted(pinned)} {sorted(kept)}".encode()).hexdigest() if kept else ""
+        )
+        return Steering(frozenset(pinned), frozenset(kept), key)
+
+
+class Orders(NamedTuple):
+    preloads: tuple[AdapterRef, ...]
+    drops: tuple[str, ...]
+    steering: Steering | None

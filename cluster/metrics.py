@@ -40,6 +40,7 @@ class Metrics(Collector):
     def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
         self._statuses: Sequence[ReplicaStatus] = ()
+        self._moves = 0
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(name, text, labels, namespace="lorafleet", registry=registry)
@@ -60,6 +61,8 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("lorafleet_replicas", "Replicas that answer.", len(self._statuses))
+        moved = "Times that a request went on at another replica, after its own failed."
+        yield CounterMetricFamily("lorafleet_request_moves_total", moved, self._moves)
         for name, text, read in _REPLICA_SERIES:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"lorafleet_{name}", text, labels=["replica"])
@@ -67,6 +70,6 @@ class Metrics(Collector):
                 family.add_metric([status.id], read(status.engine))
             yield family
 
-    def render(self, statuses: Sequence[ReplicaStatus]) -> bytes:
-        self._statuses = statuses
+    def render(self, statuses: Sequence[ReplicaStatus], moves: int) -> bytes:
+        self._statuses, self._moves = statuses, moves
         return generate_latest(self._registry)

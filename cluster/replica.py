@@ -1,11 +1,11 @@
 """A Ray Serve replica: one engine, and the calls that reach it."""
 
 import asyncio
+import gc
 import logging
 import os
 from collections import deque
-from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from pathlib import Path
 
@@ -13,15 +13,16 @@ import ray
 from ray import serve
 
 from ..models.errors import RequestError
+from ..models.hub import locate_model
 from ..worker.generator import Generator
 from ..worker.job import Job
-from ..worker.request import AdapterRef, GenerationError, LoadError, Overloaded
+from ..worker.request import GenerationError, Overloaded
+from .copies import StoreAddress
 from .errors import Unavailable
-from .messages import ReplicaStatus, Reply
+from .messages import Orders, ReplicaStatus, Reply
 from .ranks import RayRanks
 from .served import Served
 from .settings import Settings
-from .store import require_whole
 
 logger = logging.getLogger(__name__)
 
@@ -39,70 +40,91 @@ class _Backlog(logging.Handler):
 
 
 class Replica:
-    def __init__(self, settings: Settings, folder: Path, threads: int) -> None:
-        _keep_grpc_on_loopback()
+    def __init__(self, settings: Settings, folder: Path, threads: int, store: StoreAddress) -> None:
+        _bind_grpc_to_node_address()
+        self._store = store.open()
+        if not folder.is_dir():  # The gateway's copy of a hub model is on another node.
+            folder = locate_model(settings.model, settings.revision)
         served = Served.open(settings, folder)
         self._log = _Backlog()  # From here on: the gateway has opened the model too.
         logging.getLogger("lorafleet").addHandler(self._log)
-        self._verified: dict[str, asyncio.Future[None]] = {}
-        self._verifier = ThreadPoolExecutor(2, "verifier")  # Apart from those that tokenize.
-        self._reported = False
+        self._step_timeout, self._steering, self._reported = settings.step_timeout, "", False
         self._id = serve.get_replica_context().replica_id.unique_id
         self._ranks, engine = RayRanks(), served.engine_settings(threads)
-        self._generator = Generator(served.base, served.tokenizers, engine, self._ranks.start)
+        self._generator = Generator(
+            served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
+        )
+        gc.freeze()  # Or each full collection would walk through torch and transformers.
 
     async def generate(self, job: Job, *, replica: str) -> AsyncIterator[Reply]:
         """`replica` is the gateway's choice, for the router to read."""
         try:
-            if job.adapter:
-                await self._verify(job.adapter)
             async with aclosing(self._generator.generate(job)) as messages:
                 async for deltas in messages:
                     yield Reply(self._id, deltas)
         except (RequestError, GenerationError, Overloaded) as error:
             failure = self._generator.failure
-            lost = Unavailable(f"The replica that had this request failed: {failure}")
-            yield Reply(self._id, [], lost if failure else error)
+            yield Reply(self._id, [], Unavailable(str(failure)) if failure else error)
         except Exception:  # If it were raised, the gateway would take this replica for dead.
             logger.exception("A request failed unexpectedly.")
             yield Reply(self._id, [], GenerationError("Internal error; see the server's log."))
 
-    async def _verify(self, adapter: AdapterRef) -> None:
-        """Check an adapter's files once, however many first requests come together."""
-        if (check := self._verified.get(adapter.digest)) is None:
-            check = asyncio.wrap_future(self._verifier.submit(require_whole, adapter))
-            self._verified[adapter.digest] = check
-        try:
-            await asyncio.shield(check)
-        except LoadError:
-            self._verified.pop(adapter.digest, None)  # Registering it again repairs it.
-            raise
+    async def obey(self, orders: Orders, *, replica: str) -> None:
+        if replica != self._id:  # That one is gone, and Serve has picked this in its place.
+            return
+        if steering := orders.steering:
+            self._generator.steer(steering.pinned, steering.kept)
+            self._steering = steering.key
+        for digest in orders.drops:
+            self._generator.forget(digest)
+        for ref in orders.preloads:
+            self._generator.preload(ref)
 
     async def forget(self, digest: str) -> None:
-        self._verified.pop(digest, None)
         self._generator.forget(digest)
+        await asyncio.to_thread(self._store.forget, digest)
 
-    async def status(self) -> ReplicaStatus:
-        node = ray.get_runtime_context().get_node_id()
-        engine, failed = self._generator.status(), self._generator.failure is not None
+    async def status(self, revisions: Mapping[str, int | None]) -> ReplicaStatus:
+        """`revisions` says, by replica, how much of its host cache the gateway already knows."""
+        failed, engine = (
+            self._failure() is not None,
+            self._generator.status(revisions.get(self._id)),
+        )
         return ReplicaStatus(
-            self._id, node, (os.getpid(), *engine.rank_pids), engine, failed, self._log.take()
+            id=self._id,
+            node=ray.get_runtime_context().get_node_id(),
+            pids=(os.getpid(), *engine.rank_pids),
+            engine=engine,
+            failed=failed,
+            log=self._log.take(),
+            requests=self._generator.requests(),
+            steering=self._steering,
         )
 
     async def check_health(self) -> None:
-        if failure := self._generator.failure:
-            if not self._reported:
-                logger.error("It will be replaced: %s", failure)
-                self._reported = True
+        if failure := self._failure():
             raise RuntimeError("The engine stopped.") from failure
 
+    def _failure(self) -> Exception | None:
+        self._generator.check_progress(self._step_timeout)
+        if (failure := self._generator.failure) and not self._reported:
+            logger.error("It will be replaced: %s", failure)
+            self._reported = True
+        return failure
 
-def _keep_grpc_on_loopback() -> None:
+    def __del__(self) -> None:
+        if hasattr(self, "_store"):
+            self._store.close()
+
+
+def _bind_grpc_to_node_address() -> None:
     """Serve binds each replica's port, which unpickles requests, to every interface.
 
-    It has no setting for that. A test checks that every listener is on loopback.
+    It has no setting for that. Gateways call the node's address, which is loopback on our own Ray.
     """
     from ray.serve._private import replica
 
+    host = ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
     bind = vars(replica)["add_port_to_grpc_server"]
-    vars(replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, "127.0.0.1:0")
+    vars(replica)["add_port_to_grpc_server"] = lambda server, _: bind(server, address)

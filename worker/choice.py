@@ -6,7 +6,7 @@ from functools import partial
 from ..models.errors import RequestError
 from ..models.tokenizer import Tokenizer
 from .job import Candidate, Chat, Delta, Job, Prompt, Scored, Usage
-from .request import Output, Request, Sampling, Score
+from .request import FinishReason, Output, Request, Sampling, Score
 from .text import Detokenizer, StopFilter
 
 _LONGEST_TOKEN = 256  # Characters. A text past this for each token is refused untokenized.
@@ -36,6 +36,7 @@ def make_request(
     answer: int,
     tokenizer: Tokenizer,
     max_length: int,
+    generated: tuple[int, ...] = (),
 ) -> Request:
     max_tokens = max(1, max_length - len(prompt)) if job.max_tokens is None else job.max_tokens
     if job.min_tokens > max_tokens:
@@ -51,6 +52,7 @@ def make_request(
         job.logprobs,
         score_prompt=job.echo and job.logprobs is not None,
         cache_salt=job.cache_salt,
+        generated=generated,
     )
 
 
@@ -61,25 +63,30 @@ class Choice:
         decode = partial(tokenizer.decode, skip_special_tokens=job.skip_special_tokens)
         self._text, self._stops = Detokenizer(decode, request.prompt), StopFilter(job.stop)
         self._outputs = 0
+        for token in request.generated:  # So that the same text is held back as before the move.
+            self._say(token, None)
 
     def take(self, output: Output) -> Iterator[Delta]:
-        self._outputs += 1
-        usage = Usage(self.request.prompt, output.cached_tokens) if self._outputs == 1 else None
+        usage = None if self._outputs else Usage(self.request.prompt, output.cached_tokens)
         if usage and self._job.echo:
             yield self._echo(output)._replace(usage=usage)
             usage = None
         token, finish = output.token, output.finish
-        text = "" if token is None or finish == "stop" else self._text.add(token)
-        if finish:
-            text += self._text.rest()
-        armed = self._outputs > self.request.min_tokens
-        text = self._stops.add(text, armed=armed, last=finish is not None)
+        text = self._say(token, finish)
         scores = (
             () if token is None or output.score is None else (self._scored(token, output.score),)
         )
         yield Delta(
             self._index, text, token, scores, "stop" if self._stops.stopped else finish, usage
         )
+
+    def _say(self, token: int | None, finish: FinishReason | None) -> str:
+        self._outputs += 1
+        text = "" if token is None or finish == "stop" else self._text.add(token)
+        if finish:
+            text += self._text.rest()
+        armed = self._outputs > self.request.min_tokens
+        return self._stops.add(text, armed=armed, last=finish is not None)
 
     def _echo(self, output: Output) -> Delta:
         ids, given = self.request.prompt, self._job.prompts[self._index // self._job.n]

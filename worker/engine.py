@@ -1,6 +1,6 @@
 """The engine: each step is plan, run, apply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
@@ -12,6 +12,7 @@ from .followers import Followers, StartRank
 from .host_cache import HostCache, Loaded
 from .link import Invitation
 from .memory import available_memory, plan_memory
+from .opener import Fetch
 from .pages import Pages
 from .rank import Rank
 from .request import AdapterRef, Output, Request
@@ -32,11 +33,14 @@ class Engine:
         settings: EngineSettings,
         wake: Callable[[], None] = lambda: None,
         start_rank: StartRank | None = None,
+        fetch: Fetch = lambda ref: ref,
     ) -> None:
         """This process is rank 0, and `start_rank` starts each of the others.
 
-        `wake` is called, on another thread, when a stalled engine should step again.
+        `wake` is called, on another thread, when a stalled engine should step again. `fetch`
+        comes before each load.
         """
+        self._fetch = fetch
         with ExitStack() as stack:
             self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
             self.memory = plan_memory(base, self._backend, settings, available_memory())
@@ -46,7 +50,7 @@ class Engine:
             capacity = self.memory.capacity
             pages, slots = Pages(self.memory.pages), Slots(capacity)
             self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
-            cache = HostCache(self._load, capacity.bytes, 2 * capacity.slots + 2, wake)
+            cache = HostCache(self._load, self.memory.host_bytes, 2 * capacity.slots + 2, wake)
             self._cache = stack.enter_context(closing(cache))
             self._runner = Runner(self._rank, self._followers, lambda d: cache.entries[d].packed)
             stack.callback(self._followers.dismiss)  # First, or a load might wait for a rank.
@@ -132,6 +136,16 @@ class Engine:
         """Free an adapter's memory and cached pages, once its requests have ended."""
         self._unwanted.add(digest)
 
+    def preload(self, ref: AdapterRef) -> None:
+        """Bring an adapter into the host cache before any request asks for it."""
+        self._unwanted.discard(ref.digest)
+        self._cache.touch(ref)
+        self._cache.preload(ref)
+
+    def steer(self, pinned: Collection[str], kept: Collection[str]) -> None:
+        """Once they are loaded, `pinned` stay in slots, and `kept` in the host cache."""
+        self._scheduler.slots.pinned, self._cache.kept = pinned, kept
+
     def _tend_adapters(self) -> list[Output]:
         scheduler, cache = self._scheduler, self._cache
         failures = cache.refresh(scheduler.wanted(), scheduler.slots.residents)
@@ -141,6 +155,7 @@ class Engine:
         return [each for d, error in failures.items() for each in scheduler.fail_waiting(d, error)]
 
     def _load(self, ref: AdapterRef) -> Loaded:
+        ref = self._fetch(ref)
         with self._followers.loading(ref):
             weights = read_adapter(ref.folder, self._base).weights
             if weights.vocab_size != ref.vocab_size:  # Its requests' ids were checked against this.
@@ -150,18 +165,21 @@ class Engine:
             packed = self._rank.pack(weights)
         return Loaded(ref, packed, footprint, partial(self._followers.drop, ref.digest))
 
-    def status(self) -> EngineStatus:
+    def status(self, since: int | None = None) -> EngineStatus:
+        """`since` is the revision of an earlier status, whose adapters need no repeating."""
         scheduler, cache = self._scheduler, self._cache
         residents = scheduler.slots.residents.copy()  # Copies are atomic; iterating is not.
+        changes = cache.changes(since, residents)
         adapters = tuple(
             HeldAdapter(
                 digest,
-                entry.ref.name,
-                entry.ref.version,
+                ref.name,
+                ref.version,
                 "device" if digest in residents else "host",
                 digest in residents and residents[digest].users > 0,
             )
-            for digest, entry in cache.entries.copy().items()
+            for digest, ref in changes.refs.items()
+            if ref
         )
         return EngineStatus(
             kernels=self._backend.name,
@@ -173,11 +191,15 @@ class Engine:
             pages_used=scheduler.pages.used,
             pages_total=scheduler.pages.total,
             adapter_bytes=cache.used_bytes,
+            host_bytes=cache.budget,
             adapter_loads=cache.loads,
             adapter_evictions=scheduler.slots.evictions,
             preemptions=scheduler.preemptions,
             steps=self._steps,
+            revision=changes.revision,
+            complete=changes.complete,
             adapters=adapters,
+            dropped=tuple(digest for digest, ref in changes.refs.items() if not ref),
         )
 
     def close(self) -> None:

@@ -1,26 +1,30 @@
 """Serves jobs from an event loop: tokenizes them, feeds the engine and streams the answers."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+import logging
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import TypeVar
 
 from ..models.base import Base
-from ..models.errors import AdapterError
 from ..models.tokenizer import Tokenizer, Tokenizers
 from .choice import Choice, encode, make_request
 from .engine import Engine
 from .followers import StartRank
 from .job import Chat, Delta, Job
+from .opener import Fetch, Opener
 from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded
 from .settings import EngineSettings
 from .status import EngineStatus
 from .thread import EngineThread
 
+logger = logging.getLogger(__name__)
+
 MAX_OPEN_CHOICES = 4096
-_KEPT_TOKENIZERS = 128
+_ONE_ADAPTERS_SHARE = 0.75  # Of those, so that a flood leaves room in the queue for the others.
 
 T = TypeVar("T")
 
@@ -67,10 +71,12 @@ class Generator:
         tokenizers: Tokenizers,
         settings: EngineSettings,
         start_rank: StartRank | None = None,
+        fetch: Fetch = lambda ref: ref,
     ) -> None:
-        self._tokenizers = tokenizers
-        self._adapter_tokenizers: dict[str, Tokenizer] = {}  # The least recently used first.
-        self._thread = EngineThread(base, settings, start_rank)
+        self._opener = Opener(tokenizers, fetch)
+        self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
+        self._preloads: dict[str, asyncio.Task[None]] = {}
+        self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
         self._choices: dict[int, tuple[Choice, _Outbox]] = {}
         self._ids = count()
         self._failure: Exception | None = None
@@ -80,8 +86,15 @@ class Generator:
         """Why the engine stopped, if it has."""
         return self._thread.engine.failure or self._failure
 
+    def check_progress(self, seconds: float) -> None:
+        """Give up on an engine that has been in one step for so long, and fail its jobs."""
+        if self._thread.step_seconds > seconds and not self.failure:
+            self._fail(TimeoutError(f"The engine has been stuck in one step for {seconds:g} s."))
+
     def _start(self) -> None:
-        """The first job decides which event loop the engine reports to."""
+        """The first call decides which event loop the engine reports to."""
+        if self._thread.started:
+            return
         loop = asyncio.get_running_loop()
 
         def post(callback: Callable[[T], None], value: T) -> None:
@@ -92,13 +105,13 @@ class Generator:
 
     async def generate(self, job: Job) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""
-        if not self._thread.started:
-            self._start()
-        choices = await asyncio.to_thread(self._prepare, job)
+        self._start()
+        tokenizer = await self._opener.tokenizer(job.adapter)
+        choices = await asyncio.to_thread(self._prepare, job, tokenizer)
         if self.failure:
             raise Overloaded("This replica is restarting.")
-        if len(self._choices) + len(choices) > MAX_OPEN_CHOICES:
-            raise Overloaded(f"The queue is full, with {len(self._choices)} requests.")
+        if not job.progress:  # A stream that has begun is never turned away.
+            self._require_room(job, len(choices))
         outbox = _Outbox(job, len(choices))
         self._choices.update((choice.request.id, (choice, outbox)) for choice in choices)
 
@@ -114,31 +127,28 @@ class Generator:
         finally:
             self._abort(choice.request.id for choice in choices)
 
-    def _prepare(self, job: Job) -> list[Choice]:
-        engine, tokenizer = self._thread.engine, self._tokenizer(job.adapter)
-        limit, choices = engine.memory.max_model_len, list[Choice]()
-        for prompt in job.prompts:
-            ids = encode(prompt, job, tokenizer, limit)
-            for answer in range(job.n):
-                request = make_request(next(self._ids), job, ids, answer, tokenizer, limit)
-                engine.check(request, "messages" if isinstance(prompt, Chat) else "prompt")
-                choices.append(Choice(len(choices), job, request, tokenizer))
-        return choices
+    def _require_room(self, job: Job, choices: int) -> None:
+        total, share = len(self._choices) + choices, _ONE_ADAPTERS_SHARE * MAX_OPEN_CHOICES
+        floods = total > share and self.requests()[job.adapter] + choices > share
+        if floods or total > MAX_OPEN_CHOICES:
+            raise Overloaded(f"The queue is full, with {len(self._choices)} requests.")
 
-    def _tokenizer(self, adapter: AdapterRef | None) -> Tokenizer:
-        if adapter is None:
-            return self._tokenizers.base
-        known = self._adapter_tokenizers
-        try:
-            tokenizer = known.pop(adapter.digest, None) or self._tokenizers.for_adapter(
-                adapter.folder
-            )
-        except (AdapterError, OSError) as error:
-            raise LoadError(str(error)) from error
-        known[adapter.digest] = tokenizer
-        for oldest in list(known)[:-_KEPT_TOKENIZERS]:  # Several threads may be here at once.
-            known.pop(oldest, None)
-        return tokenizer
+    def _prepare(self, job: Job, tokenizer: Tokenizer) -> list[Choice]:
+        engine = self._thread.engine
+        limit, choices = engine.memory.max_model_len, list[Choice]()
+        # A template may hold the time, so a job that has moved keeps the prompts that it had.
+        known = {index // job.n: each.prompt_ids for index, each in job.progress.items()}
+        for number, prompt in enumerate(job.prompts):
+            ids = known.get(number) or encode(prompt, job, tokenizer, limit)
+            for answer in range(job.n):
+                index = number * job.n + answer
+                if (progress := job.progress.get(index)) and progress.finished:
+                    continue
+                tokens = progress.tokens if progress else ()
+                request = make_request(next(self._ids), job, ids, answer, tokenizer, limit, tokens)
+                engine.check(request, "messages" if isinstance(prompt, Chat) else "prompt")
+                choices.append(Choice(index, job, request, tokenizer))
+        return choices
 
     def _dispatch(self, outputs: list[Output]) -> None:
         # Streams are paced, more so when there are many, to leave the cores to the model.
@@ -174,12 +184,38 @@ class Generator:
         for _, outbox in self._choices.values():
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
 
+    def preload(self, ref: AdapterRef) -> None:
+        """Do in the background all that an adapter's first request would wait for."""
+
+        async def open_and_load() -> None:
+            try:
+                async with self._preloading:
+                    await self._opener.tokenizer(ref)
+                self._thread.send(lambda engine: engine.preload(ref))
+            except LoadError as error:
+                logger.warning('Adapter "%s" could not be preloaded. %s', ref.name, error)
+
+        self._start()
+        if ref.digest not in self._preloads:
+            task = self._preloads[ref.digest] = asyncio.create_task(open_and_load())
+            task.add_done_callback(lambda _: self._preloads.pop(ref.digest))
+
+    def steer(self, pinned: Collection[str], kept: Collection[str]) -> None:
+        self._thread.send(lambda engine: engine.steer(pinned, kept))
+
     def forget(self, digest: str) -> None:
-        self._adapter_tokenizers.pop(digest, None)
+        if task := self._preloads.get(digest):
+            task.cancel()
+        self._opener.forget(digest)
         self._thread.send(lambda engine: engine.forget(digest))
 
-    def status(self) -> EngineStatus:
-        return self._thread.engine.status()
+    def requests(self) -> Counter[AdapterRef | None]:
+        """The open choices of each adapter, and of the base."""
+        return Counter(choice.request.adapter for choice, _ in self._choices.values())
+
+    def status(self, since: int | None = None) -> EngineStatus:
+        return self._thread.engine.status(since)
 
     def close(self) -> None:
+        self._opener.close()
         self._thread.close()

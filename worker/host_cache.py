@@ -1,19 +1,28 @@
-"""Packed adapters in host memory, loaded on other threads so that no step waits for a disk."""
+"""Packed adapters in host memory, loaded on other threads so that no step waits for a disk.
+
+Only a full listing costs in proportion to the number of adapters that it holds.
+"""
 
 import logging
+import threading
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from ..kernels.weights import Footprint
 from ..models.errors import AdapterError
+from .ledger import Ledger
 from .request import AdapterRef, LoadError
 
 logger = logging.getLogger(__name__)
 
-_THREADS = 4
-_MAX_ADAPTERS = 20_000  # Each has a memory map of its own, and Linux allows 65,530.
+MAX_ADAPTERS = 20_000  # Each has a memory map of its own, and Linux allows 65,530.
+LOADERS = 4
+_PRELOADERS = 2  # The other loaders stay free for requests.
+_REMEMBERED_CHANGES = 4096
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,14 @@ class Loaded:
     footprint: Footprint
     release: Callable[[], None] = lambda: None
     """Called when it leaves the cache."""
+
+
+class Changes(NamedTuple):
+    revision: int
+    complete: bool
+    """Whether `refs` is all that the cache holds."""
+    refs: dict[str, AdapterRef | None]
+    """None for an adapter that is not there."""
 
 
 class HostCache:
@@ -36,12 +53,18 @@ class HostCache:
         wake: Callable[[], None],
     ) -> None:
         self.entries: dict[str, Loaded] = {}
-        self.footprints: dict[str, Footprint] = {}
-        self.loads = 0
-        self._load, self._budget, self._lookahead, self._wake = load, budget, lookahead, wake
+        self.footprints: OrderedDict[str, Footprint] = OrderedDict()
+        """The least recently used first."""
+        self.kept: Collection[str] = ()
+        """Adapters that leave only when no other can."""
+        self.budget, self.loads = budget, 0
+        self._load, self._lookahead, self._wake = load, lookahead, wake
         self._loading: dict[str, Future[Loaded]] = {}
-        self._threads = ThreadPoolExecutor(_THREADS, "adapter-loader")
-        self._over_budget = False
+        self._preloads: dict[str, AdapterRef] = {}
+        self._threads = ThreadPoolExecutor(LOADERS, "adapter-loader")
+        self._ledger = Ledger()
+        self._revision, self._changed = 0, deque[str](maxlen=_REMEMBERED_CHANGES)
+        self._lock = threading.Lock()  # Of `entries` and the line above, for `changes`.
 
     def refresh(
         self, wanted: Iterable[AdapterRef], in_slots: Collection[str]
@@ -50,14 +73,22 @@ class HostCache:
         failures = self._collect()
         soon = self._next_in_line(ref for ref in wanted if ref.digest not in in_slots)
         for digest, ref in soon.items():
-            if not (digest in self.entries or digest in self._loading or digest in failures):
-                if len(self._loading) >= _THREADS:
-                    break
-                self._loading[digest] = self._threads.submit(self._load, ref)
-                self._loading[digest].add_done_callback(lambda _: self._wake())
-        if self._over_budget:
+            if len(self._loading) < LOADERS and digest not in failures:
+                self._start(ref)
+        while self._preloads and len(self._loading) < _PRELOADERS:
+            self._start(self._preloads.pop(next(iter(self._preloads))))
+        if self._too_full():
             self._trim({*soon, *in_slots})
         return failures
+
+    def preload(self, ref: AdapterRef) -> None:
+        """Load it when the loaders have little else to do."""
+        self._preloads[ref.digest] = ref
+
+    def _start(self, ref: AdapterRef) -> None:
+        if not (ref.digest in self.entries or ref.digest in self._loading):
+            self._loading[ref.digest] = self._threads.submit(self._load, ref)
+            self._loading[ref.digest].add_done_callback(lambda _: self._wake())
 
     def _collect(self) -> dict[str, LoadError]:
         failures = {}
@@ -65,19 +96,20 @@ class HostCache:
             try:
                 loaded = self._loading.pop(digest).result()
             except Exception as error:  # One adapter's fault must not reach the others.
-                expected = isinstance(error, AdapterError | OSError)
+                expected = isinstance(error, AdapterError | LoadError | OSError)
                 logger.error("Adapter %s failed to load: %s", digest, error, exc_info=not expected)
                 failures[digest] = LoadError(str(error))
             else:
-                self.entries[digest], self.footprints[digest] = loaded, loaded.footprint
+                self.footprints[digest] = loaded.footprint
+                self._ledger.add(loaded.footprint)
+                self._set(digest, loaded)
                 self.loads += 1
-                self._over_budget = True  # Until `_trim` has counted.
         return failures
 
     def _next_in_line(self, wanted: Iterable[AdapterRef]) -> dict[str, AdapterRef]:
         """As many as half the budget covers, and always the first, so that nobody starves."""
         soon: dict[str, AdapterRef] = {}
-        room = self._budget // 2
+        room = self.budget // 2
         for ref in wanted:
             if ref.digest not in soon:
                 room -= ref.file_bytes
@@ -86,31 +118,61 @@ class HostCache:
                 soon[ref.digest] = ref
         return soon
 
+    def _too_full(self) -> bool:
+        return self.used_bytes > self.budget or len(self.entries) > MAX_ADAPTERS
+
     def _trim(self, needed: Collection[str]) -> None:
-        spare = iter([digest for digest in self.entries if digest not in needed])
-        while self.used_bytes > self._budget or len(self.entries) > _MAX_ADAPTERS:
-            if (digest := next(spare, None)) is None:
-                return
-            self.discard(digest)
-        self._over_budget = False
+        for kept in (self.kept, ()):
+            while self._too_full():
+                spare = (each for each in self.footprints if not (each in needed or each in kept))
+                if (digest := next(spare, None)) is None:
+                    break
+                self.discard(digest)
 
     @property
     def used_bytes(self) -> int:
-        return Footprint.total(list(self.footprints.values()))
+        return self._ledger.bytes
 
     def touch(self, ref: AdapterRef) -> None:
         """Mark it as just used, under the name that it was last asked for by."""
-        if entry := self.entries.pop(ref.digest, None):
-            self.entries[ref.digest] = replace(entry, ref=ref)
+        if entry := self.entries.get(ref.digest):
+            self.footprints.move_to_end(ref.digest)
+            if (entry.ref.name, entry.ref.version) != (ref.name, ref.version):
+                self._set(ref.digest, replace(entry, ref=ref))
 
     def discard(self, digest: str) -> bool:
         """Returns False while it is still being loaded."""
-        if entry := self.entries.pop(digest, None):
+        self._preloads.pop(digest, None)
+        if entry := self.entries.get(digest):
+            self._ledger.remove(self.footprints.pop(digest))
+            self._set(digest, None)
             entry.release()
-        self.footprints.pop(digest, None)
         return digest not in self._loading
+
+    def _set(self, digest: str, entry: Loaded | None) -> None:
+        with self._lock:
+            if entry:
+                self.entries[digest] = entry
+            else:
+                del self.entries[digest]
+            self._changed.append(digest)
+            self._revision += 1
+
+    def changes(self, since: int | None, also: Iterable[str] = ()) -> Changes:
+        """For any thread: what has changed after that revision, or else all that is here."""
+        with self._lock:
+            count = -1 if since is None else self._revision - since
+            if not 0 <= count <= len(self._changed):
+                return Changes(self._revision, True, {d: e.ref for d, e in self.entries.items()})
+            found = {
+                d: self.entries.get(d) for d in (*islice(reversed(self._changed), count), *also)
+            }
+            return Changes(
+                self._revision, False, {d: e.ref if e else None for d, e in found.items()}
+            )
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
-        for held in (self.entries, self.footprints, self._loading):
+        for held in (self.entries, self.footprints, self._loading, self._preloads):
             held.clear()
+        self._ledger = Ledger()

@@ -16,6 +16,14 @@ class Chat:
 Prompt = str | tuple[int, ...] | Chat
 
 
+class Progress(NamedTuple):
+    """What the caller already has of one choice."""
+
+    prompt_ids: tuple[int, ...]
+    tokens: tuple[int, ...]
+    finished: bool
+
+
 @dataclass(frozen=True)
 class Job:
     prompts: tuple[Prompt, ...]
@@ -36,6 +44,8 @@ class Job:
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
     cache_salt: str = ""
+    progress: Mapping[int, Progress] = field(default_factory=dict)
+    """By choice, when the job has moved here from another replica."""
 
 
 class Candidate(NamedTuple):

@@ -30,6 +30,8 @@ class MemoryPlan:
     pages: int
     page_bytes: int
     capacity: Capacity
+    host_bytes: int
+    """The host cache's budget. `capacity.bytes` is the slots'."""
 
 
 def available_memory() -> int:
@@ -76,4 +78,4 @@ def plan_memory(
         )
     adapter_bytes = settings.adapter_cache_bytes or int((left - kv_bytes) * _ADAPTER_SHARE)
     capacity = Capacity(settings.max_loras, settings.max_heads, adapter_bytes)
-    return MemoryPlan(length, weights, kv_bytes // page_bytes, page_bytes, capacity)
+    return MemoryPlan(length, weights, kv_bytes // page_bytes, page_bytes, capacity, adapter_bytes)

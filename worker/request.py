@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ..kernels.weights import Footprint
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -25,11 +27,13 @@ class AdapterRef:
     """One version of an adapter. Equal content has an equal digest, whatever its name."""
 
     digest: str
-    folder: Path
+    folder: Path = field(hash=False)  # Hashing a path is slow.
     vocab_size: int
     file_bytes: int
     name: str = ""
     version: int = 0
+    footprint: Footprint = field(default=Footprint(0), compare=False)
+    """As measured at registration, for placement. An engine measures it again."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,8 @@ class Request:
     """How many of the likeliest tokens to report beside each chosen one. None reports nothing."""
     score_prompt: bool = False
     cache_salt: str = ""
+    generated: tuple[int, ...] = ()
+    """The start of the answer, if another replica has made it. It counts toward `max_tokens`."""
 
 
 class Score(NamedTuple):

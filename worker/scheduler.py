@@ -1,6 +1,6 @@
 """Decides what each step runs. It is plain data in and out: no tensors, threads or clocks."""
 
-from bisect import insort
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from .plan import Plan, Result, Task
 from .request import AdapterRef, GenerationError, Output, Request
 from .sequence import Sequence
 from .slots import Claim, Slots
+from .waiting import Waiting
 
 NOT_FINITE = "The model's output is not finite: its weights overflow. Try --dtype float32."
 
@@ -27,19 +28,20 @@ class Scheduler:
         self, pages: Pages, slots: Slots, limits: StepLimits, rotary_set: Callable[[int], int]
     ) -> None:
         self.pages, self.slots, self._limits, self._rotary_set = pages, slots, limits, rotary_set
-        self.waiting: list[Sequence] = []
-        """In order of arrival."""
+        self.waiting = Waiting()
         self.running: list[Sequence] = []
         """In order of admission."""
         self.preemptions = 0
         self._sequences: dict[int, Sequence] = {}
         self._arrivals = 0
+        self._shares = Counter[str]()
+        """Running sequences, by digest."""
 
     def add(self, request: Request) -> None:
         self._arrivals += 1
-        sequence = Sequence(request, self._arrivals, list(request.prompt))
+        sequence = Sequence(request, self._arrivals, [*request.prompt, *request.generated])
         self._sequences[request.id] = sequence
-        self.waiting.append(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, request_id: int) -> None:
         """End a request wherever it is. One that has already ended is ignored."""
@@ -51,17 +53,17 @@ class Scheduler:
 
     def wanted(self) -> Iterator[AdapterRef]:
         """The waiting requests' adapters, the most urgent first."""
-        return (each.request.adapter for each in self.waiting if each.request.adapter)
+        return filter(None, (queue[0].request.adapter for queue in self.waiting.queues.values()))
 
     def fail_waiting(self, digest: str, error: GenerationError) -> list[Output]:
-        failed = [each.request.id for each in self.waiting if each.digest == digest]
+        failed = [each.request.id for each in self.waiting.queues.get(digest, ())]
         for request_id in failed:
             self.remove(request_id)
         return [Output(request_id, error=error) for request_id in failed]
 
     def forget(self, digest: str) -> bool:
         """Free an adapter's slot and cached pages, unless a request still needs it."""
-        if any(each.digest == digest for each in self._sequences.values()):
+        if digest in self._shares or digest in self.waiting.queues:
             return False
         self.slots.remove(digest)
         self.pages.forget(digest)
@@ -70,6 +72,7 @@ class Scheduler:
     def plan(self, loaded: Mapping[str, Footprint]) -> Plan:
         """`loaded` holds the adapters that are in the host cache."""
         self._make_room()
+        self._share_room(loaded)
         tasks: list[Task] = []
         budget = self._limits.tokens
         # Only the last one admitted can be within its prompt, so decoding always comes first.
@@ -78,6 +81,7 @@ class Scheduler:
             budget -= len(tasks[-1].chunk.token_ids)
             if not budget:
                 break
+        self.slots.seat_pins(loaded)
         tasks.sort(key=lambda task: task.chunk.slot)
         return Plan(tuple(tasks), self.slots.take_installs())
 
@@ -103,7 +107,7 @@ class Scheduler:
         return None
 
     def _make_room(self) -> None:
-        """Give every running sequence the page for its next token, at the youngest's cost."""
+        """Give every running sequence the page for its next token."""
         for sequence in list(self.running):
             if sequence.pages and self._rotary_set(len(sequence.tokens)) != sequence.rotary_set:
                 self._preempt(sequence)  # LongRoPE has switched, so every cached key is stale.
@@ -111,42 +115,67 @@ class Scheduler:
                 if self.pages.can_take(1):
                     sequence.pages += self.pages.take(1)
                 else:
-                    self._preempt(self.running[-1])
+                    self._preempt(self._most_expendable())
+
+    def _most_expendable(self) -> Sequence:
+        """The youngest sequence of the adapter that runs the most."""
+        most = max(self._shares.values())
+        return next(each for each in reversed(self.running) if self._shares[each.digest] == most)
+
+    def _share_room(self, loaded: Mapping[str, Footprint]) -> None:
+        """An adapter that fills the batch or the pages gives way to one that runs fewer."""
+        if not (self.waiting and self.running and (first := next(self._in_turn(loaded), None))):
+            return
+        while max(self._shares.values()) > self._shares[first.digest] + 1:
+            if self._room_for(first) is not None:
+                return
+            self._preempt(self._most_expendable())
+
+    def _in_turn(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
+        """The waiting sequences that can have a slot. The first that cannot claims one."""
+        claim: Claim | None = None
+
+        def eligible(sequence: Sequence) -> bool:
+            nonlocal claim
+            if (footprint := loaded.get(sequence.digest)) is None:
+                return not sequence.digest
+            batch = self._limits.sequences
+            if self.slots.admits(sequence.digest, footprint, sequence.arrival, claim, batch):
+                return True
+            claim = claim or self.slots.claim(footprint)
+            return False
+
+        return self.waiting.in_turn(self._shares, eligible)
 
     def _running_then_admitted(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
         """A request is admitted only when the step asks for more, and takes all or nothing."""
         yield from list(self.running)
-        claim: Claim | None = None
-        for sequence in list(self.waiting):
-            if len(self.running) >= self._limits.sequences:
-                return
-            footprint = loaded.get(sequence.digest)
-            if sequence.digest and footprint is None:
-                continue
-            if footprint and not self.slots.admits(
-                sequence.digest, footprint, sequence.arrival, claim
-            ):
-                claim = claim or self.slots.claim(footprint)
-                continue
-            if not self._admit(sequence, footprint):
+        for sequence in self._in_turn(loaded):
+            if (cached := self._room_for(sequence)) is None:
                 return  # Letting smaller requests pass could starve this one.
+            self._admit(sequence, cached, loaded.get(sequence.digest))
             yield sequence
 
-    def _admit(self, sequence: Sequence, footprint: Footprint | None) -> bool:
+    def _room_for(self, sequence: Sequence) -> list[int] | None:
+        """The cached pages that it would start from, or None if the batch or the pages are full."""
+        if len(self.running) >= self._limits.sequences:
+            return None
         sequence.use_rotary_set(self._rotary_set(len(sequence.tokens)))
         cached = self.pages.find(sequence.reusable_keys())
         fresh = pages_for(len(sequence.tokens)) - len(cached)
-        if not self.pages.can_take(fresh, cached):
-            return False
+        return cached if self.pages.can_take(fresh, cached) else None
+
+    def _admit(self, sequence: Sequence, cached: list[int], footprint: Footprint | None) -> None:
+        fresh = pages_for(len(sequence.tokens)) - len(cached)
         sequence.pages, sequence.computed = self.pages.take(fresh, cached), len(cached) * PAGE_SIZE
         sequence.reused_pages = bool(cached)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         if footprint:
             sequence.slot = self.slots.acquire(sequence.digest, footprint, self._arrivals)
-        self.waiting.remove(sequence)
+        self.waiting.admit(sequence)
         self.running.append(sequence)
-        return True
+        self._shares[sequence.digest] += 1
 
     def _schedule(self, sequence: Sequence, budget: int) -> Task:
         task = sequence.task(budget)
@@ -158,11 +187,14 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
-        insort(self.waiting, sequence, key=lambda each: each.arrival)
+        self.waiting.put_back(sequence)
         self.preemptions += 1
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._shares[sequence.digest] -= 1
+        if not self._shares[sequence.digest]:
+            del self._shares[sequence.digest]
         self.pages.release(sequence.pages)
         sequence.pages = []
         if sequence.digest:

@@ -1,6 +1,6 @@
 """Which adapter sits in which device slot. Only one that no request holds is ever evicted."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from ..kernels.weights import Footprint
@@ -40,6 +40,8 @@ class Resident:
     users: int = 0
     gate: int = 0
     """The last arrival that was already waiting when this adapter turned busy."""
+    admitted: int = 0
+    """Requests since then."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Slots:
         self.capacity = capacity
         self.residents: dict[str, Resident] = {}
         """By digest, the least recently used first."""
+        self.pinned: Collection[str] = ()
+        """These give way only to an adapter that could never fit beside them."""
         self.evictions = 0
         self._free = list(reversed(range(capacity.slots)))
         self._installs: dict[int, str | None] = {}
@@ -62,22 +66,41 @@ class Slots:
     def _busy(self) -> dict[str, Footprint]:
         return {digest: each.footprint for digest, each in self.residents.items() if each.users}
 
-    def admits(self, digest: str, footprint: Footprint, arrival: int, claim: Claim | None) -> bool:
+    def _pins_beside(self, newcomer: Footprint) -> dict[str, Footprint]:
+        staying: dict[str, Footprint] = {}
+        if self.pinned:
+            pins = {d: each.footprint for d, each in self.residents.items() if d in self.pinned}
+            if self.capacity.holds([*pins.values(), newcomer]):
+                return pins
+            for digest in sorted(pins):
+                if self.capacity.holds([*staying.values(), pins[digest], newcomer]):
+                    staying[digest] = pins[digest]
+        return staying
+
+    def admits(
+        self, digest: str, footprint: Footprint, arrival: int, claim: Claim | None, batch: int
+    ) -> bool:
         resident = self.residents.get(digest)
         if resident and resident.users:
             # Requests that waited together run together, or one slot would mean batches of one.
-            return claim is None or digest not in claim.victims or arrival <= resident.gate
-        busy = self._busy()
-        if not self.capacity.holds([*busy.values(), footprint]):
-            return False
+            together = arrival <= resident.gate and resident.admitted < batch
+            return claim is None or digest not in claim.victims or together
+        if not resident:
+            staying = self._busy() | self._pins_beside(footprint)
+            if not self.capacity.holds([*staying.values(), footprint]):
+                return False
         if claim is None:
             return True
-        staying = [each for other, each in busy.items() if other not in claim.victims]
-        return self.capacity.holds([*staying, claim.footprint, footprint])
+        staying = {
+            other: each for other, each in self._busy().items() if other not in claim.victims
+        }
+        staying |= self._pins_beside(claim.footprint) | {digest: footprint}
+        return self.capacity.holds([*staying.values(), claim.footprint])
 
     def claim(self, footprint: Footprint) -> Claim:
-        busy = self._busy()
-        return Claim(footprint, frozenset(self._choose(busy, busy, footprint)))
+        busy, pins = self._busy(), self._pins_beside(footprint)
+        unpinned = (digest for digest in busy if digest not in pins)
+        return Claim(footprint, frozenset(self._choose(busy | pins, unpinned, footprint)))
 
     def _choose(
         self, present: dict[str, Footprint], candidates: Iterable[str], newcomer: Footprint
@@ -94,20 +117,35 @@ class Slots:
 
     def acquire(self, digest: str, footprint: Footprint, last_arrival: int) -> int:
         """Hold a slot for one request, which `admits` has allowed."""
-        resident = self.residents.pop(digest, None)
-        if resident is None:
-            present = {other: each.footprint for other, each in self.residents.items()}
-            idle = [other for other, each in self.residents.items() if not each.users]
-            for victim in self._choose(present, idle, footprint):
-                self.remove(victim)
-                self.evictions += 1
-            resident = Resident(self._free.pop(), footprint)
-            self._installs[resident.slot] = digest
+        resident = self.residents.pop(digest, None) or self._install(digest, footprint)
         if not resident.users:
-            resident.gate = last_arrival
+            resident.gate, resident.admitted = last_arrival, 0
         resident.users += 1
+        resident.admitted += 1
         self.residents[digest] = resident
         return resident.slot
+
+    def seat_pins(self, loaded: Mapping[str, Footprint]) -> None:
+        """Give pinned adapters their slots without waiting for a request, where there is room."""
+        for digest in self.pinned:
+            if digest not in self.residents and (footprint := loaded.get(digest)):
+                residents = self.residents.items()
+                staying = [
+                    each.footprint for d, each in residents if each.users or d in self.pinned
+                ]
+                if self.capacity.holds([*staying, footprint]):
+                    self.residents[digest] = self._install(digest, footprint)
+
+    def _install(self, digest: str, footprint: Footprint) -> Resident:
+        present = {other: each.footprint for other, each in self.residents.items()}
+        pins = self._pins_beside(footprint)
+        idle = [d for d, each in self.residents.items() if not (each.users or d in pins)]
+        for victim in self._choose(present, idle, footprint):
+            self.remove(victim)
+            self.evictions += 1
+        slot = self._free.pop()
+        self._installs[slot] = digest
+        return Resident(slot, footprint)
 
     def release(self, digest: str) -> None:
         resident = self.residents[digest]

@@ -24,8 +24,14 @@ class EngineStatus:
     pages_used: int
     pages_total: int
     adapter_bytes: int
+    host_bytes: int
     adapter_loads: int
     adapter_evictions: int
     preemptions: int
     steps: int
+    revision: int
+    """Of the host cache. The next status can be asked for only what has changed since."""
+    complete: bool
+    """Whether `adapters` has all. If not, it has those in slots and those that have changed."""
     adapters: tuple[HeldAdapter, ...]
+    dropped: tuple[str, ...]

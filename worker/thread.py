@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -9,6 +10,7 @@ from queue import Empty, SimpleQueue
 from ..models.base import Base
 from .engine import Engine
 from .followers import StartRank
+from .opener import Fetch
 from .request import Output
 from .settings import EngineSettings
 
@@ -19,11 +21,18 @@ Change = Callable[[Engine], None]
 
 class EngineThread:
     def __init__(
-        self, base: Base, settings: EngineSettings, start_rank: StartRank | None = None
+        self, base: Base, settings: EngineSettings, start_rank: StartRank | None, fetch: Fetch
     ) -> None:
         inbox = self._inbox = SimpleQueue[Change | None]()
-        self.engine = Engine(base, settings, lambda: inbox.put(lambda _: None), start_rank)
+        self.engine = Engine(base, settings, lambda: inbox.put(lambda _: None), start_rank, fetch)
         self._thread: threading.Thread | None = None
+        self._step_began: float | None = None
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the step that is running has taken so far."""
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
 
     @property
     def started(self) -> bool:
@@ -37,7 +46,10 @@ class EngineThread:
         def run() -> None:
             try:
                 while self._apply_changes():
-                    if outputs := self.engine.step():
+                    self._step_began = time.monotonic()
+                    outputs = self.engine.step()
+                    self._step_began = None
+                    if outputs:
                         deliver(outputs)
             except Exception as error:
                 if not self.engine.failure:  # Else this is only what a rank's end led to.

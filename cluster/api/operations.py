@@ -44,13 +44,13 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/cluster")
     async def cluster() -> Json:
-        return {"replicas": list(map(_describe, await gateway.fleet.statuses()))}
+        return {"replicas": list(map(_describe, await gateway.fleet.statuses(listing=True)))}
 
     @router.get("/metrics")
     async def metrics() -> Response:
         with suppress(RedisError):  # The other series matter most when something is down.
             gateway.metrics.adapters.set(await gateway.catalog.registry.count())
-        text = gateway.metrics.render(await gateway.fleet.statuses())
+        text = gateway.metrics.render(await gateway.fleet.statuses(), gateway.fleet.moves)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

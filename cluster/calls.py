@@ -1,0 +1,79 @@
+"""Calls to replicas through a Serve handle, with the few private names of Serve's that they need."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from grpc import RpcError  # type: ignore[import-untyped]
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+CALL_SECONDS = 5.0
+_ACCEPT_SECONDS = 30.0  # When the last replica has just died, Serve would wait without end.
+
+
+def is_loss(error: Exception) -> bool:
+    """Whether a call failed for want of its replica. One that dies as it accepts gives the last."""
+    kinds = RayError, RayServeException, RpcError, TimeoutError
+    return isinstance(error, kinds) or type(error) is RuntimeError
+
+
+async def broadcast(handle: Any, method: str, *arguments: object) -> list[object]:
+    """Each replica's answer or error. Serve's own timeout would lose all for one's delay."""
+
+    async def answer(call: Any) -> object:
+        async with asyncio.timeout(CALL_SECONDS):
+            return await call.get_async()
+
+    try:
+        async with asyncio.timeout(CALL_SECONDS):
+            calls = await handle.broadcast(method, *arguments)._fetch_replica_results_async()
+    except Exception as error:
+        if not is_loss(error):
+            raise
+        return [error]
+    return list(await asyncio.gather(*map(answer, calls), return_exceptions=True))
+
+
+class Call:
+    """A streaming call, which can be given up from outside while its reader waits."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._waiting: asyncio.Timeout | None = None
+        self._abandoned = False
+
+    async def replies(self) -> AsyncGenerator[Any, None]:
+        """Closing this cancels the call on its replica."""
+        try:
+            await self._wait(self._accepted(), _ACCEPT_SECONDS)
+            while True:
+                yield await self._wait(anext(self._stream), None)
+        except StopAsyncIteration:
+            return
+        except BaseException:
+            self._cancel()
+            raise
+
+    async def _wait(self, work: Any, seconds: float | None) -> Any:
+        try:
+            async with asyncio.timeout(0 if self._abandoned else seconds) as self._waiting:
+                return await work
+        finally:
+            self._waiting = None
+
+    def abandon(self) -> None:
+        """Its reader gets a TimeoutError, in place of waiting any longer."""
+        self._abandoned = True
+        if self._waiting and not self._waiting.expired():
+            self._waiting.reschedule(0)
+
+    def _accepted(self) -> asyncio.Future[Any]:
+        return asyncio.wrap_future(self._stream._replica_result_future)
+
+    def _cancel(self) -> None:
+        """Serve's own `cancel` misses a call that a replica has just accepted, which runs on."""
+        self._stream.cancel()
+        sent = self._accepted()
+        if sent.done() and not sent.cancelled() and not sent.exception():
+            sent.result().cancel()

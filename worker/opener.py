@@ -1,0 +1,77 @@
+"""What comes before an adapter's load: fetching and verifying its files, and its tokenizer."""
+
+import asyncio
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from ..models.errors import AdapterError
+from ..models.tokenizer import Tokenizer, Tokenizers, Vocabulary
+from .host_cache import LOADERS, MAX_ADAPTERS
+from .request import AdapterRef, LoadError
+
+Fetch = Callable[[AdapterRef], AdapterRef]
+"""Blocks until an adapter's files are here and verified, and says where. Raises LoadError."""
+
+_KEPT_VOCABULARIES = 128  # The rest of a tokenizer is small.
+_FRESH_SECONDS = 5.0
+
+
+class Opener:
+    """It lives on an event loop. Only `fetch_for_load` is for other threads."""
+
+    def __init__(self, tokenizers: Tokenizers, fetch: Fetch) -> None:
+        self._tokenizers, self._fetch = tokenizers, fetch
+        self._known: OrderedDict[str, Tokenizer] = OrderedDict()  # The least recently used first.
+        self._vocabularies = Counter[Vocabulary]()
+        self._opening: dict[str, asyncio.Future[Tokenizer]] = {}
+        self._fetched: dict[str, tuple[AdapterRef, float]] = {}
+        self._threads = ThreadPoolExecutor(LOADERS, "adapter-opener")  # Not those that tokenize.
+
+    async def tokenizer(self, ref: AdapterRef | None) -> Tokenizer:
+        """An adapter is opened once, however many first requests come together."""
+        if ref is None:
+            return self._tokenizers.base
+        if known := self._known.get(ref.digest):
+            self._known.move_to_end(ref.digest)
+            return known
+        if (opening := self._opening.get(ref.digest)) is None:
+            opening = asyncio.wrap_future(self._threads.submit(self._open, ref))
+            opening.add_done_callback(lambda _: self._remember(ref.digest))
+            self._opening[ref.digest] = opening
+        return await asyncio.shield(opening)
+
+    def _open(self, ref: AdapterRef) -> Tokenizer:
+        try:
+            ref = self._fetch(ref)
+            tokenizer = self._tokenizers.for_adapter(ref.folder)
+        except (AdapterError, OSError) as error:
+            raise LoadError(str(error)) from error
+        self._fetched[ref.digest] = ref, time.monotonic()
+        return tokenizer
+
+    def _remember(self, digest: str) -> None:
+        opening = self._opening.pop(digest)
+        if opening.cancelled() or opening.exception():
+            return
+        self._known[digest] = opening.result()
+        self._vocabularies[opening.result().vocabulary] += 1
+        while len(self._known) > MAX_ADAPTERS or len(self._vocabularies) > _KEPT_VOCABULARIES:
+            self.forget(next(iter(self._known)))
+
+    def fetch_for_load(self, ref: AdapterRef) -> AdapterRef:
+        """Every load reads verified files. The one that follows an opening need not hash again."""
+        fetched, when = self._fetched.pop(ref.digest, (None, 0))
+        if fetched and time.monotonic() - when < _FRESH_SECONDS and fetched.folder.is_dir():
+            return replace(ref, folder=fetched.folder)
+        return self._fetch(ref)
+
+    def forget(self, digest: str) -> None:
+        self._fetched.pop(digest, None)
+        if tokenizer := self._known.pop(digest, None):
+            self._vocabularies -= Counter([tokenizer.vocabulary])
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
