@@ -1,4 +1,4 @@
-"""Calls to replicas through a Serve handle, with the few private names of Serve's that they need."""
+"""Calls to replicas through a Serve handle, with the private names of Serve's that they need."""
 
 import asyncio
 from collections.abc import AsyncGenerator

@@ -7,7 +7,7 @@ only looks ahead and tidies up, and its actions are hints that are safe to lose 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..worker.ledger import Ledger
@@ -24,7 +24,8 @@ _PRELOADS = 16  # For each replica in one round, so that the cache is not turned
 _WARMED = 64
 
 
-class Demand(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Demand:
     """The most requests that an adapter has lately had open at once."""
 
     peak: float = 0.0
@@ -52,7 +53,7 @@ class Host:
 class Placed:
     ref: AdapterRef
     holders: tuple[str, ...] = ()
-    demand: Demand = Demand()
+    demand: Demand = field(default_factory=Demand)
     least_copies: int = 0
     """From `min_replicas`, or 1 for a pin."""
     copied: float = -math.inf

@@ -16,14 +16,9 @@ from pydantic import BaseModel, Field, ValidationError
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from .adapter.folder import GENERATION_FILE, SETTINGS_FILES, TEMPLATE_FILES, VOCABULARY_FILES
 from .errors import AdapterError, ModelError, RequestError
 from .textfiles import read_bytes, read_json, read_text
-
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
-SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
-GENERATION_FILE = "generation_config.json"
-TEXT_FILES = (*VOCABULARY_FILES, *SETTINGS_FILES, *TEMPLATE_FILES, GENERATION_FILE)
 
 Message = Mapping[str, Any]
 

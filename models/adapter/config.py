@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ..errors import AdapterError
 from ..textfiles import read_json
-from .files import CONFIG_FILE
+from .folder import CONFIG_FILE
 
 _UNSERVED_OPTIONS = (
     "alora_invocation_tokens",

@@ -1,4 +1,4 @@
-"""Which files of a folder are the adapter, and the tensors in them."""
+"""The tensors in an adapter's weights file."""
 
 from pathlib import Path
 
@@ -9,53 +9,11 @@ from torch import Tensor
 
 from ..errors import AdapterError
 from ..textfiles import refuse_lfs_pointer
-from ..tokenizer import TEXT_FILES
-
-CONFIG_FILE = "adapter_config.json"
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
-# Trained weights that some trainers keep beside the adapter. Leaving them out would change answers.
-_FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
-
-
-def adapter_files(source: Path) -> list[Path]:
-    """The files that are read, all in one folder. Optimizer states and the like are left alone."""
-    folder = _adapter_folder(source)
-    for name in _FOREIGN_WEIGHTS:
-        if (folder / name).exists():
-            raise AdapterError(
-                f"{name} holds trained weights outside the adapter, which are not served."
-            )
-    others = [folder / name for name in TEXT_FILES if (folder / name).is_file()]
-    return [folder / CONFIG_FILE, _weights_file(folder), *others]
-
-
-def _adapter_folder(source: Path) -> Path:
-    if not source.is_dir():
-        raise AdapterError(
-            f"{source} is not a folder." if source.exists() else f"{source} does not exist."
-        )
-    if (source / CONFIG_FILE).is_file():
-        return source
-    found = (path for depth in ("*", "*/*") for path in source.glob(f"{depth}/{CONFIG_FILE}"))
-    nested = sorted(path.parent for path in found if path.is_file())
-    if not nested:
-        raise AdapterError(f"The folder has no {CONFIG_FILE}.")
-    if len(nested) > 1:
-        names = [str(folder.relative_to(source)) for folder in nested]
-        listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
-        raise AdapterError(f"The folder holds several adapters; name one of them: {listed}.")
-    return nested[0]
-
-
-def _weights_file(folder: Path) -> Path:
-    for name in WEIGHT_FILES:
-        if (folder / name).is_file():
-            return folder / name
-    raise AdapterError(f"The folder has no weights file: {' or '.join(WEIGHT_FILES)}.")
+from .folder import weights_file
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    path = _weights_file(folder)
+    path = weights_file(folder)
     refuse_lfs_pointer(path, AdapterError)
     if path.suffix == ".safetensors":
         try:

@@ -10,7 +10,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from lorafleet.models.adapter.files import adapter_files
+from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.base import Base
 from lorafleet.models.errors import AdapterError

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from lorafleet.cluster.store import digest_files
-from lorafleet.models.adapter.files import adapter_files
+from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.base import Base
 from lorafleet.worker.engine import Engine
