@@ -56,7 +56,7 @@ def write_gguf(model: Path, adapters: Path, target: Path, quantizer: str) -> Non
         to_gguf.write_adapter(model, adapters / name, target / f"{name}.gguf")
 
 
-def _write_once(target: Path, write: Callable[[Path], None]) -> None:
+def write_once(target: Path, write: Callable[[Path], None]) -> None:
     """Write a missing folder under another name first, so that one that exists is whole."""
     if target.is_dir():
         return
@@ -71,10 +71,10 @@ def prepare(workdir: Path, quantizer: str | None, name: str = MODEL) -> None:
     """Write what the folder lacks. Without llama-quantize, leave out the GGUF files."""
     workdir.mkdir(parents=True, exist_ok=True)
     model, adapters = workdir / "model", workdir / "adapters"
-    _write_once(model, lambda target: download(name, target))
-    _write_once(adapters, lambda target: write_adapters(name, model, target))
+    write_once(model, lambda target: download(name, target))
+    write_once(adapters, lambda target: write_adapters(name, model, target))
     if quantizer:
-        _write_once(workdir / "gguf", lambda target: write_gguf(model, adapters, target, quantizer))
+        write_once(workdir / "gguf", lambda target: write_gguf(model, adapters, target, quantizer))
 
 
 def main() -> None:
