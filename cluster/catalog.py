@@ -2,28 +2,33 @@
 
 import asyncio
 import logging
-import shutil
-import time
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 from redis import RedisError
 
-from ..models.errors import AdapterError, AdapterTooLarge, RequestError
+from ..models.errors import AdapterError
 from ..worker.request import AdapterRef, LoadError
-from ..worker.sizes import GIB, size
-from ..worker.slots import Capacity
-from .errors import NotFound
+from .collector import Collector
+from .errors import NotFound, SourceMissing, Unavailable
+from .intake import Intake
+from .lookups import Lookups
 from .names import name_fault, parse_model, shorten
-from .registry import Content, Mode, Registry, Version
-from .served import Served
-from .store import Store, digest_files
+from .records import Change, Version
+from .registry import Mode, Registry
+from .settings import Settings
+from .sources import Fetch, Sources
+from .store import Store, reason
 
 logger = logging.getLogger(__name__)
 
-_AT_ONCE = 4  # Registrations that are copied and checked side by side.
+
+class Replicas(Protocol):
+    async def forget(self, digest: str) -> None: ...
+    async def replaced(self, old: str, new: AdapterRef, /) -> None: ...
+    def steered(self) -> None: ...
 
 
 @contextmanager
@@ -31,8 +36,8 @@ def refusing(name: str) -> Iterator[None]:
     """Put the adapter's name in front of the reason."""
     try:
         yield
-    except AdapterError as reason:
-        raise type(reason)(f'Adapter "{shorten(name)}" is refused. {reason}') from reason
+    except AdapterError as cause:
+        raise type(cause)(f'Adapter "{shorten(name)}" is refused. {cause}') from cause
 
 
 def unknown(model: str) -> NotFound:
@@ -42,127 +47,128 @@ def unknown(model: str) -> NotFound:
 class Catalog:
     def __init__(
         self,
-        served: Served,
-        capacity: Capacity,
+        settings: Settings,
+        intake: Intake,
         registry: Registry,
         store: Store,
-        forget: Callable[[str], Awaitable[None]],
+        replicas: Replicas,
+        holder: str,
     ) -> None:
-        """`forget` tells the replicas to drop a digest."""
-        self.registry = registry
-        self._served, self._capacity, self._store, self._forget = served, capacity, store, forget
-        self._leases = Counter[str]()
-        self._files_lock = asyncio.Lock()  # Keeps collection apart from a commit and its record.
-        self._registrations = asyncio.Semaphore(_AT_ONCE)
-        self._garbage_due = asyncio.Event()
-        self._leased_garbage: set[str] = set()
+        """`holder` names this gateway in leases."""
+        self.intake, self.registry, self.holder = intake, registry, holder
+        self._base_name, self._store, self._replicas = settings.base_name, store, replicas
+        self._lookups = Lookups(registry)
+        self.collector = Collector(registry, self._lookups, store, holder, replicas.forget)
+        self._automatic = Sources([settings.auto_register]) if settings.auto_register else None
+        self._first_uses: dict[str, asyncio.Task[None]] = {}
 
-    async def register(self, name: str, files: Sequence[Path], mode: Mode) -> tuple[Version, bool]:
-        """Returns the version, and whether the name is new. The name must be valid."""
-        async with self._registrations:
-            with self._store.staging() as staged:
-                content = await asyncio.to_thread(self._copy_and_check, files, staged)
-                async with self._files_lock:
-                    await asyncio.to_thread(self._store.commit, staged, content.digest)
-                    published = await self.registry.publish(name, content, mode)
-        if published is None:
-            self._garbage_due.set()
-            message = (
-                f'The adapter "{name}" has already been loaded. Set load_inplace to replace it.'
-            )
-            raise RequestError(message, "lora_name")
-        return published
+    async def register(self, name: str, fetch: Fetch, mode: Mode) -> Change | None:
+        """Returns None if `mode` refuses. The name must be valid."""
+        with refusing(name):
+            async with self.intake.checked(fetch) as (staged, content):
+                with self.collector.holding(content.digest):
+                    place = await self.registry.reserve(content.digest)
+                    try:
+                        await self.intake.copying(self._store.commit, staged, place)
+                    except OSError as cause:
+                        raise Unavailable(
+                            f"The store cannot be written: {reason(cause)}."
+                        ) from cause
+                    content = content.model_copy(update={"place": place})
+                    change = await self.registry.publish(name, content, mode)
+                    await self._apply(change)
+        return change
 
-    async def register_once(self, name: str, files: Sequence[Path]) -> Version | None:
-        """Register, unless the name has ever had this content."""
-        if await self.registry.has_had(name, await asyncio.to_thread(digest_files, files)):
-            return None
-        return (await self.register(name, files, "activate"))[0]
-
-    def _copy_and_check(self, files: Sequence[Path], staged: Path) -> Content:
-        """It is the copy that is checked, since the source may still be changing."""
+    async def register_at_start(self, name: str, source: str) -> None:
+        """Register, unless the name has ever had this content, or had it from a lost source."""
         try:
-            total = sum(path.stat().st_size for path in files)
-            # A file may hold each table three times over, in twice the width that is served.
-            if total > (limit := 6 * self._capacity.bytes + GIB // 4):
-                raise AdapterTooLarge(
-                    f"Its files take {size(total)}, and the limit is {size(limit)}."
-                )
-            copies = [shutil.copyfile(path, staged / path.name) for path in files]
-        except (FileNotFoundError, PermissionError) as cause:
-            raise AdapterError(f"{cause.filename} cannot be read: {cause.strerror}.") from cause
-        report = self._served.inspect(staged)
-        self._capacity.require_room(report.footprint)
-        return Content(
-            digest=digest_files(copies),
-            bytes=sum(path.stat().st_size for path in copies),
-            vocab_size=report.vocab_size,
-            features=report.features,
-            warnings=tuple(map(_storable, report.warnings)),
-            source=_storable(str(files[0].parent.absolute())),
-            created=int(time.time()),
-        )
+            change = await self.register(name, Sources(None).fetch(source, True), "once")
+        except (SourceMissing, Unavailable) as error:
+            if not await self.registry.has_flag(name, source):
+                raise
+            why = error.__cause__ if isinstance(error, SourceMissing) else error
+            logger.warning('Adapter "%s" stays as it is: %s', name, why)
+        else:
+            await self.registry.note_flag(name, source)
+            for warning in change.version.content.warnings if change else ():
+                logger.warning('Adapter "%s": %s', name, warning)
+        await self._lookups.resolve(name)  # It is known from now on, should Redis go away.
 
-    async def resolve(self, model: str) -> Version | None:
+    async def steer(
+        self, name: str, number: int | None, pinned: bool | None, min_replicas: int | None
+    ) -> None:
+        if (change := await self.registry.steer(name, number, pinned, min_replicas)) is None:
+            raise unknown(name if number is None else f"{name}@{number}")
+        await self._apply(change)
+        self._replicas.steered()
+
+    async def _apply(self, change: Change | None) -> None:
+        if change:
+            self._lookups.changed(change)
+            if change.dropped:
+                self.collector.wake()
+            if change.replaced:
+                await self._replicas.replaced(change.replaced, self.ref(change.active))
+
+    async def delete(self, name: str) -> None:
+        found = not name_fault(name, "") and await self.registry.delete(name)
+        self._lookups.deleted(name)
+        if not found:
+            raise unknown(name)
+        self.collector.wake()
+
+    async def resolve(self, model: str, first_use: bool = False) -> Version | None:
         """The version that a request's `model` names. None is the base."""
-        if model == self._served.settings.base_name:
+        if model == self._base_name:
             return None
-        if (parsed := parse_model(model)) and (version := await self.registry.resolve(*parsed)):
-            return version
-        raise unknown(model)
+        if (parsed := parse_model(model)) is None:
+            raise unknown(model)
+        version = await self._lookups.resolve(*parsed)
+        if version is None and first_use and self._automatic and parsed[1] is None:
+            await self._register_first_use(model, self._automatic)
+            version = await self._lookups.resolve(model)
+        if version is None:
+            raise unknown(model)
+        return version
+
+    async def _register_first_use(self, name: str, sources: Sources) -> None:
+        """Once for all the requests that come together, and whether or not they hang up."""
+
+        async def register() -> None:
+            try:
+                if await self.intake.copying(sources.has, name):
+                    await self.register(name, sources.fetch(name), "create")
+            finally:
+                del self._first_uses[name]
+
+        if (task := self._first_uses.get(name)) is None:
+            task = self._first_uses[name] = asyncio.create_task(register())
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.wait([task])
+        task.result()
+
+    def ref(self, version: Version) -> AdapterRef:
+        content = version.content
+        return AdapterRef(
+            digest=content.digest,
+            folder=Path(self._store.folder(content.place)),
+            vocab_size=content.vocab_size,
+            file_bytes=content.bytes,
+            name=version.name,
+            version=version.number,
+            footprint=content.footprint,
+        )
 
     @asynccontextmanager
     async def using(self, model: str) -> AsyncIterator[AdapterRef | None]:
         """Resolve `model`, and keep its files until the request ends."""
-        if (version := await self.resolve(model)) is None:
+        if (version := await self.resolve(model, first_use=True)) is None:
             yield None
             return
-        content, digest = version.content, version.content.digest
-        folder = self._store.folder(digest)
-        self._leases[digest] += 1
         try:
-            yield AdapterRef(
-                digest, folder, content.vocab_size, content.bytes, version.name, version.number
-            )
+            with self.collector.holding(version.content.digest):
+                yield self.ref(version)
         except LoadError as error:
-            await self.registry.note_load_error(version.name, version.number, str(error))
+            with suppress(RedisError):
+                await self.registry.note_load_error(version.name, version.number, str(error))
             raise LoadError(f'Adapter "{version.name}" could not be loaded. {error}') from error
-        finally:
-            self._leases[digest] -= 1
-            if not self._leases[digest]:
-                del self._leases[digest]
-                if digest in self._leased_garbage:
-                    self._garbage_due.set()
-
-    async def delete(self, name: str) -> None:
-        if name_fault(name, "") or not await self.registry.delete(name):
-            raise unknown(name)
-        self._garbage_due.set()
-
-    async def collect_forever(self) -> None:
-        """Free what deleted adapters held. An empty or foreign registry names no garbage."""
-        while True:
-            self._garbage_due.clear()
-            try:
-                await self._collect()
-            except RedisError as error:
-                logger.warning("Deleted adapters stay on disk until Redis is back: %s", error)
-                await asyncio.sleep(5)
-            else:
-                await self._garbage_due.wait()
-
-    async def _collect(self) -> None:
-        async with self._files_lock:
-            self._leased_garbage = await self.registry.garbage()
-            free = [digest for digest in self._leased_garbage if digest not in self._leases]
-            for digest in free:
-                await asyncio.to_thread(self._store.remove, digest)
-                await self.registry.collected(digest)
-                self._leased_garbage.remove(digest)
-        for digest in free:
-            await self._forget(digest)
-
-
-def _storable(text: str) -> str:
-    """Paths and JSON can hold lone surrogates, which UTF-8 cannot."""
-    return text.encode(errors="replace").decode()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..models.adapter.files import adapter_files
+from ..models.adapter.folder import adapter_files
 from ..models.hub import locate_model
 from ..worker.sizes import size
 from .catalog import refusing

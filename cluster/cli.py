@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import typer
 from pydantic import ValidationError
 
 from ..models.errors import AdapterError, ModelError
-from . import local_ray
+from . import joined_ray, local_ray
 from .errors import StartError
 from .settings import Settings
 from .signals import exit_on_stop_signals
@@ -68,9 +69,13 @@ def _one_sentence_errors() -> Iterator[None]:
 def serve(**fields: Any) -> None:
     """Serve MODEL and its adapters until SIGINT or SIGTERM."""
     with _one_sentence_errors():
-        settings = Settings(**fields)
+        hidden = os.environ.pop("LORAFLEET_REDIS_URL", None)  # No child needs the password.
+        settings = Settings(**fields | {"redis_url": fields["redis_url"] or hidden})
         exit_on_stop_signals()
-        local_ray.configure()
+        if settings.ray_address:
+            joined_ray.configure(settings.ray_address)
+        else:
+            local_ray.configure()
         from .launch import run
 
         run(settings)

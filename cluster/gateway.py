@@ -7,14 +7,14 @@ from .catalog import Catalog
 from .fleet import Fleet
 from .metrics import Metrics
 from .settings import Settings
-from .sources import Roots
+from .sources import Sources
 
 
 @dataclass(frozen=True)
 class Gateway:
     settings: Settings
     max_model_len: int
-    roots: Roots
+    sources: Sources
     catalog: Catalog
     fleet: Fleet
     metrics: Metrics = field(default_factory=Metrics)

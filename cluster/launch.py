@@ -4,47 +4,49 @@ Whatever can be checked without Ray is checked first, so that a mistake costs se
 """
 
 import asyncio
-import fcntl
 import gc
 import logging
 import os
 import signal
 import socket
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import platformdirs
 import torch
 import uvicorn
 from ray import serve
 from redis import RedisError
-from redis.asyncio import BlockingConnectionPool, Redis
 
-from ..models.adapter.files import adapter_files
 from ..models.hub import locate_model
 from ..worker.memory import MemoryPlan, available_memory, plan_memory
-from ..worker.sizes import size
+from ..worker.sizes import GIB, size
 from . import app
 from .api.server import create_api
-from .catalog import Catalog, refusing
-from .errors import StartError
+from .catalog import Catalog
+from .claims import claimed_folder
+from .copies import StoreAddress, remove_abandoned_copies
+from .data_folder import gateway_id, locked
+from .errors import Conflict, StartError, Unavailable
 from .fleet import Fleet
 from .gateway import Gateway
+from .intake import Intake
+from .joined_ray import joined_ray
 from .local_ray import local_ray
 from .local_redis import local_redis
+from .placer import place_forever
+from .redis_link import Link
 from .registry import Registry
 from .served import Served
 from .settings import Settings
 from .signals import STOP_SIGNALS, ignore_stop_signals
-from .sources import Roots
-from .store import Store
+from .sources import Sources
+from .store import Store, locate_store, reason
 
 logger = logging.getLogger(__name__)
 
-_APP = "lorafleet"
 _DRAIN_SECONDS = 25
 
 
@@ -56,26 +58,52 @@ def run(settings: Settings) -> None:
     with ExitStack() as stack:
         try:
             listener = stack.enter_context(_listen(settings.host, settings.port))
+            sources = Sources(settings.adapter_root)
             logger.info("Reading %s.", settings.model)
             served = Served.open(settings, locate_model(settings.model, settings.revision))
-            memory = _plan(served)
-            data = settings.data_dir or platformdirs.user_data_path(_APP) / served.base.fingerprint
+            memory, base = _plan(served), served.base.fingerprint
+            data = settings.data_dir or platformdirs.user_data_path("lorafleet") / base
             data = data.expanduser().absolute()
-            lock = stack.enter_context(_lock(data))
-            store = Store(data / "store", served.base.fingerprint)
-            url = settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
+            lock = stack.enter_context(locked(data))
+            name = f"lorafleet-{gateway_id(data)}"
+            store = locate_store(settings.store_url or str(data / "store"))
+            address = StoreAddress(store.url, store.open(base), int(settings.store_cache_gib * GIB))
+            intake = Intake(served, memory.capacity, _staging(stack, store, data))
+            link = Link(settings.redis_url or stack.enter_context(local_redis(data / "redis", lock)))
 
             loop = stack.enter_context(asyncio.Runner(loop_factory=_new_loop))
-            gateway = loop.run(_open_gateway(served, memory, store, url))
-            logger.info("Starting Ray.")
-            cores = stack.enter_context(local_ray())
+            registry = Registry(link, address.fleet, memory.capacity, settings.keep_versions, name)
+            fleet = Fleet()
+            catalog = Catalog(settings, intake, registry, store, fleet, name)
+            loop.run(_open_catalog(catalog, served))
+            stack.callback(remove_abandoned_copies)
+            cores = stack.enter_context(_ray(settings, name))
             logger.info("Loading the model.")
-            replicas = app.replicas(settings, served.base.folder, cores)
-            target = serve.RunTarget(replicas, name=_APP, route_prefix=None)
+            shared = settings.model_copy(update={"redis_url": None})  # It may hold a password.
+            cores = min(cores, settings.cores or cores)
+            replicas = app.replicas(shared, served.base.folder, cores, address)
+            target = serve.RunTarget(replicas, name=name, route_prefix=None)
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
-            loop.run(_serve(gateway, handle, listener))
+            gateway = Gateway(settings, memory.max_model_len, sources, catalog, fleet)
+            loop.run(_serve(gateway, handle, name, listener))
         finally:
             ignore_stop_signals()
+
+
+def _ray(settings: Settings, name: str) -> AbstractContextManager[float]:
+    if settings.ray_address:
+        logger.info("Joining Ray at %s.", settings.ray_address)
+        return joined_ray(settings.ray_address, name, settings.most_replicas)
+    logger.info("Starting Ray.")
+    return local_ray()
+
+
+def _staging(stack: ExitStack, store: Store, data: Path) -> Path:
+    try:
+        (parent := store.staging(data)).mkdir(exist_ok=True)
+        return stack.enter_context(claimed_folder(parent, "gateway-"))
+    except OSError as cause:
+        raise StartError(f"The store in {store.url} cannot be written: {reason(cause)}.") from cause
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -91,8 +119,8 @@ def _listen(host: str, port: int) -> socket.socket:
         family, _, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address[:2], family=family, backlog=2048)
     except (OSError, UnicodeError) as cause:
-        reason = getattr(cause, "strerror", None) or cause
-        raise StartError(f"Cannot listen on {host} port {port}: {reason}.") from cause
+        why = getattr(cause, "strerror", None) or cause
+        raise StartError(f"Cannot listen on {host} port {port}: {why}.") from cause
     # asyncio switches Nagle's delay off only for a socket that names its protocol.
     return socket.socket(family, socket.SOCK_STREAM, protocol, listener.detach())
 
@@ -110,48 +138,23 @@ def _plan(served: Served) -> MemoryPlan:
     return memory
 
 
-@contextmanager
-def _lock(folder: Path) -> Iterator[IO[str]]:
+async def _open_catalog(catalog: Catalog, served: Served) -> None:
+    settings, registry = served.settings, catalog.registry
+    await registry.link.open()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / "lock").open("w")
-    except OSError as cause:
-        raise StartError(
-            f"The data folder {folder} cannot be written: {cause.strerror}."
-        ) from cause
-    with file:
-        for _ in range(20):  # The Redis of a server that was just killed may still be dying.
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.1)
-        else:
-            raise StartError(f"The data folder {folder} is in use by another server.")
-        yield file
-
-
-async def _open_gateway(served: Served, memory: MemoryPlan, store: Store, url: str) -> Gateway:
-    try:
-        pool = BlockingConnectionPool.from_url(
-            url, decode_responses=True, socket_timeout=10, socket_connect_timeout=5
-        )
-        registry = Registry(Redis.from_pool(pool), store.fleet)
-        await registry.open()
-    except (RedisError, ValueError) as cause:
-        raise StartError(f"Redis cannot be reached: {cause}") from cause
-    fleet, settings = Fleet(), served.settings
-    if await registry.resolve(settings.base_name):
-        raise StartError(
-            f'"{settings.base_name}" is a registered adapter, whose requests the base would '
-            "answer; use another --served-model-name."
-        )
-    catalog = Catalog(served, memory.capacity, registry, store, fleet.forget)
-    for name, source in settings.startup_adapters:
-        with refusing(name):
-            version = await catalog.register_once(name, adapter_files(source))
-        for warning in version.content.warnings if version else ():
-            logger.warning('Adapter "%s": %s', name, warning)
-    return Gateway(settings, memory.max_model_len, Roots(settings.adapter_root), catalog, fleet)
+        await registry.open(served.base.fingerprint, served.layers_fingerprint())
+        if await registry.resolve(settings.base_name):
+            raise StartError(
+                f'"{settings.base_name}" is a registered adapter, whose requests the base would '
+                "answer; use another --served-model-name."
+            )
+        async with catalog.collector.leased():
+            for name, source in settings.startup_adapters:
+                await catalog.register_at_start(name, source)
+    except RedisError as cause:
+        raise StartError(f"Redis cannot be used: {cause}") from cause
+    except (Unavailable, Conflict, OSError) as cause:
+        raise StartError(f"--adapter: {cause}") from cause
 
 
 class _Server(uvicorn.Server):
@@ -166,7 +169,7 @@ class _Server(uvicorn.Server):
             ignore_stop_signals()
 
 
-async def _serve(gateway: Gateway, handle: Any, listener: socket.socket) -> None:
+async def _serve(gateway: Gateway, handle: Any, name: str, listener: socket.socket) -> None:
     """HTTP answers from now on; `/ready` does once the replicas have loaded."""
     config = uvicorn.Config(
         create_api(gateway),
@@ -175,42 +178,44 @@ async def _serve(gateway: Gateway, handle: Any, listener: socket.socket) -> None
         timeout_keep_alive=75,  # Longer than clients' own, so that they close first.
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    server = _Server(config)
+    server, catalog, fleet = _Server(config), gateway.catalog, gateway.fleet
 
     async def attend_to_replicas() -> None:
-        await _wait_for_replicas()
-        gateway.fleet.attach(handle)
-        await gateway.fleet.statuses()
+        await _wait_for_replicas(name)
+        fleet.attach(handle)
+        await fleet.statuses()
         gc.freeze()  # Or each full collection would walk through torch and transformers.
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        count = await gateway.catalog.registry.count()
+        count = "its"
+        with suppress(RedisError):
+            count = str(await catalog.registry.count())
         logger.info(
-            'Ready at %s, with "%s" and %d adapters.', url, gateway.settings.base_name, count
+            'Ready at %s, with "%s" and %s adapters.', url, gateway.settings.base_name, count
         )
-        await gateway.fleet.watch_forever()
+        await fleet.watch_forever()
 
     def stop(_: object) -> None:
         server.should_exit = True
 
-    chores = [
-        asyncio.create_task(c) for c in (attend_to_replicas(), gateway.catalog.collect_forever())
-    ]
-    for chore in chores:
-        chore.add_done_callback(stop)
-    await server.serve([listener])
+    async with catalog.collector.leased() as collecting:
+        placing = place_forever(catalog.registry, catalog, fleet)
+        chores = [asyncio.create_task(each) for each in (attend_to_replicas(), placing)]
+        for chore in (*chores, collecting):
+            chore.add_done_callback(stop)
+        await server.serve([listener])
     for chore in chores:
         if not chore.cancel():
             chore.result()  # It ended early, with the reason for stopping.
 
 
-async def _wait_for_replicas() -> None:
+async def _wait_for_replicas(name: str) -> None:
     while True:
-        status = (await asyncio.to_thread(serve.status)).applications[_APP]
+        status = (await asyncio.to_thread(serve.status)).applications[name]
         if status.status == "RUNNING":
             return
         if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
             messages = [status.message, *(each.message for each in status.deployments.values())]
-            reason = "\n".join(messages).strip().rpartition("\n")[2]
-            raise StartError(f"A replica could not start: {reason}")
+            last = "\n".join(messages).strip().rpartition("\n")[2]
+            raise StartError(f"A replica could not start: {last}")
         await asyncio.sleep(0.2)

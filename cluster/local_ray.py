@@ -15,19 +15,21 @@ from unittest.mock import patch
 from ..worker.scratch import short_temporary_folder
 from .processes import descendants, kill, reaped_if_killed
 
-_REQUIRED = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Linux swaps in the outward address.
-    "RAY_AUTH_MODE": "token",
+SERVE_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would hold its cores for long.
+}
+_REQUIRED = SERVE_SETTINGS | {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise Linux swaps in the outward address.
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
 }
 # These cut an idle Ray from about 15% of a core to 5%.
 _TUNING = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
-    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would hold its cores for minutes.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_worker_prestart": "0",
@@ -46,12 +48,10 @@ def local_ray() -> Iterator[float]:
     import ray
     from ray import serve
 
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
     earlier, user_home = descendants(), str(Path.home())
     with short_temporary_folder() as private:
         try:
-            # Ray would put a SIGTERM handler of its own in place of ours, and exit with a failure.
-            with _home(private), patch("ray._private.utils.set_sigterm_handler"):
+            with _home(private), initializing():
                 ray.init(
                     address="local",
                     _node_ip_address="127.0.0.1",
@@ -71,6 +71,19 @@ def local_ray() -> Iterator[float]:
                 ray.shutdown()
             finally:
                 kill(started)
+
+
+@contextmanager
+def initializing() -> Iterator[None]:
+    """For the time of `ray.init`."""
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    with (
+        # Ray would put a SIGTERM handler of its own in place of ours, and exit with a failure.
+        patch("ray._private.utils.set_sigterm_handler"),
+        # It would also log and publish our command line, which may hold a password.
+        patch("ray._private.utils.get_entrypoint_name", return_value="lorafleet serve"),
+    ):
+        yield
 
 
 @contextmanager

@@ -3,10 +3,12 @@
 import asyncio
 import fcntl
 import logging
+import os
 import shutil
 import subprocess
-import time
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -17,9 +19,14 @@ import redis
 
 from ..worker.scratch import short_temporary_folder
 from .errors import StartError
-from .processes import die_with_parent
+from .processes import dying_with_us
 
 logger = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.25
+_DURABLE = ("--appendonly", "yes", "--appendfsync", "always", "--save", "")
+# A start replays the log since its last rewrite, which is far slower than reading the rest.
+_QUICK_TO_LOAD = ("--auto-aof-rewrite-percentage", "20", "--auto-aof-rewrite-min-size", "4mb")
 
 
 def redis_program() -> str:
@@ -62,21 +69,58 @@ def local_redis(folder: Path, lock: IO[str] | None = None) -> Iterator[str]:
     log = folder / "redis.log"
     with short_temporary_folder() as private, log.open("wb") as output:
         socket = private / "redis.sock"
-        durable = ["--appendonly", "yes", "--appendfsync", "always", "--save", ""]
-        server = subprocess.Popen(
-            [program, "--port", "0", "--unixsocket", str(socket), *durable],
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[lock.fileno()] if lock else [],
-            process_group=0,  # Ctrl-C must not stop it before the gateway has drained.
-            preexec_fn=die_with_parent(),
-        )
+        options = "--port", "0", "--unixsocket", str(socket), *_DURABLE, *_QUICK_TO_LOAD
+
+        def start() -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                dying_with_us(os.path.abspath(program), *options),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock.fileno()] if lock else [],
+                process_group=0,  # Ctrl-C must not stop it before the gateway has drained.
+            )
+
+        keeper = _Keeper(start, f"unix://{quote(str(socket))}", log)
+        keeper.start()
         try:
-            url = f"unix://{quote(str(socket))}"
-            _wait_until_loaded(server, url, log)
-            yield url
+            yield keeper.loaded.result()
+        finally:
+            keeper.stopping.set()
+            keeper.join()
+
+
+class _Keeper(threading.Thread):
+    """Runs the server, and starts it again whenever it dies."""
+
+    def __init__(self, start: Callable[[], subprocess.Popen[bytes]], url: str, log: Path) -> None:
+        super().__init__(name="redis-keeper", daemon=True)
+        self.loaded, self.stopping = Future[str](), threading.Event()
+        self._start, self._url, self._log = start, url, log
+
+    def run(self) -> None:
+        pause = _PAUSE_SECONDS
+        while True:
+            try:
+                self._run_once()
+                fault, pause = "Redis stopped", _PAUSE_SECONDS
+            except (StartError, OSError) as error:
+                if not self.loaded.done():
+                    return self.loaded.set_exception(StartError(str(error)))
+                fault, pause = str(error).rstrip("."), min(2 * pause, 10)
+            if self.stopping.wait(pause):
+                return
+            logger.warning("%s. Starting it again.", fault)
+
+    def _run_once(self) -> None:
+        server = self._start()
+        try:
+            self._wait_until_loaded(server)
+            if not self.loaded.done():
+                self.loaded.set_result(self._url)
+            while server.poll() is None and not self.stopping.wait(0.2):
+                pass
         finally:
             server.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -84,13 +128,14 @@ def local_redis(folder: Path, lock: IO[str] | None = None) -> Iterator[str]:
             server.kill()
             server.wait()
 
-
-def _wait_until_loaded(server: subprocess.Popen[bytes], url: str, log: Path) -> None:
-    with redis.Redis.from_url(url) as client:
-        while server.poll() is None:
-            with suppress(redis.ConnectionError):  # Which includes "still loading".
-                client.ping()
-                return
-            time.sleep(0.02)
-    last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    raise StartError(f"Redis stopped while starting (see {log}): {last}")
+    def _wait_until_loaded(self, server: subprocess.Popen[bytes]) -> None:
+        with redis.Redis.from_url(self._url, socket_timeout=1, protocol=2) as client:
+            while server.poll() is None:
+                # ConnectionError includes "still loading".
+                with suppress(redis.ConnectionError, redis.TimeoutError):
+                    client.ping()
+                    return
+                if self.stopping.wait(0.02):
+                    return
+        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise StartError(f"Redis stopped while starting (see {self._log}): {last}")

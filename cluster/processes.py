@@ -1,29 +1,26 @@
 """Makes sure that what the server starts ends with it."""
 
-import ctypes
+import os
 import shutil
-import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-_PR_SET_PDEATHSIG = 1
+# Not a `preexec_fn`, which is unsafe once there are threads. The call is PR_SET_PDEATHSIG, SIGKILL.
+_ARM = """import ctypes, os, sys
+ctypes.CDLL(None).prctl(1, 9)
+if os.getppid() == int(sys.argv[1]): os.execv(sys.argv[2], sys.argv[2:])"""
 
 
-def die_with_parent() -> Callable[[], None] | None:
-    """A `preexec_fn` by which a child dies even if we are killed. Only Linux can."""
+def dying_with_us(*command: str) -> list[str]:
+    """A command that ends with the thread that runs it, even if we are killed. Only Linux can."""
     if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-
-    def arm() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-    return arm
+        return list(command)
+    return [sys.executable, "-I", "-S", "-c", _ARM, str(os.getpid()), *command]
 
 
 def descendants() -> set[psutil.Process]:

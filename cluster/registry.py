@@ -1,185 +1,216 @@
-"""Names and versions in Redis. Each change is one script, so it happens whole or not at all.
+"""Names, versions and leases in Redis. Every call may raise RedisError.
 
 Every key starts with `lorafleet:{<fleet id>}:`.
 
-    format          this layout's version
+    about           a hash: `format`, and the fingerprints `base` and `layers`
     names           a sorted set, for paging
     adapter:<name>  a hash: `active` -> number, `v:<number>` -> Content, `d:<digest>` -> number,
-                    `error` -> the last load error
+                    `pinned`, `min_replicas`, `error` -> the last load error,
+                    `flag` -> the source that --adapter last gave
+    dropped:<name>  the starts of the digests of versions that are no longer kept
     counters        name -> its last version number, which outlives a delete
+    steered         the names that are pinned or have min_replicas
+    pins            name -> what its pin takes
     references      digest -> how many versions have it
-    garbage         digests that no version has any more, until their files are removed
+    places          digest -> its folder in the store
+    garbage         digests that no version has, sorted by the stamp at which that last began
+    stamp           the last stamp
+    leases          gateway -> when it ends, the last stamp it has seen, and the garbage it uses
+    doomed          folders to remove, which are never used again
+    leader:<app>    the gateway that places adapters on a Serve application's replicas
 """
 
-from dataclasses import dataclass
+import json
+import secrets
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel
-from redis.asyncio import Redis
-
-from .errors import StartError
+from ..worker.sizes import size
+from ..worker.slots import Capacity
+from . import scripts
+from .errors import Conflict, StartError, Unavailable
+from .records import Change, Content, History, Version
+from .redis_link import CALL_SECONDS, Link
 
 FORMAT = 1
 
-Mode = Literal["activate", "stage", "create"]
-"""What publishing does to a name that exists: switch to it, only add it, or refuse."""
-
-_PUBLISH = """
-local adapter, names, counters, references, garbage = unpack(KEYS)
-local name, digest, record, mode = unpack(ARGV)
-local created = redis.call('EXISTS', adapter) == 0
-if mode == 'create' and not created then
-  if redis.call('HEXISTS', references, digest) == 0 then redis.call('SADD', garbage, digest) end
-  return false
-end
-local number = redis.call('HGET', adapter, 'd:' .. digest)
-if not number then
-  number = redis.call('HINCRBY', counters, name, 1)
-  redis.call('HSET', adapter, 'v:' .. number, record, 'd:' .. digest, number)
-  redis.call('HINCRBY', references, digest, 1)
-  redis.call('SREM', garbage, digest)
-  redis.call('ZADD', names, 0, name)
-end
-if created or mode ~= 'stage' then redis.call('HSET', adapter, 'active', number) end
-if string.match(redis.call('HGET', adapter, 'error') or '', '^Version ' .. number .. ':') then
-  redis.call('HDEL', adapter, 'error') -- Its files have just been written anew.
-end
-return {number, redis.call('HGET', adapter, 'v:' .. number), created and 1 or 0}
-"""
-_DELETE = """
-local adapter, names, counters, references, garbage = unpack(KEYS)
-for _, field in ipairs(redis.call('HKEYS', adapter)) do
-  local digest = string.match(field, '^d:(.*)')
-  if digest and redis.call('HINCRBY', references, digest, -1) == 0 then
-    redis.call('HDEL', references, digest)
-    redis.call('SADD', garbage, digest)
-  end
-end
-redis.call('ZREM', names, ARGV[1])
-return redis.call('DEL', adapter)
-"""
-_SET_IF_VERSION_EXISTS = """
-if redis.call('HEXISTS', KEYS[1], 'v:' .. ARGV[1]) == 0 then return 0 end
-redis.call('HSET', KEYS[1], ARGV[2], ARGV[3])
-return 1
-"""
-_RESOLVE = """
-local found = {}
-for index, adapter in ipairs(KEYS) do
-  local number = ARGV[1] or redis.call('HGET', adapter, 'active') or ''
-  found[index] = {number, redis.call('HGET', adapter, 'v:' .. number)}
-end
-return found
-"""
-
-
-class Content(BaseModel, frozen=True):
-    """The stored record of a version."""
-
-    digest: str
-    bytes: int
-    vocab_size: int
-    features: tuple[str, ...]
-    warnings: tuple[str, ...]
-    source: str
-    created: int
-
-
-@dataclass(frozen=True)
-class Version:
-    name: str
-    number: int
-    content: Content
-
-
-@dataclass(frozen=True)
-class History:
-    active: Version
-    versions: tuple[Version, ...]
-    load_error: str | None
+Mode = Literal["activate", "stage", "create", "once"]
+"""What publishing does to a name that exists: switch to it, only add it, refuse, or switch to it
+unless the name has ever had it."""
 
 
 class Registry:
-    def __init__(self, redis: Redis, fleet: str) -> None:
-        """`redis` must decode its responses."""
-        self._redis: Any = redis  # Its annotations cover the blocking client too.
-        self._prefix = f"lorafleet:{{{fleet}}}:"
-        self._publish, self._delete, self._set, self._resolve = map(
-            redis.register_script, (_PUBLISH, _DELETE, _SET_IF_VERSION_EXISTS, _RESOLVE)
+    def __init__(self, link: Link, fleet: str, capacity: Capacity, keep: int, app: str) -> None:
+        """Pins must leave room in `capacity`. Each name keeps `keep` versions."""
+        self.link = link
+        self._redis, self._prefix = link.client, f"lorafleet:{{{fleet}}}:"
+        self._capacity, self.keep, self._app = capacity, keep, app
+        self._room = json.dumps(
+            {"slots": capacity.slots - 1, "heads": capacity.heads - 1, "bytes": capacity.bytes}
         )
+        self._scripts: dict[str, Any] = {}
 
-    async def open(self) -> None:
-        await self._redis.setnx(self._prefix + "format", FORMAT)
-        if (found := await self._redis.get(self._prefix + "format")) != str(FORMAT):
-            raise StartError(
-                f"The registry has format {found}, and this release reads format {FORMAT}; "
-                "upgrade lorafleet."
-            )
+    async def open(self, base: str, layers: str | None) -> None:
+        """`layers` tells two dense bases apart. A quantized one has none."""
+        ours = {"format": str(FORMAT), "base": base} | ({"layers": layers} if layers else {})
+        async with self.link.calling():
+            for field, value in ours.items():
+                await self._redis.hsetnx(self._prefix + "about", field, value)
+                if (found := await self._redis.hget(self._prefix + "about", field)) == value:
+                    continue
+                if field == "format":
+                    raise StartError(
+                        f"The registry has format {found}, and this release reads format "
+                        f"{FORMAT}; upgrade lorafleet."
+                    )
+                raise StartError(
+                    "The registry belongs to another base model; use another --data-dir or "
+                    "--store-url."
+                )
 
     def _adapter(self, name: str) -> str:
         return f"{self._prefix}adapter:{name}"
 
-    def _keys(self, name: str) -> list[str]:
-        shared = ("names", "counters", "references", "garbage")
-        return [self._adapter(name), *(self._prefix + key for key in shared)]
+    async def _run(self, script: str, keys: Sequence[str], *arguments: object, seconds: float = CALL_SECONDS) -> Any:
+        if script not in self._scripts:
+            self._scripts[script] = self._redis.register_script(script)
+        async with self.link.calling(seconds):
+            return await self._scripts[script](keys, arguments)
 
-    async def publish(self, name: str, content: Content, mode: Mode) -> tuple[Version, bool] | None:
-        """Returns the version and whether the name is new, or None if `mode` refuses."""
-        arguments = [name, content.digest, content.model_dump_json(), mode]
-        if reply := await self._publish(self._keys(name), arguments):
-            number, record, created = reply
-            return Version(name, int(number), Content.model_validate_json(record)), bool(created)
-        return None
+    def _keys(self, name: str = "") -> list[str]:
+        own = (f"{key}:{name}" for key in scripts.ADAPTER_KEYS)
+        return [self._prefix + key for key in (*own, *scripts.SHARED_KEYS)]
 
-    async def activate(self, name: str, number: int) -> bool:
-        return bool(await self._set([self._adapter(name)], [number, "active", number]))
+    async def _call(self, command: str, key: str, *arguments: object, **options: object) -> Any:
+        async with self.link.calling():
+            return await getattr(self._redis, command)(self._prefix + key, *arguments, **options)
 
-    async def note_load_error(self, name: str, number: int, message: str) -> None:
-        text = f"Version {number}: {message}".encode(errors="replace")
-        await self._set([self._adapter(name)], [number, "error", text])
+    async def reserve(self, digest: str) -> str:
+        """The folder to write that content to. It is garbage until a version has it."""
+        place = f"{digest}-{secrets.token_hex(4)}"
+        return str(await self._run(scripts.RESERVE, self._keys(), digest, place))
+
+    async def publish(self, name: str, content: Content, mode: Mode) -> Change | None:
+        """Returns None if `mode` refuses. Raises Conflict if the name's pin would not fit."""
+        fields = content.digest, content.place, content.model_dump_json(), mode, self.keep
+        reply = await self._run(scripts.PUBLISH, self._keys(name), name, *fields, self._room)
+        return self._change(name, reply)
+
+    async def steer(
+        self,
+        name: str,
+        number: int | None = None,
+        pinned: bool | None = None,
+        min_replicas: int | None = None,
+    ) -> Change | None:
+        """Set all that is given, or nothing. Returns None for an unknown name or version."""
+        fields = ("" if each is None else int(each) for each in (number, pinned, min_replicas))
+        reply = await self._run(scripts.STEER, self._keys(name), name, *fields, self._room)
+        return self._change(name, reply)
+
+    def _change(self, name: str, reply: list[Any]) -> Change | None:
+        room = self._capacity
+        lacking = {
+            "slots": f"no unpinned slot: --max-loras is {room.slots}",
+            "heads": f"no unpinned place for whole tables: --max-heads is {room.heads}",
+            "bytes": f"no memory for adapters: --adapter-cache-gib is {size(room.bytes)}",
+        }
+        if reply[0] in lacking:
+            raise Conflict(f'The pin of "{name}" would leave {lacking[reply[0]]}.')
+        if reply[0] == "expired":
+            raise Unavailable("The registration outlasted its lease; send it again.")
+        if reply[0] != "done":
+            return None
+        number, record, active_record, (active_number, *steering), before, dropped = reply[1:]
+        active = _version(name, active_number, *steering, active_record)
+        old = Content.model_validate_json(before).digest if before else None
+        return Change(
+            version=_version(name, number, *steering, record),
+            active=active,
+            replaced=None if old == active.content.digest else old,
+            created=old is None,
+            dropped=tuple(map(int, dropped)),
+        )
 
     async def delete(self, name: str) -> bool:
-        return bool(await self._delete(self._keys(name), [name]))
+        return bool(await self._run(scripts.DELETE, self._keys(name), name))
 
-    async def resolve(self, name: str, number: int | None = None) -> Version | None:
+    async def note_load_error(self, name: str, number: int, message: str) -> None:
+        await self._note(name, f"v:{number}", "error", f"Version {number}: {message}")
+
+    async def note_flag(self, name: str, source: str) -> None:
+        await self._note(name, "active", "flag", source)
+
+    async def _note(self, name: str, required: str, field: str, text: str) -> None:
+        keys, value = [self._adapter(name)], text.encode(errors="replace")
+        await self._run(scripts.SET_IF_FIELD_EXISTS, keys, required, field, value)
+
+    async def has_flag(self, name: str, source: str) -> bool:
+        noted = await self._call("hget", f"adapter:{name}", "flag")
+        return bool(noted == source.encode(errors="replace").decode())
+
+    async def resolve(
+        self, name: str, number: int | None = None, seconds: float = CALL_SECONDS
+    ) -> Version | None:
         """The active version, unless `number` names another."""
-        return next(iter(await self._versions([name], number)), None)
+        wanted = [] if number is None else [number]
+        (row,) = await self._run(scripts.RESOLVE, [self._adapter(name)], *wanted, seconds=seconds)
+        return _version(name, *row) if row[-1] else None
 
-    async def _versions(self, names: list[str], number: int | None = None) -> list[Version]:
-        keys = [self._adapter(name) for name in names]
-        found = await self._resolve(keys, [] if number is None else [number])
-        return [
-            Version(name, int(own), Content.model_validate_json(record))
-            for name, (own, record) in zip(names, found, strict=True)
-            if record
-        ]
+    async def _versions(self, names: list[str]) -> list[Version]:
+        found = await self._run(scripts.RESOLVE, list(map(self._adapter, names)))
+        return [_version(name, *row) for name, row in zip(names, found, strict=True) if row[-1]]
 
     async def page(self, after: str, limit: int) -> tuple[list[Version], str | None]:
         """Active versions in the order of their names, and where the next page starts, if any."""
-        names = await self._redis.zrangebylex(
-            self._prefix + "names", f"({after}", "+", 0, limit + 1
-        )
+        names = await self._call("zrangebylex", "names", f"({after}", "+", 0, limit + 1)
         return await self._versions(names[:limit]), names[limit - 1] if len(names) > limit else None
 
+    async def steered(self) -> list[Version]:
+        """The active versions of the names that are pinned or have min_replicas."""
+        names = sorted(await self._call("smembers", "steered"))
+        return await self._versions(names) if names else []
+
     async def count(self) -> int:
-        return int(await self._redis.zcard(self._prefix + "names"))
+        return int(await self._call("zcard", "names"))
 
     async def history(self, name: str) -> History | None:
-        if not (fields := await self._redis.hgetall(self._adapter(name))):
+        if not (fields := await self._call("hgetall", f"adapter:{name}")):
             return None
-        numbers = sorted(int(field[2:]) for field in fields if field.startswith("v:"))
-        versions = {
-            n: Version(name, n, Content.model_validate_json(fields[f"v:{n}"])) for n in numbers
-        }
-        return History(
-            versions[int(fields["active"])], tuple(versions.values()), fields.get("error")
+        steering = fields.get("pinned"), fields.get("min_replicas")
+        numbers = sorted((field[2:] for field in fields if field.startswith("v:")), key=int)
+        versions = {n: _version(name, n, *steering, fields[f"v:{n}"]) for n in numbers}
+        return History(versions[fields["active"]], tuple(versions.values()), fields.get("error"))
+
+    async def lead(self, holder: str, seconds: float) -> bool:
+        """Take or keep the placement lease, unless another holder has it."""
+        keys = [f"{self._prefix}leader:{self._app}"]
+        return bool(await self._run(scripts.LEAD, keys, holder, max(1, int(seconds * 1000))))
+
+    async def garbage(self) -> dict[str, int]:
+        """The oldest garbage, with its stamps."""
+        return dict(
+            await self._call("zrange", "garbage", 0, 4095, withscores=True, score_cast_func=int)
         )
 
-    async def has_had(self, name: str, digest: str) -> bool:
-        return bool(await self._redis.hexists(self._adapter(name), f"d:{digest}"))
+    async def renew(
+        self, holder: str, seconds: float, seen: int = 0, uses: Collection[str] = ()
+    ) -> list[str]:
+        """Promise to use no garbage up to the stamp `seen`, but for `uses`.
 
-    async def garbage(self) -> set[str]:
-        return set(await self._redis.smembers(self._prefix + "garbage"))
+        Garbage that every lease has given up is doomed. Returns folders that are.
+        """
+        lease = json.dumps({"seen": seen, "uses": list(uses)})
+        return list(await self._run(scripts.RENEW, self._keys(), holder, seconds, lease))
 
-    async def collected(self, digest: str) -> None:
-        await self._redis.srem(self._prefix + "garbage", digest)
+    async def leave(self, holder: str) -> None:
+        await self._call("hdel", "leases", holder)
+
+    async def removed(self, *places: str) -> None:
+        await self._call("srem", "doomed", *places)
+
+
+def _version(name: str, *row: Any) -> Version:
+    number, pinned, min_replicas, record = row
+    content = Content.model_validate_json(record)
+    return Version(name, int(number), content, pinned == "1", int(min_replicas or 0))

@@ -13,7 +13,9 @@ def parse_url(url: str) -> tuple[str, ...] | None:
     parts = tuple(url.removeprefix(SCHEME).removesuffix("/").split("/"))
     plain = all(part not in ("", ".", "..") and part.isprintable() for part in parts)
     # To s3fs, these start a version's id or a pattern. Some servers take `\` for `/`.
-    if plain and re.fullmatch(r"[\w.-]+", parts[0], re.ASCII) and not re.search(r"[?*\[\\]", url):
+    special = re.search(r"[?*\[\\]", url)
+    bucket = re.fullmatch(r"[\w.-]+", parts[0], re.ASCII)
+    if plain and bucket and not special and len(url.encode()) <= 1024:
         return parts
     return None
 

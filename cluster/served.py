@@ -1,5 +1,6 @@
 """The base model as one server's settings describe it. The gateway and each replica open it."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,20 @@ class Served:
         file = settings.chat_template
         template = None if file is None else read_text(file, ModelError)
         return Served(settings, Base(folder), Tokenizers(folder, template))
+
+    def layers_fingerprint(self) -> str | None:
+        """Tells a dense base from one with a fine-tune merged in, which `fingerprint` cannot.
+
+        Quantizing moves weights further than such a merge does, so a quantized base has none.
+        """
+        if self.base.is_quantized:
+            return None
+        digest = hashlib.sha256()
+        linear = [each for each in self.base.layout.modules.values() if each.kind == "linear"]
+        for module in (*linear[:8], *linear[8:-8][:: len(linear) // 16 + 1], *linear[-8:]):
+            # A model saved again in another 16-bit type keeps its signs.
+            digest.update(self.base.weight(module)[:8].signbit().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def inspect(self, adapter: Path) -> Report:
         settings = self.settings

@@ -1,46 +1,178 @@
-"""Where HTTP callers may register adapters from."""
+"""Where adapters come from, and which of those places an HTTP caller may name."""
 
 import os
-from collections.abc import Sequence
-from pathlib import Path
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-from ..models.adapter.files import adapter_files
+from ..models.adapter.folder import CONFIG_FILE, MAX_DEPTH, adapter_files, choose_files
 from ..models.errors import AdapterError
-from .errors import Forbidden, StartError
+from . import hub, s3
+from .errors import Forbidden, SourceMissing, StartError, Unavailable
+from .limits import require_within
 from .names import shorten
+from .store import reason
+
+Fetch = Callable[[Path, int], str]
+"""Copies an adapter's files into a folder, within a limit in bytes, and says where they came from.
+
+It blocks, and may use the folder's parent for scratch.
+"""
 
 
-class Roots:
-    def __init__(self, roots: Sequence[Path]) -> None:
-        self._roots = [root.expanduser().resolve() for root in roots]
-        for root in self._roots:
-            if root.exists() and not root.is_dir():
-                raise StartError(f"The adapter root {root} is not a folder.")
+class Sources:
+    def __init__(self, roots: Sequence[str] | None) -> None:
+        """Without `roots`, as for the operator's own flags, any place may be read."""
+        self._anywhere = roots is None
+        self._folders: list[Path] = []
+        self._prefixes: list[tuple[str, ...]] = []
+        for root in roots or ():
+            if root.startswith(s3.SCHEME) and (parts := s3.parse_url(root)):
+                self._prefixes.append(parts)
+            elif "://" in root:
+                raise StartError("An adapter root must be a folder, or look like s3://BUCKET/PREFIX.")
+            else:
+                self._folders.append(folder := Path(root).expanduser().resolve())
+                if folder.exists() and not folder.is_dir():
+                    raise StartError(f"The adapter root {folder} is not a folder.")
 
-    def files(self, source: str) -> list[Path]:
-        """The adapter's files. A relative source is looked for under each root."""
-        if "://" in source:
-            raise AdapterError(f'"{shorten(source)}" is a URL, and only folders are read.')
-        try:
-            places = [*(root / source for root in self._roots), Path(source)]
-            inside = [place for place in places if self._holds(place)]
-            if not inside:
-                raise self._forbidden(source)
-            files = adapter_files(next((place for place in inside if place.exists()), inside[0]))
-        except (UnicodeError, OSError) as cause:
-            raise AdapterError(f'"{shorten(source)}" cannot be read as a folder.') from cause
+    @cached_property
+    def _s3(self) -> Any:
+        return s3.filesystem()
+
+    def fetch(self, source: str, bare_hub_names: bool = False) -> Fetch:
+        """With `bare_hub_names`, as in vLLM, `org/repo` is on the hub unless it is a folder."""
+
+        def copy(target: Path, limit: int) -> str:
+            if "\0" in source:
+                raise AdapterError("The source holds a NUL character.")
+            if source.startswith(hub.SCHEME):
+                return hub.download(source, target, limit)
+            if source.startswith(s3.SCHEME):
+                return self._download(self._allowed_prefix(source), target, limit)
+            if "://" in source:
+                raise AdapterError("A source is a folder, or starts with hf:// or s3://.")
+            with _reading(source):
+                if (found := self._find(source)) is None:
+                    if bare_hub_names and hub.is_repository(source):
+                        return hub.download(hub.SCHEME + source, target, limit)
+                    if self._anywhere or self._prefixes_of(source) or self._places(source):
+                        raise SourceMissing(f'"{shorten(source)}" does not exist.')
+                    raise self._forbidden(source)
+            if isinstance(found, Path):
+                return self._copy(found, target, limit)
+            return self._download(found, target, limit)
+
+        return copy
+
+    def has(self, name: str) -> bool:
+        """Whether `name` is the plain path from a root to an adapter's own folder. It blocks."""
+        if {"", ".", ".."} & set(name.split("/")):
+            return False
+        if any(os.path.isfile(place / CONFIG_FILE) for place in self._places(name)):
+            return True
+        for parts in self._prefixes_of(name):
+            with _reaching(parts):
+                if self._s3.exists("/".join((*parts, CONFIG_FILE))):
+                    return True
+        return False
+
+    def _find(self, source: str) -> Path | tuple[str, ...] | None:
+        """A relative source is looked for under each root."""
+        for place in self._places(source):
+            if place.exists():
+                return place
+        for parts in self._prefixes_of(source):
+            with _reaching(parts):
+                if self._s3.exists("/".join(parts)):
+                    return parts
+        return None
+
+    def _places(self, source: str) -> list[Path]:
+        if self._anywhere:
+            return [Path(os.path.expanduser(source))]
+        places = [*(root / source for root in self._folders), Path(source)]
+        return [place for place in places if self._holds(place)]
+
+    def _prefixes_of(self, source: str) -> list[tuple[str, ...]]:
+        urls = ("/".join((*root, source)) for root in self._prefixes)
+        return [parts for url in urls if (parts := s3.parse_url(url))]
+
+    def _holds(self, path: Path) -> bool:
+        real = Path(os.path.realpath(path))
+        return self._anywhere or any(real.is_relative_to(root) for root in self._folders)
+
+    def _allowed_prefix(self, url: str) -> tuple[str, ...]:
+        parts = s3.parse_url(url)
+        if parts and (self._anywhere or any(parts[: len(p)] == p for p in self._prefixes)):
+            return parts
+        if self._anywhere:
+            raise AdapterError("An S3 source must look like s3://BUCKET/PREFIX.")
+        raise self._forbidden(url)
+
+    def _forbidden(self, source: str) -> Forbidden:
+        if not (self._folders or self._prefixes):
+            return Forbidden(
+                "Start the server with --adapter-root to register a folder or an s3:// prefix, or "
+                "upload the adapter with `lorafleet adapters add`."
+            )
+        return Forbidden(f'"{shorten(source)}" lies outside every --adapter-root.')
+
+    def _copy(self, folder: Path, target: Path, limit: int) -> str:
+        with _reading(str(folder)):
+            files = adapter_files(folder)
         for path in files:  # A link inside a root may lead out of it.
             if not self._holds(path):
                 raise self._forbidden(str(path))
-        return files
+        try:
+            require_within({path.name: path.stat().st_size for path in files}, limit)
+            for path in files:
+                shutil.copyfile(path, target / path.name)
+        except (FileNotFoundError, PermissionError) as cause:
+            raise AdapterError(f"{cause.filename} cannot be read: {cause.strerror}.") from cause
+        return str(files[0].parent.absolute())
 
-    def _holds(self, path: Path) -> bool:
-        if "\0" in str(path):
-            raise AdapterError("The source holds a NUL character.")
-        real = Path(os.path.realpath(path))
-        return any(real.is_relative_to(root) for root in self._roots)
+    def _download(self, parts: tuple[str, ...], target: Path, limit: int) -> str:
+        prefix = "/".join(parts)
+        with _reaching(parts):
+            found = self._s3.find(prefix, maxdepth=1, detail=True)
+            if f"{prefix}/{CONFIG_FILE}" not in found:
+                found = self._s3.find(prefix, maxdepth=MAX_DEPTH + 1, detail=True)
+        sizes = {
+            PurePosixPath(key).relative_to(prefix): facts["size"]
+            for key, facts in found.items()
+            if key.startswith(f"{prefix}/") and s3.parse_url(key) and not key.endswith("/")
+        }
+        if not sizes:
+            raise SourceMissing(f"{shorten(s3.SCHEME + prefix)} does not exist.")
+        files = choose_files(sizes)
+        require_within({path.name: sizes[path] for path in files}, limit)
+        with _reaching(parts):
+            for path in files:
+                self._s3.get_file(f"{prefix}/{path}", str(target / path.name))
+        return s3.SCHEME + str(prefix / files[0].parent)
 
-    def _forbidden(self, source: str) -> Forbidden:
-        if not self._roots:
-            return Forbidden("Start the server with --adapter-root to register adapters over HTTP.")
-        return Forbidden(f'"{shorten(source)}" lies outside every --adapter-root.')
+
+@contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (UnicodeError, OSError) as cause:
+        raise AdapterError(f'"{shorten(source)}" cannot be read as a folder.') from cause
+
+
+@contextmanager
+def _reaching(parts: Sequence[str]) -> Iterator[None]:
+    url = shorten(s3.SCHEME + "/".join(parts))
+    try:
+        with s3.as_os_errors():
+            yield
+    except FileNotFoundError as cause:
+        raise SourceMissing(f"{url} does not exist.") from cause
+    except PermissionError as cause:
+        raise AdapterError(f"{url} cannot be read: {reason(cause)}.") from cause
+    except OSError as cause:
+        raise Unavailable(f"{url} cannot be reached: {reason(cause)}.") from cause

@@ -1,27 +1,31 @@
 """The adapters' own files, by content. A better loader can so be applied to old data.
 
-fleet.json             the format, the fleet's id and its base's fingerprint
-adapters/<digest>/     one adapter's files, as they were given
-staging/               copies that are still being checked
+fleet.json                  the format, the fleet's id and its base's fingerprint
+adapters/<digest>-<token>/  one adapter's files, as they were given
+staging/                    in a folder store: copies that are still being checked
+
+The registry draws the token. Content that returns after its collection gets a new one, so a slow
+removal can never hit files that were written since.
 """
 
 import hashlib
 import json
 import os
-import shutil
-import tempfile
+import secrets
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from ..models.adapter.files import adapter_files
-from ..models.errors import AdapterError
-from ..models.textfiles import read_json
-from ..worker.request import AdapterRef, LoadError
+from fsspec.implementations.local import LocalFileSystem
+
+from . import s3
 from .errors import StartError
 
 FORMAT = 1
+_MARKER = "fleet.json"
 
 
 def digest_files(files: Sequence[Path]) -> str:
@@ -35,80 +39,147 @@ def digest_files(files: Sequence[Path]) -> str:
     return listing.hexdigest()
 
 
-def require_whole(adapter: AdapterRef) -> None:
-    """With a changed byte, or without its template, an adapter would load and answer wrongly."""
-    damaged = "Its copy in the store is damaged; register it again."
-    try:
-        found = digest_files(adapter_files(adapter.folder))
-    except (AdapterError, OSError) as cause:
-        raise LoadError(f"{damaged} {cause}") from cause
-    if found != adapter.digest:
-        raise LoadError(f"{damaged} Its files no longer have their digest.")
+class Store(ABC):
+    """Every call blocks. Those that say nothing else raise OSError."""
 
+    def __init__(self, url: str, files: Any, root: str) -> None:
+        self.url, self._files, self._root = url, files, root
 
-class Store:
-    def __init__(self, root: Path, base: str) -> None:
-        """Open or create the store of the base with that fingerprint. The caller holds its lock."""
-        self._adapters, self._staging = root / "adapters", root / "staging"
+    def open(self, base: str) -> str:
+        """Returns the fleet's id, which is new in an empty store. Raises StartError."""
         try:
-            self.fleet = self._open(root, base)
-            shutil.rmtree(self._staging, ignore_errors=True)
-            for folder in (self._adapters, self._staging):
-                folder.mkdir(exist_ok=True)
+            if (fields := self.marker()) is None:
+                new = {"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}
+                with suppress(FileExistsError), s3.as_os_errors():  # Another gateway was first.
+                    self._create(_MARKER, json.dumps(new).encode())
+                fields = self.marker() or {}
         except OSError as cause:
-            raise StartError(f"The store in {root} cannot be written: {cause.strerror}.") from cause
-
-    def _open(self, root: Path, base: str) -> str:
-        marker = root / "fleet.json"
-        if not marker.exists():
-            self._create(marker, base)
-        fields = read_json(marker, StartError)
-        if fields.get("format") != FORMAT:
             raise StartError(
-                f"The store in {root} has format {fields.get('format')}, and this release reads "
+                f"The store in {self.url} cannot be written: {reason(cause)}."
+            ) from cause
+        if fields.get("format", FORMAT) != FORMAT:
+            raise StartError(
+                f"The store in {self.url} has format {fields['format']}, and this release reads "
                 f"format {FORMAT}; upgrade lorafleet."
             )
-        if not (fields.get("fleet") and fields.get("base")):
-            raise StartError(f"{marker} is damaged: it must name a fleet and a base.")
+        if not all(map(fields.get, ("format", "fleet", "base"))):
+            raise StartError(
+                f"{self.url}/{_MARKER} is damaged: it must name a format, a fleet and a base."
+            )
         if fields["base"] != base:
             raise StartError(
-                f"The store in {root} belongs to another base model; use another --data-dir."
+                f"The store in {self.url} belongs to another base model; use another --data-dir "
+                "or --store-url."
             )
         return str(fields["fleet"])
 
-    def _create(self, marker: Path, base: str) -> None:
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        draft = marker.with_suffix(".new")
-        draft.write_text(json.dumps({"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}))
-        _sync(draft)
-        draft.rename(marker)
-        _sync(marker.parent)
+    def marker(self) -> dict[str, Any] | None:
+        try:
+            with s3.as_os_errors():
+                text = self._files.cat_file(f"{self._root}/{_MARKER}")
+        except FileNotFoundError:
+            return None
+        with suppress(ValueError):
+            if isinstance(fields := json.loads(text), dict):
+                return fields
+        return {}
 
-    def folder(self, digest: str) -> Path:
-        return self._adapters / digest
+    def folder(self, place: str) -> str:
+        return f"{self._root}/adapters/{place}"
 
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """An empty folder for `commit`, which is removed otherwise."""
-        with tempfile.TemporaryDirectory(dir=self._staging) as holder:
-            (folder := Path(holder, "adapter")).mkdir()
-            yield folder
+    def remove(self, place: str) -> None:
+        with suppress(FileNotFoundError), s3.as_os_errors():
+            self._files.rm(self.folder(place), recursive=True)
 
-    def commit(self, staged: Path, digest: str) -> None:
+    @abstractmethod
+    def _create(self, name: str, data: bytes) -> None:
+        """Write a whole file, or raise FileExistsError."""
+
+    @abstractmethod
+    def staging(self, data: Path) -> Path:
+        """Where to prepare folders for `commit`, given the gateway's data folder."""
+
+    @abstractmethod
+    def commit(self, staged: Path, place: str) -> None:
         """Once this returns, the files outlast a power cut. A damaged earlier copy is replaced."""
-        files, target = list(staged.iterdir()), self.folder(digest)
-        for path in files:
-            _sync(path)
-        if target.exists():
-            for path in files:
-                path.replace(target / path.name)
-        else:
-            staged.rename(target)
-        _sync(target)
-        _sync(self._adapters)
 
-    def remove(self, digest: str) -> None:
-        shutil.rmtree(self.folder(digest), ignore_errors=True)
+
+class FolderStore(Store):
+    """fsspec has no way to make a write durable, so writes go past it."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(str(root), LocalFileSystem(), str(root))
+
+    def _create(self, name: str, data: bytes) -> None:
+        root = Path(self._root)
+        root.mkdir(parents=True, exist_ok=True)
+        draft = root / f"{name}.{secrets.token_hex(4)}"
+        try:
+            draft.write_bytes(data)
+            _sync(draft)
+            try:
+                os.link(draft, root / name)  # Unlike a rename, it never replaces.
+            except FileExistsError:
+                raise
+            except OSError:  # Some file systems have no links.
+                draft.rename(root / name)
+        finally:
+            draft.unlink(missing_ok=True)
+        _sync(root)
+        _sync(root.parent)
+
+    def staging(self, data: Path) -> Path:
+        return Path(self._root, "staging")
+
+    def commit(self, staged: Path, place: str) -> None:
+        names, target = os.listdir(staged), Path(self.folder(place))
+        for name in names:
+            _sync(staged / name)
+        if not target.parent.exists():
+            target.parent.mkdir(exist_ok=True)
+            _sync(Path(self._root))
+        try:
+            staged.rename(target)
+        except OSError:
+            if not target.is_dir():
+                raise
+            for name in names:
+                (staged / name).replace(target / name)
+        _sync(target)
+        _sync(target.parent)
+
+
+class S3Store(Store):
+    def __init__(self, parts: Sequence[str]) -> None:
+        super().__init__(s3.SCHEME + "/".join(parts), s3.filesystem(), "/".join(parts))
+
+    def _create(self, name: str, data: bytes) -> None:
+        self._files.pipe_file(f"{self._root}/{name}", data, mode="create")
+
+    def staging(self, data: Path) -> Path:
+        return data / "staging"
+
+    def commit(self, staged: Path, place: str) -> None:
+        with s3.as_os_errors():
+            for path in staged.iterdir():
+                self._files.put_file(str(path), f"{self.folder(place)}/{path.name}")
+
+    def download(self, place: str, target: Path) -> None:
+        with s3.as_os_errors():
+            for path in self._files.ls(self.folder(place)):
+                self._files.get_file(path, str(target / path.rpartition("/")[2]))
+
+
+def locate_store(url: str) -> Store:
+    if url.startswith(s3.SCHEME) and (parts := s3.parse_url(url)):
+        return S3Store(parts)
+    if "://" in (path := url.removeprefix("file://")):  # Not quoted: it may hold a secret.
+        raise StartError("--store-url must be a folder, or look like s3://BUCKET/PREFIX.")
+    return FolderStore(Path(path).expanduser().absolute())
+
+
+def reason(error: OSError) -> str:
+    return (error.strerror or str(error) or type(error).__name__).rstrip(".")
 
 
 def _sync(path: Path) -> None:

@@ -1,6 +1,5 @@
 """Routes that list and change adapters: ours, and vLLM's load and unload."""
 
-import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -8,20 +7,22 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from ...models.errors import RequestError
-from ..catalog import refusing, unknown
+from ..catalog import unknown
 from ..gateway import Gateway
 from ..names import name_fault
-from ..registry import Mode, Version
+from ..records import Version
+from ..registry import Mode
 from .bodies import Body, read_body
 from .replies import Json
+from .uploads import receiving
+
+_SHOWN = {"digest", "bytes", "features", "warnings", "source", "created"}
 
 
-class Source(Body):
-    source: str = Field(min_length=1)
-
-
-class Change(Body, extra="forbid"):
-    version: int = Field(ge=1)
+class Steering(Body, extra="forbid"):
+    version: int | None = Field(None, ge=1)
+    pinned: bool | None = None
+    min_replicas: int | None = Field(None, ge=0, le=10_000)
 
 
 class Unload(Body):
@@ -33,20 +34,22 @@ class Load(Unload):
     load_inplace: bool = False
 
 
-def _describe(version: Version) -> Json:
-    content = version.content.model_dump(exclude={"vocab_size"})
+def _describe_version(version: Version) -> Json:
+    content = version.content.model_dump(include=_SHOWN)
     return {"name": version.name, "version": version.number, **content}
+
+
+def _describe(version: Version) -> Json:
+    steering = {"pinned": version.pinned, "min_replicas": version.min_replicas}
+    return _describe_version(version) | steering
 
 
 def routes(gateway: Gateway) -> APIRouter:
     router, catalog, registry = APIRouter(), gateway.catalog, gateway.catalog.registry
 
-    async def register(name: str, source: str, mode: Mode) -> tuple[Version, bool]:
+    def require_valid(name: str) -> None:
         if fault := name_fault(name, gateway.settings.base_name):
             raise RequestError(fault, "name")
-        with refusing(name):
-            files = await asyncio.to_thread(gateway.roots.files, source)
-            return await catalog.register(name, files, mode)
 
     @router.get("/v1/adapters")
     async def list_adapters(
@@ -64,16 +67,18 @@ def routes(gateway: Gateway) -> APIRouter:
     async def put_adapter(
         name: str, request: Request, response: Response, activate: bool = True
     ) -> Json:
-        source = (await read_body(request, Source)).source
-        version, created = await register(name, source, "activate" if activate else "stage")
-        response.status_code = 201 if created else 200
-        return _describe(version)
+        require_valid(name)
+        async with receiving(request, gateway.sources, catalog.intake) as fetch:
+            change = await catalog.register(name, fetch, "activate" if activate else "stage")
+        assert change is not None
+        response.status_code = 201 if change.created else 200
+        return _describe(change.version)
 
     @router.get("/v1/adapters/{name:path}")
     async def show_adapter(name: str) -> Json:
         if (history := await registry.history(name)) is None:
             raise unknown(name)
-        versions = list(map(_describe, history.versions))
+        versions = list(map(_describe_version, history.versions))
         return _describe(history.active) | {
             "versions": versions,
             "last_load_error": history.load_error,
@@ -81,9 +86,10 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.patch("/v1/adapters/{name:path}")
     async def change_adapter(name: str, request: Request) -> Json:
-        number = (await read_body(request, Change)).version
-        if not await registry.activate(name, number):
-            raise unknown(f"{name}@{number}")
+        body = await read_body(request, Steering)
+        if not body.model_fields_set:
+            raise RequestError("The body must set version, pinned or min_replicas.")
+        await catalog.steer(name, body.version, body.pinned, body.min_replicas)
         return await show_adapter(name)
 
     @router.delete("/v1/adapters/{name:path}")
@@ -94,10 +100,15 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/v1/load_lora_adapter")
     async def load_adapter(request: Request) -> Response:
         body = await read_body(request, Load)
-        await register(
-            body.lora_name, body.lora_path, "activate" if body.load_inplace else "create"
-        )
-        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+        require_valid(name := body.lora_name)
+        mode: Mode = "activate" if body.load_inplace else "create"
+        fetch = gateway.sources.fetch(body.lora_path, bare_hub_names=True)
+        if not await catalog.register(name, fetch, mode):
+            message = (
+                f'The adapter "{name}" has already been loaded. Set load_inplace to replace it.'
+            )
+            raise RequestError(message, "lora_name")
+        return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
 
     @router.post("/v1/unload_lora_adapter")
     async def unload_adapter(request: Request) -> Response:

@@ -1,6 +1,7 @@
 """Reads a JSON body of bounded size, in any Unicode encoding and whatever its content type."""
 
 import json
+from collections.abc import AsyncIterator
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -29,10 +30,8 @@ class Body(BaseModel, allow_inf_nan=False):
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[str(info.field_name)].annotation is not bool
-        ):
+        kind = cls.model_fields[str(info.field_name)].annotation if type(value) is bool else bool
+        if kind not in (bool, bool | None):
             raise ValueError("it cannot be true or false")
         return value
 
@@ -41,9 +40,13 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_body(request: Request, kind: type[B]) -> B:
+    return await parse_body(request.stream(), kind)
+
+
+async def parse_body(pieces: AsyncIterator[bytes], kind: type[B]) -> B:
     data = bytearray()
     try:
-        async for piece in request.stream():
+        async for piece in pieces:
             data += piece
             if len(data) > MAX_BODY_BYTES:
                 raise TooLarge(f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 
 from ...models.errors import AdapterError, AdapterTooLarge, RequestError
 from ...worker.request import GenerationError, Overloaded
-from ..errors import Forbidden, NotFound, TooLarge, Unavailable
+from ..errors import Conflict, Forbidden, NotFound, TooLarge, Unavailable
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ _KINDS: dict[type[Exception], tuple[int, str, str | None]] = {
     AdapterError: (400, _INVALID, "adapter_refused"),
     Forbidden: (403, "permission_error", "source_forbidden"),
     NotFound: (404, _INVALID, "model_not_found"),
+    Conflict: (409, _INVALID, "no_room_to_pin"),
     TooLarge: (413, _INVALID, "too_large"),
     Overloaded: (429, "rate_limit_error", "overloaded"),
     Unavailable: (503, _SERVER, "unavailable"),

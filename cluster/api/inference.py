@@ -1,10 +1,11 @@
 """OpenAI's routes."""
 
+import json
+
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 
 from ..gateway import Gateway
-from ..registry import Version
+from ..records import Version
 from .bodies import B, read_body
 from .exchange import Exchange
 from .replies import ChatReplies, CompletionReplies, Json
@@ -44,12 +45,13 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models() -> Response:
-        cards = [card(base_name, None)]
+        cards = [json.dumps(card(base_name, None))]
         after: str | None = ""
-        while after is not None:
+        while after is not None:  # Encoded page by page, so that streams get their turns.
             versions, after = await gateway.catalog.registry.page(after, 1000)
-            cards += (card(version.name, version) for version in versions)
-        return JSONResponse({"object": "list", "data": cards})
+            cards += (json.dumps(card(version.name, version)) for version in versions)
+        body = f'{{"object": "list", "data": [{", ".join(cards)}]}}'
+        return Response(body, media_type="application/json")
 
     @router.get("/v1/models/{model:path}")
     async def show_model(model: str) -> Json:

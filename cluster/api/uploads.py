@@ -1,0 +1,67 @@
+"""The body of a registration: JSON that names a source, or an archive of any size."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from fastapi import Request
+from pydantic import Field
+from starlette.requests import ClientDisconnect
+
+from ...models.errors import RequestError
+from ...worker.sizes import size
+from ..archives import SNIFF_BYTES, is_archive, unpack
+from ..errors import TooLarge
+from ..intake import Intake
+from ..sources import Fetch, Sources
+from .bodies import Body, parse_body
+
+_WRITE_BYTES = 2**20
+
+
+class Source(Body):
+    source: str = Field(min_length=1)
+
+
+@asynccontextmanager
+async def receiving(request: Request, sources: Sources, intake: Intake) -> AsyncIterator[Fetch]:
+    kind = request.headers.get("content-type", "").lower()
+    if kind.startswith("multipart/"):
+        raise RequestError("Send the zip or tar as the body itself, as `curl -T FILE` does.")
+    rest, start = request.stream(), b""
+    try:
+        while len(start) < SNIFF_BYTES and (piece := await anext(rest, None)) is not None:
+            start += piece
+
+        async def pieces() -> AsyncIterator[bytes]:
+            yield start
+            async for piece in rest:
+                yield piece
+
+        if not (is_archive(start) or "zip" in kind or "tar" in kind):
+            yield sources.fetch((await parse_body(pieces(), Source)).source)
+            return
+        _require_within(int(request.headers.get("content-length", 0)), intake.limit)
+        async with intake.scratch() as folder:
+            await _save(pieces(), folder / "upload", intake)
+            yield partial(unpack, folder / "upload")
+    except ClientDisconnect as cause:
+        raise RequestError("The upload was cut off.") from cause
+
+
+async def _save(pieces: AsyncIterator[bytes], path: Path, intake: Intake) -> None:
+    pending, total = bytearray(), 0
+    with path.open("wb") as file:
+        async for piece in pieces:
+            _require_within(total := total + len(piece), intake.limit)
+            pending += piece
+            if len(pending) >= _WRITE_BYTES:
+                await intake.copying(file.write, pending)
+                pending = bytearray()
+        file.write(pending)
+
+
+def _require_within(count: int, limit: int) -> None:
+    if count > limit:
+        raise TooLarge(f"The upload is larger than the limit of {size(limit)}.")

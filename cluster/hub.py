@@ -1,0 +1,87 @@
+"""Adapters on the Hugging Face hub, read with the server's token."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+
+from ..models.adapter.folder import choose_files
+from ..models.errors import AdapterError
+from .errors import SourceMissing, Unavailable
+from .limits import require_within
+from .names import shorten
+
+SCHEME = "hf://"
+_REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
+# Any other slash in a revision is written %2F, as in the hub's own URLs.
+_URL = re.compile(
+    rf"{SCHEME}({_REPOSITORY})(?:@(refs/(?:pr|convert)/[\w-]+|[^/]+))?(?:/(.*))?", re.ASCII
+)
+
+
+def is_repository(text: str) -> bool:
+    return bool(re.fullmatch(_REPOSITORY, text, re.ASCII))
+
+
+def download(url: str, target: Path, limit: int) -> str:
+    """All files come from one commit, and none stays in the hub's cache."""
+    match = _URL.fullmatch(url) if url.isprintable() else None
+    if not match or ".." in unquote(url).split("/") or ".." in unquote(match[2] or ""):
+        raise AdapterError(f'"{shorten(url)}" must look like hf://ORG/REPO[@REVISION][/FOLDER].')
+    repository, revision = match[1], unquote(match[2]) if match[2] else None
+    folder = PurePosixPath((match[3] or "").strip("/"))
+    with _asking(url):
+        commit, sizes, cached = _list(repository, revision)
+    inside = [path.relative_to(folder) for path in sizes if folder in path.parents]
+    if not inside:
+        raise SourceMissing(f"{shorten(url)} has no files.")
+    files = [folder / path for path in choose_files([p for p in inside if ".." not in p.parts])]
+    require_within({path.name: sizes[path] for path in files}, limit)
+    for path in files:
+        if cached:
+            shutil.copyfile(cached / path, target / path.name)
+            continue
+        with _asking(url):
+            scratch = target.with_name("hub")
+            got = hf_hub_download(repository, str(path), revision=commit, local_dir=scratch)
+        Path(got).rename(target / path.name)
+    return url
+
+
+def _list(
+    repository: str, revision: str | None
+) -> tuple[str | None, dict[PurePosixPath, int], Path | None]:
+    """The commit, its files' sizes and, with HF_HUB_OFFLINE, its folder in the hub's cache."""
+    try:
+        info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30)
+    except errors.OfflineModeIsEnabled:
+        cached = Path(snapshot_download(repository, revision=revision, local_files_only=True))
+        files = (path for path in cached.rglob("*") if path.is_file())
+        return None, {PurePosixPath(p.relative_to(cached)): p.stat().st_size for p in files}, cached
+    sizes = {PurePosixPath(each.rfilename): each.size or 0 for each in info.siblings or ()}
+    return info.sha or revision, sizes, None
+
+
+@contextmanager
+def _asking(url: str) -> Iterator[None]:
+    url = shorten(url)
+    try:
+        yield
+    except errors.GatedRepoError as cause:
+        raise AdapterError(f"{url} is gated, and the server's hub token lacks access.") from cause
+    except errors.RevisionNotFoundError as cause:
+        raise SourceMissing(f"{url} names a revision that the repository lacks.") from cause
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as cause:
+        raise SourceMissing(
+            f"{url} is not on the hub, or the server's hub token lacks access."
+        ) from cause
+    except Exception as cause:  # The hub's client passes on its HTTP library's errors.
+        why = (str(cause).strip().partition("\n")[0] or type(cause).__name__).rstrip(".")
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 503
+        if status < 500 and status != 429:
+            raise AdapterError(f"The hub refuses {url}: {why}.") from cause
+        raise Unavailable(f"{url} cannot be downloaded: {why}.") from cause

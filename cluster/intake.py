@@ -1,0 +1,74 @@
+"""Copies an adapter from its source and checks it against the base, on other threads."""
+
+import asyncio
+import shutil
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from ..worker.slots import Capacity
+from .limits import file_limit, require_within
+from .records import Content
+from .served import Served
+from .sources import Fetch
+from .store import digest_files
+
+T = TypeVar("T")
+
+
+class Intake:
+    def __init__(self, served: Served, capacity: Capacity, staging: Path) -> None:
+        self.limit = file_limit(served.base, capacity)
+        self._served, self._capacity, self._staging = served, capacity, staging
+        # Apart, so that slow downloads hold up no check, and checks' memory stays bounded.
+        self._copiers = ThreadPoolExecutor(32, "copier")
+        self._checkers = ThreadPoolExecutor(4, "checker")
+
+    async def copying(self, call: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.wrap_future(self._copiers.submit(call, *arguments))
+
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[Path]:
+        self._staging.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(dir=self._staging))
+        try:
+            yield folder
+        finally:
+            await self.copying(shutil.rmtree, folder, True)
+
+    @asynccontextmanager
+    async def checked(self, fetch: Fetch) -> AsyncIterator[tuple[Path, Content]]:
+        """It is the copy that is checked, since the source may still be changing."""
+        async with self.scratch() as folder:
+            (staged := folder / "adapter").mkdir()
+            source = await self.copying(fetch, staged, self.limit)
+            check = self._checkers.submit(self._check, staged, source)
+            yield staged, await asyncio.wrap_future(check)
+
+    def _check(self, staged: Path, source: str) -> Content:
+        files = list(staged.iterdir())
+        sizes = {path.name: path.stat().st_size for path in files}
+        require_within(sizes, self.limit)
+        report = self._served.inspect(staged)
+        self._capacity.require_room(report.footprint)
+        return Content(
+            digest=digest_files(files),
+            place="",
+            bytes=sum(sizes.values()),
+            own_bytes=report.footprint.own_bytes,
+            tables=tuple(report.footprint.table_bytes.items()),
+            vocab_size=report.vocab_size,
+            features=report.features,
+            warnings=tuple(map(_storable, report.warnings)),
+            source=_storable(source),
+            created=int(time.time()),
+        )
+
+
+def _storable(text: str) -> str:
+    """Paths and JSON can hold lone surrogates, which UTF-8 cannot."""
+    return text.encode(errors="replace").decode()

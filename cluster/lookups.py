@@ -1,0 +1,90 @@
+"""Resolves each request's name in Redis, and uses the last answer only while Redis is away."""
+
+import asyncio
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from redis import RedisError
+
+from .records import Change, Version
+from .registry import Registry
+
+_MAX_NAMES = 100_000
+_PATIENCE_SECONDS = 1.0  # With Redis, when there is a last answer to use in its place.
+
+
+@dataclass(eq=False)
+class _Lookup:
+    name: str
+    overtaken: bool = False
+    """Its name has changed meanwhile, so its answer may be older than the one that is known."""
+
+
+class Lookups:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._known = OrderedDict[str, dict[int | None, Version]]()
+        """By name, the least recently used first, and then by number. None is the active one."""
+        self._open: set[_Lookup] = set()
+
+    async def resolve(self, name: str, number: int | None = None) -> Version | None:
+        if self._registry.link.down and (last := self._last(name, number)):
+            return last
+        self._open.add(lookup := _Lookup(name))
+        try:
+            if self._last(name, number):
+                version = await self._registry.resolve(name, number, _PATIENCE_SECONDS)
+            else:
+                version = await self._registry.resolve(name, number)
+        except RedisError:
+            if last := self._last(name, number):
+                return last
+            raise
+        finally:
+            self._open.remove(lookup)
+        if lookup.overtaken:
+            pass
+        elif version:
+            self._remember(version, active=number is None)
+        elif number is None:
+            self._known.pop(name, None)
+        else:
+            self._known.get(name, {}).pop(number, None)
+        return version
+
+    def _last(self, name: str, number: int | None) -> Version | None:
+        return self._known.get(name, {}).get(number)
+
+    def _remember(self, version: Version, active: bool) -> None:
+        known = self._known.setdefault(version.name, {})
+        self._known.move_to_end(version.name)
+        known[version.number] = version
+        if active:
+            known[None] = version
+        while len(known) > self._registry.keep + 2:  # Other gateways' changes drop versions too.
+            del known[min(number for number in known if number is not None)]
+        if len(self._known) > _MAX_NAMES:
+            self._known.popitem(last=False)
+
+    def changed(self, change: Change) -> None:
+        self._overtake(change.active.name)
+        if change.created:
+            self._known.pop(change.active.name, None)
+        for number in change.dropped:
+            self._known.get(change.active.name, {}).pop(number, None)
+        self._remember(change.version, active=False)
+        self._remember(change.active, active=True)
+
+    def deleted(self, name: str) -> None:
+        self._overtake(name)
+        self._known.pop(name, None)
+
+    def _overtake(self, name: str) -> None:
+        for lookup in self._open:
+            lookup.overtaken |= lookup.name == name
+
+    async def settled(self) -> None:
+        """Wait for the lookups that are under way now."""
+        earlier = set(self._open)
+        while earlier := earlier & self._open:
+            await asyncio.sleep(0.01)
