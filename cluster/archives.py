@@ -159,7 +159,9 @@ def _tar_entries(file: Any, stack: ExitStack) -> Iterator[_Entry]:
         elif info.islnk():
             yield _Entry(name, 0, None, info.linkname)
         else:
-            yield _Entry(name, info.size, partial(archive.extractfile, info) if info.isreg() else None)
+            yield _Entry(
+                name, info.size, partial(archive.extractfile, info) if info.isreg() else None
+            )
     # tarfile takes a damaged header for the end, and the files after it would be missed.
     file.seek(archive.offset)
     if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):

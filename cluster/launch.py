@@ -69,7 +69,9 @@ def run(settings: Settings) -> None:
             store = locate_store(settings.store_url or str(data / "store"))
             address = StoreAddress(store.url, store.open(base), int(settings.store_cache_gib * GIB))
             intake = Intake(served, memory.capacity, _staging(stack, store, data))
-            link = Link(settings.redis_url or stack.enter_context(local_redis(data / "redis", lock)))
+            link = Link(
+                settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
+            )
 
             loop = stack.enter_context(asyncio.Runner(loop_factory=_new_loop))
             registry = Registry(link, address.fleet, memory.capacity, settings.keep_versions, name)

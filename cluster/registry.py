@@ -71,7 +71,9 @@ class Registry:
     def _adapter(self, name: str) -> str:
         return f"{self._prefix}adapter:{name}"
 
-    async def _run(self, script: str, keys: Sequence[str], *arguments: object, seconds: float = CALL_SECONDS) -> Any:
+    async def _run(
+        self, script: str, keys: Sequence[str], *arguments: object, seconds: float = CALL_SECONDS
+    ) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(script)
         async with self.link.calling(seconds):

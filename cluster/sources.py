@@ -33,7 +33,9 @@ class Sources:
             if root.startswith(s3.SCHEME) and (parts := s3.parse_url(root)):
                 self._prefixes.append(parts)
             elif "://" in root:
-                raise StartError("An adapter root must be a folder, or look like s3://BUCKET/PREFIX.")
+                raise StartError(
+                    "An adapter root must be a folder, or look like s3://BUCKET/PREFIX."
+                )
             else:
                 self._folders.append(folder := Path(root).expanduser().resolve())
                 if folder.exists() and not folder.is_dir():
