@@ -51,6 +51,7 @@ def replicas(settings: Settings, folder: Path, cores: float, store: StoreAddress
         max_ongoing_requests=2 * MAX_OPEN_CHOICES,
         request_router_config={"request_router_class": ChosenReplicaRouter},
         health_check_period_s=2,
+        health_check_timeout_s=10,  # Serve replaces a replica after three in a row.
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},

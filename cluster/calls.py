@@ -42,11 +42,14 @@ class Call:
         self._stream = stream
         self._waiting: asyncio.Timeout | None = None
         self._abandoned = False
+        self.begun = False
+        """Whether a replica has accepted it."""
 
     async def replies(self) -> AsyncGenerator[Any, None]:
         """Closing this cancels the call on its replica."""
         try:
             await self._wait(self._accepted(), _ACCEPT_SECONDS)
+            self.begun = True
             while True:
                 yield await self._wait(anext(self._stream), None)
         except StopAsyncIteration:

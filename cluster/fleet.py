@@ -53,7 +53,8 @@ class Fleet:
             absent = set(self._calls.values()) - self.view.replicas.keys() if timed_out else ()
             self._missed = Counter({name: self._missed[name] + 1 for name in absent})
             for call, name in self._calls.items() if absent else ():
-                if self._missed[name] >= _MISSED_POLLS:
+                # One that has not begun loses nothing by moving, and holds up Serve's router.
+                if self._missed[name] >= (_MISSED_POLLS if call.begun else 1):
                     call.abandon()
 
     async def statuses(self, listing: bool = False) -> list[ReplicaStatus]:

@@ -19,17 +19,20 @@ _LEASE_SECONDS = 10
 
 
 async def place_forever(registry: Registry, catalog: Catalog, fleet: Fleet) -> None:
-    renew_at = 0.0  # Each renewal is a write that Redis syncs to disk.
+    leading, renew_at = False, 0.0  # Each renewal is a write that Redis syncs to disk.
+    steered: list[Version] = []
     while True:
         with suppress(TimeoutError):
             await asyncio.wait_for(fleet.round_due.wait(), _ROUND_SECONDS)
         fleet.round_due.clear()
-        with suppress(RedisError):  # The replicas keep their last orders until it is back.
-            if (now := time.monotonic()) >= renew_at:
-                if not await registry.lead(catalog.holder, _LEASE_SECONDS):
-                    continue
+        with suppress(RedisError):  # Until it is back, the last leader goes on with the last pins.
+            if (now := time.monotonic()) >= renew_at or not leading:
+                leading = await registry.lead(catalog.holder, _LEASE_SECONDS)
                 renew_at = now + _LEASE_SECONDS / 2
-            _place(await registry.steered(), catalog, fleet)
+            if leading:
+                steered = await registry.steered()
+        if leading:
+            _place(steered, catalog, fleet)
 
 
 def _place(versions: Iterable[Version], catalog: Catalog, fleet: Fleet) -> None:

@@ -30,16 +30,14 @@ class _Expected(NamedTuple):
 @dataclass(eq=False)
 class ReplicaView:
     load: Load
-    holds: set[str]
-    """The same set as `load.holds`: those reported, expected or in flight, less those leaving."""
+    """It holds the adapters that are reported or expected, less those that are leaving."""
     warm_by: float
+    """Until then, a round of placement treats it as new."""
     revision: int | None = None
     budget: int = 0
     steering: str = ""
     requests: int = 0
     """Open choices from every gateway, as last reported."""
-    in_flight: Counter[str] = field(default_factory=Counter)
-    """This gateway's own, now, by digest."""
     reported: set[str] = field(default_factory=set)
     expected: dict[str, _Expected] = field(default_factory=dict)
     leaving: dict[str, float] = field(default_factory=dict)
@@ -54,6 +52,7 @@ class FleetView:
         self._recent: OrderedDict[str, tuple[AdapterRef, Demand]] = OrderedDict()
         self._in_flight = Counter[str]()
         self._busy = Counter[str]()  # As last reported.
+        self._asked = -math.inf
 
     # Requests.
 
@@ -64,7 +63,7 @@ class FleetView:
     def begin(self, replica: ReplicaView, ref: AdapterRef | None, choices: int, now: float) -> None:
         replica.load.in_flight += choices
         if ref:
-            replica.in_flight[ref.digest] += choices
+            replica.load.by_digest[ref.digest] += choices
             self._in_flight[ref.digest] += choices
             self._want(ref, self._in_flight[ref.digest], now)
             self._expect(replica, ref, now, now)
@@ -72,7 +71,7 @@ class FleetView:
     def end(self, replica: ReplicaView, ref: AdapterRef | None, choices: int, now: float) -> None:
         replica.load.in_flight -= choices
         if ref:
-            for counts in (replica.in_flight, self._in_flight):
+            for counts in (replica.load.by_digest, self._in_flight):
                 counts[ref.digest] -= choices
                 if not counts[ref.digest]:
                     del counts[ref.digest]
@@ -97,11 +96,11 @@ class FleetView:
         """Bring `holds`, and the table of holders, in line with what is known of one adapter."""
         held = digest in replica.reported or digest in replica.expected
         held = held and digest not in replica.leaving
-        name = replica.load.replica
-        if held == (digest in replica.holds) or self.replicas.get(name) is not replica:
+        name, holds = replica.load.replica, replica.load.holds
+        if held == (digest in holds) or self.replicas.get(name) is not replica:
             return
         others = tuple(each for each in self._holders.pop(digest, ()) if each != name)
-        (replica.holds.add if held else replica.holds.remove)(digest)
+        (holds.add if held else holds.remove)(digest)
         if holders := (*others, name) if held else others:
             self._holders[digest] = holders
         if len(holders) < 2:
@@ -113,7 +112,9 @@ class FleetView:
 
     def update(self, statuses: Iterable[ReplicaStatus], asked: float) -> None:
         """`statuses` are those of all the replicas that are sound."""
-        found = {status.id: status for status in statuses}
+        if asked < self._asked:
+            return  # A later poll has overtaken it.
+        self._asked, found = asked, {status.id: status for status in statuses}
         for name in self.replicas.keys() - found.keys():
             self.remove(name)
         self._busy = Counter()
@@ -128,15 +129,14 @@ class FleetView:
                     self._want(ref, self._busy[ref.digest], asked)
 
     def _add(self, status: ReplicaStatus, now: float) -> None:
-        new, holds = self._recent and not status.engine.adapters, set[str]()
-        load = Load(status.id, 0, holds)
-        self.replicas[status.id] = ReplicaView(load, holds, now + _HINT_SECONDS if new else 0)
+        new, load = self._recent and not status.engine.adapters, Load(status.id)
+        self.replicas[status.id] = ReplicaView(load, now + _HINT_SECONDS if new else 0)
         self._loads.append(load)
 
     def _take(self, replica: ReplicaView, status: ReplicaStatus, asked: float) -> None:
         engine = status.engine
         if engine.revision < (replica.revision or 0):
-            return  # A later one has overtaken it.
+            return  # It was answered before the last one, though asked for later.
         present = {adapter.digest for adapter in engine.adapters}
         gone = replica.reported - present if engine.complete else set(engine.dropped)
         replica.reported -= gone
@@ -144,7 +144,7 @@ class FleetView:
         settled = [
             digest
             for digest, (until, _) in replica.expected.items()
-            if digest in present or (until < asked and digest not in replica.in_flight)
+            if digest in present or (until < asked and digest not in replica.load.by_digest)
         ]
         left = [d for d, until in replica.leaving.items() if d in gone or until < asked]
         for digest in settled:
@@ -161,7 +161,7 @@ class FleetView:
     def remove(self, name: str) -> None:
         if replica := self.replicas.get(name):
             replica.reported, replica.expected = set(), {}
-            for digest in list(replica.holds):
+            for digest in list(replica.load.holds):
                 self._index(replica, digest, 0)
             del self.replicas[name]
             self._loads.remove(replica.load)
@@ -205,7 +205,7 @@ class FleetView:
 
     def replaced(self, old: str, new: AdapterRef, now: float) -> list[Preload]:
         """The new version takes over the old one's places, and its demand."""
-        if known := self._recent.get(old):
+        if known := self._recent.pop(old, None):
             self._want(new, known[1].at(now), now)
         actions = [Preload(name, new) for name in self._holders.get(old, ())]
         for action in actions:

@@ -1,9 +1,12 @@
-"""Two replicas of a Qwen2 base: routing, mergekit's adapters, and a replica's death."""
+"""Two replicas of a Qwen2 base: routing, placement, mergekit's adapters, and replicas that fail."""
 
 import json
 import os
 import signal
+import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import openai
 import pytest
@@ -13,6 +16,8 @@ import torch
 from safetensors.torch import save_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
+
+REPLICA = "x-lorafleet-replica"
 
 
 @torch.no_grad()
@@ -54,37 +59,132 @@ def qwen(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pair(qwen, root, tmp_path_factory):
-    flags = ["--replicas", "2", "--adapter-root", root]
-    with servers.serving(qwen, tmp_path_factory.mktemp("pair") / "data", *flags) as running:
+def brakes(tmp_path_factory):
+    """The folder that support/brakes reads."""
+    return tmp_path_factory.mktemp("brakes")
+
+
+@pytest.fixture(scope="module")
+def started_pair(qwen, root, brakes, tmp_path_factory):
+    flags = ["--replicas", "2", "--max-loras", "4", "--step-timeout", "8", "--adapter-root", root]
+    data = tmp_path_factory.mktemp("pair") / "data"
+    with servers.serving(qwen, data, *flags, env=servers.braked(brakes)) as server:
         for seed in range(6):
-            running.put(f"a{seed}", tiny.make_adapter(root / f"qwen-{seed}", qwen, seed=seed))
-        yield running
+            server.put(f"a{seed}", tiny.make_adapter(root / f"qwen-{seed}", qwen, seed=seed))
+        yield server
+        assert "Traceback" not in server.log, server.log
+
+
+@pytest.fixture
+def pair(started_pair):
+    servers.wait_for(lambda: len(started_pair.replicas()) == 2)
+    started_pair.wait_for_load(running=0)
+    return started_pair
+
+
+@pytest.fixture
+def slowly(brakes):
+    @contextmanager
+    def braking():
+        (brakes / "slow").touch()
+        try:
+            yield
+        finally:
+            (brakes / "slow").unlink()
+
+    return braking
 
 
 def replica_of(server, model):
     reply = server.complete(model)
     assert reply.status_code == 200, reply.text
-    return reply.headers["x-lorafleet-replica"]
+    return reply.headers[REPLICA]
 
 
-def test_adapters_spread_and_each_stays_on_its_replica_under_concurrency(pair):
+def holders(server, name, **fields):
+    wanted = ({"name": name} | fields).items()
+    return [r["id"] for r in server.replicas() if any(wanted <= a.items() for a in r["adapters"])]
+
+
+def busy_replica(server):
+    return servers.wait_for(lambda: [each for each in server.replicas() if each["running"]])[0]
+
+
+@contextmanager
+def clients(server, models, **fields):
+    """One for each model, sending without a pause. Yields their replies so far, by model."""
+    replies, done = defaultdict(list), threading.Event()
+
+    def client(model):
+        while not done.is_set():
+            replies[model].append(server.complete(model, **fields))
+
+    with ThreadPoolExecutor(len(models)) as pool:
+        running = [pool.submit(client, model) for model in models]
+        try:
+            yield replies
+        finally:
+            done.set()
+    for each in running:
+        each.result()
+    assert {reply.status_code for own in replies.values() for reply in own} == {200}
+
+
+def test_quiet_adapters_spread_and_each_stays_on_its_replica(pair):
     homes = {f"a{seed}": replica_of(pair, f"a{seed}") for seed in range(6)}
     assert sorted(map(list(homes.values()).count, set(homes.values()))) == [3, 3]
-    assert {name: replica_of(pair, name) for name in reversed(homes)} == homes
-    names = list(homes) * 40
-    with ThreadPoolExecutor(12) as pool:  # Too few for any replica to be clearly the busier.
-        assert list(pool.map(lambda n: replica_of(pair, n), names)) == [homes[n] for n in names]
-    held = [(each["name"], r["id"]) for r in pair.replicas() for each in r["adapters"]]
-    assert sorted(held) == sorted(homes.items())
+    with clients(pair, list(homes) * 2) as replies:
+        servers.wait_for(lambda: all(len(replies[name]) >= 20 for name in homes))
+    for name, home in homes.items():
+        assert {reply.headers[REPLICA] for reply in replies[name]} == {home}
+        assert holders(pair, name) == [home]
 
 
-def test_busy_adapter_spills_to_the_other_replica(pair):
-    with pair.send("a0", n=20):
-        pair.wait_for_load(running=20)
-        (idle,) = (each["id"] for each in pair.replicas() if not each["running"])
-        assert replica_of(pair, "a0") == idle
+def test_an_adapter_with_32_clients_runs_on_both_at_once_and_then_gives_a_copy_up(pair, slowly):
+    with slowly(), clients(pair, ["a0"] * 32, max_tokens=20):
+        servers.wait_for(lambda: all(each["running"] >= 10 for each in pair.replicas()))
+    assert len(holders(pair, "a0")) == 2
+    servers.wait_for(lambda: len(holders(pair, "a0")) == 1)
+
+
+def test_a_new_version_is_preloaded_where_the_old_one_sat(pair, qwen, root):
+    pair.put("trained", tiny.make_adapter(root / "qwen-step-1", qwen, seed=11))
+    home = replica_of(pair, "trained")
+    pair.put("trained", tiny.make_adapter(root / "qwen-step-2", qwen, seed=12))
+    assert servers.wait_for(lambda: holders(pair, "trained", version=2)) == [home]
+    assert replica_of(pair, "trained") == home
+
+
+def pin_on_both(pair, qwen, root):
+    pair.put("kept", tiny.make_adapter(root / "qwen-kept", qwen, seed=13))
+    pair.http.patch("/v1/adapters/kept", json={"pinned": True, "min_replicas": 2})
+    servers.wait_for(lambda: len(holders(pair, "kept", tier="device")) == 2)
+
+
+def test_a_pin_with_min_replicas_has_a_slot_on_both_and_keeps_it(pair, qwen, root):
+    pin_on_both(pair, qwen, root)
+    evictions = pair.metric("adapter_evictions_total")
+    for seed in range(20, 28):
+        pair.put(f"a{seed}", tiny.make_adapter(root / f"qwen-{seed}", qwen, seed=seed))
+        replica_of(pair, f"a{seed}")
+    assert pair.metric("adapter_evictions_total") > evictions
+    assert len(holders(pair, "kept", tier="device")) == 2
+
+
+def test_a_flood_on_one_adapter_does_not_hold_up_another(pair):
+    with pair.send("a0", n=100), pair.send("a0", n=100):
+        pair.wait_for_load(running=128, waiting=72)
+        assert len(pair.tokens("a1")) == len(pair.tokens("base")) == 6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_hangs_up_frees_its_pages_and_its_slot(pair, stream):
+    with pair.send("a1", n=3, stream=stream):
+        pair.wait_for_load(running=3)
+        assert holders(pair, "a1", in_use=True) and pair.metric("kv_cache_usage_ratio")
     pair.wait_for_load(running=0)
+    servers.wait_for(lambda: not pair.metric("kv_cache_usage_ratio"))
+    assert not holders(pair, "a1", in_use=True)
 
 
 def test_mergekit_adapters_together_restore_their_fine_tunes(pair, qwen, root):
@@ -112,48 +212,111 @@ def test_mergekit_adapters_together_restore_their_fine_tunes(pair, qwen, root):
             assert scores == pytest.approx(wanted, abs=1e-3)
 
 
-def test_stalled_replica_drops_out_alone_and_comes_back(pair):
-    stalled, sound = pair.replicas()
-    os.kill(stalled["pids"][0], signal.SIGSTOP)
-    try:
-        assert [each["id"] for each in pair.replicas()] == [sound["id"]]
-        assert {replica_of(pair, f"a{seed}") for seed in range(6)} == {sound["id"]}
-    finally:
-        os.kill(stalled["pids"][0], signal.SIGCONT)
-    servers.wait_for(lambda: len(pair.replicas()) == 2)
-
-
-def test_killed_replica_fails_only_its_requests_and_is_replaced(pair, qwen, root):
-    pair.put("lone", tiny.make_adapter(root / "qwen-lone", qwen, seed=99))
-    wanted = pair.tokens("lone")
-    stream = pair.openai.completions.create(
-        model="lone", prompt="hi", stream=True, extra_body=servers.ENDLESS
+def sampled(server, model):
+    return server.openai.completions.create(
+        model=model,
+        prompt="the user asks",
+        stream=True,
+        stream_options={"include_usage": True},
+        max_tokens=300,
+        n=2,
+        seed=7,
+        echo=True,
+        frequency_penalty=0.5,
+        stop=["a stop that never comes"],
+        extra_body={"ignore_eos": True, "return_token_ids": True},
     )
-    victim = stream.response.headers["x-lorafleet-replica"]
-    with pair.send("lone") as unstreamed:
-        pair.wait_for_load(running=2)
-        (pid,) = (each["pids"][0] for each in pair.replicas() if each["id"] == victim)
-        os.kill(pid, signal.SIGKILL)
-        with pytest.raises(openai.APIError, match="replica that had this request failed"):
+
+
+def joined(chunks):
+    """Each choice's text, tokens and finishes, and the counts of tokens."""
+    answers = defaultdict(lambda: ["", [], []])
+    for chunk in chunks:
+        for choice in chunk.choices:
+            answer = answers[choice.index]
+            answer[0] += choice.text
+            answer[1] += choice.token_ids
+            answer[2] += filter(None, [choice.finish_reason])
+    return dict(answers), chunk.usage.prompt_tokens, chunk.usage.completion_tokens
+
+
+@contextmanager
+def continuing(pair, slowly, model):
+    """Yields a replica in the middle of a stream, which must come out whole whatever befalls it."""
+    wanted, moves = joined(sampled(pair, model)), pair.metric("request_moves_total")
+    with slowly():
+        stream = sampled(pair, model)
+        begun, name = [next(stream) for _ in range(20)], stream.response.headers[REPLICA]
+        yield next(each for each in pair.replicas() if each["id"] == name)
+    assert joined([*begun, *stream]) == wanted
+    assert pair.metric("request_moves_total") > moves
+
+
+def test_a_killed_replica_loses_no_request_and_its_successor_is_warmed(pair, slowly, qwen, root):
+    names = [f"a{seed}" for seed in range(6)]
+    wanted = {name: pair.tokens(name) for name in names}
+    pin_on_both(pair, qwen, root)
+    pair.put("lone", tiny.make_adapter(root / "qwen-lone", qwen, seed=99))
+    home, before = replica_of(pair, "lone"), {each["id"] for each in pair.replicas()}
+    model = next(name for name in names if holders(pair, name) == [home])
+    with clients(pair, names * 2) as replies, continuing(pair, slowly, model) as victim:
+        assert victim["id"] == home
+        os.kill(victim["pids"][0], signal.SIGKILL)
+    for name, own in replies.items():
+        assert all(reply.json()["choices"][0]["token_ids"] == wanted[name] for reply in own)
+    assert home not in [each["id"] for each in pair.replicas()]
+    (successor,) = servers.wait_for(lambda: holders(pair, "lone"))
+    assert successor not in before
+    servers.wait_for(lambda: successor in holders(pair, "kept", tier="device"))
+
+
+def test_a_frozen_replica_loses_its_requests_to_the_other(pair, slowly):
+    frozen = None
+    try:
+        with continuing(pair, slowly, "a2") as frozen:
+            os.kill(frozen["pids"][0], signal.SIGSTOP)
+            with ThreadPoolExecutor(12) as pool:
+                names = [f"a{seed}" for seed in range(6)] * 2
+                (sound,) = set(pool.map(lambda name: replica_of(pair, name), names))
+            assert [each["id"] for each in pair.replicas()] == [sound] != [frozen["id"]]
+    finally:
+        with suppress(ProcessLookupError):  # Serve may have ended it already.
+            if frozen:
+                os.kill(frozen["pids"][0], signal.SIGCONT)
+
+
+def test_a_hung_engine_fails_its_health_check_and_its_stream_goes_on(pair, slowly, brakes):
+    with continuing(pair, slowly, "a3") as hung:
+        (brakes / str(hung["pids"][0])).touch()
+    assert "stuck in one step" in pair.wait_for_log("It will be replaced: .*")[0]
+    servers.wait_for(lambda: hung["pids"][0] not in [each.pid for each in pair.processes()])
+
+
+def test_a_request_moves_at_most_twice(pair, slowly):
+    moves = pair.metric("request_moves_total")
+    with slowly():
+        stream = pair.openai.completions.create(
+            model="a4", prompt="hi", stream=True, extra_body=servers.ENDLESS
+        )
+        for _ in range(3):
+            servers.wait_for(lambda: len(pair.replicas()) == 2)
+            victim = busy_replica(pair)
+            os.kill(victim["pids"][0], signal.SIGKILL)
+            servers.wait_for(lambda: len(pair.replicas()) == 1)
+        with pytest.raises(openai.APIError, match="it has moved 2 times"):
             list(stream)
-        assert unstreamed.recv(12) == b"HTTP/1.1 503"
-    assert victim not in [each["id"] for each in pair.replicas()]
-    assert pair.tokens("lone") == wanted
-    servers.wait_for(lambda: len(pair.replicas()) == 2)
-    with pair.send("base"), pair.send("base"):
-        pair.wait_for_load(running=2)
-        assert [each["running"] for each in pair.replicas()] == [1, 1]
-    pair.wait_for_load(running=0)
+    assert pair.metric("request_moves_total") == moves + 2
 
 
-def test_with_every_replica_dead_nobody_hangs_and_service_returns(pair):
-    wanted = pair.tokens("a2")
-    for replica in pair.replicas():
+def test_with_every_replica_dead_nobody_hangs_and_service_returns(started_pair):
+    server = started_pair
+    wanted = server.tokens("a2")
+    for replica in server.replicas():
         os.kill(replica["pids"][0], signal.SIGKILL)
-    reply = pair.complete("a2")
+    reply = server.complete("a2")
     assert reply.status_code == 200 or (reply.status_code == 503 and reply.headers["retry-after"])
-    assert pair.http.get("/health").status_code == 200
-    assert pair.metric("adapters") >= 6
-    servers.wait_for(lambda: pair.replicas())
-    assert pair.http.get("/ready").status_code == 200
-    assert pair.tokens("a2") == wanted
+    assert server.http.get("/health").status_code == 200
+    assert server.metric("adapters") >= 6
+    servers.wait_for(lambda: server.replicas())
+    assert server.http.get("/ready").status_code == 200
+    assert server.tokens("a2") == wanted

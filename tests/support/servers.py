@@ -35,6 +35,11 @@ def wait_for(condition):
     return found
 
 
+def braked(folder):
+    """The environment in which a server obeys the files in `folder`; see brakes/."""
+    return {"PYTHONPATH": str(Path(__file__).with_name("brakes")), "BRAKES": str(folder)}
+
+
 class Server:
     """It has a session and a temporary folder of its own, which show what it leaves behind."""
 
