@@ -12,7 +12,7 @@ from redis import RedisError
 from ..models.errors import AdapterError
 from ..worker.request import AdapterRef, LoadError
 from .collector import Collector
-from .errors import NotFound, SourceMissing, Unavailable
+from .errors import NotFound, SourceMissing, Unavailable, reason
 from .intake import Intake
 from .lookups import Lookups
 from .names import name_fault, parse_model, shorten
@@ -20,7 +20,7 @@ from .records import Change, Version
 from .registry import Mode, Registry
 from .settings import Settings
 from .sources import Fetch, Sources
-from .store import Store, reason
+from .store import Store
 
 logger = logging.getLogger(__name__)
 

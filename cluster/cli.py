@@ -14,7 +14,8 @@ from pydantic import ValidationError
 
 from ..models.errors import AdapterError, ModelError
 from . import joined_ray, local_ray
-from .errors import StartError
+from .adapter_commands import commands as adapter_commands
+from .errors import CommandError, StartError
 from .settings import Settings
 from .signals import exit_on_stop_signals
 
@@ -25,6 +26,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
+cli.add_typer(adapter_commands, name="adapters")
 
 Command = Callable[..., None]
 
@@ -61,24 +63,24 @@ def _one_sentence_errors() -> Iterator[None]:
         fault = error.errors()[0]
         flag = f"--{str(fault['loc'][0]).replace('_', '-')}: " if fault["loc"] else ""
         sys.exit(f"lorafleet: {flag}{fault['msg'].removeprefix('Value error, ')}")
-    except (StartError, ModelError, AdapterError) as error:
+    except (StartError, CommandError, ModelError, AdapterError) as error:
         sys.exit(f"lorafleet: {error}")
 
 
 @_with_settings(*(name for name in Settings.model_fields if name != "model"))
 def serve(**fields: Any) -> None:
     """Serve MODEL and its adapters until SIGINT or SIGTERM."""
-    with _one_sentence_errors():
-        hidden = os.environ.pop("LORAFLEET_REDIS_URL", None)  # No child needs the password.
-        settings = Settings(**fields | {"redis_url": fields["redis_url"] or hidden})
-        exit_on_stop_signals()
-        if settings.ray_address:
-            joined_ray.configure(settings.ray_address)
-        else:
-            local_ray.configure()
-        from .launch import run
+    hidden = os.environ.pop("LORAFLEET_REDIS_URL", None)  # No child needs the password.
+    fields["redis_url"] = fields["redis_url"] or hidden or None
+    settings = Settings(**fields)
+    exit_on_stop_signals()
+    if settings.ray_address:
+        joined_ray.configure(settings.ray_address)
+    else:
+        local_ray.configure()
+    from .launch import run
 
-        run(settings)
+    run(settings)
 
 
 @_with_settings("revision", "dtype")
@@ -86,11 +88,10 @@ def check(
     *, adapter: Annotated[Path, typer.Argument(help="The adapter's folder.")], **fields: Any
 ) -> None:
     """Say what ADAPTER holds and the memory that it takes, or exit 1 with why MODEL refuses it."""
-    with _one_sentence_errors():
-        settings = Settings(**fields)
-        from .check import verdict
+    settings = Settings(**fields)
+    from .check import verdict
 
-        typer.echo(verdict(settings, adapter))
+    typer.echo(verdict(settings, adapter))
 
 
 def main() -> None:
@@ -100,4 +101,5 @@ def main() -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    cli()
+    with _one_sentence_errors():
+        cli()

@@ -1,21 +1,24 @@
 """Removes files that no version has and that no gateway uses.
 
-Each gateway counts its own requests and registrations, so a request writes nothing to Redis. In
-every round it renews a lease that says how far it has seen the garbage, and which of that it still
-uses. Files go once every lease has given them up, or has run out.
+Each gateway counts its own requests and registrations, so a request writes nothing to Redis. It
+keeps a lease that says how far it has seen the garbage, and which of that it still uses.
+Files go once every lease has given them up, or has run out.
 """
 
 import asyncio
 import logging
+import math
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
 from redis import RedisError
 
+from .errors import reason
 from .lookups import Lookups
 from .registry import Registry
-from .store import Store, reason
+from .store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +45,7 @@ class Collector:
         self._given_up: dict[str, int] = {}
         self._to_forget: set[str] = set()
         self._to_remove: list[str] = []
+        self._renewed, self._unfinished = -math.inf, False
         self._round_due, self._sweep_due = asyncio.Event(), asyncio.Event()
 
     @contextmanager
@@ -69,7 +73,13 @@ class Collector:
         self._to_forget |= {digest for digest, _ in given_up.items() - self._given_up.items()}
         self._given_up = given_up
         seen = max(garbage.values(), default=0)
-        self._to_remove = await self._registry.renew(self._holder, LEASE_SECONDS, seen, self._used)
+        now = time.monotonic()
+        if garbage or self._unfinished or now > self._renewed + LEASE_SECONDS / 3:
+            # Only then, since Redis syncs each write to its disk, and lookups wait for that.
+            self._to_remove = await self._registry.renew(
+                self._holder, LEASE_SECONDS, seen, self._used
+            )
+            self._renewed, self._unfinished = now, bool(self._to_remove)
         if self._to_forget or self._to_remove:
             self._sweep_due.set()
 
@@ -94,6 +104,7 @@ class Collector:
     @asynccontextmanager
     async def leased(self) -> AsyncIterator[asyncio.Task[None]]:
         """Hold the lease and collect meanwhile, in a task that ends early only with a fault."""
+        self._renewed = -math.inf
         with suppress(RedisError):
             await self.renew()
         task = asyncio.create_task(self._run_forever())

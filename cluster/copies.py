@@ -14,8 +14,8 @@ from ..models.adapter.folder import adapter_files
 from ..models.errors import AdapterError
 from ..worker.request import AdapterRef, LoadError
 from .claims import claimed_folder, remove_abandoned
-from .errors import StartError
-from .store import S3Store, digest_files, locate_store, reason
+from .errors import StartError, reason
+from .store import S3Store, digest_files, locate_store
 
 _PREFIX = "lorafleet-copies-"
 _DAMAGED = "Its copy in the store is damaged; register it again."

@@ -2,6 +2,8 @@
 
 import fcntl
 import hashlib
+import logging
+import os
 import secrets
 import socket
 import time
@@ -11,6 +13,8 @@ from pathlib import Path
 from typing import IO
 
 from .errors import StartError
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -39,3 +43,18 @@ def gateway_id(folder: Path) -> str:
     """The same after a restart, which so takes over from a killed server, and new for a copy."""
     facts = socket.gethostname(), folder.resolve(), (folder / "lock").read_bytes()
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
+
+
+def note_store(folder: Path, fleet: str, url: str) -> None:
+    """A store that is not mounted, or a flag that was left out, looks just like a new fleet."""
+    note = folder / "last-store"
+    with suppress(FileNotFoundError):
+        last_fleet, _, last_url = os.fsdecode(note.read_bytes()).partition(" ")
+        if last_url and last_fleet != fleet:
+            logger.warning(
+                "The store in %s is not the one that this data folder last used (in %s), whose "
+                "adapters are not served.",
+                url,
+                last_url,
+            )
+    note.write_bytes(os.fsencode(f"{fleet} {url}"))

@@ -7,6 +7,10 @@ class StartError(RuntimeError):
     """The server cannot start. The message is the one sentence that the operator sees."""
 
 
+class CommandError(RuntimeError):
+    """A call from the command line to a server failed."""
+
+
 class NotFound(LookupError):
     pass
 
@@ -29,3 +33,8 @@ class Unavailable(RuntimeError):
 
 class SourceMissing(AdapterError):
     """There is no adapter at that place."""
+
+
+def reason(error: OSError) -> str:
+    """The cause, to end a sentence with."""
+    return (error.strerror or str(error) or type(error).__name__).rstrip(".")

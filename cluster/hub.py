@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
-from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
+from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, snapshot_download
 
 from ..models.adapter.folder import choose_files
 from ..models.errors import AdapterError
@@ -73,6 +73,12 @@ def _asking(url: str) -> Iterator[None]:
         yield
     except errors.GatedRepoError as cause:
         raise AdapterError(f"{url} is gated, and the server's hub token lacks access.") from cause
+    except errors.LocalEntryNotFoundError as cause:
+        if not is_offline_mode():
+            raise Unavailable(f"{url} cannot be downloaded: the hub does not answer.") from cause
+        raise SourceMissing(
+            f"{url} is not in the hub's cache, and HF_HUB_OFFLINE is set."
+        ) from cause
     except errors.RevisionNotFoundError as cause:
         raise SourceMissing(f"{url} names a revision that the repository lacks.") from cause
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as cause:

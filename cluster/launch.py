@@ -28,8 +28,8 @@ from .api.server import create_api
 from .catalog import Catalog
 from .claims import claimed_folder
 from .copies import StoreAddress, remove_abandoned_copies
-from .data_folder import gateway_id, locked
-from .errors import Conflict, StartError, Unavailable
+from .data_folder import gateway_id, locked, note_store
+from .errors import Conflict, StartError, Unavailable, reason
 from .fleet import Fleet
 from .gateway import Gateway
 from .intake import Intake
@@ -43,7 +43,7 @@ from .served import Served
 from .settings import Settings
 from .signals import STOP_SIGNALS, ignore_stop_signals
 from .sources import Sources
-from .store import Store, locate_store, reason
+from .store import Store, locate_store
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +68,7 @@ def run(settings: Settings) -> None:
             name = f"lorafleet-{gateway_id(data)}"
             store = locate_store(settings.store_url or str(data / "store"))
             address = StoreAddress(store.url, store.open(base), int(settings.store_cache_gib * GIB))
+            note_store(data, address.fleet, store.url)
             intake = Intake(served, memory.capacity, _staging(stack, store, data))
             link = Link(
                 settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
@@ -77,7 +78,7 @@ def run(settings: Settings) -> None:
             registry = Registry(link, address.fleet, memory.capacity, settings.keep_versions, name)
             fleet = Fleet()
             catalog = Catalog(settings, intake, registry, store, fleet, name)
-            loop.run(_open_catalog(catalog, served))
+            loop.run(_open_catalog(catalog, served, store))
             stack.callback(remove_abandoned_copies)
             cores = stack.enter_context(_ray(settings, name))
             logger.info("Loading the model.")
@@ -140,11 +141,18 @@ def _plan(served: Served) -> MemoryPlan:
     return memory
 
 
-async def _open_catalog(catalog: Catalog, served: Served) -> None:
+async def _open_catalog(catalog: Catalog, served: Served, store: Store) -> None:
     settings, registry = served.settings, catalog.registry
     await registry.link.open()
     try:
-        await registry.open(served.base.fingerprint, served.layers_fingerprint())
+        new = await registry.open(served.base.fingerprint, served.layers_fingerprint())
+        with suppress(OSError):
+            if new and store.has_adapters():
+                logger.warning(
+                    "The store in %s holds adapters of which this registry knows nothing. They "
+                    "stay, but are not served; is --redis-url right?",
+                    store.url,
+                )
         if await registry.resolve(settings.base_name):
             raise StartError(
                 f'"{settings.base_name}" is a registered adapter, whose requests the base would '

@@ -1,7 +1,5 @@
 """The embedded Redis: a real server, durable at every write, reached only by a private socket."""
 
-import asyncio
-import fcntl
 import logging
 import os
 import shutil
@@ -14,12 +12,12 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
-import platformdirs
 import redis
 
 from ..worker.scratch import short_temporary_folder
 from .errors import StartError
 from .processes import dying_with_us
+from .programs import installed
 
 logger = logging.getLogger(__name__)
 
@@ -33,32 +31,13 @@ def redis_program() -> str:
     """One from the PATH, else conda-forge's build, installed once into the user's cache."""
     if found := shutil.which("redis-server") or shutil.which("valkey-server"):
         return found
-    cache = platformdirs.user_cache_path("lorafleet")
-    prefix, done = cache / "redis", cache / "redis.installed"
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        with (cache / "redis.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if not (done.exists() and (prefix / "bin/redis-server").exists()):
-                logger.info(
-                    "No redis-server is on the PATH. Installing conda-forge's into %s.", prefix
-                )
-                asyncio.run(_install(prefix))
-                done.touch()
-    except Exception as cause:  # rattler has an error class for each step.
+        return str(installed("redis-server", "redis-server"))
+    except OSError as cause:
         raise StartError(
             "Redis is missing and could not be installed; run `apt install redis-server` or "
             f"`conda install -c conda-forge redis-server`, or pass --redis-url ({cause})."
         ) from cause
-    return str(prefix / "bin/redis-server")
-
-
-async def _install(prefix: Path) -> None:
-    import rattler
-
-    machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], ["redis-server"], virtual_packages=machine)
-    await rattler.install(records, target_prefix=prefix, show_progress=False)
 
 
 @contextmanager

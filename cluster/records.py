@@ -42,6 +42,8 @@ class Version:
 class History:
     active: Version
     versions: tuple[Version, ...]
+    staged: frozenset[int]
+    """The numbers of those that have never been active."""
     load_error: str | None
 
 

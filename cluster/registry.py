@@ -5,8 +5,9 @@ Every key starts with `lorafleet:{<fleet id>}:`.
     about           a hash: `format`, and the fingerprints `base` and `layers`
     names           a sorted set, for paging
     adapter:<name>  a hash: `active` -> number, `v:<number>` -> Content, `d:<digest>` -> number,
-                    `pinned`, `min_replicas`, `error` -> the last load error,
-                    `flag` -> the source that --adapter last gave
+                    `s:<number>` while that version has never been active, `pinned`,
+                    `min_replicas`, `error` -> the last load error, `flag` -> the source that
+                    --adapter last gave
     dropped:<name>  the starts of the digests of versions that are no longer kept
     counters        name -> its last version number, which outlives a delete
     steered         the names that are pinned or have min_replicas
@@ -50,10 +51,11 @@ class Registry:
         )
         self._scripts: dict[str, Any] = {}
 
-    async def open(self, base: str, layers: str | None) -> None:
-        """`layers` tells two dense bases apart. A quantized one has none."""
+    async def open(self, base: str, layers: str | None) -> bool:
+        """Returns whether it is new. `layers` tells dense bases apart; a quantized one has none."""
         ours = {"format": str(FORMAT), "base": base} | ({"layers": layers} if layers else {})
         async with self.link.calling():
+            new = not await self._redis.exists(self._prefix + "about")
             for field, value in ours.items():
                 await self._redis.hsetnx(self._prefix + "about", field, value)
                 if (found := await self._redis.hget(self._prefix + "about", field)) == value:
@@ -67,6 +69,7 @@ class Registry:
                     "The registry belongs to another base model; use another --data-dir or "
                     "--store-url."
                 )
+        return new
 
     def _adapter(self, name: str) -> str:
         return f"{self._prefix}adapter:{name}"
@@ -182,7 +185,9 @@ class Registry:
         steering = fields.get("pinned"), fields.get("min_replicas")
         numbers = sorted((field[2:] for field in fields if field.startswith("v:")), key=int)
         versions = {n: _version(name, n, *steering, fields[f"v:{n}"]) for n in numbers}
-        return History(versions[fields["active"]], tuple(versions.values()), fields.get("error"))
+        staged = frozenset(int(n) for n in numbers if f"s:{n}" in fields)
+        active = versions[fields["active"]]
+        return History(active, tuple(versions.values()), staged, fields.get("error"))
 
     async def lead(self, holder: str, seconds: float) -> bool:
         """Take or keep the placement lease, unless another holder has it."""

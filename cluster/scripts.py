@@ -25,6 +25,11 @@ local function record(number)
   return redis.call('HGET', adapter, 'v:' .. number)
 end
 
+local function activate(number)
+  redis.call('HSET', adapter, 'active', number)
+  redis.call('HDEL', adapter, 's:' .. number)
+end
+
 -- Pins `name` with that record, or returns what would run out. Pins that already take more than
 -- `room`, as after a restart with fewer slots, may stay as long as they do not grow.
 local function pin(name, content, room)
@@ -78,14 +83,14 @@ end
 
 if not number then
   number = tostring(redis.call('HINCRBY', counters, name, 1))
-  redis.call('HSET', adapter, 'v:' .. number, content, 'd:' .. digest, number)
+  redis.call('HSET', adapter, 'v:' .. number, content, 'd:' .. digest, number, 's:' .. number, 1)
   redis.call('HINCRBY', references, digest, 1)
   redis.call('ZREM', garbage, digest)
   redis.call('ZADD', names, 0, name)
 end
 if activates then
   active = number
-  redis.call('HSET', adapter, 'active', number)
+  activate(number)
 end
 
 local numbers, gone = {}, {}
@@ -96,7 +101,7 @@ table.sort(numbers, function(a, b) return tonumber(a) < tonumber(b) end)
 for _, old in ipairs(numbers) do
   if #numbers - #gone > tonumber(keep) and old ~= active and old ~= number then
     local own = cjson.decode(record(old)).digest
-    redis.call('HDEL', adapter, 'v:' .. old, 'd:' .. own)
+    redis.call('HDEL', adapter, 'v:' .. old, 's:' .. old, 'd:' .. own)
     redis.call('SADD', dropped, string.sub(own, 1, 16))
     release(own)
     gone[#gone + 1] = old
@@ -126,7 +131,8 @@ if pinned == '1' then
 else
   redis.call('HDEL', pins, name)
 end
-redis.call('HSET', adapter, 'active', number, 'pinned', pinned, 'min_replicas', min_replicas)
+activate(number)
+redis.call('HSET', adapter, 'pinned', pinned, 'min_replicas', min_replicas)
 redis.call((pinned == '1' or min_replicas ~= '0') and 'SADD' or 'SREM', steered, name)
 return changed(number, record(state[1]), {})
 """
@@ -153,15 +159,15 @@ local holder, seconds, lease = ARGV[1], tonumber(ARGV[2]), cjson.decode(ARGV[3])
 local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local last = redis.call('HGET', leases, holder)
--- If this lease ran out, Redis may have been away, and the others could not renew theirs either.
-local lapsed = not last or cjson.decode(last).ends < now
+-- If this renewal is late, Redis may have been away, and the others could not renew either.
+local late = not last or cjson.decode(last).ends < now + seconds / 2
 lease.ends = now + seconds
 redis.call('HSET', leases, holder, cjson.encode(lease))
 
 local seen, used, all = lease.seen, {}, redis.call('HGETALL', leases)
 for index = 1, #all, 2 do
   local other = cjson.decode(all[index + 1])
-  if other.ends < now and lapsed then
+  if other.ends < now and late then
     other.ends = lease.ends
     redis.call('HSET', leases, all[index], cjson.encode(other))
   end
@@ -195,7 +201,9 @@ return found
 """
 
 SET_IF_FIELD_EXISTS = """
-if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then redis.call('HSET', KEYS[1], ARGV[2], ARGV[3]) end
+if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then
+  redis.call('HSET', KEYS[1], ARGV[2], ARGV[3])
+end
 """
 
 LEAD = """

@@ -11,10 +11,9 @@ from typing import Any
 from ..models.adapter.folder import CONFIG_FILE, MAX_DEPTH, adapter_files, choose_files
 from ..models.errors import AdapterError
 from . import hub, s3
-from .errors import Forbidden, SourceMissing, StartError, Unavailable
+from .errors import Forbidden, SourceMissing, StartError, Unavailable, reason
 from .limits import require_within
 from .names import shorten
-from .store import reason
 
 Fetch = Callable[[Path, int], str]
 """Copies an adapter's files into a folder, within a limit in bytes, and says where they came from.
@@ -74,7 +73,8 @@ class Sources:
         """Whether `name` is the plain path from a root to an adapter's own folder. It blocks."""
         if {"", ".", ".."} & set(name.split("/")):
             return False
-        if any(os.path.isfile(place / CONFIG_FILE) for place in self._places(name)):
+        configs = (root / name / CONFIG_FILE for root in self._folders)
+        if any(self._holds(config.parent) and os.path.isfile(config) for config in configs):
             return True
         for parts in self._prefixes_of(name):
             with _reaching(parts):

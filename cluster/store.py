@@ -22,7 +22,7 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 
 from . import s3
-from .errors import StartError
+from .errors import StartError, reason
 
 FORMAT = 1
 _MARKER = "fleet.json"
@@ -83,6 +83,10 @@ class Store(ABC):
             if isinstance(fields := json.loads(text), dict):
                 return fields
         return {}
+
+    def has_adapters(self) -> bool:
+        with s3.as_os_errors():
+            return bool(self._files.exists(f"{self._root}/adapters"))
 
     def folder(self, place: str) -> str:
         return f"{self._root}/adapters/{place}"
@@ -176,10 +180,6 @@ def locate_store(url: str) -> Store:
     if "://" in (path := url.removeprefix("file://")):  # Not quoted: it may hold a secret.
         raise StartError("--store-url must be a folder, or look like s3://BUCKET/PREFIX.")
     return FolderStore(Path(path).expanduser().absolute())
-
-
-def reason(error: OSError) -> str:
-    return (error.strerror or str(error) or type(error).__name__).rstrip(".")
 
 
 def _sync(path: Path) -> None:

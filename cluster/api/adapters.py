@@ -78,7 +78,10 @@ def routes(gateway: Gateway) -> APIRouter:
     async def show_adapter(name: str) -> Json:
         if (history := await registry.history(name)) is None:
             raise unknown(name)
-        versions = list(map(_describe_version, history.versions))
+        versions = [
+            _describe_version(each) | {"staged": each.number in history.staged}
+            for each in history.versions
+        ]
         return _describe(history.active) | {
             "versions": versions,
             "last_load_error": history.load_error,
