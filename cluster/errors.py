@@ -1,8 +1,14 @@
 """Failures that the cluster reports to callers and operators."""
 
+from ..models.errors import AdapterError
+
 
 class StartError(RuntimeError):
     """The server cannot start. The message is the one sentence that the operator sees."""
+
+
+class CommandError(RuntimeError):
+    """A call from the command line to a server failed."""
 
 
 class NotFound(LookupError):
@@ -13,9 +19,22 @@ class Forbidden(ValueError):
     pass
 
 
+class Conflict(ValueError):
+    pass
+
+
 class TooLarge(ValueError):
     pass
 
 
 class Unavailable(RuntimeError):
     """A part of the cluster is down, and the same call may work later."""
+
+
+class SourceMissing(AdapterError):
+    """There is no adapter at that place."""
+
+
+def reason(error: OSError) -> str:
+    """The cause, to end a sentence with."""
+    return (error.strerror or str(error) or type(error).__name__).rstrip(".")

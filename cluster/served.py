@@ -1,5 +1,6 @@
 """The base model as one server's settings describe it. The gateway and each replica open it."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,20 @@ class Served:
         template = None if file is None else read_text(file, ModelError)
         return Served(settings, Base(folder), Tokenizers(folder, template))
 
+    def layers_fingerprint(self) -> str | None:
+        """Tells a dense base from one with a fine-tune merged in, which `fingerprint` cannot.
+
+        Quantizing moves weights further than such a merge does, so a quantized base has none.
+        """
+        if self.base.is_quantized:
+            return None
+        digest = hashlib.sha256()
+        linear = [each for each in self.base.layout.modules.values() if each.kind == "linear"]
+        for module in (*linear[:8], *linear[8:-8][:: len(linear) // 16 + 1], *linear[-8:]):
+            # A model saved again in another 16-bit type keeps its signs.
+            digest.update(self.base.weight(module)[:8].signbit().numpy().tobytes())
+        return digest.hexdigest()[:16]
+
     def inspect(self, adapter: Path) -> Report:
         settings = self.settings
         return inspect_adapter(adapter, self.base, settings.model, self.tokenizers, settings.dtype)
@@ -45,5 +60,5 @@ class Served:
             threads=threads,
             kv_cache_bytes=None if kv_cache is None else max(1, int(kv_cache * GIB)),
             adapter_cache_bytes=None if adapter_cache is None else max(1, int(adapter_cache * GIB)),
-            memory_share=1 / settings.replicas,
+            memory_share=1 / settings.most_replicas,
         )

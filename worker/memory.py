@@ -35,7 +35,7 @@ class MemoryPlan:
     page_bytes: int
     capacity: Capacity
     host_bytes: int
-    """The host cache's budget."""
+    """The host cache's budget. `capacity.bytes` is the slots'."""
 
 
 def available_memory() -> int:
