@@ -4,7 +4,7 @@ BIN := .venv/bin
 SOURCES := cluster worker models kernels
 NATIVE := $(wildcard kernels/cpu/native/*)
 
-.PHONY: demo test quick lint bench
+.PHONY: demo test quick lint bench gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -17,6 +17,12 @@ quick: .venv/.installed
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, and runs on whatever torch and Triton $(PYTHON) has.
+gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
+	$(PYTHON) -m pytest -m triton tests/kernels tests/device
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 # mypy needs the four source folders under their installed name.
 lint: .venv/.installed

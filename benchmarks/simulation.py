@@ -197,7 +197,9 @@ class Replica:
             host_bytes=self._given.cache_bytes,
             revision=revision,
             complete=not revision,
-            adapters=tuple(HeldAdapter(d, "", 0, "host", False) for d in changed if d in self._cache),
+            adapters=tuple(
+                HeldAdapter(d, "", 0, "host", False) for d in changed if d in self._cache
+            ),
             dropped=tuple(digest for digest in changed if digest not in self._cache),
         )
         return ReplicaStatus(self.name, "", (), engine, False, (), self.open)

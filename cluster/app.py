@@ -31,21 +31,23 @@ class ChosenReplicaRouter(RequestRouter):
         return [chosen or candidate_replicas]
 
 
-def replicas(settings: Settings, folder: Path, cores: float, store: StoreAddress) -> Any:
+def replicas(
+    settings: Settings, folder: Path, cores: float, store: StoreAddress, gpus: bool
+) -> Any:
     """Replicas and their ranks divide `cores`, and share them when there are too few."""
-    ranks = settings.tensor_parallel_size * settings.pipeline_parallel_size
+    ranks = settings.ranks
     share = cores / (settings.most_replicas * ranks)
     cpus = int(share) or math.floor(share * 1000) / 1000  # Above one, Ray takes only whole cores.
     threads = max(1, int(share * settings.pipeline_parallel_size))  # Stages take turns.
     together: dict[str, Any] = {
-        "placement_group_bundles": [{"CPU": cpus}] * ranks,
+        "placement_group_bundles": [{"CPU": cpus} | ({"GPU": 1} if gpus else {})] * ranks,
         "placement_group_strategy": "STRICT_PACK",
     }
     deployment = serve.deployment(
         Replica,
         name="Replica",
         **_scaling(settings),
-        ray_actor_options={"num_cpus": cpus},
+        ray_actor_options={"num_cpus": cpus, "num_gpus": int(gpus)},
         **(together if ranks > 1 else {}),
         # The engine limits admission itself. A lower limit here would hold up status calls too.
         max_ongoing_requests=2 * MAX_OPEN_CHOICES,

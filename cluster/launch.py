@@ -10,7 +10,8 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from .data_folder import gateway_id, locked, note_store
 from .errors import Conflict, StartError, Unavailable, reason
 from .fleet import Fleet
 from .gateway import Gateway
+from .gpus import gpu_bytes
 from .intake import Intake
 from .joined_ray import joined_ray
 from .local_ray import local_ray
@@ -61,11 +63,14 @@ def run(settings: Settings) -> None:
             sources = Sources(settings.adapter_root)
             logger.info("Reading %s.", settings.model)
             served = Served.open(settings, locate_model(settings.model, settings.revision))
-            memory, base = _plan(served), served.base.fingerprint
+            base = served.base.fingerprint
             data = settings.data_dir or platformdirs.user_data_path("lorafleet") / base
             data = data.expanduser().absolute()
             lock = stack.enter_context(locked(data))
             name = f"lorafleet-{gateway_id(data)}"
+            cores = stack.enter_context(_join_ray(settings, name))
+            gpu = gpu_bytes(settings)
+            memory = _plan(served, gpu)
             store = locate_store(settings.store_url or str(data / "store"))
             address = StoreAddress(store.url, store.open(base), int(settings.store_cache_gib * GIB))
             note_store(data, address.fleet, store.url)
@@ -80,11 +85,13 @@ def run(settings: Settings) -> None:
             catalog = Catalog(settings, intake, registry, store, fleet, name)
             loop.run(_open_catalog(catalog, served, store))
             stack.callback(remove_abandoned_copies)
-            cores = stack.enter_context(_ray(settings, name))
+            if cores is None:
+                logger.info("Starting Ray.")
+                cores = stack.enter_context(local_ray())
             logger.info("Loading the model.")
             shared = settings.model_copy(update={"redis_url": None})  # It may hold a password.
             cores = min(cores, settings.cores or cores)
-            replicas = app.replicas(shared, served.base.folder, cores, address)
+            replicas = app.replicas(shared, served.base.folder, cores, address, gpu is not None)
             target = serve.RunTarget(replicas, name=name, route_prefix=None)
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
             gateway = Gateway(settings, memory.max_model_len, sources, catalog, fleet)
@@ -93,12 +100,12 @@ def run(settings: Settings) -> None:
             ignore_stop_signals()
 
 
-def _ray(settings: Settings, name: str) -> AbstractContextManager[float]:
-    if settings.ray_address:
-        logger.info("Joining Ray at %s.", settings.ray_address)
-        return joined_ray(settings.ray_address, name, settings.most_replicas)
-    logger.info("Starting Ray.")
-    return local_ray()
+def _join_ray(settings: Settings, name: str) -> AbstractContextManager[float | None]:
+    """This comes early, since the other nodes' GPUs decide how much memory adapters have."""
+    if not settings.ray_address:
+        return nullcontext()
+    logger.info("Joining Ray at %s.", settings.ray_address)
+    return joined_ray(settings.ray_address, name, settings.most_replicas)
 
 
 def _staging(stack: ExitStack, store: Store, data: Path) -> Path:
@@ -128,13 +135,16 @@ def _listen(host: str, port: int) -> socket.socket:
     return socket.socket(family, socket.SOCK_STREAM, protocol, listener.detach())
 
 
-def _plan(served: Served) -> MemoryPlan:
-    settings = served.engine_settings()
-    backend = settings.backend(served.base)
-    memory = plan_memory(served.base, backend, settings, available_memory())
+def _plan(served: Served, gpu: int | None) -> MemoryPlan:
+    settings = served.engine_settings(gpu=gpu is not None)
+    # The reference's pages are as large as Triton's, and it takes nothing of a GPU.
+    backend = (settings if gpu is None else replace(settings, kernels="reference")).backend(
+        served.base
+    )
+    memory = plan_memory(served.base, backend, settings, available_memory(), gpu)
     logger.info(
-        "Kernels: %s. Each replica has %s of weights, %s of KV cache and %s for adapters.",
-        backend.name,
+        "Kernels: %s. Each %s has %s of weights, %s of KV cache and %s for adapters.",
+        *((backend.name, "replica") if gpu is None else ("triton", "GPU")),
         *map(size, (memory.weight_bytes, memory.pages * memory.page_bytes, memory.capacity.bytes)),
     )
     backend.close()

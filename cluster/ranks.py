@@ -26,6 +26,7 @@ class RayRanks:
         actor_class: Any = ray.remote(Rank)
         actor = actor_class.options(
             num_cpus=group.bundle_specs[bundle]["CPU"],
+            num_gpus=group.bundle_specs[bundle].get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
         ).remote()
         self._actors.append(actor)

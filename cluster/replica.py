@@ -12,6 +12,7 @@ from pathlib import Path
 import ray
 from ray import serve
 
+from ..kernels.choose import uses_gpu
 from ..models.errors import RequestError
 from ..models.hub import locate_model
 from ..worker.generator import Generator
@@ -50,7 +51,8 @@ class Replica:
         logging.getLogger("lorafleet").addHandler(self._log)
         self._step_timeout, self._steering, self._reported = settings.step_timeout, "", False
         self._id = serve.get_replica_context().replica_id.unique_id
-        self._ranks, engine = RayRanks(), served.engine_settings(threads)
+        gpu = uses_gpu(settings.kernels, settings.cpu_isa)
+        self._ranks, engine = RayRanks(), served.engine_settings(threads, gpu)
         self._generator = Generator(
             served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
         )

@@ -10,7 +10,8 @@ from ..models.errors import ModelError
 from ..models.shard import Parallelism
 from ..models.textfiles import read_text
 from ..models.tokenizer import Tokenizers
-from ..worker.settings import EngineSettings
+from ..worker.scheduler import StepLimits
+from ..worker.settings import GPU_STEP, EngineSettings
 from ..worker.sizes import GIB
 from .settings import Settings
 
@@ -45,7 +46,7 @@ class Served:
         settings = self.settings
         return inspect_adapter(adapter, self.base, settings.model, self.tokenizers, settings.dtype)
 
-    def engine_settings(self, threads: int = 1) -> EngineSettings:
+    def engine_settings(self, threads: int = 1, gpu: bool = False) -> EngineSettings:
         settings = self.settings
         kv_cache, adapter_cache = settings.kv_cache_gib, settings.adapter_cache_gib
         return EngineSettings(
@@ -61,4 +62,6 @@ class Served:
             kv_cache_bytes=None if kv_cache is None else max(1, int(kv_cache * GIB)),
             adapter_cache_bytes=None if adapter_cache is None else max(1, int(adapter_cache * GIB)),
             memory_share=1 / settings.most_replicas,
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            step=GPU_STEP if gpu else StepLimits(),
         )

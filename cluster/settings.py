@@ -149,6 +149,11 @@ class Settings(
     )
 
     @property
+    def ranks(self) -> int:
+        """Of each replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def base_name(self) -> str:
         return self.served_model_name or self.model
 

@@ -49,7 +49,8 @@ class Engine:
             self._rank = self._join_ranks(settings, start_rank, stack)
 
             capacity = self.memory.capacity
-            pages, slots = Pages(self.memory.pages), Slots(capacity)
+            copying = self._backend.is_filling if self._backend.queues else None
+            pages, slots = Pages(self.memory.pages), Slots(capacity, copying)
             self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
             cache = HostCache(self._load, self.memory.host_bytes, 2 * capacity.slots + 2, wake)
             self._cache = stack.enter_context(closing(cache))

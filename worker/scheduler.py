@@ -75,8 +75,9 @@ class Scheduler:
         self._share_room(loaded)
         tasks: list[Task] = []
         budget = self._limits.tokens
-        # Only the last one admitted can be within its prompt, so decoding always comes first.
         for sequence in self._running_then_admitted(loaded):
+            if tasks and self.slots.is_filling(sequence.digest):
+                continue  # The whole step would wait for its copy.
             tasks.append(self._schedule(sequence, budget))
             budget -= len(tasks[-1].chunk.token_ids)
             if not budget:
@@ -139,6 +140,8 @@ class Scheduler:
             nonlocal claim
             if (footprint := loaded.get(sequence.digest)) is None:
                 return not sequence.digest
+            if sequence.digest in self._shares and self.slots.is_filling(sequence.digest):
+                return False  # The one that was admitted may be about to read the same prompt.
             batch = self._limits.sequences
             if self.slots.admits(sequence.digest, footprint, sequence.arrival, claim, batch):
                 return True
@@ -148,8 +151,8 @@ class Scheduler:
         return self.waiting.in_turn(self._shares, eligible)
 
     def _running_then_admitted(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
-        """A request is admitted only when the step asks for more, and takes all or nothing."""
-        yield from list(self.running)
+        """Decoding comes first. A request is admitted only when the step asks for more."""
+        yield from sorted(self.running, key=lambda each: len(each.tokens) - each.computed > 1)
         for sequence in self._in_turn(loaded):
             if (cached := self._room_for(sequence)) is None:
                 return  # Letting smaller requests pass could starve this one.

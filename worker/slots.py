@@ -1,6 +1,6 @@
 """Which adapter sits in which device slot. Only one that no request holds is ever evicted."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from ..kernels.weights import Footprint
@@ -53,8 +53,9 @@ class Claim:
 
 
 class Slots:
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: Capacity, copying: Callable[[int], bool] | None = None) -> None:
+        """`copying` tells whether a slot's copy is under way, where a slot is a copy."""
+        self.capacity, self._copying = capacity, copying
         self.residents: dict[str, Resident] = {}
         """By digest, the least recently used first."""
         self.pinned: Collection[str] = ()
@@ -62,6 +63,11 @@ class Slots:
         self.evictions = 0
         self._free = list(reversed(range(capacity.slots)))
         self._installs: dict[int, str | None] = {}
+
+    def is_filling(self, digest: str) -> bool:
+        if not (self._copying and (resident := self.residents.get(digest))):
+            return False
+        return resident.slot in self._installs or self._copying(resident.slot)
 
     def _busy(self) -> dict[str, Footprint]:
         return {digest: each.footprint for digest, each in self.residents.items() if each.users}

@@ -55,7 +55,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 cwd=data.parent,
-                env=os.environ | {"TMPDIR": str(self.temporary)} | env,
+                env=os.environ | {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""} | env,
                 start_new_session=True,
             )
 

@@ -33,12 +33,24 @@ def states(request, tokens, rotary_set):
 
 class Simulation:
     def __init__(
-        self, footprints=(), *, pages=64, slots=4, heads=4, size=100, long_after=10**6, **limits
+        self,
+        footprints=(),
+        *,
+        pages=64,
+        slots=4,
+        heads=4,
+        size=100,
+        long_after=10**6,
+        copying=None,
+        **limits,
     ):
         self.loaded, self.capacity = dict(footprints), Capacity(slots, heads, size)
         self.rotary_set = lambda length: int(length > long_after)
         self.limits = StepLimits(**limits)
-        self.scheduler = Scheduler(Pages(pages), Slots(self.capacity), self.limits, self.rotary_set)
+        self.scheduler = Scheduler(
+            Pages(pages), Slots(self.capacity, copying), self.limits, self.rotary_set
+        )
+        self._copies = copying is not None
         self.open, self.outputs, self.device = {}, defaultdict(list), {}
         self._footprints, self._ids, self._memory = dict(footprints), count(), {}
 
@@ -94,7 +106,8 @@ class Simulation:
         assert len(pages) == self.scheduler.pages.used
         assert all(0 <= page < self.scheduler.pages.total for page in pages)
         assert sum(len(task.chunk.token_ids) for task in plan.tasks) <= self.limits.tokens
-        assert len(plan.tasks) == len(running) <= self.limits.sequences
+        assert len(plan.tasks) <= len(running) <= self.limits.sequences
+        assert len(plan.tasks) == len(running) or self._copies
         slots = [task.chunk.slot for task in plan.tasks]
         assert slots == sorted(slots)
 

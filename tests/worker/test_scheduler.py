@@ -25,6 +25,7 @@ def random_traffic(seed):
         long_after=random.choice([40, 1000]),
         tokens=random.choice([7, 16, 100]),
         sequences=random.choice([2, 10]),
+        copying=(lambda slot: random.random() < 0.4) if seed % 3 == 0 else None,
     )
     stems = [random.choices(range(7), k=60) for _ in range(2)]
     names, requests, aborted = ["", *random.sample(list(ADAPTERS), 4)], [], set()
@@ -147,6 +148,18 @@ def test_eviction_takes(limits, order, left):
         world.add([1], 1, digest)
         world.drain()
     assert set(world.device.values()) == set(left)
+
+
+def test_decoding_goes_on_while_a_slot_is_filled_and_its_prompt_is_read_once():
+    copying = {0}
+    world = Simulation(PLAIN, copying=copying.__contains__)
+    stream = world.add([1], 9)
+    world.step()
+    twins = [world.add([2] * 40, 1, "a") for _ in "12"]
+    assert [[task.request_id for task in world.step().tasks] for _ in "12"] == [[stream.id]] * 2
+    copying.clear()
+    assert len(world.step().tasks) == 3
+    assert [world.outputs[each.id][0].cached_tokens for each in twins] == [0, 32]
 
 
 def test_decoding_goes_on_while_a_long_prompt_is_read():
