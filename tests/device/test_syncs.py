@@ -1,9 +1,13 @@
 """A step on meta tensors. They have no values, so any hidden wait for the device fails."""
 
+from contextlib import contextmanager
+
+import numpy as np
 import pytest
 import torch
 from devices import Meta
 from engines import driving
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -24,19 +28,36 @@ class OneDevice(TorchDispatchMode):
         tensors = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
         result = op(*args, **kwargs or {})
         tensors += [each for each in tree_leaves(result) if torch.is_tensor(each)]
-        listed = op is torch.ops.aten.lift_fresh.default and result.is_meta and result.ndim
-        assert not listed, "a list would be copied to the device, with a wait"
         queued = op is torch.ops.aten.copy_.default and args[0].is_meta and args[2:] == (True,)
         if not queued and op is not torch.ops.aten.empty_like.default:
             assert len({each.device for each in tensors}) <= 1, f"{op} would wait for the device"
         return result
 
 
+class NoLists(TorchFunctionMode):
+    """A list that is an index, or a new tensor's values, is copied with a wait too."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.__name__ in ("__getitem__", "__setitem__") and args[0].is_meta:
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            assert not any(isinstance(each, list | range | np.ndarray) for each in index)
+        if function.__name__ in ("tensor", "as_tensor", "new_tensor"):
+            assert not result.is_meta
+        return result
+
+
+@contextmanager
+def no_waits():
+    with NoLists(), OneDevice():
+        yield
+
+
 class Graphs(Meta):
     replays = 0
 
     def capture(self, work):
-        with OneDevice():
+        with no_waits():
             work()
 
         def replay():
@@ -65,12 +86,13 @@ def device(monkeypatch):
         lambda x: x[[0, 1]],
         lambda x: x[torch.tensor([0])],
         lambda x: torch.ones(2).to(x.device),
+        lambda x: x.new_tensor([1]),
         lambda x: x.cpu(),
     ],
 )
 def test_the_check_sees_each_kind_of_wait(mistake):
     x = torch.ones(2, device="meta")
-    with pytest.raises((AssertionError, RuntimeError)), OneDevice():
+    with pytest.raises((AssertionError, RuntimeError)), no_waits():
         mistake(x)
 
 
@@ -92,7 +114,7 @@ def test_a_step_waits_for_the_device_once_and_decoding_replays_one_graph(device,
         for _ in range(4):
             device.downloads = device.replays = 0
             device.launches.clear()
-            with OneDevice():
+            with no_waits():
                 outputs = driver.engine.step()
             assert outputs and device.downloads == 1
     assert (len(outputs), device.replays) == (8, 1)
