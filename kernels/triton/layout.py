@@ -38,7 +38,7 @@ class Shape:
             decoding=decoding,
             tiles=len(tiles),
             adapter_tiles=sum(slot > 0 for slot, *_ in tiles),
-            query_tiles=int(tiles_for(chunks[:, 1], PREFILL_TILE).sum()),
+            query_tiles=sum(tiles_for(count, PREFILL_TILE) for count in chunks[:, 1].tolist()),
             lora_rank=lora_rank,
             longest=int((chunks[:, 1] + chunks[:, 2]).max(initial=0)),
         )
