@@ -17,7 +17,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -139,6 +139,11 @@ def _zip_entries(file: Any, stack: ExitStack) -> Iterator[_Entry]:
         return archive.open(info)
 
     for info in archive.infolist():
+        # A zip's table of contents has no checksum, and damage there could hide a file.
+        if b"PK\x01\x02" in info.comment + info.extra:
+            raise zipfile.BadZipFile("its table of contents is damaged")
+        with suppress(RuntimeError):  # Encrypted or oddly compressed, and perhaps never needed.
+            archive.open(info).close()  # Which compares the name with the entry's own.
         name = info.filename.replace("\\", "/")  # As PowerShell and .NET write them.
         if name.endswith("/"):
             yield _Entry(name, 0, None)

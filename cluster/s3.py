@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .errors import reason
+
 SCHEME = "s3://"
 
 
@@ -37,6 +39,8 @@ def as_os_errors() -> Iterator[None]:
     """s3fs turns a server's refusals into OSErrors, but lets its libraries' own errors through."""
     try:
         yield
+    except PermissionError as cause:
+        raise PermissionError(f"{reason(cause)}; check the AWS credentials") from cause
     except OSError:
         raise
     except Exception as cause:

@@ -49,10 +49,7 @@ class Store(ABC):
         """Returns the fleet's id, which is new in an empty store. Raises StartError."""
         try:
             if (fields := self.marker()) is None:
-                new = {"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}
-                with suppress(FileExistsError), s3.as_os_errors():  # Another gateway was first.
-                    self._create(_MARKER, json.dumps(new).encode())
-                fields = self.marker() or {}
+                fields = self._mark(base)
         except OSError as cause:
             raise StartError(
                 f"The store in {self.url} cannot be written: {reason(cause)}."
@@ -72,6 +69,16 @@ class Store(ABC):
                 "or --store-url."
             )
         return str(fields["fleet"])
+
+    def _mark(self, base: str) -> dict[str, Any]:
+        new = {"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}
+        try:
+            with s3.as_os_errors():
+                self._create(_MARKER, json.dumps(new).encode())
+        except OSError:  # S3 servers differ in how they say that another gateway was first.
+            if self.marker() is None:
+                raise
+        return self.marker() or {}
 
     def marker(self) -> dict[str, Any] | None:
         try:
@@ -97,7 +104,7 @@ class Store(ABC):
 
     @abstractmethod
     def _create(self, name: str, data: bytes) -> None:
-        """Write a whole file, or raise FileExistsError."""
+        """Write a whole file, unless it exists."""
 
     @abstractmethod
     def staging(self, data: Path) -> Path:

@@ -1,10 +1,14 @@
 """One server with two slots, shared by the tests that leave it as they found it."""
 
+import uuid
 from itertools import count
 
 import pytest
 import servers
+import services
 import tiny
+
+from lorafleet.cluster.local_redis import local_redis
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +43,7 @@ def expected(base):
 @pytest.fixture(scope="session")
 def server(base, root, new_adapter, tmp_path_factory):
     flags = ["--max-loras", "2", "--max-heads", "1", "--adapter-root", root]
+    flags += ["--auto-register", root / "auto"]
     flags += [f"--adapter={name}={new_adapter()}" for name in ("first", "second", "third")]
     with servers.serving(base, tmp_path_factory.mktemp("server") / "data", *flags) as running:
         yield running
@@ -52,3 +57,21 @@ def slots_taken(server):
         server.wait_for_load(running=2)
         yield lambda: (first.close(), second.close())
     server.wait_for_load(running=0)
+
+
+@pytest.fixture(scope="session")
+def s3_files(tmp_path_factory):
+    with services.seaweedfs(tmp_path_factory.mktemp("s3")) as files:
+        yield files
+
+
+@pytest.fixture
+def s3_url(s3_files):
+    """An empty prefix."""
+    return f"s3://{services.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    with local_redis(tmp_path_factory.mktemp("redis")) as url:
+        yield url

@@ -1,53 +1,213 @@
-import pytest
+"""Folders, S3 prefixes and the hub."""
 
-from lorafleet.cluster.errors import Forbidden, StartError
-from lorafleet.cluster.sources import Roots
-from lorafleet.models.errors import AdapterError
+import hashlib
+import json
+import re
+import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from lorafleet.cluster.errors import Forbidden, SourceMissing, StartError, Unavailable
+from lorafleet.cluster.sources import Sources
+from lorafleet.models.errors import AdapterError, AdapterTooLarge
 
 FILES = ["adapter_config.json", "adapter_model.safetensors"]
+SAVED = [*FILES, "optimizer.pt"]
 
 
 def adapter(folder):
     folder.mkdir(parents=True)
-    for name in (*FILES, "optimizer.pt"):
-        (folder / name).touch()
-    return [folder / name for name in FILES]
+    for name in SAVED:
+        (folder / name).write_text(folder.name)
+    return folder
 
 
-def test_source_is_absolute_or_relative_to_any_root(tmp_path):
-    files = adapter(tmp_path / "second/team/a")
-    roots = Roots([tmp_path / "first", tmp_path / "second"])
-    assert roots.files(str(files[0].parent)) == roots.files("team/a/") == files
+@pytest.fixture
+def fetched(tmp_path_factory):
+    """Checks that only the adapter's own files came, and gives the text that they all hold."""
+
+    def fetch(roots, source, limit=1000, **options):
+        (target := Path(tempfile.mkdtemp(dir=scratch), "adapter")).mkdir()
+        Sources(list(map(str, roots))).fetch(str(source), **options)(target, limit)
+        assert sorted(path.name for path in target.iterdir()) == FILES
+        (text,) = {path.read_text() for path in target.iterdir()}
+        return text
+
+    scratch = tmp_path_factory.mktemp("fetched")
+    return fetch
 
 
-def test_root_may_be_a_link_and_hold_links_to_itself(tmp_path):
-    files = adapter(tmp_path / "real/a")
+def test_source_is_absolute_or_relative_to_any_root(fetched, tmp_path):
+    folder, roots = adapter(tmp_path / "second/team/a"), [tmp_path / "first", tmp_path / "second"]
+    assert fetched(roots, folder) == fetched(roots, "team/a/") == fetched(roots, "team") == "a"
+
+
+def test_root_may_be_a_link_and_hold_links_to_itself(fetched, tmp_path):
+    adapter(tmp_path / "real/a")
     (tmp_path / "root").symlink_to("real"), (tmp_path / "real/latest").symlink_to("a")
-    found = Roots([tmp_path / "root"]).files(str(tmp_path / "root/latest"))
-    assert [path.resolve() for path in found] == files
+    assert fetched([tmp_path / "root"], tmp_path / "root/latest") == "a"
 
 
 @pytest.mark.parametrize("source", ["../root-2/a", "{}/root-2/a", "{}/missing", "link", "partly"])
-def test_nothing_outside_the_roots_is_read(tmp_path, source):
-    outside, (_, weights) = adapter(tmp_path / "root-2/a"), adapter(tmp_path / "root/partly")
-    (tmp_path / "root/link").symlink_to(outside[0].parent)
-    weights.unlink(), weights.symlink_to(outside[1])
+def test_nothing_outside_the_roots_is_read(fetched, tmp_path, source):
+    outside, partly = adapter(tmp_path / "root-2/a"), adapter(tmp_path / "root/partly")
+    (tmp_path / "root/link").symlink_to(outside)
+    (partly / FILES[1]).unlink(), (partly / FILES[1]).symlink_to(outside / FILES[1])
     with pytest.raises(Forbidden):
-        Roots([tmp_path / "root"]).files(source.format(tmp_path))
+        fetched([tmp_path / "root"], source.format(tmp_path))
 
 
-def test_without_roots_the_refusal_names_the_flag(tmp_path):
+def test_without_roots_the_refusal_names_the_flag(fetched, tmp_path):
     with pytest.raises(Forbidden, match="Start the server with --adapter-root"):
-        Roots([]).files(str(adapter(tmp_path / "a")[0].parent))
+        fetched([], adapter(tmp_path / "a"))
 
 
 @pytest.mark.parametrize("source", ["missing", "loop", "a\0", "\ud800", "x" * 300, "ftp://a/b"])
-def test_unreadable_source_is_an_adapter_error(tmp_path, source):
+def test_unreadable_source_is_an_adapter_error(fetched, tmp_path, source):
     (tmp_path / "loop").symlink_to("loop")
     with pytest.raises(AdapterError):
-        Roots([tmp_path]).files(source)
+        fetched([tmp_path], source)
 
 
 def test_root_that_is_a_file_stops_the_start(tmp_path):
     with pytest.raises(StartError, match="not a folder"):
-        Roots([adapter(tmp_path / "a")[0]])
+        Sources([str(adapter(tmp_path / "a") / FILES[0])])
+
+
+def test_first_use_finds_only_an_adapters_own_plain_path(tmp_path):
+    adapter(tmp_path / "root/team/a"), (tmp_path / "root/out").symlink_to(adapter(tmp_path / "b"))
+    names = ["team/a", "team", "team/a/", "team/./a", "team//a", "../b", "out", f"{tmp_path}/b"]
+    assert list(filter(Sources([str(tmp_path / "root")]).has, names)) == ["team/a"]
+
+
+@pytest.mark.slow
+def test_s3_prefixes_are_read_only_under_a_root(fetched, s3_files, s3_url):
+    folders = ["root/a", "root/a/checkpoint-1", "root/run/é b+%20", "root/a-2", "root-2/a"]
+    s3_files.pipe({f"{s3_url}/{f}/{name}": f.encode() for f in folders for name in SAVED})
+    roots = [root := f"{s3_url}/root/"]
+    assert fetched(roots, f"{root}a") == fetched(roots, f"{root}a/") == "root/a"
+    assert fetched(roots, "run") == fetched(roots, f"{root}run/é b+%20") == folders[2]
+    assert list(filter(Sources(roots).has, ["a", "run", "b", "../root-2/a"])) == ["a"]
+    for source in (f"{s3_url}/root-2/a", f"{root}../root-2/a", "../root-2/a", f"{root}*", s3_url):
+        with pytest.raises(Forbidden):
+            fetched(roots, source)
+    for source in (f"{root}missing", "missing", f"{root}a/{FILES[0]}"):
+        with pytest.raises(SourceMissing):
+            fetched(roots, source)
+    with pytest.raises(AdapterError, match="several adapters"):
+        fetched(roots, root)
+    with pytest.raises(AdapterTooLarge):
+        fetched(roots, "a", limit=5)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """The two routes of the hub's that a download needs."""
+
+    COMMITS = {"main": "a" * 40, "v1": "b" * 40, "refs/pr/7": "c" * 40, "team/x": "d" * 40}
+    FAULTS = {"gated": (403, "GatedRepo"), "missing": (404, "RepoNotFound"), "busy": (503, "")}
+    PATHS = [*SAVED, *(f"runs/two/{name}" for name in SAVED)]
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        listing = re.fullmatch(r"/api/models/org/(\w+)(?:/revision/(.*))?", path)
+        file = re.fullmatch(r"/org/(\w+)/resolve/(\w+)/(.*)", path)
+        if not (listing or file):
+            return self.reply(404)
+        repository, revision, *_ = (listing or file).groups("main")
+        if repository == "private" and self.headers["authorization"] != "Bearer hf_test":
+            repository = "missing"
+        if repository in self.FAULTS:
+            status, code = self.FAULTS[repository]
+            return self.reply(status, **{"x-error-code": code})
+        if file:
+            data = f"{revision[0]}:{file[3].rpartition('/')[0]}"
+            etag = hashlib.sha1(path.encode()).hexdigest()
+            return self.reply(200, data, **{"x-repo-commit": revision, "etag": f'"{etag}"'})
+        if revision not in self.COMMITS:
+            return self.reply(404, **{"x-error-code": "RevisionNotFound"})
+        siblings = [{"rfilename": name, "size": 10} for name in self.PATHS]
+        fields = {"id": f"org/{repository}", "sha": self.COMMITS[revision], "siblings": siblings}
+        self.reply(200, json.dumps(fields))
+
+    do_HEAD = do_GET
+
+    def reply(self, status, text="", **headers):
+        self.send_response(status)
+        for name, value in (headers | {"content-length": len(text)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("HF_TOKEN", "hf_test")
+        yield
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("hf://org/repo", "a:"),
+        ("hf://org/private/", "a:"),
+        ("hf://org/repo@v1", "b:"),
+        ("hf://org/repo/runs/two", "a:runs/two"),
+        ("hf://org/repo@refs/pr/7/runs", "c:runs/two"),
+        ("hf://org/repo@team%2Fx/runs/two/", "d:runs/two"),
+        ("org/repo", "a:"),
+    ],
+)
+def test_hub_source_names_a_revision_and_a_folder(fetched, hub, tmp_path, source, found):
+    assert fetched([], source, bare_hub_names=True) == found
+    assert list(tmp_path.rglob("adapter_*")) == []
+
+
+@pytest.mark.parametrize(
+    ("source", "kind", "reason"),
+    [
+        ("hf://org/missing", SourceMissing, "not on the hub"),
+        ("hf://org/repo@v9", SourceMissing, "revision"),
+        ("hf://org/repo/nothing", SourceMissing, "no files"),
+        ("hf://org/gated", AdapterError, "gated"),
+        ("hf://org/busy", Unavailable, "cannot be downloaded"),
+        ("hf://org", AdapterError, "must look like"),
+        ("hf://org/repo/../other", AdapterError, "must look like"),
+        ("hf://org/repo@%2E%2E%2Fother", AdapterError, "must look like"),
+    ],
+)
+def test_bad_hub_source_names_the_cause(fetched, hub, source, kind, reason):
+    with pytest.raises(kind, match=reason):
+        fetched([], source)
+
+
+def test_size_on_the_hub_is_checked_before_downloading(fetched, hub):
+    with pytest.raises(AdapterTooLarge):
+        fetched([], "hf://org/repo", limit=15)
+
+
+def test_offline_the_hubs_cache_is_read(fetched, hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--org--repo", "e" * 40
+    adapter(repository / "snapshots" / commit / "cached")
+    (repository / "refs").mkdir(), (repository / "refs/main").write_text(commit)
+    assert fetched([], "hf://org/repo/cached") == "cached"
+    with pytest.raises(SourceMissing, match="HF_HUB_OFFLINE"):
+        fetched([], "hf://org/other")

@@ -1,46 +1,85 @@
+"""The store in a folder and in S3, and replicas' way to it."""
+
 import json
 import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 
+from lorafleet.cluster import copies
+from lorafleet.cluster.claims import claimed_folder
+from lorafleet.cluster.copies import StoreAddress
 from lorafleet.cluster.errors import StartError
-from lorafleet.cluster.store import Store, digest_files
+from lorafleet.cluster.store import digest_files, locate_store
+from lorafleet.worker.request import AdapterRef, LoadError
+
+WEIGHTS, TEMPLATE = "adapter_model.safetensors", "chat_template.jinja"
 
 
-def commit(store, **texts):
-    with store.staging() as staged:
-        for name, text in texts.items():
-            (staged / name).write_text(text)
+class Place:
+    """A store, and a way to its files that goes past it."""
+
+    def __init__(self, url, files, scratch):
+        self.url, self.files, self._scratch = url, files, scratch
+        self.store = locate_store(url)
+        self.fleet = self.store.open("base")
+
+    def commit(self, weights=b"weights"):
+        staged = Path(tempfile.mkdtemp(dir=self._scratch))
+        for name, data in {"adapter_config.json": b"{}", WEIGHTS: weights, TEMPLATE: b"t"}.items():
+            (staged / name).write_bytes(data)
         digest = digest_files(list(staged.iterdir()))
-        store.commit(staged, digest)
-    return store.folder(digest)
+        self.store.commit(staged, digest)
+        return AdapterRef(digest, Path(self.store.folder(digest)), 1, 10)
+
+    def reader(self, cache_bytes=1000):
+        return StoreAddress(self.url, self.fleet, cache_bytes).open()
 
 
-def test_digest_depends_on_names_and_content_but_not_on_order(tmp_path):
-    store = Store(tmp_path, "base")
-    assert commit(store, a="1", b="2") == commit(store, b="2", a="1")
-    assert len({commit(store, a="1"), commit(store, a="2"), commit(store, b="1")}) == 3
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def place(request, tmp_path):
+    if request.param == "folder":
+        return Place(str(tmp_path / "my [store]*"), LocalFileSystem(), tmp_path)
+    return Place(request.getfixturevalue("s3_url"), request.getfixturevalue("s3_files"), tmp_path)
 
 
-def test_reopening_keeps_files_and_fleet_and_drops_unfinished_copies(tmp_path):
-    store = Store(tmp_path, "base")
-    folder = commit(store, a="1")
-    (tmp_path / "staging" / "unfinished").mkdir()
-    assert Store(tmp_path, "base").fleet == store.fleet
-    assert (folder / "a").read_text() == "1" and not any((tmp_path / "staging").iterdir())
+def test_digest_is_that_of_what_sha256sum_prints(tmp_path):
+    (tmp_path / "b").write_text("1"), (tmp_path / "a").write_text("2")
+    printed = subprocess.check_output("sha256sum a b | sha256sum", shell=True, cwd=tmp_path)
+    assert digest_files([tmp_path / "b", tmp_path / "a"]) == printed.split()[0].decode()
 
 
-def test_committing_again_repairs_a_damaged_copy(tmp_path):
-    store = Store(tmp_path, "base")
-    folder = commit(store, a="1", b="2")
-    (folder / "a").unlink(), (folder / "b").write_text("damaged")
-    commit(store, a="1", b="2")
-    assert [(folder / name).read_text() for name in "ab"] == ["1", "2"]
+def test_files_and_fleet_stay_until_removed(place):
+    assert not place.store.has_adapters()
+    kept, removed = place.commit(b"kept"), place.commit(b"removed")
+    assert locate_store(place.url).open("base") == place.fleet and place.store.has_adapters()
+    place.store.remove(removed.digest), place.store.remove(removed.digest)
+    reader = place.reader()
+    assert (reader.fetch(kept).folder / WEIGHTS).read_bytes() == b"kept"
+    with pytest.raises(LoadError, match="damaged"):
+        reader.fetch(removed)
 
 
-def test_store_that_lost_its_adapters_folder_takes_them_again(tmp_path):
-    shutil.rmtree(commit(Store(tmp_path, "base"), a="1").parent)
-    assert commit(Store(tmp_path, "base"), a="1").is_dir()
+def test_gateways_that_start_together_agree_on_the_fleet(place):
+    with ThreadPoolExecutor(4) as pool:
+        fleets = pool.map(lambda _: locate_store(f"{place.url}/new").open("base"), range(4))
+    assert len(set(fleets)) == 1
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, TEMPLATE])
+@pytest.mark.parametrize("data", [None, b"", b"weighty"])
+def test_damage_is_noticed_on_read_and_committing_again_repairs_it(place, name, data):
+    ref, reader = place.commit(), place.reader()
+    path = str(ref.folder / name)
+    place.files.rm_file(path) if data is None else place.files.pipe_file(path, data)
+    with pytest.raises(LoadError, match="damaged; register it again"):
+        reader.fetch(ref)
+    place.commit()
+    assert (reader.fetch(ref).folder / WEIGHTS).read_bytes() == b"weights"
 
 
 @pytest.mark.parametrize(
@@ -51,15 +90,69 @@ def test_store_that_lost_its_adapters_folder_takes_them_again(tmp_path):
         ({"fleet": None}, "damaged"),
     ],
 )
-def test_foreign_store_is_refused_and_left_alone(tmp_path, change, reason):
-    folder, marker = commit(Store(tmp_path, "base"), a="1"), tmp_path / "fleet.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | change))
+def test_foreign_store_is_refused_and_left_alone(place, change, reason):
+    marker, data = f"{place.url}/fleet.json", json.dumps(place.store.marker() | change).encode()
+    place.files.pipe_file(marker, data)
     with pytest.raises(StartError, match=reason):
-        Store(tmp_path, "base")
-    assert folder.is_dir()
+        locate_store(place.url).open("base")
+    assert place.files.cat_file(marker) == data
 
 
-def test_store_that_cannot_be_written_is_one_sentence(tmp_path):
+def test_node_that_sees_no_store_or_another_says_so(place):
+    with pytest.raises(StartError, match=r"cannot see the store .* nothing there"):
+        StoreAddress(f"{place.url}/elsewhere", place.fleet, 1).open()
+    with pytest.raises(StartError, match="another fleet's"):
+        StoreAddress(place.url, "other", 1).open()
+
+
+def test_folder_that_lost_its_adapters_takes_them_again(tmp_path):
+    place = Place(str(tmp_path / "store"), None, tmp_path)
+    shutil.rmtree(place.commit().folder.parent)
+    assert place.commit().folder.is_dir()
+
+
+def test_folder_that_cannot_be_written_is_one_sentence(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StartError, match="cannot be written"):
-        Store(tmp_path / "file", "base")
+        locate_store(str(tmp_path / "file")).open("base")
+
+
+@pytest.mark.parametrize("url", ["gs://a/b", "s3://", "s3://a/../b", "s3://key:secret@a/b"])
+def test_other_urls_are_refused_without_being_quoted(url):
+    with pytest.raises(StartError, match="must be a folder") as refusal:
+        locate_store(url)
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_wrong_credentials_are_one_sentence(s3_url, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+    with pytest.raises(StartError, match=r"cannot be written: .*AWS credentials"):
+        locate_store(s3_url).open("base")
+
+
+@pytest.mark.slow
+def test_copies_from_s3_are_reused_repaired_and_bounded(s3_url, s3_files, tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "READING_SECONDS", 0)
+    place = Place(s3_url, s3_files, tmp_path)
+    refs, reader = [place.commit(bytes([n])) for n in range(3)], place.reader(cache_bytes=20)
+    with ThreadPoolExecutor(4) as pool:
+        folders = [each.folder for each in pool.map(reader.fetch, refs[:2] * 4)]
+    place.store.remove(refs[0].digest)
+    assert reader.fetch(refs[0]).folder == folders[0]
+    reader.fetch(refs[2])
+    assert [folder.exists() for folder in folders[:2]] == [True, False]
+
+    (reader.fetch(refs[2]).folder / WEIGHTS).write_bytes(b"damaged")
+    assert (reader.fetch(refs[2]).folder / WEIGHTS).read_bytes() == bytes([2])
+    reader.forget(refs[0].digest)
+    assert not folders[0].exists()
+    reader.close()
+    assert not folders[0].parent.exists()
+
+
+def test_working_folders_go_only_once_their_process_has(tmp_path):
+    with claimed_folder(tmp_path, "work-") as live:
+        abandoned = shutil.copytree(live, tmp_path / "work-abandoned")
+        with claimed_folder(tmp_path, "work-"):
+            assert live.exists() and not abandoned.exists()

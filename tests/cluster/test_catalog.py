@@ -1,0 +1,191 @@
+"""Gateways that share a real Redis and a store, and register and collect side by side."""
+
+import asyncio
+import random
+import shutil
+import time
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+import pytest
+import tiny
+
+from lorafleet.cluster import collector
+from lorafleet.cluster.catalog import Catalog
+from lorafleet.cluster.copies import Reader
+from lorafleet.cluster.data_folder import note_store
+from lorafleet.cluster.errors import NotFound, SourceMissing, Unavailable
+from lorafleet.cluster.intake import Intake
+from lorafleet.cluster.redis_link import Link
+from lorafleet.cluster.registry import Registry
+from lorafleet.cluster.served import Served
+from lorafleet.cluster.settings import Settings
+from lorafleet.cluster.sources import Sources
+from lorafleet.cluster.store import locate_store
+from lorafleet.worker.slots import Capacity
+
+pytestmark = pytest.mark.slow
+
+
+class NoReplicas:
+    async def forget(self, digest):
+        pass
+
+    async def replaced(self, old, new):
+        pass
+
+
+def served(base):
+    return Served.open(Settings(model=str(base)), base)
+
+
+@pytest.fixture(scope="module")
+def folders(new_adapter):
+    return [str(new_adapter(target_modules=["q_proj"])) for _ in range(4)]
+
+
+@pytest.fixture
+def gateways(base, redis_url, tmp_path, monkeypatch):
+    monkeypatch.setattr(collector, "_ROUND_SECONDS", 0.01)
+    model, room, store = served(base), Capacity(4, 2, 2**30), locate_store(str(tmp_path))
+
+    @asynccontextmanager
+    async def running(count=1, fleet=None):
+        async with AsyncExitStack() as stack:
+            catalogs = []
+            for name in map(str, range(count)):
+                stack.push_async_callback((link := Link(redis_url)).close)
+                registry = Registry(link, fleet or store.open("base"), room, 2, name)
+                intake = Intake(model, room, store.staging(tmp_path))
+                catalogs.append(
+                    Catalog(model.settings, intake, registry, store, NoReplicas(), name)
+                )
+                await stack.enter_async_context(catalogs[-1].collector.leased())
+            yield catalogs
+
+    return running
+
+
+def put(catalog, name, folder):
+    return catalog.register(name, Sources(None).fetch(folder), "activate")
+
+
+async def until_stored(store, places):
+    async with asyncio.timeout(60):
+        while {path.name for path in store.glob("adapters/*")} != places:
+            await asyncio.sleep(0.01)
+
+
+def test_collection_beside_registrations_takes_only_and_all_that_is_unused(
+    gateways, folders, tmp_path
+):
+    async def act(catalogs, draw):
+        reads = 0
+        for _ in range(40):
+            catalog, name, step = draw.choice(catalogs), draw.choice("ab"), draw.random()
+            with suppress(NotFound):
+                if step < 0.4:
+                    await put(catalog, name, draw.choice(folders))
+                elif step < 0.55:
+                    await catalog.delete(name)
+                else:
+                    async with catalog.using(name) as ref:
+                        await asyncio.sleep(draw.random() / 10)
+                        reads += bool(Reader().fetch(ref))
+        return reads
+
+    async def run():
+        async with gateways(2) as catalogs:
+            assert all(await asyncio.gather(*(act(catalogs, random.Random(n)) for n in range(4))))
+            await put(catalogs[0], "a", folders[0])
+            histories = [await catalogs[1].registry.history(name) for name in "ab"]
+            kept = {each.content.place for one in histories if one for each in one.versions}
+            await until_stored(tmp_path, kept)
+
+    asyncio.run(run())
+    assert list(tmp_path.glob("staging/*")) == []
+
+
+def test_a_change_at_one_gateway_holds_at_the_other_at_once(gateways, folders, tmp_path):
+    async def run():
+        async with gateways(2) as (changer, reader):
+            await put(changer, "a", folders[0])
+            async with reader.using("a") as oldest:
+                for number in (2, 3, 4):
+                    await put(changer, "a", folders[number - 1])
+                    assert (await reader.resolve("a")).number == number
+                await changer.delete("a")
+                with pytest.raises(NotFound):
+                    await reader.resolve("a")
+                await until_stored(tmp_path, {oldest.folder.name})
+            await until_stored(tmp_path, set())
+
+    asyncio.run(run())
+
+
+def test_registration_that_fails_halfway_is_invisible_and_collected(
+    gateways, folders, tmp_path, monkeypatch
+):
+    def write_half(store, staged, place):
+        Path(store.folder(place)).mkdir(parents=True)
+        time.sleep(0.1)
+        raise OSError(28, "No space left on device")
+
+    async def run():
+        async with gateways() as (catalog,):
+            monkeypatch.setattr("lorafleet.cluster.store.FolderStore.commit", write_half)
+            with pytest.raises(Unavailable, match="No space left"):
+                await put(catalog, "a", folders[0])
+            assert await catalog.registry.count() == 0
+            await until_stored(tmp_path, set())
+
+    asyncio.run(run())
+
+
+def test_an_empty_registry_never_collects_anothers_files(gateways, folders, tmp_path):
+    async def run():
+        async with gateways() as (owner,), gateways(fleet="empty") as (stranger,):
+            kept = await put(owner, "a", folders[0])
+            await put(stranger, "a", folders[0]), await stranger.delete("a")
+            await until_stored(tmp_path, {kept.version.content.place})
+
+    asyncio.run(run())
+
+
+def test_adapter_flag_never_undoes_a_change_and_its_source_may_vanish(gateways, folders, tmp_path):
+    source = str(shutil.copytree(folders[0], tmp_path / "source"))
+
+    async def run():
+        async with gateways() as (catalog,):
+            await catalog.register_at_start("a", source)
+            for folder in folders[1:]:  # The flag's version is no longer kept.
+                await put(catalog, "a", folder)
+            await catalog.register_at_start("a", source)
+            shutil.rmtree(source)
+            await catalog.register_at_start("a", source)
+            assert (await catalog.resolve("a")).number == 4
+            with pytest.raises(SourceMissing):
+                await catalog.register_at_start("a", f"{source}-misspelled")
+
+    asyncio.run(run())
+
+
+def test_a_merged_fine_tune_is_another_base_and_another_dtype_is_not(base, folders, tmp_path):
+    def fingerprints(folder):
+        return (model := served(folder)).base.fingerprint, model.layers_fingerprint()
+
+    for name, model in {
+        "merged": tiny.oracle(base, folders[0]).merge_and_unload(),
+        "half": tiny.load_model(base).half(),
+    }.items():
+        model.save_pretrained(shutil.copytree(base, tmp_path / name))
+    assert (
+        fingerprints(tmp_path / "half") == fingerprints(base) != fingerprints(tmp_path / "merged")
+    )
+
+
+def test_a_data_folder_notices_that_its_store_is_another(tmp_path, caplog):
+    note_store(tmp_path, "fleet", "/old place"), note_store(tmp_path, "fleet", "/moved store")
+    assert caplog.text == ""
+    note_store(tmp_path, "new", "/unmounted")
+    assert "last used (in /moved store)" in caplog.text

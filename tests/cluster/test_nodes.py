@@ -1,0 +1,200 @@
+"""Two replicas on two nodes of a running Ray, with an S3 store and an external Valkey."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import servers
+import services
+from servers import wait_for
+
+pytestmark = pytest.mark.slow
+
+KEEP = 2
+STORE, ROOT = f"s3://{services.BUCKET}/store", f"s3://{services.BUCKET}/root"
+
+
+@pytest.fixture(scope="module")
+def valkey(tmp_path_factory):
+    with services.valkey(tmp_path_factory.mktemp("valkey")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def nodes(s3_files, tmp_path_factory):
+    with services.ray_nodes(tmp_path_factory.mktemp("ray")) as running:
+        running.ask("add")
+        yield running
+
+
+@pytest.fixture(scope="module")
+def start(base, root, nodes, valkey, tmp_path_factory):
+    flags = [*servers.EXACT, *servers.SMALL, "--replicas=2", f"--keep-versions={KEEP}"]
+    flags += [f"--ray-address={nodes.address}", f"--store-url={STORE}"]
+    flags += [f"--adapter-root={ROOT}", f"--adapter-root={root}"]
+    data = tmp_path_factory.mktemp("gateway") / "data"
+    env = nodes.credentials | {"LORAFLEET_REDIS_URL": valkey.url}
+    return lambda: servers.starting(base, data, *flags, env=env)
+
+
+@pytest.fixture(scope="module")
+def fleet(start, nodes):
+    nodes.ask("add")
+    with start() as server:
+        server.connect()
+        yield server
+        server.process.terminate()
+        server.assert_clean_exit()
+        assert "word" not in server.log
+
+
+def test_node_that_cannot_see_the_store_ends_the_start(start, nodes):
+    nodes.ask("add", AWS_SECRET_ACCESS_KEY="wrong")
+    with start() as server:
+        assert server.process.wait(servers.PATIENCE) == 1
+        last = server.log.splitlines()[-1]
+    nodes.ask("remove")
+    assert last.startswith("lorafleet: A replica could not start: The node ")
+    assert f"cannot see the store in {STORE}" in last and "credentials" in last
+
+
+def holders(server, name, version):
+    wanted = {"name": name, "version": version}.items()
+    return [r["id"] for r in server.replicas() if any(wanted <= a.items() for a in r["adapters"])]
+
+
+def stored(s3_files):
+    return {path.split("/")[-2].partition("-")[0] for path in s3_files.find(f"{STORE}/adapters")}
+
+
+@contextmanager
+def clients(count, request):
+    """Each repeats `request` until the end. What one raises is raised here."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.is_set():
+            request()
+
+    with ThreadPoolExecutor(count) as pool:
+        running = [pool.submit(repeat) for _ in range(count)]
+        try:
+            yield
+        finally:
+            done.set()
+    for client in running:
+        client.result()
+
+
+def test_adapter_from_s3_is_served_on_both_nodes_after_its_source_has_gone(
+    fleet, s3_files, new_adapter, expected
+):
+    s3_files.put(str(folder := new_adapter()), f"{ROOT}/far", recursive=True)
+    assert fleet.put("far", f"{ROOT}/far").status_code == 201
+    s3_files.rm(f"{ROOT}/far", recursive=True)
+    assert fleet.put("outside", STORE).status_code == 403
+    assert len({replica["node"] for replica in fleet.replicas()}) == 2
+    fleet.http.patch("/v1/adapters/far", json={"min_replicas": 2})
+    wait_for(lambda: len(holders(fleet, "far", 1)) == 2)
+    with fleet.send("far"):
+        fleet.wait_for_load(running=1)
+        (idle,) = (replica["id"] for replica in fleet.replicas() if not replica["running"])
+        reply = fleet.complete("far")
+    assert reply.headers["x-lorafleet-replica"] == idle
+    assert reply.json()["choices"][0]["token_ids"] == fleet.tokens("far") == expected(folder)
+    fleet.http.delete("/v1/adapters/far")
+    wait_for(lambda: not stored(s3_files) and not holders(fleet, "far", 1))
+
+
+def test_training_loop_under_load_fails_no_request_and_keeps_the_store_bounded(
+    fleet, s3_files, new_adapter, expected
+):
+    folders = dict(enumerate((new_adapter() for _ in range(6)), 1))
+    answers = {f"loop@{number}": expected(folder) for number, folder in folders.items()}
+    acknowledged, seen = [fleet.put("loop", folders.pop(1)).json()], set()
+    fleet.http.patch("/v1/adapters/loop", json={"min_replicas": 2})
+
+    def request():
+        newest = acknowledged[-1]["version"]
+        reply = fleet.complete("loop")
+        assert reply.status_code == 200, reply.text
+        version = reply.headers["x-lorafleet-adapter"]
+        assert int(version.partition("@")[2]) >= newest
+        assert reply.json()["choices"][0]["token_ids"] == answers[version]
+        seen.add((version, reply.headers["x-lorafleet-replica"]))
+
+    with fleet.send("loop") as oldest:
+        fleet.wait_for_load(running=1)
+        with clients(6, request):
+            for number, folder in folders.items():
+                acknowledged.append(fleet.put("loop", folder).json())
+                wait_for(lambda n=number: sum(v == f"loop@{n}" for v, _ in list(seen)) == 2)
+        digests = [each["digest"] for each in acknowledged]
+        wait_for(lambda: stored(s3_files) == {digests[0], *digests[-KEEP:]})
+        fleet.wait_for_load(running=1)
+        oldest.setblocking(False)
+        with pytest.raises(BlockingIOError):  # It has not failed.
+            oldest.recv(1)
+    wait_for(lambda: stored(s3_files) == set(digests[-KEEP:]))
+    assert [fleet.complete(f"loop@{n}").status_code for n in (4, 5)] == [404, 200]
+
+
+def test_new_version_is_preloaded_where_the_last_one_sat(fleet, new_adapter):
+    fleet.put("moved", new_adapter())
+    home = fleet.complete("moved").headers["x-lorafleet-replica"]
+    fleet.put("moved", new_adapter())
+    assert wait_for(lambda: holders(fleet, "moved", 2)) == [home]
+
+
+@pytest.mark.parametrize("damage", ["corrupt", "missing"])
+def test_damaged_object_fails_its_adapter_alone(fleet, s3_files, new_adapter, expected, damage):
+    sound, folder = new_adapter(), new_adapter()
+    fleet.put("sound", sound)
+    digest = fleet.put(damage, folder).json()["digest"]
+    (path,) = s3_files.glob(f"{STORE}/adapters/{digest}-*/adapter_model.safetensors")
+    data = s3_files.cat_file(path)
+    s3_files.rm_file(path)
+    if damage == "corrupt":
+        s3_files.pipe_file(path, data[:-1] + bytes([data[-1] ^ 1]))
+    with ThreadPoolExecutor(6) as pool:
+        replies = list(pool.map(fleet.complete, [damage, "sound", "base"] * 2))
+    assert [reply.status_code for reply in replies] == [500, 200, 200] * 2
+    assert "damaged" in fleet.http.get(f"/v1/adapters/{damage}").json()["last_load_error"]
+    assert fleet.put(damage, folder).status_code == 200
+    assert fleet.tokens(damage) == expected(folder)
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen"])
+def test_while_redis_is_away_known_adapters_serve_and_changes_get_503(
+    fleet, valkey, new_adapter, expected, fault
+):
+    old, new = new_adapter(), new_adapter()
+    fleet.put(fault, old)
+    wanted, path = expected(old), f"/v1/adapters/{fault}"
+
+    def request():
+        assert fleet.tokens(fault) == fleet.tokens(f"{fault}@1") == wanted
+
+    with clients(2, request):
+        if fault == "killed":
+            valkey.service.kill()
+        else:
+            os.kill(valkey.service.process.pid, signal.SIGSTOP)
+        try:
+            request()
+            refused = [fleet.put(fault, new), fleet.http.patch(path, json={"pinned": True})]
+            refused += fleet.http.delete(path), fleet.complete("never-seen")
+            assert [(r.status_code, r.headers["retry-after"]) for r in refused] == [(503, "1")] * 4
+            assert fleet.http.get("/ready").status_code == 200 and fleet.metric("replicas") == 2
+            assert fleet.tokens("base") == expected()
+        finally:
+            if fault == "killed":
+                valkey.start()
+            else:
+                os.kill(valkey.service.process.pid, signal.SIGCONT)
+        wait_for(lambda: fleet.http.get(path).status_code == 200)
+    assert not fleet.http.get(path).json()["pinned"]
+    assert fleet.put(fault, new).json()["version"] == 2 and fleet.tokens(fault) == expected(new)

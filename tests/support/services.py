@@ -1,0 +1,187 @@
+"""What an operator runs beside lorafleet, all on loopback: S3, Valkey and Ray's nodes."""
+
+import json
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+from urllib.parse import quote
+
+import psutil
+import redis
+from servers import wait_for
+
+from lorafleet.cluster import local_ray, s3
+from lorafleet.cluster.processes import dying_with_us, kill
+from lorafleet.cluster.programs import installed
+from lorafleet.worker.scratch import short_temporary_folder
+
+BUCKET = "bucket"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
+class Service:
+    def __init__(self, folder, *command, **options):
+        self._log = folder / "log"
+        with self._log.open("ab") as log:
+            command = dying_with_us(*map(str, command))
+            options = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL} | options
+            self.process = subprocess.Popen(command, cwd=folder, **options)
+
+    def wait_until(self, call, *errors):
+        def works():
+            assert self.process.poll() is None, self._log.read_text()
+            with suppress(*errors):
+                call()
+                return True
+
+        wait_for(works)
+
+    def kill(self):
+        with suppress(psutil.NoSuchProcess):
+            kill(psutil.Process(self.process.pid).children(recursive=True))
+        self.process.kill()
+        self.process.wait()
+
+
+@contextmanager
+def seaweedfs(folder):
+    """Meanwhile the environment leads every S3 client to it, and BUCKET exists."""
+    keys = {"accessKey": "test", "secretKey": secrets.token_hex(8)}
+    identity = {"name": "test", "credentials": [keys], "actions": ["Admin"]}
+    (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
+    parts = ("s3", "master", "volume", "filer")
+    names = [f"{part}.{kind}" for part in parts for kind in ("port", "port.grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    environment = {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
+        "AWS_ACCESS_KEY_ID": keys["accessKey"],
+        "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": f"127.0.0.1,{os.environ.get('no_proxy', '')}",
+    }
+    others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    with short_temporary_folder() as private:
+        service = Service(
+            folder,
+            *(installed("seaweedfs", "weed"), "server", "-dir=.", "-s3", "-s3.config=keys.json"),
+            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
+            *("-master.peers=none", "-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0"),
+            *(f"-{part}.localSocket={private}/{part}" for part in ("s3", "filer")),
+            *(f"-{name}={port}" for name, port in ports.items()),
+            env=others,
+        )
+        try:
+            with patch.dict(os.environ, others | environment, clear=True):
+                files = s3.filesystem()
+
+                def write():
+                    with s3.as_os_errors():
+                        files.makedirs(BUCKET, exist_ok=True)
+                        files.pipe_file(f"{BUCKET}/ready", b"x" * 4096)
+
+                service.wait_until(write, OSError)
+                yield files
+        finally:
+            service.kill()
+
+
+class Valkey:
+    """With a password, and reached by TLS alone."""
+
+    PASSWORD = "p@ss/word#1"
+
+    def __init__(self, folder):
+        self._folder, self._program = folder, installed("valkey-server", "valkey-server")
+        (self._port,) = free_ports(1)
+        request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+        command = [self._program.with_name("openssl"), *request.split()]
+        command += ["-addext", "subjectAltName=IP:127.0.0.1"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        self.url = f"rediss://:{quote(self.PASSWORD, safe='')}@127.0.0.1:{self._port}"
+        self.url += f"/3?ssl_ca_certs={quote(str(folder))}/cert.pem"
+        self.start()
+
+    def start(self):
+        options = f"--bind 127.0.0.1 --port 0 --tls-port {self._port} --tls-auth-clients no "
+        options += "--tls-cert-file cert.pem --tls-key-file key.pem --appendonly yes "
+        options += f"--appendfsync always --requirepass {self.PASSWORD}"
+        self.service = Service(self._folder, self._program, *options.split())
+        with redis.Redis.from_url(self.url) as client:
+            self.service.wait_until(client.ping, redis.ConnectionError)
+
+
+@contextmanager
+def valkey(folder):
+    server = Valkey(folder)
+    try:
+        yield server
+    finally:
+        server.service.kill()
+
+
+def redis_pid(url):
+    with suppress(redis.ConnectionError), redis.Redis.from_url(url) as client:
+        return client.ping() and client.info()["process_id"]
+
+
+class RayNodes:
+    """A Ray cluster of one-core nodes, in a process that has the settings of a private Ray."""
+
+    def __init__(self, folder, private):
+        (private / "ray_bootstrap_config.yaml").write_text("{}")  # Or it probes cloud metadata.
+        with patch.dict(os.environ):
+            local_ray.configure()
+            environment = os.environ | {"HOME": str(private)}
+        self.credentials = {name: environment[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        command = sys.executable, __file__, private
+        self.service = Service(folder, *command, env=environment, **pipes)
+
+    def ask(self, action, **environment):
+        """`add` starts a node with that environment, and `remove` stops the last one."""
+        process = self.service.process
+        print(json.dumps([action, environment]), file=process.stdin, flush=True)
+        answer = next(line for line in process.stdout if line.startswith("address "))
+        self.address = answer.split()[1]
+
+
+@contextmanager
+def ray_nodes(folder):
+    with short_temporary_folder() as private:
+        nodes = RayNodes(folder, private)
+        try:
+            yield nodes
+        finally:
+            nodes.service.kill()
+
+
+def _run_nodes(private):
+    from ray.cluster_utils import Cluster
+
+    cluster, nodes = Cluster(), []
+    options = {"node_ip_address": "127.0.0.1", "temp_dir": private, "include_dashboard": False}
+    for action, environment in map(json.loads, sys.stdin):
+        if action == "add":
+            with patch.dict(os.environ, environment):
+                nodes.append(cluster.add_node(**options, object_store_memory=80 * 2**20))
+        else:
+            cluster.remove_node(nodes.pop())
+        print("address", cluster.address, flush=True)
+
+
+if __name__ == "__main__":
+    assert (Path.home() / "ray_bootstrap_config.yaml").exists()
+    _run_nodes(sys.argv[1])
