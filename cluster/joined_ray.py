@@ -1,18 +1,17 @@
 """A Ray cluster that somebody else runs. It is left as it was found."""
 
+import io
 import ipaddress
 import logging
 import math
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from urllib.parse import urlsplit
 
 from .errors import StartError
 from .local_ray import SERVE_SETTINGS, initializing
-
-logger = logging.getLogger(__name__)
 
 
 def configure(address: str) -> None:
@@ -66,19 +65,19 @@ def joined_ray(address: str, app: str, replicas: int) -> Iterator[float]:
         if _get_global_client(raise_if_no_controller_running=False) is None:
             serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
             ours = True
-        else:
-            # Left by a gateway on this data folder that was killed. It still holds its cores.
-            if ours := app in serve.status().applications:
-                serve.delete(app)
+        elif ours := app in serve.status().applications:
+            serve.delete(app)  # A killed gateway on this data folder left it, and it holds cores.
         try:
             free = [node.get("CPU", 0) for node in available_resources_per_node().values()]
             if (cores := usable_cores(free, replicas)) < 0.01 * replicas:
                 raise StartError(f"The Ray cluster at {address} has no free CPU.")
             yield cores
         finally:
-            with suppress(Exception):  # The cluster may have gone first.
+            # The cluster may have gone first. Ray prints the controller's end as a fault.
+            with suppress(Exception), redirect_stdout(io.StringIO()):
                 serve.delete(app)
                 if ours and not serve.status().applications:
                     serve.shutdown()
+                ray.shutdown()
     finally:
         ray.shutdown()

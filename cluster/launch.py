@@ -227,5 +227,6 @@ async def _wait_for_replicas(name: str) -> None:
         if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
             messages = [status.message, *(each.message for each in status.deployments.values())]
             last = "\n".join(messages).strip().rpartition("\n")[2]
+            last = last.rpartition(f"{StartError.__name__}: ")[2]
             raise StartError(f"A replica could not start: {last}")
         await asyncio.sleep(0.2)

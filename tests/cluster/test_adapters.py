@@ -14,7 +14,8 @@ def show(server, name):
 
 
 def stored(server, reply):
-    return server.data / "store" / "adapters" / reply.json()["digest"]
+    (folder,) = server.data.glob(f"store/adapters/{reply.json()['digest']}-*")
+    return folder
 
 
 def held(server):
@@ -166,3 +167,63 @@ def test_changed_byte_in_the_store_fails_the_adapter(server, new_adapter):
     file.write_bytes(data)
     reply = server.complete("changed")
     assert reply.status_code == 500 and "digest" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_upload_is_the_same_content_as_its_folder(server, new_adapter, expected, tmp_path, kind):
+    folder, name = new_adapter(), f"uploaded-{kind}"
+    archive = shutil.make_archive(tmp_path / "archive", kind, folder.parent, folder.name)
+    with open(archive, "rb") as file:  # In chunks, and with curl's idea of its type.
+        headers = {"content-type": "application/x-www-form-urlencoded"}
+        reply = server.http.put(f"/v1/adapters/{name}", content=iter(file), headers=headers)
+    assert (reply.status_code, reply.json()["source"]) == (201, "upload")
+    assert server.tokens(name) == expected(folder)
+    assert server.put(name, folder).json() == reply.json()
+
+
+def test_cut_off_or_oversized_upload_leaves_nothing(server):
+    def staged():
+        return list(server.data.glob("store/staging/*/*/upload"))
+
+    with server.upload("partial", 2**20):
+        wait_for(staged)
+    wait_for(lambda: not staged())
+    with server.upload("partial", 2**40) as connection:
+        assert connection.recv(12) == b"HTTP/1.1 413"
+    assert server.http.get("/v1/adapters/partial").status_code == 404
+
+
+def test_first_use_registers_a_name_once(server, root, new_adapter, expected):
+    assert server.complete("team/new").status_code == 404
+    folder = shutil.copytree(new_adapter(), root / "auto/team/new")
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(server.tokens, ["team/new"] * 6)) == [expected(folder)] * 6
+    assert len(show(server, "team/new")["versions"]) == 1
+    assert {server.complete(name).status_code for name in ("team", "../adapter-1")} == {404}
+
+    (shutil.copytree(folder, root / "auto/bad") / "adapter_config.json").write_text("{")
+    reply = server.complete("bad")
+    assert reply.status_code == 400 and "adapter_config.json" in reply.json()["error"]["message"]
+
+
+def test_pin_that_takes_the_last_slot_is_409(server):
+    def pin(name, pinned):
+        return server.http.patch(f"/v1/adapters/{name}", json={"pinned": pinned})
+
+    assert pin("first", True).json()["pinned"]
+    refused = pin("second", True)
+    assert not pin("first", False).json()["pinned"]
+    assert refused.status_code == 409 and "--max-loras" in refused.json()["error"]["message"]
+
+
+def test_embedded_redis_is_restarted_and_known_adapters_serve_meanwhile(server, new_adapter):
+    wanted, before = server.tokens("third"), server.http.get("/v1/adapters").json()
+    (redis,) = (p for p in server.processes() if p.name() in ("redis-server", "valkey-server"))
+    redis.kill()
+
+    def back():
+        assert server.tokens("third") == wanted
+        return server.http.get("/v1/adapters").json() == before
+
+    wait_for(back)
+    assert server.put("after-redis", new_adapter()).status_code == 201

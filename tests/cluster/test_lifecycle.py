@@ -5,13 +5,17 @@ import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
 
+import httpx
 import pytest
 import servers
 import tiny
 from servers import serving, starting, wait_for
 
-from lorafleet.cluster.store import Store
+from lorafleet.cluster.processes import kill
+from lorafleet.cluster.store import locate_store
 from lorafleet.models.base import Base
 
 pytestmark = pytest.mark.slow
@@ -67,6 +71,38 @@ def test_adapters_and_a_rollback_outlast_a_kill_and_a_restart(
     assert '"kept"' in refusal(tmp_path, base, "--served-model-name=kept")
 
 
+def test_killing_everything_keeps_what_was_acknowledged_and_nothing_of_the_rest(
+    base, root, new_adapter, tmp_path
+):
+    data, folders, acknowledged = tmp_path / "data", [new_adapter() for _ in range(8)], []
+
+    def register(folder):
+        with suppress(httpx.TransportError):
+            for number in count():
+                acknowledged.append(server.put(f"{folder.name}/{number}", folder).json())
+
+    with (
+        serving(base, data, f"--adapter-root={root}") as server,
+        server.upload("cut-off", 2**20),
+        ThreadPoolExecutor(8) as pool,
+    ):
+        processes = server.processes()
+        pool.map(register, folders)
+        wait_for(lambda: len(acknowledged) > 20)
+        kill(processes)
+
+    with serving(base, data, "--quantization=int8") as server:
+        listed = server.http.get("/v1/adapters", params={"limit": 1000}).json()["data"]
+        assert [each for each in acknowledged if each not in listed] == []
+        assert {server.complete(each["name"]).status_code for each in listed} == {200}
+        assert server.tokens(acknowledged[0]["name"]) != server.tokens("base")
+        assert server.complete("cut-off").status_code == 404
+        assert list(data.glob("store/staging/*/*/*")) == []
+        for each in listed:
+            server.http.delete(f"/v1/adapters/{each['name']}")
+        wait_for(lambda: not any(data.glob("store/adapters/*")))
+
+
 def ray_is_starting(server):
     return len(server.processes()) > 2  # More than itself and Redis.
 
@@ -104,7 +140,7 @@ def test_data_folder_in_use_is_refused(server, base, tmp_path):
 
 
 def test_data_folder_of_another_base_is_refused(base, tmp_path):
-    Store(tmp_path / "data" / "store", Base(base).fingerprint)
+    locate_store(str(tmp_path / "data" / "store")).open(Base(base).fingerprint)
     assert "another base" in refusal(tmp_path, tiny.make_base(tmp_path / "other", seed=1))
 
 
@@ -120,11 +156,12 @@ def test_missing_model_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "reason"),
     [
-        ("--adapter=nameless", "NAME=FOLDER"),
+        ("--adapter=nameless", "NAME=SOURCE"),
         ("--adapter=a b=folder", "not a valid adapter name"),
         ("--adapter=lost=/no/such/folder", 'Adapter "lost" is refused'),
         ("--max-model-len=999999", "the model's limit is 262144"),
         ("--replicas=0", "--replicas"),
+        ("--ray-address=head", "HOST:PORT"),
     ],
 )
 def test_bad_flag_is_refused(base, tmp_path, flag, reason):

@@ -105,6 +105,13 @@ class Server:
         connection.sendall(head.encode() + body)
         return connection
 
+    def upload(self, name, length):
+        """Start an upload that never gets further than its first bytes."""
+        head = f"PUT /v1/adapters/{name} HTTP/1.1\r\nhost: test\r\ncontent-length: {length}\r\n\r\n"
+        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+        connection.sendall(head.encode() + b"PK\x03\x04".ljust(1024))
+        return connection
+
     def replicas(self):
         return self.http.get("/v1/cluster").json()["replicas"]
 

@@ -31,15 +31,15 @@ def free_ports(count):
 
 class Service:
     def __init__(self, folder, *command, **options):
-        self._log = folder / "log"
-        with self._log.open("ab") as log:
+        self.log = folder / "log"
+        with self.log.open("ab") as log:
             command = dying_with_us(*map(str, command))
             options = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL} | options
             self.process = subprocess.Popen(command, cwd=folder, **options)
 
     def wait_until(self, call, *errors):
         def works():
-            assert self.process.poll() is None, self._log.read_text()
+            assert self.process.poll() is None, self.log.read_text()
             with suppress(*errors):
                 call()
                 return True
@@ -96,6 +96,8 @@ def seaweedfs(folder):
                 yield files
         finally:
             service.kill()
+            for part in parts:  # No flag moves these.
+                Path(f"/tmp/seaweedfs-{part}-grpc-{ports[f'{part}.port.grpc']}.sock").unlink(True)
 
 
 class Valkey:
@@ -144,17 +146,17 @@ class RayNodes:
         (private / "ray_bootstrap_config.yaml").write_text("{}")  # Or it probes cloud metadata.
         with patch.dict(os.environ):
             local_ray.configure()
-            environment = os.environ | {"HOME": str(private)}
+            environment = os.environ | {"HOME": str(private), "RAY_TMPDIR": str(private)}
         self.credentials = {name: environment[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        command = sys.executable, __file__, private
-        self.service = Service(folder, *command, env=environment, **pipes)
+        self.service = Service(folder, sys.executable, __file__, env=environment, **pipes)
 
     def ask(self, action, **environment):
         """`add` starts a node with that environment, and `remove` stops the last one."""
         process = self.service.process
         print(json.dumps([action, environment]), file=process.stdin, flush=True)
-        answer = next(line for line in process.stdout if line.startswith("address "))
+        answer = next((line for line in process.stdout if line.startswith("address ")), None)
+        assert answer, self.service.log.read_text()
         self.address = answer.split()[1]
 
 
@@ -168,11 +170,11 @@ def ray_nodes(folder):
             nodes.service.kill()
 
 
-def _run_nodes(private):
+def _run_nodes():
     from ray.cluster_utils import Cluster
 
     cluster, nodes = Cluster(), []
-    options = {"node_ip_address": "127.0.0.1", "temp_dir": private, "include_dashboard": False}
+    options = {"node_ip_address": "127.0.0.1", "include_dashboard": False}
     for action, environment in map(json.loads, sys.stdin):
         if action == "add":
             with patch.dict(os.environ, environment):
@@ -184,4 +186,4 @@ def _run_nodes(private):
 
 if __name__ == "__main__":
     assert (Path.home() / "ray_bootstrap_config.yaml").exists()
-    _run_nodes(sys.argv[1])
+    _run_nodes()
