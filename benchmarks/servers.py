@@ -96,7 +96,7 @@ def _wait_until_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> 
             with suppress(httpx.TransportError):
                 if http.get(url).status_code == 200:
                     return
-            time.sleep(0.5)
+            time.sleep(0.1)
     raise RuntimeError(f"the server did not become ready; see {log}")
 
 

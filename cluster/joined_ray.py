@@ -73,8 +73,9 @@ def joined_ray(address: str, app: str, replicas: int) -> Iterator[float]:
                 raise StartError(f"The Ray cluster at {address} has no free CPU.")
             yield cores
         finally:
-            # The cluster may have gone first. Ray prints the controller's end as a fault.
-            with suppress(Exception), redirect_stdout(io.StringIO()):
+            # Ray reports our stopped event loop, and the controller's end, as faults.
+            logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
+            with suppress(Exception), redirect_stdout(io.StringIO()):  # It may have gone first.
                 serve.delete(app)
                 if ours and not serve.status().applications:
                     serve.shutdown()

@@ -79,7 +79,7 @@ class Link:
     def _mark(self, error: Exception | None) -> None:
         was_down, self.down = self.down, error is not None
         if self._opened and self.down and not was_down:
-            logger.warning("Redis is away. Known adapters keep serving; changes wait. %s", error)
+            logger.warning("Redis is away. Known adapters serve; changes get a 503. %s", error)
         elif was_down and not self.down:
             logger.warning("Redis is back.")
 

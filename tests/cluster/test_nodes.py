@@ -49,6 +49,7 @@ def fleet(start, nodes):
         server.process.terminate()
         server.assert_clean_exit()
         assert "word" not in server.log
+        assert all(line.startswith("lorafleet: ") for line in server.log.splitlines()), server.log
 
 
 def test_node_that_cannot_see_the_store_ends_the_start(start, nodes):
