@@ -30,7 +30,11 @@ def measure(workdir: Path) -> bool:
     added = statistics.median(first - second for first, second, _ in trials)
     # This leaves out HTTP and Ray, and a whole step of one token too, which is on the safe side.
     prefill = warm - short
-    print("| Cold | Warm | Warm, 1 token | A cold adapter adds | Prefill | Ratio |\n" + "|---" * 6 + "|")
+    print(
+        "| Cold | Warm | Warm, 1 token | A cold adapter adds | Prefill | Ratio |\n"
+        + "|---" * 6
+        + "|"
+    )
     times = " | ".join(f"{each:.0f} ms" for each in (cold, warm, short, added, prefill))
     print(f"| {times} | {added / prefill:.2f} |")
     return added < prefill

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,11 @@ COLORS = ("#0072b2", "#d55e00", "#999999", "#009e73")
 
 def simulate(given: Assumptions) -> dict[str, Outcome]:
     arrivals = traffic(given)
-    return {name: World(given, policy).run(arrivals) for name, policy in POLICIES.items()}
+    gc.freeze()  # A gateway does not hold its future traffic, so collections must not walk it.
+    try:
+        return {name: World(given, policy).run(arrivals) for name, policy in POLICIES.items()}
+    finally:
+        gc.unfreeze()
 
 
 def summarize(outcome: Outcome, start: float, end: float) -> tuple[float, float, float]:
@@ -50,8 +55,10 @@ def measure(workdir: Path) -> bool:
     for name, outcome in outcomes.items():
         loads, mean, p99 = summarize(outcome, given.warm_up, given.seconds)
         print(f"| {name} | {loads:.1f} | {mean:.2f} s | {p99:.2f} s |")
-    rounds = 1000 * np.array(outcomes["lorafleet"].rounds[given.warm_up :])
-    print(f"One placement round: {np.median(rounds):.1f} ms, at most {rounds.max():.1f} ms.")
+    ours = outcomes["lorafleet"]
+    for work, seconds in (("Reading the statuses", ours.polls), ("A placement round", ours.rounds)):
+        median, p99 = 1000 * np.percentile(seconds[given.warm_up :], [50, 99])
+        print(f"{work}: {median:.1f} ms of processor time, and {p99:.1f} ms at p99.")
     plot(given, outcomes, workdir / "placement.svg")
     print(f"The plot is {workdir / 'placement.svg'}.")
     return True  # It has no target.

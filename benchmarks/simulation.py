@@ -8,7 +8,7 @@ import time
 import zlib
 from bisect import bisect
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, count
 from pathlib import Path
@@ -62,6 +62,8 @@ class Outcome:
     """When each load from the store began, preloads included."""
     rounds: list[float] = field(default_factory=list)
     """Processor seconds of each placement round."""
+    polls: list[float] = field(default_factory=list)
+    """Processor seconds that the gateway took to read all the statuses before it."""
 
 
 def adapters(given: Assumptions) -> list[AdapterRef]:
@@ -96,6 +98,25 @@ def traffic(given: Assumptions) -> list[Arrival]:
         ref, burst = rng.choice(ranked), poisson(given.burst_rate, start, given.burst_seconds)
         arrivals += (Arrival(when, ref, seconds) for when, seconds in burst)
     return sorted(arrivals, key=lambda each: each.when)
+
+
+def engine_status(
+    revision: int, held: Iterable[str], gone: Iterable[str], used: int, budget: int, complete: bool
+) -> EngineStatus:
+    """Only the host cache's part, which is all that routing and placement read."""
+    unused = ("running", "waiting", "slots_used", "slots_total", "pages_used", "pages_total")
+    unused += ("adapter_loads", "adapter_evictions", "preemptions", "steps")
+    return EngineStatus(
+        **dict.fromkeys(unused, 0),
+        kernels="",
+        rank_pids=(),
+        adapter_bytes=used,
+        host_bytes=budget,
+        revision=revision,
+        complete=complete,
+        adapters=tuple(HeldAdapter(digest, "", 0, "host", False) for digest in held),
+        dropped=tuple(gone),
+    )
 
 
 class Replica:
@@ -187,18 +208,9 @@ class Replica:
             if digest in self._cache:
                 self._evict(digest)
         changed, self._changed = self._changed, set()
-        unused = ("running", "waiting", "slots_used", "slots_total", "pages_used", "pages_total")
-        unused += ("adapter_loads", "adapter_evictions", "preemptions", "steps")
-        engine = EngineStatus(
-            **dict.fromkeys(unused, 0),
-            kernels="",
-            rank_pids=(),
-            adapter_bytes=self._ledger.bytes,
-            host_bytes=self._given.cache_bytes,
-            revision=revision,
-            complete=not revision,
-            adapters=tuple(HeldAdapter(d, "", 0, "host", False) for d in changed if d in self._cache),
-            dropped=tuple(digest for digest in changed if digest not in self._cache),
+        held, used = {each for each in changed if each in self._cache}, self._ledger.bytes
+        engine = engine_status(
+            revision, held, changed - held, used, self._given.cache_bytes, complete=not revision
         )
         return ReplicaStatus(self.name, "", (), engine, False, (), self.open)
 
@@ -259,8 +271,9 @@ class Lorafleet(LeastLoaded):
         self.view.end(self.view.replicas[replica.name], ref, 1, self.world.now)
 
     def each_second(self, second: int) -> None:
-        self.view.update([replica.status(second) for replica in self.replicas], second)
-        began = time.process_time()
+        statuses, asked = [replica.status(second) for replica in self.replicas], time.process_time()
+        self.view.update(statuses, second)
+        self.world.outcome.polls.append((began := time.process_time()) - asked)
         actions = place(self.view.snapshot({}, second), second)
         self.view.placed(actions, second)
         self.world.outcome.rounds.append(time.process_time() - began)

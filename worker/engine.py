@@ -1,7 +1,7 @@
 """The engine: each step is plan, run, apply."""
 
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 
 from ..models.adapter.loader import read_adapter
@@ -12,7 +12,7 @@ from .followers import Followers, StartRank
 from .host_cache import HostCache, Loaded
 from .link import Invitation
 from .memory import available_memory, plan_memory
-from .opener import Fetch
+from .opener import Fetch, FilesChanged, verifying
 from .pages import Pages
 from .rank import Rank
 from .request import AdapterRef, Output, Request
@@ -38,7 +38,7 @@ class Engine:
         """This process is rank 0, and `start_rank` starts each of the others.
 
         `wake` is called, on another thread, when a stalled engine should step again. `fetch`
-        comes before each load.
+        goes with each load.
         """
         self._fetch = fetch
         with ExitStack() as stack:
@@ -142,6 +142,11 @@ class Engine:
         self._cache.touch(ref)
         self._cache.preload(ref)
 
+    def expect(self, ref: AdapterRef) -> None:
+        """A request for it is about to come. Behind a queue, it is loaded when its turn nears."""
+        if not self._scheduler.waiting:
+            self.preload(ref)
+
     def steer(self, pinned: Collection[str], kept: Collection[str]) -> None:
         """Once they are loaded, `pinned` stay in slots, and `kept` in the host cache."""
         self._scheduler.slots.pinned, self._cache.kept = pinned, kept
@@ -155,8 +160,13 @@ class Engine:
         return [each for d, error in failures.items() for each in scheduler.fail_waiting(d, error)]
 
     def _load(self, ref: AdapterRef) -> Loaded:
-        ref = self._fetch(ref)
-        with self._followers.loading(ref):
+        if ref.folder.is_absolute():
+            with suppress(FilesChanged):
+                return self._read(ref, verifying(self._fetch, ref))
+        return self._read(self._fetch(ref), nullcontext())
+
+    def _read(self, ref: AdapterRef, check: AbstractContextManager[None]) -> Loaded:
+        with self._followers.loading(ref), check:
             weights = read_adapter(ref.folder, self._base).weights
             if weights.vocab_size != ref.vocab_size:  # Its requests' ids were checked against this.
                 raise AdapterError("Its files have changed since it was registered.")

@@ -73,7 +73,7 @@ class Generator:
         start_rank: StartRank | None = None,
         fetch: Fetch = lambda ref: ref,
     ) -> None:
-        self._opener = Opener(tokenizers, fetch)
+        self._opener = Opener(tokenizers, fetch, self._expect)
         self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
         self._preloads: dict[str, asyncio.Task[None]] = {}
         self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
@@ -183,6 +183,9 @@ class Generator:
         self._failure = error
         for _, outbox in self._choices.values():
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
+
+    def _expect(self, ref: AdapterRef) -> None:
+        self._thread.send(lambda engine: engine.expect(ref))
 
     def preload(self, ref: AdapterRef) -> None:
         """Do in the background all that an adapter's first request would wait for."""

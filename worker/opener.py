@@ -1,11 +1,13 @@
-"""What comes before an adapter's load: fetching and verifying its files, and its tokenizer."""
+"""What goes with an adapter's load: fetching and verifying its files, and its tokenizer."""
 
 import asyncio
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from ..models.errors import AdapterError
 from ..models.tokenizer import Tokenizer, Tokenizers, Vocabulary
@@ -19,14 +21,41 @@ _KEPT_VOCABULARIES = 128  # The rest of a tokenizer is small.
 _FRESH_SECONDS = 5.0
 
 
+class FilesChanged(Exception):
+    """What was read may be a damaged file that a new registration has replaced since."""
+
+
+@contextmanager
+def verifying(fetch: Fetch, ref: AdapterRef) -> Iterator[None]:
+    """Hash files that are here while the block reads them. If they are unsound, this raises."""
+    before = _stamps(ref.folder)
+    with ThreadPoolExecutor(1, "adapter-verifier") as thread:
+        verified = thread.submit(fetch, ref)
+        try:
+            yield
+        finally:
+            verified.result()
+    if _stamps(ref.folder) != before:
+        raise FilesChanged
+
+
+def _stamps(folder: Path) -> set[tuple[int, int]]:
+    with suppress(OSError):
+        return {(each.st_ino, each.st_mtime_ns) for each in map(Path.stat, folder.iterdir())}
+    return set()
+
+
 class Opener:
     """It lives on an event loop. Only `fetch_for_load` is for other threads."""
 
-    def __init__(self, tokenizers: Tokenizers, fetch: Fetch) -> None:
-        self._tokenizers, self._fetch = tokenizers, fetch
+    def __init__(
+        self, tokenizers: Tokenizers, fetch: Fetch, on_open: Callable[[AdapterRef], None]
+    ) -> None:
+        """`on_open` may start the load of an adapter whose opening has just begun."""
+        self._tokenizers, self._fetch, self._on_open = tokenizers, fetch, on_open
         self._known: OrderedDict[str, Tokenizer] = OrderedDict()  # The least recently used first.
         self._vocabularies = Counter[Vocabulary]()
-        self._opening: dict[str, asyncio.Future[Tokenizer]] = {}
+        self._opening: dict[str, tuple[Future[Tokenizer], asyncio.Future[Tokenizer]]] = {}
         self._fetched: dict[str, tuple[AdapterRef, float]] = {}
         self._threads = ThreadPoolExecutor(LOADERS, "adapter-opener")  # Not those that tokenize.
 
@@ -37,11 +66,13 @@ class Opener:
         if known := self._known.get(ref.digest):
             self._known.move_to_end(ref.digest)
             return known
-        if (opening := self._opening.get(ref.digest)) is None:
-            opening = asyncio.wrap_future(self._threads.submit(self._open, ref))
+        if ref.digest not in self._opening:
+            opening = asyncio.wrap_future(work := self._threads.submit(self._open, ref))
             opening.add_done_callback(lambda _: self._remember(ref.digest))
-            self._opening[ref.digest] = opening
-        return await asyncio.shield(opening)
+            self._opening[ref.digest] = work, opening
+            if len(self._opening) <= LOADERS:  # Else a loader would only wait for its turn here.
+                self._on_open(ref)
+        return await asyncio.shield(self._opening[ref.digest][1])
 
     def _open(self, ref: AdapterRef) -> Tokenizer:
         try:
@@ -53,7 +84,7 @@ class Opener:
         return tokenizer
 
     def _remember(self, digest: str) -> None:
-        opening = self._opening.pop(digest)
+        _, opening = self._opening.pop(digest)
         if opening.cancelled() or opening.exception():
             return
         self._known[digest] = opening.result()
@@ -62,7 +93,9 @@ class Opener:
             self.forget(next(iter(self._known)))
 
     def fetch_for_load(self, ref: AdapterRef) -> AdapterRef:
-        """Every load reads verified files. The one that follows an opening need not hash again."""
+        """Every load's files are verified. The one that goes with an opening shares its hash."""
+        if opening := self._opening.get(ref.digest):
+            wait([opening[0]])
         fetched, when = self._fetched.pop(ref.digest, (None, 0))
         if fetched and time.monotonic() - when < _FRESH_SECONDS and fetched.folder.is_dir():
             return replace(ref, folder=fetched.folder)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from engines import eventually
 
+from lorafleet.cluster.failover import Transcript
 from lorafleet.models.base import Base
 from lorafleet.models.errors import RequestError
 from lorafleet.models.tokenizer import Tokenizers
@@ -154,6 +155,74 @@ def test_a_full_queue_refuses_jobs_until_it_has_room(generator, run, steps, monk
     run(first.aclose())
     steps.release(1000)
     assert len(run(collect(generator.generate(second)))) == 2 * JOB.max_tokens
+
+
+def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypatch, adapters):
+    monkeypatch.setattr(generator_module, "MAX_OPEN_CHOICES", 4)
+    flood = generator.generate(replace(LONG, n=3))
+    steps.release()
+    run(anext(flood))
+    with pytest.raises(Overloaded):
+        run(collect(generator.generate(JOB)))
+    other = replace(JOB, adapter=AdapterRef("plain", adapters["plain"], 320, 1), max_tokens=1)
+
+    async def beside_the_flood():
+        task = asyncio.create_task(collect(generator.generate(other)))
+        while generator.requests().total() < 4 and not task.done():
+            await asyncio.sleep(0.001)
+        steps.release(10_000)
+        return await task
+
+    assert run(beside_the_flood())
+    run(flood.aclose())
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompts": ("one", (5, 6)), "n": 2, "echo": True, "logprobs": 1},
+        {"sampling": {"frequency_penalty": 1.0, "repetition_penalty": 1.3}},
+        {"sampling": {"logit_bias": {2: 6.0}}, "ignore_eos": False, "min_tokens": 5, "n": 3},
+        {"stop": ("aab", "bbb"), "sampling": {"logit_bias": {68: 50.0, 69: 50.0}}, "n": 3},
+    ],
+    ids=["echo", "penalties", "end tokens", "stop strings"],
+)
+def test_a_job_goes_on_from_any_token_with_nothing_lost_or_repeated(generator, run, fields):
+    """Random bytes are mostly parts of characters, so text is often held back at the cut."""
+
+    def comparable(deltas):
+        return sorted(
+            ((d.choice, d.text, d.token, d.finish, bool(d.usage), len(d.scores)) for d in deltas),
+            key=lambda each: each[0],
+        )
+
+    job = replace(JOB, max_tokens=12, **fields)
+    whole = run(collect(generator.generate(job)))
+    assert "stop" not in fields or any(delta.finish == "stop" for delta in whole)
+    for cut in range(1, len(whole)):
+        if whole[cut - 1].token is None:
+            continue  # An echo always comes in one message with the first token.
+        transcript = Transcript(job)
+        transcript.record(whole[:cut])
+        rest = run(collect(generator.generate(transcript.rest())))
+        assert comparable(whole[:cut] + rest) == comparable(whole)
+
+
+def test_an_engine_that_is_stuck_in_a_step_fails_and_an_idle_one_does_not(generator, run, steps):
+    async def wait_in_vain():
+        task = asyncio.create_task(collect(generator.generate(JOB)))
+        while not generator.failure:
+            await asyncio.sleep(0.01)
+            generator.check_progress(0.2)
+        await task
+
+    steps.release(JOB.max_tokens)
+    run(collect(generator.generate(JOB)))
+    run(asyncio.sleep(0.3))
+    generator.check_progress(0.2)
+    assert not generator.failure
+    with pytest.raises(GenerationError, match="stuck in one step"):
+        run(wait_in_vain())
 
 
 def test_a_bad_job_runs_none_of_its_prompts_and_harms_no_other(generator, run, tmp_path):

@@ -67,6 +67,31 @@ def test_adapters_in_slots_stay_and_the_budget_holds_again_once_they_leave(shelf
     assert set(shelf.cache.entries) == set("bdef")
 
 
+def test_kept_adapters_leave_last_but_never_break_the_budget(shelf):
+    shelf.cache.kept = set("abfgh")
+    shelf.load_each("abcde")
+    assert set(shelf.cache.entries) == set("abde")
+    shelf.load_each("fgh")
+    assert set(shelf.cache.entries) == set("bfgh")
+
+
+def test_preloads_leave_loaders_free_for_requests(shelf):
+    for number in range(6):
+        shelf.cache.preload(ref(f"slow{number}"))
+    shelf.refresh()
+    shelf.load_each("a")
+    assert list(shelf.cache.entries) == ["a"]
+
+
+def test_changes_tell_only_what_is_new_and_everything_to_a_stranger(shelf):
+    shelf.load_each("abcd")
+    first = shelf.cache.changes(None)
+    shelf.load_each("e")
+    assert (first.complete, set(first.refs)) == (True, set("abcd"))
+    assert shelf.cache.changes(first.revision)[1:] == (False, {"a": None, "e": ref("e")})
+    assert shelf.cache.changes(10**6).complete
+
+
 def test_a_shared_table_counts_once(shelf):
     shelf.load_each(["head1", "head2", "head3"])
     assert (len(shelf.cache.entries), shelf.cache.used_bytes) == (3, 33)

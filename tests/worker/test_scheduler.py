@@ -44,6 +44,8 @@ def random_traffic(seed):
         elif event < 0.45 and digest:
             needed = digest in map(digest_of, world.open.values())
             assert world.scheduler.forget(digest) != needed
+        elif event < 0.48:
+            world.scheduler.slots.pinned = random.sample(list(ADAPTERS), random.randint(0, 2))
         elif event < 0.6 and digest and digest not in world.scheduler.slots.residents:
             world.loaded.pop(digest, None)
             if event > 0.58:
@@ -77,6 +79,7 @@ def test_under_random_traffic_every_request_ends_rightly_and_nothing_leaks():
             seen["cached"] += outputs[0].cached_tokens
         scheduler = world.scheduler
         seen.update(preempted=scheduler.preemptions, evicted=scheduler.slots.evictions)
+        scheduler.slots.pinned = ()
         assert all(scheduler.forget(digest) for digest in ADAPTERS)
         assert not (world.step().tasks or world.device or scheduler.waiting or scheduler.pages.used)
         total = scheduler.pages.total
@@ -112,6 +115,56 @@ def test_nobody_starves_under_an_endless_flood(limits, flood, waiter, length, se
     for _ in range(60):
         flooded_step()
     assert len(world.tokens(request)) == 4
+
+
+@pytest.mark.parametrize("limits", [{"sequences": 4}, {"pages": 20}], ids=["batch", "pages"])
+@pytest.mark.parametrize("quiet", ["b", ""], ids=["an adapter", "the base"])
+def test_a_flood_of_long_requests_makes_room_at_once_and_still_ends(limits, quiet):
+    world = Simulation(ADAPTERS, **limits)
+    flood = [world.add(range(first, first + 20), 100, "a") for first in range(30)]
+    for _ in range(5):
+        world.step()
+    request = world.add(range(40), 3, quiet)
+    for _ in range(3):
+        world.step()
+    assert len(world.tokens(request)) == 3
+    world.drain()
+    assert {len(world.tokens(each)) for each in flood} == {100}
+
+
+def test_two_floods_share_the_batch_evenly_whichever_came_first():
+    world = Simulation(ADAPTERS, sequences=8)
+    for digest, requests in (("a", 50), ("b", 10)):
+        for _ in range(requests):
+            world.add([1], 100, digest)
+        for _ in range(10):
+            plan = world.step()
+    assert Counter(world.device[task.chunk.slot] for task in plan.tasks) == {"a": 4, "b": 4}
+    assert world.scheduler.preemptions == 4
+
+
+@pytest.mark.parametrize(
+    ("limits", "pin", "others"), [({"slots": 2}, "a", "bcd"), ({"heads": 2}, "z", "xyx")]
+)
+def test_a_pin_takes_a_slot_unasked_and_keeps_it(limits, pin, others):
+    world = Simulation(ADAPTERS, **limits)
+    world.scheduler.slots.pinned = {pin}
+    world.step()
+    for digest in others * 2:
+        world.add([1], 2, digest)
+    while world.open:
+        assert pin in world.device.values() and world.step().tasks
+    assert pin in world.device.values() and world.scheduler.slots.evictions
+
+
+def test_a_pin_makes_way_for_what_could_never_fit_beside_it_and_then_returns():
+    world = Simulation(ADAPTERS, size=45)
+    world.scheduler.slots.pinned = {"a"}
+    world.step()
+    world.add([1], 2, "large")
+    world.drain()
+    world.step()
+    assert set(world.device.values()) == {"a"}
 
 
 def test_with_one_slot_requests_that_waited_together_run_together():
