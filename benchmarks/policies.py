@@ -4,13 +4,28 @@ from __future__ import annotations
 
 import gc
 from pathlib import Path
+from typing import NamedTuple
 
+import matplotlib
 import numpy as np
+from matplotlib.figure import Figure
 
 from .simulation import POLICIES, Assumptions, Outcome, World, traffic
 
 WINDOW = 20  # Seconds, for each point of the plot.
-COLORS = ("#0072b2", "#d55e00", "#999999", "#009e73")
+STYLES = (
+    {"color": "#56b4e9", "linewidth": 4},
+    {"color": "#d55e00"},
+    {"color": "#777777"},
+    {"color": "#000000", "linestyle": "dotted"},
+)
+
+
+class Summary(NamedTuple):
+    loads: float
+    """For 100 requests."""
+    p99_wait: float
+    mean_time: float
 
 
 def simulate(given: Assumptions) -> dict[str, Outcome]:
@@ -22,24 +37,21 @@ def simulate(given: Assumptions) -> dict[str, Outcome]:
         gc.unfreeze()
 
 
-def summarize(outcome: Outcome, start: float, end: float) -> tuple[float, float, float]:
-    """Loads for 100 requests, and the mean and p99 wait of the requests that came in that time."""
-    waits = [wait for when, wait in outcome.waits if start <= when < end]
+def summarize(outcome: Outcome, start: float, end: float) -> Summary:
+    """Of the requests that came in that time."""
+    _, waits, runs = np.array([each for each in outcome.requests if start <= each[0] < end]).T
     loads = sum(start <= when < end for when in outcome.loads)
-    return 100 * loads / len(waits), float(np.mean(waits)), float(np.percentile(waits, 99))
+    return Summary(100 * loads / len(waits), np.percentile(waits, 99), np.mean(waits + runs))
 
 
 def plot(given: Assumptions, outcomes: dict[str, Outcome], path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     loads, waits = figure.subplots(1, 2)
     starts = range(0, given.seconds, WINDOW)
-    for (name, outcome), color in zip(outcomes.items(), COLORS, strict=True):
-        points = np.array([summarize(outcome, start, start + WINDOW) for start in starts])
-        loads.plot(starts, points[:, 0], color=color, label=name)
-        waits.plot(starts, points[:, 2], color=color)
+    for (name, outcome), style in zip(outcomes.items(), STYLES, strict=True):
+        points = [summarize(outcome, start, start + WINDOW) for start in starts]
+        loads.plot(starts, [each.loads for each in points], label=name, **style)
+        waits.plot(starts, [each.p99_wait for each in points], **style)
     loads.set(title="Cold loads for 100 requests", xlabel="seconds", ylim=0)
     waits.set(title="p99 wait, seconds", xlabel="seconds", yscale="log")
     waits.yaxis.set_major_formatter("{x:g}")
@@ -51,10 +63,10 @@ def plot(given: Assumptions, outcomes: dict[str, Outcome], path: Path) -> None:
 def measure(workdir: Path) -> bool:
     given = Assumptions()
     outcomes = simulate(given)
-    print("| Policy | Cold loads for 100 requests | Mean wait | p99 wait |\n|---|---|---|---|")
+    print("| Policy | Cold loads for 100 requests | p99 wait | Mean time |\n|---|---|---|---|")
     for name, outcome in outcomes.items():
-        loads, mean, p99 = summarize(outcome, given.warm_up, given.seconds)
-        print(f"| {name} | {loads:.1f} | {mean:.2f} s | {p99:.2f} s |")
+        loads, p99, mean = summarize(outcome, given.warm_up, given.seconds)
+        print(f"| {name} | {loads:.1f} | {p99:.2f} s | {mean:.2f} s |")
     ours = outcomes["lorafleet"]
     for work, seconds in (("Reading the statuses", ours.polls), ("A placement round", ours.rounds)):
         median, p99 = 1000 * np.percentile(seconds[given.warm_up :], [50, 99])

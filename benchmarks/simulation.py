@@ -56,8 +56,8 @@ class Arrival(NamedTuple):
 
 @dataclass
 class Outcome:
-    waits: list[tuple[float, float]] = field(default_factory=list)
-    """Each request's arrival, and its wait from then until it runs."""
+    requests: list[tuple[float, float, float]] = field(default_factory=list)
+    """Each one's arrival, its wait from then until it runs, and how long it runs."""
     loads: list[float] = field(default_factory=list)
     """When each load from the store began, preloads included."""
     rounds: list[float] = field(default_factory=list)
@@ -189,8 +189,9 @@ class Replica:
             request = queue.popleft()
             if queue:
                 self._waiting[digest] = queue
-            world.outcome.waits.append((request.when, world.now - request.when))
-            world.after(request.seconds * (1 + running.total() / 32), self._finish, request.ref)
+            seconds = request.seconds * (1 + running.total() / 32)
+            world.outcome.requests.append((request.when, world.now - request.when, seconds))
+            world.after(seconds, self._finish, request.ref)
             running[digest] += 1
 
     def _finish(self, ref: AdapterRef) -> None:

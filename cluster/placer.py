@@ -12,7 +12,8 @@ from .catalog import Catalog
 from .fleet import Fleet
 from .messages import Steering
 from .placement import place
-from .registry import Registry, Version
+from .records import Version
+from .registry import Registry
 
 _ROUND_SECONDS = 1.0
 _LEASE_SECONDS = 10

@@ -175,8 +175,8 @@ def test_after_random_events_the_view_is_true_and_placement_comes_to_rest():
 def test_in_a_small_simulation_it_loads_less_than_least_loaded_and_waits_less_than_hashing():
     given = Assumptions(replicas=10, adapters=2000, seconds=120, warm_up=40, rate=20, burst_rate=20)
     outcomes = policies.simulate(given)
-    assert len({len(each.waits) for each in outcomes.values()}) == 1
+    assert len({len(each.requests) for each in outcomes.values()}) == 1
     ours, spread, hashed, _ = (
         policies.summarize(each, given.warm_up, given.seconds) for each in outcomes.values()
     )
-    assert ours[0] < 0.7 * spread[0] and ours[2] < hashed[2]
+    assert ours.loads < 0.7 * spread.loads and ours.p99_wait < hashed.p99_wait
