@@ -43,12 +43,14 @@ class Engine:
         self._fetch = fetch
         with ExitStack() as stack:
             self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
-            self.memory = plan_memory(base, self._backend, settings, available_memory())
+            free = available_memory(), self._backend.free_bytes()
+            self.memory = plan_memory(base, self._backend, settings, *free)
             self._followers = stack.enter_context(closing(Followers(wake)))
             self._rank = self._join_ranks(settings, start_rank, stack)
 
             capacity = self.memory.capacity
-            pages, slots = Pages(self.memory.pages), Slots(capacity)
+            copying = self._backend.is_filling if self._backend.queues else None
+            pages, slots = Pages(self.memory.pages), Slots(capacity, copying)
             self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
             cache = HostCache(self._load, self.memory.host_bytes, 2 * capacity.slots + 2, wake)
             self._cache = stack.enter_context(closing(cache))
