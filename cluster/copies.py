@@ -122,8 +122,17 @@ class Copies(Reader):
             shutil.rmtree(self._folder / digest, ignore_errors=True)
 
     def forget(self, digest: str) -> None:
-        with self._lock:
-            self._remove(digest)
+        """Remove the copy once no load can be reading it, unless it is fetched again by then."""
+
+        def remove() -> None:
+            with self._lock:
+                if self._held.get(digest) == held:
+                    self._remove(digest)
+
+        if held := self._held.get(digest):
+            timer = threading.Timer(held[1] + READING_SECONDS - time.monotonic(), remove)
+            timer.daemon = True
+            timer.start()
 
     def close(self) -> None:
         self._stack.close()

@@ -47,8 +47,7 @@ class Link:
 
     async def open(self) -> None:
         try:
-            async with self.calling():
-                await self.client.ping()
+            await self.ping()
         except (redis.RedisError, OSError, ValueError) as cause:  # The last two are from `ssl`.
             raise StartError(f"Redis cannot be reached: {cause}") from None
         self._opened = True
@@ -59,9 +58,14 @@ class Link:
             if str(facts.get("maxmemory_policy")).startswith("allkeys"):
                 logger.warning("Redis may evict adapters; set its maxmemory-policy to noeviction.")
 
+    async def ping(self) -> None:
+        """Call it before a change, which a Redis that hangs would apply whenever it wakes."""
+        async with self.calling():
+            await self.client.ping()
+
     @asynccontextmanager
     async def calling(self, seconds: float = CALL_SECONDS) -> AsyncIterator[None]:
-        """Raises RedisError. A Redis that hangs gets no more changes to apply when it wakes."""
+        """Raises RedisError, quickly once Redis is known to be away."""
         try:
             if self.down:
                 async with asyncio.timeout(min(seconds, _PING_SECONDS)):

@@ -98,6 +98,7 @@ class Registry:
     async def publish(self, name: str, content: Content, mode: Mode) -> Change | None:
         """Returns None if `mode` refuses. Raises Conflict if the name's pin would not fit."""
         fields = content.digest, content.place, content.model_dump_json(), mode, self.keep
+        await self.link.ping()
         reply = await self._run(scripts.PUBLISH, self._keys(name), name, *fields, self._room)
         return self._change(name, reply)
 
@@ -110,6 +111,7 @@ class Registry:
     ) -> Change | None:
         """Set all that is given, or nothing. Returns None for an unknown name or version."""
         fields = ("" if each is None else int(each) for each in (number, pinned, min_replicas))
+        await self.link.ping()
         reply = await self._run(scripts.STEER, self._keys(name), name, *fields, self._room)
         return self._change(name, reply)
 
@@ -138,6 +140,7 @@ class Registry:
         )
 
     async def delete(self, name: str) -> bool:
+        await self.link.ping()
         return bool(await self._run(scripts.DELETE, self._keys(name), name))
 
     async def note_load_error(self, name: str, number: int, message: str) -> None:

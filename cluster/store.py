@@ -71,6 +71,8 @@ class Store(ABC):
         return str(fields["fleet"])
 
     def _mark(self, base: str) -> dict[str, Any]:
+        if self.has_adapters() and self.marker() is None:  # A new id would disown them all.
+            raise StartError(f"The store in {self.url} has lost its {_MARKER}; restore it.")
         new = {"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}
         try:
             with s3.as_os_errors():
@@ -93,7 +95,7 @@ class Store(ABC):
 
     def has_adapters(self) -> bool:
         with s3.as_os_errors():
-            return bool(self._files.exists(f"{self._root}/adapters"))
+            return bool(self._files.find(f"{self._root}/adapters"))
 
     def folder(self, place: str) -> str:
         return f"{self._root}/adapters/{place}"
@@ -143,6 +145,8 @@ class FolderStore(Store):
         return Path(self._root, "staging")
 
     def commit(self, staged: Path, place: str) -> None:
+        if not Path(self._root, _MARKER).exists():  # It may be a bare mount point now.
+            raise OSError(f"its {_MARKER} is missing")
         names, target = os.listdir(staged), Path(self.folder(place))
         for name in names:
             _sync(staged / name)

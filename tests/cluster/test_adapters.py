@@ -214,16 +214,3 @@ def test_pin_that_takes_the_last_slot_is_409(server):
     refused = pin("second", True)
     assert not pin("first", False).json()["pinned"]
     assert refused.status_code == 409 and "--max-loras" in refused.json()["error"]["message"]
-
-
-def test_embedded_redis_is_restarted_and_known_adapters_serve_meanwhile(server, new_adapter):
-    wanted, before = server.tokens("third"), server.http.get("/v1/adapters").json()
-    (redis,) = (p for p in server.processes() if p.name() in ("redis-server", "valkey-server"))
-    redis.kill()
-
-    def back():
-        assert server.tokens("third") == wanted
-        return server.http.get("/v1/adapters").json() == before
-
-    wait_for(back)
-    assert server.put("after-redis", new_adapter()).status_code == 201

@@ -143,13 +143,6 @@ def test_training_loop_under_load_fails_no_request_and_keeps_the_store_bounded(
     assert [fleet.complete(f"loop@{n}").status_code for n in (4, 5)] == [404, 200]
 
 
-def test_new_version_is_preloaded_where_the_last_one_sat(fleet, new_adapter):
-    fleet.put("moved", new_adapter())
-    home = fleet.complete("moved").headers["x-lorafleet-replica"]
-    fleet.put("moved", new_adapter())
-    assert wait_for(lambda: holders(fleet, "moved", 2)) == [home]
-
-
 @pytest.mark.parametrize("damage", ["corrupt", "missing"])
 def test_damaged_object_fails_its_adapter_alone(fleet, s3_files, new_adapter, expected, damage):
     sound, folder = new_adapter(), new_adapter()

@@ -231,6 +231,17 @@ def test_killed_embedded_redis_returns_with_every_acknowledged_change(tmp_path):
             assert registry.resolve("a").number == 2
 
 
+def test_change_that_a_frozen_redis_refused_is_not_applied_when_it_wakes(redis_url, registry):
+    registry.put("a", "x")
+    os.kill(pid := services.redis_pid(redis_url), signal.SIGSTOP)
+    try:
+        with pytest.raises(redis.TimeoutError):
+            registry.delete("a")
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert registry.resolve("a").number == 1
+
+
 def test_wrong_password_or_certificate_is_one_sentence_without_the_password(tmp_path):
     with services.valkey(tmp_path) as valkey:
         with connected(valkey.url.replace("rediss", "valkeys")) as registry:

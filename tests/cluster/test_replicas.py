@@ -187,6 +187,20 @@ def test_a_client_that_hangs_up_frees_its_pages_and_its_slot(pair, stream):
     assert not holders(pair, "a1", in_use=True)
 
 
+def test_a_killed_embedded_redis_is_restarted_and_known_adapters_serve_meanwhile(pair):
+    wanted, before = pair.tokens("a3"), pair.http.get("/v1/adapters").json()
+    (redis,) = (p for p in pair.processes() if p.name() in ("redis-server", "valkey-server"))
+    redis.kill()
+
+    def back():
+        assert pair.tokens("a3") == wanted
+        return pair.http.get("/v1/adapters").json() == before
+
+    servers.wait_for(back)
+    assert pair.put("after-redis", "qwen-3").status_code == 201
+    assert pair.http.delete("/v1/adapters/after-redis").status_code == 200
+
+
 def test_mergekit_adapters_together_restore_their_fine_tunes(pair, qwen, root):
     tuned = {f"merged-{seed}": extract(root / f"merged-{seed}", qwen, seed) for seed in range(3)}
     for name in tuned:

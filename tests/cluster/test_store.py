@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+from servers import wait_for
 
 from lorafleet.cluster import copies
 from lorafleet.cluster.claims import claimed_folder
@@ -98,6 +99,19 @@ def test_foreign_store_is_refused_and_left_alone(place, change, reason):
     assert place.files.cat_file(marker) == data
 
 
+def test_store_that_lost_its_marker_does_not_become_a_new_fleet(place):
+    place.commit(), place.files.rm_file(f"{place.url}/fleet.json")
+    with pytest.raises(StartError, match=r"lost its fleet\.json"):
+        locate_store(place.url).open("base")
+
+
+def test_nothing_is_committed_to_a_folder_that_is_no_longer_mounted(tmp_path):
+    place = Place(str(tmp_path / "store"), None, tmp_path)
+    shutil.rmtree(place.url), Path(place.url).mkdir()
+    with pytest.raises(OSError, match="is missing"):
+        place.commit()
+
+
 def test_node_that_sees_no_store_or_another_says_so(place):
     with pytest.raises(StartError, match=r"cannot see the store .* nothing there"):
         StoreAddress(f"{place.url}/elsewhere", place.fleet, 1).open()
@@ -145,8 +159,10 @@ def test_copies_from_s3_are_reused_repaired_and_bounded(s3_url, s3_files, tmp_pa
 
     (reader.fetch(refs[2]).folder / WEIGHTS).write_bytes(b"damaged")
     assert (reader.fetch(refs[2]).folder / WEIGHTS).read_bytes() == bytes([2])
-    reader.forget(refs[0].digest)
-    assert not folders[0].exists()
+    monkeypatch.setattr(copies, "READING_SECONDS", 2)
+    reader.fetch(refs[0]), reader.forget(refs[0].digest)
+    assert folders[0].exists()  # A load may still be reading it.
+    wait_for(lambda: not folders[0].exists())
     reader.close()
     assert not folders[0].parent.exists()
 
