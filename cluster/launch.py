@@ -68,6 +68,8 @@ def run(settings: Settings) -> None:
             data = data.expanduser().absolute()
             lock = stack.enter_context(locked(data))
             name = f"lorafleet-{gateway_id(data)}"
+            # It must outlast Ray, since Serve's handles need it in order to shut down.
+            loop = stack.enter_context(asyncio.Runner(loop_factory=_new_loop))
             cores = stack.enter_context(_join_ray(settings, name))
             gpu = gpu_bytes(settings)
             memory = _plan(served, gpu)
@@ -79,7 +81,6 @@ def run(settings: Settings) -> None:
                 settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
             )
 
-            loop = stack.enter_context(asyncio.Runner(loop_factory=_new_loop))
             registry = Registry(link, address.fleet, memory.capacity, settings.keep_versions, name)
             fleet = Fleet()
             catalog = Catalog(settings, intake, registry, store, fleet, name)
@@ -98,6 +99,7 @@ def run(settings: Settings) -> None:
             loop.run(_serve(gateway, handle, name, listener))
         finally:
             ignore_stop_signals()
+            gc.unfreeze()  # At exit, Triton would print what is frozen as leaks.
 
 
 def _join_ray(settings: Settings, name: str) -> AbstractContextManager[float | None]:
