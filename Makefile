@@ -21,7 +21,7 @@ bench: .venv/.installed
 # It installs nothing, and runs on whatever torch and Triton $(PYTHON) has.
 gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU.')"
-	$(PYTHON) -m pytest -m triton tests/kernels tests/device
+	$(PYTHON) -m pytest -rs -m triton tests/kernels tests/device
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 # mypy needs the four source folders under their installed name.

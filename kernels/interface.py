@@ -124,6 +124,9 @@ class Backend(ABC, Generic[M, A]):
         """Return an equal of `step` that may be faster. Its ops must not depend on the batch."""
         return step
 
+    def rehearse(self, step: Step, rows: int) -> None:
+        """Compile ops that no recording holds, for up to `rows` tokens, so no request waits."""
+
     def call(self, step: Step, batch: Batch) -> None:
         """Run `step` afresh each time, even in a recording: the place for data-dependent code."""
         step(batch)

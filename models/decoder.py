@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from .rope import Rope
 from .shard import Shard
 
 Buffers = Callable[[str, int], Tensor]
+
+_MOST_LOGITS = 128  # Rows of them in one call.
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,24 @@ class Decoder:
     def bind(self, pages: int) -> Step:
         """Allocate a KV cache, and return the forward pass that uses it."""
         caches = [self._ops.new_cache(layer.attention, pages) for layer in self._layers]
+        self._rehearse()
         return self._ops.record(lambda batch: self._forward(batch, caches))
+
+    def _rehearse(self) -> None:
+        """The head and the experts run outside the recording."""
+        ops, x = self._ops, self._hidden
+        rows, width = min(len(x), _MOST_LOGITS), self.spec.vocab_size
+
+        def head(batch: Batch) -> None:
+            if self._head:
+                for own in (width, width + 1):  # An adapter may add tokens.
+                    ops.project(x, [self._head], batch, ops.buffer(rows, own, exact=True))
+
+        ops.rehearse(head, rows)
+        for layer in self._layers:
+            if isinstance(layer.mlp, Mixture):
+                out = self._buffer("delta", x.shape[1])
+                ops.rehearse(partial(layer.mlp.experts[0].run, ops, x, out=out), len(x))
 
     def _forward(self, batch: Batch, caches: Sequence[Tensor]) -> None:
         ops, x = self._ops, self._hidden

@@ -66,10 +66,14 @@ class Peers:
             self._stage.recv([parts[-1]], tp_rank, 0).wait()
         return torch.cat(parts, 1)
 
-    def close(self) -> None:
+    def abort(self) -> None:
+        """On any thread. NCCL would otherwise go on waiting for a rank that is dead."""
         for group in (self._stage, self._line) if self._on_gpu else ():
             if group:
-                group.abort()  # An orderly end would wait for ranks that may be dead.
+                group.abort()
+
+    def close(self) -> None:
+        self.abort()
         self._stage = self._stage_hosts = self._line = None
 
 
@@ -82,6 +86,7 @@ def _join(file: Path, rank: int, size: int, device: torch.device) -> Any:
     store.set_timeout(TIMEOUT)
     if device.type == "cuda":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # It would poll the store, which is gone.
         options = backends.ProcessGroupNCCL.Options()
         options._timeout = TIMEOUT
         return backends.ProcessGroupNCCL(store, rank, size, options)

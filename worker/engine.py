@@ -80,6 +80,7 @@ class Engine:
             ]
             self._followers.start(invitations, start_rank)
             peers = stack.enter_context(closing(Peers(shard, folder, backend.device)))
+            self._followers.abort = peers.abort
             rank = Rank(base, backend, settings, shard, peers, pages)
             self._followers.await_base()
         return rank

@@ -34,6 +34,8 @@ class Followers:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.failure: RankFailed | None = None
+        self.abort: Callable[[], None] = lambda: None
+        """Breaks a collective that the end of the other ranks would not."""
         self._wake = wake
         self._links: list[Link] = []
         self._lives: list[Future[Any]] = []
@@ -135,6 +137,7 @@ class Followers:
             answers.put(Done("", message))
         if not self._closing:
             self._kill()
+            self.abort()
             self._wake()
 
     def _kill(self) -> None:

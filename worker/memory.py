@@ -21,7 +21,7 @@ _USABLE = 0.9  # The rest is for the processes themselves.
 _KV_SHARE, _KV_MOST = 0.3, 4 * GIB
 _ADAPTER_SHARE = 0.5
 _DEVICE_KV_SHARE = 0.7
-_DEVICE_RESERVE = GIB // 2  # For graphs, NCCL and the kernels' scratch.
+_DEVICE_RESERVE = GIB // 2  # For graphs and the kernels' scratch, and half as much for each peer.
 _SAMPLING_BYTES = 56  # For each logit, with its sorted copy and two float64 sums.
 
 
@@ -94,6 +94,11 @@ def _on_devices(
     """By the fullest rank. Each is given room for whole adapters, though it holds a part."""
     left = _beside_weights(weights, usable, "GPU", "raise --tensor-parallel-size")
     usual = max(int(left * _DEVICE_KV_SHARE), pages_for(length) * page_bytes)
+    if (settings.kv_cache_bytes or 0) >= left:
+        raise ModelError(
+            f"--kv-cache-gib leaves no room for adapters: each GPU has {size(left)} beside the "
+            "weights."
+        )
     kv_bytes = min(settings.kv_cache_bytes or usual, left)
     pages = _pages(length, kv_bytes, page_bytes)
     widened = 2 if settings.dtype == "float32" else 1  # Footprints count 16-bit weights as such.
@@ -108,7 +113,8 @@ def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
     """What a step takes on a GPU: activations, and the copies of logits that sampling makes."""
     widths = 4 * spec.hidden_size + 4 * spec.heads * spec.head_size + 3 * spec.mlp_size
     sampling = settings.step.sequences * spec.vocab_size * _SAMPLING_BYTES
-    return 4 * settings.step.tokens * widths + sampling + _DEVICE_RESERVE
+    reserve = _DEVICE_RESERVE * (settings.parallelism.ranks + 1) // 2
+    return 4 * settings.step.tokens * widths + sampling + reserve
 
 
 def _beside_weights(weights: int, usable: int, holder: str, remedy: str) -> int:

@@ -20,7 +20,7 @@ from .embedding import Embedding
 from .layout import Layout, Shape, encode
 from .packing import Matrix, PackedAdapter, Packer, pack_adapter
 from .projection import Projection
-from .recording import Op, Recording, Tape
+from .recording import Op, Recording, Tape, rehearse
 from .slots import DeviceSlots
 
 
@@ -95,13 +95,19 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         shape = (pages, 2, attention.kv_heads, PAGE_SIZE, attention.head_size)
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
-    def record(self, step: Step) -> Step:
+    def _taped(self, step: Step) -> Tape:
         tape = self._tape = []
         try:
             step(Batch([]))
         finally:
             self._tape = None
-        recording = Recording(self._device, tape, *self._limits)
+        return tape
+
+    def rehearse(self, step: Step, rows: int) -> None:
+        rehearse(self._device, self._taped(step), rows)
+
+    def record(self, step: Step) -> Step:
+        recording = Recording(self._device, self._taped(step), *self._limits)
         self._recordings.append(recording)
         return lambda batch: recording.run(batch, self._shape(batch))
 

@@ -1,6 +1,8 @@
 """All that only a GPU can run: pinned memory, the side stream and graphs. ROCm has the same API."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +22,18 @@ class _StreamCopy(Copy):
 
     def precede(self) -> None:
         torch.cuda.current_stream().wait_event(self._finished)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """It might destroy an old graph, which a capture forbids."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Gpu(Device):
@@ -71,7 +85,7 @@ class Gpu(Device):
         graph = torch.cuda.CUDAGraph()
         self._capturing.wait_stream(torch.cuda.current_stream())
         # Not torch.cuda.graph, which empties every cache each time, and there may be thousands.
-        with torch.cuda.stream(self._capturing):
+        with torch.cuda.stream(self._capturing), _no_collection():
             # NCCL's watchdog polls events on its own thread, which the default mode would forbid.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

@@ -46,6 +46,23 @@ def _run(ops: Sequence[Op], layout: Layout) -> None:
         op(layout)
 
 
+def _works(tape: Tape, shape: Shape, array: Tensor) -> list[Work]:
+    """One for each run of ops."""
+    layout = Layout.over(shape, array)
+    return [partial(_run, entry, layout) for entry in tape if isinstance(entry, list)]
+
+
+def rehearse(device: Device, tape: Tape, most_rows: int) -> None:
+    """Launch each size of tile once, on nothing but padding."""
+    for rows in {
+        min(each, most_rows) for each in (1, DECODING_TILE + 1, PREFILL_TILE + 1, most_rows)
+    }:
+        shape = Shape(rows, False, 1, 1, 1, 1, SHORT)
+        padding = torch.zeros(shape.starts[-1] + 1, dtype=torch.int32, device=device.place)
+        for work in _works(tape, shape, padding):
+            device.rehearse(work)
+
+
 class Recording:
     def __init__(self, device: Device, tape: Tape, tokens: int, sequences: int) -> None:
         """`tokens` and `sequences` are the most in a step."""
@@ -55,17 +72,10 @@ class Recording:
         self._array = torch.zeros(size, dtype=torch.int32, device=device.place)
         # The array holds only padding now, so none of this writes to a KV page.
         self._graphs = {
-            shape: [device.capture(work) for work in self._works(shape, self._array)]
+            shape: [device.capture(work) for work in _works(tape, shape, self._array)]
             for shape in shapes
         }
-        for rows in {min(rows, tokens) for rows in (DECODING_TILE, PREFILL_TILE + 1, tokens)}:
-            for work in self._works(Shape(rows, False, 1, 1, 1, 1, SHORT), self._array):
-                device.rehearse(work)
-
-    def _works(self, shape: Shape, array: Tensor) -> list[Work]:
-        """One for each run of ops."""
-        layout = Layout.over(shape, array)
-        return [partial(_run, entry, layout) for entry in self._tape if isinstance(entry, list)]
+        rehearse(device, tape, tokens)
 
     def run(self, batch: Batch, shape: Shape) -> None:
         graph = next((each for each in self._graphs if _covers(each, shape)), None)
@@ -74,7 +84,7 @@ class Recording:
             self._device.upload(array, self._array[: len(array)])
             works = iter(self._graphs[graph])
         else:
-            works = iter(self._works(shape, self._device.upload(encode(batch, shape))))
+            works = iter(_works(self._tape, shape, self._device.upload(encode(batch, shape))))
         for entry in self._tape:
             if isinstance(entry, list):
                 next(works)()

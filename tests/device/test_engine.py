@@ -1,11 +1,14 @@
 """The whole engine on the Triton kernels."""
 
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
-from engines import driving
 from kernel_cases import TRITON_DTYPES
 
 from benchmarks import gpu
@@ -16,6 +19,7 @@ from lorafleet.models.shard import Parallelism
 from lorafleet.worker.request import Sampling
 from lorafleet.worker.scheduler import StepLimits
 
+engines = pytest.importorskip("engines", exc_type=ModuleNotFoundError)
 pytestmark = pytest.mark.triton
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").iterdir())
@@ -25,7 +29,7 @@ MEAN_ERROR = {"float32": 1e-4, "float16": 0.02, "bfloat16": 0.1}
 def mean_error(folder, **settings):
     """Of the base and its adapter in one batch, against what transformers and PEFT gave."""
     cases = json.loads((folder / "cases.json").read_text())["cases"]
-    with driving(folder / "model", kernels="triton", **settings) as driver:
+    with engines.driving(folder / "model", kernels="triton", **settings) as driver:
         assert driver.engine.status().kernels.startswith("triton")
         refs = [c["adapter"] and driver.ref(folder / "adapters" / c["adapter"]) for c in cases]
         for ref in refs:  # So that it is loaded, and joins the base's step.
@@ -64,7 +68,7 @@ def test_replayed_decoding_is_the_references_while_slots_change():
     sampled = Sampling(seed=3, top_p=0.9, repetition_penalty=1.2)
 
     def answers(kernels):
-        with driving(folder / "model", kernels=kernels, max_loras=1) as driver:
+        with engines.driving(folder / "model", kernels=kernels, max_loras=1) as driver:
             first, second = (driver.ref(each / "adapters/all-linear") for each in twins)
             assert first.digest != second.digest
             return driver.run(
@@ -83,7 +87,12 @@ def test_replayed_decoding_is_the_references_while_slots_change():
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="NCCL needs a GPU for each rank")
 @pytest.mark.parametrize("sizes", [Parallelism(tensor=2), Parallelism(pipeline=2)], ids=str)
 def test_two_ranks_give_the_same_values(sizes):
-    assert mean_error(FIXTURES[-1], parallelism=sizes) < MEAN_ERROR["float32"]
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, import_module, ["benchmarks"]) as pool:
+        start = partial(
+            pool.submit, engines.follow
+        )  # A process can capture only one graph at a time.
+        assert mean_error(FIXTURES[-1], parallelism=sizes, start_rank=start) < MEAN_ERROR["float32"]
 
 
 def test_the_benchmark_reports_each_kernel_and_the_mixed_batch(capsys):
@@ -92,6 +101,7 @@ def test_the_benchmark_reports_each_kernel_and_the_mixed_batch(capsys):
     device = choose_backend("triton", "auto", "auto", Sizes(1, 1, 1, 1, 1))._device
     bench = gpu.Bench(device, RandomBase(config, "gptq-4"), clients=2, context=20, repeats=1)
     gpu.report(bench, lora_rank=16, copy_bytes=2**16)
+    bench.backend.close()
     lines = capsys.readouterr().out.splitlines()
     assert sum("distinct rank-16 adapters" in line for line in lines) == 2
     timed = {line.split()[0] for line in lines if line.endswith("%")}

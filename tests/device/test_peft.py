@@ -2,7 +2,7 @@
 
 import pytest
 
-tiny = pytest.importorskip("tiny", reason="it needs PEFT", exc_type=ModuleNotFoundError)
+tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
 pytestmark = pytest.mark.triton
 
 GROWN = tiny.VOCAB_SIZE + 3

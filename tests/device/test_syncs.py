@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from devices import Meta
-from engines import driving
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -16,7 +15,7 @@ from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.worker.request import Sampling
 from lorafleet.worker.scheduler import StepLimits
 
-tiny = pytest.importorskip("tiny", reason="it needs PEFT", exc_type=ModuleNotFoundError)
+tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
 
 EVERYTHING = Sampling(top_p=0.5, top_k=9, repetition_penalty=2, logit_bias={3: 1.0})
 
@@ -101,7 +100,7 @@ def test_a_step_waits_for_the_device_once_and_decoding_replays_one_graph(device,
     kinds = [{"use_dora": True}, {"modules_to_save": tiny.TABLES, "vocab_size": 333}]
     kinds += [{"trainable_token_indices": [5]}]
     settings = {"kernels": "triton", "dtype": "auto", "quantization": "int4"}
-    with driving(base, **settings, step=StepLimits(200, 8)) as driver:
+    with tiny.driving(base, **settings, step=StepLimits(200, 8)) as driver:
         folders = [tiny.make_adapter(tmp_path / str(i), base, **k) for i, k in enumerate(kinds)]
         refs = [None, *map(driver.ref, folders)]
         for ref in refs:

@@ -16,7 +16,7 @@ from devices import Meta
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.random_model import FORMATS, MISTRAL_7B, RandomBase
-from lorafleet.kernels.batch import Batch, Chunk
+from lorafleet.kernels.batch import Batch
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.kernels.triton.tiling import gpu_tiling
 from lorafleet.models.decoder import Decoder
@@ -43,6 +43,8 @@ MODELS = [
 class Compiler(Meta):
     """Also stands in for Triton's driver."""
 
+    ready = False
+
     def __init__(self, name):
         self.name, self.target, self.seen = name, TARGETS[name], set()
 
@@ -62,6 +64,7 @@ class Compiler(Meta):
     def launch(self, kernel, grid, *arguments, **named):
         compiled = kernel.warmup(*arguments, grid=grid, **named)
         if compiled.hash not in self.seen:
+            assert not self.ready, f"a request would wait while {compiled.name} compiles"
             self.seen.add(compiled.hash)
             facts = {"target": self.name, "kernel": compiled.name, "dtype": self.dtype}
             facts |= {"constants": str(named), "shared": compiled.metadata.shared}
@@ -100,8 +103,11 @@ def compile_step(device, base, dtype):
     backend = TritonBackend(device, dtype, 1, len(base.layout.sites), 2048, 32)
     decoder = Decoder(base, backend, "none", 2048, Parallelism().shard(base.spec, 0), None)
     decoder.bind(4096)
+    device.ready = True
     backend.install(0, backend.pack_adapter(base.adapter(16, ["head"])))
-    decoder.logits(Batch.of([Chunk([0], 0, [0], slot) for slot in (-1, 0)]), [0, 1])
+    for rows in (2, 40, 128):
+        decoder.logits(Batch([-1] + [0] * (rows - 1)), list(range(rows)))
+    device.ready = False
 
 
 if __name__ == "__main__":

@@ -62,3 +62,5 @@ def test_a_gpus_plan_fills_its_share_of_free_device_memory_and_no_more(plan, sha
 def test_a_gpu_that_is_too_small_is_refused_with_the_remedies(plan):
     with pytest.raises(ModelError, match=r"each GPU has .* --tensor-parallel-size"):
         plan(2**40, device_free=2**20)
+    with pytest.raises(ModelError, match="--kv-cache-gib leaves no room"):
+        plan(2**40, device_free=2**34, kv_cache_bytes=2**34)
