@@ -2,9 +2,11 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,8 +15,9 @@ from servers import wait_for
 
 from lorafleet.cluster import copies
 from lorafleet.cluster.claims import claimed_folder
-from lorafleet.cluster.copies import StoreAddress
-from lorafleet.cluster.errors import StartError
+from lorafleet.cluster.copies import Copies, StoreAddress
+from lorafleet.cluster.errors import StartError, Unavailable
+from lorafleet.cluster.sources import Sources
 from lorafleet.cluster.store import digest_files, locate_store
 from lorafleet.worker.request import AdapterRef, LoadError
 
@@ -143,6 +146,21 @@ def test_wrong_credentials_are_one_sentence(s3_url, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(StartError, match=r"cannot be written: .*AWS credentials"):
         locate_store(s3_url).open("base")
+
+
+@pytest.mark.slow
+def test_s3_that_is_down_fails_each_call_with_its_own_kind(s3_url, s3_files, tmp_path, monkeypatch):
+    ref = Place(s3_url, s3_files, tmp_path).commit()
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        (tmp_path / "staged").mkdir(), (tmp_path / "staged/file").touch()
+        with pytest.raises(ConnectionError):
+            (store := locate_store(s3_url)).commit(tmp_path / "staged", "place")
+        with closing(Copies(store, 100)) as reader, pytest.raises(LoadError, match="connect"):
+            reader.fetch(ref)
+        with pytest.raises(Unavailable, match="cannot be reached"):
+            Sources([s3_url]).has("a")
 
 
 @pytest.mark.slow
