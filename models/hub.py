@@ -27,5 +27,7 @@ def locate_model(model: str, revision: str | None = None) -> Path:
     except (HFValidationError, RepositoryNotFoundError) as cause:
         raise ModelError(f"{model} is neither a folder nor a model that the hub has.") from cause
     except Exception as cause:  # The hub's client passes on its HTTP library's errors.
-        reason = str(cause).strip().partition("\n")[0]
-        raise ModelError(f"{model} is not a folder, and downloading it failed: {reason}") from cause
+        reason = str(cause).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise ModelError(
+            f"{model} is not a folder, and downloading it failed: {reason}."
+        ) from cause

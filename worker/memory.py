@@ -81,7 +81,7 @@ def _on_host(
     left = _beside_weights(weights, usable, "replica", "run fewer replicas")
     one_request = pages_for(length) * page_bytes
     usual = min(int(left * _KV_SHARE), _KV_MOST, one_request * settings.step.sequences * 4)
-    kv_bytes = min(settings.kv_cache_bytes or max(usual, one_request), left)
+    kv_bytes = _kv_bytes(settings, max(usual, one_request), left, "replica")
     pages = _pages(length, kv_bytes, page_bytes)
     adapter_bytes = settings.adapter_cache_bytes or int((left - kv_bytes) * _ADAPTER_SHARE)
     capacity = Capacity(settings.max_loras, settings.max_heads, adapter_bytes)
@@ -94,12 +94,7 @@ def _on_devices(
     """By the fullest rank. Each is given room for whole adapters, though it holds a part."""
     left = _beside_weights(weights, usable, "GPU", "raise --tensor-parallel-size")
     usual = max(int(left * _DEVICE_KV_SHARE), pages_for(length) * page_bytes)
-    if (settings.kv_cache_bytes or 0) >= left:
-        raise ModelError(
-            f"--kv-cache-gib leaves no room for adapters: each GPU has {size(left)} beside the "
-            "weights."
-        )
-    kv_bytes = min(settings.kv_cache_bytes or usual, left)
+    kv_bytes = _kv_bytes(settings, usual, left, "GPU")
     pages = _pages(length, kv_bytes, page_bytes)
     widened = 2 if settings.dtype == "float32" else 1  # Footprints count 16-bit weights as such.
     # torch rounds a pinned allocation up to a power of two, which at worst doubles it.
@@ -121,9 +116,18 @@ def _beside_weights(weights: int, usable: int, holder: str, remedy: str) -> int:
     if usable <= weights:
         raise ModelError(
             f"The model's weights need {size(weights)}, and each {holder} has "
-            f"{size(max(usable, 0))}. Quantize them, or {remedy}."
+            f"{size(max(usable, 0))}; quantize them, or {remedy}."
         )
     return usable - weights
+
+
+def _kv_bytes(settings: EngineSettings, usual: int, left: int, holder: str) -> int:
+    if (settings.kv_cache_bytes or 0) >= left:
+        raise ModelError(
+            f"--kv-cache-gib leaves no room for adapters: each {holder} has {size(left)} beside "
+            "the weights."
+        )
+    return min(settings.kv_cache_bytes or usual, left)
 
 
 def _pages(length: int, kv_bytes: int, page_bytes: int) -> int:
@@ -131,6 +135,6 @@ def _pages(length: int, kv_bytes: int, page_bytes: int) -> int:
         fits = kv_bytes // page_bytes * PAGE_SIZE
         raise ModelError(
             f"One request of {length} tokens needs {size(one_request)} of KV cache, and there is "
-            f"{size(kv_bytes)}. Set --max-model-len to {fits} or less."
+            f"{size(kv_bytes)}; set --max-model-len to {fits} or less."
         )
     return kv_bytes // page_bytes

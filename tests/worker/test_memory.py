@@ -37,7 +37,7 @@ def test_a_length_past_the_models_limit_is_refused(plan):
 
 
 def test_weights_that_do_not_fit_are_refused_and_quantizing_helps(plan):
-    with pytest.raises(ModelError, match="Quantize"):
+    with pytest.raises(ModelError, match="quantize"):
         plan(200_000, max_model_len=16)
     assert plan(200_000, max_model_len=16, quantization="int4").pages
 
