@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,13 +15,11 @@ from ..models.adapter.folder import adapter_files
 from ..worker.sizes import size
 from .client import Client, Upload
 from .errors import CommandError, reason
+from .terminal import LOCAL, AsJson, Url, printable, table
 
 commands = typer.Typer(help="Manage the adapters of a running server.", no_args_is_help=True)
 
-_LOCAL = "http://127.0.0.1:8000"
 Name = Annotated[str, typer.Argument(help="The adapter's name.")]
-Url = Annotated[str, typer.Option(envvar="LORAFLEET_URL", help="The server.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @commands.command()
@@ -37,7 +35,7 @@ def add(
     activate: Annotated[
         bool, typer.Option(help="Otherwise a name that exists keeps its active version.")
     ] = True,
-    url: Url = _LOCAL,
+    url: Url = LOCAL,
     as_json: AsJson = False,
 ) -> None:
     """Register SOURCE as NAME, or as its next version."""
@@ -54,7 +52,7 @@ def add(
                 raise
             raise CommandError(f'"{source}" is not on this machine. {error}') from error
     for warning in added["warnings"]:
-        typer.echo(f"Warning: {_printable(warning)}", err=True)
+        typer.echo(f"Warning: {printable(warning)}", err=True)
     holds = ", ".join([size(added["bytes"]), *added["features"]])
     typer.echo(json.dumps(added) if as_json else f"Added {name}@{added['version']} ({holds}).")
 
@@ -80,7 +78,7 @@ def _upload(client: Client, name: str, path: Path, query: dict[str, bool]) -> di
 
 
 @commands.command("list")
-def list_all(url: Url = _LOCAL, as_json: AsJson = False) -> None:
+def list_all(url: Url = LOCAL, as_json: AsJson = False) -> None:
     """List every adapter, with its active version."""
     adapters = list(Client(url).adapters())
     if as_json:
@@ -89,11 +87,11 @@ def list_all(url: Url = _LOCAL, as_json: AsJson = False) -> None:
         (a["name"], a["version"], size(a["bytes"]), _placement(a), ", ".join(a["features"]))
         for a in adapters
     ]
-    _print_table([("NAME", "VERSION", "SIZE", "PLACEMENT", "FEATURES"), *rows])
+    typer.echo(table([("NAME", "VERSION", "SIZE", "PLACEMENT", "FEATURES"), *rows]))
 
 
 @commands.command()
-def show(name: Name, url: Url = _LOCAL, as_json: AsJson = False) -> None:
+def show(name: Name, url: Url = LOCAL, as_json: AsJson = False) -> None:
     """Show an adapter and its versions."""
     adapter = Client(url).adapter("GET", name)
     if as_json:
@@ -106,7 +104,7 @@ def show(name: Name, url: Url = _LOCAL, as_json: AsJson = False) -> None:
         *(("Warning:", warning) for warning in adapter["warnings"]),
         *([("Last load error:", error)] if (error := adapter["last_load_error"]) else []),
     ]
-    _print_table(facts)
+    typer.echo(table(facts))
     typer.echo()
     rows = [("VERSION", "STATE", "ADDED", "SIZE", "SOURCE")]
     for each in adapter["versions"]:
@@ -116,7 +114,7 @@ def show(name: Name, url: Url = _LOCAL, as_json: AsJson = False) -> None:
         )
         state = "active" if active else "staged" if each["staged"] else "-"
         rows.append((each["version"], state, str(added), size(each["bytes"]), each["source"]))
-    _print_table(rows)
+    typer.echo(table(rows))
 
 
 @commands.command()
@@ -126,7 +124,7 @@ def rollback(
         int | None,
         typer.Argument(help="By default, the nearest earlier version that has been active."),
     ] = None,
-    url: Url = _LOCAL,
+    url: Url = LOCAL,
 ) -> None:
     """Activate another version of an adapter."""
     client = Client(url)
@@ -142,7 +140,7 @@ def rollback(
 
 
 @commands.command()
-def remove(name: Name, url: Url = _LOCAL) -> None:
+def remove(name: Name, url: Url = LOCAL) -> None:
     """Delete an adapter with all its versions. Running requests finish."""
     Client(url).adapter("DELETE", name)
     typer.echo(f"Removed {name}.")
@@ -153,15 +151,3 @@ def _placement(adapter: dict[str, Any]) -> str:
     if adapter["min_replicas"]:
         wishes.append(f"min_replicas={adapter['min_replicas']}")
     return ", ".join(wishes) or "-"
-
-
-def _print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Not rich's, which cuts names short in a pipe and takes a minute over 100,000 rows."""
-    cells = [[_printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    typer.echo("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
-
-
-def _printable(text: str) -> str:
-    """Sources and warnings quote other people's text, which must not steer the terminal."""
-    return text if text.isprintable() else repr(text)

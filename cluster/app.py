@@ -1,54 +1,93 @@
-"""The Ray Serve application: the replicas, and a router that obeys the gateway."""
+"""The Ray Serve application: its deployments, and their builder for `serve deploy`."""
 
+import logging
 import math
+import os
 from pathlib import Path
 from typing import Any
 
+import ray
+from pydantic import ValidationError
 from ray import serve
-from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+from ray.serve.exceptions import RayServeException
 
+from ..kernels.choose import wants_gpu
 from ..worker.generator import MAX_OPEN_CHOICES
 from .copies import StoreAddress
+from .deployed import DeployedGateway, DeployedReplica
 from .replica import Replica
-from .settings import Settings
+from .serve_router import ChosenReplicaRouter
+from .settings import REDIS_VARIABLE, Settings
 
+logger = logging.getLogger(__name__)
+
+_TOKEN = 0.25  # Cores that a rank reserves by default, so that more replicas always find room.
 _DRAIN_SECONDS = 120  # For a replica that is scaled away. What still runs then moves to another.
 
 
-class ChosenReplicaRouter(RequestRouter):
-    """Sends a request to the replica that the gateway named, or to any if that one is gone."""
+class BadArguments(RayServeException, ValueError):
+    """Serve shows an exception of its own kind as it is, without a traceback or a retry."""
 
-    async def choose_replicas(
-        self,
-        candidate_replicas: list[RunningReplica],
-        pending_request: PendingRequest | None = None,
-    ) -> list[list[RunningReplica]]:
-        if pending_request is None:
-            return [candidate_replicas]
-        pending_request.routing_context.should_backoff = True  # Or Serve spins when all are full.
-        wanted = pending_request.kwargs.get("replica")
-        chosen = [each for each in candidate_replicas if each.replica_id.unique_id == wanted]
-        return [chosen or candidate_replicas]
+
+def build(args: dict[str, Any]) -> Any:
+    """The builder for `serve deploy`. It reads and writes nothing, since any node may run it."""
+    settings = _read_arguments(args)
+    if not (settings.redis_url or os.environ.get(REDIS_VARIABLE)):
+        raise BadArguments(f"redis_url is required, unless every node has {REDIS_VARIABLE}.")
+    for name in sorted(settings.model_fields_set & {"host", "port", "ray_address"}):
+        logger.warning("%s has no effect here; see http_options in Serve's config.", name)
+    # With `triton`, an autoscaler may have yet to bring the GPUs.
+    present = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
+    gpus = wants_gpu(settings.kernels, settings.cpu_isa) and (
+        present or settings.kernels == "triton"
+    )
+    share = settings.cores / (settings.most_replicas * settings.ranks) if settings.cores else _TOKEN
+    gateway = serve.deployment(
+        serve.ingress()(DeployedGateway),
+        name="Gateway",
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=100_000,  # Engines limit admission, and answer with a 429.
+        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        logging_config={"enable_access_log": False},
+    )
+    engines = _replica_deployment(DeployedReplica, settings, share, gpus)
+    return gateway.bind(settings, engines.bind(settings.for_replicas))
+
+
+def _read_arguments(args: dict[str, Any]) -> Settings:
+    """One value may stand for a list of one, since `serve deploy KEY=VALUE` has no lists."""
+    lists = {name for name, field in Settings.model_fields.items() if field.default == []}
+    fields = {k: [v] if k in lists and isinstance(v, str) else v for k, v in args.items()}
+    try:
+        return Settings.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = f"{fault['loc'][0]}: " if fault["loc"] else ""
+        raise BadArguments(place + fault["msg"].removeprefix("Value error, ")) from None
 
 
 def replicas(
     settings: Settings, folder: Path, cores: float, store: StoreAddress, gpus: bool
 ) -> Any:
-    """Replicas and their ranks divide `cores`, and share them when there are too few."""
-    ranks = settings.ranks
-    share = cores / (settings.most_replicas * ranks)
+    """For `lorafleet serve`. Replicas and their ranks divide `cores`, or share too few."""
+    share = cores / (settings.most_replicas * settings.ranks)
+    deployment = _replica_deployment(Replica, settings, share, gpus)
+    return deployment.bind(settings, folder, settings.threads(share), store)
+
+
+def _replica_deployment(kind: type[Replica], settings: Settings, share: float, gpus: bool) -> Any:
+    """`share` is the cores of each rank."""
     cpus = int(share) or math.floor(share * 1000) / 1000  # Above one, Ray takes only whole cores.
-    threads = max(1, int(share * settings.pipeline_parallel_size))  # Stages take turns.
     together: dict[str, Any] = {
-        "placement_group_bundles": [{"CPU": cpus} | ({"GPU": 1} if gpus else {})] * ranks,
+        "placement_group_bundles": [{"CPU": cpus} | ({"GPU": 1} if gpus else {})] * settings.ranks,
         "placement_group_strategy": "STRICT_PACK",
     }
-    deployment = serve.deployment(
-        Replica,
+    return serve.deployment(
+        kind,
         name="Replica",
         **_scaling(settings),
         ray_actor_options={"num_cpus": cpus, "num_gpus": int(gpus)},
-        **(together if ranks > 1 else {}),
+        **(together if settings.ranks > 1 else {}),
         # The engine limits admission itself. A lower limit here would hold up status calls too.
         max_ongoing_requests=2 * MAX_OPEN_CHOICES,
         request_router_config={"request_router_class": ChosenReplicaRouter},
@@ -58,7 +97,6 @@ def replicas(
         max_constructor_retry_count=1,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(settings, folder, threads, store)
 
 
 def _scaling(settings: Settings) -> dict[str, Any]:

@@ -18,6 +18,15 @@ def is_loss(error: Exception) -> bool:
     return isinstance(error, kinds) or type(error) is RuntimeError
 
 
+def direct(handle: Any) -> Any:
+    """The handle as Serve's tuning makes it, on any cluster: gRPC, routed on this event loop."""
+    from ray.serve._private.utils import asyncio_grpc_exception_handler
+
+    asyncio.get_running_loop().set_exception_handler(asyncio_grpc_exception_handler)
+    handle._init(_run_router_in_separate_loop=False)
+    return handle.options(_by_reference=False)
+
+
 async def broadcast(handle: Any, method: str, *arguments: object) -> list[object]:
     """Each replica's answer or error. Serve's own timeout would lose all for one's delay."""
 

@@ -13,11 +13,14 @@ import typer
 from pydantic import ValidationError
 
 from ..models.errors import AdapterError, ModelError
-from . import joined_ray, local_ray
+from . import joined_ray, local_ray, logs
 from .adapter_commands import commands as adapter_commands
 from .errors import CommandError, StartError
-from .settings import Settings
+from .settings import REDIS_VARIABLE, Settings
 from .signals import exit_on_stop_signals
+from .status_command import status
+
+logger = logging.getLogger(__name__)
 
 cli = typer.Typer(
     help="Serve thousands of fine-tunes of one base model.",
@@ -27,6 +30,7 @@ cli = typer.Typer(
     rich_markup_mode="markdown",
 )
 cli.add_typer(adapter_commands, name="adapters")
+cli.command()(status)
 
 Command = Callable[..., None]
 
@@ -62,15 +66,20 @@ def _one_sentence_errors() -> Iterator[None]:
     except ValidationError as error:
         fault = error.errors()[0]
         flag = f"--{str(fault['loc'][0]).replace('_', '-')}: " if fault["loc"] else ""
-        sys.exit(f"lorafleet: {flag}{fault['msg'].removeprefix('Value error, ')}")
+        logger.error("%s%s", flag, fault["msg"].removeprefix("Value error, "))
+        sys.exit(1)
     except (StartError, CommandError, ModelError, AdapterError) as error:
-        sys.exit(f"lorafleet: {error}")
+        logger.error("%s", error)
+        sys.exit(1)
 
 
 @_with_settings(*(name for name in Settings.model_fields if name != "model"))
 def serve(**fields: Any) -> None:
     """Serve MODEL and its adapters until SIGINT or SIGTERM."""
-    hidden = os.environ.pop("LORAFLEET_REDIS_URL", None)  # No child needs the password.
+    logs.configure(fields["log_format"])
+    if fields["log_format"] == "json" or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    hidden = os.environ.pop(REDIS_VARIABLE, None)  # No child needs the password.
     fields["redis_url"] = fields["redis_url"] or hidden or None
     settings = Settings(**fields)
     exit_on_stop_signals()
@@ -95,11 +104,6 @@ def check(
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("lorafleet: %(message)s"))
-    logger = logging.getLogger("lorafleet")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    logs.configure("text")
     with _one_sentence_errors():
         cli()

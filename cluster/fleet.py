@@ -4,11 +4,12 @@ import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
 from ..worker.job import Job
+from ..worker.meter import Event
 from ..worker.request import AdapterRef
 from .calls import CALL_SECONDS, Call, broadcast, is_loss
 from .errors import Unavailable
@@ -24,13 +25,15 @@ _MISSED_POLLS = 3  # Then a replica that is frozen or cut off loses its requests
 
 
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, fleet_id: str, observe: Callable[[Mapping[Event, int]], None]) -> None:
+        """Only replicas that read the store with that id get work. `observe` gets their events."""
+        self.id, self._observe = fleet_id, observe
         self.view = FleetView()
-        self.moves = 0
         self.round_due = asyncio.Event()
         self._handle: Any = None
         self._calls: dict[Call, str] = {}
         self._missed = Counter[str]()
+        self._strangers: set[str] = set()
         self._sending: set[asyncio.Task[None]] = set()
 
     def attach(self, handle: Any) -> None:
@@ -70,12 +73,17 @@ class Fleet:
         )
         asked, answers = time.monotonic(), await broadcast(self._handle, "status", known)
         answered = [each for each in answers if isinstance(each, ReplicaStatus)]
-        sound = sorted((each for each in answered if not each.failed), key=lambda each: each.id)
+        ours = (each for each in answered if each.fleet == self.id and not each.failed)
+        sound = sorted(ours, key=lambda each: each.id)
         timed_out = any(isinstance(each, TimeoutError) for each in answers)
         # When none answers in time, it is more likely that the machine stalled than that all died.
         if answered or not timed_out:
             self.view.update(sound, asked)
         for status in answered:
+            self._observe(status.events)
+            if status.fleet != self.id and status.id not in self._strangers:
+                self._strangers.add(status.id)
+                logger.warning("Replica %s sees another store, and gets no requests.", status.id)
             for line in status.log:
                 logger.warning("Replica %s: %s", status.id, line)
         return sound, timed_out
@@ -121,14 +129,15 @@ class Fleet:
 
     # Jobs.
 
-    async def generate(self, job: Job) -> AsyncGenerator[Reply, None]:
+    async def generate(self, job: Job, on_move: Callable[[], None]) -> AsyncGenerator[Reply, None]:
         """A reply with an error is the last. Closing the stream cancels the job on its replica.
 
         When a replica is lost, another goes on from the last reply.
         """
         transcript, lost, failure = Transcript(job), list[str](), "No replica is ready."
         while len(lost) <= MAX_MOVES and (replica := self.view.route(job.adapter, lost)):
-            self.moves += bool(lost)
+            if lost:
+                on_move()
             name, failure = replica.load.replica, "it ended early"
             attempt = self._attempt(replica, job, transcript.open_choices)
             try:
@@ -156,7 +165,7 @@ class Fleet:
     async def _attempt(
         self, replica: ReplicaView, job: Job, choices: int
     ) -> AsyncGenerator[Reply, None]:
-        call = Call(self._generate.remote(job, replica=replica.load.replica))
+        call = Call(self._generate.remote(job, self.id, replica=replica.load.replica))
         self._calls[call] = replica.load.replica
         self.view.begin(replica, job.adapter, choices, time.monotonic())
         try:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from .catalog import Catalog
 from .fleet import Fleet
-from .metrics import Metrics
+from .metrics.counts import Counts
+from .metrics.scrape import Scraper
 from .settings import Settings
 from .sources import Sources
 
@@ -17,5 +18,6 @@ class Gateway:
     sources: Sources
     catalog: Catalog
     fleet: Fleet
-    metrics: Metrics = field(default_factory=Metrics)
+    counts: Counts
+    scraper: Scraper
     started: int = field(default_factory=lambda: int(time.time()))

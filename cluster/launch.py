@@ -6,16 +6,14 @@ Whatever can be checked without Ray is checked first, so that a mistake costs se
 import asyncio
 import gc
 import logging
-import os
 import signal
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 import uvicorn
 from ray import serve
@@ -23,49 +21,44 @@ from redis import RedisError
 
 from ..models.hub import locate_model
 from ..worker.memory import MemoryPlan, available_memory, plan_memory
-from ..worker.sizes import GIB, size
 from . import app
+from .api.request_ids import with_request_ids
 from .api.server import create_api
-from .catalog import Catalog
-from .claims import claimed_folder
-from .copies import StoreAddress, remove_abandoned_copies
-from .data_folder import gateway_id, locked, note_store
-from .errors import Conflict, StartError, Unavailable, reason
-from .fleet import Fleet
+from .copies import remove_abandoned_copies
+from .data_folder import gateway_id, locked
+from .errors import StartError
 from .gateway import Gateway
 from .gpus import gpu_bytes
-from .intake import Intake
 from .joined_ray import joined_ray
 from .local_ray import local_ray
 from .local_redis import local_redis
 from .placer import place_forever
 from .redis_link import Link
-from .registry import Registry
 from .served import Served
 from .settings import Settings
 from .signals import STOP_SIGNALS, ignore_stop_signals
 from .sources import Sources
-from .store import Store, locate_store
+from .startup import first_profile, locate_data, open_gateway, open_storage, refuse_keys
+from .summary import summary
 
 logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 25
+_PROGRESS_SECONDS = 20
 
 
 def run(settings: Settings) -> None:
     torch.set_num_threads(1)  # Here it only checks adapters, and the cores belong to the replicas.
-    for variable in ("LORAFLEET_API_KEY", "LORAFLEET_ADMIN_KEY"):
-        if os.environ.get(variable):  # Better no server than one that is thought to be locked.
-            raise StartError(f"{variable} is set, but this release has no API keys; unset it.")
+    refuse_keys()
     with ExitStack() as stack:
         try:
             listener = stack.enter_context(_listen(settings.host, settings.port))
             sources = Sources(settings.adapter_root)
+            if settings.redis_url:  # Before a download that may take an hour.
+                asyncio.run(_try_redis(settings.redis_url))
             logger.info("Reading %s.", settings.model)
             served = Served.open(settings, locate_model(settings.model, settings.revision))
-            base = served.base.fingerprint
-            data = settings.data_dir or platformdirs.user_data_path("lorafleet") / base
-            data = data.expanduser().absolute()
+            data = locate_data(settings, served.base)
             lock = stack.enter_context(locked(data))
             name = f"lorafleet-{gateway_id(data)}"
             # It must outlast Ray, since Serve's handles need it in order to shut down.
@@ -73,33 +66,38 @@ def run(settings: Settings) -> None:
             cores = stack.enter_context(_join_ray(settings, name))
             gpu = gpu_bytes(settings)
             memory = _plan(served, gpu)
-            store = locate_store(settings.store_url or str(data / "store"))
-            address = StoreAddress(store.url, store.open(base), int(settings.store_cache_gib * GIB))
-            note_store(data, address.fleet, store.url)
-            intake = Intake(served, memory.capacity, _staging(stack, store, data))
+            storage = open_storage(stack, served)
             link = Link(
                 settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
             )
 
-            registry = Registry(link, address.fleet, memory.capacity, settings.keep_versions, name)
-            fleet = Fleet()
-            catalog = Catalog(settings, intake, registry, store, fleet, name)
-            loop.run(_open_catalog(catalog, served, store))
+            loop.run(link.open())
+            gateway = loop.run(
+                open_gateway(served, sources, storage, link, memory, app=name, holder=name)
+            )
             stack.callback(remove_abandoned_copies)
             if cores is None:
                 logger.info("Starting Ray.")
                 cores = stack.enter_context(local_ray())
             logger.info("Loading the model.")
-            shared = settings.model_copy(update={"redis_url": None})  # It may hold a password.
-            cores = min(cores, settings.cores or cores)
-            replicas = app.replicas(shared, served.base.folder, cores, address, gpu is not None)
+            cores, gpus = min(cores, settings.cores or cores), gpu is not None
+            replicas = app.replicas(
+                settings.for_replicas, served.base.folder, cores, storage.address, gpus
+            )
             target = serve.RunTarget(replicas, name=name, route_prefix=None)
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
-            gateway = Gateway(settings, memory.max_model_len, sources, catalog, fleet)
-            loop.run(_serve(gateway, handle, name, listener))
+            loop.run(_serve(gateway, handle, name, listener, gpus))
         finally:
             ignore_stop_signals()
             gc.unfreeze()  # At exit, Triton would print what is frozen as leaks.
+
+
+async def _try_redis(url: str) -> None:
+    link = Link(url)
+    try:
+        await link.reach()
+    finally:
+        await link.close()
 
 
 def _join_ray(settings: Settings, name: str) -> AbstractContextManager[float | None]:
@@ -108,14 +106,6 @@ def _join_ray(settings: Settings, name: str) -> AbstractContextManager[float | N
         return nullcontext()
     logger.info("Joining Ray at %s.", settings.ray_address)
     return joined_ray(settings.ray_address, name, settings.most_replicas)
-
-
-def _staging(stack: ExitStack, store: Store, data: Path) -> Path:
-    try:
-        (parent := store.staging(data)).mkdir(exist_ok=True)
-        return stack.enter_context(claimed_folder(parent, "gateway-"))
-    except OSError as cause:
-        raise StartError(f"The store in {store.url} cannot be written: {reason(cause)}.") from cause
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -131,7 +121,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family, _, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address[:2], family=family, backlog=2048)
     except (OSError, UnicodeError) as cause:
-        why = getattr(cause, "strerror", None) or cause
+        why = str(getattr(cause, "strerror", None) or cause).partition(" (while")[0]
         raise StartError(f"Cannot listen on {host} port {port}: {why}.") from cause
     # asyncio switches Nagle's delay off only for a socket that names its protocol.
     return socket.socket(family, socket.SOCK_STREAM, protocol, listener.detach())
@@ -144,39 +134,8 @@ def _plan(served: Served, gpu: int | None) -> MemoryPlan:
         served.base
     )
     memory = plan_memory(served.base, backend, settings, available_memory(), gpu)
-    logger.info(
-        "Kernels: %s. Each %s has %s of weights, %s of KV cache and %s for adapters.",
-        *((backend.name, "replica") if gpu is None else ("triton", "GPU")),
-        *map(size, (memory.weight_bytes, memory.pages * memory.page_bytes, memory.capacity.bytes)),
-    )
     backend.close()
     return memory
-
-
-async def _open_catalog(catalog: Catalog, served: Served, store: Store) -> None:
-    settings, registry = served.settings, catalog.registry
-    await registry.link.open()
-    try:
-        new = await registry.open(served.base.fingerprint, served.layers_fingerprint())
-        with suppress(OSError):
-            if new and store.has_adapters():
-                logger.warning(
-                    "The store in %s holds adapters of which this registry knows nothing. They "
-                    "stay, but are not served; is --redis-url right?",
-                    store.url,
-                )
-        if await registry.resolve(settings.base_name):
-            raise StartError(
-                f'"{settings.base_name}" is a registered adapter, whose requests the base would '
-                "answer; use another --served-model-name."
-            )
-        async with catalog.collector.leased():
-            for name, source in settings.startup_adapters:
-                await catalog.register_at_start(name, source)
-    except RedisError as cause:
-        raise StartError(f"Redis cannot be used: {cause}") from cause
-    except (Unavailable, Conflict, OSError) as cause:
-        raise StartError(f"--adapter: {cause}") from cause
 
 
 class _Server(uvicorn.Server):
@@ -191,11 +150,14 @@ class _Server(uvicorn.Server):
             ignore_stop_signals()
 
 
-async def _serve(gateway: Gateway, handle: Any, name: str, listener: socket.socket) -> None:
+async def _serve(
+    gateway: Gateway, handle: Any, name: str, listener: socket.socket, gpus: bool
+) -> None:
     """HTTP answers from now on; `/ready` does once the replicas have loaded."""
     config = uvicorn.Config(
-        create_api(gateway),
-        log_level="warning",
+        with_request_ids(create_api(gateway)),
+        log_config=None,
+        access_log=False,
         lifespan="off",
         timeout_keep_alive=75,  # Longer than clients' own, so that they close first.
         timeout_graceful_shutdown=_DRAIN_SECONDS,
@@ -204,17 +166,15 @@ async def _serve(gateway: Gateway, handle: Any, name: str, listener: socket.sock
 
     async def attend_to_replicas() -> None:
         await _wait_for_replicas(name)
+        profile, adapters = await first_profile(handle, gateway.settings), None
+        with suppress(RedisError):
+            adapters = await catalog.registry.count()
+        gc.freeze()  # Or each full collection would walk through torch and transformers.
         fleet.attach(handle)
         await fleet.statuses()
-        gc.freeze()  # Or each full collection would walk through torch and transformers.
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        count = "its"
-        with suppress(RedisError):
-            count = str(await catalog.registry.count())
-        logger.info(
-            'Ready at %s, with "%s" and %s adapters.', url, gateway.settings.base_name, count
-        )
+        logger.info("%s", summary(url, profile, adapters, gpus))
         await fleet.watch_forever()
 
     def stop(_: object) -> None:
@@ -232,6 +192,7 @@ async def _serve(gateway: Gateway, handle: Any, name: str, listener: socket.sock
 
 
 async def _wait_for_replicas(name: str) -> None:
+    began = said = time.monotonic()
     while True:
         status = (await asyncio.to_thread(serve.status)).applications[name]
         if status.status == "RUNNING":
@@ -241,4 +202,6 @@ async def _wait_for_replicas(name: str) -> None:
             last = "\n".join(messages).strip().rpartition("\n")[2]
             last = last.rpartition(f"{StartError.__name__}: ")[2]
             raise StartError(f"A replica could not start: {last}")
+        if (now := time.monotonic()) > said + _PROGRESS_SECONDS:
+            logger.info("Still loading, after %.0f s.", (said := now) - began)
         await asyncio.sleep(0.2)

@@ -2,12 +2,15 @@
 
 import hashlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..worker.job import Delta
+from ..worker.memory import MemoryPlan
+from ..worker.meter import Event, Waits
 from ..worker.request import AdapterRef
 from ..worker.status import EngineStatus
+from .settings import Settings
 
 
 class Reply(NamedTuple):
@@ -15,6 +18,17 @@ class Reply(NamedTuple):
     deltas: list[Delta]
     error: Exception | None = None
     """Sent as a value, since Ray would wrap a raised one."""
+    waits: Waits | None = None
+    """In a replica's first reply."""
+
+
+class Profile(NamedTuple):
+    """What never changes in a replica."""
+
+    settings: Settings
+    fleet: str
+    kernels: str
+    memory: MemoryPlan
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,10 @@ class ReplicaStatus:
     """Open choices, from every gateway."""
     steering: str = ""
     """The key of the one that it follows."""
+    fleet: str = ""
+    """The id in the store that it reads, which stands for its base too."""
+    events: Mapping[Event, int] = field(default_factory=dict)
+    """Since the last status, whichever gateway asked for that."""
 
 
 class Steering(NamedTuple):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -43,13 +43,18 @@ class Link:
             raise StartError(_BAD_URL) from None
         self.client: Any = Redis.from_pool(pool)  # Its annotations cover the blocking client too.
         self.down = False
+        self.on_error: Callable[[], None] = lambda: None
         self._opened = False
 
-    async def open(self) -> None:
+    async def reach(self) -> None:
         try:
             await self.ping()
         except (redis.RedisError, OSError, ValueError) as cause:  # The last two are from `ssl`.
-            raise StartError(f"Redis cannot be reached: {cause}") from None
+            why = str(cause).rstrip(".").replace(". ", "; ")
+            raise StartError(f"Redis cannot be reached: {why}.") from None
+
+    async def open(self) -> None:
+        await self.reach()
         self._opened = True
         with suppress(redis.ResponseError):  # A managed Redis may keep this to itself.
             facts = await self.client.info()
@@ -79,9 +84,14 @@ class Link:
         except (redis.ConnectionError, redis.TimeoutError) as error:
             self._mark(error)
             raise
+        except redis.RedisError:
+            self.on_error()
+            raise
 
     def _mark(self, error: Exception | None) -> None:
         was_down, self.down = self.down, error is not None
+        if self.down:
+            self.on_error()
         if self._opened and self.down and not was_down:
             logger.warning("Redis is away. Known adapters serve; changes get a 503. %s", error)
         elif was_down and not self.down:

@@ -7,6 +7,7 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 
 import ray
@@ -17,10 +18,11 @@ from ..models.errors import RequestError
 from ..models.hub import locate_model
 from ..worker.generator import Generator
 from ..worker.job import Job
+from ..worker.meter import Timing
 from ..worker.request import GenerationError, Overloaded
 from .copies import StoreAddress
 from .errors import Unavailable
-from .messages import Orders, ReplicaStatus, Reply
+from .messages import Orders, Profile, ReplicaStatus, Reply
 from .ranks import RayRanks
 from .served import Served
 from .settings import Settings
@@ -41,8 +43,17 @@ class _Backlog(logging.Handler):
 
 
 class Replica:
-    def __init__(self, settings: Settings, folder: Path, threads: int, store: StoreAddress) -> None:
-        _bind_grpc_to_node_address()
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path,
+        threads: int,
+        store: StoreAddress,
+        neighbours: int | None = None,
+    ) -> None:
+        """`neighbours` is how many replicas may divide this node's memory. By default, all."""
+        bind_grpc_to_node_address()
+        self._settings, self._fleet = settings, store.fleet
         self._store = store.open()
         if not folder.is_dir():  # The gateway's copy of a hub model is on another node.
             folder = locate_model(settings.model, settings.revision)
@@ -53,17 +64,24 @@ class Replica:
         self._id = serve.get_replica_context().replica_id.unique_id
         gpu = uses_gpu(settings.kernels, settings.cpu_isa)
         self._ranks, engine = RayRanks(), served.engine_settings(threads, gpu)
+        if neighbours:
+            engine = replace(engine, memory_share=1 / neighbours)
         self._generator = Generator(
             served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
         )
         gc.freeze()  # Or each full collection would walk through torch and transformers.
 
-    async def generate(self, job: Job, *, replica: str) -> AsyncIterator[Reply]:
+    async def generate(self, job: Job, fleet: str, *, replica: str) -> AsyncIterator[Reply]:
         """`replica` is the gateway's choice, for the router to read."""
+        if fleet != self._fleet:  # While a deployment changes its base, Serve may pick either.
+            yield Reply(self._id, [], Unavailable("It belongs to another fleet."))
+            return
+        timing, first = Timing(), True
         try:
-            async with aclosing(self._generator.generate(job)) as messages:
+            async with aclosing(self._generator.generate(job, timing)) as messages:
                 async for deltas in messages:
-                    yield Reply(self._id, deltas)
+                    yield Reply(self._id, deltas, waits=timing.waits() if first else None)
+                    first = False
         except (RequestError, GenerationError, Overloaded) as error:
             failure = self._generator.failure
             yield Reply(self._id, [], Unavailable(str(failure)) if failure else error)
@@ -86,6 +104,10 @@ class Replica:
         self._generator.forget(digest)
         await asyncio.to_thread(self._store.forget, digest)
 
+    async def profile(self) -> Profile:
+        kernels = self._generator.status().kernels
+        return Profile(self._settings, self._fleet, kernels, self._generator.memory)
+
     async def status(self, revisions: Mapping[str, int | None]) -> ReplicaStatus:
         """`revisions` says, by replica, how much of its host cache the gateway already knows."""
         failed, engine = (
@@ -101,6 +123,8 @@ class Replica:
             log=self._log.take(),
             requests=self._generator.requests(),
             steering=self._steering,
+            fleet=self._fleet,
+            events=self._generator.take_events(),
         )
 
     async def check_health(self) -> None:
@@ -119,7 +143,7 @@ class Replica:
             self._store.close()
 
 
-def _bind_grpc_to_node_address() -> None:
+def bind_grpc_to_node_address() -> None:
     """Serve binds each replica's port, which unpickles requests, to every interface.
 
     It has no setting for that. Gateways call the node's address, which is loopback on our own Ray.

@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field, model_validator
 
 from .names import name_fault
 
+REDIS_VARIABLE = "LORAFLEET_REDIS_URL"
+
 Count = Annotated[int, Field(ge=1)]
 Gibibytes = Annotated[float, Field(gt=0)]
 
@@ -147,11 +149,18 @@ class Settings(
         description="HOST:PORT of a running Ray cluster, or `auto`, to use in place of a private "
         "one. This machine must be one of its nodes.",
     )
+    log_format: Literal["text", "json"] = Field(
+        "text", description="`json` makes each line of the log one JSON object."
+    )
 
     @property
     def ranks(self) -> int:
         """Of each replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    def threads(self, cores: float) -> int:
+        """For a rank with that many cores. Stages take turns, so each uses the others' too."""
+        return max(1, int(cores * self.pipeline_parallel_size))
 
     @property
     def base_name(self) -> str:
@@ -160,6 +169,11 @@ class Settings(
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or self.replicas
+
+    @property
+    def for_replicas(self) -> Self:
+        """Without the URL of Redis, which may hold a password."""
+        return self.model_copy(update={"redis_url": None})
 
     @property
     def startup_adapters(self) -> list[tuple[str, str]]:

@@ -58,7 +58,7 @@ def test_installed_wheel_serves_and_names_its_kernels(tmp_path, env, kernels):
     with servers.serving(base, tmp_path / "data", f"--adapter=a={adapter}", program=program) as up:
         assert up.tokens("a") == tiny.greedy(tiny.oracle(base, adapter), [1, 50, 60], 6)
         (replica,) = up.replicas()
-        assert replica["kernels"].startswith(kernels) and f"Kernels: {kernels}" in up.log
+        assert replica["kernels"].startswith(kernels) and f"Kernels:  {kernels}" in up.log
         if sys.platform == "linux":
             mapped = (each.path for each in psutil.Process(replica["pids"][0]).memory_maps())
             folders = {Path(path).parent for path in mapped if "/kernels/cpu/_" in path}

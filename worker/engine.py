@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 
+from ..kernels.weights import Footprint
 from ..models.adapter.loader import read_adapter
 from ..models.base import Base
 from ..models.errors import AdapterError, RequestError
@@ -12,6 +13,7 @@ from .followers import Followers, StartRank
 from .host_cache import HostCache, Loaded
 from .link import Invitation
 from .memory import available_memory, plan_memory
+from .meter import Event, Kind, Meter, Tier, Timing
 from .opener import Fetch, FilesChanged, verifying
 from .pages import Pages
 from .rank import Rank
@@ -25,7 +27,7 @@ from .status import EngineStatus, HeldAdapter
 
 
 class Engine:
-    """One thread drives it. Only `check`, `failure` and `status` are for others."""
+    """One thread drives it. Only `check`, `failure`, `tier` and `status` are for others."""
 
     def __init__(
         self,
@@ -40,7 +42,7 @@ class Engine:
         `wake` is called, on another thread, when a stalled engine should step again. `fetch`
         goes with each load.
         """
-        self._fetch = fetch
+        self._fetch, self.meter = fetch, Meter()
         with ExitStack() as stack:
             self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
             free = available_memory(), self._backend.free_bytes()
@@ -54,6 +56,8 @@ class Engine:
             self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
             cache = HostCache(self._load, self.memory.host_bytes, 2 * capacity.slots + 2, wake)
             self._cache = stack.enter_context(closing(cache))
+            slots.on_evict = partial(self._note_eviction, "device_eviction")
+            cache.on_evict = partial(self._note_eviction, "host_eviction")
             self._runner = Runner(self._rank, self._followers, lambda d: cache.entries[d].packed)
             stack.callback(self._followers.dismiss)  # First, or a load might wait for a rank.
             self._resources = stack.pop_all()
@@ -88,10 +92,13 @@ class Engine:
     def step(self) -> list[Output]:
         failures = self._tend_adapters()
         plan = self._scheduler.plan(self._cache.footprints)
+        self.meter.planned(plan, self._scheduler.preemptions)
         results = self._runner.run(plan)
         self._steps += bool(results)
         self.stalled = not (results or failures)
-        return failures + self._scheduler.apply(plan, results)
+        outputs = failures + self._scheduler.apply(plan, results)
+        self.meter.produced(outputs)
+        return outputs
 
     @property
     def failure(self) -> Exception | None:
@@ -125,8 +132,9 @@ class Engine:
                 "Every token is a stop token, so min_tokens cannot be met.", "min_tokens"
             )
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, timing: Timing | None = None) -> None:
         self.check(request)
+        self.meter.arrived(request.id, timing or Timing())
         self._scheduler.add(request)
         if request.adapter:
             self._unwanted.discard(request.adapter.digest)
@@ -134,6 +142,7 @@ class Engine:
 
     def abort(self, request_id: int) -> None:
         self._scheduler.remove(request_id)
+        self.meter.left(request_id)
 
     def forget(self, digest: str) -> None:
         """Free an adapter's memory and cached pages, once its requests have ended."""
@@ -163,10 +172,11 @@ class Engine:
         return [each for d, error in failures.items() for each in scheduler.fail_waiting(d, error)]
 
     def _load(self, ref: AdapterRef) -> Loaded:
-        if ref.folder.is_absolute():
-            with suppress(FilesChanged):
-                return self._read(ref, verifying(self._fetch, ref))
-        return self._read(self._fetch(ref), nullcontext())
+        with self.meter.loading(ref):
+            if ref.folder.is_absolute():
+                with suppress(FilesChanged):
+                    return self._read(ref, verifying(self._fetch, ref))
+            return self._read(self._fetch(ref), nullcontext())
 
     def _read(self, ref: AdapterRef, check: AbstractContextManager[None]) -> Loaded:
         with self._followers.loading(ref), check:
@@ -177,6 +187,14 @@ class Engine:
             self.memory.capacity.require_room(footprint)
             packed = self._rank.pack(weights)
         return Loaded(ref, packed, footprint, partial(self._followers.drop, ref.digest))
+
+    def _note_eviction(self, kind: Kind, digest: str) -> None:
+        self.meter.note(Event(kind, adapter=self._cache.entries[digest].ref))
+
+    def tier(self, digest: str) -> Tier:
+        if digest in self._scheduler.slots.residents:
+            return "device"
+        return "host" if digest in self._cache.entries else "store"
 
     def status(self, since: int | None = None) -> EngineStatus:
         """`since` is the revision of an earlier status, whose adapters need no repeating."""
@@ -213,6 +231,9 @@ class Engine:
             complete=changes.complete,
             adapters=adapters,
             dropped=tuple(digest for digest, ref in changes.refs.items() if not ref),
+            cached_adapters=len(cache.entries),
+            slot_bytes_used=Footprint.total([each.footprint for each in residents.values()]),
+            slot_bytes=scheduler.slots.capacity.bytes,
         )
 
     def close(self) -> None:

@@ -15,6 +15,8 @@ from .choice import Choice, encode, make_request
 from .engine import Engine
 from .followers import StartRank
 from .job import Chat, Delta, Job
+from .memory import MemoryPlan
+from .meter import Event, Timing
 from .opener import Fetch, Opener
 from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded
 from .settings import EngineSettings
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 MAX_OPEN_CHOICES = 4096
 _ONE_ADAPTERS_SHARE = 0.75  # Of those, so that a flood leaves room in the queue for the others.
+_UNSTREAMED_SECONDS = 1.0  # So that a job that is aborted or moved has lost no more than this.
 
 T = TypeVar("T")
 
@@ -38,7 +41,7 @@ class _Outbox:
         self.error: GenerationError | None = None
         self.ready = asyncio.Event()
         self._stream = job.stream
-        self._due = 0.0
+        self._due = 0.0 if job.stream else asyncio.get_running_loop().time() + _UNSTREAMED_SECONDS
         self._timer: asyncio.TimerHandle | None = None
 
     def put(self, deltas: list[Delta], interval: float) -> None:
@@ -46,10 +49,11 @@ class _Outbox:
         self.open -= deltas[-1].finish is not None
         if not self.open:
             self.ready.set()
-        elif self._stream and self._timer is None:
+        elif self._timer is None:
             loop = asyncio.get_running_loop()
             when = max(self._due, loop.time())
-            self._timer, self._due = loop.call_at(when, self.ready.set), when + interval
+            self._timer = loop.call_at(when, self.ready.set)
+            self._due = when + (interval if self._stream else _UNSTREAMED_SECONDS)
 
     def fail(self, error: GenerationError) -> None:
         self.error = error
@@ -103,9 +107,13 @@ class Generator:
 
         self._thread.start(partial(post, self._dispatch), partial(post, self._fail))
 
-    async def generate(self, job: Job) -> AsyncGenerator[list[Delta], None]:
+    async def generate(
+        self, job: Job, timing: Timing | None = None
+    ) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""
         self._start()
+        if timing and job.adapter:
+            timing.tier = self._thread.engine.tier(job.adapter.digest)
         tokenizer = await self._opener.tokenizer(job.adapter)
         choices = await asyncio.to_thread(self._prepare, job, tokenizer)
         if self.failure:
@@ -117,7 +125,7 @@ class Generator:
 
         def add(engine: Engine) -> None:
             for choice in choices:
-                engine.add(choice.request)
+                engine.add(choice.request, timing)
 
         self._thread.send(add)
         try:
@@ -215,6 +223,13 @@ class Generator:
     def requests(self) -> Counter[AdapterRef | None]:
         """The open choices of each adapter, and of the base."""
         return Counter(choice.request.adapter for choice, _ in self._choices.values())
+
+    @property
+    def memory(self) -> MemoryPlan:
+        return self._thread.engine.memory
+
+    def take_events(self) -> Counter[Event]:
+        return self._thread.engine.meter.take()
 
     def status(self, since: int | None = None) -> EngineStatus:
         return self._thread.engine.status(since)

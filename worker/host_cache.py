@@ -58,6 +58,7 @@ class HostCache:
         self.kept: Collection[str] = ()
         """Adapters that leave only when no other can."""
         self.budget, self.loads = budget, 0
+        self.on_evict: Callable[[str], None] = lambda digest: None
         self._load, self._lookahead, self._wake = load, lookahead, wake
         self._loading: dict[str, Future[Loaded]] = {}
         self._preloads: dict[str, AdapterRef] = {}
@@ -127,6 +128,7 @@ class HostCache:
                 spare = (each for each in self.footprints if not (each in needed or each in kept))
                 if (digest := next(spare, None)) is None:
                     break
+                self.on_evict(digest)
                 self.discard(digest)
 
     @property

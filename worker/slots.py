@@ -61,6 +61,7 @@ class Slots:
         self.pinned: Collection[str] = ()
         """These give way only to an adapter that could never fit beside them."""
         self.evictions = 0
+        self.on_evict: Callable[[str], None] = lambda digest: None
         self._free = list(reversed(range(capacity.slots)))
         self._installs: dict[int, str | None] = {}
 
@@ -147,6 +148,7 @@ class Slots:
         pins = self._pins_beside(footprint)
         idle = [d for d, each in self.residents.items() if not (each.users or d in pins)]
         for victim in self._choose(present, idle, footprint):
+            self.on_evict(victim)
             self.remove(victim)
             self.evictions += 1
         slot = self._free.pop()

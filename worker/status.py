@@ -35,3 +35,7 @@ class EngineStatus:
     """Whether `adapters` has all. If not, it has those in slots and those that have changed."""
     adapters: tuple[HeldAdapter, ...]
     dropped: tuple[str, ...]
+    cached_adapters: int = 0
+    """In the host cache, which also holds those that are in slots."""
+    slot_bytes_used: int = 0
+    slot_bytes: int = 0

@@ -1,4 +1,4 @@
-"""One completion or chat request, from resolving its model to its last byte."""
+"""One completion or chat request, from its body to its last byte and its line in the log."""
 
 import asyncio
 import json
@@ -6,29 +6,37 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 
-from fastapi import Response
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...worker.job import Delta
+from ...worker.meter import Waits
 from ..gateway import Gateway
-from ..metrics import Outcome
+from ..request_log import Receipt, log_request
+from .bodies import read_body
 from .errors import describe
 from .replies import Json, Replies
+from .request_ids import request_id
+from .requests import GenerationRequest
 
 
 class Exchange(Response):
     """It all happens in one task, so that a caller who hangs up frees everything at once."""
 
-    def __init__(self, gateway: Gateway, replies: Replies) -> None:
+    def __init__(
+        self, gateway: Gateway, request: Request, body: type[GenerationRequest], form: type[Replies]
+    ) -> None:
         super().__init__()
-        self._gateway, self._replies = gateway, replies
-        self._routed: dict[str, str] = {}
-        self._began = time.monotonic()
-        self._streaming = False
-        self._outcome: Outcome = "aborted"
+        self._gateway, self._request, self._body, self._form = gateway, request, body, form
+        self._receipt, self._began = Receipt(request_id(request.scope)), time.monotonic()
+        self._replies: Replies | None = None
+        self._body_read = asyncio.Event()
+        self._streaming = self._recorded = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_hangup() -> None:
+            await self._body_read.wait()
             while (await receive())["type"] != "http.disconnect":
                 pass
             while answer.cancel():  # The Redis client can swallow a cancellation.
@@ -39,70 +47,94 @@ class Exchange(Response):
         try:
             await asyncio.wait([answer])
         finally:
-            answer.cancel()
             watch.cancel()
             self._record()
+            while answer.cancel():  # Under Serve, a hang-up cancels this task.
+                await asyncio.wait([answer], timeout=0.05)
         if not answer.cancelled():
             answer.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        receipt, closing = self._receipt, list[Json]()
         try:
-            deltas = await self._generate(send)
-            self._outcome = "ok"
+            replies = self._replies = self._form(await read_body(self._request, self._body))
+            self._body_read.set()
+            deltas = await self._generate(replies, send)
             if self._streaming:
-                return await _send_events(send, self._replies.closing_chunks(), last=True)
-            response = Response(
-                _compact(self._replies.whole(deltas)), media_type="application/json"
-            )
+                closing += replies.closing_chunks()
+            else:
+                response = Response(_compact(replies.whole(deltas)), media_type="application/json")
+            receipt.outcome, receipt.status = "ok", 200
         except Exception as error:
+            if isinstance(error.__cause__, ClientDisconnect):  # In the middle of its body.
+                return
             failure = describe(error)
-            self._outcome = "client_error" if failure.status < 500 else "server_error"
-            if self._streaming:
-                return await _send_events(send, [failure.body], last=True)
-            response = failure.response()
-        response.headers.update(self._routed)
+            receipt.outcome = "client_error" if failure.status < 500 else "server_error"
+            receipt.status, closing, response = failure.status, [failure.body], failure.response()
+        self._record()  # First, so that whoever has the answer finds it counted.
+        if self._streaming:
+            return await _send_events(send, closing, last=True)
+        response.headers.update(self._routed())
         await response(scope, receive, send)
 
-    async def _generate(self, send: Send) -> list[Delta]:
+    async def _generate(self, replies: Replies, send: Send) -> list[Delta]:
         """A stream starts only with its first token, so that a failure still gets its status."""
-        request, kept = self._replies.request, list[Delta]()
+        request, receipt, kept = replies.request, self._receipt, list[Delta]()
         async with self._gateway.catalog.using(request.model) as adapter:
-            if adapter:
-                self._routed["x-lorafleet-adapter"] = f"{adapter.name}@{adapter.version}"
-            async with aclosing(self._gateway.fleet.generate(request.job(adapter))) as stream:
+            receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
+            stream = self._gateway.fleet.generate(request.job(adapter), self._note_move)
+            async with aclosing(stream):
                 async for reply in stream:
-                    self._routed["x-lorafleet-replica"] = reply.replica
+                    receipt.replica = reply.replica
                     if reply.error:
                         raise reply.error
+                    if reply.waits and receipt.first_token_seconds is None:
+                        self._note_first_token(reply.waits)
+                    deltas = _counted(replies, reply.deltas)
                     if not request.stream:
-                        kept += self._counted(reply.deltas)
+                        kept += deltas
                         continue
                     if not self._streaming:
                         await self._start_stream(send)
-                    deltas = self._counted(reply.deltas)
-                    await _send_events(send, (c for d in deltas for c in self._replies.chunks(d)))
+                    await _send_events(send, (c for d in deltas for c in replies.chunks(d)))
         return kept
 
-    def _counted(self, deltas: list[Delta]) -> Iterator[Delta]:
-        for delta in deltas:
-            self._replies.count(delta)
-            yield delta
+    def _routed(self) -> dict[str, str]:
+        known = {"adapter": self._receipt.version, "replica": self._receipt.replica}
+        return {f"x-lorafleet-{name}": value for name, value in known.items() if value}
 
     async def _start_stream(self, send: Send) -> None:
-        self._gateway.metrics.first_token.observe(time.monotonic() - self._began)
         self._streaming = True
         headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-        raw = [(name.encode(), value.encode()) for name, value in (headers | self._routed).items()]
+        raw = [(name.encode(), text.encode()) for name, text in (headers | self._routed()).items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
 
+    def _note_move(self) -> None:
+        self._receipt.moves += 1
+        self._gateway.counts.moves.inc()
+
+    def _note_first_token(self, waits: Waits) -> None:
+        seconds = time.monotonic() - self._began - waits.held
+        self._receipt.first_token_seconds, self._receipt.queue_seconds = seconds, waits.queued
+        self._gateway.counts.first_token(seconds, waits.queued, waits.tier)
+
     def _record(self) -> None:
-        metrics, replies = self._gateway.metrics, self._replies
-        metrics.requests.labels(self._outcome).inc()
-        metrics.prompt_tokens.inc(replies.prompt_tokens)
-        metrics.cached_tokens.inc(replies.cached_tokens)
-        metrics.generated_tokens.inc(replies.completion_tokens)
-        if self._outcome == "ok":
-            metrics.duration.observe(time.monotonic() - self._began)
+        if self._recorded:
+            return
+        self._recorded, receipt = True, self._receipt
+        receipt.seconds = time.monotonic() - self._began
+        if replies := self._replies:
+            receipt.completion_id, receipt.completion_tokens = replies.id, replies.completion_tokens
+            receipt.prompt_tokens = replies.prompt_tokens
+            receipt.cached_tokens = replies.cached_tokens
+        self._gateway.counts.request(receipt)
+        log_request(receipt)
+
+
+def _counted(replies: Replies, deltas: list[Delta]) -> Iterator[Delta]:
+    for delta in deltas:
+        replies.count(delta)
+        yield delta
 
 
 def _compact(value: Json) -> str:

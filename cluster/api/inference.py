@@ -6,7 +6,6 @@ from fastapi import APIRouter, Request, Response
 
 from ..gateway import Gateway
 from ..records import Version
-from .bodies import B, read_body
 from .exchange import Exchange
 from .replies import ChatReplies, CompletionReplies, Json
 from .requests import ChatRequest, CompletionRequest
@@ -15,22 +14,13 @@ from .requests import ChatRequest, CompletionRequest
 def routes(gateway: Gateway) -> APIRouter:
     router, base_name = APIRouter(), gateway.settings.base_name
 
-    async def counting_refusals(request: Request, kind: type[B]) -> B:
-        try:
-            return await read_body(request, kind)
-        except ValueError:
-            gateway.metrics.requests.labels("client_error").inc()
-            raise
-
     @router.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return Exchange(
-            gateway, CompletionReplies(await counting_refusals(request, CompletionRequest))
-        )
+        return Exchange(gateway, request, CompletionRequest, CompletionReplies)
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return Exchange(gateway, ChatReplies(await counting_refusals(request, ChatRequest)))
+        return Exchange(gateway, request, ChatRequest, ChatReplies)
 
     def card(name: str, version: Version | None) -> Json:
         return {

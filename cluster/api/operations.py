@@ -1,10 +1,7 @@
 """Routes for operators and their tools."""
 
-from contextlib import suppress
-
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from redis import RedisError
 
 from ..errors import Unavailable
 from ..gateway import Gateway
@@ -22,6 +19,11 @@ def _describe(status: ReplicaStatus) -> Json:
         "running": engine.running,
         "waiting": engine.waiting,
         "slots": {"used": engine.slots_used, "total": engine.slots_total},
+        "pages": {"used": engine.pages_used, "total": engine.pages_total},
+        "steps": engine.steps,
+        "preemptions": engine.preemptions,
+        "loads": engine.adapter_loads,
+        "evictions": engine.adapter_evictions,
         "adapters": [
             {"name": each.name, "version": each.version, "tier": each.tier, "in_use": each.in_use}
             for each in engine.adapters
@@ -48,9 +50,6 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        with suppress(RedisError):  # The other series matter most when something is down.
-            gateway.metrics.adapters.set(await gateway.catalog.registry.count())
-        text = gateway.metrics.render(await gateway.fleet.statuses(), gateway.fleet.moves)
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await gateway.scraper.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

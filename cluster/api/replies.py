@@ -23,11 +23,8 @@ class Replies(ABC):
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
-        self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": request.model,
-        }
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self._head = {"id": self.id, "created": int(time.time()), "model": request.model}
 
     def count(self, delta: Delta) -> None:
         """Call this once for each delta, before it is written."""

@@ -1,11 +1,13 @@
 """Starting, stopping and restarting a server, and the commands that need none."""
 
+import json
 import os
 import signal
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
 import httpx
@@ -128,14 +130,20 @@ def refusal(tmp_path, model, *flags):
     return lines[-1]
 
 
+def one_sentence(tmp_path, model, *flags):
+    line = refusal(tmp_path, model, *flags)
+    assert line.endswith(".") and ". " not in line, line
+    return line
+
+
 def test_busy_port_is_refused(base, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
-        assert f"port {port}" in refusal(tmp_path, base, "--port", port)
+        assert f"port {port}" in one_sentence(tmp_path, base, "--port", port)
 
 
 def test_data_folder_in_use_is_refused(server, base, tmp_path):
-    assert "in use by another server" in refusal(tmp_path, base, "--data-dir", server.data)
+    assert "in use by another server" in one_sentence(tmp_path, base, "--data-dir", server.data)
     assert server.tokens("first")
 
 
@@ -150,7 +158,53 @@ def test_a_key_that_would_not_be_checked_is_refused(base, tmp_path, monkeypatch)
 
 
 def test_missing_model_is_refused(tmp_path):
-    assert "neither a folder nor" in refusal(tmp_path, tmp_path / "missing")
+    assert "neither a folder nor" in one_sentence(tmp_path, tmp_path / "missing")
+
+
+class GatedHub(BaseHTTPRequestHandler):
+    """As on the hub, anybody may list the files, and not read them."""
+
+    def do_GET(self):
+        listing = self.path.startswith("/api/models/")
+        tree = [{"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}]
+        about = {"id": "org/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
+        body = json.dumps(tree if "/tree/" in self.path else about).encode()
+        self.send_response(200 if listing else 401)
+        self.send_header("x-error-code", "" if listing else "GatedRepo")
+        self.end_headers()
+        self.wfile.write(body if listing else b"")
+
+    do_HEAD = do_GET
+
+
+def test_gated_model_is_refused(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as hub, ThreadPoolExecutor(1) as pool:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_HUB_OFFLINE", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        pool.submit(hub.serve_forever)
+        try:
+            assert "org/gated is gated" in one_sentence(tmp_path, "org/gated")
+        finally:
+            hub.shutdown()
+
+
+def test_unreachable_redis_is_refused_before_the_model_is_read(tmp_path):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        url = f"redis://:secret@127.0.0.1:{silent.getsockname()[1]}"
+        line = one_sentence(tmp_path, tmp_path / "missing", "--redis-url", url)
+    assert "Redis cannot be reached" in line and "secret" not in line
+
+
+@pytest.mark.parametrize(
+    ("flag", "reason"),
+    [(f"--replicas={10**9}", "weights need"), ("--kv-cache-gib=1e6", "leaves no room")],
+)
+def test_too_little_memory_is_refused(base, tmp_path, flag, reason):
+    assert reason in one_sentence(tmp_path, base, flag)
 
 
 @pytest.mark.parametrize(

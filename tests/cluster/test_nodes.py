@@ -49,7 +49,8 @@ def fleet(start, nodes):
         server.process.terminate()
         server.assert_clean_exit()
         assert "word" not in server.log
-        assert all(line.startswith("lorafleet: ") for line in server.log.splitlines()), server.log
+        lines = server.log.splitlines()
+        assert all(line.startswith(("lorafleet: ", "  ")) for line in lines), server.log
 
 
 def test_node_that_cannot_see_the_store_ends_the_start(start, nodes):
@@ -157,6 +158,7 @@ def test_damaged_object_fails_its_adapter_alone(fleet, s3_files, new_adapter, ex
         replies = list(pool.map(fleet.complete, [damage, "sound", "base"] * 2))
     assert [reply.status_code for reply in replies] == [500, 200, 200] * 2
     assert "damaged" in fleet.http.get(f"/v1/adapters/{damage}").json()["last_load_error"]
+    assert fleet.metric("adapter_load_failures_total") > 0
     assert fleet.put(damage, folder).status_code == 200
     assert fleet.tokens(damage) == expected(folder)
 
@@ -183,6 +185,7 @@ def test_while_redis_is_away_known_adapters_serve_and_changes_get_503(
             refused += fleet.http.delete(path), fleet.complete("never-seen")
             assert [(r.status_code, r.headers["retry-after"]) for r in refused] == [(503, "1")] * 4
             assert fleet.http.get("/ready").status_code == 200 and fleet.metric("replicas") == 2
+            assert fleet.metric("registry_up") == 0 < fleet.metric("registry_errors_total")
             assert fleet.tokens("base") == expected()
         finally:
             if fault == "killed":

@@ -1,12 +1,17 @@
 """What operators see of a running server."""
 
 import ipaddress
+import re
+import shlex
+import signal
+import socket
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from servers import ENDLESS, wait_for
+from servers import ENDLESS, PATIENCE, PROGRAM, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -85,7 +90,101 @@ def test_metrics_add_up_to_the_load(server):
     assert added == [103, cached, 24, 3, 2, 3]
     assert server.metric("adapters") == len(server.openai.models.list().data) - 1
     assert (server.metric("replicas"), server.metric("slots")) == (1, 2)
-    assert all(sample.name.startswith("lorafleet_") for sample in server.metric_samples())
+    assert all(each.name.startswith(("lorafleet_", "vllm:")) for each in server.metric_samples())
+
+
+def test_latencies_and_batches_are_counted_for_streams_and_whole_answers(server):
+    names = ["time_to_first_token_seconds_count", "queue_time_seconds_count"]
+    names += ["time_between_tokens_seconds_count", "batch_size_sum", "adapter_lookups_total"]
+    server.wait_for_load(running=0)
+    before = list(map(server.metric, names))
+    server.complete("first"), server.complete("base", stream=True)
+    assert [server.metric(n) - b for n, b in zip(names, before, strict=True)] == [2, 2, 10, 12, 1]
+
+
+def test_inference_gateways_find_vllms_series(server, slots_taken):
+    with server.send("third"):
+        server.wait_for_load(running=2, waiting=1)
+        found = {s.name[5:]: s for s in server.metric_samples() if s.name.startswith("vllm:")}
+    assert (found["num_requests_running"].value, found["num_requests_waiting"].value) == (2, 1)
+    assert 0 < found["kv_cache_usage_perc"].value < 1
+    assert found["lora_requests_info"].value == pytest.approx(time.time(), abs=PATIENCE)
+    assert found["lora_requests_info"].labels == {
+        "max_lora": "2",
+        "running_lora_adapters": "first,second",
+        "waiting_lora_adapters": "third",
+    }
+
+
+def lines_of(server, request_id):
+    return [each for each in server.logged_requests() if each["request_id"] == request_id]
+
+
+@pytest.mark.parametrize("request_id", ["trace-7", 'a b="c" outcome=ok %s \\', "zo\u00eb\u2028x"])
+def test_a_request_leaves_one_line_with_its_id_and_tokens_and_no_text(server, request_id):
+    body = {"model": "first", "prompt": "the quick zebra", "max_tokens": 5, "ignore_eos": True}
+    header = b"x-request-id", request_id.encode()
+    reply = server.http.post("/v1/completions", json=body, headers=[header])
+    assert reply.headers.raw.count(header) == 1
+    (line,) = lines_of(server, request_id)
+    assert (line["model"], line["adapter"], line["outcome"]) == ("first", "first@1", "ok")
+    assert (line["completion_id"], line["completion_tokens"]) == (reply.json()["id"], "5")
+    assert int(line["prompt_tokens"]) == reply.json()["usage"]["prompt_tokens"]
+    times = [float(line[f"{name}seconds"]) for name in ("queue_", "first_token_", "")]
+    assert times == sorted(times) and times[0] > 0 and "zebra" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("body", "status"), [('{"model":"zebra","prompt":"a"}', 404), ("zebra", 400)]
+)
+def test_a_refused_request_leaves_one_line_and_no_label(server, body, status):
+    reply = server.http.post("/v1/completions", content=body)
+    (line,) = lines_of(server, reply.headers["x-request-id"])
+    assert (line["outcome"], line["status"]) == ("client_error", str(status))
+    assert "zebra" not in server.log + server.http.get("/metrics").text
+
+
+def test_an_aborted_request_is_billed_for_its_tokens_though_it_was_not_streamed(server):
+    earlier = len(server.logged_requests())
+    begun = server.metric("time_to_first_token_seconds_count")
+    with server.send("second"):
+        wait_for(lambda: server.metric("time_to_first_token_seconds_count") > begun)
+    server.wait_for_load(running=0)
+    (line,) = server.logged_requests()[earlier:]
+    assert (line["outcome"], line["adapter"], line["prompt_tokens"]) == ("aborted", "second@1", "3")
+    assert int(line["completion_tokens"]) > 0
+
+
+def test_a_caller_who_leaves_within_the_body_is_logged_as_aborted(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        head = "POST /v1/completions HTTP/1.1", "host: a", "x-request-id: cut", "content-length: 9"
+        connection.sendall("\r\n".join([*head, "", "{"]).encode())
+    assert [line["outcome"] for line in wait_for(lambda: lines_of(server, "cut"))] == ["aborted"]
+
+
+def test_the_start_ends_with_a_block_whose_curl_line_works(server):
+    block = re.search(r"lorafleet: Ready at .*\n(  .*\n)+", server.log)
+    assert all(line.startswith("lorafleet: ") for line in server.log[: block.start()].splitlines())
+    assert re.search(r"Kernels: +cpu.*Weights: .*KV cache: .*Adapters: ", block[0], re.S)
+    _, url, _, _, _, body = shlex.split(block[0].splitlines()[-1])
+    assert server.http.post(url, content=body).json()["usage"]["completion_tokens"] > 0
+
+
+def test_status_shows_replicas_and_slots_and_watches_until_ctrl_c(server, slots_taken):
+    (replica,) = server.replicas()
+    command = [*PROGRAM, "status", "--url", str(server.http.base_url)]
+    rows = [line.split() for line in subprocess.check_output(command, text=True).splitlines()]
+    assert rows[1][0] == replica["id"] and "2/2" in rows[1]
+    assert rows[4:] == [[replica["id"], f"{name}@1", "in", "use"] for name in ("first", "second")]
+    with subprocess.Popen([*command, "--watch"], stdout=subprocess.PIPE, text=True) as watch:
+        try:
+            assert any("in use" in line for line in watch.stdout)
+            slots_taken()
+            assert any("idle" in line for line in watch.stdout)
+        finally:
+            watch.send_signal(signal.SIGINT)
+        watch.communicate()
+    assert watch.returncode == 0
 
 
 def test_every_listener_is_on_loopback(server):

@@ -261,8 +261,14 @@ def continuing(pair, slowly, model):
     with slowly():
         stream = sampled(pair, model)
         begun, name = [next(stream) for _ in range(20)], stream.response.headers[REPLICA]
+        steps = pair.metric("steps_total")
         yield next(each for each in pair.replicas() if each["id"] == name)
     assert joined([*begun, *stream]) == wanted
+    assert pair.metric("steps_total") > steps
+    request_id = stream.response.headers["x-request-id"]
+    (line,) = (each for each in pair.logged_requests() if each["request_id"] == request_id)
+    assert (line["outcome"], line["moves"]) == ("ok", "1") and line["replica"] != name
+    assert (int(line["prompt_tokens"]), int(line["completion_tokens"])) == wanted[1:]
     assert pair.metric("request_moves_total") > moves
 
 

@@ -72,8 +72,18 @@ class Server:
 
         return wait_for(said)
 
-    def connect(self):
-        self.port = int(self.wait_for_log(r"Ready at http://127\.0\.0\.1:(\d+)")[1])
+    def logged_requests(self):
+        """The fields of each request's line, which are all text unless the log is JSON."""
+        lines = self.log.splitlines()
+        found = [json.loads(line) for line in lines if '"message": "request"' in line]
+        for line in lines:
+            if line.startswith("lorafleet: request "):
+                pairs = re.findall(r' (\w+)=("(?:[^"\\]|\\.)*"|\S+)', line)
+                found.append({k: json.loads(v) if v[0] == '"' else v for k, v in pairs})
+        return found
+
+    def connect(self, port=None):
+        self.port = port or int(self.wait_for_log(r"Ready at http://127\.0\.0\.1:(\d+)")[1])
         url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
         self.openai = openai.OpenAI(

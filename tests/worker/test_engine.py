@@ -1,5 +1,6 @@
 import shutil
 import threading
+from collections import Counter
 from dataclasses import replace
 from random import Random
 
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from lorafleet.models.errors import RequestError
 from lorafleet.worker import engine as engine_module
+from lorafleet.worker.meter import Event
 from lorafleet.worker.request import LoadError, Sampling
 from lorafleet.worker.scheduler import StepLimits
 
@@ -83,7 +85,9 @@ def test_answers_are_the_same_after_preemption(base, adapters, mode, alone):
     with driving(base, **mode, max_model_len=80, kv_cache_bytes=6 * PAGE_BYTES) as driver:
         assert_same(driver.run(mixed(driver, adapters)), alone)
         status = driver.engine.status()
+        events = driver.engine.meter.take()
     assert status.preemptions and not status.pages_used
+    assert events[Event("preemption")] == status.preemptions
 
 
 def test_answers_are_the_same_after_eviction_and_reloading(base, adapters, mode, alone):
@@ -95,7 +99,11 @@ def test_answers_are_the_same_after_eviction_and_reloading(base, adapters, mode,
         for _ in range(2):
             assert_same(driver.run(requests), alone)
         status = driver.engine.status()
+        kinds = Counter(event.kind for event in driver.engine.meter.take().elements())
+        assert not driver.engine.meter.take()
     assert status.adapter_evictions > 4 and status.adapter_loads > 4
+    assert (kinds["device_eviction"], kinds["step"]) == (status.adapter_evictions, status.steps)
+    assert kinds["load"] >= status.adapter_loads == kinds["host_eviction"] + status.cached_adapters
 
 
 def test_replaced_adapter_never_reuses_cached_prefix(driver, base, adapters):

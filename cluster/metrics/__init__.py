@@ -1,0 +1,1 @@
+"""What `/metrics` says. No label's value comes from a caller."""

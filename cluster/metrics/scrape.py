@@ -1,0 +1,64 @@
+"""One answer to Prometheus, for the whole cluster, from whichever gateway is asked."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.registry import Collector
+from redis import RedisError
+
+from ..fleet import Fleet
+from ..registry import Registry
+from . import gauges
+from .counts import Counts
+
+AllCounts = Callable[[], Awaitable[Mapping[str, list[Metric]]]]
+"""The families of every gateway, by its id."""
+
+
+@dataclass
+class Scraper:
+    counts: Counts
+    fleet: Fleet
+    registry: Registry
+    base_name: str
+    all_counts: AllCounts | None
+    """None where this gateway is the only one."""
+    _adapters: int = 0
+
+    async def text(self) -> bytes:
+        up = False
+        with suppress(RedisError):  # The other series matter most when something is down.
+            self._adapters, up = await self.registry.count(), True
+        statuses = await self.fleet.statuses()  # Which also brings the counts up to date.
+        counted = _merged(await self.all_counts()) if self.all_counts else self.counts.families()
+        families = [
+            *counted,
+            *gauges.registry_gauges(up, self._adapters),
+            *gauges.replica_gauges(statuses),
+            gauges.residence(statuses, self.fleet.view, self.counts.labels.digests),
+            *gauges.vllm_gauges(statuses, self.base_name),
+        ]
+        return generate_latest(_Collected(families))
+
+
+def _merged(by_gateway: Mapping[str, list[Metric]]) -> list[Metric]:
+    """Not added up: when a gateway ended, the sum would fall, and look like a restart of all."""
+    merged: dict[str, Metric] = {}
+    for gateway, families in by_gateway.items():
+        for family in families:
+            whole = merged.setdefault(
+                family.name, Metric(family.name, family.documentation, family.type)
+            )
+            for sample in family.samples:
+                whole.add_sample(sample.name, sample.labels | {"gateway": gateway}, sample.value)
+    return list(merged.values())
+
+
+@dataclass
+class _Collected(Collector):
+    families: list[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families

@@ -1,0 +1,130 @@
+"""The steps of a gateway's start that `lorafleet serve` and `serve deploy` share."""
+
+import asyncio
+import logging
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from redis import RedisError
+
+from ..models.base import Base
+from ..worker.memory import MemoryPlan
+from ..worker.sizes import GIB
+from .calls import broadcast
+from .catalog import Catalog
+from .claims import claimed_folder
+from .copies import StoreAddress
+from .data_folder import note_store
+from .errors import Conflict, StartError, Unavailable, reason
+from .fleet import Fleet
+from .gateway import Gateway
+from .intake import Intake
+from .messages import Profile
+from .metrics.counts import Counts
+from .metrics.scrape import AllCounts, Scraper
+from .redis_link import Link
+from .registry import Registry
+from .served import Served
+from .settings import Settings
+from .sources import Sources
+from .store import Store, locate_store
+
+logger = logging.getLogger(__name__)
+
+
+def refuse_keys() -> None:
+    for variable in ("LORAFLEET_API_KEY", "LORAFLEET_ADMIN_KEY"):
+        if os.environ.get(variable):  # Better no server than one that is thought to be locked.
+            raise StartError(f"{variable} is set, but this release has no API keys; unset it.")
+
+
+def locate_data(settings: Settings, base: Base) -> Path:
+    data = settings.data_dir or platformdirs.user_data_path("lorafleet") / base.fingerprint
+    return data.expanduser().absolute()
+
+
+def open_store(settings: Settings, base: Base) -> tuple[Store, StoreAddress]:
+    store = locate_store(settings.store_url or str(locate_data(settings, base) / "store"))
+    cache_bytes = int(settings.store_cache_gib * GIB)
+    return store, StoreAddress(store.url, store.open(base.fingerprint), cache_bytes)
+
+
+@dataclass(frozen=True)
+class Storage:
+    store: Store
+    address: StoreAddress
+    staging: Path
+
+
+def open_storage(stack: ExitStack, served: Served) -> Storage:
+    data = locate_data(served.settings, served.base)
+    store, address = open_store(served.settings, served.base)
+    with suppress(OSError):  # Under `serve deploy`, a folder store needs no data folder.
+        note_store(data, address.fleet, store.url)
+    try:
+        (parent := store.staging(data)).mkdir(parents=True, exist_ok=True)
+        return Storage(store, address, stack.enter_context(claimed_folder(parent, "gateway-")))
+    except OSError as cause:
+        raise StartError(f"The store in {store.url} cannot be written: {reason(cause)}.") from cause
+
+
+async def open_gateway(
+    served: Served,
+    sources: Sources,
+    storage: Storage,
+    link: Link,
+    memory: MemoryPlan,
+    *,
+    app: str,
+    holder: str,
+    all_counts: AllCounts | None = None,
+) -> Gateway:
+    """`link` is open. `app` names the replicas that it shares with others, and `holder` itself."""
+    settings, counts, fleet_id = served.settings, Counts(), storage.address.fleet
+    link.on_error = counts.registry_errors.inc
+    registry = Registry(link, fleet_id, memory.capacity, settings.keep_versions, app)
+    fleet, intake = Fleet(fleet_id, counts.events), Intake(served, memory.capacity, storage.staging)
+    catalog = Catalog(settings, intake, registry, storage.store, fleet, holder)
+    await _open_catalog(catalog, served, storage.store)
+    scraper = Scraper(counts, fleet, registry, settings.base_name, all_counts)
+    return Gateway(settings, memory.max_model_len, sources, catalog, fleet, counts, scraper)
+
+
+async def _open_catalog(catalog: Catalog, served: Served, store: Store) -> None:
+    settings, registry = served.settings, catalog.registry
+    try:
+        new = await registry.open(served.base.fingerprint, served.layers_fingerprint())
+        with suppress(OSError):
+            if new and store.has_adapters():
+                logger.warning(
+                    "The store in %s holds adapters of which this registry knows nothing. They "
+                    "stay, but are not served; is --redis-url right?",
+                    store.url,
+                )
+        if await registry.resolve(settings.base_name):
+            raise StartError(
+                f'"{settings.base_name}" is a registered adapter, whose requests the base would '
+                "answer; use another --served-model-name."
+            )
+        async with catalog.collector.leased():
+            for name, source in settings.startup_adapters:
+                logger.info('Registering "%s".', name)
+                await catalog.register_at_start(name, source)
+    except RedisError as cause:
+        raise StartError(f"Redis cannot be used: {cause}") from cause
+    except (Unavailable, Conflict, OSError) as cause:
+        raise StartError(f"--adapter: {cause}") from cause
+
+
+async def first_profile(handle: Any, settings: Settings) -> Profile:
+    """Wait for a replica with these settings. Others are left from an earlier deployment."""
+    wanted = settings.for_replicas.model_dump()
+    while True:
+        for answer in await broadcast(handle, "profile"):
+            if isinstance(answer, Profile) and answer.settings.model_dump() == wanted:
+                return answer
+        await asyncio.sleep(0.2)

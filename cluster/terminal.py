@@ -1,0 +1,22 @@
+"""What the commands that talk to a running server share: their options, and their tables."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+LOCAL = "http://127.0.0.1:8000"
+Url = Annotated[str, typer.Option(envvar="LORAFLEET_URL", help="The server.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Not rich's, which cuts names short in a pipe and takes a minute over 100,000 rows."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def printable(text: str) -> str:
+    """Sources and warnings quote other people's text, which must not steer the terminal."""
+    return text if text.isprintable() else repr(text)
