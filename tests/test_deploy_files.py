@@ -1,0 +1,99 @@
+"""The files in deploy/, checked by whatever can read them without a container engine."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import typer.main
+import yaml
+from deployments import DEPLOY
+from ray.serve.schema import ServeDeploySchema
+
+from deploy.grafana.generate import dashboards
+from lorafleet.cluster.app import build
+from lorafleet.cluster.cli import cli
+from lorafleet.cluster.programs import installed
+from lorafleet.cluster.settings import REDIS_VARIABLE, Settings
+
+
+def read(name):
+    return yaml.safe_load((DEPLOY / name).read_text())
+
+
+def deployments_of(config):
+    (app,) = ServeDeploySchema.model_validate(config).applications
+    assert app.import_path == f"{build.__module__}:build"
+    gateway = build(app.args)._bound_deployment
+    found = {each.name: each for each in (gateway, gateway.init_args[1]._bound_deployment)}
+    assert {each.name for each in app.deployments} <= found.keys()
+    return found
+
+
+def test_the_gpu_example_asks_for_a_gpu_for_each_rank(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    replica = deployments_of(read("serve-gpu.yaml"))["Replica"]
+    assert replica._replica_config.placement_group_bundles == [{"CPU": 1, "GPU": 1}] * 2
+    assert replica.init_args[0].redis_url is None
+
+
+def test_the_rayservice_holds_a_sound_config_for_the_ray_that_is_pinned(monkeypatch):
+    monkeypatch.setenv(REDIS_VARIABLE, "redis://redis")
+    spec = read("rayservice.yaml")["spec"]
+    assert deployments_of(yaml.safe_load(spec["serveConfigV2"])).keys() == {"Gateway", "Replica"}
+    pins = (DEPLOY.parent / "constraints.txt").read_text().split()
+    assert f"ray=={spec['rayClusterConfig']['rayVersion']}" in pins
+
+
+@pytest.mark.parametrize(
+    ("args", "reason"),
+    [
+        ({"model": "m"}, "redis_url is required"),
+        ({"redis_url": "redis://:secret@host"}, "model: Field required"),
+        ({"model": "m", "redis_url": "redis://host", "max-loras": 2}, "max-loras: Extra"),
+        ({"model": "m", "redis_url": "redis://host", "adapter": "nameless"}, "NAME=SOURCE"),
+    ],
+)
+def test_bad_args_are_refused_by_name(args, reason):
+    with pytest.raises(ValueError, match=reason) as refusal:
+        build(args)
+    assert "secret" not in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_compose_accepts_its_file_and_the_services_find_each_other():
+    compose = installed("docker-compose", "docker-compose")
+    command = [compose, "-f", DEPLOY / "compose.yaml", "config", "--format=json"]
+    services = json.loads(subprocess.check_output(command))["services"]
+    name, *flags = services["lorafleet"]["command"]
+    settings = Settings(
+        **typer.main.get_command(cli).commands[name].make_context(name, flags).params
+    )
+
+    (job,) = read("prometheus/prometheus.yml")["scrape_configs"]
+    assert job["static_configs"] == [{"targets": [f"lorafleet:{settings.port}"]}]
+    (source,) = read("grafana/provisioning/datasources/prometheus.yml")["datasources"]
+    assert source["url"] == f"http://prometheus:{services['prometheus']['ports'][0]['target']}"
+    mounts = {v["target"]: v for each in services.values() for v in each["volumes"]}
+    assert all((DEPLOY / v["source"]).is_dir() for v in mounts.values() if v["type"] == "bind")
+    (provider,) = read("grafana/provisioning/dashboards/lorafleet.yml")["providers"]
+    assert mounts[provider["options"]["path"]]["source"] == str(next(iter(dashboards())).parent)
+    assert {p["host_ip"] for s in services.values() for p in s.get("ports", ())} == {"127.0.0.1"}
+
+
+def test_the_dashboards_are_what_their_generator_gives():
+    assert {path: path.read_text() for path in DEPLOY.glob("grafana/**/*.json")} == dashboards()
+
+
+def test_every_alert_says_what_to_do_and_has_a_case_and_a_row_in_the_manual():
+    (group,) = read("prometheus/alerts.yml")["groups"]
+    cases = (DEPLOY / "prometheus/alerts_test.yml").read_text()
+    page = (DEPLOY.parent / "docs/monitoring.md").read_text()
+    for rule in group["rules"]:
+        assert rule["annotations"]["action"]
+        assert f'alertname="{rule["alert"]}"' in cases and f"`{rule['alert']}`" in page
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on the PATH")
+def test_each_alert_fires_on_its_fault_and_not_before():
+    subprocess.run(["promtool", "test", "rules", DEPLOY / "prometheus/alerts_test.yml"], check=True)
