@@ -93,7 +93,7 @@ def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
     fleet, args, answers, tmp_path
 ):
     earlier, (first,) = fleet.logged_requests(), fleet.replicas()
-    done, sent = threading.Event(), []
+    done, sent, moment = threading.Event(), [], {}
 
     def client(stream):
         for name in cycle(answers):
@@ -109,7 +109,8 @@ def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
     with deployments.prometheus(tmp_path, fleet.port) as api, ThreadPoolExecutor(2) as pool:
 
         def values(query):
-            return [float(each["value"][1]) for each in api("query", query=query)["result"]]
+            found = api("query", query=query, **moment)["result"]
+            return [float(each["value"][1]) for each in found]
 
         wait_for(lambda: values("count_over_time(lorafleet_replicas[9m]) > 0"))
         clients = [pool.submit(client, stream) for stream in (False, True)]
@@ -127,7 +128,8 @@ def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
         new = [(e["request_id"], e["model"], e["replica"]) for e in logged if e not in earlier]
         assert Counter(new) == Counter(sent)
         queries, ended = panel_queries(), time.time()
-        wait_for(lambda: values(f"timestamp(lorafleet_replicas) > {ended}"))
+        (scraped,) = wait_for(lambda: values(f"timestamp(lorafleet_replicas) > {ended}"))
+        moment["time"] = scraped + 0.01  # On a busy machine, a later scrape may time out.
         for panel, own in queries.items():
             for query in own:
                 assert (found := values(query)) and not any(map(math.isnan, found)), (panel, query)
