@@ -89,6 +89,7 @@ def serve(**fields: Any) -> None:
         local_ray.configure()
     from .launch import run
 
+    logs.include_libraries()
     run(settings)
 
 

@@ -61,6 +61,7 @@ class DeployedGateway:
 
     def __init__(self, settings: Settings, replicas: Any) -> None:
         logs.configure(settings.log_format)
+        logs.include_libraries()
         bind_grpc_to_node_address()
         torch.set_num_threads(1)
         self._settings, self._replicas, self._stack = settings, replicas, AsyncExitStack()

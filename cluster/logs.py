@@ -44,3 +44,13 @@ def configure(form: Literal["text", "json"]) -> None:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
+
+
+def include_libraries() -> None:
+    """Their warnings take the same form. Call it once their imports have added their handlers."""
+    (handler,) = logging.getLogger("lorafleet").handlers
+    logging.lastResort = handler
+    logging.captureWarnings(True)
+    for name in ("huggingface_hub", "transformers", "py.warnings"):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
