@@ -21,6 +21,7 @@ from redis import RedisError
 
 from ..models.hub import locate_model
 from ..worker.memory import MemoryPlan, available_memory, plan_memory
+from ..worker.sizes import GIB, size
 from . import app
 from .api.request_ids import with_request_ids
 from .api.server import create_api
@@ -45,6 +46,7 @@ logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 25
 _PROGRESS_SECONDS = 20
+_PROCESS_BYTES = GIB // 4  # The least that a rank takes, with torch and Ray and no weights.
 
 
 def run(settings: Settings) -> None:
@@ -66,6 +68,8 @@ def run(settings: Settings) -> None:
             cores = stack.enter_context(_join_ray(settings, name))
             gpu = gpu_bytes(settings)
             memory = _plan(served, gpu)
+            if not settings.ray_address:
+                _require_room_for_processes(settings.replicas * settings.ranks)
             storage = open_storage(stack, served)
             link = Link(
                 settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
@@ -136,6 +140,15 @@ def _plan(served: Served, gpu: int | None) -> MemoryPlan:
     memory = plan_memory(served.base, backend, settings, available_memory(), gpu)
     backend.close()
     return memory
+
+
+def _require_room_for_processes(ranks: int) -> None:
+    """With a small model it is these that fill the memory, which the plan does not count."""
+    if (needed := ranks * _PROCESS_BYTES) > (free := available_memory()):
+        raise StartError(
+            f"The replicas' processes need at least {size(needed)} of memory, and there is "
+            f"{size(free)}; run fewer replicas or ranks."
+        )
 
 
 class _Server(uvicorn.Server):

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 
 import httpx
+import psutil
 import pytest
 import servers
 import tiny
@@ -205,6 +206,13 @@ def test_unreachable_redis_is_refused_before_the_model_is_read(tmp_path):
 )
 def test_too_little_memory_is_refused(base, tmp_path, flag, reason):
     assert reason in one_sentence(tmp_path, base, flag)
+
+
+def test_more_processes_than_the_memory_holds_are_refused(base, tmp_path):
+    replicas = psutil.virtual_memory().total // 2**27
+    flags = f"--replicas={replicas}", "--max-model-len=16"
+    # A bad adapter would end the start too, so that a fault here cannot exhaust the machine.
+    assert "processes need" in one_sentence(tmp_path, base, *flags, "--adapter=a=/no/such/folder")
 
 
 @pytest.mark.parametrize(
