@@ -1,7 +1,7 @@
 """One answer to Prometheus, for the whole cluster, from whichever gateway is asked."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 from prometheus_client import Metric, generate_latest
@@ -28,10 +28,9 @@ class Scraper:
     _adapters: int = 0
 
     async def text(self) -> bytes:
-        up = False
-        with suppress(RedisError):  # The other series matter most when something is down.
-            self._adapters, up = await self.registry.count(), True
-        statuses = await self.fleet.statuses()  # Which also brings the counts up to date.
+        # Together, or their two timeouts would add up to Prometheus's own.
+        # Asking the replicas also brings the counts up to date.
+        up, statuses = await asyncio.gather(self._ask_registry(), self.fleet.statuses())
         counted = _merged(await self.all_counts()) if self.all_counts else self.counts.families()
         families = [
             *counted,
@@ -41,6 +40,13 @@ class Scraper:
             *gauges.vllm_gauges(statuses, self.base_name),
         ]
         return generate_latest(_Collected(families))
+
+    async def _ask_registry(self) -> bool:
+        try:
+            self._adapters = await self.registry.count()
+        except RedisError:  # The other series matter most when something is down.
+            return False
+        return True
 
 
 def _merged(by_gateway: Mapping[str, list[Metric]]) -> list[Metric]:
