@@ -150,14 +150,14 @@ def adapters():
             number("Slots", "sum(lorafleet_slots)"),
             number("In host caches", 'sum(lorafleet_adapters_held{tier="host"})'),
             number("Hit rate", f"{hits} / {lookups}", "percentunit"),
-            number("Loads since the start", "sum(lorafleet_adapter_loads_total)"),
+            number("Loads since the start", "sum(lorafleet_adapter_load_seconds_count)"),
         ],
         "Who is hot": [
             top("Requests", others, "reqps", "adapter_requests_total"),
             top("Generated tokens a second", others, "short", "adapter_generated_tokens_total"),
             listing(
                 "Requests since the start",
-                others,
+                f"{others} One that loses its place takes its count with it.",
                 "sort_desc(sum by (adapter) (lorafleet_adapter_requests_total))",
                 {"Time": True},
             ),
