@@ -20,6 +20,7 @@ from . import logs
 from .api.server import create_api
 from .calls import broadcast, direct
 from .errors import StartError
+from .local_ray import own_cores
 from .placer import place_forever
 from .redis_link import Link
 from .replica import Replica, bind_grpc_to_node_address
@@ -45,7 +46,7 @@ class DeployedReplica(Replica):
         cores = reserved.get("CPU", 0)
         if cores < 1 and not settings.cores:
             (own,) = (each for each in nodes if each["NodeID"] == context.get_node_id())
-            usable = min(own["Resources"].get("CPU", 1), len(os.sched_getaffinity(0)))
+            usable = min(own["Resources"].get("CPU", 1), own_cores())
             cores = usable / (neighbours * settings.ranks)
         super().__init__(settings, folder, settings.threads(cores), store, neighbours)
 

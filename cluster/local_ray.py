@@ -64,7 +64,7 @@ def local_ray() -> Iterator[float]:
                 )
             serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
             with reaped_if_killed(private):  # Ray's agents would linger for a minute.
-                yield min(ray.cluster_resources()["CPU"], _usable_cores())
+                yield min(ray.cluster_resources()["CPU"], own_cores())
         finally:
             started = descendants() - earlier
             try:
@@ -98,6 +98,6 @@ def _home(folder: Path) -> Iterator[None]:
         os.environ["HOME"] = original
 
 
-def _usable_cores() -> int:
+def own_cores() -> int:
     """Ray knows a container's quota, but not `taskset`."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
