@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from contextvars import Context
 from typing import Any
 
 from grpc import RpcError  # type: ignore[import-untyped]
@@ -25,6 +26,15 @@ def direct(handle: Any) -> Any:
     asyncio.get_running_loop().set_exception_handler(asyncio_grpc_exception_handler)
     handle._init(_run_router_in_separate_loop=False)
     return handle.options(_by_reference=False)
+
+
+def remote(method: Any, *arguments: object, replica: str) -> Any:
+    """A call to one replica, apart from the HTTP request that it is made for.
+
+    Under `serve deploy` all calls of one request would share its id, and with two of them at once
+    Serve's router spins and freezes the event loop.
+    """
+    return Context().run(method.remote, *arguments, replica=replica)
 
 
 async def broadcast(handle: Any, method: str, *arguments: object) -> list[object]:

@@ -11,7 +11,7 @@ from typing import Any
 from ..worker.job import Job
 from ..worker.meter import Event
 from ..worker.request import AdapterRef
-from .calls import CALL_SECONDS, Call, broadcast, is_loss
+from .calls import CALL_SECONDS, Call, broadcast, is_loss, remote
 from .errors import Unavailable
 from .failover import MAX_MOVES, Transcript
 from .messages import Orders, ReplicaStatus, Reply, Steering
@@ -122,7 +122,7 @@ class Fleet:
     async def _send(self, name: str, orders: Orders) -> None:
         try:
             async with asyncio.timeout(CALL_SECONDS):
-                await self._obey.remote(orders, replica=name)
+                await remote(self._obey, orders, replica=name)
         except Exception as error:  # A later round repeats what is still needed.
             if not is_loss(error):
                 logger.exception("Replica %s did not take its orders.", name)
@@ -165,7 +165,7 @@ class Fleet:
     async def _attempt(
         self, replica: ReplicaView, job: Job, choices: int
     ) -> AsyncGenerator[Reply, None]:
-        call = Call(self._generate.remote(job, self.id, replica=replica.load.replica))
+        call = Call(remote(self._generate, job, self.id, replica=replica.load.replica))
         self._calls[call] = replica.load.replica
         self.view.begin(replica, job.adapter, choices, time.monotonic())
         try:
