@@ -28,6 +28,7 @@ from ..models.errors import AdapterError, AdapterTooLarge
 from ..worker.sizes import size
 from .limits import require_within
 from .names import shorten
+from .records import Origin
 
 SNIFF_BYTES = 512
 MAX_ENTRIES = 10_000
@@ -93,7 +94,7 @@ def _too_large(limit: int) -> AdapterTooLarge:
     return AdapterTooLarge(f"The archive expands to more than the limit of {size(limit)}.")
 
 
-def unpack(archive: Path, target: Path, limit: int) -> str:
+def unpack(archive: Path, target: Path, limit: int) -> Origin:
     with archive.open("rb") as file:
         start = file.read(SNIFF_BYTES)
     for magic, kind in _UNREAD.items():
@@ -120,7 +121,7 @@ def unpack(archive: Path, target: Path, limit: int) -> str:
         raise AdapterError(
             f"The upload is cut off, damaged, or neither a zip nor a tar: {shorten(str(cause))}."
         ) from cause
-    return "upload"
+    return Origin("upload")
 
 
 def _open_plain(path: Path) -> IO[bytes]:

@@ -9,10 +9,10 @@ from typing import Protocol
 
 from redis import RedisError
 
-from ..models.errors import AdapterError
+from ..models.errors import AdapterAbsent, AdapterError
 from ..worker.request import AdapterRef, LoadError
 from .collector import Collector
-from .errors import NotFound, SourceMissing, Unavailable, reason
+from .errors import NotFound, Unavailable, reason
 from .intake import Intake
 from .lookups import Lookups
 from .names import name_fault, parse_model, shorten
@@ -83,16 +83,19 @@ class Catalog:
         """Register, unless the name has ever had this content, or had it from a lost source."""
         try:
             change = await self.register(name, Sources(None).fetch(source, True), "once")
-        except (SourceMissing, Unavailable) as error:
+        except (AdapterAbsent, Unavailable) as error:
             if not await self.registry.has_flag(name, source):
                 raise
-            why = error.__cause__ if isinstance(error, SourceMissing) else error
+            why = error.__cause__ if isinstance(error, AdapterAbsent) else error
             logger.warning('Adapter "%s" stays as it is: %s', name, why)
         else:
             await self.registry.note_flag(name, source)
             for warning in change.version.content.warnings if change else ():
                 logger.warning('Adapter "%s": %s', name, warning)
         await self._lookups.resolve(name)  # It is known from now on, should Redis go away.
+
+    async def learn_names_forever(self) -> None:
+        await self._lookups.learn_forever()
 
     async def steer(
         self, name: str, number: int | None, pinned: bool | None, min_replicas: int | None
@@ -156,7 +159,7 @@ class Catalog:
             file_bytes=content.bytes,
             name=version.name,
             version=version.number,
-            footprint=content.footprint,
+            footprint=content.footprint(self.registry.exact),
         )
 
     @asynccontextmanager
@@ -171,4 +174,4 @@ class Catalog:
         except LoadError as error:
             with suppress(RedisError):
                 await self.registry.note_load_error(version.name, version.number, str(error))
-            raise LoadError(f'Adapter "{version.name}" could not be loaded. {error}') from error
+            raise type(error)(f'Adapter "{version.name}" could not be loaded. {error}') from error

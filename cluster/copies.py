@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from ..models.adapter.folder import adapter_files
 from ..models.errors import AdapterError
-from ..worker.request import AdapterRef, LoadError
+from ..worker.request import AdapterRef, LoadError, StoreUnreachable
 from .claims import claimed_folder, remove_abandoned
 from .errors import StartError, reason
 from .store import S3Store, digest_files, locate_store
@@ -103,7 +103,9 @@ class Copies(Reader):
                 _verify(draft, adapter.digest)
                 draft.rename(folder)
         except OSError as cause:
-            raise LoadError(f"It cannot be copied from the store: {reason(cause)}.") from cause
+            raise StoreUnreachable(
+                f"It cannot be copied from the store: {reason(cause)}."
+            ) from cause
 
     def _take(self, digest: str) -> bool:
         if held := self._held.pop(digest, None):

@@ -98,7 +98,8 @@ class DeployedGateway:
         fleet.attach(replicas)
         await fleet.statuses()
         self._chores.append(await stack.enter_async_context(catalog.collector.leased()))
-        for chore in (fleet.watch_forever(), place_forever(catalog.registry, catalog, fleet)):
+        placing = place_forever(catalog.registry, catalog, fleet)
+        for chore in (fleet.watch_forever(), placing, catalog.learn_names_forever()):
             self._chores.append(task := asyncio.create_task(chore))
             stack.callback(task.cancel)
         gc.freeze()  # Or each full collection would walk through torch and transformers.

@@ -1,6 +1,6 @@
 """Failures that the cluster reports to callers and operators."""
 
-from ..models.errors import AdapterError
+from ..models.errors import AdapterAbsent
 
 
 class StartError(RuntimeError):
@@ -31,8 +31,8 @@ class Unavailable(RuntimeError):
     """A part of the cluster is down, and the same call may work later."""
 
 
-class SourceMissing(AdapterError):
-    """There is no adapter at that place."""
+class SourceMissing(AdapterAbsent):
+    """There is nothing at that place."""
 
 
 def reason(error: OSError) -> str:

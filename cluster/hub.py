@@ -14,6 +14,7 @@ from ..models.errors import AdapterError
 from .errors import SourceMissing, Unavailable
 from .limits import require_within
 from .names import shorten
+from .records import Origin
 
 SCHEME = "hf://"
 _REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
@@ -27,7 +28,7 @@ def is_repository(text: str) -> bool:
     return bool(re.fullmatch(_REPOSITORY, text, re.ASCII))
 
 
-def download(url: str, target: Path, limit: int) -> str:
+def download(url: str, target: Path, limit: int) -> Origin:
     """All files come from one commit, and none stays in the hub's cache."""
     match = _URL.fullmatch(url) if url.isprintable() else None
     if not match or ".." in unquote(url).split("/") or ".." in unquote(match[2] or ""):
@@ -49,7 +50,7 @@ def download(url: str, target: Path, limit: int) -> str:
             scratch = target.with_name("hub")
             got = hf_hub_download(repository, str(path), revision=commit, local_dir=scratch)
         Path(got).rename(target / path.name)
-    return url
+    return Origin(url, cached.name if cached else commit)
 
 
 def _list(

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from ..worker.slots import Capacity
 from .limits import file_limit, require_within
-from .records import Content
+from .records import Content, Origin
 from .served import Served
 from .sources import Fetch
 from .store import digest_files
@@ -45,26 +45,28 @@ class Intake:
         """It is the copy that is checked, since the source may still be changing."""
         async with self.scratch() as folder:
             (staged := folder / "adapter").mkdir()
-            source = await self.copying(fetch, staged, self.limit)
-            check = self._checkers.submit(self._check, staged, source)
+            origin = await self.copying(fetch, staged, self.limit)
+            check = self._checkers.submit(self._check, staged, origin)
             yield staged, await asyncio.wrap_future(check)
 
-    def _check(self, staged: Path, source: str) -> Content:
+    def _check(self, staged: Path, origin: Origin) -> Content:
         files = list(staged.iterdir())
         sizes = {path.name: path.stat().st_size for path in files}
         require_within(sizes, self.limit)
         report = self._served.inspect(staged)
         self._capacity.require_room(report.footprint)
+        narrow, exact = report.both_footprints
         return Content(
             digest=digest_files(files),
             place="",
             bytes=sum(sizes.values()),
-            own_bytes=report.footprint.own_bytes,
-            tables=tuple(report.footprint.table_bytes.items()),
+            own_bytes=(narrow.own_bytes, exact.own_bytes),
+            tables=tuple((d, (n, exact.table_bytes[d])) for d, n in narrow.table_bytes.items()),
             vocab_size=report.vocab_size,
             features=report.features,
             warnings=tuple(map(_storable, report.warnings)),
-            source=_storable(source),
+            source=_storable(origin.source),
+            commit=origin.commit,
             created=int(time.time()),
         )
 

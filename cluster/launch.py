@@ -182,7 +182,8 @@ async def _serve(
 
     async with catalog.collector.leased() as collecting:
         placing = place_forever(catalog.registry, catalog, fleet)
-        chores = [asyncio.create_task(each) for each in (attend_to_replicas(), placing)]
+        work = attend_to_replicas(), placing, catalog.learn_names_forever()
+        chores = list(map(asyncio.create_task, work))
         for chore in (*chores, collecting):
             chore.add_done_callback(stop)
         await server.serve([listener])

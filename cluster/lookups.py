@@ -10,6 +10,7 @@ from .records import Change, Version
 from .registry import Registry
 
 _MAX_NAMES = 100_000
+_MAX_LEARNED, _PAGE = 10_000, 200
 _PATIENCE_SECONDS = 1.0  # With Redis, when there is a last answer to use in its place.
 
 
@@ -26,9 +27,11 @@ class Lookups:
         self._known = OrderedDict[str, dict[int | None, Version]]()
         """By name, the least recently used first, and then by number. None is the active one."""
         self._open: set[_Lookup] = set()
+        self._changed: set[str] | None = None
+        """The names that have changed while a page is under way."""
 
     async def resolve(self, name: str, number: int | None = None) -> Version | None:
-        if self._registry.link.down and (last := self._last(name, number)):
+        if self._registry.link.silent and (last := self._last(name, number)):
             return last
         self._open.add(lookup := _Lookup(name))
         try:
@@ -51,6 +54,34 @@ class Lookups:
         else:
             self._known.get(name, {}).pop(number, None)
         return version
+
+    async def learn_forever(self) -> None:
+        """So that names outlast Redis though nobody has asked for them since the start."""
+        while True:
+            try:
+                await self._learn()
+            except RedisError:
+                await asyncio.sleep(1)
+            else:
+                await asyncio.sleep(300)
+
+    async def _learn(self) -> None:
+        """The first names, and all that are pinned or have min_replicas."""
+        after: str | None = ""
+        for number in range(_MAX_LEARNED // _PAGE + 1):
+            self._changed = changed = set()
+            try:
+                if number == 0:
+                    versions = await self._registry.steered()
+                elif after is not None:
+                    versions, after = await self._registry.page(after, _PAGE)
+                else:
+                    return
+            finally:
+                self._changed = None
+            for version in versions:
+                if version.name not in changed:
+                    self._remember(version, active=True)
 
     def _last(self, name: str, number: int | None) -> Version | None:
         return self._known.get(name, {}).get(number)
@@ -80,6 +111,8 @@ class Lookups:
         self._known.pop(name, None)
 
     def _overtake(self, name: str) -> None:
+        if self._changed is not None:
+            self._changed.add(name)
         for lookup in self._open:
             lookup.overtaken |= lookup.name == name
 

@@ -1,10 +1,16 @@
 """What the registry knows about adapters."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from ..kernels.weights import Footprint
+
+
+class Origin(NamedTuple):
+    source: str
+    commit: str | None = None
 
 
 class Content(BaseModel, frozen=True):
@@ -14,18 +20,20 @@ class Content(BaseModel, frozen=True):
     place: str
     """Its folder in the store."""
     bytes: int
-    own_bytes: int
-    tables: tuple[tuple[str, int], ...]
+    own_bytes: tuple[int, int]
+    """In memory: with a 16-bit --dtype, and with float32."""
+    tables: tuple[tuple[str, tuple[int, int]], ...]
     """The digest and the bytes of each whole table."""
     vocab_size: int
     features: tuple[str, ...]
     warnings: tuple[str, ...]
     source: str
+    commit: str | None = None
+    """Of a source on the hub."""
     created: int
 
-    @property
-    def footprint(self) -> Footprint:
-        return Footprint(self.own_bytes, dict(self.tables))
+    def footprint(self, exact: bool) -> Footprint:
+        return Footprint(self.own_bytes[exact], {key: both[exact] for key, both in self.tables})
 
 
 @dataclass(frozen=True)

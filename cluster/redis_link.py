@@ -43,12 +43,15 @@ class Link:
             raise StartError(_BAD_URL) from None
         self.client: Any = Redis.from_pool(pool)  # Its annotations cover the blocking client too.
         self.down = False
+        self.silent = False
+        """It is down, and asking it would take long."""
         self.on_error: Callable[[], None] = lambda: None
         self._opened = False
 
     async def reach(self) -> None:
         try:
-            await self.ping()
+            async with self.calling():
+                await self.client.ping()
         except (redis.RedisError, OSError, ValueError) as cause:  # The last two are from `ssl`.
             why = str(cause).rstrip(".").replace(". ", "; ")
             raise StartError(f"Redis cannot be reached: {why}.") from None
@@ -62,11 +65,6 @@ class Link:
                 logger.warning("Redis has no append-only file, so its crash can lose adapters.")
             if str(facts.get("maxmemory_policy")).startswith("allkeys"):
                 logger.warning("Redis may evict adapters; set its maxmemory-policy to noeviction.")
-
-    async def ping(self) -> None:
-        """Call it before a change, which a Redis that hangs would apply whenever it wakes."""
-        async with self.calling():
-            await self.client.ping()
 
     @asynccontextmanager
     async def calling(self, seconds: float = CALL_SECONDS) -> AsyncIterator[None]:
@@ -90,6 +88,7 @@ class Link:
 
     def _mark(self, error: Exception | None) -> None:
         was_down, self.down = self.down, error is not None
+        self.silent = isinstance(error, redis.TimeoutError)
         if self.down:
             self.on_error()
         if self._opened and self.down and not was_down:

@@ -2,7 +2,7 @@
 
 Every key starts with `lorafleet:{<fleet id>}:`.
 
-    about           a hash: `format`, and the fingerprints `base` and `layers`
+    about           a hash: `format`, and the fingerprints `base`, `rounded` and `layers`
     names           a sorted set, for paging
     adapter:<name>  a hash: `active` -> number, `v:<number>` -> Content, `d:<digest>` -> number,
                     `s:<number>` while that version has never been active, `pinned`,
@@ -22,9 +22,12 @@ Every key starts with `lorafleet:{<fleet id>}:`.
 """
 
 import json
+import logging
 import secrets
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
+
+from redis import RedisError
 
 from ..worker.sizes import size
 from ..worker.slots import Capacity
@@ -33,7 +36,12 @@ from .errors import Conflict, StartError, Unavailable
 from .records import Change, Content, History, Version
 from .redis_link import CALL_SECONDS, Link
 
+logger = logging.getLogger(__name__)
+
 FORMAT = 1
+_NEWER = f"The registry has format {{}}, and this release reads format {FORMAT}; upgrade lorafleet."
+_OTHER_BASE = "The registry belongs to another base model; use another --data-dir or --store-url."
+_LOST = "Redis has lost the registry; restore its data, or restart lorafleet to begin an empty one."
 
 Mode = Literal["activate", "stage", "create", "once"]
 """What publishing does to a name that exists: switch to it, only add it, refuse, or switch to it
@@ -41,35 +49,49 @@ unless the name has ever had it."""
 
 
 class Registry:
-    def __init__(self, link: Link, fleet: str, capacity: Capacity, keep: int, app: str) -> None:
-        """Pins must leave room in `capacity`. Each name keeps `keep` versions."""
-        self.link = link
+    def __init__(
+        self, link: Link, fleet: str, capacity: Capacity, keep: int, app: str, exact: bool = False
+    ) -> None:
+        """Pins must leave room in `capacity`, in float32 if `exact`. Names keep `keep` versions."""
+        self.link, self.exact = link, exact
         self._redis, self._prefix = link.client, f"lorafleet:{{{fleet}}}:"
         self._capacity, self.keep, self._app = capacity, keep, app
-        self._room = json.dumps(
-            {"slots": capacity.slots - 1, "heads": capacity.heads - 1, "bytes": capacity.bytes}
-        )
+        room = {"slots": capacity.slots - 1, "heads": capacity.heads - 1, "bytes": capacity.bytes}
+        self._room = json.dumps(room | {"width": 1 + exact})
         self._scripts: dict[str, Any] = {}
+        self._lost = False
 
-    async def open(self, base: str, layers: str | None) -> bool:
+    async def open(self, base: str, rounded: Sequence[str], layers: str | None) -> bool:
         """Returns whether it is new. `layers` tells dense bases apart; a quantized one has none."""
-        ours = {"format": str(FORMAT), "base": base} | ({"layers": layers} if layers else {})
-        async with self.link.calling():
-            new = not await self._redis.exists(self._prefix + "about")
-            for field, value in ours.items():
-                await self._redis.hsetnx(self._prefix + "about", field, value)
-                if (found := await self._redis.hget(self._prefix + "about", field)) == value:
-                    continue
-                if field == "format":
-                    raise StartError(
-                        f"The registry has format {found}, and this release reads format "
-                        f"{FORMAT}; upgrade lorafleet."
-                    )
-                raise StartError(
-                    "The registry belongs to another base model; use another --data-dir or "
-                    "--store-url."
-                )
+        ours = {"format": str(FORMAT), "base": base, "rounded": " ".join(rounded)}
+        new = not await self._call("exists", "about")
+        for field, value in ours.items():
+            await self._call("hsetnx", "about", field, value)
+            found = await self._call("hget", "about", field)
+            if set(found.split()).isdisjoint(value.split()):
+                raise StartError(_NEWER.format(found) if field == "format" else _OTHER_BASE)
+        if layers and not await self.count():
+            await self._call("hsetnx", "about", "layers", layers)
+        if layers and (found := await self._call("hget", "about", "layers")) != layers:
+            if found:
+                raise StartError(_OTHER_BASE)
+            logger.warning(
+                "The adapters were registered on a quantized checkpoint, so a fine-tune that is "
+                "merged into this base's layers would go unnoticed."
+            )
         return new
+
+    async def _require_intact(self) -> None:
+        """Call it before trusting that something is absent, and before a change.
+
+        A Redis that hangs so gets no change, which it would apply whenever it wakes.
+        """
+        was_lost, self._lost = self._lost, not await self._call("exists", "about")
+        if self._lost:
+            if not was_lost:
+                logger.error("%s Known adapters serve; changes get a 503.", _LOST)
+            self.link.on_error()
+            raise RedisError(_LOST)
 
     def _adapter(self, name: str) -> str:
         return f"{self._prefix}adapter:{name}"
@@ -92,13 +114,14 @@ class Registry:
 
     async def reserve(self, digest: str) -> str:
         """The folder to write that content to. It is garbage until a version has it."""
+        await self._require_intact()
         place = f"{digest}-{secrets.token_hex(4)}"
         return str(await self._run(scripts.RESERVE, self._keys(), digest, place))
 
     async def publish(self, name: str, content: Content, mode: Mode) -> Change | None:
         """Returns None if `mode` refuses. Raises Conflict if the name's pin would not fit."""
         fields = content.digest, content.place, content.model_dump_json(), mode, self.keep
-        await self.link.ping()
+        await self._require_intact()
         reply = await self._run(scripts.PUBLISH, self._keys(name), name, *fields, self._room)
         return self._change(name, reply)
 
@@ -111,7 +134,7 @@ class Registry:
     ) -> Change | None:
         """Set all that is given, or nothing. Returns None for an unknown name or version."""
         fields = ("" if each is None else int(each) for each in (number, pinned, min_replicas))
-        await self.link.ping()
+        await self._require_intact()
         reply = await self._run(scripts.STEER, self._keys(name), name, *fields, self._room)
         return self._change(name, reply)
 
@@ -140,7 +163,7 @@ class Registry:
         )
 
     async def delete(self, name: str) -> bool:
-        await self.link.ping()
+        await self._require_intact()
         return bool(await self._run(scripts.DELETE, self._keys(name), name))
 
     async def note_load_error(self, name: str, number: int, message: str) -> None:
@@ -163,9 +186,13 @@ class Registry:
         """The active version, unless `number` names another."""
         wanted = [] if number is None else [number]
         (row,) = await self._run(scripts.RESOLVE, [self._adapter(name)], *wanted, seconds=seconds)
+        if not row[-1]:
+            await self._require_intact()
         return _version(name, *row) if row[-1] else None
 
     async def _versions(self, names: list[str]) -> list[Version]:
+        if not names:
+            await self._require_intact()
         found = await self._run(scripts.RESOLVE, list(map(self._adapter, names)))
         return [_version(name, *row) for name, row in zip(names, found, strict=True) if row[-1]]
 
@@ -177,13 +204,14 @@ class Registry:
     async def steered(self) -> list[Version]:
         """The active versions of the names that are pinned or have min_replicas."""
         names = sorted(await self._call("smembers", "steered"))
-        return await self._versions(names) if names else []
+        return await self._versions(names)
 
     async def count(self) -> int:
         return int(await self._call("zcard", "names"))
 
     async def history(self, name: str) -> History | None:
         if not (fields := await self._call("hgetall", f"adapter:{name}")):
+            await self._require_intact()
             return None
         steering = fields.get("pinned"), fields.get("min_replicas")
         numbers = sorted((field[2:] for field in fields if field.startswith("v:")), key=int)

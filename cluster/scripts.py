@@ -34,15 +34,19 @@ end
 -- `room`, as after a restart with fewer slots, may stay as long as they do not grow.
 local function pin(name, content, room)
   local fields, others = cjson.decode(content), redis.call('HGETALL', pins)
-  local wants = {{slots = 1, heads = math.min(#fields.tables, 1), bytes = fields.own_bytes}}
-  for _, each in ipairs(fields.tables) do wants.bytes = wants.bytes + each[2] end
+  local bytes, limits = fields.own_bytes, cjson.decode(room)
+  for _, each in ipairs(fields.tables) do
+    bytes = {{bytes[1] + each[2][1], bytes[2] + each[2][2]}}
+  end
+  local wants = {{slots = 1, heads = math.min(#fields.tables, 1), bytes = bytes}}
   for _, kind in ipairs({{'slots', 'heads', 'bytes'}}) do
-    local taken, had = wants[kind], 0
+    local function share(of) return kind == 'bytes' and of.bytes[limits.width] or of[kind] end
+    local taken, had = share(wants), 0
     for index = 1, #others, 2 do
-      local share = cjson.decode(others[index + 1])[kind]
-      if others[index] == name then had = share else taken = taken + share end
+      local own = share(cjson.decode(others[index + 1]))
+      if others[index] == name then had = own else taken = taken + own end
     end
-    if wants[kind] > had and taken > cjson.decode(room)[kind] then return kind end
+    if share(wants) > had and taken > limits[kind] then return kind end
   end
   redis.call('HSET', pins, name, cjson.encode(wants))
 end

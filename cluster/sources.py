@@ -14,8 +14,9 @@ from . import hub, s3
 from .errors import Forbidden, SourceMissing, StartError, Unavailable, reason
 from .limits import require_within
 from .names import shorten
+from .records import Origin
 
-Fetch = Callable[[Path, int], str]
+Fetch = Callable[[Path, int], Origin]
 """Copies an adapter's files into a folder, within a limit in bytes, and says where they came from.
 
 It blocks, and may use the folder's parent for scratch.
@@ -47,7 +48,7 @@ class Sources:
     def fetch(self, source: str, bare_hub_names: bool = False) -> Fetch:
         """With `bare_hub_names`, as in vLLM, `org/repo` is on the hub unless it is a folder."""
 
-        def copy(target: Path, limit: int) -> str:
+        def copy(target: Path, limit: int) -> Origin:
             if "\0" in source:
                 raise AdapterError("The source holds a NUL character.")
             if source.startswith(hub.SCHEME):
@@ -123,7 +124,7 @@ class Sources:
             )
         return Forbidden(f'"{shorten(source)}" lies outside every --adapter-root.')
 
-    def _copy(self, folder: Path, target: Path, limit: int) -> str:
+    def _copy(self, folder: Path, target: Path, limit: int) -> Origin:
         with _reading(str(folder)):
             files = adapter_files(folder)
         for path in files:  # A link inside a root may lead out of it.
@@ -135,9 +136,9 @@ class Sources:
                 shutil.copyfile(path, target / path.name)
         except (FileNotFoundError, PermissionError) as cause:
             raise AdapterError(f"{cause.filename} cannot be read: {cause.strerror}.") from cause
-        return str(files[0].parent.absolute())
+        return Origin(str(files[0].parent.absolute()))
 
-    def _download(self, parts: tuple[str, ...], target: Path, limit: int) -> str:
+    def _download(self, parts: tuple[str, ...], target: Path, limit: int) -> Origin:
         prefix = "/".join(parts)
         with _reaching(parts):
             found = self._s3.find(prefix, maxdepth=1, detail=True)
@@ -155,7 +156,7 @@ class Sources:
         with _reaching(parts):
             for path in files:
                 self._s3.get_file(f"{prefix}/{path}", str(target / path.name))
-        return s3.SCHEME + str(prefix / files[0].parent)
+        return Origin(s3.SCHEME + str(prefix / files[0].parent))
 
 
 @contextmanager

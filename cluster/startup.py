@@ -86,7 +86,8 @@ async def open_gateway(
     """`link` is open. `app` names the replicas that it shares with others, and `holder` itself."""
     settings, counts, fleet_id = served.settings, Counts(), storage.address.fleet
     link.on_error = counts.registry_errors.inc
-    registry = Registry(link, fleet_id, memory.capacity, settings.keep_versions, app)
+    exact = settings.dtype == "float32"
+    registry = Registry(link, fleet_id, memory.capacity, settings.keep_versions, app, exact)
     fleet, intake = Fleet(fleet_id, counts.events), Intake(served, memory.capacity, storage.staging)
     catalog = Catalog(settings, intake, registry, storage.store, fleet, holder)
     await _open_catalog(catalog, served, storage.store)
@@ -97,7 +98,8 @@ async def open_gateway(
 async def _open_catalog(catalog: Catalog, served: Served, store: Store) -> None:
     settings, registry = served.settings, catalog.registry
     try:
-        new = await registry.open(served.base.fingerprint, served.layers_fingerprint())
+        base, layers = served.base, served.layers_fingerprint()
+        new = await registry.open(base.fingerprint, base.rounded_fingerprints(), layers)
         with suppress(OSError):
             if new and store.has_adapters():
                 logger.warning(

@@ -126,18 +126,24 @@ class Base:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells bases apart, by their shapes and by weights that quantizers leave alone.
+        """Tells bases apart by their shapes and by signs in the embedding, which rounding keeps.
 
-        Registries store it, so a change here needs a migration.
+        Stores and registries hold it and the next, so a change here needs a migration.
         """
         spec = self.spec
         sizes = spec.vocab_size, spec.hidden_size, spec.mlp_size, spec.heads, len(spec.layers)
-        norm = self.weight(self.layout.modules[spec.names["norm"]])
-        rows = self.weight(self.layout.embedding)[:: max(1, spec.vocab_size // 16)]
-        digest = hashlib.sha256(repr(sizes).encode())
-        for sample in (norm, rows):
-            digest.update(sample.half().contiguous().numpy().tobytes())
-        return digest.hexdigest()[:16]
+        signs = self._embedding_rows(256).signbit().numpy().tobytes()
+        return hashlib.sha256(repr(sizes).encode() + signs).hexdigest()[:16]
+
+    def rounded_fingerprints(self) -> list[str]:
+        """Of values that quantizers leave alone, in each 16-bit type that they may save them in."""
+        norm = self.weight(self.layout.modules[self.spec.names["norm"]])
+        values = torch.cat([norm.float(), self._embedding_rows(16).float().flatten()])
+        rounded = (values.to(dtype).float().numpy() for dtype in (torch.float16, torch.bfloat16))
+        return [hashlib.sha256(each.tobytes()).hexdigest()[:16] for each in rounded]
+
+    def _embedding_rows(self, count: int) -> Tensor:
+        return self.weight(self.layout.embedding)[:: max(1, self.spec.vocab_size // count)]
 
 
 def changed_rows(table: Weight, original: Weight) -> Tensor:

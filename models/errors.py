@@ -19,3 +19,7 @@ class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class AdapterAbsent(AdapterError):
+    """The place holds no adapter, as opposed to a bad one."""

@@ -99,7 +99,7 @@ class HostCache:
             except Exception as error:  # One adapter's fault must not reach the others.
                 expected = isinstance(error, AdapterError | LoadError | OSError)
                 logger.error("Adapter %s failed to load: %s", digest, error, exc_info=not expected)
-                failures[digest] = LoadError(str(error))
+                failures[digest] = error if isinstance(error, LoadError) else LoadError(str(error))
             else:
                 self.footprints[digest] = loaded.footprint
                 self._ledger.add(loaded.footprint)

@@ -18,6 +18,10 @@ class LoadError(GenerationError):
     """A registered adapter could not be loaded."""
 
 
+class StoreUnreachable(LoadError):
+    """The adapter may be sound, and the same request may work later."""
+
+
 class Overloaded(RuntimeError):
     """Nothing is wrong with the request, and it may be sent again later."""
 

@@ -16,7 +16,7 @@ from .bodies import Body, read_body
 from .replies import Json
 from .uploads import receiving
 
-_SHOWN = {"digest", "bytes", "features", "warnings", "source", "created"}
+_SHOWN = {"digest", "bytes", "features", "warnings", "source", "commit", "created"}
 
 
 class Steering(Body, extra="forbid"):

@@ -10,7 +10,7 @@ from redis import RedisError
 from starlette.exceptions import HTTPException
 
 from ...models.errors import AdapterError, AdapterTooLarge, RequestError
-from ...worker.request import GenerationError, Overloaded
+from ...worker.request import GenerationError, Overloaded, StoreUnreachable
 from ..errors import Conflict, Forbidden, NotFound, TooLarge, Unavailable
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ _KINDS: dict[type[Exception], tuple[int, str, str | None]] = {
     Overloaded: (429, "rate_limit_error", "overloaded"),
     Unavailable: (503, _SERVER, "unavailable"),
     RedisError: (503, _SERVER, "registry_unavailable"),
+    StoreUnreachable: (503, _SERVER, "store_unavailable"),
     GenerationError: (500, _SERVER, "generation_failed"),
     OSError: (500, _SERVER, "storage_failed"),
 }

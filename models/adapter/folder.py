@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from ..errors import AdapterError
+from ..errors import AdapterAbsent, AdapterError
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -35,7 +35,7 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
 def _choose_folder(configured: Collection[PurePosixPath]) -> PurePosixPath:
     found = sorted(folder for folder in configured if len(folder.parts) <= MAX_DEPTH)
     if not found:
-        raise AdapterError(f"The folder has no {CONFIG_FILE}.")
+        raise AdapterAbsent(f"The folder has no {CONFIG_FILE}.")
     if len(found) > 1 and PurePosixPath() not in found:
         names = list(map(str, found))
         listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
@@ -47,7 +47,7 @@ def _choose_weights(present: Collection[str]) -> str:
     for name in WEIGHT_FILES:
         if name in present:
             return name
-    raise AdapterError(f"The folder has no weights file: {' or '.join(WEIGHT_FILES)}.")
+    raise AdapterAbsent(f"The folder has no weights file: {' or '.join(WEIGHT_FILES)}.")
 
 
 def adapter_files(source: Path) -> list[Path]:

@@ -18,6 +18,8 @@ class Report:
     lora_ranks: tuple[int, ...]
     vocab_size: int
     footprint: Footprint
+    both_footprints: tuple[Footprint, Footprint]
+    """With a 16-bit dtype, and with float32."""
 
     @property
     def memory_bytes(self) -> int:
@@ -37,6 +39,7 @@ def inspect_adapter(
         lora_ranks=tuple(sorted({len(u.a) for u in weights.updates.values() if u.a is not None})),
         vocab_size=weights.vocab_size,
         footprint=weights.footprint(dtype),
+        both_footprints=(weights.footprint("auto"), weights.footprint("float32")),
     )
 
 

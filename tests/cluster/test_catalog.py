@@ -8,7 +8,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
+import redis
 import tiny
+import torch
 
 from lorafleet.cluster import collector
 from lorafleet.cluster.catalog import Catalog
@@ -22,6 +24,7 @@ from lorafleet.cluster.served import Served
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.sources import Sources
 from lorafleet.cluster.store import locate_store
+from lorafleet.models.base import Base
 from lorafleet.worker.slots import Capacity
 
 pytestmark = pytest.mark.slow
@@ -56,6 +59,7 @@ def gateways(base, redis_url, tmp_path, monkeypatch):
             for name in map(str, range(count)):
                 stack.push_async_callback((link := Link(redis_url)).close)
                 registry = Registry(link, fleet or store.open("base"), room, 2, name)
+                await registry.open("base", ["r"], None)
                 intake = Intake(model, room, store.staging(tmp_path))
                 catalogs.append(
                     Catalog(model.settings, intake, registry, store, NoReplicas(), name)
@@ -161,6 +165,9 @@ def test_adapter_flag_never_undoes_a_change_and_its_source_may_vanish(gateways, 
             for folder in folders[1:]:  # The flag's version is no longer kept.
                 await put(catalog, "a", folder)
             await catalog.register_at_start("a", source)
+            for lost in ("adapter_model.safetensors", "adapter_config.json"):
+                Path(source, lost).unlink()
+                await catalog.register_at_start("a", source)
             shutil.rmtree(source)
             await catalog.register_at_start("a", source)
             assert (await catalog.resolve("a")).number == 4
@@ -182,6 +189,57 @@ def test_a_merged_fine_tune_is_another_base_and_another_dtype_is_not(base, folde
     assert (
         fingerprints(tmp_path / "half") == fingerprints(base) != fingerprints(tmp_path / "merged")
     )
+
+
+def test_a_float32_base_stays_itself_in_either_16_bit_type(tmp_path):
+    original = Base(folder := tiny.make_base(tmp_path / "float32", dtype=torch.float32))
+    for dtype in (torch.float16, torch.bfloat16):
+        tiny.load_model(folder).to(dtype).save_pretrained(tmp_path / str(dtype))
+        assert (rounded := Base(tmp_path / str(dtype))).fingerprint == original.fingerprint
+        assert set(rounded.rounded_fingerprints()) & set(original.rounded_fingerprints())
+    with torch.no_grad():
+        (tuned := tiny.load_model(folder)).model.norm.weight.mul_(1.01)
+    tuned.save_pretrained(tmp_path / "tuned")
+    other = Base(tmp_path / "tuned").rounded_fingerprints()
+    assert set(other).isdisjoint(original.rounded_fingerprints())
+
+
+def test_after_a_refused_connection_the_next_request_asks_redis_again(gateways, folders):
+    async def run():
+        async with gateways(2) as (changer, reader):
+            await put(reader, "a", folders[0]), await put(changer, "a", folders[1])
+            with suppress(redis.ConnectionError):
+                async with reader.registry.link.calling():
+                    raise redis.ConnectionError
+            assert (await reader.resolve("a")).number == 2
+
+    asyncio.run(run())
+
+
+def test_when_redis_loses_its_data_learned_names_serve_and_changes_are_refused(
+    gateways, folders, redis_url, caplog, monkeypatch
+):
+    monkeypatch.setattr("lorafleet.cluster.lookups._MAX_LEARNED", 2)
+    monkeypatch.setattr("lorafleet.cluster.lookups._PAGE", 1)
+
+    async def run():
+        async with gateways(2, "lost") as (earlier, restarted):
+            for name in "abcd":
+                await put(earlier, name, folders[0])
+            await earlier.registry.steer("d", pinned=True)
+            await restarted._lookups._learn()
+            with redis.Redis.from_url(redis_url) as client:
+                client.delete(*client.keys("lorafleet:{lost}:*"))
+            assert [(await restarted.resolve(name)).number for name in "abd"] == [1, 1, 1]
+            for call in (
+                *(restarted.resolve("c"), put(restarted, "a", folders[1]), restarted.delete("a")),
+                *(restarted.registry.page("", 1), restarted.registry.history("a")),
+            ):
+                with pytest.raises(redis.RedisError, match="restore its data"):
+                    await call
+
+    asyncio.run(run())
+    assert caplog.text.count("Redis has lost the registry") == 1
 
 
 def test_a_data_folder_notices_that_its_store_is_another(tmp_path, caplog):

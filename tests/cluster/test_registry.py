@@ -27,7 +27,7 @@ KEEP = 3
 
 
 def content(digest, place, **fields):
-    usual = {"bytes": 1, "own_bytes": 1, "tables": (), "vocab_size": 1, "created": 0}
+    usual = {"bytes": 1, "own_bytes": (1, 1), "tables": (), "vocab_size": 1, "created": 0}
     usual |= {"features": (), "warnings": (), "source": "here"}
     return Content(digest=digest, place=place, **usual | fields)
 
@@ -50,13 +50,15 @@ class Blocking:
 
 
 @contextmanager
-def connected(url, fleet=None):
+def connected(url, fleet=None, exact=False):
     with asyncio.Runner() as loop:
         link = Link(url)
         try:
             loop.run(link.open())
             room = Capacity(slots=4, heads=2, bytes=100)
-            yield Blocking(loop, Registry(link, fleet or uuid.uuid4().hex, room, KEEP, "app"))
+            yield Blocking(
+                loop, Registry(link, fleet or uuid.uuid4().hex, room, KEEP, "app", exact)
+            )
         finally:
             loop.run(link.close())
 
@@ -64,6 +66,7 @@ def connected(url, fleet=None):
 @pytest.fixture
 def registry(redis_url):
     with connected(redis_url) as opened:
+        opened.open("base", ["r"], None)
         yield opened
 
 
@@ -165,9 +168,9 @@ def test_registration_whose_files_were_collected_is_never_published(registry):
 
 
 def test_pins_leave_a_slot_a_head_place_and_memory(registry):
-    table = {"tables": [("table", 10)]}
+    table = {"tables": [("table", (10, 20))]}
     registry.put("head", "h", **table), registry.put("head-2", "i", **table)
-    registry.put("large", "l", own_bytes=95)
+    registry.put("large", "l", own_bytes=(95, 190))
     for name in "abc":
         registry.put(name, name)
     assert registry.steer("head", pinned=True).active.pinned
@@ -200,9 +203,9 @@ def test_late_load_error_does_not_bring_a_deleted_name_back(registry):
 
 
 def test_fleets_on_one_redis_do_not_see_each_other(redis_url, registry):
-    registry.open("base", None), registry.put("a", "x")
+    registry.put("a", "x")
     with connected(redis_url) as other:
-        assert other.open("another base", None) and other.page("", 10) == ([], None)
+        assert other.open("another base", ["r"], None) and other.page("", 10) == ([], None)
         other.put("a", "x"), other.delete("a")
         assert other.collected() == {"x"}
     assert registry.resolve("a").number == 1 and registry.collected() == set()
@@ -210,20 +213,39 @@ def test_fleets_on_one_redis_do_not_see_each_other(redis_url, registry):
 
 def test_another_base_or_format_is_refused(redis_url):
     with connected(redis_url, "typed") as registry, redis.Redis.from_url(redis_url) as client:
-        assert registry.open("base", None)
-        assert not registry.open("base", "layers") and not registry.open("base", None)
-        for base, layers in (("other", None), ("base", "merged")):
+        assert registry.open("base", ["half", "bfloat"], None)
+        assert not registry.open("base", ["twice rounded", "bfloat"], "layers")
+        assert not registry.open("base", ["half"], None)
+        for other in ("other", ["half"], None), ("base", ["x"], None), ("base", ["half"], "merged"):
             with pytest.raises(StartError, match="another base"):
-                registry.open(base, layers)
+                registry.open(*other)
         client.hset("lorafleet:{typed}:about", "format", 2)
         with pytest.raises(StartError, match="format 2"):
-            registry.open("base", None)
+            registry.open("base", ["half"], None)
+
+
+def test_adapters_from_a_quantized_base_never_tie_the_registry_to_a_dense_one(registry, caplog):
+    registry.put("a", "x")
+    registry.open("base", ["r"], "merged"), registry.open("base", ["r"], "original")
+    assert caplog.text.count("would go unnoticed") == 2
+
+
+def test_pins_count_for_their_size_in_the_present_dtype(redis_url):
+    with connected(redis_url, "sized") as narrow, connected(redis_url, "sized", True) as exact:
+        narrow.open("base", ["r"], None)
+        for name in "ab":
+            narrow.put(name, name, own_bytes=(20, 40), tables=[(name, (10, 20))])
+        narrow.put("b", "plain", own_bytes=(30, 60)), narrow.steer("a", pinned=True)
+        with pytest.raises(Conflict, match="--adapter-cache-gib"):
+            exact.steer("b", pinned=True)
+        assert narrow.steer("b", pinned=True).active.content.footprint(True).own_bytes == 60
 
 
 def test_killed_embedded_redis_returns_with_every_acknowledged_change(tmp_path):
     with local_redis(tmp_path) as url, redis.Redis.from_url(url) as client:
         for number in (1, 2):
             with connected(url, "fleet") as registry:
+                registry.open("base", ["r"], None)
                 assert registry.put("a", str(number)).version.number == number
             os.kill(pid := client.info()["process_id"], signal.SIGKILL)
             wait_for(lambda pid=pid: services.redis_pid(url) not in (None, pid))
@@ -245,7 +267,7 @@ def test_change_that_a_frozen_redis_refused_is_not_applied_when_it_wakes(redis_u
 def test_wrong_password_or_certificate_is_one_sentence_without_the_password(tmp_path):
     with services.valkey(tmp_path) as valkey:
         with connected(valkey.url.replace("rediss", "valkeys")) as registry:
-            assert registry.put("a", "x").created
+            assert registry.open("base", ["r"], None) and registry.put("a", "x").created
         for url, reason in {
             valkey.url.replace("p%40ss", "wrong"): "password",
             valkey.url.partition("?")[0]: "certificate",

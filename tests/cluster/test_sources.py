@@ -198,6 +198,11 @@ def test_bad_hub_source_names_the_cause(fetched, hub, source, kind, reason):
         fetched([], source)
 
 
+def test_a_branch_is_recorded_with_its_commit(hub, tmp_path):
+    (target := tmp_path / "adapter").mkdir()
+    assert Sources([]).fetch("hf://org/repo@v1")(target, 1000) == ("hf://org/repo@v1", "b" * 40)
+
+
 def test_size_on_the_hub_is_checked_before_downloading(fetched, hub):
     with pytest.raises(AdapterTooLarge):
         fetched([], "hf://org/repo", limit=15)

@@ -14,6 +14,7 @@ from fsspec.implementations.local import LocalFileSystem
 from servers import wait_for
 
 from lorafleet.cluster import copies
+from lorafleet.cluster.api.errors import describe
 from lorafleet.cluster.claims import claimed_folder
 from lorafleet.cluster.copies import Copies, StoreAddress
 from lorafleet.cluster.errors import StartError, Unavailable
@@ -157,8 +158,9 @@ def test_s3_that_is_down_fails_each_call_with_its_own_kind(s3_url, s3_files, tmp
         (tmp_path / "staged").mkdir(), (tmp_path / "staged/file").touch()
         with pytest.raises(ConnectionError):
             (store := locate_store(s3_url)).commit(tmp_path / "staged", "place")
-        with closing(Copies(store, 100)) as reader, pytest.raises(LoadError, match="connect"):
+        with closing(Copies(store, 100)) as reader, pytest.raises(LoadError) as failure:
             reader.fetch(ref)
+        assert describe(failure.value).status == 503
         with pytest.raises(Unavailable, match="cannot be reached"):
             Sources([s3_url]).has("a")
 

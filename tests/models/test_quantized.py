@@ -200,3 +200,4 @@ def test_a_quantized_checkpoint_is_not_quantized_again():
 def test_quantizing_a_base_keeps_its_fingerprint(dense, tmp_path):
     model = quantizers.write(dense, tmp_path / "model", FORMATS["awq"], head=True)
     assert Base(model).fingerprint == Base(dense).fingerprint
+    assert set(Base(model).rounded_fingerprints()) & set(Base(dense).rounded_fingerprints())
