@@ -69,7 +69,7 @@ class Lookups:
         """The first names, and all that are pinned or have min_replicas."""
         after: str | None = ""
         for number in range(_MAX_LEARNED // _PAGE + 1):
-            self._changed = changed = set()
+            self._changed = changed = set[str]()
             try:
                 if number == 0:
                     versions = await self._registry.steered()

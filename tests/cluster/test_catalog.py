@@ -51,6 +51,7 @@ def folders(new_adapter):
 def gateways(base, redis_url, tmp_path, monkeypatch):
     monkeypatch.setattr(collector, "_ROUND_SECONDS", 0.01)
     model, room, store = served(base), Capacity(4, 2, 2**30), locate_store(str(tmp_path))
+    own_fleet = store.open("base")
 
     @asynccontextmanager
     async def running(count=1, fleet=None):
@@ -58,7 +59,7 @@ def gateways(base, redis_url, tmp_path, monkeypatch):
             catalogs = []
             for name in map(str, range(count)):
                 stack.push_async_callback((link := Link(redis_url)).close)
-                registry = Registry(link, fleet or store.open("base"), room, 2, name)
+                registry = Registry(link, fleet or own_fleet, room, 2, name)
                 await registry.open("base", ["r"], None)
                 intake = Intake(model, room, store.staging(tmp_path))
                 catalogs.append(
