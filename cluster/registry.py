@@ -24,6 +24,7 @@ Every key starts with `lorafleet:{<fleet id>}:`.
 import json
 import secrets
 from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any, Literal
 
 from ..worker.sizes import size
@@ -178,6 +179,16 @@ class Registry:
         """The active versions of the names that are pinned or have min_replicas."""
         names = sorted(await self._call("smembers", "steered"))
         return await self._versions(names) if names else []
+
+    async def existing(self, versions: Sequence[tuple[str, int]]) -> set[tuple[str, int]]:
+        """Those of these names and numbers that are neither deleted nor dropped."""
+        keys, fields = [self._adapter(n) for n, _ in versions], (f"v:{n}" for _, n in versions)
+        return set(compress(versions, await self._run(scripts.HAVE_FIELDS, keys, *fields)))
+
+    async def referenced(self, digests: Sequence[str]) -> list[str]:
+        """Those that some version has."""
+        counts = await self._call("hmget", "references", digests) if digests else []
+        return list(compress(digests, counts))
 
     async def count(self) -> int:
         return int(await self._call("zcard", "names"))

@@ -200,6 +200,12 @@ end
 return found
 """
 
+HAVE_FIELDS = """
+local found = {}
+for index, key in ipairs(KEYS) do found[index] = redis.call('HEXISTS', key, ARGV[index]) end
+return found
+"""
+
 SET_IF_FIELD_EXISTS = """
 if redis.call('HEXISTS', KEYS[1], ARGV[1]) == 1 then
   redis.call('HSET', KEYS[1], ARGV[2], ARGV[3])

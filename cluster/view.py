@@ -19,6 +19,10 @@ from .routing import Load, route
 
 _RECENT = 4096  # Adapters whose demand is remembered.
 _HINT_SECONDS = 30.0  # How long an action is trusted to take effect, before it may be repeated.
+_LABELS = 64  # Of one digest.
+
+Label = tuple[str, int]
+"""A name and a version."""
 
 
 class _Expected(NamedTuple):
@@ -46,6 +50,8 @@ class ReplicaView:
 class FleetView:
     def __init__(self) -> None:
         self.replicas: dict[str, ReplicaView] = {}
+        self.labels: dict[str, tuple[Label, ...]] = {}
+        """By digest, those under which held content was last asked for."""
         self._loads: list[Load] = []
         self._holders: dict[str, tuple[str, ...]] = {}
         self._copied: dict[str, float] = {}  # Only adapters with several holders.
@@ -91,6 +97,9 @@ class FleetView:
             replica.expected[ref.digest] = _Expected(until, size)
             replica.load.held_bytes += size
         self._index(replica, ref.digest, now)
+        known, label = self.labels.get(ref.digest, ()), (ref.name, ref.version)
+        if label not in known and ref.digest in self._holders:
+            self.labels[ref.digest] = (*known, label)[-_LABELS:]
 
     def _index(self, replica: ReplicaView, digest: str, now: float) -> None:
         """Bring `holds`, and the table of holders, in line with what is known of one adapter."""
@@ -103,6 +112,8 @@ class FleetView:
         (holds.add if held else holds.remove)(digest)
         if holders := (*others, name) if held else others:
             self._holders[digest] = holders
+        else:
+            self.labels.pop(digest, None)
         if len(holders) < 2:
             self._copied.pop(digest, None)
         elif held:

@@ -3,13 +3,15 @@
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from ...worker.status import HeldAdapter
 from ..errors import Unavailable
 from ..gateway import Gateway
+from ..listing import list_adapters
 from ..messages import ReplicaStatus
 from .replies import Json
 
 
-def _describe(status: ReplicaStatus) -> Json:
+def _describe(status: ReplicaStatus, adapters: list[HeldAdapter]) -> Json:
     engine = status.engine
     return {
         "id": status.id,
@@ -26,7 +28,7 @@ def _describe(status: ReplicaStatus) -> Json:
         "evictions": engine.adapter_evictions,
         "adapters": [
             {"name": each.name, "version": each.version, "tier": each.tier, "in_use": each.in_use}
-            for each in engine.adapters
+            for each in adapters
         ],
     }
 
@@ -46,7 +48,9 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/cluster")
     async def cluster() -> Json:
-        return {"replicas": list(map(_describe, await gateway.fleet.statuses(listing=True)))}
+        statuses = await gateway.fleet.statuses(listing=True)
+        rows = await list_adapters(statuses, gateway.fleet.view, gateway.catalog.registry)
+        return {"replicas": [_describe(status, rows[status.id]) for status in statuses]}
 
     @router.get("/metrics")
     async def metrics() -> Response:

@@ -167,6 +167,7 @@ def test_after_random_events_the_view_is_true_and_placement_comes_to_rest():
         for name, replica in fleet.view.replicas.items():
             load = replica.load
             assert (load.holds, load.in_flight, load.by_digest) == (set(fleet.held[name]), 0, {})
+        assert set(fleet.view.labels) <= {d for held in fleet.held.values() for d in held}
         for adapter in adapters:
             _, least = fleet.steered.get(adapter.digest, (None, 0))
             assert least <= len(fleet.holders(adapter.digest)) <= max(1, least)

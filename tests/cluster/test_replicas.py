@@ -171,6 +171,28 @@ def test_a_pin_with_min_replicas_has_a_slot_on_both_and_keeps_it(pair, qwen, roo
     assert len(holders(pair, "kept", tier="device")) == 2
 
 
+def test_shared_content_is_listed_under_its_live_names_only(pair, qwen, root):
+    folder = tiny.make_adapter(root / "qwen-twins", qwen, seed=14)
+    for name in "xyz":
+        pair.put(name, folder)
+    home = replica_of(pair, "y")
+    assert [holders(pair, name) for name in "xyz"] == [[], [home], []]
+    with pair.send("y"):
+        pair.wait_for_load(running=1)
+        replica_of(pair, "z")
+        pair.http.delete("/v1/adapters/y")
+        assert holders(pair, "y", in_use=True) == holders(pair, "z", in_use=False) == [home]
+    pair.wait_for_load(running=0)
+    assert [holders(pair, name) for name in "xyz"] == [[], [], [home]]
+    pair.http.delete("/v1/adapters/z")
+    assert [holders(pair, name) for name in "xyz"] == [[], [], []]
+    pair.http.patch("/v1/adapters/x", json={"min_replicas": 2})
+    servers.wait_for(lambda: len(holders(pair, "x")) == 2)
+    assert holders(pair, "y") == holders(pair, "z") == []
+    pair.http.delete("/v1/adapters/x")
+    servers.wait_for(lambda: not holders(pair, "x"))
+
+
 def test_a_flood_on_one_adapter_does_not_hold_up_another(pair):
     with pair.send("a0", n=100), pair.send("a0", n=100):
         pair.wait_for_load(running=128, waiting=72)
