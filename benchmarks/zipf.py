@@ -24,7 +24,7 @@ from . import load, prepare, servers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FEW, MANY, CLIENTS, LORA_RANK = 16, 2000, 16, 8
-TURNS, ROUNDS = 6, 4
+TURNS, ROUNDS = 12, 4
 TARGET = 0.95
 
 
