@@ -19,10 +19,23 @@ def is_loss(error: Exception) -> bool:
     return isinstance(error, kinds) or type(error) is RuntimeError
 
 
+def lift_message_limit() -> None:
+    """Serve's is 4 MiB, and a larger job or reply would look like a lost replica.
+
+    Its own setting is a variable, which a cluster that somebody else started would lack.
+    """
+    from ray.serve._private import replica
+    from ray.serve._private.request_router import replica_wrapper
+
+    for module in (replica, replica_wrapper):
+        vars(module)["RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH"] = 2**30
+
+
 def direct(handle: Any) -> Any:
     """The handle as Serve's tuning makes it, on any cluster: gRPC, routed on this event loop."""
     from ray.serve._private.utils import asyncio_grpc_exception_handler
 
+    lift_message_limit()
     asyncio.get_running_loop().set_exception_handler(asyncio_grpc_exception_handler)
     handle._init(_run_router_in_separate_loop=False)
     return handle.options(_by_reference=False)

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
+from ..models.spec import MediaKind
 from .catalog import Catalog
 from .fleet import Fleet
 from .metrics.counts import Counts
@@ -20,4 +21,6 @@ class Gateway:
     fleet: Fleet
     counts: Counts
     scraper: Scraper
+    media: MediaKind | None
+    """What the base takes beside text."""
     started: int = field(default_factory=lambda: int(time.time()))

@@ -20,6 +20,7 @@ from ..worker.generator import Generator
 from ..worker.job import Job
 from ..worker.meter import Timing
 from ..worker.request import GenerationError, Overloaded
+from .calls import lift_message_limit
 from .copies import StoreAddress
 from .errors import Unavailable
 from .messages import Orders, Profile, ReplicaStatus, Reply
@@ -28,6 +29,8 @@ from .served import Served
 from .settings import Settings
 
 logger = logging.getLogger(__name__)
+
+lift_message_limit()  # Serve makes its server between importing this and building a Replica.
 
 
 class _Backlog(logging.Handler):

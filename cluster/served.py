@@ -26,7 +26,9 @@ class Served:
     def open(settings: Settings, folder: Path) -> "Served":
         file = settings.chat_template
         template = None if file is None else read_text(file, ModelError)
-        return Served(settings, Base(folder), Tokenizers(folder, template))
+        base = Base(folder)
+        default = base.medium.default_template() if base.medium else None
+        return Served(settings, base, Tokenizers(folder, template, default))
 
     def layers_fingerprint(self) -> str | None:
         """Tells a dense base from one with a fine-tune merged in, which `fingerprint` cannot.
@@ -57,6 +59,7 @@ class Served:
             max_loras=settings.max_loras,
             max_heads=min(settings.max_heads, settings.max_loras),
             max_model_len=settings.max_model_len,
+            max_image_tokens=settings.max_image_tokens,
             parallelism=Parallelism(settings.tensor_parallel_size, settings.pipeline_parallel_size),
             threads=threads,
             kv_cache_bytes=None if kv_cache is None else max(1, int(kv_cache * GIB)),

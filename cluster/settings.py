@@ -1,5 +1,6 @@
 """Every setting of a server. The command line and docs/settings.md are made from this model."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -89,6 +90,16 @@ class Settings(
     max_model_len: Count | None = Field(
         None,
         description="The most tokens in a prompt and its answer. By default, the model's limit.",
+    )
+    max_image_tokens: Count | None = Field(
+        None,
+        description="Larger images are scaled down to about this many tokens, of 28 by 28 pixels "
+        "each. By default, the model's `max_pixels`.",
+    )
+    media_host: list[str] = Field(
+        [],
+        description="HOST or HOST:PORT from which requests' media may be fetched; repeatable. "
+        "Without it, only `data:` URLs are read.",
     )
     kv_cache_gib: Gibibytes | None = Field(
         None,
@@ -186,6 +197,9 @@ class Settings(
             raise ValueError("--max-replicas must be at least --replicas.")
         if "" in self.adapter_root:  # As from an unset variable. It would mean the current folder.
             raise ValueError("--adapter-root is empty.")
+        for host in self.media_host:
+            if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", host, re.ASCII):
+                raise ValueError(f'--media-host takes HOST or HOST:PORT, and got "{host}".')
         for each in self.adapter:
             name, _, source = each.partition("=")
             if not source:

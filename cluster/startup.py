@@ -92,7 +92,8 @@ async def open_gateway(
     catalog = Catalog(settings, intake, registry, storage.store, fleet, holder)
     await _open_catalog(catalog, served, storage.store)
     scraper = Scraper(counts, fleet, registry, settings.base_name, all_counts)
-    return Gateway(settings, memory.max_model_len, sources, catalog, fleet, counts, scraper)
+    media = tower.kind if (tower := served.base.spec.tower) else None
+    return Gateway(settings, memory.max_model_len, sources, catalog, fleet, counts, scraper, media)
 
 
 async def _open_catalog(catalog: Catalog, served: Served, store: Store) -> None:

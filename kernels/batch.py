@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -15,6 +15,16 @@ PAGE_SIZE = 16
 BASE_SLOT = -1
 
 Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+
+class Overlay(NamedTuple):
+    """What images and audio change in a chunk. The decoder applies it, and no kernel reads it."""
+
+    embeddings: Sequence[tuple[int, Floats]]
+    """Runs of tokens whose embeddings are given, each with the index of its first."""
+    axes: Ints | None
+    """[tokens, 3]: rotary positions in time, height and width, in place of the tokens' indices."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,7 @@ class Chunk:
     slot: int = BASE_SLOT
     rotary_set: int = 0
     """Which of the model's sets of rotary frequencies applies."""
+    overlay: Overlay | None = None
 
 
 class Segment(NamedTuple):
@@ -54,6 +65,8 @@ class Batch:
     chunks: Ints = field(default_factory=_nothing)
     """[chunks, 4]: first token, tokens, past tokens, and where its pages start in `pages`."""
     pages: Ints = field(default_factory=_nothing)
+    overlays: Sequence[tuple[int, Overlay]] = ()
+    """Each with its chunk's first token."""
 
     @staticmethod
     def of(chunks: Sequence[Chunk]) -> "Batch":
@@ -63,17 +76,20 @@ class Batch:
         positions: list[int] = []
         rotary_sets: list[int] = []
         pages: list[int] = []
-        table = []
+        table, overlays = [], []
         for chunk in chunks:
             count = len(chunk.token_ids)
             table.append((len(slots), count, chunk.past, len(pages)))
+            if chunk.overlay:
+                overlays.append((len(slots), chunk.overlay))
             slots += [chunk.slot] * count
             token_ids += chunk.token_ids
             positions += range(chunk.past, chunk.past + count)
             rotary_sets += [chunk.rotary_set] * count
             pages += chunk.pages
-        columns = (token_ids, positions, rotary_sets, table, pages)
-        return Batch(slots, *(np.array(column, np.int32) for column in columns))
+        ints = partial(np.array, dtype=np.int32)
+        by_token = ints(token_ids), ints(positions), ints(rotary_sets)
+        return Batch(slots, *by_token, ints(table), ints(pages), overlays)
 
     def __len__(self) -> int:
         return len(self.slots)

@@ -13,9 +13,11 @@ from ..kernels.weights import Weight, floats
 from .checkpoint import Checkpoint, Entry
 from .errors import ModelError
 from .families import read_spec
-from .layout import Layout, Module
+from .layout import Layout, Module, network_modules
+from .media.medium import Medium
 from .quantized.formats import recognise
 from .quantized.stored import Stored
+from .spec import TowerSpec
 from .textfiles import read_json
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,12 @@ class Base:
         self._orders: dict[str, Tensor | None] = {}
         self.tied = self._tie_tables()
         """Whether the head is the embedding."""
-        for module in self.layout.modules.values():
+        self.medium = _open_medium(self.spec.tower, folder) if self.spec.tower else None
+        with torch.device("meta"):
+            modules = network_modules(self.medium.network()) if self.medium else ()
+        self.tower = {module.name: module for module in modules}
+        """The modules of the tower and the projector."""
+        for module in (*self.layout.modules.values(), *self.tower.values()):
             if not self._quantized(module):
                 self._expect(f"{module.name}.weight", module.shape)
             if module.has_bias:
@@ -48,7 +55,7 @@ class Base:
         return self._format is not None
 
     def _quantized(self, module: Module) -> Stored | None:
-        if self._format is None or module.kind == "norm":
+        if self._format is None or len(module.shape) != 2:
             return None
         stored = Stored(self._checkpoint, module.name, *module.shape)
         return stored if self._format.holds(stored) else None
@@ -144,6 +151,13 @@ class Base:
 
     def _embedding_rows(self, count: int) -> Tensor:
         return self.weight(self.layout.embedding)[:: max(1, self.spec.vocab_size // count)]
+
+
+def _open_medium(spec: TowerSpec, folder: Path) -> Medium:
+    from .media.audio import Audio  # A text model needs none of their libraries.
+    from .media.vision import Vision
+
+    return Vision(spec, folder) if spec.kind == "image" else Audio(spec, folder)
 
 
 def changed_rows(table: Weight, original: Weight) -> Tensor:

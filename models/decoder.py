@@ -63,6 +63,7 @@ class Decoder:
             )
             for rope in {layer.rope for layer in self._layers}
         }
+        self._axes = torch.tensor(self.spec.rotary_axes, dtype=torch.long).to(ops.device)
 
     def bind(self, pages: int) -> Step:
         """Allocate a KV cache, and return the forward pass that uses it."""
@@ -96,6 +97,8 @@ class Decoder:
             self._communicate(Peers.receive, residual, batch)
         for rope, (frequencies, angles) in self._rotaries.items():
             ops.angles(frequencies, rope.gain, batch, angles)
+        if self.spec.tower:
+            ops.call(partial(self._overlay, residual), batch)
         for index, (layer, kv_cache) in enumerate(zip(self._layers, caches, strict=True)):
             ops.normalize(residual, layer.attention_norm, batch, x, add=delta if index else None)
             self._attend(layer, kv_cache, x, batch, delta)
@@ -108,6 +111,21 @@ class Decoder:
         ops.normalize(residual, self._norm, batch, x, add=delta)
         if not self._head:  # An earlier stage needs that last op only for its sum.
             self._communicate(Peers.send_on, residual, batch)
+
+    def _overlay(self, residual: Tensor, batch: Batch) -> None:
+        """Write the towers' embeddings, and M-RoPE's angles, over those of the tokens."""
+        places = []
+        for first, overlay in batch.overlays:
+            for offset, rows in overlay.embeddings if self._embedding else ():
+                residual[first + offset :][: len(rows)] = self._ops.upload(rows)
+            if overlay.axes is not None:
+                tokens = np.arange(first, first + len(overlay.axes))
+                places.append(np.column_stack([overlay.axes, batch.rotary_sets[tokens], tokens]))
+        if places:
+            table = self._ops.upload(np.concatenate(places))
+            for rope, (frequencies, angles) in self._rotaries.items():
+                turns = table[:, self._axes] * frequencies[table[:, 3]]
+                angles[table[:, 4]] = rope.gain * torch.cat([turns.cos(), turns.sin()], 1)
 
     def _attend(self, layer: Layer, kv_cache: Tensor, x: Tensor, batch: Batch, out: Tensor) -> None:
         ops, shape = self._ops, layer.attention

@@ -1,6 +1,7 @@
 """Each model family is a function from its transformers config to a DecoderSpec."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from transformers import AutoConfig
 from ..kernels.interface import Activation
 from .errors import ModelError
 from .rope import read_rope
-from .spec import DecoderSpec, ExpertsSpec, LayerSpec
+from .spec import DecoderSpec, ExpertsSpec, LayerSpec, TowerSpec
 
 Config = Any  # transformers' configs have no common type that names their fields.
 
@@ -118,6 +119,40 @@ def qwen3_moe(config: Config) -> DecoderSpec:
     return replace(spec, layers=layers, names={**spec.names, **names}, experts=experts)
 
 
+def _text_part(config: Config) -> DecoderSpec:
+    text = config.text_config
+    tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+    text.tie_word_embeddings = tied
+    return qwen2(text)
+
+
+def qwen2_vl(config: Config) -> DecoderSpec:
+    spec = _text_part(config)
+    sections = config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
+    axes = tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
+    if 2 * len(axes) != spec.head_size:
+        raise ModelError(f"mrope_section must add up to half the head size of {spec.head_size}.")
+    return replace(
+        spec,
+        tower=TowerSpec("image", config.image_token_id, config),
+        rotary_axes=axes,
+        renames=(("model.language_model.", "model."), ("model.visual.", "visual.")),
+    )
+
+
+def qwen2_5_vl(config: Config) -> DecoderSpec:
+    return qwen2_vl(config)
+
+
+def qwen2_audio(config: Config) -> DecoderSpec:
+    towers = ((f"model.{name}", name) for name in ("audio_tower.", "multi_modal_projector."))
+    return replace(
+        _text_part(config),
+        tower=TowerSpec("audio", config.audio_token_id, config),
+        renames=(("model.language_model.", "model."), ("language_model.", ""), *towers),
+    )
+
+
 def gemma(config: Config) -> DecoderSpec:
     if getattr(config, "use_bidirectional_attention", None):
         raise ModelError("A model with use_bidirectional_attention cannot generate text.")
@@ -178,7 +213,7 @@ def internlm2(config: Config) -> DecoderSpec:
 FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
     family.__name__: family
     for family in (
-        *(llama, mistral, qwen2, qwen3, qwen3_moe),
+        *(llama, mistral, qwen2, qwen3, qwen3_moe, qwen2_vl, qwen2_5_vl, qwen2_audio),
         *(gemma, gemma2, gemma3_text, gemma3, phi3, internlm2),
     )
 }
@@ -197,7 +232,9 @@ def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:
         for name in fields.get("architectures") or ():
             if "For" in name and not name.endswith(("CausalLM", "ConditionalGeneration")):
                 raise ModelError(f"The architecture {name} does not generate text.")
-        return FAMILIES[family](AutoConfig.for_model(CONFIG_CLASSES.get(family, family), **rest))
+        config = AutoConfig.for_model(CONFIG_CLASSES.get(family, family), **deepcopy(rest))
+        config._attn_implementation = "sdpa"  # For a tower. A file may name code on the hub here.
+        return FAMILIES[family](config)
     except ModelError:
         raise
     except Exception as cause:  # transformers' validators raise errors of their own.

@@ -10,11 +10,11 @@ from itertools import product
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .spec import DecoderSpec
 
-Kind = Literal["embedding", "head", "linear", "norm"]
+Kind = Literal["embedding", "head", "linear", "norm", "convolution"]
 
 
 class Place(NamedTuple):
@@ -86,6 +86,16 @@ class Layout:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)
         return name
+
+
+def network_modules(network: nn.Module) -> Iterator[Module]:
+    """Those of a tower. It runs in torch, so they have no sites."""
+    kinds: dict[type, Kind] = {nn.Linear: "linear", nn.Embedding: "embedding"}
+    for name, module in network.named_modules():
+        if own := dict(module.named_parameters(recurse=False)):
+            shape = tuple(own["weight"].shape)
+            kind = kinds.get(type(module), "norm" if len(shape) == 1 else "convolution")
+            yield Module(name, kind, shape, "bias" in own, ())
 
 
 def _places(spec: DecoderSpec) -> Iterator[tuple[Place, tuple[int, ...]]]:

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from ..kernels.interface import Activation
 from .rope import Rope
+
+MediaKind = Literal["image", "audio"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,15 @@ class ExpertsSpec:
     chosen: int
     size: int
     renormalize: bool
+
+
+@dataclass(frozen=True)
+class TowerSpec:
+    kind: MediaKind
+    placeholder: int
+    """The token whose embeddings the tower's output replaces."""
+    config: Any
+    """The whole model's, from which transformers builds the tower."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,9 @@ class DecoderSpec:
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
     experts: ExpertsSpec | None = None
+    tower: TowerSpec | None = None
+    rotary_axes: tuple[int, ...] = ()
+    """Under M-RoPE, the axis that each frequency follows: time, height or width."""
 
     def rotary_set(self, length: int) -> int:
         """Which rotary frequencies a sequence of this length uses, for all of its tokens."""

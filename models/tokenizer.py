@@ -115,15 +115,22 @@ class Tokenizer:
 class Tokenizers:
     """The base's tokenizer, and its adapters', which share all that they can with it."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, default_template: str | None = None
+    ) -> None:
+        """`chat_template` replaces the folder's. `default_template` is its media processor's."""
         self._files = _present(folder, (*VOCABULARY_FILES, *SETTINGS_FILES, "config.json"))
         self._digests = _digests(self._files, ModelError)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}
         self._lock = threading.Lock()
 
-        own = _with_template(self._load(self._files, ModelError), folder, ModelError)
-        self._shipped_template = own.chat_template
+        bare = self._load(self._files, ModelError)
+        own = replace(bare, chat_template=default_template or bare.chat_template)
+        own = _with_template(own, folder, ModelError)
+        self._shipped_templates = [own.chat_template]
+        if not (folder / TEMPLATE_FILES[0]).exists():  # A saved tokenizer lacks a processor's.
+            self._shipped_templates.append(bare.chat_template)
         # transformers takes the end tokens from config.json when there is no other file.
         generation = folder / (
             GENERATION_FILE if (folder / GENERATION_FILE).exists() else "config.json"
@@ -149,7 +156,7 @@ class Tokenizers:
                 files = inherited | files
             own = self._load_once(tuple(sorted(digests.items())), files)
         own = _with_template(own, folder, AdapterError)
-        copied = own.chat_template in (None, "", self._shipped_template)
+        copied = own.chat_template in (None, "", *self._shipped_templates)
         own = replace(
             own,
             special_tokens=own.special_tokens or self.base.special_tokens,

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..models.errors import RequestError
+from ..models.media.medium import Medium
+from ..models.media.prompt import Item
 from ..models.tokenizer import Tokenizer
 from .job import Candidate, Chat, Delta, Job, Prompt, Scored, Usage
 from .request import FinishReason, Output, Request, Sampling, Score
@@ -27,6 +29,23 @@ def encode(prompt: Prompt, job: Job, tokenizer: Tokenizer, max_length: int) -> t
             "messages" if isinstance(prompt, Chat) else "prompt",
         )
     return tuple(tokenizer.encode(text, job.add_special_tokens))
+
+
+def inspect_media(job: Job, medium: Medium, image_tokens: int | None, limit: int) -> list[Item]:
+    """It stops decoding once the files outgrow a context of `limit` tokens."""
+    items: list[Item] = []
+    for number, data in enumerate(job.media, 1):
+        try:
+            items.append(medium.inspect(data, image_tokens))
+        except RequestError as error:
+            raise RequestError(f"Media part {number}: {error}", "messages") from error
+        if (total := sum(item.tokens for item in items)) > limit:
+            raise RequestError(
+                f"This model's maximum context length is {limit} tokens, but the media up to "
+                f"part {number} take {total}.",
+                "messages",
+            )
+    return items
 
 
 def make_request(

@@ -3,12 +3,17 @@
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
+from itertools import chain, zip_longest
+
+import torch
 
 from ..kernels.weights import Footprint
 from ..models.adapter.loader import read_adapter
 from ..models.base import Base
 from ..models.errors import AdapterError, RequestError
+from ..models.media.tower import Tower
 from ..models.peers import Peers
+from .encoder import Encoder
 from .followers import Followers, StartRank
 from .host_cache import HostCache, Loaded
 from .link import Invitation
@@ -49,6 +54,8 @@ class Engine:
             self.memory = plan_memory(base, self._backend, settings, *free)
             self._followers = stack.enter_context(closing(Followers(wake)))
             self._rank = self._join_ranks(settings, start_rank, stack)
+            encoder = Encoder(self._open_tower(), settings.threads, wake)
+            self._encoder = stack.enter_context(closing(encoder))
 
             capacity = self.memory.capacity
             copying = self._backend.is_filling if self._backend.queues else None
@@ -89,14 +96,23 @@ class Engine:
             self._followers.await_base()
         return rank
 
+    def _open_tower(self) -> Tower | None:
+        """On rank 0 alone. Most processors multiply 16-bit floats slowly."""
+        device, fast = self._backend.device, self._backend.cache_dtype
+        dtype = torch.float32 if device.type == "cpu" else fast
+        return Tower(self._base, device, dtype) if self._base.spec.tower else None
+
     def step(self) -> list[Output]:
         failures = self._tend_adapters()
+        failures += self._encoder.tend(self._cache.entries, self._scheduler.add)
         plan = self._scheduler.plan(self._cache.footprints)
         self.meter.planned(plan, self._scheduler.preemptions)
         results = self._runner.run(plan)
         self._steps += bool(results)
         self.stalled = not (results or failures)
         outputs = failures + self._scheduler.apply(plan, results)
+        for output in outputs if self._base.spec.tower else ():
+            self._encoder.remove(output.request_id)
         self.meter.produced(outputs)
         return outputs
 
@@ -135,12 +151,13 @@ class Engine:
     def add(self, request: Request, timing: Timing | None = None) -> None:
         self.check(request)
         self.meter.arrived(request.id, timing or Timing())
-        self._scheduler.add(request)
+        (self._encoder if request.media else self._scheduler).add(request)
         if request.adapter:
             self._unwanted.discard(request.adapter.digest)
             self._cache.touch(request.adapter)
 
     def abort(self, request_id: int) -> None:
+        self._encoder.remove(request_id)
         self._scheduler.remove(request_id)
         self.meter.left(request_id)
 
@@ -164,12 +181,20 @@ class Engine:
         self._scheduler.slots.pinned, self._cache.kept = pinned, kept
 
     def _tend_adapters(self) -> list[Output]:
-        scheduler, cache = self._scheduler, self._cache
-        failures = cache.refresh(scheduler.wanted(), scheduler.slots.residents)
+        scheduler, encoder, cache = self._scheduler, self._encoder, self._cache
+        in_turns = chain.from_iterable(zip_longest(scheduler.wanted(), encoder.wanted()))
+        failures = cache.refresh(filter(None, in_turns), scheduler.slots.residents)
         self._unwanted = {
-            d for d in self._unwanted if not (scheduler.forget(d) and cache.discard(d))
+            d
+            for d in self._unwanted
+            if d in encoder.queues or not (scheduler.forget(d) and cache.discard(d))
         }
-        return [each for d, error in failures.items() for each in scheduler.fail_waiting(d, error)]
+        return [
+            output
+            for digest, error in failures.items()
+            for queue in (scheduler, encoder)
+            for output in queue.fail_waiting(digest, error)
+        ]
 
     def _load(self, ref: AdapterRef) -> Loaded:
         with self.meter.loading(ref):
@@ -180,13 +205,15 @@ class Engine:
 
     def _read(self, ref: AdapterRef, check: AbstractContextManager[None]) -> Loaded:
         with self._followers.loading(ref), check:
-            weights = read_adapter(ref.folder, self._base).weights
+            adapter = read_adapter(ref.folder, self._base)
+            weights = adapter.weights
             if weights.vocab_size != ref.vocab_size:  # Its requests' ids were checked against this.
                 raise AdapterError("Its files have changed since it was registered.")
-            footprint = weights.footprint(self._backend.dtype)
+            footprint = adapter.footprint(self._backend.dtype)
             self.memory.capacity.require_room(footprint)
             packed = self._rank.pack(weights)
-        return Loaded(ref, packed, footprint, partial(self._followers.drop, ref.digest))
+        release = partial(self._followers.drop, ref.digest)
+        return Loaded(ref, packed, footprint, release, adapter.tower)
 
     def _note_eviction(self, kind: Kind, digest: str) -> None:
         self.meter.note(Event(kind, adapter=self._cache.entries[digest].ref))
@@ -216,7 +243,7 @@ class Engine:
             kernels=self._backend.name,
             rank_pids=self._followers.pids,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + len(self._encoder),
             slots_used=len(residents),
             slots_total=scheduler.slots.capacity.slots,
             pages_used=scheduler.pages.used,

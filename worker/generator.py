@@ -4,14 +4,17 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import TypeVar
 
 from ..models.base import Base
+from ..models.media.prompt import Item, expand, locate
 from ..models.tokenizer import Tokenizer, Tokenizers
-from .choice import Choice, encode, make_request
+from .choice import Choice, encode, inspect_media, make_request
 from .engine import Engine
 from .followers import StartRank
 from .job import Chat, Delta, Job
@@ -77,6 +80,8 @@ class Generator:
         start_rank: StartRank | None = None,
         fetch: Fetch = lambda ref: ref,
     ) -> None:
+        self._medium, self._image_tokens = base.medium, settings.max_image_tokens
+        self._decoders = ThreadPoolExecutor(2, "media-decoder")  # Not those that tokenize.
         self._opener = Opener(tokenizers, fetch, self._expect)
         self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
         self._preloads: dict[str, asyncio.Task[None]] = {}
@@ -115,7 +120,8 @@ class Generator:
         if timing and job.adapter:
             timing.tier = self._thread.engine.tier(job.adapter.digest)
         tokenizer = await self._opener.tokenizer(job.adapter)
-        choices = await asyncio.to_thread(self._prepare, job, tokenizer)
+        items = await self._inspect(job) if job.media else []
+        choices = await asyncio.to_thread(self._prepare, job, tokenizer, items)
         if self.failure:
             raise Overloaded("This replica is restarting.")
         if not job.progress:  # A stream that has begun is never turned away.
@@ -141,19 +147,32 @@ class Generator:
         if floods or total > MAX_OPEN_CHOICES:
             raise Overloaded(f"The queue is full, with {len(self._choices)} requests.")
 
-    def _prepare(self, job: Job, tokenizer: Tokenizer) -> list[Choice]:
-        engine = self._thread.engine
+    async def _inspect(self, job: Job) -> list[Item]:
+        assert self._medium is not None
+        limits = self._image_tokens, self.memory.max_model_len
+        inspecting = self._decoders.submit(inspect_media, job, self._medium, *limits)
+        return await asyncio.wrap_future(inspecting)
+
+    def _prepare(self, job: Job, tokenizer: Tokenizer, items: list[Item]) -> list[Choice]:
+        engine, placeholder = (
+            self._thread.engine,
+            self._medium.spec.placeholder if self._medium else -1,
+        )
         limit, choices = engine.memory.max_model_len, list[Choice]()
         # A template may hold the time, so a job that has moved keeps the prompts that it had.
         known = {index // job.n: each.prompt_ids for index, each in job.progress.items()}
         for number, prompt in enumerate(job.prompts):
             ids = known.get(number) or encode(prompt, job, tokenizer, limit)
+            if items and number not in known:
+                ids = expand(ids, placeholder, items)
+            media = locate(ids, placeholder, items)
             for answer in range(job.n):
                 index = number * job.n + answer
                 if (progress := job.progress.get(index)) and progress.finished:
                     continue
                 tokens = progress.tokens if progress else ()
                 request = make_request(next(self._ids), job, ids, answer, tokenizer, limit, tokens)
+                request = replace(request, media=media) if media else request
                 engine.check(request, "messages" if isinstance(prompt, Chat) else "prompt")
                 choices.append(Choice(index, job, request, tokenizer))
         return choices
@@ -235,5 +254,6 @@ class Generator:
         return self._thread.engine.status(since)
 
     def close(self) -> None:
+        self._decoders.shutdown(cancel_futures=True)
         self._opener.close()
         self._thread.close()

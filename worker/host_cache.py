@@ -8,12 +8,13 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 from ..kernels.weights import Footprint
 from ..models.errors import AdapterError
+from ..models.media.tower import TowerChanges
 from .ledger import Ledger
 from .request import AdapterRef, LoadError
 
@@ -32,6 +33,7 @@ class Loaded:
     footprint: Footprint
     release: Callable[[], None] = lambda: None
     """Called when it leaves the cache."""
+    tower: TowerChanges = field(default_factory=dict)
 
 
 class Changes(NamedTuple):

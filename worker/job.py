@@ -30,6 +30,8 @@ class Job:
     seed: int
     adapter: AdapterRef | None = None
     n: int = 1
+    media: tuple[bytes, ...] = field(default=(), repr=False)
+    """The files of a chat's media parts, in order."""
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `Sampling` that the caller set. The model's own defaults fill the rest."""
     max_tokens: int | None = None

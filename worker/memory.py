@@ -11,7 +11,9 @@ from ..kernels.interface import AnyBackend
 from ..models.base import Base
 from ..models.errors import ModelError
 from ..models.loading import weight_bytes
+from ..models.media.tower import tower_bytes
 from ..models.spec import DecoderSpec
+from .encoder import CACHE_BYTES
 from .pages import pages_for
 from .settings import EngineSettings
 from .sizes import GIB, size
@@ -69,6 +71,9 @@ def plan_memory(
         for each in shards
     ]
     host = int(available * settings.memory_share * _USABLE)
+    if spec.tower:
+        weights[0] += tower_bytes(base)
+        host -= 2 * CACHE_BYTES
     if device_free is None:
         return _on_host(settings, length, sum(weights), sum(pages), host)
     usable = int(device_free * settings.gpu_memory_utilization) - _workspace(spec, settings)

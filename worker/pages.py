@@ -19,10 +19,10 @@ class PageKey(NamedTuple):
     def root(owner: str, salt: str) -> "PageKey":
         return PageKey(owner, hashlib.sha256(salt.encode(errors="surrogatepass")).digest())
 
-    def next(self, tokens: Sequence[int]) -> "PageKey":
-        return PageKey(
-            self.owner, hashlib.sha256(self.chain + array("i", tokens).tobytes()).digest()
-        )
+    def next(self, tokens: Sequence[int], media: str = "") -> "PageKey":
+        """`media` tells apart the images or clips that begin among equal tokens."""
+        content = self.chain + array("i", tokens).tobytes() + media.encode()
+        return PageKey(self.owner, hashlib.sha256(content).digest())
 
 
 def pages_for(tokens: int) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..kernels.weights import Footprint
+from ..models.media.prompt import Span
 
 FinishReason = Literal["stop", "length"]
 
@@ -75,6 +76,7 @@ class Request:
     cache_salt: str = ""
     generated: tuple[int, ...] = ()
     """The start of the answer, if another replica has made it. It counts toward `max_tokens`."""
+    media: tuple[Span, ...] = ()
 
 
 class Score(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..kernels.batch import BASE_SLOT, PAGE_SIZE, Chunk
+from ..models.media.prompt import overlay
 from .pages import PageKey
 from .plan import Draw, Result, Task
 from .request import FinishReason, Output, Request, Score
@@ -48,7 +49,9 @@ class Sequence:
             self._keys = [PageKey.root(self.digest, f"{self.rotary_set} {self.request.cache_salt}")]
         while len(self._keys) <= page + 1:
             start = (len(self._keys) - 1) * PAGE_SIZE
-            self._keys.append(self._keys[-1].next(self.tokens[start : start + PAGE_SIZE]))
+            own = (span for span in self.request.media if 0 <= span.start - start < PAGE_SIZE)
+            media = "".join(f"{span.start} {span.item.digest} " for span in own)
+            self._keys.append(self._keys[-1].next(self.tokens[start : start + PAGE_SIZE], media))
         return self._keys[page + 1]
 
     def reusable_keys(self) -> Iterator[PageKey]:
@@ -59,7 +62,9 @@ class Sequence:
     def task(self, budget: int) -> Task:
         request, start = self.request, self.computed
         end = min(len(self.tokens), start + budget)
-        chunk = Chunk(self.tokens[start:end], start, tuple(self.pages), self.slot, self.rotary_set)
+        media = overlay(request.media, start, end) if request.media else None
+        tokens, pages = self.tokens[start:end], tuple(self.pages)
+        chunk = Chunk(tokens, start, pages, self.slot, self.rotary_set, media)
         draw = self._draw() if end == len(self.tokens) and request.max_tokens else None
         targets = request.prompt[start + 1 : end + 1] if self.scoring else ()
         return Task(request.id, chunk, draw, request.logprobs, targets)

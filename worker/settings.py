@@ -25,6 +25,7 @@ class EngineSettings:
     max_loras: int = 16
     max_heads: int = 4
     max_model_len: int | None = None
+    max_image_tokens: int | None = None
     parallelism: Parallelism = field(default_factory=Parallelism)
     threads: int = 1
     """For each rank."""

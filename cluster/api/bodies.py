@@ -14,6 +14,7 @@ from ..errors import TooLarge
 from ..names import shorten
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_MEDIA_BODY_BYTES = 64 * 2**20
 MAX_DEPTH = 64  # Far below what would overflow the stack on the way to a replica.
 
 
@@ -39,17 +40,17 @@ class Body(BaseModel, allow_inf_nan=False):
 B = TypeVar("B", bound=Body)
 
 
-async def read_body(request: Request, kind: type[B]) -> B:
-    return await parse_body(request.stream(), kind)
+async def read_body(request: Request, kind: type[B], limit: int = MAX_BODY_BYTES) -> B:
+    return await parse_body(request.stream(), kind, limit)
 
 
-async def parse_body(pieces: AsyncIterator[bytes], kind: type[B]) -> B:
+async def parse_body(pieces: AsyncIterator[bytes], kind: type[B], limit: int = MAX_BODY_BYTES) -> B:
     data = bytearray()
     try:
         async for piece in pieces:
             data += piece
-            if len(data) > MAX_BODY_BYTES:
-                raise TooLarge(f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
+            if len(data) > limit:
+                raise TooLarge(f"The body is larger than {limit // 2**20} MiB.")
         fields = json.loads(data)
     except TooLarge:
         raise

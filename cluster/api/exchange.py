@@ -14,8 +14,9 @@ from ...worker.job import Delta
 from ...worker.meter import Waits
 from ..gateway import Gateway
 from ..request_log import Receipt, log_request
-from .bodies import read_body
+from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from .errors import describe
+from .parts import with_media
 from .replies import Json, Replies
 from .request_ids import request_id
 from .requests import GenerationRequest
@@ -56,8 +57,9 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         receipt, closing = self._receipt, list[Json]()
+        limit = MAX_MEDIA_BODY_BYTES if self._gateway.media else MAX_BODY_BYTES
         try:
-            replies = self._replies = self._form(await read_body(self._request, self._body))
+            replies = self._replies = self._form(await read_body(self._request, self._body, limit))
             self._body_read.set()
             deltas = await self._generate(replies, send)
             if self._streaming:
@@ -82,7 +84,9 @@ class Exchange(Response):
         request, receipt, kept = replies.request, self._receipt, list[Delta]()
         async with self._gateway.catalog.using(request.model) as adapter:
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
-            stream = self._gateway.fleet.generate(request.job(adapter), self._note_move)
+            hosts = self._gateway.settings.media_host
+            job = await with_media(request.job(adapter), self._gateway.media, hosts)
+            stream = self._gateway.fleet.generate(job, self._note_move)
             async with aclosing(stream):
                 async for reply in stream:
                     receipt.replica = reply.replica

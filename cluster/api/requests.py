@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field, model_validator
 from ...models.errors import RequestError
 from ...worker.job import Chat, Job, Prompt
 from ...worker.request import AdapterRef
-from ..names import shorten
 from .bodies import Body
 
 MAX_N = 128
@@ -144,22 +143,10 @@ def _prompt(value: Any) -> Prompt:
     raise RequestError("prompt must be a text, a list of token ids, or a list of either.", "prompt")
 
 
-def _joined_text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind != "text":
-            message = f'A content part of type "{shorten(str(kind))}" was sent to a text model.'
-            raise RequestError(message, "messages")
-        if not isinstance(part.get("text"), str):
-            raise RequestError("A content part of type text needs a text.", "messages")
-    return "\n".join(part["text"] for part in content)
-
-
 class Message(Body, extra="allow"):
     role: str = Field(min_length=1)
-    content: Annotated[str, BeforeValidator(_joined_text)] = ""
+    content: str | list[Any] = ""
+    """`parts.py` reads a list."""
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:

@@ -9,24 +9,31 @@ from pathlib import Path
 
 import torch
 
-from ...kernels.weights import AdapterWeights, Update
+from ...kernels.weights import AdapterWeights, DType, Footprint, Update
 from ..base import Base
 from ..errors import AdapterError
 from ..layout import Module
+from ..media.tower import TowerChanges
 from .config import AdapterConfig, read_config
 from .experts import fused_layers, split_experts
 from .files import read_tensors
 from .keys import Saved, group_by_module
-from .lowrank import read_pair, require_pair, select_outputs, with_magnitude
+from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
 from .tables import read_tables
+from .tower import read_change
 
 
 @dataclass(frozen=True)
 class Adapter:
     weights: AdapterWeights
+    tower: TowerChanges
     config: AdapterConfig
     modules: list[Saved]
     """What the file held."""
+
+    def footprint(self, dtype: DType) -> Footprint:
+        own, tower = self.weights.footprint(dtype), sum(c.nbytes for c in self.tower.values())
+        return replace(own, own_bytes=own.own_bytes + tower)
 
 
 def read_adapter(folder: Path, base: Base) -> Adapter:
@@ -39,6 +46,11 @@ def read_adapter(folder: Path, base: Base) -> Adapter:
         if (twin := by_name.setdefault(base.layout.canonical(saved.name), saved)) is not saved:
             raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
     embedding, head = (by_name.pop(m.name, None) for m in (base.layout.embedding, base.layout.head))
+    tower = {
+        name: change
+        for name, module in base.tower.items()
+        if name in by_name and (change := read_change(by_name.pop(name), module, config, base))
+    }
 
     updates: dict[int, Update] = {}
     fused = fused_layers(base)
@@ -56,7 +68,7 @@ def read_adapter(folder: Path, base: Base) -> Adapter:
     weights = AdapterWeights(
         updates | tables.updates, tables.vocab_size, tables.embedding, tables.head
     )
-    return Adapter(weights, config, modules)
+    return Adapter(weights, tower, config, modules)
 
 
 def _module_updates(
@@ -101,9 +113,4 @@ def _linear(saved: Saved, module: Module, config: AdapterConfig, base: Base) -> 
     target = f"{saved.name}.weight" if as_parameter else saved.name
     update = read_pair(saved, config, target, *module.shape)
     update = with_magnitude(update, saved, lambda: base.weight(module))
-    if (bias := saved.expect("bias", module.shape[0])) is None:
-        return update
-    if (original := base.bias(module)) is None:
-        raise AdapterError(f"{saved.keys['bias']} matches nothing: this base has no such bias.")
-    change = bias.float() - original
-    return replace(update, bias=change if update.bias is None else update.bias + change)
+    return with_bias(update, saved, module, base)

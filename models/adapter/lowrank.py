@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.weights import Update
+from ..base import Base
 from ..errors import AdapterError
+from ..layout import Module
 from .config import AdapterConfig
 from .keys import Saved
 
@@ -71,6 +73,16 @@ def with_magnitude(update: Update, saved: Saved, weight: Callable[[], Tensor]) -
     if not gain.isfinite().all():
         raise AdapterError(f"{saved.keys['magnitude']} scales a row of zeros, which is not finite.")
     return replace(update, gain=gain)
+
+
+def with_bias(update: Update, saved: Saved, module: Module, base: Base) -> Update:
+    """A trained bias, as its difference from the base's."""
+    if (bias := saved.expect("bias", module.shape[0])) is None:
+        return update
+    if (original := base.bias(module)) is None:
+        raise AdapterError(f"{saved.keys['bias']} matches nothing: this base has no such bias.")
+    change = bias.float() - original
+    return replace(update, bias=change if update.bias is None else update.bias + change)
 
 
 def select_outputs(update: Update, rows: slice | Tensor) -> Update:

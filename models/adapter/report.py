@@ -33,13 +33,14 @@ def inspect_adapter(
     adapter, tokenizer = read_adapter(folder, base), tokenizers.for_adapter(folder)
     weights = adapter.weights
     added = _added_tokens(tokenizer, tokenizers.base)
+    updates = (*weights.updates.values(), *(change.update for change in adapter.tower.values()))
     return Report(
         features=tuple(_features(adapter, base, tokenizer, tokenizers.base, added)),
         warnings=tuple(_warnings(adapter, base, base_name, tokenizer, added)),
-        lora_ranks=tuple(sorted({len(u.a) for u in weights.updates.values() if u.a is not None})),
+        lora_ranks=tuple(sorted({len(u.a) for u in updates if u.a is not None})),
         vocab_size=weights.vocab_size,
-        footprint=weights.footprint(dtype),
-        both_footprints=(weights.footprint("auto"), weights.footprint("float32")),
+        footprint=adapter.footprint(dtype),
+        both_footprints=(adapter.footprint("auto"), adapter.footprint("float32")),
     )
 
 
@@ -65,6 +66,7 @@ def _features(
         "biases": any(u.bias is not None for u in updates),
         "norms": any(u.a is None and u.gain is not None for u in updates),
         "expert_lora": not experts.isdisjoint(weights.updates),
+        "tower": bool(adapter.tower),
         "embedding_lora": layout.embedding.sites[0].number in weights.updates,
         "embedding_rows": len(weights.embedding.row_ids) > 0,
         "whole_embedding": weights.embedding.whole is not None,
@@ -99,7 +101,7 @@ def _warnings(
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
     if any(base.layout.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
         yield "Its pairs on the vision tower are untrained, and change nothing."
-    if _changes_nothing(weights, base):
+    if not adapter.tower and _changes_nothing(weights, base):
         yield "Its weights are untrained: they change nothing in the base."
     if weights.vocab_size < min(base.spec.vocab_size, tokenizer.vocabulary.core.get_vocab_size()):
         yield (

@@ -89,6 +89,12 @@ def test_request_id_comes_back_once_and_a_hang_up_frees_the_engine(fleet, answer
     assert [each["outcome"] for each in fleet.logged_requests()] == ["aborted"] * 2
 
 
+def test_a_job_of_many_megabytes_reaches_a_replica(fleet):
+    messages = [{"role": "user", "content": "hi", "name": "x" * 2**23}]
+    body = {"model": "early", "messages": messages, "max_tokens": 1}
+    assert fleet.http.post("/v1/chat/completions", json=body).status_code == 200
+
+
 def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
     fleet, args, answers, tmp_path
 ):

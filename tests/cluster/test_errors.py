@@ -101,6 +101,13 @@ def test_prompt_past_the_context_is_400(server):
         assert "maximum context length" in error(reply, 400)["message"]
 
 
+def test_a_job_and_a_reply_of_many_megabytes_reach_the_other_side(server):
+    messages = [{"role": "user", "content": "hi", "name": "x" * 2**23}]
+    assert post(server, CHAT, messages=messages).status_code == 200
+    scored = {"prompt": [list(range(300))] * 48, "echo": True, "logprobs": 20, "max_tokens": 0}
+    assert len(post(server, COMPLETIONS, **scored).json()["choices"]) == 48
+
+
 def nested(depth):
     return "[" * depth + "]" * depth
 

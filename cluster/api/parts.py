@@ -1,0 +1,74 @@
+"""A chat message's content parts, as chat templates expect them, and the files that they carry."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...models.errors import RequestError
+from ...models.spec import MediaKind
+from ...worker.job import Chat, Job
+from ..media import Downloads, from_base64, from_data_url, is_data_url
+from ..names import shorten
+
+MAX_MEDIA_PARTS = 32
+
+# A part's type is also the field that holds its source. The last is vLLM's.
+_KINDS: Mapping[str, MediaKind] = {
+    "image_url": "image",
+    "input_audio": "audio",
+    "audio_url": "audio",
+}
+
+
+async def with_media(job: Job, kind: MediaKind | None, hosts: Collection[str]) -> Job:
+    """`kind` is what the model takes beside text."""
+    if not isinstance(chat := job.prompts[0], Chat):
+        return job
+    parts: list[dict[str, Any]] = []
+    messages = tuple(
+        {**each, "content": _content(each["content"], kind, parts)} for each in chat.messages
+    )
+    if len(parts) > MAX_MEDIA_PARTS:
+        message = f"The messages have {len(parts)} media parts, and the most is {MAX_MEDIA_PARTS}."
+        raise RequestError(message, "messages")
+    downloads, files = Downloads(hosts), list[bytes]()
+    for part in parts:
+        try:
+            files.append(await _file(part, downloads))
+        except RequestError as error:
+            raise RequestError(f"Media part {len(files) + 1}: {error}", "messages") from error
+    return replace(job, prompts=(replace(chat, messages=messages),), media=tuple(files))
+
+
+def _content(content: str | list[Any], kind: MediaKind | None, found: list[dict[str, Any]]) -> Any:
+    """A text model's template takes one text. Media parts are moved to `found`."""
+    if isinstance(content, str):
+        return content
+    parts = []
+    for part in content:
+        name = str(part.get("type") if isinstance(part, dict) else None)
+        if name == "text":
+            if not isinstance(part.get("text"), str):
+                raise RequestError("A content part of type text needs a text.", "messages")
+            parts.append({"type": "text", "text": part["text"]})
+        elif kind and _KINDS.get(name) == kind:
+            found.append(part)
+            parts.append({"type": kind, kind: "", f"{kind}_url": ""})  # Templates test any one.
+        else:
+            model = f"a model that takes only text and {kind} parts" if kind else "a text model"
+            message = f'A content part of type "{shorten(name)}" was sent to {model}.'
+            raise RequestError(message, "messages")
+    return parts if kind else "\n".join(part["text"] for part in parts)
+
+
+async def _file(part: dict[str, Any], downloads: Downloads) -> bytes:
+    holder, field = part.get(part["type"]), "data" if part["type"] == "input_audio" else "url"
+    source = holder.get(field) if isinstance(holder, dict) else holder
+    if not isinstance(source, str):
+        raise RequestError(f"It needs a text in {part['type']}.{field}.")
+    if field == "url" and not is_data_url(source):
+        return await downloads.get(source)
+    data = await asyncio.to_thread(from_data_url if is_data_url(source) else from_base64, source)
+    downloads.count(len(data))
+    return data

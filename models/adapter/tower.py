@@ -1,0 +1,45 @@
+"""An adapter's changes to a tower or projector: pairs, biases, or whole trained modules."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...kernels.weights import Update
+from ..base import Base
+from ..layout import Module
+from ..media.tower import TowerChange
+from .config import AdapterConfig
+from .keys import Saved
+from .lowrank import read_pair, with_bias, with_magnitude
+
+
+def read_change(
+    saved: Saved, module: Module, config: AdapterConfig, base: Base
+) -> TowerChange | None:
+    """None if it changes nothing, as after training on text alone."""
+    pair = ("a", "b", "b_bias", "magnitude") if module.kind in ("linear", "convolution") else ()
+    saved.allow_only("weight", "bias", *pair)
+    whole = saved.expect("weight", *module.shape)
+    if whole is not None and torch.equal(whole.float(), base.weight(module).float()):
+        whole = None
+    if module.kind == "convolution":
+        saved.tensors.update({k: t.flatten(min(1, t.ndim - 1)) for k, t in saved.tensors.items()})
+    update = read_pair(saved, config, saved.name, module.shape[0], math.prod(module.shape[1:]))
+    update = with_magnitude(
+        update, saved, lambda: (base.weight(module) if whole is None else whole).flatten(1)
+    )
+    update = with_bias(update, saved, module, base)
+    if update.gain is None and (update.b is None or not update.b.any()):
+        update = Update(bias=update.bias)
+    if update.bias is not None and not update.bias.any():
+        update = replace(update, bias=None)
+    if whole is None and update.a is None and update.bias is None:
+        return None
+    return TowerChange(replace(update, a=_own(update.a), b=_own(update.b)), _own(whole))
+
+
+def _own(values: Tensor | None) -> Tensor | None:
+    """A copy that outlives the file."""
+    return None if values is None else values.clone()
