@@ -14,9 +14,11 @@ from typing import NamedTuple
 import torch
 
 from ..kernels.batch import Floats
+from ..kernels.weights import Footprint
 from ..models.media.prompt import Item
 from ..models.media.tower import Cancelled, Tower, TowerChanges
 from .host_cache import Loaded
+from .ledger import Ledger
 from .request import AdapterRef, GenerationError, Output, Request
 
 logger = logging.getLogger(__name__)
@@ -58,7 +60,9 @@ class Encoder:
         """By digest, the next in turn first."""
         self._tower, self._wake = tower, wake
         self._held: dict[int, _Held] = {}
-        self._ahead: dict[int, int] = {}
+        self._ahead: dict[int, Footprint] = {}
+        """Of the released requests that have had no output yet."""
+        self._ledger = Ledger()
         self._cache: OrderedDict[_Key, Floats] = OrderedDict()
         self._cached_bytes = 0
         self._work: _Work | None = None
@@ -77,7 +81,8 @@ class Encoder:
 
     def remove(self, request_id: int) -> None:
         """It has had its first output, or has ended. Any other id is ignored."""
-        self._ahead.pop(request_id, None)
+        if footprint := self._ahead.pop(request_id, None):
+            self._ledger.remove(footprint)
         if held := self._held.pop(request_id, None):
             held.dropped.set()
             self.queues[held.digest].remove(held)
@@ -117,7 +122,7 @@ class Encoder:
         return True
 
     def _start(self, held: _Held, item: Item, key: _Key, changes: TowerChanges) -> None:
-        if self._work or sum(self._ahead.values()) >= CACHE_BYTES:
+        if self._work or self._ledger.bytes >= CACHE_BYTES:
             return
         assert self._tower is not None
         result = self._thread.submit(self._tower.embed, item, changes, held.dropped.is_set)
@@ -146,7 +151,9 @@ class Encoder:
     def _complete(self, held: _Held) -> Request:
         request = held.request
         self.remove(request.id)
-        self._ahead[request.id] = sum(each.nbytes for each in held.embeddings.values())
+        sizes = {str(id(each)): each.nbytes for each in held.embeddings.values()}
+        self._ahead[request.id] = Footprint(0, sizes)  # Shared ones count once.
+        self._ledger.add(self._ahead[request.id])
         media = (replace(span, embeddings=held.embeddings[span.item]) for span in request.media)
         return replace(request, media=tuple(media))
 

@@ -117,6 +117,16 @@ def test_embeddings_are_not_made_far_ahead_of_their_turn(root, tower, monkeypatc
         assert tower.runs == [FIRST, SECOND, FIRST]
 
 
+def test_a_queue_of_requests_for_one_image_leaves_the_tower_free(root, tower, monkeypatch):
+    monkeypatch.setattr(encoder, "CACHE_BYTES", 3 * 10 * 64 * 4)  # Three images' worth.
+    with driving(root / "base", threads=1, step=StepLimits(sequences=1)) as driver:
+        driver.engine.add(driver.request([5, 6], 500))
+        for data in [FIRST] * 9 + [SECOND]:
+            driver.engine.add(towers.request(driver, IDS, [data]))
+        eventually(lambda: driver.engine.step() and SECOND in tower.runs)
+        assert driver.engine.status().waiting == 10
+
+
 def test_a_failure_in_the_tower_or_in_a_load_fails_those_requests_alone(driver, root, tmp_path):
     ref = driver.ref(shutil.copytree(root / "tower", tmp_path / "gone"))
     shutil.rmtree(ref.folder)
