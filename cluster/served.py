@@ -27,8 +27,7 @@ class Served:
         file = settings.chat_template
         template = None if file is None else read_text(file, ModelError)
         base = Base(folder)
-        default = base.medium.default_template() if base.medium else None
-        return Served(settings, base, Tokenizers(folder, template, default))
+        return Served(settings, base, Tokenizers(folder, template, base.medium))
 
     def layers_fingerprint(self) -> str | None:
         """Tells a dense base from one with a fine-tune merged in, which `fingerprint` cannot.

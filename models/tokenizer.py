@@ -18,6 +18,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from .adapter.folder import GENERATION_FILE, SETTINGS_FILES, TEMPLATE_FILES, VOCABULARY_FILES
 from .errors import AdapterError, ModelError, RequestError
+from .media.medium import Medium
 from .textfiles import read_bytes, read_json, read_text
 
 Message = Mapping[str, Any]
@@ -116,9 +117,8 @@ class Tokenizers:
     """The base's tokenizer, and its adapters', which share all that they can with it."""
 
     def __init__(
-        self, folder: Path, chat_template: str | None = None, default_template: str | None = None
+        self, folder: Path, chat_template: str | None = None, medium: Medium | None = None
     ) -> None:
-        """`chat_template` replaces the folder's. `default_template` is its media processor's."""
         self._files = _present(folder, (*VOCABULARY_FILES, *SETTINGS_FILES, "config.json"))
         self._digests = _digests(self._files, ModelError)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
@@ -126,8 +126,8 @@ class Tokenizers:
         self._lock = threading.Lock()
 
         bare = self._load(self._files, ModelError)
-        own = replace(bare, chat_template=default_template or bare.chat_template)
-        own = _with_template(own, folder, ModelError)
+        template = medium.chat_template(bare.chat_template) if medium else bare.chat_template
+        own = _with_template(replace(bare, chat_template=template), folder, ModelError)
         self._shipped_templates = [own.chat_template]
         if not (folder / TEMPLATE_FILES[0]).exists():  # A saved tokenizer lacks a processor's.
             self._shipped_templates.append(bare.chat_template)

@@ -5,11 +5,12 @@ So a large image never holds up a step, and to the scheduler every request is on
 
 import logging
 import threading
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -24,7 +25,8 @@ from .request import AdapterRef, GenerationError, Output, Request
 logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 2**28
-"""Of embeddings that are kept for reuse. As many may be made ahead of their requests' turn."""
+"""Of embeddings that are kept for reuse. As many may be made ahead of their requests' turn, and
+as many again for adapters that have none ahead, so that one's backlog stops no other."""
 
 
 class _Key(NamedTuple):
@@ -38,6 +40,8 @@ class _Key(NamedTuple):
 class _Held:
     request: Request
     embeddings: dict[Item, Floats] = field(default_factory=dict)
+    changes: TowerChanges | None = None
+    """Its adapter's, from when it is the one that the tower works for."""
     dropped: threading.Event = field(default_factory=threading.Event)
 
     @property
@@ -53,16 +57,19 @@ class _Work(NamedTuple):
 
 
 class Encoder:
-    """Only the engine's thread may change it. Adapters take turns, one item each."""
+    """Only the engine's thread may change it. Adapters take turns, one request each."""
 
     def __init__(self, tower: Tower | None, threads: int, wake: Callable[[], None]) -> None:
         self.queues: dict[str, deque[_Held]] = {}
         """By digest, the next in turn first."""
         self._tower, self._wake = tower, wake
         self._held: dict[int, _Held] = {}
-        self._ahead: dict[int, Footprint] = {}
-        """Of the released requests that have had no output yet."""
-        self._ledger = Ledger()
+        self._ahead: dict[int, tuple[str, Footprint]] = {}
+        """The released requests that have had no output yet, each with its adapter."""
+        self._ledger, self._ahead_of = Ledger(), Counter[str]()
+        self._current: _Held | None = None
+        self._alive: WeakValueDictionary[_Key, Floats] = WeakValueDictionary()
+        """In the cache, or in use by a request."""
         self._cache: OrderedDict[_Key, Floats] = OrderedDict()
         self._cached_bytes = 0
         self._work: _Work | None = None
@@ -81,11 +88,15 @@ class Encoder:
 
     def remove(self, request_id: int) -> None:
         """It has had its first output, or has ended. Any other id is ignored."""
-        if footprint := self._ahead.pop(request_id, None):
+        if request_id in self._ahead:
+            digest, footprint = self._ahead.pop(request_id)
             self._ledger.remove(footprint)
+            self._ahead_of -= Counter([digest])
         if held := self._held.pop(request_id, None):
             held.dropped.set()
             self.queues[held.digest].remove(held)
+            if held is self._current:  # Its adapter has had its turn.
+                self._current, self.queues[held.digest] = None, self.queues.pop(held.digest)
             if not self.queues[held.digest]:
                 del self.queues[held.digest]
 
@@ -104,6 +115,8 @@ class Encoder:
     ) -> list[Output]:
         """Release the requests that are complete, and keep the tower busy. Returns failures."""
         failures = self._collect()
+        if (held := self._current) and self._advance(held, held.changes or {}):
+            release(self._complete(held))
         for digest in [each for each in self.queues if not each or each in loaded]:
             changes = loaded[digest].tower if digest else {}
             while digest in self.queues and self._advance(self.queues[digest][0], changes):
@@ -114,46 +127,53 @@ class Encoder:
         """Whether it has all of its embeddings."""
         for item in (span.item for span in held.request.media if span.item not in held.embeddings):
             key = _Key(item.digest, held.digest if changes else "", held.request.cache_salt)
-            if key not in self._cache:
-                self._start(held, item, key, changes)
+            if (embeddings := self._alive.get(key)) is None:
+                if self._has_turn(held):
+                    self._start(held, item, key, changes)
                 return False
-            self._cache.move_to_end(key)
-            held.embeddings[item] = self._cache[key]
+            held.embeddings[item] = self._remember(key, embeddings)
         return True
 
+    def _has_turn(self, held: _Held) -> bool:
+        if self._work or self._current:
+            return not self._work and held is self._current
+        return self._ledger.bytes < CACHE_BYTES * (1 if held.digest in self._ahead_of else 2)
+
     def _start(self, held: _Held, item: Item, key: _Key, changes: TowerChanges) -> None:
-        if self._work or self._ledger.bytes >= CACHE_BYTES:
-            return
         assert self._tower is not None
         result = self._thread.submit(self._tower.embed, item, changes, held.dropped.is_set)
         result.add_done_callback(lambda _: self._wake())
-        self._work = _Work(held, item, key, result)
+        self._work, self._current, held.changes = _Work(held, item, key, result), held, changes
 
     def _collect(self) -> list[Output]:
         if not (self._work and self._work.result.done()):
             return []
         (held, item, key, result), self._work = self._work, None
-        if held.digest in self.queues:
-            self.queues[held.digest] = self.queues.pop(held.digest)
         try:
-            held.embeddings[item] = result.result()
+            held.embeddings[item] = self._remember(key, result.result())
         except Cancelled:
-            return []
+            pass
         except Exception as error:  # One item's fault must not reach the others.
             logger.exception("The tower failed.")
             return [self._fail(held, GenerationError(f"The tower failed on its media: {error}"))]
-        self._cache[key] = held.embeddings[item]
-        self._cached_bytes += self._cache[key].nbytes
-        while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
         return []
+
+    def _remember(self, key: _Key, embeddings: Floats) -> Floats:
+        self._cached_bytes += 0 if key in self._cache else embeddings.nbytes
+        self._alive[key] = self._cache[key] = embeddings
+        self._cache.move_to_end(key)
+        while self._cached_bytes > CACHE_BYTES:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+        return embeddings
 
     def _complete(self, held: _Held) -> Request:
         request = held.request
         self.remove(request.id)
         sizes = {str(id(each)): each.nbytes for each in held.embeddings.values()}
-        self._ahead[request.id] = Footprint(0, sizes)  # Shared ones count once.
-        self._ledger.add(self._ahead[request.id])
+        footprint = Footprint(0, sizes)  # Shared ones count once.
+        self._ahead[request.id] = held.digest, footprint
+        self._ledger.add(footprint)
+        self._ahead_of[held.digest] += 1
         media = (replace(span, embeddings=held.embeddings[span.item]) for span in request.media)
         return replace(request, media=tuple(media))
 

@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -29,6 +29,8 @@ from .thread import EngineThread
 logger = logging.getLogger(__name__)
 
 MAX_OPEN_CHOICES = 4096
+MAX_OPEN_MEDIA_BYTES = 2**30
+_LEAST_FILE_BYTES = 2**17  # A tiny file can be as slow to decode as a large one.
 _ONE_ADAPTERS_SHARE = 0.75  # Of those, so that a flood leaves room in the queue for the others.
 _UNSTREAMED_SECONDS = 1.0  # So that a job that is aborted or moved has lost no more than this.
 
@@ -82,6 +84,7 @@ class Generator:
     ) -> None:
         self._medium, self._image_tokens = base.medium, settings.max_image_tokens
         self._decoders = ThreadPoolExecutor(2, "media-decoder")  # Not those that tokenize.
+        self._media_bytes = 0
         self._opener = Opener(tokenizers, fetch, self._expect)
         self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
         self._preloads: dict[str, asyncio.Task[None]] = {}
@@ -116,6 +119,23 @@ class Generator:
         self, job: Job, timing: Timing | None = None
     ) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""
+        with self._holding_media(job):
+            async with aclosing(self._generate(job, timing)) as messages:
+                async for deltas in messages:
+                    yield deltas
+
+    @contextmanager
+    def _holding_media(self, job: Job) -> Iterator[None]:
+        size = sum(max(len(data), _LEAST_FILE_BYTES) for data in job.media)
+        if size and not job.progress and self._media_bytes + size > MAX_OPEN_MEDIA_BYTES:
+            raise Overloaded("The queue is full of media.")
+        self._media_bytes += size
+        try:
+            yield
+        finally:
+            self._media_bytes -= size
+
+    async def _generate(self, job: Job, timing: Timing | None) -> AsyncGenerator[list[Delta], None]:
         self._start()
         if timing and job.adapter:
             timing.tier = self._thread.engine.tier(job.adapter.digest)

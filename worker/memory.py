@@ -73,7 +73,7 @@ def plan_memory(
     host = int(available * settings.memory_share * _USABLE)
     if spec.tower:
         weights[0] += tower_bytes(base)
-        host -= 2 * CACHE_BYTES
+        host -= 3 * CACHE_BYTES
     if device_free is None:
         return _on_host(settings, length, sum(weights), sum(pages), host)
     usable = int(device_free * settings.gpu_memory_utilization) - _workspace(spec, settings)

@@ -42,7 +42,7 @@ async def with_media(job: Job, kind: MediaKind | None, hosts: Collection[str]) -
 
 
 def _content(content: str | list[Any], kind: MediaKind | None, found: list[dict[str, Any]]) -> Any:
-    """A text model's template takes one text. Media parts are moved to `found`."""
+    """Media parts are moved to `found`. Without any it is one text, which every template takes."""
     if isinstance(content, str):
         return content
     parts = []
@@ -59,7 +59,9 @@ def _content(content: str | list[Any], kind: MediaKind | None, found: list[dict[
             model = f"a model that takes only text and {kind} parts" if kind else "a text model"
             message = f'A content part of type "{shorten(name)}" was sent to {model}.'
             raise RequestError(message, "messages")
-    return parts if kind else "\n".join(part["text"] for part in parts)
+    if any(part["type"] != "text" for part in parts):
+        return parts
+    return ("" if kind else "\n").join(part["text"] for part in parts)  # As such templates join.
 
 
 async def _file(part: dict[str, Any], downloads: Downloads) -> bytes:

@@ -17,6 +17,8 @@ Field = Literal[
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?")
 _NAME = r"(\.default)?"  # The adapter's name in PEFT, which some trainers leave in.
+# A saved copy of a whole block has the wrapper above its modules, and not in each.
+_OUTER_COPY = re.compile(rf"\.(original_module|modules_to_save{_NAME}+)(\..+)(\.weight|\.bias)$")
 _SUFFIXES: tuple[tuple[str, Field], ...] = (
     (rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}", "a"),
     (rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}", "b"),
@@ -83,6 +85,7 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> list[Saved]:
 
 def _parse(key: str) -> tuple[str, Field]:
     path = _PREFIX.sub("", _WRAPPERS.sub("", key))
+    path = _OUTER_COPY.sub(r"\3.\1\4", path)
     for pattern, name in _KEYS:
         if match := pattern.fullmatch(path):
             return match["module"], name

@@ -25,7 +25,10 @@ class Audio(Medium):
         projector = modeling.Qwen2AudioMultiModalProjector(self.spec.config)
         return nn.ModuleDict({"audio_tower": tower, "multi_modal_projector": projector})
 
-    def default_template(self) -> str:
+    def chat_template(self, tokenizers: str | None) -> str:
+        """The processor's own replaces one that knows only text."""
+        if tokenizers and "audio" in tokenizers.lower():
+            return tokenizers
         return str(vars(transformers.Qwen2AudioProcessor)["default_chat_template"].fget(None))
 
     def _samples(self, data: bytes) -> Floats:

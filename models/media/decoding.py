@@ -1,70 +1,102 @@
 """Decodes callers' files, within limits. Anything wrong with one is a RequestError."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from io import BytesIO
+from itertools import chain
 
+import av
 import numpy as np
-import soundfile
-import soxr
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ...kernels.batch import Floats
 from ..errors import RequestError
 
 MAX_PIXELS = 2**26
-MAX_RATE, MAX_CHANNELS = 384_000, 8
+MIN_RATE, MAX_RATE, MAX_CHANNELS = 4000, 384_000, 8
+
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+# FFmpeg knows playlists too, which name other files.
+_AUDIO_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "none"}
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """As a viewer shows it: upright, on white, and the first frame of an animation."""
-    too_large = RequestError(f"The image has more than {MAX_PIXELS:,} pixels.")
+    """Upright, and the first frame of an animation."""
+    too_large = f"The image has more than {MAX_PIXELS:,} pixels."
     try:
-        file = Image.open(BytesIO(data), formats=_IMAGE_FORMATS)
-        if file.width * file.height > MAX_PIXELS:
-            raise too_large
-        return _as_rgb(ImageOps.exif_transpose(file))
-    except RequestError:
-        raise
+        image = Image.open(BytesIO(data), formats=_IMAGE_FORMATS)
+        if fits := image.width * image.height <= MAX_PIXELS:
+            image.load()
     except Image.DecompressionBombError as cause:
-        raise too_large from cause
+        raise RequestError(too_large) from cause
     except UnidentifiedImageError as cause:
-        formats = ", ".join(_IMAGE_FORMATS)
-        raise RequestError(
-            f"The image is broken, or in none of these formats: {formats}."
-        ) from cause
+        known = ", ".join(_IMAGE_FORMATS)
+        raise RequestError(f"The image is broken, or in none of these formats: {known}.") from cause
     except Exception as cause:  # Each of Pillow's decoders has errors of its own.
         raise RequestError(f"The image is broken: {str(cause).rstrip('.')}.") from cause
+    if not fits:
+        raise RequestError(too_large)
+    # Pillow's exif_transpose would fail on any odd tag, which viewers ignore.
+    turn = None
+    with suppress(Exception):
+        turn = _UPRIGHT.get(image.getexif()[ExifTags.Base.Orientation])
+    return image if turn is None else image.transpose(turn)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def as_rgb(image: Image.Image) -> Image.Image:
+    """What is transparent becomes white."""
     if image.mode.startswith("I"):  # Pillow would clip 16-bit greys, and not scale them.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    white, clear = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+    white.paste(clear, mask=clear)
+    return white
 
 
 def decode_audio(data: bytes, rate: int, most_seconds: int) -> Floats:
-    """One channel, at that rate."""
+    """One channel, at that rate. It reads to the end, whatever length the header claims."""
+    pieces, room = [np.empty(0, np.float32)], most_seconds * rate
     try:
-        with soundfile.SoundFile(BytesIO(data)) as file:
-            own_rate = file.samplerate
-            if own_rate > MAX_RATE or file.channels > MAX_CHANNELS:
+        for piece in _resampled(data, rate):
+            if not (np.abs(piece) < 2**16).all():
+                raise RequestError("The audio's samples are not finite, or far out of range.")
+            pieces.append(piece.mean(0))
+            if (room := room - piece.shape[1]) < 0:
                 raise RequestError(
-                    f"The audio has {file.channels} channels at {own_rate:,} Hz, and the most is "
-                    f"{MAX_CHANNELS} at {MAX_RATE:,} Hz."
+                    f"The audio is longer than the {most_seconds} seconds that this model hears "
+                    "at once. Send it as several parts."
                 )
-            frames = file.read(most_seconds * own_rate + 1, "float32", always_2d=True)
-    except soundfile.LibsndfileError as cause:
+    except RequestError:
+        raise
+    except (av.FFmpegError, ValueError, LookupError, OSError) as cause:
+        raise RequestError("The audio is broken, or is not WAV, FLAC, MP3 or Ogg.") from cause
+    return np.concatenate(pieces)
+
+
+def _resampled(data: bytes, rate: int) -> Iterator[Floats]:
+    """Each piece is [channels, samples]."""
+    options, resampler = dict(_AUDIO_OPTIONS), av.AudioResampler("flt", rate=rate)
+    with av.open(BytesIO(data), "r", container_options=options, metadata_errors="ignore") as file:
+        for frame in chain(file.decode(audio=0), [None]):
+            if frame is not None:
+                _check_format(frame.layout.nb_channels, frame.sample_rate)
+            for piece in resampler.resample(frame):
+                yield np.asarray(piece.to_ndarray(), np.float32).reshape(piece.samples, -1).T
+
+
+def _check_format(channels: int, rate: int) -> None:
+    if channels > MAX_CHANNELS or not MIN_RATE <= rate <= MAX_RATE:
         raise RequestError(
-            f"The audio is broken, or is not WAV, FLAC, MP3 or Ogg: {cause.error_string}"
-        ) from cause
-    if len(frames) > most_seconds * own_rate:
-        raise RequestError(
-            f"The audio is longer than the {most_seconds} seconds that this model hears at once. "
-            "Send it as several parts."
+            f"The audio has {channels} channels at {rate:,} Hz. Up to {MAX_CHANNELS} are read, "
+            f"at {MIN_RATE:,} to {MAX_RATE:,} Hz."
         )
-    if not (np.abs(frames) < 2**16).all():
-        raise RequestError("The audio is broken: its samples are not finite, or far out of range.")
-    mono: Floats = frames.mean(1)
-    return mono if own_rate == rate else soxr.resample(mono, own_rate, rate)[: most_seconds * rate]

@@ -44,9 +44,9 @@ class Medium(ABC):
     def embed(self, network: nn.ModuleDict, item: Item) -> Tensor:
         """[item.tokens, hidden]."""
 
-    def default_template(self) -> str | None:
-        """The chat template that its processor uses, where the folder has no file for one."""
-        return None
+    def chat_template(self, tokenizers: str | None) -> str | None:
+        """Given the tokenizer's, where the folder has no file for one."""
+        return tokenizers
 
 
 def make_item(data: bytes, tokens: int, grid: tuple[int, int] | None = None) -> Item:

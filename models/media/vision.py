@@ -6,7 +6,7 @@ import transformers
 from torch import Tensor, nn
 
 from ..errors import RequestError
-from .decoding import decode_image
+from .decoding import as_rgb, decode_image
 from .medium import Medium, make_item
 from .prompt import Item
 
@@ -17,7 +17,8 @@ class Vision(Medium):
     processor_key = "image_processor"
 
     def _open_processor(self, fields: dict[str, Any]) -> Any:
-        processor: Any = transformers.Qwen2VLImageProcessorPil(**fields)
+        bounds = {k: v for k, v in (fields.get("size") or {}).items() if k.endswith("_pixels")}
+        processor: Any = transformers.Qwen2VLImageProcessorPil(**bounds | fields)
         if not 0 < processor.size.shortest_edge <= processor.size.longest_edge:
             raise ValueError("min_pixels must be above 0, and at most max_pixels.")
         return processor
@@ -56,7 +57,7 @@ class Vision(Medium):
         assert item.grid is not None
         tower: Any = network["visual"]
         height, width = (count * self._cell for count in item.grid)
-        image = decode_image(item.data).resize((width, height), self._processor.resample)
+        image = as_rgb(decode_image(item.data)).resize((width, height), self._processor.resample)
         inputs = self._processor([image], do_resize=False, return_tensors="pt").to(tower.device)
         embeddings: Tensor = tower(inputs.pixel_values, inputs.image_grid_thw).pooler_output
         return embeddings

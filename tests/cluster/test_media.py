@@ -71,6 +71,13 @@ def test_base64_is_read_however_it_was_written():
     assert files(*audio, kind="audio") == (PNG, PNG)
 
 
+@pytest.mark.parametrize(("kind", "joined"), [(None, "a\nb"), ("image", "ab")])
+def test_parts_without_media_reach_a_template_as_one_text(kind, joined):
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    job = asyncio.run(with_media(Job((Chat(({"content": parts},)),), 0), kind, ()))
+    assert job.prompts[0].messages == ({"content": joined},)
+
+
 @pytest.mark.parametrize(
     ("parts", "cause"),
     [

@@ -12,6 +12,7 @@ import towers
 from engines import GREEDY, driving
 from towers import PLACEHOLDER as MEDIA
 
+from benchmarks import quantizers
 from lorafleet.cluster.served import Served
 from lorafleet.cluster.settings import Settings
 from lorafleet.models.base import Base
@@ -27,12 +28,13 @@ ADAPTERS = {
     "biases": {"lora_bias": True, "bias": "all"},
     "projector": {
         "target_modules": ["o_proj"],
+        "bias": "all",
         "modules_to_save": ["merger", "multi_modal_projector", "norm1", "conv1"],
     },
 }
 NO_PLACEHOLDER = replace(GREEDY, logit_bias={MEDIA: -100, 319: -100})
 
-pytestmark = pytest.mark.filterwarnings("ignore:`lora_bias=True` was passed")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
 @pytest.fixture(scope="module", params=towers.FAMILIES)
@@ -98,6 +100,16 @@ def test_ranks_give_the_same_answers(root, family, models):
 @pytest.mark.parametrize("family", ["qwen2_5_vl"], indirect=True)
 def test_other_back_ends_give_the_same_answers(root, family, models, kernels):
     assert deviation(root, family, only(models, "dora"), count=3, kernels=kernels)[0] < 2e-3
+
+
+@pytest.mark.parametrize("form", [quantizers.fp8(), quantizers.nf4()], ids=["fp8", "nf4"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl"], indirect=True)
+def test_a_quantized_decoder_and_tower_keep_their_values(root, family, form, tmp_path):
+    base, twin = tmp_path / "base", tmp_path / "twin"
+    quantizers.write(root / "base", base, form, twin=twin)
+    tiny.edit_json(base / "config.json", quantization_config=form.config | {"ignore": ["lm_head"]})
+    models = {name: towers.oracle(twin, name and root / name) for name in (None, "everywhere")}
+    assert deviation(root, family, models, base)[0] < 3e-4
 
 
 def rename(folder, file, pairs):
@@ -174,3 +186,16 @@ def test_a_tokenizers_template_for_text_never_hides_the_processors(root, tmp_pat
     tokenizers = served(base).tokenizers
     assert "<|AUDIO|>" in tokenizers.base.chat_template
     assert tokenizers.for_adapter(adapter).chat_template == tokenizers.base.chat_template
+    tiny.edit_json(base / "tokenizer_config.json", chat_template="Hear <|AUDIO|>")
+    assert served(base).tokenizers.base.chat_template == "Hear <|AUDIO|>"
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl"], indirect=True)
+def test_every_spelling_of_the_bound_on_pixels_scales_an_image_alike(root, family, tmp_path):
+    base, data = shutil.copytree(root / "base", tmp_path / "base"), towers.some_file(family, 0, 1)
+    bounds = {"min_pixels": 784, "max_pixels": 8 * 784}
+    grids = [Base(base).medium.inspect(data, 8).grid]
+    for fields in (bounds, {"size": bounds}):
+        (base / "preprocessor_config.json").write_text(json.dumps(fields))
+        grids.append(Base(base).medium.inspect(data, None).grid)
+    assert grids == [(4, 1)] * 3

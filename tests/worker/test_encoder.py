@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import threading
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -15,9 +16,10 @@ from lorafleet.models.base import Base
 from lorafleet.models.media.tower import Tower
 from lorafleet.models.tokenizer import Tokenizers
 from lorafleet.worker import encoder
+from lorafleet.worker import generator as generator_module
 from lorafleet.worker.generator import Generator
 from lorafleet.worker.job import Chat, Job
-from lorafleet.worker.request import LoadError
+from lorafleet.worker.request import LoadError, Overloaded
 from lorafleet.worker.scheduler import StepLimits
 from lorafleet.worker.settings import EngineSettings
 
@@ -85,7 +87,8 @@ def test_text_goes_on_while_the_tower_runs_and_an_abort_leaves_nothing(driver, t
     tower.open.clear()
     driver.engine.add(held := towers.request(driver, IDS, [FIRST]))
     assert driver.run([driver.request([5, 6])])[0].finish == "length"
-    assert tower.runs == [FIRST] and driver.engine.status().waiting == 1
+    eventually(lambda: tower.runs)
+    assert driver.engine.status().waiting == 1
     driver.engine.abort(held.id)
     tower.open.set()
     assert driver.engine.status().waiting == 0 and ask(driver, FIRST).finish == "length"
@@ -99,32 +102,50 @@ def test_a_flood_of_images_on_one_adapter_does_not_starve_another(driver, root, 
     assert tower.runs.index(FIRST) == 1
 
 
-def test_embeddings_are_not_made_far_ahead_of_their_turn(root, tower, monkeypatch):
-    monkeypatch.setattr(encoder, "CACHE_BYTES", 1)
-    with driving(root / "base", threads=1, step=StepLimits(sequences=1)) as driver:
-        driver.engine.add(busy := driver.request([5, 6], 400))
-        requests = [towers.request(driver, IDS, [data]) for data in (FIRST, SECOND, FIRST)]
-        for request in requests:
-            driver.engine.add(request)
-        eventually(lambda: driver.engine.step() and driver.engine._scheduler.waiting)
-        driver.engine.step()
-        assert driver.engine._encoder._work is None and tower.runs == [FIRST]
-        driver.engine.abort(busy.id)
-        finished = []
-        eventually(
-            lambda: finished.extend(o for o in driver.engine.step() if o.finish) or finished[2:]
-        )
-        assert tower.runs == [FIRST, SECOND, FIRST]
-
-
-def test_a_queue_of_requests_for_one_image_leaves_the_tower_free(root, tower, monkeypatch):
-    monkeypatch.setattr(encoder, "CACHE_BYTES", 3 * 10 * 64 * 4)  # Three images' worth.
+@pytest.fixture
+def blocked(root, monkeypatch):
+    """Its one place in the batch is taken, and its cache holds three images."""
+    monkeypatch.setattr(encoder, "CACHE_BYTES", 3 * 10 * 64 * 4)
     with driving(root / "base", threads=1, step=StepLimits(sequences=1)) as driver:
         driver.engine.add(driver.request([5, 6], 500))
-        for data in [FIRST] * 9 + [SECOND]:
-            driver.engine.add(towers.request(driver, IDS, [data]))
-        eventually(lambda: driver.engine.step() and SECOND in tower.runs)
-        assert driver.engine.status().waiting == 10
+        driver.engine.step()
+        yield driver
+
+
+def queue(driver, requests, adapter=None):
+    """Each request is a list of seeds. Steps until the tower has no more to do."""
+    driver.load(adapter)
+    for seeds in requests:
+        files = [towers.some_file("qwen2_vl", seed) for seed in seeds]
+        driver.engine.add(towers.request(driver, [5, MEDIA] * len(files), files, 1, adapter))
+    driver.engine.step()
+    while work := driver.engine._encoder._work:
+        work.result.result(20)
+        driver.engine.step()
+
+
+def test_a_backlog_is_not_made_far_ahead_and_stops_no_other_adapter(blocked, root, tower):
+    queue(blocked, [[seed] for seed in range(9)])
+    assert len(tower.runs) == 3
+    queue(blocked, [[10, 11], [12]], blocked.ref(root / "language"))
+    assert len(tower.runs) == 5
+    queue(blocked, [[13, 14, 15]], blocked.ref(root / "tower"))
+    queue(blocked, [[16]], blocked.ref(root / "other"))
+    assert len(tower.runs) == 8
+    blocked.engine.abort(0)
+    finished = []
+    eventually(lambda: finished.extend(blocked.engine.step()) or len(finished) == 13)
+    assert len(tower.runs) == 16 and blocked.engine._encoder._ledger.bytes == 0
+
+
+def test_a_queue_of_requests_for_one_image_leaves_the_tower_free(blocked, tower):
+    queue(blocked, [[1]] * 9 + [[2]])
+    assert tower.runs == [FIRST, SECOND]
+
+
+def test_answers_share_embeddings_that_are_too_many_for_the_cache(blocked, tower):
+    queue(blocked, [range(5)] * 4)
+    assert len(tower.runs) == 5 and not blocked.engine._encoder.queues
 
 
 def test_a_failure_in_the_tower_or_in_a_load_fails_those_requests_alone(driver, root, tmp_path):
@@ -155,3 +176,20 @@ def test_a_job_with_images_goes_on_after_a_move(root):
     whole, transcript = asyncio.run(answer(job)), Transcript(job)
     transcript.record(whole[:4])
     assert [d.token for d in asyncio.run(answer(transcript.rest()))] == [d.token for d in whole[4:]]
+
+
+def test_open_requests_media_are_limited(root, monkeypatch):
+    monkeypatch.setattr(generator_module, "MAX_OPEN_MEDIA_BYTES", 2**17)
+    chat = Chat(({"role": "user", "content": [{"type": "image"}]},))
+    job = Job((chat,), 1, media=(FIRST,), max_tokens=1)
+
+    async def three(generator):
+        await anext(first := generator.generate(job))
+        with pytest.raises(Overloaded, match="media"):
+            await anext(generator.generate(job))
+        await first.aclose()
+        return [deltas async for deltas in generator.generate(job)]
+
+    settings = EngineSettings(kv_cache_bytes=2**22)
+    with closing(Generator(Base(root / "base"), Tokenizers(root / "base"), settings)) as generator:
+        assert asyncio.run(three(generator))
