@@ -211,7 +211,7 @@ def test_bytes_of_the_tokens_join_into_the_text(tmp_path, tokenizers, make, mark
     tokenizer, text = tokenizers.for_adapter(tmp_path), f" a b  the é😀\n\ufffd{marker}a"
     ids = tokenizer.encode(text, add_special_tokens=False)
     assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
-    assert tokenizer.token_bytes(10_000) == b""
+    assert tokenizer.token_bytes(10_000) == b"token_id:10000"
 
 
 def test_empty_template_leaves_the_bases_in_place(tmp_path, tokenizers):
