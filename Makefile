@@ -10,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/python -m examples.demo $(ARGS)
 
 test: .venv/.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 quick: .venv/.installed
 	$(BIN)/pytest -m "not slow" $(ARGS)

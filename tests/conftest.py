@@ -15,5 +15,8 @@ if not torch.cuda.is_available():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        # The cluster's tests share servers and often wait, so the rest run beside them.
+        group = "cluster" if item.path.parent.name == "cluster" else "rest"
+        item.add_marker(pytest.mark.xdist_group(group))
         if item.get_closest_marker("triton"):
             item.add_marker(pytest.mark.slow)
