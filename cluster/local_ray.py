@@ -80,6 +80,8 @@ def initializing() -> Iterator[None]:
     with (
         # Ray would put a SIGTERM handler of its own in place of ours, and exit with a failure.
         patch("ray._private.utils.set_sigterm_handler"),
+        # Its native one prints a stack, and aborts if cleaning up takes more than a few seconds.
+        patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
         # It would also log and publish our command line, which may hold a password.
         patch("ray._private.utils.get_entrypoint_name", return_value="lorafleet serve"),
     ):

@@ -154,7 +154,7 @@ class Server:
         assert self.process.wait(PATIENCE) == 0, self.log
         assert self.processes() == []
         assert list(self.temporary.glob("lorafleet*")) == []
-        assert "Traceback" not in self.log, self.log
+        assert "Traceback" not in self.log and "SIGTERM received" not in self.log, self.log
 
     def close(self):
         if hasattr(self, "http"):
