@@ -12,11 +12,22 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def group_of(path):
+    """The tests of a group run in one process.
+
+    The cluster's tests share servers and often wait, so the rest run beside them. Long files that
+    start their own servers go to whichever process is free first.
+    """
+    if path.parent.name != "cluster":
+        return "rest"
+    if path.stem in {"test_autoscaling", "test_parallel", "test_replicas"}:
+        return path.stem
+    return "cluster"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # The cluster's tests share servers and often wait, so the rest run beside them.
-        group = "cluster" if item.path.parent.name == "cluster" else "rest"
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(group_of(item.path)))
         if item.get_closest_marker("triton"):
             item.add_marker(pytest.mark.slow)
