@@ -9,7 +9,7 @@ import pytest
 import tiny
 import torch
 import towers
-from engines import GREEDY, driving
+from engines import GREEDY, driving, page_bytes
 from towers import PLACEHOLDER as MEDIA
 
 from benchmarks import quantizers
@@ -86,7 +86,8 @@ def test_every_kind_of_adapter_shares_a_batch_and_gives_pefts_answer(root, famil
 
 
 def test_positions_hold_through_small_chunks_and_preemption(root, family, models):
-    tight = {"step": StepLimits(tokens=7), "max_model_len": 128, "kv_cache_bytes": 9 * 2**13}
+    room = 9 * page_bytes(root / "base")
+    tight = {"step": StepLimits(tokens=7), "max_model_len": 128, "kv_cache_bytes": room}
     far, preemptions = deviation(root, family, only(models, None, "dora"), count=40, **tight)
     assert far < 3e-4 and preemptions
 

@@ -93,6 +93,12 @@ def driving(folder, *arguments, **settings):
         driver.engine.close()
 
 
+def page_bytes(folder, **settings):
+    """The size of a KV page. The CPU kernels pad it, so it differs between processors."""
+    with driving(folder, **settings) as driver:
+        return driver.engine.memory.page_bytes
+
+
 def eventually(condition, patience=20):
     """Wait for what another thread is about to do."""
     deadline = time.monotonic() + patience

@@ -7,7 +7,7 @@ from random import Random
 import psutil
 import pytest
 import tiny
-from engines import driving, eventually
+from engines import driving, eventually, page_bytes
 from safetensors.torch import load_file, save_file
 
 from lorafleet.models.errors import RequestError
@@ -17,7 +17,6 @@ from lorafleet.worker.request import LoadError, Sampling
 from lorafleet.worker.scheduler import StepLimits
 
 PROMPT = Random(0).choices(range(4, 300), k=70)
-PAGE_BYTES = 16 * 2 * 2 * 2 * 32 * 4  # At most: float32, with values padded to 32.
 
 
 def mixed(driver, adapters):
@@ -82,7 +81,8 @@ def test_answers_are_the_same_from_cached_prefixes(base, adapters, mode, alone):
 
 
 def test_answers_are_the_same_after_preemption(base, adapters, mode, alone):
-    with driving(base, **mode, max_model_len=80, kv_cache_bytes=6 * PAGE_BYTES) as driver:
+    room = 6 * page_bytes(base, **mode)
+    with driving(base, **mode, max_model_len=80, kv_cache_bytes=room) as driver:
         assert_same(driver.run(mixed(driver, adapters)), alone)
         status = driver.engine.status()
         events = driver.engine.meter.take()
