@@ -13,7 +13,7 @@ test: .venv/.installed
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 quick: .venv/.installed
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -86,9 +86,9 @@ def test_every_kind_of_adapter_shares_a_batch_and_gives_pefts_answer(root, famil
 
 
 def test_positions_hold_through_small_chunks_and_preemption(root, family, models):
-    room = 9 * page_bytes(root / "base")
-    tight = {"step": StepLimits(tokens=7), "max_model_len": 128, "kv_cache_bytes": room}
-    far, preemptions = deviation(root, family, only(models, None, "dora"), count=40, **tight)
+    room = 10 * page_bytes(root / "base")
+    tight = {"step": StepLimits(tokens=7), "max_model_len": 160, "kv_cache_bytes": room}
+    far, preemptions = deviation(root, family, only(models, None, "dora"), count=80, **tight)
     assert far < 3e-4 and preemptions
 
 
