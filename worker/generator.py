@@ -85,7 +85,7 @@ class Generator:
         self._medium, self._image_tokens = base.medium, settings.max_image_tokens
         self._decoders = ThreadPoolExecutor(2, "media-decoder")  # Not those that tokenize.
         self._media_bytes = 0
-        self._opener = Opener(tokenizers, fetch, self._expect)
+        self._opener = Opener(tokenizers, fetch, self._expect, self._count_failure)
         self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
         self._preloads: dict[str, asyncio.Task[None]] = {}
         self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
@@ -233,6 +233,9 @@ class Generator:
 
     def _expect(self, ref: AdapterRef) -> None:
         self._thread.send(lambda engine: engine.expect(ref))
+
+    def _count_failure(self) -> None:
+        self._thread.engine.meter.note(Event("load_failure"))
 
     def preload(self, ref: AdapterRef) -> None:
         """Do in the background all that an adapter's first request would wait for."""

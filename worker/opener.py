@@ -49,10 +49,15 @@ class Opener:
     """It lives on an event loop. Only `fetch_for_load` is for other threads."""
 
     def __init__(
-        self, tokenizers: Tokenizers, fetch: Fetch, on_open: Callable[[AdapterRef], None]
+        self,
+        tokenizers: Tokenizers,
+        fetch: Fetch,
+        on_open: Callable[[AdapterRef], None],
+        on_failure: Callable[[], None],
     ) -> None:
         """`on_open` may start the load of an adapter whose opening has just begun."""
-        self._tokenizers, self._fetch, self._on_open = tokenizers, fetch, on_open
+        self._tokenizers, self._fetch = tokenizers, fetch
+        self._on_open, self._on_failure = on_open, on_failure
         self._known: OrderedDict[str, Tokenizer] = OrderedDict()  # The least recently used first.
         self._vocabularies = Counter[Vocabulary]()
         self._opening: dict[str, tuple[Future[Tokenizer], asyncio.Future[Tokenizer]]] = {}
@@ -85,7 +90,10 @@ class Opener:
 
     def _remember(self, digest: str) -> None:
         _, opening = self._opening.pop(digest)
-        if opening.cancelled() or opening.exception():
+        if opening.cancelled():
+            return
+        if opening.exception():
+            self._on_failure()
             return
         self._known[digest] = opening.result()
         self._vocabularies[opening.result().vocabulary] += 1

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import threading
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from lorafleet.models.tokenizer import Tokenizers
 from lorafleet.worker import engine
 from lorafleet.worker.generator import Generator
 from lorafleet.worker.job import Job
+from lorafleet.worker.meter import Event
 from lorafleet.worker.request import AdapterRef, LoadError
 from lorafleet.worker.settings import EngineSettings
 
@@ -101,3 +103,20 @@ def test_a_remote_adapter_is_read_from_its_local_copy(answers, adapters):
 
     (remote, local), _ = answers(fetch, Path("bucket/key"), adapters["plain"])
     assert remote == local and len(local) == 8
+
+
+def test_a_failure_before_any_weights_are_read_is_counted(base, adapters, monkeypatch):
+    def fetch(_):
+        raise LoadError("damaged")
+
+    monkeypatch.setattr(engine.Engine, "expect", lambda *_: None)  # As behind a queue.
+    settings = EngineSettings(kv_cache_bytes=2**22)
+    job = Job(((5, 6),), 1, AdapterRef("plain", adapters["plain"], 320, 1), max_tokens=1)
+
+    async def ask():
+        with pytest.raises(LoadError, match="damaged"):
+            await anext(generator.generate(job))
+
+    with closing(Generator(Base(base), Tokenizers(base), settings, fetch=fetch)) as generator:
+        asyncio.run(ask())
+        assert generator.take_events()[Event("load_failure")] == 1
