@@ -158,7 +158,7 @@ def test_damaged_object_fails_its_adapter_alone(fleet, s3_files, new_adapter, ex
         replies = list(pool.map(fleet.complete, [damage, "sound", "base"] * 2))
     assert [reply.status_code for reply in replies] == [500, 200, 200] * 2
     assert "damaged" in fleet.http.get(f"/v1/adapters/{damage}").json()["last_load_error"]
-    wait_for(lambda: fleet.metric("adapter_load_failures_total") > 0)
+    assert fleet.metric("adapter_load_failures_total") > 0
     assert fleet.put(damage, folder).status_code == 200
     assert fleet.tokens(damage) == expected(folder)
 
