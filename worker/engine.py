@@ -22,7 +22,7 @@ from .meter import Event, Kind, Meter, Tier, Timing
 from .opener import Fetch, FilesChanged, verifying
 from .pages import Pages
 from .rank import Rank
-from .request import AdapterRef, Output, Request
+from .request import AdapterRef, Output, Request, require_known
 from .runner import Runner
 from .scheduler import Scheduler
 from .scratch import short_temporary_folder
@@ -32,7 +32,7 @@ from .status import EngineStatus, HeldAdapter
 
 
 class Engine:
-    """One thread drives it. Only `check`, `failure`, `tier` and `status` are for others."""
+    """One thread drives it. Others may call `check`, `failure`, `vocab_size`, `tier`, `status`."""
 
     def __init__(
         self,
@@ -121,6 +121,10 @@ class Engine:
         """Why another rank has stopped, if one has. It shows even while the engine is idle."""
         return self._followers.failure
 
+    def vocab_size(self, adapter: AdapterRef | None) -> int:
+        """How many logits it has, which need not be how many tokens its tokenizer has."""
+        return (adapter or self._base.spec).vocab_size
+
     def check(self, request: Request, field: str = "prompt") -> None:
         """Raise RequestError unless the request can run. `field` is where its prompt came from."""
         limit, length = self.memory.max_model_len, len(request.prompt)
@@ -132,14 +136,9 @@ class Engine:
                 f"{length} and {request.max_tokens} more were asked for.",
                 field if length >= limit else "max_tokens",
             )
-        vocab_size = (request.adapter or self._base.spec).vocab_size
-        for param, ids in ((field, request.prompt), ("logit_bias", request.sampling.logit_bias)):
-            for token in (min(ids), max(ids)) if ids else ():
-                if not 0 <= token < vocab_size:
-                    message = (
-                        f"Token id {token} is outside this model's vocabulary of {vocab_size}."
-                    )
-                    raise RequestError(message, param)
+        vocab_size = self.vocab_size(request.adapter)
+        require_known(request.prompt, vocab_size, field)
+        require_known(request.sampling.logit_bias, vocab_size, "logit_bias")
         if (
             request.min_tokens
             and sum(0 <= each < vocab_size for each in request.end_ids) == vocab_size

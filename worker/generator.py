@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
@@ -17,11 +17,11 @@ from ..models.tokenizer import Tokenizer, Tokenizers
 from .choice import Choice, encode, inspect_media, make_request
 from .engine import Engine
 from .followers import StartRank
-from .job import Chat, Delta, Job
+from .job import Chat, Delta, Job, Prompt
 from .memory import MemoryPlan
 from .meter import Event, Timing
 from .opener import Fetch, Opener
-from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded
+from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded, require_known
 from .settings import EngineSettings
 from .status import EngineStatus
 from .thread import EngineThread
@@ -123,6 +123,31 @@ class Generator:
             async with aclosing(self._generate(job, timing)) as messages:
                 async for deltas in messages:
                     yield deltas
+
+    async def tokenizer(self, adapter: AdapterRef | None) -> Tokenizer:
+        self._start()
+        return await self._opener.tokenizer(adapter)
+
+    async def tokenize(self, job: Job) -> tuple[int, ...]:
+        """The job's first prompt as the model would read it, even if it is too long to run."""
+        tokenizer = await self.tokenizer(job.adapter)
+        items = await self._inspect(job) if job.media else []
+        return await asyncio.to_thread(self._encode, job.prompts[0], job, tokenizer, items)
+
+    async def detokenize(self, adapter: AdapterRef | None, ids: Sequence[int]) -> str:
+        """Special tokens are spelled out."""
+        tokenizer = await self.tokenizer(adapter)
+        size = max(
+            self._thread.engine.vocab_size(adapter), tokenizer.vocabulary.core.get_vocab_size()
+        )
+        require_known(ids, size, "tokens")
+        return await asyncio.to_thread(tokenizer.decode, ids, False)
+
+    def _encode(
+        self, prompt: Prompt, job: Job, tokenizer: Tokenizer, items: list[Item]
+    ) -> tuple[int, ...]:
+        ids = encode(prompt, job, tokenizer, self.memory.max_model_len)
+        return expand(ids, self._medium.spec.placeholder, items) if self._medium and items else ids
 
     @contextmanager
     def _holding_media(self, job: Job) -> Iterator[None]:

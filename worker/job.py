@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .grammar import Grammar
 from .request import AdapterRef, FinishReason
 
 
@@ -35,12 +36,19 @@ class Job:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `Sampling` that the caller set. The model's own defaults fill the rest."""
     max_tokens: int | None = None
-    """None is as many as fit."""
+    """None is the model's own default, or else as many as fit."""
     min_tokens: int = 0
     stop: tuple[str, ...] = ()
     stop_token_ids: frozenset[int] = frozenset()
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    grammar: Grammar | None = None
+    allowed_token_ids: frozenset[int] | None = None
+    bad_words: tuple[str, ...] = ()
+    truncate_prompt_tokens: int | None = None
+    """Keep only so many of a prompt's last tokens. -1 is as many as leave room for the answer."""
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     echo: bool = False
     stream: bool = False
     add_special_tokens: bool = True
@@ -54,6 +62,9 @@ class Candidate(NamedTuple):
     token: bytes
     logprob: float | None
     """None for the first token of a prompt."""
+    id: int = 0
+    rank: int = 0
+    """1 for the likeliest token."""
 
 
 class Scored(NamedTuple):
@@ -77,3 +88,7 @@ class Delta(NamedTuple):
     finish: FinishReason | None = None
     usage: Usage | None = None
     """In the choice's first delta."""
+    prompt_scores: tuple[Scored, ...] = ()
+    """Beside `usage`, if the job has `prompt_logprobs`: one for each of the prompt's tokens."""
+    stop_reason: str | int | None = None
+    """Beside `finish`: which of the job's stop strings or stop tokens ended the choice."""

@@ -1,14 +1,16 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..kernels.weights import Footprint
+from ..models.errors import RequestError
 from ..models.media.prompt import Span
 
 FinishReason = Literal["stop", "length"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
 class GenerationError(RuntimeError):
@@ -98,3 +100,10 @@ class Output:
     """In the first output: the scores of the prompt's tokens, from its second on."""
     cached_tokens: int = 0
     error: GenerationError | None = None
+
+
+def require_known(ids: Collection[int], vocab_size: int, param: str) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            message = f"Token id {token} is outside this model's vocabulary of {vocab_size}."
+            raise RequestError(message, param)

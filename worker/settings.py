@@ -11,6 +11,7 @@ from ..models.base import Base
 from ..models.errors import ModelError
 from ..models.loading import Quantization
 from ..models.shard import Parallelism
+from .request import LogprobsMode
 from .scheduler import StepLimits
 
 GPU_STEP = StepLimits(tokens=2048, sequences=128)
@@ -26,6 +27,7 @@ class EngineSettings:
     max_heads: int = 4
     max_model_len: int | None = None
     max_image_tokens: int | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     parallelism: Parallelism = field(default_factory=Parallelism)
     threads: int = 1
     """For each rank."""
