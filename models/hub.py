@@ -8,6 +8,7 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, Repository
 from .errors import ModelError
 
 _WANTED = ["*.json", "*model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+_UNWANTED = ["*/*.json", "*/*.safetensors"]
 
 
 def locate_model(model: str, revision: str | None = None) -> Path:
@@ -19,7 +20,7 @@ def locate_model(model: str, revision: str | None = None) -> Path:
     try:
         return Path(
             snapshot_download(
-                model, revision=revision, allow_patterns=_WANTED, ignore_patterns="*/*"
+                model, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
             )
         )
     except GatedRepoError as cause:

@@ -1,14 +1,16 @@
 """Text to tokens and back, with the chat template, end tokens and sampling defaults."""
 
+import asyncio
 import hashlib
 import json
 import re
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import tokenizers
@@ -16,9 +18,17 @@ from pydantic import BaseModel, Field, ValidationError
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from .adapter.folder import GENERATION_FILE, SETTINGS_FILES, TEMPLATE_FILES, VOCABULARY_FILES
+from .adapter.folder import (
+    GENERATION_FILE,
+    SETTINGS_FILES,
+    TEMPLATE_FILES,
+    TOOL_TEMPLATE_FILES,
+    VOCABULARY_FILES,
+)
 from .errors import AdapterError, ModelError, RequestError
 from .media.medium import Medium
+from .renderer import Renderer
+from .sandbox import Reply
 from .textfiles import read_bytes, read_json, read_text
 
 Message = Mapping[str, Any]
@@ -28,6 +38,9 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+
+_TRIAL_CHAT = [{"role": role, "content": "Hello."} for role in ("user", "assistant", "user")]
+_TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 
 
 class _Generation(BaseModel, allow_inf_nan=False):
@@ -50,14 +63,32 @@ class Vocabulary:
     """The tokens that `token_bytes` has been asked for."""
 
 
+class Templates(NamedTuple):
+    default: str | None = None
+    tool_use: str | None = None
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     vocabulary: Vocabulary
     special_tokens: Mapping[str, str]
-    chat_template: str | None
+    templates: Templates
     end_ids: frozenset[int]
+    renderer: Renderer
+    settings: Mapping[str, Any]
+    """The plain values of tokenizer_config.json."""
     defaults: Mapping[str, float] = field(default_factory=dict)
     """Sampling settings, by their names in a request."""
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.templates.default
+
+    def template(self, tools: bool) -> str | None:
+        return (tools and self.templates.tool_use) or self.templates.default
+
+    def info(self) -> dict[str, Any]:
+        return {**self.settings, **self.special_tokens, "chat_template": self.chat_template}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         core = self.vocabulary.core  # Only its batch methods release the GIL.
@@ -69,23 +100,30 @@ class Tokenizer:
         return ids
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        if self.chat_template is None:
+        """`options` are apply_chat_template's. Raises TimeoutError if the template is too busy."""
+        return _text(self.submit(messages, options).result())
+
+    async def render_async(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+        """It holds no thread while it waits, so a slow template delays no other."""
+        return _text(await asyncio.wrap_future(self.submit(messages, options)))
+
+    def submit(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Future[Reply]:
+        template = self.template(options.get("tools") is not None)
+        if template is None:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or serve it with "
                 "--chat-template.",
                 "messages",
             )
-        options = {**self.special_tokens, "add_generation_prompt": True, **options}
+        variables = {**self.special_tokens, "add_generation_prompt": True, **options}
         try:
-            conversation = [dict(message) for message in messages]
-            rendered: Any = render_jinja_template(
-                [conversation], chat_template=self.chat_template, **options
-            )
-        except Exception as cause:  # A template may raise anything.
-            raise RequestError(
-                f"The chat template refused the messages: {cause}", "messages"
-            ) from cause
-        return str(rendered[0][0])
+            return self.renderer.submit(template, variables | {"messages": [*map(dict, messages)]})
+        except (TypeError, ValueError, RecursionError) as cause:
+            raise RequestError(f"The chat is not plain JSON data: {cause}.", "messages") from cause
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The tokens as the vocabulary spells them."""
+        return [self.vocabulary.core.id_to_token(token) or "" for token in ids]
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         text: str = self.vocabulary.core.decode(list(ids), skip_special_tokens=skip_special_tokens)
@@ -123,11 +161,13 @@ class Tokenizers:
         self._digests = _digests(self._files, ModelError)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}
-        self._lock = threading.Lock()
+        self._lock, self._renderer = threading.Lock(), Renderer()
 
         bare = self._load(self._files, ModelError)
         template = medium.chat_template(bare.chat_template) if medium else bare.chat_template
-        own = _with_template(replace(bare, chat_template=template), folder, ModelError)
+        own = replace(bare, templates=bare.templates._replace(default=template))
+        own = _with_templates(own, folder, ModelError)
+        self._shipped_tool_template = own.templates.tool_use
         self._shipped_templates = [own.chat_template]
         if not (folder / TEMPLATE_FILES[0]).exists():  # A saved tokenizer lacks a processor's.
             self._shipped_templates.append(bare.chat_template)
@@ -137,8 +177,8 @@ class Tokenizers:
         )
         self.base = _with_generation(own, generation, ModelError)
         if chat_template is not None:
-            self.base = replace(self.base, chat_template=chat_template)
-        check_template(self.base.chat_template, ModelError)
+            self.base = replace(self.base, templates=Templates(chat_template))
+        _check_syntax(self.base.templates)
 
     def for_adapter(self, folder: Path) -> Tokenizer:
         if not folder.is_dir():
@@ -155,18 +195,38 @@ class Tokenizers:
                     inherited.pop("special_tokens_map.json", None)
                 files = inherited | files
             own = self._load_once(tuple(sorted(digests.items())), files)
-        own = _with_template(own, folder, AdapterError)
-        copied = own.chat_template in (None, "", *self._shipped_templates)
+        own = _with_templates(own, folder, AdapterError)
         own = replace(
             own,
             special_tokens=own.special_tokens or self.base.special_tokens,
-            chat_template=self.base.chat_template if copied else own.chat_template,
+            templates=self._inherit(own.templates),
             end_ids=own.end_ids | self.base.end_ids,
             defaults=self.base.defaults,
         )
-        check_template(own.chat_template, AdapterError)
         generation = folder / GENERATION_FILE
         return _with_generation(own, generation, AdapterError) if generation.exists() else own
+
+    def _inherit(self, own: Templates) -> Templates:
+        """Copies of the base's templates give way to those that the base is served with."""
+        if own.default not in (None, "", *self._shipped_templates):
+            return own
+        if own.tool_use in (None, "", self._shipped_tool_template):
+            return self.base.templates
+        return own._replace(default=self.base.chat_template)
+
+    def try_templates(self, adapter: Tokenizer) -> None:
+        """Refuse an adapter whose own template is invalid, or breaks a limit on a short chat."""
+        for template, tools in zip(adapter.templates, (None, [_TRIAL_TOOL]), strict=True):
+            if template and template not in self.base.templates:
+                try:
+                    reply = adapter.submit(_TRIAL_CHAT, {"tools": tools}).result()
+                except TimeoutError as cause:
+                    raise AdapterError(f"{cause} Try again later.") from cause
+                if reply.outcome == "unsound":
+                    raise AdapterError(f"The chat template {reply.text.rstrip('.')}.")
+
+    def close(self) -> None:
+        self._renderer.close()
 
     def _load_once(self, key: tuple[tuple[str, str], ...], files: Mapping[str, Path]) -> Tokenizer:
         """Adapters from one trainer hold the same files, which take up to a second to parse."""
@@ -184,19 +244,36 @@ class Tokenizers:
         core.no_padding()
         content = hashlib.sha256(core.to_str().encode()).hexdigest()
         vocabulary = self._vocabularies.setdefault(content, Vocabulary(core))
-        template = loaded.chat_template
-        if isinstance(template, dict):
-            template = template.get("default")
+        templates = _templates(loaded.chat_template, "tokenizer_config.json", error)
         ends = frozenset({loaded.eos_token_id} - {None})
-        return Tokenizer(vocabulary, dict(loaded.special_tokens_map), template, ends)
+        special = dict(loaded.special_tokens_map)
+        return Tokenizer(vocabulary, special, templates, ends, self._renderer, _settings(loaded))
 
 
-def check_template(template: str | None, error: type[Exception]) -> None:
+def _text(reply: Reply) -> str:
+    if reply.outcome == "refused":
+        raise RequestError(f"The chat template refused the messages: {reply.text}", "messages")
+    if reply.outcome == "unsound":
+        raise RequestError(f"The chat template {reply.text.rstrip('.')}.", "messages")
+    return reply.text
+
+
+def _check_syntax(templates: Templates) -> None:
+    """Of the operator's own templates, which need no sandbox to be compiled."""
     try:
-        if template is not None:
+        for template in filter(None, templates):
             render_jinja_template([], chat_template=template)
     except Exception as cause:
-        raise error(f"The chat template is not valid Jinja: {cause}.") from cause
+        raise ModelError(f"The chat template is not valid Jinja: {cause}.") from cause
+
+
+def _settings(loaded: Any) -> dict[str, Any]:
+    plain = {
+        name: value
+        for name, value in loaded.init_kwargs.items()
+        if isinstance(value, str | int) and not name.endswith(("_file", "_path", "_only", "_local"))
+    }
+    return plain | {"tokenizer_class": type(loaded).__name__}
 
 
 def _present(folder: Path, names: Sequence[str]) -> dict[str, Path]:
@@ -235,13 +312,25 @@ def _from_files(files: Mapping[str, Path], error: type[Exception]) -> Any:
     return loaded
 
 
-def _with_template(tokenizer: Tokenizer, folder: Path, error: type[Exception]) -> Tokenizer:
+def _templates(saved: Any, file: str, error: type[Exception]) -> Templates:
+    named = saved if isinstance(saved, dict) else {"default": saved}
+    templates = Templates(*map(named.get, Templates._fields))
+    if not all(isinstance(template, str | None) for template in templates):
+        raise error(f"{file}: chat_template must be text.")
+    return templates
+
+
+def _with_templates(tokenizer: Tokenizer, folder: Path, error: type[Exception]) -> Tokenizer:
+    """As in transformers, a template's own file replaces all those of tokenizer_config.json."""
+    templates = tokenizer.templates
     jinja, wrapped = (folder / name for name in TEMPLATE_FILES)
     if jinja.is_file():
-        return replace(tokenizer, chat_template=read_text(jinja, error))
-    if wrapped.is_file() and (template := read_json(wrapped, error).get("chat_template")):
-        return replace(tokenizer, chat_template=template)
-    return tokenizer
+        templates = Templates(read_text(jinja, error))
+    elif wrapped.is_file() and (saved := read_json(wrapped, error).get("chat_template")):
+        templates = _templates(saved, wrapped.name, error)
+    if path := next(iter(_present(folder, TOOL_TEMPLATE_FILES).values()), None):
+        templates = templates._replace(tool_use=read_text(path, error))
+    return replace(tokenizer, templates=templates)
 
 
 def _with_generation(tokenizer: Tokenizer, path: Path, error: type[Exception]) -> Tokenizer:

@@ -10,6 +10,8 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
+TOOL_TEMPLATE_FILES = ("additional_chat_templates/tool_use.jinja", "tool_use.jinja")
+"""Where transformers saves it, and where it lies in the store, which has no subfolders."""
 GENERATION_FILE = "generation_config.json"
 TEXT_FILES = (*VOCABULARY_FILES, *SETTINGS_FILES, *TEMPLATE_FILES, GENERATION_FILE)
 # Trained weights that some trainers keep beside the adapter. Leaving them out would change answers.
@@ -20,7 +22,7 @@ MAX_DEPTH = 2
 
 
 def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
-    """The files that are read, all in one folder. Optimizer states and the like are left alone."""
+    """The files that are read, whose names differ. Optimizer states and the like are left alone."""
     folder = _choose_folder({path.parent for path in listing if path.name == CONFIG_FILE})
     present = {path.name for path in listing if path.parent == folder}
     for name in _FOREIGN_WEIGHTS:
@@ -28,7 +30,8 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
             raise AdapterError(
                 f"{name} holds trained weights outside the adapter, which are not served."
             )
-    texts = (name for name in TEXT_FILES if name in present)
+    texts = [name for name in TEXT_FILES if name in present]
+    texts += [name for name in TOOL_TEMPLATE_FILES if folder / name in listing][:1]
     return [folder / name for name in (CONFIG_FILE, _choose_weights(present), *texts)]
 
 
@@ -60,8 +63,8 @@ def adapter_files(source: Path) -> list[Path]:
     if not configs[0].is_file():
         depths = range(1, MAX_DEPTH + 1)
         configs = [path for depth in depths for path in source.glob("*/" * depth + CONFIG_FILE)]
-    names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *_FOREIGN_WEIGHTS)
-    beside = (config.with_name(name) for config in configs for name in names)
+    names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *_FOREIGN_WEIGHTS)
+    beside = (config.parent / name for config in configs for name in names)
     listing = [PurePosixPath(path.relative_to(source)) for path in beside if path.is_file()]
     return [source / path for path in choose_files(listing)]
 

@@ -31,6 +31,7 @@ def inspect_adapter(
 ) -> Report:
     """Read all that a replica will read, so that a refusal comes now. Raises AdapterError."""
     adapter, tokenizer = read_adapter(folder, base), tokenizers.for_adapter(folder)
+    tokenizers.try_templates(tokenizer)
     weights = adapter.weights
     added = _added_tokens(tokenizer, tokenizers.base)
     updates = (*weights.updates.values(), *(change.update for change in adapter.tower.values()))
@@ -75,7 +76,7 @@ def _features(
         "whole_head": weights.head.whole is not None,
         "resized_vocabulary": weights.vocab_size != base.spec.vocab_size,
         "added_tokens": bool(added),
-        "chat_template": tokenizer.chat_template != original.chat_template,
+        "chat_template": tokenizer.templates != original.templates,
         "end_tokens": tokenizer.end_ids != original.end_ids,
         "sampling_defaults": tokenizer.defaults != original.defaults,
     }

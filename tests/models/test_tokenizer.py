@@ -172,7 +172,7 @@ def test_tokenizer_code_never_runs(tmp_path, base, tokenizers, listed):
 def test_broken_text_file_refuses_the_adapter(tmp_path, tokenizers, name, content, message):
     (tmp_path / name).write_text(content)
     with pytest.raises(AdapterError, match=message):
-        tokenizers.for_adapter(tmp_path)
+        tokenizers.try_templates(tokenizers.for_adapter(tmp_path))
 
 
 def test_added_token_without_saved_rows_warns(folder, untied_base):

@@ -1,0 +1,172 @@
+"""Renders chat templates, which are untrusted code, in child processes that take turns fairly."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import sandbox
+from .sandbox import Reply, Task
+
+MAX_SECONDS = 2.0
+"""Of processor time. A real template takes about a millisecond."""
+MAX_TEMPLATE_CHARACTERS = 2**18
+MAX_WAIT_SECONDS = 10.0
+
+_QUICK_SECONDS = 0.25  # Enough to compile a real template.
+_SLOW_SECONDS = 0.05
+_PENALTY_SECONDS = 60.0
+_LARGE_BYTES = 2**16
+_KEPT_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "TZ")  # The others may hold keys.
+
+_Queue = tuple[str, bool]
+
+
+@dataclass(frozen=True)
+class _Order:
+    template: str
+    variables: bytes
+    reply: Future[Reply] = field(default_factory=Future)
+    placed: float = field(default_factory=time.monotonic)
+
+    @property
+    def queue(self) -> _Queue:
+        """Large chats queue apart, since they can make any template slow."""
+        return self.template, len(self.variables) > _LARGE_BYTES
+
+    def task(self, seconds: float) -> Task:
+        # Tokenizing is slow too, so the text stays in proportion to what the caller sent.
+        return Task(self.template, seconds, 2**18 + len(self.template) + 16 * len(self.variables))
+
+
+class _Child:
+    """A sandbox that starts when it is needed, and ends when its input is closed."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(self, task: Task, variables: bytes) -> Reply | None:
+        """None if the time ran out."""
+        if self._process and self._process.poll() is not None:
+            self.stop()
+        process = self._process = self._process or _start_sandbox()
+        assert process.stdin and process.stdout
+        with suppress(BrokenPipeError):
+            process.stdin.write(b"%b\n%b\n" % (json.dumps(task).encode(), variables))
+            process.stdin.flush()
+        if (line := process.stdout.readline()).endswith(b"\n"):
+            return Reply(*json.loads(line))
+        status = process.wait()
+        self.stop()
+        if status == -signal.SIGPROF:
+            return None
+        return Reply("unsound", f"ended the process that ran it (status {status})", task.seconds)
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+
+def _start_sandbox() -> subprocess.Popen[bytes]:
+    environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-S", "-P", sandbox.__file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=environment,
+        process_group=0,  # Out of the reach of Ctrl-C.
+    )
+
+
+class _Lane:
+    """One thread and one sandbox, which serve the queues in turn."""
+
+    def __init__(self) -> None:
+        self.child = _Child()
+        self._queues: dict[_Queue, deque[_Order]] = {}
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "chat-template")
+        weakref.finalize(self, self.child.stop)
+
+    def put(self, order: _Order, serve: Callable[[_Order], None]) -> None:
+        with self._lock:
+            self._queues.setdefault(order.queue, deque()).append(order)
+        self._thread.submit(self._take_turn, serve)
+
+    def _take_turn(self, serve: Callable[[_Order], None]) -> None:
+        with self._lock:
+            order = next(iter(self._queues.values())).popleft()
+        try:
+            if time.monotonic() - order.placed > MAX_WAIT_SECONDS:
+                raise TimeoutError("Too many requests are waiting for a slow chat template.")
+            if not order.reply.cancelled():
+                serve(order)
+        except Exception as error:
+            if order.reply.set_running_or_notify_cancel():
+                order.reply.set_exception(error)
+        with self._lock:  # Only now, so that queues that came meanwhile go first.
+            if waiting := self._queues.pop(order.queue):
+                self._queues[order.queue] = waiting
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        for waiting in self._queues.values():
+            for order in waiting:
+                order.reply.cancel()
+        self.child.stop()
+
+
+class Renderer:
+    """A template that proves slow is sent to a second lane, where it delays only its like."""
+
+    def __init__(self) -> None:
+        self._quick, self._slow = _Lane(), _Lane()
+        self._penalties: dict[_Queue, float] = {}  # Until when. Only the quick lane touches it.
+
+    def submit(self, template: str, variables: Mapping[str, Any]) -> Future[Reply]:
+        """The future raises TimeoutError if its turn never came. Cancelling it saves the work."""
+        order = _Order(template, json.dumps(variables).encode())
+        if len(template) > MAX_TEMPLATE_CHARACTERS:
+            _finish(order, Reply("unsound", f"is over {MAX_TEMPLATE_CHARACTERS} characters long"))
+        else:
+            self._quick.put(order, self._try_quickly)
+        return order.reply
+
+    def _try_quickly(self, order: _Order) -> None:
+        now, reply = time.monotonic(), None
+        if self._penalties.get(order.queue, 0) < now:
+            reply = self._quick.child.run(order.task(_QUICK_SECONDS), order.variables)
+            if reply is None or reply.seconds > _SLOW_SECONDS or reply.outcome == "unsound":
+                self._penalties = {key: end for key, end in self._penalties.items() if end > now}
+                self._penalties[order.queue] = now + _PENALTY_SECONDS
+        if reply:
+            _finish(order, reply)
+        else:
+            self._slow.put(order, self._try_patiently)
+
+    def _try_patiently(self, order: _Order) -> None:
+        reply = self._slow.child.run(order.task(MAX_SECONDS), order.variables)
+        _finish(order, reply or Reply("unsound", f"runs for more than {MAX_SECONDS:g} seconds"))
+
+    def close(self) -> None:
+        self._quick.close()
+        self._slow.close()
+
+
+def _finish(order: _Order, reply: Reply) -> None:
+    if order.reply.set_running_or_notify_cancel():
+        order.reply.set_result(reply)

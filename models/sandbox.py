@@ -1,0 +1,219 @@
+"""The program that runs chat templates, with limits on its time, memory and files.
+
+It imports only Jinja, so that it restarts in a moment. A template therefore gets a second
+implementation of what transformers gives it, and the tests compare the two.
+
+A request is two lines of JSON, a `Task` and the template's variables. The reply is one line, a
+`Reply`. When a task's time is up the kernel ends the process, wherever it is.
+"""
+
+import importlib
+import json
+import resource
+import signal
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+MEMORY_BYTES = 2**29
+
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "  # transformers' own, since a template may measure it.
+# Jinja imports these when it first needs them, and by then no file can be opened.
+_LATE_IMPORTS = (
+    "encodings.ascii",
+    "encodings.unicode_escape",
+    "jinja2.constants",
+    "jinja2.debug",
+    "pprint",
+    "unicodedata",
+)
+
+
+class Task(NamedTuple):
+    template: str
+    seconds: float
+    characters: int
+
+
+class Reply(NamedTuple):
+    outcome: Literal["text", "refused", "unsound"]
+    """A template that raises has refused these messages. An unsound one broke a rule."""
+    text: str
+    seconds: float = 0.0
+    """Of processor time, apart from compiling."""
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the tokens to train on, and adds nothing to the text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(Namespace):
+    """Libraries call hooks such as `__html__` outside the sandbox, so a template may set none."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError(f"a namespace may not hold {name!r}")
+        super().__setitem__(name, value)
+
+
+def _namespace(*pairs: Any, **fields: Any) -> Namespace:
+    namespace = _Namespace()
+    for name, value in dict(*pairs, **fields).items():
+        namespace[str(name)] = value
+    return namespace
+
+
+class _Dict:
+    """Stands in for the type, whose attributes lead to other types."""
+
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *pairs: Any, **fields: Any) -> dict[Any, Any]:
+        return dict(*pairs, **fields)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@lru_cache(256)
+def _compile(source: str) -> Template:
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    jinja.filters["tojson"] = _to_json
+    jinja.globals.update(
+        dict=_Dict(),
+        namespace=_namespace,
+        raise_exception=_refuse,
+        strftime_now=lambda format: datetime.now().strftime(format),
+    )
+    return jinja.from_string(source)
+
+
+def _tidy(message: dict[str, Any]) -> dict[str, Any]:
+    """Nulls go, and reasoning appears under each name that templates read."""
+    kept = {key: value for key, value in message.items() if value is not None}
+    if name := next((name for name in _REASONING if name in kept), None):
+        return {"thinking": kept[name], **kept, "reasoning_content": kept[name]}
+    return kept
+
+
+def _mark_end(message: dict[str, Any], field: str) -> str:
+    """Marks the place where the text that is to be continued ends, and returns that text."""
+    value = message.get(field)
+    if isinstance(value, str):
+        for name in _REASONING if field in _REASONING else [field]:
+            if message.get(name) == value:
+                message[name] += _END_MARK
+        return value
+    for part in reversed(value or []):
+        if "text" in part:
+            text: str = part["text"]
+            part["text"] += _END_MARK
+            return text
+    _refuse("continue_final_message is set, but the last message has no text")
+
+
+def _cut_at_mark(text: str, continued: str) -> str:
+    before, mark, after = text.rpartition(_END_MARK.strip())
+    if not mark or continued.strip() not in text:
+        _refuse("continue_final_message is set, but the template drops or changes the last message")
+    return before if after.startswith(" ") else before.rstrip()  # The template trims its texts.
+
+
+def _join(pieces: Iterable[str], characters: int) -> str:
+    kept, left = [], characters
+    for piece in pieces:
+        if (left := left - len(piece)) < 0:
+            raise SecurityError(f"it writes more than {characters} characters")
+        kept.append(piece)
+    return "".join(kept)
+
+
+def _render(template: Template, variables: dict[str, Any], characters: int) -> str:
+    messages = [_tidy(message) for message in variables["messages"]]
+    field, continued = variables.pop("continue_final_message", False), None
+    if field:
+        continued = _mark_end(messages[-1], field if isinstance(field, str) else "content")
+    variables = {"tools": None, "documents": None, **variables, "messages": messages}
+    text = _join(template.generate(variables), characters)
+    return text if continued is None else _cut_at_mark(text, continued)
+
+
+def _answer(task: Task, variables: bytes) -> Reply:
+    template, began = None, time.process_time()
+    try:
+        template = _compile(task.template)  # Which runs code too: Jinja folds constants.
+        began = time.process_time()
+        reply = Reply("text", _render(template, json.loads(variables), task.characters))
+    except MemoryError:
+        reply = Reply("unsound", f"needs more than {MEMORY_BYTES >> 20} MiB of memory")
+    except RecursionError:
+        reply = Reply("unsound", "nests or recurses too deeply")
+    except SecurityError as error:
+        reply = Reply("unsound", f"was stopped by its sandbox: {str(error)[:1000]}")
+    except Exception as error:  # A template may raise anything.
+        why = str(error)[:1000]
+        reply = (
+            Reply("refused", why) if template else Reply("unsound", f"is not valid Jinja: {why}")
+        )
+    return reply._replace(seconds=time.process_time() - began)
+
+
+def _confine() -> None:
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # The parent may have ignored or blocked it.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    nothing = resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE
+    limits = dict.fromkeys((*nothing, resource.RLIMIT_NPROC), 0)
+    for kind, limit in (limits | {resource.RLIMIT_AS: MEMORY_BYTES}).items():
+        with suppress(ValueError):  # The limit is lower already.
+            resource.setrlimit(kind, (limit, limit))
+
+
+def main() -> None:
+    _confine()
+    requests = sys.stdin.buffer
+    for task_line, variables in zip(requests, requests, strict=False):  # Until the parent ends.
+        task = Task(*json.loads(task_line))
+        signal.setitimer(signal.ITIMER_PROF, task.seconds)
+        reply = _answer(task, variables)
+        if reply.outcome == "unsound":  # Folded constants may be what filled the memory.
+            _compile.cache_clear()
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main()
