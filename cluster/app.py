@@ -17,7 +17,7 @@ from .copies import StoreAddress
 from .deployed import DeployedGateway, DeployedReplica
 from .replica import Replica
 from .serve_router import ChosenReplicaRouter
-from .settings import REDIS_VARIABLE, Settings
+from .settings import SECRETS, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -32,8 +32,8 @@ class BadArguments(RayServeException, ValueError):
 def build(args: dict[str, Any]) -> Any:
     """The builder for `serve deploy`. It reads and writes nothing, since any node may run it."""
     settings = _read_arguments(args)
-    if not (settings.redis_url or os.environ.get(REDIS_VARIABLE)):
-        raise BadArguments(f"redis_url is required, unless every node has {REDIS_VARIABLE}.")
+    if not (settings.redis_url or os.environ.get(variable := SECRETS["redis_url"])):
+        raise BadArguments(f"redis_url is required, unless every node has {variable}.")
     for name in sorted(settings.model_fields_set & {"host", "port", "ray_address"}):
         logger.warning("%s has no effect here; see http_options in Serve's config.", name)
     # With `triton`, an autoscaler may have yet to bring the GPUs.
@@ -58,8 +58,10 @@ def _read_arguments(args: dict[str, Any]) -> Settings:
     """One value may stand for a list of one, since `serve deploy KEY=VALUE` has no lists."""
     lists = {name for name, field in Settings.model_fields.items() if field.default == []}
     fields = {k: [v] if k in lists and isinstance(v, str) else v for k, v in args.items()}
+    # They travel with the gateway, or it would be open on a node that lacks the variables.
+    keys = {name: value for name, value in os.environ.items() if name != SECRETS["redis_url"]}
     try:
-        return Settings.model_validate(fields)
+        return Settings.model_validate(fields).with_secrets(keys)
     except ValidationError as error:
         fault = error.errors()[0]
         place = f"{fault['loc'][0]}: " if fault["loc"] else ""

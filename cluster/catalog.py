@@ -12,10 +12,10 @@ from redis import RedisError
 from ..models.errors import AdapterAbsent, AdapterError
 from ..worker.request import AdapterRef, LoadError
 from .collector import Collector
-from .errors import NotFound, Unavailable, reason
+from .errors import Unavailable, reason
 from .intake import Intake
 from .lookups import Lookups
-from .names import name_fault, parse_model, shorten
+from .names import name_fault, parse_model, shorten, unknown
 from .records import Change, Version
 from .registry import Mode, Registry
 from .settings import Settings
@@ -38,10 +38,6 @@ def refusing(name: str) -> Iterator[None]:
         yield
     except AdapterError as cause:
         raise type(cause)(f'Adapter "{shorten(name)}" is refused. {cause}') from cause
-
-
-def unknown(model: str) -> NotFound:
-    return NotFound(f'The model "{shorten(model)}" does not exist.')
 
 
 class Catalog:

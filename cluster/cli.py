@@ -16,7 +16,7 @@ from ..models.errors import AdapterError, ModelError
 from . import joined_ray, local_ray, logs
 from .adapter_commands import commands as adapter_commands
 from .errors import CommandError, StartError
-from .settings import REDIS_VARIABLE, Settings
+from .settings import SECRETS, Settings, take_secrets
 from .signals import exit_on_stop_signals
 from .status_command import status
 
@@ -41,11 +41,13 @@ def _with_settings(*names: str) -> Callable[[Command], Command]:
     def parameter(name: str) -> inspect.Parameter:
         field = Settings.model_fields[name]
         declare: Any = typer.Argument if field.is_required() else typer.Option
+        kind = str | None if name in SECRETS else field.annotation
+        flags = [f"--{name.replace('_', '-')}"] if field.annotation is bool else []  # No --no-...
         return inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=inspect.Parameter.empty if field.is_required() else field.default,
-            annotation=Annotated[field.annotation, declare(help=field.description)],
+            annotation=Annotated[kind, declare(*flags, help=field.description)],
         )
 
     def decorate(command: Command) -> Command:
@@ -79,9 +81,7 @@ def serve(**fields: Any) -> None:
     logs.configure(fields["log_format"])
     if fields["log_format"] == "json" or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    hidden = os.environ.pop(REDIS_VARIABLE, None)  # No child needs the password.
-    fields["redis_url"] = fields["redis_url"] or hidden or None
-    settings = Settings(**fields)
+    settings = Settings(**fields).with_secrets(take_secrets())
     exit_on_stop_signals()
     if settings.ray_address:
         joined_ray.configure(settings.ray_address)

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import math
-import os
+import socket
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from fastapi import FastAPI
 from prometheus_client import Metric
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from ..models.base import Base
 from ..models.hub import locate_model
@@ -20,14 +21,14 @@ from . import logs
 from .api.server import create_api
 from .calls import broadcast, direct
 from .errors import StartError
+from .keys import Keys, require_key_beyond_loopback
 from .local_ray import own_cores
 from .placer import place_forever
 from .redis_link import Link
 from .replica import Replica, bind_grpc_to_node_address
 from .served import Served
-from .settings import REDIS_VARIABLE, Settings
-from .sources import Sources
-from .startup import first_profile, open_gateway, open_storage, open_store, refuse_keys
+from .settings import Settings, take_secrets
+from .startup import first_profile, open_gateway, open_storage, open_store
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class DeployedReplica(Replica):
     """It sizes itself, since the operator may override its number and its resources."""
 
     def __init__(self, settings: Settings) -> None:
+        take_secrets()
         folder = locate_model(settings.model, settings.revision)
         _, store = open_store(settings, Base(folder))
         context, nodes = ray.get_runtime_context(), [each for each in ray.nodes() if each["Alive"]]
@@ -57,6 +59,15 @@ def _most_replicas() -> int:
     return int(scaling.max_replicas if scaling else config.num_replicas or 1)
 
 
+def proxy_addresses() -> list[str]:
+    """Those on which Serve takes HTTP requests."""
+    options = _get_global_client().http_config
+    if options.host is None:
+        return []
+    found = socket.getaddrinfo(options.host or None, 0, flags=socket.AI_PASSIVE)
+    return [str(address[0]) for *_, address in found]
+
+
 class DeployedGateway:
     """Its node may be small, so it takes the memory plan from a replica, and waits for one."""
 
@@ -65,15 +76,17 @@ class DeployedGateway:
         logs.include_libraries()
         bind_grpc_to_node_address()
         torch.set_num_threads(1)
-        self._settings, self._replicas, self._stack = settings, replicas, AsyncExitStack()
+        self._settings = settings.with_secrets(take_secrets())
+        self._replicas, self._stack = replicas, AsyncExitStack()
         self._id = serve.get_replica_context().replica_id.unique_id
         self._chores: list[asyncio.Task[None]] = []
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         settings, stack, context = self._settings, self._stack, serve.get_replica_context()
-        refuse_keys()
-        sources = Sources(settings.adapter_root)
-        link = Link(settings.redis_url or os.environ.get(REDIS_VARIABLE, ""))
+        keys = Keys(settings)
+        for address in proxy_addresses():
+            require_key_beyond_loopback(address, keys, settings)
+        link = Link(settings.redis_url or "")
         stack.push_async_callback(link.close)
         await link.open()
         folder = await asyncio.to_thread(locate_model, settings.model, settings.revision)
@@ -91,7 +104,7 @@ class DeployedGateway:
         # During an upgrade, two Ray clusters may run this application on one registry.
         app = f"{ray.get_runtime_context().get_session_name()}/{context.app_name}"
         gateway = self._gateway = await open_gateway(
-            *(served, sources, storage, link, profile.memory),
+            *(served, keys, storage, link, profile.memory),
             app=app,
             holder=self._id,
             all_counts=self._all_counts,

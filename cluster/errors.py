@@ -15,8 +15,16 @@ class NotFound(LookupError):
     pass
 
 
-class Forbidden(ValueError):
+class Unauthorized(ValueError):
     pass
+
+
+class Denied(ValueError):
+    """The key is good, but not for that."""
+
+
+class Forbidden(ValueError):
+    """A source that the caller may not name."""
 
 
 class Conflict(ValueError):
@@ -25,6 +33,10 @@ class Conflict(ValueError):
 
 class TooLarge(ValueError):
     pass
+
+
+class TooSlow(ValueError):
+    """A caller sends or reads too slowly."""
 
 
 class Unavailable(RuntimeError):

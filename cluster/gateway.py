@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from ..models.spec import MediaKind
 from .catalog import Catalog
 from .fleet import Fleet
+from .keys import Keys
 from .metrics.counts import Counts
 from .metrics.scrape import Scraper
 from .settings import Settings
-from .sources import Sources
 
 
 @dataclass(frozen=True)
 class Gateway:
     settings: Settings
     max_model_len: int
-    sources: Sources
+    keys: Keys
     catalog: Catalog
     fleet: Fleet
     counts: Counts

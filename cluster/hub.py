@@ -11,7 +11,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, sna
 
 from ..models.adapter.folder import choose_files
 from ..models.errors import AdapterError
-from .errors import SourceMissing, Unavailable
+from .errors import SourceMissing, StartError, Unavailable
 from .limits import require_within
 from .names import shorten
 from .records import Origin
@@ -28,13 +28,26 @@ def is_repository(text: str) -> bool:
     return bool(re.fullmatch(_REPOSITORY, text, re.ASCII))
 
 
-def download(url: str, target: Path, limit: int) -> Origin:
-    """All files come from one commit, and none stays in the hub's cache."""
+def scope(root: str) -> str:
+    """The start of each `org/repo/` below a root. The hub's names ignore case."""
+    path = root.removeprefix(SCHEME).removesuffix("/").lower()
+    if not (is_repository(path) or is_repository(f"{path}/any")):
+        raise StartError("A source on the hub must look like hf://ORG or hf://ORG/REPO.")
+    return f"{path}/"
+
+
+def parse_url(url: str) -> tuple[str, str | None, PurePosixPath]:
+    """The repository, the revision and the folder."""
     match = _URL.fullmatch(url) if url.isprintable() else None
     if not match or ".." in unquote(url).split("/") or ".." in unquote(match[2] or ""):
         raise AdapterError(f'"{shorten(url)}" must look like hf://ORG/REPO[@REVISION][/FOLDER].')
-    repository, revision = match[1], unquote(match[2]) if match[2] else None
-    folder = PurePosixPath((match[3] or "").strip("/"))
+    revision = unquote(match[2]) if match[2] else None
+    return match[1], revision, PurePosixPath((match[3] or "").strip("/"))
+
+
+def download(url: str, target: Path, limit: int) -> Origin:
+    """All files come from one commit, and none stays in the hub's cache."""
+    repository, revision, folder = parse_url(url)
     with _asking(url):
         commit, sizes, cached = _list(repository, revision)
     inside = [path.relative_to(folder) for path in sizes if folder in path.parents]

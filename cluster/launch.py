@@ -31,6 +31,7 @@ from .errors import StartError
 from .gateway import Gateway
 from .gpus import gpu_bytes
 from .joined_ray import joined_ray
+from .keys import Keys, require_key_beyond_loopback
 from .local_ray import local_ray
 from .local_redis import local_redis
 from .placer import place_forever
@@ -38,8 +39,7 @@ from .redis_link import Link
 from .served import Served
 from .settings import Settings
 from .signals import STOP_SIGNALS, ignore_stop_signals
-from .sources import Sources
-from .startup import first_profile, locate_data, open_gateway, open_storage, refuse_keys
+from .startup import first_profile, locate_data, open_gateway, open_storage
 from .summary import summary
 
 logger = logging.getLogger(__name__)
@@ -51,11 +51,10 @@ _PROCESS_BYTES = GIB // 4  # The least that a rank takes, with torch and Ray and
 
 def run(settings: Settings) -> None:
     torch.set_num_threads(1)  # Here it only checks adapters, and the cores belong to the replicas.
-    refuse_keys()
     with ExitStack() as stack:
         try:
-            listener = stack.enter_context(_listen(settings.host, settings.port))
-            sources = Sources(settings.adapter_root)
+            keys = Keys(settings)
+            listener = stack.enter_context(_listen(settings, keys))
             if settings.redis_url:  # Before a download that may take an hour.
                 asyncio.run(_try_redis(settings.redis_url))
             logger.info("Reading %s.", settings.model)
@@ -77,7 +76,7 @@ def run(settings: Settings) -> None:
 
             loop.run(link.open())
             gateway = loop.run(
-                open_gateway(served, sources, storage, link, memory, app=name, holder=name)
+                open_gateway(served, keys, storage, link, memory, app=name, holder=name)
             )
             stack.callback(remove_abandoned_copies)
             if cores is None:
@@ -120,9 +119,11 @@ def _new_loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(settings: Settings, keys: Keys) -> socket.socket:
+    host, port = settings.host, settings.port
     try:
         family, _, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        require_key_beyond_loopback(str(address[0]), keys, settings)
         listener = socket.create_server(address[:2], family=family, backlog=2048)
     except (OSError, UnicodeError) as cause:
         why = str(getattr(cause, "strerror", None) or cause).partition(" (while")[0]

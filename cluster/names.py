@@ -2,6 +2,10 @@
 
 import re
 
+from .errors import NotFound
+
+EVERY_NAME = ("",)
+"""As prefixes."""
 _NAME = r"[A-Za-z0-9._/:-]{1,200}"
 _VERSIONED = re.compile(rf"({_NAME})(?:@([0-9]{{1,12}}))?")
 
@@ -21,6 +25,10 @@ def parse_model(model: str) -> tuple[str, int | None] | None:
     """The adapter and version that a request's `model` names, if it can name any."""
     match = _VERSIONED.fullmatch(model)
     return (match[1], int(match[2]) if match[2] else None) if match else None
+
+
+def unknown(model: str) -> NotFound:
+    return NotFound(f'The model "{shorten(model)}" does not exist.')
 
 
 def shorten(text: str) -> str:

@@ -34,6 +34,7 @@ from ..worker.sizes import size
 from ..worker.slots import Capacity
 from . import scripts
 from .errors import Conflict, StartError, Unavailable
+from .names import EVERY_NAME
 from .records import Change, Content, History, Version
 from .redis_link import CALL_SECONDS, Link
 
@@ -197,9 +198,17 @@ class Registry:
         found = await self._run(scripts.RESOLVE, list(map(self._adapter, names)))
         return [_version(name, *row) for name, row in zip(names, found, strict=True) if row[-1]]
 
-    async def page(self, after: str, limit: int) -> tuple[list[Version], str | None]:
+    async def page(
+        self, after: str, limit: int, prefixes: Collection[str] = EVERY_NAME
+    ) -> tuple[list[Version], str | None]:
         """Active versions in the order of their names, and where the next page starts, if any."""
-        names = await self._call("zrangebylex", "names", f"({after}", "+", 0, limit + 1)
+        names: list[str] = []
+        for prefix in sorted(prefixes):
+            last = names[-1] if names else after  # One prefix may include the next.
+            start, end = f"({last}" if last >= prefix else f"[{prefix}", f"({prefix}\x7f"
+            names += await self._call("zrangebylex", "names", start, end, 0, limit + 1 - len(names))
+            if len(names) > limit:
+                break
         return await self._versions(names[:limit]), names[limit - 1] if len(names) > limit else None
 
     async def steered(self) -> list[Version]:

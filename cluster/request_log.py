@@ -16,6 +16,7 @@ class Receipt:
     """The log and the metrics are both made from this, so they agree."""
 
     request_id: str
+    tenant: str | None = None
     completion_id: str | None = None
     model: str | None = None
     """Only once it has been resolved. Until then it is a caller's text."""

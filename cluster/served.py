@@ -55,6 +55,7 @@ class Served:
             quantization=settings.quantization,
             kernels=settings.kernels,
             cpu_isa=settings.cpu_isa,
+            logprobs_mode=settings.logprobs_mode,
             max_loras=settings.max_loras,
             max_heads=min(settings.max_heads, settings.max_loras),
             max_model_len=settings.max_model_len,

@@ -1,15 +1,36 @@
 """Every setting of a server. The command line and docs/settings.md are made from this model."""
 
+import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from .names import name_fault
 
-REDIS_VARIABLE = "LORAFLEET_REDIS_URL"
+SECRETS = {
+    "api_key": "LORAFLEET_API_KEY",
+    "admin_key": "LORAFLEET_ADMIN_KEY",
+    "redis_url": "LORAFLEET_REDIS_URL",
+}
+"""Settings that no replica or child process gets, and the variables that may give them."""
 
+
+def take_secrets() -> dict[str, str]:
+    """Out of this process's environment, which its children would inherit."""
+    return {each: os.environ.pop(each) for each in SECRETS.values() if each in os.environ}
+
+
+def _key(text: str) -> str:
+    """A secret that is read from a file often ends in a line break."""
+    if not re.fullmatch(r"[ -~]{1,4096}", key := text.strip()):
+        raise ValueError("a key has 1 to 4,096 printable ASCII characters")
+    return key
+
+
+Key = Annotated[str, AfterValidator(_key)]
 Count = Annotated[int, Field(ge=1)]
 Gibibytes = Annotated[float, Field(gt=0)]
 
@@ -21,6 +42,26 @@ class Settings(
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(
         8000, ge=0, le=65535, description="The port to listen on; 0 picks a free one."
+    )
+    api_key: Key | None = Field(
+        None,
+        repr=False,
+        description="The bearer token for inference and, without an admin key, for everything. "
+        "Also `LORAFLEET_API_KEY`, which keeps it out of the process list.",
+    )
+    admin_key: Key | None = Field(
+        None,
+        repr=False,
+        description="The bearer token that changes adapters. It works on every route. Also "
+        "`LORAFLEET_ADMIN_KEY`.",
+    )
+    keys_file: Path | None = Field(
+        None,
+        description="A JSON file of more keys, each with a tenant, the name prefixes that it may "
+        "use or change, and a limit on concurrent requests.",
+    )
+    allow_keyless: bool = Field(
+        False, description="Listen beyond loopback although there is no key."
     )
     served_model_name: str | None = Field(
         None,
@@ -47,6 +88,13 @@ class Settings(
     cpu_isa: Literal["auto", "avx512", "avx2", "portable"] = Field(
         "auto",
         description="The CPU kernels' instruction set. `auto` is the fastest that runs here.",
+    )
+    logprobs_mode: Literal[
+        "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"
+    ] = Field(
+        "raw_logprobs",
+        description="What `logprobs` reports. `raw` is the model's own, and `processed` comes "
+        "after penalties, temperature, `top_k` and `top_p`.",
     )
     replicas: Count = Field(1, description="Copies of the base. They divide the cores and memory.")
     max_replicas: Count | None = Field(
@@ -183,8 +231,15 @@ class Settings(
 
     @property
     def for_replicas(self) -> Self:
-        """Without the URL of Redis, which may hold a password."""
-        return self.model_copy(update={"redis_url": None})
+        return self.model_copy(update=dict.fromkeys(SECRETS))
+
+    def with_secrets(self, environment: Mapping[str, str]) -> Self:
+        """The variables fill in what is not set."""
+        given = {name: v for name, v in self if name in self.model_fields_set and v is not None}
+        for name, variable in SECRETS.items():
+            if environment.get(variable) and not given.get(name):
+                given[name] = environment[variable]
+        return self.model_validate(given)
 
     @property
     def startup_adapters(self) -> list[tuple[str, str]]:

@@ -27,6 +27,8 @@ class Sources:
     def __init__(self, roots: Sequence[str] | None) -> None:
         """Without `roots`, as for the operator's own flags, any place may be read."""
         self._anywhere = roots is None
+        self._repositories: list[str] | None = None
+        """Of a tenant: the starts of the `org/repo/` that it may read with the server's token."""
         self._folders: list[Path] = []
         self._prefixes: list[tuple[str, ...]] = []
         for root in roots or ():
@@ -41,6 +43,13 @@ class Sources:
                 if folder.exists() and not folder.is_dir():
                     raise StartError(f"The adapter root {folder} is not a folder.")
 
+    @staticmethod
+    def of_tenant(roots: Sequence[str]) -> "Sources":
+        """A tenant reads only below roots of its own, which may be on the hub too."""
+        sources = Sources([root for root in roots if not root.startswith(hub.SCHEME)])
+        sources._repositories = [hub.scope(root) for root in roots if root.startswith(hub.SCHEME)]
+        return sources
+
     @cached_property
     def _s3(self) -> Any:
         return s3.filesystem()
@@ -52,7 +61,7 @@ class Sources:
             if "\0" in source:
                 raise AdapterError("The source holds a NUL character.")
             if source.startswith(hub.SCHEME):
-                return hub.download(source, target, limit)
+                return hub.download(self._allowed_repository(source), target, limit)
             if source.startswith(s3.SCHEME):
                 return self._download(self._allowed_prefix(source), target, limit)
             if "://" in source:
@@ -60,7 +69,7 @@ class Sources:
             with _reading(source):
                 if (found := self._find(source)) is None:
                     if bare_hub_names and hub.is_repository(source):
-                        return hub.download(hub.SCHEME + source, target, limit)
+                        return self.fetch(hub.SCHEME + source)(target, limit)
                     if self._anywhere or self._prefixes_of(source) or self._places(source):
                         raise SourceMissing(f'"{shorten(source)}" does not exist.')
                     raise self._forbidden(source)
@@ -116,7 +125,18 @@ class Sources:
             raise AdapterError("An S3 source must look like s3://BUCKET/PREFIX.")
         raise self._forbidden(url)
 
+    def _allowed_repository(self, url: str) -> str:
+        repository, allowed = hub.parse_url(url)[0].lower(), self._repositories
+        if allowed is None or f"{repository}/".startswith(tuple(allowed)):
+            return url
+        raise self._forbidden(url)
+
     def _forbidden(self, source: str) -> Forbidden:
+        if self._repositories is not None:
+            return Forbidden(
+                f'"{shorten(source)}" lies outside the sources of this key; upload the adapter '
+                "with `lorafleet adapters add`."
+            )
         if not (self._folders or self._prefixes):
             return Forbidden(
                 "Start the server with --adapter-root to register a folder or an s3:// prefix, or "

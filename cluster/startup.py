@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +22,7 @@ from .errors import Conflict, StartError, Unavailable, reason
 from .fleet import Fleet
 from .gateway import Gateway
 from .intake import Intake
+from .keys import Keys
 from .messages import Profile
 from .metrics.counts import Counts
 from .metrics.scrape import AllCounts, Scraper
@@ -30,16 +30,9 @@ from .redis_link import Link
 from .registry import Registry
 from .served import Served
 from .settings import Settings
-from .sources import Sources
 from .store import Store, locate_store
 
 logger = logging.getLogger(__name__)
-
-
-def refuse_keys() -> None:
-    for variable in ("LORAFLEET_API_KEY", "LORAFLEET_ADMIN_KEY"):
-        if os.environ.get(variable):  # Better no server than one that is thought to be locked.
-            raise StartError(f"{variable} is set, but this release has no API keys; unset it.")
 
 
 def locate_data(settings: Settings, base: Base) -> Path:
@@ -74,7 +67,7 @@ def open_storage(stack: ExitStack, served: Served) -> Storage:
 
 async def open_gateway(
     served: Served,
-    sources: Sources,
+    keys: Keys,
     storage: Storage,
     link: Link,
     memory: MemoryPlan,
@@ -93,7 +86,7 @@ async def open_gateway(
     await _open_catalog(catalog, served, storage.store)
     scraper = Scraper(counts, fleet, registry, settings.base_name, all_counts)
     media = tower.kind if (tower := served.base.spec.tower) else None
-    return Gateway(settings, memory.max_model_len, sources, catalog, fleet, counts, scraper, media)
+    return Gateway(settings, memory.max_model_len, keys, catalog, fleet, counts, scraper, media)
 
 
 async def _open_catalog(catalog: Catalog, served: Served, store: Store) -> None:

@@ -14,7 +14,7 @@ from deploy.grafana.generate import dashboards
 from lorafleet.cluster.app import build
 from lorafleet.cluster.cli import cli
 from lorafleet.cluster.programs import installed
-from lorafleet.cluster.settings import REDIS_VARIABLE, Settings
+from lorafleet.cluster.settings import SECRETS, Settings
 
 
 def read(name):
@@ -38,7 +38,7 @@ def test_the_gpu_example_asks_for_a_gpu_for_each_rank(monkeypatch):
 
 
 def test_the_rayservice_holds_a_sound_config_for_the_ray_that_is_pinned(monkeypatch):
-    monkeypatch.setenv(REDIS_VARIABLE, "redis://redis")
+    monkeypatch.setenv(SECRETS["redis_url"], "redis://redis")
     spec = read("rayservice.yaml")["spec"]
     assert deployments_of(yaml.safe_load(spec["serveConfigV2"])).keys() == {"Gateway", "Replica"}
     pins = (DEPLOY.parent / "constraints.txt").read_text().split()

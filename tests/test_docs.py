@@ -21,7 +21,7 @@ def settings_table():
             flag = f"`--{name.replace('_', '-')}`"
             if get_origin(field.annotation) is Literal:
                 flag += f" ({', '.join(get_args(field.annotation))})"
-            default = "" if field.default in (None, []) else field.default
+            default = "" if field.default in (None, []) or field.default is False else field.default
             rows.append(f"| {flag} | {default} | {field.description} |")
     return "\n".join(rows) + "\n"
 

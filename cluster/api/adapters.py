@@ -7,11 +7,12 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from ...models.errors import RequestError
-from ..catalog import unknown
+from ..errors import Denied
 from ..gateway import Gateway
-from ..names import name_fault
+from ..names import name_fault, unknown
 from ..records import Version
 from ..registry import Mode
+from .access import caller
 from .bodies import Body, read_body
 from .replies import Json
 from .uploads import receiving
@@ -53,9 +54,9 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/v1/adapters")
     async def list_adapters(
-        limit: Annotated[int, Query(ge=1, le=1000)] = 100, after: str = ""
+        request: Request, limit: Annotated[int, Query(ge=1, le=1000)] = 100, after: str = ""
     ) -> Json:
-        versions, more_after = await registry.page(after, limit)
+        versions, more_after = await registry.page(after, limit, caller(request).uses)
         return {
             "object": "list",
             "data": list(map(_describe, versions)),
@@ -67,16 +68,16 @@ def routes(gateway: Gateway) -> APIRouter:
     async def put_adapter(
         name: str, request: Request, response: Response, activate: bool = True
     ) -> Json:
-        require_valid(name)
-        async with receiving(request, gateway.sources, catalog.intake) as fetch:
+        require_valid(caller(request).require_change(name))
+        async with receiving(request, caller(request).sources, catalog.intake) as fetch:
             change = await catalog.register(name, fetch, "activate" if activate else "stage")
         assert change is not None
         response.status_code = 201 if change.created else 200
         return _describe(change.version)
 
     @router.get("/v1/adapters/{name:path}")
-    async def show_adapter(name: str) -> Json:
-        if (history := await registry.history(name)) is None:
+    async def show_adapter(name: str, request: Request) -> Json:
+        if (history := await registry.history(caller(request).require_use(name))) is None:
             raise unknown(name)
         versions = [
             _describe_version(each) | {"staged": each.number in history.staged}
@@ -89,23 +90,26 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.patch("/v1/adapters/{name:path}")
     async def change_adapter(name: str, request: Request) -> Json:
+        caller(request).require_change(name)
         body = await read_body(request, Steering)
+        if body.model_fields_set - {"version"} and not caller(request).admin:
+            raise Denied("pinned and min_replicas need the admin key, since all share the slots.")
         if not body.model_fields_set:
             raise RequestError("The body must set version, pinned or min_replicas.")
         await catalog.steer(name, body.version, body.pinned, body.min_replicas)
-        return await show_adapter(name)
+        return await show_adapter(name, request)
 
     @router.delete("/v1/adapters/{name:path}")
-    async def delete_adapter(name: str) -> Json:
-        await catalog.delete(name)
+    async def delete_adapter(name: str, request: Request) -> Json:
+        await catalog.delete(caller(request).require_change(name))
         return {"name": name, "deleted": True}
 
     @router.post("/v1/load_lora_adapter")
     async def load_adapter(request: Request) -> Response:
         body = await read_body(request, Load)
-        require_valid(name := body.lora_name)
+        require_valid(name := caller(request).require_change(body.lora_name))
         mode: Mode = "activate" if body.load_inplace else "create"
-        fetch = gateway.sources.fetch(body.lora_path, bare_hub_names=True)
+        fetch = caller(request).sources.fetch(body.lora_path, bare_hub_names=True)
         if not await catalog.register(name, fetch, mode):
             message = (
                 f'The adapter "{name}" has already been loaded. Set load_inplace to replace it.'
@@ -116,7 +120,7 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/v1/unload_lora_adapter")
     async def unload_adapter(request: Request) -> Response:
         name = (await read_body(request, Unload)).lora_name
-        await catalog.delete(name)
+        await catalog.delete(caller(request).require_change(name))
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     return router

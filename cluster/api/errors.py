@@ -11,7 +11,16 @@ from starlette.exceptions import HTTPException
 
 from ...models.errors import AdapterError, AdapterTooLarge, RequestError
 from ...worker.request import GenerationError, Overloaded, StoreUnreachable
-from ..errors import Conflict, Forbidden, NotFound, TooLarge, Unavailable
+from ..errors import (
+    Conflict,
+    Denied,
+    Forbidden,
+    NotFound,
+    TooLarge,
+    TooSlow,
+    Unauthorized,
+    Unavailable,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +30,11 @@ _KINDS: dict[type[Exception], tuple[int, str, str | None]] = {
     RequestError: (400, _INVALID, None),
     AdapterTooLarge: (413, _INVALID, "too_large"),
     AdapterError: (400, _INVALID, "adapter_refused"),
+    Unauthorized: (401, "authentication_error", "invalid_api_key"),
+    Denied: (403, "permission_error", "permission_denied"),
     Forbidden: (403, "permission_error", "source_forbidden"),
     NotFound: (404, _INVALID, "model_not_found"),
+    TooSlow: (408, _INVALID, "too_slow"),
     Conflict: (409, _INVALID, "no_room_to_pin"),
     TooLarge: (413, _INVALID, "too_large"),
     Overloaded: (429, "rate_limit_error", "overloaded"),

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing
+from dataclasses import replace
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -14,6 +15,7 @@ from ...worker.job import Delta
 from ...worker.meter import Waits
 from ..gateway import Gateway
 from ..request_log import Receipt, log_request
+from .access import caller
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from .errors import describe
 from .parts import with_media
@@ -30,7 +32,8 @@ class Exchange(Response):
     ) -> None:
         super().__init__()
         self._gateway, self._request, self._body, self._form = gateway, request, body, form
-        self._receipt, self._began = Receipt(request_id(request.scope)), time.monotonic()
+        self._caller, self._began = caller(request), time.monotonic()
+        self._receipt = Receipt(request_id(request.scope), self._caller.tenant)
         self._replies: Replies | None = None
         self._body_read = asyncio.Event()
         self._streaming = self._recorded = False
@@ -82,10 +85,11 @@ class Exchange(Response):
     async def _generate(self, replies: Replies, send: Send) -> list[Delta]:
         """A stream starts only with its first token, so that a failure still gets its status."""
         request, receipt, kept = replies.request, self._receipt, list[Delta]()
-        async with self._gateway.catalog.using(request.model) as adapter:
+        async with self._gateway.catalog.using(self._caller.require_use(request.model)) as adapter:
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
             hosts = self._gateway.settings.media_host
             job = await with_media(request.job(adapter), self._gateway.media, hosts)
+            job = replace(job, cache_salt=self._caller.salted(job.cache_salt))
             stream = self._gateway.fleet.generate(job, self._note_move)
             async with aclosing(stream):
                 async for reply in stream:

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 
 from ..gateway import Gateway
 from . import adapters, inference, operations
+from .access import install_access
 from .errors import install_error_handlers
 
 
@@ -14,4 +15,5 @@ def create_api(gateway: Gateway) -> FastAPI:
     for module in (inference, adapters, operations):
         api.include_router(module.routes(gateway))
     install_error_handlers(api)
+    install_access(api, gateway)
     return api

@@ -153,9 +153,10 @@ def test_data_folder_of_another_base_is_refused(base, tmp_path):
     assert "another base" in refusal(tmp_path, tiny.make_base(tmp_path / "other", seed=1))
 
 
-def test_a_key_that_would_not_be_checked_is_refused(base, tmp_path, monkeypatch):
-    monkeypatch.setenv("LORAFLEET_API_KEY", "secret")
-    assert "LORAFLEET_API_KEY is set" in refusal(tmp_path, base)
+def test_a_key_that_no_header_could_carry_is_refused_unquoted(base, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORAFLEET_API_KEY", "sec\nret")
+    said = one_sentence(tmp_path, base)
+    assert "--api-key: a key has" in said and "sec" not in said
 
 
 def test_missing_model_is_refused(tmp_path):
