@@ -52,6 +52,7 @@ class _Generation(BaseModel, allow_inf_nan=False):
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)
+    max_new_tokens: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +80,7 @@ class Tokenizer:
     """The plain values of tokenizer_config.json."""
     defaults: Mapping[str, float] = field(default_factory=dict)
     """Sampling settings, by their names in a request."""
+    max_new_tokens: int | None = None
 
     @property
     def chat_template(self) -> str | None:
@@ -202,6 +204,7 @@ class Tokenizers:
             templates=self._inherit(own.templates),
             end_ids=own.end_ids | self.base.end_ids,
             defaults=self.base.defaults,
+            max_new_tokens=self.base.max_new_tokens,
         )
         generation = folder / GENERATION_FILE
         return _with_generation(own, generation, AdapterError) if generation.exists() else own
@@ -341,4 +344,10 @@ def _with_generation(tokenizer: Tokenizer, path: Path, error: type[Exception]) -
         raise error(f"{path.name}: {fault['loc'][0]}: {fault['msg']}.") from cause
     ends = fields.pop("eos_token_id", [])
     end_ids = tokenizer.end_ids | set(ends if isinstance(ends, list) else [ends])
-    return replace(tokenizer, end_ids=end_ids, defaults={**tokenizer.defaults, **fields})
+    most = fields.pop("max_new_tokens", tokenizer.max_new_tokens)
+    return replace(
+        tokenizer,
+        end_ids=end_ids,
+        defaults={**tokenizer.defaults, **fields},
+        max_new_tokens=most if most and most > 0 else None,
+    )
