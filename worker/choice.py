@@ -1,122 +1,83 @@
-"""One answer of a job: the engine's request for it, and its outputs as text."""
+"""One answer of a job: the engine's outputs for it, as text."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 
-from ..models.errors import RequestError
-from ..models.media.medium import Medium
-from ..models.media.prompt import Item
 from ..models.tokenizer import Tokenizer
-from .job import Candidate, Chat, Delta, Job, Prompt, Scored, Usage
-from .request import FinishReason, Output, Request, Sampling, Score
+from .job import Candidate, Delta, Job, Scored, Usage
+from .request import Output, Request, Score
 from .text import Detokenizer, StopFilter
-
-_LONGEST_TOKEN = 256  # Characters. A text past this for each token is refused untokenized.
-
-
-def encode(prompt: Prompt, job: Job, tokenizer: Tokenizer, max_length: int) -> tuple[int, ...]:
-    if isinstance(prompt, tuple):
-        return prompt
-    text = (
-        prompt
-        if isinstance(prompt, str)
-        else tokenizer.render(prompt.messages, prompt.template_options)
-    )
-    if len(text) > max_length * _LONGEST_TOKEN:
-        raise RequestError(
-            f"This model's maximum context length is {max_length} tokens, but the prompt has "
-            f"{len(text)} characters.",
-            "messages" if isinstance(prompt, Chat) else "prompt",
-        )
-    return tuple(tokenizer.encode(text, job.add_special_tokens))
-
-
-def inspect_media(job: Job, medium: Medium, image_tokens: int | None, limit: int) -> list[Item]:
-    """It stops decoding once the files outgrow a context of `limit` tokens."""
-    items: list[Item] = []
-    for number, data in enumerate(job.media, 1):
-        try:
-            items.append(medium.inspect(data, image_tokens))
-        except RequestError as error:
-            raise RequestError(f"Media part {number}: {error}", "messages") from error
-        if (total := sum(item.tokens for item in items)) > limit:
-            raise RequestError(
-                f"This model's maximum context length is {limit} tokens, but the media up to "
-                f"part {number} take {total}.",
-                "messages",
-            )
-    return items
-
-
-def make_request(
-    request_id: int,
-    job: Job,
-    prompt: tuple[int, ...],
-    answer: int,
-    tokenizer: Tokenizer,
-    max_length: int,
-    generated: tuple[int, ...] = (),
-) -> Request:
-    max_tokens = max(1, max_length - len(prompt)) if job.max_tokens is None else job.max_tokens
-    if job.min_tokens > max_tokens:
-        raise RequestError(f"min_tokens is above the {max_tokens} tokens allowed.", "min_tokens")
-    return Request(
-        request_id,
-        prompt,
-        max_tokens,
-        job.adapter,
-        Sampling(**{**tokenizer.defaults, **job.sampling}, seed=job.seed, choice=answer),
-        job.min_tokens,
-        job.stop_token_ids | (frozenset() if job.ignore_eos else tokenizer.end_ids),
-        job.logprobs,
-        score_prompt=job.echo and job.logprobs is not None,
-        cache_salt=job.cache_salt,
-        generated=generated,
-    )
 
 
 class Choice:
     def __init__(self, index: int, job: Job, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
         self._index, self._job, self._tokenizer = index, job, tokenizer
-        decode = partial(tokenizer.decode, skip_special_tokens=job.skip_special_tokens)
-        self._text, self._stops = Detokenizer(decode, request.prompt), StopFilter(job.stop)
+        self._text = Detokenizer(_decoder(job, tokenizer), request.prompt)
+        self._stops = StopFilter(job.stop, job.include_stop_str_in_output)
         self._outputs = 0
         for token in request.generated:  # So that the same text is held back as before the move.
-            self._say(token, None)
+            self._say(token, False)
 
     def take(self, output: Output) -> Iterator[Delta]:
-        usage = None if self._outputs else Usage(self.request.prompt, output.cached_tokens)
-        if usage and self._job.echo:
-            yield self._echo(output)._replace(usage=usage)
-            usage = None
-        token, finish = output.token, output.finish
-        text = self._say(token, finish)
-        scores = (
-            () if token is None or output.score is None else (self._scored(token, output.score),)
-        )
-        yield Delta(
-            self._index, text, token, scores, "stop" if self._stops.stopped else finish, usage
-        )
+        job, token, finish = self._job, output.token, output.finish
+        opening = None if self._outputs else self._opening(output)
+        text = self._say(token, finish is not None)
+        scores = () if token is None or not output.score else (self._scored(token, output.score),)
+        delta = Delta(self._index, text, token, scores, finish)
+        if self._stops.stopped:
+            delta = delta._replace(finish="stop", stop_reason=self._stops.stopped)
+        elif finish and token in job.stop_token_ids:
+            delta = delta._replace(stop_reason=token)
+        if opening and job.echo:
+            yield opening
+        elif opening:
+            delta = delta._replace(usage=opening.usage, prompt_scores=opening.prompt_scores)
+        yield delta
 
-    def _say(self, token: int | None, finish: FinishReason | None) -> str:
+    def _say(self, token: int | None, last: bool) -> str:
         self._outputs += 1
-        text = "" if token is None or finish == "stop" else self._text.add(token)
-        if finish:
+        silent = last and token in self.request.end_ids and not self._job.include_stop_str_in_output
+        text = "" if token is None or silent else self._text.add(token)
+        if last:
             text += self._text.rest()
-        armed = self._outputs > self.request.min_tokens
-        return self._stops.add(text, armed=armed, last=finish is not None)
+        return self._stops.add(text, armed=self._outputs > self.request.min_tokens, last=last)
 
-    def _echo(self, output: Output) -> Delta:
-        ids, given = self.request.prompt, self._job.prompts[self._index // self._job.n]
-        text = given if isinstance(given, str) else self._tokenizer.decode(ids, False)
-        if not self.request.score_prompt:
-            return Delta(self._index, text)
-        first = Scored(Candidate(self._tokenizer.token_bytes(ids[0]), None), ())
-        others = (self._scored(*pair) for pair in zip(ids[1:], output.prompt_scores, strict=True))
-        return Delta(self._index, text, scores=(first, *others))
+    def _opening(self, output: Output) -> Delta:
+        """All that is said about the prompt."""
+        job, ids = self._job, self.request.prompt
+        delta = Delta(self._index, "", usage=Usage(ids, output.cached_tokens))
+        if job.prompt_logprobs is not None:
+            delta = delta._replace(prompt_scores=self._scored_prompt(output, job.prompt_logprobs))
+        if not job.echo:
+            return delta
+        given = job.prompts[self._index // job.n]
+        if not isinstance(given, str) or job.truncate_prompt_tokens is not None:
+            given = self._tokenizer.decode(ids, isinstance(given, str))
+        scores = () if job.logprobs is None else self._scored_prompt(output, job.logprobs)
+        return delta._replace(text=given, scores=scores)
 
-    def _scored(self, token: int, score: Score) -> Scored:
+    def _scored_prompt(self, output: Output, count: int) -> tuple[Scored, ...]:
+        first, *others = self.request.prompt
+        pairs = zip(others, output.prompt_scores, strict=True)
+        unscored = Scored(Candidate(self._tokenizer.token_bytes(first), None, first), ())
+        return unscored, *(self._scored(token, score, count) for token, score in pairs)
+
+    def _scored(self, token: int, score: Score, count: int | None = None) -> Scored:
         spell = self._tokenizer.token_bytes
-        likeliest = tuple(Candidate(spell(other), logprob) for other, logprob in score.likeliest)
-        return Scored(Candidate(spell(token), score.logprob), likeliest)
+        likeliest = tuple(
+            Candidate(spell(other), logprob, other, rank)
+            for rank, (other, logprob) in enumerate(score.likeliest[:count], 1)
+        )
+        return Scored(Candidate(spell(token), score.logprob, token, score.rank), likeliest)
+
+
+def _decoder(job: Job, tokenizer: Tokenizer) -> Callable[[Sequence[int]], str]:
+    if not (job.skip_special_tokens and job.shown_tokens):
+        return partial(tokenizer.decode, skip_special_tokens=job.skip_special_tokens)
+
+    @cache
+    def is_shown(token: int) -> bool:
+        return token in job.shown_tokens or bool(tokenizer.decode([token, token]))
+
+    return lambda ids: tokenizer.decode(list(filter(is_shown, ids)), False)

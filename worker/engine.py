@@ -65,7 +65,12 @@ class Engine:
             self._cache = stack.enter_context(closing(cache))
             slots.on_evict = partial(self._note_eviction, "device_eviction")
             cache.on_evict = partial(self._note_eviction, "host_eviction")
-            self._runner = Runner(self._rank, self._followers, lambda d: cache.entries[d].packed)
+            self._runner = Runner(
+                self._rank,
+                self._followers,
+                lambda d: cache.entries[d].packed,
+                settings.logprobs_mode,
+            )
             stack.callback(self._followers.dismiss)  # First, or a load might wait for a rank.
             self._resources = stack.pop_all()
         self._unwanted: set[str] = set()
@@ -160,6 +165,12 @@ class Engine:
         self._scheduler.remove(request_id)
         self.meter.left(request_id)
 
+    def pause(self, request_id: int) -> None:
+        self._scheduler.pause(request_id)
+
+    def resume(self, request_id: int) -> None:
+        self._scheduler.resume(request_id)
+
     def forget(self, digest: str) -> None:
         """Free an adapter's memory and cached pages, once its requests have ended."""
         self._unwanted.add(digest)
@@ -242,7 +253,7 @@ class Engine:
             kernels=self._backend.name,
             rank_pids=self._followers.pids,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(self._encoder),
+            waiting=len(scheduler.waiting) + len(scheduler.paused) + len(self._encoder),
             slots_used=len(residents),
             slots_total=scheduler.slots.capacity.slots,
             pages_used=scheduler.pages.used,

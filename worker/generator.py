@@ -3,24 +3,30 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from contextlib import aclosing, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import TypeVar
 
 from ..models.base import Base
-from ..models.media.prompt import Item, expand, locate
 from ..models.tokenizer import Tokenizer, Tokenizers
-from .choice import Choice, encode, inspect_media, make_request
+from .choice import Choice
 from .engine import Engine
 from .followers import StartRank
-from .job import Chat, Delta, Job, Prompt
+from .intake import Intake
+from .job import Delta, Job
 from .memory import MemoryPlan
 from .meter import Event, Timing
 from .opener import Fetch, Opener
+from .outbox import Outbox
 from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded, require_known
 from .settings import EngineSettings
 from .status import EngineStatus
@@ -32,45 +38,10 @@ MAX_OPEN_CHOICES = 4096
 MAX_OPEN_MEDIA_BYTES = 2**30
 _LEAST_FILE_BYTES = 2**17  # A tiny file can be as slow to decode as a large one.
 _ONE_ADAPTERS_SHARE = 0.75  # Of those, so that a flood leaves room in the queue for the others.
-_UNSTREAMED_SECONDS = 1.0  # So that a job that is aborted or moved has lost no more than this.
 
 T = TypeVar("T")
-
-
-class _Outbox:
-    """Gathers a job's deltas into messages. Each message costs more than a token does."""
-
-    def __init__(self, job: Job, choices: int) -> None:
-        self.deltas: list[Delta] = []
-        self.open = choices
-        self.error: GenerationError | None = None
-        self.ready = asyncio.Event()
-        self._stream = job.stream
-        self._due = 0.0 if job.stream else asyncio.get_running_loop().time() + _UNSTREAMED_SECONDS
-        self._timer: asyncio.TimerHandle | None = None
-
-    def put(self, deltas: list[Delta], interval: float) -> None:
-        self.deltas += deltas
-        self.open -= deltas[-1].finish is not None
-        if not self.open:
-            self.ready.set()
-        elif self._timer is None:
-            loop = asyncio.get_running_loop()
-            when = max(self._due, loop.time())
-            self._timer = loop.call_at(when, self.ready.set)
-            self._due = when + (interval if self._stream else _UNSTREAMED_SECONDS)
-
-    def fail(self, error: GenerationError) -> None:
-        self.error = error
-        self.ready.set()
-
-    async def take(self) -> list[Delta]:
-        await self.ready.wait()
-        self.ready.clear()
-        if self.error:
-            raise self.error
-        deltas, self.deltas, self._timer = self.deltas, [], None
-        return deltas
+Adapt = Callable[[Job, Tokenizer], Awaitable[Job]]
+"""Completes a job with what depends on its adapter's tokenizer."""
 
 
 class Generator:
@@ -82,15 +53,13 @@ class Generator:
         start_rank: StartRank | None = None,
         fetch: Fetch = lambda ref: ref,
     ) -> None:
-        self._medium, self._image_tokens = base.medium, settings.max_image_tokens
-        self._decoders = ThreadPoolExecutor(2, "media-decoder")  # Not those that tokenize.
         self._media_bytes = 0
         self._opener = Opener(tokenizers, fetch, self._expect, self._count_failure)
         self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
+        self._intake = Intake(self._thread.engine, base.medium, settings.max_image_tokens)
         self._preloads: dict[str, asyncio.Task[None]] = {}
         self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
-        self._choices: dict[int, tuple[Choice, _Outbox]] = {}
-        self._ids = count()
+        self._choices: dict[int, tuple[Choice, Outbox]] = {}
         self._failure: Exception | None = None
 
     @property
@@ -116,11 +85,11 @@ class Generator:
         self._thread.start(partial(post, self._dispatch), partial(post, self._fail))
 
     async def generate(
-        self, job: Job, timing: Timing | None = None
+        self, job: Job, timing: Timing | None = None, adapt: Adapt | None = None
     ) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""
         with self._holding_media(job):
-            async with aclosing(self._generate(job, timing)) as messages:
+            async with aclosing(self._generate(job, timing, adapt)) as messages:
                 async for deltas in messages:
                     yield deltas
 
@@ -130,9 +99,7 @@ class Generator:
 
     async def tokenize(self, job: Job) -> tuple[int, ...]:
         """The job's first prompt as the model would read it, even if it is too long to run."""
-        tokenizer = await self.tokenizer(job.adapter)
-        items = await self._inspect(job) if job.media else []
-        return await asyncio.to_thread(self._encode, job.prompts[0], job, tokenizer, items)
+        return await self._intake.tokenize(job, await self.tokenizer(job.adapter))
 
     async def detokenize(self, adapter: AdapterRef | None, ids: Sequence[int]) -> str:
         """Special tokens are spelled out."""
@@ -142,12 +109,6 @@ class Generator:
         )
         require_known(ids, size, "tokens")
         return await asyncio.to_thread(tokenizer.decode, ids, False)
-
-    def _encode(
-        self, prompt: Prompt, job: Job, tokenizer: Tokenizer, items: list[Item]
-    ) -> tuple[int, ...]:
-        ids = encode(prompt, job, tokenizer, self.memory.max_model_len)
-        return expand(ids, self._medium.spec.placeholder, items) if self._medium and items else ids
 
     @contextmanager
     def _holding_media(self, job: Job) -> Iterator[None]:
@@ -160,18 +121,21 @@ class Generator:
         finally:
             self._media_bytes -= size
 
-    async def _generate(self, job: Job, timing: Timing | None) -> AsyncGenerator[list[Delta], None]:
+    async def _generate(
+        self, job: Job, timing: Timing | None, adapt: Adapt | None
+    ) -> AsyncGenerator[list[Delta], None]:
         self._start()
         if timing and job.adapter:
             timing.tier = self._thread.engine.tier(job.adapter.digest)
         tokenizer = await self._opener.tokenizer(job.adapter)
-        items = await self._inspect(job) if job.media else []
-        choices = await asyncio.to_thread(self._prepare, job, tokenizer, items)
+        job = await adapt(job, tokenizer) if adapt else job
+        choices = await self._intake.choices(job, tokenizer)
         if self.failure:
             raise Overloaded("This replica is restarting.")
         if not job.progress:  # A stream that has begun is never turned away.
             self._require_room(job, len(choices))
-        outbox = _Outbox(job, len(choices))
+        ids = [choice.request.id for choice in choices]
+        outbox = Outbox(job, len(choices), partial(self._abort, ids))
         self._choices.update((choice.request.id, (choice, outbox)) for choice in choices)
 
         def add(engine: Engine) -> None:
@@ -180,47 +144,20 @@ class Generator:
 
         self._thread.send(add)
         try:
-            while outbox.open or outbox.deltas:
-                if deltas := await outbox.take():
+            while outbox.has_more:
+                deltas = await outbox.take()
+                if outbox.paused:
+                    self._send_each(Engine.resume, outbox.unpause())
+                if deltas:
                     yield deltas
         finally:
-            self._abort(choice.request.id for choice in choices)
+            outbox.close()
 
     def _require_room(self, job: Job, choices: int) -> None:
         total, share = len(self._choices) + choices, _ONE_ADAPTERS_SHARE * MAX_OPEN_CHOICES
         floods = total > share and self.requests()[job.adapter] + choices > share
         if floods or total > MAX_OPEN_CHOICES:
             raise Overloaded(f"The queue is full, with {len(self._choices)} requests.")
-
-    async def _inspect(self, job: Job) -> list[Item]:
-        assert self._medium is not None
-        limits = self._image_tokens, self.memory.max_model_len
-        inspecting = self._decoders.submit(inspect_media, job, self._medium, *limits)
-        return await asyncio.wrap_future(inspecting)
-
-    def _prepare(self, job: Job, tokenizer: Tokenizer, items: list[Item]) -> list[Choice]:
-        engine, placeholder = (
-            self._thread.engine,
-            self._medium.spec.placeholder if self._medium else -1,
-        )
-        limit, choices = engine.memory.max_model_len, list[Choice]()
-        # A template may hold the time, so a job that has moved keeps the prompts that it had.
-        known = {index // job.n: each.prompt_ids for index, each in job.progress.items()}
-        for number, prompt in enumerate(job.prompts):
-            ids = known.get(number) or encode(prompt, job, tokenizer, limit)
-            if items and number not in known:
-                ids = expand(ids, placeholder, items)
-            media = locate(ids, placeholder, items)
-            for answer in range(job.n):
-                index = number * job.n + answer
-                if (progress := job.progress.get(index)) and progress.finished:
-                    continue
-                tokens = progress.tokens if progress else ()
-                request = make_request(next(self._ids), job, ids, answer, tokenizer, limit, tokens)
-                request = replace(request, media=media) if media else request
-                engine.check(request, "messages" if isinstance(prompt, Chat) else "prompt")
-                choices.append(Choice(index, job, request, tokenizer))
-        return choices
 
     def _dispatch(self, outputs: list[Output]) -> None:
         # Streams are paced, more so when there are many, to leave the cores to the model.
@@ -242,18 +179,23 @@ class Generator:
                 del self._choices[output.request_id]
             elif deltas[-1].finish:
                 self._abort([output.request_id])
+            elif outbox.overfull and outbox.pause(output.request_id):
+                self._send_each(Engine.pause, [output.request_id])
 
     def _abort(self, request_ids: Iterable[int]) -> None:
-        def abort(engine: Engine) -> None:
-            for request_id in running:
-                engine.abort(request_id)
-
         if running := [each for each in request_ids if self._choices.pop(each, None)]:
-            self._thread.send(abort)
+            self._send_each(Engine.abort, running)
+
+    def _send_each(self, change: Callable[[Engine, int], None], request_ids: list[int]) -> None:
+        def change_all(engine: Engine) -> None:
+            for request_id in request_ids:
+                change(engine, request_id)
+
+        self._thread.send(change_all)
 
     def _fail(self, error: Exception) -> None:
         self._failure = error
-        for _, outbox in self._choices.values():
+        for outbox in {outbox for _, outbox in self._choices.values()}:
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
 
     def _expect(self, ref: AdapterRef) -> None:
@@ -302,6 +244,6 @@ class Generator:
         return self._thread.engine.status(since)
 
     def close(self) -> None:
-        self._decoders.shutdown(cancel_futures=True)
+        self._intake.close()
         self._opener.close()
         self._thread.close()

@@ -12,6 +12,8 @@ from .request import AdapterRef, FinishReason
 class Chat:
     messages: tuple[Mapping[str, Any], ...]
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    text: str | None = None
+    """Once it has been rendered."""
 
 
 Prompt = str | tuple[int, ...] | Chat
@@ -53,6 +55,8 @@ class Job:
     stream: bool = False
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
+    shown_tokens: frozenset[int] = frozenset()
+    """Special tokens that are spelled out even when the others are skipped."""
     cache_salt: str = ""
     progress: Mapping[int, Progress] = field(default_factory=dict)
     """By choice, when the job has moved here from another replica."""

@@ -1,6 +1,6 @@
-"""What a request does to its logits before the draw: biases, penalties and bans."""
+"""What a request does to its logits before the draw: biases, penalties, bans and masks."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .guide import Bits
 from .plan import Draw
 
 Upload = Callable[[NDArray[Any]], Tensor]
@@ -51,7 +52,21 @@ def adjust(logits: Tensor, draws: Sequence[Draw], upload: Upload) -> Tensor:
         values = torch.where(values > 0, values / penalties, values * penalties)
         flat[places] = values.clamp_(-1e30, 1e30).float()
     add(additions)
+    if masks := {row: draw.allowed() for row, draw in enumerate(draws) if draw.allowed}:
+        _mask(logits, masks, upload)
     return logits
+
+
+def _mask(logits: Tensor, masks: Mapping[int, Bits], upload: Upload) -> None:
+    """Bits are unpacked on the device. A batch's logits may be wider than an adapter's own."""
+    width = logits.shape[1]
+    packed = np.zeros((len(masks), -(-width // 8)), np.uint8)
+    for target, bits in zip(packed, masks.values(), strict=True):
+        target[: len(bits)] = bits[: len(target)]
+    unpacked = upload(packed)[:, :, None] & upload(1 << np.arange(8, dtype=np.uint8))
+    rows = upload(np.array(list(masks)))
+    possible = logits[rows].clamp_(min=-1e30)  # So that some token can always be drawn.
+    logits[rows] = possible.masked_fill_(unpacked.flatten(1)[:, :width] == 0, -torch.inf)
 
 
 def _places(tokens: Collection[int], start: int) -> NDArray[np.int64]:

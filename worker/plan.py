@@ -1,8 +1,10 @@
 """One step's work and its results. A plan holds no tensors, so it is cheap to send."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..kernels.batch import Chunk
+from .guide import Bits
 from .request import Sampling, Score
 
 
@@ -16,6 +18,8 @@ class Draw:
     prompt: tuple[int, ...] = ()
     """Only where a penalty needs it, as with the next."""
     generated: tuple[int, ...] = ()
+    allowed: Callable[[], Bits] | None = None
+    """It is called late, so that a grammar's work overlaps the device's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +30,7 @@ class Task:
     logprobs: int | None
     targets: tuple[int, ...] = ()
     """Prompt tokens to score: those that follow the chunk's first tokens."""
+    target_logprobs: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class Plan:
     """Slots that change first, each with the digest of its new adapter or None."""
 
     def without_sampling(self) -> "Plan":
-        """For the ranks that need to know only which tasks draw. A draw may hold a long history."""
+        """The other ranks need only which tasks draw. A draw may hold a history or a matcher."""
         bare = Draw(Sampling(), 0)
         return replace(self, tasks=tuple(replace(t, draw=t.draw and bare) for t in self.tasks))
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ..kernels.weights import Footprint
 from ..models.errors import RequestError
 from ..models.media.prompt import Span
+from .guide import Rules
 
 FinishReason = Literal["stop", "length"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
@@ -75,17 +76,21 @@ class Request:
     logprobs: int | None = None
     """How many of the likeliest tokens to report beside each chosen one. None reports nothing."""
     score_prompt: bool = False
+    prompt_logprobs: int = 0
+    """How many of the likeliest tokens to report beside each of a scored prompt's."""
     cache_salt: str = ""
     generated: tuple[int, ...] = ()
     """The start of the answer, if another replica has made it. It counts toward `max_tokens`."""
     media: tuple[Span, ...] = ()
+    rules: Rules | None = None
 
 
 class Score(NamedTuple):
-    """A token's log-probability under the model itself, before temperature and penalties."""
+    """A token's log-probability, or whatever else the engine's `logprobs_mode` asks for."""
 
     logprob: float
     likeliest: tuple[tuple[int, float], ...]
+    rank: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +104,7 @@ class Output:
     prompt_scores: tuple[Score, ...] = ()
     """In the first output: the scores of the prompt's tokens, from its second on."""
     cached_tokens: int = 0
-    error: GenerationError | None = None
+    error: GenerationError | RequestError | None = None
 
 
 def require_known(ids: Collection[int], vocab_size: int, param: str) -> None:

@@ -14,14 +14,17 @@ from . import device_sampling, sampling, scores
 from .followers import Followers
 from .plan import Plan, Result, Task
 from .rank import Rank
-from .request import Score
+from .request import LogprobsMode, Score
 
 Tables = Iterator[NDArray[Any]]
 
 
 class Runner:
-    def __init__(self, rank: Rank, followers: Followers, packed: Callable[[str], Any]) -> None:
+    def __init__(
+        self, rank: Rank, followers: Followers, packed: Callable[[str], Any], mode: LogprobsMode
+    ) -> None:
         self._rank, self._ops, self._followers, self._packed = rank, rank.backend, followers, packed
+        self._processed, self._normalize = mode.startswith("processed"), mode.endswith("logprobs")
 
     def run(self, plan: Plan) -> list[Result]:
         self._followers.run(plan)
@@ -50,14 +53,19 @@ class Runner:
         if not counts:
             return [tokens, peaks]
         rows = ops.upload(np.array(list(counts)))
-        return [tokens, peaks, scores.tabulate(logits[rows], tokens[rows], max(counts.values()))]
+        logits, chosen = logits[rows], tokens[rows]
+        if self._processed:
+            scored = [draws[row] for row in counts]
+            logits = device_sampling.processed(logits, scored, chosen, ops.upload)
+        table = scores.tabulate(logits, chosen, max(counts.values()), self._normalize)
+        return [tokens, peaks, table]
 
     def _score_prompt(self, task: Task, batches: Iterator[Tensor]) -> Tensor:
         targets, tables = self._ops.upload(np.array(task.targets)), []
         while len(targets):
             logits = next(batches)
-            tables.append(scores.tabulate(logits, targets[: len(logits)], task.logprobs or 0))
-            targets = targets[len(logits) :]
+            own, targets = targets[: len(logits)], targets[len(logits) :]
+            tables.append(scores.tabulate(logits, own, task.target_logprobs, self._normalize))
         return torch.cat(tables)
 
     def _fetch(self, tables: list[Tensor]) -> Tables:
@@ -81,6 +89,6 @@ def _read_draws(tasks: Sequence[Task], tables: Tables) -> list[Result]:
 
 
 def _with_targets(result: Result, task: Task, table: NDArray[Any]) -> Result:
-    target_scores = tuple(scores.read(row, task.logprobs or 0) for row in table)
+    target_scores = tuple(scores.read(row, task.target_logprobs) for row in table)
     finite = result.finite and all(math.isfinite(each.logprob) for each in target_scores)
     return replace(result, target_scores=target_scores, finite=finite)

@@ -18,7 +18,7 @@ HOTTEST = 1e30  # One that float32 rounds to infinity would turn impossible toke
 
 def is_plain_greedy(draw: Draw) -> bool:
     sampling = draw.sampling
-    adjusted = sampling.penalizes or sampling.logit_bias or draw.banned
+    adjusted = sampling.penalizes or sampling.logit_bias or draw.banned or draw.allowed
     return sampling.temperature < GREEDY_BELOW and not adjusted
 
 

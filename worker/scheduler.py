@@ -33,6 +33,7 @@ class Scheduler:
         """In order of admission."""
         self.preemptions = 0
         self._sequences: dict[int, Sequence] = {}
+        self.paused: dict[int, Sequence] = {}
         self._arrivals = 0
         self._shares = Counter[str]()
         """Running sequences, by digest."""
@@ -45,11 +46,22 @@ class Scheduler:
 
     def remove(self, request_id: int) -> None:
         """End a request wherever it is. One that has already ended is ignored."""
+        self.pause(request_id)
+        self.paused.pop(request_id, None)
+
+    def pause(self, request_id: int) -> None:
+        """Free its pages and its slot, and run it no more until it is resumed."""
         if sequence := self._sequences.pop(request_id, None):
             if sequence.pages:
                 self._stop(sequence)
             else:
                 self.waiting.remove(sequence)
+            self.paused[request_id] = sequence
+
+    def resume(self, request_id: int) -> None:
+        if sequence := self.paused.pop(request_id, None):
+            self._sequences[request_id] = sequence
+            self.waiting.put_back(sequence)
 
     def wanted(self) -> Iterator[AdapterRef]:
         """The waiting requests' adapters, the most urgent first."""
@@ -64,6 +76,8 @@ class Scheduler:
     def forget(self, digest: str) -> bool:
         """Free an adapter's slot and cached pages, unless a request still needs it."""
         if digest in self._shares or digest in self.waiting.queues:
+            return False
+        if any(each.digest == digest for each in self.paused.values()):
             return False
         self.slots.remove(digest)
         self.pages.forget(digest)
@@ -199,6 +213,6 @@ class Scheduler:
         if not self._shares[sequence.digest]:
             del self._shares[sequence.digest]
         self.pages.release(sequence.pages)
-        sequence.pages = []
+        sequence.pages, sequence.guide = [], None
         if sequence.digest:
             self.slots.release(sequence.digest)

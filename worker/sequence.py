@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..kernels.batch import BASE_SLOT, PAGE_SIZE, Chunk
 from ..models.media.prompt import overlay
+from .guide import Guide
 from .pages import PageKey
 from .plan import Draw, Result, Task
 from .request import FinishReason, Output, Request, Score
@@ -25,6 +27,8 @@ class Sequence:
     """Whether some of `pages` came from the cache."""
     trusts_cache: bool = True
     prompt_scores: list[Score] = field(default_factory=list)
+    guide: Guide | None = None
+    """Only while it runs, since a matcher is large."""
     _keys: list[PageKey] = field(default_factory=list)
 
     @property
@@ -67,15 +71,21 @@ class Sequence:
         chunk = Chunk(tokens, start, pages, self.slot, self.rotary_set, media)
         draw = self._draw() if end == len(self.tokens) and request.max_tokens else None
         targets = request.prompt[start + 1 : end + 1] if self.scoring else ()
-        return Task(request.id, chunk, draw, request.logprobs, targets)
+        return Task(request.id, chunk, draw, request.logprobs, targets, request.prompt_logprobs)
 
     def _draw(self) -> Draw:
         request = self.request
         banned = request.end_ids if self.generated < request.min_tokens else frozenset()
-        if not request.sampling.penalizes:
+        if not (request.sampling.penalizes or request.rules):
             return Draw(request.sampling, len(self.tokens), banned)
-        generated = tuple(self.tokens[len(request.prompt) :])
-        return Draw(request.sampling, len(self.tokens), banned, request.prompt, generated)
+        if request.rules and not self.guide:
+            self.guide = Guide(request.rules, request.end_ids, self._answer())
+        history = (request.prompt, self._answer()) if request.sampling.penalizes else ((), ())
+        allowed = partial(self.guide.allowed, banned) if self.guide else None
+        return Draw(request.sampling, len(self.tokens), banned, *history, allowed)
+
+    def _answer(self) -> tuple[int, ...]:
+        return tuple(self.tokens[len(self.request.prompt) :])
 
     def advance(self, task: Task, result: Result) -> Output | None:
         """Take in a step's result. Nothing comes out until the prompt has been read."""
@@ -84,10 +94,14 @@ class Sequence:
         self.prompt_scores[task.chunk.past :] = result.target_scores
         if self.computed < len(self.tokens):
             return None
+        if (guide := self.guide) and result.token is not None and not guide.take(result.token):
+            result = Result()
+        if guide and guide.error:
+            return Output(request.id, error=guide.error)
         if result.token is not None:
             self.tokens.append(result.token)
         finish: FinishReason | None = None
-        if result.token in request.end_ids:
+        if result.token in request.end_ids or (guide and guide.complete):
             finish = "stop"
         elif self.generated == request.max_tokens:
             finish = "length"

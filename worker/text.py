@@ -55,10 +55,12 @@ def _ends_whole(text: str) -> bool:
 class StopFilter:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], inclusive: bool = False) -> None:
+        """With `inclusive`, the stop string is passed on too."""
+        self._stops, self._inclusive = stops, inclusive
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None
+        """The stop string that was found."""
 
     def add(self, text: str, *, armed: bool = True, last: bool = False) -> str:
         """Unless `armed`, a stop string that this text completes is ordinary text."""
@@ -71,8 +73,9 @@ class StopFilter:
             if (start := text.find(stop, max(0, old + 1 - len(stop)))) >= 0
         ]
         if ends:
-            self.stopped = True
-            return text[: min(ends)[1]]
+            end, start = min(ends)
+            self.stopped = text[start:end]
+            return text[: end if self._inclusive else start]
         cut = len(text) if last else min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]

@@ -113,4 +113,4 @@ def test_text_ends_at_the_first_stop_string_and_no_part_of_it_leaks(pieces, stop
             break
         held = (seen := seen + piece)[len(sent) :]
         assert not held or any(stop.startswith(held) for stop in stops)
-    assert (sent, stopper.stopped) == ((whole[: cuts[0]], True) if cuts else (whole, False))
+    assert (sent, bool(stopper.stopped)) == ((whole[: cuts[0]], True) if cuts else (whole, False))
