@@ -1,0 +1,167 @@
+"""The engine in the caller's own process. `LLM` and `Answer` are public, and stay as they are."""
+
+import operator
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt, validate_call
+
+from ..kernels.choose import uses_gpu
+from ..kernels.weights import DType
+from ..models.errors import RequestError
+from ..models.hub import locate_model
+from ..models.loading import Quantization
+from .background import BackgroundLoop
+from .batches import Answer, Batches, Options
+from .job import Chat, Prompt
+from .scheduler import StepLimits
+from .settings import GPU_STEP, EngineSettings
+from .sizes import GIB
+
+__all__ = ["LLM", "Answer"]
+
+Messages = Sequence[Mapping[str, Any]]
+Adapters = str | Sequence[str | None] | None
+T = TypeVar("T")
+
+
+class LLM:
+    """A base model and its adapters. Bad input raises ValueError. docs/python.md has the rest."""
+
+    @validate_call
+    def __init__(
+        self,
+        model: str | Path,
+        adapters: Mapping[str, str | Path] | None = None,
+        *,
+        revision: str | None = None,
+        dtype: DType = "auto",
+        quantization: Quantization = "none",
+        max_model_len: PositiveInt | None = None,
+        max_loras: PositiveInt = 16,
+        kv_cache_gib: PositiveFloat | None = None,
+        gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9,
+        threads: PositiveInt | None = None,
+    ) -> None:
+        """`model` is a hub name or a folder, and `adapters` maps names to folders."""
+        settings = EngineSettings(
+            dtype=dtype,
+            quantization=quantization,
+            max_model_len=max_model_len,
+            max_loras=max_loras,
+            max_heads=min(EngineSettings.max_heads, max_loras),
+            kv_cache_bytes=None if kv_cache_gib is None else max(1, int(kv_cache_gib * GIB)),
+            gpu_memory_utilization=gpu_memory_utilization,
+            threads=threads or _cores(),
+            step=GPU_STEP if uses_gpu("auto", "auto") else StepLimits(),
+        )
+        folder, resources = locate_model(str(model), revision), ExitStack()
+        resources.callback(torch.set_num_threads, torch.get_num_threads())
+        self._loop = BackgroundLoop(resources.close)
+        self._finalize = weakref.finalize(self, _shut_down, self._loop)
+
+        async def load() -> Batches:  # On the loop's thread, so torch's count of ours stays.
+            return Batches(str(model), folder, settings, resources)
+
+        try:
+            self._batches: Batches | None = self._loop.run(load())
+            for name, source in (adapters or {}).items():
+                self.add_adapter(name, source)
+        except BaseException:
+            self.close()
+            raise
+
+    def add_adapter(self, name: str, folder: str | Path) -> None:
+        """Check an adapter as registration does. It replaces any other of that name."""
+        for warning in self._run(lambda batches: batches.add(name, Path(folder).expanduser())):
+            warnings.warn(f'Adapter "{name}": {warning}', stacklevel=2)
+
+    def remove_adapter(self, name: str) -> None:
+        self._run(lambda batches: batches.remove(name))
+
+    def generate(
+        self,
+        prompts: str | Sequence[str | Sequence[int]],
+        adapter: Adapters = None,
+        **options: Any,
+    ) -> list[Answer]:
+        """Continue texts or lists of token ids. `adapter` is one name for all, or one for each."""
+        listed = [prompts] if isinstance(prompts, str) else prompts
+        return self._answer([_prompt(each) for each in listed], adapter, options)
+
+    def chat(
+        self,
+        chats: Messages | Sequence[Messages],
+        adapter: Adapters = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Answer]:
+        """Answer one list of messages or several, each through its adapter's chat template."""
+        listed: list[Any] = list(chats)
+        if listed and isinstance(listed[0], Mapping):
+            listed = [listed]
+        prompts = [Chat(_messages(each), chat_template_kwargs or {}) for each in listed]
+        return self._answer(prompts, adapter, options)
+
+    def _answer(
+        self, prompts: Sequence[Prompt], adapter: Adapters, options: dict[str, Any]
+    ) -> list[Answer]:
+        names = [adapter] * len(prompts) if isinstance(adapter, str | None) else list(adapter)
+        if len(names) != len(prompts):
+            raise RequestError(f"There are {len(prompts)} prompts, and {len(names)} adapters.")
+        checked = Options(**options)
+        return self._run(lambda batches: batches.answer(prompts, names, checked))
+
+    def _run(self, work: Callable[[Batches], Coroutine[Any, Any, T]]) -> T:
+        if batches := self._batches:
+            with suppress(CancelledError):  # Another thread has closed it.
+                return self._loop.run(work(batches))
+        raise RuntimeError("This LLM is closed.")
+
+    def close(self) -> None:
+        """Stop all work, and free the memory, the threads and the child processes."""
+        self._batches = None
+        self._finalize()
+        self._loop.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _shut_down(loop: BackgroundLoop) -> None:
+    loop.stop()
+    # The garbage collector calls this too, perhaps on a thread that the loop's must wait for.
+    if threading.current_thread() is threading.main_thread():
+        loop.join()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _prompt(given: Any) -> Prompt:
+    try:
+        return str(given) if isinstance(given, str) else tuple(map(operator.index, given))
+    except TypeError as cause:
+        raise RequestError("Each prompt must be a text, or a list of token ids.") from cause
+
+
+def _messages(given: Any) -> tuple[Mapping[str, Any], ...]:
+    messages = tuple(given)
+    if not (messages and all(isinstance(each, Mapping) and "role" in each for each in messages)):
+        raise RequestError("Each chat must be a list of messages, which are dicts with a role.")
+    if not all(isinstance(each.get("content"), str | None) for each in messages):
+        raise RequestError("A message's content must be text. Only the server takes media.")
+    return messages
