@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from . import sandbox
@@ -26,7 +27,7 @@ MAX_WAIT_SECONDS = 10.0
 _QUICK_SECONDS = 0.25  # Enough to compile a real template.
 _SLOW_SECONDS = 0.05
 _PENALTY_SECONDS = 60.0
-_LARGE_BYTES = 2**16
+_LARGE_BYTES, _MANY_OBJECTS = 2**18, 400
 _KEPT_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "TZ")  # The others may hold keys.
 
 _Queue = tuple[str, bool]
@@ -39,14 +40,16 @@ class _Order:
     reply: Future[Reply] = field(default_factory=Future)
     placed: float = field(default_factory=time.monotonic)
 
-    @property
+    @cached_property
     def queue(self) -> _Queue:
         """Large chats queue apart, since they can make any template slow."""
-        return self.template, len(self.variables) > _LARGE_BYTES
+        large = len(self.variables) > _LARGE_BYTES or self.variables.count(b"{") > _MANY_OBJECTS
+        return self.template, large
 
     def task(self, seconds: float) -> Task:
         # Tokenizing is slow too, so the text stays in proportion to what the caller sent.
-        return Task(self.template, seconds, 2**18 + len(self.template) + 16 * len(self.variables))
+        characters = 2**18 + len(self.template) + 16 * len(self.variables)
+        return Task(self.template, seconds, min(characters, 2**25))
 
 
 class _Child:
@@ -150,7 +153,7 @@ class Renderer:
         now, reply = time.monotonic(), None
         if self._penalties.get(order.queue, 0) < now:
             reply = self._quick.child.run(order.task(_QUICK_SECONDS), order.variables)
-            if reply is None or reply.seconds > _SLOW_SECONDS or reply.outcome == "unsound":
+            if reply is None or reply.seconds > _SLOW_SECONDS:
                 self._penalties = {key: end for key, end in self._penalties.items() if end > now}
                 self._penalties[order.queue] = now + _PENALTY_SECONDS
         if reply:

@@ -7,6 +7,7 @@ A request is two lines of JSON, a `Task` and the template's variables. The reply
 `Reply`. When a task's time is up the kernel ends the process, wherever it is.
 """
 
+import gc
 import importlib
 import json
 import resource
@@ -33,9 +34,11 @@ _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "  # transformers' own, since a template
 _LATE_IMPORTS = (
     "encodings.ascii",
     "encodings.unicode_escape",
+    "html",
     "jinja2.constants",
     "jinja2.debug",
     "pprint",
+    "textwrap",
     "unicodedata",
 )
 
@@ -171,23 +174,34 @@ def _render(template: Template, variables: dict[str, Any], characters: int) -> s
 
 
 def _answer(task: Task, variables: bytes) -> Reply:
+    """Raises MemoryError."""
     template, began = None, time.process_time()
     try:
         template = _compile(task.template)  # Which runs code too: Jinja folds constants.
         began = time.process_time()
         reply = Reply("text", _render(template, json.loads(variables), task.characters))
     except MemoryError:
-        reply = Reply("unsound", f"needs more than {MEMORY_BYTES >> 20} MiB of memory")
+        raise
     except RecursionError:
         reply = Reply("unsound", "nests or recurses too deeply")
-    except SecurityError as error:
-        reply = Reply("unsound", f"was stopped by its sandbox: {str(error)[:1000]}")
     except Exception as error:  # A template may raise anything.
-        why = str(error)[:1000]
-        reply = (
-            Reply("refused", why) if template else Reply("unsound", f"is not valid Jinja: {why}")
-        )
+        why = str(error)[:1000].encode(errors="replace").decode()
+        if isinstance(error, SecurityError):
+            reply = Reply("unsound", f"was stopped by its sandbox: {why}")
+        elif template is None:
+            reply = Reply("unsound", f"is not valid Jinja: {why}")
+        else:
+            reply = Reply("refused", why)
     return reply._replace(seconds=time.process_time() - began)
+
+
+def _answer_within_memory(task: Task, variables: bytes) -> Reply:
+    for _ in range(2):  # The first time, other templates' constants may have filled it.
+        with suppress(MemoryError):
+            return _answer(task, variables)
+        _compile.cache_clear()
+        gc.collect()
+    return Reply("unsound", f"needs more than {MEMORY_BYTES >> 20} MiB of memory", task.seconds)
 
 
 def _confine() -> None:
@@ -208,9 +222,7 @@ def main() -> None:
     for task_line, variables in zip(requests, requests, strict=False):  # Until the parent ends.
         task = Task(*json.loads(task_line))
         signal.setitimer(signal.ITIMER_PROF, task.seconds)
-        reply = _answer(task, variables)
-        if reply.outcome == "unsound":  # Folded constants may be what filled the memory.
-            _compile.cache_clear()
+        reply = _answer_within_memory(task, variables)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(reply), flush=True)
 

@@ -117,7 +117,11 @@ class Tokenizer:
                 "--chat-template.",
                 "messages",
             )
-        variables = {**self.special_tokens, "add_generation_prompt": True, **options}
+        continuing = options.get("continue_final_message")
+        variables = {**self.special_tokens, "add_generation_prompt": not continuing, **options}
+        if continuing and variables["add_generation_prompt"]:
+            message = "continue_final_message needs add_generation_prompt to be false."
+            raise RequestError(message, "continue_final_message")
         try:
             return self.renderer.submit(template, variables | {"messages": [*map(dict, messages)]})
         except (TypeError, ValueError, RecursionError) as cause:
