@@ -16,6 +16,7 @@ from .errors import Unavailable
 from .failover import MAX_MOVES, Transcript
 from .messages import Orders, ReplicaStatus, Reply, Steering
 from .placement import Action, Drop, Preload
+from .questions import Question
 from .view import FleetView, ReplicaView
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,7 @@ class Fleet:
         """`handle` is the replicas' DeploymentHandle. Until it comes, no replica is ready."""
         self._handle = handle
         self._generate = handle.options(method_name="generate", stream=True)
+        self._answer = handle.options(method_name="answer", stream=True)
         self._obey = handle.options(method_name="obey")
 
     @property
@@ -139,7 +141,7 @@ class Fleet:
             if lost:
                 on_move()
             name, failure = replica.load.replica, "it ended early"
-            attempt = self._attempt(replica, job, transcript.open_choices)
+            attempt = self._attempt(self._generate, replica, job, transcript.open_choices)
             try:
                 async with aclosing(attempt) as replies:
                     async for reply in replies:
@@ -162,10 +164,32 @@ class Fleet:
             job, failure = transcript.rest(), _gave_up(failure, len(lost))
         raise Unavailable(failure)
 
+    async def ask(self, question: Question) -> tuple[str, dict[str, Any]]:
+        """Returns the replica that answered, and its answer."""
+        lost, failure = list[str](), "No replica is ready."
+        while len(lost) <= MAX_MOVES and (replica := self.view.route(question.adapter, lost)):
+            name = replica.load.replica
+            try:
+                attempt = self._attempt(self._answer, replica, question, 1)
+                async with aclosing(attempt) as answers:
+                    [(name, value)] = [each async for each in answers]
+            except Exception as error:
+                if not is_loss(error):
+                    raise
+                value = Unavailable(type(error).__name__)
+            if not isinstance(value, Exception):
+                return name, value
+            if not isinstance(value, Unavailable):
+                raise value
+            self.view.remove(name)
+            lost.append(name)
+            failure = _gave_up(str(value), len(lost))
+        raise Unavailable(failure)
+
     async def _attempt(
-        self, replica: ReplicaView, job: Job, choices: int
-    ) -> AsyncGenerator[Reply, None]:
-        call = Call(remote(self._generate, job, self.id, replica=replica.load.replica))
+        self, method: Any, replica: ReplicaView, job: Job | Question, choices: int
+    ) -> AsyncGenerator[Any, None]:
+        call = Call(remote(method, job, self.id, replica=replica.load.replica))
         self._calls[call] = replica.load.replica
         self.view.begin(replica, job.adapter, choices, time.monotonic())
         try:

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..worker.job import Delta
 from ..worker.memory import MemoryPlan
 from ..worker.meter import Event, Waits
 from ..worker.request import AdapterRef
 from ..worker.status import EngineStatus
+from .dialect import Dialect
 from .settings import Settings
 
 
@@ -19,7 +20,15 @@ class Reply(NamedTuple):
     error: Exception | None = None
     """Sent as a value, since Ray would wrap a raised one."""
     waits: Waits | None = None
-    """In a replica's first reply."""
+    """In a replica's first reply, as is the next."""
+    dialect: Dialect | None = None
+
+
+class Answer(NamedTuple):
+    """To a question about an adapter's tokenizer."""
+
+    replica: str
+    value: dict[str, Any] | Exception
 
 
 class Profile(NamedTuple):

@@ -21,9 +21,11 @@ from ..worker.job import Job
 from ..worker.meter import Timing
 from ..worker.request import GenerationError, Overloaded
 from .calls import lift_message_limit
+from .conversation import Fitting
 from .copies import StoreAddress
 from .errors import Unavailable
-from .messages import Orders, Profile, ReplicaStatus, Reply
+from .messages import Answer, Orders, Profile, ReplicaStatus, Reply
+from .questions import Question
 from .ranks import RayRanks
 from .served import Served
 from .settings import Settings
@@ -79,18 +81,34 @@ class Replica:
         if fleet != self._fleet:  # While a deployment changes its base, Serve may pick either.
             yield Reply(self._id, [], Unavailable("It belongs to another fleet."))
             return
-        timing, first = Timing(), True
+        timing, fitting, first = Timing(), Fitting(), True
         try:
-            async with aclosing(self._generator.generate(job, timing)) as messages:
+            async with aclosing(self._generator.generate(job, timing, fitting.adapt)) as messages:
                 async for deltas in messages:
-                    yield Reply(self._id, deltas, waits=timing.waits() if first else None)
+                    opening = (timing.waits(), fitting.dialect) if first else (None, None)
+                    yield Reply(self._id, deltas, None, *opening)
                     first = False
-        except (RequestError, GenerationError, Overloaded) as error:
-            failure = self._generator.failure
-            yield Reply(self._id, [], Unavailable(str(failure)) if failure else error)
-        except Exception:  # If it were raised, the gateway would take this replica for dead.
-            logger.exception("A request failed unexpectedly.")
-            yield Reply(self._id, [], GenerationError("Internal error; see the server's log."))
+        except Exception as error:
+            yield Reply(self._id, [], self._as_value(error))
+
+    async def answer(
+        self, question: Question, fleet: str, *, replica: str
+    ) -> AsyncIterator[Answer]:
+        """A stream of one, so that the gateway can give it up as it does a job."""
+        try:
+            if fleet != self._fleet:
+                raise Unavailable("It belongs to another fleet.")
+            yield Answer(self._id, await question.answer(self._generator))
+        except Exception as error:
+            yield Answer(self._id, self._as_value(error))
+
+    def _as_value(self, error: Exception) -> Exception:
+        """If it were raised, the gateway would take this replica for dead."""
+        if not isinstance(error, RequestError | GenerationError | Overloaded | Unavailable):
+            logger.error("A request failed unexpectedly.", exc_info=error)
+            return GenerationError("Internal error; see the server's log.")
+        failure = self._generator.failure
+        return Unavailable(str(failure)) if failure else error
 
     async def obey(self, orders: Orders, *, replica: str) -> None:
         if replica != self._id:  # That one is gone, and Serve has picked this in its place.

@@ -18,10 +18,13 @@ from ..request_log import Receipt, log_request
 from .access import caller
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from .errors import describe
+from .flow import flow
 from .parts import with_media
 from .replies import Json, Replies
 from .request_ids import request_id
 from .requests import GenerationRequest
+
+_BYTES_EACH = 256
 
 
 class Exchange(Response):
@@ -96,10 +99,12 @@ class Exchange(Response):
                     receipt.replica = reply.replica
                     if reply.error:
                         raise reply.error
+                    replies.dialect = reply.dialect or replies.dialect
                     if reply.waits and receipt.first_token_seconds is None:
                         self._note_first_token(reply.waits)
                     deltas = _counted(replies, reply.deltas)
                     if not request.stream:
+                        flow(self._request).memory.take(_weight(reply.deltas))
                         kept += deltas
                         continue
                     if not self._streaming:
@@ -143,6 +148,12 @@ def _counted(replies: Replies, deltas: list[Delta]) -> Iterator[Delta]:
     for delta in deltas:
         replies.count(delta)
         yield delta
+
+
+def _weight(deltas: list[Delta]) -> int:
+    """About the bytes that they take until the reply has been written."""
+    candidates = sum(1 + len(scored.likeliest) for delta in deltas for scored in delta.scores)
+    return _BYTES_EACH * (len(deltas) + candidates)
 
 
 def _compact(value: Json) -> str:

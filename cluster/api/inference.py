@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from ..gateway import Gateway
 from ..records import Version
+from .access import caller
 from .exchange import Exchange
 from .replies import ChatReplies, CompletionReplies, Json
 from .requests import ChatRequest, CompletionRequest
@@ -34,17 +35,17 @@ def routes(gateway: Gateway) -> APIRouter:
         }
 
     @router.get("/v1/models")
-    async def list_models() -> Response:
+    async def list_models(request: Request) -> Response:
         cards = [json.dumps(card(base_name, None))]
         after: str | None = ""
         while after is not None:  # Encoded page by page, so that streams get their turns.
-            versions, after = await gateway.catalog.registry.page(after, 1000)
+            versions, after = await gateway.catalog.registry.page(after, 1000, caller(request).uses)
             cards += (json.dumps(card(version.name, version)) for version in versions)
         body = f'{{"object": "list", "data": [{", ".join(cards)}]}}'
         return Response(body, media_type="application/json")
 
     @router.get("/v1/models/{model:path}")
-    async def show_model(model: str) -> Json:
-        return card(model, await gateway.catalog.resolve(model))
+    async def show_model(model: str, request: Request) -> Json:
+        return card(model, await gateway.catalog.resolve(caller(request).require_use(model)))
 
     return router

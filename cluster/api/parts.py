@@ -19,6 +19,7 @@ _KINDS: Mapping[str, MediaKind] = {
     "input_audio": "audio",
     "audio_url": "audio",
 }
+_TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
 async def with_media(job: Job, kind: MediaKind | None, hosts: Collection[str]) -> Job:
@@ -41,6 +42,12 @@ async def with_media(job: Job, kind: MediaKind | None, hosts: Collection[str]) -
     return replace(job, prompts=(replace(chat, messages=messages),), media=tuple(files))
 
 
+def part_text(part: Any) -> str | None:
+    if isinstance(part, dict) and (field := _TEXT_FIELDS.get(str(part.get("type")))):
+        part = part.get(field)
+    return part if isinstance(part, str) else None
+
+
 def _content(content: str | list[Any], kind: MediaKind | None, found: list[dict[str, Any]]) -> Any:
     """Media parts are moved to `found`. Without any it is one text, which every template takes."""
     if isinstance(content, str):
@@ -48,10 +55,11 @@ def _content(content: str | list[Any], kind: MediaKind | None, found: list[dict[
     parts = []
     for part in content:
         name = str(part.get("type") if isinstance(part, dict) else None)
-        if name == "text":
-            if not isinstance(part.get("text"), str):
-                raise RequestError("A content part of type text needs a text.", "messages")
-            parts.append({"type": "text", "text": part["text"]})
+        if (text := part_text(part)) is not None:
+            parts.append({"type": "text", "text": text})
+        elif name in _TEXT_FIELDS:
+            message = f"A content part of type {name} needs a {_TEXT_FIELDS[name]}."
+            raise RequestError(message, "messages")
         elif kind and _KINDS.get(name) == kind:
             found.append(part)
             parts.append({"type": kind, kind: "", f"{kind}_url": ""})  # Templates test any one.

@@ -7,12 +7,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...worker.job import Candidate, Delta, Scored
-from .requests import GenerationRequest
+from ...worker.job import Delta, Scored
+from ..dialect import PLAIN, Dialect
+from . import logprobs
+from .answers import AnswerParser, Piece
+from .requests import ChatRequest, GenerationRequest
+from .tools import NamedTool, is_forced
 
 Json = dict[str, Any]
-
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class Replies(ABC):
@@ -23,7 +25,10 @@ class Replies(ABC):
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.dialect: Dialect = PLAIN
+        """Set this before the first delta."""
+        self.id = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
+        self._spell = logprobs.as_id if request.return_tokens_as_token_ids else logprobs.as_text
         self._head = {"id": self.id, "created": int(time.time()), "model": request.model}
 
     def count(self, delta: Delta) -> None:
@@ -43,6 +48,7 @@ class Replies(ABC):
             "object": self.whole_object,
             "choices": choices,
             "usage": self._usage(),
+            **self._of_prompt(deltas[0]),
         }
 
     def chunks(self, delta: Delta) -> Iterator[Json]:
@@ -53,7 +59,8 @@ class Replies(ABC):
             or delta.usage
             or self.request.return_token_ids
         ):
-            yield self._chunk(self._choice([delta]))
+            chunk = self._chunk(self._choice([delta]))
+            yield chunk | self._of_prompt(delta) if delta.usage else chunk
 
     def closing_chunks(self) -> Iterator[Json]:
         if self.request.stream_options.include_usage:
@@ -77,9 +84,10 @@ class Replies(ABC):
         first, scores = deltas[0], [score for delta in deltas for score in delta.scores]
         choice = {
             "index": first.choice,
-            **self._content("".join(delta.text for delta in deltas), first.usage is not None),
             "logprobs": self._logprobs(first.choice, scores) if scores else None,
             "finish_reason": deltas[-1].finish,
+            "stop_reason": deltas[-1].stop_reason,
+            **self._content("".join(delta.text for delta in deltas), first, deltas[-1]),
         }
         if self.request.return_token_ids:
             choice["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
@@ -87,8 +95,12 @@ class Replies(ABC):
                 choice["prompt_token_ids"] = first.usage.prompt_ids
         return choice
 
+    def _of_prompt(self, first: Delta) -> Json:
+        """What stands beside the choices."""
+        return {}
+
     @abstractmethod
-    def _content(self, text: str, opening: bool) -> Json: ...
+    def _content(self, text: str, first: Delta, last: Delta) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, choice: int, scores: Sequence[Scored]) -> Json: ...
@@ -101,7 +113,9 @@ class CompletionReplies(Replies):
         super().__init__(request)
         self._offsets = Counter[int]()
 
-    def _content(self, text: str, opening: bool) -> Json:
+    def _content(self, text: str, first: Delta, last: Delta) -> Json:
+        if first.prompt_scores:
+            return {"text": text, "prompt_logprobs": logprobs.for_prompt(first.prompt_scores)}
         return {"text": text}
 
     def _logprobs(self, choice: int, scores: Sequence[Scored]) -> Json:
@@ -110,47 +124,73 @@ class CompletionReplies(Replies):
             offsets.append(self._offsets[choice])
             # UTF-8's continuation bytes start no character.
             self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in score.chosen.token)
-        return {
-            "tokens": [_text(score.chosen) for score in scores],
-            "token_logprobs": [_logprob(score.chosen) for score in scores],
-            "top_logprobs": [_by_text(score) for score in scores],
-            "text_offset": offsets,
-        }
+        return logprobs.for_completion(scores, self._spell) | {"text_offset": offsets}
 
 
 class ChatReplies(Replies):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    request: ChatRequest
 
-    def _content(self, text: str, opening: bool) -> Json:
-        message = {"role": "assistant", "content": text} if opening else {"content": text}
-        return {"delta" if self.request.stream else "message": message}
+    def __init__(self, request: ChatRequest) -> None:
+        super().__init__(request)
+        self._parsers: dict[int, AnswerParser] = {}
+        self._calls = Counter[int]()
+
+    def _of_prompt(self, first: Delta) -> Json:
+        found: Json = {}
+        if first.usage and self.request.return_token_ids:
+            found["prompt_token_ids"] = first.usage.prompt_ids
+        if first.prompt_scores:
+            found["prompt_logprobs"] = logprobs.for_prompt(first.prompt_scores)
+        return found
+
+    def _content(self, text: str, first: Delta, last: Delta) -> Json:
+        request, found = self.request, Json()
+        if self.dialect == PLAIN:
+            message: Json = {"content": text}
+        else:
+            if first.usage:
+                names = {tool.function.name for tool in request.tools}
+                forced = is_forced(request.tool_choice)
+                self._parsers[first.choice] = AnswerParser(self.dialect, names, forced)
+            parser = self._parsers[first.choice]
+            message = self._message(first.choice, parser.add(text, last.finish is not None))
+            # OpenAI and vLLM both say "stop" after the call of a named tool.
+            named = isinstance(request.tool_choice, NamedTool)
+            if last.finish == "stop" and parser.called and not named:
+                found["finish_reason"] = "tool_calls"
+        if first.usage:
+            content = request.echoed() + message.get("content", "")
+            message = {"role": "assistant", **message, "content": content}
+        if request.stream:
+            return found | {"delta": message}
+        if not message["content"] and message.keys() & {"reasoning", "tool_calls"}:
+            message["content"] = None
+        thinking = message.get("reasoning")
+        return found | {"message": message | {"reasoning": thinking, "reasoning_content": thinking}}
+
+    def _message(self, choice: int, pieces: Sequence[Piece]) -> Json:
+        request, texts, calls = self.request, defaultdict[str, str](str), dict[int, Json]()
+        for kind, text in pieces:
+            self._calls[choice] += kind == "name"
+            index = self._calls[choice] - 1
+            if kind in ("content", "reasoning"):
+                texts[kind] += text
+            elif index and not request.parallel_tool_calls:
+                continue
+            elif kind == "name":
+                head = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                calls[index] = head | {"function": {"name": text, "arguments": ""}}
+            else:
+                call = calls.setdefault(index, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+        message: Json = {"content": texts["content"]} if texts["content"] else {}
+        if texts["reasoning"] and request.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = texts["reasoning"]
+        if calls:
+            numbered = ({"index": index, **call} for index, call in calls.items())
+            message["tool_calls"] = list(numbered if request.stream else calls.values())
+        return message
 
     def _logprobs(self, choice: int, scores: Sequence[Scored]) -> Json:
-        def entry(each: Candidate) -> Json:
-            return {"token": _text(each), "logprob": _logprob(each), "bytes": list(each.token)}
-
-        entries = [
-            entry(s.chosen) | {"top_logprobs": list(map(entry, s.likeliest))} for s in scores
-        ]
-        return {"content": entries}
-
-
-def _text(candidate: Candidate) -> str:
-    """Part of a character is spelled as OpenAI does, so that different tokens stay apart."""
-    try:
-        return candidate.token.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.token)
-
-
-def _logprob(candidate: Candidate) -> float | None:
-    return None if candidate.logprob is None else max(candidate.logprob, _LEAST_LOGPROB)
-
-
-def _by_text(score: Scored) -> Json | None:
-    if score.chosen.logprob is None:
-        return None
-    likeliest: Json = {}
-    for candidate in (*score.likeliest, score.chosen):
-        likeliest.setdefault(_text(candidate), _logprob(candidate))
-    return likeliest
+        return logprobs.for_chat(scores, self._spell)

@@ -1,0 +1,85 @@
+"""vLLM's routes to a model's tokenizer."""
+
+import json
+from contextlib import AbstractAsyncContextManager
+from typing import Self
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, model_validator
+
+from ...models.errors import RequestError
+from ...worker.job import Job
+from ...worker.request import AdapterRef
+from ..gateway import Gateway
+from ..questions import Describe, Detokenize, Question, Tokenize
+from .access import caller
+from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, Body, read_body
+from .chats import MAX_MESSAGES, ChatFields, Message
+from .parts import with_media
+
+
+class TokenizeRequest(ChatFields):
+    """It has either a `prompt` or `messages`."""
+
+    unserved = dict.fromkeys(("chat_template", "mm_processor_kwargs", "media_io_kwargs"), ("", {}))
+
+    model: str | None = Field(None, description="By default, the base.")
+    prompt: str | None = None
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    add_special_tokens: bool = Field(False, description="For a `prompt`, the default is true.")
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _require_one_form(self) -> Self:
+        if (self.prompt is None) != bool(self.messages):
+            raise RequestError("The body must have either a prompt or messages.", "prompt")
+        if "add_special_tokens" not in self.model_fields_set:
+            self.add_special_tokens = self.prompt is not None
+        return self
+
+    def job(self, adapter: AdapterRef | None) -> Job:
+        prompt = self.conversation() if self.prompt is None else self.prompt
+        return Job((prompt,), 0, adapter, add_special_tokens=self.add_special_tokens)
+
+
+class DetokenizeRequest(Body):
+    model: str | None = Field(None, description="By default, the base.")
+    tokens: list[int] = Field(fail_fast=True)
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router, settings = APIRouter(), gateway.settings
+
+    def using(
+        request: Request, model: str | None
+    ) -> AbstractAsyncContextManager[AdapterRef | None]:
+        name = settings.base_name if model is None else model
+        return gateway.catalog.using(caller(request).require_use(name))
+
+    async def ask(question: Question) -> Response:
+        replica, value = await gateway.fleet.ask(question)
+        headers = {"x-lorafleet-replica": replica}
+        if adapter := question.adapter:
+            headers["x-lorafleet-adapter"] = f"{adapter.name}@{adapter.version}"
+        return Response(json.dumps(value), headers=headers, media_type="application/json")
+
+    @router.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        limit = MAX_MEDIA_BODY_BYTES if gateway.media else MAX_BODY_BYTES
+        body = await read_body(request, TokenizeRequest, limit)
+        async with using(request, body.model) as adapter:
+            job = await with_media(body.job(adapter), gateway.media, settings.media_host)
+            return await ask(Tokenize(job, body.return_token_strs))
+
+    @router.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, DetokenizeRequest)
+        async with using(request, body.model) as adapter:
+            return await ask(Detokenize(adapter, body.tokens))
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+        async with using(request, model) as adapter:
+            return await ask(Describe(adapter))
+
+    return router
