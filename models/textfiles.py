@@ -2,7 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 def read_bytes(path: Path, error: type[Exception], size: int = -1) -> bytes:
@@ -38,6 +42,15 @@ def read_json(path: Path, error: type[Exception]) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise error(f"{path.name} must hold a JSON object.")
     return value
+
+
+def validate(model: type[Model], fields: Any, file: str, error: type[Exception]) -> Model:
+    """Numbers may be spelled as 16, 16.0, 1.6e1 or "16"."""
+    try:
+        return model.model_validate(fields)
+    except ValidationError as cause:
+        fault = cause.errors()[0]
+        raise error(": ".join(map(str, (file, *fault["loc"][:1], fault["msg"]))) + ".") from cause
 
 
 def refuse_lfs_pointer(path: Path, error: type[Exception]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import tokenizers
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -29,7 +29,7 @@ from .errors import AdapterError, ModelError, RequestError
 from .media.medium import Medium
 from .renderer import Renderer
 from .sandbox import Reply
-from .textfiles import read_bytes, read_json, read_text
+from .textfiles import read_bytes, read_json, read_text, validate
 
 Message = Mapping[str, Any]
 
@@ -341,11 +341,8 @@ def _with_templates(tokenizer: Tokenizer, folder: Path, error: type[Exception]) 
 
 
 def _with_generation(tokenizer: Tokenizer, path: Path, error: type[Exception]) -> Tokenizer:
-    try:
-        fields = _Generation.model_validate(read_json(path, error)).model_dump(exclude_none=True)
-    except ValidationError as cause:
-        fault = cause.errors()[0]
-        raise error(f"{path.name}: {fault['loc'][0]}: {fault['msg']}.") from cause
+    saved = validate(_Generation, read_json(path, error), path.name, error)
+    fields = saved.model_dump(exclude_none=True)
     ends = fields.pop("eos_token_id", [])
     end_ids = tokenizer.end_ids | set(ends if isinstance(ends, list) else [ends])
     most = fields.pop("max_new_tokens", tokenizer.max_new_tokens)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import regex
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from ..errors import AdapterError
-from ..textfiles import read_json
+from ..textfiles import read_json, validate
 from .folder import CONFIG_FILE
 
 _UNSERVED_OPTIONS = (
@@ -87,9 +87,9 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
 
 
 def read_config(folder: Path) -> AdapterConfig:
-    fields = {
-        k: v for k, v in read_json(folder / CONFIG_FILE, AdapterError).items() if v is not None
-    }
+    saved = read_json(folder / CONFIG_FILE, AdapterError)
+    # A null means unset, except in the scale: PEFT fails on that, and a default would be a guess.
+    fields = {k: v for k, v in saved.items() if v is not None or k == "lora_alpha"}
     if str(method := fields.get("peft_type", "LORA")).upper() != "LORA":
         raise AdapterError(f"Its peft_type is {method}, and only LORA is served.")
     if str(task := fields.get("task_type") or "CAUSAL_LM").upper() != "CAUSAL_LM":
@@ -103,11 +103,7 @@ def read_config(folder: Path) -> AdapterConfig:
             "Convert it to plain LoRA with PEFT's "
             "save_pretrained(path_initial_model_for_weight_conversion=...)."
         )
-    try:
-        config = AdapterConfig.model_validate(fields)
-    except ValidationError as cause:
-        fault = cause.errors()[0]
-        raise AdapterError(f"{CONFIG_FILE}: {fault['loc'][0]}: {fault['msg']}.") from cause
+    config = validate(AdapterConfig, fields, CONFIG_FILE, AdapterError)
     for parameter in config.target_parameters:
         if not _EXPERT_PARAMETER.search(parameter):
             raise AdapterError(

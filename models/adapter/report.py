@@ -7,7 +7,10 @@ from pathlib import Path
 
 from ...kernels.weights import AdapterWeights, DType, Footprint
 from ..base import Base
+from ..errors import AdapterError
+from ..textfiles import read_text
 from ..tokenizer import Tokenizer, Tokenizers
+from .folder import TEMPLATE_FILES
 from .loader import Adapter, read_adapter
 
 
@@ -35,9 +38,12 @@ def inspect_adapter(
     weights = adapter.weights
     added = _added_tokens(tokenizer, tokenizers.base)
     updates = (*weights.updates.values(), *(change.update for change in adapter.tower.values()))
+    warnings = [*_warnings(adapter, base, base_name, tokenizer, added)]
+    if (template := folder / TEMPLATE_FILES[0]).is_file() and not read_text(template, AdapterError):
+        warnings.append(f"Its {template.name} is empty, so the base's template is used.")
     return Report(
         features=tuple(_features(adapter, base, tokenizer, tokenizers.base, added)),
-        warnings=tuple(_warnings(adapter, base, base_name, tokenizer, added)),
+        warnings=tuple(warnings),
         lora_ranks=tuple(sorted({len(u.a) for u in updates if u.a is not None})),
         vocab_size=weights.vocab_size,
         footprint=adapter.footprint(dtype),

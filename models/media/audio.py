@@ -3,6 +3,7 @@
 from typing import Any
 
 import transformers
+from pydantic import BaseModel, PositiveInt
 from torch import Tensor, nn
 
 from ...kernels.batch import Floats
@@ -12,8 +13,20 @@ from .medium import Medium, make_item
 from .prompt import Item
 
 
+class _Fields(BaseModel, extra="allow", allow_inf_nan=False):
+    """The defaults are Whisper's."""
+
+    feature_size: PositiveInt = 80
+    sampling_rate: PositiveInt = 16000
+    hop_length: PositiveInt = 160
+    chunk_length: PositiveInt = 30
+    n_fft: PositiveInt = 400
+    padding_value: float = 0.0
+    dither: float = 0.0
+
+
 class Audio(Medium):
-    processor_key = "feature_extractor"
+    processor_key, processor_fields = "feature_extractor", _Fields
 
     def _open_processor(self, fields: dict[str, Any]) -> Any:
         return transformers.WhisperFeatureExtractor(**fields)

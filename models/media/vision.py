@@ -3,6 +3,7 @@
 from typing import Any
 
 import transformers
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..errors import RequestError
@@ -13,8 +14,23 @@ from .prompt import Item
 _MAX_ASPECT = 200  # The processor's.
 
 
+class _Fields(BaseModel, extra="allow", allow_inf_nan=False):
+    patch_size: PositiveInt | None = None
+    temporal_patch_size: PositiveInt | None = None
+    merge_size: PositiveInt | None = None
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    size: dict[str, int | None] | None = None
+    resample: int | None = Field(None, ge=0, le=5)
+    rescale_factor: float | None = None
+    image_mean: float | tuple[float, float, float] | None = None
+    image_std: PositiveFloat | tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    do_rescale: bool | None = None
+    do_normalize: bool | None = None
+
+
 class Vision(Medium):
-    processor_key = "image_processor"
+    processor_key, processor_fields = "image_processor", _Fields
 
     def _open_processor(self, fields: dict[str, Any]) -> Any:
         bounds = {k: v for k, v in (fields.get("size") or {}).items() if k.endswith("_pixels")}
