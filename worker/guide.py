@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..models.errors import RequestError
 from ..models.tokenizer import Tokenizer
-from .trial import brief
+from .trial import failure
 
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 256
@@ -111,7 +111,7 @@ class Guide:
 
     def _failed(self) -> bool:
         if self._matcher and self._matcher.is_error():
-            self._fail(f"its grammar is too complex to follow ({brief(self._matcher.get_error())})")
+            self._fail(f"its grammar cannot be followed ({failure(self._matcher)})")
         return self.error is not None
 
     def _fail(self, cause: str) -> None:

@@ -57,13 +57,18 @@ class Definition(NamedTuple):
         matcher = llguidance.LLMatcher(tokens, grammars, log_level=0, limits=limits)
         warnings = [] if matcher.is_error() else matcher.get_grammar_warnings()
         if warnings:  # Each is about a part that would be ignored.
-            raise Refused(brief(warnings[0]))
+            raise Refused(_brief(warnings[0]))
         if not any(matcher.compute_bitmask()) or matcher.is_error():
-            raise Refused(brief(matcher.get_error()) or "no text matches it")
+            raise Refused(failure(matcher))
         return matcher
 
 
-def brief(error: str) -> str:
+def failure(matcher: llguidance.LLMatcher) -> str:
+    error = _brief(matcher.get_error())
+    return "no text matches it" if error in ("", "NoExtensionBias") else error
+
+
+def _brief(error: str) -> str:
     return error.partition("\n<non-verbose/>")[0].strip()[:_LONGEST_ERROR]
 
 
@@ -95,7 +100,8 @@ def _define(kind: str, text: str) -> Definition:
     if kind == "json":
         return Definition("json_schema", json.loads(text))
     if kind == "regex":
-        text = f"start: /{llguidance.regex_to_lark(text)}/" if text else 'start: ""'
+        pattern = llguidance.regex_to_lark(text, "dw")  # Those classes are ASCII, as in a schema.
+        text = f"start: /{pattern}/" if pattern else 'start: ""'
     elif kind == "choice":
         if not (choices := json.loads(text)):
             raise Refused("it has no choices")
@@ -109,7 +115,7 @@ def _judge(kind: str, text: str) -> Definition | str:
         definition = _define(kind, text)
         definition.with_tokens(lambda _: "<[0]>").compile(llguidance.LLTokenizer("byte"))
     except BaseException as error:  # As which a panic in Rust arrives.
-        return brief(str(error)) or type(error).__name__
+        return _brief(str(error)) or type(error).__name__
     return definition
 
 

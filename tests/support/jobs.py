@@ -1,0 +1,85 @@
+"""Runs whole jobs through a generator in this process."""
+
+import asyncio
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+
+from engines import rank_on_thread
+
+from lorafleet.models.adapter.loader import read_adapter
+from lorafleet.models.base import Base
+from lorafleet.models.tokenizer import Tokenizers
+from lorafleet.worker.generator import Generator
+from lorafleet.worker.request import AdapterRef
+from lorafleet.worker.settings import EngineSettings
+
+
+@dataclass
+class Said:
+    """One choice."""
+
+    deltas: list = field(default_factory=list)
+
+    @property
+    def text(self):
+        return "".join(delta.text for delta in self.deltas)
+
+    @property
+    def tokens(self):
+        return [delta.token for delta in self.deltas if delta.token is not None]
+
+    @property
+    def scores(self):
+        return [score for delta in self.deltas for score in delta.scores]
+
+    @property
+    def finish(self):
+        return self.deltas[-1].finish
+
+
+def by_choice(deltas):
+    choices = {}
+    for delta in deltas:
+        choices.setdefault(delta.choice, Said()).deltas.append(delta)
+    return [choices[index] for index in sorted(choices)]
+
+
+class Jobs:
+    def __init__(self, base, tokenizers, generator, runner):
+        self.base, self.tokenizer, self.generator = base, tokenizers.base, generator
+        self._runner = runner
+
+    def wait(self, work):
+        """The event loop stands still between calls."""
+        return self._runner.run(asyncio.wait_for(work, 60))
+
+    def ref(self, folder):
+        size = read_adapter(folder, self.base).weights.vocab_size
+        return AdapterRef(str(folder), folder, size, 1, folder.name, 1)
+
+    async def deltas(self, job):
+        return [delta async for deltas in self.generator.generate(job) for delta in deltas]
+
+    def run(self, job):
+        return by_choice(self.wait(self.deltas(job)))
+
+    def together(self, jobs):
+        """Each job's choices, or its error."""
+
+        async def gather():
+            return await asyncio.gather(*map(self.deltas, jobs), return_exceptions=True)
+
+        ends = self.wait(gather())
+        return [each if isinstance(each, Exception) else by_choice(each) for each in ends]
+
+
+@contextmanager
+def serving(folder, **settings):
+    defaults = {"kernels": "cpu", "dtype": "float32", "kv_cache_bytes": 2**25}
+    base, settings = Base(folder), EngineSettings(**defaults | settings)
+    with (
+        asyncio.Runner() as runner,
+        closing(Tokenizers(folder)) as tokenizers,
+        closing(Generator(base, tokenizers, settings, rank_on_thread)) as generator,
+    ):
+        yield Jobs(base, tokenizers, generator, runner)
