@@ -1,12 +1,11 @@
 """Where adapters come from, and which of those places an HTTP caller may name."""
 
 import os
-import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..models.adapter.folder import CONFIG_FILE, MAX_DEPTH, adapter_files, choose_files
 from ..models.errors import AdapterError
@@ -15,6 +14,9 @@ from .errors import Forbidden, SourceMissing, StartError, Unavailable, reason
 from .limits import require_within
 from .names import shorten
 from .records import Origin
+
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a pipe would wait for a writer.
 
 Fetch = Callable[[Path, int], Origin]
 """Copies an adapter's files into a folder, within a limit in bytes, and says where they came from.
@@ -107,14 +109,18 @@ class Sources:
         if self._anywhere:
             return [Path(os.path.expanduser(source))]
         places = [*(root / source for root in self._folders), Path(source)]
-        return [place for place in places if self._holds(place)]
+        # Or a way out and back in would tell which folders exist outside.
+        direct = (Path(os.path.realpath(p)) if ".." in p.parts else p for p in places)
+        return [place for place in direct if self._holds(place)]
 
     def _prefixes_of(self, source: str) -> list[tuple[str, ...]]:
         urls = ("/".join((*root, source)) for root in self._prefixes)
         return [parts for url in urls if (parts := s3.parse_url(url))]
 
     def _holds(self, path: Path) -> bool:
-        real = Path(os.path.realpath(path))
+        return self._within(Path(os.path.realpath(path)))
+
+    def _within(self, real: Path) -> bool:
         return self._anywhere or any(real.is_relative_to(root) for root in self._folders)
 
     def _allowed_prefix(self, url: str) -> tuple[str, ...]:
@@ -146,24 +152,47 @@ class Sources:
 
     def _copy(self, folder: Path, target: Path, limit: int) -> Origin:
         with _reading(str(folder)):
+            self._require_configs_inside(folder)
             files = adapter_files(folder)
-        for path in files:  # A link inside a root may lead out of it.
-            if not self._holds(path):
-                raise self._forbidden(str(path))
-        try:
-            require_within({path.name: path.stat().st_size for path in files}, limit)
-            for path in files:
-                shutil.copyfile(path, target / path.name)
-        except (FileNotFoundError, PermissionError) as cause:
-            raise AdapterError(f"{cause.filename} cannot be read: {cause.strerror}.") from cause
+        with ExitStack() as stack:
+            opened = {path.name: stack.enter_context(self._open(path)) for path in files}
+            sizes = {name: os.fstat(file.fileno()).st_size for name, file in opened.items()}
+            require_within(sizes, limit)
+            for name, file in opened.items():
+                _copy_start(file, sizes[name], target / name)
         return Origin(str(files[0].parent.absolute()))
+
+    def _require_configs_inside(self, folder: Path) -> None:
+        """A refusal may list the adapters that the folder holds, and so those behind a link."""
+        if not (folder / CONFIG_FILE).is_file():
+            for depth in range(1, MAX_DEPTH + 1):
+                if not all(self._holds(p.parent) for p in folder.glob("*/" * depth + CONFIG_FILE)):
+                    raise Forbidden(f"A link in {folder} leads out of the allowed folders.")
+
+    def _open(self, path: Path) -> BinaryIO:
+        """A link may lead out of the roots, and whoever writes there may swap one in at any time.
+
+        So the path that was checked is opened step by step, following no link.
+        """
+        real = Path(os.path.realpath(path))
+        if not self._within(real):
+            raise self._forbidden(str(path))
+        with ExitStack() as stack:
+            parent = None
+            try:
+                for part in real.parent.parts:
+                    stack.callback(os.close, parent := os.open(part, _FOLDER, dir_fd=parent))
+                return os.fdopen(os.open(real.name, _FILE, dir_fd=parent), "rb")
+            except OSError as cause:
+                raise AdapterError(f"{path} cannot be read: {reason(cause)}.") from cause
 
     def _download(self, parts: tuple[str, ...], target: Path, limit: int) -> Origin:
         prefix = "/".join(parts)
         with _reaching(parts):
-            found = self._s3.find(prefix, maxdepth=1, detail=True)
+            # A chat template may lie one level below the other files.
+            found = self._s3.find(prefix, maxdepth=2, detail=True)
             if f"{prefix}/{CONFIG_FILE}" not in found:
-                found = self._s3.find(prefix, maxdepth=MAX_DEPTH + 1, detail=True)
+                found = self._s3.find(prefix, maxdepth=MAX_DEPTH + 2, detail=True)
         sizes = {
             PurePosixPath(key).relative_to(prefix): facts["size"]
             for key, facts in found.items()
@@ -177,6 +206,13 @@ class Sources:
             for path in files:
                 self._s3.get_file(f"{prefix}/{path}", str(target / path.name))
         return Origin(s3.SCHEME + str(prefix / files[0].parent))
+
+
+def _copy_start(file: BinaryIO, count: int, target: Path) -> None:
+    """No more than was measured, since the file may be growing."""
+    with target.open("wb") as copy:
+        while piece := file.read(min(count - copy.tell(), 2**20)):
+            copy.write(piece)
 
 
 @contextmanager

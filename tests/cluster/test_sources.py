@@ -62,6 +62,46 @@ def test_nothing_outside_the_roots_is_read(fetched, tmp_path, source):
         fetched([tmp_path / "root"], source.format(tmp_path))
 
 
+def test_a_hub_cache_folder_works_only_when_its_blobs_are_allowed_too(fetched, tmp_path):
+    blobs, snapshot = (
+        adapter(tmp_path / "models--org--a/blobs"),
+        tmp_path / "models--org--a/snapshots/e",
+    )
+    snapshot.mkdir(parents=True)
+    for number, name in enumerate(FILES):
+        (blobs / name).rename(blobs / str(number))
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+    assert fetched([tmp_path], snapshot) == fetched([blobs.parent], snapshot) == "blobs"
+    with pytest.raises(Forbidden):
+        fetched([snapshot], snapshot)
+
+
+@pytest.mark.parametrize("swapped", ["a", f"a/{FILES[0]}"])
+def test_a_link_that_is_swapped_in_after_the_check_is_not_followed(
+    fetched, tmp_path, monkeypatch, swapped
+):
+    adapter(tmp_path / "root/a"), adapter(tmp_path / "outside/a")
+    within, path = Sources._within, tmp_path / "root" / swapped
+
+    def check_and_swap(self, real):
+        if real.name == FILES[0] and not path.is_symlink():
+            path.rename(tmp_path / "aside"), path.symlink_to(tmp_path / "outside" / swapped)
+        return within(self, real)
+
+    monkeypatch.setattr(Sources, "_within", check_and_swap)
+    with pytest.raises(AdapterError, match="cannot be read"):
+        fetched([tmp_path / "root"], "a")
+
+
+def test_nothing_tells_what_exists_outside_the_roots(fetched, tmp_path):
+    adapter(tmp_path / "root/a"), adapter(tmp_path / "other/x"), adapter(tmp_path / "other/y")
+    for detour in ("other", "absent"):
+        assert fetched([tmp_path / "root"], f"../{detour}/../root/a") == "a"
+    (tmp_path / "root/link").symlink_to("../other")
+    with pytest.raises(Forbidden, match="A link in"):
+        fetched([tmp_path / "root"], ".")
+
+
 def test_without_roots_the_refusal_names_the_flag(fetched, tmp_path):
     with pytest.raises(Forbidden, match="Start the server with --adapter-root"):
         fetched([], adapter(tmp_path / "a"))
@@ -103,6 +143,15 @@ def test_s3_prefixes_are_read_only_under_a_root(fetched, s3_files, s3_url):
         fetched(roots, root)
     with pytest.raises(AdapterTooLarge):
         fetched(roots, "a", limit=5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("below", ["", "run/last/"])
+def test_s3_brings_the_template_that_lies_in_a_subfolder(s3_files, s3_url, tmp_path, below):
+    for name in (*FILES, "additional_chat_templates/tool_use.jinja"):
+        s3_files.pipe_file(f"{s3_url}/{below}{name}", b"x")
+    Sources([s3_url]).fetch(s3_url)(tmp_path, 1000)
+    assert (tmp_path / "tool_use.jinja").exists()
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -196,6 +245,16 @@ def test_hub_source_names_a_revision_and_a_folder(fetched, hub, tmp_path, source
 def test_bad_hub_source_names_the_cause(fetched, hub, source, kind, reason):
     with pytest.raises(kind, match=reason):
         fetched([], source)
+
+
+def test_a_tenant_reads_the_hub_only_below_its_own_roots(hub, tmp_path):
+    (target := tmp_path / "adapter").mkdir()
+    for roots in (["hf://org"], ["hf://ORG/private/"]):
+        assert Sources.of_tenant(roots).fetch("org/private", True)(target, 1000).commit
+    for roots in ([], ["hf://or"], ["hf://org/priv"], [str(tmp_path)]):
+        for source in ("hf://org/private", "hf://org/missing@v1", "org/private"):
+            with pytest.raises(Forbidden):
+                Sources.of_tenant(roots).fetch(source, True)(target, 1000)
 
 
 def test_a_branch_is_recorded_with_its_commit(hub, tmp_path):
