@@ -15,7 +15,7 @@ from ..models.adapter.folder import adapter_files
 from ..worker.sizes import size
 from .client import Client, Upload
 from .errors import CommandError, reason
-from .terminal import LOCAL, AsJson, Url, printable, table
+from .terminal import LOCAL, AsJson, Key, Url, printable, table
 
 commands = typer.Typer(help="Manage the adapters of a running server.", no_args_is_help=True)
 
@@ -36,10 +36,11 @@ def add(
         bool, typer.Option(help="Otherwise a name that exists keeps its active version.")
     ] = True,
     url: Url = LOCAL,
+    key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Register SOURCE as NAME, or as its next version."""
-    client, query = Client(url), {"activate": activate}
+    client, query = Client(url, key), {"activate": activate}
     if os.path.exists(local := os.path.expanduser(source)):
         added = _upload(client, name, Path(local), query)
     else:
@@ -78,9 +79,9 @@ def _upload(client: Client, name: str, path: Path, query: dict[str, bool]) -> di
 
 
 @commands.command("list")
-def list_all(url: Url = LOCAL, as_json: AsJson = False) -> None:
+def list_all(url: Url = LOCAL, key: Key = None, as_json: AsJson = False) -> None:
     """List every adapter, with its active version."""
-    adapters = list(Client(url).adapters())
+    adapters = list(Client(url, key).adapters())
     if as_json:
         return typer.echo(json.dumps(adapters))
     rows = [
@@ -91,9 +92,9 @@ def list_all(url: Url = LOCAL, as_json: AsJson = False) -> None:
 
 
 @commands.command()
-def show(name: Name, url: Url = LOCAL, as_json: AsJson = False) -> None:
+def show(name: Name, url: Url = LOCAL, key: Key = None, as_json: AsJson = False) -> None:
     """Show an adapter and its versions."""
-    adapter = Client(url).adapter("GET", name)
+    adapter = Client(url, key).adapter("GET", name)
     if as_json:
         return typer.echo(json.dumps(adapter))
     facts = [
@@ -125,9 +126,10 @@ def rollback(
         typer.Argument(help="By default, the nearest earlier version that has been active."),
     ] = None,
     url: Url = LOCAL,
+    key: Key = None,
 ) -> None:
     """Activate another version of an adapter."""
-    client = Client(url)
+    client = Client(url, key)
     if version is None:
         adapter = client.adapter("GET", name)
         served = (each["version"] for each in adapter["versions"] if not each["staged"])
@@ -140,9 +142,9 @@ def rollback(
 
 
 @commands.command()
-def remove(name: Name, url: Url = LOCAL) -> None:
+def remove(name: Name, url: Url = LOCAL, key: Key = None) -> None:
     """Delete an adapter with all its versions. Running requests finish."""
-    Client(url).adapter("DELETE", name)
+    Client(url, key).adapter("DELETE", name)
     typer.echo(f"Removed {name}.")
 
 

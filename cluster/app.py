@@ -36,6 +36,9 @@ def build(args: dict[str, Any]) -> Any:
         raise BadArguments(f"redis_url is required, unless every node has {variable}.")
     for name in sorted(settings.model_fields_set & {"host", "port", "ray_address"}):
         logger.warning("%s has no effect here; see http_options in Serve's config.", name)
+    for name in ("api_key", "admin_key"):
+        if args.get(name):
+            logger.warning("Serve shows and logs args; move %s to %s.", name, SECRETS[name])
     # With `triton`, an autoscaler may have yet to bring the GPUs.
     present = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
     gpus = wants_gpu(settings.kernels, settings.cpu_isa) and (

@@ -18,18 +18,22 @@ _END_MARK = bytes(2 * tarfile.BLOCKSIZE)
 class Client:
     """Every call raises CommandError."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str | None = None) -> None:
         try:
             parsed = httpx.URL(url if "://" in url else f"http://{url}")
             if parsed.scheme not in ("http", "https") or not parsed.host:
                 raise ValueError
         except (httpx.InvalidURL, ValueError):
             raise CommandError("--url must look like http://HOST:PORT.") from None
+        key = (key or "").strip()
+        if not (key.isascii() and key.isprintable()):  # httpx would quote it in its error.
+            raise CommandError("A key has only printable ASCII characters.")
         # People have the base URL of their OpenAI client at hand.
         root = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1") + "/")
         self._shown = str(root.copy_with(userinfo=b"")).rstrip("/")
         self._http = httpx.Client(
             base_url=root,
+            headers={"authorization": f"Bearer {key}"} if key else None,
             timeout=httpx.Timeout(None, connect=10),  # A large adapter takes minutes to register.
             trust_env=parsed.host not in ("127.0.0.1", "localhost", "::1"),  # No proxy for these.
         )
@@ -47,6 +51,11 @@ class Client:
             message = reply.json()["error"]["message"]
         except (ValueError, KeyError, TypeError):
             message = f"{self._shown} is no lorafleet server; it answers {reply.status_code}."
+        if reply.status_code == 401:
+            message = (
+                f"The server at {self._shown} wants a key that may do this; set "
+                "LORAFLEET_ADMIN_KEY or LORAFLEET_API_KEY, or pass --api-key."
+            )
         raise CommandError(message)
 
     def adapter(self, method: str, name: str, **options: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from .client import Client
 from .errors import CommandError
-from .terminal import LOCAL, AsJson, Url, table
+from .terminal import LOCAL, AsJson, Key, Url, table
 
 _PATIENCE_SECONDS = 30
 _REFRESH_SECONDS = 1
@@ -21,11 +21,12 @@ _REFRESH_SECONDS = 1
 
 def status(
     url: Url = LOCAL,
+    key: Key = None,
     watch: Annotated[bool, typer.Option("--watch", help="Refresh it until Ctrl-C.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show the replicas of a running server, and their slots."""
-    client = Client(url)
+    client = Client(url, key)
 
     def read() -> str:
         cluster = client.call("GET", "v1/cluster", timeout=_PATIENCE_SECONDS)

@@ -5,8 +5,19 @@ from typing import Annotated
 
 import typer
 
+from .settings import SECRETS
+
 LOCAL = "http://127.0.0.1:8000"
 Url = Annotated[str, typer.Option(envvar="LORAFLEET_URL", help="The server.")]
+Key = Annotated[
+    str | None,
+    typer.Option(
+        "--api-key",
+        "--admin-key",
+        envvar=[SECRETS["admin_key"], SECRETS["api_key"]],
+        help="A key of the server's.",
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

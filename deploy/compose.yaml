@@ -12,10 +12,13 @@ services:
       - serve
       - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       - --host=0.0.0.0
+      - --allow-keyless # Remove this before you publish the port beyond loopback.
       - --quantization=${QUANTIZATION:-int8}
       - --log-format=json
     environment:
       LORAFLEET_REDIS_URL: redis://redis:6379
+      LORAFLEET_API_KEY: ${LORAFLEET_API_KEY:-}
+      LORAFLEET_ADMIN_KEY: ${LORAFLEET_ADMIN_KEY:-}
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["data:/data"]

@@ -1,6 +1,7 @@
 # For the KubeRay operator: kubectl apply -f deploy/rayservice.yaml
 # Push the image of deploy/Dockerfile and name it below, twice. Then make the Secret:
 #   kubectl create secret generic lorafleet --from-literal=LORAFLEET_REDIS_URL=redis://... \
+#     --from-literal=LORAFLEET_API_KEY=... --from-literal=LORAFLEET_ADMIN_KEY=... \
 #     --from-literal=AWS_ACCESS_KEY_ID=... --from-literal=AWS_SECRET_ACCESS_KEY=...
 # The API and /metrics are then at lorafleet-serve-svc:8000.
 apiVersion: ray.io/v1
@@ -10,7 +11,7 @@ metadata:
 spec:
   serveConfigV2: |
     http_options:
-      host: 0.0.0.0
+      host: 0.0.0.0 # So the gateways start only if the Secret has a key.
       port: 8000
     applications:
       - name: lorafleet

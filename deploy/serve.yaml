@@ -2,7 +2,7 @@
 # docs/deploying.md explains it.
 
 http_options:
-  host: 127.0.0.1 # There are no API keys, so open it only to a network that you trust.
+  host: 127.0.0.1 # For any other, start every node with LORAFLEET_API_KEY set.
   port: 8000
 
 applications:

@@ -13,6 +13,7 @@ from ray.serve.schema import ServeDeploySchema
 from deploy.grafana.generate import dashboards
 from lorafleet.cluster.app import build
 from lorafleet.cluster.cli import cli
+from lorafleet.cluster.keys import Keys, require_key_beyond_loopback
 from lorafleet.cluster.programs import installed
 from lorafleet.cluster.settings import SECRETS, Settings
 
@@ -70,6 +71,7 @@ def test_compose_accepts_its_file_and_the_services_find_each_other():
         **typer.main.get_command(cli).commands[name].make_context(name, flags).params
     )
 
+    require_key_beyond_loopback(settings.host, Keys(settings), settings)
     (job,) = read("prometheus/prometheus.yml")["scrape_configs"]
     assert job["static_configs"] == [{"targets": [f"lorafleet:{settings.port}"]}]
     (source,) = read("grafana/provisioning/datasources/prometheus.yml")["datasources"]

@@ -9,6 +9,8 @@ scrape_configs:
     # One target for each fleet: any gateway answers for all of it.
     static_configs:
       - targets: ["lorafleet:8000"]
+    # With --keys-file, /metrics needs the admin key:
+    # authorization: {credentials_file: admin-key}
     metric_relabel_configs:
       # Its labels list the adapters of the moment, so each scrape would store a new series.
       - source_labels: [__name__]

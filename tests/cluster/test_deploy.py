@@ -17,11 +17,15 @@ from servers import wait_for
 pytestmark = pytest.mark.slow
 
 NAMES = ["a", "b", "c", "d"]
+ADMIN, TENANT = "admin-6d1f0c", "tenant-93be27"
 
 
 @pytest.fixture(scope="module")
 def args(base, root, new_adapter, redis_url, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys.json"
+    keys.write_text(json.dumps({"keys": [{"key": TENANT, "tenant": "t", "use": "b"}]}))
     return {
+        "keys_file": str(keys),
         "model": str(base),
         "served_model_name": "base",
         "dtype": "float32",
@@ -38,9 +42,10 @@ def args(base, root, new_adapter, redis_url, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def fleet(args, tmp_path_factory):
-    with deployments.ray_cluster(tmp_path_factory.mktemp("ray")) as cluster:
+    folder = tmp_path_factory.mktemp("ray")
+    with deployments.ray_cluster(folder, LORAFLEET_ADMIN_KEY=ADMIN) as cluster:
         cluster.deploy(args, Replica=1, Gateway=1)
-        cluster.connect(cluster.port)
+        cluster.connect(cluster.port, ADMIN)
         wait_for(lambda: cluster.http.get("/ready").status_code == 200)
         yield cluster
         assert "Traceback" not in cluster.log, cluster.log
@@ -89,6 +94,16 @@ def test_request_id_comes_back_once_and_a_hang_up_frees_the_engine(fleet, answer
     assert [each["outcome"] for each in fleet.logged_requests()] == ["aborted"] * 2
 
 
+def test_keys_are_checked_and_reach_no_log_of_rays(fleet, answers):
+    with fleet.using("wrong") as stranger, fleet.using(TENANT) as tenant:
+        assert stranger.complete("b").status_code == 401
+        assert stranger.http.get("/ready").status_code == 200
+        assert [each.id for each in tenant.openai.models.list()] == ["base", "b"]
+        assert tenant.complete("a").status_code == 404
+        assert tenant.http.get("/metrics").status_code == 401
+    assert fleet.files_with(ADMIN, TENANT) == []
+
+
 def test_a_job_of_many_megabytes_reaches_a_replica(fleet):
     messages = [{"role": "user", "content": "hi", "name": "x" * 2**23}]
     body = {"model": "early", "messages": messages, "max_tokens": 1}
@@ -112,7 +127,7 @@ def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
             assert tokens == answers[name]
             sent.append((reply.headers["x-request-id"], name, reply.headers["x-lorafleet-replica"]))
 
-    with deployments.prometheus(tmp_path, fleet.port) as api, ThreadPoolExecutor(2) as pool:
+    with deployments.prometheus(tmp_path, fleet.port, ADMIN) as api, ThreadPoolExecutor(2) as pool:
 
         def values(query):
             found = api("query", query=query, **moment)["result"]

@@ -22,9 +22,9 @@ BIN = Path(sys.executable).parent
 class Deployment(Server):
     """A Ray that has Serve's defaults, and only the settings that keep it on this machine."""
 
-    def __init__(self, folder, private):
+    def __init__(self, folder, private, env):
         (private / "ray_bootstrap_config.yaml").write_text("{}")  # Or it probes cloud metadata.
-        self._folder, self._private, token = folder, private, secrets.token_hex(32)
+        self._folder, self.temporary, token = folder, private, secrets.token_hex(32)
         self._environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")} | {
             "HOME": str(private),
             "CUDA_VISIBLE_DEVICES": "",
@@ -33,6 +33,7 @@ class Deployment(Server):
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": token,
+            **env,
         }
         names = "port", "dashboard-port", "dashboard-agent-listen-port", "ray-client-server-port"
         self.port, *ports = free_ports(len(names) + 1)
@@ -51,7 +52,7 @@ class Deployment(Server):
 
     @property
     def log(self):
-        files = self._private.glob("session_latest/logs/worker-*.err")
+        files = self.temporary.glob("session_latest/logs/worker-*.err")
         return "".join(each.read_text() for each in files)
 
     def deploy(self, args, **replicas):
@@ -84,9 +85,9 @@ class Deployment(Server):
 
 
 @contextmanager
-def ray_cluster(folder):
+def ray_cluster(folder, **env):
     with short_temporary_folder() as private:
-        cluster = Deployment(folder, private)
+        cluster = Deployment(folder, private, env)
         try:
             yield cluster
         finally:
@@ -94,9 +95,11 @@ def ray_cluster(folder):
 
 
 @contextmanager
-def prometheus(folder, target_port):
+def prometheus(folder, target_port, key):
     """Yields a function that calls its API."""
-    config = yaml.safe_load((DEPLOY / "prometheus/prometheus.yml").read_text())
+    text = (DEPLOY / "prometheus/prometheus.yml").read_text()
+    config = yaml.safe_load(text.replace("# authorization:", "authorization:"))
+    (folder / "admin-key").write_text(f"{key}\n")
     config["global"] = {"scrape_interval": "2s", "evaluation_interval": "2s"}
     config["rule_files"] = [str(DEPLOY / "prometheus" / each) for each in config["rule_files"]]
     config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{target_port}"]}]

@@ -1,5 +1,6 @@
 """Runs `lorafleet serve` as a user would, and watches it from outside."""
 
+import copy
 import json
 import os
 import re
@@ -82,13 +83,15 @@ class Server:
                 found.append({k: json.loads(v) if v[0] == '"' else v for k, v in pairs})
         return found
 
-    def connect(self, port=None):
+    def connect(self, port=None, key="unused"):
+        self.key = key
         self.port = port or int(self.wait_for_log(r"Ready at http://127\.0\.0\.1:(\d+)")[1])
         url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+        self.http.headers["authorization"] = f"Bearer {key}"
         self.openai = openai.OpenAI(
             base_url=f"{url}/v1",
-            api_key="unused",
+            api_key=key,
             max_retries=0,
             timeout=PATIENCE,
             http_client=openai.DefaultHttpxClient(trust_env=False),
@@ -110,17 +113,31 @@ class Server:
     def send(self, model, **fields):
         """Start an endless completion. Closing the socket that is returned hangs up."""
         body = json.dumps({"model": model, "prompt": [1, 50, 60]} | ENDLESS | fields).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nhost: test\r\ncontent-length: {len(body)}\r\n\r\n"
-        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
-        connection.sendall(head.encode() + body)
-        return connection
+        return self.begin("POST /v1/completions", len(body), body)
 
     def upload(self, name, length):
         """Start an upload that never gets further than its first bytes."""
-        head = f"PUT /v1/adapters/{name} HTTP/1.1\r\nhost: test\r\ncontent-length: {length}\r\n\r\n"
+        return self.begin(f"PUT /v1/adapters/{name}", length, b"PK\x03\x04".ljust(1024))
+
+    def begin(self, route, length, body):
+        head = f"{route} HTTP/1.1\r\nhost: test\r\nauthorization: Bearer {self.key}\r\n"
         connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
-        connection.sendall(head.encode() + b"PK\x03\x04".ljust(1024))
+        connection.sendall(f"{head}content-length: {length}\r\n\r\n".encode() + body)
         return connection
+
+    @contextmanager
+    def using(self, key):
+        """The same server, as another key sees it."""
+        other = copy.copy(self)
+        other.connect(self.port, key)
+        with other.http, other.openai:
+            yield other
+
+    def files_with(self, *secrets):
+        """Among Ray's and Serve's logs, and whatever else it keeps for the time being."""
+        files = [path for path in self.temporary.rglob("*") if path.is_file()]
+        assert any(path.name == "raylet.out" for path in files)
+        return [path for path in files if any(s.encode() in path.read_bytes() for s in secrets)]
 
     def replicas(self):
         return self.http.get("/v1/cluster").json()["replicas"]
@@ -179,7 +196,7 @@ def starting(model, data, *flags, program=PROGRAM, env=None):
 
 
 @contextmanager
-def serving(model, data, *flags, **options):
+def serving(model, data, *flags, key="unused", **options):
     with starting(model, data, *EXACT, *SMALL, *flags, **options) as server:
-        server.connect()
+        server.connect(key=key)
         yield server
