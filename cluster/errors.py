@@ -35,7 +35,7 @@ class TooLarge(ValueError):
     pass
 
 
-class TooSlow(ValueError):
+class TooSlow(RuntimeError):
     """A caller sends or reads too slowly."""
 
 

@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..worker.slots import Capacity
+from .budget import Budget
 from .limits import file_limit, require_within
 from .records import Content, Origin
 from .served import Served
 from .sources import Fetch
 from .store import digest_files
+
+_COPIERS = 32
 
 T = TypeVar("T")
 
@@ -23,9 +26,11 @@ T = TypeVar("T")
 class Intake:
     def __init__(self, served: Served, capacity: Capacity, staging: Path) -> None:
         self.limit = file_limit(served.base, capacity)
+        self.uploads = Budget("disk space for uploads", 8 * self.limit)
+        self._unpacked = asyncio.Semaphore(_COPIERS)  # A small archive can expand to the limit.
         self._served, self._capacity, self._staging = served, capacity, staging
         # Apart, so that slow downloads hold up no check, and checks' memory stays bounded.
-        self._copiers = ThreadPoolExecutor(32, "copier")
+        self._copiers = ThreadPoolExecutor(_COPIERS, "copier")
         self._checkers = ThreadPoolExecutor(4, "checker")
 
     async def copying(self, call: Callable[..., T], *arguments: object) -> T:
@@ -43,7 +48,7 @@ class Intake:
     @asynccontextmanager
     async def checked(self, fetch: Fetch) -> AsyncIterator[tuple[Path, Content]]:
         """It is the copy that is checked, since the source may still be changing."""
-        async with self.scratch() as folder:
+        async with self._unpacked, self.scratch() as folder:
             (staged := folder / "adapter").mkdir()
             origin = await self.copying(fetch, staged, self.limit)
             check = self._checkers.submit(self._check, staged, origin)

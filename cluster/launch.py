@@ -23,6 +23,7 @@ from ..models.hub import locate_model
 from ..worker.memory import MemoryPlan, available_memory, plan_memory
 from ..worker.sizes import GIB, size
 from . import app
+from .api.connections import Connection
 from .api.request_ids import with_request_ids
 from .api.server import create_api
 from .copies import remove_abandoned_copies
@@ -170,6 +171,8 @@ async def _serve(
     """HTTP answers from now on; `/ready` does once the replicas have loaded."""
     config = uvicorn.Config(
         with_request_ids(create_api(gateway)),
+        http=Connection,
+        ws="none",
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -188,7 +191,7 @@ async def _serve(
         await fleet.statuses()
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        logger.info("%s", summary(url, profile, adapters, gpus))
+        logger.info("%s", summary(url, profile, adapters, gpus, gateway.keys.required))
         await fleet.watch_forever()
 
     def stop(_: object) -> None:

@@ -8,11 +8,12 @@ from ..worker.sizes import size
 from .messages import Profile
 
 
-def summary(url: str, profile: Profile, adapters: int | None, gpus: bool) -> str:
+def summary(url: str, profile: Profile, adapters: int | None, gpus: bool, keyed: bool) -> str:
     settings, memory = profile.settings, profile.memory
     most = f", up to {settings.most_replicas}" if settings.most_replicas > settings.replicas else ""
     ranks = f", each with {settings.ranks} ranks" if settings.ranks > 1 else ""
     body = json.dumps({"model": settings.base_name, "prompt": "Once upon a time"})
+    key = '-H "authorization: Bearer $LORAFLEET_API_KEY" ' if keyed else ""
     return "\n  ".join(
         [
             f"Ready at {url}",
@@ -26,6 +27,6 @@ def summary(url: str, profile: Profile, adapters: int | None, gpus: bool) -> str
             f"{memory.pages * PAGE_SIZE} tokens",
             f"  Adapters: {size(memory.capacity.bytes)}, with {memory.capacity.slots} slots",
             f"curl {shlex.quote(f'{url}/v1/completions')} -H 'content-type: application/json' "
-            f"-d {shlex.quote(body)}",
+            f"{key}-d {shlex.quote(body)}",
         ]
     )

@@ -12,10 +12,12 @@ from starlette.requests import ClientDisconnect
 from ...models.errors import RequestError
 from ...worker.sizes import size
 from ..archives import SNIFF_BYTES, is_archive, unpack
+from ..budget import Share
 from ..errors import TooLarge
 from ..intake import Intake
 from ..sources import Fetch, Sources
 from .bodies import Body, parse_body
+from .flow import flow
 
 _WRITE_BYTES = 2**20
 
@@ -43,18 +45,22 @@ async def receiving(request: Request, sources: Sources, intake: Intake) -> Async
             yield sources.fetch((await parse_body(pieces(), Source)).source)
             return
         _require_within(int(request.headers.get("content-length", 0)), intake.limit)
-        async with intake.scratch() as folder:
-            await _save(pieces(), folder / "upload", intake)
-            yield partial(unpack, folder / "upload")
+        flow(request).body_copies = 0  # It goes to disk, through a buffer.
+        flow(request).memory.take(2 * _WRITE_BYTES)
+        with intake.uploads.share() as disk:
+            async with intake.scratch() as folder:
+                await _save(pieces(), folder / "upload", intake, disk)
+                yield partial(unpack, folder / "upload")
     except ClientDisconnect as cause:
         raise RequestError("The upload was cut off.") from cause
 
 
-async def _save(pieces: AsyncIterator[bytes], path: Path, intake: Intake) -> None:
-    pending, total = bytearray(), 0
+async def _save(pieces: AsyncIterator[bytes], path: Path, intake: Intake, disk: Share) -> None:
+    pending = bytearray()
     with path.open("wb") as file:
         async for piece in pieces:
-            _require_within(total := total + len(piece), intake.limit)
+            _require_within(disk.held + len(piece), intake.limit)
+            disk.take(len(piece))
             pending += piece
             if len(pending) >= _WRITE_BYTES:
                 await intake.copying(file.write, pending)

@@ -1,0 +1,160 @@
+"""Slow and greedy callers, against a real HTTP server with small limits and a small app."""
+
+import asyncio
+import http.client
+import itertools
+import socket
+import threading
+import time
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
+
+import pytest
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from servers import wait_for
+
+from lorafleet.cluster.api import connections, flow
+from lorafleet.cluster.api.errors import install_error_handlers
+from lorafleet.cluster.errors import TooSlow
+
+pytestmark = pytest.mark.slow
+
+MIB = 2**20
+
+
+def numbered(number):
+    return str(number).encode().ljust(2**16)
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setattr(flow, "MEMORY_BYTES", 32 * MIB)
+    monkeypatch.setattr(flow, "MAX_UNREAD_BYTES", MIB)
+    monkeypatch.setattr(flow, "UNREAD_SECONDS", 0)
+    api, seen = FastAPI(), []
+    install_error_handlers(api), flow.install_flow(api, media=False)
+
+    class Endless(Response):
+        async def __call__(self, scope, receive, send):
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+            with suppress(TooSlow):
+                for count in itertools.count():
+                    await send(
+                        {"type": "http.response.body", "body": numbered(count), "more_body": True}
+                    )
+                    await asyncio.sleep(0)
+            seen.append(count)
+            await send({"type": "http.response.body", "body": b"end"})
+
+    api.get("/endless")(lambda: Endless())
+    api.get("/large")(lambda: Response(bytes(20 * MIB)))
+
+    @api.post("/count")
+    async def count(request: Request):
+        return sum([len(piece) async for piece in request.stream()])
+
+    @api.get("/wait")
+    async def wait(request: Request):
+        seen.append("waiting")
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        seen.append("gone")
+
+    config = uvicorn.Config(api, http=connections.Connection, ws="none", log_config=None)
+    server, (memory,) = uvicorn.Server(config), api.user_middleware[0].args
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        address = listener.getsockname()
+
+        def send(line, length=0, body=b""):
+            connection = stack.enter_context(socket.create_connection(address, 30))
+            head = f"{line} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n\r\n" if line else ""
+            connection.sendall(head.encode() + body)
+            return connection
+
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield SimpleNamespace(send=send, memory=memory, seen=seen)
+        finally:
+            stack.close()
+            server.should_exit = True
+            thread.join()
+    assert memory.used == 0
+
+
+def reply(connection):
+    (response := http.client.HTTPResponse(connection)).begin()
+    return response
+
+
+def is_closed(connection):
+    with suppress(ConnectionError):
+        while connection.recv(MIB):
+            pass
+    return True
+
+
+def test_an_unread_stream_ends_early_and_has_no_gap(small):
+    connection = small.send("GET /endless")
+    (count,) = wait_for(lambda: small.seen)
+    assert MIB < small.memory.used < 2 * MIB
+    assert reply(connection).read() == b"".join(map(numbered, range(count))) + b"end"
+
+
+def test_an_unread_reply_is_counted_until_its_connection_is_dropped(small, monkeypatch):
+    assert reply(small.send("GET /large")).read() == bytes(20 * MIB)
+    wait_for(lambda: small.memory.used == 0)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 1)
+    connection = small.send("GET /large")
+    wait_for(lambda: small.memory.used > 10 * MIB), wait_for(lambda: small.memory.used == 0)
+    with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+        reply(connection).read()
+
+
+def test_unfinished_bodies_turn_away_large_requests_but_not_small_ones(small):
+    hog = small.send("POST /count", 9 * MIB, bytes(8 * MIB - 2**13))
+    wait_for(lambda: small.memory.used == 32 * MIB)
+    refusal = reply(small.send("POST /count", MIB, bytes(MIB)))
+    assert refusal.status == 429 and refusal.headers["retry-after"]
+    assert reply(small.send("POST /count", 5, b"small")).read() == b"5"
+    hog.close()
+    wait_for(lambda: small.memory.used == 0)
+    assert reply(small.send("POST /count", MIB, bytes(MIB))).status == 200
+
+
+def test_a_body_that_trickles_is_408_and_one_that_keeps_up_is_read(small, monkeypatch):
+    monkeypatch.setattr(flow, "BODY_SECONDS", 1)
+    slow, steady = small.send("POST /count", 1000), small.send("POST /count", 15 * 4096)
+    for _ in range(15):
+        slow.sendall(b"x"), steady.sendall(bytes(4096)), time.sleep(0.1)
+    assert [reply(slow).status, reply(steady).status] == [408, 200]
+
+
+def test_only_a_connection_that_owes_a_request_is_dropped(small, monkeypatch):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 1)
+    small.send("GET /wait")
+    refused = small.send("POST /unknown", MIB)
+    assert reply(refused).status == 404
+    refused.sendall(b"more of its body")
+    assert all(map(is_closed, [refused, small.send(""), small.send("", body=b"GET / HT")]))
+    assert small.seen == ["waiting"]
+
+
+def test_endless_headers_and_pipelines_are_cut_off(small):
+    assert reply(small.send("", body=b"GET / HTTP/1.1\r\nx: " + b"x" * 2**16)).status == 400
+    request = b"GET /wait HTTP/1.1\r\nhost: x\r\n\r\n"
+    assert is_closed(small.send("", body=request * 100))
+    wait_for(lambda: small.seen == ["waiting", "gone"])
+
+
+def test_a_stream_that_is_never_read_runs_to_its_end_beside_others(server):
+    fields = {"stream": True, "max_tokens": 100, "n": 128, "logprobs": 20, "temperature": 1}
+    done = len(server.logged_requests())
+    before = server.metric("generated_tokens_total")
+    with server.send("base", **fields) as connection:
+        assert server.tokens("first")
+        wait_for(lambda: len(server.logged_requests()) == done + 2)
+        assert server.metric("generated_tokens_total") == before + 12_806
+        text = reply(connection).read()
+    assert len(text) > 6 * MIB and text.endswith(b"data: [DONE]\n\n")  # More than sockets hold.
