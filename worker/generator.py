@@ -129,21 +129,21 @@ class Generator:
             timing.tier = self._thread.engine.tier(job.adapter.digest)
         tokenizer = await self._opener.tokenizer(job.adapter)
         job = await adapt(job, tokenizer) if adapt else job
-        choices = await self._intake.choices(job, tokenizer)
-        if self.failure:
-            raise Overloaded("This replica is restarting.")
-        if not job.progress:  # A stream that has begun is never turned away.
-            self._require_room(job, len(choices))
-        ids = [choice.request.id for choice in choices]
-        outbox = Outbox(job, len(choices), partial(self._abort, ids))
-        self._choices.update((choice.request.id, (choice, outbox)) for choice in choices)
+        choices, release = await self._intake.choices(job, tokenizer)
 
         def add(engine: Engine) -> None:
             for choice in choices:
                 engine.add(choice.request, timing)
 
-        self._thread.send(add)
+        ids = [choice.request.id for choice in choices]
+        outbox = Outbox(job, len(choices), partial(self._end, ids, release))
         try:
+            if self.failure:
+                raise Overloaded("This replica is restarting.")
+            if not job.progress:  # A stream that has begun is never turned away.
+                self._require_room(job, len(choices))
+            self._choices.update((choice.request.id, (choice, outbox)) for choice in choices)
+            self._thread.send(add)
             while outbox.has_more:
                 deltas = await outbox.take()
                 if outbox.paused:
@@ -174,13 +174,17 @@ class Generator:
             except Exception as error:  # An adapter's tokenizer must not fail the others' outputs.
                 outbox.fail(GenerationError(f"The answer could not be decoded: {error}"))
                 continue
-            outbox.put(deltas, interval)
             if output.finish:
                 del self._choices[output.request_id]
             elif deltas[-1].finish:
                 self._abort([output.request_id])
             elif outbox.overfull and outbox.pause(output.request_id):
                 self._send_each(Engine.pause, [output.request_id])
+            outbox.put(deltas, interval)
+
+    def _end(self, request_ids: list[int], release: Callable[[], None]) -> None:
+        self._abort(request_ids)
+        release()
 
     def _abort(self, request_ids: Iterable[int]) -> None:
         if running := [each for each in request_ids if self._choices.pop(each, None)]:
@@ -244,6 +248,6 @@ class Generator:
         return self._thread.engine.status(since)
 
     def close(self) -> None:
-        self._intake.close()
         self._opener.close()
         self._thread.close()
+        self._intake.close()

@@ -1,22 +1,35 @@
 """Which tokens may come next in an answer that has a grammar, allowed tokens or bad words."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from ..models.errors import RequestError
 from ..models.tokenizer import Tokenizer
-from .trial import failure
 
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARACTERS = 256
 
 Bits = NDArray[np.uint8]
 """One for each token, from the lowest bit of the first byte on."""
+
+
+class Fit(NamedTuple):
+    bits: bytes
+    """The tokens that a grammar allows next, without the end tokens."""
+    satisfied: bool
+
+
+class Unfollowable(Exception):
+    """A matcher has given up."""
+
+
+Matcher = Callable[[list[int]], Fit]
+"""One answer's place in its grammar. Each call moves it on by those tokens."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +41,7 @@ class Rules:
     """The tokens that would complete a bad word, by how many come before them, and by which."""
     param: str
     """The request's field that an error names."""
-    matcher: LLMatcher | None = None
-    """At the start of an answer. It is only ever copied."""
+    new_matcher: Callable[[], Matcher] | None = None
 
 
 def word_rules(
@@ -63,13 +75,12 @@ class Guide:
 
     def __init__(self, rules: Rules, end_ids: Collection[int], generated: Sequence[int]) -> None:
         self._rules, self._ends, self._generated = rules, end_ids, list(generated)
-        self._matcher = rules.matcher.deep_copy() if rules.matcher else None
+        self._matcher = rules.new_matcher() if rules.new_matcher else None
+        self._matched = 0
         self._next: Bits | None = None
         self.complete = False
-        """The grammar is satisfied, and nothing more may follow."""
+        """The grammar is satisfied, and not even an end token may follow."""
         self.error: RequestError | None = None
-        if self._matcher and generated:
-            self._matcher.consume_tokens(self._generated)
 
     def allowed(self, banned: Collection[int]) -> Bits:
         """Never empty: when no token may come, any can be drawn, and `take` will turn it down."""
@@ -78,13 +89,18 @@ class Guide:
         return self._next
 
     def _work_out(self, banned: Collection[int]) -> Bits:
-        rules, matcher, satisfied = self._rules, self._matcher, False
+        rules, satisfied = self._rules, False
         bits = rules.permitted.copy()
-        if matcher:
-            fitting = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(bits)].copy()
-            if satisfied := not self._failed() and matcher.is_accepting():
-                np.bitwise_or.at(fitting, *_places(self._ends, len(bits)))
-            bits &= fitting
+        if self._matcher:
+            try:
+                fitting, satisfied = self._matcher(self._generated[self._matched :])
+            except Unfollowable as cause:
+                return self._fail(f"its grammar cannot be followed ({cause})")
+            self._matched, bits = len(self._generated), np.frombuffer(fitting, np.uint8)
+            bits = bits[: len(rules.permitted)].copy()
+            if satisfied:
+                np.bitwise_or.at(bits, *_places(self._ends, len(bits)))
+            bits &= rules.permitted
         banned = list(banned)
         for length, endings in rules.bad_endings.items():
             banned += endings.get(tuple(self._generated[-length:]), ())
@@ -93,9 +109,9 @@ class Guide:
             np.bitwise_and.at(bits, places, ~values)
         if bits.any():
             return bits
-        self.complete = satisfied
-        if not (satisfied or self.error):
-            self._fail("its constraints together allow no next token")
+        if not satisfied:
+            return self._fail("its constraints together allow no next token")
+        self.complete = True
         return rules.permitted
 
     def take(self, token: int) -> bool:
@@ -104,19 +120,12 @@ class Guide:
             return False
         self._generated.append(token)
         self._next = None
-        if self._matcher and token not in self._ends:
-            self._matcher.consume_token(token)
-            self.complete = not self._failed() and self._matcher.is_stopped()
         return True
 
-    def _failed(self) -> bool:
-        if self._matcher and self._matcher.is_error():
-            self._fail(f"its grammar cannot be followed ({failure(self._matcher)})")
-        return self.error is not None
-
-    def _fail(self, cause: str) -> None:
+    def _fail(self, cause: str) -> Bits:
         message = f"The answer cannot go on after {len(self._generated)} tokens: {cause}."
         self.error = RequestError(message, self._rules.param)
+        return self._rules.permitted
 
 
 def _places(tokens: Collection[int], size: int) -> tuple[NDArray[np.int64], Bits]:

@@ -1,6 +1,7 @@
 """Turns a job into choices that the engine can run, off the event loop, or refuses all of it."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count
@@ -10,12 +11,11 @@ from ..models.media.medium import Medium
 from ..models.media.prompt import Item, expand, locate
 from ..models.tokenizer import Tokenizer
 from .choice import Choice
-from .compiler import Compiler
 from .engine import Engine
 from .guide import Rules, word_rules
 from .job import Chat, Job, Prompt
+from .matchers import Grammars, Matchers
 from .request import Overloaded, Request, Sampling, require_known
-from .trial import Definition
 
 MAX_PROMPT_TOKENS = 2**24
 """Of one job, times its `n`, as is the next."""
@@ -31,17 +31,29 @@ class Intake:
         self._limit = engine.memory.max_model_len
         self._placeholder = medium.spec.placeholder if medium else -1
         self._decoders = ThreadPoolExecutor(2, "media-decoder")  # Not those that tokenize.
-        self._compiler = Compiler()
+        self._grammars = Grammars()
         self._ids = count()
 
-    async def choices(self, job: Job, tokenizer: Tokenizer) -> list[Choice]:
-        """Those that a job which has moved has finished are left out."""
+    async def choices(
+        self, job: Job, tokenizer: Tokenizer
+    ) -> tuple[list[Choice], Callable[[], None]]:
+        """Those that are not finished yet, and what to call once they have ended."""
         job, items = await self._render(job, tokenizer), await self._inspect(job)
-        definition = await self._compiler.define(job.grammar) if job.grammar else None
-        threads = self._compiler.threads if definition else None
-        return await asyncio.get_running_loop().run_in_executor(
-            threads, self._prepare, job, tokenizer, items, definition
+        if not job.grammar:
+            return await asyncio.to_thread(self._prepare, job, tokenizer, items), lambda: None
+        digest, size = (
+            job.adapter.digest if job.adapter else "",
+            self._engine.vocab_size(job.adapter),
         )
+        matchers = await self._grammars.open(job.grammar, digest, tokenizer, size)
+        try:
+            choices = await asyncio.to_thread(self._prepare, job, tokenizer, items, matchers)
+            async with self._grammars.compiling:
+                await matchers.compile()
+        except BaseException:
+            matchers.close()
+            raise
+        return choices, matchers.close
 
     async def tokenize(self, job: Job, tokenizer: Tokenizer) -> Ids:
         job, items = await self._render(job, tokenizer), await self._inspect(job)
@@ -68,10 +80,10 @@ class Intake:
         return await asyncio.wrap_future(inspecting)
 
     def _prepare(
-        self, job: Job, tokenizer: Tokenizer, items: list[Item], definition: Definition | None
+        self, job: Job, tokenizer: Tokenizer, items: list[Item], matchers: Matchers | None = None
     ) -> list[Choice]:
         firsts = self._first_answers(job, tokenizer, items)
-        rules = self._rules(job, tokenizer, definition, [each.prompt for each in firsts])
+        rules = self._rules(job, tokenizer, matchers, [each.prompt for each in firsts])
         choices = []
         for index in range(len(firsts) * job.n):
             number, answer = divmod(index, job.n)
@@ -152,7 +164,7 @@ class Intake:
         )
 
     def _rules(
-        self, job: Job, tokenizer: Tokenizer, definition: Definition | None, prompts: list[Ids]
+        self, job: Job, tokenizer: Tokenizer, matchers: Matchers | None, prompts: list[Ids]
     ) -> list[Rules | None]:
         """For each prompt."""
         if not (job.grammar or job.bad_words or job.allowed_token_ids is not None):
@@ -160,14 +172,14 @@ class Intake:
         size = self._engine.vocab_size(job.adapter)
         require_known(job.allowed_token_ids or (), size, "allowed_token_ids")
         rules = word_rules(job.allowed_token_ids, job.bad_words, tokenizer, size)
-        if not (job.grammar and definition):
+        if not (job.grammar and matchers):
             return [rules] * len(prompts)
-        matchers = self._compiler.compile(job.grammar, definition, tokenizer, size, prompts)
-        return [replace(rules, param=job.grammar.param, matcher=each) for each in matchers]
+        rules = replace(rules, param=job.grammar.param)
+        return [replace(rules, new_matcher=matchers.after(each, tokenizer)) for each in prompts]
 
     def close(self) -> None:
         self._decoders.shutdown(cancel_futures=True)
-        self._compiler.close()
+        self._grammars.close()
 
 
 def inspect_media(job: Job, medium: Medium, image_tokens: int | None, limit: int) -> list[Item]:

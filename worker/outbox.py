@@ -43,6 +43,8 @@ class Outbox:
     def put(self, deltas: list[Delta], interval: float) -> None:
         self._deltas += deltas
         self._open -= deltas[-1].finish is not None
+        if not self._open:
+            self.close()  # Now, since its reader may be slow.
         if not self._open or 2 * len(self._deltas) > self._room:
             self._ready.set()
         elif self._timer is None:

@@ -1,19 +1,20 @@
 """Random models say anything, so only the masks can make these answers fit."""
 
-import contextlib
+import asyncio
 import gc
 import json
 import re
 import shutil
-import weakref
+from contextlib import suppress
 from dataclasses import replace
 
 import jsonschema
+import psutil
 import pytest
 import regex
 import tiny
 import torch
-from engines import page_bytes
+from engines import eventually, page_bytes
 from jobs import by_choice, serving
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -21,11 +22,11 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from lorafleet.cluster.failover import Transcript
 from lorafleet.models.errors import RequestError
 from lorafleet.models.shard import Parallelism
-from lorafleet.worker import compiler, trial
+from lorafleet.worker import alphabet, matchers
 from lorafleet.worker.grammar import Grammar, Thinking, lark_json
-from lorafleet.worker.job import Job
+from lorafleet.worker.job import Job, Progress
 
-pytestmark = pytest.mark.slow  # Each new grammar starts a process.
+pytestmark = pytest.mark.slow  # They start processes.
 
 JOB = Job(("the user asks",), seed=1, n=6, max_tokens=400)
 GREEDY = {"temperature": 0}
@@ -61,7 +62,9 @@ def folders(adapters, tmp_path_factory):
         (root / name / "generation_config.json").write_text(json.dumps(generation))
 
     added = tiny.make_tokenizer()
-    added.add_tokens([f"filler{n}" for n in range(tiny.VOCAB_SIZE - len(added))] + TEXT_TOKENS)
+    added.add_tokens(
+        [f"filler{n}" * 3**n for n in range(tiny.VOCAB_SIZE - len(added))] + TEXT_TOKENS
+    )
     added.add_tokens([AddedToken(each, special=True) for each in SPECIAL_TOKENS])
     make("added", "wide", added, eos_token_id=[tiny.EOS, added.convert_tokens_to_ids("<|end|>")])
     make("narrow", "plain", added)  # It has tokens that the logits lack.
@@ -150,7 +153,7 @@ def test_a_greedy_answer_is_pefts_best_among_the_tokens_that_fit(jobs, base, fol
         text += spelled[expected[-1]]
     job = added(Grammar.regex(pattern), dict.fromkeys(TEXT_TOKENS, 1.5), n=1)
     (said,) = jobs.run(replace(job, sampling=job.sampling | GREEDY))
-    assert (said.tokens, said.text) == (expected, text)
+    assert (said.tokens[:-1], said.text) == (expected, text)
     assert max(expected) >= tiny.VOCAB_SIZE
 
 
@@ -159,7 +162,9 @@ def test_special_tokens_come_only_where_they_are_named(jobs, added):
     grammar = Grammar.lark("start: /.{4}/ <|call|> <yes> /.{4}/")
     for said in jobs.run(added(grammar, biases, shown_tokens=frozenset([added.find("<|call|>")]))):
         assert re.fullmatch(r".{4}<\|call\|><yes>.{4}", said.text)
-        assert {added.find(each) for each in biases} & set(said.tokens) == {added.find("<|call|>")}
+        assert {added.find(each) for each in biases} & set(said.tokens[:-1]) == {
+            added.find("<|call|>")
+        }
 
 
 @pytest.mark.parametrize("end", ["</s>", "<|end|>"])
@@ -183,7 +188,7 @@ def test_white_space_cannot_run_on(jobs):
         ({"min_tokens": 7}, 7, "stop"),
         ({"min_tokens": 99}, 40, "stop"),
         ({"ignore_eos": True}, 40, "stop"),
-        ({"ignore_eos": True, "max_tokens": 40}, 40, "stop"),
+        ({"ignore_eos": True, "max_tokens": 41}, 40, "stop"),
         ({"ignore_eos": True, "max_tokens": 39}, 39, "length"),
         ({"ignore_eos": True, "stop_token_ids": frozenset([tiny.EOS, -1, 10**30])}, 1, "stop"),
         ({"bad_words": ("</s>",)}, 40, "stop"),
@@ -209,7 +214,7 @@ def test_a_stop_string_still_cuts_an_answer_and_says_so(jobs):
 def test_thinking_is_free_and_the_answer_after_it_is_not(jobs, added, marks):
     """The answer's pattern could also match the start of a thought."""
     grammar = replace(Grammar.regex(r"[^\d\n]{0,9}\d"), thinking=marks)
-    job, (opening, closing) = added(grammar), marks
+    job, (opening, closing) = added(grammar, {"</s>": 100.0}), marks
     tokenizer = jobs.wait(jobs.generator.tokenizer(job.adapter))
     thought = f"any 12 text\n{{é{closing}"
     cases = {
@@ -219,20 +224,17 @@ def test_thinking_is_free_and_the_answer_after_it_is_not(jobs, added, marks):
     }
     wrong = [f"{opening}{thought}11", f"{thought}\n\n\n1", f"{thought}{thought}1", thought]
     answers = {answer for each in cases.values() for answer in each} | set(wrong)
-    with contextlib.closing(compiler.Compiler()) as own:
-        prompts = [tuple(tokenizer.encode(each)) for each in cases]
-        definition, size = jobs.wait(own.define(grammar)), job.adapter.vocab_size
-        matchers = own.compile(grammar, definition, tokenizer, size, prompts)
 
-    def fits(matcher, text):
-        matcher = matcher.deep_copy()
-        return matcher.consume_tokens(tokenizer.encode(text, False)) and matcher.is_accepting()
+    def fits(prompt, text):
+        """As a job that has moved, and lacks only its end token."""
+        ids = [tuple(tokenizer.encode(each, False)) for each in (prompt, text)]
+        moved = replace(job, prompts=(prompt,), n=1, progress={0: Progress(*ids, False)})
+        (result,) = jobs.together([replace(moved, max_tokens=len(ids[1]) + 1)])
+        return not isinstance(result, RequestError) and result[0].tokens == [tiny.EOS]
 
-    unopened, opened, closed = matchers
-    assert all(
-        fits(m, text) for m, each in zip(matchers, cases.values(), strict=True) for text in each
-    )
-    assert not any(fits(matcher, text) for matcher in matchers for text in wrong)
+    unopened, opened, closed = cases
+    assert all(fits(prompt, text) for prompt in cases for text in cases[prompt])
+    assert not any(fits(prompt, text) for prompt in cases for text in wrong)
     assert not (fits(unopened, f"{thought}x1") or fits(opened, "x1"))
     assert not any(fits(closed, text) for text in answers if "any" in text)
 
@@ -288,22 +290,19 @@ def test_a_token_that_the_logits_lack_cannot_be_named(jobs, folders):
     assert set(texts(jobs.run(replace(job, grammar=Grammar.choice(["<yes>"]))))) == {"<yes>"}
 
 
-def test_a_grammar_that_takes_too_long_is_refused(monkeypatch):
-    monkeypatch.setattr(trial, "_WALL_SECONDS", 0.001)
-    with pytest.raises(trial.Refused, match="too long"):
-        trial.try_apart("regex", "a")
-
-
 def test_a_grammar_that_fails_midway_fails_alone(jobs):
     sound = replace(JOB, grammar=Grammar.json_schema(SCHEMA))
     wide = " | ".join(f'"x" r{n}' for n in range(3000))
     rules = "".join(f'r{n}: "y{n}"\n' for n in range(3000))
+    slow = f'start: A\nA: "{"x" * 20}" ' + '"ab"? ' * 100_000  # One mask takes minutes.
     failing = [
         replace(JOB, grammar=Grammar.lark(f'start: "a" "b" "c" wide\nwide: {wide}\n{rules}')),
         replace(JOB, grammar=Grammar.regex("12x"), bad_words=("x",)),
+        replace(JOB, grammar=Grammar.lark(slow)),
     ]
     *errors, beside = jobs.together([*failing, sound])
-    assert [type(each) for each in errors] == [RequestError] * 2
+    assert [type(each) for each in errors] == [RequestError] * 3
+    assert re.search("after [1-9].* too much time", str(errors[2]))
     assert "cannot be followed" in str(errors[0]) and "allow no next token" in str(errors[1])
     assert texts(beside) == texts(jobs.run(sound))
 
@@ -332,24 +331,51 @@ def test_an_answer_is_the_same_preempted_or_sharded(jobs, base, how):
         assert how == "sharded" or other.generator.status().preemptions
 
 
+def grammar_processes():
+    def runs_the_script(process):
+        with suppress(psutil.Error):
+            return any(each.endswith("matching.py") for each in process.cmdline())
+
+    gc.collect()
+    return set(filter(runs_the_script, psutil.Process().children(recursive=True)))
+
+
 def test_alphabets_are_bounded_and_go_with_their_adapters(base, folders, monkeypatch):
-    made, make = [], compiler._Alphabet
+    def settle_at(count):
+        eventually(lambda: len(grammar_processes() - before) == count)
 
-    def alphabet(*arguments):
-        made.append(weakref.ref(own := make(*arguments)))
-        return own
-
-    def alive():
-        gc.collect()
-        return [each() is not None for each in made]
-
-    monkeypatch.setattr(compiler, "_Alphabet", alphabet)
-    monkeypatch.setattr(compiler, "KEPT_ALPHABETS", 2)
+    monkeypatch.setattr(alphabet, "KEPT_ALPHABETS", 2)
+    before = grammar_processes()
     with serving(base) as jobs:
         refs = [jobs.ref(folders[name]) for name in ("added", "sentencepiece")]
-        for ref in (None, refs[0], refs[0], refs[1]):
+        for ref, count in ((None, 1), (refs[0], 2), (refs[0], 2), (refs[1], 2)):
             jobs.run(replace(JOB, adapter=ref, grammar=DIGITS))
-        assert alive() == [False, True, True]
+            settle_at(count)
         jobs.generator.forget(refs[0].digest)
         jobs.generator._opener._tokenizers._loaded.clear()  # It keeps the last few files parsed.
-        assert alive() == [False, False, True]
+        settle_at(1)
+
+        (last,) = grammar_processes() - before
+        last.kill()
+        eventually(lambda: last.status() == psutil.STATUS_ZOMBIE)
+        assert texts(jobs.run(replace(JOB, adapter=refs[1], grammar=DIGITS)))
+    assert not grammar_processes() - before
+
+
+def test_jobs_take_turns_with_the_processes_however_the_earlier_ones_end(base, monkeypatch):
+    monkeypatch.setattr(matchers, "MAX_PROCESSES", 1)
+    job = replace(JOB, grammar=DIGITS, n=1)
+
+    async def cancelled(seconds):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(
+                jobs.deltas(replace(job, grammar=Grammar.regex("a{999}"))), seconds
+            )
+
+    with serving(base) as jobs:
+        bad = [replace(job, grammar=Grammar.regex("(")), replace(job, prompts=((),))]
+        first, *errors, last = jobs.together([job, *bad, job])
+        assert first == last and [type(each) for each in errors] == [RequestError] * 2
+        for seconds in (0.0003, 0.001, 0.003, 0.01, 0.03):
+            jobs.wait(cancelled(seconds))
+        assert jobs.run(job) == first

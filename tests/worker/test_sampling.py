@@ -1,6 +1,7 @@
 from collections import Counter
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -169,3 +170,33 @@ def test_the_first_of_equals_is_chosen_and_a_nan_is_reported(choose_rows):
     tokens, peaks = choose_rows(logits, [Draw(Sampling(temperature=t), 0) for t in (0, 1)])
     assert (tokens[0], str(peaks.tolist())) == (1, "[3.0, nan]")
     assert 0 <= tokens[1] < 4
+
+
+def allowing(tokens, size):
+    return lambda: np.packbits(np.isin(np.arange(size), tokens), bitorder="little")
+
+
+@pytest.mark.parametrize("choose_rows", [sampling.choose_rows, on_device])
+def test_a_mask_holds_whatever_the_width_of_the_batch_and_the_settings(choose_rows):
+    logits = torch.cat([LOGITS, torch.full((5,), 9.0)]).repeat(60, 1)
+    logits[40:, [7, 8, 32]] = -torch.inf
+    settings = [{"temperature": 0}, {"temperature": 1e300}, {"top_p": 0.5, "logit_bias": {0: 100}}]
+    draws = [
+        Draw(Sampling(**settings[row % 3]), row, allowed=allowing([7, 8, 32], 33) if row else None)
+        for row in range(60)
+    ]
+    first, *others = choose_rows(logits, draws)[0].tolist()
+    assert (first, set(others)) == (40, {7, 8, 32})
+
+
+def test_masks_and_processed_scores_never_wait_for_the_device():
+    """Meta tensors have no values to wait for."""
+
+    def upload(values):
+        return torch.from_numpy(values).to("meta")
+
+    logits = torch.empty(2, 45, device="meta")
+    draws = [Draw(Sampling(top_p=0.5), 0, allowed=allowing([3], 40)), Draw(Sampling(), 0)]
+    tokens, _ = device_sampling.choose_rows(logits, draws, upload)
+    processed = device_sampling.processed(logits, draws, tokens, upload)
+    assert scores.tabulate(processed, tokens, 3).is_meta

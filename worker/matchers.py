@@ -1,0 +1,139 @@
+"""A job's grammar, compiled and followed in a process of its own. `matching.py` is that side."""
+
+import asyncio
+import os
+import socket
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import count
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ..models.errors import RequestError
+from ..models.tokenizer import Tokenizer
+from .alphabet import Alphabet, Alphabets
+from .grammar import Grammar
+from .guide import Fit, Matcher, Unfollowable
+from .request import GenerationError, Overloaded
+
+MAX_GRAMMAR_CHARACTERS = 2**20
+MAX_PROCESSES = 192
+"""Further jobs wait. One adapter's get most of them, so that a flood leaves the others some."""
+_ONE_ADAPTERS_PROCESSES = 160
+_MAX_WAITING = 4096
+_COMPILING = 8
+_SILENT_SECONDS = 30.0  # The process bounds its own time. This is for one that is frozen.
+_PROMPT_END = 16  # Tokens, which is enough to spell a thinking mark and the white space after it.
+_TOO_COSTLY = "it is nested too deeply, or needs too much time or memory"
+_NOUNS = {"json": "schema", "regex": "regex", "choice": "choice", "lark": "grammar"}
+
+
+class Matchers:
+    """The event loop compiles and closes it. In between, only the engine's thread uses it."""
+
+    def __init__(self, grammar: Grammar, alphabet: Alphabet, held: ExitStack) -> None:
+        self._grammar, self._alphabet, self.close = grammar, alphabet, held.close
+        self._link = alphabet.fork()
+        held.callback(_hang_up, self._link)
+        self._starts: set[str] = set()
+        self._keys, self._ended = count(), list[int]()
+        self._failure: str | None = None
+
+    def after(self, prompt: Sequence[int], tokenizer: Tokenizer) -> Callable[[], Matcher]:
+        """What makes the matchers of that prompt's answers. This comes before `compile`."""
+        start = "@answer"
+        if thinking := self._grammar.thinking:
+            end = tokenizer.decode(prompt[-_PROMPT_END:], False).rstrip()
+            start = self._alphabet.after_thinking(thinking, end)
+        self._starts.add(start)
+        return partial(self._matcher, start)
+
+    async def compile(self) -> None:
+        try:
+            await self._reply()
+        except (EOFError, OSError) as cause:
+            raise GenerationError("The process for the grammar did not start.") from cause
+        try:
+            self._link.send((self._grammar.kind, self._grammar.text, self._starts))
+            failure = await self._reply()
+        except (EOFError, OSError):
+            failure = _TOO_COSTLY
+        if failure:
+            raise _refusal(self._grammar, failure)
+
+    async def _reply(self) -> Any:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._link.fileno(), readable.set)
+        try:
+            await asyncio.wait_for(readable.wait(), _SILENT_SECONDS)
+        finally:
+            loop.remove_reader(self._link.fileno())
+        return self._link.recv()
+
+    def _matcher(self, start: str) -> Matcher:
+        key = next(self._keys)
+        matcher = partial(self._advance, key, start)
+        weakref.finalize(matcher, self._ended.append, key)
+        return matcher
+
+    def _advance(self, key: int, start: str, tokens: list[int]) -> Fit:
+        if self._failure is None:
+            ended = [self._ended.pop() for _ in range(len(self._ended))]
+            reply = _TOO_COSTLY
+            with suppress(EOFError, OSError):
+                self._link.send((key, start, tokens, ended))
+                if self._link.poll(_SILENT_SECONDS):
+                    reply = self._link.recv()
+            if not isinstance(reply, str):
+                return Fit(*reply)
+            self._failure = reply
+        raise Unfollowable(self._failure)
+
+
+def _hang_up(link: Connection) -> None:
+    """The engine may be reading it, so it is closed only when it is collected."""
+    with socket.socket(fileno=os.dup(link.fileno())) as copy:
+        copy.shutdown(socket.SHUT_RDWR)
+
+
+def _refusal(grammar: Grammar, cause: str) -> RequestError:
+    message = f"The {_NOUNS[grammar.kind]} in {grammar.param} cannot be enforced: {cause}"
+    return RequestError(message.removesuffix(".") + ".", grammar.param)
+
+
+class Grammars:
+    """Gives jobs their processes, in turn. It lives on an event loop."""
+
+    def __init__(self) -> None:
+        self._alphabets = Alphabets()
+        self._processes = asyncio.Semaphore(MAX_PROCESSES)
+        self._shares = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
+        self._waiting = 0
+        self.compiling = asyncio.Semaphore(_COMPILING)
+
+    async def open(
+        self, grammar: Grammar, digest: str, tokenizer: Tokenizer, vocab_size: int
+    ) -> Matchers:
+        """The caller compiles it, and closes it."""
+        if len(grammar.text) > MAX_GRAMMAR_CHARACTERS:
+            raise _refusal(grammar, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
+        if self._waiting >= _MAX_WAITING:
+            raise Overloaded("The queue is full of requests with grammars.")
+        share = self._shares.setdefault(digest, asyncio.Semaphore(_ONE_ADAPTERS_PROCESSES))
+        held = ExitStack()
+        self._waiting += 1
+        try:
+            for turn in (share, self._processes):
+                await turn.acquire()
+                held.callback(turn.release)
+            return Matchers(grammar, await self._alphabets.get(tokenizer, vocab_size), held)
+        except BaseException:
+            held.close()
+            raise
+        finally:
+            self._waiting -= 1
+
+    def close(self) -> None:
+        self._alphabets.close()
