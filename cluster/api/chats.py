@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ...models.errors import RequestError
 from ..conversation import Conversation
@@ -11,12 +11,14 @@ from .bodies import Body
 from .tools import MAX_TOOLS, Tool, ToolCall
 
 MAX_MESSAGES = 16384
+MAX_PARTS = 2**15
+"""Content parts and tool calls, in all messages."""
 
 
 class Message(Body, extra="allow"):
     role: str = Field(min_length=1, examples=["user"])
     content: str | list[Any] = Field("", description="A text, or text, image and audio parts.")
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:
@@ -44,6 +46,17 @@ class ChatFields(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _refuse_many_parts(cls, messages: Any) -> Any:
+        some = messages[:MAX_MESSAGES] if isinstance(messages, list) else []
+        held = (
+            m.get(key) for m in some if isinstance(m, dict) for key in ("content", "tool_calls")
+        )
+        if sum(len(each) for each in held if isinstance(each, list)) > MAX_PARTS:
+            raise RequestError(f"The messages have more than {MAX_PARTS} parts and tool calls.")
+        return messages
 
     def conversation(self, use: ToolUse | None = None) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:

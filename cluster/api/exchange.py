@@ -25,6 +25,7 @@ from .request_ids import request_id
 from .requests import GenerationRequest
 
 _BYTES_EACH = 256
+_QUICK_WEIGHT = 2**21
 
 
 class Exchange(Response):
@@ -71,7 +72,7 @@ class Exchange(Response):
             if self._streaming:
                 closing += replies.closing_chunks()
             else:
-                response = Response(_compact(replies.whole(deltas)), media_type="application/json")
+                response = Response(await _whole(replies, deltas), media_type="application/json")
             receipt.outcome, receipt.status = "ok", 200
         except Exception as error:
             if isinstance(error.__cause__, ClientDisconnect):  # In the middle of its body.
@@ -152,8 +153,21 @@ def _counted(replies: Replies, deltas: list[Delta]) -> Iterator[Delta]:
 
 def _weight(deltas: list[Delta]) -> int:
     """About the bytes that they take until the reply has been written."""
-    candidates = sum(1 + len(scored.likeliest) for delta in deltas for scored in delta.scores)
+    scores = (scored for delta in deltas for scored in delta.scores + delta.prompt_scores)
+    candidates = sum(1 + len(scored.likeliest) for scored in scores)
     return _BYTES_EACH * (len(deltas) + candidates)
+
+
+async def _whole(replies: Replies, deltas: list[Delta]) -> str:
+    def by_choice() -> str:
+        """Other requests get a turn only between two calls of the encoder."""
+        reply = replies.whole(deltas)
+        choices = ",".join(map(_compact, reply.pop("choices")))
+        return f'{_compact(reply)[:-1]},"choices":[{choices}]}}'
+
+    if _weight(deltas) < _QUICK_WEIGHT:
+        return _compact(replies.whole(deltas))
+    return await asyncio.to_thread(by_choice)
 
 
 def _compact(value: Json) -> str:

@@ -100,7 +100,7 @@ class GenerationRequest(Constrained):
         dict[int, Annotated[float, Field(ge=-100, le=100)]] | None, BeforeValidator(_few_biases)
     ] = None
     allowed_token_ids: list[int] | None = Field(None, max_length=MAX_IDS, fail_fast=True)
-    bad_words: list[str] = Field([], fail_fast=True)
+    bad_words: list[Annotated[str, Field(min_length=1)]] = Field([], fail_fast=True)
     min_tokens: int = Field(0, ge=0)
     stop: Annotated[
         list[Annotated[str, Field(max_length=1024)]],

@@ -61,7 +61,19 @@ def test_unknown_model_is_404_and_never_the_base(server, model, stream):
         "logprobs": [-1, 10**6, False],
         "logit_bias": [{"x": 1}, {"999": 1}, {"-1": 1}, {"5": 1e9}, {str(HUGE): 1}],
         "stop": [[1], {}, ["x"] * 1000],
-        "response_format": [{"type": "json_object"}],
+        "response_format": [
+            *({"type": kind} for kind in ("xml", "json_schema", "structural_tag")),
+            {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "nothing"}}},
+        ],
+        "structured_outputs": [
+            *({"regex": "("}, {"choice": []}, {"json": "{"}, {"grammar": "start: missing"}),
+            *({"regex": "a", "choice": ["a"]}, {"whitespace_pattern": " "}, {"regex": SURROGATE}),
+        ],
+        "guided_json": ["[]", {"const": SURROGATE}, {"minimum": float("nan")}],
+        "prompt_logprobs": [-1, 21],
+        "allowed_token_ids": [[], [-1], [HUGE], [tiny.VOCAB_SIZE]],
+        "bad_words": [[""], [1], [SURROGATE]],
+        "truncate_prompt_tokens": [0, -2],
         "best_of": [3],
     }.items(),
 )
@@ -69,6 +81,58 @@ def test_invalid_field_is_400_and_named(server, param, values, stream):
     for value in values:
         reply = post(server, COMPLETIONS, stream=stream, **{param: value})
         assert error(reply, 400)["param"] == param, value
+
+
+UNSERVED = {
+    "suffix": "x",
+    "use_beam_search": True,
+    "functions": [{"name": "f"}],
+    "function_call": {"name": "f"},
+    "modalities": ["text", "audio"],
+    "web_search_options": {},
+    "thinking_token_budget": 0,
+    "truncation_side": "right",
+    "priority": 1,
+    "chat_template": "{{ 1 }}",
+    "documents": [{"text": "x"}],
+    "reasoning_effort": "high",
+    "tool_choice": "required",
+    "tools": [{"type": "function", "function": {"name": "f"}}],
+}
+
+
+@pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
+def test_field_that_cannot_be_honoured_is_400_but_nulls_and_strangers_pass(server, route):
+    for param, value in UNSERVED.items():
+        assert error(post(server, route, **{param: value}), 400)["param"] == param
+    nulls = dict.fromkeys({*UNSERVED, *ChatRequest.model_fields} - SOUND.keys())
+    harmless = {"user": "u", "metadata": {}, "priority": 0, "tools": [], "never_heard_of": [1]}
+    answers = [post(server, route, **each).json()["choices"] for each in ({}, nulls, harmless)]
+    assert answers[0] == answers[1] == answers[2]
+
+
+@pytest.mark.parametrize(
+    ("param", "most", "item"),
+    [
+        ("stop", 64, "never"),
+        ("prompt", 1024, [1]),
+        ("messages", 16384, {"role": "user", "content": ""}),
+        ("tools", 1024, {"function": {"name": "f"}}),
+    ],
+)
+def test_list_past_its_limit_is_400_and_names_the_limit(server, param, most, item):
+    reply = post(server, COMPLETIONS if param == "prompt" else CHAT, **{param: [item] * (most + 1)})
+    fields = error(reply, 400)
+    assert fields["param"] == param and str(most) in fields["message"]
+
+
+def test_numbers_may_be_spelled_in_other_ways(server):
+    def choices(fields):
+        return server.http.post(COMPLETIONS, content=f'{{"model": "base", {fields}}}').json()
+
+    plain = choices('"prompt": [1, 50], "max_tokens": 10, "temperature": 0.5, "seed": 7')
+    other = choices('"prompt": [1.0, 5e1], "max_tokens": 1E1, "temperature": "0.5", "seed": 7.0')
+    assert other["choices"] == plain["choices"]
 
 
 def test_a_refusal_by_a_replica_names_the_replica_and_the_field(server):
@@ -85,6 +149,7 @@ def test_a_refusal_by_a_replica_names_the_replica_and_the_field(server):
         ["hi"],
         [{"content": "no role"}],
         [{"role": "user", "content": 3}],
+        [{"role": "user", "content": [""] * 2**14}] * 3,
         [{"role": "user", "contents": "misspelled"}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}],
     ],
@@ -127,6 +192,15 @@ def test_no_value_in_any_field_is_a_server_error(server, route):
         message = SOUND["messages"][0]
         shapes += [{"messages": [message | {key: "@"}]} for key in ("role", "content", "name")]
         shapes += [{"chat_template_kwargs": {key: "@"}} for key in ("x", "bos_token", "tools")]
+        function = {"name": "f", "parameters": {"properties": {"a": {"const": 1}}}}
+        schemas = [{key: "@"} for key in ("type", "properties", "required")]
+        odd = [{key: "@"} for key in function] + [{"parameters": each} for each in schemas]
+        shapes += [{"tools": [{"function": function | o}], "tool_choice": "required"} for o in odd]
+        calls = [{"function": {"name": "f", "arguments": "@"}}]
+        shapes += [
+            {"messages": [{"role": "assistant", "tool_calls": each}]} for each in ("@", calls)
+        ]
+    shapes += [{"structured_outputs": {key: "@"}} for key in ("json", "regex", "choice", "grammar")]
     failures = []
     for shape in shapes:
         for value in ODD_VALUES:
@@ -157,6 +231,7 @@ def test_body_is_read_in_any_unicode_encoding(server, encoding):
 
 def test_oversized_body_is_413(server):
     error(post(server, COMPLETIONS, prompt="x" * 17 * 2**20), 413)
+    assert "brackets" in error(post(server, COMPLETIONS, junk=[[]] * 2**19), 413)["message"]
 
 
 def test_unknown_route_method_and_query_have_the_error_shape(server):
