@@ -1,6 +1,7 @@
 """Reads `--keys-file`. No message quotes the file, since a key may stand in the wrong place."""
 
 import json
+import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -31,9 +32,9 @@ def _prefix(text: str) -> str:
     return text.removesuffix("*")
 
 
-def _printable(text: str) -> str:
-    if not text.isprintable():
-        raise ValueError("it must be printable, and on one line")
+def _plain(text: str) -> str:
+    if re.search(r"[\0-\x1f\x7f-\x9f]", text):
+        raise ValueError("it holds a line break or another control character")
     return text
 
 
@@ -44,7 +45,7 @@ def _number(value: Any) -> Any:
 
 
 Text = Annotated[
-    str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(_printable)
+    str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(_plain)
 ]
 Prefixes = Annotated[list[Annotated[Text, AfterValidator(_prefix)]], BeforeValidator(_listed)]
 

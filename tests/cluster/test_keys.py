@@ -20,7 +20,7 @@ from lorafleet.cluster.keys_file import read_keys_file
 from lorafleet.cluster.settings import Settings
 
 SECRET = "sk-0a1b2c"
-ENTRY = {"key": SECRET, "tenant": "Zoë", "use": ["a/"], "max_concurrent_requests": 8}
+ENTRY = {"key": SECRET, "tenant": "Zoë\xa0AG", "use": ["a/"], "max_concurrent_requests": 8}
 OPEN = {"/health", "/ready", "/metrics"}
 CHANGES = re.compile(r"(PUT|PATCH|DELETE) .*|POST .*load_lora_adapter")
 
@@ -125,7 +125,7 @@ def test_keys_file_reads_the_same_however_it_was_saved(file, encoding, eight):
         ({"use": [""]}, "use: String should have at least 1"),
         ({"use": [f"{SECRET}@1"]}, "use: a prefix is"),
         ({"change": "a/*/b"}, "change: a prefix is"),
-        ({"tenant": "a\nb"}, "tenant: it must be printable"),
+        ({"tenant": "a\nb"}, "tenant: it holds a line break"),
         ({"tenant": " "}, "tenant: String should have at least 1"),
         ({"key": ""}, "key: a key has"),
         ({"key": SECRET}, "entry 2 has a key that is already in use"),
