@@ -23,16 +23,18 @@ class CallFormat(NamedTuple):
     closer: str
     """Without one, the opener may be left out too."""
     arguments_key: str
-    separator: str
+    several: bool
+    """Whether a grammar allows more than one call in an answer."""
 
     @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.opener, self.closer)))
 
 
-HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments", "\n")
-LLAMA = CallFormat("<|python_tag|>", "", "parameters", "; ")
-BARE = CallFormat("", "", "arguments", "\n")
+HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments", several=True)
+LLAMA = CallFormat("<|python_tag|>", "", "parameters", several=False)
+"""Its templates refuse a turn with several calls, so the next request would fail."""
+BARE = CallFormat("", "", "arguments", several=False)
 """What a grammar makes a model write whose own format is unknown."""
 
 

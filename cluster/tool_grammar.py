@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..worker.grammar import Grammar, lark_json
-from .dialect import BARE_START, LLAMA, CallFormat
+from .dialect import BARE_START, CallFormat
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,7 @@ def tool_grammar(
         rules["marked"] = f"{marker(form.opener)} rest"
     else:
         rules["marked"] = f"{marker(form.opener)}? call" if form.opener in special else "call"
-    # Llama's templates refuse a turn with several calls, so the next request would fail.
-    more = f" ({_literal(form.separator)} marked)*" if use.parallel and form != LLAMA else ""
+    more = r' ("\n" marked)*' if use.parallel and form.several else ""
     if use.forced:
         rules["start"] = f"marked{more}"
     elif answer:

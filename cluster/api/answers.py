@@ -82,7 +82,7 @@ class AnswerParser:
             yield from text.gap("} \n")
             if not (yield from text.skips(form.closer)) and form.closer.startswith(text.unread):
                 text.take(len(form.closer))
-            yield from text.gap(form.separator)
+            yield from text.gap()
 
     def _free_calls(self, form: CallFormat) -> Reading[None]:
         """Each call is held back until it is whole, since a malformed one must become content."""

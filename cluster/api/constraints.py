@@ -48,7 +48,7 @@ class StructuredOutputs(Body):
 
 class Constrained(Body):
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = StructuredOutputs(json=None)
     guided_json: Schema | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None

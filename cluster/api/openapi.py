@@ -106,9 +106,8 @@ def _document(api: FastAPI, base_name: str) -> Json:
                 operation["requestBody"] = {"required": True, "content": content}
     _add_uploads(document["paths"]["/v1/adapters/{name}"]["put"])
     used = [kind for _, r in routes.values() for kind in (r.reply, r.body, r.event) if kind]
-    _, schemas = models_json_schema(
-        [(kind, "validation") for kind in (shapes.Error, *used)], ref_template=_REF
-    )
+    used.append(shapes.Error)
+    _, schemas = models_json_schema([(kind, "validation") for kind in used], ref_template=_REF)
     key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has keys."}
     document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": key}}
     return document

@@ -64,7 +64,7 @@ values = st.recursive(
 def test_calls_come_back_whatever_their_arguments_hold(calls, data):
     form, forced = data.draw(st.sampled_from([HERMES, LLAMA])), data.draw(st.booleans())
     written = [json.dumps({"name": "f", form.arguments_key: each}) for each in calls]
-    text = form.separator.join(f"{form.opener}\n{each}\n{form.closer}" for each in written)
+    text = "\n".join(f"{form.opener}\n{each}\n{form.closer}" for each in written)
     wanted = [p for each in calls for p in (("name", "f"), ("arguments", json.dumps(each)))]
     assert parse(text, Dialect("never", form), data.draw(cuts), forced) == wanted
 

@@ -177,11 +177,11 @@ def test_required_and_named_calls_fit_their_schemas(chat, model):
 
 def test_required_may_make_several_calls_each_with_its_own_id(server, chat):
     fields = {"tools": TOOLS, "tool_choice": "required", "logit_bias": {tiny.EOS: -100}}
-    _, _, calls, finish = chat("base", **fields)
+    _, _, calls, finish = chat("broken", **fields)
     assert len(calls) > 2 and finish == "length"
     assert_valid(calls[:-1])
     reply = server.openai.chat.completions.create(
-        model="base", messages=ASK, max_tokens=200, **fields
+        model="broken", messages=ASK, max_tokens=200, **fields
     )
     ids = [call.id for call in reply.choices[0].message.tool_calls]
     assert len(set(ids)) == len(ids) > 1
@@ -270,9 +270,10 @@ def test_unsound_tools_are_400(chat, param, fields):
 
 
 def test_a_stream_that_moves_at_any_token_joins_to_the_same_calls(base):
+    fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 3}
     request = ChatRequest(
-        model="base", messages=ASK, tools=TOOLS, tool_choice="required", stream=True, seed=3
-    ).model_copy(update={"parallel_tool_calls": False, "max_tokens": 100})
+        model="base", messages=ASK, stream=True, reasoning_effort="none", **fields
+    )
     tokenizers = Tokenizers(base, QWEN)
     settings = EngineSettings(kv_cache_bytes=2**24, max_model_len=1024, threads=1)
     generator = Generator(Base(base), tokenizers, settings)
