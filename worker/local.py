@@ -1,5 +1,6 @@
 """The engine in the caller's own process. `LLM` and `Answer` are public, and stay as they are."""
 
+import gc
 import operator
 import os
 import threading
@@ -132,6 +133,7 @@ class LLM:
         self._batches = None
         self._finalize()
         self._loop.join()
+        gc.collect()  # The engine's parts refer to each other, and to the tokenizers.
 
     def __enter__(self) -> Self:
         return self

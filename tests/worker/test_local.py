@@ -215,13 +215,14 @@ def test_the_documented_example_runs_alone_and_gives_its_memory_back(root, tmp_p
     script = f"""
 import psutil, sys
 def used(): return psutil.Process().memory_info().rss >> 20
-for turn in range(3):
-    exec({example!r})
-    closed = closed if turn else used()
-assert used() < closed + 100, (used(), closed)
-closed, unclosed = used(), LLM({str(big)!r})
-assert used() > closed + 150, (used(), closed)
-unclosed.chat({CHAT!r}, max_tokens=1)
+exec({example!r})
+before = used()
+with LLM({str(big)!r}, {{"a": {str(adapter)!r}}}) as llm:
+    llm.generate("a", "a", max_tokens=1)
+    during = used()
+assert used() < before + 50 < during - 100, (before, during, used())
+LLM.unclosed = LLM({str(root / "base")!r})
+LLM.unclosed.chat({CHAT!r}, max_tokens=1)
 assert not {{"ray", "redis", "lorafleet.cluster"}} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300)
