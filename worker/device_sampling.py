@@ -48,7 +48,9 @@ def _columns(draws: Sequence[Draw], width: int, upload: Upload) -> Sequence[Tens
         (min(s.temperature, HOTTEST), s.min_p, s.top_k if 0 < s.top_k < width else width, s.top_p)
         for s in (draw.sampling for draw in draws)
     ]
-    return upload(np.column_stack([settings, list(map(uniform, draws))])).split(1, 1)
+    return upload(np.column_stack([settings, list(map(uniform, draws))])).split_with_sizes(
+        [1] * 5, 1
+    )
 
 
 def _weights(below_peak: Tensor, temperature: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The script of the processes that run llguidance. It imports nothing of ours.
 
-A small grammar can overflow llguidance's stack or keep it busy without end, at any token, and a
-thread cannot be stopped. So one process holds an alphabet, and forks another for each job.
+A grammar can overflow llguidance's stack, compile without end or grow slower with each token, and
+a thread cannot be stopped. So one process holds an alphabet, and forks another for each job.
 """
 
 import gc

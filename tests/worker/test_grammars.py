@@ -249,7 +249,9 @@ def test_a_model_cannot_end_before_it_has_stopped_thinking_and_answered(jobs, ad
 
 
 CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(10_000)} | {"10000": {}}
+DOUBLING = "".join(f"A{n + 1}: A{n} A{n}\n" for n in range(17))
 BAD = {
+    "too much time": Grammar.lark(f'start: A17\nA0: "ab"? "b"?\n{DOUBLING}'),
     "Unimplemented.*uniqueItems": Grammar.json_schema({"uniqueItems": True}),
     "Unimplemented.*not": Grammar.json_schema({"not": {}, "x-guidance": {"lenient": True}}),
     "Unimplemented.*contains": Grammar.lark(
@@ -294,15 +296,15 @@ def test_a_grammar_that_fails_midway_fails_alone(jobs):
     sound = replace(JOB, grammar=Grammar.json_schema(SCHEMA))
     wide = " | ".join(f'"x" r{n}' for n in range(3000))
     rules = "".join(f'r{n}: "y{n}"\n' for n in range(3000))
-    slow = f'start: A\nA: "{"x" * 20}" ' + '"ab"? ' * 100_000  # One mask takes minutes.
+    ambiguous = 'start: s "\\u0000"\ns: s s | /[a-z ]/'  # Each mask is slower than the last.
     failing = [
         replace(JOB, grammar=Grammar.lark(f'start: "a" "b" "c" wide\nwide: {wide}\n{rules}')),
         replace(JOB, grammar=Grammar.regex("12x"), bad_words=("x",)),
-        replace(JOB, grammar=Grammar.lark(slow)),
+        replace(JOB, grammar=Grammar.lark(ambiguous), n=1, bad_words=("\0",)),
     ]
     *errors, beside = jobs.together([*failing, sound])
     assert [type(each) for each in errors] == [RequestError] * 3
-    assert re.search("after [1-9].* too much time", str(errors[2]))
+    assert re.search("after [1-9].* cannot be followed", str(errors[2]))
     assert "cannot be followed" in str(errors[0]) and "allow no next token" in str(errors[1])
     assert texts(beside) == texts(jobs.run(sound))
 
