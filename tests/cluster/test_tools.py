@@ -193,6 +193,8 @@ def test_strict_or_allowed_tools_bind_a_call_that_the_model_chooses(chat, model)
     _, content, calls, _ = chat(model, tools=[strict], parallel_tool_calls=False)
     assert content == (None if model == "llama" else "Let me look.")
     assert_valid(calls)
+    prose = {"logit_bias": {50: 50, tiny.EOS: 100}, "extra": {"min_tokens": 2}}
+    assert chat(model, tools=[strict], **prose) == (None, "OO", [], "stop")
     some = {"mode": "required", "tools": [{"type": "function", "function": {"name": "count"}}]}
     choice = {"type": "allowed_tools", "allowed_tools": some}
     assert chat(model, tools=TOOLS, tool_choice=choice)[2][0][0] == "count"
