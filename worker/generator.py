@@ -35,6 +35,7 @@ from .thread import EngineThread
 logger = logging.getLogger(__name__)
 
 MAX_OPEN_CHOICES = 4096
+MAX_OPEN_PROMPT_TOKENS = 2**25
 MAX_OPEN_MEDIA_BYTES = 2**30
 _LEAST_FILE_BYTES = 2**17  # A tiny file can be as slow to decode as a large one.
 _ONE_ADAPTERS_SHARE = 0.75  # Of those, so that a flood leaves room in the queue for the others.
@@ -142,6 +143,7 @@ class Generator:
                 raise Overloaded("This replica is restarting.")
             if not job.progress:  # A stream that has begun is never turned away.
                 self._require_room(job, len(choices))
+                self._require_room_for_prompts(job, choices)
             self._choices.update((choice.request.id, (choice, outbox)) for choice in choices)
             self._thread.send(add)
             while outbox.has_more:
@@ -158,6 +160,16 @@ class Generator:
         floods = total > share and self.requests()[job.adapter] + choices > share
         if floods or total > MAX_OPEN_CHOICES:
             raise Overloaded(f"The queue is full, with {len(self._choices)} requests.")
+
+    def _require_room_for_prompts(self, job: Job, choices: list[Choice]) -> None:
+        share = _ONE_ADAPTERS_SHARE * MAX_OPEN_PROMPT_TOKENS
+        if (len(self._choices) + len(choices)) * self.memory.max_model_len <= share:
+            return  # Nearly always, which saves the count.
+        tokens = Counter[AdapterRef | None]()
+        for choice in (*choices, *(each for each, _ in self._choices.values())):
+            tokens[choice.request.adapter] += len(choice.request.prompt)
+        if tokens[job.adapter] > share or tokens.total() > MAX_OPEN_PROMPT_TOKENS:
+            raise Overloaded("The queue is full of long prompts.")
 
     def _dispatch(self, outputs: list[Output]) -> None:
         # Streams are paced, more so when there are many, to leave the cores to the model.

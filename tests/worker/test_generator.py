@@ -157,6 +157,19 @@ def test_a_full_queue_refuses_jobs_until_it_has_room(generator, run, steps, monk
     assert len(run(collect(generator.generate(second)))) == 2 * JOB.max_tokens
 
 
+def test_long_prompts_fill_the_queue_sooner(generator, run, steps, monkeypatch):
+    monkeypatch.setattr(generator_module, "MAX_OPEN_PROMPT_TOKENS", 400)
+    job = replace(LONG, prompts=((5,) * 100,), n=2, max_tokens=9)
+    first = generator.generate(job)
+    steps.release()
+    run(anext(first))
+    with pytest.raises(Overloaded, match="long prompts"):
+        run(collect(generator.generate(job)))
+    run(first.aclose())
+    steps.release(1000)
+    assert len(run(collect(generator.generate(job)))) == 18
+
+
 def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypatch, adapters):
     monkeypatch.setattr(generator_module, "MAX_OPEN_CHOICES", 4)
     flood = generator.generate(replace(LONG, n=3))
