@@ -58,4 +58,11 @@ def lark_json(schema: Schema) -> str:
 def _with_options(schema: Schema) -> str:
     """A schema's own options are dropped, since some of them switch its keywords off."""
     fields = {"allOf": [schema]} if isinstance(schema, bool) else schema
+    fields = json.loads(json.dumps(dict(fields)), parse_float=_number)
     return json.dumps({**fields, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+
+
+def _number(text: str) -> float:
+    """To JSON Schema 3.0 is an integer, but llguidance refuses it as a length."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value

@@ -66,6 +66,11 @@ def test_patterns_hold_under_their_new_and_old_names(complete, kind, value):
         assert re.fullmatch("x[12]", choice.text) and choice.finish_reason == "stop"
 
 
+def test_a_schemas_whole_numbers_may_have_a_point(complete):
+    schema = {"type": "array", "items": {"type": "null"}, "minItems": 2.0, "maxItems": 2.0}
+    assert json.loads(complete(guided_json=schema).text) == [None, None]
+
+
 def test_json_object_starts_an_object(complete):
     assert complete(response_format={"type": "json_object"}).text.startswith("{")
     assert complete(structured_outputs={"json_object": True}).text.startswith("{")
