@@ -24,7 +24,8 @@ from .replies import Json, Replies
 from .request_ids import request_id
 from .requests import GenerationRequest
 
-_BYTES_EACH = 256
+_BYTES_EACH = 256  # Of a delta or a candidate.
+_ID_BYTES = 32
 _QUICK_WEIGHT = 2**21
 
 
@@ -89,11 +90,13 @@ class Exchange(Response):
     async def _generate(self, replies: Replies, send: Send) -> list[Delta]:
         """A stream starts only with its first token, so that a failure still gets its status."""
         request, receipt, kept = replies.request, self._receipt, list[Delta]()
+        memory = flow(self._request).memory
         async with self._gateway.catalog.using(self._caller.require_use(request.model)) as adapter:
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
             hosts = self._gateway.settings.media_host
             job = await with_media(request.job(adapter), self._gateway.media, hosts)
             job = replace(job, cache_salt=self._caller.salted(job.cache_salt))
+            memory.take(_ID_BYTES * sum(len(p) for p in job.prompts if isinstance(p, tuple)))
             stream = self._gateway.fleet.generate(job, self._note_move)
             async with aclosing(stream):
                 async for reply in stream:
@@ -105,7 +108,7 @@ class Exchange(Response):
                         self._note_first_token(reply.waits)
                     deltas = _counted(replies, reply.deltas)
                     if not request.stream:
-                        flow(self._request).memory.take(_weight(reply.deltas))
+                        memory.take(_weight(reply.deltas))
                         kept += deltas
                         continue
                     if not self._streaming:

@@ -94,16 +94,6 @@ def test_request_id_comes_back_once_and_a_hang_up_frees_the_engine(fleet, answer
     assert [each["outcome"] for each in fleet.logged_requests()] == ["aborted"] * 2
 
 
-def test_keys_are_checked_and_reach_no_log_of_rays(fleet, answers):
-    with fleet.using("wrong") as stranger, fleet.using(TENANT) as tenant:
-        assert stranger.complete("b").status_code == 401
-        assert stranger.http.get("/ready").status_code == 200
-        assert [each.id for each in tenant.openai.models.list()] == ["base", "b"]
-        assert tenant.complete("a").status_code == 404
-        assert tenant.http.get("/metrics").status_code == 401
-    assert fleet.files_with(ADMIN, TENANT) == []
-
-
 def test_a_job_of_many_megabytes_reaches_a_replica(fleet):
     messages = [{"role": "user", "content": "hi", "name": "x" * 2**23}]
     body = {"model": "early", "messages": messages, "max_tokens": 1}
@@ -166,3 +156,13 @@ def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
         assert set(values("resets(lorafleet_steps_total[9m])")) == {0}
         (group,) = api("rules")["groups"]
         assert {rule["health"] for rule in group["rules"]} == {"ok"}
+
+
+def test_keys_are_checked_and_reach_no_log_of_rays(fleet, answers):
+    with fleet.using("wrong") as stranger, fleet.using(TENANT) as tenant:
+        assert stranger.complete("b").status_code == 401
+        assert stranger.http.get("/ready").status_code == 200
+        assert [each.id for each in tenant.openai.models.list()] == ["base", "b"]
+        assert tenant.complete("a").status_code == 404
+        assert tenant.http.get("/metrics").status_code == 401
+    assert fleet.files_with(ADMIN, TENANT) == []

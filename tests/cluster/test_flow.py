@@ -6,17 +6,26 @@ import itertools
 import socket
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from fastapi.testclient import TestClient
 from servers import wait_for
 
+from lorafleet.cluster import intake
 from lorafleet.cluster.api import connections, flow
 from lorafleet.cluster.api.errors import install_error_handlers
+from lorafleet.cluster.api.server import create_api
 from lorafleet.cluster.errors import TooSlow
+from lorafleet.cluster.keys import Keys
+from lorafleet.cluster.messages import Reply
+from lorafleet.cluster.settings import Settings
+from lorafleet.models.errors import AdapterError
+from lorafleet.worker.job import Delta
 
 pytestmark = pytest.mark.slow
 
@@ -158,3 +167,34 @@ def test_a_stream_that_is_never_read_runs_to_its_end_beside_others(server):
         assert server.metric("generated_tokens_total") == before + 12_806
         text = reply(connection).read()
     assert len(text) > 6 * MIB and text.endswith(b"data: [DONE]\n\n")  # More than sockets hold.
+
+
+@pytest.mark.parametrize(
+    ("prompt", "stream", "status"),
+    [([5] * 10, False, 413), ([5] * 10, True, 200), ([5] * 30_000, True, 413)],
+)
+def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt, stream, status):
+    async def generate(job, on_move):
+        for _ in range(50):
+            await asyncio.sleep(0)
+            yield Reply("replica", [Delta(0, "a", 5)] * 100)
+
+    monkeypatch.setattr(flow, "MEMORY_BYTES", MIB)
+    settings = Settings(model="base")
+    gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
+    gateway.catalog.using, gateway.fleet.generate = lambda _: nullcontext(), generate
+    body = {"model": "base", "prompt": prompt, "stream": stream}
+    assert TestClient(create_api(gateway)).post("/v1/completions", json=body).status_code == status
+
+
+def test_an_upload_is_429_while_others_fill_their_disk_space(monkeypatch, tmp_path):
+    monkeypatch.setattr(intake, "file_limit", lambda *_: 1000)
+    settings, own = Settings(model="base"), intake.Intake(MagicMock(), MagicMock(), tmp_path)
+    gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
+    gateway.catalog.intake, gateway.catalog.register = own, AsyncMock(side_effect=AdapterError)
+    client, body = TestClient(create_api(gateway)), b"PK\x03\x04".ljust(900)
+    with own.uploads.share() as others:
+        others.take(7500)
+        assert client.put("/v1/adapters/a", content=body).status_code == 429
+    assert {client.put("/v1/adapters/a", content=body).status_code for _ in range(10)} == {400}
+    assert list(tmp_path.iterdir()) == []

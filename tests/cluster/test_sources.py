@@ -128,7 +128,8 @@ def test_first_use_finds_only_an_adapters_own_plain_path(tmp_path):
 @pytest.mark.slow
 def test_s3_prefixes_are_read_only_under_a_root(fetched, s3_files, s3_url):
     folders = ["root/a", "root/a/checkpoint-1", "root/run/é b+%20", "root/a-2", "root-2/a"]
-    s3_files.pipe({f"{s3_url}/{f}/{name}": f.encode() for f in folders for name in SAVED})
+    files = {f"{s3_url}/{f}/{name}": f.encode() for f in folders for name in SAVED}
+    s3_files.pipe(files, batch_size=1)  # A SeaweedFS that has just started fails parallel writes.
     roots = [root := f"{s3_url}/root/"]
     assert fetched(roots, f"{root}a") == fetched(roots, f"{root}a/") == "root/a"
     assert fetched(roots, "run") == fetched(roots, f"{root}run/é b+%20") == folders[2]
