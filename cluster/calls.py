@@ -1,7 +1,7 @@
 """Calls to replicas through a Serve handle, with the private names of Serve's that they need."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextvars import Context
 from typing import Any
 
@@ -11,6 +11,8 @@ from ray.serve.exceptions import RayServeException
 
 CALL_SECONDS = 5.0
 _ACCEPT_SECONDS = 30.0  # When the last replica has just died, Serve would wait without end.
+MAX_UNACCEPTED = 128
+"""Serve hands calls over one by one. A burst would outlast that time, and pass for a loss."""
 
 
 def is_loss(error: Exception) -> bool:
@@ -70,8 +72,10 @@ async def broadcast(handle: Any, method: str, *arguments: object) -> list[object
 class Call:
     """A streaming call, which can be given up from outside while its reader waits."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
+    def __init__(self, send: Callable[[], Any], turns: asyncio.Semaphore) -> None:
+        """It holds one of the `turns` from when it is sent until it is accepted."""
+        self._send, self._turns = send, turns
+        self._stream: Any = None
         self._waiting: asyncio.Timeout | None = None
         self._abandoned = False
         self.begun = False
@@ -79,15 +83,21 @@ class Call:
 
     async def replies(self) -> AsyncGenerator[Any, None]:
         """Closing this cancels the call on its replica."""
+        await self._wait(self._turns.acquire(), None)
         try:
-            await self._wait(self._accepted(), _ACCEPT_SECONDS)
+            try:
+                self._stream = self._send()
+                await self._wait(self._accepted(), _ACCEPT_SECONDS)
+            finally:
+                self._turns.release()
             self.begun = True
             while True:
                 yield await self._wait(anext(self._stream), None)
         except StopAsyncIteration:
             return
         except BaseException:
-            self._cancel()
+            if self._stream is not None:
+                self._cancel()
             raise
 
     async def _wait(self, work: Any, seconds: float | None) -> Any:

@@ -8,10 +8,11 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
+from ..worker.generator import MAX_OPEN_CHOICES
 from ..worker.job import Job
 from ..worker.meter import Event
-from ..worker.request import AdapterRef
-from .calls import CALL_SECONDS, Call, broadcast, is_loss, remote
+from ..worker.request import AdapterRef, Overloaded
+from .calls import CALL_SECONDS, MAX_UNACCEPTED, Call, broadcast, is_loss, remote
 from .errors import Unavailable
 from .failover import MAX_MOVES, Transcript
 from .messages import Orders, ReplicaStatus, Reply, Steering
@@ -33,6 +34,7 @@ class Fleet:
         self.round_due = asyncio.Event()
         self._handle: Any = None
         self._calls: dict[Call, str] = {}
+        self._turns = asyncio.Semaphore(MAX_UNACCEPTED)
         self._missed = Counter[str]()
         self._strangers: set[str] = set()
         self._sending: set[asyncio.Task[None]] = set()
@@ -136,6 +138,7 @@ class Fleet:
 
         When a replica is lost, another goes on from the last reply.
         """
+        self._require_room()
         transcript, lost, failure = Transcript(job), list[str](), "No replica is ready."
         while len(lost) <= MAX_MOVES and (replica := self.view.route(job.adapter, lost)):
             if lost:
@@ -166,6 +169,7 @@ class Fleet:
 
     async def ask(self, question: Question) -> tuple[str, dict[str, Any]]:
         """Returns the replica that answered, and its answer."""
+        self._require_room()
         lost, failure = list[str](), "No replica is ready."
         while len(lost) <= MAX_MOVES and (replica := self.view.route(question.adapter, lost)):
             name = replica.load.replica
@@ -186,10 +190,20 @@ class Fleet:
             failure = _gave_up(str(value), len(lost))
         raise Unavailable(failure)
 
+    def _require_room(self) -> None:
+        """The replicas would refuse it too, but only once it had waited for its turn."""
+        if self.ready and len(self._calls) >= MAX_OPEN_CHOICES * len(self.view.replicas):
+            raise Overloaded(f"The queue is full, with {len(self._calls)} requests.")
+
     async def _attempt(
         self, method: Any, replica: ReplicaView, job: Job | Question, choices: int
     ) -> AsyncGenerator[Any, None]:
-        call = Call(remote(method, job, self.id, replica=replica.load.replica))
+        def send() -> Any:
+            if not self.ready:  # The last one has gone while this waited for its turn.
+                raise TimeoutError
+            return remote(method, job, self.id, replica=replica.load.replica)
+
+        call = Call(send, self._turns)
         self._calls[call] = replica.load.replica
         self.view.begin(replica, job.adapter, choices, time.monotonic())
         try:
