@@ -12,12 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 from lorafleet.kernels import choose
 from lorafleet.kernels.triton.backend import TritonBackend
+from lorafleet.worker.guide import Rules
 from lorafleet.worker.request import Sampling
 from lorafleet.worker.scheduler import StepLimits
 
 tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
 
 EVERYTHING = Sampling(top_p=0.5, top_k=9, repetition_penalty=2, logit_bias={3: 1.0})
+ODD_TOKENS = Rules(np.full(40, 0b10101010, np.uint8), {}, "allowed_token_ids")
 
 
 class OneDevice(TorchDispatchMode):
@@ -100,6 +102,7 @@ def test_a_step_waits_for_the_device_once_and_decoding_replays_one_graph(device,
     kinds = [{"use_dora": True}, {"modules_to_save": tiny.TABLES, "vocab_size": 333}]
     kinds += [{"trainable_token_indices": [5]}]
     settings = {"kernels": "triton", "dtype": "auto", "quantization": "int4"}
+    settings["logprobs_mode"] = "processed_logprobs"
     with tiny.driving(base, **settings, step=StepLimits(200, 8)) as driver:
         folders = [tiny.make_adapter(tmp_path / str(i), base, **k) for i, k in enumerate(kinds)]
         refs = [None, *map(driver.ref, folders)]
@@ -108,7 +111,7 @@ def test_a_step_waits_for_the_device_once_and_decoding_replays_one_graph(device,
         for ref in refs:
             driver.engine.add(driver.request([4] * 9, 9, ref))
             fields = {"sampling": EVERYTHING, "score_prompt": True, "logprobs": 3}
-            fields |= {"min_tokens": 9, "end_ids": frozenset([2])}
+            fields |= {"min_tokens": 9, "end_ids": frozenset([2]), "rules": ODD_TOKENS}
             driver.engine.add(driver.request([5] * 9, 9, ref, **fields))
         for _ in range(4):
             device.downloads = device.replays = 0
