@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -35,8 +36,8 @@ class Matchers:
 
     def __init__(self, grammar: Grammar, alphabet: Alphabet, held: ExitStack) -> None:
         self._grammar, self._alphabet, self.close = grammar, alphabet, held.close
-        self._link = alphabet.fork()
-        held.callback(_hang_up, self._link)
+        self._link, self._in_use = alphabet.fork(), threading.Lock()
+        held.callback(_hang_up, self._link, self._in_use)
         self._starts: set[str] = set()
         self._keys, self._ended = count(), list[int]()
         self._failure: str | None = None
@@ -70,6 +71,7 @@ class Matchers:
             await asyncio.wait_for(readable.wait(), _SILENT_SECONDS)
         finally:
             loop.remove_reader(self._link.fileno())
+            os.set_blocking(self._link.fileno(), True)  # uvloop's readers switch that off.
         return self._link.recv()
 
     def _matcher(self, start: str) -> Matcher:
@@ -82,7 +84,7 @@ class Matchers:
         if self._failure is None:
             ended = [self._ended.pop() for _ in range(len(self._ended))]
             reply = _TOO_COSTLY
-            with suppress(EOFError, OSError):
+            with self._in_use, suppress(EOFError, OSError):
                 self._link.send((key, start, tokens, ended))
                 if self._link.poll(_SILENT_SECONDS):
                     reply = self._link.recv()
@@ -92,10 +94,12 @@ class Matchers:
         raise Unfollowable(self._failure)
 
 
-def _hang_up(link: Connection) -> None:
-    """The engine may be reading it, so it is closed only when it is collected."""
+def _hang_up(link: Connection, in_use: threading.Lock) -> None:
+    """The engine may be waiting on it, which the shutdown ends at once."""
     with socket.socket(fileno=os.dup(link.fileno())) as copy:
         copy.shutdown(socket.SHUT_RDWR)
+    with in_use:
+        link.close()
 
 
 def _refusal(grammar: Grammar, cause: str) -> RequestError:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import llguidance
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 # Processor time. A job's masks may take a burst at once, and then so much each on average.
 _COMPILE_SECONDS = 3.0
@@ -31,6 +31,7 @@ _LONGEST_ERROR = 500
 
 # A token's name, unless it lies in a string, a comment or a pattern.
 _LARK_PARTS = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/|(<[^<>\s]+>)')
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 
 
 class _Alphabet:
@@ -81,7 +82,7 @@ def _as_lark(kind: str, text: str) -> str:
             raise ValueError("it has no choices")
         words = " | ".join(json.dumps(each, ensure_ascii=False) for each in choices)
         return f"start: CHOICE\nCHOICE: {words}"
-    return any_to_lark(text)
+    return gbnf_to_lark(text) if _GBNF_RULE.search(text) else text
 
 
 def _fit(matcher: LLMatcher) -> tuple[bytes, bool]:

@@ -74,11 +74,11 @@ class Jobs:
 
 
 @contextmanager
-def serving(folder, **settings):
+def serving(folder, loop_factory=None, **settings):
     defaults = {"kernels": "cpu", "dtype": "float32", "kv_cache_bytes": 2**25}
     base, settings = Base(folder), EngineSettings(**defaults | settings)
     with (
-        asyncio.Runner() as runner,
+        asyncio.Runner(loop_factory=loop_factory) as runner,
         closing(Tokenizers(folder)) as tokenizers,
         closing(Generator(base, tokenizers, settings, rank_on_thread)) as generator,
     ):

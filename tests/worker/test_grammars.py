@@ -14,6 +14,7 @@ import pytest
 import regex
 import tiny
 import torch
+import uvloop
 from engines import eventually, page_bytes
 from jobs import by_choice, serving
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
@@ -122,10 +123,11 @@ def test_adapters_with_their_own_tokenizers_share_a_batch_and_all_fit_the_schema
         (Grammar.regex(""), ""),
         (Grammar.choice(["a", "a.b", '"\\\n', "😀", "</s>", ""]), r'a|a\.b|"\\\n|😀|</s>|'),
         (Grammar.lark('start: "(" start ")" | /<x>/ "<y>" # <z>'), r"(?P<a>\((?&a)\)|<x><y>)"),
+        (Grammar.lark('?start: pair\n?pair: "a" "::=" "b"'), "a::=b"),
         (Grammar.lark('root ::= item ("," item){1,3}\nitem ::= [a-c]'), "[a-c](,[a-c]){1,3}"),
         (Grammar.lark(f'start: "=" x\nx: {lark_json({"enum": ["<s>", 1]})}'), '=("<s>"|1)'),
     ],
-    ids=["regex", "anchors", "empty", "choice", "lark", "gbnf", "json in lark"],
+    ids=["regex", "anchors", "empty", "choice", "lark", "inlined rules", "gbnf", "json in lark"],
 )
 @pytest.mark.parametrize("name", ["added", "sentencepiece"])
 def test_every_kind_of_grammar_is_enforced(jobs, folders, name, grammar, pattern):
@@ -271,7 +273,8 @@ BAD = {
     "unknown name": Grammar.lark("start: missing"),
     "no token <yes>": Grammar.lark("start: <yes>"),
     "9999": Grammar.lark("start: <[9999]>"),
-    "::=": Grammar.lark("root is neither"),
+    "Expected token": Grammar.lark("root is neither"),
+    "No 'root' rule": Grammar.lark('start ::= "a"'),
 }
 
 
@@ -381,3 +384,38 @@ def test_jobs_take_turns_with_the_processes_however_the_earlier_ones_end(base, m
         for seconds in (0.0003, 0.001, 0.003, 0.01, 0.03):
             jobs.wait(cancelled(seconds))
         assert jobs.run(job) == first
+
+
+def test_masks_and_grammars_larger_than_one_write_pass_under_a_replicas_event_loop(tmp_path):
+    base = tiny.make_base(tmp_path, vocab_size=151_936)
+    job = replace(JOB, grammar=Grammar.json_schema({"const": "yes", "title": "x" * 2**19}))
+    with serving(base, loop_factory=uvloop.new_event_loop) as jobs:
+        assert texts(jobs.run(job)) == ['"yes"'] * JOB.n
+
+
+def test_an_ended_job_keeps_no_descriptor_until_a_collection(jobs):
+    async def hang_up():
+        stream = jobs.generator.generate(replace(JOB, grammar=Grammar.regex("a{999}"), stream=True))
+        await anext(stream)
+        await stream.aclose()
+
+    jobs.wait(hang_up())
+    gc.collect()
+    gc.disable()
+    try:
+        before = psutil.Process().num_fds()
+        jobs.wait(hang_up())
+        jobs.together([replace(JOB, grammar=each) for each in (DIGITS, Grammar.regex("("))])
+        assert psutil.Process().num_fds() <= before
+    finally:
+        gc.enable()
+
+
+def test_integers_that_a_double_rounds_are_enforced_or_refused(jobs):
+    for least, most in ((2**62 + 1, 2**62 + 10**4), (-(2**63), 2**63 - 1), (1 - 2**53, 2**53 - 1)):
+        grammar = Grammar.json_schema({"type": "integer", "minimum": least, "maximum": most})
+        for digit in "09":
+            job = replace(JOB, grammar=grammar, sampling=favouring(jobs, digit))
+            assert all(least <= int(text) <= most for text in texts(jobs.run(job)))
+    with pytest.raises(RequestError, match="const or enum is beyond"):
+        Grammar.json_schema({"properties": {"id": {"enum": [1, [2**53 + 1]]}}})
