@@ -8,9 +8,14 @@ BARE_START = '{"name"'
 """How a call starts that has no marker."""
 
 _TAG = re.compile(r"\{[{%].*?(?:[%}]\}|\Z)", re.DOTALL)
-_LLAMA_CALLS = re.compile(r'<\|python_tag\|>|<\|start_header_id\|>|"parameters\\?":')
-# Some families put XML between Hermes's markers, and others have Llama's keys.
-_OTHER_CALLS = re.compile(r"<function=|<arg_key>|\[TOOL_CALLS\]|<\|START_ACTION\|>")
+# A tool's definition has Llama's two keys too, but with its description between them.
+_LLAMA_CALLS = re.compile(
+    r'<\|python_tag\|>|<\|start_header_id\|>|"name\\?":(?:(?!description).){0,80}"parameters\\?":'
+)
+# Some models put XML between Hermes's markers, or Python or a JSON list under Llama's headers.
+_OTHER_CALLS = re.compile(
+    r'<function=|<arg_key>|\[TOOL_CALLS\]|<\|START_ACTION\|>|<TOOLCALL>|\[func_name|\[\{\\?"name'
+)
 
 Thinking = Literal["never", "maybe", "begun"]
 """Whether an answer starts with thinking. It has begun if the prompt holds the opening marker."""

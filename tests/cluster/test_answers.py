@@ -150,6 +150,10 @@ def test_only_what_may_be_a_marker_or_an_unproven_call_is_held_back():
         ("<|start_header_id|>You have no tools.{{ messages }}", None),
         ("{% if tools %}<tool_call><function=f>{% endif %}", None),
         ("{% if tools %}[TOOL_CALLS]{% endif %}", None),
+        ('{% if tools %}Say {"name": ..., "parameters": ...}{% endif %}', LLAMA),
+        ('{% if tools %}{"name": f, "description": d, "parameters": p}{% endif %}', None),
+        ("{% if tools %}<|start_header_id|>Say [func_name(a=1)]{% endif %}", None),
+        ('{% if tools %}<|start_header_id|>Say [{"name": f, "arguments": a}]{% endif %}', None),
     ],
 )
 def test_format_is_told_from_the_template(template, form):
