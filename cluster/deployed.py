@@ -61,10 +61,11 @@ def _most_replicas() -> int:
 
 def proxy_addresses() -> list[str]:
     """Those on which Serve takes HTTP requests."""
-    options = _get_global_client().http_config
-    if options.host is None:
+    client = _get_global_client()
+    assert client is not None
+    if (host := client.http_config.host) is None:
         return []
-    found = socket.getaddrinfo(options.host or None, 0, flags=socket.AI_PASSIVE)
+    found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
     return [str(address[0]) for *_, address in found]
 
 

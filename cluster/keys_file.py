@@ -94,7 +94,7 @@ def _explain(fault: Mapping[str, Any]) -> str:
     if not fault["loc"]:
         return " must be a JSON object."
     if fault["type"] != "extra_forbidden":
-        return f", {fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ')}."
+        return f", {fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}."
     if meant := get_close_matches(fault["loc"][0].lower(), Entry.model_fields, 1):
         return f' has an unknown field; did you mean "{meant[0]}"?'
     return f" has an unknown field; the fields are {', '.join(Entry.model_fields)}."

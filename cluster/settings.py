@@ -26,7 +26,7 @@ def take_secrets() -> dict[str, str]:
 def _key(text: str) -> str:
     """A secret that is read from a file often ends in a line break."""
     if not re.fullmatch(r"[ -~]{1,4096}", key := text.strip()):
-        raise ValueError("a key has 1 to 4,096 printable ASCII characters")
+        raise ValueError("a key has 1 to 4,096 printable ASCII characters.")
     return key
 
 

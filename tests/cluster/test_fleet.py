@@ -1,12 +1,16 @@
-"""While `serve deploy` replaces replicas, some may have another base than the gateway."""
+"""The gateway's side of the replicas, with stand-ins for them."""
 
 import asyncio
+from concurrent.futures import Future
 from unittest.mock import AsyncMock, Mock
 
 from benchmarks.simulation import engine_status
 from lorafleet.cluster import fleet as fleet_module
 from lorafleet.cluster.fleet import Fleet
-from lorafleet.cluster.messages import ReplicaStatus
+from lorafleet.cluster.messages import ReplicaStatus, Reply
+from lorafleet.models.errors import RequestError
+from lorafleet.worker.job import Job
+from lorafleet.worker.request import Overloaded
 
 
 def test_a_replica_of_another_fleet_gets_no_requests_and_one_warning(monkeypatch):
@@ -19,3 +23,41 @@ def test_a_replica_of_another_fleet_gets_no_requests_and_one_warning(monkeypatch
     for _ in range(2):
         assert [status.id for status in asyncio.run(fleet.statuses())] == ["new"]
     assert list(fleet.view.replicas) == ["new"] and logger.warning.call_count == 1
+
+
+def test_a_burst_waits_for_its_turns_or_is_overloaded_and_no_replica_is_given_up(monkeypatch):
+    unaccepted = []
+
+    class Stream:
+        def __init__(self, *_, replica):
+            self._replica_result_future = Future()
+            unaccepted.append(self._replica_result_future)
+
+        async def __anext__(self):
+            return Reply("one", [], RequestError("It arrived."))
+
+        cancel = Mock()
+
+    async def ask(fleet):
+        return [str(r.error) async for r in fleet.generate(Job(("a",), 0), Mock())]
+
+    async def burst():
+        fleet = Fleet("one", lambda events: None)
+        fleet.attach(Mock(options=lambda **_: Mock(remote=Stream)))
+        await fleet.statuses()
+        answers = asyncio.gather(*(ask(fleet) for _ in range(12)), return_exceptions=True)
+        while not answers.done():
+            await asyncio.sleep(0.001)
+            assert len(unaccepted) <= 3
+            if unaccepted:
+                unaccepted.pop().set_result(Mock())
+        return answers.result()
+
+    engine = engine_status(0, (), (), 0, 1, complete=True)
+    status = ReplicaStatus("one", "", (), engine, False, (), {}, fleet="one")
+    monkeypatch.setattr(fleet_module, "broadcast", AsyncMock(return_value=[status]))
+    monkeypatch.setattr(fleet_module, "MAX_UNACCEPTED", 3)
+    monkeypatch.setattr(fleet_module, "MAX_OPEN_CHOICES", 10)
+    answers = asyncio.run(burst())
+    assert answers[:10] == [["It arrived."]] * 10
+    assert list(map(type, answers[10:])) == [Overloaded] * 2
