@@ -88,7 +88,7 @@ class GenerationRequest(Constrained):
 
     model: str = Field(description="The base's name, an adapter's name, or `name@3`.")
     n: int = Field(1, ge=1, le=MAX_N)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="As in vLLM, -1 is none.")
     temperature: float | None = Field(None, ge=0, le=1e6)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
@@ -142,7 +142,7 @@ class GenerationRequest(Constrained):
         allowed = self.allowed_token_ids
         return Job(
             prompts=prompts,
-            seed=secrets.randbits(63) if self.seed is None else self.seed,
+            seed=secrets.randbits(63) if self.seed in (None, -1) else self.seed,
             adapter=adapter,
             n=self.n,
             sampling=self.model_dump(include=_SAMPLING, exclude_none=True),

@@ -147,7 +147,7 @@ def test_seed_fixes_the_draws_and_choices_differ(complete):
         return [tuple(each.token_ids) for each in complete(temperature=1, n=3, **fields).choices]
 
     assert draws(seed=7) == draws(seed=7) != draws(seed=8)
-    assert len({*draws(), *draws()}) == 6
+    assert len({*draws(), *draws(), *draws(seed=-1), *draws(seed=-1)}) == 12
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"min_p": 1}, {"top_p": 0}])
