@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 from ..models.tokenizer import Tokenizer
-from .job import Candidate, Delta, Job, Scored, Usage
-from .request import Output, Request, Score
+from .job import Delta, Job, ScoredPrompt, Usage, scored
+from .request import Output, Request
 from .text import Detokenizer, StopFilter
 
 
@@ -23,7 +23,8 @@ class Choice:
         job, token, finish = self._job, output.token, output.finish
         opening = None if self._outputs else self._opening(output)
         text = self._say(token, finish is not None)
-        scores = () if token is None or not output.score else (self._scored(token, output.score),)
+        score, spell = output.score, self._tokenizer.token_bytes
+        scores = () if token is None or not score else (scored(token, score, spell),)
         delta = Delta(self._index, text, token, scores, finish)
         if self._stops.stopped:
             delta = delta._replace(finish="stop", stop_reason=self._stops.stopped)
@@ -57,19 +58,11 @@ class Choice:
         scores = () if job.logprobs is None else self._scored_prompt(output, job.logprobs)
         return delta._replace(text=given, scores=scores)
 
-    def _scored_prompt(self, output: Output, count: int) -> tuple[Scored, ...]:
-        first, *others = self.request.prompt
-        pairs = zip(others, output.prompt_scores, strict=True)
-        unscored = Scored(Candidate(self._tokenizer.token_bytes(first), None, first), ())
-        return unscored, *(self._scored(token, score, count) for token, score in pairs)
-
-    def _scored(self, token: int, score: Score, count: int | None = None) -> Scored:
-        spell = self._tokenizer.token_bytes
-        likeliest = tuple(
-            Candidate(spell(other), logprob, other, rank)
-            for rank, (other, logprob) in enumerate(score.likeliest[:count], 1)
-        )
-        return Scored(Candidate(spell(token), score.logprob, token, score.rank), likeliest)
+    def _scored_prompt(self, output: Output, count: int) -> ScoredPrompt:
+        ids, scores = self.request.prompt, output.prompt_scores
+        shown = {token for score in scores for token, _ in score.likeliest[:count]}.union(ids)
+        spellings = {token: self._tokenizer.token_bytes(token) for token in shown}
+        return ScoredPrompt(ids, scores, count, spellings)
 
 
 def _decoder(job: Job, tokenizer: Tokenizer) -> Callable[[Sequence[int]], str]:

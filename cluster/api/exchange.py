@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
+from typing import Any
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -27,6 +28,7 @@ from .requests import GenerationRequest
 _BYTES_EACH = 256  # Of a delta or a candidate.
 _ID_BYTES = 32
 _QUICK_WEIGHT = 2**21
+_SLICE = 256
 
 
 class Exchange(Response):
@@ -156,24 +158,28 @@ def _counted(replies: Replies, deltas: list[Delta]) -> Iterator[Delta]:
 
 def _weight(deltas: list[Delta]) -> int:
     """About the bytes that they take until the reply has been written."""
-    scores = (scored for delta in deltas for scored in delta.scores + delta.prompt_scores)
-    candidates = sum(1 + len(scored.likeliest) for scored in scores)
-    return _BYTES_EACH * (len(deltas) + candidates)
+    return _BYTES_EACH * sum(1 + delta.candidates for delta in deltas)
 
 
 async def _whole(replies: Replies, deltas: list[Delta]) -> str:
-    def by_choice() -> str:
-        """Other requests get a turn only between two calls of the encoder."""
-        reply = replies.whole(deltas)
-        choices = ",".join(map(_compact, reply.pop("choices")))
-        return f'{_compact(reply)[:-1]},"choices":[{choices}]}}'
-
     if _weight(deltas) < _QUICK_WEIGHT:
         return _compact(replies.whole(deltas))
-    return await asyncio.to_thread(by_choice)
+    return await asyncio.to_thread(lambda: _in_slices(replies.whole(deltas)))
 
 
-def _compact(value: Json) -> str:
+def _in_slices(value: Any, key: str = "") -> str:
+    """As `_compact`. Other requests get a turn only between two calls of the encoder."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{_compact(k)}:{_in_slices(v, k)}" for k, v in value.items()) + "}"
+    if not isinstance(value, list):
+        return _compact(value)
+    if key == "choices":
+        return f"[{','.join(map(_in_slices, value))}]"
+    slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
+    return f"[{','.join(_compact(each)[1:-1] for each in slices)}]"
+
+
+def _compact(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"))
 
 

@@ -1,6 +1,6 @@
 """Log-probabilities in the three shapes that OpenAI's and vLLM's replies give them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ...worker.job import Candidate, Scored
@@ -44,7 +44,7 @@ def for_chat(scores: Sequence[Scored], spell: Spelling) -> dict[str, Any]:
     return {"content": entries}
 
 
-def for_prompt(scores: Sequence[Scored]) -> list[dict[str, Any] | None]:
+def for_prompt(scores: Iterable[Scored]) -> list[dict[str, Any] | None]:
     """By token id, with the prompt's own token first."""
 
     def by_id(score: Scored) -> dict[str, Any]:

@@ -90,6 +90,21 @@ def test_prompt_logprobs_are_transformers_by_id_with_ranks(complete, chat, base)
                 assert entry["rank"] == 1 + (row > row[int(key)]).sum()
 
 
+def test_a_large_reply_is_written_in_slices_that_join_to_the_same_json(server, base):
+    prompt = [4 + 7 * n % 300 for n in range(600)]
+    fields = {"echo": True, "logprobs": 3, "prompt_logprobs": 20, "n": 2, "max_tokens": 0}
+    choices = server.complete("base", prompt, **fields).json()["choices"]
+    wanted = pytest.approx(tiny.logprobs(tiny.oracle(base), prompt), abs=1e-3)
+    assert len(choices) == 2
+    for choice in choices:
+        ranked, echoed = choice["prompt_logprobs"][1:], choice["logprobs"]
+        pairs = zip(ranked, prompt[1:], strict=True)
+        assert [each[str(token)]["logprob"] for each, token in pairs] == wanted
+        assert echoed["token_logprobs"][1:] == wanted
+        assert {len(each) for each in ranked} <= {20, 21}
+        assert {len(each) for each in echoed["top_logprobs"][1:]} <= {3, 4}
+
+
 def test_stop_reason_names_the_stop_and_its_text_can_be_kept(complete):
     whole = complete(ignore_eos=True)
     stop = re.search("[!-~]{2}", whole.text[3:])[0]

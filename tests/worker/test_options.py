@@ -74,7 +74,7 @@ def test_each_logprobs_mode_reports_what_transformers_computes(base, model, mode
         ids = [*PROMPT, *said.tokens]
         steps = [hf.RepetitionPenaltyLogitsProcessor(1.3)]
         steps += [hf.SuppressTokensLogitsProcessor(range(200, tiny.VOCAB_SIZE)), *more]
-        found = [*said.deltas[0].prompt_scores[1:], *said.scores]
+        found = [*said.deltas[0].prompt_scores, *said.scores][1:]
         for place, (scored, row) in enumerate(zip(found, logits_of(model, ids), strict=False), 1):
             if (answered := place >= len(PROMPT)) and mode.startswith("processed"):
                 row = hf.LogitsProcessorList(steps)(torch.tensor([ids[:place]]), row[None])[0]
