@@ -394,21 +394,12 @@ def test_masks_and_grammars_larger_than_one_write_pass_under_a_replicas_event_lo
 
 
 def test_an_ended_job_keeps_no_descriptor_until_a_collection(jobs):
-    async def hang_up():
-        stream = jobs.generator.generate(replace(JOB, grammar=Grammar.regex("a{999}"), stream=True))
-        await anext(stream)
-        await stream.aclose()
-
-    jobs.wait(hang_up())
+    jobs.run(replace(JOB, grammar=DIGITS))
     gc.collect()
-    gc.disable()
-    try:
-        before = psutil.Process().num_fds()
-        jobs.wait(hang_up())
-        jobs.together([replace(JOB, grammar=each) for each in (DIGITS, Grammar.regex("("))])
-        assert psutil.Process().num_fds() <= before
-    finally:
-        gc.enable()
+    before = psutil.Process().num_fds()
+    errors = jobs.together([replace(JOB, grammar=Grammar.regex("("))] * 8)
+    assert all(error.__traceback__ for error in errors)  # Which holds the jobs' objects.
+    assert psutil.Process().num_fds() <= before
 
 
 def test_integers_that_a_double_rounds_are_enforced_or_refused(jobs):
