@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +20,17 @@ from ..models.textfiles import read_text
 from .errors import StartError
 from .names import name_fault
 from .settings import Key
+
+_REQUIRED = {"key", "tenant"}
+_REMARK = ("_", "$", "#", "//", "x-")
+_WAY_OUT = 'Correct it or, if it is a remark, start its name with "_".'
+_ORDINARY = {"user", "changed", "changed_at", "changed_by", "changelog"}
+"""Remarks that happen to resemble a field."""
+_LIMITING = {
+    *("max", "limit", "limits", "quota", "rate", "concurrency", "concurrent", "deny"),
+    *("expires", "expiry", "expiration", "disabled", "enabled", "active", "revoked"),
+}
+"""Whoever writes a field with one of these words counts on it to hold a key back."""
 
 
 def _listed(value: Any) -> Any:
@@ -50,7 +61,7 @@ Text = Annotated[
 Prefixes = Annotated[list[Annotated[Text, AfterValidator(_prefix)]], BeforeValidator(_listed)]
 
 
-class Entry(BaseModel, frozen=True, extra="forbid", hide_input_in_errors=True):
+class Entry(BaseModel, frozen=True, hide_input_in_errors=True):
     key: Key = Field(repr=False)
     tenant: Text
     use: Prefixes = []
@@ -68,8 +79,10 @@ def read_keys_file(path: Path | None) -> list[Entry]:
         raise StartError(f"--keys-file is not valid JSON: {cause}.") from None
     except ValueError as cause:
         raise StartError(f"--keys-file: {cause}") from None
-    if not (isinstance(found, dict) and found.keys() == {"keys"} and type(found["keys"]) is list):
+    if not (isinstance(found, dict) and isinstance(found.get("keys"), list)):
         raise StartError('--keys-file must look like {"keys": [{"key": ..., "tenant": ...}]}.')
+    if fault := _misleading(found.keys() - {"keys"}, Entry.model_fields.keys() - _REQUIRED):
+        raise StartError(f'--keys-file: only entries take settings, and beside "keys" is {fault}')
     return [_entry(number, fields) for number, fields in enumerate(found["keys"], 1)]
 
 
@@ -82,19 +95,41 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _entry(number: int, fields: Any) -> Entry:
+    place = f"--keys-file: entry {number}"
+    if not isinstance(fields, dict):
+        raise StartError(f"{place} must be a JSON object.")
+    # Beside a `key` or `tenant`, a field such as `key_id` takes nothing away.
+    at_risk = Entry.model_fields.keys() - (fields.keys() & _REQUIRED)
+    if fault := _misleading(fields.keys() - Entry.model_fields.keys(), at_risk):
+        raise StartError(f"{place} has {fault}")
     try:
         return Entry.model_validate(fields)
     except ValidationError as error:
-        # A misspelt field also makes one that is missing.
-        fault = max(error.errors(), key=lambda each: each["type"] == "extra_forbidden")
-        raise StartError(f"--keys-file: entry {number}{_explain(fault)}") from None
+        first = error.errors()[0]
+        cause = first["msg"].removeprefix("Value error, ").rstrip(".")
+        raise StartError(f"{place}, {first['loc'][0]}: {cause}.") from None
 
 
-def _explain(fault: Mapping[str, Any]) -> str:
-    if not fault["loc"]:
-        return " must be a JSON object."
-    if fault["type"] != "extra_forbidden":
-        return f", {fault['loc'][0]}: {fault['msg'].removeprefix('Value error, ').rstrip('.')}."
-    if meant := get_close_matches(fault["loc"][0].lower(), Entry.model_fields, 1):
-        return f' has an unknown field; did you mean "{meant[0]}"?'
-    return f" has an unknown field; the fields are {', '.join(Entry.model_fields)}."
+def _misleading(unknown: Collection[str], known: Collection[str]) -> str | None:
+    """Describes a field that cannot be ignored, since a right or a limit may have been meant."""
+    for name in sorted(each for each in unknown if not each.startswith(_REMARK)):
+        words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+        if meant := _resembled(words, known):
+            return f'a field that looks like "{meant}". {_WAY_OUT}'
+        if limiting := _LIMITING.intersection(words):
+            return (
+                f'a field with "{min(limiting)}" in its name, but the only limit is an entry\'s '
+                f'"max_concurrent_requests". {_WAY_OUT}'
+            )
+    return None
+
+
+def _resembled(words: list[str], known: Collection[str]) -> str | None:
+    joined = "_".join(words)
+    if joined in _ORDINARY:
+        return None
+    for field in sorted(known):
+        swapped = sorted(field) == sorted(joined)  # Too much of a short name for a close match.
+        if swapped or field in words or get_close_matches(joined, [field], cutoff=0.75):
+            return field
+    return None

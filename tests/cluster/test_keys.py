@@ -117,11 +117,26 @@ def test_keys_file_reads_the_same_however_it_was_saved(file, encoding, eight):
     assert read_keys_file(path) == clean
 
 
+def test_remarks_in_a_keys_file_change_nothing(file):
+    clean = read_keys_file(path := file(ENTRY))
+    names = "$schema // _limit comment name description note id label owner user email team version"
+    names += " created_at changed_by generated contact key_id tenantName x-use"
+    remarks = dict.fromkeys(names.split(), "text") | {"metadata": {"plan": ["free"]}}
+    path.write_text(json.dumps(remarks | {"keys": [remarks | ENTRY]}))
+    assert read_keys_file(path) == clean
+
+
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"max_concurent_requests": 1}, 'entry 2 has an unknown field; did you mean "max_concurr'),
-        ({SECRET: "acme"}, "the fields are key, tenant"),
+        ({"max_concurent_requests": 1}, 'entry 2 has a field that looks like "max_concurrent_r'),
+        ({"maxConcurrentRequests": 1}, 'looks like "max_concurrent_requests"'),
+        *(({name: "b/"}, 'looks like "use"') for name in ("uses", "USE", "ues", "use_prefixes")),
+        *(({name: "b/"}, 'looks like "change"') for name in ("chnage", "changes", "change ")),
+        ({"source": "b"}, 'looks like "sources"'),
+        ({"concurrency": 1}, '"concurrency" in its name, but the only limit is'),
+        ({"disabled": True}, '"disabled" in its name'),
+        ({f"{SECRET}-limit": 1}, '"limit" in its name'),
         ({"use": [""]}, "use: String should have at least 1"),
         ({"use": [f"{SECRET}@1"]}, "use: a prefix is"),
         ({"change": "a/*/b"}, "change: a prefix is"),
@@ -149,6 +164,10 @@ def test_bad_entry_is_refused_by_its_number_and_never_quoted(file, fields, reaso
         (f"{SECRET} acme", "not valid JSON: .* line 1"),
         (f'{{"{SECRET}": {{}}}}', "must look like"),
         (f'{{"keys": ["{SECRET}"]}}', "entry 1 must be a JSON object"),
+        (f'{{"keys": [{{"{SECRET}": "acme"}}]}}', "entry 1, key: Field required"),
+        (f'{{"keys": [{{"api_key": "{SECRET}"}}]}}', 'entry 1 has a field that looks like "key"'),
+        ('{"keys": [{"key": "k", "tennant": "a"}]}', 'looks like "tenant"'),
+        ('{"keys": [], "max_concurrent_requests": 8}', "only entries take settings"),
         ('{"keys": [{"use": "a/", "use": "*"}]}', '"use" is given twice'),
         ('{"keys": [{"tenant": "Zoë"}]}', "save it as UTF-8"),
     ],
