@@ -20,12 +20,16 @@ class Connection(HttpToolsProtocol):
         self._watch()
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
-        super().data_received(data)
-        if len(self._open) > MAX_PIPELINED:
-            self.transport.abort()
-        elif self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are larger than {MAX_HEAD_BYTES // 1024} KiB.")
+        """In pieces, or a head that ends within one read could be as large as that."""
+        while data and not self.transport.is_closing():
+            if not (room := MAX_HEAD_BYTES - self._head_bytes):
+                message = f"The headers are larger than {MAX_HEAD_BYTES // 1024} KiB."
+                return self.send_400_response(message)
+            piece, data = data[:room], data[room:]
+            self._head_bytes += len(piece)
+            super().data_received(piece)
+            if len(self._open) > MAX_PIPELINED:
+                self.transport.abort()
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
