@@ -13,6 +13,7 @@ from ..worker.grammar import Thinking
 from ..worker.job import Chat, Job
 from ..worker.request import Overloaded
 from .dialect import BARE, END_THINK, PLAIN, THINK, CallFormat, Dialect, Template, thinking_after
+from .long_texts import LongTexts
 from .tool_grammar import ToolUse, tool_grammar
 
 
@@ -27,19 +28,28 @@ class Conversation(Chat):
 class Fitting:
     """One job's way through `Generator.generate`, which calls `adapt` before anything else."""
 
-    dialect = PLAIN
+    def __init__(self, long_texts: LongTexts) -> None:
+        self._long_texts, self.dialect = long_texts, PLAIN
 
     async def adapt(self, job: Job, tokenizer: Tokenizer) -> Job:
-        if not isinstance(chat := job.prompts[0], Conversation):
-            return job
-        chat = for_template(chat, tokenizer)
-        try:
-            prompt = await tokenizer.render_async(chat.messages, chat.template_options)
-        except TimeoutError as cause:
-            raise Overloaded(str(cause)) from cause
-        fit = partial(with_dialect, job, chat, prompt, tokenizer)
-        job, self.dialect = await asyncio.to_thread(fit) if chat.tools else fit()
-        return replace(job, prompts=(replace(chat, text=prompt),))
+        job = await rendered(job, tokenizer)
+        await self._long_texts.require_bounded(job, tokenizer, not job.truncate_prompt_tokens)
+        if isinstance(chat := job.prompts[0], Conversation):
+            fit = partial(with_dialect, job, chat, chat.text or "", tokenizer)
+            job, self.dialect = await asyncio.to_thread(fit) if chat.tools else fit()
+        return job
+
+
+async def rendered(job: Job, tokenizer: Tokenizer) -> Job:
+    """Its chat, if it has one, gets its text."""
+    if not isinstance(chat := job.prompts[0], Conversation):
+        return job
+    chat = for_template(chat, tokenizer)
+    try:
+        text = await tokenizer.render_async(chat.messages, chat.template_options)
+    except TimeoutError as cause:
+        raise Overloaded(str(cause)) from cause
+    return replace(job, prompts=(replace(chat, text=text),))
 
 
 def for_template(chat: Conversation, tokenizer: Tokenizer) -> Conversation:

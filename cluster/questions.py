@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..worker.generator import Generator
 from ..worker.job import Job
 from ..worker.request import AdapterRef
-from .conversation import Conversation, for_template
+from .conversation import rendered
+from .long_texts import LongTexts
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,10 @@ class Tokenize:
     def adapter(self) -> AdapterRef | None:
         return self.job.adapter
 
-    async def answer(self, generator: Generator) -> dict[str, Any]:
-        job, tokenizer = self.job, await generator.tokenizer(self.adapter)
-        if isinstance(chat := job.prompts[0], Conversation):
-            job = replace(job, prompts=(for_template(chat, tokenizer),))
+    async def answer(self, generator: Generator, long_texts: LongTexts) -> dict[str, Any]:
+        tokenizer = await generator.tokenizer(self.adapter)
+        job = await rendered(self.job, tokenizer)
+        await long_texts.require_bounded(job, tokenizer, must_fit=False)
         ids = await generator.tokenize(job)
         pieces = await asyncio.to_thread(tokenizer.pieces, ids) if self.with_pieces else None
         limit = generator.memory.max_model_len
@@ -35,7 +36,7 @@ class Detokenize:
     adapter: AdapterRef | None
     ids: Sequence[int]
 
-    async def answer(self, generator: Generator) -> dict[str, Any]:
+    async def answer(self, generator: Generator, _: LongTexts) -> dict[str, Any]:
         return {"prompt": await generator.detokenize(self.adapter, self.ids)}
 
 
@@ -43,7 +44,7 @@ class Detokenize:
 class Describe:
     adapter: AdapterRef | None
 
-    async def answer(self, generator: Generator) -> dict[str, Any]:
+    async def answer(self, generator: Generator, _: LongTexts) -> dict[str, Any]:
         return (await generator.tokenizer(self.adapter)).info()
 
 

@@ -24,6 +24,7 @@ from .calls import lift_message_limit
 from .conversation import Fitting
 from .copies import StoreAddress
 from .errors import Unavailable
+from .long_texts import LongTexts
 from .messages import Answer, Orders, Profile, ReplicaStatus, Reply
 from .questions import Question
 from .ranks import RayRanks
@@ -74,6 +75,7 @@ class Replica:
         self._generator = Generator(
             served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
         )
+        self._long_texts = LongTexts(self._generator.memory.max_model_len)
         gc.freeze()  # Or each full collection would walk through torch and transformers.
 
     async def generate(self, job: Job, fleet: str, *, replica: str) -> AsyncIterator[Reply]:
@@ -81,7 +83,7 @@ class Replica:
         if fleet != self._fleet:  # While a deployment changes its base, Serve may pick either.
             yield Reply(self._id, [], Unavailable("It belongs to another fleet."))
             return
-        timing, fitting, first = Timing(), Fitting(), True
+        timing, fitting, first = Timing(), Fitting(self._long_texts), True
         try:
             async with aclosing(self._generator.generate(job, timing, fitting.adapt)) as messages:
                 async for deltas in messages:
@@ -98,7 +100,7 @@ class Replica:
         try:
             if fleet != self._fleet:
                 raise Unavailable("It belongs to another fleet.")
-            yield Answer(self._id, await question.answer(self._generator))
+            yield Answer(self._id, await question.answer(self._generator, self._long_texts))
         except Exception as error:
             yield Answer(self._id, self._as_value(error))
 

@@ -26,7 +26,6 @@ from .request_ids import request_id
 from .requests import GenerationRequest
 
 _BYTES_EACH = 256  # Of a delta or a candidate.
-_ID_BYTES = 32
 _QUICK_WEIGHT = 2**21
 _SLICE = 256
 
@@ -98,7 +97,6 @@ class Exchange(Response):
             hosts = self._gateway.settings.media_host
             job = await with_media(request.job(adapter), self._gateway.media, hosts)
             job = replace(job, cache_salt=self._caller.salted(job.cache_salt))
-            memory.take(_ID_BYTES * sum(len(p) for p in job.prompts if isinstance(p, tuple)))
             stream = self._gateway.fleet.generate(job, self._note_move)
             async with aclosing(stream):
                 async for reply in stream:

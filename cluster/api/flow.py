@@ -23,6 +23,8 @@ UNREAD_SECONDS = 10.0
 _LEAST_BYTES_PER_SECOND = 4096
 _REQUEST_BYTES = 2**15  # Its tasks, buffers and call.
 _BODY_COPIES = 4  # As bytes, parsed, as a job, and on the way to a replica.
+# Parsed, a number, a string or a container takes far more than its text.
+_MARK_BYTES = {b",": 32, b'"': 32, b"[": 128, b"{": 256}
 _PIECE_BYTES = 2**18
 _FLOW = "lorafleet.flow"
 
@@ -61,7 +63,7 @@ class Flow:
 
     def __init__(self, share: Share, receive: Receive, send: Send) -> None:
         self.memory, self._receive, self._send = share, receive, send
-        self.body_copies = _BODY_COPIES
+        self.keeps_body = True
         self._patience, self._body_open = BODY_SECONDS, True
         self._unread, self._unread_since, self._ended = bytearray(), 0.0, False
         self._more = asyncio.Event()
@@ -76,11 +78,21 @@ class Flow:
                 message = await self._receive()
         except TimeoutError:
             raise TooSlow("The body arrives too slowly, or is shorter than it claims.") from None
-        count, self._body_open = len(message.get("body", b"")), message.get("more_body", False)
-        earned = count / _LEAST_BYTES_PER_SECOND - (time.monotonic() - began)
+        body, self._body_open = message.get("body", b""), message.get("more_body", False)
+        earned = len(body) / _LEAST_BYTES_PER_SECOND - (time.monotonic() - began)
         self._patience = min(self._patience + earned, BODY_SECONDS)
-        self.memory.take(count * self.body_copies)
+        if self.keeps_body:
+            self._keep(body)
         return message
+
+    def _keep(self, body: bytes) -> None:
+        parsed = sum(body.count(mark) * each for mark, each in _MARK_BYTES.items())
+        try:
+            self.memory.take(len(body) * _BODY_COPIES + parsed)
+        except Overloaded:
+            # At once, or bodies that arrive side by side would all be refused.
+            self.memory.count(-self.memory.held)
+            raise
 
     async def send(self, message: Message) -> None:
         body, more = message.get("body", b""), message.get("more_body", False)

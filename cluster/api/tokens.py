@@ -11,6 +11,7 @@ from ...models.errors import RequestError
 from ...worker.job import Job
 from ...worker.request import AdapterRef
 from ..gateway import Gateway
+from ..long_texts import MAX_TOKENS
 from ..questions import Describe, Detokenize, Question, Tokenize
 from .access import caller
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, Body, read_body
@@ -44,7 +45,7 @@ class TokenizeRequest(ChatFields):
 
 class DetokenizeRequest(Body):
     model: str | None = Field(None, description="By default, the base.")
-    tokens: list[int] = Field(fail_fast=True)
+    tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
 
 def routes(gateway: Gateway) -> APIRouter:

@@ -45,7 +45,7 @@ async def receiving(request: Request, sources: Sources, intake: Intake) -> Async
             yield sources.fetch((await parse_body(pieces(), Source)).source)
             return
         _require_within(int(request.headers.get("content-length", 0)), intake.limit)
-        flow(request).body_copies = 0  # It goes to disk, through a buffer.
+        flow(request).keeps_body = False  # It goes to disk, through a buffer.
         flow(request).memory.take(2 * _WRITE_BYTES)
         with intake.uploads.share() as disk:
             async with intake.scratch() as folder:

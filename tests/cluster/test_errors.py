@@ -166,6 +166,20 @@ def test_prompt_past_the_context_is_400(server):
         assert "maximum context length" in error(reply, 400)["message"]
 
 
+@pytest.mark.parametrize("route", [COMPLETIONS, CHAT, "/tokenize"])
+def test_a_text_of_many_megabytes_is_refused_before_it_is_tokenized(server, route):
+    text = "x " * 2**22
+    for fields in {"prompt": text}, {"messages": [{"role": "user", "content": text}]}:
+        if route != (CHAT if "prompt" in fields else COMPLETIONS):
+            found = error(server.http.post(route, json={"model": "base"} | fields), 400)
+            assert found["param"] in fields and "more than 4194304 characters" in found["message"]
+
+
+def test_detokenize_takes_as_many_tokens_as_tokenize_gives(server):
+    reply = server.http.post("/detokenize", json={"tokens": [5] * (2**20 + 1)})
+    assert "1048576" in error(reply, 400)["message"]
+
+
 def test_a_job_and_a_reply_of_many_megabytes_reach_the_other_side(server):
     messages = [{"role": "user", "content": "hi", "name": "x" * 2**23}]
     assert post(server, CHAT, messages=messages).status_code == 200

@@ -20,12 +20,14 @@ from lorafleet.cluster import intake
 from lorafleet.cluster.api import connections, flow
 from lorafleet.cluster.api.errors import install_error_handlers
 from lorafleet.cluster.api.server import create_api
+from lorafleet.cluster.budget import Budget, Share
 from lorafleet.cluster.errors import TooSlow
 from lorafleet.cluster.keys import Keys
 from lorafleet.cluster.messages import Reply
 from lorafleet.cluster.settings import Settings
 from lorafleet.models.errors import AdapterError
 from lorafleet.worker.job import Delta
+from lorafleet.worker.request import Overloaded
 
 pytestmark = pytest.mark.slow
 
@@ -132,6 +134,28 @@ def test_unfinished_bodies_turn_away_large_requests_but_not_small_ones(small):
     assert reply(small.send("POST /count", MIB, bytes(MIB))).status == 200
 
 
+@pytest.mark.parametrize(("value", "each"), [(b"5,", 40), (b'"ab",', 116), (b"{},", 300)])
+def test_a_body_counts_for_what_it_takes_once_parsed(small, value, each):
+    small.send("POST /count", MIB, value * 50_000)
+    wait_for(lambda: small.memory.used == 2**15 + 50_000 * each)
+
+
+def test_of_bodies_that_fill_the_memory_side_by_side_the_others_go_on():
+    async def receive():
+        return {"body": bytes(100), "more_body": True}
+
+    async def read_in_turns(*flows):
+        for each in flows:
+            await each.receive()
+        with pytest.raises(Overloaded):
+            await flows[0].receive()
+        await flows[1].receive()
+
+    memory = Budget("memory", 1000)
+    asyncio.run(read_in_turns(*(flow.Flow(Share(memory), receive, None) for _ in range(2))))
+    assert memory.used == 800
+
+
 def test_a_body_that_trickles_is_408_and_one_that_keeps_up_is_read(small, monkeypatch):
     monkeypatch.setattr(flow, "BODY_SECONDS", 1)
     slow, steady = small.send("POST /count", 1000), small.send("POST /count", 15 * 4096)
@@ -148,6 +172,12 @@ def test_only_a_connection_that_owes_a_request_is_dropped(small, monkeypatch):
     refused.sendall(b"more of its body")
     assert all(map(is_closed, [refused, small.send(""), small.send("", body=b"GET / HT")]))
     assert small.seen == ["waiting"]
+
+
+@pytest.mark.parametrize(("size", "status"), [(2**16, 404), (2**16 + 1, 400)])
+def test_a_head_that_arrives_at_once_has_the_same_limit(small, size, status):
+    head = b"GET / HTTP/1.1\r\nx: ".ljust(size - 4, b"x") + b"\r\n\r\n"
+    assert reply(small.send("", body=head)).status == status
 
 
 def test_endless_headers_and_pipelines_are_cut_off(small):
