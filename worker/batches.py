@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from ..models.adapter.folder import adapter_files
 from ..models.adapter.report import Report, inspect_adapter
@@ -19,6 +19,7 @@ from .generator import Generator
 from .grammar import Grammar
 from .job import Chat, Job, Prompt
 from .request import AdapterRef, FinishReason, GenerationError, LoadError, Overloaded, require_known
+from .sampling_fields import SamplingFields
 from .settings import EngineSettings
 
 T = TypeVar("T")
@@ -38,17 +39,7 @@ class Answer:
     """One for each of `prompt_token_ids`, likewise. The first is None."""
 
 
-class _Sampling(BaseModel, extra="forbid", allow_inf_nan=False):
-    temperature: float | None = Field(None, ge=0, le=1e6)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-
-
-class Options(_Sampling, title="the options"):
+class Options(SamplingFields, extra="forbid", title="the options"):
     max_tokens: PositiveInt | None = None
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: str | list[str] = []
@@ -63,7 +54,7 @@ class Options(_Sampling, title="the options"):
             (prompt,),
             secrets.randbits(63) if self.seed is None else self.seed,
             adapter,
-            sampling=self.model_dump(include=set(_Sampling.model_fields), exclude_none=True),
+            sampling=self.sampling(),
             max_tokens=self.max_tokens,
             stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
             ignore_eos=self.ignore_eos,

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from ...models.errors import RequestError
 from ...worker.job import Job, Prompt
 from ...worker.request import AdapterRef
+from ...worker.sampling_fields import SamplingFields
 from .bodies import Body
 from .chats import ChatFields
 from .constraints import Constrained
@@ -21,11 +22,6 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_BIASES = 4096
 MAX_IDS = 2**19  # More than any vocabulary has.
-
-_SAMPLING = {
-    *("temperature", "top_p", "top_k", "min_p", "logit_bias"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-}
 
 
 def _stop_strings(stop: Any) -> Any:
@@ -64,7 +60,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationRequest(Constrained):
+class GenerationRequest(Constrained, SamplingFields):
     unserved = {
         "tool_choice": ("none", "auto"),
         "function_call": ("none", "auto"),
@@ -89,13 +85,6 @@ class GenerationRequest(Constrained):
     model: str = Field(description="The base's name, an adapter's name, or `name@3`.")
     n: int = Field(1, ge=1, le=MAX_N)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64, description="As in vLLM, -1 is none.")
-    temperature: float | None = Field(None, ge=0, le=1e6)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: int | None = Field(None, ge=-1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, gt=0)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]] | None, BeforeValidator(_few_biases)
     ] = None
@@ -145,7 +134,7 @@ class GenerationRequest(Constrained):
             seed=secrets.randbits(63) if self.seed in (None, -1) else self.seed,
             adapter=adapter,
             n=self.n,
-            sampling=self.model_dump(include=_SAMPLING, exclude_none=True),
+            sampling=self.sampling("logit_bias"),
             min_tokens=self.min_tokens,
             stop=tuple(self.stop),
             stop_token_ids=frozenset(self.stop_token_ids),
