@@ -60,6 +60,7 @@ def test_files_from_the_real_quantizers_give_their_own_values(folder, back_end):
             assert errors(answer.logprobs, case["logprobs"]).mean() < mean
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_pefts_answer_with_adapters_on_one_rank_or_three(name, dense, tmp_path):
     twin = tmp_path / "twin"

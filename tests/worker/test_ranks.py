@@ -22,6 +22,8 @@ from lorafleet.models.shard import Parallelism
 from lorafleet.worker import follower, followers
 from lorafleet.worker.scheduler import StepLimits
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [(11 * i * i + 5) % 150 for i in range(45)]
 # Three KV groups, and a vocabulary and an MLP that no number of ranks divides evenly.
 SIZES = {
@@ -192,7 +194,6 @@ def test_ten_engines_leave_no_memory_thread_socket_or_file_behind(tmp_path, size
     assert set(threading.enumerate()) <= threads
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
 def test_a_rank_that_dies_or_hangs_stops_the_engine(fleet, fault, monkeypatch):
     monkeypatch.setattr(followers, "SILENCE_SECONDS", 8)
