@@ -10,8 +10,8 @@ from typing import Any
 from ..models.errors import RequestError
 from ..models.tokenizer import Message, Tokenizer
 from ..worker.grammar import Thinking
+from ..worker.intake import render_chat
 from ..worker.job import Chat, Job
-from ..worker.request import Overloaded
 from .dialect import BARE, END_THINK, PLAIN, THINK, CallFormat, Dialect, Template, thinking_after
 from .long_texts import LongTexts
 from .tool_grammar import ToolUse, tool_grammar
@@ -44,12 +44,7 @@ async def rendered(job: Job, tokenizer: Tokenizer) -> Job:
     """Its chat, if it has one, gets its text."""
     if not isinstance(chat := job.prompts[0], Conversation):
         return job
-    chat = for_template(chat, tokenizer)
-    try:
-        text = await tokenizer.render_async(chat.messages, chat.template_options)
-    except TimeoutError as cause:
-        raise Overloaded(str(cause)) from cause
-    return replace(job, prompts=(replace(chat, text=text),))
+    return replace(job, prompts=(await render_chat(for_template(chat, tokenizer), tokenizer),))
 
 
 def for_template(chat: Conversation, tokenizer: Tokenizer) -> Conversation:

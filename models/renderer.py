@@ -1,10 +1,8 @@
 """Renders chat templates, which are untrusted code, in child processes that take turns fairly."""
 
 import json
-import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 import weakref
@@ -17,6 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from . import sandbox
+from .isolated import start_isolated
 from .sandbox import Reply, Task
 
 MAX_SECONDS = 2.0
@@ -28,7 +27,6 @@ _QUICK_SECONDS = 0.25  # Enough to compile a real template.
 _SLOW_SECONDS = 0.05
 _PENALTY_SECONDS = 60.0
 _LARGE_BYTES, _MANY_OBJECTS = 2**18, 400
-_KEPT_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "TZ")  # The others may hold keys.
 
 _Queue = tuple[str, bool]
 
@@ -62,7 +60,9 @@ class _Child:
         """None if the time ran out."""
         if self._process and self._process.poll() is not None:
             self.stop()
-        process = self._process = self._process or _start_sandbox()
+        if not self._process:
+            self._process = start_isolated(sandbox.__file__, subprocess.PIPE, subprocess.PIPE)
+        process = self._process
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
             process.stdin.write(b"%b\n%b\n" % (json.dumps(task).encode(), variables))
@@ -80,19 +80,6 @@ class _Child:
         if process:
             with suppress(BrokenPipeError), process:
                 process.kill()
-
-
-def _start_sandbox() -> subprocess.Popen[bytes]:
-    environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
-    return subprocess.Popen(
-        [sys.executable, "-S", "-P", sandbox.__file__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        env=environment,
-        process_group=0,  # Out of the reach of Ctrl-C.
-    )
 
 
 class _Lane:

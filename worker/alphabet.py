@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,12 +14,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+from ..models.isolated import start_isolated
 from ..models.tokenizer import Tokenizer, Vocabulary
 from .grammar import Thinking
 
 KEPT_ALPHABETS = 8
 _LONGEST_TOKEN = 1000  # Bytes. llguidance has a limit too.
-_KEPT_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")  # The others may hold keys.
+_SCRIPT = Path(__file__).with_name("matching.py")
 _PATIENCE_SECONDS = 0.2  # A fork may still be busy with a job that has been given up.
 
 
@@ -42,7 +42,7 @@ class Alphabet:
 
         self._door, theirs = socket.socketpair()
         with theirs:
-            self._process = _start(theirs)
+            self._process = start_isolated(_SCRIPT, theirs.fileno(), subprocess.DEVNULL)
         self.close = weakref.finalize(self, _stop, self._process, self._door)
         with Connection(os.dup(self._door.fileno())) as link:
             link.send((tokens, list(self._special), self._added))
@@ -77,18 +77,6 @@ class Alphabet:
             f"({before} thought {after} /\\n{{1,2}}/?){'' if opened else '?'} @answer\n"
             f"thought{'' if after else '[lazy]'}: {' '.join(body)}"
         )
-
-
-def _start(door: socket.socket) -> subprocess.Popen[bytes]:
-    environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
-    return subprocess.Popen(
-        [sys.executable, "-S", "-P", Path(__file__).with_name("matching.py")],
-        stdin=door.fileno(),
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,  # A panic prints the caller's grammar.
-        env=environment | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        process_group=0,  # With its forks, and out of the reach of Ctrl-C.
-    )
 
 
 def _stop(process: subprocess.Popen[bytes], door: socket.socket) -> None:

@@ -63,11 +63,7 @@ class Intake:
         prompts, known = list(job.prompts), _known_prompts(job)
         for number, chat in enumerate(prompts):
             if isinstance(chat, Chat) and chat.text is None and number not in known:
-                try:
-                    text = await tokenizer.render_async(chat.messages, chat.template_options)
-                except TimeoutError as cause:
-                    raise Overloaded(str(cause)) from cause
-                prompts[number] = replace(chat, text=text)
+                prompts[number] = await render_chat(chat, tokenizer)
                 job = replace(job, prompts=tuple(prompts))
         return job
 
@@ -180,6 +176,14 @@ class Intake:
     def close(self) -> None:
         self._decoders.shutdown(cancel_futures=True)
         self._grammars.close()
+
+
+async def render_chat(chat: Chat, tokenizer: Tokenizer) -> Chat:
+    try:
+        text = await tokenizer.render_async(chat.messages, chat.template_options)
+    except TimeoutError as cause:
+        raise Overloaded(str(cause)) from cause
+    return replace(chat, text=text)
 
 
 def inspect_media(job: Job, medium: Medium, image_tokens: int | None, limit: int) -> list[Item]:
