@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .batch import Batch
+from .sampling import Pick, sample
 from .weights import AdapterWeights, DType, Table, Weight
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -197,6 +198,17 @@ class Backend(ABC, Generic[M, A]):
 
         x: [len(batch), hidden]. Returns float32 [len(batch), the largest vocabulary or more].
         """
+
+    # Choosing tokens. These are never recorded either.
+
+    def likeliest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's first largest logit, as its index and its value. A NaN is the largest."""
+        peaks, tokens = logits.max(-1)
+        return tokens, peaks
+
+    def sample(self, logits: Tensor, picks: Sequence[Pick]) -> Tensor:
+        """A token from each row. One whose largest logit is not finite gives any of its tokens."""
+        return sample(logits, picks, self.upload)
 
 
 AnyBackend = Backend[Any, Any]

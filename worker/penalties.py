@@ -1,6 +1,6 @@
 """What a request does to its logits before the draw: biases, penalties, bans and masks."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..kernels.sampling import Upload
 from .guide import Bits
 from .plan import Draw
 
-Upload = Callable[[NDArray[Any]], Tensor]
 _Entries = list[tuple[NDArray[np.int64], Any]]  # Places in the flat logits, with their values.
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import device_sampling, sampling, scores
+from . import sampling, scores
 from .followers import Followers
 from .plan import Plan, Result, Task
 from .rank import Rank
@@ -45,19 +45,15 @@ class Runner:
     def _draw(self, tasks: Sequence[Task], logits: Tensor) -> list[Tensor]:
         """The tokens, the largest logits, and the scores if any task wants them."""
         ops, draws = self._ops, [task.draw for task in tasks if task.draw]
-        if ops.queues:
-            tokens, peaks = device_sampling.choose_rows(logits, draws, ops.upload)
-        else:
-            tokens, peaks = sampling.choose_rows(logits, draws)
         counts = {row: task.logprobs for row, task in enumerate(tasks) if task.logprobs is not None}
         if not counts:
-            return [tokens, peaks]
+            return list(sampling.choose_rows(ops, logits, draws))
         rows = ops.upload(np.array(list(counts)))
-        logits, chosen = logits[rows], tokens[rows]
+        scored = logits[rows]  # A copy, since choosing changes them.
+        tokens, peaks = sampling.choose_rows(ops, logits, draws)
         if self._processed:
-            scored = [draws[row] for row in counts]
-            logits = device_sampling.processed(logits, scored, chosen, ops.upload)
-        table = scores.tabulate(logits, chosen, max(counts.values()), self._normalize)
+            scored = sampling.processed(ops, scored, [draws[row] for row in counts], tokens[rows])
+        table = scores.tabulate(scored, tokens[rows], max(counts.values()), self._normalize)
         return [tokens, peaks, table]
 
     def _score_prompt(self, task: Task, batches: Iterator[Tensor]) -> Tensor:

@@ -49,11 +49,10 @@ Attend = _struct(
     ("scale soft_cap", c_float),
 )
 Activate = _struct(("x out", Rows), ("activation", c_int32))
+Sample = _struct(("logits", Rows), ("picks tokens peaks", c_void_p))
 
-OPS = {
-    arguments: op
-    for op, arguments in enumerate([Embed, Normalize, Project, Angles, Rotate, Attend, Activate])
-}
+_IN_ORDER = Embed, Normalize, Project, Angles, Rotate, Attend, Activate, Sample
+OPS = {arguments: op for op, arguments in enumerate(_IN_ORDER)}
 
 
 def rows(tensor: torch.Tensor | None) -> Structure:

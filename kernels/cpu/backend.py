@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from ctypes import Array, Structure, addressof
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..batch import PAGE_SIZE, Batch
+from ..batch import BASE_SLOT, PAGE_SIZE, Batch
 from ..heads import OwnHead, grouped_logits
 from ..interface import ALL_IDS, Activation, Attention, Backend, Norm, Part, Step
+from ..sampling import Pick
 from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import abi
 from .library import Library
@@ -170,3 +172,16 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
             return OwnHead(held.vocab_size, held.head, held.head_rows) if held else None
 
         return grouped_logits(self, x, head, head.weight.outputs, batch, own)
+
+    def likeliest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self._choose(logits, None)
+
+    def sample(self, logits: Tensor, picks: Sequence[Pick]) -> Tensor:
+        table = np.array(picks, np.float64)
+        return self._choose(logits, table.ctypes.data)[0]
+
+    def _choose(self, logits: Tensor, picks: int | None) -> tuple[Tensor, Tensor]:
+        tokens, peaks = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
+        arguments = abi.Sample(abi.rows(logits), picks, tokens.data_ptr(), peaks.data_ptr())
+        self._issue(arguments, Batch([BASE_SLOT] * len(logits)))
+        return tokens, peaks

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from kernel_cases import open_backend
 
-from lorafleet.worker import device_sampling, sampling, scores
+from lorafleet.kernels.cpu.library import usable_instruction_sets
+from lorafleet.worker import sampling, scores
 from lorafleet.worker.plan import Draw
 from lorafleet.worker.request import Sampling
 
@@ -15,22 +17,23 @@ BEST = LOGITS.argsort(descending=True).tolist()
 PROMPT, GENERATED = (BEST[0], BEST[-1], BEST[0]), (BEST[1], BEST[2], BEST[1])
 
 
-def choose(logits=LOGITS, position=0, banned=(), **fields):
+@pytest.fixture(scope="module", params=["reference", *usable_instruction_sets()[-1:]])
+def ops(request):
+    return open_backend(request.param, "auto")
+
+
+def choose(ops, logits=LOGITS, position=0, banned=(), **fields):
     draw = Draw(Sampling(**fields), position, frozenset(banned), PROMPT, GENERATED)
-    return sampling.choose(logits, draw)
-
-
-def on_device(logits, draws):
-    return device_sampling.choose_rows(logits, draws, torch.from_numpy)
+    return int(sampling.choose_rows(ops, logits[None].clone(), [draw])[0])
 
 
 @pytest.fixture
-def shares(monkeypatch):
+def shares(ops, monkeypatch):
     """Each token's share of evenly spread draws: its probability, to within 1 / steps."""
 
     def measure(logits=LOGITS, steps=400, **fields):
         monkeypatch.setattr(sampling, "uniform", lambda draw: (draw.position + 0.5) / steps)
-        tokens = [choose(logits, position, **fields) for position in range(steps)]
+        tokens = [choose(ops, logits, position, **fields) for position in range(steps)]
         return torch.bincount(torch.tensor(tokens), minlength=len(logits)) / steps
 
     return measure
@@ -110,22 +113,16 @@ def test_the_narrowest_settings_are_greedy(shares, fields):
     ],
     ids=str,
 )
-def test_extreme_settings_never_choose_an_impossible_token(monkeypatch, draw, fields):
+def test_extreme_settings_never_choose_an_impossible_token(ops, monkeypatch, draw, fields):
     monkeypatch.setattr(sampling, "uniform", lambda _: draw)
     padded = torch.cat([LOGITS, torch.full((5,), -torch.inf)])
     for scale in (1, 1e37):
-        assert 0 < choose(padded * scale, banned=[0, -1, 10**6], **fields) < len(LOGITS)
-
-
-def test_choosing_leaves_the_logits_for_scoring():
-    logits = LOGITS.clone()
-    choose(logits, banned=[1], logit_bias={2: 1.0}, repetition_penalty=2.0, presence_penalty=1.0)
-    assert torch.equal(logits, LOGITS)
+        assert 0 < choose(ops, padded * scale, banned=[0, -1, 10**6], **fields) < len(LOGITS)
 
 
 @pytest.mark.parametrize("varied", ["seed", "choice", "position"])
-def test_draws_are_repeatable_and_evenly_spread(varied):
-    first, again = ([choose(torch.zeros(4), **{varied: n}) for n in range(600)] for _ in "12")
+def test_draws_are_repeatable_and_evenly_spread(ops, varied):
+    first, again = ([choose(ops, torch.zeros(4), **{varied: n}) for n in range(600)] for _ in "12")
     assert first == again
     assert sorted(counts := Counter(first)) == [0, 1, 2, 3] and min(counts.values()) > 120
 
@@ -137,8 +134,7 @@ def test_scores_leave_out_tokens_that_the_adapter_does_not_have():
     assert [token for token, _ in score.likeliest] == [1, 0]
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
-def test_a_device_draws_the_same_tokens_as_the_host_in_any_batch(device):
+def test_a_draw_is_the_same_in_any_batch(ops):
     options = {
         "temperature": [0, 1e-300, 0.3, 1, 5, 1e300],
         "top_k": [-1, 0, 1, 7, 44, 99],
@@ -149,7 +145,7 @@ def test_a_device_draws_the_same_tokens_as_the_host_in_any_batch(device):
         "logit_bias": [{}, {BEST[0]: -100.0, 3: 2.0}],
     }
     pick, torch_random = Random(0).choice, torch.Generator().manual_seed(1)
-    for size in [1] * 100 + [30] * 10:
+    for size in [30] * 10:
         logits = 2 * torch.randn(size, 45, generator=torch_random)
         logits[:, 40:] = -torch.inf
         samplings = [Sampling(**{k: pick(v) for k, v in options.items()}) for _ in range(size)]
@@ -157,17 +153,15 @@ def test_a_device_draws_the_same_tokens_as_the_host_in_any_batch(device):
             Draw(each, pick(range(999)), frozenset(pick([(), (0, 70)])), PROMPT, GENERATED)
             for each in samplings
         ]
-        ours = device_sampling.choose_rows(
-            logits.to(device), draws, lambda values: torch.from_numpy(values).to(device)
-        )
-        for found, expected in zip(ours, sampling.choose_rows(logits, draws), strict=True):
-            assert torch.equal(found.cpu(), expected)
+        rows = zip(logits.clone().split(1), draws, strict=True)
+        alone = [int(sampling.choose_rows(ops, row, [draw])[0]) for row, draw in rows]
+        assert sampling.choose_rows(ops, logits, draws)[0].tolist() == alone
 
 
-@pytest.mark.parametrize("choose_rows", [sampling.choose_rows, on_device])
-def test_the_first_of_equals_is_chosen_and_a_nan_is_reported(choose_rows):
+def test_the_first_of_equals_is_chosen_and_a_nan_is_reported(ops):
     logits = torch.tensor([[1.0, 3.0, 3.0, -torch.inf], [9.0, 0.0, torch.nan, torch.inf]])
-    tokens, peaks = choose_rows(logits, [Draw(Sampling(temperature=t), 0) for t in (0, 1)])
+    draws = [Draw(Sampling(temperature=t), 0) for t in (0, 1)]
+    tokens, peaks = sampling.choose_rows(ops, logits, draws)
     assert (tokens[0], str(peaks.tolist())) == (1, "[3.0, nan]")
     assert 0 <= tokens[1] < 4
 
@@ -176,8 +170,7 @@ def allowing(tokens, size):
     return lambda: np.packbits(np.isin(np.arange(size), tokens), bitorder="little")
 
 
-@pytest.mark.parametrize("choose_rows", [sampling.choose_rows, on_device])
-def test_a_mask_holds_whatever_the_width_of_the_batch_and_the_settings(choose_rows):
+def test_a_mask_holds_whatever_the_width_of_the_batch_and_the_settings(ops):
     logits = torch.cat([LOGITS, torch.full((5,), 9.0)]).repeat(60, 1)
     logits[40:, [7, 8, 32]] = -torch.inf
     settings = [{"temperature": 0}, {"temperature": 1e300}, {"top_p": 0.5, "logit_bias": {0: 100}}]
@@ -185,18 +178,16 @@ def test_a_mask_holds_whatever_the_width_of_the_batch_and_the_settings(choose_ro
         Draw(Sampling(**settings[row % 3]), row, allowed=allowing([7, 8, 32], 33) if row else None)
         for row in range(60)
     ]
-    first, *others = choose_rows(logits, draws)[0].tolist()
+    first, *others = sampling.choose_rows(ops, logits, draws)[0].tolist()
     assert (first, set(others)) == (40, {7, 8, 32})
 
 
 def test_masks_and_processed_scores_never_wait_for_the_device():
     """Meta tensors have no values to wait for."""
-
-    def upload(values):
-        return torch.from_numpy(values).to("meta")
-
+    ops = open_backend("reference", "auto")
+    ops.upload = lambda values: torch.from_numpy(values).to("meta")
     logits = torch.empty(2, 45, device="meta")
     draws = [Draw(Sampling(top_p=0.5), 0, allowed=allowing([3], 40)), Draw(Sampling(), 0)]
-    tokens, _ = device_sampling.choose_rows(logits, draws, upload)
-    processed = device_sampling.processed(logits, draws, tokens, upload)
+    tokens, _ = sampling.choose_rows(ops, logits, draws)
+    processed = sampling.processed(ops, logits, draws, tokens)
     assert scores.tabulate(processed, tokens, 3).is_meta

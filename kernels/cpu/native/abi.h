@@ -9,7 +9,7 @@ constexpr int PAGE = 16;   // Tokens in a KV page.
 
 enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
 enum Activation : int32_t { SILU, GELU_TANH };
-enum Op : int32_t { EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE };
+enum Op : int32_t { EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, SAMPLE };
 
 // How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
 struct Grouping {
@@ -113,6 +113,17 @@ struct Attend {
 struct Activate {
   Rows x, out;
   int32_t activation;
+};
+
+struct Pick {
+  double temperature, min_p, top_k, top_p, uniform;
+};
+
+struct Sample {
+  Rows logits;
+  const Pick* picks;  // Null takes each row's likeliest token.
+  int64_t* tokens;
+  float* peaks;
 };
 
 struct Command {

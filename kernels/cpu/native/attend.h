@@ -140,8 +140,7 @@ class Attender {
     // One block of a running softmax, over the keys from `first` to `last`. Turns scores into
     // weights, and returns the factor by which the earlier blocks' sums shrink.
     float soften(float* scores, int count, int first, int last, float& peak, float& total) const {
-      Ints lanes;
-      for (int i = 0; i < LANES; i++) lanes[i] = i;
+      Ints lanes = lane_numbers();
       Floats highest = splat(peak), added{};
       for (int key = 0; key < count; key += LANES) {
         Floats x = load(scores + key);

@@ -4,6 +4,7 @@
 #include "attend.h"
 #include "project.h"
 #include "rowwise.h"
+#include "sample.h"
 
 namespace {
 
@@ -35,6 +36,7 @@ class Machine {
     switch (command.op) {
       case PROJECT: return projector_.run(*static_cast<const Project*>(arguments), batch, pool_);
       case ATTEND: return attender_.run(*static_cast<const Attend*>(arguments), batch, pool_);
+      case SAMPLE: return sampler_.run(*static_cast<const Sample*>(arguments), batch.tokens, pool_);
       case EMBED: return for_tokens<Embed>(arguments, batch);
       case NORMALIZE: return for_tokens<Normalize>(arguments, batch);
       case ANGLES: return for_tokens<Angles>(arguments, batch);
@@ -56,6 +58,7 @@ class Machine {
   Pool pool_;
   Projector projector_;
   Attender attender_;
+  Sampler sampler_;
   std::vector<const Slot*> slots_;  // By token.
 };
 

@@ -55,6 +55,12 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+INLINE Ints lane_numbers() {
+  Ints numbers;
+  for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
 INLINE Words widen(const void* halves) {
 #if defined(__AVX512VNNI__)
   return Words(_mm512_cvtepu16_epi32(read<__m256i>(halves)));
