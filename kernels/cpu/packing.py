@@ -48,17 +48,21 @@ class Packer:
             return self._quantized(weight, take)
         dtype, (outputs, inputs) = storage_dtype(weight, self.dtype), weight.shape
         memory = take((outputs + -outputs % self.panel) * inputs * dtype.itemsize)
-        self._fill_panels(memory.view(dtype).view(-1, inputs, self.panel), weight)
+        panels = memory.view(dtype).view(-1, inputs, self.panel)
+        self._fill_panels(panels, weight, interleave=dtype == torch.bfloat16)
         native = abi.Matrix(memory.data_ptr(), None, abi.DENSE_FORMATS[dtype], outputs, inputs)
         return Matrix(native, outputs, memory)
 
-    def _fill_panels(self, panels: Tensor, rows: Tensor) -> None:
-        """Copy [out, n] into zeroed [panels, n, panel]."""
+    def _fill_panels(self, panels: Tensor, rows: Tensor, interleave: bool = False) -> None:
+        """Copy [out, n] into [panels, n, panel]. It may interleave each panel's halves."""
         full, rest = divmod(len(rows), self.panel)
-        whole = rows[: full * self.panel].reshape(full, self.panel, rows.shape[1])
-        panels[:full].copy_(whole.transpose(1, 2))
         if rest:
-            panels[full, :, :rest].copy_(rows[-rest:].T)
+            last = pad(rows[-rest:], (0, 0, 0, self.panel - rest))
+            self._fill_panels(panels[full : full + 1], last, interleave)
+        whole = rows[: full * self.panel].reshape(full, self.panel, rows.shape[1]).transpose(1, 2)
+        ways = 2 if interleave else 1
+        for way, outputs in enumerate(whole.chunk(ways, 2)):
+            panels[:full, :, way::ways].copy_(outputs)
 
     def _quantized(self, weight: QuantizedWeight, take: Take) -> Matrix:
         (outputs, inputs), scales, panel = weight.shape, weight.scales, self.panel

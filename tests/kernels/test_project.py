@@ -16,7 +16,7 @@ from kernel_cases import (
 from lorafleet.kernels.batch import Batch
 from lorafleet.kernels.interface import Part
 from lorafleet.kernels.quantize import quantize
-from lorafleet.kernels.weights import AdapterWeights, Update
+from lorafleet.kernels.weights import AdapterWeights, QuantizedWeight, Update
 
 INPUTS, OUTPUTS = 83, (50, 7, 33)
 MIXED = [-1] * 3 + [0] * 35 + [1] + [2] * 9 + [3] * 2 + [-1] + [0] * 19
@@ -91,8 +91,19 @@ def test_integer_sums_are_exact_at_the_extremes(cpu_pair, bits):
     nearly = signs * -0.9  # The code at the other end of the range from its group's largest.
     nearly[:, ::32] = signs[:, ::32]
     weights = [quantize(torch.cat([signs, nearly]), bits)]
-    ours = project(cpu_pair.native, signs, weights, [-1] * 7)
-    torch.testing.assert_close(ours, signs @ weights[0].decode().T, atol=1e-4, rtol=1e-5)
+    # Without VNNI, two neighbours share the range of one when the weights have 8 bits.
+    x = signs if bits == 4 else signs * torch.tensor([127, 0, *[64, 63] * 15]).repeat(3) / 127
+    ours = project(cpu_pair.native, x, weights, [-1] * 7)
+    torch.testing.assert_close(ours, x @ weights[0].decode().T, atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("code", [0, 255])
+def test_the_largest_codes_do_not_overflow_with_any_activations(cpu_pair, code):
+    codes = torch.full((1, 64), code, dtype=torch.uint8)
+    weights = [QuantizedWeight("int8", codes, torch.ones(1, 2).half(), torch.arange(64) // 32)]
+    x = torch.cat([torch.ones(1, 64), 1 + torch.rand(99, 64), -1 - torch.rand(99, 64)])
+    ours = project(cpu_pair.native, x, weights, [-1] * len(x))
+    torch.testing.assert_close(ours, x @ weights[0].decode().T, atol=0, rtol=0.01)
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "int8", "int4"])

@@ -22,7 +22,7 @@ class Machine {
         const Slot* slot = segment.slot < 0 ? nullptr : batch.slots + segment.slot;
         std::fill(slots_.begin() + segment.start, slots_.begin() + segment.end, slot);
       }
-      for (int i = 0; i < count && batch.tokens > 0; i++) run(commands[i], batch);
+      for (int i = 0; i < count && batch.tokens > 0; i++) run(commands + i, commands + count, batch);
     } catch (const std::exception&) {
       ran = false;
     }
@@ -31,10 +31,17 @@ class Machine {
   }
 
  private:
-  void run(const Command& command, const Batch& batch) {
-    const void* arguments = command.arguments;
-    switch (command.op) {
-      case PROJECT: return projector_.run(*static_cast<const Project*>(arguments), batch, pool_);
+  static const Project* find_projection(const Command* command, const Command* end) {
+    command = std::find_if(command, end, [](const Command& each) { return each.op == PROJECT; });
+    return command == end ? nullptr : static_cast<const Project*>(command->arguments);
+  }
+
+  void run(const Command* command, const Command* end, const Batch& batch) {
+    const void* arguments = command->arguments;
+    switch (command->op) {
+      case PROJECT:
+        return projector_.run(*static_cast<const Project*>(arguments),
+                              find_projection(command + 1, end), batch, pool_);
       case ATTEND: return attender_.run(*static_cast<const Attend*>(arguments), batch, pool_);
       case SAMPLE: return sampler_.run(*static_cast<const Sample*>(arguments), batch.tokens, pool_);
       case EMBED: return for_tokens<Embed>(arguments, batch);

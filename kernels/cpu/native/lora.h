@@ -5,11 +5,11 @@
 
 #include "tiles.h"
 
-constexpr int SHRINK_TOKENS = 32, SHRINK_RANKS = 16;
+constexpr int SHRINK_TOKENS = 24, SHRINK_RANKS = 16;
 
 // One adapter's update of one part, for its tokens.
 struct Patch {
-  const Update* update;
+  Update update;
   int start, count;
   float* shrunk;  // scale * x @ A.T, as [count][rank].
 };
@@ -34,7 +34,7 @@ INLINE void shrink_tile(Floats (&sums)[R][4], const Rows& x, int token,
 
 // Computes SHRINK_TOKENS rows by SHRINK_RANKS columns of scale * x @ A.T.
 inline void shrink(const Rows& x, const Patch& patch, int first_token, int first_rank) {
-  const Update& update = *patch.update;
+  const Update& update = patch.update;
   int rank = update.a.outputs, tokens = std::min(SHRINK_TOKENS, patch.count - first_token);
   float* out = patch.shrunk + size_t(first_token) * rank;
   with_type(update.a.format, update.a.data, [&](auto* a) {
@@ -65,20 +65,26 @@ void combine(const Rows& out, int start, int count, const float* values, F apply
   }
 }
 
+// out += shrunk @ B.T, for R tokens and one panel.
+template <int R, class T>
+INLINE void expand_tile(const float* shrunk, int rank, const T* b, const Rows& out, int token) {
+  Pair sums[R];
+  UNROLL for (int r = 0; r < R; r++) sums[r] = load_pair(out[token + r], out.width);
+  float_tile(sums, shrunk, rank, rank, [&](int k) LAMBDA { return load_weights(b + k * PANEL); });
+  UNROLL for (int r = 0; r < R; r++) store_pair(out[token + r], sums[r], out.width);
+}
+
 // Applies an update to one panel of the base product.
-inline void expand(const Patch& patch, int panel, const Rows& out) {
-  const Update& update = *patch.update;
+INLINE void expand(const Patch& patch, int panel, const Rows& out) {
+  const Update& update = patch.update;
   int rank = update.b.inputs, output = panel * PANEL;
   if (rank > 0) {
-    with_type(update.b.format, update.b.data, [&](auto* b) {
+    with_type(update.b.format, update.b.data, [&](auto* b) LAMBDA {
       b += size_t(output) * rank;
-      for_tiles<FLOAT_ROWS>(patch.count, [&](auto count, int token) {
-        constexpr int R = decltype(count)::value;
-        Pair sums[R];
-        UNROLL for (int r = 0; r < R; r++) sums[r] = load_pair(out[patch.start + token + r], out.width);
+      if (patch.count == 1) return expand_tile<1>(patch.shrunk, rank, b, out, patch.start);
+      for_tiles<FLOAT_ROWS>(patch.count, [=, &patch, &out](auto count, int token) {
         const float* shrunk = patch.shrunk + size_t(token) * rank;
-        float_tile(sums, shrunk, rank, rank, [&](int k) LAMBDA { return load_pair(b + k * PANEL); });
-        UNROLL for (int r = 0; r < R; r++) store_pair(out[patch.start + token + r], sums[r], out.width);
+        expand_tile<decltype(count)::value>(shrunk, rank, b, out, patch.start + token);
       });
     });
   }
@@ -86,27 +92,45 @@ inline void expand(const Patch& patch, int panel, const Rows& out) {
   if (update.bias) combine(out, patch.start, patch.count, update.bias + output, std::plus<>());
 }
 
-// Fetches the adapters' share of a panel a few lines at a time, behind the base's arithmetic.
+struct Bytes {
+  const uint8_t *start = nullptr, *end = nullptr;
+
+  bool empty() const { return start >= end; }
+
+  INLINE void fetch_some() {
+    prefetch(start, 4 * LINE);
+    start += 4 * LINE;
+  }
+};
+
+inline size_t dense_bytes(const Matrix& weight, int outputs) {
+  return size_t(outputs) * weight.inputs * (weight.format == F32 ? 4 : 2);
+}
+
+// Fetches adapters a few lines at a time, behind the base's arithmetic: first each B's share of the
+// panel at hand, and in the time that is left, some As of the projection that comes next.
 class Fetcher {
  public:
-  Fetcher(const Patch* first, const Patch* last, int panel)
-      : next_(first), last_(last), panel_(panel) {}
+  Fetcher(const Bytes* first, const Bytes* last) : next_a_(first), last_a_(last) {}
+
+  void begin(const Patch* first, const Patch* last, int panel) {
+    next_ = first, last_ = last, panel_ = panel, b_ = {};
+  }
 
   INLINE void advance() {
-    if (at_ >= end_) {
-      if (next_ == last_) return;
-      const Matrix& b = next_++->update->b;
-      if (!b.data) return;
-      size_t bytes = size_t(b.inputs) * PANEL * (b.format == F32 ? 4 : 2);
-      at_ = b.data + panel_ * bytes, end_ = at_ + bytes;
+    if (b_.empty() && next_ != last_) {
+      const Matrix& b = next_++->update.b;
+      size_t size = dense_bytes(b, PANEL);
+      b_ = {b.data + panel_ * size, b.data + (panel_ + 1) * size};
     }
-    prefetch(at_, STEP);
-    at_ += STEP;
+    if (!b_.empty()) return b_.fetch_some();
+    if (a_.empty() && next_a_ != last_a_) a_ = *next_a_++;
+    if (!a_.empty()) a_.fetch_some();
   }
 
  private:
-  static constexpr int STEP = 4 * LINE;
-  const Patch *next_, *last_;
-  int panel_;
-  const uint8_t *at_ = nullptr, *end_ = nullptr;
+  const Bytes *next_a_, *last_a_;
+  const Patch *next_ = nullptr, *last_ = nullptr;
+  int panel_ = 0;
+  Bytes a_, b_;
 };

@@ -9,7 +9,7 @@ constexpr int AHEAD = 8192;  // How far prefetching runs ahead of a weight's rea
 struct Input {
   const int32_t* order;
   int blocks;  // Zero for a dense weight, which reads the caller's rows.
-  bool rounded;
+  int bits;    // Of the weight's codes, if the activations are rounded to integers; else zero.
   Rows floats;
   Block* ints;
 
@@ -25,8 +25,9 @@ struct Input {
           for (int k = 0; k < BLOCK; k++) gathered[k] = inputs[k] < 0 ? 0 : x[token][inputs[k]];
           values = gathered, count = BLOCK;
         }
-        if (rounded) {
-          quantize(values, count, ints[size_t(first) * blocks + block * INT_ROWS + token - first]);
+        if (bits) {
+          Block& rounded = ints[size_t(first) * blocks + block * INT_ROWS + token - first];
+          bits == 4 ? quantize<4>(values, count, rounded) : quantize<8>(values, count, rounded);
           continue;
         }
         for (int k = 0; k < BLOCK; k += LANES) {
@@ -53,7 +54,7 @@ void multiply(const Input& x, int tokens, const T* weights, const Rows& out, Fet
   for_output_tiles<FLOAT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
     float_tile(sums, x.floats[token], x.floats.stride, x.floats.width, [&](int k) LAMBDA {
       prefetch(weights + k * PANEL + AHEAD / sizeof(T), PANEL * sizeof(T));
-      return load_pair(weights + k * PANEL);
+      return load_weights(weights + k * PANEL);
     });
   });
 }
@@ -62,7 +63,7 @@ template <Format FORMAT>
 void multiply(const Input& x, int tokens, const Quantized<FORMAT>& weights, const Rows& out,
               Fetcher& fetcher) {
   // A lone tile streams the weights. Several tiles share the fetching of the next panel.
-  int tiles = ceil_div(tokens, x.rounded ? INT_ROWS : FLOAT_ROWS);
+  int tiles = ceil_div(tokens, x.bits ? INT_ROWS : FLOAT_ROWS);
   const uint8_t* ahead = weights.start + (tiles == 1 ? AHEAD : weights.bytes());
   size_t step = ceil_div(weights.bytes(), tiles * x.blocks);
   auto fetch = [&]() LAMBDA {
@@ -71,7 +72,7 @@ void multiply(const Input& x, int tokens, const Quantized<FORMAT>& weights, cons
     fetcher.advance();
   };
   if constexpr (FORMAT == INT4 || FORMAT == INT8) {
-    if (x.rounded) {
+    if (x.bits) {
       return for_output_tiles<INT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
         int_tile(sums, x.ints + size_t(token) * x.blocks, weights, fetch);
       });

@@ -1,7 +1,7 @@
 // How weights lie in memory, and how they read as floats.
 //
 // A weight is cut into panels of PANEL outputs, so that a product reads it front to back:
-//   dense:     [input][PANEL]
+//   dense:     [input][PANEL]. In bfloat16, outputs i and LANES + i share a 32-bit word.
 //   quantized: scales [group][PANEL], zero points [group][PANEL] if any, [block] Codes
 #pragma once
 
@@ -16,6 +16,17 @@ struct Pair {
 template <class T>
 INLINE Pair load_pair(const T* source) {
   return {load(source), load(source + LANES)};
+}
+
+// One input of a dense panel.
+template <class T>
+INLINE Pair load_weights(const T* source) {
+  return load_pair(source);
+}
+
+INLINE Pair load_weights(const Brain* source) {
+  Words words = read<Words>(source);
+  return {Floats(words << 16), Floats(words & 0xffff0000)};
 }
 
 INLINE Pair load_pair(const float* source, int count) {
@@ -119,7 +130,7 @@ INLINE void with_panel(const Matrix& weight, int panel, F body) {
 // Calls use(input, its weights) for each of a panel's inputs.
 template <class T, class F>
 INLINE void for_inputs(const T* panel, int inputs, F use) {
-  for (int i = 0; i < inputs; i++) use(i, load_pair(panel + size_t(i) * PANEL));
+  for (int i = 0; i < inputs; i++) use(i, load_weights(panel + size_t(i) * PANEL));
 }
 
 template <Format FORMAT, class F>

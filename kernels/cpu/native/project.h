@@ -8,8 +8,15 @@
 
 class Projector {
  public:
-  void run(const Project& op, const Batch& batch, Pool& pool) {
+  // `next` is the projection that will follow, if that is known.
+  void run(const Project& op, const Project* next, const Batch& batch, Pool& pool) {
     plan(op, batch, pool.size());
+    upcoming_.clear();
+    for (int p = 0; next && p < next->part_count; p++) {
+      for_updates(batch, next->parts[p].site, [&](const Update& update, const Segment&) {
+        upcoming_.push_back({update.a.data, update.a.data + dense_bytes(update.a, update.a.outputs)});
+      });
+    }
     int shrinks = int(shrinks_.size()), tiles = ceil_div(batch.tokens, INT_ROWS);
     pool.run(shrinks + tiles * int(inputs_.size()), [&](int task, int) {
       if (task < shrinks) {
@@ -19,7 +26,7 @@ class Projector {
       task -= shrinks;
       inputs_[task / tiles].prepare(op.x, task % tiles * INT_ROWS, batch.tokens);
     });
-    pool.run(int(spans_.size()), [&](int task, int) { produce(op, batch.tokens, spans_[task]); });
+    pool.run(int(spans_.size()), [&](int task, int) { produce(op, batch.tokens, task); });
   }
 
  private:
@@ -49,28 +56,29 @@ class Projector {
       }
     }
     size_t floats = 0;
-    for (const Patch& patch : patches_) floats += size_t(patch.count) * patch.update->a.outputs;
+    for (const Patch& patch : patches_) floats += size_t(patch.count) * patch.update.a.outputs;
     float* next = shrunk_.reserve<float>(floats);
     for (Patch& patch : patches_) {
       patch.shrunk = next;
-      next += size_t(patch.count) * patch.update->a.outputs;
+      next += size_t(patch.count) * patch.update.a.outputs;
     }
   }
 
   // Parts whose weights take the same activations share them.
   int plan_input(const Project& op, const Matrix& weight, int tokens) {
-    Input input{nullptr, 0, (weight.format == INT4 || weight.format == INT8) && !op.exact, op.x, nullptr};
+    int bits = op.exact ? 0 : weight.format == INT4 ? 4 : weight.format == INT8 ? 8 : 0;
+    Input input{nullptr, 0, bits, op.x, nullptr};
     if (weight.grouping) input.order = weight.grouping->order, input.blocks = weight.grouping->blocks;
     int index = 0;
     for (const Input& other : inputs_) {
-      if (other.order == input.order && other.blocks == input.blocks && other.rounded == input.rounded) {
+      if (other.order == input.order && other.blocks == input.blocks && other.bits == bits) {
         return index;
       }
       index++;
     }
     if (index == int(input_memory_.size())) input_memory_.emplace_back();
     Scratch& memory = input_memory_[index];
-    if (input.rounded) {
+    if (bits) {
       input.ints = memory.reserve<Block>(size_t(round_up(tokens, INT_ROWS)) * input.blocks);
     } else if (int width = input.blocks * BLOCK) {
       input.floats = {memory.reserve<float>(size_t(tokens) * width), width, width};
@@ -79,29 +87,38 @@ class Projector {
     return index;
   }
 
-  void plan_patches(const Batch& batch, int site) {
+  template <class F>
+  static void for_updates(const Batch& batch, int site, F use) {
     for (int s = 0; s < batch.segment_count; s++) {
       const Segment& segment = batch.segments[s];
       if (segment.slot < 0) continue;
       const Update& update = batch.slots[segment.slot].updates[site];
-      if (!update.a.data && !update.gain && !update.bias) continue;
+      if (update.a.data || update.gain || update.bias) use(update, segment);
+    }
+  }
+
+  void plan_patches(const Batch& batch, int site) {
+    for_updates(batch, site, [&](const Update& update, const Segment& segment) {
       int count = segment.end - segment.start;
       for (int token = 0; token < count; token += SHRINK_TOKENS) {
         for (int rank = 0; rank < update.a.outputs; rank += SHRINK_RANKS) {
           shrinks_.push_back({int(patches_.size()), token, rank});
         }
       }
-      patches_.push_back({&update, segment.start, count, nullptr});
-    }
+      patches_.push_back({update, segment.start, count, nullptr});
+    });
   }
 
-  void produce(const Project& op, int tokens, const Span& span) const {
+  void produce(const Project& op, int tokens, int index) const {
+    const Span& span = spans_[index];
     const Part& part = op.parts[span.part];
     const Patch *first = patches_.data() + span.first_patch, *last = patches_.data() + span.last_patch;
+    auto share = [&](int index) { return upcoming_.data() + upcoming_.size() * index / spans_.size(); };
+    Fetcher fetcher(share(index), share(index + 1));
     for (int panel = span.first_panel; panel < span.last_panel; panel++) {
       int output = panel * PANEL;
       Rows out{op.out.data + span.column + output, op.out.stride, part.weight.outputs - output};
-      Fetcher fetcher(first, last, panel);
+      fetcher.begin(first, last, panel);
       with_panel(part.weight, panel, [&](const auto& weights) {
         multiply(inputs_[span.input], tokens, weights, out, fetcher);
       });
@@ -114,6 +131,7 @@ class Projector {
   std::vector<Patch> patches_;
   std::vector<Shrink> shrinks_;
   std::vector<Span> spans_;
+  std::vector<Bytes> upcoming_;
   std::vector<Scratch> input_memory_;
   Scratch shrunk_;
 };

@@ -32,7 +32,7 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
     with_type(update.b.format, update.b.data, [&](auto* b) {
       for (int i = 0; i < width; i += PANEL) {
         Pair y[] = {load_pair(out + i, width - i)};
-        add_products(y, &shrunk, 0, load_pair(b + size_t(i) * update.b.inputs + j * PANEL));
+        add_products(y, &shrunk, 0, load_weights(b + size_t(i) * update.b.inputs + j * PANEL));
         store_pair(out + i, y[0], width - i);
       }
     });

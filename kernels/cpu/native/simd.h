@@ -25,9 +25,9 @@
 
 // The rows of each kind of tile are as many as keep its sums in registers.
 #if defined(__AVX512VNNI__)
-constexpr int LANES = 16, INT_ROWS = 6, FLOAT_ROWS = 8, SHRINK_ROWS = 4;
+constexpr int LANES = 16, INT_ROWS = 6, FLOAT_ROWS = 8, SHRINK_ROWS = 6;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, INT_ROWS = 4, FLOAT_ROWS = 6, SHRINK_ROWS = 2;
+constexpr int LANES = 8, INT_ROWS = 4, FLOAT_ROWS = 6, SHRINK_ROWS = 3;
 #else
 constexpr int LANES = 4, INT_ROWS = 3, FLOAT_ROWS = 4, SHRINK_ROWS = 2;
 #endif
@@ -112,6 +112,21 @@ INLINE void store(float* target, Floats x, int count = LANES) {
   } else {
     for (int i = 0; i < count; i++) target[i] = x[i];
   }
+}
+
+INLINE void store_bytes(int8_t* target, const Ints (&x)[BLOCK / LANES]) {
+#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+  __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])),
+                                     _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3])));
+  bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  std::memcpy(target, &bytes, BLOCK);
+#else
+  using Narrow = int8_t __attribute__((vector_size(LANES)));
+  UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+    Narrow bytes = __builtin_convertvector(x[i], Narrow);
+    std::memcpy(target + i * LANES, &bytes, LANES);
+  }
+#endif
 }
 
 INLINE void narrow(float x, float* target) { *target = x; }

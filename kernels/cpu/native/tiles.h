@@ -26,28 +26,29 @@ INLINE void float_tile(Pair (&sums)[R], const float* x, ptrdiff_t stride, int co
 struct Block {
   int8_t values[BLOCK];
   float scale, sum;
-  int32_t offsets[2];  // Dot's offset, for 4 and for 8 bits.
+  int32_t offset;  // As Dot takes it.
 };
 
+template <int BITS>
 INLINE void quantize(const float* x, int count, Block& block) {
   Floats values[BLOCK / LANES];
-  Ints largest{}, total{};
-  UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
-    values[i] = load(x + i * LANES, count - i * LANES);
-    Ints size = Ints(values[i]) & 0x7fffffff;  // Compared as integers, a NaN wins and is passed on.
+  Ints largest{}, rounded[BLOCK / LANES];
+  auto cover = [&](Floats value) LAMBDA {
+    Ints size = Ints(value) & 0x7fffffff;  // Compared as integers, a NaN wins and is passed on.
     largest = size > largest ? size : largest;
+  };
+  UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+    using Longs = uint64_t __attribute__((vector_size(4 * LANES)));
+    cover(values[i] = load(x + i * LANES, count - i * LANES));
+    if (Dot<BITS>::PAIRED) cover(values[i] + Floats(Longs(values[i]) >> 32));
   }
   int32_t bits = max_lanes(largest);
   float limit = read<float>(&bits), inverse = limit > 1e-30f ? 127.0f / limit : 0.0f;
-  UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
-    using Bytes = int8_t __attribute__((vector_size(LANES)));
-    Bytes rounded = __builtin_convertvector(nearest(values[i] * inverse), Bytes);
-    std::memcpy(block.values + i * LANES, &rounded, LANES);
-    total += __builtin_convertvector(rounded, Ints);
-  }
-  int32_t sum = sum_lanes(total);
-  block.scale = limit / 127.0f, block.sum = sum;
-  block.offsets[0] = -8 * sum, block.offsets[1] = -128 * sum;
+  Words total{};
+  UNROLL for (int i = 0; i < BLOCK / LANES; i++) total += Words(rounded[i] = nearest(values[i] * inverse));
+  store_bytes(block.values, rounded);
+  uint32_t sum = sum_lanes(total);
+  block.scale = limit * (1.0f / 127), block.sum = int32_t(sum), block.offset = -(sum << (BITS - 1));
 }
 
 // sums[r] += x[r] . panel. `idle` is called once a block, to prefetch.
@@ -57,7 +58,7 @@ INLINE void int_tile(Pair (&sums)[R], const Block* x, const Quantized<FORMAT>& p
   for (int block = 0; block < panel.grouping.blocks; block++, x += INT_ROWS) {
     idle();
     Words low[R], high[R];
-    UNROLL for (int r = 0; r < R; r++) low[r] = high[r] = Dot<BITS>::start(x[r].offsets[BITS / 8]);
+    UNROLL for (int r = 0; r < R; r++) low[r] = high[r] = Dot<BITS>::start(x[r].offset);
     auto add = [&](Words first, Words second, int input) LAMBDA {
       UNROLL for (int r = 0; r < R; r++) {
         Words four = read<uint32_t>(x[r].values + input) + Words{};
@@ -78,9 +79,8 @@ INLINE void int_tile(Pair (&sums)[R], const Block* x, const Quantized<FORMAT>& p
     }
     Pair dots[R];
     UNROLL for (int r = 0; r < R; r++) {
-      int32_t offset = x[r].offsets[BITS / 8];
-      dots[r] = {to_floats(Dot<BITS>::finish(low[r], offset)),
-                 to_floats(Dot<BITS>::finish(high[r], offset))};
+      dots[r] = {to_floats(Dot<BITS>::finish(low[r], x[r].offset)),
+                 to_floats(Dot<BITS>::finish(high[r], x[r].offset))};
     }
     if (panel.grouping.zeros_offset) {  // Dot took the middle code for zero.
       Pair zeros = panel.zeros(block), shift{panel.MIDDLE - zeros.low, panel.MIDDLE - zeros.high};
