@@ -11,7 +11,8 @@ struct Input {
   int blocks;  // Zero for a dense weight, which reads the caller's rows.
   int bits;    // Of the weight's codes, if the activations are rounded to integers; else zero.
   Rows floats;
-  Block* ints;
+  Block* ints = nullptr;
+  Unpacked::Codes* unpacked = nullptr;  // Room for a panel for each thread, if it is worth making.
 
   // Fills in one tile of tokens.
   void prepare(const Rows& x, int first, int tokens) const {
@@ -50,7 +51,7 @@ INLINE void for_output_tiles(int tokens, const Rows& out, F fill) {
 }
 
 template <class T>
-void multiply(const Input& x, int tokens, const T* weights, const Rows& out, Fetcher&) {
+void multiply(const Input& x, int tokens, const T* weights, const Rows& out, Fetcher&, int) {
   for_output_tiles<FLOAT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
     float_tile(sums, x.floats[token], x.floats.stride, x.floats.width, [&](int k) LAMBDA {
       prefetch(weights + k * PANEL + AHEAD / sizeof(T), PANEL * sizeof(T));
@@ -61,7 +62,7 @@ void multiply(const Input& x, int tokens, const T* weights, const Rows& out, Fet
 
 template <Format FORMAT>
 void multiply(const Input& x, int tokens, const Quantized<FORMAT>& weights, const Rows& out,
-              Fetcher& fetcher) {
+              Fetcher& fetcher, int thread) {
   // A lone tile streams the weights. Several tiles share the fetching of the next panel.
   int tiles = ceil_div(tokens, x.bits ? INT_ROWS : FLOAT_ROWS);
   const uint8_t* ahead = weights.start + (tiles == 1 ? AHEAD : weights.bytes());
@@ -71,6 +72,16 @@ void multiply(const Input& x, int tokens, const Quantized<FORMAT>& weights, cons
     ahead += step;
     fetcher.advance();
   };
+  if constexpr (FORMAT == INT4) {
+    if (x.unpacked) {
+      Unpacked panel(weights, x.unpacked + thread * x.blocks);
+      step *= x.blocks;
+      return for_output_tiles<INT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
+        fetch();
+        int_tile(sums, x.ints + size_t(token) * x.blocks, panel, [] {});
+      });
+    }
+  }
   if constexpr (FORMAT == INT4 || FORMAT == INT8) {
     if (x.bits) {
       return for_output_tiles<INT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {

@@ -69,6 +69,8 @@ struct Quantized {
   Quantized(const Matrix& weight, int panel)
       : grouping(*weight.grouping), start(weight.data + panel * bytes()) {}
 
+  int blocks() const { return grouping.blocks; }
+  bool has_zeros() const { return grouping.zeros_offset; }
   size_t bytes() const { return grouping.codes_offset + grouping.blocks * sizeof(Codes<BITS>); }
 
   INLINE const Codes<BITS>& codes(int block) const {
@@ -87,6 +89,21 @@ struct Quantized {
     if (!grouping.zeros_offset) return {splat(MIDDLE), splat(MIDDLE)};
     const uint8_t* zeros = start + grouping.zeros_offset + grouping.block_groups[block] * PANEL;
     return {load(zeros), load(zeros + LANES)};
+  }
+
+  // Calls use(place in the block, two vectors): the codes there and at the next three, as bytes.
+  template <class F>
+  INLINE void for_bytes(int block, F use) const {
+    UNROLL for (int step = 0; step < BITS; step++) {
+      const uint32_t* words = codes(block).steps[step];
+      Words low = read<Words>(words), high = read<Words>(words + LANES);
+      if constexpr (BITS == 8) {
+        use(4 * step, low, high);
+      } else {
+        use(4 * step, low & 0x0f0f0f0f, high & 0x0f0f0f0f);
+        use(4 * step + BLOCK / 2, low >> 4 & 0x0f0f0f0f, high >> 4 & 0x0f0f0f0f);
+      }
+    }
   }
 
   // Calls use(place in the block, its weights), with the checkpoint's exact values.
@@ -111,6 +128,32 @@ struct Quantized {
                                                        value(high, shift, zero.high) * scale.high});
       }
     }
+  }
+};
+
+// A 4-bit panel with a byte for each code, which is worth making when many tiles read it.
+struct Unpacked : Quantized<INT4> {
+  struct Codes {
+    Words steps[BLOCK / 4][2];
+    Pair scales;
+  };
+  const Codes* memory;
+
+  Unpacked(const Quantized<INT4>& packed, Codes* room) : Quantized(packed), memory(room) {
+    for (int block = 0; block < blocks(); block++, room++) {
+      room->scales = packed.scales(block);
+      packed.for_bytes(block, [&](int place, Words low, Words high) LAMBDA {
+        room->steps[place / 4][0] = low, room->steps[place / 4][1] = high;
+      });
+    }
+  }
+
+  INLINE Pair scales(int block) const { return memory[block].scales; }
+
+  template <class F>
+  INLINE void for_bytes(int block, F use) const {
+    auto& steps = memory[block].steps;
+    UNROLL for (int step = 0; step < BLOCK / 4; step++) use(4 * step, steps[step][0], steps[step][1]);
   }
 };
 

@@ -26,7 +26,7 @@ class Projector {
       task -= shrinks;
       inputs_[task / tiles].prepare(op.x, task % tiles * INT_ROWS, batch.tokens);
     });
-    pool.run(int(spans_.size()), [&](int task, int) { produce(op, batch.tokens, task); });
+    pool.run(int(spans_.size()), [&](int task, int thread) { produce(op, batch.tokens, task, thread); });
   }
 
  private:
@@ -48,7 +48,8 @@ class Projector {
     span = std::clamp(span, 1, std::max(1, 128 / batch.tokens) * 32 / PANEL);
     for (int p = 0, column = 0; p < op.part_count; column += op.parts[p++].weight.outputs) {
       const Part& part = op.parts[p];
-      int input = plan_input(op, part.weight, batch.tokens), first_patch = int(patches_.size());
+      int input = plan_input(op, part.weight, batch.tokens, threads);
+      int first_patch = int(patches_.size());
       plan_patches(batch, part.site);
       for (int panel = 0, panels = ceil_div(part.weight.outputs, PANEL); panel < panels; panel += span) {
         int last = std::min(panel + span, panels);
@@ -65,9 +66,9 @@ class Projector {
   }
 
   // Parts whose weights take the same activations share them.
-  int plan_input(const Project& op, const Matrix& weight, int tokens) {
+  int plan_input(const Project& op, const Matrix& weight, int tokens, int threads) {
     int bits = op.exact ? 0 : weight.format == INT4 ? 4 : weight.format == INT8 ? 8 : 0;
-    Input input{nullptr, 0, bits, op.x, nullptr};
+    Input input{nullptr, 0, bits, op.x};
     if (weight.grouping) input.order = weight.grouping->order, input.blocks = weight.grouping->blocks;
     int index = 0;
     for (const Input& other : inputs_) {
@@ -77,7 +78,10 @@ class Projector {
       index++;
     }
     if (index == int(input_memory_.size())) input_memory_.emplace_back();
-    Scratch& memory = input_memory_[index];
+    auto& [memory, panels] = input_memory_[index];
+    if (bits == 4 && tokens >= UNPACK_TOKENS) {
+      input.unpacked = panels.reserve<Unpacked::Codes>(size_t(threads) * input.blocks);
+    }
     if (bits) {
       input.ints = memory.reserve<Block>(size_t(round_up(tokens, INT_ROWS)) * input.blocks);
     } else if (int width = input.blocks * BLOCK) {
@@ -109,7 +113,7 @@ class Projector {
     });
   }
 
-  void produce(const Project& op, int tokens, int index) const {
+  void produce(const Project& op, int tokens, int index, int thread) const {
     const Span& span = spans_[index];
     const Part& part = op.parts[span.part];
     const Patch *first = patches_.data() + span.first_patch, *last = patches_.data() + span.last_patch;
@@ -120,7 +124,7 @@ class Projector {
       Rows out{op.out.data + span.column + output, op.out.stride, part.weight.outputs - output};
       fetcher.begin(first, last, panel);
       with_panel(part.weight, panel, [&](const auto& weights) {
-        multiply(inputs_[span.input], tokens, weights, out, fetcher);
+        multiply(inputs_[span.input], tokens, weights, out, fetcher, thread);
       });
       for (const Patch* patch = first; patch != last; patch++) expand(*patch, panel, out);
       if (part.bias) combine(out, 0, tokens, part.bias + output, std::plus<>());
@@ -132,6 +136,6 @@ class Projector {
   std::vector<Shrink> shrinks_;
   std::vector<Span> spans_;
   std::vector<Bytes> upcoming_;
-  std::vector<Scratch> input_memory_;
+  std::vector<std::pair<Scratch, Scratch>> input_memory_;
   Scratch shrunk_;
 };

@@ -26,10 +26,13 @@
 // The rows of each kind of tile are as many as keep its sums in registers.
 #if defined(__AVX512VNNI__)
 constexpr int LANES = 16, INT_ROWS = 6, FLOAT_ROWS = 8, SHRINK_ROWS = 6;
+constexpr int UNPACK_TOKENS = INT32_MAX;  // Never: unpacking runs on units that are idle anyway.
 #elif defined(__AVX2__)
 constexpr int LANES = 8, INT_ROWS = 4, FLOAT_ROWS = 6, SHRINK_ROWS = 3;
+constexpr int UNPACK_TOKENS = 32;
 #else
 constexpr int LANES = 4, INT_ROWS = 3, FLOAT_ROWS = 4, SHRINK_ROWS = 2;
+constexpr int UNPACK_TOKENS = 32;
 #endif
 constexpr int LINE = 64;  // Bytes in a cache line.
 

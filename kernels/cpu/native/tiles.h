@@ -51,38 +51,28 @@ INLINE void quantize(const float* x, int count, Block& block) {
   block.scale = limit * (1.0f / 127), block.sum = int32_t(sum), block.offset = -(sum << (BITS - 1));
 }
 
-// sums[r] += x[r] . panel. `idle` is called once a block, to prefetch.
-template <int R, Format FORMAT, class F>
-INLINE void int_tile(Pair (&sums)[R], const Block* x, const Quantized<FORMAT>& panel, F idle) {
-  constexpr int BITS = Quantized<FORMAT>::BITS;
-  for (int block = 0; block < panel.grouping.blocks; block++, x += INT_ROWS) {
+// sums[r] += x[r] . panel, for an integer Quantized or an Unpacked. `idle` is called once a block.
+template <int R, class Panel, class F>
+INLINE void int_tile(Pair (&sums)[R], const Block* x, const Panel& panel, F idle) {
+  using Dot = ::Dot<Panel::BITS>;
+  for (int block = 0; block < panel.blocks(); block++, x += INT_ROWS) {
     idle();
     Words low[R], high[R];
-    UNROLL for (int r = 0; r < R; r++) low[r] = high[r] = Dot<BITS>::start(x[r].offset);
-    auto add = [&](Words first, Words second, int input) LAMBDA {
+    UNROLL for (int r = 0; r < R; r++) low[r] = high[r] = Dot::start(x[r].offset);
+    panel.for_bytes(block, [&](int input, Words first, Words second) LAMBDA {
       UNROLL for (int r = 0; r < R; r++) {
         Words four = read<uint32_t>(x[r].values + input) + Words{};
-        low[r] = Dot<BITS>::add(low[r], first, four);
-        high[r] = Dot<BITS>::add(high[r], second, four);
+        low[r] = Dot::add(low[r], first, four);
+        high[r] = Dot::add(high[r], second, four);
         KEEP_IN_REGISTERS(low[r], high[r]);
       }
-    };
-    UNROLL for (int step = 0; step < BITS; step++) {
-      const uint32_t* words = panel.codes(block).steps[step];
-      Words first = read<Words>(words), second = read<Words>(words + LANES);
-      if constexpr (BITS == 8) {
-        add(first, second, 4 * step);
-      } else {
-        add(first & 0x0f0f0f0f, second & 0x0f0f0f0f, 4 * step);
-        add(first >> 4 & 0x0f0f0f0f, second >> 4 & 0x0f0f0f0f, 4 * step + BLOCK / 2);
-      }
-    }
+    });
     Pair dots[R];
     UNROLL for (int r = 0; r < R; r++) {
-      dots[r] = {to_floats(Dot<BITS>::finish(low[r], x[r].offset)),
-                 to_floats(Dot<BITS>::finish(high[r], x[r].offset))};
+      dots[r] = {to_floats(Dot::finish(low[r], x[r].offset)),
+                 to_floats(Dot::finish(high[r], x[r].offset))};
     }
-    if (panel.grouping.zeros_offset) {  // Dot took the middle code for zero.
+    if (panel.has_zeros()) {  // Dot took the middle code for zero.
       Pair zeros = panel.zeros(block), shift{panel.MIDDLE - zeros.low, panel.MIDDLE - zeros.high};
       add_products(dots, &x->sum, sizeof(Block) / sizeof(float), shift);
     }
