@@ -1,12 +1,11 @@
-"""Measure lorafleet beside llama.cpp, then check what its quantization costs in accuracy.
+"""Measure lorafleet beside its peers and the machine's ceilings, and check its accuracy.
 
-Whatever is missing is built first: llama.cpp, the model and the adapters.
+Whatever is missing is built first: llama.cpp, vLLM's environment, the models and the adapters.
 """
-
-from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -15,62 +14,117 @@ from pathlib import Path
 
 import httpx
 
-from . import accuracy, compare, prepare
+from lorafleet.models.base import Base
+
+from . import accuracy, compare, load, long_context, machine, prepare, report, servers, steps
 
 HERE = Path(__file__).resolve().parent
+SYSTEMS = ["llama-q4_0", "lorafleet-int4", "engine-int4", "lorafleet-int4-avx2"]
+SYSTEMS += ["llama-q8_0", "lorafleet-int8", "vllm", "peft"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    systems = [each for each in SYSTEMS if machine.has("avx512_vnni") or "avx2" not in each]
+    dtypes, faster = (
+        ["bfloat16", "float32"],
+        "bfloat16" if machine.has("avx512_bf16") else "float32",
+    )
+    add = parser.add_argument
+    add("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    add("--systems", nargs="+", choices=SYSTEMS, default=systems)
+    add("--scenarios", nargs="+", choices=compare.SCENARIOS, default=list(compare.SCENARIOS))
+    add("--repeats", type=int, default=3, help="runs, of which the median counts; default: 3")
+    add("--quick", action="store_true", help="send half as many requests")
+    add("--no-accuracy", action="store_true", help="skip the accuracy check")
+    add("--workdir", type=Path, default=HERE.parent / ".cache/bench", help="default: .cache/bench")
+    add("--timeout", type=float, default=1800, help="seconds allowed for each scenario")
+    add("--threads", type=int, default=os.cpu_count(), help="for llama.cpp and PEFT")
+    add("--llama", type=Path, metavar="DIR", help="reuse the llama.cpp build in DIR/bin")
+    add("--llama-options", type=shlex.split, default=[], help="more llama-server options")
+    add("--vllm-python", metavar="PROGRAM", help="reuse a Python that has vLLM")
+    add("--vllm-dtype", choices=dtypes, default=faster)
+    add("--peft-dtype", choices=dtypes, default=faster)
+    add("--lorafleet", default=servers.LORAFLEET, metavar="PROGRAM")
+    add("--output", type=Path, help="for every run's figures; default: WORKDIR/results.json")
+    add("--lock", type=Path, help="a file to flock during each scenario")
+    args = parser.parse_args()
+    args.workdir = args.workdir.resolve()
+    args.output = args.output or args.workdir / "results.json"
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if args.llama and not has_llama(args.llama):
+        parser.error(f"{args.llama / 'bin'} must hold llama-server and llama-quantize")
+    if not shutil.which(args.lorafleet):
+        parser.error(f"{args.lorafleet} not found; install the project or use --lorafleet")
+    return args
 
 
 def has_llama(folder: Path) -> bool:
     return all((folder / "bin" / name).is_file() for name in ("llama-server", "llama-quantize"))
 
 
-def build_llama(folder: Path) -> None:
-    print(f"Building llama.cpp in {folder}: about ten minutes on two cores", file=sys.stderr)
-    command = ["bash", str(HERE / "install-llama"), str(folder)]
+def install(peer: str, folder: Path) -> None:
+    print(f"Installing {peer} in {folder}: up to ten minutes on two cores", file=sys.stderr)
+    command = ["bash", str(HERE / f"install-{peer}"), str(folder)]
     if subprocess.call(command, env=os.environ | {"PYTHON": sys.executable}, stdout=sys.stderr):
-        sys.exit("llama.cpp did not build. It needs a C++ compiler; --llama DIR reuses a build.")
+        sys.exit(f"{peer} did not install. --help shows how to reuse a copy or leave it out.")
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add = parser.add_argument
-    add("--workdir", type=Path, default=HERE.parent / ".cache/bench", help="default: .cache/bench")
-    add("--llama", type=Path, metavar="DIR", help="reuse the llama.cpp build in DIR/bin")
-    add("--no-accuracy", action="store_true", help="skip the accuracy check")
-    compare.add_options(parser)
-    args = parser.parse_args()
-    args.workdir = args.workdir.resolve()
-    if args.llama and not has_llama(args.llama):
-        parser.error(f"{args.llama / 'bin'} must hold llama-server and llama-quantize")
-    if kinds(args, "lorafleet") and not shutil.which(args.lorafleet):
-        parser.error(f"{args.lorafleet} not found; install the project or use --lorafleet")
-    return args
+def set_up(args: argparse.Namespace) -> None:
+    quantizer = None
+    if any(each.startswith("llama") for each in args.systems):
+        args.llama = args.llama or args.workdir / "llama"
+        if not has_llama(args.llama):
+            install("llama", args.llama)
+        quantizer = str(args.llama / "bin" / "llama-quantize")
+    if "vllm" in args.systems and not args.vllm_python:
+        if not (args.workdir / "vllm/installed").exists():
+            install("vllm", args.workdir / "vllm")
+        args.vllm_python = str(args.workdir / "vllm/bin/python")
+    prepare.prepare(args.workdir, quantizer)
 
 
-def kinds(args: argparse.Namespace, family: str) -> list[str]:
-    """The weight formats that were chosen for one family of systems."""
-    return [name.partition("-")[2] for name in args.systems if name.startswith(f"{family}-")]
+def compare_systems(args: argparse.Namespace) -> None:
+    ceilings, results = machine.ceilings(args.workdir), compare.compare(args)
+    report.comparison(results, args.scenarios)
+    base, work = Base(args.workdir / "model"), load.Workload()
+    tokens = (work.prompt_tokens + work.output_tokens - 1) / work.output_tokens
+    report.shares(
+        results, ceilings, tokens * steps.values(base, "linear") + steps.values(base, "head")
+    )
+    report.plot(results, args.scenarios, args.workdir / "speed.svg")
+    print(f"\nThe plot is {args.workdir / 'speed.svg'}.\nProcessor: {machine.describe()}")
+    if ceilings:
+        read, products = (each / 1e9 for each in ceilings)
+        print(f"Ceilings: {read:.0f} GB/s read, {products:.0f} G int8 multiply-adds/s")
+
+
+def check_accuracy(args: argparse.Namespace) -> None:
+    kinds = [kind for kind in accuracy.PEERS if f"lorafleet-{kind}" in args.systems]
+    if kinds and not args.no_accuracy and not accuracy.check(args.lorafleet, args.workdir, kinds):
+        sys.exit(1)
+
+
+PARTS = {
+    "compare": compare_systems,
+    "long": long_context.measure,
+    "heads": steps.own_heads,
+    "sampling": steps.sampling_cost,
+    "larger": steps.larger_model,
+    "accuracy": check_accuracy,
+}
 
 
 def main() -> None:
     args = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop the server too.
-    quantizer = None
-    if kinds(args, "llama"):
-        llama = args.llama or args.workdir / "llama"
-        if not has_llama(llama):
-            build_llama(llama)
-        args.llama_server = str(llama / "bin" / "llama-server")
-        quantizer = str(llama / "bin" / "llama-quantize")
-    prepare.prepare(args.workdir, quantizer)
-    passed = compare.compare(args)
-    if not args.no_accuracy and (ours := kinds(args, "lorafleet")):
-        print("\nChecking accuracy against float32", flush=True)
+    set_up(args)
+    for part in args.only:
         try:
-            passed &= accuracy.check(args.lorafleet, args.workdir, ours)
-        except (RuntimeError, httpx.HTTPError) as error:
-            sys.exit(f"The accuracy check did not finish: {error}")
-    sys.exit(not passed)
+            PARTS[part](args)
+        except (OSError, RuntimeError, httpx.HTTPError) as error:
+            sys.exit(f"The part {part} did not finish: {error!r}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from .load import LoadError, Result, Timing, Workload, make_prompts, summarize
-from .servers import ADAPTERS, BASE
+from .servers import BASE
 
 
 class _Clock:
@@ -28,14 +28,14 @@ class _Clock:
 
 
 class Baseline:
-    def __init__(self, workdir: Path, dtype: str, threads: int) -> None:
+    def __init__(self, workdir: Path, dtype: str, threads: int, adapters: Sequence[Path]) -> None:
         torch.set_num_threads(threads)
         base = AutoModelForCausalLM.from_pretrained(workdir / "model", dtype=dtype)
         base.generation_config.eos_token_id = None
-        folder, (first, *others) = workdir / "adapters", ADAPTERS
-        self.model = PeftModel.from_pretrained(base, folder / first, first)
-        for name in others:
-            self.model.load_adapter(folder / name, name)
+        first, *others = adapters
+        self.model = PeftModel.from_pretrained(base, first, first.name)
+        for folder in others:
+            self.model.load_adapter(folder, folder.name)
         self.model.eval()
 
     @torch.inference_mode()

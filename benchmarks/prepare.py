@@ -12,13 +12,15 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from . import to_gguf
 from .servers import ADAPTERS
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LORA_RANK = 16
+OWN_TABLES = 4
 WEIGHT_STD = 0.06  # Enough to change greedy output, too little to ruin the model.
 
 
@@ -40,6 +42,33 @@ def write_adapters(name: str, model: Path, target: Path) -> None:
             if ".lora_" in key:
                 weight.data.normal_(std=WEIGHT_STD, generator=generator)
         tuned.save_pretrained(str(folder), save_embedding_layers=False)
+
+
+def write_own_tables(model: Path, adapters: Path, target: Path) -> None:
+    """The first adapters again, each with a whole embedding and head of its own, in bfloat16."""
+    table = load_file(model / "model.safetensors")["model.embed_tokens.weight"]
+    for seed, name in enumerate(ADAPTERS[:OWN_TABLES]):
+        folder, generator = target / f"own-{name}", torch.Generator().manual_seed(seed)
+        config = LoraConfig.from_pretrained(adapters / name)
+        config.modules_to_save = ["embed_tokens", "lm_head"]
+        config.save_pretrained(folder)
+        weights = load_file(adapters / name / "adapter_model.safetensors")
+        for module in ("model.embed_tokens", "lm_head"):
+            noise = 0.01 * torch.randn(table.shape, generator=generator)
+            weights[f"base_model.model.{module}.weight"] = (table + noise).bfloat16()
+        save_file(weights, folder / "adapter_model.safetensors")
+
+
+def write_random(config: PretrainedConfig, target: Path) -> None:
+    with torch.device("meta"):
+        shapes = AutoModelForCausalLM.from_config(config).named_parameters()
+    weights = {name: torch.ones(each.shape, dtype=torch.bfloat16) for name, each in shapes}
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in weights.items():
+        if "norm" not in name:
+            weight.uniform_(-0.035, 0.035, generator=generator)
+    config.save_pretrained(target)
+    save_file(weights, target / "model.safetensors")
 
 
 def write_gguf(model: Path, adapters: Path, target: Path, quantizer: str) -> None:

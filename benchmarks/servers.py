@@ -52,14 +52,16 @@ def _named_adapters(workdir: Path) -> list[str]:
     return [f"{name}={workdir / 'adapters' / name}" for name in ADAPTERS]
 
 
-def llama_cpp(program: str, workdir: Path, kind: str, threads: int) -> Server:
+def llama_cpp(
+    program: str, workdir: Path, kind: str, threads: int, context: int = CONTEXT, slots: int = SLOTS
+) -> Server:
     def fields(model: str) -> Fields:
         scales = [{"id": i, "scale": float(name == model)} for i, name in enumerate(ADAPTERS)]
         return {"model": BASE, "lora": scales}
 
     options = _words(
         f"--host {HOST} --offline --no-ui --cache-ram 0 --threads {threads}",
-        f"--parallel {SLOTS} --ctx-size {SLOTS * CONTEXT} --lora-init-without-apply",
+        f"--parallel {slots} --ctx-size {slots * context} --lora-init-without-apply",
         "--model",
         workdir / "gguf" / f"base-{kind}.gguf",
     )
@@ -77,12 +79,12 @@ def vllm(python: str, workdir: Path, dtype: str) -> Server:
     return Server([python, *options, "--lora-modules", *_named_adapters(workdir)])
 
 
-def lorafleet(program: str, workdir: Path, kind: str, data: Path) -> Server:
+def lorafleet(program: str, workdir: Path, kind: str, data: Path, context: int = CONTEXT) -> Server:
     options = _words(
         "serve",
         workdir / "model",
         f"--served-model-name {BASE} --quantization {kind} --max-loras {len(ADAPTERS)}",
-        f"--max-model-len {CONTEXT} --data-dir",
+        f"--max-model-len {context} --data-dir",
         data,
     )
     adapters = [word for pair in _named_adapters(workdir) for word in ("--adapter", pair)]

@@ -51,7 +51,11 @@ def local_ray() -> Iterator[float]:
     earlier, user_home = descendants(), str(Path.home())
     with short_temporary_folder() as private:
         try:
-            with _home(private), initializing():
+            with (
+                _home(private),
+                initializing(),
+                patch("ray._private.node.Node.start_log_monitor"),  # It polls, for no reader.
+            ):
                 ray.init(
                     address="local",
                     _node_ip_address="127.0.0.1",

@@ -173,7 +173,7 @@ class Generator:
 
     def _dispatch(self, outputs: list[Output]) -> None:
         # Streams are paced, more so when there are many, to leave the cores to the model.
-        interval = min(0.1, 0.016 + 0.004 * len(self._choices))
+        interval = min(0.1, 0.036 + 0.004 * len(self._choices))
         for output in outputs:
             if output.request_id not in self._choices:
                 continue

@@ -21,6 +21,8 @@ class StepLimits:
     tokens: int = 256
     """A step's budget. Prompts are as fast in chunks of this size, and streams pause for less."""
     sequences: int = 64
+    context: int = 1024
+    """While streams wait for the step, each such stretch behind a token adds one to its cost."""
 
 
 class Scheduler:
@@ -88,13 +90,18 @@ class Scheduler:
         self._make_room()
         self._share_room(loaded)
         tasks: list[Task] = []
-        budget = self._limits.tokens
+        budget, streams = self._limits.tokens, False
         for sequence in self._running_then_admitted(loaded):
             if tasks and self.slots.is_filling(sequence.digest):
                 continue  # The whole step would wait for its copy.
-            tasks.append(self._schedule(sequence, budget))
-            budget -= len(tasks[-1].chunk.token_ids)
-            if not budget:
+            cost = 1
+            if sequence.decoding:
+                streams = True
+            elif streams:
+                cost += sequence.computed // self._limits.context
+            tasks.append(self._schedule(sequence, max(1, budget // cost)))
+            budget -= cost * len(tasks[-1].chunk.token_ids)
+            if budget < cost:
                 break
         self.slots.seat_pins(loaded)
         tasks.sort(key=lambda task: task.chunk.slot)
@@ -166,7 +173,7 @@ class Scheduler:
 
     def _running_then_admitted(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
         """Decoding comes first. A request is admitted only when the step asks for more."""
-        yield from sorted(self.running, key=lambda each: len(each.tokens) - each.computed > 1)
+        yield from sorted(self.running, key=lambda each: not each.decoding)
         for sequence in self._in_turn(loaded):
             if (cached := self._room_for(sequence)) is None:
                 return  # Letting smaller requests pass could starve this one.

@@ -41,6 +41,10 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def decoding(self) -> bool:
+        return len(self.tokens) - self.computed == 1
+
+    @property
     def scoring(self) -> bool:
         return self.request.score_prompt and not self.generated
 

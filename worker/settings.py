@@ -14,7 +14,7 @@ from ..models.shard import Parallelism
 from .request import LogprobsMode
 from .scheduler import StepLimits
 
-GPU_STEP = StepLimits(tokens=2048, sequences=128)
+GPU_STEP = StepLimits(tokens=2048, sequences=128, context=16384)
 
 
 @dataclass(frozen=True)

@@ -223,6 +223,17 @@ def test_decoding_goes_on_while_a_long_prompt_is_read():
         assert [len(task.chunk.token_ids) for task in world.step().tasks] == [1, 9]
 
 
+@pytest.mark.parametrize(
+    ("streams", "chunks"), [(0, [25, 25, 25, 25]), (1, [24, 24, 12, 12, 12, 8, 8])]
+)
+def test_chunks_shrink_with_their_context_only_while_streams_wait(streams, chunks):
+    world = Simulation(tokens=25, context=40)
+    for _ in range(streams):
+        world.add([1], 20)
+    world.add(range(100))
+    assert [len(world.step().tasks[-1].chunk.token_ids) for _ in chunks] == chunks
+
+
 def cached_tokens(world, prompt, digest=""):
     request = world.add(prompt, 1, digest)
     world.drain()

@@ -1,0 +1,43 @@
+"""What this machine is, and how fast it can be."""
+
+import os
+import platform
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Ceilings(NamedTuple):
+    """For a second, on all cores."""
+
+    bytes_read: float
+    int8_products: float
+
+
+def ceilings(workdir: Path) -> Ceilings | None:
+    """None on a processor without AVX2."""
+    if not has("avx2"):
+        return None
+    program, source = workdir / "limits", Path(__file__).with_name("limits.c")
+    subprocess.run(["cc", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
+    figures = re.findall(r"([\d.]+) G", subprocess.check_output(program, text=True))
+    return Ceilings(*(1e9 * float(each) for each in figures))
+
+
+def has(flag: str) -> bool:
+    return flag in _facts().get("flags", "").split()
+
+
+def describe() -> str:
+    """Virtual machines blur the processor's name, so its family and model follow."""
+    name = platform.processor() or platform.machine()
+    with suppress(KeyError):
+        name = "{model name} (family {cpu family}, model {model})".format_map(_facts())
+    return f"{name}, {os.cpu_count()} logical cores"
+
+
+def _facts() -> dict[str, str]:
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    return {key.strip(): value.strip() for key, _, value in lines}
