@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--vllm-dtype", choices=dtypes, default=faster)
     add("--peft-dtype", choices=dtypes, default=faster)
     add("--lorafleet", default=servers.LORAFLEET, metavar="PROGRAM")
-    add("--output", type=Path, help="for every run's figures; default: WORKDIR/results.json")
+    add("--output", type=Path, help="for the comparison's runs; default: WORKDIR/results.json")
     add("--lock", type=Path, help="a file to flock during each scenario")
     args = parser.parse_args()
     args.workdir = args.workdir.resolve()
@@ -73,12 +73,13 @@ def install(peer: str, folder: Path) -> None:
 
 def set_up(args: argparse.Namespace) -> None:
     quantizer = None
-    if any(each.startswith("llama") for each in args.systems):
+    serves = {"compare", "long"} & set(args.only)
+    if serves and any(each.startswith("llama") for each in args.systems):
         args.llama = args.llama or args.workdir / "llama"
         if not has_llama(args.llama):
             install("llama", args.llama)
         quantizer = str(args.llama / "bin" / "llama-quantize")
-    if "vllm" in args.systems and not args.vllm_python:
+    if "compare" in args.only and "vllm" in args.systems and not args.vllm_python:
         if not (args.workdir / "vllm/installed").exists():
             install("vllm", args.workdir / "vllm")
         args.vllm_python = str(args.workdir / "vllm/bin/python")
@@ -123,7 +124,7 @@ def main() -> None:
     for part in args.only:
         try:
             PARTS[part](args)
-        except (OSError, RuntimeError, httpx.HTTPError) as error:
+        except (OSError, RuntimeError, subprocess.CalledProcessError, httpx.HTTPError) as error:
             sys.exit(f"The part {part} did not finish: {error!r}")
 
 

@@ -22,7 +22,7 @@ SCENARIOS = {  # The model that each client asks for.
     "batch-distinct": ADAPTERS,
 }
 SLOW = ("vllm", "peft")
-"""They get half as many requests."""
+"""They always get half as many requests, or they would take an hour on two cores."""
 
 Figures = dict[str, float]
 Results = dict[str, dict[str, Figures]]  # By system, then scenario.

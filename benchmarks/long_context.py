@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import statistics
 import time
 from itertools import pairwise
 
@@ -14,7 +15,8 @@ from .servers import ADAPTERS
 from .systems import serving
 
 PROMPT, OUTPUT, CONTEXT = 4096, 64, 4352
-IDLE_SECONDS = 30
+IDLE_SECONDS = 15
+SYSTEMS = ("llama-q4_0", "lorafleet-int4")
 
 
 def _body(fields: load.Fields, prompt_tokens: int, tokens: int, seed: int) -> load.Fields:
@@ -22,28 +24,27 @@ def _body(fields: load.Fields, prompt_tokens: int, tokens: int, seed: int) -> lo
     return load.greedy_stream(tokens) | fields | {"prompt": prompt}
 
 
-async def _longest_pause(http: httpx.AsyncClient, fields: load.Fields, seed: int) -> float:
+async def _beside_a_stream(http: httpx.AsyncClient, fields: load.Fields) -> Figures:
     """Both ask for one adapter, since llama.cpp would not run them together otherwise."""
     arrivals: list[float] = []
-    stream = asyncio.create_task(load.complete(http, _body(fields, 8, PROMPT, seed), arrivals))
+    stream = asyncio.create_task(load.complete(http, _body(fields, 8, PROMPT, 2), arrivals))
     while not (arrivals or stream.done()):
         await asyncio.sleep(0.01)
-    await load.complete(http, _body(fields, PROMPT, 1, seed + 1))
+    timing = await load.complete(http, _body(fields, PROMPT, 1, 3))
     if stream.done():
         raise load.LoadError("the stream ended before the long prompt") from stream.exception()
     stream.cancel()
-    return max(later - earlier for earlier, later in pairwise([*arrivals, time.perf_counter()]))
+    pauses = (later - earlier for earlier, later in pairwise([*arrivals, time.perf_counter()]))
+    return {"Prefill beside a stream": PROMPT / timing.first, "Its longest pause, s": max(pauses)}
 
 
-async def _measure(url: str, fields: load.Fields, repeats: int) -> Figures:
+async def _measure(url: str, fields: load.Fields) -> Figures:
     async with load.connect(url) as http:
-        await load.complete(http, _body(fields, 8, 4, repeats))
-        runs = []
-        for seed in range(repeats):
-            timing = await load.complete(http, _body(fields, PROMPT, OUTPUT, seed))
-            decoding = (OUTPUT - 1) / (timing.last - timing.first)
-            runs.append({"prefill": PROMPT / timing.first, "decoding": decoding})
-        return medians(runs) | {"pause": await _longest_pause(http, fields, repeats + 1)}
+        await load.complete(http, _body(fields, 8, 4, 0))
+        timing = await load.complete(http, _body(fields, PROMPT, OUTPUT, 1))
+        decoding = (OUTPUT - 1) / (timing.last - timing.first)
+        alone = {"Prefill, tokens/s": PROMPT / timing.first, "Decoding": decoding}
+        return alone | await _beside_a_stream(http, fields)
 
 
 def _idle_share() -> float:
@@ -52,7 +53,7 @@ def _idle_share() -> float:
     def seconds() -> float:
         return sum(sum(each.cpu_times()[:2]) for each in processes)
 
-    time.sleep(5)
+    time.sleep(2)
     processes = psutil.Process().children(recursive=True)
     before = seconds()
     time.sleep(IDLE_SECONDS)
@@ -60,12 +61,17 @@ def _idle_share() -> float:
 
 
 def measure(args: argparse.Namespace) -> None:
-    rows = []
-    for system in (each for each in ("lorafleet-int4", "llama-q4_0") if each in args.systems):
+    runs: dict[str, list[Figures]] = {each: [] for each in SYSTEMS if each in args.systems}
+    idle = []
+    for system in list(runs) * args.repeats:
         with serving(system, args, CONTEXT, slots=2) as (url, server):
-            work = _measure(url, server.fields(ADAPTERS[0]), args.repeats)
-            figures = asyncio.run(asyncio.wait_for(work, args.timeout))
-            idle = f"{_idle_share():.1%}" if system.startswith("lorafleet") else ""
-        rows.append([system, *(f"{each:.1f}" for each in figures.values()), idle])
-    header = ["System", "Prefill, tokens/s", "Decoding", "Longest pause, s", "Of a core when idle"]
-    report.table(f"A prompt of {PROMPT} tokens, with an adapter", header, rows)
+            work = _measure(url, server.fields(ADAPTERS[0]))
+            runs[system].append(asyncio.run(asyncio.wait_for(work, args.timeout)))
+            if system.startswith("lorafleet"):
+                idle.append(_idle_share())
+    if results := {system: medians(each) for system, each in runs.items()}:
+        rows = [[name, *(f"{x:.1f}" for x in own.values())] for name, own in results.items()]
+        header = ["System", *next(iter(results.values()))]
+        report.table(f"A prompt of {PROMPT} tokens, with an adapter", header, rows)
+    if idle:
+        print(f"\nAn idle fleet uses {statistics.median(idle):.1%} of one core.")

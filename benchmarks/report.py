@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from .compare import Results
+from .compare import SLOW, Results
 from .machine import Ceilings
 
 SPEED, FIRST_TOKEN = "tokens_per_second", "median_ttft_ms"
@@ -29,6 +29,7 @@ def comparison(results: Results, scenarios: Sequence[str]) -> None:
         rows = [
             [system, *(f"{own[each][name]:.1f}" if each in own else "" for each in scenarios)]
             for system, own in results.items()
+            if name == SPEED or system not in SLOW  # With one round, all their requests queue.
         ]
         for ours, theirs in (pair for pair in PAIRS if set(pair) <= results.keys()):
             ratios = {s: results[ours][s][name] / own[name] for s, own in results[theirs].items()}
@@ -43,7 +44,8 @@ def shares(results: Results, ceilings: Ceilings | None, products: float) -> None
     for system, own in results.items():
         if system.startswith("lorafleet") and {"batch-base", "batch-distinct"} <= own.keys():
             base, distinct = own["batch-base"][SPEED], own["batch-distinct"][SPEED]
-            ceiling = f"{distinct * products / ceilings.int8_products:.0%}" if ceilings else ""
+            known = ceilings and not system.endswith("avx2")  # The ceiling is VNNI's.
+            ceiling = f"{distinct * products / ceilings.int8_products:.0%}" if known else ""
             rows.append([system, f"{distinct / base:.0%}", ceiling])
     table("batch-distinct, as a share", ["System", "Of batch-base", "Of the int8 ceiling"], rows)
 

@@ -78,7 +78,7 @@ def own_heads(args: argparse.Namespace) -> None:
     reads = f"{(whole - plain) * ceilings.bytes_read / extra:.2f}" if ceilings else ""
     rows = [["lorafleet-int4", f"{1000 * plain:.1f}", f"{1000 * whole:.1f}", reads]]
     if "peft" in args.systems:
-        work = load.Workload(rounds=1, prompt_tokens=16, output_tokens=16)
+        work = load.Workload(rounds=1, output_tokens=16)
         peers = (Baseline(args.workdir, args.peft_dtype, args.threads, group) for group in groups)
         times = (
             peer.run(batch, work).median_tpot_ms for peer, batch in zip(peers, batches, strict=True)

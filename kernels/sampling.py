@@ -28,12 +28,19 @@ GREEDY = Pick(temperature=0, min_p=0, top_k=0, top_p=1, uniform=0)
 
 
 def sample(logits: Tensor, picks: Sequence[Pick], upload: Upload) -> Tensor:
+    tokens = logits.argmax(-1)
+    if rows := [row for row, pick in enumerate(picks) if pick.temperature]:
+        index = upload(np.array(rows))
+        tokens[index] = _draw(logits[index], [picks[row] for row in rows], upload)
+    return tokens
+
+
+def _draw(logits: Tensor, picks: Sequence[Pick], upload: Upload) -> Tensor:
     temperature, *filters, uniforms = _columns(picks, upload)
-    peaks, likeliest = logits.max(-1, keepdim=True)
-    weights = _weights(logits - peaks, temperature)
+    weights = _weights(logits.sub_(logits.amax(-1, keepdim=True)), temperature)
     totals = weights.mul_(weights >= _least(weights, picks, *filters)).cumsum(1, dtype=torch.double)
     drawn = torch.searchsorted(totals, uniforms * totals[:, -1:], right=True)
-    return torch.where(temperature > 0, drawn.clamp_(max=logits.shape[1] - 1), likeliest).flatten()
+    return drawn.clamp_(max=logits.shape[1] - 1).flatten()
 
 
 def filtered(logits: Tensor, picks: Sequence[Pick], tokens: Tensor, upload: Upload) -> Tensor:

@@ -1,6 +1,7 @@
 """What a request does to its logits before the draw: biases, penalties, bans and masks."""
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,46 +13,37 @@ from ..kernels.sampling import Upload
 from .guide import Bits
 from .plan import Draw
 
-_Entries = list[tuple[NDArray[np.int64], Any]]  # Places in the flat logits, with their values.
-
 
 def adjust(logits: Tensor, draws: Sequence[Draw], upload: Upload) -> Tensor:
     """In place, with a row for each draw. It never waits for the device."""
     flat, width = logits.view(-1), logits.shape[1]
-    biases: _Entries = []
-    repetitions: _Entries = []
-    additions: _Entries = []
-    for row, draw in enumerate(draws):
-        sampling, start = draw.sampling, row * width
-        if sampling.logit_bias:
-            biases.append((_places(sampling.logit_bias, start), list(sampling.logit_bias.values())))
-        if sampling.repetition_penalty != 1:
-            seen = _places(draw.prompt + draw.generated, start)
-            repetitions.append((seen, sampling.repetition_penalty))
-        if draw.generated and (sampling.presence_penalty or sampling.frequency_penalty):
-            seen, counts = np.unique(_places(draw.generated, start), return_counts=True)
-            additions.append(
-                (seen, -sampling.presence_penalty - sampling.frequency_penalty * counts)
-            )
-        if banned := [token for token in draw.banned if 0 <= token < width]:
-            additions.append((_places(banned, start), -np.inf))
+    given = [draw.sampling for draw in draws]
 
-    def sent(entries: _Entries) -> tuple[Tensor, Tensor]:
-        values = [np.broadcast_to(np.float64(each), places.shape) for places, each in entries]
-        return upload(np.concatenate([each for each, _ in entries])), upload(np.concatenate(values))
+    def add(places: NDArray[np.int64], values: NDArray[Any]) -> None:
+        flat.index_add_(0, upload(places), upload(values.astype(np.float32)))
 
-    def add(entries: _Entries) -> None:
-        if entries:
-            places, values = sent(entries)
-            flat.index_add_(0, places, values.float())
-
-    add(biases)
-    if repetitions:
-        places, penalties = sent(repetitions)
-        values = flat[places].double()
+    if any(biases := [each.logit_bias for each in given]):
+        add(_places(biases, width), np.array([v for each in biases for v in each.values()]))
+    if any(
+        seen := [
+            d.prompt + d.generated if d.sampling.repetition_penalty != 1 else () for d in draws
+        ]
+    ):
+        places = _places(seen, width)
+        penalties = upload(
+            np.array([each.repetition_penalty for each in given], float)[places // width]
+        )
+        values = flat[index := upload(places)].double()
         values = torch.where(values > 0, values / penalties, values * penalties)
-        flat[places] = values.clamp_(-1e30, 1e30).float()
-    add(additions)
+        flat[index] = values.clamp_(-1e30, 1e30).float()
+    fines = [(each.presence_penalty, each.frequency_penalty) for each in given]
+    if any(seen := [d.generated if any(own) else () for d, own in zip(draws, fines, strict=True)]):
+        places, counts = np.unique(_places(seen, width), return_counts=True)
+        presence, frequency = np.array(fines)[places // width].T
+        add(places, -presence - frequency * counts)
+    if any(banned := [[token for token in d.banned if 0 <= token < width] for d in draws]):
+        places = _places(banned, width)
+        add(places, np.full(len(places), -np.inf))
     if masks := {row: draw.allowed() for row, draw in enumerate(draws) if draw.allowed}:
         _mask(logits, masks, upload)
     return logits
@@ -69,5 +61,7 @@ def _mask(logits: Tensor, masks: Mapping[int, Bits], upload: Upload) -> None:
     logits[rows] = possible.masked_fill_(unpacked.flatten(1)[:, :width] == 0, -torch.inf)
 
 
-def _places(tokens: Collection[int], start: int) -> NDArray[np.int64]:
-    return np.fromiter(tokens, np.int64, len(tokens)) + start
+def _places(rows: Sequence[Collection[int]], width: int) -> NDArray[np.int64]:
+    """Where each row's tokens are in the flat logits."""
+    starts = np.repeat(np.arange(len(rows)) * width, [len(tokens) for tokens in rows])
+    return np.fromiter(chain.from_iterable(rows), np.int64, len(starts)) + starts

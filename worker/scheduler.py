@@ -14,6 +14,7 @@ from .slots import Claim, Slots
 from .waiting import Waiting
 
 NOT_FINITE = "The model's output is not finite: its weights overflow. Try --dtype float32."
+_MOST_COST = 4  # Smaller chunks would spend their time on reading the weights.
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Scheduler:
             if sequence.decoding:
                 streams = True
             elif streams:
-                cost += sequence.computed // self._limits.context
+                cost = min(1 + sequence.computed // self._limits.context, _MOST_COST)
             tasks.append(self._schedule(sequence, max(1, budget // cost)))
             budget -= cost * len(tasks[-1].chunk.token_ids)
             if budget < cost:

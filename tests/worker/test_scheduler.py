@@ -224,10 +224,10 @@ def test_decoding_goes_on_while_a_long_prompt_is_read():
 
 
 @pytest.mark.parametrize(
-    ("streams", "chunks"), [(0, [25, 25, 25, 25]), (1, [24, 24, 12, 12, 12, 8, 8])]
+    ("streams", "chunks"), [(0, [25, 25, 25, 25]), (1, [24, 12, 12, 8, 8, 6, 6, 6, 6, 6, 6])]
 )
 def test_chunks_shrink_with_their_context_only_while_streams_wait(streams, chunks):
-    world = Simulation(tokens=25, context=40)
+    world = Simulation(tokens=25, context=20)
     for _ in range(streams):
         world.add([1], 20)
     world.add(range(100))

@@ -3,7 +3,8 @@
 
 #include "lora.h"
 
-constexpr int AHEAD = 8192;  // How far prefetching runs ahead of a weight's reader, in bytes.
+// How far prefetching runs ahead of a weight's reader, in bytes. Wider processors read faster.
+constexpr int AHEAD = LANES > 8 ? 8192 : 2048;
 
 // A part's activations, in the order and the form that its weight takes.
 struct Input {

@@ -30,7 +30,7 @@ class Projector {
   }
 
  private:
-  static constexpr int TASKS_PER_THREAD = 6;
+  static constexpr int TASKS_PER_THREAD = 16;
 
   struct Shrink {
     int patch, token, rank;
@@ -45,7 +45,7 @@ class Projector {
     int outputs = 0;
     for (int p = 0; p < op.part_count; p++) outputs += op.parts[p].weight.outputs;
     int span = ceil_div(ceil_div(outputs, PANEL), threads * TASKS_PER_THREAD);
-    span = std::clamp(span, 1, std::max(1, 128 / batch.tokens) * 32 / PANEL);
+    span = std::clamp(span, 1, std::max(1, 32 / batch.tokens) * 32 / PANEL);
     for (int p = 0, column = 0; p < op.part_count; column += op.parts[p++].weight.outputs) {
       const Part& part = op.parts[p];
       int input = plan_input(op, part.weight, batch.tokens, threads);
