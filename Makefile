@@ -1,10 +1,11 @@
 # Everything installs into .venv, at the versions in constraints.txt.
 PYTHON ?= python3
+MINUTES ?= 30
 BIN := .venv/bin
 SOURCES := cluster worker models kernels
 NATIVE := $(wildcard kernels/cpu/native/*)
 
-.PHONY: demo test quick lint bench gpu
+.PHONY: demo test quick lint bench soak fuzz sanitize aarch64 gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -17,6 +18,15 @@ quick: .venv/.installed
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/.installed
+	SOAK_MINUTES=$(MINUTES) $(BIN)/pytest -s tests/test_soak.py
+
+fuzz: .venv/.installed
+	$(BIN)/pytest -n 2 -m fuzz --hypothesis-profile=long $(ARGS)
+
+sanitize aarch64: .venv/.installed
+	.ci/$@ $(ARGS)
 
 # It installs nothing, and runs on whatever torch and Triton $(PYTHON) has.
 gpu:

@@ -13,25 +13,25 @@ NATIVE = Path("kernels/cpu/native")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
-
-targets = {"portable": []}
+TARGETS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    targets |= {"avx2": AVX2, "avx512": AVX512}
+    TARGETS |= {"avx2": AVX2, "avx512": AVX512}
 
-setup(
-    ext_modules=[
-        Extension(
-            f"lorafleet.kernels.cpu._{name}",
-            sources=[str(NATIVE / "library.cpp")],
-            depends=[str(header) for header in sorted(NATIVE.glob("*.h"))],
-            extra_compile_args=FLAGS + flags,
-            extra_link_args=["-pthread"],
-            language="c++",
-            py_limited_api=True,
-            optional=True,
-        )
-        for name, flags in targets.items()
-    ],
-    # The libraries share the name of their object file, so they must be built one by one.
-    options={"build_ext": {"force": True, "parallel": 0}},
-)
+if __name__ == "__main__":
+    setup(
+        ext_modules=[
+            Extension(
+                f"lorafleet.kernels.cpu._{name}",
+                sources=[str(NATIVE / "library.cpp")],
+                depends=[str(header) for header in sorted(NATIVE.glob("*.h"))],
+                extra_compile_args=FLAGS + flags,
+                extra_link_args=["-pthread"],
+                language="c++",
+                py_limited_api=True,
+                optional=True,
+            )
+            for name, flags in TARGETS.items()
+        ],
+        # The libraries share the name of their object file, so they must be built one by one.
+        options={"build_ext": {"force": True, "parallel": 0}},
+    )

@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 import benchmarks  # noqa: F401 (it finds the source in a checkout that is not installed)
 
@@ -11,6 +12,10 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
+settings.register_profile("default", patient, max_examples=60, derandomize=True)
+settings.register_profile("long", patient, max_examples=int(os.environ.get("FUZZ_CASES", 5000)))
+
 
 def group_of(path):
     """The tests of a group run in one process.
@@ -18,11 +23,9 @@ def group_of(path):
     The cluster's tests share servers and often wait, so the rest run beside them. Long files that
     start their own servers go to whichever process is free first.
     """
-    if path.parent.name != "cluster":
-        return "rest"
-    if path.stem in {"test_autoscaling", "test_parallel", "test_replicas"}:
+    if path.stem in {"test_autoscaling", "test_parallel", "test_replicas", "test_soak"}:
         return path.stem
-    return "cluster"
+    return "cluster" if path.parent.name == "cluster" else "rest"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,7 +4,8 @@ import json
 from itertools import pairwise
 
 import pytest
-from hypothesis import given, settings
+from fuzzing import damages, json_values
+from hypothesis import given
 from hypothesis import strategies as st
 
 from lorafleet.cluster.api.answers import AnswerParser
@@ -17,7 +18,7 @@ FRAGMENTS = [
     *(CALL, '{"name": "f"', ', "arguments": ', ', "parameters": ', '{"a": "}\\""}', "null"),
     *'{}"\\;, \nxé',
 ]
-texts = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
+texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=14).map("".join)
 cuts = st.sets(st.integers(0, 150))
 dialects = st.builds(
     Dialect,
@@ -25,7 +26,6 @@ dialects = st.builds(
     st.sampled_from([None, HERMES, LLAMA, BARE]),
     st.booleans(),
 )
-quick = settings(max_examples=150, deadline=None)
 
 
 def parse(text, dialect, at=(), forced=False):
@@ -39,7 +39,7 @@ def parse(text, dialect, at=(), forced=False):
     return found
 
 
-@quick
+@pytest.mark.fuzz
 @given(texts, dialects, cuts, st.booleans())
 def test_any_cuts_give_the_same_pieces(text, dialect, at, forced):
     forced |= dialect.calls == BARE
@@ -47,7 +47,7 @@ def test_any_cuts_give_the_same_pieces(text, dialect, at, forced):
     assert parse(text, dialect, at, forced) == whole == parse(text, dialect, range(999), forced)
 
 
-@quick
+@pytest.mark.fuzz
 @given(texts, st.sampled_from([HERMES, LLAMA]), cuts)
 def test_text_without_a_sound_call_is_all_content(text, form, at):
     pieces = parse(text, Dialect("never", form), at)
@@ -59,7 +59,7 @@ values = st.recursive(
 )
 
 
-@settings(quick, max_examples=40)
+@pytest.mark.fuzz
 @given(st.lists(st.dictionaries(texts, values, max_size=2), min_size=1, max_size=3), st.data())
 def test_calls_come_back_whatever_their_arguments_hold(calls, data):
     form, forced = data.draw(st.sampled_from([HERMES, LLAMA])), data.draw(st.booleans())
@@ -67,6 +67,19 @@ def test_calls_come_back_whatever_their_arguments_hold(calls, data):
     text = "\n".join(f"{form.opener}\n{each}\n{form.closer}" for each in written)
     wanted = [p for each in calls for p in (("name", "f"), ("arguments", json.dumps(each)))]
     assert parse(text, Dialect("never", form), data.draw(cuts), forced) == wanted
+
+
+@pytest.mark.fuzz
+@given(st.sampled_from([HERMES, LLAMA]), json_values, json_values, st.none() | damages, cuts)
+def test_whatever_comes_out_as_a_call_has_a_name_and_an_object(form, name, arguments, damage, at):
+    written = [{"name": each, form.arguments_key: arguments} for each in (name, "f")]
+    text = "".join(f"{form.opener}{json.dumps(each)}{form.closer}" for each in written)
+    text = damage.to(text.encode()).decode(errors="replace") if damage else text
+    pieces = parse(text, Dialect("never", form), at)
+    for (kind, part), following in pairwise([*pieces, None]):
+        if kind == "name":
+            assert part and following[0] == "arguments"
+            assert isinstance(json.loads(following[1]), dict)
 
 
 @pytest.mark.parametrize(

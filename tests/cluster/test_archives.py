@@ -6,10 +6,14 @@ import stat
 import tarfile
 import tempfile
 import zipfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import pytest
+from fuzzing import damages
+from hypothesis import given
+from hypothesis import strategies as st
 
 from lorafleet.cluster.archives import MAX_ENTRIES, SNIFF_BYTES, is_archive, unpack
 from lorafleet.cluster.client import Upload
@@ -85,8 +89,9 @@ LAYOUTS = {
 def unpacked(tmp_path):
     def run(data, limit=2**24):
         (tmp_path / "upload").write_bytes(data)
-        unpack(tmp_path / "upload", target := Path(tempfile.mkdtemp(dir=tmp_path)), limit)
-        return {path.name: path.read_bytes() for path in target.iterdir()}
+        with tempfile.TemporaryDirectory(dir=tmp_path) as target:
+            unpack(tmp_path / "upload", Path(target), limit)
+            return {path.name: path.read_bytes() for path in Path(target).iterdir()}
 
     return run
 
@@ -143,19 +148,27 @@ def test_cut_off_archive_is_refused_or_whole(unpacked, packer):
         assert found == FILES, length
 
 
+@pytest.mark.fuzz
 @pytest.mark.parametrize("packer", PACKERS)
-def test_changed_bytes_raise_nothing_but_a_refusal(unpacked, packer):
-    draw, sound, refused = random.Random(0), PACKERS[packer](FILES), 0
-    for _ in range(200):
-        data = bytearray(sound)
-        data[draw.randrange(min(len(data), 4096))] ^= 1 << draw.randrange(8)
-        try:
-            found = unpacked(data)
-        except AdapterError:
-            refused += 1
-        else:  # A plain tar has no checksum of its contents.
-            assert found == FILES or (packer in ("tar", "tar-gnu") and found.keys() == FILES.keys())
-    assert refused
+@given(damages)
+def test_damage_gives_the_same_files_or_a_refusal(unpacked, packer, damage):
+    with suppress(AdapterError):
+        found = unpacked(damage.to(PACKERS[packer](FILES)))
+        # A plain tar has no checksum of its contents.
+        assert found == FILES or (packer in ("tar", "tar-gnu") and found.keys() == FILES.keys())
+
+
+parts = st.sampled_from(["", ".", "..", "a", "C:", "__MACOSX", "é", "a" * 300, *FILES])
+paths = st.builds(str.join, st.sampled_from("/\\"), st.lists(parts, min_size=1, max_size=4))
+
+
+@pytest.mark.fuzz
+@pytest.mark.parametrize("pack", [as_zip, as_tar])
+@given(st.dictionaries(paths.filter(bool), st.just(b"") | paths.map(Link), max_size=4), paths)
+def test_any_names_and_links_give_only_an_adapters_files(unpacked, tmp_path, pack, others, folder):
+    with suppress(AdapterError):
+        assert unpacked(pack(under(f"{folder}/") | others)).keys() <= FILES.keys()
+    assert [each.name for each in tmp_path.iterdir()] == ["upload"]
 
 
 def test_unread_formats_are_named(unpacked):

@@ -9,9 +9,6 @@ from lorafleet.kernels.batch import Batch, Chunk
 from lorafleet.kernels.choose import Sizes, choose_backend
 from lorafleet.kernels.interface import ALL_IDS
 from lorafleet.kernels.quantize import quantize
-from lorafleet.kernels.triton.backend import TritonBackend
-from lorafleet.kernels.triton.device import Device
-from lorafleet.kernels.triton.tiling import gpu_tiling
 from lorafleet.kernels.weights import Update
 
 SLOTS, SITES = 6, 4
@@ -59,13 +56,21 @@ def open_backend(isa, dtype, threads=2):
     """`isa` is a CPU instruction set, or the name of another back end."""
     kernels, isa = (isa, "auto") if isa in ("reference", "triton") else ("cpu", isa)
     if kernels == "triton" and not torch.cuda.is_available():
-        return TritonBackend(WithGpuTiles(), dtype, SLOTS, SITES, 12, 12)
+        return _interpreted(dtype)
     return choose_backend(kernels, isa, dtype, Sizes(SLOTS, SITES, threads, 12, 12))
 
 
-class WithGpuTiles(Device):
-    def tiling(self, dtype):
-        return gpu_tiling(dtype.itemsize)
+def _interpreted(dtype):
+    """The CPU kernels' tests also run where there is no Triton."""
+    from lorafleet.kernels.triton.backend import TritonBackend
+    from lorafleet.kernels.triton.device import Device
+    from lorafleet.kernels.triton.tiling import gpu_tiling
+
+    class WithGpuTiles(Device):
+        def tiling(self, dtype):
+            return gpu_tiling(dtype.itemsize)
+
+    return TritonBackend(WithGpuTiles(), dtype, SLOTS, SITES, 12, 12)
 
 
 class OnDevice:

@@ -28,11 +28,11 @@ EXACT = ("--served-model-name", "base", "--dtype", "float32")
 SMALL = ("--kv-cache-gib", "0.25", "--adapter-cache-gib", "0.25")
 
 
-def wait_for(condition):
+def wait_for(condition, pause=0.05):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
+        time.sleep(pause)
     return found
 
 

@@ -13,6 +13,9 @@ from lorafleet.worker.request import AdapterRef, Request, Score
 from lorafleet.worker.scheduler import Scheduler, StepLimits
 from lorafleet.worker.slots import Capacity, Slots
 
+PLAIN = {name: Footprint(10) for name in "abcd"}
+HEADS = {name: Footprint(5, {table: 20}) for name, table in zip("xyz", "TTU", strict=True)}
+ADAPTERS = PLAIN | HEADS | {"large": Footprint(40)}
 OVERFLOWS = 999
 """A token that makes its whole chunk's keys NaN, as 0 * inf does in attention."""
 

@@ -2,90 +2,10 @@ from collections import Counter
 from random import Random
 
 import pytest
-from simulation import OVERFLOWS, Simulation, digest_of
+from simulation import ADAPTERS, HEADS, OVERFLOWS, PLAIN, Simulation
 
-from lorafleet.kernels.weights import Footprint
 from lorafleet.models.errors import AdapterError, AdapterTooLarge
-from lorafleet.worker.request import LoadError
 from lorafleet.worker.slots import Capacity
-
-PLAIN = {name: Footprint(10) for name in "abcd"}
-HEADS = {name: Footprint(5, {table: 20}) for name, table in zip("xyz", "TTU", strict=True)}
-ADAPTERS = PLAIN | HEADS | {"large": Footprint(40)}
-
-
-def random_traffic(seed):
-    random = Random(seed)
-    world = Simulation(
-        ADAPTERS,
-        pages=random.choice([6, 9, 30]),
-        slots=random.randint(1, 4),
-        heads=random.randint(1, 2),
-        size=random.choice([40, 55, 200]),
-        long_after=random.choice([40, 1000]),
-        tokens=random.choice([7, 16, 100]),
-        sequences=random.choice([2, 10]),
-        copying=(lambda slot: random.random() < 0.4) if seed % 3 == 0 else None,
-    )
-    stems = [random.choices(range(7), k=60) for _ in range(2)]
-    names, requests, aborted = ["", *random.sample(list(ADAPTERS), 4)], [], set()
-    for _ in range(120):
-        digest, event = random.choice(names), random.random()
-        if event < 0.3:
-            prompt = random.choice(stems)[: random.choice([1, 16, 32, random.randint(1, 60)])]
-            fields = {
-                "cache_salt": random.choice(["", "", "salt"]),
-                "score_prompt": random.random() < 0.2,
-                "end_ids": frozenset(random.choice([[], [], [3]])),
-            }
-            requests.append(world.add(prompt, random.choice([0, 1, 9, 36]), digest, **fields))
-        elif event < 0.35 and requests:
-            aborted.add(request_id := random.choice(requests).id)
-            world.abort(request_id)
-        elif event < 0.45 and digest:
-            needed = digest in map(digest_of, world.open.values())
-            assert world.scheduler.forget(digest) != needed
-        elif event < 0.48:
-            world.scheduler.slots.pinned = random.sample(list(ADAPTERS), random.randint(0, 2))
-        elif event < 0.6 and digest and digest not in world.scheduler.slots.residents:
-            world.loaded.pop(digest, None)
-            if event > 0.58:
-                world.fail(digest, LoadError())
-        elif digest:
-            world.loaded[digest] = ADAPTERS[digest]
-        world.step()
-    world.loaded = dict(ADAPTERS)
-    world.drain()
-    return world, [request for request in requests if request.id not in aborted]
-
-
-def test_under_random_traffic_every_request_ends_rightly_and_nothing_leaks():
-    """The simulation also checks every page that is read, and every limit, at each step."""
-    seen = Counter()
-    for seed in range(60):
-        world, requests = random_traffic(seed)
-        for request in requests:
-            outputs, tokens = world.outputs[request.id], world.tokens(request)
-            if outputs[-1].error:
-                assert isinstance(outputs[-1].error, LoadError)
-                seen["failed"] += 1
-                continue
-            scored = tuple(score.logprob for each in outputs for score in each.prompt_scores)
-            assert scored == (request.prompt[1:] if request.score_prompt else ())
-            assert not request.end_ids & set(tokens[:-1])
-            if request.end_ids & set(tokens):
-                assert outputs[-1].finish == "stop" and len(tokens) <= request.max_tokens
-            else:
-                assert outputs[-1].finish == "length" and len(tokens) == request.max_tokens
-            seen["cached"] += outputs[0].cached_tokens
-        scheduler = world.scheduler
-        seen.update(preempted=scheduler.preemptions, evicted=scheduler.slots.evictions)
-        scheduler.slots.pinned = ()
-        assert all(scheduler.forget(digest) for digest in ADAPTERS)
-        assert not (world.step().tasks or world.device or scheduler.waiting or scheduler.pages.used)
-        total = scheduler.pages.total
-        assert sorted(scheduler.pages.take(total)) == list(range(total))
-    assert all(seen[event] > 20 for event in ("failed", "cached", "preempted", "evicted")), seen
 
 
 @pytest.mark.parametrize(

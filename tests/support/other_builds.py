@@ -1,0 +1,20 @@
+"""A pytest plugin that tests the native libraries in the folder NATIVE_BUILDS, not our own.
+
+A sanitizer knows nothing of mapped memory, or of the pieces of an arena. So here each weight and
+each cache is an allocation of its own, with no byte to spare.
+"""
+
+import os
+from pathlib import Path
+
+import torch
+
+import benchmarks  # noqa: F401 (it finds the source in a checkout that is not installed)
+from lorafleet.kernels.cpu import library, memory
+
+BUILDS = {path.stem: str(path) for path in Path(os.environ["NATIVE_BUILDS"]).glob("*.so")}
+
+library._path = BUILDS.get
+memory.allocate = lambda size: torch.zeros(size, dtype=torch.uint8)
+memory.Arena.take = lambda _, size: memory.allocate(size)
+assert library.usable_instruction_sets(), "nothing was built, so nothing would be tested"
