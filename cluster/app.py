@@ -99,7 +99,8 @@ def _replica_deployment(kind: type[Replica], settings: Settings, share: float, g
         health_check_period_s=2,
         health_check_timeout_s=10,  # Serve replaces a replica after three in a row.
         graceful_shutdown_timeout_s=_DRAIN_SECONDS,
-        max_constructor_retry_count=1,
+        # `lorafleet serve` ends with the first failure. In an update, Serve would add no more.
+        max_constructor_retry_count=1 if kind is Replica else 3,
         logging_config={"enable_access_log": False},
     )
 

@@ -12,7 +12,7 @@ from redis import RedisError
 from ..models.errors import AdapterAbsent, AdapterError
 from ..worker.request import AdapterRef, LoadError
 from .collector import Collector
-from .errors import Unavailable, reason
+from .errors import Unavailable
 from .intake import Intake
 from .lookups import Lookups
 from .names import name_fault, parse_model, shorten, unknown
@@ -64,12 +64,7 @@ class Catalog:
             async with self.intake.checked(fetch) as (staged, content):
                 with self.collector.holding(content.digest):
                     place = await self.registry.reserve(content.digest)
-                    try:
-                        await self.intake.copying(self._store.commit, staged, place)
-                    except OSError as cause:
-                        raise Unavailable(
-                            f"The store cannot be written: {reason(cause)}."
-                        ) from cause
+                    await self.intake.copying(self._store.commit, staged, place)
                     content = content.model_copy(update={"place": place})
                     change = await self.registry.publish(name, content, mode)
                     await self._apply(change)

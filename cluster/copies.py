@@ -5,7 +5,7 @@ import socket
 import tempfile
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -96,10 +96,8 @@ class Copies(Reader):
         try:
             with tempfile.TemporaryDirectory(dir=self._folder) as holder:
                 (draft := Path(holder, "adapter")).mkdir()
-                try:
+                with suppress(FileNotFoundError):  # The check says what is missing.
                     self._store.download(adapter.folder.name, draft)
-                except FileNotFoundError as cause:
-                    raise LoadError(f"{_DAMAGED} Its files are missing.") from cause
                 _verify(draft, adapter.digest)
                 draft.rename(folder)
         except OSError as cause:

@@ -1,5 +1,6 @@
 """Adapters on the Hugging Face hub, read with the server's token."""
 
+import glob
 import re
 import shutil
 from collections.abc import Iterator
@@ -9,7 +10,13 @@ from urllib.parse import unquote
 
 from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, snapshot_download
 
-from ..models.adapter.folder import choose_files
+from ..models.adapter.folder import (
+    CONFIG_FILE,
+    TEXT_FILES,
+    TOOL_TEMPLATE_FILES,
+    WEIGHT_FILES,
+    choose_files,
+)
 from ..models.errors import AdapterError
 from .errors import SourceMissing, StartError, Unavailable
 from .limits import require_within
@@ -49,7 +56,7 @@ def download(url: str, target: Path, limit: int) -> Origin:
     """All files come from one commit, and none stays in the hub's cache."""
     repository, revision, folder = parse_url(url)
     with _asking(url):
-        commit, sizes, cached = _list(repository, revision)
+        commit, sizes, cached = _list(repository, revision, folder)
     inside = [path.relative_to(folder) for path in sizes if folder in path.parents]
     if not inside:
         raise SourceMissing(f"{shorten(url)} has no files.")
@@ -67,13 +74,16 @@ def download(url: str, target: Path, limit: int) -> Origin:
 
 
 def _list(
-    repository: str, revision: str | None
+    repository: str, revision: str | None, folder: PurePosixPath
 ) -> tuple[str | None, dict[PurePosixPath, int], Path | None]:
     """The commit, its files' sizes and, with HF_HUB_OFFLINE, its folder in the hub's cache."""
     try:
         info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30)
     except errors.OfflineModeIsEnabled:
-        cached = Path(snapshot_download(repository, revision=revision, local_files_only=True))
+        # The cache must hold those of these that the repository has, and needs no others.
+        names = CONFIG_FILE, WEIGHT_FILES[0], *TEXT_FILES, *TOOL_TEMPLATE_FILES
+        needed = [glob.escape(str(folder / name)) for name in names]
+        cached = Path(snapshot_download(repository, revision=revision, allow_patterns=needed))
         files = (path for path in cached.rglob("*") if path.is_file())
         return None, {PurePosixPath(p.relative_to(cached)): p.stat().st_size for p in files}, cached
     sizes = {PurePosixPath(each.rfilename): each.size or 0 for each in info.siblings or ()}
@@ -91,7 +101,7 @@ def _asking(url: str) -> Iterator[None]:
         if not is_offline_mode():
             raise Unavailable(f"{url} cannot be downloaded: the hub does not answer.") from cause
         raise SourceMissing(
-            f"{url} is not in the hub's cache, and HF_HUB_OFFLINE is set."
+            f"{url} is not whole in the hub's cache, and HF_HUB_OFFLINE is set."
         ) from cause
     except errors.RevisionNotFoundError as cause:
         raise SourceMissing(f"{url} names a revision that the repository lacks.") from cause

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from ..worker.slots import Capacity
 from .budget import Budget
+from .errors import Unavailable, reason
 from .limits import file_limit, require_within
 from .records import Content, Origin
 from .served import Served
@@ -38,12 +39,16 @@ class Intake:
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
-        self._staging.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=self._staging))
+        """Every write of a registration happens within one, so a full disk is reported here."""
         try:
-            yield folder
-        finally:
-            await self.copying(shutil.rmtree, folder, True)
+            self._staging.mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(dir=self._staging))
+            try:
+                yield folder
+            finally:
+                await self.copying(shutil.rmtree, folder, True)
+        except OSError as cause:
+            raise Unavailable(f"The store cannot be written: {reason(cause)}.") from cause
 
     @asynccontextmanager
     async def checked(self, fetch: Fetch) -> AsyncIterator[tuple[Path, Content]]:

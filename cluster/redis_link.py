@@ -82,8 +82,10 @@ class Link:
         except (redis.ConnectionError, redis.TimeoutError) as error:
             self._mark(error)
             raise
-        except redis.RedisError:
+        except redis.RedisError as error:
             self.on_error()
+            if "read only replica" in str(error):  # Its name may lead to a new primary by now.
+                await self.client.connection_pool.disconnect(inuse_connections=False)
             raise
 
     def _mark(self, error: Exception | None) -> None:

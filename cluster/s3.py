@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from botocore.exceptions import BotoCoreError
+
 from .errors import reason
 
 SCHEME = "s3://"
@@ -28,9 +30,10 @@ def filesystem() -> Any:
     system = S3FileSystem(
         use_listings_cache=False,
         skip_instance_cache=True,
-        config_kwargs={"retries": {"total_max_attempts": 1}},  # s3fs tries again by itself.
+        config_kwargs={"retries": {"mode": "standard", "total_max_attempts": 3}},
+        max_concurrency=1,  # Or s3fs buffers 500 MiB of a large file, and never resumes it.
     )
-    system.retries = 3
+    system.retries = 2  # Its own cover broken replies, and botocore's the server's faults.
     return system
 
 
@@ -39,6 +42,8 @@ def as_os_errors() -> Iterator[None]:
     """s3fs turns a server's refusals into OSErrors, but lets its libraries' own errors through."""
     try:
         yield
+    except BotoCoreError as cause:  # Its timeouts are OSErrors, but no ConnectionErrors.
+        raise ConnectionError(str(cause)) from cause
     except PermissionError as cause:
         raise PermissionError(f"{reason(cause)}; check the AWS credentials") from cause
     except OSError:

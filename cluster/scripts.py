@@ -145,11 +145,12 @@ return changed(number, record(state[1]), {})
 DELETE = (
     _PRELUDE
     + """
+-- A Redis that is full runs a script only if its first write frees memory.
+redis.call('ZREM', names, ARGV[1])
 for _, field in ipairs(redis.call('HKEYS', adapter)) do
   local digest = string.match(field, '^d:(.*)')
   if digest then release(digest) end
 end
-redis.call('ZREM', names, ARGV[1])
 redis.call('SREM', steered, ARGV[1])
 redis.call('HDEL', pins, ARGV[1])
 return redis.call('DEL', adapter, dropped)
@@ -166,6 +167,7 @@ local last = redis.call('HGET', leases, holder)
 -- If this renewal is late, Redis may have been away, and the others could not renew either.
 local late = not last or cjson.decode(last).ends < now + seconds / 2
 lease.ends = now + seconds
+redis.call('HDEL', leases, holder) -- As in DELETE.
 redis.call('HSET', leases, holder, cjson.encode(lease))
 
 local seen, used, all = lease.seen, {}, redis.call('HGETALL', leases)

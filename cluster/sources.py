@@ -69,12 +69,13 @@ class Sources:
             if "://" in source:
                 raise AdapterError("A source is a folder, or starts with hf:// or s3://.")
             with _reading(source):
-                if (found := self._find(source)) is None:
-                    if bare_hub_names and hub.is_repository(source):
-                        return self.fetch(hub.SCHEME + source)(target, limit)
-                    if self._anywhere or self._prefixes_of(source) or self._places(source):
-                        raise SourceMissing(f'"{shorten(source)}" does not exist.')
-                    raise self._forbidden(source)
+                found = self._find(source)
+            if found is None:
+                if bare_hub_names and hub.is_repository(source):
+                    return self.fetch(hub.SCHEME + source)(target, limit)
+                if self._anywhere or self._prefixes_of(source) or self._places(source):
+                    raise SourceMissing(f'"{shorten(source)}" does not exist.')
+                raise self._forbidden(source)
             if isinstance(found, Path):
                 return self._copy(found, target, limit)
             return self._download(found, target, limit)
@@ -189,10 +190,8 @@ class Sources:
     def _download(self, parts: tuple[str, ...], target: Path, limit: int) -> Origin:
         prefix = "/".join(parts)
         with _reaching(parts):
-            # A chat template may lie one level below the other files.
-            found = self._s3.find(prefix, maxdepth=2, detail=True)
-            if f"{prefix}/{CONFIG_FILE}" not in found:
-                found = self._s3.find(prefix, maxdepth=MAX_DEPTH + 2, detail=True)
+            # With `maxdepth`, fsspec would take a folder that it cannot list for an empty one.
+            found = self._s3.find(prefix, detail=True)
         sizes = {
             PurePosixPath(key).relative_to(prefix): facts["size"]
             for key, facts in found.items()

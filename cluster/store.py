@@ -103,6 +103,8 @@ class Store(ABC):
     def remove(self, place: str) -> None:
         with suppress(FileNotFoundError), s3.as_os_errors():
             self._files.rm(self.folder(place), recursive=True)
+            if self._files.find(self.folder(place)):  # s3fs ignores each key's refusal.
+                raise PermissionError("it refuses to delete them")
 
     @abstractmethod
     def _create(self, name: str, data: bytes) -> None:
@@ -181,7 +183,7 @@ class S3Store(Store):
 
     def download(self, place: str, target: Path) -> None:
         with s3.as_os_errors():
-            for path in self._files.ls(self.folder(place)):
+            for path in self._files.find(self.folder(place)):
                 self._files.get_file(path, str(target / path.rpartition("/")[2]))
 
 

@@ -2,13 +2,19 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+)
 
 from .errors import ModelError
 
 _WANTED = ["*.json", "*model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 _UNWANTED = ["*/*.json", "*/*.safetensors"]
+_PATIENCE_SECONDS = 20.0
 
 
 def locate_model(model: str, revision: str | None = None) -> Path:
@@ -17,10 +23,15 @@ def locate_model(model: str, revision: str | None = None) -> Path:
         if revision:
             raise ModelError(f"--revision applies to hub models, and {model} is a folder.")
         return folder.resolve()
+    silent = _hub_is_silent(model, revision)
     try:
         return Path(
             snapshot_download(
-                model, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
+                model,
+                revision=revision,
+                allow_patterns=_WANTED,
+                ignore_patterns=_UNWANTED,
+                local_files_only=silent,
             )
         )
     except GatedRepoError as cause:
@@ -29,6 +40,16 @@ def locate_model(model: str, revision: str | None = None) -> Path:
         raise ModelError(f"{model} is neither a folder nor a model that the hub has.") from cause
     except Exception as cause:  # The hub's client passes on its HTTP library's errors.
         reason = str(cause).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        reason = "the hub cannot be reached" if silent else reason
         raise ModelError(
             f"{model} is not a folder, and downloading it failed: {reason}."
         ) from cause
+
+
+def _hub_is_silent(model: str, revision: str | None) -> bool:
+    """`snapshot_download` would wait for it without end, even for a model that is in the cache."""
+    try:
+        HfApi().model_info(model, revision=revision, timeout=_PATIENCE_SECONDS)
+    except Exception as error:
+        return not isinstance(error, HfHubHTTPError | HFValidationError)
+    return False

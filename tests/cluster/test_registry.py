@@ -8,6 +8,7 @@ import time
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import redis
@@ -278,3 +279,29 @@ def test_wrong_password_or_certificate_is_one_sentence_without_the_password(tmp_
             with pytest.raises(StartError, match=reason) as refusal, connected(url):
                 pass
             assert "word#1" not in str(refusal.value) and "word%231" not in str(refusal.value)
+
+
+def test_a_full_redis_refuses_new_names_and_still_deletes_and_collects(tmp_path):
+    with local_redis(tmp_path) as url, connected(url) as registry:
+        registry.open("base", ["r"], None), registry.put("a", "x"), registry.collected()
+        with redis.Redis.from_url(url) as client:
+            client.config_set("maxmemory", 1)
+        with pytest.raises(redis.RedisError, match="maxmemory"):
+            registry.put("b", "y")
+        assert registry.delete("a") and registry.collected() == {"x"}
+
+
+def test_changes_follow_an_address_to_the_new_primary(tmp_path):
+    def socket_of(url):
+        return url.removeprefix("unix://")
+
+    with local_redis(tmp_path / "old") as old, local_redis(tmp_path / "new") as new:
+        (address := Path(socket_of(old)).with_name("name")).symlink_to(socket_of(old))
+        with connected(f"unix://{address}", "fleet") as registry, connected(new, "fleet") as twin:
+            registry.open("base", ["r"], None), twin.open("base", ["r"], None)
+            with redis.Redis.from_url(old) as client:
+                client.replicaof("127.0.0.1", services.free_ports(1)[0])
+            address.unlink(), address.symlink_to(socket_of(new))
+            with pytest.raises(redis.RedisError, match="read only"):
+                registry.put("a", "x")
+            assert registry.put("a", "x").created and twin.resolve("a")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import socket
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,11 +11,12 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from lorafleet.cluster.errors import Forbidden, SourceMissing, StartError, Unavailable
 from lorafleet.cluster.sources import Sources
-from lorafleet.models.errors import AdapterError, AdapterTooLarge
+from lorafleet.models.errors import AdapterAbsent, AdapterError, AdapterTooLarge, ModelError
+from lorafleet.models.hub import locate_model
 
 FILES = ["adapter_config.json", "adapter_model.safetensors"]
 SAVED = [*FILES, "optimizer.pt"]
@@ -156,7 +158,7 @@ def test_s3_brings_the_template_that_lies_in_a_subfolder(s3_files, s3_url, tmp_p
 
 
 class Hub(BaseHTTPRequestHandler):
-    """The two routes of the hub's that a download needs."""
+    """The routes of the hub's that a download needs."""
 
     COMMITS = {"main": "a" * 40, "v1": "b" * 40, "refs/pr/7": "c" * 40, "team/x": "d" * 40}
     FAULTS = {"gated": (403, "GatedRepo"), "missing": (404, "RepoNotFound"), "busy": (503, "")}
@@ -166,6 +168,9 @@ class Hub(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         listing = re.fullmatch(r"/api/models/org/(\w+)(?:/revision/(.*))?", path)
         file = re.fullmatch(r"/org/(\w+)/resolve/(\w+)/(.*)", path)
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": 2, "oid": "0"} for name in self.PATHS]
+            return self.reply(200, json.dumps(tree))
         if not (listing or file):
             return self.reply(404)
         repository, revision, *_ = (listing or file).groups("main")
@@ -276,3 +281,21 @@ def test_offline_the_hubs_cache_is_read(fetched, hub, tmp_path, monkeypatch):
     assert fetched([], "hf://org/repo/cached") == "cached"
     with pytest.raises(SourceMissing, match="HF_HUB_OFFLINE"):
         fetched([], "hf://org/other")
+
+
+def test_offline_only_the_adapters_own_files_must_be_cached(fetched, hub, tmp_path, monkeypatch):
+    snapshot_download("org/repo", allow_patterns=[*FILES, f"runs/two/{FILES[0]}"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetched([], "hf://org/repo") == "a:"
+    with pytest.raises(AdapterAbsent):
+        fetched([], "hf://org/repo/runs/two")
+
+
+def test_a_silent_hub_holds_up_no_start(hub, tmp_path, monkeypatch):
+    cached = locate_model("org/repo")
+    monkeypatch.setattr("lorafleet.models.hub._PATIENCE_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        assert locate_model("org/repo") == cached
+        with pytest.raises(ModelError, match="the hub cannot be reached"):
+            locate_model("org/other")

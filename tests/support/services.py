@@ -53,6 +53,24 @@ class Service:
         self.process.wait()
 
 
+def _without_aws():
+    return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+
+
+def s3_clients_at(port, secret):
+    environment = {
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": secret,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "no_proxy": f"127.0.0.1,{os.environ.get('no_proxy', '')}",
+    }
+    return patch.dict(os.environ, _without_aws() | environment, clear=True)
+
+
 @contextmanager
 def seaweedfs(folder):
     """Meanwhile the environment leads every S3 client to it, and BUCKET exists."""
@@ -62,17 +80,6 @@ def seaweedfs(folder):
     parts = ("s3", "master", "volume", "filer")
     names = [f"{part}.{kind}" for part in parts for kind in ("port", "port.grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    environment = {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
-        "AWS_ACCESS_KEY_ID": keys["accessKey"],
-        "AWS_SECRET_ACCESS_KEY": keys["secretKey"],
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "no_proxy": f"127.0.0.1,{os.environ.get('no_proxy', '')}",
-    }
-    others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     with short_temporary_folder() as private:
         service = Service(
             folder,
@@ -81,10 +88,10 @@ def seaweedfs(folder):
             *("-master.peers=none", "-master.volumeSizeLimitMB=64", "-s3.port.iceberg=0"),
             *(f"-{part}.localSocket={private}/{part}" for part in ("s3", "filer")),
             *(f"-{name}={port}" for name, port in ports.items()),
-            env=others,
+            env=_without_aws(),
         )
         try:
-            with patch.dict(os.environ, others | environment, clear=True):
+            with s3_clients_at(ports["s3.port"], keys["secretKey"]):
                 files = s3.filesystem()
 
                 def write():
