@@ -19,9 +19,9 @@ from pathlib import Path
 
 import httpx
 
-from lorafleet.cluster.local_redis import local_redis
-from lorafleet.cluster.redis_link import Link
-from lorafleet.cluster.registry import Registry
+from lorafleet.cluster.adapters.redis_link import Link
+from lorafleet.cluster.adapters.registry import Registry
+from lorafleet.cluster.start.local_redis import local_redis
 from lorafleet.worker.slots import Capacity
 
 from . import prepare, servers, zipf

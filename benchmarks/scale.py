@@ -10,9 +10,10 @@ import signal
 import sys
 from pathlib import Path
 
-from . import cold, names, policies, zipf
+from . import churn, cold, names, policies, tenfold, zipf
 
 PARTS = {"zipf": zipf, "cold": cold, "names": names, "simulate": policies}
+PARTS |= {"churn": churn, "tenfold": tenfold}
 
 
 def main() -> None:

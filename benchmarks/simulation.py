@@ -14,9 +14,9 @@ from itertools import accumulate, count
 from pathlib import Path
 from typing import NamedTuple
 
-from lorafleet.cluster.messages import ReplicaStatus
-from lorafleet.cluster.placement import Drop, place
-from lorafleet.cluster.view import FleetView
+from lorafleet.cluster.replicas.messages import ReplicaStatus
+from lorafleet.cluster.replicas.placement import Drop, place
+from lorafleet.cluster.replicas.view import FleetView
 from lorafleet.kernels.weights import Footprint
 from lorafleet.worker.ledger import Ledger
 from lorafleet.worker.request import AdapterRef
@@ -110,7 +110,7 @@ def engine_status(
         **dict.fromkeys(unused, 0),
         kernels="",
         rank_pids=(),
-        adapter_bytes=used,
+        host_bytes_used=used,
         host_bytes=budget,
         revision=revision,
         complete=complete,

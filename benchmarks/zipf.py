@@ -28,7 +28,9 @@ TURNS, ROUNDS = 12, 4
 TARGET = 0.95
 
 
-def write_adapter(model: Path, folder: Path, seed: int) -> None:
+def write_adapter(
+    model: Path, folder: Path, seed: int, lora_rank: int = LORA_RANK, tables: bool = False
+) -> None:
     config = json.loads((model / "config.json").read_text())
     hidden = config["hidden_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
@@ -36,12 +38,18 @@ def write_adapter(model: Path, folder: Path, seed: int) -> None:
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for layer in range(config["num_hidden_layers"]):
         for module, size in outputs.items():
-            for half, shape in (("A", (LORA_RANK, hidden)), ("B", (size, LORA_RANK))):
+            for half, shape in (("A", (lora_rank, hidden)), ("B", (size, lora_rank))):
                 key = f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{half}.weight"
                 tensors[key] = torch.normal(0, 0.06, shape, generator=generator).bfloat16()
+    for module in ("model.embed_tokens", "lm_head") if tables else ():
+        table = torch.empty(config["vocab_size"], hidden, dtype=torch.bfloat16)
+        tensors[f"base_model.model.{module}.weight"] = table.uniform_(
+            -0.1, 0.1, generator=generator
+        )
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
-    fields = {"r": LORA_RANK, "lora_alpha": LORA_RANK, "target_modules": list(outputs)}
+    fields = {"r": lora_rank, "lora_alpha": LORA_RANK, "target_modules": list(outputs)}
+    fields |= {"modules_to_save": ["embed_tokens", "lm_head"] if tables else None}
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | fields))
 
 

@@ -13,12 +13,13 @@ import typer
 from pydantic import ValidationError
 
 from ..models.errors import AdapterError, ModelError
-from . import joined_ray, local_ray, logs
-from .adapter_commands import commands as adapter_commands
-from .errors import CommandError, StartError
+from . import logs
+from .commands.adapters import commands as adapter_commands
+from .commands.status import status
+from .errors import CommandError, StartError, first_fault
 from .settings import SECRETS, Settings, take_secrets
-from .signals import exit_on_stop_signals
-from .status_command import status
+from .start import joined_ray, local_ray
+from .start.signals import exit_on_stop_signals
 
 logger = logging.getLogger(__name__)
 
@@ -66,9 +67,8 @@ def _one_sentence_errors() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        fault = error.errors()[0]
-        flag = f"--{str(fault['loc'][0]).replace('_', '-')}: " if fault["loc"] else ""
-        logger.error("%s%s", flag, fault["msg"].removeprefix("Value error, "))
+        field, fault = first_fault(error)
+        logger.error("%s", f"--{field.replace('_', '-')}: {fault}" if field else fault)
         sys.exit(1)
     except (StartError, CommandError, ModelError, AdapterError) as error:
         logger.error("%s", error)
@@ -87,7 +87,7 @@ def serve(**fields: Any) -> None:
         joined_ray.configure(settings.ray_address)
     else:
         local_ray.configure()
-    from .launch import run
+    from .start.launch import run
 
     logs.include_libraries()
     run(settings)
@@ -99,7 +99,7 @@ def check(
 ) -> None:
     """Say what ADAPTER holds and the memory that it takes, or exit 1 with why MODEL refuses it."""
     settings = Settings(**fields)
-    from .check import verdict
+    from .commands.check import verdict
 
     typer.echo(verdict(settings, adapter))
 

@@ -1,5 +1,7 @@
 """Failures that the cluster reports to callers and operators."""
 
+from pydantic import ValidationError
+
 from ..models.errors import AdapterAbsent
 
 
@@ -50,3 +52,9 @@ class SourceMissing(AdapterAbsent):
 def reason(error: OSError) -> str:
     """The cause, to end a sentence with."""
     return (error.strerror or str(error) or type(error).__name__).rstrip(".")
+
+
+def first_fault(error: ValidationError) -> tuple[str, str]:
+    """Its field, if it has one, and its message."""
+    fault = error.errors()[0]
+    return "".join(map(str, fault["loc"][:1])), fault["msg"].removeprefix("Value error, ")

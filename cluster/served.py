@@ -12,7 +12,7 @@ from ..models.textfiles import read_text
 from ..models.tokenizer import Tokenizers
 from ..worker.scheduler import StepLimits
 from ..worker.settings import GPU_STEP, EngineSettings
-from ..worker.sizes import GIB
+from ..worker.sizes import from_gib
 from .settings import Settings
 
 
@@ -49,7 +49,6 @@ class Served:
 
     def engine_settings(self, threads: int = 1, gpu: bool = False) -> EngineSettings:
         settings = self.settings
-        kv_cache, adapter_cache = settings.kv_cache_gib, settings.adapter_cache_gib
         return EngineSettings(
             dtype=settings.dtype,
             quantization=settings.quantization,
@@ -62,8 +61,8 @@ class Served:
             max_image_tokens=settings.max_image_tokens,
             parallelism=Parallelism(settings.tensor_parallel_size, settings.pipeline_parallel_size),
             threads=threads,
-            kv_cache_bytes=None if kv_cache is None else max(1, int(kv_cache * GIB)),
-            adapter_cache_bytes=None if adapter_cache is None else max(1, int(adapter_cache * GIB)),
+            kv_cache_bytes=from_gib(settings.kv_cache_gib),
+            adapter_cache_bytes=from_gib(settings.adapter_cache_gib),
             memory_share=1 / settings.most_replicas,
             gpu_memory_utilization=settings.gpu_memory_utilization,
             step=GPU_STEP if gpu else StepLimits(),

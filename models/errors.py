@@ -1,5 +1,8 @@
 """Faults in what a user gave us. Their messages are written for that user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ModelError(ValueError):
     """The base model cannot be served."""
@@ -23,3 +26,12 @@ class RequestError(ValueError):
 
 class AdapterAbsent(AdapterError):
     """The place holds no adapter, as opposed to a bad one."""
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    """Put the adapter's name in front of the reason."""
+    try:
+        yield
+    except AdapterError as cause:
+        raise type(cause)(f'Adapter "{name}" is refused. {cause}') from cause

@@ -48,8 +48,8 @@ class Mixture:
         choices = ops.download(chosen)
         for expert in np.unique(choices):
             places = np.stack(np.nonzero(choices == expert))
-            tokens, ranks = ops.upload(places)
+            tokens, picks = ops.upload(places)
             gathered = x[tokens]
             y = torch.empty_like(gathered)
             self.experts[expert].run(ops, gathered, batch.select(places[0].tolist()), y)
-            out.index_add_(0, tokens, y.mul_(shares[tokens, ranks, None]))
+            out.index_add_(0, tokens, y.mul_(shares[tokens, picks, None]))

@@ -86,8 +86,11 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         return self.templates.default
 
-    def template(self, tools: bool) -> str | None:
-        return (tools and self.templates.tool_use) or self.templates.default
+    def template(self, options: Mapping[str, Any]) -> str | None:
+        """As in transformers, even an empty list of tools chooses their template."""
+        return (
+            options.get("tools") is not None and self.templates.tool_use
+        ) or self.templates.default
 
     def info(self) -> dict[str, Any]:
         return {**self.settings, **self.special_tokens, "chat_template": self.chat_template}
@@ -110,7 +113,7 @@ class Tokenizer:
         return _text(await asyncio.wrap_future(self.submit(messages, options)))
 
     def submit(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Future[Reply]:
-        template = self.template(options.get("tools") is not None)
+        template = self.template(options)
         if template is None:
             raise RequestError(
                 "This model has no chat template. Use /v1/completions, or serve it with "

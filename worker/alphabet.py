@@ -20,7 +20,7 @@ from .grammar import Thinking
 
 KEPT_ALPHABETS = 8
 _LONGEST_TOKEN = 1000  # Bytes. llguidance has a limit too.
-_SCRIPT = Path(__file__).with_name("matching.py")
+_SCRIPT = Path(__file__).with_name("matcher_process.py")
 _PATIENCE_SECONDS = 0.2  # A fork may still be busy with a job that has been given up.
 
 

@@ -20,7 +20,7 @@ from ..models.media.prompt import Item
 from ..models.media.tower import Cancelled, Tower, TowerChanges
 from .host_cache import Loaded
 from .ledger import Ledger
-from .request import AdapterRef, GenerationError, Output, Request
+from .request import AdapterRef, GenerationError, Output, Request, digest_of
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class _Held:
 
     @property
     def digest(self) -> str:
-        return self.request.adapter.digest if self.request.adapter else ""
+        return digest_of(self.request.adapter)
 
 
 class _Work(NamedTuple):

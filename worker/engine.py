@@ -19,7 +19,6 @@ from .host_cache import HostCache, Loaded
 from .link import Invitation
 from .memory import available_memory, plan_memory
 from .meter import Event, Kind, Meter, Tier, Timing
-from .opener import Fetch, FilesChanged, verifying
 from .pages import Pages
 from .rank import Rank
 from .request import AdapterRef, Output, Request, require_known
@@ -29,6 +28,7 @@ from .scratch import short_temporary_folder
 from .settings import EngineSettings
 from .slots import Slots
 from .status import EngineStatus, HeldAdapter
+from .verifying import Fetch, FilesChanged, verifying
 
 
 class Engine:
@@ -153,7 +153,7 @@ class Engine:
             )
 
     def add(self, request: Request, timing: Timing | None = None) -> None:
-        self.check(request)
+        """It must have passed `check`."""
         self.meter.arrived(request.id, timing or Timing())
         (self._encoder if request.media else self._scheduler).add(request)
         if request.adapter:
@@ -258,7 +258,7 @@ class Engine:
             slots_total=scheduler.slots.capacity.slots,
             pages_used=scheduler.pages.used,
             pages_total=scheduler.pages.total,
-            adapter_bytes=cache.used_bytes,
+            host_bytes_used=cache.used_bytes,
             host_bytes=cache.budget,
             adapter_loads=cache.loads,
             adapter_evictions=scheduler.slots.evictions,

@@ -10,6 +10,7 @@ from typing import Any
 from ..models.adapter.loader import read_adapter
 from ..models.base import Base
 from ..models.peers import Peers
+from .host_cache import LOADERS
 from .link import LOADING, OPENING, Done, Drop, Heartbeat, Invitation, Link
 from .plan import Plan
 from .rank import Rank
@@ -35,7 +36,7 @@ def follow(invitation: Invitation) -> None:
         peers = stack.enter_context(closing(Peers(shard, invitation.rendezvous, backend.device)))
         rank = Rank(base, backend, settings, shard, peers, invitation.pages)
         link.send(Done(LOADING))
-        _obey(link, base, rank, stack.enter_context(ThreadPoolExecutor(4, "adapter-loader")))
+        _obey(link, base, rank, stack.enter_context(ThreadPoolExecutor(LOADERS, "adapter-loader")))
 
 
 def _beat(link: Link, ended: threading.Event) -> None:

@@ -13,7 +13,7 @@ import psutil
 
 from ..models import peers
 from ..models.errors import AdapterError
-from .link import LOADING, OPENING, Done, Drop, Heartbeat, Invitation, Link
+from .link import LOADING, OPENING, Done, Drop, Heartbeat, Invitation, Link, Order
 from .plan import Plan
 from .request import AdapterRef
 
@@ -102,7 +102,7 @@ class Followers:
     def drop(self, digest: str) -> None:
         self._send(Drop(digest))
 
-    def _send(self, order: Plan | AdapterRef | Drop) -> None:
+    def _send(self, order: Order) -> None:
         for link in self._links:
             link.send(order)
 

@@ -3,16 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import (
-    AsyncGenerator,
-    Awaitable,
-    Callable,
-    Collection,
-    Iterable,
-    Iterator,
-    Sequence,
-)
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -25,20 +17,16 @@ from .intake import Intake
 from .job import Delta, Job
 from .memory import MemoryPlan
 from .meter import Event, Timing
-from .opener import Fetch, Opener
+from .opener import Opener
 from .outbox import Outbox
+from .queue_limits import Queue
 from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded, require_known
 from .settings import EngineSettings
 from .status import EngineStatus
 from .thread import EngineThread
+from .verifying import Fetch
 
 logger = logging.getLogger(__name__)
-
-MAX_OPEN_CHOICES = 4096
-MAX_OPEN_PROMPT_TOKENS = 2**25
-MAX_OPEN_MEDIA_BYTES = 2**30
-_LEAST_FILE_BYTES = 2**17  # A tiny file can be as slow to decode as a large one.
-_ONE_ADAPTERS_SHARE = 0.75  # Of those, so that a flood leaves room in the queue for the others.
 
 T = TypeVar("T")
 Adapt = Callable[[Job, Tokenizer], Awaitable[Job]]
@@ -54,7 +42,7 @@ class Generator:
         start_rank: StartRank | None = None,
         fetch: Fetch = lambda ref: ref,
     ) -> None:
-        self._media_bytes = 0
+        self._queue = Queue()
         self._opener = Opener(tokenizers, fetch, self._expect, self._count_failure)
         self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
         self._intake = Intake(self._thread.engine, base.medium, settings.max_image_tokens)
@@ -89,7 +77,7 @@ class Generator:
         self, job: Job, timing: Timing | None = None, adapt: Adapt | None = None
     ) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""
-        with self._holding_media(job):
+        with self._queue.holding_media(job):
             async with aclosing(self._generate(job, timing, adapt)) as messages:
                 async for deltas in messages:
                     yield deltas
@@ -111,17 +99,6 @@ class Generator:
         require_known(ids, size, "tokens")
         return await asyncio.to_thread(tokenizer.decode, ids, False)
 
-    @contextmanager
-    def _holding_media(self, job: Job) -> Iterator[None]:
-        size = sum(max(len(data), _LEAST_FILE_BYTES) for data in job.media)
-        if size and not job.progress and self._media_bytes + size > MAX_OPEN_MEDIA_BYTES:
-            raise Overloaded("The queue is full of media.")
-        self._media_bytes += size
-        try:
-            yield
-        finally:
-            self._media_bytes -= size
-
     async def _generate(
         self, job: Job, timing: Timing | None, adapt: Adapt | None
     ) -> AsyncGenerator[list[Delta], None]:
@@ -131,19 +108,20 @@ class Generator:
         tokenizer = await self._opener.tokenizer(job.adapter)
         job = await adapt(job, tokenizer) if adapt else job
         choices, release = await self._intake.choices(job, tokenizer)
+        requests = [choice.request for choice in choices]
 
         def add(engine: Engine) -> None:
-            for choice in choices:
-                engine.add(choice.request, timing)
+            for request in requests:
+                engine.add(request, timing)
 
-        ids = [choice.request.id for choice in choices]
+        ids = [request.id for request in requests]
         outbox = Outbox(job, len(choices), partial(self._end, ids, release))
         try:
             if self.failure:
                 raise Overloaded("This replica is restarting.")
             if not job.progress:  # A stream that has begun is never turned away.
-                self._require_room(job, len(choices))
-                self._require_room_for_prompts(job, choices)
+                self._queue.require_room(requests)
+            self._queue.add(requests)
             self._choices.update((choice.request.id, (choice, outbox)) for choice in choices)
             self._thread.send(add)
             while outbox.has_more:
@@ -154,22 +132,6 @@ class Generator:
                     yield deltas
         finally:
             outbox.close()
-
-    def _require_room(self, job: Job, choices: int) -> None:
-        total, share = len(self._choices) + choices, _ONE_ADAPTERS_SHARE * MAX_OPEN_CHOICES
-        floods = total > share and self.requests()[job.adapter] + choices > share
-        if floods or total > MAX_OPEN_CHOICES:
-            raise Overloaded(f"The queue is full, with {len(self._choices)} requests.")
-
-    def _require_room_for_prompts(self, job: Job, choices: list[Choice]) -> None:
-        share = _ONE_ADAPTERS_SHARE * MAX_OPEN_PROMPT_TOKENS
-        if (len(self._choices) + len(choices)) * self.memory.max_model_len <= share:
-            return  # Nearly always, which saves the count.
-        tokens = Counter[AdapterRef | None]()
-        for choice in (*choices, *(each for each, _ in self._choices.values())):
-            tokens[choice.request.adapter] += len(choice.request.prompt)
-        if tokens[job.adapter] > share or tokens.total() > MAX_OPEN_PROMPT_TOKENS:
-            raise Overloaded("The queue is full of long prompts.")
 
     def _dispatch(self, outputs: list[Output]) -> None:
         # Streams are paced, more so when there are many, to leave the cores to the model.
@@ -187,7 +149,7 @@ class Generator:
                 outbox.fail(GenerationError(f"The answer could not be decoded: {error}"))
                 continue
             if output.finish:
-                del self._choices[output.request_id]
+                self._close(output.request_id)
             elif deltas[-1].finish:
                 self._abort([output.request_id])
             elif outbox.overfull and outbox.pause(output.request_id):
@@ -199,8 +161,14 @@ class Generator:
         release()
 
     def _abort(self, request_ids: Iterable[int]) -> None:
-        if running := [each for each in request_ids if self._choices.pop(each, None)]:
+        if running := [each for each in request_ids if each in self._choices]:
+            for request_id in running:
+                self._close(request_id)
             self._send_each(Engine.abort, running)
+
+    def _close(self, request_id: int) -> None:
+        choice, _ = self._choices.pop(request_id)
+        self._queue.remove(choice.request)
 
     def _send_each(self, change: Callable[[Engine, int], None], request_ids: list[int]) -> None:
         def change_all(engine: Engine) -> None:
@@ -245,9 +213,8 @@ class Generator:
         self._opener.forget(digest)
         self._thread.send(lambda engine: engine.forget(digest))
 
-    def requests(self) -> Counter[AdapterRef | None]:
-        """The open choices of each adapter, and of the base."""
-        return Counter(choice.request.adapter for choice, _ in self._choices.values())
+    def open_choices(self) -> Counter[AdapterRef | None]:
+        return self._queue.choices.copy()
 
     @property
     def memory(self) -> MemoryPlan:

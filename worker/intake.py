@@ -13,14 +13,14 @@ from ..models.tokenizer import Tokenizer
 from .choice import Choice
 from .engine import Engine
 from .guide import Rules, word_rules
-from .job import Chat, Job, Prompt
+from .job import Chat, Job, Prompt, field_of
+from .long_texts import LongTexts
 from .matchers import Grammars, Matchers
-from .request import Overloaded, Request, Sampling, require_known
+from .request import Overloaded, Request, Sampling, digest_of, require_known
 
 MAX_PROMPT_TOKENS = 2**24
 """Of one job, times its `n`, as is the next."""
 MAX_PROMPT_SCORES = 2**21
-_LONGEST_TOKEN = 256  # Characters. A text past this for each token is refused untokenized.
 
 Ids = tuple[int, ...]
 
@@ -31,7 +31,7 @@ class Intake:
         self._limit = engine.memory.max_model_len
         self._placeholder = medium.spec.placeholder if medium else -1
         self._decoders = ThreadPoolExecutor(2, "media-decoder")  # Not those that tokenize.
-        self._grammars = Grammars()
+        self._grammars, self._long_texts = Grammars(), LongTexts(self._limit)
         self._ids = count()
 
     async def choices(
@@ -39,12 +39,10 @@ class Intake:
     ) -> tuple[list[Choice], Callable[[], None]]:
         """Those that are not finished yet, and what to call once they have ended."""
         job, items = await self._render(job, tokenizer), await self._inspect(job)
+        await self._long_texts.require_bounded(job, tokenizer, not job.truncate_prompt_tokens)
         if not job.grammar:
             return await asyncio.to_thread(self._prepare, job, tokenizer, items), lambda: None
-        digest, size = (
-            job.adapter.digest if job.adapter else "",
-            self._engine.vocab_size(job.adapter),
-        )
+        digest, size = digest_of(job.adapter), self._engine.vocab_size(job.adapter)
         matchers = await self._grammars.open(job.grammar, digest, tokenizer, size)
         try:
             choices = await asyncio.to_thread(self._prepare, job, tokenizer, items, matchers)
@@ -57,6 +55,7 @@ class Intake:
 
     async def tokenize(self, job: Job, tokenizer: Tokenizer) -> Ids:
         job, items = await self._render(job, tokenizer), await self._inspect(job)
+        await self._long_texts.require_bounded(job, tokenizer, must_fit=False)
         return await asyncio.to_thread(self._encode, job.prompts[0], job, tokenizer, items)
 
     async def _render(self, job: Job, tokenizer: Tokenizer) -> Job:
@@ -105,9 +104,9 @@ class Intake:
             request = self._request(job, ids, tokenizer)
             if media := locate(ids, self._placeholder, items):
                 request = replace(request, media=media)
-            self._engine.check(request, _field(prompt))
+            self._engine.check(request, field_of(prompt))
             tokens += len(ids) * job.n
-            _require_bounded(tokens, request, job, _field(prompt))
+            _require_bounded(tokens, request, job, field_of(prompt))
             requests.append(request)
         return requests
 
@@ -116,12 +115,6 @@ class Intake:
             ids = prompt
         else:
             text = prompt if isinstance(prompt, str) else prompt.text or ""
-            if len(text) > self._limit * _LONGEST_TOKEN:
-                raise RequestError(
-                    f"This model's maximum context length is {self._limit} tokens, but the prompt "
-                    f"has {len(text)} characters.",
-                    _field(prompt),
-                )
             ids = tuple(tokenizer.encode(text, job.add_special_tokens))
         return expand(ids, self._placeholder, items) if items else ids
 
@@ -206,10 +199,6 @@ def inspect_media(job: Job, medium: Medium, image_tokens: int | None, limit: int
 def _known_prompts(job: Job) -> dict[int, Ids]:
     """A template may hold the time, so a job that has moved keeps the prompts that it had."""
     return {index // job.n: each.prompt_ids for index, each in job.progress.items()}
-
-
-def _field(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
 def _require_bounded(tokens: int, request: Request, job: Job, field: str) -> None:

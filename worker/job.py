@@ -139,3 +139,8 @@ def _candidates(scores: Scores) -> int:
     if isinstance(scores, ScoredPrompt):
         return len(scores) * (1 + scores.count)
     return sum(1 + len(each.likeliest) for each in scores)
+
+
+def field_of(prompt: Prompt) -> str:
+    """The request's field that an error about it names."""
+    return "messages" if isinstance(prompt, Chat) else "prompt"

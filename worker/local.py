@@ -2,7 +2,6 @@
 
 import gc
 import operator
-import os
 import threading
 import warnings
 import weakref
@@ -21,11 +20,12 @@ from ..models.errors import RequestError
 from ..models.hub import locate_model
 from ..models.loading import Quantization
 from .background import BackgroundLoop
-from .batches import Answer, Batches, Options
+from .cores import own_cores
 from .job import Chat, Prompt
+from .local_jobs import Answer, LocalJobs, Options
 from .scheduler import StepLimits
 from .settings import GPU_STEP, EngineSettings
-from .sizes import GIB
+from .sizes import from_gib
 
 __all__ = ["LLM", "Answer"]
 
@@ -59,9 +59,9 @@ class LLM:
             max_model_len=max_model_len,
             max_loras=max_loras,
             max_heads=min(EngineSettings.max_heads, max_loras),
-            kv_cache_bytes=None if kv_cache_gib is None else max(1, int(kv_cache_gib * GIB)),
+            kv_cache_bytes=from_gib(kv_cache_gib),
             gpu_memory_utilization=gpu_memory_utilization,
-            threads=threads or _cores(),
+            threads=threads or own_cores(),
             step=GPU_STEP if uses_gpu("auto", "auto") else StepLimits(),
         )
         folder, resources = locate_model(str(model), revision), ExitStack()
@@ -69,11 +69,11 @@ class LLM:
         self._loop = BackgroundLoop(resources.close)
         self._finalize = weakref.finalize(self, _shut_down, self._loop)
 
-        async def load() -> Batches:  # On the loop's thread, so torch's count of ours stays.
-            return Batches(str(model), folder, settings, resources)
+        async def load() -> LocalJobs:  # On the loop's thread, so torch's count of ours stays.
+            return LocalJobs(str(model), folder, settings, resources)
 
         try:
-            self._batches: Batches | None = self._loop.run(load())
+            self._jobs: LocalJobs | None = self._loop.run(load())
             for name, source in (adapters or {}).items():
                 self.add_adapter(name, source)
         except BaseException:
@@ -82,11 +82,11 @@ class LLM:
 
     def add_adapter(self, name: str, folder: str | Path) -> None:
         """Check an adapter as registration does. It replaces any other of that name."""
-        for warning in self._run(lambda batches: batches.add(name, Path(folder).expanduser())):
+        for warning in self._run(lambda jobs: jobs.add(name, Path(folder).expanduser())):
             warnings.warn(f'Adapter "{name}": {warning}', stacklevel=2)
 
     def remove_adapter(self, name: str) -> None:
-        self._run(lambda batches: batches.remove(name))
+        self._run(lambda jobs: jobs.remove(name))
 
     def generate(
         self,
@@ -120,17 +120,17 @@ class LLM:
         if len(names) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, and {len(names)} adapters.")
         checked = Options(**options)
-        return self._run(lambda batches: batches.answer(prompts, names, checked))
+        return self._run(lambda jobs: jobs.answer(prompts, names, checked))
 
-    def _run(self, work: Callable[[Batches], Coroutine[Any, Any, T]]) -> T:
-        if batches := self._batches:
+    def _run(self, work: Callable[[LocalJobs], Coroutine[Any, Any, T]]) -> T:
+        if jobs := self._jobs:
             with suppress(CancelledError):  # Another thread has closed it.
-                return self._loop.run(work(batches))
+                return self._loop.run(work(jobs))
         raise RuntimeError("This LLM is closed.")
 
     def close(self) -> None:
         """Stop all work, and free the memory, the threads and the child processes."""
-        self._batches = None
+        self._jobs = None
         self._finalize()
         self._loop.join()
         gc.collect()  # The engine's parts refer to each other, and to the tokenizers.
@@ -147,10 +147,6 @@ def _shut_down(loop: BackgroundLoop) -> None:
     # The garbage collector calls this too, perhaps on a thread that the loop's must wait for.
     if threading.current_thread() is threading.main_thread():
         loop.join()
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _prompt(given: Any) -> Prompt:

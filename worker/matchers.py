@@ -1,4 +1,4 @@
-"""A job's grammar, compiled and followed in a process of its own. `matching.py` is that side."""
+"""A job's grammar, compiled and followed in a process of its own: see matcher_process.py."""
 
 import asyncio
 import os

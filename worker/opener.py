@@ -1,48 +1,20 @@
-"""What goes with an adapter's load: fetching and verifying its files, and its tokenizer."""
+"""Opens adapters' tokenizers, and shares each fetch of their files with the load beside it."""
 
 import asyncio
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from ..models.errors import AdapterError
 from ..models.tokenizer import Tokenizer, Tokenizers, Vocabulary
 from .host_cache import LOADERS, MAX_ADAPTERS
 from .request import AdapterRef, LoadError
-
-Fetch = Callable[[AdapterRef], AdapterRef]
-"""Blocks until an adapter's files are here and verified, and says where. Raises LoadError."""
+from .verifying import Fetch
 
 _KEPT_VOCABULARIES = 128  # The rest of a tokenizer is small.
 _FRESH_SECONDS = 5.0
-
-
-class FilesChanged(Exception):
-    """What was read may be a damaged file that a new registration has replaced since."""
-
-
-@contextmanager
-def verifying(fetch: Fetch, ref: AdapterRef) -> Iterator[None]:
-    """Hash files that are here while the block reads them. If they are unsound, this raises."""
-    before = _stamps(ref.folder)
-    with ThreadPoolExecutor(1, "adapter-verifier") as thread:
-        verified = thread.submit(fetch, ref)
-        try:
-            yield
-        finally:
-            verified.result()
-    if _stamps(ref.folder) != before:
-        raise FilesChanged
-
-
-def _stamps(folder: Path) -> set[tuple[int, int]]:
-    with suppress(OSError):
-        return {(each.st_ino, each.st_mtime_ns) for each in map(Path.stat, folder.iterdir())}
-    return set()
 
 
 class Opener:
@@ -97,8 +69,11 @@ class Opener:
             return
         self._known[digest] = opening.result()
         self._vocabularies[opening.result().vocabulary] += 1
-        while len(self._known) > MAX_ADAPTERS or len(self._vocabularies) > _KEPT_VOCABULARIES:
+        if len(self._known) > MAX_ADAPTERS:
             self.forget(next(iter(self._known)))
+        shared = self._tokenizers.base.vocabulary
+        while len(self._vocabularies) > _KEPT_VOCABULARIES:
+            self.forget(next(d for d, each in self._known.items() if each.vocabulary is not shared))
 
     def fetch_for_load(self, ref: AdapterRef) -> AdapterRef:
         """Every load's files are verified. The one that goes with an opening shares its hash."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -37,8 +37,8 @@ class Pages:
         self._users: Counter[int] = Counter()
         self._freed: list[int] = []
         self._untouched = 0
-        self._idle: dict[int, None] = {}  # Cached and unused, oldest first.
-        self._by_key: dict[PageKey, int] = {}
+        self._idle = OrderedDict[int, None]()  # Cached and unused, oldest first.
+        self._cached: dict[str, dict[bytes, int]] = {}  # By owner, then chain.
         self._keys: dict[int, PageKey] = {}
 
     @property
@@ -49,7 +49,7 @@ class Pages:
         """The pages of the longest cached prefix."""
         found = []
         for key in keys:
-            if (page := self._by_key.get(key)) is None:
+            if (page := self._cached.get(key.owner, {}).get(key.chain)) is None:
                 break
             found.append(page)
         return found
@@ -70,19 +70,21 @@ class Pages:
         if self._untouched < self.total:
             self._untouched += 1
             return self._untouched - 1
-        page = next(iter(self._idle))
-        del self._idle[page], self._by_key[self._keys.pop(page)]
+        page, _ = self._idle.popitem(last=False)
+        self.retract([page])
         return page
 
     def publish(self, page: int, key: PageKey) -> None:
-        if self._by_key.setdefault(key, page) == page:
+        if self._cached.setdefault(key.owner, {}).setdefault(key.chain, page) == page:
             self._keys[page] = key
 
     def retract(self, pages: Sequence[int]) -> None:
-        """Stop offering pages that are in use."""
+        """Stop offering pages. None of them is idle."""
         for page in pages:
             if key := self._keys.pop(page, None):
-                del self._by_key[key]
+                del self._cached[key.owner][key.chain]
+                if not self._cached[key.owner]:
+                    del self._cached[key.owner]
 
     def release(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # So that a prefix loses its end first.
@@ -95,6 +97,7 @@ class Pages:
                     self._freed.append(page)
 
     def forget(self, owner: str) -> None:
-        for page in [page for page in self._idle if self._keys[page].owner == owner]:
-            del self._idle[page], self._by_key[self._keys.pop(page)]
+        """No sequence of that owner is running."""
+        for page in self._cached.pop(owner, {}).values():
+            del self._idle[page], self._keys[page]
             self._freed.append(page)

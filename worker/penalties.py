@@ -1,7 +1,6 @@
 """What a request does to its logits before the draw: biases, penalties, bans and masks."""
 
-from collections.abc import Collection, Mapping, Sequence
-from itertools import chain
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from ..kernels.sampling import Upload
 from .guide import Bits
-from .plan import Draw
+from .plan import Draw, Tokens
 
 
 def adjust(logits: Tensor, draws: Sequence[Draw], upload: Upload) -> Tensor:
@@ -22,20 +21,20 @@ def adjust(logits: Tensor, draws: Sequence[Draw], upload: Upload) -> Tensor:
     def add(places: NDArray[np.int64], values: NDArray[Any]) -> None:
         flat.index_add_(0, upload(places), upload(values.astype(np.float32)))
 
-    if any(biases := [each.logit_bias for each in given]):
-        add(_places(biases, width), np.array([v for each in biases for v in each.values()]))
-    if any(
-        seen := [
-            d.prompt + d.generated if d.sampling.repetition_penalty != 1 else () for d in draws
-        ]
-    ):
-        places = _places(seen, width)
+    if any(biases := [list(each.logit_bias) for each in given]):
+        values = [value for each in given for value in each.logit_bias.values()]
+        add(_places(biases, width), np.array(values))
+    if any(repeats := [each.repetition_penalty != 1 for each in given]):
+        prompts = [d.prompt if own else () for d, own in zip(draws, repeats, strict=True)]
+        answers = [d.generated if own else () for d, own in zip(draws, repeats, strict=True)]
+        places = np.append(_places(prompts, width), _places(answers, width))
         penalties = upload(
             np.array([each.repetition_penalty for each in given], float)[places // width]
         )
-        values = flat[index := upload(places)].double()
-        values = torch.where(values > 0, values / penalties, values * penalties)
-        flat[index] = values.clamp_(-1e30, 1e30).float()
+        raw = flat[index := upload(places)].double()
+        flat[index] = (
+            torch.where(raw > 0, raw / penalties, raw * penalties).clamp_(-1e30, 1e30).float()
+        )
     fines = [(each.presence_penalty, each.frequency_penalty) for each in given]
     if any(seen := [d.generated if any(own) else () for d, own in zip(draws, fines, strict=True)]):
         places, counts = np.unique(_places(seen, width), return_counts=True)
@@ -61,7 +60,7 @@ def _mask(logits: Tensor, masks: Mapping[int, Bits], upload: Upload) -> None:
     logits[rows] = possible.masked_fill_(unpacked.flatten(1)[:, :width] == 0, -torch.inf)
 
 
-def _places(rows: Sequence[Collection[int]], width: int) -> NDArray[np.int64]:
+def _places(rows: Sequence[Tokens], width: int) -> NDArray[np.int64]:
     """Where each row's tokens are in the flat logits."""
     starts = np.repeat(np.arange(len(rows)) * width, [len(tokens) for tokens in rows])
-    return np.fromiter(chain.from_iterable(rows), np.int64, len(starts)) + starts
+    return np.concatenate([np.asarray(tokens, np.int64) for tokens in rows]) + starts

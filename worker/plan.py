@@ -1,11 +1,16 @@
 """One step's work and its results. A plan holds no tensors, so it is cheap to send."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..kernels.batch import Chunk
 from .guide import Bits
 from .request import Sampling, Score
+
+Tokens = Sequence[int] | NDArray[np.int64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +20,8 @@ class Draw:
     sampling: Sampling
     position: int
     banned: frozenset[int] = frozenset()
-    prompt: tuple[int, ...] = ()
-    """Only where a penalty needs it, as with the next."""
+    prompt: Tokens = ()
+    """Its distinct tokens. Only where a penalty needs them, as with the next."""
     generated: tuple[int, ...] = ()
     allowed: Callable[[], Bits] | None = None
     """It is called late, so that a grammar's work overlaps the device's."""

@@ -45,6 +45,11 @@ class AdapterRef:
     """As measured at registration, for placement. An engine measures it again."""
 
 
+def digest_of(adapter: AdapterRef | None) -> str:
+    """Empty for the base."""
+    return adapter.digest if adapter else ""
+
+
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 1.0

@@ -164,6 +164,8 @@ class Scheduler:
                 return not sequence.digest
             if sequence.digest in self._shares and self.slots.is_filling(sequence.digest):
                 return False  # The one that was admitted may be about to read the same prompt.
+            if claim and sequence.digest not in self._shares and self._holds_every_slot():
+                return False  # As `admits` would say, which is slow for a thousand waiters.
             batch = self._limits.sequences
             if self.slots.admits(sequence.digest, footprint, sequence.arrival, claim, batch):
                 return True
@@ -171,6 +173,9 @@ class Scheduler:
             return False
 
         return self.waiting.in_turn(self._shares, eligible)
+
+    def _holds_every_slot(self) -> bool:
+        return len(self._shares) - ("" in self._shares) >= self.slots.capacity.slots
 
     def _running_then_admitted(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
         """Decoding comes first. A request is admitted only when the step asks for more."""

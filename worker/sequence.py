@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+
+import numpy as np
 
 from ..kernels.batch import BASE_SLOT, PAGE_SIZE, Chunk
 from ..models.media.prompt import overlay
 from .guide import Guide
 from .pages import PageKey
-from .plan import Draw, Result, Task
-from .request import FinishReason, Output, Request, Score
+from .plan import Draw, Result, Task, Tokens
+from .request import FinishReason, Output, Request, Score, digest_of
 
 
 @dataclass(eq=False)
@@ -33,8 +35,7 @@ class Sequence:
 
     @property
     def digest(self) -> str:
-        """Empty for the base."""
-        return self.request.adapter.digest if self.request.adapter else ""
+        return digest_of(self.request.adapter)
 
     @property
     def generated(self) -> int:
@@ -84,9 +85,13 @@ class Sequence:
             return Draw(request.sampling, len(self.tokens), banned)
         if request.rules and not self.guide:
             self.guide = Guide(request.rules, request.end_ids, self._answer())
-        history = (request.prompt, self._answer()) if request.sampling.penalizes else ((), ())
+        history = (self._prompt_tokens, self._answer()) if request.sampling.penalizes else ((), ())
         allowed = partial(self.guide.allowed, banned) if self.guide else None
         return Draw(request.sampling, len(self.tokens), banned, *history, allowed)
+
+    @cached_property
+    def _prompt_tokens(self) -> Tokens:
+        return np.unique(self.request.prompt)
 
     def _answer(self) -> tuple[int, ...]:
         return tuple(self.tokens[len(self.request.prompt) :])

@@ -23,7 +23,7 @@ class EngineStatus:
     slots_total: int
     pages_used: int
     pages_total: int
-    adapter_bytes: int
+    host_bytes_used: int
     host_bytes: int
     adapter_loads: int
     adapter_evictions: int

@@ -10,9 +10,9 @@ from queue import Empty, SimpleQueue
 from ..models.base import Base
 from .engine import Engine
 from .followers import StartRank
-from .opener import Fetch
 from .request import Output
 from .settings import EngineSettings
+from .verifying import Fetch
 
 logger = logging.getLogger(__name__)
 

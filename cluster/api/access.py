@@ -9,11 +9,11 @@ from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...worker.request import Overloaded
-from ..callers import Caller
 from ..errors import Unauthorized
-from ..gateway import Gateway
-from ..request_log import Receipt, log_request
+from ..metrics.request_log import Receipt, log_request
+from .callers import Caller
 from .errors import describe
+from .gateway import Gateway
 from .request_ids import request_id
 
 _PROBES = {"/health", "/ready"}

@@ -7,13 +7,13 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from ...models.errors import RequestError
+from ..adapters.records import Version
+from ..adapters.registry import Mode
 from ..errors import Denied
-from ..gateway import Gateway
 from ..names import name_fault, unknown
-from ..records import Version
-from ..registry import Mode
 from .access import caller
 from .bodies import Body, read_body
+from .gateway import Gateway
 from .replies import Json
 from .uploads import receiving
 
@@ -69,7 +69,7 @@ def routes(gateway: Gateway) -> APIRouter:
         name: str, request: Request, response: Response, activate: bool = True
     ) -> Json:
         require_valid(caller(request).require_change(name))
-        async with receiving(request, caller(request).sources, catalog.intake) as fetch:
+        async with receiving(request, caller(request).sources, catalog.staging) as fetch:
             change = await catalog.register(name, fetch, "activate" if activate else "stage")
         assert change is not None
         response.status_code = 201 if change.created else 200

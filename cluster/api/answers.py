@@ -6,7 +6,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Literal, NamedTuple
 
-from ..dialect import BARE_START, END_THINK, THINK, CallFormat, Dialect
+from ..chat.dialect import BARE_START, END_THINK, THINK, CallFormat, Dialect
 from .scanner import Reading, Scanner
 
 Kind = Literal["reasoning", "content", "name", "arguments"]

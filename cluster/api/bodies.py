@@ -113,4 +113,4 @@ def _validated(data: bytearray, kind: type[B]) -> B:
         if isinstance(own := fault.get("ctx", {}).get("error"), RequestError):
             raise RequestError(str(own), param or own.param) from None
         place = shorten(".".join(map(str, fault["loc"])))
-        raise RequestError(f"{place}: {fault['msg']}.", param) from cause
+        raise RequestError(f"{place}: {own or fault['msg']}.", param) from cause

@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ...models.errors import RequestError
-from ..conversation import Conversation
-from ..tool_grammar import ToolUse
+from ..chat.conversation import Conversation
+from ..chat.tool_grammar import ToolUse
 from .bodies import Body
 from .tools import MAX_TOOLS, Tool, ToolCall
 

@@ -14,12 +14,12 @@ from starlette.types import Receive, Scope, Send
 
 from ...worker.job import Delta
 from ...worker.meter import Waits
-from ..gateway import Gateway
-from ..request_log import Receipt, log_request
+from ..metrics.request_log import Receipt, log_request
 from .access import caller
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from .errors import describe
 from .flow import flow
+from .gateway import Gateway
 from .parts import with_media
 from .replies import Json, Replies
 from .request_ids import request_id
@@ -95,7 +95,7 @@ class Exchange(Response):
         async with self._gateway.catalog.using(self._caller.require_use(request.model)) as adapter:
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
             hosts = self._gateway.settings.media_host
-            job = await with_media(request.job(adapter), self._gateway.media, hosts)
+            job = await with_media(request.job(adapter), self._gateway.media, hosts, memory)
             job = replace(job, cache_salt=self._caller.salted(job.cache_salt))
             stream = self._gateway.fleet.generate(job, self._note_move)
             async with aclosing(stream):

@@ -4,10 +4,10 @@ import json
 
 from fastapi import APIRouter, Request, Response
 
-from ..gateway import Gateway
-from ..records import Version
+from ..adapters.records import Version
 from .access import caller
 from .exchange import Exchange
+from .gateway import Gateway
 from .replies import ChatReplies, CompletionReplies, Json
 from .requests import ChatRequest, CompletionRequest
 

@@ -1,13 +1,13 @@
 """Routes for operators and their tools."""
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ...worker.status import HeldAdapter
 from ..errors import Unavailable
-from ..gateway import Gateway
-from ..listing import list_adapters
-from ..messages import ReplicaStatus
+from ..replicas.listing import list_adapters
+from ..replicas.messages import ReplicaStatus
+from .gateway import Gateway
 from .replies import Json
 
 
@@ -39,6 +39,15 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.get("/health")
     async def health() -> Json:
         return {"status": "alive"}
+
+    @router.get("/ping")
+    @router.post("/ping")
+    async def ping() -> Json:
+        return await health()
+
+    @router.get("/version")
+    async def show_version(request: Request) -> Json:
+        return {"version": request.app.version}
 
     @router.get("/ready")
     async def ready() -> Json:

@@ -8,8 +8,9 @@ from typing import Any
 from ...models.errors import RequestError
 from ...models.spec import MediaKind
 from ...worker.job import Chat, Job
-from ..media import Downloads, from_base64, from_data_url, is_data_url
+from ..budget import Share
 from ..names import shorten
+from .media import Downloads, from_base64, from_data_url, is_data_url
 
 MAX_MEDIA_PARTS = 32
 
@@ -22,7 +23,9 @@ _KINDS: Mapping[str, MediaKind] = {
 _TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
-async def with_media(job: Job, kind: MediaKind | None, hosts: Collection[str]) -> Job:
+async def with_media(
+    job: Job, kind: MediaKind | None, hosts: Collection[str], memory: Share
+) -> Job:
     """`kind` is what the model takes beside text."""
     if not isinstance(chat := job.prompts[0], Chat):
         return job
@@ -33,7 +36,7 @@ async def with_media(job: Job, kind: MediaKind | None, hosts: Collection[str]) -
     if len(parts) > MAX_MEDIA_PARTS:
         message = f"The messages have {len(parts)} media parts, and the most is {MAX_MEDIA_PARTS}."
         raise RequestError(message, "messages")
-    downloads, files = Downloads(hosts), list[bytes]()
+    downloads, files = Downloads(hosts, memory), list[bytes]()
     for part in parts:
         try:
             files.append(await _file(part, downloads))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...worker.job import Delta, Scored
-from ..dialect import PLAIN, Dialect
+from ..chat.dialect import PLAIN, Dialect
 from . import logprobs
 from .answers import AnswerParser, Piece
 from .requests import ChatRequest, GenerationRequest

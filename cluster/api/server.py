@@ -4,11 +4,11 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from ..gateway import Gateway
 from . import adapters, inference, operations, tokens
 from .access import install_access
 from .errors import install_error_handlers
 from .flow import install_flow
+from .gateway import Gateway
 from .openapi import install_openapi
 
 
@@ -16,16 +16,6 @@ def create_api(gateway: Gateway) -> FastAPI:
     api = FastAPI(title="lorafleet", version=version("lorafleet"), redirect_slashes=False)
     for module in (inference, tokens, adapters, operations):
         api.include_router(module.routes(gateway))
-
-    @api.get("/version")
-    async def show_version() -> dict[str, str]:
-        return {"version": api.version}
-
-    @api.get("/ping")
-    @api.post("/ping")
-    async def ping() -> dict[str, str]:
-        return {"status": "alive"}
-
     install_openapi(api, gateway.settings.base_name)
     install_error_handlers(api)
     install_flow(api, media=gateway.media is not None)

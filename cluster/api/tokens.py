@@ -9,13 +9,14 @@ from pydantic import Field, model_validator
 
 from ...models.errors import RequestError
 from ...worker.job import Job
+from ...worker.long_texts import MAX_TOKENS
 from ...worker.request import AdapterRef
-from ..gateway import Gateway
-from ..long_texts import MAX_TOKENS
-from ..questions import Describe, Detokenize, Question, Tokenize
+from ..chat.questions import Describe, Detokenize, Question, Tokenize
 from .access import caller
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, Body, read_body
 from .chats import MAX_MESSAGES, ChatFields, Message
+from .flow import flow
+from .gateway import Gateway
 from .parts import with_media
 
 
@@ -69,7 +70,8 @@ def routes(gateway: Gateway) -> APIRouter:
         limit = MAX_MEDIA_BODY_BYTES if gateway.media else MAX_BODY_BYTES
         body = await read_body(request, TokenizeRequest, limit)
         async with using(request, body.model) as adapter:
-            job = await with_media(body.job(adapter), gateway.media, settings.media_host)
+            hosts, memory = settings.media_host, flow(request).memory
+            job = await with_media(body.job(adapter), gateway.media, hosts, memory)
             return await ask(Tokenize(job, body.return_token_strs))
 
     @router.post("/detokenize")

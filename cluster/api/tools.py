@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
 from ...models.errors import RequestError
+from ..chat.tool_grammar import ToolUse
 from ..names import shorten
-from ..tool_grammar import ToolUse
 from .bodies import Body, parse_json
 
 MAX_TOOLS = 1024

@@ -11,11 +11,11 @@ from starlette.requests import ClientDisconnect
 
 from ...models.errors import RequestError
 from ...worker.sizes import size
-from ..archives import SNIFF_BYTES, is_archive, unpack
+from ..adapters.archives import SNIFF_BYTES, is_archive, unpack
+from ..adapters.sources import CopyFrom, Sources
+from ..adapters.staging import Staging
 from ..budget import Share
 from ..errors import TooLarge
-from ..intake import Intake
-from ..sources import Fetch, Sources
 from .bodies import Body, parse_body
 from .flow import flow
 
@@ -27,7 +27,9 @@ class Source(Body):
 
 
 @asynccontextmanager
-async def receiving(request: Request, sources: Sources, intake: Intake) -> AsyncIterator[Fetch]:
+async def receiving(
+    request: Request, sources: Sources, staging: Staging
+) -> AsyncIterator[CopyFrom]:
     kind = request.headers.get("content-type", "").lower()
     if kind.startswith("multipart/"):
         raise RequestError("Send the zip or tar as the body itself, as `curl -T FILE` does.")
@@ -44,26 +46,26 @@ async def receiving(request: Request, sources: Sources, intake: Intake) -> Async
         if not (is_archive(start) or "zip" in kind or "tar" in kind):
             yield sources.fetch((await parse_body(pieces(), Source)).source)
             return
-        _require_within(int(request.headers.get("content-length", 0)), intake.limit)
+        _require_within(int(request.headers.get("content-length", 0)), staging.limit)
         flow(request).keeps_body = False  # It goes to disk, through a buffer.
         flow(request).memory.take(2 * _WRITE_BYTES)
-        with intake.uploads.share() as disk:
-            async with intake.scratch() as folder:
-                await _save(pieces(), folder / "upload", intake, disk)
+        with staging.uploads.share() as disk:
+            async with staging.scratch() as folder:
+                await _save(pieces(), folder / "upload", staging, disk)
                 yield partial(unpack, folder / "upload")
     except ClientDisconnect as cause:
         raise RequestError("The upload was cut off.") from cause
 
 
-async def _save(pieces: AsyncIterator[bytes], path: Path, intake: Intake, disk: Share) -> None:
+async def _save(pieces: AsyncIterator[bytes], path: Path, staging: Staging, disk: Share) -> None:
     pending = bytearray()
     with path.open("wb") as file:
         async for piece in pieces:
-            _require_within(disk.held + len(piece), intake.limit)
+            _require_within(disk.held + len(piece), staging.limit)
             disk.take(len(piece))
             pending += piece
             if len(pending) >= _WRITE_BYTES:
-                await intake.copying(file.write, pending)
+                await staging.copying(file.write, pending)
                 pending = bytearray()
         file.write(pending)
 

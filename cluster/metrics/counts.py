@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
 from ...worker.meter import Event, Tier
 from ...worker.request import AdapterRef
-from ..request_log import Outcome, Receipt
 from .labels import BASE, OTHER, Labels
+from .request_log import Outcome, Receipt
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300)
 _SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from ...worker.status import EngineStatus
-from ..messages import ReplicaStatus
-from ..view import FleetView
+from ..replicas.messages import ReplicaStatus
+from ..replicas.view import FleetView
 
 Read = Callable[[EngineStatus], float]
 
@@ -21,7 +21,12 @@ _BY_REPLICA: tuple[tuple[str, str, Read], ...] = (
 # A name, its help, and its value in the slots and in the host cache.
 _BY_TIER: tuple[tuple[str, str, Read, Read], ...] = (
     ("adapters_held", "Adapters in a tier.", lambda e: e.slots_used, lambda e: e.cached_adapters),
-    ("adapter_memory_bytes", "Their size.", lambda e: e.slot_bytes_used, lambda e: e.adapter_bytes),
+    (
+        "adapter_memory_bytes",
+        "Their size.",
+        lambda e: e.slot_bytes_used,
+        lambda e: e.host_bytes_used,
+    ),
     ("adapter_memory_limit_bytes", "A budget.", lambda e: e.slot_bytes, lambda e: e.host_bytes),
 )
 

@@ -8,8 +8,8 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 from redis import RedisError
 
-from ..fleet import Fleet
-from ..registry import Registry
+from ..adapters.registry import Registry
+from ..replicas.fleet import Fleet
 from . import gauges
 from .counts import Counts
 

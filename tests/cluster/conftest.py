@@ -8,7 +8,7 @@ import servers
 import services
 import tiny
 
-from lorafleet.cluster.local_redis import local_redis
+from lorafleet.cluster.start.local_redis import local_redis
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lorafleet.cluster.api.answers import AnswerParser
-from lorafleet.cluster.dialect import BARE, HERMES, LLAMA, Dialect, Template, thinking_after
+from lorafleet.cluster.chat.dialect import BARE, HERMES, LLAMA, Dialect, Template, thinking_after
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'
 F = [("name", "f"), ("arguments", '{"a": 1}')]

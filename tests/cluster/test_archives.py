@@ -15,8 +15,8 @@ from fuzzing import damages
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorafleet.cluster.archives import MAX_ENTRIES, SNIFF_BYTES, is_archive, unpack
-from lorafleet.cluster.client import Upload
+from lorafleet.cluster.adapters.archives import MAX_ENTRIES, SNIFF_BYTES, is_archive, unpack
+from lorafleet.cluster.commands.client import Upload
 from lorafleet.cluster.errors import CommandError
 from lorafleet.models.errors import AdapterError, AdapterTooLarge
 

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 from ray.serve._private.default_impl import get_request_metadata
 from ray.serve.context import _set_request_context
 
-from lorafleet.cluster.calls import remote
+from lorafleet.cluster.replicas.calls import remote
 
 
 def test_calls_made_for_one_http_request_have_ids_of_their_own():

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import shutil
+import threading
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -12,18 +13,18 @@ import redis
 import tiny
 import torch
 
-from lorafleet.cluster import collector
-from lorafleet.cluster.catalog import Catalog
-from lorafleet.cluster.copies import Reader
-from lorafleet.cluster.data_folder import note_store
+from lorafleet.cluster.adapters import collector
+from lorafleet.cluster.adapters.catalog import Catalog
+from lorafleet.cluster.adapters.redis_link import Link
+from lorafleet.cluster.adapters.registry import Registry
+from lorafleet.cluster.adapters.sources import Sources
+from lorafleet.cluster.adapters.staging import Staging
+from lorafleet.cluster.adapters.store import locate_store
+from lorafleet.cluster.adapters.store_reader import Reader
 from lorafleet.cluster.errors import NotFound, SourceMissing, Unavailable
-from lorafleet.cluster.intake import Intake
-from lorafleet.cluster.redis_link import Link
-from lorafleet.cluster.registry import Registry
 from lorafleet.cluster.served import Served
 from lorafleet.cluster.settings import Settings
-from lorafleet.cluster.sources import Sources
-from lorafleet.cluster.store import locate_store
+from lorafleet.cluster.start.data_folder import note_store
 from lorafleet.models.base import Base
 from lorafleet.worker.slots import Capacity
 
@@ -31,10 +32,10 @@ pytestmark = pytest.mark.slow
 
 
 class NoReplicas:
-    async def forget(self, digest):
+    async def forget(self, digests):
         pass
 
-    async def replaced(self, old, new):
+    def replaced(self, old, new):
         pass
 
 
@@ -61,9 +62,9 @@ def gateways(base, redis_url, tmp_path, monkeypatch):
                 stack.push_async_callback((link := Link(redis_url)).close)
                 registry = Registry(link, fleet or own_fleet, room, 2, name)
                 await registry.open("base", ["r"], None)
-                intake = Intake(model, room, store.staging(tmp_path))
+                staging = Staging(model, room, store.staging(tmp_path))
                 catalogs.append(
-                    Catalog(model.settings, intake, registry, store, NoReplicas(), name)
+                    Catalog(model.settings, staging, registry, store, NoReplicas(), name)
                 )
                 await stack.enter_async_context(catalogs[-1].collector.leased())
             yield catalogs
@@ -138,13 +139,31 @@ def test_registration_that_fails_halfway_is_invisible_and_collected(
 
     async def run():
         async with gateways() as (catalog,):
-            monkeypatch.setattr("lorafleet.cluster.store.FolderStore.commit", write_half)
+            monkeypatch.setattr("lorafleet.cluster.adapters.store.FolderStore.commit", write_half)
             with pytest.raises(Unavailable, match="No space left"):
                 await put(catalog, "a", folders[0])
             assert await catalog.registry.count() == 0
             await until_stored(tmp_path, set())
 
     asyncio.run(run())
+
+
+def test_a_cancelled_registration_leaves_nothing_of_its_late_writes(gateways, tmp_path):
+    begun, written = threading.Event(), threading.Event()
+
+    def slow(target, limit):
+        begun.set(), time.sleep(0.2)
+        (target / "late").mkdir(parents=True), written.set()
+
+    async def run():
+        async with gateways() as (catalog,):
+            registration = asyncio.create_task(catalog.register("a", slow, "activate"))
+            await asyncio.to_thread(begun.wait)
+            registration.cancel()
+            await asyncio.wait([registration])
+
+    asyncio.run(run())
+    assert written.wait(60) and list(tmp_path.glob("staging/*")) == []
 
 
 def test_an_empty_registry_never_collects_anothers_files(gateways, folders, tmp_path):
@@ -220,8 +239,8 @@ def test_after_a_refused_connection_the_next_request_asks_redis_again(gateways, 
 def test_when_redis_loses_its_data_learned_names_serve_and_changes_are_refused(
     gateways, folders, redis_url, caplog, monkeypatch
 ):
-    monkeypatch.setattr("lorafleet.cluster.lookups._MAX_LEARNED", 2)
-    monkeypatch.setattr("lorafleet.cluster.lookups._PAGE", 1)
+    monkeypatch.setattr("lorafleet.cluster.adapters.lookups._MAX_LEARNED", 2)
+    monkeypatch.setattr("lorafleet.cluster.adapters.lookups._PAGE", 1)
 
     async def run():
         async with gateways(2, "lost") as (earlier, restarted):

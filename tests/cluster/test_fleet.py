@@ -5,9 +5,9 @@ from concurrent.futures import Future
 from unittest.mock import AsyncMock, Mock
 
 from benchmarks.simulation import engine_status
-from lorafleet.cluster import fleet as fleet_module
-from lorafleet.cluster.fleet import Fleet
-from lorafleet.cluster.messages import ReplicaStatus, Reply
+from lorafleet.cluster.replicas import fleet as fleet_module
+from lorafleet.cluster.replicas.fleet import Fleet
+from lorafleet.cluster.replicas.messages import ReplicaStatus, Reply
 from lorafleet.models.errors import RequestError
 from lorafleet.worker.job import Job
 from lorafleet.worker.request import Overloaded

@@ -16,14 +16,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.testclient import TestClient
 from servers import wait_for
 
-from lorafleet.cluster import intake
+from lorafleet.cluster.adapters import staging as staging
 from lorafleet.cluster.api import connections, flow
 from lorafleet.cluster.api.errors import install_error_handlers
+from lorafleet.cluster.api.keys import Keys
 from lorafleet.cluster.api.server import create_api
 from lorafleet.cluster.budget import Budget, Share
 from lorafleet.cluster.errors import TooSlow
-from lorafleet.cluster.keys import Keys
-from lorafleet.cluster.messages import Reply
+from lorafleet.cluster.replicas.messages import Reply
 from lorafleet.cluster.settings import Settings
 from lorafleet.models.errors import AdapterError
 from lorafleet.worker.job import Delta
@@ -218,10 +218,10 @@ def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt,
 
 
 def test_an_upload_is_429_while_others_fill_their_disk_space(monkeypatch, tmp_path):
-    monkeypatch.setattr(intake, "file_limit", lambda *_: 1000)
-    settings, own = Settings(model="base"), intake.Intake(MagicMock(), MagicMock(), tmp_path)
+    monkeypatch.setattr(staging, "file_limit", lambda *_: 1000)
+    settings, own = Settings(model="base"), staging.Staging(MagicMock(), MagicMock(), tmp_path)
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
-    gateway.catalog.intake, gateway.catalog.register = own, AsyncMock(side_effect=AdapterError)
+    gateway.catalog.staging, gateway.catalog.register = own, AsyncMock(side_effect=AdapterError)
     client, body = TestClient(create_api(gateway)), b"PK\x03\x04".ljust(900)
     with own.uploads.share() as others:
         others.take(7500)

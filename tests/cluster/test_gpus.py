@@ -8,8 +8,8 @@ import torch
 
 from lorafleet.cluster import app
 from lorafleet.cluster.errors import StartError
-from lorafleet.cluster.gpus import gpu_bytes
 from lorafleet.cluster.settings import Settings
+from lorafleet.cluster.start.gpus import gpu_bytes
 
 
 @pytest.fixture

@@ -12,12 +12,13 @@ import httpx
 import pytest
 from routes import routes_of
 
-from lorafleet.cluster import app, deployed, launch
+from lorafleet.cluster import app
+from lorafleet.cluster.api.keys import Keys
+from lorafleet.cluster.api.keys_file import read_keys_file
 from lorafleet.cluster.api.server import create_api
 from lorafleet.cluster.errors import StartError
-from lorafleet.cluster.keys import Keys
-from lorafleet.cluster.keys_file import read_keys_file
 from lorafleet.cluster.settings import Settings
+from lorafleet.cluster.start import deployed, launch
 
 SECRET = "sk-0a1b2c"
 ENTRY = {"key": SECRET, "tenant": "Zoë\xa0AG", "use": ["a/"], "max_concurrent_requests": 8}

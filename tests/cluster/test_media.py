@@ -14,8 +14,9 @@ import towers
 from PIL import Image
 from transformers import AutoTokenizer
 
-from lorafleet.cluster import media
+from lorafleet.cluster.api import media
 from lorafleet.cluster.api.parts import with_media
+from lorafleet.cluster.budget import Budget, Share
 from lorafleet.cluster.errors import TooLarge
 from lorafleet.models.errors import RequestError
 from lorafleet.worker.job import Chat, Job
@@ -57,9 +58,13 @@ def image(url):
     return {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}
 
 
-def files(*parts, kind="image", hosts=()):
+def room(limit=2**30):
+    return Share(Budget("memory for open requests", limit))
+
+
+def files(*parts, kind="image", hosts=(), limit=2**30):
     job = Job((Chat(({"role": "user", "content": list(parts)},)),), 0)
-    return asyncio.run(with_media(job, kind, hosts)).media
+    return asyncio.run(with_media(job, kind, hosts, room(limit))).media
 
 
 def test_base64_is_read_however_it_was_written():
@@ -74,7 +79,7 @@ def test_base64_is_read_however_it_was_written():
 @pytest.mark.parametrize(("kind", "joined"), [(None, "a\nb"), ("image", "ab")])
 def test_parts_without_media_reach_a_template_as_one_text(kind, joined):
     parts = [{"type": "text", "text": text} for text in "ab"]
-    job = asyncio.run(with_media(Job((Chat(({"content": parts},)),), 0), kind, ()))
+    job = asyncio.run(with_media(Job((Chat(({"content": parts},)),), 0), kind, (), room()))
     assert job.prompts[0].messages == ({"content": joined},)
 
 
@@ -119,6 +124,8 @@ def test_a_download_is_limited_in_size_and_time(monkeypatch):
     with hosting() as (host, _):
         with pytest.raises(TooLarge, match="48 MiB"):
             files(image(f"http://{host}/endless"), hosts=[host])
+        with pytest.raises(TooLarge, match="memory for open requests"):
+            files(image(f"http://{host}/endless"), hosts=[host], limit=2**22)
         monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
         with pytest.raises(RequestError, match=r"more than 0\.3 seconds"):
             files(image(f"http://{host}/slow"), hosts=[host])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lorafleet.cluster.metrics.counts import Counts
 from lorafleet.cluster.metrics.labels import MAX_NAMED, OTHER, Labels
-from lorafleet.cluster.request_log import Receipt
+from lorafleet.cluster.metrics.request_log import Receipt
 from lorafleet.worker.meter import Event
 from lorafleet.worker.request import AdapterRef
 

@@ -5,9 +5,9 @@ from random import Random
 
 from benchmarks import policies
 from benchmarks.simulation import Assumptions, engine_status
-from lorafleet.cluster.messages import ReplicaStatus
-from lorafleet.cluster.placement import HOLD_SECONDS, Drop, Preload, place
-from lorafleet.cluster.view import FleetView
+from lorafleet.cluster.replicas.messages import ReplicaStatus
+from lorafleet.cluster.replicas.placement import HOLD_SECONDS, Drop, Preload, place
+from lorafleet.cluster.replicas.view import FleetView
 from lorafleet.kernels.weights import Footprint
 from lorafleet.worker.request import AdapterRef
 
@@ -181,3 +181,13 @@ def test_in_a_small_simulation_it_loads_less_than_least_loaded_and_waits_less_th
         policies.summarize(each, given.warm_up, given.seconds) for each in outcomes.values()
     )
     assert ours.loads < 0.7 * spread.loads and ours.p99_wait < hashed.p99_wait
+
+
+def test_a_replica_that_missed_a_poll_returns_with_its_load():
+    fleet = Fleet("ab")
+    fleet.send(ref("x"), 10)
+    (busy,) = fleet.holders("x")
+    fleet.view.remove(busy), fleet.round()
+    assert fleet.view.replicas[busy].load.in_flight == 10
+    fleet.finish()
+    assert fleet.view.replicas[busy].load.in_flight == 0

@@ -15,11 +15,11 @@ import redis
 import services
 from servers import wait_for
 
+from lorafleet.cluster.adapters.records import Content
+from lorafleet.cluster.adapters.redis_link import Link
+from lorafleet.cluster.adapters.registry import Registry
 from lorafleet.cluster.errors import Conflict, StartError, Unavailable
-from lorafleet.cluster.local_redis import local_redis
-from lorafleet.cluster.records import Content
-from lorafleet.cluster.redis_link import Link
-from lorafleet.cluster.registry import Registry
+from lorafleet.cluster.start.local_redis import local_redis
 from lorafleet.worker.slots import Capacity
 
 pytestmark = pytest.mark.slow

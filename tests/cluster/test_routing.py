@@ -1,6 +1,6 @@
 from collections import Counter
 
-from lorafleet.cluster.routing import SPILL_MARGIN, Load, route
+from lorafleet.cluster.replicas.routing import SPILL_MARGIN, Load, route
 
 
 def test_holder_is_preferred_to_an_idler_replica():

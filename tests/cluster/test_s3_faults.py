@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import services
 
-from lorafleet.cluster.sources import Sources
-from lorafleet.cluster.store import locate_store
+from lorafleet.cluster.adapters.sources import Sources
+from lorafleet.cluster.adapters.store import locate_store
 from lorafleet.models.errors import AdapterError
 
 LISTING = """<ListBucketResult><IsTruncated>false</IsTruncated><KeyCount>1</KeyCount>

@@ -13,8 +13,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, snapshot_download
 
+from lorafleet.cluster.adapters.sources import Sources
 from lorafleet.cluster.errors import Forbidden, SourceMissing, StartError, Unavailable
-from lorafleet.cluster.sources import Sources
 from lorafleet.models.errors import AdapterAbsent, AdapterError, AdapterTooLarge, ModelError
 from lorafleet.models.hub import locate_model
 

@@ -13,13 +13,13 @@ import pytest
 from fsspec.implementations.local import LocalFileSystem
 from servers import wait_for
 
-from lorafleet.cluster import copies
+from lorafleet.cluster.adapters import store_reader
+from lorafleet.cluster.adapters.claims import claimed_folder
+from lorafleet.cluster.adapters.sources import Sources
+from lorafleet.cluster.adapters.store import digest_files, locate_store
+from lorafleet.cluster.adapters.store_reader import S3Reader, StoreAddress
 from lorafleet.cluster.api.errors import describe
-from lorafleet.cluster.claims import claimed_folder
-from lorafleet.cluster.copies import Copies, StoreAddress
 from lorafleet.cluster.errors import StartError, Unavailable
-from lorafleet.cluster.sources import Sources
-from lorafleet.cluster.store import digest_files, locate_store
 from lorafleet.worker.request import AdapterRef, LoadError
 
 WEIGHTS, TEMPLATE = "adapter_model.safetensors", "chat_template.jinja"
@@ -158,7 +158,7 @@ def test_s3_that_is_down_fails_each_call_with_its_own_kind(s3_url, s3_files, tmp
         (tmp_path / "staged").mkdir(), (tmp_path / "staged/file").touch()
         with pytest.raises(ConnectionError):
             (store := locate_store(s3_url)).commit(tmp_path / "staged", "place")
-        with closing(Copies(store, 100)) as reader, pytest.raises(LoadError) as failure:
+        with closing(S3Reader(store, 100)) as reader, pytest.raises(LoadError) as failure:
             reader.fetch(ref)
         assert describe(failure.value).status == 503
         with pytest.raises(Unavailable, match="cannot be reached"):
@@ -167,7 +167,7 @@ def test_s3_that_is_down_fails_each_call_with_its_own_kind(s3_url, s3_files, tmp
 
 @pytest.mark.slow
 def test_copies_from_s3_are_reused_repaired_and_bounded(s3_url, s3_files, tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "READING_SECONDS", 0)
+    monkeypatch.setattr(store_reader, "READING_SECONDS", 0)
     place = Place(s3_url, s3_files, tmp_path)
     refs, reader = [place.commit(bytes([n])) for n in range(3)], place.reader(cache_bytes=20)
     with ThreadPoolExecutor(4) as pool:
@@ -179,7 +179,7 @@ def test_copies_from_s3_are_reused_repaired_and_bounded(s3_url, s3_files, tmp_pa
 
     (reader.fetch(refs[2]).folder / WEIGHTS).write_bytes(b"damaged")
     assert (reader.fetch(refs[2]).folder / WEIGHTS).read_bytes() == bytes([2])
-    monkeypatch.setattr(copies, "READING_SECONDS", 2)
+    monkeypatch.setattr(store_reader, "READING_SECONDS", 2)
     reader.fetch(refs[0]), reader.forget(refs[0].digest)
     assert folders[0].exists()  # A load may still be reading it.
     wait_for(lambda: not folders[0].exists())

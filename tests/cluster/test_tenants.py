@@ -17,7 +17,7 @@ from routes import routes_of
 from servers import wait_for
 
 from lorafleet.cluster.api.server import create_api
-from lorafleet.cluster.local_redis import local_redis
+from lorafleet.cluster.start.local_redis import local_redis
 
 pytestmark = pytest.mark.slow
 

@@ -15,9 +15,8 @@ from tokenizers import AddedToken
 
 from lorafleet.cluster.api.replies import ChatReplies
 from lorafleet.cluster.api.requests import ChatRequest
-from lorafleet.cluster.conversation import Fitting
-from lorafleet.cluster.failover import Transcript
-from lorafleet.cluster.long_texts import LongTexts
+from lorafleet.cluster.chat.conversation import Fitting
+from lorafleet.cluster.replicas.failover import Transcript
 from lorafleet.models.base import Base
 from lorafleet.models.tokenizer import Tokenizers
 from lorafleet.worker.generator import Generator
@@ -285,7 +284,7 @@ def test_a_stream_that_moves_at_any_token_joins_to_the_same_calls(base):
         job, replies, chunks = request.job(None), ChatReplies(request), []
         transcript = Transcript(job)
         for most in (move_at, None):
-            fitting = Fitting(LongTexts(generator.memory.max_model_len))
+            fitting = Fitting()
             async with aclosing(generator.generate(transcript.rest(), None, fitting.adapt)) as news:
                 deltas = [delta async for message in news for delta in message][:most]
             transcript.record(deltas)

@@ -134,7 +134,7 @@ def test_only_a_copy_of_the_bases_template_inherits_its_tool_use_template(tmp_pa
         tokenizer.save_pretrained(tmp_path / name)
     for flag, expected in ((None, ["b", "b", "c"]), ("flag", ["flag", "flag", "c"])):
         found = map(Tokenizers(base, flag).for_adapter, (base, tmp_path / "a", tmp_path / "c"))
-        assert [each.template(tools=True) for each in found] == expected
+        assert [each.template({"tools": []}) for each in found] == expected
 
 
 @pytest.mark.slow

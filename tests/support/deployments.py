@@ -12,7 +12,7 @@ import yaml
 from servers import PATIENCE, Server, wait_for
 from services import Service, free_ports
 
-from lorafleet.cluster.programs import installed
+from lorafleet.cluster.start.programs import installed
 from lorafleet.worker.scratch import short_temporary_folder
 
 DEPLOY = Path(__file__).parents[2] / "deploy"

@@ -11,12 +11,11 @@ import towers
 from engines import driving, eventually
 from towers import PLACEHOLDER as MEDIA
 
-from lorafleet.cluster.failover import Transcript
+from lorafleet.cluster.replicas.failover import Transcript
 from lorafleet.models.base import Base
 from lorafleet.models.media.tower import Tower
 from lorafleet.models.tokenizer import Tokenizers
-from lorafleet.worker import encoder
-from lorafleet.worker import generator as generator_module
+from lorafleet.worker import encoder, queue_limits
 from lorafleet.worker.generator import Generator
 from lorafleet.worker.job import Chat, Job
 from lorafleet.worker.request import LoadError, Overloaded
@@ -179,7 +178,7 @@ def test_a_job_with_images_goes_on_after_a_move(root):
 
 
 def test_open_requests_media_are_limited(root, monkeypatch):
-    monkeypatch.setattr(generator_module, "MAX_OPEN_MEDIA_BYTES", 2**17)
+    monkeypatch.setattr(queue_limits, "MAX_OPEN_MEDIA_BYTES", 2**17)
     chat = Chat(({"role": "user", "content": [{"type": "image"}]},))
     job = Job((chat,), 1, media=(FIRST,), max_tokens=1)
 

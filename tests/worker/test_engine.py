@@ -94,7 +94,7 @@ def test_answers_are_the_same_after_eviction_and_reloading(base, adapters, mode,
     with driving(base, **mode) as driver:
         requests = mixed(driver, adapters)
         driver.run([requests[4]])
-        largest = driver.engine.status().adapter_bytes
+        largest = driver.engine.status().host_bytes_used
     with driving(base, **mode, max_loras=1, max_heads=1, adapter_cache_bytes=largest) as driver:
         for _ in range(2):
             assert_same(driver.run(requests), alone)
@@ -186,7 +186,7 @@ def test_a_forgotten_adapter_finishes_its_requests_and_then_is_freed(driver, ada
     assert [engine.step()[0].finish for _ in range(3)] == [None, None, "length"]
     engine.step()
     status = engine.status()
-    assert (status.adapters, status.adapter_bytes, status.slots_used) == ((), 0, 0)
+    assert (status.adapters, status.host_bytes_used, status.slots_used) == ((), 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -203,8 +203,8 @@ def test_a_forgotten_adapter_finishes_its_requests_and_then_is_freed(driver, ada
 )
 def test_a_request_that_cannot_run_is_refused_by_its_field(driver, prompt, fields, param):
     with pytest.raises(RequestError) as refusal:
-        driver.engine.add(driver.request(prompt, **fields))
-    assert refusal.value.param == param and not driver.engine.status().waiting
+        driver.engine.check(driver.request(prompt, **fields))
+    assert refusal.value.param == param
 
 
 def test_closing_ends_the_engines_threads(base, adapters):

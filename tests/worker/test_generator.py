@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 from engines import eventually
 
-from lorafleet.cluster.failover import Transcript
+from lorafleet.cluster.replicas.failover import Transcript
 from lorafleet.models.base import Base
 from lorafleet.models.errors import RequestError
 from lorafleet.models.tokenizer import Tokenizers
-from lorafleet.worker import generator as generator_module
+from lorafleet.worker import queue_limits
 from lorafleet.worker.engine import Engine
 from lorafleet.worker.generator import Generator
 from lorafleet.worker.job import Chat, Job
@@ -146,7 +146,7 @@ def test_cancelling_a_caller_frees_the_engine(generator, run, steps):
 
 
 def test_a_full_queue_refuses_jobs_until_it_has_room(generator, run, steps, monkeypatch):
-    monkeypatch.setattr(generator_module, "MAX_OPEN_CHOICES", 3)
+    monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 3)
     first, second = generator.generate(replace(LONG, n=2)), replace(JOB, n=2)
     steps.release()
     run(anext(first))
@@ -158,7 +158,7 @@ def test_a_full_queue_refuses_jobs_until_it_has_room(generator, run, steps, monk
 
 
 def test_long_prompts_fill_the_queue_sooner(generator, run, steps, monkeypatch):
-    monkeypatch.setattr(generator_module, "MAX_OPEN_PROMPT_TOKENS", 400)
+    monkeypatch.setattr(queue_limits, "MAX_OPEN_PROMPT_TOKENS", 400)
     job = replace(LONG, prompts=((5,) * 100,), n=2, max_tokens=9)
     first = generator.generate(job)
     steps.release()
@@ -171,7 +171,7 @@ def test_long_prompts_fill_the_queue_sooner(generator, run, steps, monkeypatch):
 
 
 def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypatch, adapters):
-    monkeypatch.setattr(generator_module, "MAX_OPEN_CHOICES", 4)
+    monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 4)
     flood = generator.generate(replace(LONG, n=3))
     steps.release()
     run(anext(flood))
@@ -181,7 +181,7 @@ def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypa
 
     async def beside_the_flood():
         task = asyncio.create_task(collect(generator.generate(other)))
-        while generator.requests().total() < 4 and not task.done():
+        while generator.open_choices().total() < 4 and not task.done():
             await asyncio.sleep(0.001)
         steps.release(10_000)
         return await task

@@ -20,7 +20,7 @@ from jobs import by_choice, serving
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from lorafleet.cluster.failover import Transcript
+from lorafleet.cluster.replicas.failover import Transcript
 from lorafleet.models.errors import RequestError
 from lorafleet.models.shard import Parallelism
 from lorafleet.worker import alphabet, matchers
@@ -339,7 +339,7 @@ def test_an_answer_is_the_same_preempted_or_sharded(jobs, base, how):
 def grammar_processes():
     def runs_the_script(process):
         with suppress(psutil.Error):
-            return any(each.endswith("matching.py") for each in process.cmdline())
+            return any(each.endswith("matcher_process.py") for each in process.cmdline())
 
     gc.collect()
     return set(filter(runs_the_script, psutil.Process().children(recursive=True)))

@@ -20,7 +20,7 @@ import torch
 from engines import eventually
 from transformers import AutoTokenizer
 
-from lorafleet.worker import generator
+from lorafleet.worker import queue_limits
 from lorafleet.worker.local import LLM
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def leftovers():
 
 
 def status(llm):
-    return llm._batches._generator.status()
+    return llm._jobs._generator.status()
 
 
 def test_one_batch_of_several_adapters_gives_pefts_answers_in_order(llm, root):
@@ -96,7 +96,7 @@ def test_seeds_stops_and_schemas_apply(llm):
 
 
 def test_a_batch_may_be_larger_than_the_queue(llm):
-    prompts = [[1, 10 + index % 7] for index in range(generator.MAX_OPEN_CHOICES + 100)]
+    prompts = [[1, 10 + index % 7] for index in range(queue_limits.MAX_OPEN_CHOICES + 100)]
     answers = llm.generate(prompts, "plain", temperature=0, max_tokens=1)
     assert [answer.prompt_token_ids for answer in answers] == prompts
     assert answers[7:] == answers[:-7]

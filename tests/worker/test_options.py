@@ -253,7 +253,7 @@ def test_a_job_that_stays_unread_gives_up_its_places(jobs, monkeypatch):
 
     async def stall():
         await anext(messages)
-        while jobs.generator.requests() or jobs.generator.status().waiting:
+        while jobs.generator.open_choices() or jobs.generator.status().waiting:
             await asyncio.sleep(0.01)
         await anext(messages)
 

@@ -1,0 +1,117 @@
+"""Adapters on the Hugging Face hub, read with the server's token."""
+
+import glob
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, snapshot_download
+
+from ...models.adapter.folder import (
+    CONFIG_FILE,
+    TEXT_FILES,
+    TOOL_TEMPLATE_FILES,
+    WEIGHT_FILES,
+    choose_files,
+)
+from ...models.errors import AdapterError
+from ..errors import SourceMissing, StartError, Unavailable
+from ..names import shorten
+from .limits import require_within
+from .records import Origin
+
+SCHEME = "hf://"
+_REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
+# Any other slash in a revision is written %2F, as in the hub's own URLs.
+_URL = re.compile(
+    rf"{SCHEME}({_REPOSITORY})(?:@(refs/(?:pr|convert)/[\w-]+|[^/]+))?(?:/(.*))?", re.ASCII
+)
+
+
+def is_repository(text: str) -> bool:
+    return bool(re.fullmatch(_REPOSITORY, text, re.ASCII))
+
+
+def scope(root: str) -> str:
+    """The start of each `org/repo/` below a root. The hub's names ignore case."""
+    path = root.removeprefix(SCHEME).removesuffix("/").lower()
+    if not (is_repository(path) or is_repository(f"{path}/any")):
+        raise StartError("A source on the hub must look like hf://ORG or hf://ORG/REPO.")
+    return f"{path}/"
+
+
+def parse_url(url: str) -> tuple[str, str | None, PurePosixPath]:
+    """The repository, the revision and the folder."""
+    match = _URL.fullmatch(url) if url.isprintable() else None
+    if not match or ".." in unquote(url).split("/") or ".." in unquote(match[2] or ""):
+        raise AdapterError(f'"{shorten(url)}" must look like hf://ORG/REPO[@REVISION][/FOLDER].')
+    revision = unquote(match[2]) if match[2] else None
+    return match[1], revision, PurePosixPath((match[3] or "").strip("/"))
+
+
+def download(url: str, target: Path, limit: int) -> Origin:
+    """All files come from one commit, and none stays in the hub's cache."""
+    repository, revision, folder = parse_url(url)
+    with _asking(url):
+        commit, sizes, cached = _list(repository, revision, folder)
+    inside = [path.relative_to(folder) for path in sizes if folder in path.parents]
+    if not inside:
+        raise SourceMissing(f"{shorten(url)} has no files.")
+    files = [folder / path for path in choose_files([p for p in inside if ".." not in p.parts])]
+    require_within({path.name: sizes[path] for path in files}, limit)
+    for path in files:
+        if cached:
+            shutil.copyfile(cached / path, target / path.name)
+            continue
+        with _asking(url):
+            scratch = target.with_name("hub")
+            got = hf_hub_download(repository, str(path), revision=commit, local_dir=scratch)
+        Path(got).rename(target / path.name)
+    return Origin(url, cached.name if cached else commit)
+
+
+def _list(
+    repository: str, revision: str | None, folder: PurePosixPath
+) -> tuple[str | None, dict[PurePosixPath, int], Path | None]:
+    """The commit, its files' sizes and, with HF_HUB_OFFLINE, its folder in the hub's cache."""
+    try:
+        info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30)
+    except errors.OfflineModeIsEnabled:
+        # The cache must hold those of these that the repository has, and needs no others.
+        names = CONFIG_FILE, WEIGHT_FILES[0], *TEXT_FILES, *TOOL_TEMPLATE_FILES
+        needed = [glob.escape(str(folder / name)) for name in names]
+        cached = Path(snapshot_download(repository, revision=revision, allow_patterns=needed))
+        files = (path for path in cached.rglob("*") if path.is_file())
+        return None, {PurePosixPath(p.relative_to(cached)): p.stat().st_size for p in files}, cached
+    sizes = {PurePosixPath(each.rfilename): each.size or 0 for each in info.siblings or ()}
+    return info.sha or revision, sizes, None
+
+
+@contextmanager
+def _asking(url: str) -> Iterator[None]:
+    url = shorten(url)
+    try:
+        yield
+    except errors.GatedRepoError as cause:
+        raise AdapterError(f"{url} is gated, and the server's hub token lacks access.") from cause
+    except errors.LocalEntryNotFoundError as cause:
+        if not is_offline_mode():
+            raise Unavailable(f"{url} cannot be downloaded: the hub does not answer.") from cause
+        raise SourceMissing(
+            f"{url} is not whole in the hub's cache, and HF_HUB_OFFLINE is set."
+        ) from cause
+    except errors.RevisionNotFoundError as cause:
+        raise SourceMissing(f"{url} names a revision that the repository lacks.") from cause
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as cause:
+        raise SourceMissing(
+            f"{url} is not on the hub, or the server's hub token lacks access."
+        ) from cause
+    except Exception as cause:  # The hub's client passes on its HTTP library's errors.
+        why = (str(cause).strip().partition("\n")[0] or type(cause).__name__).rstrip(".")
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else 503
+        if status < 500 and status != 429:
+            raise AdapterError(f"The hub refuses {url}: {why}.") from cause
+        raise Unavailable(f"{url} cannot be downloaded: {why}.") from cause

@@ -1,0 +1,102 @@
+"""The connection to Redis. While Redis is away, every call fails quickly."""
+
+import asyncio
+import logging
+import re
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis
+from redis.asyncio import BlockingConnectionPool, Redis
+
+from ..errors import StartError
+
+logger = logging.getLogger(__name__)
+
+CALL_SECONDS = 5.0
+_PING_SECONDS = 1.0
+# It quotes nothing, since any part of a URL that does not parse may be the password.
+_BAD_URL = (
+    "--redis-url must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... for TLS, "
+    "or unix:///PATH, with only options that redis-py knows. Percent-encode the password."
+)
+
+
+class Link:
+    def __init__(self, url: str) -> None:
+        url = re.sub("^valkey", "redis", url)
+        try:
+            parts = urlsplit(url)
+            if parts.scheme != "unix" and (parts.fragment or "@" in parts.path + parts.query):
+                raise ValueError
+            pool = BlockingConnectionPool.from_url(
+                url,
+                decode_responses=True,
+                protocol=2,  # A server that lacks HELLO would echo the password in its error.
+                socket_timeout=CALL_SECONDS,
+                socket_connect_timeout=CALL_SECONDS,
+            )
+            pool.make_connection()  # Which tries the options, and does not connect yet.
+        except (ValueError, TypeError, redis.RedisError):
+            raise StartError(_BAD_URL) from None
+        self.client: Any = Redis.from_pool(pool)  # Its annotations cover the blocking client too.
+        self.down = False
+        self.silent = False
+        """It is down, and asking it would take long."""
+        self.on_error: Callable[[], None] = lambda: None
+        self._opened = False
+
+    async def reach(self) -> None:
+        try:
+            async with self.calling():
+                await self.client.ping()
+        except (redis.RedisError, OSError, ValueError) as cause:  # The last two are from `ssl`.
+            why = str(cause).rstrip(".").replace(". ", "; ")
+            raise StartError(f"Redis cannot be reached: {why}.") from None
+
+    async def open(self) -> None:
+        await self.reach()
+        self._opened = True
+        with suppress(redis.ResponseError):  # A managed Redis may keep this to itself.
+            facts = await self.client.info()
+            if facts.get("aof_enabled") == 0:
+                logger.warning("Redis has no append-only file, so its crash can lose adapters.")
+            if str(facts.get("maxmemory_policy")).startswith("allkeys"):
+                logger.warning("Redis may evict adapters; set its maxmemory-policy to noeviction.")
+
+    @asynccontextmanager
+    async def calling(self, seconds: float = CALL_SECONDS) -> AsyncIterator[None]:
+        """Raises RedisError, quickly once Redis is known to be away."""
+        try:
+            if self.down:
+                async with asyncio.timeout(min(seconds, _PING_SECONDS)):
+                    await self.client.ping()
+                self._mark(None)
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            self._mark(error := redis.TimeoutError("Redis does not answer."))
+            raise error from None
+        except (redis.ConnectionError, redis.TimeoutError) as error:
+            self._mark(error)
+            raise
+        except redis.RedisError as error:
+            self.on_error()
+            if "read only replica" in str(error):  # Its name may lead to a new primary by now.
+                await self.client.connection_pool.disconnect(inuse_connections=False)
+            raise
+
+    def _mark(self, error: Exception | None) -> None:
+        was_down, self.down = self.down, error is not None
+        self.silent = isinstance(error, redis.TimeoutError)
+        if self.down:
+            self.on_error()
+        if self._opened and self.down and not was_down:
+            logger.warning("Redis is away. Known adapters serve; changes get a 503. %s", error)
+        elif was_down and not self.down:
+            logger.warning("Redis is back.")
+
+    async def close(self) -> None:
+        await self.client.aclose()

@@ -1,0 +1,99 @@
+"""Gets the bytes behind a media part: from a data: URL, or from a host that the operator allows."""
+
+import asyncio
+import base64
+from collections.abc import Collection
+from urllib.parse import unquote_to_bytes
+
+import httpx
+
+from ...models.errors import RequestError
+from ..budget import Share
+from ..errors import TooLarge
+from ..names import shorten
+
+MAX_MEDIA_BYTES = 48 * 2**20
+"""Of all the files in one request."""
+FETCH_SECONDS = 15.0
+"""For all of them."""
+MAX_REDIRECTS = 3
+
+
+def from_base64(text: str) -> bytes:
+    """With or without padding and line breaks, in either alphabet."""
+    try:
+        return base64.b64decode(_padded("".join(text.split())), b"-_", validate=True)
+    except ValueError as cause:
+        raise RequestError("Its data is not valid base64.") from cause
+
+
+def _padded(text: str) -> str:
+    return text + "=" * (-len(text) % 4)
+
+
+def is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def from_data_url(url: str) -> bytes:
+    """Its media type is ignored, since the bytes say what they are."""
+    head, _, data = url.partition(",")
+    if not head.lower().endswith(";base64"):
+        raise RequestError("Its data: URL must have the form data:TYPE;base64,DATA.")
+    return from_base64(unquote_to_bytes(data.encode(errors="replace")).decode(errors="replace"))
+
+
+class Downloads:
+    """One request's, which share the limits of size and time."""
+
+    def __init__(self, hosts: Collection[str], memory: Share) -> None:
+        """Each is HOST, for the usual ports, or HOST:PORT."""
+        self._hosts, self._room = {host.lower() for host in hosts}, MAX_MEDIA_BYTES
+        self._memory = memory
+        self._deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
+
+    def count(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise TooLarge(f"The request's media are larger than {MAX_MEDIA_BYTES // 2**20} MiB.")
+
+    async def get(self, url: str) -> bytes:
+        try:
+            place = self._allowed(httpx.URL(url))
+            # It loads certificates. Without trust_env, no proxy or .netrc password is used.
+            client = await asyncio.to_thread(httpx.AsyncClient, trust_env=False, timeout=None)
+            async with client, asyncio.timeout_at(self._deadline):
+                return await self._follow(client, place)
+        except TimeoutError as cause:
+            raise RequestError(f"Fetching took more than {FETCH_SECONDS:g} seconds.") from cause
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as cause:
+            reason = shorten(str(cause) or type(cause).__name__).rstrip(".")
+            raise RequestError(f"Its URL cannot be fetched: {reason}.") from cause
+
+    def _allowed(self, url: httpx.URL) -> httpx.URL:
+        if url.scheme not in ("http", "https") or not self._hosts:
+            others = ", or an HTTP URL on an allowed host" if self._hosts else ""
+            raise RequestError(f"Its URL must be a data: URL{others}; see --media-host.")
+        host = url.netloc.decode()  # It leaves out a scheme's usual port.
+        usual = f"{host}:{443 if url.scheme == 'https' else 80}"
+        if host not in self._hosts and (url.port or usual not in self._hosts):
+            raise RequestError(f'The host "{shorten(host)}" is not allowed by --media-host.')
+        return url
+
+    async def _follow(self, client: httpx.AsyncClient, url: httpx.URL) -> bytes:
+        for _ in range(MAX_REDIRECTS + 1):
+            async with client.stream("GET", url, headers={"accept-encoding": "identity"}) as reply:
+                if not reply.next_request:
+                    return await self._read(reply)
+                url = self._allowed(reply.next_request.url)
+        raise RequestError(f"Its URL redirects more than {MAX_REDIRECTS} times.")
+
+    async def _read(self, reply: httpx.Response) -> bytes:
+        if reply.status_code != 200:
+            raise RequestError(f"Its URL answered with the status {reply.status_code}.")
+        data = bytearray()
+        async for piece in reply.aiter_raw():  # Never inflated, so the limit holds.
+            self.count(len(piece))
+            self._memory.take(2 * len(piece))  # The job carries a copy.
+            data += piece
+        return bytes(data)

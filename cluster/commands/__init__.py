@@ -1,0 +1,1 @@
+"""The `lorafleet` commands that start no server."""

@@ -1,0 +1,155 @@
+"""`lorafleet adapters`: registers, lists and removes the adapters of a running server."""
+
+import json
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColumn
+
+from ...models.adapter.folder import adapter_files
+from ...worker.sizes import size
+from ..errors import CommandError, reason
+from .client import Client, Upload
+from .terminal import LOCAL, AsJson, Key, Url, printable, table
+
+commands = typer.Typer(help="Manage the adapters of a running server.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(help="The adapter's name.")]
+
+
+@commands.command()
+def add(
+    name: Name,
+    source: Annotated[
+        str,
+        typer.Argument(
+            help="A folder, zip or tar on this machine, which is uploaded; or an `hf://` or "
+            "`s3://` URL, or a folder under an `--adapter-root`, which the server reads."
+        ),
+    ],
+    activate: Annotated[
+        bool, typer.Option(help="Otherwise a name that exists keeps its active version.")
+    ] = True,
+    url: Url = LOCAL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Register SOURCE as NAME, or as its next version."""
+    client, query = Client(url, key), {"activate": activate}
+    if os.path.exists(local := os.path.expanduser(source)):
+        added = _upload(client, name, Path(local), query)
+    else:
+        try:
+            added = client.adapter(
+                "PUT", name, params=query, content=json.dumps({"source": source})
+            )
+        except CommandError as error:
+            if "://" in source:
+                raise
+            raise CommandError(f'"{source}" is not on this machine. {error}') from error
+    for warning in added["warnings"]:
+        typer.echo(f"Warning: {printable(warning)}", err=True)
+    holds = ", ".join([size(added["bytes"]), *added["features"]])
+    typer.echo(json.dumps(added) if as_json else f"Added {name}@{added['version']} ({holds}).")
+
+
+def _upload(client: Client, name: str, path: Path, query: dict[str, bool]) -> dict[str, Any]:
+    try:
+        upload = Upload.of_archive(path) if path.is_file() else Upload.of_files(adapter_files(path))
+    except OSError as cause:
+        raise CommandError(f"{path} cannot be read: {reason(cause)}.") from cause
+    columns = "{task.description}", BarColumn(), DownloadColumn(True), TransferSpeedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Uploading", total=upload.size)
+
+        def pieces() -> Iterator[bytes]:
+            for piece in upload:
+                yield piece
+                progress.advance(task, len(piece))
+            progress.update(task, description="Uploaded")
+
+        headers = {"content-type": "application/x-tar", "content-length": str(upload.size)}
+        return client.adapter("PUT", name, params=query, content=pieces(), headers=headers)
+
+
+@commands.command("list")
+def list_all(url: Url = LOCAL, key: Key = None, as_json: AsJson = False) -> None:
+    """List every adapter, with its active version."""
+    adapters = list(Client(url, key).adapters())
+    if as_json:
+        return typer.echo(json.dumps(adapters))
+    rows = [
+        (a["name"], a["version"], size(a["bytes"]), _placement(a), ", ".join(a["features"]))
+        for a in adapters
+    ]
+    typer.echo(table([("NAME", "VERSION", "SIZE", "PLACEMENT", "FEATURES"), *rows]))
+
+
+@commands.command()
+def show(name: Name, url: Url = LOCAL, key: Key = None, as_json: AsJson = False) -> None:
+    """Show an adapter and its versions."""
+    adapter = Client(url, key).adapter("GET", name)
+    if as_json:
+        return typer.echo(json.dumps(adapter))
+    facts = [
+        ("Name:", adapter["name"]),
+        ("Digest:", adapter["digest"]),
+        ("Features:", ", ".join(adapter["features"])),
+        ("Placement:", _placement(adapter)),
+        *(("Warning:", warning) for warning in adapter["warnings"]),
+        *([("Last load error:", error)] if (error := adapter["last_load_error"]) else []),
+    ]
+    typer.echo(table(facts))
+    typer.echo()
+    rows = [("VERSION", "STATE", "ADDED", "SIZE", "SOURCE")]
+    for each in adapter["versions"]:
+        active, added = (
+            each["version"] == adapter["version"],
+            datetime.fromtimestamp(each["created"]),
+        )
+        state = "active" if active else "staged" if each["staged"] else "-"
+        rows.append((each["version"], state, str(added), size(each["bytes"]), each["source"]))
+    typer.echo(table(rows))
+
+
+@commands.command()
+def rollback(
+    name: Name,
+    version: Annotated[
+        int | None,
+        typer.Argument(help="By default, the nearest earlier version that has been active."),
+    ] = None,
+    url: Url = LOCAL,
+    key: Key = None,
+) -> None:
+    """Activate another version of an adapter."""
+    client = Client(url, key)
+    if version is None:
+        adapter = client.adapter("GET", name)
+        served = (each["version"] for each in adapter["versions"] if not each["staged"])
+        if not (version := max((n for n in served if n < adapter["version"]), default=None)):
+            raise CommandError(
+                f'Adapter "{name}" has no version before {adapter["version"]} that has been active.'
+            )
+    client.adapter("PATCH", name, json={"version": version})
+    typer.echo(f"{name}@{version} is active.")
+
+
+@commands.command()
+def remove(name: Name, url: Url = LOCAL, key: Key = None) -> None:
+    """Delete an adapter with all its versions. Running requests finish."""
+    Client(url, key).adapter("DELETE", name)
+    typer.echo(f"Removed {name}.")
+
+
+def _placement(adapter: dict[str, Any]) -> str:
+    wishes = ["pinned"] if adapter["pinned"] else []
+    if adapter["min_replicas"]:
+        wishes.append(f"min_replicas={adapter['min_replicas']}")
+    return ", ".join(wishes) or "-"

@@ -1,0 +1,108 @@
+"""The command line's side of the HTTP API."""
+
+import os
+import tarfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from ..errors import CommandError, reason
+
+_PIECE_BYTES = 2**20
+_END_MARK = bytes(2 * tarfile.BLOCKSIZE)
+
+
+class Client:
+    """Every call raises CommandError."""
+
+    def __init__(self, url: str, key: str | None = None) -> None:
+        try:
+            parsed = httpx.URL(url if "://" in url else f"http://{url}")
+            if parsed.scheme not in ("http", "https") or not parsed.host:
+                raise ValueError
+        except (httpx.InvalidURL, ValueError):
+            raise CommandError("--url must look like http://HOST:PORT.") from None
+        key = (key or "").strip()
+        if not (key.isascii() and key.isprintable()):  # httpx would quote it in its error.
+            raise CommandError("A key has only printable ASCII characters.")
+        # People have the base URL of their OpenAI client at hand.
+        root = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1") + "/")
+        self._shown = str(root.copy_with(userinfo=b"")).rstrip("/")
+        self._http = httpx.Client(
+            base_url=root,
+            headers={"authorization": f"Bearer {key}"} if key else None,
+            timeout=httpx.Timeout(None, connect=10),  # A large adapter takes minutes to register.
+            trust_env=parsed.host not in ("127.0.0.1", "localhost", "::1"),  # No proxy for these.
+        )
+
+    def call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        try:
+            reply = self._http.request(method, path, **options)
+        except httpx.HTTPError as cause:
+            raise CommandError(
+                f"The server at {self._shown} cannot be reached: {str(cause).rstrip('.')}."
+            ) from cause
+        try:
+            if reply.is_success:
+                return dict(reply.json())
+            message = reply.json()["error"]["message"]
+        except (ValueError, KeyError, TypeError):
+            message = f"{self._shown} is no lorafleet server; it answers {reply.status_code}."
+        if reply.status_code == 401:
+            message = (
+                f"The server at {self._shown} wants a key that may do this; set "
+                "LORAFLEET_ADMIN_KEY or LORAFLEET_API_KEY, or pass --api-key."
+            )
+        raise CommandError(message)
+
+    def adapter(self, method: str, name: str, **options: Any) -> dict[str, Any]:
+        # Clients and proxies would resolve the dots and slashes of a name such as `../a`.
+        path = quote(os.fsencode(name), safe="").replace(".", "%2E")
+        return self.call(method, f"v1/adapters/{path}", **options)
+
+    def adapters(self) -> Iterator[dict[str, Any]]:
+        page: dict[str, Any] = {"has_more": True, "last_id": ""}
+        while page["has_more"]:
+            page = self.call("GET", "v1/adapters", params={"limit": 1000, "after": page["last_id"]})
+            yield from page["data"]
+
+
+class Upload:
+    """A body that is read while it is sent: an archive as it is, or a tar of some files."""
+
+    def __init__(self, parts: Sequence[bytes | tuple[Path, int]]) -> None:
+        self._parts = parts
+        self.size = sum(len(part) if isinstance(part, bytes) else part[1] for part in parts)
+
+    @staticmethod
+    def of_archive(path: Path) -> "Upload":
+        return Upload([(path, path.stat().st_size)])
+
+    @staticmethod
+    def of_files(paths: Sequence[Path]) -> "Upload":
+        """Links are followed, since a folder in the Hugging Face cache holds nothing else."""
+        parts: list[bytes | tuple[Path, int]] = []
+        for path in paths:
+            header = tarfile.TarInfo(path.name)
+            header.size = path.stat().st_size
+            parts += header.tobuf(), (path, header.size), bytes(-header.size % tarfile.BLOCKSIZE)
+        return Upload([*parts, _END_MARK])
+
+    def __iter__(self) -> Iterator[bytes]:
+        for part in self._parts:
+            yield from [part] if isinstance(part, bytes) else _read(*part)
+
+
+def _read(path: Path, left: int) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            while left and (piece := file.read(min(left, _PIECE_BYTES))):
+                left -= len(piece)
+                yield piece
+            if left or file.read(1):
+                raise CommandError(f"{path} changed while it was being sent.")
+    except OSError as cause:
+        raise CommandError(f"{path} cannot be read: {reason(cause)}.") from cause

@@ -1,0 +1,84 @@
+"""`lorafleet status`: the replicas of a running server, and what sits in their slots."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from ..errors import CommandError
+from .client import Client
+from .terminal import LOCAL, AsJson, Key, Url, table
+
+_PATIENCE_SECONDS = 30
+_REFRESH_SECONDS = 1
+
+
+def status(
+    url: Url = LOCAL,
+    key: Key = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh it until Ctrl-C.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the replicas of a running server, and their slots."""
+    client = Client(url, key)
+
+    def read() -> str:
+        cluster = client.call("GET", "v1/cluster", timeout=_PATIENCE_SECONDS)
+        return json.dumps(cluster) if as_json else _tables(cluster["replicas"])
+
+    if not watch:
+        return typer.echo(read())
+    with suppress(KeyboardInterrupt):
+        _watch(read, end="" if as_json else "\n")
+
+
+def _watch(read: Callable[[], str], end: str) -> None:
+    """It outlasts the server's restarts. In a pipe, each reading follows the last."""
+    console = Console()
+    with ExitStack() as stack:
+        live = console.is_terminal and stack.enter_context(Live(auto_refresh=False))
+        while True:
+            try:
+                text, failed = read(), False
+            except CommandError as error:
+                text, failed = str(error), True
+            if live:
+                live.update(Text(text), refresh=True)
+            else:
+                typer.echo(text + end, err=failed)
+            time.sleep(_REFRESH_SECONDS)
+
+
+def _tables(replicas: list[dict[str, Any]]) -> str:
+    if not replicas:
+        return "No replica is ready."
+    head = "REPLICA", "NODE", "KERNELS", "RUNNING", "WAITING", "KV", "SLOTS", "CACHED", "EVICTIONS"
+    slots = [
+        (replica["id"], f"{each['name']}@{each['version']}", "in use" if each["in_use"] else "idle")
+        for replica in replicas
+        for each in sorted(replica["adapters"], key=lambda each: each["name"])
+        if each["tier"] == "device"
+    ]
+    seated = [table([("REPLICA", "ADAPTER", "SLOT"), *slots])] if slots else []
+    return "\n\n".join([table([head, *map(_row, replicas)]), *seated])
+
+
+def _row(replica: dict[str, Any]) -> tuple[object, ...]:
+    pages, slots = replica["pages"], replica["slots"]
+    return (
+        replica["id"],
+        replica["node"][:8],
+        replica["kernels"],
+        replica["running"],
+        replica["waiting"],
+        f"{pages['used'] / pages['total']:.0%}",
+        f"{slots['used']}/{slots['total']}",
+        len(replica["adapters"]),
+        replica["evictions"],
+    )

@@ -1,0 +1,164 @@
+"""A Ray Serve replica: one engine, and the calls that reach it."""
+
+import gc
+import logging
+import os
+from collections import deque
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from pathlib import Path
+
+import ray
+from ray import serve
+
+from ...kernels.choose import uses_gpu
+from ...models.errors import RequestError
+from ...models.hub import locate_model
+from ...worker.generator import Generator
+from ...worker.job import Job
+from ...worker.meter import Timing
+from ...worker.request import GenerationError, Overloaded
+from ..adapters.store_reader import StoreAddress
+from ..chat.conversation import Fitting
+from ..chat.questions import Question
+from ..errors import Unavailable
+from ..served import Served
+from ..settings import Settings
+from .calls import bind_grpc_to_node_address, lift_message_limit
+from .messages import Answer, Orders, Profile, ReplicaStatus, Reply
+from .ranks import RayRanks
+
+logger = logging.getLogger(__name__)
+
+lift_message_limit()  # Serve makes its server between importing this and building a Replica.
+
+
+class _Backlog(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._lines = deque[str](maxlen=100)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record))
+
+    def take(self) -> tuple[str, ...]:
+        return tuple(self._lines.popleft() for _ in range(len(self._lines)))
+
+
+class Replica:
+    def __init__(
+        self,
+        settings: Settings,
+        folder: Path,
+        threads: int,
+        store: StoreAddress,
+        neighbours: int | None = None,
+    ) -> None:
+        """`neighbours` is how many replicas may divide this node's memory. By default, all."""
+        bind_grpc_to_node_address()
+        self._settings, self._fleet = settings, store.fleet
+        self._store = store.open()
+        if not folder.is_dir():  # The gateway's copy of a hub model is on another node.
+            folder = locate_model(settings.model, settings.revision)
+        served = Served.open(settings, folder)
+        self._log = _Backlog()  # From here on: the gateway has opened the model too.
+        logging.getLogger("lorafleet").addHandler(self._log)
+        self._step_timeout, self._steering, self._reported = settings.step_timeout, "", False
+        self._id = serve.get_replica_context().replica_id.unique_id
+        gpu = uses_gpu(settings.kernels, settings.cpu_isa)
+        self._ranks, engine = RayRanks(), served.engine_settings(threads, gpu)
+        if neighbours:
+            engine = replace(engine, memory_share=1 / neighbours)
+        self._generator = Generator(
+            served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
+        )
+        gc.freeze()  # Or each full collection would walk through torch and transformers.
+
+    async def generate(self, job: Job, fleet: str, *, replica: str) -> AsyncIterator[Reply]:
+        """`replica` is the gateway's choice, for the router to read."""
+        if fleet != self._fleet:  # While a deployment changes its base, Serve may pick either.
+            yield Reply(self._id, [], Unavailable("It belongs to another fleet."))
+            return
+        timing, fitting, first = Timing(), Fitting(), True
+        try:
+            async with aclosing(self._generator.generate(job, timing, fitting.adapt)) as messages:
+                async for deltas in messages:
+                    opening = (timing.waits(), fitting.dialect) if first else (None, None)
+                    yield Reply(self._id, deltas, None, *opening)
+                    first = False
+        except Exception as error:
+            yield Reply(self._id, [], self._as_value(error))
+
+    async def answer(
+        self, question: Question, fleet: str, *, replica: str
+    ) -> AsyncIterator[Answer]:
+        """A stream of one, so that the gateway can give it up as it does a job."""
+        try:
+            if fleet != self._fleet:
+                raise Unavailable("It belongs to another fleet.")
+            yield Answer(self._id, await question.answer(self._generator))
+        except Exception as error:
+            yield Answer(self._id, self._as_value(error))
+
+    def _as_value(self, error: Exception) -> Exception:
+        """If it were raised, the gateway would take this replica for dead."""
+        if not isinstance(error, RequestError | GenerationError | Overloaded | Unavailable):
+            logger.error("A request failed unexpectedly.", exc_info=error)
+            return GenerationError("Internal error; see the server's log.")
+        failure = self._generator.failure
+        return Unavailable(str(failure)) if failure else error
+
+    async def obey(self, orders: Orders, *, replica: str) -> None:
+        if replica != self._id:  # That one is gone, and Serve has picked this in its place.
+            return
+        if steering := orders.steering:
+            self._generator.steer(steering.pinned, steering.kept)
+            self._steering = steering.key
+        for digest in orders.drops:
+            self._generator.forget(digest)
+        for ref in orders.preloads:
+            self._generator.preload(ref)
+
+    async def forget(self, digests: Collection[str]) -> None:
+        for digest in digests:
+            self._generator.forget(digest)
+            self._store.forget(digest)
+
+    async def profile(self) -> Profile:
+        kernels = self._generator.status().kernels
+        return Profile(self._settings, self._fleet, kernels, self._generator.memory)
+
+    async def status(self, revisions: Mapping[str, int | None]) -> ReplicaStatus:
+        """`revisions` says, by replica, how much of its host cache the gateway already knows."""
+        failed, engine = (
+            self._failure() is not None,
+            self._generator.status(revisions.get(self._id)),
+        )
+        return ReplicaStatus(
+            id=self._id,
+            node=ray.get_runtime_context().get_node_id(),
+            pids=(os.getpid(), *engine.rank_pids),
+            engine=engine,
+            failed=failed,
+            log=self._log.take(),
+            requests=self._generator.open_choices(),
+            steering=self._steering,
+            fleet=self._fleet,
+            events=self._generator.take_events(),
+        )
+
+    async def check_health(self) -> None:
+        if failure := self._failure():
+            raise RuntimeError("The engine stopped.") from failure
+
+    def _failure(self) -> Exception | None:
+        self._generator.check_progress(self._step_timeout)
+        if (failure := self._generator.failure) and not self._reported:
+            logger.error("It will be replaced: %s", failure)
+            self._reported = True
+        return failure
+
+    def __del__(self) -> None:
+        if hasattr(self, "_store"):
+            self._store.close()

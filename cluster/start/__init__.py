@@ -1,0 +1,1 @@
+"""Starts the gateway, the replicas and, where none is given, Ray and Redis."""

@@ -1,0 +1,138 @@
+"""The gateway and the replica under `serve deploy`, where no launcher has prepared their way."""
+
+import asyncio
+import gc
+import logging
+import math
+import socket
+from contextlib import AsyncExitStack, ExitStack
+from typing import Any
+
+import ray
+import torch
+from fastapi import FastAPI
+from prometheus_client import Metric
+from ray import serve
+from ray.serve.context import _get_global_client
+
+from ...models.base import Base
+from ...models.hub import locate_model
+from ...worker.cores import own_cores
+from .. import logs
+from ..adapters.redis_link import Link
+from ..api.keys import Keys, require_key_beyond_loopback
+from ..api.server import create_api
+from ..errors import StartError
+from ..replicas.calls import bind_grpc_to_node_address, broadcast, direct
+from ..replicas.placer import place_forever
+from ..replicas.replica import Replica
+from ..served import Served
+from ..settings import Settings, take_secrets
+from .startup import first_profile, open_gateway, open_storage, open_store
+
+logger = logging.getLogger(__name__)
+
+
+class DeployedReplica(Replica):
+    """It sizes itself, since the operator may override its number and its resources."""
+
+    def __init__(self, settings: Settings) -> None:
+        take_secrets()
+        folder = locate_model(settings.model, settings.revision)
+        _, store = open_store(settings, Base(folder))
+        context, nodes = ray.get_runtime_context(), [each for each in ray.nodes() if each["Alive"]]
+        reserved = context.get_assigned_resources()
+        kind = "GPU" if reserved.get("GPU") else "CPU"
+        hosts = sum(bool(each["Resources"].get(kind)) for each in nodes)
+        neighbours = math.ceil(_most_replicas() / max(hosts, 1))  # Serve spreads them evenly.
+        cores = reserved.get("CPU", 0)
+        if cores < 1 and not settings.cores:
+            (own,) = (each for each in nodes if each["NodeID"] == context.get_node_id())
+            usable = min(own["Resources"].get("CPU", 1), own_cores())
+            cores = usable / (neighbours * settings.ranks)
+        super().__init__(settings, folder, settings.threads(cores), store, neighbours)
+
+
+def _most_replicas() -> int:
+    config = serve.get_replica_context()._deployment_config
+    scaling = config.autoscaling_config
+    return int(scaling.max_replicas if scaling else config.num_replicas or 1)
+
+
+def proxy_addresses() -> list[str]:
+    """Those on which Serve takes HTTP requests."""
+    client = _get_global_client()
+    assert client is not None
+    if (host := client.http_config.host) is None:
+        return []
+    found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    return [str(address[0]) for *_, address in found]
+
+
+class DeployedGateway:
+    """Its node may be small, so it takes the memory plan from a replica, and waits for one."""
+
+    def __init__(self, settings: Settings, replicas: Any) -> None:
+        logs.configure(settings.log_format)
+        logs.include_libraries()
+        bind_grpc_to_node_address()
+        torch.set_num_threads(1)
+        self._settings = settings.with_secrets(take_secrets())
+        self._replicas, self._stack = replicas, AsyncExitStack()
+        self._id = serve.get_replica_context().replica_id.unique_id
+        self._chores: list[asyncio.Task[None]] = []
+
+    async def __serve_build_asgi_app__(self) -> FastAPI:
+        settings, stack, context = self._settings, self._stack, serve.get_replica_context()
+        keys = Keys(settings)
+        for address in proxy_addresses():
+            require_key_beyond_loopback(address, keys, settings)
+        link = Link(settings.redis_url or "")
+        stack.push_async_callback(link.close)
+        await link.open()
+        folder = await asyncio.to_thread(locate_model, settings.model, settings.revision)
+        served = Served.open(settings, folder)
+        storage = open_storage(stack.enter_context(ExitStack()), served)
+
+        replicas = direct(self._replicas)
+        profile = await first_profile(replicas, settings)
+        if profile.fleet != storage.address.fleet:
+            raise StartError(
+                f"The gateway and a replica find different stores in {storage.store.url}; set "
+                "store_url to an s3:// prefix, or to a folder that every node sees."
+            )
+        self._gateways = direct(serve.get_deployment_handle(context.deployment, context.app_name))
+        # During an upgrade, two Ray clusters may run this application on one registry.
+        app = f"{ray.get_runtime_context().get_session_name()}/{context.app_name}"
+        gateway = self._gateway = await open_gateway(
+            *(served, keys, storage, link, profile.memory),
+            app=app,
+            holder=self._id,
+            all_counts=self._all_counts,
+        )
+        catalog, fleet = gateway.catalog, gateway.fleet
+        fleet.attach(replicas)
+        await fleet.statuses()
+        self._chores.append(await stack.enter_async_context(catalog.collector.leased()))
+        placing = place_forever(catalog, fleet)
+        for chore in (fleet.watch_forever(), placing, catalog.learn_names_forever()):
+            self._chores.append(task := asyncio.create_task(chore))
+            stack.callback(task.cancel)
+        gc.freeze()  # Or each full collection would walk through torch and transformers.
+        logger.info('Serving "%s" on %s kernels.', settings.base_name, profile.kernels)
+        return create_api(gateway)
+
+    async def counts(self) -> tuple[str, list[Metric]]:
+        return self._id, self._gateway.counts.families()
+
+    async def _all_counts(self) -> dict[str, list[Metric]]:
+        answers = await broadcast(self._gateways, "counts")
+        return dict([*(each for each in answers if isinstance(each, tuple)), await self.counts()])
+
+    async def check_health(self) -> None:
+        for chore in self._chores:
+            if chore.done():
+                raise RuntimeError("A task of the gateway stopped.") from chore.exception()
+
+    async def __del__(self) -> None:
+        await self._stack.aclose()

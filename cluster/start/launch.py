@@ -1,0 +1,224 @@
+"""`lorafleet serve`: starts every part in order, and stops them in reverse.
+
+Whatever can be checked without Ray is checked first, so that a mistake costs seconds.
+"""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+import uvicorn
+from ray import serve
+from redis import RedisError
+
+from ...models.hub import locate_model
+from ...worker.memory import MemoryPlan, available_memory, plan_memory
+from ...worker.sizes import GIB, size
+from ..adapters.redis_link import Link
+from ..adapters.store_reader import remove_abandoned_copies
+from ..api.connections import Connection
+from ..api.gateway import Gateway
+from ..api.keys import Keys, require_key_beyond_loopback
+from ..api.request_ids import with_request_ids
+from ..api.server import create_api
+from ..errors import StartError
+from ..replicas.placer import place_forever
+from ..served import Served
+from ..settings import Settings
+from .data_folder import gateway_id, locked
+from .deployment import launched_replicas
+from .gpus import gpu_bytes
+from .joined_ray import joined_ray
+from .local_ray import local_ray
+from .local_redis import local_redis
+from .signals import STOP_SIGNALS, ignore_stop_signals
+from .startup import first_profile, locate_data, open_gateway, open_storage
+from .summary import summary
+
+logger = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 25
+_PROGRESS_SECONDS = 20
+_PROCESS_BYTES = GIB // 4  # The least that a rank takes, with torch and Ray and no weights.
+
+
+def run(settings: Settings) -> None:
+    torch.set_num_threads(1)  # Here it only checks adapters, and the cores belong to the replicas.
+    with ExitStack() as stack:
+        try:
+            keys = Keys(settings)
+            listener = stack.enter_context(_listen(settings, keys))
+            if settings.redis_url:  # Before a download that may take an hour.
+                asyncio.run(_try_redis(settings.redis_url))
+            logger.info("Reading %s.", settings.model)
+            served = Served.open(settings, locate_model(settings.model, settings.revision))
+            data = locate_data(settings, served.base)
+            lock = stack.enter_context(locked(data))
+            name = f"lorafleet-{gateway_id(data)}"
+            # It must outlast Ray, since Serve's handles need it in order to shut down.
+            loop = stack.enter_context(asyncio.Runner(loop_factory=_new_loop))
+            cores = stack.enter_context(_join_ray(settings, name))
+            gpu = gpu_bytes(settings)
+            memory = _plan(served, gpu)
+            if not settings.ray_address:
+                _require_room_for_processes(settings.replicas * settings.ranks)
+            storage = open_storage(stack, served)
+            link = Link(
+                settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
+            )
+
+            loop.run(link.open())
+            gateway = loop.run(
+                open_gateway(served, keys, storage, link, memory, app=name, holder=name)
+            )
+            stack.callback(remove_abandoned_copies)
+            if cores is None:
+                logger.info("Starting Ray.")
+                cores = stack.enter_context(local_ray())
+            logger.info("Loading the model.")
+            cores, gpus = min(cores, settings.cores or cores), gpu is not None
+            replicas = launched_replicas(
+                settings.for_replicas, served.base.folder, cores, storage.address, gpus
+            )
+            target = serve.RunTarget(replicas, name=name, route_prefix=None)
+            (handle,) = serve.run_many([target], wait_for_applications_running=False)
+            loop.run(_serve(gateway, handle, name, listener, gpus))
+        finally:
+            ignore_stop_signals()
+            gc.unfreeze()  # At exit, Triton would print what is frozen as leaks.
+
+
+async def _try_redis(url: str) -> None:
+    link = Link(url)
+    try:
+        await link.reach()
+    finally:
+        await link.close()
+
+
+def _join_ray(settings: Settings, name: str) -> AbstractContextManager[float | None]:
+    """This comes early, since the other nodes' GPUs decide how much memory adapters have."""
+    if not settings.ray_address:
+        return nullcontext()
+    logger.info("Joining Ray at %s.", settings.ray_address)
+    return joined_ray(settings.ray_address, name, settings.most_replicas)
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    with suppress(ImportError):
+        import uvloop
+
+        return uvloop.new_event_loop()
+    return asyncio.new_event_loop()
+
+
+def _listen(settings: Settings, keys: Keys) -> socket.socket:
+    host, port = settings.host, settings.port
+    try:
+        family, _, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        require_key_beyond_loopback(str(address[0]), keys, settings)
+        listener = socket.create_server(address[:2], family=family, backlog=2048)
+    except (OSError, UnicodeError) as cause:
+        why = str(getattr(cause, "strerror", None) or cause).partition(" (while")[0]
+        raise StartError(f"Cannot listen on {host} port {port}: {why}.") from cause
+    # asyncio switches Nagle's delay off only for a socket that names its protocol.
+    return socket.socket(family, socket.SOCK_STREAM, protocol, listener.detach())
+
+
+def _plan(served: Served, gpu: int | None) -> MemoryPlan:
+    settings = served.engine_settings(gpu=gpu is not None)
+    # The reference's pages are as large as Triton's, and it takes nothing of a GPU.
+    backend = (settings if gpu is None else replace(settings, kernels="reference")).backend(
+        served.base
+    )
+    memory = plan_memory(served.base, backend, settings, available_memory(), gpu)
+    backend.close()
+    return memory
+
+
+def _require_room_for_processes(ranks: int) -> None:
+    """With a small model it is these that fill the memory, which the plan does not count."""
+    if (needed := ranks * _PROCESS_BYTES) > (free := available_memory()):
+        raise StartError(
+            f"The replicas' processes need at least {size(needed)} of memory, and there is "
+            f"{size(free)}; run fewer replicas or ranks."
+        )
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Unlike uvicorn's own, this does not raise the signal again after draining."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, self.handle_exit)
+        try:
+            yield
+        finally:
+            ignore_stop_signals()
+
+
+async def _serve(
+    gateway: Gateway, handle: Any, name: str, listener: socket.socket, gpus: bool
+) -> None:
+    """HTTP answers from now on; `/ready` does once the replicas have loaded."""
+    config = uvicorn.Config(
+        with_request_ids(create_api(gateway)),
+        http=Connection,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_keep_alive=75,  # Longer than clients' own, so that they close first.
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    server, catalog, fleet = _Server(config), gateway.catalog, gateway.fleet
+
+    async def attend_to_replicas() -> None:
+        await _wait_for_replicas(name)
+        profile, adapters = await first_profile(handle, gateway.settings), None
+        with suppress(RedisError):
+            adapters = await catalog.registry.count()
+        gc.freeze()  # Or each full collection would walk through torch and transformers.
+        fleet.attach(handle)
+        await fleet.statuses()
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        logger.info("%s", summary(url, profile, adapters, gpus, gateway.keys.required))
+        await fleet.watch_forever()
+
+    def stop(_: object) -> None:
+        server.should_exit = True
+
+    async with catalog.collector.leased() as collecting:
+        work = attend_to_replicas(), place_forever(catalog, fleet), catalog.learn_names_forever()
+        chores = list(map(asyncio.create_task, work))
+        for chore in (*chores, collecting):
+            chore.add_done_callback(stop)
+        await server.serve([listener])
+    for chore in chores:
+        if not chore.cancel():
+            chore.result()  # It ended early, with the reason for stopping.
+
+
+async def _wait_for_replicas(name: str) -> None:
+    began = said = time.monotonic()
+    while True:
+        status = (await asyncio.to_thread(serve.status)).applications[name]
+        if status.status == "RUNNING":
+            return
+        if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
+            messages = [status.message, *(each.message for each in status.deployments.values())]
+            last = "\n".join(messages).strip().rpartition("\n")[2]
+            last = last.rpartition(f"{StartError.__name__}: ")[2]
+            raise StartError(f"A replica could not start: {last}")
+        if (now := time.monotonic()) > said + _PROGRESS_SECONDS:
+            logger.info("Still loading, after %.0f s.", (said := now) - began)
+        await asyncio.sleep(0.2)

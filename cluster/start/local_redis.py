@@ -1,0 +1,120 @@
+"""The embedded Redis: a real server, durable at every write, reached only by a private socket."""
+
+import logging
+import os
+import shutil
+import subprocess
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote
+
+import redis
+
+from ...worker.scratch import short_temporary_folder
+from ..errors import StartError
+from .processes import dying_with_us
+from .programs import installed
+
+logger = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 0.25
+_DURABLE = ("--appendonly", "yes", "--appendfsync", "always", "--save", "")
+# A start replays the log since its last rewrite, which is far slower than reading the rest.
+_QUICK_TO_LOAD = ("--auto-aof-rewrite-percentage", "20", "--auto-aof-rewrite-min-size", "4mb")
+
+
+def redis_program() -> str:
+    """One from the PATH, else conda-forge's build, installed once into the user's cache."""
+    if found := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return found
+    try:
+        return str(installed("redis-server", "redis-server"))
+    except OSError as cause:
+        raise StartError(
+            "Redis is missing and could not be installed; run `apt install redis-server` or "
+            f"`conda install -c conda-forge redis-server`, or pass --redis-url ({cause})."
+        ) from cause
+
+
+@contextmanager
+def local_redis(folder: Path, lock: IO[str] | None = None) -> Iterator[str]:
+    """Yield the server's URL. It inherits `lock`, so no successor starts while it writes."""
+    program = redis_program()
+    folder.mkdir(parents=True, exist_ok=True)
+    log = folder / "redis.log"
+    with short_temporary_folder() as private, log.open("wb") as output:
+        socket = private / "redis.sock"
+        options = "--port", "0", "--unixsocket", str(socket), *_DURABLE, *_QUICK_TO_LOAD
+
+        def start() -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                dying_with_us(os.path.abspath(program), *options),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock.fileno()] if lock else [],
+                process_group=0,  # Ctrl-C must not stop it before the gateway has drained.
+            )
+
+        keeper = _Keeper(start, f"unix://{quote(str(socket))}", log)
+        keeper.start()
+        try:
+            yield keeper.loaded.result()
+        finally:
+            keeper.stopping.set()
+            keeper.join()
+
+
+class _Keeper(threading.Thread):
+    """Runs the server, and starts it again whenever it dies."""
+
+    def __init__(self, start: Callable[[], subprocess.Popen[bytes]], url: str, log: Path) -> None:
+        super().__init__(name="redis-keeper", daemon=True)
+        self.loaded, self.stopping = Future[str](), threading.Event()
+        self._start, self._url, self._log = start, url, log
+
+    def run(self) -> None:
+        pause = _PAUSE_SECONDS
+        while True:
+            try:
+                self._run_once()
+                fault, pause = "Redis stopped", _PAUSE_SECONDS
+            except (StartError, OSError) as error:
+                if not self.loaded.done():
+                    return self.loaded.set_exception(StartError(str(error)))
+                fault, pause = str(error).rstrip("."), min(2 * pause, 10)
+            if self.stopping.wait(pause):
+                return
+            logger.warning("%s. Starting it again.", fault)
+
+    def _run_once(self) -> None:
+        server = self._start()
+        try:
+            self._wait_until_loaded(server)
+            if not self.loaded.done():
+                self.loaded.set_result(self._url)
+            while server.poll() is None and not self.stopping.wait(0.2):
+                pass
+        finally:
+            server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(10)
+            server.kill()
+            server.wait()
+
+    def _wait_until_loaded(self, server: subprocess.Popen[bytes]) -> None:
+        with redis.Redis.from_url(self._url, socket_timeout=1, protocol=2) as client:
+            while server.poll() is None:
+                # ConnectionError includes "still loading".
+                with suppress(redis.ConnectionError, redis.TimeoutError):
+                    client.ping()
+                    return
+                if self.stopping.wait(0.02):
+                    return
+        last = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise StartError(f"Redis stopped while starting (see {self._log}): {last}")

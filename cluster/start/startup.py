@@ -1,0 +1,129 @@
+"""The steps of a gateway's start that `lorafleet serve` and `serve deploy` share."""
+
+import asyncio
+import logging
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from redis import RedisError
+
+from ...models.base import Base
+from ...worker.memory import MemoryPlan
+from ...worker.sizes import GIB
+from ..adapters.catalog import Catalog
+from ..adapters.claims import claimed_folder
+from ..adapters.redis_link import Link
+from ..adapters.registry import Registry
+from ..adapters.staging import Staging
+from ..adapters.store import Store, locate_store
+from ..adapters.store_reader import StoreAddress
+from ..api.gateway import Gateway
+from ..api.keys import Keys
+from ..errors import Conflict, StartError, Unavailable, reason
+from ..metrics.counts import Counts
+from ..metrics.scrape import AllCounts, Scraper
+from ..replicas.calls import broadcast
+from ..replicas.fleet import Fleet
+from ..replicas.messages import Profile
+from ..served import Served
+from ..settings import Settings
+from .data_folder import note_store
+
+logger = logging.getLogger(__name__)
+
+
+def locate_data(settings: Settings, base: Base) -> Path:
+    data = settings.data_dir or platformdirs.user_data_path("lorafleet") / base.fingerprint
+    return data.expanduser().absolute()
+
+
+def open_store(settings: Settings, base: Base) -> tuple[Store, StoreAddress]:
+    store = locate_store(settings.store_url or str(locate_data(settings, base) / "store"))
+    cache_bytes = int(settings.store_cache_gib * GIB)
+    return store, StoreAddress(store.url, store.open(base.fingerprint), cache_bytes)
+
+
+@dataclass(frozen=True)
+class Storage:
+    store: Store
+    address: StoreAddress
+    staging: Path
+
+
+def open_storage(stack: ExitStack, served: Served) -> Storage:
+    data = locate_data(served.settings, served.base)
+    store, address = open_store(served.settings, served.base)
+    with suppress(OSError):  # Under `serve deploy`, a folder store needs no data folder.
+        note_store(data, address.fleet, store.url)
+    try:
+        (parent := store.staging(data)).mkdir(parents=True, exist_ok=True)
+        return Storage(store, address, stack.enter_context(claimed_folder(parent, "gateway-")))
+    except OSError as cause:
+        raise StartError(f"The store in {store.url} cannot be written: {reason(cause)}.") from cause
+
+
+async def open_gateway(
+    served: Served,
+    keys: Keys,
+    storage: Storage,
+    link: Link,
+    memory: MemoryPlan,
+    *,
+    app: str,
+    holder: str,
+    all_counts: AllCounts | None = None,
+) -> Gateway:
+    """`link` is open. `app` names the replicas that it shares with others, and `holder` itself."""
+    settings, counts, fleet_id = served.settings, Counts(), storage.address.fleet
+    link.on_error = counts.registry_errors.inc
+    exact = settings.dtype == "float32"
+    registry = Registry(link, fleet_id, memory.capacity, settings.keep_versions, app, exact)
+    fleet, staging = (
+        Fleet(fleet_id, counts.events),
+        Staging(served, memory.capacity, storage.staging),
+    )
+    catalog = Catalog(settings, staging, registry, storage.store, fleet, holder)
+    await _open_catalog(catalog, served, storage.store)
+    scraper = Scraper(counts, fleet, registry, settings.base_name, all_counts)
+    media = tower.kind if (tower := served.base.spec.tower) else None
+    return Gateway(settings, memory.max_model_len, keys, catalog, fleet, counts, scraper, media)
+
+
+async def _open_catalog(catalog: Catalog, served: Served, store: Store) -> None:
+    settings, registry = served.settings, catalog.registry
+    try:
+        base, layers = served.base, served.layers_fingerprint()
+        new = await registry.open(base.fingerprint, base.rounded_fingerprints(), layers)
+        with suppress(OSError):
+            if new and store.has_adapters():
+                logger.warning(
+                    "The store in %s holds adapters of which this registry knows nothing. They "
+                    "stay, but are not served; is --redis-url right?",
+                    store.url,
+                )
+        if await registry.resolve(settings.base_name):
+            raise StartError(
+                f'"{settings.base_name}" is a registered adapter, whose requests the base would '
+                "answer; use another --served-model-name."
+            )
+        async with catalog.collector.leased():
+            for name, source in settings.startup_adapters:
+                logger.info('Registering "%s".', name)
+                await catalog.register_at_start(name, source)
+    except RedisError as cause:
+        raise StartError(f"Redis cannot be used: {cause}") from cause
+    except (Unavailable, Conflict, OSError) as cause:
+        raise StartError(f"--adapter: {cause}") from cause
+
+
+async def first_profile(handle: Any, settings: Settings) -> Profile:
+    """Wait for a replica with these settings. Others are left from an earlier deployment."""
+    wanted = settings.for_replicas.model_dump()
+    while True:
+        for answer in await broadcast(handle, "profile"):
+            if isinstance(answer, Profile) and answer.settings.model_dump() == wanted:
+                return answer
+        await asyncio.sleep(0.2)
