@@ -63,4 +63,6 @@ def _mask(logits: Tensor, masks: Mapping[int, Bits], upload: Upload) -> None:
 def _places(rows: Sequence[Tokens], width: int) -> NDArray[np.int64]:
     """Where each row's tokens are in the flat logits."""
     starts = np.repeat(np.arange(len(rows)) * width, [len(tokens) for tokens in rows])
-    return np.concatenate([np.asarray(tokens, np.int64) for tokens in rows]) + starts
+    flat = np.concatenate([np.asarray(tokens, np.int64) for tokens in rows])
+    flat += starts
+    return flat

@@ -1,14 +1,14 @@
 """What a server asks of Ray where there are GPUs. They are pretended, and nothing is started."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from lorafleet.cluster import app
 from lorafleet.cluster.errors import StartError
 from lorafleet.cluster.settings import Settings
+from lorafleet.cluster.start.deployed import DeployedReplica
+from lorafleet.cluster.start.deployment import replica_deployment
 from lorafleet.cluster.start.gpus import gpu_bytes
 
 
@@ -33,6 +33,6 @@ def test_more_ranks_than_gpus_are_refused_with_both_numbers(two_gpus):
 @pytest.mark.parametrize("gpus", [False, True])
 def test_every_rank_asks_ray_for_a_gpu_only_where_they_are_used(gpus):
     settings = Settings(model="m", tensor_parallel_size=2)
-    config = app.replicas(settings, Path(), 4, None, gpus)._bound_deployment._replica_config
+    config = replica_deployment(DeployedReplica, settings, 2, gpus)._replica_config
     assert config.ray_actor_options["num_gpus"] == gpus
     assert [each.get("GPU", 0) for each in config.placement_group_bundles] == [gpus] * 2

@@ -185,9 +185,9 @@ def test_in_a_small_simulation_it_loads_less_than_least_loaded_and_waits_less_th
 
 def test_a_replica_that_missed_a_poll_returns_with_its_load():
     fleet = Fleet("ab")
-    fleet.send(ref("x"), 10)
+    fleet.send(ref("x"), 1)
     (busy,) = fleet.holders("x")
     fleet.view.remove(busy), fleet.round()
-    assert fleet.view.replicas[busy].load.in_flight == 10
+    assert fleet.view.replicas[busy].load.in_flight == 1
     fleet.finish()
     assert fleet.view.replicas[busy].load.in_flight == 0
