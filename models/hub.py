@@ -23,7 +23,7 @@ def locate_model(model: str, revision: str | None = None) -> Path:
         if revision:
             raise ModelError(f"--revision applies to hub models, and {model} is a folder.")
         return folder.resolve()
-    silent = _hub_is_silent(model, revision)
+    unreachable = _try_hub(model, revision)
     try:
         return Path(
             snapshot_download(
@@ -31,7 +31,7 @@ def locate_model(model: str, revision: str | None = None) -> Path:
                 revision=revision,
                 allow_patterns=_WANTED,
                 ignore_patterns=_UNWANTED,
-                local_files_only=silent,
+                local_files_only=bool(unreachable),
             )
         )
     except GatedRepoError as cause:
@@ -39,17 +39,19 @@ def locate_model(model: str, revision: str | None = None) -> Path:
     except (HFValidationError, RepositoryNotFoundError) as cause:
         raise ModelError(f"{model} is neither a folder nor a model that the hub has.") from cause
     except Exception as cause:  # The hub's client passes on its HTTP library's errors.
-        reason = str(cause).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-        reason = "the hub cannot be reached" if silent else reason
+        reason = str(unreachable or cause).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        reason = f"the hub cannot be reached ({reason})" if unreachable else reason
         raise ModelError(
             f"{model} is not a folder, and downloading it failed: {reason}."
         ) from cause
 
 
-def _hub_is_silent(model: str, revision: str | None) -> bool:
-    """`snapshot_download` would wait for it without end, even for a model that is in the cache."""
+def _try_hub(model: str, revision: str | None) -> Exception | None:
+    """Why it did not answer. `snapshot_download` waits without end, even for a cached model."""
     try:
         HfApi().model_info(model, revision=revision, timeout=_PATIENCE_SECONDS)
+    except (HfHubHTTPError, HFValidationError):
+        pass
     except Exception as error:
-        return not isinstance(error, HfHubHTTPError | HFValidationError)
-    return False
+        return error
+    return None

@@ -1,8 +1,8 @@
 import os
+from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import benchmarks  # noqa: F401 (it finds the source in a checkout that is not installed)
 
@@ -12,9 +12,13 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
-settings.register_profile("default", patient, max_examples=60, derandomize=True)
-settings.register_profile("long", patient, max_examples=int(os.environ.get("FUZZ_CASES", 5000)))
+with suppress(ImportError):  # `make gpu` does without it.
+    from hypothesis import HealthCheck, settings
+
+    patient = settings(deadline=None, suppress_health_check=list(HealthCheck), database=None)
+    settings.register_profile("fixed", patient, max_examples=60, derandomize=True)
+    settings.register_profile("long", patient, max_examples=int(os.environ.get("FUZZ_CASES", 5000)))
+    settings.load_profile("fixed")
 
 
 def group_of(path):

@@ -12,6 +12,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, sna
 
 from ...models.adapter.folder import (
     CONFIG_FILE,
+    FOREIGN_WEIGHTS,
     TEXT_FILES,
     TOOL_TEMPLATE_FILES,
     WEIGHT_FILES,
@@ -64,7 +65,10 @@ def download(url: str, target: Path, limit: int) -> Origin:
     require_within({path.name: sizes[path] for path in files}, limit)
     for path in files:
         if cached:
-            shutil.copyfile(cached / path, target / path.name)
+            with _asking(url):
+                file = (cached / path).open("rb")
+            with file, (target / path.name).open("wb") as copy:
+                shutil.copyfileobj(file, copy)
             continue
         with _asking(url):
             scratch = target.with_name("hub")
@@ -80,14 +84,23 @@ def _list(
     try:
         info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30)
     except errors.OfflineModeIsEnabled:
-        # The cache must hold those of these that the repository has, and needs no others.
-        names = CONFIG_FILE, WEIGHT_FILES[0], *TEXT_FILES, *TOOL_TEMPLATE_FILES
-        needed = [glob.escape(str(folder / name)) for name in names]
-        cached = Path(snapshot_download(repository, revision=revision, allow_patterns=needed))
+        cached = _cached(repository, revision, folder)
         files = (path for path in cached.rglob("*") if path.is_file())
         return None, {PurePosixPath(p.relative_to(cached)): p.stat().st_size for p in files}, cached
     sizes = {PurePosixPath(each.rfilename): each.size or 0 for each in info.siblings or ()}
     return info.sha or revision, sizes, None
+
+
+def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Path:
+    """The cache must hold each of the repository's files that could change the answer."""
+    names = CONFIG_FILE, WEIGHT_FILES[0], *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS
+
+    def require(parent: str) -> Path:
+        patterns = [str(PurePosixPath(parent, name)) for name in names]
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+
+    cached = require(own := glob.escape(str(folder)))
+    return cached if (cached / folder / CONFIG_FILE).is_file() else require(f"{own}/*")
 
 
 @contextmanager

@@ -3,13 +3,18 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import PurePosixPath
 from typing import Any
 
 from botocore.exceptions import BotoCoreError
 
+from ...models.adapter.folder import CONFIG_FILE, MAX_DEPTH, TOOL_TEMPLATE_FILES
+from ...models.errors import AdapterError
 from ..errors import reason
 
 SCHEME = "s3://"
+_MOST_FOLDERS = 200
+_TEMPLATES = PurePosixPath(TOOL_TEMPLATE_FILES[0]).parent.name
 
 
 def parse_url(url: str) -> tuple[str, ...] | None:
@@ -37,6 +42,30 @@ def filesystem() -> Any:
     return system
 
 
+def list_adapters(system: Any, prefix: str) -> dict[PurePosixPath, int]:
+    """The files' sizes, in the folders below `prefix` that an adapter may lie in.
+
+    fsspec's `find` has no bound, and with `maxdepth` it takes a refused listing for an empty one.
+    """
+    sizes, folders = {}, [PurePosixPath()]
+    for folder in folders:
+        if len(folders) > _MOST_FOLDERS:
+            raise AdapterError(f"The source holds over {_MOST_FOLDERS} folders; name one adapter.")
+        below = []
+        for entry in system.ls(here := str(prefix / folder), detail=True):
+            parent, _, name = entry["name"].rpartition("/")
+            if parent != here or not name or not parse_url(entry["name"]):
+                continue
+            if entry["type"] == "directory":
+                below.append(folder / name)
+            else:
+                sizes[folder / name] = entry["size"]
+        deeper = len(folder.parts) < MAX_DEPTH and PurePosixPath(CONFIG_FILE) not in sizes
+        templates = folder / _TEMPLATES if folder / CONFIG_FILE in sizes else None
+        folders += [each for each in below if deeper or each == templates]
+    return sizes
+
+
 @contextmanager
 def as_os_errors() -> Iterator[None]:
     """s3fs turns a server's refusals into OSErrors, but lets its libraries' own errors through."""
@@ -46,7 +75,7 @@ def as_os_errors() -> Iterator[None]:
         raise ConnectionError(str(cause)) from cause
     except PermissionError as cause:
         raise PermissionError(f"{reason(cause)}; check the AWS credentials") from cause
-    except OSError:
+    except (OSError, AdapterError):
         raise
     except Exception as cause:
         raise ConnectionError(str(cause) or type(cause).__name__) from cause

@@ -223,6 +223,7 @@ end
 LEAD = """
 local leader = redis.call('GET', KEYS[1])
 if leader and leader ~= ARGV[1] then return 0 end
+redis.call('DEL', KEYS[1])  -- A full Redis runs a script to its end once it has written.
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 return 1
 """

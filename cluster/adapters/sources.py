@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...models.adapter.folder import CONFIG_FILE, MAX_DEPTH, adapter_files, choose_files
@@ -190,13 +190,7 @@ class Sources:
     def _download(self, parts: tuple[str, ...], target: Path, limit: int) -> Origin:
         prefix = "/".join(parts)
         with _reaching(parts):
-            # With `maxdepth`, fsspec would take a folder that it cannot list for an empty one.
-            found = self._s3.find(prefix, detail=True)
-        sizes = {
-            PurePosixPath(key).relative_to(prefix): facts["size"]
-            for key, facts in found.items()
-            if key.startswith(f"{prefix}/") and s3.parse_url(key) and not key.endswith("/")
-        }
+            sizes = s3.list_adapters(self._s3, prefix)
         if not sizes:
             raise SourceMissing(f"{shorten(s3.SCHEME + prefix)} does not exist.")
         files = choose_files(sizes)
@@ -210,7 +204,13 @@ class Sources:
 def _copy_start(file: BinaryIO, count: int, target: Path) -> None:
     """No more than was measured, since the file may be growing."""
     with target.open("wb") as copy:
-        while piece := file.read(min(count - copy.tell(), 2**20)):
+        while True:
+            try:
+                piece = file.read(min(count - copy.tell(), 2**20))
+            except OSError as cause:
+                raise Unavailable(f"{target.name} cannot be read: {reason(cause)}.") from cause
+            if not piece:
+                return
             copy.write(piece)
 
 

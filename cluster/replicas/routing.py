@@ -12,7 +12,7 @@ The adapter's own requests count twice, so a busy adapter is copied before its q
 """
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Load:
     replica: str
     in_flight: int = 0

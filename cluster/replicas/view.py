@@ -54,7 +54,7 @@ class FleetView:
         self.labels: dict[str, tuple[VersionName, ...]] = {}
         """By digest, those under which held content was last asked for."""
         self._loads: list[Load] = []
-        self._absent = WeakValueDictionary[str, ReplicaView]()  # While their requests last.
+        self._absent = WeakValueDictionary[str, Load]()  # While their requests last.
         self._holders: dict[str, tuple[str, ...]] = {}
         self._copied: dict[str, float] = {}  # Only adapters with several holders.
         self._recent: OrderedDict[str, tuple[AdapterRef, Demand]] = OrderedDict()
@@ -142,8 +142,8 @@ class FleetView:
                     self._want(ref, self._busy[ref.digest], asked)
 
     def _add(self, status: ReplicaStatus, now: float) -> None:
-        new, before = self._recent and not status.engine.adapters, self._absent.pop(status.id, None)
-        load = before.load if before else Load(status.id)  # One that missed a poll is not idle.
+        new = self._recent and not status.engine.adapters
+        load = self._absent.pop(status.id, Load(status.id))  # One that missed a poll is not idle.
         self.replicas[status.id] = ReplicaView(load, now + _HINT_SECONDS if new else 0)
         self._loads.append(load)
 
@@ -177,7 +177,7 @@ class FleetView:
             replica.reported, replica.expected = set(), {}
             for digest in list(replica.load.holds):
                 self._index(replica, digest, 0)
-            self._absent[name] = self.replicas.pop(name)
+            self._absent[name] = self.replicas.pop(name).load
             self._loads.remove(replica.load)
 
     # Placement.

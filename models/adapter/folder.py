@@ -15,7 +15,7 @@ TOOL_TEMPLATE_FILES = ("additional_chat_templates/tool_use.jinja", "tool_use.jin
 GENERATION_FILE = "generation_config.json"
 TEXT_FILES = (*VOCABULARY_FILES, *SETTINGS_FILES, *TEMPLATE_FILES, GENERATION_FILE)
 # Trained weights that some trainers keep beside the adapter. Leaving them out would change answers.
-_FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
+FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
 
 MAX_DEPTH = 2
 """How many levels down a folder's only adapter may lie."""
@@ -25,7 +25,7 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
     """The files that are read, whose names differ. Optimizer states and the like are left alone."""
     folder = _choose_folder({path.parent for path in listing if path.name == CONFIG_FILE})
     present = {path.name for path in listing if path.parent == folder}
-    for name in _FOREIGN_WEIGHTS:
+    for name in FOREIGN_WEIGHTS:
         if name in present:
             raise AdapterError(
                 f"{name} holds trained weights outside the adapter, which are not served."
@@ -63,7 +63,7 @@ def adapter_files(source: Path) -> list[Path]:
     if not configs[0].is_file():
         depths = range(1, MAX_DEPTH + 1)
         configs = [path for depth in depths for path in source.glob("*/" * depth + CONFIG_FILE)]
-    names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *_FOREIGN_WEIGHTS)
+    names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS)
     beside = (config.parent / name for config in configs for name in names)
     listing = [PurePosixPath(path.relative_to(source)) for path in beside if path.is_file()]
     return [source / path for path in choose_files(listing)]

@@ -187,7 +187,8 @@ def test_a_replica_that_missed_a_poll_returns_with_its_load():
     fleet = Fleet("ab")
     fleet.send(ref("x"), 1)
     (busy,) = fleet.holders("x")
-    fleet.view.remove(busy), fleet.round()
+    for _ in range(2):
+        fleet.view.remove(busy), fleet.round()
     assert fleet.view.replicas[busy].load.in_flight == 1
     fleet.finish()
     assert fleet.view.replicas[busy].load.in_flight == 0

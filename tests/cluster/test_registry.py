@@ -289,6 +289,7 @@ def test_a_full_redis_refuses_new_names_and_still_deletes_and_collects(tmp_path)
         with pytest.raises(redis.RedisError, match="maxmemory"):
             registry.put("b", "y")
         assert registry.delete("a") and registry.collected() == {"x"}
+        assert registry.lead("gateway", 5) and registry.lead("gateway", 5)
 
 
 def test_changes_follow_an_address_to_the_new_primary(tmp_path):

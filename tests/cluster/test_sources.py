@@ -157,6 +157,17 @@ def test_s3_brings_the_template_that_lies_in_a_subfolder(s3_files, s3_url, tmp_p
     assert (tmp_path / "tool_use.jinja").exists()
 
 
+@pytest.mark.slow
+def test_s3_is_searched_through_a_bounded_number_of_folders(fetched, s3_files, s3_url, monkeypatch):
+    monkeypatch.setattr("lorafleet.cluster.adapters.s3._MOST_FOLDERS", 3)
+    for number in range(4):
+        s3_files.pipe_file(f"{s3_url}/checkpoint-{number}/optimizer.pt", b"x")
+    with pytest.raises(AdapterError, match="over 3 folders"):
+        fetched([s3_url], s3_url)
+    s3_files.pipe({f"{s3_url}/{name}": b"top" for name in FILES}, batch_size=1)
+    assert fetched([s3_url], s3_url) == "top"
+
+
 class Hub(BaseHTTPRequestHandler):
     """The routes of the hub's that a download needs."""
 
@@ -291,11 +302,21 @@ def test_offline_only_the_adapters_own_files_must_be_cached(fetched, hub, tmp_pa
         fetched([], "hf://org/repo/runs/two")
 
 
+@pytest.mark.parametrize("uncached", ["chat_template.jinja", "vit.safetensors"])
+@pytest.mark.parametrize("below", ["", "sub/"])
+def test_offline_a_partly_cached_adapter_is_refused(fetched, hub, monkeypatch, below, uncached):
+    monkeypatch.setattr(Hub, "PATHS", [below + name for name in (*FILES, uncached)])
+    snapshot_download("org/repo", allow_patterns=Hub.PATHS[:-1])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SourceMissing, match="not whole in the hub's cache"):
+        fetched([], "hf://org/repo")
+
+
 def test_a_silent_hub_holds_up_no_start(hub, tmp_path, monkeypatch):
     cached = locate_model("org/repo")
     monkeypatch.setattr("lorafleet.models.hub._PATIENCE_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert locate_model("org/repo") == cached
-        with pytest.raises(ModelError, match="the hub cannot be reached"):
+        with pytest.raises(ModelError, match=r"the hub cannot be reached .*timed out"):
             locate_model("org/other")
