@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import suppress
 
 import pytest
@@ -11,6 +12,9 @@ os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 with suppress(ImportError):  # `make gpu` does without it.
     from hypothesis import HealthCheck, settings
