@@ -12,10 +12,10 @@ from setuptools import Extension, setup
 NATIVE = Path("kernels/cpu/native")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-pthread", "-fvisibility=hidden", "-ffp-contract=fast"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 TARGETS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    TARGETS |= {"avx2": AVX2, "avx512": AVX512}
+    TARGETS |= {"avx2": AVX2, "avx512bw": AVX512, "avx512": [*AVX512, "-mavx512vnni"]}
 
 if __name__ == "__main__":
     setup(

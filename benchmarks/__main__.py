@@ -25,7 +25,7 @@ SYSTEMS += ["llama-q8_0", "lorafleet-int8", "vllm", "peft"]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    systems = [each for each in SYSTEMS if machine.has("avx512_vnni") or "avx2" not in each]
+    systems = [each for each in SYSTEMS if machine.has("avx512bw") or "avx2" not in each]
     dtypes, faster = (
         ["bfloat16", "float32"],
         "bfloat16" if machine.has("avx512_bf16") else "float32",

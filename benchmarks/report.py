@@ -44,7 +44,7 @@ def shares(results: Results, ceilings: Ceilings | None, products: float) -> None
     for system, own in results.items():
         if system.startswith("lorafleet") and {"batch-base", "batch-distinct"} <= own.keys():
             base, distinct = own["batch-base"][SPEED], own["batch-distinct"][SPEED]
-            known = ceilings and not system.endswith("avx2")  # The ceiling is VNNI's.
+            known = ceilings and not system.endswith("avx2")  # The ceiling is AVX-512's.
             ceiling = f"{distinct * products / ceilings.int8_products:.0%}" if known else ""
             rows.append([system, f"{distinct / base:.0%}", ceiling])
     table("batch-distinct, as a share", ["System", "Of batch-base", "Of the int8 ceiling"], rows)

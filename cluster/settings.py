@@ -85,9 +85,10 @@ class Settings(
         description="`auto` is Triton on a GPU, else the native CPU kernels if they were built, "
         "else the reference. With `TRITON_INTERPRET=1`, `triton` runs without a GPU.",
     )
-    cpu_isa: Literal["auto", "avx512", "avx2", "portable"] = Field(
+    cpu_isa: Literal["auto", "avx512", "avx512bw", "avx2", "portable"] = Field(
         "auto",
-        description="The CPU kernels' instruction set. `auto` is the fastest that runs here.",
+        description="The CPU kernels' instruction set. `auto` is the fastest that runs here. "
+        "`avx512` needs VNNI.",
     )
     logprobs_mode: Literal[
         "raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"

@@ -7,9 +7,10 @@ from typing import Literal
 
 from ..errors import KernelsUnavailable
 
-InstructionSet = Literal["auto", "avx512", "avx2", "portable"]
+InstructionSet = Literal["auto", "avx512", "avx512bw", "avx2", "portable"]
+"""`avx512` needs VNNI, and `avx512bw` does without."""
 
-_BY_LEVEL: tuple[InstructionSet, ...] = ("portable", "avx2", "avx512")
+_BY_LEVEL: tuple[InstructionSet, ...] = ("portable", "avx2", "avx512bw", "avx512")
 
 
 @dataclass(frozen=True)

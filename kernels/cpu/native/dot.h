@@ -26,7 +26,16 @@ struct Dot {
 
 using Shorts = uint16_t __attribute__((vector_size(4 * LANES)));
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+
+INLINE Shorts pairs(Words codes, Words x) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(codes), __m512i(x)));
+}
+INLINE Ints add_neighbours(Shorts x) {
+  return Ints(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1)));
+}
+
+#elif defined(__AVX2__)
 
 INLINE Shorts pairs(Words codes, Words x) {
   return Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));

@@ -73,13 +73,13 @@ class Machine {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// 0: portable only, 1: AVX2, 2: AVX-512 VNNI. Safe on any processor in the portable library.
+// 0: portable only, 1: AVX2, 2: AVX-512, 3: with VNNI. Safe anywhere in the portable library.
 EXPORT int lf_processor_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
-  bool wide = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-              __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return wide ? 2 : 1;
+  bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+              __builtin_cpu_supports("avx512vl");
+  return !wide ? 1 : __builtin_cpu_supports("avx512vnni") ? 3 : 2;
 #else
   return 0;
 #endif

@@ -46,7 +46,7 @@ struct Codes {
 };
 
 INLINE Floats look_up(const float* levels, Words codes) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
   return _mm512_permutexvar_ps(__m512i(codes), load(levels));
 #elif defined(__AVX2__)
   return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(levels), __m256i(codes)),

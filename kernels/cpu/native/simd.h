@@ -24,7 +24,7 @@
 #endif
 
 // The rows of each kind of tile are as many as keep its sums in registers.
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
 constexpr int LANES = 16, INT_ROWS = 6, FLOAT_ROWS = 8, SHRINK_ROWS = 6;
 constexpr int UNPACK_TOKENS = INT32_MAX;  // Never: unpacking runs on units that are idle anyway.
 #elif defined(__AVX2__)
@@ -65,7 +65,7 @@ INLINE Ints lane_numbers() {
 }
 
 INLINE Words widen(const void* halves) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
   return Words(_mm512_cvtepu16_epi32(read<__m256i>(halves)));
 #elif defined(__AVX2__)
   return Words(_mm256_cvtepu16_epi32(read<__m128i>(halves)));
@@ -78,7 +78,7 @@ INLINE Floats load(const float* source) { return read<Floats>(source); }
 INLINE Floats load(const Brain* source) { return Floats(widen(source) << 16); }
 
 INLINE Floats load(const uint8_t* source) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
   return to_floats(Ints(_mm512_cvtepu8_epi32(read<__m128i>(source))));
 #elif defined(__AVX2__)
   return to_floats(Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(source)))));
@@ -88,7 +88,7 @@ INLINE Floats load(const uint8_t* source) {
 }
 
 INLINE Floats load(const Half* source) {
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512F__)
   return _mm512_cvtph_ps(read<__m256i>(source));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(read<__m128i>(source));
@@ -118,7 +118,7 @@ INLINE void store(float* target, Floats x, int count = LANES) {
 }
 
 INLINE void store_bytes(int8_t* target, const Ints (&x)[BLOCK / LANES]) {
-#if defined(__AVX2__) && !defined(__AVX512VNNI__)
+#if defined(__AVX2__) && !defined(__AVX512F__)
   __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])),
                                      _mm256_packs_epi32(__m256i(x[2]), __m256i(x[3])));
   bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
