@@ -73,8 +73,11 @@ def test_nothing_is_wrong_lost_hung_or_leaked_while_parts_are_killed(tmp_path):
         callers = Callers(server, registrar, tunes[0], prompts, most_tokens)
         # A kill would hide a leak, so one replica is spared.
         lasting, kills, samples = server.replicas()[0]["id"], Counter(), []
-        began = time.monotonic()
-        while len(kills) < len(VICTIMS) or time.monotonic() < began + 60 * MINUTES:
+        began, moves = time.monotonic(), 0
+        # A short run's kills may all miss the requests, so it goes on until one has moved.
+        while kills.total() < len(VICTIMS) * (1 if moves else 4) or (
+            time.monotonic() < began + 60 * MINUTES
+        ):
             victim = VICTIMS[kills.total() % len(VICTIMS)]
             with traffic(callers, registrar, random):
                 time.sleep(random.uniform(0.2, 1) * min(3 * MINUTES, 30))
@@ -88,7 +91,7 @@ def test_nothing_is_wrong_lost_hung_or_leaked_while_parts_are_killed(tmp_path):
             samples.append(vitals.measure(server, lasting, registrar.kept))
             shown = (f"{part} {value:.0f} {unit}" for (part, unit), value in samples[-1].items())
             print(f"{time.monotonic() - began:.0f} s:", ", ".join(shown), flush=True)
-        moves = server.metric("request_moves_total")
+            moves = server.metric("request_moves_total")
         print(dict(kills), dict(registrar.done), dict(callers.done), f"{moves:.0f} moves", sep="\n")
         assert moves and callers.done["checked against PEFT"] and registrar.done["replaced"]
         assert vitals.growth(samples) == {}
