@@ -7,8 +7,10 @@ import logging
 import os
 import secrets
 import site
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -37,6 +39,7 @@ _TUNING = {
     "RAY_prestart_worker_first_driver": "0",
 }
 _OBJECT_STORE_BYTES = 80 * 2**20  # Close to the least that Ray accepts. Requests do not use it.
+_apart = partial(subprocess.Popen, process_group=0)
 
 
 def configure() -> None:
@@ -56,6 +59,8 @@ def local_ray() -> Iterator[float]:
                 _home(private),
                 initializing(),
                 patch("ray._private.node.Node.start_log_monitor"),  # It polls, for no reader.
+                # A signal to our process group must not stop Ray before the gateway has drained.
+                patch("ray._private.services.ConsolePopen", _apart),
             ):
                 ray.init(
                     address="local",

@@ -47,9 +47,10 @@ def test_signal_to_the_whole_process_group_drains(base, new_adapter, expected, t
     folder = new_adapter()
     flags = ["--max-loras=1", f"--adapter=holder={new_adapter()}", f"--adapter=last={folder}"]
     with serving(base, tmp_path / "data", *flags) as server:
-        assert_drains(
-            server, lambda: os.killpg(server.process.pid, number), "last", expected(folder)
-        )
+        group = server.process.pid
+        # A short drain may end before a signalled Ray has, so its success alone would prove little.
+        assert [each.pid for each in server.processes() if os.getpgid(each.pid) == group] == [group]
+        assert_drains(server, lambda: os.killpg(group, number), "last", expected(folder))
 
 
 def test_adapters_and_a_rollback_outlast_a_kill_and_a_restart(
