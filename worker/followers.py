@@ -23,6 +23,7 @@ StartRank = Callable[[Invitation], Future[Any]]
 SILENCE_SECONDS = 15.0
 """A rank whose heartbeat stays away for this long is killed."""
 _START_SECONDS = 300.0
+_NOTICE_SECONDS = 3.0
 
 
 class RankFailed(RuntimeError):
@@ -37,6 +38,7 @@ class Followers:
         self.abort: Callable[[], None] = lambda: None
         """Breaks a collective that the end of the other ranks would not."""
         self._wake = wake
+        self._failed = threading.Event()
         self._links: list[Link] = []
         self._lives: list[Future[Any]] = []
         self._watchers: list[threading.Thread] = []
@@ -78,10 +80,19 @@ class Followers:
         if self.failure:
             raise self.failure
 
-    def run(self, plan: Plan) -> None:
+    @contextmanager
+    def running(self, plan: Plan) -> Iterator[None]:
+        """The others run a plan while the block does."""
         self.check()
         if self._links and (plan.tasks or plan.installs):
             self._send(plan.without_sampling())
+        try:
+            yield
+        except RuntimeError:
+            # A rank's end breaks the collectives a moment before its watcher knows the reason.
+            if self._links and self._failed.wait(_NOTICE_SECONDS):
+                self.check()
+            raise
 
     @contextmanager
     def loading(self, ref: AdapterRef) -> Iterator[None]:
@@ -133,6 +144,7 @@ class Followers:
     def _fail(self, message: str) -> None:
         """Ending the other ranks breaks any collective that this one is waiting in."""
         self.failure = self.failure or RankFailed(message)
+        self._failed.set()
         for answers in list(self._answers.values()):
             answers.put(Done("", message))
         if not self._closing:

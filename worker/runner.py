@@ -27,12 +27,12 @@ class Runner:
         self._processed, self._normalize = mode.startswith("processed"), mode.endswith("logprobs")
 
     def run(self, plan: Plan) -> list[Result]:
-        self._followers.run(plan)
-        logits = self._rank.run(plan, self._packed)
-        drawing = [task for task in plan.tasks if task.draw]
-        tables = self._draw(drawing, next(logits)) if drawing else []
-        tables += [self._score_prompt(task, logits) for task in plan.tasks if task.targets]
-        next(logits, None)  # A step that needs no logits has not begun yet.
+        with self._followers.running(plan):
+            logits = self._rank.run(plan, self._packed)
+            drawing = [task for task in plan.tasks if task.draw]
+            tables = self._draw(drawing, next(logits)) if drawing else []
+            tables += [self._score_prompt(task, logits) for task in plan.tasks if task.targets]
+            next(logits, None)  # A step that needs no logits has not begun yet.
 
         fetched = self._fetch(tables)  # Lazy: a step in the middle of a prompt need not wait.
         drawn = iter(_read_draws(drawing, fetched) if drawing else ())

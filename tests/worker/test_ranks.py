@@ -209,7 +209,7 @@ def test_a_rank_that_dies_or_hangs_stops_the_engine(fleet, fault, monkeypatch):
         assert driver.engine.step()
         (pid,) = driver.engine.status().rank_pids
         os.kill(pid, fault)
-        with pytest.raises(RuntimeError):
+        with pytest.raises(followers.RankFailed, match="Rank 1 has"):
             for _ in range(3):
                 driver.engine.step()
     assert not Path(f"/proc/{pid}").exists()
