@@ -14,7 +14,16 @@ from lorafleet.kernels.cpu import library, memory
 
 BUILDS = {path.stem: str(path) for path in Path(os.environ["NATIVE_BUILDS"]).glob("*.so")}
 
+
+def take(arena, size):
+    """As in a real arena, any piece keeps the others alive."""
+    piece = memory.allocate(size)
+    piece.others = vars(arena).setdefault("pieces", [])
+    piece.others.append(piece)
+    return piece
+
+
 library._path = BUILDS.get
 memory.allocate = lambda size: torch.zeros(size, dtype=torch.uint8)
-memory.Arena.take = lambda _, size: memory.allocate(size)
+memory.Arena.take = take
 assert library.usable_instruction_sets(), "nothing was built, so nothing would be tested"
