@@ -193,7 +193,7 @@ class Engine:
     def _tend_adapters(self) -> list[Output]:
         scheduler, encoder, cache = self._scheduler, self._encoder, self._cache
         in_turns = chain.from_iterable(zip_longest(scheduler.wanted(), encoder.wanted()))
-        failures = cache.refresh(filter(None, in_turns), scheduler.slots.residents)
+        failures = cache.refresh(filter(None, in_turns), scheduler.slots.residents, self._unwanted)
         self._unwanted = {
             d
             for d in self._unwanted

@@ -70,10 +70,13 @@ class HostCache:
         self._lock = threading.Lock()  # Of `entries` and the line above, for `changes`.
 
     def refresh(
-        self, wanted: Iterable[AdapterRef], in_slots: Collection[str]
+        self,
+        wanted: Iterable[AdapterRef],
+        in_slots: Collection[str],
+        unwanted: Collection[str] = (),
     ) -> dict[str, LoadError]:
         """Take in finished loads, start the next ones and evict. Returns failures by digest."""
-        failures = self._collect()
+        failures = self._collect(unwanted)
         soon = self._next_in_line(ref for ref in wanted if ref.digest not in in_slots)
         for digest, ref in soon.items():
             if len(self._loading) < LOADERS and digest not in failures:
@@ -93,14 +96,17 @@ class HostCache:
             self._loading[ref.digest] = self._threads.submit(self._load, ref)
             self._loading[ref.digest].add_done_callback(lambda _: self._wake())
 
-    def _collect(self) -> dict[str, LoadError]:
+    def _collect(self, unwanted: Collection[str]) -> dict[str, LoadError]:
         failures = {}
         for digest in [digest for digest, future in self._loading.items() if future.done()]:
             try:
                 loaded = self._loading.pop(digest).result()
             except Exception as error:  # One adapter's fault must not reach the others.
                 expected = isinstance(error, AdapterError | LoadError | OSError)
-                logger.error("Adapter %s failed to load: %s", digest, error, exc_info=not expected)
+                if not (expected and digest in unwanted):  # A deleted adapter's files may be gone.
+                    logger.error(
+                        "Adapter %s failed to load: %s", digest, error, exc_info=not expected
+                    )
                 failures[digest] = error if isinstance(error, LoadError) else LoadError(str(error))
             else:
                 self.footprints[digest] = loaded.footprint

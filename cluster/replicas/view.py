@@ -136,8 +136,10 @@ class FleetView:
                 self._add(status, asked)
             if replica := self.replicas.get(name):
                 self._take(replica, status, asked)
+            leaving = replica.leaving if replica else ()
             for ref, count in status.requests.items():
-                if ref:
+                # A status may be older than a deletion, and must not revive that adapter's demand.
+                if ref and (ref.digest in self._recent or ref.digest not in leaving):
                     self._busy[ref.digest] += count
                     self._want(ref, self._busy[ref.digest], asked)
 

@@ -192,3 +192,15 @@ def test_a_replica_that_missed_a_poll_returns_with_its_load():
     assert fleet.view.replicas[busy].load.in_flight == 1
     fleet.finish()
     assert fleet.view.replicas[busy].load.in_flight == 0
+
+
+def test_a_late_status_does_not_have_a_new_replica_warmed_with_a_deleted_adapter():
+    fleet = Fleet("a")
+    fleet.send(ref("kept")), fleet.send(ref("deleted"))
+    late = fleet.status("a")
+    fleet.finish()
+    fleet.view.forget("deleted", fleet.now)
+    fleet.view.update([late], fleet.now)
+    fleet.held = {"new": {}}
+    fleet.round()
+    assert list(fleet.held["new"]) == ["kept"]

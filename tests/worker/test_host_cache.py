@@ -140,3 +140,11 @@ def test_an_adapter_cannot_be_discarded_until_its_load_ends(shelf):
     shelf.wait(1)
     shelf.refresh()
     assert shelf.cache.discard("slow") and not shelf.cache.used_bytes
+
+
+@pytest.mark.parametrize("unwanted", [(), ["broken"]])
+def test_a_failed_load_is_logged_unless_its_adapter_was_deleted_meanwhile(shelf, caplog, unwanted):
+    shelf.refresh("broken")
+    shelf.wait(1)
+    assert list(shelf.cache.refresh([], (), unwanted)) == ["broken"]
+    assert ("failed to load" in caplog.text) == (not unwanted)
