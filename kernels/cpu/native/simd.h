@@ -179,7 +179,7 @@ INLINE auto max_lanes(V x) {
 }
 
 // Rounds to the nearest integer, for |x| < 2^22: the addition pushes the fraction out.
-INLINE Ints nearest(Floats x) { return Ints(x + 0x1.8p23f) - 0x4b400000; }
+INLINE Ints nearest(Floats x) { return Ints(Words(x + 0x1.8p23f) - 0x4b400000); }
 
 // e^x to about one unit in the last place. Zero below -87, and it stops growing at 88.
 INLINE Floats exp(Floats x) {
@@ -190,7 +190,7 @@ INLINE Floats exp(Floats x) {
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = series * r + term;
   }
-  return x < -87.0f ? Floats{} : series * Floats(Words(power + 127) << 23);
+  return x < -87.0f ? Floats{} : series * Floats((Words(power) + 127) << 23);
 }
 
 INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
