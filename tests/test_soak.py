@@ -49,7 +49,8 @@ def traffic(callers, registrar, random):
 
 def kill_and_await_successor(server, victim, lasting):
     def redis():
-        return {p.pid for p in server.processes() if p.name() in ("redis-server", "valkey-server")}
+        names = "redis-server", "valkey-server"
+        return {each.pid for each in server.processes() if each.info["name"] in names}
 
     if victim == "Redis":
         os.kill(pid := min(redis()), signal.SIGKILL)

@@ -160,7 +160,7 @@ class Server:
 
     def processes(self):
         found = []
-        for process in psutil.process_iter():
+        for process in psutil.process_iter(["name"]):
             with suppress(psutil.Error, OSError):
                 ours = os.getsid(process.pid) == self.process.pid
                 if ours and process.status() != psutil.STATUS_ZOMBIE:
