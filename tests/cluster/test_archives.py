@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from fuzzing import damages
-from hypothesis import given
+from fuzzing import Damage, damages
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lorafleet.cluster.adapters.archives import MAX_ENTRIES, SNIFF_BYTES, is_archive, unpack
@@ -151,11 +151,17 @@ def test_cut_off_archive_is_refused_or_whole(unpacked, packer):
 @pytest.mark.fuzz
 @pytest.mark.parametrize("packer", PACKERS)
 @given(damages)
+@example(Damage([(1288, 1024, b"")]))
 def test_damage_gives_the_same_files_or_a_refusal(unpacked, packer, damage):
     with suppress(AdapterError):
         found = unpacked(damage.to(PACKERS[packer](FILES)))
-        # A plain tar has no checksum of its contents.
-        assert found == FILES or (packer in ("tar", "tar-gnu") and found.keys() == FILES.keys())
+        if packer in ("tar", "tar-gnu"):
+            # It has no checksum of its contents, and where whole blocks are lost, the next file's
+            # header can become part of them.
+            swallowed = {name for name in FILES if name.encode() in b"".join(found.values())}
+            assert found.keys() | swallowed == FILES.keys()
+        else:
+            assert found == FILES
 
 
 parts = st.sampled_from(["", ".", "..", "a", "C:", "__MACOSX", "é", "a" * 300, *FILES])
