@@ -1,0 +1,45 @@
+"""An adapter's weights file, against safetensors' own reading of it."""
+
+import gc
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lorafleet.models.adapter.files import read_tensors
+
+NAME = "adapter_model.safetensors"
+
+
+@pytest.mark.parametrize("padding", [0, 1, 6])
+def test_every_type_and_shape_is_read_as_safetensors_reads_it(tmp_path, padding):
+    types = torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.bool
+    shapes = (), (0, 3), (1,), (3, 5), (2, 3, 7)
+    random = torch.Generator().manual_seed(padding)
+    saved = {
+        f"{t} {s}": (torch.randn(s, generator=random) * 9).to(t) for t in types for s in shapes
+    }
+    save_file(saved, path := tmp_path / NAME)
+    # Other writers leave the data unaligned.
+    data = path.read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    header = data[8 : 8 + size] + b" " * padding
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[8 + size :])
+
+    found = read_tensors(tmp_path)
+    torch.testing.assert_close(found, saved, rtol=0, atol=0)
+    assert list(found) == list(load_file(path))
+
+
+def test_reading_leaves_nothing_behind(tmp_path):
+    save_file({str(number): torch.zeros(100) for number in range(100)}, tmp_path / NAME)
+
+    def blocks_after(reads):
+        for _ in range(reads):
+            read_tensors(tmp_path)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(5)
+    assert blocks_after(100) - before < 5000  # One block for each tensor would be 10,000.
