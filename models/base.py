@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.weights import Weight, floats
-from .checkpoint import Checkpoint, Entry
+from .checkpoint import Checkpoint
 from .errors import ModelError
 from .families import read_spec
 from .layout import Layout, Module, network_modules
@@ -18,11 +18,12 @@ from .media.medium import Medium
 from .quantized.formats import recognise
 from .quantized.stored import Stored
 from .spec import TowerSpec
+from .tensorfile import Entry
 from .textfiles import read_json
 
 logger = logging.getLogger(__name__)
 
-_ROWS = 1024  # Of a large weight, only so many exist in float32 at a time.
+_ROWS = 256  # Of a large weight, only so many exist in float32 at a time.
 _DENSE_TYPES = ("F64", "F32", "F16", "BF16")
 
 

@@ -1,33 +1,17 @@
 """A base model's safetensors files, read one tensor at a time."""
 
-import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from .errors import ModelError
+from .tensorfile import Entry, list_entries
 from .textfiles import read_json, refuse_lfs_pointer
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-
-
-@dataclass(frozen=True)
-class Entry:
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
-
-    @property
-    def nbytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)
-        return math.prod(self.shape) * int(bits[0] if bits else 8) // 8
 
 
 class Checkpoint:
@@ -36,17 +20,14 @@ class Checkpoint:
     def __init__(self, folder: Path, canonical: Callable[[str], str]) -> None:
         self.entries: dict[str, Entry] = {}
         for path in _weight_files(folder):
-            with _opened(path) as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    view = file.get_slice(key)
-                    entry = Entry(path, key, tuple(view.get_shape()), view.get_dtype())
-                    self.entries[canonical(key)] = entry
+            with _blaming(path):
+                refuse_lfs_pointer(path, ModelError)
+                self.entries |= {canonical(entry.key): entry for entry in list_entries(path)}
 
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
-        with _opened(entry.file) as file:
-            tensor: Tensor = file.get_tensor(entry.key)
-        return tensor
+        with _blaming(entry.file):
+            return entry.read()
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -61,10 +42,8 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _blaming(path: Path) -> Iterator[None]:
     try:
-        refuse_lfs_pointer(path, ModelError)
-        with safe_open(path, "pt") as file:
-            yield file
-    except (SafetensorError, OSError) as cause:
+        yield
+    except (SafetensorError, OSError, RuntimeError) as cause:
         raise ModelError(f"The model's file {path} is truncated or corrupt: {cause}") from cause

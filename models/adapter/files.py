@@ -1,17 +1,15 @@
 """The tensors in an adapter's weights file."""
 
-from math import prod
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ..errors import AdapterError
+from ..tensorfile import read_all
 from ..textfiles import refuse_lfs_pointer
 from .folder import weights_file
-
-_FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -19,7 +17,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     refuse_lfs_pointer(path, AdapterError)
     if path.suffix == ".safetensors":
         try:
-            return _map_tensors(path)
+            return read_all(path)
         except (SafetensorError, ValueError, KeyError, RuntimeError) as cause:
             raise AdapterError(f"{path.name} is truncated or corrupt: {cause}.") from cause
     try:
@@ -39,25 +37,3 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
         ):
             raise AdapterError(f"{key} in {path.name} is not an ordinary tensor.")
     return {key: value.detach() for key, value in tensors.items()}
-
-
-def _map_tensors(path: Path) -> dict[str, Tensor]:
-    """What safetensors' `load_file` gives, without its leak of 64 bytes for each tensor (in 0.8).
-
-    A replica loads adapters for as long as it lives. The `pread` backend does not leak, but copies.
-    """
-    # Opening checks that the tensors follow each other without gaps, up to the file's end.
-    with safe_open(path, "pt") as file:
-        end = path.stat().st_size
-        mapped = torch.UntypedStorage.from_file(str(path), shared=False, nbytes=end)
-        tensors = {}
-        for key in reversed(file.offset_keys()):
-            entry = file.get_slice(key)
-            dtype, shape = _FLOATS.get(entry.get_dtype()), entry.get_shape()
-            if dtype is None or 0 in shape:
-                tensors[key] = file.get_tensor(key)
-            else:
-                part = mapped[end - prod(shape) * dtype.itemsize : end]
-                tensors[key] = torch.empty(0, dtype=dtype).set_(part).view(shape)
-            end -= tensors[key].nbytes
-    return dict(reversed(tensors.items()))

@@ -1,0 +1,74 @@
+"""The tensors of a safetensors file, mapped without a copy.
+
+safetensors checks the header, and torch maps the data. The library's own mapping leaks 64 bytes for
+each tensor that it reads (in 0.8), and a replica reads adapters for as long as it lives.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, UntypedStorage
+
+_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    end: int
+    """Where its bytes end in the file."""
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * int(bits[0] if bits else 8) // 8
+
+    def read(self) -> Tensor:
+        return self._within(_map(self.file, self.end))
+
+    def _within(self, mapped: UntypedStorage) -> Tensor:
+        if self.dtype in _TYPES and self.nbytes:
+            own = mapped[self.end - self.nbytes : self.end]
+            return torch.empty(0, dtype=_TYPES[self.dtype]).set_(own).view(self.shape)
+        with safe_open(self.file, "pt", backend="pread") as file:
+            copied: Tensor = file.get_tensor(self.key)
+        return copied
+
+
+def list_entries(path: Path) -> list[Entry]:
+    """In the file's order."""
+    entries, end = [], path.stat().st_size
+    # Opening checks that the tensors follow each other without gaps, up to the file's end.
+    with safe_open(path, "pt") as file:
+        for key in reversed(file.offset_keys()):
+            view = file.get_slice(key)
+            entries.append(Entry(path, key, tuple(view.get_shape()), view.get_dtype(), end))
+            end -= entries[-1].nbytes
+    return entries[::-1]
+
+
+def read_all(path: Path) -> dict[str, Tensor]:
+    entries, mapped = list_entries(path), _map(path, path.stat().st_size)
+    return {entry.key: entry._within(mapped) for entry in entries}
+
+
+def _map(path: Path, size: int) -> UntypedStorage:
+    mapped: UntypedStorage = UntypedStorage.from_file(str(path), shared=False, nbytes=size)
+    return mapped
