@@ -41,11 +41,12 @@ class Rank:
         )
         torch.set_num_threads(backend.torch_threads(settings.threads))
         self._forward = self._decoder.bind(pages)
-        with suppress(AttributeError):  # glibc would keep what loading has freed.
-            ctypes.CDLL(None).malloc_trim(0)
+        _return_freed_memory()
 
     def pack(self, weights: AdapterWeights) -> Any:
-        return self.backend.pack_adapter(shard_adapter(weights, self._base, self._shard))
+        packed = self.backend.pack_adapter(shard_adapter(weights, self._base, self._shard))
+        _return_freed_memory()
+        return packed
 
     def run(self, plan: Plan, packed: Callable[[str], Any]) -> Iterator[Tensor]:
         """Yield the logits of the tasks that draw, if any do, and then each task's for its targets.
@@ -67,3 +68,9 @@ class Rank:
             for first in range(0, len(task.targets), SCORED_ROWS):
                 last = min(first + SCORED_ROWS, len(task.targets))
                 yield self._decoder.logits(batch, list(range(start + first, start + last)))
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep what loading has freed, for each thread that has loaded."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
