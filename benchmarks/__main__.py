@@ -97,7 +97,7 @@ def compare_systems(args: argparse.Namespace) -> None:
     report.plot(results, args.scenarios, args.workdir / "speed.svg")
     print(f"\nThe plot is {args.workdir / 'speed.svg'}.\nProcessor: {machine.describe()}")
     if ceilings:
-        read, products = (each / 1e9 for each in ceilings)
+        read, products, _ = (each / 1e9 for each in ceilings)
         print(f"Ceilings: {read:.0f} GB/s read, {products:.0f} G int8 multiply-adds/s")
 
 

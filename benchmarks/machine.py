@@ -14,6 +14,7 @@ class Ceilings(NamedTuple):
 
     bytes_read: float
     int8_products: float
+    float_products: float
 
 
 def ceilings(workdir: Path) -> Ceilings | None:

@@ -116,7 +116,7 @@ def larger_model(args: argparse.Namespace) -> None:
                 result, ceilings = driver.run([BASE], work), machine.ceilings(args.workdir)
                 decoding = 1000 / result.median_tpot_ms
                 prefill = 1000 * work.prompt_tokens / result.median_ttft_ms
-                memory, products = ceilings or (math.nan, math.nan)
+                memory, products, _ = ceilings or (math.nan,) * 3
                 shares = {"memory": decoding * size / memory, "int8": prefill * layers / products}
                 runs.append({"decoding": decoding, "prefill": prefill} | shares)
         cells = "{decoding:.1f} {memory:.0%} {prefill:.0f} {int8:.0%}".format_map(medians(runs))

@@ -10,20 +10,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from . import load, report, servers
+from . import load, machine, report, servers
 from .watched import Watched, watched
 
 MARGIN = 1.3
 """For the machine's noise."""
-# Multiply-adds of SmolLM2-135M's layers: for a token, and for each pair of tokens in attention.
+# Multiply-adds of SmolLM2-135M's layers: in int8 for a token, and in float32 for each pair of
+# tokens in attention.
 _FOR_A_TOKEN, _FOR_A_PAIR = 106e6, 2 * 576 * 30
 
 
 class Job(NamedTuple):
     usual: int
     run: Callable[[Watched, int], object]
-    work: Callable[[int], float] = float
-    """How its arithmetic grows."""
+    work: Callable[[int, float], float] = lambda size, float_cost: size
+    """How its arithmetic grows, if a multiply-add in float32 costs that many in int8."""
 
 
 def _complete(server: Watched, model: str = servers.BASE, clients: int = 1, **sizes: int) -> None:
@@ -48,7 +49,7 @@ JOBS = {
     "Tokens in a prompt": Job(
         800,
         lambda server, tokens: _complete(server, prompt_tokens=tokens, output_tokens=1),
-        lambda tokens: tokens * _FOR_A_TOKEN + tokens**2 / 2 * _FOR_A_PAIR,
+        lambda tokens, float_cost: tokens * _FOR_A_TOKEN + tokens**2 / 2 * _FOR_A_PAIR * float_cost,
     ),
     "Concurrent requests": Job(16, lambda server, clients: _complete(server, clients=clients)),
     "LoRA rank": Job(32, _serve_rank),
@@ -65,11 +66,13 @@ def _cost(workdir: Path, job: Job, size: int) -> tuple[float, float]:
 
 
 def measure(workdir: Path) -> bool:
-    rows, met = [], True
+    rows, met, ceilings = [], True, machine.ceilings(workdir)
+    float_cost = ceilings.int8_products / ceilings.float_products if ceilings else 1
+    print(f"At this machine's ceilings, float32 costs {float_cost:.1f} times as much as int8.")
     for name, job in JOBS.items():
         sizes = job.usual, 10 * job.usual
         seconds, megabytes = zip(*(_cost(workdir, job, size) for size in sizes), strict=True)
-        needs = job.work(sizes[1]) / job.work(sizes[0]), 10
+        needs = job.work(sizes[1], float_cost) / job.work(sizes[0], float_cost), 10
         rows.append([name, "{:,} and {:,}".format(*sizes)])
         for (small, large), need in zip((seconds, megabytes), needs, strict=True):
             rows[-1] += f"{small:.1f} and {large:.1f}", f"{large / small:.1f} ({need:.0f})"
