@@ -8,6 +8,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors import safe_open
@@ -70,5 +71,4 @@ def read_all(path: Path) -> dict[str, Tensor]:
 
 
 def _map(path: Path, size: int) -> UntypedStorage:
-    mapped: UntypedStorage = UntypedStorage.from_file(str(path), shared=False, nbytes=size)
-    return mapped
+    return cast(UntypedStorage, UntypedStorage.from_file(str(path), shared=False, nbytes=size))
