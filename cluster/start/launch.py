@@ -214,8 +214,10 @@ async def _wait_for_replicas(name: str) -> None:
         status = (await asyncio.to_thread(serve.status)).applications[name]
         if status.status == "RUNNING":
             return
-        if status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
-            messages = [status.message, *(each.message for each in status.deployments.values())]
+        messages = [status.message, *(each.message for each in status.deployments.values())]
+        # Once one replica has started, Serve retries the others forever, and only says so.
+        retrying = any(each.startswith("A replica failed to start") for each in messages)
+        if retrying or status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
             last = "\n".join(messages).strip().rpartition("\n")[2]
             last = last.rpartition(f"{StartError.__name__}: ")[2]
             raise StartError(f"A replica could not start: {last}")
