@@ -53,8 +53,12 @@ def fleet(start, nodes):
         assert all(line.startswith(("lorafleet: ", "  ")) for line in lines), server.log
 
 
-def test_node_that_cannot_see_the_store_ends_the_start(start, nodes):
-    nodes.ask("add", AWS_SECRET_ACCESS_KEY="wrong")
+@pytest.mark.parametrize("delay", [0, 10])
+def test_node_that_cannot_see_the_store_ends_the_start(start, nodes, tmp_path, delay):
+    # With a delay the other node's replica runs first, and then Serve never gives up by itself.
+    slow = f"import sys, time\ntime.sleep({delay} * ('default_worker' in str(sys.orig_argv)))"
+    (tmp_path / "sitecustomize.py").write_text(slow)
+    nodes.ask("add", AWS_SECRET_ACCESS_KEY="wrong", PYTHONPATH=str(tmp_path))
     with start() as server:
         assert server.process.wait(servers.PATIENCE) == 1
         last = server.log.splitlines()[-1]
