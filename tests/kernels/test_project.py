@@ -111,7 +111,7 @@ def test_the_largest_codes_do_not_overflow_with_any_activations(cpu_pair, code):
 def test_a_bad_token_spoils_its_own_row_and_no_other(pair, form, bad):
     run, x = fused_layer(form), torch.randn(len(MIXED), INPUTS)
     clean = run(pair.native, x)
-    x[4, 0] = x[40, -1] = bad
+    x[4, 0] = x[20] = x[40, -1] = bad
     spoiled, others = run(pair.native, x), x.isfinite().all(1)
     assert not spoiled[~others].isfinite().any()
     assert torch.equal(spoiled[others], clean[others])

@@ -63,8 +63,8 @@ struct Dot {
     Shorts products = pairs(codes, x);
     return PAIRED ? sum + Words(add_neighbours(products)) : Words(Shorts(sum) + products);
   }
-  static INLINE Ints finish(Words sum, int32_t offset) {
-    return PAIRED ? Ints(sum) : add_neighbours(Shorts(sum)) + offset;
+  static INLINE Ints finish(Words sum, int32_t offset) {  // A NaN's offset is arbitrary, so wrap.
+    return Ints(PAIRED ? sum : Words(add_neighbours(Shorts(sum))) + uint32_t(offset));
   }
 };
 
