@@ -151,17 +151,18 @@ def test_cut_off_archive_is_refused_or_whole(unpacked, packer):
 @pytest.mark.fuzz
 @pytest.mark.parametrize("packer", PACKERS)
 @given(damages)
-@example(Damage([(1288, 1024, b"")]))
+@example(Damage([(1536, 512, b""), (1537, 512, b"")]))
+@example(Damage([(2560, None, b"x")]))
 def test_damage_gives_the_same_files_or_a_refusal(unpacked, packer, damage):
     with suppress(AdapterError):
         found = unpacked(damage.to(PACKERS[packer](FILES)))
-        if packer in ("tar", "tar-gnu"):
-            # It has no checksum of its contents, and where whole blocks are lost, the next file's
-            # header can become part of them.
-            swallowed = {name for name in FILES if name.encode() in b"".join(found.values())}
-            assert found.keys() | swallowed == FILES.keys()
-        else:
+        if packer not in ("tar", "tar-gnu"):
             assert found == FILES
+        elif any(length == tarfile.BLOCKSIZE for _, length, _ in damage.splices):
+            # Without some of its blocks, a plain tar can be a sound one of fewer files.
+            assert {CONFIG, WEIGHTS} <= found.keys() <= FILES.keys()
+        else:  # Only its headers have checksums.
+            assert found.keys() == FILES.keys()
 
 
 parts = st.sampled_from(["", ".", "..", "a", "C:", "__MACOSX", "é", "a" * 300, *FILES])
