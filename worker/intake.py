@@ -150,6 +150,7 @@ class Intake:
             score_prompt=bool(counts),
             prompt_logprobs=max(counts, default=0),
             cache_salt=job.cache_salt,
+            tenant=job.tenant,
         )
 
     def _rules(

@@ -58,6 +58,8 @@ class Job:
     shown_tokens: frozenset[int] = frozenset()
     """Special tokens that are spelled out even when the others are skipped."""
     cache_salt: str = ""
+    tenant: str = ""
+    """Whose share of the queue the job takes."""
     progress: Mapping[int, Progress] = field(default_factory=dict)
     """By choice, when the job has moved here from another replica."""
 

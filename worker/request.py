@@ -88,6 +88,7 @@ class Request:
     """The start of the answer, if another replica has made it. It counts toward `max_tokens`."""
     media: tuple[Span, ...] = ()
     rules: Rules | None = None
+    tenant: str = ""
 
 
 class Score(NamedTuple):

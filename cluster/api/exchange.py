@@ -96,7 +96,8 @@ class Exchange(Response):
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
             hosts = self._gateway.settings.media_host
             job = await with_media(request.job(adapter), self._gateway.media, hosts, memory)
-            job = replace(job, cache_salt=self._caller.salted(job.cache_salt))
+            salt, tenant = self._caller.salted(job.cache_salt), self._caller.tenant or ""
+            job = replace(job, cache_salt=salt, tenant=tenant)
             stream = self._gateway.fleet.generate(job, self._note_move)
             async with aclosing(stream):
                 async for reply in stream:
