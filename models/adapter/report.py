@@ -10,8 +10,9 @@ from ..base import Base
 from ..errors import AdapterError
 from ..textfiles import read_text
 from ..tokenizer import Tokenizer, Tokenizers
+from .admission import read_new_adapter
 from .folder import TEMPLATE_FILES
-from .loader import Adapter, read_adapter
+from .loader import Adapter
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def inspect_adapter(
     folder: Path, base: Base, base_name: str, tokenizers: Tokenizers, dtype: DType
 ) -> Report:
     """Read all that a replica will read, so that a refusal comes now. Raises AdapterError."""
-    adapter, tokenizer = read_adapter(folder, base), tokenizers.for_adapter(folder)
+    adapter, tokenizer = read_new_adapter(folder, base), tokenizers.for_adapter(folder)
     tokenizers.try_templates(tokenizer)
     weights = adapter.weights
     added = _added_tokens(tokenizer, tokenizers.base)
