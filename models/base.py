@@ -158,7 +158,7 @@ def _open_medium(spec: TowerSpec, folder: Path) -> Medium:
     from .media.audio import Audio  # A text model needs none of their libraries.
     from .media.vision import Vision
 
-    return Vision(spec, folder) if spec.kind == "image" else Audio(spec, folder)
+    return (Vision if spec.kind == "image" else Audio).for_base(spec, folder)
 
 
 def changed_rows(table: Weight, original: Weight) -> Tensor:

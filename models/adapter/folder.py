@@ -13,7 +13,14 @@ TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 TOOL_TEMPLATE_FILES = ("additional_chat_templates/tool_use.jinja", "tool_use.jinja")
 """Where transformers saves it, and where it lies in the store, which has no subfolders."""
 GENERATION_FILE = "generation_config.json"
-TEXT_FILES = (*VOCABULARY_FILES, *SETTINGS_FILES, *TEMPLATE_FILES, GENERATION_FILE)
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+TEXT_FILES = (
+    *VOCABULARY_FILES,
+    *SETTINGS_FILES,
+    *TEMPLATE_FILES,
+    GENERATION_FILE,
+    *PROCESSOR_FILES,
+)
 # Trained weights that some trainers keep beside the adapter. Leaving them out would change answers.
 FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
 

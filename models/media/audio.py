@@ -1,35 +1,57 @@
 """Audio, for Qwen2-Audio."""
 
-from typing import Any
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
 
+import numpy as np
 import transformers
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor, nn
 
 from ...kernels.batch import Floats
 from ..errors import RequestError
-from .decoding import decode_audio
-from .medium import Medium, make_item
+from .decoding import MIN_RATE, decode_audio
+from .medium import Medium, Misfit
 from .prompt import Item
 
 
-class _Fields(BaseModel, extra="allow", allow_inf_nan=False):
-    """The defaults are Whisper's."""
+class _Fields(BaseModel, allow_inf_nan=False):
+    """The defaults are Whisper's. The bounds limit the memory that a file can ask for."""
 
-    feature_size: PositiveInt = 80
-    sampling_rate: PositiveInt = 16000
+    feature_size: int = Field(80, gt=0, le=512)
+    sampling_rate: int = Field(16000, ge=MIN_RATE, le=96_000)
     hop_length: PositiveInt = 160
-    chunk_length: PositiveInt = 30
-    n_fft: PositiveInt = 400
+    chunk_length: int = Field(30, gt=0, le=120)
+    n_fft: int = Field(400, gt=1, le=4096)
+    padding_side: Literal["left", "right"] = "right"
     padding_value: float = 0.0
     dither: float = 0.0
 
 
 class Audio(Medium):
-    processor_key, processor_fields = "feature_extractor", _Fields
+    processor_keys, processor_fields = ("feature_extractor", "audio_processor"), _Fields
+    processor_classes = ("WhisperFeatureExtractor",)
 
     def _open_processor(self, fields: dict[str, Any]) -> Any:
         return transformers.WhisperFeatureExtractor(**fields)
+
+    def _effective_settings(self) -> Mapping[str, Any]:
+        return {name: getattr(self._processor, name) for name in _Fields.model_fields}
+
+    def _require_fit(self) -> None:
+        processor, tower = self._processor, self.spec.config.audio_config
+        if (bins := processor.feature_size) != tower.num_mel_bins:
+            raise Misfit(f"its feature_size is {bins}, and the tower takes {tower.num_mel_bins}")
+        # A window of odd length fits once less.
+        frames = (processor.n_samples - processor.n_fft % 2) // processor.hop_length
+        if frames != 2 * tower.max_source_positions:
+            raise Misfit(
+                f"its chunk_length, sampling_rate, hop_length and n_fft give {frames} frames, and "
+                f"the tower takes {2 * tower.max_source_positions}"
+            )
+        if not self._features(np.zeros(1, np.float32)).isfinite().all():
+            raise Misfit("its padding_value or dither is far out of range")
 
     def network(self) -> nn.ModuleDict:
         from transformers.models.qwen2_audio import modeling_qwen2_audio as modeling
@@ -49,23 +71,36 @@ class Audio(Medium):
 
     def _positions(self, samples: Floats) -> int:
         """In the tower: one for two frames of the spectrogram, and two for a token."""
-        return -(-len(samples) // (2 * int(self._processor.hop_length)))
+        processor = self._processor
+        hop, frames = int(processor.hop_length), int(processor.nb_max_frames)
+        if processor.padding_side == "left":
+            frames -= math.ceil((processor.n_samples - len(samples)) / hop)
+        else:
+            frames = min(frames, math.ceil(len(samples) / hop))
+        return math.ceil(max(frames, 0) / 2)
+
+    def _features(self, samples: Floats) -> Tensor:
+        """The spectrogram of the whole padded chunk."""
+        rate = self._processor.sampling_rate
+        padded: Tensor = self._processor(
+            samples, sampling_rate=rate, return_tensors="pt"
+        ).input_features
+        return padded
 
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
         if not (tokens := self._positions(self._samples(data)) // 2):
             raise RequestError("The audio is empty, or too short to fill one token.")
-        return make_item(data, tokens)
+        return self._item(data, tokens)
 
     def embed(self, network: nn.ModuleDict, item: Item) -> Tensor:
         tower: Any = network["audio_tower"]
-        samples, rate = self._samples(item.data), self._processor.sampling_rate
-        padded = self._processor(samples, sampling_rate=rate, return_tensors="pt").input_features
+        samples = self._samples(item.data)
 
         def drop_padding(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
             """It equals masking, and a short clip then costs only its own length."""
             return inputs[0][:, : self._positions(samples)], *inputs[1:]
 
         with tower.layers[0].register_forward_pre_hook(drop_padding):
-            states = tower(padded).last_hidden_state[0]
+            states = tower(self._features(samples)).last_hidden_state[0]
         embeddings: Tensor = network["multi_modal_projector"](states)
         return embeddings

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...kernels.batch import Floats, Ints, Overlay
 from ..errors import RequestError
+
+if TYPE_CHECKING:
+    from .medium import Medium
 
 
 @dataclass(frozen=True)
@@ -14,7 +18,9 @@ class Item:
     """A file that has been found sound. It stays encoded, so a long queue takes little memory."""
 
     digest: str
+    """The hash of the file and of its processor's settings."""
     data: bytes = field(repr=False, compare=False)
+    medium: "Medium" = field(repr=False, compare=False)
     tokens: int
     grid: tuple[int, int] | None = None
     """An image's rows and columns of tokens."""

@@ -94,9 +94,9 @@ class Tower:
     def __init__(self, base: Base, device: torch.device, dtype: torch.dtype) -> None:
         """It computes in `dtype`."""
         assert base.medium is not None
-        self._medium, self._run = base.medium, _Run(device, dtype, {}, lambda: False)
+        self._run = _Run(device, dtype, {}, lambda: False)
         with torch.device("meta"):
-            self._network = self._medium.network().eval()
+            self._network = base.medium.network().eval()
         self._restore_buffers(device)
         for module in base.tower.values():
             self._load(base, module)
@@ -129,6 +129,6 @@ class Tower:
         self._run.changes, self._run.cancelled = changes, cancelled
         try:
             with torch.no_grad():
-                return self._medium.embed(self._network, item).float().cpu().numpy()
+                return item.medium.embed(self._network, item).float().cpu().numpy()
         finally:
             self._run.changes = {}

@@ -1,20 +1,24 @@
 """Images, for Qwen2-VL and Qwen2.5-VL."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import transformers
+from PIL import Image
 from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..errors import RequestError
-from .decoding import as_rgb, decode_image
-from .medium import Medium, make_item
+from .decoding import MAX_PIXELS, as_rgb, decode_image
+from .medium import Medium, Misfit
 from .prompt import Item
 
 _MAX_ASPECT = 200  # The processor's.
+_MAX_VALUE = 2**15  # The tower may compute in float16.
 
 
-class _Fields(BaseModel, extra="allow", allow_inf_nan=False):
+class _Fields(BaseModel, allow_inf_nan=False):
     patch_size: PositiveInt | None = None
     temporal_patch_size: PositiveInt | None = None
     merge_size: PositiveInt | None = None
@@ -25,19 +29,51 @@ class _Fields(BaseModel, extra="allow", allow_inf_nan=False):
     rescale_factor: float | None = None
     image_mean: float | tuple[float, float, float] | None = None
     image_std: PositiveFloat | tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
+    do_resize: bool | None = None
     do_rescale: bool | None = None
     do_normalize: bool | None = None
 
 
 class Vision(Medium):
-    processor_key, processor_fields = "image_processor", _Fields
+    processor_keys, processor_fields = ("image_processor",), _Fields
+    processor_classes = (
+        "Qwen2VLImageProcessor",
+        "Qwen2VLImageProcessorPil",
+        "Qwen2_5_VLImageProcessor",
+    )
 
     def _open_processor(self, fields: dict[str, Any]) -> Any:
         bounds = {k: v for k, v in (fields.get("size") or {}).items() if k.endswith("_pixels")}
         processor: Any = transformers.Qwen2VLImageProcessorPil(**bounds | fields)
-        if not 0 < processor.size.shortest_edge <= processor.size.longest_edge:
+        if not 0 < (processor.size.shortest_edge or 0) <= (processor.size.longest_edge or 0):
             raise ValueError("min_pixels must be above 0, and at most max_pixels.")
         return processor
+
+    def _effective_settings(self) -> Mapping[str, Any]:
+        processor = self._processor
+        settings = {name: getattr(processor, name, None) for name in _Fields.model_fields}
+        areas = processor.size.shortest_edge, processor.size.longest_edge
+        return settings | {"size": areas, "min_pixels": None, "max_pixels": None}
+
+    def _require_fit(self) -> None:
+        processor, tower = self._processor, self.spec.config.vision_config
+        needed = {
+            "patch_size": tower.patch_size,
+            "temporal_patch_size": tower.temporal_patch_size,
+            "merge_size": tower.spatial_merge_size,
+        }
+        for name, value in needed.items():
+            if (own := getattr(processor, name)) != value:
+                raise Misfit(f"its {name} is {own}, and the tower takes {value}")
+        if processor.size.shortest_edge > MAX_PIXELS:
+            raise Misfit(f"its min_pixels is above the {MAX_PIXELS:,} that an image may have")
+        for colour in ("black", "white"):
+            with np.errstate(all="ignore"):
+                inputs = self._inputs(Image.new("RGB", (self._cell, self._cell), colour))
+            if not inputs.pixel_values.abs().max() < _MAX_VALUE:
+                raise Misfit(
+                    "its rescale_factor, image_mean and image_std put pixels far out of range"
+                )
 
     def network(self) -> nn.ModuleDict:
         from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as newer
@@ -64,16 +100,25 @@ class Vision(Medium):
                 f"The image is {width} by {height} pixels, and one side may be at most "
                 f"{_MAX_ASPECT} times the other."
             )
-        most = most_tokens * cell**2 if most_tokens else areas.longest_edge
-        sides = smart_resize(height, width, cell, min(areas.shortest_edge, most), most)
+        least, most = areas.shortest_edge, areas.longest_edge
+        # Without do_resize, transformers fails on any other size. Scaling those serves them too.
+        if not (self._processor.do_resize or width % cell or height % cell):
+            least = most = width * height
+        if most_tokens:
+            # The operator's bound replaces the base's, but never raises one that an adapter saved.
+            most = min(most, most_tokens * cell**2) if self._base else most_tokens * cell**2
+        sides = smart_resize(height, width, cell, min(least, most), most)
         rows, columns = (side // cell for side in sides)
-        return make_item(data, rows * columns, (rows, columns))
+        return self._item(data, rows * columns, (rows, columns))
+
+    def _inputs(self, image: Image.Image) -> Any:
+        return self._processor([image], do_resize=False, return_tensors="pt")
 
     def embed(self, network: nn.ModuleDict, item: Item) -> Tensor:
         assert item.grid is not None
         tower: Any = network["visual"]
         height, width = (count * self._cell for count in item.grid)
         image = as_rgb(decode_image(item.data)).resize((width, height), self._processor.resample)
-        inputs = self._processor([image], do_resize=False, return_tensors="pt").to(tower.device)
+        inputs = self._inputs(image).to(tower.device)
         embeddings: Tensor = tower(inputs.pixel_values, inputs.image_grid_thw).pooler_output
         return embeddings

@@ -79,7 +79,7 @@ def serving(folder, loop_factory=None, **settings):
     base, settings = Base(folder), EngineSettings(**defaults | settings)
     with (
         asyncio.Runner(loop_factory=loop_factory) as runner,
-        closing(Tokenizers(folder)) as tokenizers,
+        closing(Tokenizers(folder, medium=base.medium)) as tokenizers,
         closing(Generator(base, tokenizers, settings, rank_on_thread)) as generator,
     ):
         yield Jobs(base, tokenizers, generator, runner)

@@ -72,11 +72,12 @@ def make_base(folder, family, **fields):
     return folder
 
 
-def oracle(base, adapter=None):
+def oracle(base, adapter=None, processor=None):
+    """`processor` is the folder whose processor reads the files, if not the base's."""
     kind = _class(transformers.AutoConfig.from_pretrained(base))
     model = kind.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
     model = (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
-    model.folder = base
+    model.folder = processor or base
     return model
 
 
@@ -140,7 +141,8 @@ def _inputs(base, files):
     if files[0].startswith(b"RIFF"):
         extractor = transformers.AutoFeatureExtractor.from_pretrained(base)
         clips = [soundfile.read(BytesIO(data))[0] for data in files]
-        got = extractor(clips, sampling_rate=16000, return_attention_mask=True, return_tensors="pt")
+        rate = soundfile.info(BytesIO(files[0])).samplerate
+        got = extractor(clips, sampling_rate=rate, return_attention_mask=True, return_tensors="pt")
         mask = got.attention_mask
         inputs = {"input_features": got.input_features, "feature_attention_mask": mask}
         return inputs, (((mask.sum(1) - 1) // 2 + 1) // 2).tolist()

@@ -58,6 +58,11 @@ def tower(monkeypatch):
     return watched
 
 
+def generator_for(folder, settings):
+    base = Base(folder)
+    return Generator(base, Tokenizers(folder, medium=base.medium), settings)
+
+
 def ask(driver, data, adapter=None, **fields):
     return driver.run([towers.request(driver, IDS, [data], 3, adapter, **fields)])[0]
 
@@ -165,7 +170,7 @@ def test_a_job_with_images_goes_on_after_a_move(root):
 
     async def answer(job):
         settings = EngineSettings(dtype="float32", kv_cache_bytes=2**22)
-        generator = Generator(Base(root / "base"), Tokenizers(root / "base"), settings)
+        generator = generator_for(root / "base", settings)
         try:
             deltas = [delta async for deltas in generator.generate(job) for delta in deltas]
         finally:
@@ -190,5 +195,5 @@ def test_open_requests_media_are_limited(root, monkeypatch):
         return [deltas async for deltas in generator.generate(job)]
 
     settings = EngineSettings(kv_cache_bytes=2**22)
-    with closing(Generator(Base(root / "base"), Tokenizers(root / "base"), settings)) as generator:
+    with closing(generator_for(root / "base", settings)) as generator:
         assert asyncio.run(three(generator))
