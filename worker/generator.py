@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -19,7 +19,7 @@ from .memory import MemoryPlan
 from .meter import Event, Timing
 from .opener import Opener
 from .outbox import Outbox
-from .queue_limits import Queue
+from .queue_limits import Place, Queue
 from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded, require_known
 from .settings import EngineSettings
 from .status import EngineStatus
@@ -48,7 +48,7 @@ class Generator:
         self._intake = Intake(self._thread.engine, base.medium, settings.max_image_tokens)
         self._preloads: dict[str, asyncio.Task[None]] = {}
         self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
-        self._choices: dict[int, tuple[Choice, Outbox]] = {}
+        self._choices: dict[int, tuple[Choice, Outbox, Place]] = {}
         self._failure: Exception | None = None
 
     @property
@@ -77,8 +77,8 @@ class Generator:
         self, job: Job, timing: Timing | None = None, adapt: Adapt | None = None
     ) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""
-        with self._queue.holding_media(job):
-            async with aclosing(self._generate(job, timing, adapt)) as messages:
+        with closing(Place(self._queue, job)) as place:
+            async with aclosing(self._generate(job, place, timing, adapt)) as messages:
                 async for deltas in messages:
                     yield deltas
 
@@ -100,7 +100,7 @@ class Generator:
         return await asyncio.to_thread(tokenizer.decode, ids, False)
 
     async def _generate(
-        self, job: Job, timing: Timing | None, adapt: Adapt | None
+        self, job: Job, place: Place, timing: Timing | None, adapt: Adapt | None
     ) -> AsyncGenerator[list[Delta], None]:
         self._start()
         if timing and job.adapter:
@@ -119,10 +119,8 @@ class Generator:
         try:
             if self.failure:
                 raise Overloaded("This replica is restarting.")
-            if not job.progress:  # A stream that has begun is never turned away.
-                self._queue.require_room(requests)
-            self._queue.add(requests)
-            self._choices.update((choice.request.id, (choice, outbox)) for choice in choices)
+            place.add_prompts(requests)
+            self._choices.update((choice.request.id, (choice, outbox, place)) for choice in choices)
             self._thread.send(add)
             while outbox.has_more:
                 deltas = await outbox.take()
@@ -139,7 +137,7 @@ class Generator:
         for output in outputs:
             if output.request_id not in self._choices:
                 continue
-            choice, outbox = self._choices[output.request_id]
+            choice, outbox, _ = self._choices[output.request_id]
             if output.error:
                 outbox.fail(output.error)
                 continue
@@ -167,8 +165,8 @@ class Generator:
             self._send_each(Engine.abort, running)
 
     def _close(self, request_id: int) -> None:
-        choice, _ = self._choices.pop(request_id)
-        self._queue.remove(choice.request)
+        choice, _, place = self._choices.pop(request_id)
+        place.remove(choice.request)
 
     def _send_each(self, change: Callable[[Engine, int], None], request_ids: list[int]) -> None:
         def change_all(engine: Engine) -> None:
@@ -179,7 +177,7 @@ class Generator:
 
     def _fail(self, error: Exception) -> None:
         self._failure = error
-        for outbox in {outbox for _, outbox in self._choices.values()}:
+        for outbox in {outbox for _, outbox, _ in self._choices.values()}:
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
 
     def _expect(self, ref: AdapterRef) -> None:
@@ -214,7 +212,7 @@ class Generator:
         self._thread.send(lambda engine: engine.forget(digest))
 
     def open_choices(self) -> Counter[AdapterRef | None]:
-        return self._queue.choices.copy()
+        return self._queue.by_adapter.copy()
 
     @property
     def memory(self) -> MemoryPlan:

@@ -1,57 +1,93 @@
-"""How much a replica's open requests may hold together."""
+"""How much a replica's open jobs may hold together. Tenants divide each limit as in shares.py."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from .job import Job
-from .request import AdapterRef, Overloaded, Request
+from .request import AdapterRef, Overloaded, Request, digest_of
+from .shares import Shares
 
 MAX_OPEN_CHOICES = 4096
 MAX_OPEN_PROMPT_TOKENS = 2**25
 MAX_OPEN_MEDIA_BYTES = 2**30
 _LEAST_FILE_BYTES = 2**17  # A tiny file can be as slow to decode as a large one.
-_ONE_ADAPTERS_SHARE = 0.75  # So that a flood leaves room in the queue for the others.
+_ONE_ADAPTERS_SHARE = 0.75  # So that a flood leaves room for the same tenant's other adapters.
+
+
+class _Tally:
+    """One quantity in the queue, by tenant and by each tenant's adapter."""
+
+    def __init__(self) -> None:
+        self._tenants, self._adapters = Shares(), Counter[tuple[str, str]]()
+
+    def admits(self, job: Job, more: int, limit: int) -> bool:
+        own = self._adapters[job.tenant, digest_of(job.adapter)] + more
+        return own <= _ONE_ADAPTERS_SHARE * limit and self._tenants.admits(job.tenant, more, limit)
+
+    def add(self, job: Job, amount: int) -> None:
+        key = job.tenant, digest_of(job.adapter)
+        self._tenants.add(job.tenant, amount)
+        self._adapters[key] += amount
+        if not self._adapters[key]:
+            del self._adapters[key]
 
 
 class Queue:
     def __init__(self) -> None:
-        self.choices = Counter[AdapterRef | None]()
-        self._tokens = Counter[AdapterRef | None]()
-        self._media_bytes = 0
+        self.choices, self.tokens, self.media_bytes = _Tally(), _Tally(), Shares()
+        self.by_adapter = Counter[AdapterRef | None]()
+        """Open choices."""
 
-    def require_room(self, requests: Sequence[Request]) -> None:
-        """They are one job's."""
-        adapter, tokens = requests[0].adapter, sum(len(each.prompt) for each in requests)
-        if _exceeds(self.choices, adapter, len(requests), MAX_OPEN_CHOICES):
-            raise Overloaded(f"The queue is full, with {self.choices.total()} requests.")
-        if _exceeds(self._tokens, adapter, tokens, MAX_OPEN_PROMPT_TOKENS):
+
+class Place:
+    """One job's part of the queue, which it takes before any work is done for it.
+
+    Raises Overloaded if there is no room. A job that has moved here has begun, and always gets in.
+    """
+
+    def __init__(self, queue: Queue, job: Job) -> None:
+        self._queue, self._job = queue, job
+        self._choices = self._tokens = 0
+        self._media_bytes = sum(max(len(data), _LEAST_FILE_BYTES) for data in job.media)
+        choices = len(job.prompts) * job.n - sum(each.finished for each in job.progress.values())
+        if not job.progress:
+            self._require_room(choices)
+        queue.media_bytes.add(job.tenant, self._media_bytes)
+        self._count(choices, 0)
+
+    def _require_room(self, choices: int) -> None:
+        queue, job, size = self._queue, self._job, self._media_bytes
+        if not queue.choices.admits(job, choices, MAX_OPEN_CHOICES):
+            raise Overloaded(f"The queue is full, with {queue.by_adapter.total()} choices.")
+        if size and not queue.media_bytes.admits(job.tenant, size, MAX_OPEN_MEDIA_BYTES):
+            raise Overloaded("The queue is full of media.")
+        self._require_room_for_tokens(choices)  # No prompt is empty.
+
+    def _require_room_for_tokens(self, tokens: int) -> None:
+        if not self._queue.tokens.admits(self._job, tokens, MAX_OPEN_PROMPT_TOKENS):
             raise Overloaded("The queue is full of long prompts.")
 
-    def add(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self.choices[request.adapter] += 1
-            self._tokens[request.adapter] += len(request.prompt)
+    def add_prompts(self, requests: Sequence[Request]) -> None:
+        """Count the job's tokens, which are known only once it has been tokenized."""
+        tokens = sum(len(request.prompt) for request in requests)
+        if not self._job.progress:
+            self._require_room_for_tokens(tokens)
+        self._count(0, tokens)
 
     def remove(self, request: Request) -> None:
-        self.choices[request.adapter] -= 1
-        self._tokens[request.adapter] -= len(request.prompt)
-        if not self.choices[request.adapter]:
-            del self.choices[request.adapter], self._tokens[request.adapter]
+        """Free what one choice holds."""
+        self._count(-1, -len(request.prompt))
 
-    @contextmanager
-    def holding_media(self, job: Job) -> Iterator[None]:
-        size = sum(max(len(data), _LEAST_FILE_BYTES) for data in job.media)
-        if size and not job.progress and self._media_bytes + size > MAX_OPEN_MEDIA_BYTES:
-            raise Overloaded("The queue is full of media.")
-        self._media_bytes += size
-        try:
-            yield
-        finally:
-            self._media_bytes -= size
+    def close(self) -> None:
+        self._count(-self._choices, -self._tokens)
+        self._queue.media_bytes.add(self._job.tenant, -self._media_bytes)
 
-
-def _exceeds(
-    held: Counter[AdapterRef | None], adapter: AdapterRef | None, more: int, limit: int
-) -> bool:
-    return held[adapter] + more > _ONE_ADAPTERS_SHARE * limit or held.total() + more > limit
+    def _count(self, choices: int, tokens: int) -> None:
+        queue, job = self._queue, self._job
+        self._choices += choices
+        self._tokens += tokens
+        queue.choices.add(job, choices)
+        queue.tokens.add(job, tokens)
+        queue.by_adapter[job.adapter] += choices
+        if not queue.by_adapter[job.adapter]:
+            del queue.by_adapter[job.adapter]

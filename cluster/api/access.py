@@ -29,6 +29,12 @@ def caller(request: Request) -> Caller:
     return found
 
 
+def tenant(scope: Scope) -> str:
+    """Whose share the request takes. All callers that are no tenant count as one."""
+    who: Caller | None = scope.get(_CALLER)
+    return (who.tenant if who else None) or ""
+
+
 def install_access(api: FastAPI, gateway: Gateway) -> None:
     api.add_middleware(_Door, gateway)
 
@@ -63,12 +69,12 @@ class _Door:
             raise Overloaded(f"This tenant is at its limit of {who.max_requests} open requests.")
         return who
 
-    async def _counted(self, tenant: str, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _counted(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
         held = 1
 
         def release() -> None:
             nonlocal held
-            self._requests[tenant] -= held
+            self._requests[name] -= held
             held = 0
 
         async def releasing(message: Message) -> None:
@@ -77,7 +83,7 @@ class _Door:
                 release()
             await send(message)
 
-        self._requests[tenant] += held
+        self._requests[name] += held
         try:
             await self._app(scope, receive, releasing)
         finally:

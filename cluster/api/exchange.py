@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -12,10 +12,10 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ...worker.job import Delta
+from ...worker.job import Delta, Job
 from ...worker.meter import Waits
 from ..metrics.request_log import Receipt, log_request
-from .access import caller
+from .access import caller, tenant
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from .errors import describe
 from .flow import flow
@@ -89,32 +89,39 @@ class Exchange(Response):
         await response(scope, receive, send)
 
     async def _generate(self, replies: Replies, send: Send) -> list[Delta]:
-        """A stream starts only with its first token, so that a failure still gets its status."""
-        request, receipt, kept = replies.request, self._receipt, list[Delta]()
-        memory = flow(self._request).memory
-        async with self._gateway.catalog.using(self._caller.require_use(request.model)) as adapter:
+        gateway, request, receipt = self._gateway, replies.request, self._receipt
+        async with gateway.catalog.using(self._caller.require_use(request.model)) as adapter:
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
-            hosts = self._gateway.settings.media_host
-            job = await with_media(request.job(adapter), self._gateway.media, hosts, memory)
-            salt, tenant = self._caller.salted(job.cache_salt), self._caller.tenant or ""
-            job = replace(job, cache_salt=salt, tenant=tenant)
-            stream = self._gateway.fleet.generate(job, self._note_move)
-            async with aclosing(stream):
-                async for reply in stream:
-                    receipt.replica = reply.replica
-                    if reply.error:
-                        raise reply.error
-                    replies.dialect = reply.dialect or replies.dialect
-                    if reply.waits and receipt.first_token_seconds is None:
-                        self._note_first_token(reply.waits)
-                    deltas = _counted(replies, reply.deltas)
-                    if not request.stream:
-                        memory.take(_weight(reply.deltas))
-                        kept += deltas
-                        continue
-                    if not self._streaming:
-                        await self._start_stream(send)
-                    await _send_events(send, (c for d in deltas for c in replies.chunks(d)))
+            job = request.job(adapter)
+            salt = self._caller.salted(job.cache_salt)
+            job = replace(job, cache_salt=salt, tenant=tenant(self._request.scope))
+            with gateway.admitted(job.tenant, len(job.prompts) * job.n) as free:
+                hosts, memory = gateway.settings.media_host, flow(self._request).memory
+                job = await with_media(job, gateway.media, hosts, memory)
+                return await self._relay(job, replies, send, free)
+
+    async def _relay(
+        self, job: Job, replies: Replies, send: Send, free: Callable[[int], None]
+    ) -> list[Delta]:
+        """A stream starts only with its first token, so that a failure still gets its status."""
+        receipt, memory, kept = self._receipt, flow(self._request).memory, list[Delta]()
+        async with aclosing(self._gateway.fleet.generate(job, self._note_move)) as stream:
+            async for reply in stream:
+                receipt.replica = reply.replica
+                if reply.error:
+                    raise reply.error
+                replies.dialect = reply.dialect or replies.dialect
+                if reply.waits and receipt.first_token_seconds is None:
+                    self._note_first_token(reply.waits)
+                free(sum(delta.finish is not None for delta in reply.deltas))
+                deltas = _counted(replies, reply.deltas)
+                if not job.stream:
+                    memory.take(_weight(reply.deltas))
+                    kept += deltas
+                    continue
+                if not self._streaming:
+                    await self._start_stream(send)
+                await _send_events(send, (c for d in deltas for c in replies.chunks(d)))
         return kept
 
     def _routed(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ from ...worker.request import Overloaded
 from ...worker.sizes import GIB, size
 from ..budget import Budget, Share
 from ..errors import TooSlow
+from .access import tenant
 from .errors import describe
 
 MEMORY_BYTES = GIB
@@ -46,7 +47,7 @@ class _Flows:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == f"{scope.get('root_path', '')}/health":
             return await self._app(scope, receive, send)
-        with self._memory.share() as share:
+        with self._memory.share(tenant(scope)) as share:
             try:
                 share.take(_REQUEST_BYTES)
             except Overloaded as error:

@@ -1,0 +1,85 @@
+"""How tenants divide anything that is limited: places in a queue, bytes, threads or processes.
+
+Below its limit, a thing goes to whoever asks, so a tenant that is alone can use all of it. What
+it holds cannot be taken back, so a reserve of the same size lies past the limit. A tenant may draw
+on that only while it holds little: at most one part in `tenants + 1` of what the others leave of
+limit and reserve together. Therefore:
+
+- the total never passes twice the limit;
+- every newcomer leaves most of the reserve to the next;
+- tenants that all keep asking end up with equal parts of the limit.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+
+class Shares:
+    """What each tenant holds of one thing."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, int] = {}
+        self.total = 0
+
+    def __getitem__(self, tenant: str) -> int:
+        return self._held.get(tenant, 0)
+
+    def admits(self, tenant: str, more: int, limit: int) -> bool:
+        if self.total + more <= limit:
+            return True
+        own, tenants = self[tenant], len(self._held) + (tenant not in self._held)
+        return (own + more) * (tenants + 1) <= 2 * limit - (self.total - own)
+
+    def add(self, tenant: str, amount: int) -> None:
+        """Count an amount that the tenant takes or, if it is negative, gives back."""
+        self.total += amount
+        if held := self._held.pop(tenant, 0) + amount:
+            self._held[tenant] = held
+
+
+class Turns:
+    """A semaphore for one event loop. A free turn goes to the tenant that holds the fewest."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._held = limit, Shares()
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        """By tenant. The one whose last turn is longest ago comes first."""
+
+    @asynccontextmanager
+    async def turn(self, tenant: str) -> AsyncIterator[None]:
+        await self.acquire(tenant)
+        try:
+            yield
+        finally:
+            self.release(tenant)
+
+    async def acquire(self, tenant: str) -> None:
+        granted = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(tenant, deque()).append(granted)
+        self._grant()
+        try:
+            await granted
+        except asyncio.CancelledError:
+            if not granted.cancelled():  # Its turn came together with the cancellation.
+                self.release(tenant)
+            raise
+
+    def release(self, tenant: str) -> None:
+        self._held.add(tenant, -1)
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting:
+            tenant = min(self._waiting, key=self._held.__getitem__)
+            line = self._waiting[tenant]
+            if not line[0].cancelled():
+                if not self._held.admits(tenant, 1, self._limit):
+                    return
+                self._held.add(tenant, 1)
+                line[0].set_result(None)
+                self._waiting[tenant] = self._waiting.pop(tenant)
+            line.popleft()
+            if not line:
+                del self._waiting[tenant]
