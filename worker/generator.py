@@ -22,6 +22,7 @@ from .outbox import Outbox
 from .queue_limits import Place, Queue
 from .request import AdapterRef, GenerationError, LoadError, Output, Overloaded, require_known
 from .settings import EngineSettings
+from .shares import Turns
 from .status import EngineStatus
 from .thread import EngineThread
 from .verifying import Fetch
@@ -48,6 +49,7 @@ class Generator:
         self._intake = Intake(self._thread.engine, base.medium, settings.max_image_tokens)
         self._preloads: dict[str, asyncio.Task[None]] = {}
         self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
+        self._detokenizing = Turns(2)
         self._choices: dict[int, tuple[Choice, Outbox, Place]] = {}
         self._failure: Exception | None = None
 
@@ -82,22 +84,25 @@ class Generator:
                 async for deltas in messages:
                     yield deltas
 
-    async def tokenizer(self, adapter: AdapterRef | None) -> Tokenizer:
+    async def tokenizer(self, adapter: AdapterRef | None, tenant: str = "") -> Tokenizer:
         self._start()
         return await self._opener.tokenizer(adapter)
 
     async def tokenize(self, job: Job) -> tuple[int, ...]:
         """The job's first prompt as the model would read it, even if it is too long to run."""
-        return await self._intake.tokenize(job, await self.tokenizer(job.adapter))
+        return await self._intake.tokenize(job, await self.tokenizer(job.adapter, job.tenant))
 
-    async def detokenize(self, adapter: AdapterRef | None, ids: Sequence[int]) -> str:
+    async def detokenize(
+        self, adapter: AdapterRef | None, ids: Sequence[int], tenant: str = ""
+    ) -> str:
         """Special tokens are spelled out."""
-        tokenizer = await self.tokenizer(adapter)
+        tokenizer = await self.tokenizer(adapter, tenant)
         size = max(
             self._thread.engine.vocab_size(adapter), tokenizer.vocabulary.core.get_vocab_size()
         )
         require_known(ids, size, "tokens")
-        return await asyncio.to_thread(tokenizer.decode, ids, False)
+        async with self._detokenizing.turn(tenant):
+            return await asyncio.to_thread(tokenizer.decode, ids, False)
 
     async def _generate(
         self, job: Job, place: Place, timing: Timing | None, adapt: Adapt | None

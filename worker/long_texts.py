@@ -5,6 +5,7 @@ import asyncio
 from ..models.errors import RequestError
 from ..models.tokenizer import Tokenizer
 from .job import Chat, Job, field_of
+from .shares import Turns
 
 MAX_TOKENS = 2**20
 """Of a text that need not fit the context, unless twice the context is more."""
@@ -19,7 +20,7 @@ class LongTexts:
         self._context = max_model_len
         self._characters = max(MAX_CHARACTERS, _CHARACTERS_PER_TOKEN * max_model_len)
         # Counting takes about as long as tokenizing, so turns here spread that out too.
-        self._turn = asyncio.Lock()
+        self._turns = Turns(1)
 
     async def require_bounded(self, job: Job, tokenizer: Tokenizer, must_fit: bool) -> None:
         """A chat must be rendered. A text that is only a little too long is the engine's to refuse.
@@ -34,7 +35,7 @@ class LongTexts:
         most = max(2 * self._context, 0 if must_fit else MAX_TOKENS)
         if max(map(len, texts)) > self._characters:
             raise self._refusal(f"{self._characters} characters", param)
-        async with self._turn:
+        async with self._turns.turn(job.tenant):
             for text in texts:
                 if await _has_more_tokens(text, most, tokenizer):
                     raise self._refusal(f"{most} tokens", param)
