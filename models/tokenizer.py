@@ -2,9 +2,7 @@
 
 import asyncio
 import hashlib
-import json
 import re
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -15,7 +13,6 @@ from weakref import WeakValueDictionary
 
 import tokenizers
 from pydantic import BaseModel, Field
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from .adapter.folder import (
@@ -29,7 +26,8 @@ from .errors import AdapterError, ModelError, RequestError
 from .media.medium import Medium
 from .renderer import Renderer
 from .sandbox import Reply
-from .textfiles import read_bytes, read_json, read_text, validate
+from .textfiles import read_json, read_text, validate
+from .tokenizer_files import BaseTokenizerFiles, Files, digests, present
 
 Message = Mapping[str, Any]
 
@@ -53,6 +51,8 @@ class _Generation(BaseModel, allow_inf_nan=False):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)
     max_new_tokens: int | None = None
+    do_sample: bool | Any = Field(None, union_mode="left_to_right")
+    """A value that is neither true nor false says nothing, and is no reason to refuse."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,9 +78,15 @@ class Tokenizer:
     renderer: Renderer
     settings: Mapping[str, Any]
     """The plain values of tokenizer_config.json."""
-    defaults: Mapping[str, float] = field(default_factory=dict)
-    """Sampling settings, by their names in a request."""
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    """The saved sampling settings, by their names in a request."""
+    greedy: bool = False
     max_new_tokens: int | None = None
+
+    @property
+    def defaults(self) -> Mapping[str, float]:
+        """The sampling settings of a request that gives none."""
+        return {**self.sampling, "temperature": 0} if self.greedy else self.sampling
 
     @property
     def chat_template(self) -> str | None:
@@ -166,13 +172,12 @@ class Tokenizers:
     def __init__(
         self, folder: Path, chat_template: str | None = None, medium: Medium | None = None
     ) -> None:
-        self._files = _present(folder, (*VOCABULARY_FILES, *SETTINGS_FILES, "config.json"))
-        self._digests = _digests(self._files, ModelError)
+        self._files = BaseTokenizerFiles(folder)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}
         self._lock, self._renderer = threading.Lock(), Renderer()
 
-        bare = self._load(self._files, ModelError)
+        bare = self._wrap(self._files.loaded, ModelError)
         template = medium.chat_template(bare.chat_template) if medium else bare.chat_template
         own = replace(bare, templates=bare.templates._replace(default=template))
         own = _with_templates(own, folder, ModelError)
@@ -193,24 +198,19 @@ class Tokenizers:
         if not folder.is_dir():
             raise AdapterError(f"Its folder {folder} is missing.")
         own = self.base
-        files = _present(folder, (*VOCABULARY_FILES, *SETTINGS_FILES))
-        digests = _digests(files, AdapterError)
-        if changed := dict(digests.items() - self._digests.items()):
-            if changed.keys().isdisjoint(VOCABULARY_FILES):
-                inherited = dict(self._files)
-                if (
-                    "tokenizer_config.json" in changed
-                ):  # transformers lets this older file override it.
-                    inherited.pop("special_tokens_map.json", None)
-                files = inherited | files
-            own = self._load_once(tuple(sorted(digests.items())), files)
+        files = present(folder, (*VOCABULARY_FILES, *SETTINGS_FILES))
+        hashes = digests(files, AdapterError)
+        if changed := dict(hashes.items() - self._files.digests.items()):
+            new_vocabulary = not changed.keys().isdisjoint(VOCABULARY_FILES)
+            own = self._load_once(tuple(sorted(hashes.items())), files, new_vocabulary)
         own = _with_templates(own, folder, AdapterError)
         own = replace(
             own,
             special_tokens=own.special_tokens or self.base.special_tokens,
             templates=self._inherit(own.templates),
             end_ids=own.end_ids | self.base.end_ids,
-            defaults=self.base.defaults,
+            sampling=self.base.sampling,
+            greedy=self.base.greedy,
             max_new_tokens=self.base.max_new_tokens,
         )
         generation = folder / GENERATION_FILE
@@ -238,21 +238,27 @@ class Tokenizers:
     def close(self) -> None:
         self._renderer.close()
 
-    def _load_once(self, key: tuple[tuple[str, str], ...], files: Mapping[str, Path]) -> Tokenizer:
+    def _load_once(
+        self, key: tuple[tuple[str, str], ...], files: Files, new_vocabulary: bool
+    ) -> Tokenizer:
         """Adapters from one trainer hold the same files, which take up to a second to parse."""
         with self._lock:
-            known = key in self._loaded
-            self._loaded[key] = self._loaded.pop(key) if known else self._load(files, AdapterError)
+            own = self._loaded.pop(key, None)
+            if own is None:
+                own = self._wrap(self._files.load_adapters(files, new_vocabulary), AdapterError)
+            self._loaded[key] = own
             if len(self._loaded) > 4:
                 del self._loaded[next(iter(self._loaded))]
-            return self._loaded[key]
+            return own
 
-    def _load(self, files: Mapping[str, Path], error: type[Exception]) -> Tokenizer:
-        loaded = _from_files(files, error)
+    def _wrap(self, loaded: Any, error: type[Exception]) -> Tokenizer:
         core = loaded.backend_tokenizer
         core.no_truncation()  # Trainers leave these two switched on in the saved file.
         core.no_padding()
-        content = hashlib.sha256(core.to_str().encode()).hexdigest()
+        # split_special_tokens changes the tokens, and is no part of the serialized form.
+        content = (
+            f"{hashlib.sha256(core.to_str().encode()).hexdigest()}{core.encode_special_tokens}"
+        )
         vocabulary = self._vocabularies.setdefault(content, Vocabulary(core))
         templates = _templates(loaded.chat_template, "tokenizer_config.json", error)
         ends = frozenset({loaded.eos_token_id} - {None})
@@ -286,42 +292,6 @@ def _settings(loaded: Any) -> dict[str, Any]:
     return plain | {"tokenizer_class": type(loaded).__name__}
 
 
-def _present(folder: Path, names: Sequence[str]) -> dict[str, Path]:
-    return {name: folder / name for name in names if (folder / name).is_file()}
-
-
-def _digests(files: Mapping[str, Path], error: type[Exception]) -> dict[str, str]:
-    return {name: hashlib.sha256(read_bytes(p, error)).hexdigest() for name, p in files.items()}
-
-
-def _from_files(files: Mapping[str, Path], error: type[Exception]) -> Any:
-    """transformers gets a clean copy: plain UTF-8 that names no code and no other file."""
-    if not files.keys() & set(VOCABULARY_FILES):
-        raise error(f"The tokenizer is missing: there is none of {', '.join(VOCABULARY_FILES)}.")
-    with tempfile.TemporaryDirectory() as scratch:
-        remote = False
-        for name, path in files.items():
-            if name in ("tokenizer_config.json", "special_tokens_map.json", "config.json"):
-                fields = read_json(path, error)
-                code = fields.pop("auto_map", None)  # Its oldest form lists the two classes.
-                remote |= isinstance(code, list) or "AutoTokenizer" in str(code)
-                kept = {k: v for k, v in fields.items() if not k.endswith(("_file", "_files"))}
-                data = json.dumps(kept).encode()
-            elif name.endswith(".model"):
-                data = read_bytes(path, error)
-            else:
-                data = read_text(path, error).encode()
-            Path(scratch, name).write_bytes(data)
-        try:
-            loader: Any = PreTrainedTokenizerFast if remote else AutoTokenizer
-            loaded = loader.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
-        except Exception as cause:  # The tokenizers library raises plain Exception.
-            raise error(f"The tokenizer ({', '.join(files)}) cannot be loaded: {cause}") from cause
-    if not hasattr(loaded, "backend_tokenizer"):
-        raise error("The tokenizer has no fast form; save it as tokenizer.json.")
-    return loaded
-
-
 def _templates(saved: Any, file: str, error: type[Exception]) -> Templates:
     named = saved if isinstance(saved, dict) else {"default": saved}
     templates = Templates(*map(named.get, Templates._fields))
@@ -338,7 +308,7 @@ def _with_templates(tokenizer: Tokenizer, folder: Path, error: type[Exception]) 
         templates = Templates(read_text(jinja, error))
     elif wrapped.is_file() and (saved := read_json(wrapped, error).get("chat_template")):
         templates = _templates(saved, wrapped.name, error)
-    if path := next(iter(_present(folder, TOOL_TEMPLATE_FILES).values()), None):
+    if path := next(iter(present(folder, TOOL_TEMPLATE_FILES).values()), None):
         templates = templates._replace(tool_use=read_text(path, error))
     return replace(tokenizer, templates=templates)
 
@@ -349,9 +319,14 @@ def _with_generation(tokenizer: Tokenizer, path: Path, error: type[Exception]) -
     ends = fields.pop("eos_token_id", [])
     end_ids = tokenizer.end_ids | set(ends if isinstance(ends, list) else [ends])
     most = fields.pop("max_new_tokens", tokenizer.max_new_tokens)
+    if isinstance(do_sample := fields.pop("do_sample", None), bool):
+        greedy = not do_sample
+    else:  # An adapter's own temperature outweighs the base's do_sample.
+        greedy = tokenizer.greedy and "temperature" not in fields
     return replace(
         tokenizer,
         end_ids=end_ids,
-        defaults={**tokenizer.defaults, **fields},
+        sampling={**tokenizer.sampling, **fields},
+        greedy=greedy,
         max_new_tokens=most if most and most > 0 else None,
     )

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import tiny
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lorafleet.models.adapter.report import inspect_adapter
@@ -78,6 +78,92 @@ def test_copy_of_the_bases_tokenizer_shares_its_vocabulary(tmp_path, base, famil
     adapter = tokenizers.for_adapter(folder)
     assert adapter.vocabulary is tokenizers.base.vocabulary
     assert chat_ids(adapter) == chat_ids(tokenizers.base)
+
+
+PROSE = "the user  asks 12345.\n\n    and the <turn> assistant ANSWERS"
+
+
+def with_own_pipeline(folder, family, named):
+    """As Phi-4 is saved: its settings name a class that would split text in another way."""
+    core = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    bytes_only = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    split = pre_tokenizers.Split(Regex(r"\w{1,2}"), "isolated")
+    core.pre_tokenizer = pre_tokenizers.Sequence([split, bytes_only])
+    core.save(str(folder / "tokenizer.json"))
+    tiny.edit_json(folder / SETTINGS, tokenizer_class=named, unk_token="<pad>")
+    tiny.edit_json(folder / "config.json", model_type=family)
+    return core
+
+
+@pytest.mark.parametrize("copy", ["truncating", "alone", "renamed", "slow", "saved", "added"])
+@pytest.mark.parametrize(
+    ("family", "named"),
+    [
+        ("phi3", "GPT2Tokenizer"),
+        ("phi3", "LlamaTokenizer"),
+        ("qwen2", "LlamaTokenizerFast"),
+        ("qwen2", "PreTrainedTokenizerFast"),
+    ],
+)
+def test_resaved_tokenizer_gives_the_bases_tokens_whatever_class_it_names(
+    tmp_path, base, family, named, copy
+):
+    base, folder = shutil.copytree(base, tmp_path / "base"), tmp_path / "adapter"
+    core, oracle = with_own_pipeline(base, family, named), AutoTokenizer.from_pretrained(base)
+    folder.mkdir()
+    if copy != "alone":
+        shutil.copy(base / SETTINGS, folder)
+    if copy in ("renamed", "slow"):
+        tiny.edit_json(folder / SETTINGS, tokenizer_class="GPT2TokenizerFast")
+    if copy == "added":
+        core.add_tokens(["ANSWERS"])
+        oracle.add_tokens(["ANSWERS"])
+    if copy == "slow":
+        core.model.save(str(folder))
+    elif copy == "saved":
+        oracle.save_pretrained(folder)
+    else:
+        core.enable_truncation(5)
+        core.save(str(folder / "tokenizer.json"))
+    tokenizers = Tokenizers(base)
+    adapter, ids = tokenizers.for_adapter(folder), oracle.encode(PROSE)
+    assert adapter.encode(PROSE) == ids
+    assert adapter.decode(ids, False) == oracle.decode(ids)
+    assert (adapter.vocabulary is tokenizers.base.vocabulary) == (copy != "added")
+
+
+@pytest.mark.parametrize("change", ["normalizer", "split_special_tokens"])
+def test_adapter_that_changed_the_pipeline_keeps_its_own(tmp_path, base, change):
+    base, folder = shutil.copytree(base, tmp_path / "base"), tmp_path / "adapter"
+    own = tiny.make_tokenizer()
+    if change == "normalizer":
+        tiny.edit_json(base / "config.json", model_type="qwen2")
+        own.backend_tokenizer.normalizer = normalizers.Lowercase()
+    own.save_pretrained(folder)
+    tiny.edit_json(folder / SETTINGS, split_special_tokens=change == "split_special_tokens")
+    tokenizers, ids = Tokenizers(base), AutoTokenizer.from_pretrained(folder).encode(PROSE)
+    assert tokenizers.for_adapter(folder).encode(PROSE) == ids != tokenizers.base.encode(PROSE)
+
+
+@pytest.mark.parametrize(
+    ("bases", "own", "temperatures"),
+    [
+        (True, {"do_sample": False}, (0.7, 0)),
+        (True, {"do_sample": False, "temperature": 0.5}, (0.7, 0)),
+        (True, {"do_sample": "false"}, (0.7, 0)),
+        (None, {"do_sample": ["perhaps"]}, (0.7, 0.7)),
+        (False, {}, (0, 0)),
+        (False, {"do_sample": True}, (0, 0.7)),
+        (False, {"temperature": 0.5}, (0, 0.5)),
+    ],
+)
+def test_do_sample_false_makes_the_default_greedy(tmp_path, base, bases, own, temperatures):
+    base = shutil.copytree(base, tmp_path / "base")
+    tiny.edit_json(base / GENERATION, do_sample=bases)
+    (tmp_path / GENERATION).write_text(json.dumps(own))
+    tokenizers = Tokenizers(base)
+    found = [each.defaults for each in (tokenizers.base, tokenizers.for_adapter(tmp_path))]
+    assert found == [{"temperature": each, "top_k": 20} for each in temperatures]
 
 
 def test_the_bases_older_token_map_does_not_undo_an_adapters_end_token(tmp_path, base):
