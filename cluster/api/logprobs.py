@@ -8,6 +8,7 @@ from ...worker.job import Candidate, Scored
 Spelling = Callable[[Candidate], str]
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+_ID_PREFIX = "token_id:"
 
 
 def as_text(candidate: Candidate) -> str:
@@ -19,29 +20,50 @@ def as_text(candidate: Candidate) -> str:
 
 
 def as_id(candidate: Candidate) -> str:
-    return f"token_id:{candidate.id}"
+    return f"{_ID_PREFIX}{candidate.id}"
+
+
+def _names(score: Scored, spell: Spelling) -> dict[int, str]:
+    """A different name for each token of one position, by id.
+
+    Two tokens can have one text, as SentencePiece's "A" and "<0x41>" do. The chosen one keeps it,
+    or else the likeliest, and the others go by their ids.
+    """
+    names: dict[int, str] = {}
+    for candidate in (score.chosen, *score.likeliest):
+        if candidate.id not in names:
+            name = spell(candidate)
+            ambiguous = name in names.values() or name.startswith(_ID_PREFIX)
+            names[candidate.id] = as_id(candidate) if ambiguous else name
+    return names
 
 
 def for_completion(scores: Sequence[Scored], spell: Spelling) -> dict[str, Any]:
-    def likeliest(score: Scored) -> dict[str, float | None]:
-        found: dict[str, float | None] = {}
-        for candidate in (*score.likeliest, score.chosen):
-            found.setdefault(spell(candidate), _logprob(candidate))
-        return found
-
+    tokens, likeliest = [], list[dict[str, float | None] | None]()
+    for score in scores:
+        names = _names(score, spell)
+        tokens.append(names[score.chosen.id])
+        if score.chosen.logprob is None:
+            likeliest.append(None)
+        else:
+            likeliest.append({names[c.id]: _logprob(c) for c in (*score.likeliest, score.chosen)})
     return {
-        "tokens": [spell(score.chosen) for score in scores],
+        "tokens": tokens,
         "token_logprobs": [_logprob(score.chosen) for score in scores],
-        "top_logprobs": [None if s.chosen.logprob is None else likeliest(s) for s in scores],
+        "top_logprobs": likeliest,
     }
 
 
 def for_chat(scores: Sequence[Scored], spell: Spelling) -> dict[str, Any]:
-    def entry(each: Candidate) -> dict[str, Any]:
-        return {"token": spell(each), "logprob": _logprob(each), "bytes": list(each.token)}
+    def position(score: Scored) -> dict[str, Any]:
+        names = _names(score, spell)
+        chosen, *likeliest = (
+            {"token": names[c.id], "logprob": _logprob(c), "bytes": list(c.token)}
+            for c in (score.chosen, *score.likeliest)
+        )
+        return chosen | {"top_logprobs": likeliest}
 
-    entries = [entry(s.chosen) | {"top_logprobs": list(map(entry, s.likeliest))} for s in scores]
-    return {"content": entries}
+    return {"content": list(map(position, scores))}
 
 
 def for_prompt(scores: Iterable[Scored]) -> list[dict[str, Any] | None]:
