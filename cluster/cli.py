@@ -19,7 +19,7 @@ from .commands.status import status
 from .errors import CommandError, StartError, first_fault
 from .settings import SECRETS, Settings, take_secrets
 from .start import joined_ray, local_ray
-from .start.signals import exit_on_stop_signals
+from .start.signals import exit_on_stop_signals, ignore_hangups
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +78,7 @@ def _one_sentence_errors() -> Iterator[None]:
 @_with_settings(*(name for name in Settings.model_fields if name != "model"))
 def serve(**fields: Any) -> None:
     """Serve MODEL and its adapters until SIGINT or SIGTERM."""
+    ignore_hangups()
     logs.configure(fields["log_format"])
     if fields["log_format"] == "json" or not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

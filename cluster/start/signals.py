@@ -1,11 +1,14 @@
-"""The signals that stop a server."""
+"""The signals that stop a server, and the one that does not."""
 
 import signal
 import sys
 
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
-if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
-    STOP_SIGNALS.append(signal.SIGHUP)
+
+
+def ignore_hangups() -> None:
+    """A closed terminal or a log rotation sends SIGHUP. Our children inherit that it is ignored."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def exit_on_stop_signals() -> None:
