@@ -82,17 +82,25 @@ class Followers:
 
     @contextmanager
     def running(self, plan: Plan) -> Iterator[None]:
-        """The others run a plan while the block does."""
+        """The others run a plan while the block does. Raises RankFailed if one ended meanwhile.
+
+        A broken collective need not raise: on a GPU it returns whatever was in its buffers. So
+        the block must include the wait for the device, and nothing of it counts until it is left.
+        """
         self.check()
         if self._links and (plan.tasks or plan.installs):
             self._send(plan.without_sampling())
         try:
             yield
-        except RuntimeError:
+        except Exception:
             # A rank's end breaks the collectives a moment before its watcher knows the reason.
             if self._links and self._failed.wait(_NOTICE_SECONDS):
                 self.check()
             raise
+        if not self._closing and any(link.is_hung_up() for link in self._links):
+            self._failed.wait(_NOTICE_SECONDS)
+            raise self.failure or RankFailed("A rank has stopped.")
+        self.check()
 
     @contextmanager
     def loading(self, ref: AdapterRef) -> Iterator[None]:

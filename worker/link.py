@@ -3,6 +3,7 @@
 Plans go this way and not by a collective, so that an idle rank waits outside every timeout.
 """
 
+import select
 import socket
 import struct
 import threading
@@ -84,6 +85,12 @@ class Link:
         except OSError as cause:
             raise EOFError from cause
         raise TimeoutError
+
+    def is_hung_up(self) -> bool:
+        """Whether either side has hung up or died, even if its last messages are still unread."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLHUP)
+        return bool(poll.poll(0))
 
     def hang_up(self) -> None:
         """Wakes whoever is sending or receiving, on both sides."""

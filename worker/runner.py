@@ -34,13 +34,13 @@ class Runner:
             tables += [self._score_prompt(task, logits) for task in plan.tasks if task.targets]
             next(logits, None)  # A step that needs no logits has not begun yet.
 
-        fetched = self._fetch(tables)  # Lazy: a step in the middle of a prompt need not wait.
-        drawn = iter(_read_draws(drawing, fetched) if drawing else ())
-        results = [next(drawn) if task.draw else Result() for task in plan.tasks]
-        return [
-            _with_targets(result, task, next(fetched)) if task.targets else result
-            for task, result in zip(plan.tasks, results, strict=True)
-        ]
+            fetched = self._fetch(tables)  # Lazy: a step in the middle of a prompt need not wait.
+            drawn = iter(_read_draws(drawing, fetched) if drawing else ())
+            results = [next(drawn) if task.draw else Result() for task in plan.tasks]
+            return [
+                _with_targets(result, task, next(fetched)) if task.targets else result
+                for task, result in zip(plan.tasks, results, strict=True)
+            ]
 
     def _draw(self, tasks: Sequence[Task], logits: Tensor) -> list[Tensor]:
         """The tokens, the largest logits, and the scores if any task wants them."""
