@@ -1,9 +1,16 @@
-"""A private folder for sockets."""
+"""Folders that only this user can open."""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def make_private_folder(folder: Path) -> None:
+    """Create it and its missing parents with mode 700. Those that exist stay as they are."""
+    for each in reversed([folder, *folder.parents]):
+        if not each.is_dir():
+            each.mkdir(mode=0o700, exist_ok=True)
 
 
 @contextmanager

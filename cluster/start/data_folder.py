@@ -2,9 +2,11 @@
 
 import fcntl
 import hashlib
+import json
 import logging
 import os
 import secrets
+import shlex
 import socket
 import time
 from collections.abc import Iterator
@@ -12,6 +14,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+import platformdirs
+
+from ...worker.scratch import make_private_folder
+from ..adapters import s3
+from ..adapters.store import locate_store
 from ..errors import StartError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +27,7 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def locked(folder: Path) -> Iterator[IO[str]]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         file = (folder / "lock").open("a")
     except OSError as cause:
         raise StartError(
@@ -47,14 +54,96 @@ def gateway_id(folder: Path) -> str:
 
 def note_store(folder: Path, fleet: str, url: str) -> None:
     """A store that is not mounted, or a flag that was left out, looks just like a new fleet."""
-    note = folder / "last-store"
+    last_fleet, last_url = _last_store(folder)
+    if last_url and last_fleet != fleet:
+        logger.warning(
+            "The store in %s is not the one that this data folder last used (in %s), whose "
+            "adapters are not served.",
+            url,
+            last_url,
+        )
+    (folder / "last-store").write_bytes(os.fsencode(f"{fleet} {url}"))
+
+
+def _last_store(folder: Path) -> tuple[str, str]:
+    """The fleet's id and the store's URL, which are empty if the folder has used none."""
     with suppress(FileNotFoundError):
-        last_fleet, _, last_url = os.fsdecode(note.read_bytes()).partition(" ")
-        if last_url and last_fleet != fleet:
-            logger.warning(
-                "The store in %s is not the one that this data folder last used (in %s), whose "
-                "adapters are not served.",
-                url,
-                last_url,
-            )
-    note.write_bytes(os.fsencode(f"{fleet} {url}"))
+        fleet, _, url = os.fsdecode((folder / "last-store").read_bytes()).partition(" ")
+        return fleet, url
+    return "", ""
+
+
+def default_folder(fingerprint: str) -> Path:
+    return _default_parent() / fingerprint
+
+
+def _default_parent() -> Path:
+    return platformdirs.user_data_path("lorafleet")
+
+
+def announce(folder: Path, model: str, store_url: str, fingerprint: str) -> None:
+    """Name the data folder, and warn of the others in which `model` has adapters.
+
+    The default folder follows the base's fingerprint. So new weights under the same name, like a
+    forgotten --data-dir, would otherwise look as if every adapter were lost.
+    """
+    logger.info("The data folder is %s.", folder)
+    names = _spellings(model)
+    for other in _known_folders():
+        with suppress(OSError, StartError):
+            same_model = other == default_folder(fingerprint) or names & _served_models(other)
+            if same_model and not other.samefile(folder) and _has_other_adapters(other, store_url):
+                logger.warning(
+                    "%s also has adapters in the data folder %s, which are not served. To serve "
+                    "them, start with --data-dir %s and the weights that they were registered on.",
+                    *(model, other, shlex.quote(str(other))),
+                )
+    with suppress(OSError):  # A home that cannot be written costs only a later warning.
+        (folder / "models.json").write_text(json.dumps(sorted(names | _served_models(folder))))
+        _remember(folder)
+
+
+def _spellings(model: str) -> set[str]:
+    """A hub name, or a folder's path both as given and resolved, since a link may have moved."""
+    path = Path(model).expanduser()
+    return {os.path.abspath(path), str(path.resolve())} if path.is_dir() else {model}
+
+
+def _served_models(folder: Path) -> set[str]:
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return set(map(str, json.loads((folder / "models.json").read_bytes())))
+    return set()
+
+
+def _has_other_adapters(folder: Path, store_url: str) -> bool:
+    """Whether its store is a folder with adapters, and not the one in use. S3 is not asked."""
+    url = _last_store(folder)[1] or str(folder / "store")
+    if url.startswith(s3.SCHEME) or os.path.realpath(url) == os.path.realpath(store_url):
+        return False
+    return locate_store(url).has_adapters()
+
+
+def _links() -> Path:
+    """The folder with a link to each data folder that is not a default one."""
+    return platformdirs.user_state_path("lorafleet") / "data-folders"
+
+
+def _known_folders() -> list[Path]:
+    found = set[Path]()
+    with suppress(OSError):
+        found.update(_default_parent().iterdir())
+    with suppress(OSError):
+        found.update(link.readlink() for link in _links().iterdir())
+    return sorted(found)
+
+
+def _remember(folder: Path) -> None:
+    if folder.parent == _default_parent():
+        return
+    make_private_folder(_links())
+    for link in _links().iterdir():
+        if not link.exists():
+            link.unlink(missing_ok=True)
+    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+    with suppress(FileExistsError):
+        (_links() / name).symlink_to(folder.resolve())

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+from ...worker.scratch import make_private_folder
+
 logger = logging.getLogger(__name__)
 
 
@@ -14,7 +16,7 @@ def installed(package: str, program: str) -> Path:
     """It goes into the user's cache, once. Raises OSError."""
     cache = platformdirs.user_cache_path("lorafleet")
     prefix, done = cache / package, cache / f"{package}.installed"
-    cache.mkdir(parents=True, exist_ok=True)
+    make_private_folder(cache)
     with (cache / f"{package}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (done.exists() and (prefix / "bin" / program).exists()):

@@ -49,6 +49,8 @@ class Server:
         # Short, or the server would put its sockets elsewhere.
         self.temporary = Path(tempfile.mkdtemp(prefix="lf-", dir="/tmp"))
         command = [*program, "serve", model, "--port", "0", "--data-dir", data, *flags]
+        own = {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""}
+        own["XDG_STATE_HOME"] = str(data.parent / "state")  # It remembers data folders there.
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 list(map(str, command)),
@@ -56,7 +58,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 cwd=data.parent,
-                env=os.environ | {"TMPDIR": str(self.temporary), "CUDA_VISIBLE_DEVICES": ""} | env,
+                env=os.environ | own | env,
                 start_new_session=True,
             )
 
