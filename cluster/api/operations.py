@@ -33,6 +33,17 @@ def _describe(status: ReplicaStatus, adapters: list[HeldAdapter]) -> Json:
     }
 
 
+def _start_fault(gateway: Gateway, request: Request) -> str | None:
+    """`/ready` needs no key, but the cause may quote anything, so only an operator sees it."""
+    if (fault := gateway.fleet.start_fault) is None:
+        return None
+    scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+    who = gateway.keys.find(key.strip() if scheme.lower() == b"bearer" else b"")
+    if who is None or who.tenant:
+        return "A replica could not start; the log has the cause, as has /ready with the admin key."
+    return fault
+
+
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
 
@@ -50,10 +61,11 @@ def routes(gateway: Gateway) -> APIRouter:
         return {"version": request.app.version}
 
     @router.get("/ready")
-    async def ready() -> Json:
+    async def ready(request: Request) -> Json:
+        fault = _start_fault(gateway, request)
         if not gateway.fleet.ready:
-            raise Unavailable("No replica is ready.")
-        return {"status": "ready"}
+            raise Unavailable(f"No replica is ready. {fault}" if fault else "No replica is ready.")
+        return {"status": "ready", "warning": fault} if fault else {"status": "ready"}
 
     @router.get("/v1/cluster")
     async def cluster() -> Json:

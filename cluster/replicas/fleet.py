@@ -18,11 +18,13 @@ from .calls import CALL_SECONDS, MAX_UNACCEPTED, Call, broadcast, is_loss, remot
 from .failover import Moves, Transcript
 from .messages import Orders, ReplicaStatus, Reply, Steering
 from .placement import Action, Drop, Preload
+from .starts import deployment_details, failed_start, unplaced_start
 from .view import FleetView, ReplicaView
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
+_STARTS_SECONDS = 2.0
 _MISSED_POLLS = 3  # Then a replica that is frozen or cut off loses its requests to the others.
 
 
@@ -32,7 +34,10 @@ class Fleet:
         self.id, self._observe = fleet_id, observe
         self.view = FleetView()
         self.round_due = asyncio.Event()
+        self.start_fault: str | None = None
+        """Why a replica that should run does not, if Serve knows. It may name hosts and paths."""
         self._handle: Any = None
+        self._silent_since: float | None = None  # When a poll first ended without any answer.
         self._calls: dict[Call, str] = {}
         self._turns = asyncio.Semaphore(MAX_UNACCEPTED)
         self._missed = Counter[str]()
@@ -48,21 +53,37 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        return bool(self.view.replicas)
+        """Whether a sound replica answered the last poll."""
+        return bool(self.view.replicas) and self._silent_since is None
 
     # Watching.
 
     async def watch_forever(self) -> None:
+        async with asyncio.TaskGroup() as watching:
+            watching.create_task(self._watch_replicas())
+            watching.create_task(self._watch_starts())
+
+    async def _watch_replicas(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            _, timed_out = await self._poll(listing=False)
+            sound, timed_out = await self._poll(listing=False)
             # A replica that drains is absent too, but it is not asked, so nothing times out.
-            absent = set(self._calls.values()) - self.view.replicas.keys() if timed_out else ()
+            absent = set(self._calls.values()) - {each.id for each in sound} if timed_out else ()
             self._missed = Counter({name: self._missed[name] + 1 for name in absent})
-            for call, name in self._calls.items() if absent else ():
+            for call, name in self._calls.items():
                 # One that has not begun loses nothing by moving, and holds up Serve's router.
-                if self._missed[name] >= (_MISSED_POLLS if call.begun else 1):
+                patience = _MISSED_POLLS if call.begun else 1
+                if self._missed[name] >= patience and name not in self.view.replicas:
                     call.abandon()
+
+    async def _watch_starts(self) -> None:
+        while True:
+            await asyncio.sleep(_STARTS_SECONDS)
+            if details := await deployment_details(self._handle):
+                fault = unplaced_start(details) or failed_start(details)
+                if fault and fault != self.start_fault:
+                    logger.error("%s", fault)
+                self.start_fault = fault
 
     async def statuses(self, listing: bool = False) -> list[ReplicaStatus]:
         """Ask every replica now. Only with `listing` does each name all of its adapters."""
@@ -80,9 +101,14 @@ class Fleet:
         ours = (each for each in answered if each.fleet == self.id and not each.failed)
         sound = sorted(ours, key=lambda each: each.id)
         timed_out = any(isinstance(each, TimeoutError) for each in answers)
-        # When none answers in time, it is more likely that the machine stalled than that all died.
         if answered or not timed_out:
+            self._silent_since = None
             self.view.update(sound, asked)
+        elif self._silent_since is None:
+            # The machine may only have stalled, so requests go on until a later poll fails too.
+            self._silent_since = time.monotonic()
+        elif asked >= self._silent_since:
+            self.view.update([], asked)
         for status in answered:
             self._observe(status.events)
             if status.fleet != self.id and status.id not in self._strangers:
@@ -190,14 +216,14 @@ class Fleet:
 
     def _require_room(self) -> None:
         """The replicas would refuse it too, but only once it had waited for its turn."""
-        if self.ready and len(self._calls) >= MAX_OPEN_CHOICES * len(self.view.replicas):
+        if len(self._calls) >= MAX_OPEN_CHOICES * len(self.view.replicas) > 0:
             raise Overloaded(f"The queue is full, with {len(self._calls)} requests.")
 
     async def _attempt(
         self, method: Any, replica: ReplicaView, job: Job | Question, choices: int
     ) -> AsyncGenerator[Any, None]:
         def send() -> Any:
-            if not self.ready:  # The last one has gone while this waited for its turn.
+            if not self.view.replicas:  # The last one has gone while this waited for its turn.
                 raise TimeoutError
             return remote(method, job, self.id, replica=replica.load.replica)
 

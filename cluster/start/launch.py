@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -31,14 +32,16 @@ from ..api.request_ids import with_request_ids
 from ..api.server import create_api
 from ..errors import StartError
 from ..replicas.placer import place_forever
+from ..replicas.starts import deployment_details, failed_start, unplaced_start
 from ..served import Served
 from ..settings import Settings
-from .data_folder import gateway_id, locked
+from .data_folder import announce, gateway_id, locked
 from .deployment import launched_replicas
 from .gpus import gpu_bytes
 from .joined_ray import joined_ray
 from .local_ray import local_ray
 from .local_redis import local_redis
+from .ray_watch import RayWatch
 from .signals import STOP_SIGNALS, ignore_stop_signals
 from .startup import first_profile, locate_data, open_gateway, open_storage
 from .summary import summary
@@ -52,7 +55,7 @@ _PROCESS_BYTES = GIB // 4  # The least that a rank takes, with torch and Ray and
 
 def run(settings: Settings) -> None:
     torch.set_num_threads(1)  # Here it only checks adapters, and the cores belong to the replicas.
-    with ExitStack() as stack:
+    with RayWatch() as watch, ExitStack() as stack:
         try:
             keys = Keys(settings)
             listener = stack.enter_context(_listen(settings, keys))
@@ -65,12 +68,13 @@ def run(settings: Settings) -> None:
             name = f"lorafleet-{gateway_id(data)}"
             # It must outlast Ray, since Serve's handles need it in order to shut down.
             loop = stack.enter_context(asyncio.Runner(loop_factory=_new_loop))
-            cores = stack.enter_context(_join_ray(settings, name))
+            cores = stack.enter_context(_join_ray(settings, name, watch))
             gpu = gpu_bytes(settings)
             memory = _plan(served, gpu)
             if not settings.ray_address:
                 _require_room_for_processes(settings.replicas * settings.ranks)
             storage = open_storage(stack, served)
+            announce(data, settings.model, storage.store.url, served.base.fingerprint)
             link = Link(
                 settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
             )
@@ -82,7 +86,7 @@ def run(settings: Settings) -> None:
             stack.callback(remove_abandoned_copies)
             if cores is None:
                 logger.info("Starting Ray.")
-                cores = stack.enter_context(local_ray())
+                cores = stack.enter_context(local_ray(watch))
             logger.info("Loading the model.")
             cores, gpus = min(cores, settings.cores or cores), gpu is not None
             replicas = launched_replicas(
@@ -90,7 +94,7 @@ def run(settings: Settings) -> None:
             )
             target = serve.RunTarget(replicas, name=name, route_prefix=None)
             (handle,) = serve.run_many([target], wait_for_applications_running=False)
-            loop.run(_serve(gateway, handle, name, listener, gpus))
+            loop.run(_serve(gateway, handle, listener, gpus, watch))
         finally:
             ignore_stop_signals()
             gc.unfreeze()  # At exit, Triton would print what is frozen as leaks.
@@ -104,12 +108,14 @@ async def _try_redis(url: str) -> None:
         await link.close()
 
 
-def _join_ray(settings: Settings, name: str) -> AbstractContextManager[float | None]:
+def _join_ray(
+    settings: Settings, name: str, watch: RayWatch
+) -> AbstractContextManager[float | None]:
     """This comes early, since the other nodes' GPUs decide how much memory adapters have."""
     if not settings.ray_address:
         return nullcontext()
     logger.info("Joining Ray at %s.", settings.ray_address)
-    return joined_ray(settings.ray_address, name, settings.most_replicas)
+    return joined_ray(settings.ray_address, name, settings.most_replicas, watch)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -154,6 +160,14 @@ def _require_room_for_processes(ranks: int) -> None:
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, watch: RayWatch) -> None:
+        super().__init__(config)
+        self._watch = watch
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.config.timeout_graceful_shutdown = int(self._watch.stop_begins(_DRAIN_SECONDS))
+        super().handle_exit(sig, frame)
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Unlike uvicorn's own, this does not raise the signal again after draining."""
@@ -166,7 +180,7 @@ class _Server(uvicorn.Server):
 
 
 async def _serve(
-    gateway: Gateway, handle: Any, name: str, listener: socket.socket, gpus: bool
+    gateway: Gateway, handle: Any, listener: socket.socket, gpus: bool, watch: RayWatch
 ) -> None:
     """HTTP answers from now on; `/ready` does once the replicas have loaded."""
     config = uvicorn.Config(
@@ -179,10 +193,10 @@ async def _serve(
         timeout_keep_alive=75,  # Longer than clients' own, so that they close first.
         timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
-    server, catalog, fleet = _Server(config), gateway.catalog, gateway.fleet
+    server, catalog, fleet = _Server(config, watch), gateway.catalog, gateway.fleet
 
     async def attend_to_replicas() -> None:
-        await _wait_for_replicas(name)
+        await _wait_for_replicas(handle)
         profile, adapters = await first_profile(handle, gateway.settings), None
         with suppress(RedisError):
             adapters = await catalog.registry.count()
@@ -208,19 +222,21 @@ async def _serve(
             chore.result()  # It ended early, with the reason for stopping.
 
 
-async def _wait_for_replicas(name: str) -> None:
+async def _wait_for_replicas(handle: Any) -> None:
     began = said = time.monotonic()
     while True:
-        status = (await asyncio.to_thread(serve.status)).applications[name]
-        if status.status == "RUNNING":
-            return
-        messages = [status.message, *(each.message for each in status.deployments.values())]
-        # Once one replica has started, Serve retries the others forever, and only says so.
-        retrying = any(each.startswith("A replica failed to start") for each in messages)
-        if retrying or status.status in ("DEPLOY_FAILED", "UNHEALTHY"):
-            last = "\n".join(messages).strip().rpartition("\n")[2]
-            last = last.rpartition(f"{StartError.__name__}: ")[2]
-            raise StartError(f"A replica could not start: {last}")
+        unplaced = None
+        if details := await deployment_details(handle):
+            if details.status == "HEALTHY":
+                return
+            # Once one replica has started, Serve retries the others forever, and only says so.
+            if failure := failed_start(details):
+                raise StartError(failure)
+            if details.status in ("DEPLOY_FAILED", "UNHEALTHY"):
+                last = details.message.strip().rpartition("\n")[2]
+                raise StartError(f"A replica could not start: {last}")
+            unplaced = unplaced_start(details)
         if (now := time.monotonic()) > said + _PROGRESS_SECONDS:
-            logger.info("Still loading, after %.0f s.", (said := now) - began)
+            said = now
+            logger.info("%s", unplaced or f"Still loading, after {now - began:.0f} s.")
         await asyncio.sleep(0.2)

@@ -17,6 +17,7 @@ from unittest.mock import patch
 from ...worker.cores import own_cores
 from ...worker.scratch import short_temporary_folder
 from .processes import descendants, kill, reaped_if_killed
+from .ray_watch import RayWatch
 
 SERVE_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -47,7 +48,7 @@ def configure() -> None:
 
 
 @contextmanager
-def local_ray() -> Iterator[float]:
+def local_ray(watch: RayWatch) -> Iterator[float]:
     """Start Ray and Serve, and yield the number of cores. Call it on the main thread."""
     import ray
     from ray import serve
@@ -65,20 +66,22 @@ def local_ray() -> Iterator[float]:
                 ray.init(
                     address="local",
                     _node_ip_address="127.0.0.1",
-                    _temp_dir=str(private),
+                    _temp_dir=str(private / "ray"),  # Ray opens this one to every user.
                     include_dashboard=False,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     logging_level=logging.ERROR,
                     log_to_driver=False,  # Replicas send their own log with their status.
                     runtime_env={"env_vars": {"HOME": user_home}},
                 )
-            serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
-            with reaped_if_killed(private):  # Ray's agents would linger for a minute.
-                yield min(ray.cluster_resources()["CPU"], own_cores())
+            with watch.watching():
+                serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
+                with reaped_if_killed(private):  # Ray's agents would linger for a minute.
+                    yield min(ray.cluster_resources()["CPU"], own_cores())
         finally:
-            started = descendants() - earlier
+            started = (watch.descendants | descendants()) - earlier
             try:
-                ray.shutdown()
+                if not watch.fault:
+                    ray.shutdown()
             finally:
                 kill(started)
 

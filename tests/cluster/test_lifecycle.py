@@ -64,7 +64,7 @@ def test_adapters_and_a_rollback_outlast_a_kill_and_a_restart(
         before = server.http.get("/v1/adapters").json()
         server.process.kill()
         wait_for(lambda: not server.processes())
-        assert list(server.temporary.glob("lorafleet*/session*")) == []
+        assert list(server.temporary.glob("lorafleet*/ray/session*")) == []
 
     with serving(base, data, *flags) as server:
         assert server.http.get("/v1/adapters").json() == before

@@ -1,0 +1,129 @@
+"""Stops the server when the Ray under it has died, so that a supervisor can start both again.
+
+Nothing restarts a raylet or the GCS, and without them no replica is ever replaced. Calls into a
+dead Ray block for a minute or for good, its own shutdown and exit hook included. So a thread does
+the watching, and a server that has lost Ray leaves without another word to it.
+"""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any, NoReturn, Self
+from urllib.parse import urlsplit
+
+import psutil
+
+from .processes import descendants
+
+logger = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 1.0
+_ANSWER_SECONDS = 2.0
+_LISTING_PROBES = 5
+_SILENT_PROBES = 5  # Counted and not timed, so that a stall of the whole machine is only one.
+# Both count from the last sign of life.
+_DRAIN_SECONDS = 20.0
+_EXIT_SECONDS = 28.0
+
+
+class RayWatch:
+    """Enter it before all that the server opens. If Ray was lost, leaving it ends the process."""
+
+    def __init__(self) -> None:
+        self.fault: str | None = None
+        """How Ray was lost, once it is."""
+        self.descendants: set[psutil.Process] = set()
+        """Those seen lately, since a dead raylet's workers can no longer be traced to us."""
+        self._status, self._unanswered, self._alive_at = 1, 0, time.monotonic()
+        self._ended = threading.Event()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.fault:
+            self._exit()
+
+    def stop_begins(self, drain_seconds: float) -> float:
+        """Note that a signal is stopping the server, and return how long it may drain."""
+        if self.fault is None:  # A supervisor may signal Ray's processes too, which is no failure.
+            self._status = 0
+            return drain_seconds
+        return min(drain_seconds, max(0, self._alive_at + _DRAIN_SECONDS - time.monotonic()))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Watch the Ray that this process has joined. Afterwards, `fault` is up to date."""
+        from ray._private.worker import global_worker
+
+        node, self._alive_at = global_worker.node, time.monotonic()
+        thread = threading.Thread(target=self._watch, args=(node,), name="ray-watch", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._ended.set()
+            thread.join()
+            if self.fault is None and (fault := _stopped_process(node)):
+                self._lose(fault)
+
+    def _watch(self, node: Any) -> None:
+        for probe in count():
+            if probe % _LISTING_PROBES == 0:
+                living = {each for each in self.descendants if each.is_running()}
+                self.descendants = living | descendants()
+            if self._ended.wait(_PAUSE_SECONDS):
+                return
+            if fault := _stopped_process(node) or self._ask_gcs(node):
+                self._lose(fault)
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                return
+
+    def _ask_gcs(self, node: Any) -> str | None:
+        """Finds what has frozen or been cut off. Returns the fault, if there is one."""
+        from ray import NodeID
+        from ray.exceptions import RayError
+
+        try:
+            ids = [NodeID.from_hex(node.node_id)]
+            (alive,) = node.get_gcs_client().check_alive(ids, timeout=_ANSWER_SECONDS)
+        except RayError:
+            self._unanswered += 1
+            return "Ray's GCS does not answer" if self._unanswered >= _SILENT_PROBES else None
+        if not alive:
+            return "Ray's GCS has given this node's raylet up for dead"
+        self._unanswered, self._alive_at = 0, time.monotonic()
+        return None
+
+    def _lose(self, fault: str) -> None:
+        self.fault = fault
+        logger.error("%s, so the server is stopping; start it again.", fault)
+        # In case the main thread is caught in a call to Ray. Its processes end as after `kill -9`.
+        last_resort = threading.Timer(self._alive_at + _EXIT_SECONDS - time.monotonic(), self._exit)
+        last_resort.daemon = True
+        last_resort.start()
+
+    def _exit(self) -> NoReturn:
+        os._exit(self._status)
+
+
+def _stopped_process(node: Any) -> str | None:
+    """A closed port tells at once what Ray's own health checks take many seconds to find."""
+    gcs = urlsplit(f"//{node.gcs_address}")
+    addresses = {
+        "GCS": (gcs.hostname, gcs.port),
+        "raylet": (node.node_ip_address, node.node_manager_port),
+    }
+    for name, address in addresses.items():
+        with suppress(OSError):  # Other errors, such as a lack of sockets, say nothing about Ray.
+            try:
+                socket.create_connection(address, _PAUSE_SECONDS / 4).close()
+            except ConnectionRefusedError:
+                return f"Ray's {name} has died"
+    return None
