@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ...kernels.batch import Floats
 from ..errors import RequestError
+from .containers import is_cut_off
 
 MAX_PIXELS = 2**26
 MIN_RATE, MAX_RATE, MAX_CHANNELS = 4000, 384_000, 8
@@ -64,7 +65,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def decode_audio(data: bytes, rate: int, most_seconds: int) -> Floats:
-    """One channel, at that rate. It reads to the end, whatever length the header claims."""
+    """One channel, at that rate. A file that was cut off is refused."""
     pieces, room = [np.empty(0, np.float32)], most_seconds * rate
     try:
         for piece in _resampled(data, rate):
@@ -79,7 +80,8 @@ def decode_audio(data: bytes, rate: int, most_seconds: int) -> Floats:
     except RequestError:
         raise
     except (av.FFmpegError, ValueError, LookupError, OSError) as cause:
-        raise RequestError("The audio is broken, or is not WAV, FLAC, MP3 or Ogg.") from cause
+        message = "The audio is broken or cut off, or is not WAV, FLAC, MP3 or Ogg."
+        raise RequestError(message) from cause
     return np.concatenate(pieces)
 
 
@@ -87,11 +89,18 @@ def _resampled(data: bytes, rate: int) -> Iterator[Floats]:
     """Each piece is [channels, samples]."""
     options, resampler = dict(_AUDIO_OPTIONS), av.AudioResampler("flt", rate=rate)
     with av.open(BytesIO(data), "r", container_options=options, metadata_errors="ignore") as file:
+        samples = 0
         for frame in chain(file.decode(audio=0), [None]):
             if frame is not None:
                 _check_format(frame.layout.nb_channels, frame.sample_rate)
+                samples += frame.samples
             for piece in resampler.resample(frame):
                 yield np.asarray(piece.to_ndarray(), np.float32).reshape(piece.samples, -1).T
+        if is_cut_off(file.format.name, data, samples):
+            raise RequestError(
+                "The audio is cut off: the file stops before its end. Send the whole file, or "
+                "encode this part again as a file of its own."
+            )
 
 
 def _check_format(channels: int, rate: int) -> None:
