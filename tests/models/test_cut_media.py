@@ -67,7 +67,7 @@ FILES = {
 @pytest.mark.parametrize("form", FILES)
 def test_audio_that_is_cut_anywhere_is_refused_even_between_frames(form):
     whole = FILES[form]()
-    assert 0.8 <= seconds(whole) < 1  # Some encoders pad.
+    assert seconds(whole) == pytest.approx(0.8, abs=0.15)  # Some encoders pad.
     anywhere = {len(whole) - 1, *range(0, len(whole), len(whole) // 9)}
     for end in anywhere | packet_starts(whole):
         with pytest.raises(RequestError, match="cut off"):
