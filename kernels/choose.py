@@ -1,6 +1,9 @@
 """Picks the back end that a setting names."""
 
+import logging
+import warnings
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import find_spec
 from typing import Literal
 
@@ -13,7 +16,11 @@ from .interface import AnyBackend
 from .reference import ReferenceBackend
 from .weights import DType
 
+logger = logging.getLogger(__name__)
+
 Kernels = Literal["auto", "cpu", "triton", "reference"]
+
+NO_GPU = "torch finds no GPU"
 
 
 @dataclass(frozen=True)
@@ -37,18 +44,53 @@ def wants_gpu(kernels: Kernels, isa: InstructionSet) -> bool:
     return not knobs.runtime.interpret
 
 
+def gpu_fault() -> str | None:
+    """Why torch cannot use a GPU in this process, or None if it can. It takes no GPU's memory."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's own words are a paragraph, with its source line.
+        if torch.cuda.is_available():
+            return None
+        if not torch.cuda.device_count():  # NVML counts them, even under a driver that is too old.
+            return NO_GPU
+        try:
+            torch.cuda.get_device_properties(0)
+        except (RuntimeError, AssertionError) as cause:
+            reason = str(cause).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+            return (
+                f'torch {torch.__version__} cannot use the GPU ("{reason}"); update the driver, or '
+                "install a build of torch that fits it"
+            )
+    return None
+
+
+@cache
+def warn_of_cpu(fault: str) -> None:
+    """Say, once, why `auto` passes over a GPU that is there."""
+    if fault != NO_GPU:
+        logger.warning("The model runs on the CPU, since %s.", fault)
+
+
 def uses_gpu(kernels: Kernels, isa: InstructionSet) -> bool:
-    return torch.cuda.is_available() and wants_gpu(kernels, isa)
+    if not wants_gpu(kernels, isa):
+        return False
+    if (fault := gpu_fault()) and kernels == "auto":
+        warn_of_cpu(fault)
+    return fault is None
 
 
 def choose_backend(
-    kernels: Kernels, isa: InstructionSet, dtype: DType, sizes: Sizes, rank: int = 0
+    kernels: Kernels,
+    isa: InstructionSet,
+    dtype: DType,
+    sizes: Sizes,
+    rank: int = 0,
+    may_use_gpu: bool = True,
 ) -> AnyBackend:
     """Only `auto` falls back to the reference, and then the back end's name says why."""
     if kernels == "reference":
         return ReferenceBackend(dtype, sizes.slots)
-    if kernels == "triton" or uses_gpu(kernels, isa):
-        return _triton(dtype, sizes, rank)
+    if kernels == "triton" or (may_use_gpu and uses_gpu(kernels, isa)):
+        return _triton(dtype, sizes, rank, may_use_gpu)
     try:
         library = load_library(isa)
     except KernelsUnavailable as cause:
@@ -60,17 +102,28 @@ def choose_backend(
     return CpuBackend(library, dtype, slots=sizes.slots, sites=sizes.sites, threads=sizes.threads)
 
 
-def _triton(dtype: DType, sizes: Sizes, rank: int) -> AnyBackend:
+def _triton(dtype: DType, sizes: Sizes, rank: int, may_use_gpu: bool) -> AnyBackend:
     if not find_spec("triton"):
         raise KernelsUnavailable("Triton is not installed")
     gpu = wants_gpu("triton", "auto")
-    if gpu and not torch.cuda.is_available():
-        raise KernelsUnavailable(
-            "torch finds no GPU; TRITON_INTERPRET=1 runs the Triton kernels without one, slowly"
-        )
+    if gpu:
+        _require_gpu(may_use_gpu)
     from .triton.backend import TritonBackend
     from .triton.cuda import Gpu
     from .triton.device import Device
 
     device, limits = Gpu(rank) if gpu else Device(), (sizes.tokens, sizes.sequences)
     return TritonBackend(device, dtype, sizes.slots, sizes.sites, *limits)
+
+
+def _require_gpu(may_use_gpu: bool) -> None:
+    if (fault := gpu_fault()) == NO_GPU:
+        raise KernelsUnavailable(
+            f"{NO_GPU}; TRITON_INTERPRET=1 runs the Triton kernels without one, slowly"
+        )
+    if fault:
+        raise KernelsUnavailable(fault)
+    if not may_use_gpu:
+        raise KernelsUnavailable(
+            "this replica was given no GPU; ask for one with num_gpus in its ray_actor_options"
+        )

@@ -27,8 +27,8 @@ _ROWS = 256  # Of a large weight, only so many exist in float32 at a time.
 _DENSE_TYPES = ("F64", "F32", "F16", "BF16")
 
 
-class Base:
-    """Opening one reads only its config and headers, and checks every dense tensor's shape."""
+class Architecture:
+    """All of a base that its configs tell, so that it can be refused without its weights."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,34 +36,42 @@ class Base:
         self._format = recognise(folder, self.config)
         self.spec = read_spec(self.config)
         self.layout = Layout(self.spec)
-        self._checkpoint = Checkpoint(folder, self.layout.canonical)
-        self._orders: dict[str, Tensor | None] = {}
-        self.tied = self._tie_tables()
-        """Whether the head is the embedding."""
         self.medium = _open_medium(self.spec.tower, folder) if self.spec.tower else None
         with torch.device("meta"):
             modules = network_modules(self.medium.network()) if self.medium else ()
         self.tower = {module.name: module for module in modules}
         """The modules of the tower and the projector."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return self._format is not None
+
+
+class Base(Architecture):
+    """A base with its weights. Opening one reads their headers, and checks every dense shape."""
+
+    def __init__(self, folder: Path, checkpoint: Checkpoint | None = None) -> None:
+        """By default, the checkpoint is the one in `folder`."""
+        super().__init__(folder)
+        self.checkpoint = checkpoint or Checkpoint(folder, self.layout.canonical)
+        self._orders: dict[str, Tensor | None] = {}
+        self.tied = self._tie_tables()
+        """Whether the head is the embedding."""
         for module in (*self.layout.modules.values(), *self.tower.values()):
             if not self._quantized(module):
                 self._expect(f"{module.name}.weight", module.shape)
             if module.has_bias:
                 self._expect(f"{module.name}.bias", module.shape[:1])
 
-    @property
-    def is_quantized(self) -> bool:
-        return self._format is not None
-
     def _quantized(self, module: Module) -> Stored | None:
         if self._format is None or len(module.shape) != 2:
             return None
-        stored = Stored(self._checkpoint, module.name, *module.shape)
+        stored = Stored(self.checkpoint, module.name, *module.shape)
         return stored if self._format.holds(stored) else None
 
     def _tie_tables(self) -> bool:
         """Also names the saved table's tensors under the other table's name."""
-        entries, tables = self._checkpoint.entries, (self.layout.embedding, self.layout.head)
+        entries, tables = self.checkpoint.entries, (self.layout.embedding, self.layout.head)
         saved = [
             each for each in tables if f"{each.name}.weight" in entries or self._quantized(each)
         ]
@@ -81,11 +89,11 @@ class Base:
         return True
 
     def _tensors(self, module: Module) -> dict[str, Entry]:
-        entries = self._checkpoint.entries.items()
+        entries = self.checkpoint.entries.items()
         return {name: entry for name, entry in entries if name.startswith(f"{module.name}.")}
 
     def _expect(self, name: str, shape: tuple[int, ...]) -> None:
-        entry = self._checkpoint.entries.get(name)
+        entry = self.checkpoint.entries.get(name)
         if entry is None:
             raise ModelError(f"The checkpoint lacks {name}, which its config.json calls for.")
         if entry.shape != shape:
@@ -99,7 +107,7 @@ class Base:
         """The weight as the checkpoint has it, dense or quantized."""
         if self._format and (stored := self._quantized(module)):
             return self._format.read(stored)
-        return self._checkpoint.read(f"{module.name}.weight")
+        return self.checkpoint.read(f"{module.name}.weight")
 
     def weight(self, module: Module) -> Tensor:
         """The weight's values."""
@@ -124,13 +132,13 @@ class Base:
     @cached_property
     def _sizes(self) -> Counter[str]:
         sizes = Counter[str]()
-        for name, entry in self._checkpoint.entries.items():
+        for name, entry in self.checkpoint.entries.items():
             module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
             sizes[module] += entry.nbytes
         return sizes
 
     def bias(self, module: Module) -> Tensor | None:
-        return self._checkpoint.read(f"{module.name}.bias").float() if module.has_bias else None
+        return self.checkpoint.read(f"{module.name}.bias").float() if module.has_bias else None
 
     @cached_property
     def fingerprint(self) -> str:
@@ -149,6 +157,20 @@ class Base:
         values = torch.cat([norm.float(), self._embedding_rows(16).float().flatten()])
         rounded = (values.to(dtype).float().numpy() for dtype in (torch.float16, torch.bfloat16))
         return [hashlib.sha256(each.tobytes()).hexdigest()[:16] for each in rounded]
+
+    def layers_fingerprint(self) -> str | None:
+        """Tells a dense base from one with a fine-tune merged in, which `fingerprint` cannot.
+
+        Quantizing moves weights further than such a merge does, so a quantized base has none.
+        """
+        if self.is_quantized:
+            return None
+        digest = hashlib.sha256()
+        linear = [each for each in self.layout.modules.values() if each.kind == "linear"]
+        for module in (*linear[:8], *linear[8:-8][:: len(linear) // 16 + 1], *linear[-8:]):
+            # A model saved again in another 16-bit type keeps its signs.
+            digest.update(self.weight(module)[:8].signbit().numpy().tobytes())
+        return digest.hexdigest()[:16]
 
     def _embedding_rows(self, count: int) -> Tensor:
         return self.weight(self.layout.embedding)[:: max(1, self.spec.vocab_size // count)]

@@ -30,6 +30,14 @@ class Checkpoint:
             return entry.read()
 
 
+def has_weights(folder: Path) -> bool:
+    """Whether every file of the checkpoint is there."""
+    try:
+        return all(path.exists() for path in _weight_files(folder))
+    except ModelError:
+        return False
+
+
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / _SINGLE).exists():
         return [folder / _SINGLE]

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.interface import AnyBackend, Norm, Part
 from ..kernels.quantize import quantize
 from ..kernels.weights import EVERY, DType, Index
-from .base import Base
+from .base import Architecture, Base
 from .errors import ModelError
 from .layout import Place
 from .shard import Shard
@@ -20,13 +20,18 @@ _BITS: dict[Quantization, int | None] = {"none": None, "int8": 8, "int4": 4}
 _TABLE_BITS = 8  # Four would cost the embedding and the head too much accuracy.
 
 
-def weight_bytes(base: Base, quantization: Quantization, dtype: DType, shard: Shard) -> int:
-    """About how much memory a rank's part of the loaded base takes."""
-    bits, total = _BITS[quantization], 0.0
-    if bits and base.is_quantized:
+def quantized_bits(base: Architecture, quantization: Quantization) -> int | None:
+    """The bits to which the base's linear layers are quantized while they load, if they are."""
+    if _BITS[quantization] and base.is_quantized:
         raise ModelError(
             f"The checkpoint is already quantized; leave out --quantization {quantization}."
         )
+    return _BITS[quantization]
+
+
+def weight_bytes(base: Base, quantization: Quantization, dtype: DType, shard: Shard) -> int:
+    """About how much memory a rank's part of the loaded base takes."""
+    bits, total = quantized_bits(base, quantization), 0.0
     for place, site in base.layout.sites.items():
         module = base.layout.modules[site.module]
         if not shard.holds(place) or (module.kind == "head" and base.tied and shard.is_first):

@@ -17,7 +17,7 @@ from .encoder import Encoder
 from .followers import Followers, StartRank
 from .host_cache import HostCache, Loaded
 from .link import Invitation
-from .memory import available_memory, plan_memory
+from .memory import MemoryPlan, available_memory, plan_memory
 from .meter import Event, Kind, Meter, Tier, Timing
 from .pages import Pages
 from .rank import Rank
@@ -50,10 +50,8 @@ class Engine:
         self._fetch, self.meter = fetch, Meter()
         with ExitStack() as stack:
             self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
-            free = available_memory(), self._backend.free_bytes()
-            self.memory = plan_memory(base, self._backend, settings, *free)
             self._followers = stack.enter_context(closing(Followers(wake)))
-            self._rank = self._join_ranks(settings, start_rank, stack)
+            self.memory, self._rank = self._join_ranks(settings, start_rank, stack)
             encoder = Encoder(self._open_tower(), settings.threads, wake)
             self._encoder = stack.enter_context(closing(encoder))
 
@@ -80,26 +78,31 @@ class Engine:
 
     def _join_ranks(
         self, settings: EngineSettings, start_rank: StartRank | None, stack: ExitStack
-    ) -> Rank:
-        base, backend, pages = self._base, self._backend, self.memory.pages
-        shard, others = (
-            settings.parallelism.shard(base.spec, 0),
-            range(1, settings.parallelism.ranks),
-        )
+    ) -> tuple[MemoryPlan, Rank]:
+        """Plan the memory once every rank has said what it has free, and load the base."""
+        base, backend = self._base, self._backend
+        shard = settings.parallelism.shard(base.spec, 0)
+        others = range(1, settings.parallelism.ranks)
         if not others:
-            return Rank(base, backend, settings, shard, None, pages)
+            memory = self._plan(settings)
+            return memory, Rank(base, backend, settings, shard, None, memory.pages)
         if start_rank is None:
             raise ValueError("An engine with several ranks needs start_rank.")
         with short_temporary_folder() as folder:
-            invitations = [
-                Invitation(rank, base.folder, settings, pages, folder) for rank in others
-            ]
+            invitations = [Invitation(rank, base.folder, settings, folder) for rank in others]
             self._followers.start(invitations, start_rank)
+            memory = self._plan(settings)
+            self._followers.allot(memory.pages)
             peers = stack.enter_context(closing(Peers(shard, folder, backend.device)))
             self._followers.abort = peers.abort
-            rank = Rank(base, backend, settings, shard, peers, pages)
+            rank = Rank(base, backend, settings, shard, peers, memory.pages)
             self._followers.await_base()
-        return rank
+        return memory, rank
+
+    def _plan(self, settings: EngineSettings) -> MemoryPlan:
+        devices = (self._backend.free_bytes(), *self._followers.free_bytes)
+        fullest = min((free for free in devices if free is not None), default=None)
+        return plan_memory(self._base, self._backend, settings, available_memory(), fullest)
 
     def _open_tower(self) -> Tower | None:
         """On rank 0 alone. Most processors multiply 16-bit floats slowly."""
@@ -116,8 +119,9 @@ class Engine:
         self._steps += bool(results)
         self.stalled = not (results or failures)
         outputs = failures + self._scheduler.apply(plan, results)
-        for output in outputs if self._base.spec.tower else ():
-            self._encoder.remove(output.request_id)
+        if self._base.spec.tower:
+            for output in outputs:
+                self._encoder.remove(output.request_id)
         self.meter.produced(outputs)
         return outputs
 

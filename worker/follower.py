@@ -11,7 +11,7 @@ from ..models.adapter.loader import read_adapter
 from ..models.base import Base
 from ..models.peers import Peers
 from .host_cache import LOADERS
-from .link import LOADING, OPENING, Done, Drop, Heartbeat, Invitation, Link
+from .link import LOADING, OPENING, Allotment, Done, Drop, Heartbeat, Invitation, Link, Room
 from .plan import Plan
 from .rank import Rank
 from .request import AdapterRef
@@ -32,9 +32,12 @@ def follow(invitation: Invitation) -> None:
         settings, base = invitation.settings, Base(invitation.model)
         shard = settings.parallelism.shard(base.spec, invitation.rank)
         backend = stack.enter_context(closing(settings.backend(base, invitation.rank)))
+        link.send(Room(backend.free_bytes()))
         link.send(Done(OPENING))
+        allotment = link.receive()
+        assert isinstance(allotment, Allotment)
         peers = stack.enter_context(closing(Peers(shard, invitation.rendezvous, backend.device)))
-        rank = Rank(base, backend, settings, shard, peers, invitation.pages)
+        rank = Rank(base, backend, settings, shard, peers, allotment.pages)
         link.send(Done(LOADING))
         _obey(link, base, rank, stack.enter_context(ThreadPoolExecutor(LOADERS, "adapter-loader")))
 

@@ -13,7 +13,7 @@ import psutil
 
 from ..models import peers
 from ..models.errors import AdapterError
-from .link import LOADING, OPENING, Done, Drop, Heartbeat, Invitation, Link, Order
+from .link import LOADING, OPENING, Allotment, Done, Drop, Heartbeat, Invitation, Link, Order, Room
 from .plan import Plan
 from .request import AdapterRef
 
@@ -37,6 +37,8 @@ class Followers:
         self.failure: RankFailed | None = None
         self.abort: Callable[[], None] = lambda: None
         """Breaks a collective that the end of the other ranks would not."""
+        self.free_bytes: list[int | None] = []
+        """What each rank's device had free when it started."""
         self._wake = wake
         self._failed = threading.Event()
         self._links: list[Link] = []
@@ -71,6 +73,10 @@ class Followers:
                 listener.close()
         self._await(OPENING, _START_SECONDS)
         self.check()
+
+    def allot(self, pages: int) -> None:
+        """Let the ranks load the base, with that many KV pages."""
+        self._send(Allotment(pages))
 
     def await_base(self) -> None:
         self._await(LOADING, None)
@@ -142,6 +148,8 @@ class Followers:
                 match link.receive(SILENCE_SECONDS):
                     case Heartbeat(pid) if rank not in self._processes:
                         self._processes[rank] = psutil.Process(pid)
+                    case Room(free_bytes):
+                        self.free_bytes.append(free_bytes)
                     case Done() as done if answers := self._answers.get(done.task):
                         answers.put(done)
         except TimeoutError:

@@ -25,12 +25,25 @@ class Invitation:
     rank: int
     model: Path
     settings: EngineSettings
-    pages: int
     rendezvous: Path
 
     @property
     def address(self) -> str:
         return str(self.rendezvous / f"rank-{self.rank}")
+
+
+@dataclass(frozen=True)
+class Room:
+    """The free bytes of a rank's device, if that has memory of its own."""
+
+    free_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """Rank 0's answer to the ranks' room: the KV pages that each of them holds."""
+
+    pages: int
 
 
 @dataclass(frozen=True)
@@ -53,8 +66,8 @@ class Done:
 
 OPENING, LOADING = "opening the base", "loading the base"
 
-Order = Plan | AdapterRef | Drop
-"""From rank 0: run a plan, load an adapter, or drop one."""
+Order = Allotment | Plan | AdapterRef | Drop
+"""From rank 0: load the base, run a plan, load an adapter, or drop one."""
 
 
 class Link:
@@ -69,7 +82,7 @@ class Link:
         self._connection = Connection(connected.dup().detach())
         self._sending = threading.Lock()
 
-    def send(self, message: Order | Heartbeat | Done) -> None:
+    def send(self, message: Order | Heartbeat | Room | Done) -> None:
         """A broken link is for the receiving thread to notice."""
         with self._sending:
             try:

@@ -1,8 +1,11 @@
-"""Divides free memory between weights, KV pages and adapters, before anything is loaded."""
+"""Divides free memory between weights, KV pages and adapters, before anything is loaded.
 
-from contextlib import suppress
+The KV cache always holds one request of the full context. Of the memory beside the weights,
+adapters have a fair share, and the default context is the longest that leaves it to them. A setting
+may take from that share, but must leave room for one ordinary adapter.
+"""
+
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
@@ -13,6 +16,7 @@ from ..models.errors import ModelError
 from ..models.loading import weight_bytes
 from ..models.media.tower import tower_bytes
 from ..models.spec import DecoderSpec
+from .cgroups import room_under_limits
 from .encoder import CACHE_BYTES
 from .pages import pages_for
 from .settings import EngineSettings
@@ -20,16 +24,19 @@ from .sizes import GIB, size
 from .slots import Capacity
 
 _USABLE = 0.9  # The rest is for the processes themselves.
-_KV_SHARE, _KV_MOST = 0.3, 4 * GIB
-_ADAPTER_SHARE = 0.5
-_DEVICE_KV_SHARE = 0.7
+_HOST_SHARE = 0.5  # The adapters' fair share of a replica's memory beside the weights.
+_DEVICE_SHARE = 0.3  # The same of a GPU's.
+_KV_SHARE, _KV_MOST = 0.3, 4 * GIB  # The host's KV cache, unless one request needs more.
+_HEADROOM = 2  # Adapters fill half of their host memory. The rest is for those being loaded.
+_PINNED_ROUNDING = 2  # torch rounds a pinned allocation up to a power of two.
+_ORDINARY_RANK = 16
 _DEVICE_RESERVE = GIB // 2  # For graphs and the kernels' scratch, and half as much for each peer.
 _SAMPLING_BYTES = 56  # For each logit, with its sorted copy and two float64 sums.
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """For one replica with all of its ranks, or for each of its GPUs."""
+    """The division of one replica's memory, with all of its ranks, or of each of its GPUs."""
 
     max_model_len: int
     weight_bytes: int
@@ -38,16 +45,23 @@ class MemoryPlan:
     capacity: Capacity
     host_bytes: int
     """The host cache's budget. `capacity.bytes` is the slots'."""
+    model_limit: int
+    """The longest context that the model allows."""
+
+
+@dataclass(frozen=True)
+class _Room:
+    """The memory beside the weights, and the adapters' claims on it."""
+
+    holder: str
+    bytes: int
+    fair_share: int
+    one_adapter: int
 
 
 def available_memory() -> int:
-    """What the machine has free, within a container's limit."""
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # No cgroup, or a limit of "max".
-        group = Path("/sys/fs/cgroup")
-        stats = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        available = min(available, int((group / "memory.max").read_text()) - int(stats["anon"]))
-    return int(available)
+    """The bytes that the machine has free, within the limits of a container or of systemd."""
+    return min([int(psutil.virtual_memory().available), *room_under_limits()])
 
 
 def plan_memory(
@@ -57,13 +71,9 @@ def plan_memory(
     available: int,
     device_free: int | None = None,
 ) -> MemoryPlan:
-    """`available` is the host's memory. `device_free` is one GPU's, where each rank has one."""
+    """`available` is the host's memory. `device_free` is the least that any rank's GPU has."""
+    settings.check(base)
     spec = base.spec
-    length = settings.max_model_len or spec.max_length
-    if length > spec.max_length:
-        raise ModelError(
-            f"--max-model-len is {length}, but the model's limit is {spec.max_length}."
-        )
     shards = settings.parallelism.shards(spec)
     weights = [weight_bytes(base, settings.quantization, settings.dtype, each) for each in shards]
     pages = [
@@ -75,38 +85,63 @@ def plan_memory(
         weights[0] += tower_bytes(base)
         host -= 3 * CACHE_BYTES
     if device_free is None:
-        return _on_host(settings, length, sum(weights), sum(pages), host)
+        return _on_host(base, settings, sum(weights), sum(pages), host)
     usable = int(device_free * settings.gpu_memory_utilization) - _workspace(spec, settings)
-    return _on_devices(settings, length, max(weights), max(pages), usable, host)
+    return _on_devices(base, settings, max(weights), max(pages), usable, host)
 
 
 def _on_host(
-    settings: EngineSettings, length: int, weights: int, page_bytes: int, usable: int
+    base: Base, settings: EngineSettings, weights: int, page_bytes: int, usable: int
 ) -> MemoryPlan:
     left = _beside_weights(weights, usable, "replica", "run fewer replicas")
+    # A rank's part of an adapter can be nearly all of it, since each needs a whole A or a whole B.
+    cost = _HEADROOM * settings.parallelism.ranks
+    share = int(left * _HOST_SHARE)
+    if settings.adapter_cache_bytes:
+        share = min(cost * settings.adapter_cache_bytes, int(left * (1 - _KV_SHARE)))
+    room = _Room("replica", left, share, cost * _ordinary_adapter_bytes(base, settings))
+    length = _context(base.spec, settings, room, page_bytes)
+
     one_request = pages_for(length) * page_bytes
     usual = min(int(left * _KV_SHARE), _KV_MOST, one_request * settings.step.sequences * 4)
-    kv_bytes = _kv_bytes(settings, max(usual, one_request), left, "replica")
-    pages = _pages(length, kv_bytes, page_bytes)
-    adapter_bytes = settings.adapter_cache_bytes or int((left - kv_bytes) * _ADAPTER_SHARE)
-    capacity = Capacity(settings.max_loras, settings.max_heads, adapter_bytes)
-    return MemoryPlan(length, weights, pages, page_bytes, capacity, adapter_bytes)
+    kv_bytes = settings.kv_cache_bytes or max(usual, one_request)
+    adapter_bytes = settings.adapter_cache_bytes or (left - kv_bytes) // cost
+    return MemoryPlan(
+        max_model_len=length,
+        weight_bytes=weights,
+        pages=kv_bytes // page_bytes,
+        page_bytes=page_bytes,
+        capacity=Capacity(settings.max_loras, settings.max_heads, adapter_bytes),
+        host_bytes=adapter_bytes,
+        model_limit=base.spec.max_length,
+    )
 
 
 def _on_devices(
-    settings: EngineSettings, length: int, weights: int, page_bytes: int, usable: int, host: int
+    base: Base, settings: EngineSettings, weights: int, page_bytes: int, usable: int, host: int
 ) -> MemoryPlan:
-    """By the fullest rank. Each is given room for whole adapters, though it holds a part."""
+    """The plan of the fullest rank. Each has room for whole adapters, though it holds a part."""
     left = _beside_weights(weights, usable, "GPU", "raise --tensor-parallel-size")
-    usual = max(int(left * _DEVICE_KV_SHARE), pages_for(length) * page_bytes)
-    kv_bytes = _kv_bytes(settings, usual, left, "GPU")
-    pages = _pages(length, kv_bytes, page_bytes)
     widened = 2 if settings.dtype == "float32" else 1  # Footprints count 16-bit weights as such.
-    # torch rounds a pinned allocation up to a power of two, which at worst doubles it.
-    host_bytes = settings.adapter_cache_bytes or int(host * _ADAPTER_SHARE) // (2 * widened)
+    share = int(left * _DEVICE_SHARE)
+    if settings.adapter_cache_bytes:
+        share = min(share, widened * settings.adapter_cache_bytes)
+    room = _Room("GPU", left, share, _ordinary_adapter_bytes(base, settings))
+    length = _context(base.spec, settings, room, page_bytes)
+
+    kv_bytes = settings.kv_cache_bytes or max(left - share, pages_for(length) * page_bytes)
+    cost = _HEADROOM * _PINNED_ROUNDING * widened * settings.parallelism.ranks
+    host_bytes = settings.adapter_cache_bytes or max(host, 0) // cost
     slot_bytes = min((left - kv_bytes) // widened, host_bytes)  # A slot's adapter is in both.
-    capacity = Capacity(settings.max_loras, settings.max_heads, slot_bytes)
-    return MemoryPlan(length, weights, pages, page_bytes, capacity, host_bytes)
+    return MemoryPlan(
+        max_model_len=length,
+        weight_bytes=weights,
+        pages=kv_bytes // page_bytes,
+        page_bytes=page_bytes,
+        capacity=Capacity(settings.max_loras, settings.max_heads, slot_bytes),
+        host_bytes=host_bytes,
+        model_limit=base.spec.max_length,
+    )
 
 
 def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
@@ -115,6 +150,13 @@ def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
     sampling = settings.step.sequences * spec.vocab_size * _SAMPLING_BYTES
     reserve = _DEVICE_RESERVE * (settings.parallelism.ranks + 1) // 2
     return 4 * settings.step.tokens * widths + sampling + reserve
+
+
+def _ordinary_adapter_bytes(base: Base, settings: EngineSettings) -> int:
+    """The size of an adapter with a common rank on every linear layer."""
+    modules = base.layout.modules.values()
+    values = sum(_ORDINARY_RANK * sum(each.shape) for each in modules if each.kind == "linear")
+    return values * (4 if settings.dtype == "float32" else 2)
 
 
 def _beside_weights(weights: int, usable: int, holder: str, remedy: str) -> int:
@@ -126,20 +168,37 @@ def _beside_weights(weights: int, usable: int, holder: str, remedy: str) -> int:
     return usable - weights
 
 
-def _kv_bytes(settings: EngineSettings, usual: int, left: int, holder: str) -> int:
-    if (settings.kv_cache_bytes or 0) >= left:
+def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, page_bytes: int) -> int:
+    """The longest prompt with its answer, once it is clear that the KV cache can hold one."""
+    fair, most = _kv_limits(settings, room)
+    fits = min(fair // page_bytes * PAGE_SIZE, spec.max_length)
+    if not fits:
+        remedy = "raise --kv-cache-gib" if settings.kv_cache_bytes else "quantize the weights"
         raise ModelError(
-            f"--kv-cache-gib leaves no room for adapters: each {holder} has {size(left)} beside "
-            "the weights."
+            f"One page of the KV cache needs {size(page_bytes)}, and each {room.holder} has "
+            f"{size(fair)} for the cache; {remedy}."
         )
-    return min(settings.kv_cache_bytes or usual, left)
+    length = settings.max_model_len or fits
+    if settings.agree_on_context and not settings.max_model_len:
+        length = settings.agree_on_context(fits)
+    if (one_request := pages_for(length) * page_bytes) > most:
+        whose = "" if settings.max_model_len else ", which the first replica chose as the context,"
+        raise ModelError(
+            f"One request of {length} tokens{whose} needs {size(one_request)} of KV cache, and "
+            f"there is {size(fair)} beside the weights and adapters; set --max-model-len to "
+            f"{fits} or less."
+        )
+    return length
 
 
-def _pages(length: int, kv_bytes: int, page_bytes: int) -> int:
-    if (one_request := pages_for(length) * page_bytes) > kv_bytes:
-        fits = kv_bytes // page_bytes * PAGE_SIZE
+def _kv_limits(settings: EngineSettings, room: _Room) -> tuple[int, int]:
+    """The KV cache's bytes if adapters keep their fair share, and the most that it may take."""
+    most = room.bytes - min(room.fair_share, room.one_adapter)
+    if not (asked := settings.kv_cache_bytes):
+        return room.bytes - room.fair_share, most
+    if asked > most:
         raise ModelError(
-            f"One request of {length} tokens needs {size(one_request)} of KV cache, and there is "
-            f"{size(kv_bytes)}; set --max-model-len to {fits} or less."
+            f"--kv-cache-gib leaves no room for adapters: each {room.holder} has "
+            f"{size(room.bytes)} beside the weights; lower it, or leave it out."
         )
-    return kv_bytes // page_bytes
+    return asked, asked

@@ -1,5 +1,6 @@
 """How an engine is set up."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..kernels.choose import Kernels, Sizes, choose_backend
@@ -7,9 +8,9 @@ from ..kernels.cpu.library import InstructionSet
 from ..kernels.errors import KernelsUnavailable
 from ..kernels.interface import AnyBackend
 from ..kernels.weights import DType
-from ..models.base import Base
+from ..models.base import Architecture, Base
 from ..models.errors import ModelError
-from ..models.loading import Quantization
+from ..models.loading import Quantization, quantized_bits
 from ..models.shard import Parallelism
 from .request import LogprobsMode
 from .scheduler import StepLimits
@@ -23,9 +24,14 @@ class EngineSettings:
     quantization: Quantization = "none"
     kernels: Kernels = "auto"
     cpu_isa: InstructionSet = "auto"
+    may_use_gpu: bool = True
+    """False where the machine's GPUs, if it has any, belong to others."""
     max_loras: int = 16
     max_heads: int = 4
     max_model_len: int | None = None
+    """By default, the longest that fits beside a fair share for adapters."""
+    agree_on_context: Callable[[int], int] | None = None
+    """Turns that default into the one that all engines of a fleet share."""
     max_image_tokens: int | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     parallelism: Parallelism = field(default_factory=Parallelism)
@@ -38,10 +44,21 @@ class EngineSettings:
     gpu_memory_utilization: float = 0.9
     step: StepLimits = field(default_factory=StepLimits)
 
+    def check(self, base: Architecture) -> None:
+        """Raise ModelError for a setting that this base rules out on any machine."""
+        if (self.max_model_len or 0) > (limit := base.spec.max_length):
+            raise ModelError(
+                f"--max-model-len is {self.max_model_len}, but the model's limit is {limit}."
+            )
+        self.parallelism.shard(base.spec, 0)
+        quantized_bits(base, self.quantization)
+
     def backend(self, base: Base, rank: int = 0) -> AnyBackend:
         sites, step = len(base.layout.sites), self.step
         sizes = Sizes(self.max_loras, sites, self.threads, step.tokens, step.sequences)
         try:
-            return choose_backend(self.kernels, self.cpu_isa, self.dtype, sizes, rank)
+            return choose_backend(
+                self.kernels, self.cpu_isa, self.dtype, sizes, rank, self.may_use_gpu
+            )
         except KernelsUnavailable as cause:
             raise ModelError(f"The kernels that were asked for cannot run: {cause}.") from cause

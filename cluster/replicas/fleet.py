@@ -9,6 +9,7 @@ from contextlib import aclosing
 from typing import Any
 
 from ...worker.job import Job
+from ...worker.memory import MemoryPlan
 from ...worker.meter import Event
 from ...worker.queue_limits import MAX_OPEN_CHOICES
 from ...worker.request import AdapterRef, Overloaded
@@ -33,6 +34,8 @@ class Fleet:
         """Only replicas that read the store with that id get work. `observe` gets their events."""
         self.id, self._observe = fleet_id, observe
         self.view = FleetView()
+        self.memory: MemoryPlan | None = None
+        """The plan of the replica with the least room for adapters, once one has answered."""
         self.round_due = asyncio.Event()
         self.start_fault: str | None = None
         """Why a replica that should run does not, if Serve knows. It may name hosts and paths."""
@@ -109,6 +112,8 @@ class Fleet:
             self._silent_since = time.monotonic()
         elif asked >= self._silent_since:
             self.view.update([], asked)
+        if plans := [each.memory for each in sound if each.memory]:
+            self.memory = min(plans, key=lambda each: each.capacity.bytes)
         for status in answered:
             self._observe(status.events)
             if status.fleet != self.id and status.id not in self._strangers:

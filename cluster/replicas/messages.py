@@ -58,6 +58,7 @@ class ReplicaStatus:
     """The id in the store that it reads, which stands for its base too."""
     events: Mapping[Event, int] = field(default_factory=dict)
     """Since the last status, whichever gateway asked for that."""
+    memory: MemoryPlan | None = None
 
 
 class Steering(NamedTuple):

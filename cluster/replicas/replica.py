@@ -6,13 +6,11 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import aclosing
-from dataclasses import replace
 from pathlib import Path
 
 import ray
 from ray import serve
 
-from ...kernels.choose import uses_gpu
 from ...models.errors import RequestError
 from ...models.hub import locate_model
 from ...worker.generator import Generator
@@ -25,9 +23,11 @@ from ..chat.questions import Question
 from ..errors import Unavailable
 from ..served import Served
 from ..settings import Settings
+from .agreement import Agreement
 from .calls import bind_grpc_to_node_address, lift_message_limit
 from .messages import Answer, Orders, Profile, ReplicaStatus, Reply
 from .ranks import RayRanks
+from .sizing import sized_engine
 
 logger = logging.getLogger(__name__)
 
@@ -53,9 +53,8 @@ class Replica:
         folder: Path,
         threads: int,
         store: StoreAddress,
-        neighbours: int | None = None,
+        agreement: Agreement | None = None,
     ) -> None:
-        """`neighbours` is how many replicas may divide this node's memory. By default, all."""
         bind_grpc_to_node_address()
         self._settings, self._fleet = settings, store.fleet
         self._store = store.open()
@@ -66,10 +65,8 @@ class Replica:
         logging.getLogger("lorafleet").addHandler(self._log)
         self._step_timeout, self._steering, self._reported = settings.step_timeout, "", False
         self._id = serve.get_replica_context().replica_id.unique_id
-        gpu = uses_gpu(settings.kernels, settings.cpu_isa)
-        self._ranks, engine = RayRanks(), served.engine_settings(threads, gpu)
-        if neighbours:
-            engine = replace(engine, memory_share=1 / neighbours)
+        self._ranks = RayRanks()
+        engine = sized_engine(served, threads, agreement or Agreement.of_this_replica())
         self._generator = Generator(
             served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
         )
@@ -146,6 +143,7 @@ class Replica:
             steering=self._steering,
             fleet=self._fleet,
             events=self._generator.take_events(),
+            memory=self._generator.memory,
         )
 
     async def check_health(self) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import math
 import socket
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
@@ -16,17 +15,19 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from ...models.base import Base
-from ...models.hub import locate_model
+from ...models.hub import commit_of, locate_configs, locate_model
 from ...worker.cores import own_cores
 from .. import logs
 from ..adapters.redis_link import Link
 from ..api.keys import Keys, require_key_beyond_loopback
 from ..api.server import create_api
 from ..errors import StartError
+from ..replicas.agreement import Agreement
 from ..replicas.calls import bind_grpc_to_node_address, broadcast, direct
 from ..replicas.placer import place_forever
 from ..replicas.replica import Replica
-from ..served import Served
+from ..replicas.sizing import neighbours
+from ..served import Served, locate_base
 from ..settings import Settings, take_secrets
 from .startup import first_profile, open_gateway, open_storage, open_store
 
@@ -36,27 +37,27 @@ logger = logging.getLogger(__name__)
 class DeployedReplica(Replica):
     """It sizes itself, since the operator may override its number and its resources."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, build: str = "") -> None:
+        """`build` is new each time that the application is built."""
         take_secrets()
-        folder = locate_model(settings.model, settings.revision)
+        agreement, commit = Agreement.of_this_replica(build), None
+        if latest := commit_of(settings.model, locate_configs(settings.model, settings.revision)):
+            commit = agreement.text("commit", latest)
+        folder = locate_base(settings, commit)
         _, store = open_store(settings, Base(folder))
-        context, nodes = ray.get_runtime_context(), [each for each in ray.nodes() if each["Alive"]]
-        reserved = context.get_assigned_resources()
-        kind = "GPU" if reserved.get("GPU") else "CPU"
-        hosts = sum(bool(each["Resources"].get(kind)) for each in nodes)
-        neighbours = math.ceil(_most_replicas() / max(hosts, 1))  # Serve spreads them evenly.
-        cores = reserved.get("CPU", 0)
-        if cores < 1 and not settings.cores:
-            (own,) = (each for each in nodes if each["NodeID"] == context.get_node_id())
-            usable = min(own["Resources"].get("CPU", 1), own_cores())
-            cores = usable / (neighbours * settings.ranks)
-        super().__init__(settings, folder, settings.threads(cores), store, neighbours)
+        threads = settings.threads(_cores(settings))
+        super().__init__(settings, folder, threads, store, agreement)
 
 
-def _most_replicas() -> int:
-    config = serve.get_replica_context()._deployment_config
-    scaling = config.autoscaling_config
-    return int(scaling.max_replicas if scaling else config.num_replicas or 1)
+def _cores(settings: Settings) -> float:
+    """The cores of each rank: those that it has reserved, or else an even share of its node's."""
+    context = ray.get_runtime_context()
+    reserved = float(context.get_assigned_resources().get("CPU", 0))
+    if reserved >= 1 or settings.cores:
+        return reserved
+    (own,) = (each for each in ray.nodes() if each["NodeID"] == context.get_node_id())
+    usable = min(float(own["Resources"].get("CPU", 1)), own_cores())
+    return usable / (neighbours(settings.ranks) * settings.ranks)
 
 
 def proxy_addresses() -> list[str]:

@@ -11,7 +11,6 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -20,9 +19,6 @@ import uvicorn
 from ray import serve
 from redis import RedisError
 
-from ...models.hub import locate_model
-from ...worker.memory import MemoryPlan, available_memory, plan_memory
-from ...worker.sizes import GIB, size
 from ..adapters.redis_link import Link
 from ..adapters.store_reader import remove_abandoned_copies
 from ..api.connections import Connection
@@ -33,10 +29,11 @@ from ..api.server import create_api
 from ..errors import StartError
 from ..replicas.placer import place_forever
 from ..replicas.starts import deployment_details, failed_start, unplaced_start
-from ..served import Served
+from ..served import Served, locate_base
 from ..settings import Settings
 from .data_folder import announce, gateway_id, locked
 from .deployment import launched_replicas
+from .estimate import confirm_startup_adapters, estimate_plan
 from .gpus import gpu_bytes
 from .joined_ray import joined_ray
 from .local_ray import local_ray
@@ -50,7 +47,6 @@ logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 25
 _PROGRESS_SECONDS = 20
-_PROCESS_BYTES = GIB // 4  # The least that a rank takes, with torch and Ray and no weights.
 
 
 def run(settings: Settings) -> None:
@@ -62,7 +58,7 @@ def run(settings: Settings) -> None:
             if settings.redis_url:  # Before a download that may take an hour.
                 asyncio.run(_try_redis(settings.redis_url))
             logger.info("Reading %s.", settings.model)
-            served = Served.open(settings, locate_model(settings.model, settings.revision))
+            served = Served.open(settings, locate_base(settings))
             data = locate_data(settings, served.base)
             lock = stack.enter_context(locked(data))
             name = f"lorafleet-{gateway_id(data)}"
@@ -70,9 +66,7 @@ def run(settings: Settings) -> None:
             loop = stack.enter_context(asyncio.Runner(loop_factory=_new_loop))
             cores = stack.enter_context(_join_ray(settings, name, watch))
             gpu = gpu_bytes(settings)
-            memory = _plan(served, gpu)
-            if not settings.ray_address:
-                _require_room_for_processes(settings.replicas * settings.ranks)
+            memory = estimate_plan(served, gpu)
             storage = open_storage(stack, served)
             announce(data, settings.model, storage.store.url, served.base.fingerprint)
             link = Link(
@@ -139,26 +133,6 @@ def _listen(settings: Settings, keys: Keys) -> socket.socket:
     return socket.socket(family, socket.SOCK_STREAM, protocol, listener.detach())
 
 
-def _plan(served: Served, gpu: int | None) -> MemoryPlan:
-    settings = served.engine_settings(gpu=gpu is not None)
-    # The reference's pages are as large as Triton's, and it takes nothing of a GPU.
-    backend = (settings if gpu is None else replace(settings, kernels="reference")).backend(
-        served.base
-    )
-    memory = plan_memory(served.base, backend, settings, available_memory(), gpu)
-    backend.close()
-    return memory
-
-
-def _require_room_for_processes(ranks: int) -> None:
-    """With a small model it is these that fill the memory, which the plan does not count."""
-    if (needed := ranks * _PROCESS_BYTES) > (free := available_memory()):
-        raise StartError(
-            f"The replicas' processes need at least {size(needed)} of memory, and there is "
-            f"{size(free)}; run fewer replicas or ranks."
-        )
-
-
 class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, watch: RayWatch) -> None:
         super().__init__(config)
@@ -199,6 +173,8 @@ async def _serve(
         await _wait_for_replicas(handle)
         profile, adapters = await first_profile(handle, gateway.settings), None
         with suppress(RedisError):
+            room = profile.memory.capacity
+            await confirm_startup_adapters(gateway.settings, catalog.registry, room)
             adapters = await catalog.registry.count()
         gc.freeze()  # Or each full collection would walk through torch and transformers.
         fleet.attach(handle)

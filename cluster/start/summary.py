@@ -17,7 +17,7 @@ def summary(url: str, profile: Profile, adapters: int | None, gpus: bool, keyed:
     return "\n  ".join(
         [
             f"Ready at {url}",
-            f"Model:    {settings.base_name}, up to {memory.max_model_len} tokens",
+            f"Model:    {settings.base_name}, up to {memory.max_model_len} tokens{_cut(profile)}",
             f"Adapters: {'unknown, since Redis is away' if adapters is None else adapters}",
             f"Kernels:  {profile.kernels}",
             f"Replicas: {settings.replicas}{most}{ranks}",
@@ -30,3 +30,12 @@ def summary(url: str, profile: Profile, adapters: int | None, gpus: bool, keyed:
             f"{key}-d {shlex.quote(body)}",
         ]
     )
+
+
+def _cut(profile: Profile) -> str:
+    """The reason for a context that is shorter than the model's, unless it was asked for."""
+    settings, memory = profile.settings, profile.memory
+    if settings.max_model_len or memory.max_model_len == memory.model_limit:
+        return ""
+    where = "in --kv-cache-gib" if settings.kv_cache_gib else "beside the adapters' memory"
+    return f" of its {memory.model_limit}: the longest context that fits {where}"

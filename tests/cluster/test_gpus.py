@@ -36,3 +36,20 @@ def test_every_rank_asks_ray_for_a_gpu_only_where_they_are_used(gpus):
     config = replica_deployment(DeployedReplica, settings, 2, gpus)._replica_config
     assert config.ray_actor_options["num_gpus"] == gpus
     assert [each.get("GPU", 0) for each in config.placement_group_bundles] == [gpus] * 2
+
+
+def test_the_smallest_gpu_of_the_ranks_counts(two_gpus, monkeypatch):
+    devices = [SimpleNamespace(total_memory=each * 2**30) for each in (80, 24)]
+    monkeypatch.setattr(torch.cuda, "get_device_properties", devices.__getitem__)
+    assert gpu_bytes(Settings(model="m", tensor_parallel_size=2)) == 23 * 2**30
+
+
+def test_under_a_driver_that_torch_cannot_use_only_auto_takes_the_cpu(two_gpus, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("The NVIDIA driver on your system is too old. Please update it.")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", refuse)
+    assert gpu_bytes(Settings(model="m", replicas=9)) is None
+    with pytest.raises(StartError, match=r"too old.*update the driver"):
+        gpu_bytes(Settings(model="m", kernels="triton"))

@@ -1,7 +1,9 @@
+import warnings
+
 import pytest
 import torch
 
-from lorafleet.kernels.choose import Sizes, choose_backend, uses_gpu
+from lorafleet.kernels.choose import Sizes, choose_backend, uses_gpu, warn_of_cpu
 from lorafleet.kernels.cpu import library
 from lorafleet.kernels.cpu.library import usable_instruction_sets
 from lorafleet.kernels.errors import KernelsUnavailable
@@ -10,10 +12,11 @@ from lorafleet.kernels.errors import KernelsUnavailable
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
-def chosen(kernels="auto", isa="auto", dtype="auto"):
-    backend = choose_backend(kernels, isa, dtype, Sizes(1, 1, 1, 1, 1))
+def chosen(kernels="auto", isa="auto", dtype="auto", may_use_gpu=True):
+    backend = choose_backend(kernels, isa, dtype, Sizes(1, 1, 1, 1, 1), 0, may_use_gpu)
     backend.close()
     return backend.name
 
@@ -74,3 +77,34 @@ def test_the_interpreter_refuses_the_type_that_it_multiplies_wrongly(monkeypatch
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(KernelsUnavailable, match="bfloat16"):
         chosen("triton", dtype="bfloat16")
+
+
+def test_a_replica_that_was_given_no_gpu_takes_none(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    assert chosen(may_use_gpu=False).startswith("cpu")
+    with pytest.raises(KernelsUnavailable, match="given no GPU"):
+        chosen("triton", may_use_gpu=False)
+
+
+def test_a_driver_that_torch_cannot_use_is_one_sentence_and_the_default_takes_the_cpu(
+    monkeypatch, caplog, recwarn
+):
+    words = "The NVIDIA driver on your system is too old (found version 12020). Please update it."
+
+    def refuse(_):
+        raise RuntimeError(words)
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(
+        torch.cuda, "is_available", lambda: bool(warnings.warn(words, stacklevel=1))
+    )
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", refuse)
+    warn_of_cpu.cache_clear()
+    assert not uses_gpu("auto", "auto") and chosen().startswith("cpu")
+    with pytest.raises(KernelsUnavailable, match=r"12020.*update the driver"):
+        chosen("triton")
+    (said,) = caplog.messages
+    assert "on the CPU" in said and "too old (found version 12020)" in said and ". " not in said
+    assert not [each for each in recwarn if "NVIDIA" in str(each.message)]

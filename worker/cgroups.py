@@ -1,0 +1,53 @@
+"""The memory that Linux's control groups leave this process, as a container or systemd sets it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+_MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+class _Version(NamedTuple):
+    folder: str
+    limits: tuple[str, ...]
+    """The names of the files that hold a limit."""
+    held: tuple[str, ...]
+    """The fields of memory.stat that count what cannot be reclaimed, as cached files can."""
+
+
+_V1 = _Version("memory", ("memory.limit_in_bytes",), ("total_rss", "total_shmem"))
+# Past memory.high, which is systemd's MemoryHigh=, a process lives on but hardly runs.
+_V2 = _Version("", ("memory.max", "memory.high"), ("anon", "shmem"))
+
+
+def room_under_limits() -> Iterator[int]:
+    """The bytes that are left under each limit, of this process's group and of those above it."""
+    for version, group in _own_groups():
+        # A container sees only the end of this chain, where its own group is mounted.
+        for each in (group, *group.parents):
+            yield from _room_in(_MOUNT / version.folder / each, version)
+
+
+def _own_groups() -> Iterator[tuple[_Version, Path]]:
+    for line in _read(_MEMBERSHIP).splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers:
+            yield _V2, Path(path.lstrip("/"))
+        elif "memory" in controllers.split(","):
+            yield _V1, Path(path.lstrip("/"))
+
+
+def _room_in(group: Path, version: _Version) -> Iterator[int]:
+    stats = dict(line.partition(" ")[::2] for line in _read(group / "memory.stat").splitlines())
+    held = sum(int(stats.get(field, 0)) for field in version.held)
+    # Only v1 has this field, which shows the limits of groups that are out of a container's sight.
+    limits = [stats.get("hierarchical_memory_limit", "")]
+    limits += [_read(group / name).strip() for name in version.limits]
+    return (max(int(limit) - held, 0) for limit in limits if limit.isdigit())
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""
