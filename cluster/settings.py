@@ -30,7 +30,17 @@ def _key(text: str) -> str:
     return key
 
 
+def _origin(text: str) -> str:
+    """An origin as a browser writes it: in lower case, with no usual port and no path."""
+    origin = text.strip().lower().removesuffix("/")
+    form = r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?"
+    if not re.fullmatch(form, origin, re.ASCII):
+        raise ValueError(f'it takes SCHEME://HOST[:PORT] in ASCII, with no path, and got "{text}".')
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
 Key = Annotated[str, AfterValidator(_key)]
+Origins = Annotated[list[str], AfterValidator(lambda given: [*map(_origin, given)])]
 Count = Annotated[int, Field(ge=1)]
 Gibibytes = Annotated[float, Field(gt=0)]
 
@@ -61,7 +71,14 @@ class Settings(
         "use or change, and a limit on concurrent requests.",
     )
     allow_keyless: bool = Field(
-        False, description="Listen beyond loopback although there is no key."
+        False,
+        description="Listen beyond loopback, and answer to any host name, although there is no "
+        "key.",
+    )
+    allowed_origin: Origins = Field(
+        [],
+        description="A web page that may call the server, such as `https://chat.example.com`; "
+        "repeatable. `*` is every page.",
     )
     served_model_name: str | None = Field(
         None,

@@ -49,11 +49,15 @@ class Keys:
         return self._callers.get(self._digest(key)) if self.required else self._admin
 
 
+def is_loopback(address: str) -> bool:
+    """Raises ValueError unless `address` is numeric."""
+    parsed = ipaddress.ip_address(address)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
 def require_key_beyond_loopback(address: str, keys: Keys, settings: Settings) -> None:
     """`address` is numeric."""
-    parsed = ipaddress.ip_address(address)
-    local = (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
-    if not (local or keys.required or settings.allow_keyless):
+    if not (is_loopback(address) or keys.required or settings.allow_keyless):
         raise StartError(
             f"On {address}, anybody on the network could use and change the adapters. Set "
             "LORAFLEET_API_KEY or --api-key, or pass --allow-keyless if something else "

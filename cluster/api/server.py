@@ -10,6 +10,7 @@ from .errors import install_error_handlers
 from .flow import install_flow
 from .gateway import Gateway
 from .openapi import install_openapi
+from .origins import install_origins
 
 
 def create_api(gateway: Gateway) -> FastAPI:
@@ -19,5 +20,6 @@ def create_api(gateway: Gateway) -> FastAPI:
     install_openapi(api, gateway.settings.base_name)
     install_error_handlers(api)
     install_flow(api, media=gateway.media is not None)
-    install_access(api, gateway)  # The last is outermost.
+    install_access(api, gateway)
+    install_origins(api, gateway)  # The last is outermost.
     return api

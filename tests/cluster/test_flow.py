@@ -214,7 +214,12 @@ def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt,
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
     gateway.catalog.using, gateway.fleet.generate = lambda _: nullcontext(), generate
     body = {"model": "base", "prompt": prompt, "stream": stream}
-    assert TestClient(create_api(gateway)).post("/v1/completions", json=body).status_code == status
+    assert (
+        TestClient(create_api(gateway), "http://localhost")
+        .post("/v1/completions", json=body)
+        .status_code
+        == status
+    )
 
 
 def test_an_upload_is_429_while_others_fill_their_disk_space(monkeypatch, tmp_path):
@@ -222,7 +227,7 @@ def test_an_upload_is_429_while_others_fill_their_disk_space(monkeypatch, tmp_pa
     settings, own = Settings(model="base"), staging.Staging(MagicMock(), MagicMock(), tmp_path)
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
     gateway.catalog.staging, gateway.catalog.register = own, AsyncMock(side_effect=AdapterError)
-    client, body = TestClient(create_api(gateway)), b"PK\x03\x04".ljust(900)
+    client, body = TestClient(create_api(gateway), "http://localhost"), b"PK\x03\x04".ljust(900)
     with own.uploads.share() as others:
         others.take(7500)
         assert client.put("/v1/adapters/a", content=body).status_code == 429

@@ -57,7 +57,7 @@ def refused(key, **fields):
         transport = httpx.ASGITransport(api, raise_app_exceptions=False)
         headers = {"authorization": key} if key else {}
         async with httpx.AsyncClient(
-            transport=transport, base_url="http://x", headers=headers
+            transport=transport, base_url="http://localhost", headers=headers
         ) as h:
             return {route for route in routes_of(api) if await is_refused(h, route)}
 
@@ -74,6 +74,8 @@ def routes():
 @pytest.mark.parametrize("key", [None, "Bearer", "Bearer use", "Bearer users", "user", "Basic =é"])
 def test_every_route_but_three_needs_a_key_before_its_body_is_read(routes, key):
     closed = {route for route in routes if route.split()[1] not in OPEN}
+    if key and key.startswith("Bearer "):  # A scraper with a wrong key must not go unnoticed.
+        closed.add("GET /metrics")
     assert refused(key and key.encode(), api_key="user") == closed
 
 

@@ -157,7 +157,12 @@ def test_an_aborted_request_is_billed_for_its_tokens_though_it_was_not_streamed(
 
 def test_a_caller_who_leaves_within_the_body_is_logged_as_aborted(server):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        head = "POST /v1/completions HTTP/1.1", "host: a", "x-request-id: cut", "content-length: 9"
+        head = (
+            "POST /v1/completions HTTP/1.1",
+            "host: localhost",
+            "x-request-id: cut",
+            "content-length: 9",
+        )
         connection.sendall("\r\n".join([*head, "", "{"]).encode())
     assert [line["outcome"] for line in wait_for(lambda: lines_of(server, "cut"))] == ["aborted"]
 

@@ -122,7 +122,7 @@ class Server:
         return self.begin(f"PUT /v1/adapters/{name}", length, b"PK\x03\x04".ljust(1024))
 
     def begin(self, route, length, body):
-        head = f"{route} HTTP/1.1\r\nhost: test\r\nauthorization: Bearer {self.key}\r\n"
+        head = f"{route} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {self.key}\r\n"
         connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
         connection.sendall(f"{head}content-length: {length}\r\n\r\n".encode() + body)
         return connection
