@@ -29,6 +29,11 @@ def caller(request: Request) -> Caller:
     return found
 
 
+def is_known(request: Request) -> bool:
+    """Whether the caller of an open route has a key, or needs none."""
+    return _CALLER in request.scope
+
+
 def tenant(scope: Scope) -> str:
     """Whose share the request takes. All callers that are no tenant count as one."""
     who: Caller | None = scope.get(_CALLER)
@@ -42,13 +47,14 @@ def install_access(api: FastAPI, gateway: Gateway) -> None:
 class _Door:
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app, self._keys, self._counts = app, gateway.keys, gateway.counts
-        self._open = _PROBES if self._keys.has_tenants else _PROBES | {"/metrics"}
         self._requests = Counter[str]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or (path := get_route_path(scope)) in self._open:
+        if scope["type"] == "lifespan" or (path := get_route_path(scope)) in _PROBES:
             return await self._app(scope, receive, send)
-        who = self._keys.find(_key(scope, path))
+        who = self._keys.find(key := _key(scope, path))
+        if path == "/metrics" and not (who or key or self._keys.has_tenants):
+            return await self._app(scope, receive, send)  # It names no adapter to a stranger.
         try:
             who = scope[_CALLER] = self._admitted(who, scope.get("method"), path)
         except (Unauthorized, Overloaded) as error:

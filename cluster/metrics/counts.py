@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
 from ...worker.meter import Event, Tier
 from ...worker.request import AdapterRef
-from .labels import BASE, OTHER, Labels
+from .labels import BASE, HIDDEN, OTHER, Labels
 from .request_log import Outcome, Receipt
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300)
@@ -56,7 +56,7 @@ class Counts:
             self._lookups.labels(tier)
         for each in self._traffic:
             each.labels(BASE)
-        for each, labels in self._series_of(OTHER):
+        for each, labels in (*self._series_of(OTHER), *self._series_of(HIDDEN)):
             each.labels(*labels)
 
     def _series_of(self, label: str) -> list[tuple[Counter, tuple[str, ...]]]:
@@ -84,9 +84,9 @@ class Counts:
             self._duration.observe(receipt.seconds)
         if receipt.model is not None:
             label = self._use(receipt.adapter) if receipt.adapter else BASE
-            self._own_requests.labels(label).inc()
-            self._own_prompt.labels(label).inc(receipt.prompt_tokens)
-            self._own_generated.labels(label).inc(receipt.completion_tokens)
+            _count(self._own_requests, 1, label)
+            _count(self._own_prompt, receipt.prompt_tokens, label)
+            _count(self._own_generated, receipt.completion_tokens, label)
 
     def first_token(self, seconds: float, queued: float, tier: Tier | None) -> None:
         self._first_token.observe(seconds)
@@ -107,17 +107,36 @@ class Counts:
                 case "load_failure":
                     self._load_failures.inc(times)
                 case "load" if ref:
-                    self._loads.labels(self._use(ref)).inc(times)
+                    _count(self._loads, times, self._use(ref))
                     _observe(self._load_time, value, times)
                 case "device_eviction" | "host_eviction" if ref:
                     tier = kind.removesuffix("_eviction")
-                    self._evictions.labels(self.labels.of(ref.name), tier).inc(times)
+                    _count(self._evictions, times, self.labels.of(ref.name), tier)
 
     def families(self) -> list[Metric]:
+        """Every series. Adapters count twice in them, until `shown` has picked one way."""
         families = list(self._registry.collect())
         for family in families:
             family.samples = [each for each in family.samples if not each.name.endswith("_created")]
         return families
+
+
+def shown(families: list[Metric], names: bool) -> list[Metric]:
+    """The series of each adapter or, without `names`, those of all adapters together."""
+    for family in families:
+        family.samples = [
+            sample
+            for sample in family.samples
+            if (label := sample.labels.get("adapter", BASE)) == BASE or (label != HIDDEN) == names
+        ]
+    return families
+
+
+def _count(counter: Counter, amount: int, adapter: str, *labels: str) -> None:
+    """HIDDEN is counted apart, since a sum would fall whenever an adapter loses its series."""
+    counter.labels(adapter, *labels).inc(amount)
+    if adapter != BASE:
+        counter.labels(HIDDEN, *labels).inc(amount)
 
 
 def _observe(histogram: Histogram, value: float, times: int) -> None:

@@ -66,7 +66,7 @@ def residence(
     return family
 
 
-def vllm_gauges(statuses: Sequence[ReplicaStatus], model: str) -> Iterator[Metric]:
+def vllm_gauges(statuses: Sequence[ReplicaStatus], model: str, names: bool) -> Iterator[Metric]:
     """The cluster as one vLLM server, since an inference gateway reads one series of each name."""
     engines = [status.engine for status in statuses]
     used, pages = sum(e.pages_used for e in engines), sum(e.pages_total for e in engines)
@@ -86,6 +86,6 @@ def vllm_gauges(statuses: Sequence[ReplicaStatus], model: str) -> Iterator[Metri
             (running if ref.digest in in_use else waiting).add(ref.name)
     labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
     family = GaugeMetricFamily("vllm:lora_requests_info", "Its value is the time.", labels=labels)
-    lists = (",".join(sorted(names)[:slots]) for names in (running, waiting))
+    lists = (",".join(sorted(each)[:slots]) if names else "" for each in (running, waiting))
     family.add_metric([str(slots), *lists], time.time())
     yield family

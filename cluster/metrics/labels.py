@@ -4,6 +4,8 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 BASE, OTHER = "(base)", "(other)"  # No adapter's name has parentheses.
+HIDDEN = "(hidden)"
+"""All adapters together, for a caller who may not know their names."""
 MAX_NAMED = 50
 
 _HALF_LIFE_SECONDS = 300

@@ -11,7 +11,7 @@ from redis import RedisError
 from ..adapters.registry import Registry
 from ..replicas.fleet import Fleet
 from . import gauges
-from .counts import Counts
+from .counts import Counts, shown
 
 AllCounts = Callable[[], Awaitable[Mapping[str, list[Metric]]]]
 """The families of every gateway, by its id."""
@@ -27,18 +27,20 @@ class Scraper:
     """None where this gateway is the only one."""
     _adapters: int = 0
 
-    async def text(self) -> bytes:
+    async def text(self, names: bool = True) -> bytes:
+        """The page that Prometheus reads. Without `names`, it names no adapter."""
         # Together, or their two timeouts would add up to Prometheus's own.
         # Asking the replicas also brings the counts up to date.
         up, statuses = await asyncio.gather(self._ask_registry(), self.fleet.statuses())
         counted = _merged(await self.all_counts()) if self.all_counts else self.counts.families()
         families = [
-            *counted,
+            *shown(counted, names),
             *gauges.registry_gauges(up, self._adapters),
             *gauges.replica_gauges(statuses),
-            gauges.residence(statuses, self.fleet.view, self.counts.labels.digests),
-            *gauges.vllm_gauges(statuses, self.base_name),
+            *gauges.vllm_gauges(statuses, self.base_name, names),
         ]
+        if names:
+            families.append(gauges.residence(statuses, self.fleet.view, self.counts.labels.digests))
         return generate_latest(_Collected(families))
 
     async def _ask_registry(self) -> bool:

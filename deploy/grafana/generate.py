@@ -142,7 +142,7 @@ def fleet():
 def adapters():
     lookups = f"clamp_min({rate('adapter_lookups_total')}, 1e-9)"
     hits = rate('adapter_lookups_total{tier!="store"}')
-    others = "Beyond the busiest adapters, all count as (other)."
+    others = "Beyond the busiest adapters, all count as (other). (hidden) needs a scrape key."
     return {
         "Now": [
             number("Registered", "sum(lorafleet_adapters)"),

@@ -9,7 +9,8 @@ scrape_configs:
     # One target for each fleet: any gateway answers for all of it.
     static_configs:
       - targets: ["lorafleet:8000"]
-    # With --keys-file, /metrics needs the admin key:
+    # Once the fleet has a key, /metrics names adapters only to a caller with one. With --keys-file,
+    # it needs the admin key. `start`, beside this file, switches the next line on.
     # authorization: {credentials_file: admin-key}
     metric_relabel_configs:
       # Its labels list the adapters of the moment, so each scrape would store a new series.

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from lorafleet.cluster.metrics.counts import Counts
-from lorafleet.cluster.metrics.labels import MAX_NAMED, OTHER, Labels
+from lorafleet.cluster.metrics.counts import Counts, shown
+from lorafleet.cluster.metrics.labels import BASE, HIDDEN, MAX_NAMED, OTHER, Labels
 from lorafleet.cluster.metrics.request_log import Receipt
 from lorafleet.worker.meter import Event
 from lorafleet.worker.request import AdapterRef
@@ -15,12 +15,14 @@ def serve(counts, name):
     counts.request(Receipt("", model=name, adapter=ref, outcome="ok"))
 
 
-def samples(counts):
-    return [sample for family in counts.families() for sample in family.samples]
+def samples(counts, names=True):
+    return [sample for family in shown(counts.families(), names) for sample in family.samples]
 
 
-def requests(counts):
-    own = (each for each in samples(counts) if each.name == "lorafleet_adapter_requests_total")
+def requests(counts, names=True):
+    own = (
+        each for each in samples(counts, names) if each.name == "lorafleet_adapter_requests_total"
+    )
     return {each.labels["adapter"]: each.value for each in own}
 
 
@@ -43,3 +45,14 @@ def test_equally_busy_adapters_keep_their_places_until_they_fall_idle():
     assert {labels.use(name, "", now) for now in range(300) for name in names} == {None}
     losers = {labels.use(name, "", now) for now in range(300, 900) for name in names[MAX_NAMED:]}
     assert losers == {None, *names[:MAX_NAMED]} and set(labels.digests) == set(names[MAX_NAMED:])
+
+
+def test_without_names_adapters_count_together_and_their_total_never_falls():
+    counts = Counts()
+    counts.request(Receipt("", model="base", outcome="ok"))
+    for name in (*(f"secret{number}" for number in range(MAX_NAMED)), *["secret"] * 20):
+        serve(counts, name)
+    assert sum(requests(counts).values()) < 1 + MAX_NAMED + 20  # One has lost its series.
+    assert requests(counts, names=False) == {BASE: 1, HIDDEN: MAX_NAMED + 20}
+    assert "secret" not in str(samples(counts, names=False))
+    assert {s.name for s in samples(counts, names=False)} == {s.name for s in samples(counts)}

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -97,16 +98,15 @@ def ray_cluster(folder, **env):
 @contextmanager
 def prometheus(folder, target_port, key):
     """Yields a function that calls its API."""
-    text = (DEPLOY / "prometheus/prometheus.yml").read_text()
-    config = yaml.safe_load(text.replace("# authorization:", "authorization:"))
-    (folder / "admin-key").write_text(f"{key}\n")
-    config["global"] = {"scrape_interval": "2s", "evaluation_interval": "2s"}
-    config["rule_files"] = [str(DEPLOY / "prometheus" / each) for each in config["rule_files"]]
-    config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{target_port}"]}]
-    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    config = shutil.copytree(DEPLOY / "prometheus", folder / "config") / "prometheus.yml"
+    text = config.read_text().replace("_interval: 15s", "_interval: 2s")
+    config.write_text(text.replace("lorafleet:8000", f"127.0.0.1:{target_port}"))
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    program = installed("prometheus", "prometheus")
-    service = Service(folder, program, f"--web.listen-address={address}")
+    programs = Path(installed("prometheus", "prometheus")).parent
+    env = f"PATH={programs}:{os.defpath}", f"TMPDIR={folder}", f"LORAFLEET_ADMIN_KEY={key}"
+    service = Service(
+        folder, "env", *env, config.with_name("start"), f"--web.listen-address={address}"
+    )
     try:
         with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=PATIENCE) as http:
             service.wait_until(lambda: http.get("/-/ready").raise_for_status(), httpx.HTTPError)
