@@ -7,6 +7,7 @@ from ...worker.status import HeldAdapter
 from ..errors import Unavailable
 from ..replicas.listing import list_adapters
 from ..replicas.messages import ReplicaStatus
+from .access import is_known
 from .gateway import Gateway
 from .replies import Json
 
@@ -74,7 +75,8 @@ def routes(gateway: Gateway) -> APIRouter:
         return {"replicas": [_describe(status, rows[status.id]) for status in statuses]}
 
     @router.get("/metrics")
-    async def metrics() -> Response:
-        return Response(await gateway.scraper.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def metrics(request: Request) -> Response:
+        text = await gateway.scraper.text(names=is_known(request))
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router
