@@ -2,6 +2,7 @@
 
 import logging
 import os
+import uuid
 from typing import Any
 
 import ray
@@ -49,7 +50,7 @@ def build(args: dict[str, Any]) -> Any:
         logging_config={"enable_access_log": False},
     )
     engines = replica_deployment(DeployedReplica, settings, share, gpus)
-    return gateway.bind(settings, engines.bind(settings.for_replicas))
+    return gateway.bind(settings, engines.bind(settings.for_replicas, uuid.uuid4().hex))
 
 
 def _read_arguments(args: dict[str, Any]) -> Settings:

@@ -15,7 +15,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from ...models.base import Base
-from ...models.hub import commit_of, locate_configs, locate_model
+from ...models.hub import commit_of, locate_configs
 from ...worker.cores import own_cores
 from .. import logs
 from ..adapters.redis_link import Link
@@ -24,6 +24,7 @@ from ..api.server import create_api
 from ..errors import StartError
 from ..replicas.agreement import Agreement
 from ..replicas.calls import bind_grpc_to_node_address, broadcast, direct
+from ..replicas.lending import BorrowedBase, Lenders, Outline, read_piece
 from ..replicas.placer import place_forever
 from ..replicas.replica import Replica
 from ..replicas.sizing import neighbours
@@ -35,18 +36,32 @@ logger = logging.getLogger(__name__)
 
 
 class DeployedReplica(Replica):
-    """It sizes itself, since the operator may override its number and its resources."""
+    """A replica that sizes itself, since the operator may override its number and resources."""
 
-    def __init__(self, settings: Settings, build: str = "") -> None:
+    def __init__(self, settings: Settings, build: str) -> None:
         """`build` is new each time that the application is built."""
         take_secrets()
         agreement, commit = Agreement.of_this_replica(build), None
         if latest := commit_of(settings.model, locate_configs(settings.model, settings.revision)):
             commit = agreement.text("commit", latest)
         folder = locate_base(settings, commit)
-        _, store = open_store(settings, Base(folder))
+        self._lent, self._commit = Base(folder), commit
+        _, store = open_store(settings, self._lent)
         threads = settings.threads(_cores(settings))
         super().__init__(settings, folder, threads, store, agreement)
+
+    async def outline(self, settings: Settings, *, replica: str) -> Outline | None:
+        """This and `read_piece` are what `Lenders` calls."""
+        if settings.model_dump() != self._settings.model_dump():
+            return None
+        return await asyncio.to_thread(Outline.of, self._lent, self._commit)
+
+    async def read_piece(
+        self, settings: Settings, name: str, start: int, *, replica: str
+    ) -> bytes | None:
+        if settings.model_dump() != self._settings.model_dump():
+            return None
+        return await asyncio.to_thread(read_piece, self._lent, name, start)
 
 
 def _cores(settings: Settings) -> float:
@@ -70,8 +85,14 @@ def proxy_addresses() -> list[str]:
     return [str(address[0]) for *_, address in found]
 
 
+async def _borrow_base(settings: Settings, lenders: Lenders) -> Served:
+    outline = await lenders.outline()
+    folder = await asyncio.to_thread(locate_configs, settings.model, outline.commit)
+    return Served.of(settings, BorrowedBase(folder, outline, lenders.read_piece))
+
+
 class DeployedGateway:
-    """Its node may be small, so it takes the memory plan from a replica, and waits for one."""
+    """A gateway whose node may be small, so it takes the plan and the weights from replicas."""
 
     def __init__(self, settings: Settings, replicas: Any) -> None:
         logs.configure(settings.log_format)
@@ -91,12 +112,11 @@ class DeployedGateway:
         link = Link(settings.redis_url or "")
         stack.push_async_callback(link.close)
         await link.open()
-        folder = await asyncio.to_thread(locate_model, settings.model, settings.revision)
-        served = Served.open(settings, folder)
-        storage = open_storage(stack.enter_context(ExitStack()), served)
 
         replicas = direct(self._replicas)
         profile = await first_profile(replicas, settings)
+        served = await _borrow_base(settings, Lenders(replicas, settings))
+        storage = open_storage(stack.enter_context(ExitStack()), served)
         if profile.fleet != storage.address.fleet:
             raise StartError(
                 f"The gateway and a replica find different stores in {storage.store.url}; set "

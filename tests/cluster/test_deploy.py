@@ -94,6 +94,14 @@ def test_request_id_comes_back_once_and_a_hang_up_frees_the_engine(fleet, answer
     assert [each["outcome"] for each in fleet.logged_requests()] == ["aborted"] * 2
 
 
+def test_a_gateway_inspects_adapters_with_weights_that_a_replica_lends(fleet, new_adapter):
+    folder = new_adapter(use_dora=True, modules_to_save=["lm_head"])
+    reply = fleet.put("borrower", folder)
+    assert reply.status_code == 201, reply.text
+    assert {"dora", "whole_head"} <= set(reply.json()["features"])
+    assert fleet.http.delete("/v1/adapters/borrower").is_success
+
+
 def test_a_job_of_many_megabytes_reaches_a_replica(fleet):
     messages = [{"role": "user", "content": "hi", "name": "x" * 2**23}]
     body = {"model": "early", "messages": messages, "max_tokens": 1}
