@@ -1,8 +1,8 @@
 """A base whose weights stay with the replicas, for a gateway that holds none.
 
 A replica describes its checkpoint once: the tensors' names and shapes, and the fingerprints. That
-is enough to inspect a plain LoRA. DoRA, biases and whole tables are compared with the base's values,
-so the gateway borrows those tensors, one at a time, and keeps none.
+is enough to inspect a plain LoRA. DoRA, biases and whole tables are compared with the base's
+values, so the gateway borrows those tensors, one at a time, and keeps none.
 """
 
 import asyncio
