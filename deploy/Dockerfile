@@ -18,6 +18,9 @@ WORKDIR /home/lorafleet
 RUN echo '{}' > ray_bootstrap_config.yaml
 ENV RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled
 
+# GKE mounts the NVIDIA driver here, and tells no linker of it.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+
 # Downloaded models and the default data folder both go under /data.
 ENV HF_HOME=/data/hub XDG_DATA_HOME=/data
 VOLUME /data

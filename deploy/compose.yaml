@@ -1,5 +1,7 @@
 # docker compose -f deploy/compose.yaml up --build
 # The API is on port 8000, Grafana on 3000 and Prometheus on 9090, all on loopback.
+# FLAGS takes any flags of `lorafleet serve`. FILES names a folder, which the server sees as /files.
+# These and any other variables for the server may be kept in deploy/.env.
 name: lorafleet
 
 services:
@@ -8,20 +10,18 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile
     image: lorafleet
-    command:
-      - serve
-      - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-      - --host=0.0.0.0
-      - --allow-keyless # Remove this before you publish the port beyond loopback.
-      - --quantization=${QUANTIZATION:-int8}
-      - --log-format=json
+    # Remove --allow-keyless before you publish the port beyond loopback.
+    command: >-
+      serve "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" --host=0.0.0.0 --allow-keyless
+      --quantization=${QUANTIZATION:-int8} --log-format=json ${FLAGS:-}
+    env_file: [{path: .env, required: false}]
     environment:
       LORAFLEET_REDIS_URL: redis://redis:6379
       LORAFLEET_API_KEY: ${LORAFLEET_API_KEY:-}
       LORAFLEET_ADMIN_KEY: ${LORAFLEET_ADMIN_KEY:-}
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["data:/data"]
+    volumes: ["data:/data", "${FILES:-files}:/files:ro"]
     shm_size: 256m # For Ray's object store.
     init: true
     stop_grace_period: 45s # Open requests get 25 s.
@@ -46,6 +46,10 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
+    entrypoint: [sh, /etc/prometheus/start, --storage.tsdb.path=/prometheus]
+    environment: # Once there is a key, /metrics names adapters only to a caller with one.
+      LORAFLEET_API_KEY: ${LORAFLEET_API_KEY:-}
+      LORAFLEET_ADMIN_KEY: ${LORAFLEET_ADMIN_KEY:-}
     ports: ["127.0.0.1:9090:9090"]
     volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
     restart: unless-stopped
@@ -66,6 +70,7 @@ services:
 
 volumes:
   data:
+  files: # Empty, in place of FILES.
   redis:
   prometheus:
   grafana:

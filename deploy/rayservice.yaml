@@ -9,6 +9,8 @@ kind: RayService
 metadata:
   name: lorafleet
 spec:
+  # After an upgrade, the old cluster's open requests get as long as a replica's drain, and more.
+  rayClusterDeletionDelaySeconds: 150
   serveConfigV2: |
     http_options:
       host: 0.0.0.0 # So the gateways start only if the Secret has a key.
@@ -22,9 +24,10 @@ spec:
           quantization: int8
           store_url: s3://my-bucket/lorafleet
           log_format: json
+          replicas: 2 # Keep these two equal to the workers' minReplicas and maxReplicas.
+          max_replicas: 8
         deployments:
           - name: Replica
-            num_replicas: 2
             ray_actor_options: {num_cpus: 8} # A whole worker pod.
           - name: Gateway
             num_replicas: 2
@@ -32,6 +35,7 @@ spec:
 
   rayClusterConfig:
     rayVersion: 2.61.0
+    enableInTreeAutoscaling: true # Serve adds a replica, and this adds its pod.
     headGroupSpec:
       rayStartParams:
         num-cpus: "0" # No replica runs here.

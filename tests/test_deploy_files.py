@@ -1,6 +1,8 @@
 """The files in deploy/, checked by whatever can read them without a container engine."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 
@@ -15,6 +17,7 @@ from lorafleet.cluster.api.keys import Keys, require_key_beyond_loopback
 from lorafleet.cluster.app import build
 from lorafleet.cluster.cli import cli
 from lorafleet.cluster.settings import SECRETS, Settings
+from lorafleet.cluster.start.deployment import DRAIN_SECONDS
 from lorafleet.cluster.start.programs import installed
 
 
@@ -46,6 +49,38 @@ def test_the_rayservice_holds_a_sound_config_for_the_ray_that_is_pinned(monkeypa
     assert f"ray=={spec['rayClusterConfig']['rayVersion']}" in pins
 
 
+def test_the_rayservice_scales_its_pods_with_its_replicas_and_outlasts_a_drain(monkeypatch):
+    monkeypatch.setenv(SECRETS["redis_url"], "redis://redis")
+    spec = read("rayservice.yaml")["spec"]
+    config, cluster = yaml.safe_load(spec["serveConfigV2"]), spec["rayClusterConfig"]
+    scaling = deployments_of(config)["Replica"]._deployment_config.autoscaling_config
+    (pods,) = cluster["workerGroupSpecs"]
+    assert cluster["enableInTreeAutoscaling"] is True
+    assert (scaling.min_replicas, scaling.max_replicas) == (
+        pods["minReplicas"],
+        pods["maxReplicas"],
+    )
+    overrides = {each["name"]: each for each in config["applications"][0]["deployments"]}
+    assert "num_replicas" not in overrides["Replica"]
+    assert spec["rayClusterDeletionDelaySeconds"] > DRAIN_SECONDS
+
+
+def test_each_build_has_its_own_agreement_on_the_commit_and_the_context():
+    args = {"model": "m", "redis_url": "redis://host"}
+    first, second = (build(args)._bound_deployment.init_args[1] for _ in range(2))
+    assert first._bound_deployment.init_args != second._bound_deployment.init_args
+
+
+def test_triton_finds_a_driver_where_the_image_looks_for_gkes(monkeypatch, tmp_path):
+    driver = pytest.importorskip("triton.backends.nvidia.driver")
+    (path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(\S+)", (DEPLOY / "Dockerfile").read_text(), re.M)
+    (mounted := tmp_path / "usr/local/nvidia/lib64").mkdir(parents=True)
+    (mounted / "libcuda.so.1").touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}{path}")
+    monkeypatch.setattr(subprocess, "check_output", lambda *_, **__: b"")  # No linker knows of it.
+    assert driver.libcuda_dirs.__wrapped__() == [str(mounted)]
+
+
 @pytest.mark.parametrize(
     ("args", "reason"),
     [
@@ -61,16 +96,35 @@ def test_bad_args_are_refused_by_name(args, reason):
     assert "secret" not in str(refusal.value)
 
 
+def composed(*files, **variables):
+    """The services as Compose reads them, and the settings that its command gives the server."""
+    compose = installed("docker-compose", "docker-compose")
+    command = [compose, *(f"--file={each}" for each in files), "config", "--format=json"]
+    output = subprocess.check_output(command, env={"PATH": os.defpath} | variables)
+    services = json.loads(output)["services"]
+    name, *flags = services["lorafleet"]["command"]
+    fields = typer.main.get_command(cli).commands[name].make_context(name, flags).params
+    return services, Settings(**fields)
+
+
+@pytest.mark.slow
+def test_compose_passes_any_flag_file_and_variable_to_the_server(tmp_path):
+    files = [shutil.copy(DEPLOY / name, tmp_path) for name in ("compose.yaml", "compose-gpu.yaml")]
+    (tmp_path / ".env").write_text("AWS_REGION=eu-west-1\nLORAFLEET_ADMIN_KEY=secret\n")
+    flags = "--max-loras 3 --quantization none --adapter 'a=/files/my adapter'"
+    services, settings = composed(*files, MODEL="/files/my base", FLAGS=flags, FILES=str(tmp_path))
+    assert (settings.model, settings.max_loras) == ("/files/my base", 3)
+    assert (settings.quantization, settings.adapter) == ("none", ["a=/files/my adapter"])
+    server = services["lorafleet"]
+    assert {each["target"]: each["source"] for each in server["volumes"]}["/files"] == str(tmp_path)
+    assert server["environment"]["AWS_REGION"] == "eu-west-1"
+    assert server["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    assert services["prometheus"]["environment"]["LORAFLEET_ADMIN_KEY"] == "secret"
+
+
 @pytest.mark.slow
 def test_compose_accepts_its_file_and_the_services_find_each_other():
-    compose = installed("docker-compose", "docker-compose")
-    command = [compose, "-f", DEPLOY / "compose.yaml", "config", "--format=json"]
-    services = json.loads(subprocess.check_output(command))["services"]
-    name, *flags = services["lorafleet"]["command"]
-    settings = Settings(
-        **typer.main.get_command(cli).commands[name].make_context(name, flags).params
-    )
-
+    services, settings = composed(DEPLOY / "compose.yaml")
     require_key_beyond_loopback(settings.host, Keys(settings), settings)
     (job,) = read("prometheus/prometheus.yml")["scrape_configs"]
     assert job["static_configs"] == [{"targets": [f"lorafleet:{settings.port}"]}]
