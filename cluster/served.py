@@ -1,10 +1,11 @@
 """The base model as one server's settings describe it. The gateway and each replica open it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..models.adapter.report import Report, inspect_adapter
-from ..models.base import Base
+from ..models.base import Architecture, Base
 from ..models.errors import ModelError
 from ..models.hub import check_configs, locate_model
 from ..models.shard import Parallelism
@@ -38,15 +39,22 @@ class Served:
         settings = self.settings
         return inspect_adapter(adapter, self.base, settings.model, self.tokenizers, settings.dtype)
 
-    def engine_settings(self, threads: int = 1, gpu: bool = False) -> EngineSettings:
-        return _engine_settings(self.settings, threads, gpu)
 
+def locate_base(
+    settings: Settings,
+    commit: str | None = None,
+    require_room: Callable[[Settings, Architecture], None] | None = None,
+) -> Path:
+    """The base's folder. What these settings rule out is refused before weights are downloaded.
 
-def locate_base(settings: Settings, commit: str | None = None) -> Path:
-    """The base's folder. What these settings rule out is refused before weights are downloaded."""
+    So is what `require_room` refuses, for a caller that knows the replicas' machine.
+    """
 
     def check(folder: Path) -> None:
-        _engine_settings(settings).check(check_configs(folder, _chat_template(settings)))
+        architecture = check_configs(folder, _chat_template(settings))
+        engine_settings(settings).check(architecture)
+        if require_room:
+            require_room(settings, architecture)
 
     return locate_model(settings.model, commit or settings.revision, check)
 
@@ -56,7 +64,7 @@ def _chat_template(settings: Settings) -> str | None:
     return None if file is None else read_text(file, ModelError)
 
 
-def _engine_settings(settings: Settings, threads: int = 1, gpu: bool = False) -> EngineSettings:
+def engine_settings(settings: Settings, threads: int = 1, gpu: bool = False) -> EngineSettings:
     return EngineSettings(
         dtype=settings.dtype,
         quantization=settings.quantization,

@@ -155,7 +155,8 @@ class Settings(
     )
     max_model_len: Count | None = Field(
         None,
-        description="The most tokens in a prompt and its answer. By default, the model's limit.",
+        description="The most tokens in a prompt and its answer. By default the model's limit, or "
+        "the most that fit beside a fair share of memory for adapters.",
     )
     max_image_tokens: Count | None = Field(
         None,
@@ -173,7 +174,9 @@ class Settings(
         "weights, up to 4 GiB, and always enough for one request of full length.",
     )
     adapter_cache_gib: Gibibytes | None = Field(
-        None, description="Each replica's memory for adapters. By default, half of what is left."
+        None,
+        description="Each replica's memory for adapters. By default, what the weights and the KV "
+        "cache leave, less room for those being loaded and for each rank's copy.",
     )
     gpu_memory_utilization: float = Field(
         0.9,

@@ -29,6 +29,14 @@ def quantized_bits(base: Architecture, quantization: Quantization) -> int | None
     return _BITS[quantization]
 
 
+def least_weight_bytes(base: Architecture, quantization: Quantization) -> int:
+    """The least that all ranks' weights can take together, as far as the configs tell."""
+    bits = quantized_bits(base, quantization) or (4 if base.is_quantized else 16)
+    modules = base.layout.modules.values()
+    held = (each for each in modules if not (each.kind == "head" and base.spec.tied))
+    return sum(math.prod(each.shape) for each in held) * bits // 8
+
+
 def weight_bytes(base: Base, quantization: Quantization, dtype: DType, shard: Shard) -> int:
     """About how much memory a rank's part of the loaded base takes."""
     bits, total = quantized_bits(base, quantization), 0.0

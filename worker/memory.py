@@ -6,14 +6,15 @@ may take from that share, but must leave room for one ordinary adapter.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import psutil
 
 from ..kernels.batch import PAGE_SIZE
 from ..kernels.interface import AnyBackend
-from ..models.base import Base
+from ..models.base import Architecture, Base
 from ..models.errors import ModelError
-from ..models.loading import weight_bytes
+from ..models.loading import least_weight_bytes, weight_bytes
 from ..models.media.tower import tower_bytes
 from ..models.spec import DecoderSpec
 from .cgroups import room_under_limits
@@ -32,6 +33,8 @@ _PINNED_ROUNDING = 2  # torch rounds a pinned allocation up to a power of two.
 _ORDINARY_RANK = 16
 _DEVICE_RESERVE = GIB // 2  # For graphs and the kernels' scratch, and half as much for each peer.
 _SAMPLING_BYTES = 56  # For each logit, with its sorted copy and two float64 sums.
+
+_Holder = Literal["replica", "GPU"]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class MemoryPlan:
 class _Room:
     """The memory beside the weights, and the adapters' claims on it."""
 
-    holder: str
+    holder: _Holder
     bytes: int
     fair_share: int
     one_adapter: int
@@ -80,20 +83,40 @@ def plan_memory(
         sum(backend.page_bytes(each.attention(spec.layers[index])) for index in each.layers)
         for each in shards
     ]
-    host = int(available * settings.memory_share * _USABLE)
+    host = _usable_on_host(settings, available)
     if spec.tower:
         weights[0] += tower_bytes(base)
         host -= 3 * CACHE_BYTES
     if device_free is None:
         return _on_host(base, settings, sum(weights), sum(pages), host)
-    usable = int(device_free * settings.gpu_memory_utilization) - _workspace(spec, settings)
+    usable = _usable_on_device(spec, settings, device_free)
     return _on_devices(base, settings, max(weights), max(pages), usable, host)
+
+
+def require_room_for_weights(
+    base: Architecture, settings: EngineSettings, available: int, device_free: int | None = None
+) -> None:
+    """Refuse from its configs alone a base for which `plan_memory` cannot find a plan."""
+    least = least_weight_bytes(base, settings.quantization)
+    if device_free is None:
+        _beside_weights(least, _usable_on_host(settings, available), "replica")
+    else:
+        usable = _usable_on_device(base.spec, settings, device_free)
+        _beside_weights(least // settings.parallelism.ranks, usable, "GPU")
+
+
+def _usable_on_host(settings: EngineSettings, available: int) -> int:
+    return int(available * settings.memory_share * _USABLE)
+
+
+def _usable_on_device(spec: DecoderSpec, settings: EngineSettings, free: int) -> int:
+    return int(free * settings.gpu_memory_utilization) - _workspace(spec, settings)
 
 
 def _on_host(
     base: Base, settings: EngineSettings, weights: int, page_bytes: int, usable: int
 ) -> MemoryPlan:
-    left = _beside_weights(weights, usable, "replica", "run fewer replicas")
+    left = _beside_weights(weights, usable, "replica")
     # A rank's part of an adapter can be nearly all of it, since each needs a whole A or a whole B.
     cost = _HEADROOM * settings.parallelism.ranks
     share = int(left * _HOST_SHARE)
@@ -121,7 +144,7 @@ def _on_devices(
     base: Base, settings: EngineSettings, weights: int, page_bytes: int, usable: int, host: int
 ) -> MemoryPlan:
     """The plan of the fullest rank. Each has room for whole adapters, though it holds a part."""
-    left = _beside_weights(weights, usable, "GPU", "raise --tensor-parallel-size")
+    left = _beside_weights(weights, usable, "GPU")
     widened = 2 if settings.dtype == "float32" else 1  # Footprints count 16-bit weights as such.
     share = int(left * _DEVICE_SHARE)
     if settings.adapter_cache_bytes:
@@ -159,10 +182,11 @@ def _ordinary_adapter_bytes(base: Base, settings: EngineSettings) -> int:
     return values * (4 if settings.dtype == "float32" else 2)
 
 
-def _beside_weights(weights: int, usable: int, holder: str, remedy: str) -> int:
+def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
     if usable <= weights:
+        remedy = "raise --tensor-parallel-size" if holder == "GPU" else "run fewer replicas"
         raise ModelError(
-            f"The model's weights need {size(weights)}, and each {holder} has "
+            f"The model's weights need at least {size(weights)}, and each {holder} has "
             f"{size(max(usable, 0))}; quantize them, or {remedy}."
         )
     return usable - weights

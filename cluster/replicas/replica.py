@@ -66,7 +66,7 @@ class Replica:
         self._step_timeout, self._steering, self._reported = settings.step_timeout, "", False
         self._id = serve.get_replica_context().replica_id.unique_id
         self._ranks = RayRanks()
-        engine = sized_engine(served, threads, agreement or Agreement.of_this_replica())
+        engine = sized_engine(settings, threads, agreement or Agreement.of_this_replica())
         self._generator = Generator(
             served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
         )

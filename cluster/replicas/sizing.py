@@ -10,20 +10,21 @@ from ray import serve
 from ...kernels.choose import uses_gpu
 from ...worker.memory import available_memory
 from ...worker.settings import EngineSettings
-from ..served import Served
+from ..served import engine_settings
+from ..settings import Settings
 from .agreement import Agreement
 
 
-def sized_engine(served: Served, threads: int, agreement: Agreement) -> EngineSettings:
+def sized_engine(settings: Settings, threads: int, agreement: Agreement) -> EngineSettings:
     """The settings of this replica's engine, whose context is the same as every other's."""
-    settings, context = served.settings, ray.get_runtime_context()
+    context = ray.get_runtime_context()
     # Ray hides no GPU from an actor that has asked for none.
     given = bool(context.get_assigned_resources().get("GPU"))
     gpu = given and uses_gpu(settings.kernels, settings.cpu_isa)
     free = available_memory()
     first_free = agreement.number(f"memory/{context.get_node_id()}", free)
     return replace(
-        served.engine_settings(threads, gpu),
+        engine_settings(settings, threads, gpu),
         memory_share=share_of_free(free, first_free, neighbours(settings.ranks)),
         agree_on_context=partial(agreement.number, "context"),
     )

@@ -8,28 +8,39 @@ from dataclasses import replace
 
 import ray
 
+from ...models.base import Architecture
 from ...models.errors import refusing
-from ...worker.memory import MemoryPlan, available_memory, plan_memory
+from ...worker.memory import MemoryPlan, available_memory, plan_memory, require_room_for_weights
 from ...worker.sizes import GIB, size
 from ...worker.slots import Capacity
 from ..adapters.registry import Registry
 from ..errors import StartError
-from ..served import Served
+from ..served import Served, engine_settings
 from ..settings import Settings
+from .gpus import gpu_bytes
 
 _PROCESS_BYTES = GIB // 4  # The least that a rank takes, with torch and Ray and no weights.
 
 
-def estimate_plan(served: Served, gpu_bytes: int | None) -> MemoryPlan:
+def require_room_here(settings: Settings, base: Architecture) -> None:
+    """Refuse what this machine cannot hold or run, before the weights have been downloaded."""
+    if settings.ray_address:  # The replicas' machines are not known yet.
+        return
+    gpu, free = gpu_bytes(settings), available_memory()
+    require_room_for_weights(base, engine_settings(settings, gpu=gpu is not None), free, gpu)
+    _require_room_for_processes(settings.replicas * settings.ranks, free)
+
+
+def estimate_plan(served: Served, gpu: int | None) -> MemoryPlan:
     """With `ray_address`, Ray must have been joined."""
     settings, free = served.settings, available_memory()
-    engine = served.engine_settings(gpu=gpu_bytes is not None)
+    engine = engine_settings(settings, gpu=gpu is not None)
     if settings.ray_address:  # Each replica may have a node to itself, and a larger one than this.
         engine, free = replace(engine, memory_share=1.0), max(free, _largest_node())
     # The reference's pages are as large as Triton's, and it takes nothing of a GPU.
-    measured = engine if gpu_bytes is None else replace(engine, kernels="reference")
+    measured = engine if gpu is None else replace(engine, kernels="reference")
     with closing(measured.backend(served.base)) as backend:
-        memory = plan_memory(served.base, backend, engine, free, gpu_bytes)
+        memory = plan_memory(served.base, backend, engine, free, gpu)
     if not settings.ray_address:
         _require_room_for_processes(settings.replicas * settings.ranks, free)
     return memory

@@ -33,7 +33,7 @@ from ..served import Served, locate_base
 from ..settings import Settings
 from .data_folder import announce, gateway_id, locked
 from .deployment import launched_replicas
-from .estimate import confirm_startup_adapters, estimate_plan
+from .estimate import confirm_startup_adapters, estimate_plan, require_room_here
 from .gpus import gpu_bytes
 from .joined_ray import joined_ray
 from .local_ray import local_ray
@@ -58,7 +58,7 @@ def run(settings: Settings) -> None:
             if settings.redis_url:  # Before a download that may take an hour.
                 asyncio.run(_try_redis(settings.redis_url))
             logger.info("Reading %s.", settings.model)
-            served = Served.open(settings, locate_base(settings))
+            served = Served.open(settings, locate_base(settings, require_room=require_room_here))
             data = locate_data(settings, served.base)
             lock = stack.enter_context(locked(data))
             name = f"lorafleet-{gateway_id(data)}"

@@ -1,5 +1,6 @@
 import re
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -7,15 +8,16 @@ import torch
 from engines import driving
 
 from lorafleet.kernels.reference import ReferenceBackend
-from lorafleet.models.base import Base
+from lorafleet.models.base import Architecture, Base
 from lorafleet.models.errors import ModelError
 from lorafleet.models.families import read_spec
 from lorafleet.models.layout import Layout
 from lorafleet.models.shard import Parallelism
-from lorafleet.worker.memory import plan_memory
+from lorafleet.worker.memory import plan_memory, require_room_for_weights
 from lorafleet.worker.settings import GPU_STEP, EngineSettings
 
 GIB = 2**30
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 LLAMA_8B = {
     "model_type": "llama",
     "hidden_size": 4096,
@@ -82,6 +84,16 @@ def test_weights_that_do_not_fit_are_refused_and_quantizing_helps(plan):
     with pytest.raises(ModelError, match="quantize"):
         plan(200_000, max_model_len=16)
     assert plan(200_000, max_model_len=16, quantization="int4").pages
+
+
+@pytest.mark.parametrize("fixture", [None, *(each.name for each in FIXTURES.iterdir())])
+def test_the_configs_alone_refuse_weights_that_are_far_too_large_and_none_that_fit(base, fixture):
+    folder = FIXTURES / fixture / "model" if fixture else base
+    model, settings = Base(folder), EngineSettings(kernels="reference")
+    weights = plan_memory(model, settings.backend(model), settings, GIB).weight_bytes
+    require_room_for_weights(Architecture(folder), settings, int(weights / 0.9) + 2)
+    with pytest.raises(ModelError, match="weights need at least"):
+        require_room_for_weights(Architecture(folder), settings, weights // 4)
 
 
 def test_a_small_kv_cache_is_refused_with_the_longest_length_that_works(plan):
