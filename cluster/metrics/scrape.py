@@ -27,7 +27,7 @@ class Scraper:
     """None where this gateway is the only one."""
     _adapters: int = 0
 
-    async def text(self, names: bool = True) -> bytes:
+    async def text(self, names: bool) -> bytes:
         """The page that Prometheus reads. Without `names`, it names no adapter."""
         # Together, or their two timeouts would add up to Prometheus's own.
         # Asking the replicas also brings the counts up to date.

@@ -5,20 +5,29 @@ import json
 import pickle
 import re
 import socket
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import AsyncMock, MagicMock
 
 import httpx
 import pytest
 from routes import routes_of
 
+from benchmarks.simulation import engine_status
 from lorafleet.cluster import app
 from lorafleet.cluster.api.keys import Keys
 from lorafleet.cluster.api.keys_file import read_keys_file
 from lorafleet.cluster.api.server import create_api
 from lorafleet.cluster.errors import StartError
+from lorafleet.cluster.metrics.counts import Counts
+from lorafleet.cluster.metrics.request_log import Receipt
+from lorafleet.cluster.metrics.scrape import Scraper
+from lorafleet.cluster.replicas.messages import ReplicaStatus
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.start import deployed, launch
+from lorafleet.worker.request import AdapterRef
+from lorafleet.worker.status import HeldAdapter
 
 SECRET = "sk-0a1b2c"
 ENTRY = {"key": SECRET, "tenant": "Zoë\xa0AG", "use": ["a/"], "max_concurrent_requests": 8}
@@ -91,6 +100,40 @@ def test_each_key_opens_what_it_is_for(routes, file):
     assert refused("Bearer user", **tenants) == changes | naming_all
     assert refused(f"Bearer {SECRET}", **tenants) == naming_all
     assert routes - refused(None, keys_file=file()) == {"GET /health", "GET /ready"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "sent", "named"),
+    [
+        ({}, None, True),
+        ({"api_key": "user"}, None, False),
+        ({"admin_key": "boss"}, None, False),
+        ({"api_key": "user", "admin_key": "boss"}, "user", True),
+        ({"api_key": "user", "admin_key": "boss"}, "boss", True),
+    ],
+)
+def test_once_there_is_a_key_metrics_name_adapters_only_to_a_caller_with_one(keys, sent, named):
+    ref, counts = AdapterRef("digest", Path(), 1, 1, "layoffs", 1), Counts()
+    counts.request(Receipt("", "acme", model=ref.name, adapter=ref, outcome="ok"))
+    held = HeldAdapter(ref.digest, ref.name, 1, "device", True)
+    idle = engine_status(0, (), (), 0, 1, complete=True)
+    engine = replace(idle, adapters=(held,), slots_total=1, pages_total=1)
+    status = ReplicaStatus("one", "", (), engine, False, (), {ref: 1})
+    fleet = MagicMock(statuses=AsyncMock(return_value=[status]))
+    scraper = Scraper(counts, fleet, MagicMock(count=AsyncMock(return_value=1)), "base", None)
+    settings = Settings(model="m", **keys)
+    api = create_api(MagicMock(settings=settings, keys=Keys(settings), scraper=scraper))
+
+    async def scrape():
+        headers = {"authorization": f"Bearer {sent}"} if sent else {}
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(api)) as http:
+            return (await http.get("http://localhost/metrics", headers=headers)).text
+
+    text = asyncio.run(scrape())
+    naming = {line.partition("{")[0] for line in text.splitlines() if "layoffs" in line}
+    kinds = "lorafleet_adapter_requests_total", "lorafleet_adapter_resident"
+    assert naming >= {*kinds, "vllm:lora_requests_info"} if named else not naming
+    assert 'lorafleet_requests_total{outcome="ok"} 1' in text and "acme" not in text
 
 
 def test_a_browsers_password_opens_only_the_docs():
