@@ -5,7 +5,7 @@ So a large image never holds up a step, and to the scheduler every request is on
 
 import logging
 import threading
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -20,13 +20,18 @@ from ..models.media.prompt import Item
 from ..models.media.tower import Cancelled, Tower, TowerChanges
 from .host_cache import Loaded
 from .ledger import Ledger
+from .queues import Queues
 from .request import AdapterRef, GenerationError, Output, Request, digest_of
 
 logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 2**28
-"""Of embeddings that are kept for reuse. As many may be made ahead of their requests' turn, and
-as many again for adapters that have none ahead, so that one's backlog stops no other."""
+"""Of embeddings that are kept for reuse. As many may be made ahead of their requests' turn. So
+that no backlog stops the others, there is as much again for adapters that have none ahead, and
+once more for tenants that have none."""
+
+
+_Owner = tuple[str, ...]
 
 
 class _Key(NamedTuple):
@@ -48,6 +53,11 @@ class _Held:
     def digest(self) -> str:
         return digest_of(self.request.adapter)
 
+    @property
+    def owners(self) -> tuple[_Owner, _Owner]:
+        """Its tenant, and that tenant's adapter."""
+        return (self.request.tenant,), (self.request.tenant, self.digest)
+
 
 class _Work(NamedTuple):
     held: _Held
@@ -57,16 +67,15 @@ class _Work(NamedTuple):
 
 
 class Encoder:
-    """Only the engine's thread may change it. Adapters take turns, one request each."""
+    """Only the engine's thread may change it. Tenants and their adapters take turns, by request."""
 
     def __init__(self, tower: Tower | None, threads: int, wake: Callable[[], None]) -> None:
-        self.queues: dict[str, deque[_Held]] = {}
-        """By digest, the next in turn first."""
+        self.queues = Queues[_Held]()
         self._tower, self._wake = tower, wake
         self._held: dict[int, _Held] = {}
-        self._ahead: dict[int, tuple[str, Footprint]] = {}
-        """The released requests that have had no output yet, each with its adapter."""
-        self._ledger, self._ahead_of = Ledger(), Counter[str]()
+        self._ahead: dict[int, tuple[Counter[_Owner], Footprint]] = {}
+        """The released requests that have had no output yet, each with its owners."""
+        self._ledger, self._ahead_of = Ledger(), Counter[_Owner]()
         self._current: _Held | None = None
         self._alive: WeakValueDictionary[_Key, Floats] = WeakValueDictionary()
         """In the cache, or in use by a request."""
@@ -84,27 +93,27 @@ class Encoder:
 
     def add(self, request: Request) -> None:
         held = self._held[request.id] = _Held(request)
-        self.queues.setdefault(held.digest, deque()).append(held)
+        self.queues.add(held)
 
     def remove(self, request_id: int) -> None:
         """It has had its first output, or has ended. Any other id is ignored."""
         if request_id in self._ahead:
-            digest, footprint = self._ahead.pop(request_id)
+            owners, footprint = self._ahead.pop(request_id)
             self._ledger.remove(footprint)
-            self._ahead_of -= Counter([digest])
+            self._ahead_of -= owners
         if held := self._held.pop(request_id, None):
             held.dropped.set()
-            self.queues[held.digest].remove(held)
-            if held is self._current:  # Its adapter has had its turn.
-                self._current, self.queues[held.digest] = None, self.queues.pop(held.digest)
-            if not self.queues[held.digest]:
-                del self.queues[held.digest]
+            if held is self._current:
+                self._current = None
+                self.queues.take_turn(held)
+            else:
+                self.queues.remove(held)
 
     def wanted(self) -> Iterator[AdapterRef]:
-        return filter(None, (queue[0].request.adapter for queue in self.queues.values()))
+        return self.queues.wanted()
 
     def fail_waiting(self, digest: str, error: GenerationError) -> list[Output]:
-        return [self._fail(held, error) for held in list(self.queues.get(digest, ()))]
+        return [self._fail(held, error) for held in self.queues.of_adapter(digest)]
 
     def _fail(self, held: _Held, error: GenerationError) -> Output:
         self.remove(held.request.id)
@@ -117,10 +126,11 @@ class Encoder:
         failures = self._collect()
         if (held := self._current) and self._advance(held, held.changes or {}):
             release(self._complete(held))
-        for digest in [each for each in self.queues if not each or each in loaded]:
+        for head in [h for h in self.queues.heads() if not h.digest or h.digest in loaded]:
+            tenant, digest = head.request.tenant, head.digest
             changes = loaded[digest].tower if digest else {}
-            while digest in self.queues and self._advance(self.queues[digest][0], changes):
-                release(self._complete(self.queues[digest][0]))
+            while (held := self.queues.first(tenant, digest)) and self._advance(held, changes):
+                release(self._complete(held))
         return failures
 
     def _advance(self, held: _Held, changes: TowerChanges) -> bool:
@@ -137,7 +147,8 @@ class Encoder:
     def _has_turn(self, held: _Held) -> bool:
         if self._work or self._current:
             return not self._work and held is self._current
-        return self._ledger.bytes < CACHE_BYTES * (1 if held.digest in self._ahead_of else 2)
+        reserves = sum(owner not in self._ahead_of for owner in held.owners)
+        return self._ledger.bytes < CACHE_BYTES * (1 + reserves)
 
     def _start(self, held: _Held, item: Item, key: _Key, changes: TowerChanges) -> None:
         assert self._tower is not None
@@ -171,9 +182,9 @@ class Encoder:
         self.remove(request.id)
         sizes = {str(id(each)): each.nbytes for each in held.embeddings.values()}
         footprint = Footprint(0, sizes)  # Shared ones count once.
-        self._ahead[request.id] = held.digest, footprint
+        self._ahead[request.id] = Counter(held.owners), footprint
         self._ledger.add(footprint)
-        self._ahead_of[held.digest] += 1
+        self._ahead_of.update(held.owners)
         media = (replace(span, embeddings=held.embeddings[span.item]) for span in request.media)
         return replace(request, media=tuple(media))
 

@@ -1,11 +1,19 @@
-"""Decides what each step runs. It is plain data in and out: no tensors, threads or clocks."""
+"""Decides what each step runs. It is plain data in and out: no tensors, threads or clocks.
 
+Tenants divide the batch and the pages by weight, as holdings.py describes. They get new slots in
+turn, whatever their weight, and they take turns at the steps that read prompts.
+"""
+
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 
 from ..kernels.batch import PAGE_SIZE
 from ..kernels.weights import Footprint
+from .holdings import Holdings
 from .pages import Pages, pages_for
 from .plan import Plan, Result, Task
 from .request import AdapterRef, GenerationError, Output, Request
@@ -15,6 +23,7 @@ from .waiting import Waiting
 
 NOT_FINITE = "The model's output is not finite: its weights overflow. Try --dtype float32."
 _MOST_COST = 4  # Smaller chunks would spend their time on reading the weights.
+_last_read = attrgetter("last_read")
 
 
 @dataclass(frozen=True)
@@ -37,9 +46,12 @@ class Scheduler:
         self.preemptions = 0
         self._sequences: dict[int, Sequence] = {}
         self.paused: dict[int, Sequence] = {}
-        self._arrivals = 0
-        self._shares = Counter[str]()
-        """Running sequences, by digest."""
+        self._arrivals = self._step = self._last_admission = 0
+        self._held = Holdings(limits.sequences, pages.total)
+        self._last_seated = Counter[str]()
+        """By tenant: the last step in which an adapter turned busy for it."""
+        self._reserved: tuple[str, Claim] | None = None
+        """The adapter that gets the next slot, while several tenants compete."""
 
     def add(self, request: Request) -> None:
         self._arrivals += 1
@@ -68,17 +80,17 @@ class Scheduler:
 
     def wanted(self) -> Iterator[AdapterRef]:
         """The waiting requests' adapters, the most urgent first."""
-        return filter(None, (queue[0].request.adapter for queue in self.waiting.queues.values()))
+        return self.waiting.wanted()
 
     def fail_waiting(self, digest: str, error: GenerationError) -> list[Output]:
-        failed = [each.request.id for each in self.waiting.queues.get(digest, ())]
+        failed = [each.request.id for each in self.waiting.of_adapter(digest)]
         for request_id in failed:
             self.remove(request_id)
         return [Output(request_id, error=error) for request_id in failed]
 
     def forget(self, digest: str) -> bool:
         """Free an adapter's slot and cached pages, unless a request still needs it."""
-        if digest in self._shares or digest in self.waiting.queues:
+        if digest in self._held.digests or digest in self.waiting:
             return False
         if any(each.digest == digest for each in self.paused.values()):
             return False
@@ -88,7 +100,9 @@ class Scheduler:
 
     def plan(self, loaded: Mapping[str, Footprint]) -> Plan:
         """`loaded` holds the adapters that are in the host cache."""
+        self._step += 1
         self._make_room()
+        self._share_slots(loaded)
         self._share_room(loaded)
         tasks: list[Task] = []
         budget, streams = self._limits.tokens, False
@@ -98,8 +112,10 @@ class Scheduler:
             cost = 1
             if sequence.decoding:
                 streams = True
-            elif streams:
-                cost = min(1 + sequence.computed // self._limits.context, _MOST_COST)
+            else:
+                sequence.last_read = self._step
+                if streams:
+                    cost = min(1 + sequence.computed // self._limits.context, _MOST_COST)
             tasks.append(self._schedule(sequence, max(1, budget // cost)))
             budget -= cost * len(tasks[-1].chunk.token_ids)
             if budget < cost:
@@ -138,49 +154,105 @@ class Scheduler:
                 if self.pages.can_take(1):
                     sequence.pages += self.pages.take(1)
                 else:
-                    self._preempt(self._most_expendable())
-
-    def _most_expendable(self) -> Sequence:
-        """The youngest sequence of the adapter that runs the most."""
-        most = max(self._shares.values())
-        return next(each for each in reversed(self.running) if self._shares[each.digest] == most)
+                    self._preempt(self._held.expendable())
 
     def _share_room(self, loaded: Mapping[str, Footprint]) -> None:
-        """An adapter that fills the batch or the pages gives way to one that runs fewer."""
-        if not (self.waiting and self.running and (first := next(self._in_turn(loaded), None))):
+        """Whoever fills the batch or the pages gives way to the first waiter that holds less."""
+        if not (self.waiting and self.running):
             return
-        while max(self._shares.values()) > self._shares[first.digest] + 1:
-            if self._room_for(first) is not None:
-                return
-            self._preempt(self._most_expendable())
+        reading = {sequence.tenant for sequence in self.running if not sequence.decoding}
+        if first := next(self._in_turn(loaded, reading), None):
+            while (victim := self._held.gives_way_to(first)) and self._room_for(first) is None:
+                self._preempt(victim)
 
-    def _in_turn(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
-        """The waiting sequences that can have a slot. The first that cannot claims one."""
-        claim: Claim | None = None
+    def _share_slots(self, loaded: Mapping[str, Footprint]) -> None:
+        """Reserve the next slot: for a tenant to which another gives one up, or else in turn."""
+        held, tenants, self._reserved = self._held, self.waiting.tenants, None
+        if len(tenants) <= 1 and all(map(held.is_alone, tenants)):
+            return
+        most = held.most_slots()
+        for tenant in sorted(tenants, key=self._last_seated.__getitem__):
+            if self._reserved and held.slots(tenant) + 1 >= most:
+                continue
+            slotless = (d for d in tenants[tenant] if d not in held.digests and d in loaded)
+            if digest := next(slotless, None):
+                claim = self._claim(tenant, loaded[digest])
+                if self._take_slots(claim, tenant):
+                    self._reserved = digest, claim
+                    return
+                self._reserved = self._reserved or (digest, claim)
+
+    def _take_slots(self, claim: Claim, tenant: str) -> bool:
+        """Preempt the victims that give way to the tenant, and say whether any did."""
+        before = self.preemptions
+        for victim in sorted(claim.victims):
+            if self._held.gives_slot_to(victim, tenant):
+                for sequence in [each for each in self.running if each.digest == victim]:
+                    self._preempt(sequence)
+        return self.preemptions > before
+
+    def _claim(self, tenant: str, footprint: Footprint) -> Claim:
+        order = partial(self._held.in_order_of_draining, claimant=tenant)
+        return self.slots.claim(footprint, order)
+
+    def _in_turn(
+        self, loaded: Mapping[str, Footprint], passed_over: Collection[str] = ()
+    ) -> Iterator[Sequence]:
+        """The waiting sequences that can have a slot.
+
+        Unless a slot is reserved, the first that cannot have one claims one.
+        """
+        busy = self._held.digests
+        own_claim: Claim | None = None
 
         def eligible(sequence: Sequence) -> bool:
-            nonlocal claim
-            if (footprint := loaded.get(sequence.digest)) is None:
-                return not sequence.digest
-            if sequence.digest in self._shares and self.slots.is_filling(sequence.digest):
+            nonlocal own_claim
+            digest, claim = sequence.digest, own_claim
+            if (footprint := loaded.get(digest)) is None:
+                return not digest
+            if digest in busy and self.slots.is_filling(digest):
                 return False  # The one that was admitted may be about to read the same prompt.
-            if claim and sequence.digest not in self._shares and self._holds_every_slot():
+            if self._reserved:
+                claim = None if self._reserved[0] == digest else self._reserved[1]
+            if claim and digest not in busy and self._holds_every_slot():
                 return False  # As `admits` would say, which is slow for a thousand waiters.
             batch = self._limits.sequences
-            if self.slots.admits(sequence.digest, footprint, sequence.arrival, claim, batch):
+            if self.slots.admits(digest, footprint, sequence.arrival, claim, batch):
                 return True
-            claim = claim or self.slots.claim(footprint)
+            if not (claim or self._reserved):
+                own_claim = self._claim(sequence.tenant, footprint)
             return False
 
-        return self.waiting.in_turn(self._shares, eligible)
+        return self.waiting.in_turn(self._held, eligible, passed_over)
 
     def _holds_every_slot(self) -> bool:
-        return len(self._shares) - ("" in self._shares) >= self.slots.capacity.slots
+        busy = self._held.digests
+        return len(busy) - ("" in busy) >= self.slots.capacity.slots
 
     def _running_then_admitted(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
-        """Decoding comes first. A request is admitted only when the step asks for more."""
-        yield from sorted(self.running, key=lambda each: not each.decoding)
-        for sequence in self._in_turn(loaded):
+        """Decoding comes first. A request is admitted only when the step asks for more.
+
+        Prompts that have been begun take turns with each other, and with the waiters of the
+        tenants that have none. So one tenant's long prompt does not hold up another's.
+        """
+        reading: list[Sequence] = []
+        for sequence in self.running:
+            if sequence.decoding:
+                yield sequence
+            else:
+                reading.append(sequence)
+        if reading:
+            reading.sort(key=_last_read)
+            due = bisect_right(reading, self._last_admission, key=_last_read)
+            yield from reading[:due]
+            yield from self._admitted(loaded, {sequence.tenant for sequence in reading})
+            yield from reading[due:]
+        yield from self._admitted(loaded)
+
+    def _admitted(
+        self, loaded: Mapping[str, Footprint], passed_over: Collection[str] = ()
+    ) -> Iterator[Sequence]:
+        for sequence in self._in_turn(loaded, passed_over):
             if (cached := self._room_for(sequence)) is None:
                 return  # Letting smaller requests pass could starve this one.
             self._admit(sequence, cached, loaded.get(sequence.digest))
@@ -203,9 +275,14 @@ class Scheduler:
             sequence.cached_tokens = sequence.computed
         if footprint:
             sequence.slot = self.slots.acquire(sequence.digest, footprint, self._arrivals)
-        self.waiting.admit(sequence)
+            if sequence.digest not in self._held.digests:
+                self._last_seated[sequence.tenant] = self._step
+            if self._reserved and self._reserved[0] == sequence.digest:
+                self._reserved = None
+        self.waiting.take_turn(sequence)
         self.running.append(sequence)
-        self._shares[sequence.digest] += 1
+        self._held.add(sequence)
+        self._last_admission = self._step
 
     def _schedule(self, sequence: Sequence, budget: int) -> Task:
         task = sequence.task(budget)
@@ -222,9 +299,7 @@ class Scheduler:
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._shares[sequence.digest] -= 1
-        if not self._shares[sequence.digest]:
-            del self._shares[sequence.digest]
+        self._held.remove(sequence)
         self.pages.release(sequence.pages)
         sequence.pages, sequence.guide = [], None
         if sequence.digest:

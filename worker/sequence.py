@@ -31,11 +31,17 @@ class Sequence:
     prompt_scores: list[Score] = field(default_factory=list)
     guide: Guide | None = None
     """Only while it runs, since a matcher is large."""
+    last_read: int = 0
+    """The last step that read a chunk of its prompt."""
     _keys: list[PageKey] = field(default_factory=list)
 
     @property
     def digest(self) -> str:
         return digest_of(self.request.adapter)
+
+    @property
+    def tenant(self) -> str:
+        return self.request.tenant
 
     @property
     def generated(self) -> int:

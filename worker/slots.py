@@ -46,7 +46,7 @@ class Resident:
 
 @dataclass(frozen=True)
 class Claim:
-    """The oldest waiter's hold on room that is still in use: its victims admit nothing new."""
+    """One waiter's hold on room that is still in use: its victims admit nothing new."""
 
     footprint: Footprint
     victims: frozenset[str]
@@ -104,9 +104,10 @@ class Slots:
         staying |= self._pins_beside(claim.footprint) | {digest: footprint}
         return self.capacity.holds([*staying.values(), claim.footprint])
 
-    def claim(self, footprint: Footprint) -> Claim:
+    def claim(self, footprint: Footprint, order: Callable[[Iterable[str]], list[str]]) -> Claim:
+        """`order` gets the busy adapters, the least recently used first, and says who drains."""
         busy, pins = self._busy(), self._pins_beside(footprint)
-        unpinned = (digest for digest in busy if digest not in pins)
+        unpinned = order(digest for digest in busy if digest not in pins)
         return Claim(footprint, frozenset(self._choose(busy | pins, unpinned, footprint)))
 
     def _choose(

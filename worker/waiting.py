@@ -1,60 +1,57 @@
-"""The sequences that wait: one queue for each adapter, and the adapters take turns."""
+"""The sequences that wait, and the order in which they are admitted."""
 
 import heapq
 from bisect import insort
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from itertools import count
 
+from .holdings import Holdings
+from .queues import Queues
 from .sequence import Sequence
 
+Eligible = Callable[[Sequence], bool]
 
-class Waiting:
-    def __init__(self) -> None:
-        self.queues: OrderedDict[str, deque[Sequence]] = OrderedDict()
-        """By digest, each in order of arrival. The adapter whose turn is longest ago is first."""
-        self._count = 0
 
-    def __len__(self) -> int:
-        return self._count
-
-    def add(self, sequence: Sequence) -> None:
-        self.queues.setdefault(sequence.digest, deque()).append(sequence)
-        self._count += 1
-
+class Waiting(Queues[Sequence]):
     def put_back(self, sequence: Sequence) -> None:
-        """A sequence that was preempted goes before those that came after it."""
-        insort(self.queues.setdefault(sequence.digest, deque()), sequence, key=_arrival)
-        self.queues.move_to_end(sequence.digest, last=False)
-        self._count += 1
-
-    def remove(self, sequence: Sequence) -> None:
-        queue = self.queues[sequence.digest]
-        queue.remove(sequence)
-        self._count -= 1
-        if not queue:
-            del self.queues[sequence.digest]
+        """A sequence that was preempted goes before those of its tenant that came after it."""
+        insort(self._make_place(sequence), sequence, key=_arrival)
+        self.tenants[sequence.tenant].move_to_end(sequence.digest, last=False)
 
     def in_turn(
-        self, running: Mapping[str, int], eligible: Callable[[Sequence], bool]
+        self, held: Holdings, eligible: Eligible, passed_over: Collection[str]
     ) -> Iterator[Sequence]:
-        """Always the next sequence of the adapter that has the fewest running.
+        """Always the next sequence of the tenant whose running ones weigh least.
 
         The caller admits each one before it asks for another.
         """
+        tenants = [tenant for tenant in self.tenants if tenant not in passed_over]
+        if len(tenants) == 1:  # There is nobody to weigh it against.
+            yield from self._of_tenant(tenants[0], held, eligible)
+            return
         turns = count()
-        line = [(running.get(digest, 0), next(turns), digest) for digest in self.queues]
+        line = [
+            (held.load(tenant), next(turns), self._of_tenant(tenant, held, eligible))
+            for tenant in tenants
+        ]
+        heapq.heapify(line)
+        while line:
+            load, _, own = heapq.heappop(line)
+            if sequence := next(own, None):
+                yield sequence
+                heapq.heappush(line, (load + held.weight(sequence), next(turns), own))
+
+    def _of_tenant(self, tenant: str, held: Holdings, eligible: Eligible) -> Iterator[Sequence]:
+        """Always the next sequence of the adapter on which the tenant runs the fewest."""
+        queues, running, turns = self.tenants[tenant], held.adapters(tenant), count()
+        line = [(running.get(digest, 0), next(turns), digest) for digest in queues]
         heapq.heapify(line)
         while line:
             share, _, digest = heapq.heappop(line)
-            if eligible(self.queues[digest][0]):
-                yield self.queues[digest][0]
-                if digest in self.queues:
+            if eligible(queues[digest][0]):
+                yield queues[digest][0]
+                if digest in queues:
                     heapq.heappush(line, (share + 1, next(turns), digest))
-
-    def admit(self, sequence: Sequence) -> None:
-        self.queues.move_to_end(sequence.digest)
-        self.remove(sequence)
 
 
 def _arrival(sequence: Sequence) -> int:

@@ -53,7 +53,7 @@ class Simulation:
         self.scheduler = Scheduler(
             Pages(pages), Slots(self.capacity, copying), self.limits, self.rotary_set
         )
-        self._copies = copying is not None
+        self._copies, self._has_tenants = copying is not None, False
         self.open, self.outputs, self.device = {}, defaultdict(list), {}
         self._footprints, self._ids, self._memory = dict(footprints), count(), {}
 
@@ -61,6 +61,7 @@ class Simulation:
         adapter = ref(digest) if digest else None
         request = Request(next(self._ids), tuple(prompt), max_tokens, adapter, **fields)
         self.open[request.id] = request
+        self._has_tenants |= bool(request.tenant)
         self.scheduler.add(request)
         return request
 
@@ -110,7 +111,11 @@ class Simulation:
         assert all(0 <= page < self.scheduler.pages.total for page in pages)
         assert sum(len(task.chunk.token_ids) for task in plan.tasks) <= self.limits.tokens
         assert len(plan.tasks) <= len(running) <= self.limits.sequences
-        assert len(plan.tasks) == len(running) or self._copies
+        # Only a copy, or another tenant's turn at reading prompts, makes a sequence sit out a step.
+        planned = {task.request_id for task in plan.tasks}
+        idle = [each for each in running if each.request.id not in planned]
+        assert not idle or self._copies or self._has_tenants
+        assert self._copies or not any(each.generated and each.decoding for each in idle)
         slots = [task.chunk.slot for task in plan.tasks]
         assert slots == sorted(slots)
 

@@ -39,6 +39,7 @@ requests = st.fixed_dictionaries(
         "prompt": st.builds(lambda stem, n: stem[:n], st.sampled_from(STEMS), st.integers(1, 60)),
         "max_tokens": st.sampled_from([0, 1, 9, 36]),
         "digest": st.just("") | digests,
+        "tenant": st.sampled_from(["", "acme", "bolt"]),
         "cache_salt": st.sampled_from(["", "salt"]),
         "score_prompt": st.booleans(),
         "end_ids": st.sampled_from([frozenset(), frozenset([3])]),
@@ -98,12 +99,18 @@ class Traffic(RuleBasedStateMachine):
     def begin_or_end_a_copy(self, slot):
         self.filling.symmetric_difference_update({slot})
 
-    @rule(digest=digests, failed=st.booleans())
-    def leave_the_host_cache(self, digest, failed):
+    @rule(digest=digests)
+    def leave_the_host_cache(self, digest):
         if digest not in self.scheduler.slots.residents:
             self.world.loaded.pop(digest, None)
-            if failed:
-                self.world.fail(digest, LoadError())
+
+    @while_open
+    @rule(index=st.integers(0, 20))
+    def fail_to_load(self, index):
+        digest = digest_of(self.world.open[self.some_open(index)])
+        if digest and digest not in self.scheduler.slots.residents:
+            self.world.loaded.pop(digest, None)
+            self.world.fail(digest, LoadError())
 
     @rule(digest=digests)
     def load(self, digest):

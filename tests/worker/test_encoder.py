@@ -197,3 +197,21 @@ def test_open_requests_media_are_limited(root, monkeypatch):
     settings = EngineSettings(kv_cache_bytes=2**22)
     with closing(generator_for(root / "base", settings)) as generator:
         assert asyncio.run(three(generator))
+
+
+def test_a_flood_of_images_on_several_adapters_does_not_starve_another_tenant(driver, root, tower):
+    refs = [None, *(driver.ref(root / name) for name in ("language", "tower"))]
+    flood = []
+    for seed, ref in enumerate(refs * 2, 5):
+        driver.load(ref)
+        flood.append(towers.request(driver, IDS, [towers.some_file("qwen2_vl", seed)], 1, ref))
+    driver.run([*flood, towers.request(driver, IDS, [FIRST], 1, tenant="quiet")])
+    assert tower.runs.index(FIRST) == 1
+
+
+def test_one_tenants_backlog_of_embeddings_leaves_the_tower_to_another(blocked, root, tower):
+    queue(blocked, [[1, 2, 3]])
+    queue(blocked, [[4, 5, 6]], blocked.ref(root / "language"))
+    blocked.engine.add(towers.request(blocked, IDS, [towers.some_file("qwen2_vl", 7)], tenant="b"))
+    queue(blocked, [[8]], blocked.ref(root / "tower"))
+    assert tower.runs[6:] == [towers.some_file("qwen2_vl", 7)]
