@@ -17,7 +17,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, validate_call
 from ..kernels.choose import uses_gpu
 from ..kernels.weights import DType
 from ..models.errors import RequestError
-from ..models.hub import locate_model
+from ..models.hub import check_configs, locate_model
 from ..models.loading import Quantization
 from .background import BackgroundLoop
 from .cores import own_cores
@@ -64,7 +64,8 @@ class LLM:
             threads=threads or own_cores(),
             step=GPU_STEP if uses_gpu("auto", "auto") else StepLimits(),
         )
-        folder, resources = locate_model(str(model), revision), ExitStack()
+        folder = locate_model(str(model), revision, lambda at: settings.check(check_configs(at)))
+        resources = ExitStack()
         resources.callback(torch.set_num_threads, torch.get_num_threads())
         self._loop = BackgroundLoop(resources.close)
         self._finalize = weakref.finalize(self, _shut_down, self._loop)

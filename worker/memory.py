@@ -5,7 +5,7 @@ adapters have a fair share, and the default context is the longest that leaves i
 may take from that share, but must leave room for one ordinary adapter.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import psutil
@@ -93,6 +93,15 @@ def plan_memory(
     return _on_devices(base, settings, max(weights), max(pages), usable, host)
 
 
+def describe_context(memory: MemoryPlan, settings: EngineSettings) -> str:
+    """The context's length, with the reason for a default that is shorter than the model's."""
+    length = f"up to {memory.max_model_len} tokens"
+    if settings.max_model_len or memory.max_model_len == memory.model_limit:
+        return length
+    where = "in --kv-cache-gib" if settings.kv_cache_bytes else "beside the adapters' memory"
+    return f"{length} of its {memory.model_limit}: the longest context that fits {where}"
+
+
 def require_room_for_weights(
     base: Architecture, settings: EngineSettings, available: int, device_free: int | None = None
 ) -> None:
@@ -155,13 +164,16 @@ def _on_devices(
     kv_bytes = settings.kv_cache_bytes or max(left - share, pages_for(length) * page_bytes)
     cost = _HEADROOM * _PINNED_ROUNDING * widened * settings.parallelism.ranks
     host_bytes = settings.adapter_cache_bytes or max(host, 0) // cost
-    slot_bytes = min((left - kv_bytes) // widened, host_bytes)  # A slot's adapter is in both.
+    capacity = Capacity(settings.max_loras, settings.max_heads, host_bytes)
+    if (on_device := (left - kv_bytes) // widened) < host_bytes:  # A slot's adapter is in both.
+        remedy = f"set --kv-cache-gib below {kv_bytes / GIB:.3g}"
+        capacity = replace(capacity, bytes=on_device, remedy=remedy)
     return MemoryPlan(
         max_model_len=length,
         weight_bytes=weights,
         pages=kv_bytes // page_bytes,
         page_bytes=page_bytes,
-        capacity=Capacity(settings.max_loras, settings.max_heads, slot_bytes),
+        capacity=capacity,
         host_bytes=host_bytes,
         model_limit=base.spec.max_length,
     )

@@ -14,6 +14,8 @@ class Capacity:
     heads: int
     """How many of the slots may carry whole tables."""
     bytes: int
+    remedy: str = "raise --adapter-cache-gib"
+    """The way to more bytes."""
 
     def holds_tables(self, adapters: Collection[Footprint]) -> bool:
         return sum(bool(adapter.table_bytes) for adapter in adapters) <= self.heads
@@ -29,7 +31,7 @@ class Capacity:
         if not self.holds([adapter]):
             raise AdapterTooLarge(
                 f"It needs {size(Footprint.total([adapter]))}, and adapters have "
-                f"{size(self.bytes)} of memory (--adapter-cache-gib)."
+                f"{size(self.bytes)} of memory; {self.remedy}."
             )
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ...models.adapter.config import read_config
 from ...models.adapter.folder import adapter_files
 from ...models.errors import refusing
 from ...models.hub import locate_model
@@ -14,6 +15,7 @@ def verdict(settings: Settings, source: Path) -> str:
     """Raises AdapterError if the adapter would be refused."""
     with refusing(str(source)):
         folder = adapter_files(source)[0].parent
+        read_config(folder)  # Before the base's download, which may take an hour.
         report = Served.open(settings, locate_model(settings.model, settings.revision)).inspect(
             folder
         )

@@ -31,6 +31,7 @@ from ..replicas.sizing import neighbours
 from ..served import Served, locate_base
 from ..settings import Settings, take_secrets
 from .startup import first_profile, open_gateway, open_storage, open_store
+from .summary import model_line
 
 logger = logging.getLogger(__name__)
 
@@ -140,7 +141,7 @@ class DeployedGateway:
             self._chores.append(task := asyncio.create_task(chore))
             stack.callback(task.cancel)
         gc.freeze()  # Or each full collection would walk through torch and transformers.
-        logger.info('Serving "%s" on %s kernels.', settings.base_name, profile.kernels)
+        logger.info("Serving on %s kernels: %s.", profile.kernels, model_line(profile))
         return create_api(gateway)
 
     async def counts(self) -> tuple[str, list[Metric]]:

@@ -4,8 +4,10 @@ import json
 import shlex
 
 from ...kernels.batch import PAGE_SIZE
+from ...worker.memory import describe_context
 from ...worker.sizes import size
 from ..replicas.messages import Profile
+from ..served import engine_settings
 
 
 def summary(url: str, profile: Profile, adapters: int | None, gpus: bool, keyed: bool) -> str:
@@ -17,7 +19,7 @@ def summary(url: str, profile: Profile, adapters: int | None, gpus: bool, keyed:
     return "\n  ".join(
         [
             f"Ready at {url}",
-            f"Model:    {settings.base_name}, up to {memory.max_model_len} tokens{_cut(profile)}",
+            f"Model:    {model_line(profile)}",
             f"Adapters: {'unknown, since Redis is away' if adapters is None else adapters}",
             f"Kernels:  {profile.kernels}",
             f"Replicas: {settings.replicas}{most}{ranks}",
@@ -32,10 +34,6 @@ def summary(url: str, profile: Profile, adapters: int | None, gpus: bool, keyed:
     )
 
 
-def _cut(profile: Profile) -> str:
-    """The reason for a context that is shorter than the model's, unless it was asked for."""
-    settings, memory = profile.settings, profile.memory
-    if settings.max_model_len or memory.max_model_len == memory.model_limit:
-        return ""
-    where = "in --kv-cache-gib" if settings.kv_cache_gib else "beside the adapters' memory"
-    return f" of its {memory.model_limit}: the longest context that fits {where}"
+def model_line(profile: Profile) -> str:
+    context = describe_context(profile.memory, engine_settings(profile.settings))
+    return f"{profile.settings.base_name}, {context}"

@@ -6,9 +6,12 @@ import shutil
 import pytest
 from hubs import serving_models
 
+from lorafleet.cluster.commands.check import verdict
+from lorafleet.cluster.settings import Settings
 from lorafleet.models.base import Base
-from lorafleet.models.errors import ModelError
+from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.hub import commit_of, locate_configs, locate_model
+from lorafleet.worker.local import LLM
 
 
 @pytest.fixture
@@ -54,6 +57,20 @@ def test_a_base_that_lacks_a_file_is_refused_without_its_weights(hub, model, fil
     (model / file).unlink()
     with pytest.raises(ModelError, match=reason):
         Base(locate_model("org/base"))
+    assert not hub.weights_sent
+
+
+def test_llm_refuses_a_setting_before_the_weights_are_downloaded(hub):
+    with pytest.raises(ModelError, match="the model's limit"):
+        LLM("org/base", max_model_len=2**30)
+    assert not hub.weights_sent
+
+
+def test_check_refuses_an_adapters_config_before_the_base_is_downloaded(hub, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "IA3"}')
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(AdapterError, match="only LORA"):
+        verdict(Settings(model="org/base"), tmp_path)
     assert not hub.weights_sent
 
 

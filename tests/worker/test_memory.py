@@ -8,12 +8,13 @@ import torch
 from engines import driving
 
 from lorafleet.kernels.reference import ReferenceBackend
+from lorafleet.kernels.weights import Footprint
 from lorafleet.models.base import Architecture, Base
-from lorafleet.models.errors import ModelError
+from lorafleet.models.errors import AdapterTooLarge, ModelError
 from lorafleet.models.families import read_spec
 from lorafleet.models.layout import Layout
 from lorafleet.models.shard import Parallelism
-from lorafleet.worker.memory import plan_memory, require_room_for_weights
+from lorafleet.worker.memory import describe_context, plan_memory, require_room_for_weights
 from lorafleet.worker.settings import GPU_STEP, EngineSettings
 
 GIB = 2**30
@@ -154,6 +155,24 @@ def test_memory_that_adapters_are_denied_goes_to_the_context(machine):
     memory = plan_8b(**machine, adapter_cache_bytes=2**24)
     assert memory.max_model_len > 1.3 * plan_8b(**machine).max_model_len
     assert memory.capacity.bytes == 2**24
+
+
+def test_an_adapter_that_is_too_large_for_a_gpu_is_told_the_setting_that_gives_it_room():
+    capacity = plan_8b(**SMALL_GPU).capacity
+    adapter = Footprint(capacity.bytes + 2**20)
+    with pytest.raises(AdapterTooLarge, match="--kv-cache-gib below") as refusal:
+        capacity.require_room(adapter)
+    advised = float(re.search(r"below ([\d.]+\d)", str(refusal.value))[1])
+    plan_8b(**SMALL_GPU, kv_cache_bytes=int(0.99 * advised * GIB)).capacity.require_room(adapter)
+
+
+def test_only_a_context_that_was_cut_is_described_with_its_reason():
+    memory, asked = plan_8b(**SMALL_GPU), EngineSettings(max_model_len=4096)
+    assert f"{memory.max_model_len} tokens of its 131072" in describe_context(
+        memory, EngineSettings()
+    )
+    assert describe_context(plan_8b(max_model_len=4096), asked) == "up to 4096 tokens"
+    assert describe_context(plan_8b(), EngineSettings()) == "up to 131072 tokens"
 
 
 def test_a_kv_cache_without_one_page_is_refused(plan):
