@@ -12,7 +12,7 @@ from ...worker.job import Job
 from ...worker.long_texts import MAX_TOKENS
 from ...worker.request import AdapterRef
 from ..chat.questions import Describe, Detokenize, Question, Tokenize
-from .access import caller
+from .access import caller, tenant
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, Body, read_body
 from .chats import MAX_MESSAGES, ChatFields, Message
 from .flow import flow
@@ -39,9 +39,9 @@ class TokenizeRequest(ChatFields):
             self.add_special_tokens = self.prompt is not None
         return self
 
-    def job(self, adapter: AdapterRef | None) -> Job:
+    def job(self, adapter: AdapterRef | None, tenant: str) -> Job:
         prompt = self.conversation() if self.prompt is None else self.prompt
-        return Job((prompt,), 0, adapter, add_special_tokens=self.add_special_tokens)
+        return Job((prompt,), 0, adapter, add_special_tokens=self.add_special_tokens, tenant=tenant)
 
 
 class DetokenizeRequest(Body):
@@ -71,18 +71,19 @@ def routes(gateway: Gateway) -> APIRouter:
         body = await read_body(request, TokenizeRequest, limit)
         async with using(request, body.model) as adapter:
             hosts, memory = settings.media_host, flow(request).memory
-            job = await with_media(body.job(adapter), gateway.media, hosts, memory)
+            job = body.job(adapter, tenant(request.scope))
+            job = await with_media(job, gateway.media, hosts, memory)
             return await ask(Tokenize(job, body.return_token_strs))
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, DetokenizeRequest)
         async with using(request, body.model) as adapter:
-            return await ask(Detokenize(adapter, body.tokens))
+            return await ask(Detokenize(adapter, body.tokens, tenant(request.scope)))
 
     @router.get("/tokenizer_info")
     async def tokenizer_info(request: Request, model: str | None = None) -> Response:
         async with using(request, model) as adapter:
-            return await ask(Describe(adapter))
+            return await ask(Describe(adapter, tenant(request.scope)))
 
     return router

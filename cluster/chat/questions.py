@@ -20,8 +20,12 @@ class Tokenize:
     def adapter(self) -> AdapterRef | None:
         return self.job.adapter
 
+    @property
+    def tenant(self) -> str:
+        return self.job.tenant
+
     async def answer(self, generator: Generator) -> dict[str, Any]:
-        tokenizer = await generator.tokenizer(self.adapter)
+        tokenizer = await generator.tokenizer(self.adapter, self.tenant)
         ids = await generator.tokenize(await rendered(self.job, tokenizer))
         pieces = await asyncio.to_thread(tokenizer.pieces, ids) if self.with_pieces else None
         limit = generator.memory.max_model_len
@@ -32,17 +36,19 @@ class Tokenize:
 class Detokenize:
     adapter: AdapterRef | None
     ids: Sequence[int]
+    tenant: str
 
     async def answer(self, generator: Generator) -> dict[str, Any]:
-        return {"prompt": await generator.detokenize(self.adapter, self.ids)}
+        return {"prompt": await generator.detokenize(self.adapter, self.ids, self.tenant)}
 
 
 @dataclass(frozen=True)
 class Describe:
     adapter: AdapterRef | None
+    tenant: str
 
     async def answer(self, generator: Generator) -> dict[str, Any]:
-        return (await generator.tokenizer(self.adapter)).info()
+        return (await generator.tokenizer(self.adapter, self.tenant)).info()
 
 
 Question = Tokenize | Detokenize | Describe

@@ -10,6 +10,8 @@ from grpc import RpcError  # type: ignore[import-untyped]
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from ...worker.shares import Turns
+
 CALL_SECONDS = 5.0
 _ACCEPT_SECONDS = 30.0  # When the last replica has just died, Serve would wait without end.
 MAX_UNACCEPTED = 128
@@ -73,9 +75,9 @@ async def broadcast(handle: Any, method: str, *arguments: object) -> list[object
 class Call:
     """A streaming call, which can be given up from outside while its reader waits."""
 
-    def __init__(self, send: Callable[[], Any], turns: asyncio.Semaphore) -> None:
+    def __init__(self, send: Callable[[], Any], turns: Turns, tenant: str) -> None:
         """It holds one of the `turns` from when it is sent until it is accepted."""
-        self._send, self._turns = send, turns
+        self._send, self._turns, self._tenant = send, turns, tenant
         self._stream: Any = None
         self._waiting: asyncio.Timeout | None = None
         self._abandoned = False
@@ -84,13 +86,13 @@ class Call:
 
     async def replies(self) -> AsyncGenerator[Any, None]:
         """Closing this cancels the call on its replica."""
-        await self._wait(self._turns.acquire(), None)
+        await self._wait(self._turns.acquire(self._tenant), None)
         try:
             try:
                 self._stream = self._send()
                 await self._wait(self._accepted(), _ACCEPT_SECONDS)
             finally:
-                self._turns.release()
+                self._turns.release(self._tenant)
             self.begun = True
             while True:
                 yield await self._wait(anext(self._stream), None)

@@ -13,6 +13,7 @@ from ...worker.memory import MemoryPlan
 from ...worker.meter import Event
 from ...worker.queue_limits import MAX_OPEN_CHOICES
 from ...worker.request import AdapterRef, Overloaded
+from ...worker.shares import Shares, Turns
 from ..chat.questions import Question
 from ..errors import Unavailable
 from .calls import CALL_SECONDS, MAX_UNACCEPTED, Call, broadcast, is_loss, remote
@@ -42,7 +43,8 @@ class Fleet:
         self._handle: Any = None
         self._silent_since: float | None = None  # When a poll first ended without any answer.
         self._calls: dict[Call, str] = {}
-        self._turns = asyncio.Semaphore(MAX_UNACCEPTED)
+        self._open = Shares()  # The same calls, counted by tenant.
+        self._turns = Turns(MAX_UNACCEPTED)
         self._missed = Counter[str]()
         self._strangers: set[str] = set()
         self._sending: set[asyncio.Task[None]] = set()
@@ -170,7 +172,7 @@ class Fleet:
 
         When a replica is lost, another goes on from the last reply.
         """
-        self._require_room()
+        self._require_room(job.tenant)
         transcript, moves = Transcript(job), Moves(self.view, job.adapter)
         while True:
             replica = moves.next()
@@ -200,7 +202,7 @@ class Fleet:
 
     async def ask(self, question: Question) -> tuple[str, dict[str, Any]]:
         """Returns the replica that answered, and its answer."""
-        self._require_room()
+        self._require_room(question.tenant)
         moves = Moves(self.view, question.adapter)
         while True:
             replica = moves.next()
@@ -219,9 +221,10 @@ class Fleet:
                 raise value
             moves.lose(name, str(value))
 
-    def _require_room(self) -> None:
+    def _require_room(self, tenant: str) -> None:
         """The replicas would refuse it too, but only once it had waited for its turn."""
-        if len(self._calls) >= MAX_OPEN_CHOICES * len(self.view.replicas) > 0:
+        limit = MAX_OPEN_CHOICES * len(self.view.replicas)
+        if limit and not self._open.admits(tenant, 1, limit):
             raise Overloaded(f"The queue is full, with {len(self._calls)} requests.")
 
     async def _attempt(
@@ -232,8 +235,9 @@ class Fleet:
                 raise TimeoutError
             return remote(method, job, self.id, replica=replica.load.replica)
 
-        call = Call(send, self._turns)
+        call = Call(send, self._turns, job.tenant)
         self._calls[call] = replica.load.replica
+        self._open.add(job.tenant, 1)
         self.view.begin(replica, job.adapter, choices, time.monotonic())
         try:
             async with aclosing(call.replies()) as replies:
@@ -242,4 +246,5 @@ class Fleet:
                     yield reply
         finally:
             self.view.end(replica, job.adapter, choices, time.monotonic())
+            self._open.add(job.tenant, -1)
             del self._calls[call]

@@ -6,6 +6,7 @@ from unittest.mock import AsyncMock, Mock
 
 from benchmarks.simulation import engine_status
 from lorafleet.cluster.replicas import fleet as fleet_module
+from lorafleet.cluster.replicas.failover import Transcript
 from lorafleet.cluster.replicas.fleet import Fleet
 from lorafleet.cluster.replicas.messages import ReplicaStatus, Reply
 from lorafleet.models.errors import RequestError
@@ -25,11 +26,33 @@ def test_a_replica_of_another_fleet_gets_no_requests_and_one_warning(monkeypatch
     assert list(fleet.view.replicas) == ["new"] and logger.warning.call_count == 1
 
 
-def test_a_burst_waits_for_its_turns_or_is_overloaded_and_no_replica_is_given_up(monkeypatch):
-    unaccepted = []
+def test_silence_ends_readiness_at_once_and_routing_only_when_it_lasts(monkeypatch):
+    engine = engine_status(0, (), (), 0, 1, complete=True)
+    status = ReplicaStatus("one", "", (), engine, False, (), {}, fleet="one")
+    fleet = Fleet("one", lambda events: None)
+    fleet.attach(Mock())
+
+    async def after_polls(answer, together):
+        async def broadcast(*_):
+            await asyncio.sleep(0.001)
+            return [answer]
+
+        monkeypatch.setattr(fleet_module, "broadcast", broadcast)
+        await asyncio.gather(*(fleet.statuses() for _ in range(together)))
+        return fleet.ready, list(fleet.view.replicas)
+
+    for _ in range(2):
+        assert asyncio.run(after_polls(status, 1)) == (True, ["one"])
+        assert asyncio.run(after_polls(TimeoutError(), 3)) == (False, ["one"])  # One stall.
+        assert asyncio.run(after_polls(TimeoutError(), 1)) == (False, [])
+
+
+def test_a_burst_waits_for_its_turns_or_is_overloaded_and_keeps_no_other_tenant_out(monkeypatch):
+    unaccepted, sent = [], []
 
     class Stream:
-        def __init__(self, *_, replica):
+        def __init__(self, job, *_, replica):
+            sent.append(job.tenant)
             self._replica_result_future = Future()
             unaccepted.append(self._replica_result_future)
 
@@ -38,17 +61,19 @@ def test_a_burst_waits_for_its_turns_or_is_overloaded_and_no_replica_is_given_up
 
         cancel = Mock()
 
-    async def ask(fleet):
-        return [str(r.error) async for r in fleet.generate(Job(("a",), 0), Mock())]
+    async def ask(fleet, tenant):
+        job = Job(("a",), 0, tenant=tenant)
+        return [str(r.error) async for r in fleet.generate(job, Mock())]
 
     async def burst():
         fleet = Fleet("one", lambda events: None)
         fleet.attach(Mock(options=lambda **_: Mock(remote=Stream)))
         await fleet.statuses()
-        answers = asyncio.gather(*(ask(fleet) for _ in range(12)), return_exceptions=True)
+        asking = (ask(fleet, tenant) for tenant in ["busy"] * 12 + ["quiet"])
+        answers = asyncio.gather(*asking, return_exceptions=True)
         while not answers.done():
             await asyncio.sleep(0.001)
-            assert len(unaccepted) <= 3
+            assert len(unaccepted) <= 3 + ("quiet" in sent)
             if unaccepted:
                 unaccepted.pop().set_result(Mock())
         return answers.result()
@@ -60,4 +85,9 @@ def test_a_burst_waits_for_its_turns_or_is_overloaded_and_no_replica_is_given_up
     monkeypatch.setattr(fleet_module, "MAX_OPEN_CHOICES", 10)
     answers = asyncio.run(burst())
     assert answers[:10] == [["It arrived."]] * 10
-    assert list(map(type, answers[10:])) == [Overloaded] * 2
+    assert list(map(type, answers[10:12])) == [Overloaded] * 2
+    assert answers[12] == ["It arrived."] and sent.index("quiet") == 3
+
+
+def test_a_job_that_moves_keeps_its_tenant():
+    assert Transcript(Job(("a",), 0, tenant="acme")).rest().tenant == "acme"
