@@ -40,7 +40,7 @@ def _start_fault(gateway: Gateway, request: Request) -> str | None:
         return None
     scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
     who = gateway.keys.find(key.strip() if scheme.lower() == b"bearer" else b"")
-    if who is None or who.tenant:
+    if who is None or not who.admin:
         return "A replica could not start; the log has the cause, as has /ready with the admin key."
     return fault
 

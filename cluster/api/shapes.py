@@ -241,6 +241,7 @@ class Cluster(Shape):
 
 class Status(Shape):
     status: str
+    warning: str | None = None
 
 
 class Release(Shape):
