@@ -29,7 +29,7 @@ class Served:
 
     @staticmethod
     def of(settings: Settings, base: Base) -> "Served":
-        tokenizers = Tokenizers(base.folder, _chat_template(settings), base.medium)
+        tokenizers = Tokenizers(base.folder, read_chat_template(settings), base.medium)
         return Served(settings, base, tokenizers)
 
     def layers_fingerprint(self) -> str | None:
@@ -51,7 +51,7 @@ def locate_base(
     """
 
     def check(folder: Path) -> None:
-        architecture = check_configs(folder, _chat_template(settings))
+        architecture = check_configs(folder, read_chat_template(settings))
         engine_settings(settings).check(architecture)
         if require_room:
             require_room(settings, architecture)
@@ -59,7 +59,7 @@ def locate_base(
     return locate_model(settings.model, commit or settings.revision, check)
 
 
-def _chat_template(settings: Settings) -> str | None:
+def read_chat_template(settings: Settings) -> str | None:
     file = settings.chat_template
     return None if file is None else read_text(file, ModelError)
 

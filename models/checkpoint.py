@@ -1,7 +1,10 @@
 """A base model's safetensors files, read one tensor at a time."""
 
+import hashlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -12,6 +15,8 @@ from .tensorfile import Entry, list_entries
 from .textfiles import read_json, refuse_lfs_pointer
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_BLOCK_BYTES = 2**16
+_SAMPLED_BLOCKS = 4096  # For all tensors together, but each has at least one.
 
 
 class Checkpoint:
@@ -19,15 +24,66 @@ class Checkpoint:
 
     def __init__(self, folder: Path, canonical: Callable[[str], str]) -> None:
         self.entries: dict[str, Entry] = {}
+        self._folder = folder
+        self._stamps: dict[Path, tuple[int, ...]] = {}
+        self._digests: dict[Path, str] = {}
         for path in _weight_files(folder):
             with _blaming(path):
+                self._stamps[path] = _stamp(path)
                 refuse_lfs_pointer(path, ModelError)
                 self.entries |= {canonical(entry.key): entry for entry in list_entries(path)}
 
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
         with _blaming(entry.file):
-            return entry.read()
+            self._require_unchanged(entry.file)  # Before, since a new file may be shorter.
+            tensor = entry.read()
+            self._require_unchanged(entry.file)
+        return tensor
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        """By file, of its header and of blocks from all over each tensor, or all of a small one.
+
+        Once they are known, `read` refuses a file that no longer has its digest.
+        """
+        for path, stamp in self._stamps.items():
+            with _blaming(path):
+                digest = self._digest(path)
+                if _stamp(path) != stamp:
+                    raise _changed(path)
+            self._digests[path] = digest
+        return {os.path.relpath(path, self._folder): each for path, each in self._digests.items()}
+
+    def _digest(self, path: Path) -> str:
+        digest, most = hashlib.sha256(), max(_SAMPLED_BLOCKS // max(len(self.entries), 1), 1)
+        with path.open("rb", buffering=0) as file:
+            for entry in list_entries(path):
+                digest.update(repr((entry.key, entry.shape, entry.dtype, entry.end)).encode())
+                stride = max(_BLOCK_BYTES, -(-entry.nbytes // most))
+                for start in range(entry.end - entry.nbytes, entry.end, stride):
+                    size = min(_BLOCK_BYTES, entry.end - start)
+                    digest.update(os.pread(file.fileno(), size, start))
+        return digest.hexdigest()
+
+    def _require_unchanged(self, path: Path) -> None:
+        """A file that was only touched, or copied again, passes."""
+        if path in self._digests and (stamp := _stamp(path)) != self._stamps[path]:
+            if self._digest(path) != self._digests[path]:
+                raise _changed(path)
+            self._stamps[path] = stamp
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _changed(path: Path) -> ModelError:
+    return ModelError(
+        f"The base model's file {path} has changed since it was opened; put the first one back, "
+        "or start the server again."
+    )
 
 
 def has_weights(folder: Path) -> bool:

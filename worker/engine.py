@@ -11,6 +11,7 @@ from ..kernels.weights import Footprint
 from ..models.adapter.loader import read_adapter
 from ..models.base import Base
 from ..models.errors import AdapterError, RequestError
+from ..models.fingerprint import fingerprint_files
 from ..models.media.tower import Tower
 from ..models.peers import Peers
 from .encoder import Encoder
@@ -89,7 +90,8 @@ class Engine:
         if start_rank is None:
             raise ValueError("An engine with several ranks needs start_rank.")
         with short_temporary_folder() as folder:
-            invitations = [Invitation(rank, base.folder, settings, folder) for rank in others]
+            files = fingerprint_files(base)
+            invitations = [Invitation(n, base.folder, files, settings, folder) for n in others]
             self._followers.start(invitations, start_rank)
             memory = self._plan(settings)
             self._followers.allot(memory.pages)

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..models.adapter.loader import read_adapter
 from ..models.base import Base
+from ..models.fingerprint import require_fingerprint
 from ..models.peers import Peers
 from .host_cache import LOADERS
 from .link import LOADING, OPENING, Allotment, Done, Drop, Heartbeat, Invitation, Link, Room
@@ -30,6 +31,7 @@ def follow(invitation: Invitation) -> None:
         threading.Thread(target=_beat, args=(link, ended), daemon=True).start()
 
         settings, base = invitation.settings, Base(invitation.model)
+        require_fingerprint(base, invitation.fingerprint)
         shard = settings.parallelism.shard(base.spec, invitation.rank)
         backend = stack.enter_context(closing(settings.backend(base, invitation.rank)))
         link.send(Room(backend.free_bytes()))

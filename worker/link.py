@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from ..models import peers
+from ..models.fingerprint import Fingerprint
 from .plan import Plan
 from .request import AdapterRef
 from .settings import EngineSettings
@@ -24,6 +25,7 @@ class Invitation:
 
     rank: int
     model: Path
+    fingerprint: Fingerprint
     settings: EngineSettings
     rendezvous: Path
 

@@ -6,13 +6,11 @@ import os
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import aclosing
-from pathlib import Path
 
 import ray
 from ray import serve
 
 from ...models.errors import RequestError
-from ...models.hub import locate_model
 from ...worker.generator import Generator
 from ...worker.job import Job
 from ...worker.meter import Timing
@@ -21,11 +19,11 @@ from ..adapters.store_reader import StoreAddress
 from ..chat.conversation import Fitting
 from ..chat.questions import Question
 from ..errors import Unavailable
-from ..served import Served
 from ..settings import Settings
 from .agreement import Agreement
 from .calls import bind_grpc_to_node_address, lift_message_limit
 from .messages import Answer, Orders, Profile, ReplicaStatus, Reply
+from .origin import Origin
 from .ranks import RayRanks
 from .sizing import sized_engine
 
@@ -50,7 +48,7 @@ class Replica:
     def __init__(
         self,
         settings: Settings,
-        folder: Path,
+        origin: Origin,
         threads: int,
         store: StoreAddress,
         agreement: Agreement | None = None,
@@ -58,9 +56,7 @@ class Replica:
         bind_grpc_to_node_address()
         self._settings, self._fleet = settings, store.fleet
         self._store = store.open()
-        if not folder.is_dir():  # The gateway's copy of a hub model is on another node.
-            folder = locate_model(settings.model, settings.revision)
-        served = Served.open(settings, folder)
+        served = origin.open(settings)
         self._log = _Backlog()  # From here on: the gateway has opened the model too.
         logging.getLogger("lorafleet").addHandler(self._log)
         self._step_timeout, self._steering, self._reported = settings.step_timeout, "", False

@@ -25,6 +25,7 @@ from ..errors import StartError
 from ..replicas.agreement import Agreement
 from ..replicas.calls import bind_grpc_to_node_address, broadcast, direct
 from ..replicas.lending import BorrowedBase, Lenders, Outline, read_piece
+from ..replicas.origin import Origin
 from ..replicas.placer import place_forever
 from ..replicas.replica import Replica
 from ..replicas.sizing import neighbours
@@ -48,8 +49,9 @@ class DeployedReplica(Replica):
         folder = locate_base(settings, commit)
         self._lent, self._commit = Base(folder), commit
         _, store = open_store(settings, self._lent)
+        origin = Origin.of(settings, self._lent).agreed(agreement)
         threads = settings.threads(_cores(settings))
-        super().__init__(settings, folder, threads, store, agreement)
+        super().__init__(settings, origin, threads, store, agreement)
 
     async def outline(self, settings: Settings, *, replica: str) -> Outline | None:
         """This and `read_piece` are what `Lenders` calls."""

@@ -1,13 +1,13 @@
 """The replicas as a Ray Serve deployment."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 from ray import serve
 
 from ...worker.queue_limits import MAX_OPEN_CHOICES
 from ..adapters.store_reader import StoreAddress
+from ..replicas.origin import Origin
 from ..replicas.replica import Replica
 from ..replicas.serve_router import ChosenReplicaRouter
 from ..settings import Settings
@@ -16,12 +16,12 @@ DRAIN_SECONDS = 120  # For a replica that is scaled away. What still runs then m
 
 
 def launched_replicas(
-    settings: Settings, folder: Path, cores: float, store: StoreAddress, gpus: bool
+    settings: Settings, origin: Origin, cores: float, store: StoreAddress, gpus: bool
 ) -> Any:
     """For `lorafleet serve`. Replicas and their ranks divide `cores`, or share too few."""
     share = cores / (settings.most_replicas * settings.ranks)
     deployment = replica_deployment(Replica, settings, share, gpus)
-    return deployment.bind(settings, folder, settings.threads(share), store)
+    return deployment.bind(settings, origin, settings.threads(share), store)
 
 
 def replica_deployment(kind: type[Replica], settings: Settings, share: float, gpus: bool) -> Any:
@@ -37,8 +37,8 @@ def replica_deployment(kind: type[Replica], settings: Settings, share: float, gp
         **_scaling(settings),
         ray_actor_options={"num_cpus": cpus, "num_gpus": int(gpus)},
         **(together if settings.ranks > 1 else {}),
-        # The engine limits admission itself. A lower limit here would hold up status calls too.
-        max_ongoing_requests=2 * MAX_OPEN_CHOICES,
+        # Above the engine's own limit and its reserve, or status calls would be held up too.
+        max_ongoing_requests=3 * MAX_OPEN_CHOICES,
         request_router_config={"request_router_class": ChosenReplicaRouter},
         health_check_period_s=2,
         health_check_timeout_s=10,  # Serve replaces a replica after three in a row.

@@ -27,6 +27,7 @@ from ..api.keys import Keys, require_key_beyond_loopback
 from ..api.request_ids import with_request_ids
 from ..api.server import create_api
 from ..errors import StartError
+from ..replicas.origin import Origin
 from ..replicas.placer import place_forever
 from ..replicas.starts import deployment_details, failed_start, unplaced_start
 from ..served import Served, locate_base
@@ -59,6 +60,7 @@ def run(settings: Settings) -> None:
                 asyncio.run(_try_redis(settings.redis_url))
             logger.info("Reading %s.", settings.model)
             served = Served.open(settings, locate_base(settings, require_room=require_room_here))
+            origin = Origin.of(settings, served.base)
             data = locate_data(settings, served.base)
             lock = stack.enter_context(locked(data))
             name = f"lorafleet-{gateway_id(data)}"
@@ -84,7 +86,7 @@ def run(settings: Settings) -> None:
             logger.info("Loading the model.")
             cores, gpus = min(cores, settings.cores or cores), gpu is not None
             replicas = launched_replicas(
-                settings.for_replicas, served.base.folder, cores, storage.address, gpus
+                settings.for_replicas, origin, cores, storage.address, gpus
             )
             target = serve.RunTarget(replicas, name=name, route_prefix=None)
             (handle,) = serve.run_many([target], wait_for_applications_running=False)

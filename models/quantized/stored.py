@@ -33,7 +33,7 @@ class Stored:
             raise self.fault(
                 suffix, f"has the shape {list(tensor.shape)}, which does not fit config.json"
             )
-        return tensor
+        return tensor.clone()  # Some are kept as they are, and must not change with their file.
 
     def words(self, suffix: str, *shape: int | None) -> Tensor:
         if self.dtype(suffix) not in (None, "I32"):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import openai
 import psutil
@@ -43,11 +44,34 @@ def replaced(server, old):
     return not {process.pid for process in server.processes()} & set(old["pids"])
 
 
-def test_a_rank_that_dies_before_any_request_has_its_replica_replaced(split, wanted):
+def test_a_dead_ranks_replica_is_replaced_but_never_on_other_weights(split, folder, wanted):
     (replica,) = split.replicas()
-    _, rank = replica["pids"]
-    os.kill(rank, signal.SIGKILL)
+    weights = folder / "gptq" / "model.safetensors"
+    original = weights.read_bytes()
+    weights.write_bytes(original[:-1] + bytes([original[-1] ^ 1]))
+    os.kill(replica["pids"][1], signal.SIGKILL)
+    cause = split.wait_for_log("lorafleet: (A replica could not start: .*)")[1]
+    assert "holds another base model" in cause and "differs in model.safetensors" in cause
+    reply = split.http.get("/ready")
+    assert reply.status_code == 503 and cause in reply.json()["error"]["message"]
+    assert split.complete("tuned").status_code == 503
+
+    weights.write_bytes(original)
     servers.wait_for(lambda: replaced(split, replica))
+    servers.wait_for(lambda: split.http.get("/ready").json() == {"status": "ready"})
+    assert split.tokens("tuned", PROMPT) == wanted
+
+
+def test_ready_is_503_while_the_only_replica_is_frozen(split, wanted):
+    (replica,) = split.replicas()
+    process, began = psutil.Process(replica["pids"][0]), time.monotonic()
+    process.suspend()
+    try:
+        servers.wait_for(lambda: split.http.get("/ready").status_code == 503)
+        assert time.monotonic() - began < 25  # Before Serve's health checks give it up.
+    finally:
+        process.resume()
+    servers.wait_for(lambda: split.http.get("/ready").status_code == 200)
     assert split.tokens("tuned", PROMPT) == wanted
 
 

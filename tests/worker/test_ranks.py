@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import psutil
 import pytest
 import tiny
 import torch
-from engines import driving
+from engines import driving, rank_on_thread
 
 from benchmarks import quantizers
 from lorafleet.models import peers
@@ -153,6 +154,34 @@ def test_a_rank_that_never_finishes_a_load_stops_the_engine(fleet, monkeypatch):
                 driver.run([driver.request(PROMPT, 2, driver.ref(fleet / "dora"))])
         finally:
             release.set()
+
+
+def test_a_step_in_which_a_rank_ends_gives_no_token_although_no_collective_raised(fleet):
+    """On a GPU, collectives are only queued, and one that is aborted leaves its buffers as is."""
+    with driving(fleet / "gptq", parallelism=Parallelism(2)) as driver:
+        engine = driver.engine
+        download = engine._backend.download
+
+        def download_as_the_rank_ends(values):
+            engine._followers._links[0].hang_up()
+            return download(values)
+
+        engine.add(driver.request(PROMPT[:5], 400))
+        assert engine.step()
+        engine._backend.download = download_as_the_rank_ends
+        with pytest.raises(followers.RankFailed, match="Rank 1 has stopped"):
+            engine.step()
+
+
+def test_a_rank_that_finds_other_weights_than_rank_0_does_not_start(tmp_path):
+    model, other = (tiny.make_base(tmp_path / str(seed), seed=seed) for seed in (0, 1))
+
+    def start_elsewhere(invitation):
+        return rank_on_thread(replace(invitation, model=other))
+
+    refused = pytest.raises(followers.RankFailed, match="holds another base model")
+    with refused, driving(model, start_elsewhere, parallelism=Parallelism(2)):
+        pass
 
 
 def test_a_rank_that_cannot_start_says_why(fleet, monkeypatch):

@@ -1,0 +1,58 @@
+"""The base that a server started with. Every replica serves it, whenever and wherever it starts.
+
+A hub branch moves, a folder is synced, and another node has its own copy. A replica that took what
+it found would give other answers under the same adapter's name and version.
+"""
+
+import json
+import socket
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ...models.base import Base
+from ...models.checkpoint import has_weights
+from ...models.errors import ModelError
+from ...models.fingerprint import Fingerprint, fingerprint_files, require_fingerprint
+from ...models.hub import commit_of, locate_model
+from ...models.tokenizer import Tokenizers
+from ..served import Served, read_chat_template
+from ..settings import Settings
+from .agreement import Agreement
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Path
+    commit: str | None
+    """None unless the model is the hub's."""
+    fingerprint: Fingerprint
+    chat_template: str | None
+    """The text of --chat-template."""
+
+    @staticmethod
+    def of(settings: Settings, base: Base) -> "Origin":
+        commit = commit_of(settings.model, base.folder)
+        return Origin(base.folder, commit, fingerprint_files(base), read_chat_template(settings))
+
+    def agreed(self, agreement: Agreement) -> "Origin":
+        """Under `serve deploy`, where the first replica to open the base decides for all."""
+        offer = json.dumps([self.fingerprint, self.chat_template])
+        fingerprint, chat_template = json.loads(agreement.text("origin", offer))
+        return replace(self, fingerprint=fingerprint, chat_template=chat_template)
+
+    def open(self, settings: Settings) -> Served:
+        """This node's copy of the base. Raises ModelError if it is another."""
+        base = Base(self._locate(settings.model))
+        tokenizers = Tokenizers(base.folder, self.chat_template, base.medium)
+        require_fingerprint(base, self.fingerprint)  # Last, so that it covers all that was read.
+        return Served(settings, base, tokenizers)
+
+    def _locate(self, model: str) -> Path:
+        if has_weights(self.folder):
+            return self.folder
+        if self.commit is None and not Path(model).expanduser().is_dir():
+            raise ModelError(
+                f"{socket.gethostname()} has no base model in {self.folder}; every node needs "
+                "that folder."
+            )
+        return locate_model(model, self.commit)

@@ -1,0 +1,78 @@
+"""What a replica loads, when the model has changed since the start or lies on another node."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import tiny
+from huggingface_hub import constants
+
+from lorafleet.cluster.replicas.origin import Origin
+from lorafleet.cluster.served import locate_base
+from lorafleet.cluster.settings import Settings
+from lorafleet.models.base import Base
+from lorafleet.models.errors import ModelError
+
+OLD, NEW = "a" * 40, "b" * 40
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return tiny.make_base(tmp_path_factory.mktemp("other"), seed=1)
+
+
+def started(settings):
+    return Origin.of(settings, Base(locate_base(settings)))
+
+
+def test_another_node_loads_the_gateways_commit_although_the_branch_has_moved(
+    base, other, tmp_path, monkeypatch
+):
+    def use_cache(node, main, snapshots):
+        repository = tmp_path / node / "models--org--model"
+        for commit, folder in snapshots.items():
+            shutil.copytree(folder, repository / "snapshots" / commit)
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text(main)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / node))
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    use_cache("gateway", OLD, {OLD: base})
+    origin = started(settings := Settings(model="org/model"))
+    shutil.rmtree(tmp_path / "gateway")
+    use_cache("replica", NEW, {OLD: base, NEW: other})
+    assert locate_base(settings).name == NEW
+    assert origin.open(settings).base.fingerprint == Base(base).fingerprint
+
+
+def test_a_link_that_moved_leads_to_the_first_release_or_to_a_refusal(base, other, tmp_path):
+    (link := tmp_path / "current").symlink_to(first := shutil.copytree(base, tmp_path / "first"))
+    origin = started(settings := Settings(model=str(link)))
+    link.unlink()
+    link.symlink_to(other)
+    assert origin.open(settings).base.folder == first
+    shutil.rmtree(first)
+    with pytest.raises(ModelError, match="holds another base model"):
+        origin.open(settings)
+    link.unlink()
+    with pytest.raises(ModelError, match="every node needs that folder"):
+        origin.open(settings)
+
+
+def test_a_replica_has_the_chat_template_that_the_server_started_with(base, tmp_path):
+    (file := tmp_path / "template.jinja").write_text("first")
+    origin = started(settings := Settings(model=str(base), chat_template=file))
+    file.write_text("second")
+    assert origin.open(settings).tokenizers.base.chat_template == "first"
+
+
+class SharedValues(dict):
+    text = dict.setdefault
+
+
+def test_without_a_launcher_the_first_replica_decides(base, other):
+    settings, agreement = Settings(model=str(base)), SharedValues()
+    first = replace(started(settings), chat_template="first")
+    assert first.agreed(agreement) == started(settings).agreed(agreement) == first
+    with pytest.raises(ModelError, match="holds another base model"):
+        started(Settings(model=str(other))).agreed(agreement).open(settings)
