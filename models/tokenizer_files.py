@@ -38,6 +38,11 @@ class BaseTokenizerFiles:
 
     def load_adapters(self, files: Files, new_vocabulary: bool) -> Any:
         """An adapter's tokenizer. Without `new_vocabulary`, only its settings have changed."""
+        if digests(self._files, AdapterError) != self.digests:  # They are read again below.
+            raise AdapterError(
+                "The base model's tokenizer files have changed since the start; put the first "
+                "ones back, or start the server again."
+            )
         if not new_vocabulary:
             return self._load_settings(files)
         cleaned = _cleaned(files, AdapterError)

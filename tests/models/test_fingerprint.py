@@ -13,8 +13,9 @@ from engines import driving
 
 from lorafleet.models import checkpoint
 from lorafleet.models.base import Base
-from lorafleet.models.errors import ModelError
+from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.fingerprint import fingerprint_files, require_fingerprint
+from lorafleet.models.tokenizer import Tokenizers
 
 WEIGHTS, TENSOR = "model.safetensors", "model.layers.1.mlp.up_proj.weight"
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -84,6 +85,19 @@ def test_an_open_base_reads_a_fresh_copy_of_its_file_but_no_other_weights(origin
         base.checkpoint.read(TENSOR)
     os.replace(shutil.copy(original / WEIGHTS, copy / "new"), copy / WEIGHTS)
     assert torch.equal(base.checkpoint.read(TENSOR), wanted)
+
+
+def test_no_adapter_inherits_tokenizer_files_that_changed_after_the_start(copy, tmp_path):
+    tokenizers, settings = Tokenizers(copy), (copy / "tokenizer_config.json").read_text()
+    (tmp_path / "tokenizer_config.json").write_text(settings + " ")
+    saved = (copy / "tokenizer.json").read_text()
+    (copy / "tokenizer.json").write_text(
+        json.dumps(json.loads(saved) | {"normalizer": {"type": "Lowercase"}})
+    )
+    with pytest.raises(AdapterError, match="have changed since the start"):
+        tokenizers.for_adapter(tmp_path)
+    (copy / "tokenizer.json").write_text(saved)
+    assert tokenizers.for_adapter(tmp_path)
 
 
 def test_a_file_that_is_replaced_before_its_digest_is_taken_is_refused(copy):
