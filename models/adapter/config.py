@@ -1,4 +1,8 @@
-"""adapter_config.json: the fields that change the maths. Unknown ones are harmless."""
+"""adapter_config.json: the fields that change the maths.
+
+Every field of PEFT's LoraConfig is read (here, or by `Targets`), unserved or ignored, and a test
+holds the installed PEFT to that. Fields that PEFT does not know are harmless.
+"""
 
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +15,7 @@ from ..errors import AdapterError
 from ..textfiles import read_json, validate
 from .folder import CONFIG_FILE
 
-_UNSERVED_OPTIONS = (
+UNSERVED_OPTIONS = (
     "alora_invocation_tokens",
     "layer_replication",
     "use_qalora",
@@ -19,15 +23,59 @@ _UNSERVED_OPTIONS = (
     "arrow_config",
     "kasa_config",
 )
+IGNORED_FIELDS = {
+    "inference_mode": "freezes the weights",
+    "revision": "says where to fetch the base",
+    "runtime_config": "is never saved",
+    "lora_dropout": "acts only in training",
+    "velora_config": "acts only in training",
+    "monteclora_config": "acts only in training",
+    "fan_in_fan_out": "is overruled by the type of the layer",
+    "megatron_config": "acts only on Megatron's layers",
+    "megatron_core": "acts only on Megatron's layers",
+    "qalora_group_size": "acts only with use_qalora",
+    "astra_config": "acts only through init_lora_weights",
+    "corda_config": "acts only through init_lora_weights",
+    "eva_config": "acts only through init_lora_weights",
+    "loftq_config": "acts only through init_lora_weights",
+    "lora_ga_config": "acts only through init_lora_weights",
+}
+"""PEFT's fields that change no answer, each with the reason."""
+
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_SUBTRACTED_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
 _EXPERT_PARAMETER = regex.compile(r"(^|\.)(gate_up_proj|down_proj|gate\.weight)$")
 
 _Rank = Annotated[int, Field(gt=0, lt=2**31)]
 _Alpha = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 
 
+class Pattern:
+    """A config's regular expression, which may be invalid or very slow."""
+
+    def __init__(self, text: str, template: str = "{}") -> None:
+        self._text = text
+        try:
+            self._compiled = regex.compile(template.format(text))
+        except (regex.error, RecursionError) as cause:
+            raise AdapterError(
+                f'The pattern "{text}" in {CONFIG_FILE} is invalid: {cause}.'
+            ) from cause
+
+    def fullmatch(self, name: str) -> Any:
+        try:
+            return self._compiled.fullmatch(name, timeout=1)
+        except TimeoutError as cause:
+            raise AdapterError(
+                f'The pattern "{self._text}" in {CONFIG_FILE} is too slow to match.'
+            ) from cause
+
+
 class AdapterConfig(BaseModel, allow_inf_nan=False):
-    """The defaults are PEFT's."""
+    """The fields that loading needs, with PEFT's defaults.
+
+    Replicas validate stored versions with this class, so a field that is added must take any value.
+    """
 
     r: _Rank = 8
     lora_alpha: _Alpha = 8
@@ -40,7 +88,17 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
     modules_to_save: list[str] = []
     target_parameters: list[str] = []
     trainable_token_indices: list[int] | dict[str, list[int]] = []
+    peft_type: Any = "LORA"
+    task_type: Any = "CAUSAL_LM"
+    init_lora_weights: Any = True
+    bias: Any = "none"
     base_model_name_or_path: Any = None
+
+    # These tell how fused experts are packed. The last two are Unsloth's own.
+    peft_version: Any = None
+    auto_mapping: Any = None
+    lora_B_layout: Any = None
+    unsloth_fused_expert_lora: Any = None
 
     def lora_rank(self, module: str) -> int:
         key = self._first_match(self.rank_pattern, module)
@@ -62,51 +120,74 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
         return module.endswith(tuple(self.modules_to_save))
 
     @cached_property
-    def _patterns(self) -> dict[str, Any]:
-        compiled = {}
-        for key in self.rank_pattern | self.alpha_pattern:
-            try:
-                compiled[key] = regex.compile(rf"(.*\.)?({key})$")
-            except (regex.error, RecursionError) as cause:
-                raise AdapterError(
-                    f'The pattern "{key}" in {CONFIG_FILE} is invalid: {cause}.'
-                ) from cause
-        return compiled
+    def _patterns(self) -> dict[str, Pattern]:
+        return {key: Pattern(key, r"(.*\.)?({})") for key in self.rank_pattern | self.alpha_pattern}
 
     def _first_match(self, keys: dict[str, Any], module: str) -> str | None:
         patterns = self._patterns
-        for key in keys:
-            try:
-                if patterns[key].match(module, timeout=1):
-                    return key
-            except TimeoutError as cause:
-                raise AdapterError(
-                    f'The pattern "{key}" in {CONFIG_FILE} is too slow to match.'
-                ) from cause
-        return None
+        return next((key for key in keys if patterns[key].fullmatch(module)), None)
+
+
+def read_fields(folder: Path) -> dict[str, Any]:
+    """The fields that the config sets, known or not."""
+    saved = read_json(folder / CONFIG_FILE, AdapterError)
+    # A null means unset, except in the scale: PEFT fails on that, and a default would be a guess.
+    return {k: v for k, v in saved.items() if v is not None or k == "lora_alpha"}
 
 
 def read_config(folder: Path) -> AdapterConfig:
-    saved = read_json(folder / CONFIG_FILE, AdapterError)
-    # A null means unset, except in the scale: PEFT fails on that, and a default would be a guess.
-    fields = {k: v for k, v in saved.items() if v is not None or k == "lora_alpha"}
+    fields = read_fields(folder)
     if str(method := fields.get("peft_type", "LORA")).upper() != "LORA":
         raise AdapterError(f"Its peft_type is {method}, and only LORA is served.")
     if str(task := fields.get("task_type") or "CAUSAL_LM").upper() != "CAUSAL_LM":
         raise AdapterError(f"Its task_type is {task}, and only CAUSAL_LM is served.")
-    for option in _UNSERVED_OPTIONS:
+    for option in UNSERVED_OPTIONS:
         if fields.get(option):
             raise AdapterError(f"It sets {option}, which changes the maths and is not implemented.")
-    if str(init := fields.get("init_lora_weights", True)).lower() not in _PLAIN_INITS:
-        raise AdapterError(
-            f'Its init_lora_weights is "{init}", so it was trained against a rewritten base. '
-            "Convert it to plain LoRA with PEFT's "
-            "save_pretrained(path_initial_model_for_weight_conversion=...)."
-        )
     config = validate(AdapterConfig, fields, CONFIG_FILE, AdapterError)
+    _refuse_rewritten_base(config)
     for parameter in config.target_parameters:
         if not _EXPERT_PARAMETER.search(parameter):
             raise AdapterError(
                 f'Its target_parameters name "{parameter}". Only experts and routers are served.'
             )
     return config
+
+
+def _refuse_rewritten_base(config: AdapterConfig) -> None:
+    init = str(config.init_lora_weights).lower()
+    if init in _PLAIN_INITS:
+        return
+    named = f'Its init_lora_weights is "{config.init_lora_weights}"'
+    own_base = (
+        "Save that base from the trained model with unload().save_pretrained(...), add its "
+        "tokenizer, and serve it. Then set the adapter's init_lora_weights to true."
+    )
+    if init == "loftq":
+        raise AdapterError(
+            f"{named}, so it was trained against its own quantized copy of the base, and is right "
+            f"on no other. {own_base}"
+        )
+    if not init.startswith(_SUBTRACTED_INITS):
+        raise AdapterError(f"{named}, which is unknown and may have rewritten the base.")
+    rewritten = f"{named}, so it was trained against a rewritten base."
+    if not _survives_conversion(config):
+        raise AdapterError(
+            f"{rewritten} PEFT cannot convert all that it trained to plain LoRA. {own_base}"
+        )
+    raise AdapterError(
+        f"{rewritten} Convert it to plain LoRA: before training, save the adapter to a folder with "
+        "init_lora_weights set to True, and afterwards give that folder to PEFT's "
+        "save_pretrained(path_initial_model_for_weight_conversion=...)."
+    )
+
+
+def _survives_conversion(config: AdapterConfig) -> bool:
+    """PEFT's conversion to plain LoRA saves only pairs, and fails on rsLoRA with patterns."""
+    return not (
+        config.use_dora
+        or config.modules_to_save
+        or config.trainable_token_indices
+        or config.bias != "none"
+        or (config.use_rslora and (config.rank_pattern or config.alpha_pattern))
+    )

@@ -31,6 +31,8 @@ _SUFFIXES: tuple[tuple[str, Field], ...] = (
     (rf"(base_layer\.|modules_to_save{_NAME}\.)?bias", "bias"),
 )
 _KEYS = [(re.compile(rf"(?P<module>.+?)\.({suffix})"), name) for suffix, name in _SUFFIXES]
+# VeLoRA and MonteCLoRA save the state of their training beside plain pairs.
+_TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)(\.|$)")
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -63,6 +65,7 @@ class Saved:
 
 
 def group_by_module(tensors: Mapping[str, Tensor]) -> list[Saved]:
+    tensors = {key: tensor for key, tensor in tensors.items() if not _TRAINING_STATE.search(key)}
     if not tensors:
         raise AdapterError("Its weights file holds no tensors, so it would answer as the base.")
     modules: dict[str, Saved] = {}
@@ -83,8 +86,13 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> list[Saved]:
     return list(modules.values())
 
 
+def without_wrappers(name: str) -> str:
+    """A name without the parts that torch.compile, FSDP and activation checkpointing add."""
+    return _WRAPPERS.sub("", name)
+
+
 def _parse(key: str) -> tuple[str, Field]:
-    path = _PREFIX.sub("", _WRAPPERS.sub("", key))
+    path = _PREFIX.sub("", without_wrappers(key))
     path = _OUTER_COPY.sub(r"\3.\1\4", path)
     for pattern, name in _KEYS:
         if match := pattern.fullmatch(path):

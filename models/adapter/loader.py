@@ -1,6 +1,7 @@
 """Turns every saved form of an adapter into one AdapterWeights.
 
-Every tensor in the file is used, or the adapter is refused.
+Every tensor that could change an answer is used, or the adapter is refused. Replicas read stored
+versions with this module, so a new refusal belongs in `admission.py`.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from ..errors import AdapterError
 from ..layout import Module
 from ..media.tower import TowerChanges
 from .config import AdapterConfig, read_config
-from .experts import fused_layers, split_experts
+from .experts import Packing, read_packings, split_experts
 from .files import read_tensors
 from .keys import Saved, group_by_module
 from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
@@ -30,6 +31,8 @@ class Adapter:
     config: AdapterConfig
     modules: list[Saved]
     """What the file held."""
+    packings: dict[str, Packing]
+    """How its pairs over fused experts were read, by their modules' canonical names."""
 
     def footprint(self, dtype: DType) -> Footprint:
         own, tower = self.weights.footprint(dtype), sum(c.nbytes for c in self.tower.values())
@@ -37,10 +40,12 @@ class Adapter:
 
 
 def read_adapter(folder: Path, base: Base) -> Adapter:
-    config = read_config(folder)
+    return build_adapter(read_config(folder), group_by_module(read_tensors(folder)), base)
+
+
+def build_adapter(config: AdapterConfig, modules: list[Saved], base: Base) -> Adapter:
     if config.target_parameters and base.spec.experts is None:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
-    modules = group_by_module(read_tensors(folder))
     by_name: dict[str, Saved] = {}
     for saved in modules:
         if (twin := by_name.setdefault(base.layout.canonical(saved.name), saved)) is not saved:
@@ -53,10 +58,10 @@ def read_adapter(folder: Path, base: Base) -> Adapter:
     }
 
     updates: dict[int, Update] = {}
-    fused = fused_layers(base)
+    packings = read_packings(by_name, config, base)
     for name, saved in by_name.items():
-        if name in fused:
-            found = split_experts(saved, fused[name], config, base)
+        if name in packings:
+            found = split_experts(saved, packings[name], config, base)
         else:
             found = _module_updates(name, saved, config, base)
         for site, update in found:
@@ -68,7 +73,7 @@ def read_adapter(folder: Path, base: Base) -> Adapter:
     weights = AdapterWeights(
         updates | tables.updates, tables.vocab_size, tables.embedding, tables.head
     )
-    return Adapter(weights, tower, config, modules)
+    return Adapter(weights, tower, config, modules, packings)
 
 
 def _module_updates(

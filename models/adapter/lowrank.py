@@ -36,9 +36,10 @@ def read_pair(
     saved.expect("b", outputs, b.shape[-1])
     lora_rank = len(a) if any_rank else config.lora_rank(target)
     if not len(a) == b.shape[1] == lora_rank:
+        unset = "" if "r" in config.model_fields_set else " (it has no r, and PEFT's default is 8)"
         raise AdapterError(
-            f"Its config gives {saved.name} the rank {lora_rank}, but {saved.keys['a']} has the "
-            f"shape {list(a.shape)} and its partner {list(b.shape)}."
+            f"Its config gives {saved.name} the rank {lora_rank}{unset}, but {saved.keys['a']} "
+            f"has the shape {list(a.shape)} and its partner {list(b.shape)}."
         )
     if config.use_dora and "magnitude" not in saved.tensors:
         raise AdapterError(f"It sets use_dora, but {saved.name} has no lora_magnitude_vector.")

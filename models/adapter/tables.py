@@ -43,6 +43,15 @@ class _Side:
             table[list(self.trained)] = torch.stack(list(self.trained.values()))
         return table
 
+    def paired_tokens(self) -> int | None:
+        """The vocabulary size of its pair. None without a pair of this base's hidden size."""
+        a, b = self.saved.tensors.get("a"), self.saved.tensors.get("b")
+        if a is None or b is None:
+            return None
+        outputs, inputs = len(b), a.shape[-1]
+        tokens, hidden = (outputs, inputs) if self.module.kind == "head" else (inputs, outputs)
+        return tokens if hidden == self.module.shape[1] else None
+
 
 def read_tables(
     embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: Base
@@ -108,14 +117,31 @@ def _vocab_size(*sides: _Side) -> int:
             if not 0 <= token < size:
                 raise AdapterError(
                     f"Its trainable_token_indices name token {token}, outside the saved "
-                    "vocabulary. Save a resized model with save_embedding_layers=True."
+                    f"vocabulary. {_advice_on_resizing(*sides)}"
                 )
         if side.whole is None and size > original + count:
             raise AdapterError(
                 f"It grows the vocabulary size from {original} to {size}, but does not hold the "
-                f"new rows of {side.module.name}. Train it with that module in modules_to_save."
+                f"new rows of {side.module.name}. {_advice_on_resizing(*sides)}"
+            )
+        if (tokens := side.paired_tokens()) not in (None, size):
+            raise AdapterError(
+                f"Its pair for {side.saved.name} has the shape of a vocabulary of {tokens} tokens, "
+                f"and the table has {size}. It was made for another base, or its resized tables "
+                f"were not saved. {_advice_on_resizing(*sides)}"
             )
     return size
+
+
+def _advice_on_resizing(*sides: _Side) -> str:
+    advice = "Save a resized model with save_pretrained(..., save_embedding_layers=True)."
+    bare = [side for side in sides if "a" not in side.saved.tensors]
+    if len(bare) == 1 and bare[0].whole is None and not bare[0].base.tied:
+        return (
+            f"{advice} Beside LoRA on one table, PEFT saves the other only from modules_to_save, "
+            f"so train it with {bare[0].module.name} there."
+        )
+    return advice
 
 
 def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableChange, Update]:
