@@ -1,20 +1,99 @@
-"""The refusals that apply only at registration.
+"""The refusals that apply only at registration: all that could be served only by guessing.
 
 A replica reads a stored version with `read_adapter` alone. So a check that is added here keeps out
 new adapters, and never takes a version that is already stored out of service.
 """
 
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from ..base import Base
 from ..errors import AdapterError
-from .config import read_config
-from .folder import CONFIG_FILE
-from .loader import Adapter, read_adapter
+from ..textfiles import read_text
+from .config import IGNORED_FIELDS, AdapterConfig, read_config, read_fields
+from .files import read_tensors
+from .folder import CONFIG_FILE, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
+from .keys import group_by_module
+from .loader import Adapter, build_adapter
+from .targets import refuse_disagreement
+from .zeros import refuse_zeroed
+
+_SPELLINGS = {"lora_alpha": r"alpha|scal(e|ing)", "use_rslora": r"rs.?lora|rank.?stabili"}
+"""The fields that set the scale, with what their names look like in other trainers' configs."""
 
 
 def read_new_adapter(folder: Path, base: Base) -> Adapter:
     """`read_adapter`, refusing also what it could read only by guessing."""
-    if "lora_alpha" not in read_config(folder).model_fields_set:
-        raise AdapterError(f"Its {CONFIG_FILE} has no lora_alpha, so its scale would be a guess.")
-    return read_adapter(folder, base)
+    config, fields = read_config(folder), read_fields(folder)
+    _refuse_guessed_scale(fields, config)
+    tensors = read_tensors(folder)
+    if (weights := weights_file(folder)).suffix == ".safetensors":
+        refuse_zeroed(weights, tensors, base.spec.norm_offset)
+    _refuse_zeroed_templates(folder)
+    _refuse_rows_over_a_copy(tensors, config)
+    adapter = build_adapter(config, group_by_module(tensors), base)
+    for packing in adapter.packings.values():
+        if packing.doubt:
+            raise AdapterError(packing.doubt)
+    refuse_disagreement(fields, adapter, base)
+    return adapter
+
+
+def _refuse_guessed_scale(fields: dict[str, Any], config: AdapterConfig) -> None:
+    for field, spelling in _SPELLINGS.items():
+        if field in fields:
+            continue
+        for name in _foreign_names(fields):
+            if re.search(spelling, name, re.IGNORECASE):
+                raise AdapterError(
+                    f'Its {CONFIG_FILE} has "{name}", which PEFT does not read, and no {field}, so '
+                    f"its scale would be a guess. Set {field} as it was in training. Pairs are "
+                    "scaled by lora_alpha / r, or with use_rslora by lora_alpha / sqrt(r)."
+                )
+    # PEFT gives lora_alpha a default, but loads no config that lacks peft_type.
+    if "lora_alpha" not in fields and "peft_type" not in fields:
+        raise AdapterError(
+            f"Its {CONFIG_FILE} has no lora_alpha, so its scale would be a guess. "
+            "Set lora_alpha as it was in training."
+        )
+    if bool(written := fields.get("use_rslora")) != config.use_rslora:
+        raise AdapterError(
+            f'Its use_rslora is the text "{written}", which PEFT takes as true, so its scale would '
+            "be a guess. Write true or false, without quotes."
+        )
+
+
+def _foreign_names(fields: dict[str, Any]) -> Iterator[str]:
+    """The names of the fields that are set and are not PEFT's, and of those one level within."""
+    for name, value in fields.items():
+        if name in AdapterConfig.model_fields or name in IGNORED_FIELDS or value is False:
+            continue
+        yield name
+        if isinstance(value, dict):
+            yield from (f"{name}.{inner}" for inner in value if value[inner] is not False)
+
+
+def _refuse_zeroed_templates(folder: Path) -> None:
+    """A template that ends in zeros is still valid Jinja, where a JSON file would not parse."""
+    for name in (*TEMPLATE_FILES, *TOOL_TEMPLATE_FILES):
+        if (folder / name).is_file() and read_text(folder / name, AdapterError).endswith("\0"):
+            raise AdapterError(
+                f"{name} is incomplete: it ends in zeros, as an interrupted copy leaves a file. "
+                "Copy or download it again."
+            )
+
+
+def _refuse_rows_over_a_copy(keys: Iterable[str], config: AdapterConfig) -> None:
+    """PEFT saves this nesting of its two wrappers, and can neither run nor load it."""
+    for key in keys:
+        table, nested, _ = key.partition(".token_adapter.base_layer.")
+        if nested and config.saves_copy_of(table):
+            raise AdapterError(
+                "It has trainable_token_indices and a table in modules_to_save, on a base "
+                "whose embedding and head are tied, and PEFT itself cannot run that. TRL's "
+                "chat_template_path sets both when it adds tokens. Add the tokens and the "
+                "template before training instead, without chat_template_path, and train with "
+                'modules_to_save=["embed_tokens", "lm_head"] or trainable_token_indices alone.'
+            )

@@ -136,6 +136,7 @@ def test_extracted_adapter_with_bias_differences_restores_the_fine_tune(folder, 
     (folder / CONFIG).write_text('{"peft_type": "LORA", "r": 64, "lora_alpha": 64}')
     whole = [*tiny.TABLES, "norm"]
     tiny.edit_json(folder / CONFIG, rank_pattern=ranks, alpha_pattern=ranks, modules_to_save=whole)
+    tiny.edit_json(folder / CONFIG, target_modules=list(ranks))
     assert tiny.wrong_answers(untied_base, {"extracted": (folder, tuned)}) == {}
     [warning] = inspect(folder, untied_base).warnings
     assert "6 bias differences" in warning

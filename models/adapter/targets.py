@@ -1,0 +1,203 @@
+"""Which modules a config tells PEFT to adapt, and the refusal of pairs that it leaves out.
+
+PEFT builds its layers from the config, and drops whatever else the file holds. Whoever trained such
+a file had those pairs, and whoever loads it in PEFT does not, so neither answer is safe to give.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from pydantic import BaseModel
+
+from ..base import Base
+from ..errors import AdapterError
+from ..textfiles import validate
+from .config import Pattern
+from .experts import PARAMETERS
+from .folder import CONFIG_FILE
+from .keys import Saved, without_wrappers
+from .loader import Adapter
+
+_DEFAULT_TARGETS = ["q_proj", "v_proj"]
+_ALL_LINEAR = "all-linear"
+
+
+class _Names:
+    """A field that names modules: a list of their last parts, or one pattern for the whole."""
+
+    def __init__(self, field: str | list[str]) -> None:
+        self._pattern = Pattern(field) if isinstance(field, str) else None
+        self.listed = set() if isinstance(field, str) else set(map(without_wrappers, field))
+
+    def __contains__(self, name: str) -> bool:
+        if self._pattern:
+            return bool(self._pattern.fullmatch(name))
+        return not self.listed.isdisjoint(_suffixes(name))
+
+
+class Targets(BaseModel):
+    """The config's fields that choose modules. Loading needs none of them."""
+
+    target_modules: str | list[str] | None = None
+    target_parameters: list[str] = []
+    exclude_modules: str | list[str] = []
+    modules_to_save: list[str] = []
+    layers_to_transform: int | list[int] = []
+    layers_pattern: str | list[str] = []
+
+    def leaves_out(self, module: str, is_linear: bool) -> str | None:
+        """The field by which PEFT would not adapt the module, or None if it would."""
+        if module in self._excluded:
+            return "exclude_modules"
+        if any(block in self._copied for block in _blocks(module)):
+            return "modules_to_save"
+        if str(self.target_modules).lower() == _ALL_LINEAR:
+            return None if is_linear else "target_modules"
+        if module not in self._modules:
+            return "target_modules"
+        # A pattern and a whole name each choose their own layers.
+        if isinstance(self.target_modules, str) or module in self._modules.listed:
+            return None
+        return None if self._in_chosen_layer(module) else "layers_to_transform"
+
+    def names_parameter(self, parameter: str) -> bool:
+        return parameter in self._parameters
+
+    def _in_chosen_layer(self, module: str) -> bool:
+        chosen = self.layers_to_transform
+        if chosen == []:
+            return True
+        match = next(filter(None, (each.fullmatch(module) for each in self._layer_patterns)), None)
+        layers = [chosen] if isinstance(chosen, int) else chosen
+        return match is not None and match["layer"] in map(str, layers)
+
+    @cached_property
+    def _layer_patterns(self) -> list[Pattern]:
+        names = self.layers_pattern or r"[^.]*"
+        template = r"(?:.*?\.)??(?:{})\.(?P<layer>\d+)\..*"
+        return [Pattern(name, template) for name in ([names] if isinstance(names, str) else names)]
+
+    @cached_property
+    def _modules(self) -> _Names:
+        return _Names(_DEFAULT_TARGETS if self.target_modules is None else self.target_modules)
+
+    @cached_property
+    def _parameters(self) -> _Names:
+        return _Names(self.target_parameters)
+
+    @cached_property
+    def _excluded(self) -> _Names:
+        return _Names(self.exclude_modules)
+
+    @cached_property
+    def _copied(self) -> _Names:
+        return _Names(self.modules_to_save)
+
+
+def refuse_disagreement(fields: dict[str, Any], adapter: Adapter, base: Base) -> None:
+    """Refuse pairs that the config leaves out, and copies that it names and the file lacks."""
+    targets = validate(Targets, fields, CONFIG_FILE, AdapterError)
+    _refuse_dropped_pairs(targets, adapter, base)
+    _refuse_missing_copies(targets, adapter, base)
+
+
+def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: Base) -> None:
+    for saved in adapter.modules:
+        if not (field := _dropped_by(saved, targets, adapter, base)) or not _is_trained(saved):
+            continue
+        cause = f"{field} in its {CONFIG_FILE} leaves that module out"
+        if field == "target_modules" and targets.target_modules is None:
+            cause = f"its {CONFIG_FILE} has no target_modules"
+        if field == "modules_to_save":
+            cause = (
+                f"modules_to_save in its {CONFIG_FILE} covers that module, which then takes none"
+            )
+        raise AdapterError(
+            f"PEFT would drop its trained pair for {saved.name}, because {cause}. Use the config "
+            f"that was saved with these weights, correct {field}, or remove such pairs."
+        )
+
+
+def _dropped_by(saved: Saved, targets: Targets, adapter: Adapter, base: Base) -> str | None:
+    if "a" not in saved.tensors:
+        return None
+    name = base.layout.canonical(saved.name)
+    if packing := adapter.packings.get(name):
+        return _fused_dropped_by(saved.name, packing.parameter, targets, base)
+    if any(map(targets.names_parameter, _as_parameters(saved.name, base))):
+        return None
+    names = [saved.name, _name_in_memory(name, base)]
+    tables = [base.layout.embedding.name, base.layout.head.name]
+    if name in tables and base.tied and adapter.config.ensure_weight_tying:
+        names += [_name_in_memory(table, base) for table in tables]  # Naming one adapts both.
+    module = base.layout.modules.get(name) or base.tower.get(name)
+    is_linear = module is None or module.kind == "linear"
+    fields = [targets.leaves_out(each, is_linear) for each in names]
+    return fields[0] if all(fields) else None
+
+
+def _fused_dropped_by(module: str, parameter: str, targets: Targets, base: Base) -> str | None:
+    holder = module.removesuffix(".base_layer")
+    if targets.names_parameter(f"{holder}.{parameter}"):
+        return None
+    # PEFT also takes the names that the experts' modules had before transformers fused them.
+    for role in PARAMETERS[parameter]:
+        if not targets.leaves_out(f"{holder}.{_last_part(role, base)}", is_linear=True):
+            return None
+    return "target_parameters"
+
+
+def _as_parameters(module: str, base: Base) -> Iterator[str]:
+    """The names under which target_parameters can reach a router, or one expert's module."""
+    yield f"{module}.weight"
+    if base.spec.experts and (match := re.fullmatch(r"(.*)\.\d+\.(\w+)", module)):
+        for parameter, roles in PARAMETERS.items():
+            if any(_last_part(role, base) == match[2] for role in roles):
+                yield f"{match[1]}.{parameter}"
+
+
+def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: Base) -> None:
+    def entries_for(names: Iterable[str]) -> set[str]:
+        blocks = {block for name in names for block in _blocks(_name_in_memory(name, base))}
+        return {suffix for block in blocks for suffix in _suffixes(block)}
+
+    if not targets.modules_to_save:
+        return
+    wholes = (saved.name for saved in adapter.modules if "weight" in saved.tensors)
+    held = entries_for(map(base.layout.canonical, wholes))
+    existing = entries_for((*base.layout.modules, *base.tower))
+    for entry in targets.modules_to_save:
+        if entry in existing and entry not in held:
+            raise AdapterError(f"Its modules_to_save name {entry}, but its weight is missing.")
+
+
+def _is_trained(saved: Saved) -> bool:
+    tensors = saved.tensors
+    if "magnitude" in tensors or ("b_bias" in tensors and tensors["b_bias"].any()):
+        return True
+    return bool(tensors["a"].any() and tensors["b"].any())
+
+
+def _name_in_memory(name: str, base: Base) -> str:
+    """The name that PEFT sees today. An older file of a multimodal base spells it otherwise."""
+    for theirs, ours in base.spec.renames:
+        if theirs.startswith("model.") and name.startswith(ours):
+            return theirs + name.removeprefix(ours)
+    return name
+
+
+def _last_part(role: str, base: Base) -> str:
+    return base.spec.names[role].rpartition(".")[2]
+
+
+def _suffixes(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def _blocks(name: str) -> list[str]:
+    """The module, and each block that holds it."""
+    parts = name.split(".")
+    return [".".join(parts[: end + 1]) for end in range(len(parts))]

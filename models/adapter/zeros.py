@@ -1,0 +1,105 @@
+"""Finds the zeros that an interrupted copy leaves in a file whose space was reserved first.
+
+Such a safetensors file has its full length and a sound header, and the format has no checksum. A
+pickled file needs no check, because its directory is at its end.
+
+Sound files hold zeros too: an untrained B, an expert that never fired, padded ranks and rows. So
+zeros count as damage only in a form that training does not give them:
+
+- They start in the middle of a row of dense values, and run into the next tensor or the file's end.
+- They end the file, and either cover a weight that is never zero or start at a disk block. Neither
+  counts if a tensor of the same kind ends in zeros earlier in the file.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from ..errors import AdapterError
+from ..tensorfile import Entry, list_entries
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_LEAST_RUN = 8  # Fewer zeros in a row may be chance.
+_LEAST_DENSE = 64  # So many values without a zero, and at least a row, show that a tensor is dense.
+_DISK_BLOCK = 4096
+_SCAN = 2**20  # Values that are searched at a time.
+
+
+def refuse_zeroed(path: Path, tensors: Mapping[str, Tensor], norm_offset: float) -> None:
+    """Refuse the safetensors file at `path`, which holds `tensors`, if it is damaged so."""
+    entries = [e for e in list_entries(path) if e.dtype in _FLOATS and e.shape and e.nbytes]
+    if damaged := _cut_in_a_row(entries, tensors) or _zeroed_tail(entries, tensors, norm_offset):
+        raise AdapterError(
+            f"{path.name} is incomplete: from {damaged.key} on, it holds zeros where an "
+            "interrupted copy would leave them. Copy or download it again. If the zeros are meant, "
+            "save it as adapter_model.bin instead, with save_pretrained(safe_serialization=False)."
+        )
+
+
+def _cut_in_a_row(entries: list[Entry], tensors: Mapping[str, Tensor]) -> Entry | None:
+    """Also finds a hole before the end, as a download in parallel parts leaves."""
+    for entry, following in zip(entries, [*entries[1:], None], strict=True):
+        values, row = tensors[entry.key].flatten(), entry.shape[-1]
+        if values[-_LEAST_RUN:].any():
+            continue
+        if following and tensors[following.key].flatten()[:_LEAST_RUN].any():
+            continue
+        start = _zeros_start(values)
+        before = values[max(0, start - max(row, _LEAST_DENSE)) : start]
+        if start % row and before.all():
+            return entry
+    return None
+
+
+def _zeroed_tail(
+    entries: list[Entry], tensors: Mapping[str, Tensor], norm_offset: float
+) -> Entry | None:
+    earlier, tail = list(entries), []
+    while earlier and _ends_in_zeros(tensors[earlier[-1].key]):
+        tail.insert(0, earlier.pop())
+        if tensors[tail[0].key].any():
+            break
+    if not tail:
+        return None
+    habits = {_kind(entry) for entry in earlier if _ends_in_zeros(tensors[entry.key])}
+    first, values = tail[0], tensors[tail[0].key].flatten()
+    offset = first.end - (len(values) - _zeros_start(values)) * values.element_size()
+    if earlier and offset % _DISK_BLOCK == 0 and _kind(first) not in habits:
+        return first
+    for entry in tail:
+        if _kind(entry) not in habits and _is_never_zero(entry, tensors[entry.key], norm_offset):
+            return first
+    return None
+
+
+def _is_never_zero(entry: Entry, tensor: Tensor, norm_offset: float) -> bool:
+    """Whether PEFT starts these values, which end the file as zeros, from others."""
+    # Under MiCA, lora_A starts from zero. Its B does not, and comes after it.
+    if _kind(entry) in ("lora_A", "lora_embedding_B", "lora_magnitude_vector"):
+        return True
+    if _kind(entry) == "norm":
+        return not norm_offset
+    return _kind(entry) == "matrix" and not tensor.any()
+
+
+def _kind(entry: Entry) -> str:
+    if lora := [part for part in entry.key.split(".") if part.startswith("lora_")]:
+        return lora[-1]
+    if len(entry.shape) > 1:
+        return "matrix"
+    return "norm" if entry.key.endswith("weight") else "bias"
+
+
+def _ends_in_zeros(tensor: Tensor) -> bool:
+    """Whether its last row is zero."""
+    return not tensor.flatten()[-tensor.shape[-1] :].any()
+
+
+def _zeros_start(values: Tensor) -> int:
+    """The index from which all values are zero."""
+    for end in range(len(values), 0, -_SCAN):
+        start = max(0, end - _SCAN)
+        if len(found := values[start:end].nonzero()):
+            return start + int(found[-1]) + 1
+    return 0
