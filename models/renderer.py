@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from . import sandbox
@@ -28,13 +29,14 @@ _SLOW_SECONDS = 0.05
 _PENALTY_SECONDS = 60.0
 _LARGE_BYTES, _MANY_OBJECTS = 2**18, 400
 
-_Queue = tuple[str, bool]
+_Queue = tuple[str, str, bool]
 
 
 @dataclass(frozen=True)
 class _Order:
     template: str
     variables: bytes
+    tenant: str
     reply: Future[Reply] = field(default_factory=Future)
     placed: float = field(default_factory=time.monotonic)
 
@@ -42,7 +44,7 @@ class _Order:
     def queue(self) -> _Queue:
         """Large chats queue apart, since they can make any template slow."""
         large = len(self.variables) > _LARGE_BYTES or self.variables.count(b"{") > _MANY_OBJECTS
-        return self.template, large
+        return self.tenant, self.template, large
 
     def task(self, seconds: float) -> Task:
         # Tokenizing is slow too, so the text stays in proportion to what the caller sent.
@@ -83,23 +85,25 @@ class _Child:
 
 
 class _Lane:
-    """One thread and one sandbox, which serve the queues in turn."""
+    """One thread and one sandbox. Tenants take turns at it, and so do each tenant's queues."""
 
     def __init__(self) -> None:
         self.child = _Child()
-        self._queues: dict[_Queue, deque[_Order]] = {}
+        self._tenants: dict[str, dict[_Queue, deque[_Order]]] = {}
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, "chat-template")
         weakref.finalize(self, self.child.stop)
 
     def put(self, order: _Order, serve: Callable[[_Order], None]) -> None:
         with self._lock:
-            self._queues.setdefault(order.queue, deque()).append(order)
+            queues = self._tenants.setdefault(order.tenant, {})
+            queues.setdefault(order.queue, deque()).append(order)
         self._thread.submit(self._take_turn, serve)
 
     def _take_turn(self, serve: Callable[[_Order], None]) -> None:
         with self._lock:
-            order = next(iter(self._queues.values())).popleft()
+            queues = next(iter(self._tenants.values()))
+            order = next(iter(queues.values())).popleft()
         try:
             if time.monotonic() - order.placed > MAX_WAIT_SECONDS:
                 raise TimeoutError("Too many requests are waiting for a slow chat template.")
@@ -109,13 +113,15 @@ class _Lane:
             if order.reply.set_running_or_notify_cancel():
                 order.reply.set_exception(error)
         with self._lock:  # Only now, so that queues that came meanwhile go first.
-            if waiting := self._queues.pop(order.queue):
-                self._queues[order.queue] = waiting
+            if waiting := queues.pop(order.queue):
+                queues[order.queue] = waiting
+            if self._tenants.pop(order.tenant):
+                self._tenants[order.tenant] = queues
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
-        for waiting in self._queues.values():
-            for order in waiting:
+        for queues in self._tenants.values():
+            for order in chain.from_iterable(queues.values()):
                 order.reply.cancel()
         self.child.stop()
 
@@ -127,9 +133,14 @@ class Renderer:
         self._quick, self._slow = _Lane(), _Lane()
         self._penalties: dict[_Queue, float] = {}  # Until when. Only the quick lane touches it.
 
-    def submit(self, template: str, variables: Mapping[str, Any]) -> Future[Reply]:
-        """The future raises TimeoutError if its turn never came. Cancelling it saves the work."""
-        order = _Order(template, json.dumps(variables).encode())
+    def submit(
+        self, template: str, variables: Mapping[str, Any] | None, tenant: str = ""
+    ) -> Future[Reply]:
+        """Render a template, or without `variables` outline it.
+
+        The future raises TimeoutError if its turn never came. Cancelling it saves the work.
+        """
+        order = _Order(template, json.dumps(variables).encode(), tenant)
         if len(template) > MAX_TEMPLATE_CHARACTERS:
             _finish(order, Reply("unsound", f"is over {MAX_TEMPLATE_CHARACTERS} characters long"))
         else:

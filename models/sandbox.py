@@ -1,10 +1,11 @@
-"""The program that runs chat templates, with limits on its time, memory and files.
+"""The program that reads and runs chat templates, with limits on its time, memory and files.
 
 It imports only Jinja, so that it restarts in a moment. A template therefore gets a second
 implementation of what transformers gives it, and the tests compare the two.
 
-A request is two lines of JSON, a `Task` and the template's variables. The reply is one line, a
-`Reply`. When a task's time is up the kernel ends the process, wherever it is.
+A request is two lines of JSON, a `Task` and the template's variables, or null to ask for its
+`Outline`. The reply is one line, a `Reply`. When a task's time is up the kernel ends the process,
+wherever it is.
 """
 
 import gc
@@ -14,13 +15,14 @@ import resource
 import signal
 import sys
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, meta, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -28,8 +30,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 MEMORY_BYTES = 2**29
-
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "  # transformers' own, since a template may measure it.
 # Jinja imports these when it first needs them, and by then no file can be opened.
 _LATE_IMPORTS = (
@@ -56,6 +57,20 @@ class Reply(NamedTuple):
     text: str
     seconds: float = 0.0
     """Of processor time, apart from compiling."""
+
+
+class Outline(NamedTuple):
+    """What a template's syntax tree says that it can do. Words in its prose are in no set."""
+
+    variables: Collection[str]
+    """The names that it takes from outside, such as `tools`."""
+    keys: Collection[str]
+    """The fields that it reads or looks for, such as `tool_calls`."""
+    values: Collection[str]
+    """The texts that it compares with or looks up, such as the roles."""
+    literals: str
+    """All its fixed text, in order, with NUL between two pieces."""
+    comments: str
 
 
 class _Generation(Extension):
@@ -109,8 +124,7 @@ def _to_json(
     )
 
 
-@lru_cache(256)
-def _compile(source: str) -> Template:
+def _environment() -> ImmutableSandboxedEnvironment:
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
@@ -121,13 +135,84 @@ def _compile(source: str) -> Template:
         raise_exception=_refuse,
         strftime_now=lambda format: datetime.now().strftime(format),
     )
-    return jinja.from_string(source)
+    return jinja
+
+
+@lru_cache(256)
+def _compile(source: str) -> Template:
+    return _environment().from_string(source)
+
+
+def outline(source: str) -> Outline:
+    """A template's outline. Jinja folds constants meanwhile, so an adapter's needs the sandbox."""
+    jinja = _environment()
+    tree = jinja.parse(source)
+    named = defaultdict[str, set[str]](set)
+    for assignment in tree.find_all(nodes.Assign):
+        if isinstance(assignment.target, nodes.Name):
+            named[assignment.target.name].update(_constants([assignment.node], {}))
+    keys = {node.attr for node in tree.find_all(nodes.Getattr)}
+    keys.update(_constants(_keys(tree), named))
+    values = set(_constants(_values(tree), named))
+    pieces = (
+        node.data if isinstance(node, nodes.TemplateData) else node.value
+        for node in tree.find_all((nodes.TemplateData, nodes.Const))
+        if isinstance(node, nodes.TemplateData | nodes.Const)
+    )
+    literals = "\0".join(piece for piece in pieces if isinstance(piece, str))
+    comments = "\0".join(text for _, kind, text in jinja.lex(source) if kind == "comment")
+    variables = meta.find_undeclared_variables(tree)  # Last, since it rewrites the tree.
+    return Outline(sorted(variables), sorted(keys), sorted(values), literals, comments)
+
+
+def _keys(tree: nodes.Template) -> Iterator[nodes.Node]:
+    """The expressions in the place of x in `m[x]`, `m.get(x)`, `x in m` and `map(attribute=x)`."""
+    for node in tree.find_all(nodes.Expr):
+        match node:
+            case (
+                nodes.Getitem(arg=key) | nodes.Call(node=nodes.Getattr(attr="get"), args=[key, *_])
+            ):
+                yield key
+            case nodes.Compare(ops=[nodes.Operand(op="in" | "notin")]):
+                yield node.expr
+            case nodes.Filter(name="selectattr" | "rejectattr" | "attr" | "groupby"):
+                yield from node.args[:1]
+            case nodes.Filter():
+                yield from (option.value for option in node.kwargs if option.key == "attribute")
+
+
+def _values(tree: nodes.Template) -> Iterator[nodes.Node]:
+    """The expressions that are compared with something, and the keys of tables."""
+    for node in tree.find_all(nodes.Expr):
+        match node:
+            case nodes.Compare(ops=[nodes.Operand(op="in" | "notin", expr=collection)]):
+                yield collection
+            case nodes.Compare():
+                yield from (node.expr, *(operand.expr for operand in node.ops))
+            case (
+                nodes.Test() | nodes.Filter(name="selectattr" | "rejectattr" | "select" | "reject")
+            ):
+                yield from node.args
+            case nodes.Dict():
+                yield from (pair.key for pair in node.items)
+
+
+def _constants(expressions: Iterable[nodes.Node], named: dict[str, set[str]]) -> Iterator[str]:
+    """The texts that they are or list. `named` has those that variables were set to."""
+    for expression in expressions:
+        match expression:
+            case nodes.Const(value=str(text)):
+                yield text
+            case nodes.Name():
+                yield from named.get(expression.name, ())
+            case nodes.List() | nodes.Tuple():
+                yield from _constants(expression.items, named)
 
 
 def _tidy(message: dict[str, Any]) -> dict[str, Any]:
     """Nulls go, and reasoning appears under each name that templates read."""
     kept = {key: value for key, value in message.items() if value is not None}
-    if name := next((name for name in _REASONING if name in kept), None):
+    if name := next((name for name in REASONING_FIELDS if name in kept), None):
         return {"thinking": kept[name], **kept, "reasoning_content": kept[name]}
     return kept
 
@@ -136,7 +221,7 @@ def _mark_end(message: dict[str, Any], field: str) -> str:
     """Marks the place where the text that is to be continued ends, and returns that text."""
     value = message.get(field)
     if isinstance(value, str):
-        for name in _REASONING if field in _REASONING else [field]:
+        for name in REASONING_FIELDS if field in REASONING_FIELDS else [field]:
             if message.get(name) == value:
                 message[name] += _END_MARK
         return value
@@ -179,8 +264,11 @@ def _answer(task: Task, variables: bytes) -> Reply:
     template, began = None, time.process_time()
     try:
         template = _compile(task.template)  # Which runs code too: Jinja folds constants.
+        if (fields := json.loads(variables)) is None:
+            text = json.dumps(outline(task.template))
+            return Reply("text", text)  # With no time, since it is made once.
         began = time.process_time()
-        reply = Reply("text", _render(template, json.loads(variables), task.characters))
+        reply = Reply("text", _render(template, fields, task.characters))
     except MemoryError:
         raise
     except RecursionError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -25,7 +26,7 @@ from .adapter.folder import (
 from .errors import AdapterError, ModelError, RequestError
 from .media.medium import Medium
 from .renderer import Renderer
-from .sandbox import Reply
+from .sandbox import Outline, Reply
 from .textfiles import read_json, read_text, validate
 from .tokenizer_files import BaseTokenizerFiles, Files, digests, present
 
@@ -39,6 +40,10 @@ _BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
 
 _TRIAL_CHAT = [{"role": role, "content": "Hello."} for role in ("user", "assistant", "user")]
 _TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
+
+
+class TemplateRefusal(RequestError):
+    """A sound chat template raised an error on these messages."""
 
 
 class _Generation(BaseModel, allow_inf_nan=False):
@@ -82,6 +87,9 @@ class Tokenizer:
     """The saved sampling settings, by their names in a request."""
     greedy: bool = False
     max_new_tokens: int | None = None
+    cleans_up_spaces: bool = False
+    """Whether transformers' `decode` removes spaces before punctuation."""
+    _outlines: dict[str, Outline] = field(default_factory=dict, init=False, compare=False)
 
     @property
     def defaults(self) -> Mapping[str, float]:
@@ -114,25 +122,42 @@ class Tokenizer:
         """`options` are apply_chat_template's. Raises TimeoutError if the template is too busy."""
         return _text(self.submit(messages, options).result())
 
-    async def render_async(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+    async def render_async(
+        self, messages: Sequence[Message], options: Mapping[str, Any], tenant: str = ""
+    ) -> str:
         """It holds no thread while it waits, so a slow template delays no other."""
-        return _text(await asyncio.wrap_future(self.submit(messages, options)))
+        return _text(await asyncio.wrap_future(self.submit(messages, options, tenant)))
 
-    def submit(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Future[Reply]:
+    async def outline(self, options: Mapping[str, Any], tenant: str = "") -> Outline:
+        """The outline of the template that those options choose. Raises as `render` does."""
+        template = self._require_template(options)
+        if template not in self._outlines:
+            reply = await asyncio.wrap_future(self.renderer.submit(template, None, tenant))
+            self._outlines[template] = Outline(*json.loads(_text(reply)))
+        return self._outlines[template]
+
+    def _require_template(self, options: Mapping[str, Any]) -> str:
         template = self.template(options)
         if template is None:
             raise RequestError(
-                "This model has no chat template. Use /v1/completions, or serve it with "
-                "--chat-template.",
+                "This model has no chat template. Send a plain prompt, or give it a "
+                "chat_template.jinja; a server also takes --chat-template.",
                 "messages",
             )
+        return template
+
+    def submit(
+        self, messages: Sequence[Message], options: Mapping[str, Any], tenant: str = ""
+    ) -> Future[Reply]:
+        template = self._require_template(options)
         continuing = options.get("continue_final_message")
         variables = {**self.special_tokens, "add_generation_prompt": not continuing, **options}
         if continuing and variables["add_generation_prompt"]:
             message = "continue_final_message needs add_generation_prompt to be false."
             raise RequestError(message, "continue_final_message")
         try:
-            return self.renderer.submit(template, variables | {"messages": [*map(dict, messages)]})
+            variables["messages"] = list(map(dict, messages))
+            return self.renderer.submit(template, variables, tenant)
         except (TypeError, ValueError, RecursionError) as cause:
             raise RequestError(f"The chat is not plain JSON data: {cause}.", "messages") from cause
 
@@ -263,12 +288,13 @@ class Tokenizers:
         templates = _templates(loaded.chat_template, "tokenizer_config.json", error)
         ends = frozenset({loaded.eos_token_id} - {None})
         special = dict(loaded.special_tokens_map)
-        return Tokenizer(vocabulary, special, templates, ends, self._renderer, _settings(loaded))
+        own = Tokenizer(vocabulary, special, templates, ends, self._renderer, _settings(loaded))
+        return replace(own, cleans_up_spaces=_cleans_up_spaces(loaded))
 
 
 def _text(reply: Reply) -> str:
     if reply.outcome == "refused":
-        raise RequestError(f"The chat template refused the messages: {reply.text}", "messages")
+        raise TemplateRefusal(f"The chat template refused the messages: {reply.text}", "messages")
     if reply.outcome == "unsound":
         raise RequestError(f"The chat template {reply.text.rstrip('.')}.", "messages")
     return reply.text
@@ -281,6 +307,13 @@ def _check_syntax(templates: Templates) -> None:
             render_jinja_template([], chat_template=template)
     except Exception as cause:
         raise ModelError(f"The chat template is not valid Jinja: {cause}.") from cause
+
+
+def _cleans_up_spaces(loaded: Any) -> bool:
+    """As transformers decides: for BPE it takes a second setting too."""
+    insisting = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    bpe = isinstance(loaded.backend_tokenizer.model, tokenizers.models.BPE)
+    return bool(loaded.clean_up_tokenization_spaces and (not bpe or getattr(loaded, insisting, 0)))
 
 
 def _settings(loaded: Any) -> dict[str, Any]:

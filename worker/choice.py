@@ -6,15 +6,18 @@ from functools import cache, partial
 from ..models.tokenizer import Tokenizer
 from .job import Delta, Job, ScoredPrompt, Usage, scored
 from .request import Output, Request
-from .text import Detokenizer, StopFilter
+from .text import AnswerStopFilter, Detokenizer, SpaceCleaner
 
 
 class Choice:
     def __init__(self, index: int, job: Job, request: Request, tokenizer: Tokenizer) -> None:
         self.request = request
         self._index, self._job, self._tokenizer = index, job, tokenizer
-        self._text = Detokenizer(_decoder(job, tokenizer), request.prompt)
-        self._stops = StopFilter(job.stop, job.include_stop_str_in_output)
+        context = () if job.decoded_alone else request.prompt
+        self._text = Detokenizer(_decoder(job, tokenizer), context)
+        cleans = job.decoded_alone and tokenizer.cleans_up_spaces and not job.grammar
+        self._cleaner = SpaceCleaner() if cleans else None
+        self._stops = AnswerStopFilter(job.stop, job.include_stop_str_in_output, job.thinking)
         self._outputs = 0
         for token in request.generated:  # So that the same text is held back as before the move.
             self._say(token, False)
@@ -42,6 +45,8 @@ class Choice:
         text = "" if token is None or silent else self._text.add(token)
         if last:
             text += self._text.rest()
+        if self._cleaner:
+            text = self._cleaner.add(text, last)
         return self._stops.add(text, armed=self._outputs > self.request.min_tokens, last=last)
 
     def _opening(self, output: Output) -> Delta:

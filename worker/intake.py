@@ -10,13 +10,14 @@ from ..models.errors import RequestError
 from ..models.media.medium import Medium
 from ..models.media.prompt import Item, expand, locate
 from ..models.tokenizer import Tokenizer
+from .chats import render_chat
 from .choice import Choice
 from .engine import Engine
 from .guide import Rules, word_rules
 from .job import Chat, Job, Prompt, field_of
 from .long_texts import LongTexts
 from .matchers import Grammars, Matchers
-from .request import Overloaded, Request, Sampling, digest_of, require_known
+from .request import Request, Sampling, digest_of, require_known
 
 MAX_PROMPT_TOKENS = 2**24
 """Of one job, times its `n`, as is the next."""
@@ -62,7 +63,7 @@ class Intake:
         prompts, known = list(job.prompts), _known_prompts(job)
         for number, chat in enumerate(prompts):
             if isinstance(chat, Chat) and chat.text is None and number not in known:
-                prompts[number] = await render_chat(chat, tokenizer)
+                prompts[number] = await render_chat(chat, tokenizer, job.tenant)
                 job = replace(job, prompts=tuple(prompts))
         return job
 
@@ -170,14 +171,6 @@ class Intake:
     def close(self) -> None:
         self._decoders.shutdown(cancel_futures=True)
         self._grammars.close()
-
-
-async def render_chat(chat: Chat, tokenizer: Tokenizer) -> Chat:
-    try:
-        text = await tokenizer.render_async(chat.messages, chat.template_options)
-    except TimeoutError as cause:
-        raise Overloaded(str(cause)) from cause
-    return replace(chat, text=text)
 
 
 def inspect_media(job: Job, medium: Medium, image_tokens: int | None, limit: int) -> list[Item]:

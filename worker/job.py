@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .grammar import Grammar
 from .request import AdapterRef, FinishReason, Score
+from .thinking import ThinkingStart
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Job:
     skip_special_tokens: bool = True
     shown_tokens: frozenset[int] = frozenset()
     """Special tokens that are spelled out even when the others are skipped."""
+    thinking: ThinkingStart = "never"
+    """Stop strings apply only after the thinking."""
+    decoded_alone: bool = False
+    """The answer is a text of its own, as a chat's is, and does not go on from the prompt's."""
     cache_salt: str = ""
     tenant: str = ""
     """Whose share of the queue the job takes."""

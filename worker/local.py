@@ -161,6 +161,22 @@ def _messages(given: Any) -> tuple[Mapping[str, Any], ...]:
     messages = tuple(given)
     if not (messages and all(isinstance(each, Mapping) and "role" in each for each in messages)):
         raise RequestError("Each chat must be a list of messages, which are dicts with a role.")
-    if not all(isinstance(each.get("content"), str | None) for each in messages):
-        raise RequestError("A message's content must be text. Only the server takes media.")
+    for message in messages:
+        content, calls = message.get("content"), message.get("tool_calls") or []
+        parts = content if isinstance(content, list | tuple) and content else [None]
+        if not (isinstance(content, str | None) or all(map(_is_text_part, parts))):
+            raise RequestError(
+                "A message's content must be text, or a list of text parts. Only the server takes "
+                "media."
+            )
+        if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
+            raise RequestError("A message's tool_calls must be a list of dicts.")
     return messages
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") == "text"
+        and isinstance(part.get("text"), str)
+    )

@@ -15,6 +15,7 @@ from ..models.adapter.report import Report, inspect_adapter
 from ..models.base import Base
 from ..models.errors import AdapterError, RequestError
 from ..models.tokenizer import Tokenizers
+from .chats import for_answer, outline_for, render_chat
 from .generator import Generator
 from .grammar import Grammar
 from .job import Chat, Job, Prompt
@@ -92,7 +93,7 @@ def _stamps(folder: Path) -> list[tuple[Path, int, int]]:
 
 
 class LocalJobs:
-    """It lives on an event loop."""
+    """Runs `LLM`'s prompts on the engine from an event loop, and tracks its adapters."""
 
     def __init__(
         self, model: str, folder: Path, settings: EngineSettings, resources: ExitStack
@@ -181,7 +182,18 @@ class LocalJobs:
                 raise RequestError(f"Prompt {index}: {error}", error.param) from error
         raise GenerationError(f"The engine stopped: {self._generator.failure}")
 
+    async def _rendered(self, job: Job) -> Job:
+        if not isinstance(chat := job.prompts[0], Chat):
+            return job
+        tokenizer = await self._generator.tokenizer(job.adapter)
+        chat = await render_chat(chat, tokenizer, job.tenant)
+        job = for_answer(job, chat, await outline_for(chat, tokenizer, job.tenant), tokenizer)
+        if job.grammar or not job.stop:  # A schema covers the whole answer.
+            job = replace(job, thinking="never", shown_tokens=frozenset())
+        return replace(job, prompts=(chat,))
+
     async def _tokenized(self, job: Job) -> Job:
+        job = await self._rendered(job)
         ids, limit = await self._generator.tokenize(job), self._generator.memory.max_model_len
         if not ids:
             raise RequestError("It is empty.")
@@ -199,8 +211,13 @@ class LocalJobs:
         first, last = deltas[0], deltas[-1]
         assert first.usage and last.finish
         scores = [score.chosen.logprob or 0.0 for delta in deltas for score in delta.scores]
+        text = "".join(delta.text for delta in deltas)
+        if job.shown_tokens:  # They were spelled out only so that the thinking's end is found.
+            tokenizer = await self._generator.tokenizer(job.adapter)
+            for marker in tokenizer.pieces(list(job.shown_tokens)):
+                text = text.replace(marker, "")
         return Answer(
-            "".join(delta.text for delta in deltas),
+            text,
             [delta.token for delta in deltas if delta.token is not None],
             list(first.usage.prompt_ids),
             last.finish,

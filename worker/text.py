@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from .thinking import END_THINK, THINK, ThinkingStart
+
 _UNFINISHED = "\ufffd"
 _LONGEST_CONTEXT = 16  # Tokens, as is the next.
 _LONGEST_WAIT = 64  # Each token decodes all that are held back again, so their number is bounded.
+_STRAY_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Detokenizer:
@@ -52,6 +55,20 @@ def _ends_whole(text: str) -> bool:
     return bool(text) and not text.endswith(_UNFINISHED)
 
 
+class SpaceCleaner:
+    """transformers' `clean_up_tokenization` for a stream: each replacement in turn."""
+
+    def __init__(self) -> None:
+        self._held = dict.fromkeys(_STRAY_SPACES, "")
+
+    def add(self, text: str, last: bool) -> str:
+        for stray, held in self._held.items():
+            *done, rest = (held + text).split(stray)
+            cut = len(rest) if last else _start_of_partial(rest, stray)
+            text, self._held[stray] = stray.strip().join([*done, rest[:cut]]), rest[cut:]
+        return text
+
+
 class StopFilter:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
 
@@ -79,6 +96,44 @@ class StopFilter:
         cut = len(text) if last else min(_start_of_partial(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
+
+
+class AnswerStopFilter(StopFilter):
+    """A stop filter that lets the thinking pass, which it tells as the gateway's parser does.
+
+    Line breaks part the thinking from the answer. If they hold a stop string they are left out, or
+    else a stop at the first line's end would leave no answer at all.
+    """
+
+    def __init__(self, stops: Sequence[str], inclusive: bool, thinking: ThinkingStart) -> None:
+        super().__init__(stops, inclusive)
+        self._place = {"maybe": "start", "begun": "thinking", "never": "answer"}[thinking]
+        self._undecided = ""
+
+    def add(self, text: str, *, armed: bool = True, last: bool = False) -> str:
+        if not self._stops:
+            return text
+        thought, text, self._undecided = "", self._undecided + text, ""
+        if self._place == "start":
+            start = text.lstrip(" \t\r\n")
+            if start.startswith(THINK):
+                self._place = "thinking"
+            elif last or not THINK.startswith(start):
+                self._place = "answer"
+        if self._place == "thinking":
+            if END_THINK in text:
+                cut, self._place = text.index(END_THINK) + len(END_THINK), "gap"
+            else:
+                cut = len(text) if last else _start_of_partial(text, END_THINK)
+            thought, text = text[:cut], text[cut:]
+        if self._place == "gap" and ((answer := text.lstrip("\n")) or last):
+            gap, self._place = text.removesuffix(answer), "answer"
+            if any(stop in gap for stop in self._stops):
+                text = answer
+        if self._place != "answer":
+            self._undecided = text
+            return thought
+        return thought + super().add(text, armed=armed, last=last)
 
 
 def _start_of_partial(text: str, stop: str) -> int:

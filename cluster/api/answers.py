@@ -6,13 +6,15 @@ from collections.abc import Collection
 from functools import partial
 from typing import Literal, NamedTuple
 
-from ..chat.dialect import BARE_START, END_THINK, THINK, CallFormat, Dialect
+from ...worker.thinking import END_THINK, THINK
+from ..chat.dialect import CallFormat, Dialect
 from .scanner import Reading, Scanner
 
 Kind = Literal["reasoning", "content", "name", "arguments"]
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = {"name", "type", "id", *_ARGUMENT_KEYS}
+_BETWEEN_CALLS = " \t\r\n;"
 _BETWEEN_MEMBERS = re.compile(r"[\s,:]*")
 
 
@@ -30,6 +32,7 @@ class AnswerParser:
         """Whether there is a call, and none was cut off."""
         self._text, self._names, self._pieces = Scanner(), names, list[Piece]()
         self._content = partial(self._emit, "content")
+        self._reasoning = partial(self._emit, "reasoning")
         self._reading = self._read(dialect, forced)
 
     def add(self, text: str, last: bool = False) -> list[Piece]:
@@ -60,10 +63,48 @@ class AnswerParser:
             text.unread = gap + text.unread
             if dialect.thinking != "begun":
                 return
-        yield from text.until(partial(self._emit, "reasoning"), END_THINK)
+        if dialect.calls and not dialect.constrained:  # No grammar vouches for a call in there.
+            yield from self._thinking_or_calls(dialect.calls)
+        else:
+            yield from text.until(self._reasoning, END_THINK)
         yield from text.skips(END_THINK)
         for _ in range(2 if dialect.constrained else 0):  # They are no part of what was asked for.
             yield from text.skips("\n")
+
+    def _thinking_or_calls(self, form: CallFormat) -> Reading[None]:
+        """Read thinking that may end in calls, since a model can forget to close it before them."""
+        thought, held, calls = Scanner(), list[str](), list[Piece]()
+        reading = self._last_calls(thought, form, held, calls)
+
+        def think(text: str) -> None:
+            thought.unread += text
+            next(reading, None)
+
+        closed = yield from self._text.until(think, END_THINK)
+        thought.ended = True
+        next(reading, None)
+        if closed or not calls:
+            self._reasoning("".join(held))
+        else:
+            self._pieces += calls
+            self.called = True
+
+    def _last_calls(
+        self, thought: Scanner, form: CallFormat, held: list[str], calls: list[Piece]
+    ) -> Reading[None]:
+        """Pass on all but the whole calls that nothing follows. `held` gets their text."""
+        while (yield from thought.has_more()):
+            call = None
+            if (yield from thought.sees(*form.starts)):
+                call = yield from self._free_call(thought, form, held)
+            if call and held[-1].endswith(form.closer):
+                calls += call
+                held.append((yield from thought.gap(_BETWEEN_CALLS)))
+            else:
+                self._reasoning("".join(held))
+                held.clear()
+                calls.clear()
+                yield from thought.until(self._reasoning, *form.starts)
 
     def _forced_calls(self, form: CallFormat) -> Reading[None]:
         """The grammar vouches for each call, so its arguments can leave as they come."""
@@ -87,26 +128,27 @@ class AnswerParser:
     def _free_calls(self, form: CallFormat) -> Reading[None]:
         """Each call is held back until it is whole, since a malformed one must become content."""
         text, bare = self._text, not form.closer
-        openers = (form.opener, BARE_START) if bare else (form.opener,)
         while True:
-            gap = yield from text.gap(" \t\r\n;" if self.called else " \t\r\n")
+            gap = yield from text.gap(_BETWEEN_CALLS if self.called else " \t\r\n")
             if self.called and not (yield from text.has_more()):
                 return
             if not (yield from text.sees(form.opener, "{" if bare else form.opener)):
                 self._content(gap)
                 gap = ""
-                if not (yield from text.until(self._content, *openers)):
+                if not (yield from text.until(self._content, *form.starts)):
                     return
             taken = [gap]
-            if call := (yield from self._free_call(form, taken)):
+            if call := (yield from self._free_call(text, form, taken)):
                 self._pieces += call
                 self.called = True
             else:
                 self._content("".join(taken))
 
-    def _free_call(self, form: CallFormat, taken: list[str]) -> Reading[list[Piece] | None]:
-        """All that it reads goes to `taken`."""
-        text, start = self._text, len(taken)
+    def _free_call(
+        self, text: Scanner, form: CallFormat, taken: list[str]
+    ) -> Reading[list[Piece] | None]:
+        """The call that comes next, if it is sound. All that is read goes to `taken`."""
+        start = len(taken)
         if marked := (yield from text.skips(form.opener)):
             taken += form.opener, (yield from text.gap())
             start = len(taken)
@@ -115,7 +157,9 @@ class AnswerParser:
         call = _as_call("".join(taken[start:]), None if marked else self._names)
         if call and form.closer:
             taken.append((yield from text.gap()))
-            if not (yield from text.skips(form.closer)) and (yield from text.has_more()):
+            if (yield from text.skips(form.closer)):
+                taken.append(form.closer)
+            elif (yield from text.has_more()):
                 return None
         return call
 

@@ -52,27 +52,32 @@ def part_text(part: Any) -> str | None:
 
 
 def _content(content: str | list[Any], kind: MediaKind | None, found: list[dict[str, Any]]) -> Any:
-    """Media parts are moved to `found`. Without any it is one text, which every template takes."""
-    if isinstance(content, str):
-        return content
+    """The content with its parts in transformers' form. Media's sources are moved to `found`."""
+    if isinstance(content, str) or not content:
+        return content or ""
     parts = []
     for part in content:
         name = str(part.get("type") if isinstance(part, dict) else None)
         if (text := part_text(part)) is not None:
-            parts.append({"type": "text", "text": text})
+            parts.append(_own_fields(part) | {"type": "text", "text": text})
         elif name in _TEXT_FIELDS:
             message = f"A content part of type {name} needs a {_TEXT_FIELDS[name]}."
             raise RequestError(message, "messages")
         elif kind and _KINDS.get(name) == kind:
             found.append(part)
-            parts.append({"type": kind, kind: "", f"{kind}_url": ""})  # Templates test any one.
+            signs = {"type": kind, kind: "", f"{kind}_url": ""}  # Templates test any one.
+            parts.append(_own_fields(part, dropped=name) | signs)
         else:
             model = f"a model that takes only text and {kind} parts" if kind else "a text model"
             message = f'A content part of type "{shorten(name)}" was sent to {model}.'
             raise RequestError(message, "messages")
-    if any(part["type"] != "text" for part in parts):
-        return parts
-    return ("" if kind else "\n").join(part["text"] for part in parts)  # As such templates join.
+    return parts
+
+
+def _own_fields(part: Any, dropped: str = "") -> dict[str, Any]:
+    """A part's fields but for nulls, which a template would take for present."""
+    fields = part if isinstance(part, dict) else {}
+    return {key: value for key, value in fields.items() if value is not None and key != dropped}
 
 
 async def _file(part: dict[str, Any], downloads: Downloads) -> bytes:

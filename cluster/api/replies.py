@@ -1,5 +1,7 @@
 """Deltas as OpenAI's replies. A stream's chunks join to exactly the unstreamed reply."""
 
+import secrets
+import string
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -7,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ...worker.chats import CALL_ID_LENGTH
 from ...worker.job import Delta, Scored
 from ..chat.dialect import PLAIN, Dialect
 from . import logprobs
@@ -179,7 +182,7 @@ class ChatReplies(Replies):
             elif index and not request.parallel_tool_calls:
                 continue
             elif kind == "name":
-                head = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                head = {"id": _new_call_id(), "type": "function"}
                 calls[index] = head | {"function": {"name": text, "arguments": ""}}
             else:
                 call = calls.setdefault(index, {"function": {"arguments": ""}})
@@ -194,3 +197,8 @@ class ChatReplies(Replies):
 
     def _logprobs(self, choice: int, scores: Sequence[Scored]) -> Json:
         return logprobs.for_chat(scores, self._spell)
+
+
+def _new_call_id() -> str:
+    characters = string.ascii_letters + string.digits
+    return "".join(secrets.choice(characters) for _ in range(CALL_ID_LENGTH))

@@ -1,7 +1,8 @@
 """vLLM's routes to a model's tokenizer."""
 
 import json
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Self
 
 from fastapi import APIRouter, Request, Response
@@ -52,11 +53,13 @@ class DetokenizeRequest(Body):
 def routes(gateway: Gateway) -> APIRouter:
     router, settings = APIRouter(), gateway.settings
 
-    def using(
-        request: Request, model: str | None
-    ) -> AbstractAsyncContextManager[AdapterRef | None]:
+    @asynccontextmanager
+    async def using(request: Request, model: str | None) -> AsyncIterator[AdapterRef | None]:
+        """Hold the model's adapter, and one place in the queue."""
         name = settings.base_name if model is None else model
-        return gateway.catalog.using(caller(request).require_use(name))
+        async with gateway.catalog.using(caller(request).require_use(name)) as adapter:
+            with gateway.admitted(tenant(request.scope), 1):
+                yield adapter
 
     async def ask(question: Question) -> Response:
         replica, value = await gateway.fleet.ask(question)

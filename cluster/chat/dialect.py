@@ -1,24 +1,22 @@
 """How a model marks its thinking and its tool calls, as its chat template shows."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-THINK, END_THINK = "<think>", "</think>"
+from ...models.sandbox import Outline
+from ...worker.thinking import ThinkingStart
+
 BARE_START = '{"name"'
 """How a call starts that has no marker."""
 
-_TAG = re.compile(r"\{[{%].*?(?:[%}]\}|\Z)", re.DOTALL)
 # A tool's definition has Llama's two keys too, but with its description between them.
 _LLAMA_CALLS = re.compile(
-    r'<\|python_tag\|>|<\|start_header_id\|>|"name\\?":(?:(?!description).){0,80}"parameters\\?":'
+    r'<\|python_tag\|>|<\|start_header_id\|>|"name":(?:(?!description).){0,80}"parameters":'
 )
 # Some models put XML between Hermes's markers, or Python or a JSON list under Llama's headers.
 _OTHER_CALLS = re.compile(
-    r'<function=|<arg_key>|\[TOOL_CALLS\]|<\|START_ACTION\|>|<TOOLCALL>|\[func_name|\[\{\\?"name'
+    r'<function=|<arg_key>|\[TOOL_CALLS\]|<\|START_ACTION\|>|<TOOLCALL>|\[func_name|\[\{"name'
 )
-
-Thinking = Literal["never", "maybe", "begun"]
-"""Whether an answer starts with thinking. It has begun if the prompt holds the opening marker."""
 
 
 class CallFormat(NamedTuple):
@@ -35,6 +33,11 @@ class CallFormat(NamedTuple):
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.opener, self.closer)))
 
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """The texts with which a call can start."""
+        return (self.opener,) if self.closer else (*self.markers, BARE_START)
+
 
 HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments", several=True)
 LLAMA = CallFormat("<|python_tag|>", "", "parameters", several=False)
@@ -44,7 +47,7 @@ BARE = CallFormat("", "", "arguments", several=False)
 
 
 class Dialect(NamedTuple):
-    thinking: Thinking
+    thinking: ThinkingStart
     calls: CallFormat | None
     constrained: bool = False
     """A grammar shapes what follows the thinking."""
@@ -53,29 +56,15 @@ class Dialect(NamedTuple):
 PLAIN = Dialect("never", None)
 
 
-class Template(NamedTuple):
-    text: str
-
-    def reads(self, name: str) -> bool:
-        """Whether its code has that word. The prose between the tags does not count."""
-        code = (tag[0] for tag in _TAG.finditer(self.text))
-        return name in self.text and any(re.search(rf"\b{name}\b", each) for each in code)
-
-    @property
-    def thinks(self) -> bool:
-        return any(sign in self.text for sign in (THINK, END_THINK, "enable_thinking"))
-
-    @property
-    def call_format(self) -> CallFormat | None:
-        if not self.reads("tools") or _OTHER_CALLS.search(self.text):
+def call_format(template: Outline) -> CallFormat | None:
+    """The format whose markers a template writes, or else declares in a comment."""
+    if "tools" not in template.variables:
+        return None
+    for text in (template.literals, template.comments):
+        if _OTHER_CALLS.search(text):
             return None
-        if HERMES.opener in self.text:
+        if HERMES.opener in text:
             return HERMES
-        return LLAMA if _LLAMA_CALLS.search(self.text) else None
-
-
-def thinking_after(prompt: str, continued: str) -> Thinking:
-    """`continued` is what the prompt already holds of the answer."""
-    if prompt.rstrip().endswith(THINK) or continued.rfind(THINK) > continued.rfind(END_THINK):
-        return "begun"
-    return "never" if continued.strip() or prompt.rstrip().endswith(END_THINK) else "maybe"
+        if _LLAMA_CALLS.search(text):
+            return LLAMA
+    return None

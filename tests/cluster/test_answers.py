@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lorafleet.cluster.api.answers import AnswerParser
-from lorafleet.cluster.chat.dialect import BARE, HERMES, LLAMA, Dialect, Template, thinking_after
+from lorafleet.cluster.chat.dialect import BARE, HERMES, LLAMA, Dialect, call_format
+from lorafleet.models.sandbox import outline
+from lorafleet.worker.thinking import thinking_after
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'
 F = [("name", "f"), ("arguments", '{"a": 1}')]
@@ -146,6 +148,34 @@ def test_leading_thinking_is_split_off(dialect, text, wanted):
     assert dict(parse(text, Dialect(*dialect), range(999))) == wanted
 
 
+WHOLE = f"<tool_call>\n{CALL}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("form", "thought", "calls"),
+    [
+        (HERMES, "So\n", WHOLE),
+        (HERMES, "", f"{WHOLE}\n{WHOLE}\n"),
+        (HERMES, f"Not {WHOLE}, but ", WHOLE),
+        (LLAMA, "So ", f"<|python_tag|>{CALL}"),
+        (LLAMA, "So ", CALL),
+        (HERMES, f"{WHOLE} or not", ""),
+        (HERMES, f"{WHOLE}<tool_call>{CALL[:-1]}", ""),
+        (HERMES, f"{WHOLE}</thi", ""),
+        (LLAMA, '{"name": "Ada", "parameters": {}}', ""),
+    ],
+)
+def test_whole_calls_that_end_unclosed_thinking_are_calls(form, thought, calls):
+    wanted = [("reasoning", thought)] * bool(thought) + F * calls.count(CALL)
+    assert parse(f"<think>{thought}{calls}", Dialect("maybe", form), range(999)) == wanted
+    assert parse(thought + calls, Dialect("begun", form)) == wanted
+
+
+def test_a_call_within_closed_thinking_is_only_thought_of():
+    found = parse(f"{WHOLE}\n</think>No.", Dialect("begun", HERMES), range(999))
+    assert found == [("reasoning", f"{WHOLE}\n"), ("content", "No.")]
+
+
 def test_only_what_may_be_a_marker_or_an_unproven_call_is_held_back():
     assert AnswerParser(Dialect("maybe", HERMES)).add("a <tool") == [("content", "a ")]
     start = '<tool_call>\n{"name": "f", "arguments": {"a'
@@ -161,6 +191,8 @@ def test_only_what_may_be_a_marker_or_an_unproven_call_is_held_back():
         ("{% if tools %}<tool_call>{% endif %}", HERMES),
         ("{% if tools %}<|start_header_id|>ipython{% endif %}", LLAMA),
         ("<|start_header_id|>You have no tools.{{ messages }}", None),
+        ("{{ 'You have no tools.' }}<tool_call>", None),
+        ("{# Not [TOOL_CALLS] #}{% if tools %}<tool_call>{% endif %}", HERMES),
         ("{% if tools %}<tool_call><function=f>{% endif %}", None),
         ("{% if tools %}[TOOL_CALLS]{% endif %}", None),
         ('{% if tools %}Say {"name": ..., "parameters": ...}{% endif %}', LLAMA),
@@ -170,7 +202,7 @@ def test_only_what_may_be_a_marker_or_an_unproven_call_is_held_back():
     ],
 )
 def test_format_is_told_from_the_template(template, form):
-    assert Template(template).call_format == form
+    assert call_format(outline(template)) == form
 
 
 @pytest.mark.parametrize(

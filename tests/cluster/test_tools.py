@@ -11,7 +11,8 @@ import pytest
 import tiny
 import torch
 from openai.lib.streaming.chat import ChatCompletionStreamState
-from tokenizers import AddedToken
+from tokenizers import AddedToken, decoders
+from transformers import AutoTokenizer
 
 from lorafleet.cluster.api.replies import ChatReplies
 from lorafleet.cluster.api.requests import ChatRequest
@@ -20,6 +21,7 @@ from lorafleet.cluster.replicas.failover import Transcript
 from lorafleet.models.base import Base
 from lorafleet.models.tokenizer import Tokenizers
 from lorafleet.worker.generator import Generator
+from lorafleet.worker.local import LLM
 from lorafleet.worker.settings import EngineSettings
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
@@ -57,12 +59,16 @@ TOOLS = [WEATHER, COUNT]
 ASK = [{"role": "user", "content": "Umbrella?"}]
 
 
-def recite(folder, script, template, special):
+def recite(folder, script, template, special, **settings):
     """Edit the tables so that a line break starts the script, and each token calls for the next."""
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens([AddedToken(each, special=special and each in MARKERS) for each in script])
     tokenizer.chat_template = template
+    # As SentencePiece does, it drops the space at the start of a text.
+    steps = [decoders.ByteLevel(), decoders.Strip(" ", 1, 0)]
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.save_pretrained(folder)
+    tiny.edit_json(folder / "tokenizer_config.json", **settings)
     ids = [*tokenizer.encode("\n")[1:], *tokenizer.convert_tokens_to_ids(script), tiny.EOS]
 
     def chain(tensors):
@@ -85,6 +91,7 @@ def tokenizers(server, new_adapter):
         "qwen": (hermes, QWEN, False),
         "special": (hermes, QWEN, True),
         "llama": (["<|python_tag|>", *CALL], LLAMA, True),
+        "unclosed": ([*THOUGHT[:2], "<tool_call>", *CALL, "</tool_call>"], QWEN, True),
         "broken": (["<tool_call>", *CALL[:2], "</tool_call>"], QWEN, True),
     }
     found = {}
@@ -145,6 +152,16 @@ def test_thinking_content_and_call_come_apart_whatever_the_markers_are(chat, mod
     assert chat(model, max_tokens=2) == ("Rain?", None, [], "length")
 
 
+def test_whole_call_that_ends_unclosed_thinking_is_a_call(chat):
+    assert chat("unclosed", tools=TOOLS) == ("Rain?", None, PARIS, "tool_calls")
+
+
+@pytest.mark.parametrize("model", ["qwen", "special"])
+def test_stop_strings_apply_to_the_answer_and_not_to_the_thinking(chat, model):
+    assert chat(model, stop=["?", " look"]) == ("Rain?", "\n\nLet me", [], "stop")
+    assert chat(model, stop=["\n", "."]) == ("Rain?", "Let me look", [], "stop")
+
+
 def test_format_is_that_of_the_adapter_that_answers(chat):
     assert chat("llama", tools=TOOLS) == (None, None, PARIS, "tool_calls")
     with pytest.raises(openai.BadRequestError, match="chat template has no tools"):
@@ -185,6 +202,7 @@ def test_required_may_make_several_calls_each_with_its_own_id(server, chat):
     )
     ids = [call.id for call in reply.choices[0].message.tool_calls]
     assert len(set(ids)) == len(ids) > 1
+    assert all(len(each) == 9 and each.isalnum() for each in ids)  # As Mistral's templates ask.
 
 
 @pytest.mark.parametrize("model", ["qwen", "special", "llama"])
@@ -237,6 +255,62 @@ def test_a_reply_sent_back_is_rendered_as_transformers_does(server, tokenizers, 
     turns = [*ASK, turn | {"reasoning_content": said.reasoning}, result, done]
     wanted = tokenizers[model].apply_chat_template(turns, tools=TOOLS)["input_ids"]
     assert create(messages=sent, max_tokens=1, **fields).prompt_token_ids == wanted
+
+
+@pytest.fixture(scope="module")
+def llm(base):
+    with LLM(base, kv_cache_gib=0.02, max_model_len=512, threads=1) as llm:
+        yield llm
+
+
+@pytest.fixture
+def both(server, llm, new_adapter):
+    """Adds a reciting adapter named "both" to the server and to the Python class."""
+
+    def add(*script, **settings):
+        folder = new_adapter(vocab_size=tiny.VOCAB_SIZE + 8, modules_to_save=tiny.TABLES)
+        recite(folder, *script, **settings)
+        assert (reply := server.put("both", folder)).is_success, reply.text
+        llm.add_adapter("both", folder)
+        return AutoTokenizer.from_pretrained(folder)
+
+    yield add
+    server.http.delete("/v1/adapters/both")
+
+
+@pytest.mark.parametrize(("cleans", "text"), [(False, "Yes , sir"), (True, "Yes, sir")])
+def test_a_chats_text_is_what_transformers_decodes(server, llm, chat, both, cleans, text):
+    insisting = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+    settings = {"clean_up_tokenization_spaces": True, insisting: cleans}
+    oracle = both([" Yes ", ", sir"], tiny.CHAT_TEMPLATE, False, **settings)
+    [answer] = llm.chat(ASK, "both", temperature=0)
+    assert oracle.decode(answer.token_ids, skip_special_tokens=True) == text
+    assert chat("both")[1] == answer.text == text
+    begun = [*ASK, {"role": "assistant", "content": "So\n"}]
+    options = {"continue_final_message": True, "add_generation_prompt": False}
+    [answer] = llm.chat(begun, "both", chat_template_kwargs=options, temperature=0)
+    assert chat("both", options, messages=begun)[1] == answer.text == " Yes , sir"
+
+
+@pytest.mark.parametrize("special", [False, True])
+def test_the_python_class_gives_the_servers_prompt_and_stops_where_it_does(
+    server, llm, both, special
+):
+    both(THOUGHT, tiny.CHAT_TEMPLATE + "{% if enable_thinking %}{% endif %}", special)
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": text} for text in "ab"]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        *ASK,
+    ]
+    fields = {"temperature": 0, "stop": ["?", " look"]}
+    [answer] = llm.chat(messages, "both", **fields)
+    reply = server.openai.chat.completions.create(
+        model="both", messages=messages, extra_body={"return_token_ids": True}, **fields
+    )
+    assert answer.prompt_token_ids == reply.prompt_token_ids
+    assert answer.token_ids == reply.choices[0].token_ids
+    assert answer.text == ("Rain?" if special else "<think>Rain?</think>") + "\n\nLet me"
 
 
 def test_template_without_calls_still_shows_them(server):

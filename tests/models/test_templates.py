@@ -196,6 +196,17 @@ def test_a_flood_on_slow_templates_delays_no_other_and_ends(fresh, monkeypatch):
     assert set(map(type, asyncio.run(flood()))) == {RequestError, TimeoutError}
 
 
+def test_a_tenant_with_many_chats_and_templates_takes_turns_with_the_others(fresh):
+    done = []
+    for tenant, count in (("flood", 200), ("other", 1)):
+        for index in range(count):
+            reply = using(fresh, str(index % 50)).submit([USER], {}, tenant)
+            reply.add_done_callback(lambda _, tenant=tenant: done.append(tenant))
+    before = len(done)
+    eventually(lambda: len(done) == 201)
+    assert done.index("other") <= before + 1
+
+
 @pytest.mark.slow
 def test_cancelled_requests_are_never_rendered(fresh):
     slow = using(fresh, f"{{% if spin %}}{ENDLESS}{{% endif %}}")

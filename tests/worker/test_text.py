@@ -4,8 +4,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
-from lorafleet.worker.text import Detokenizer, StopFilter
+from lorafleet.worker.text import AnswerStopFilter, Detokenizer, SpaceCleaner, StopFilter
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 BROKEN = "\ufffd"
@@ -55,6 +56,7 @@ WORDS = st.lists(st.sampled_from(["▁", "▁▁", "▁a", "b", "\n", "é", "你
 @example(["你", "你"], ["▁a"], True)
 @example(["b", *[SPECIAL] * 4], ["▁a"], True)
 @example(["b", BROKEN], ["▁a"], True)
+@example([], [SPECIAL, "▁", "▁a"], True)
 def test_a_sentencepiece_stream_is_the_text_that_follows_its_prompt(prompt, answer, skip):
     core, prompt, answer = sentencepiece(), ids(*prompt), ids(*answer)
     before, whole = (core.decode(each, skip) for each in (prompt, prompt + answer))
@@ -114,3 +116,36 @@ def test_text_ends_at_the_first_stop_string_and_no_part_of_it_leaks(pieces, stop
         held = (seen := seen + piece)[len(sent) :]
         assert not held or any(stop.startswith(held) for stop in stops)
     assert (sent, bool(stopper.stopped)) == ((whole[: cuts[0]], True) if cuts else (whole, False))
+
+
+@seeded
+@given(st.lists(st.sampled_from([*" .,'a", "n't", " '", "' ", " n", "'s", " 've", "re"])))
+def test_a_stream_loses_the_spaces_that_transformers_cleans_up(pieces):
+    cleaner = SpaceCleaner()
+    sent = "".join(cleaner.add(piece, False) for piece in pieces) + cleaner.add("", True)
+    oracle = PreTrainedTokenizerFast(tokenizer_object=byte_level())
+    assert sent == oracle.clean_up_tokenization("".join(pieces))
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "stop", "wanted"),
+    [
+        ("maybe", "<think>a.b</think>\n\nc.d", ".", "<think>a.b</think>\n\nc"),
+        ("maybe", " <think>a\n</think>\n\nb\nc", "\n", " <think>a\n</think>b"),
+        ("maybe", "<think>a</think>b>c", ">", "<think>a</think>b"),
+        ("maybe", "<think>a</think>b", ">b", None),
+        ("maybe", "<think>a.b</thi", ".", None),
+        ("maybe", "a<think>b.c", ".", "a<think>b"),
+        ("maybe", "<thi.nk>", ".", "<thi"),
+        ("begun", "a.b</think>c.d", ".", "a.b</think>c"),
+        ("never", "<think>a.b", ".", "<think>a"),
+    ],
+)
+def test_stop_strings_end_the_answer_and_never_the_thinking(thinking, text, stop, wanted):
+    for pieces in ([text], list(text)):
+        stopper, sent = AnswerStopFilter([stop], False, thinking), ""
+        for number, piece in enumerate(pieces, 1):
+            sent += stopper.add(piece, last=number == len(pieces))
+            if stopper.stopped:
+                break
+        assert (sent, stopper.stopped) == ((wanted, stop) if wanted else (text, None))
