@@ -83,6 +83,8 @@ class Tokenizer:
     renderer: Renderer
     settings: Mapping[str, Any]
     """The plain values of tokenizer_config.json."""
+    medium: Medium | None = None
+    """Turns the model's images or clips into tokens, if it takes any."""
     sampling: Mapping[str, float] = field(default_factory=dict)
     """The saved sampling settings, by their names in a request."""
     greedy: bool = False
@@ -204,7 +206,7 @@ class Tokenizers:
 
         bare = self._wrap(self._files.loaded, ModelError)
         template = medium.chat_template(bare.chat_template) if medium else bare.chat_template
-        own = replace(bare, templates=bare.templates._replace(default=template))
+        own = replace(bare, templates=bare.templates._replace(default=template), medium=medium)
         own = _with_templates(own, folder, ModelError)
         self._shipped_tool_template = own.templates.tool_use
         self._shipped_templates = [own.chat_template]
@@ -233,6 +235,7 @@ class Tokenizers:
             own,
             special_tokens=own.special_tokens or self.base.special_tokens,
             templates=self._inherit(own.templates),
+            medium=self.base.medium and self.base.medium.for_adapter(folder),
             end_ids=own.end_ids | self.base.end_ids,
             sampling=self.base.sampling,
             greedy=self.base.greedy,

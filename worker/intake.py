@@ -28,7 +28,7 @@ Ids = tuple[int, ...]
 
 class Intake:
     def __init__(self, engine: Engine, medium: Medium | None, image_tokens: int | None) -> None:
-        self._engine, self._medium, self._image_tokens = engine, medium, image_tokens
+        self._engine, self._image_tokens = engine, image_tokens
         self._limit = engine.memory.max_model_len
         self._placeholder = medium.spec.placeholder if medium else -1
         self._decoders = ThreadPoolExecutor(2, "media-decoder")  # Not those that tokenize.
@@ -39,7 +39,7 @@ class Intake:
         self, job: Job, tokenizer: Tokenizer
     ) -> tuple[list[Choice], Callable[[], None]]:
         """Those that are not finished yet, and what to call once they have ended."""
-        job, items = await self._render(job, tokenizer), await self._inspect(job)
+        job, items = await self._render(job, tokenizer), await self._inspect(job, tokenizer)
         await self._long_texts.require_bounded(job, tokenizer, not job.truncate_prompt_tokens)
         if not job.grammar:
             return await asyncio.to_thread(self._prepare, job, tokenizer, items), lambda: None
@@ -55,7 +55,7 @@ class Intake:
         return choices, matchers.close
 
     async def tokenize(self, job: Job, tokenizer: Tokenizer) -> Ids:
-        job, items = await self._render(job, tokenizer), await self._inspect(job)
+        job, items = await self._render(job, tokenizer), await self._inspect(job, tokenizer)
         await self._long_texts.require_bounded(job, tokenizer, must_fit=False)
         return await asyncio.to_thread(self._encode, job.prompts[0], job, tokenizer, items)
 
@@ -67,12 +67,12 @@ class Intake:
                 job = replace(job, prompts=tuple(prompts))
         return job
 
-    async def _inspect(self, job: Job) -> list[Item]:
+    async def _inspect(self, job: Job, tokenizer: Tokenizer) -> list[Item]:
         if not job.media:
             return []
-        assert self._medium is not None
+        assert tokenizer.medium is not None
         limits = self._image_tokens, self._limit
-        inspecting = self._decoders.submit(inspect_media, job, self._medium, *limits)
+        inspecting = self._decoders.submit(inspect_media, job, tokenizer.medium, *limits)
         return await asyncio.wrap_future(inspecting)
 
     def _prepare(

@@ -148,12 +148,14 @@ def chat(server, *parts, model="tuned"):
 def test_the_openai_client_gets_pefts_answer_or_the_cause(family, tmp_path):
     base = towers.make_base(tmp_path / "base", family)
     adapter = towers.make_adapter(tmp_path / "adapter", base, modules_to_save=["lm_head"])
+    towers.save_processor(adapter, family, **towers.OTHER_PROCESSOR[family])
     data = [towers.some_file(family, size, size) for size in range(2)]
     parts = list(map(towers.part, data))
     with hosting() as (host, _):
         if family == "qwen2_audio":
             faults = {"longer than the 2 seconds": towers.recorded(towers.tones(0, 2.1))}
             faults |= {"too short": towers.recorded([]), "only text and audio": PNG}
+            faults |= {"cut off": data[1][:-4000]}
         else:
             noise = np.random.default_rng(0).integers(256, size=(2200, 2200, 3), dtype=np.uint8)
             data += [PNG, towers.saved(Image.fromarray(noise), "BMP")]  # 19 MB as base64.
@@ -169,9 +171,11 @@ def test_the_openai_client_gets_pefts_answer_or_the_cause(family, tmp_path):
             with pytest.raises(openai.BadRequestError, match="maximum context length"):
                 chat(server, *[parts[1]] * 20)
             (choice,) = chat(server, *parts).choices
+            assert "processor" in server.http.get("/v1/adapters/tuned").json()["features"]
             assert "Traceback" not in server.log
     content = [{"type": "text", "text": "what"}, *[{"type": "media"}] * len(parts)]
     tokenizer = AutoTokenizer.from_pretrained(base)
     ids = tokenizer.apply_chat_template([{"role": "user", "content": content}]).input_ids
-    expected = towers.logprobs(towers.oracle(base, adapter), ids, data, choice.token_ids)
+    model = towers.oracle(base, adapter, processor=adapter)
+    expected = towers.logprobs(model, ids, data, choice.token_ids)
     assert [each.logprob for each in choice.logprobs.content] == pytest.approx(expected, abs=3e-4)

@@ -15,6 +15,10 @@ from lorafleet.models.media.prompt import expand, locate
 
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen2_audio")
 PLACEHOLDER = 312
+OTHER_PROCESSOR = {
+    "qwen2_5_vl": {"max_pixels": 50 * 784, "image_std": [0.5, 0.4, 0.3]},
+    "qwen2_audio": {"n_fft": 512},
+}
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role }}\n{% if m.content is string %}{{ m.content }}"
     "{% else %}{% for p in m.content %}{{ p.text if p.type == 'text' else '[<media>]' }}"
@@ -64,11 +68,17 @@ def make_base(folder, family, **fields):
     tokenizer.add_tokens(["<media>"], special_tokens=True)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
+    return save_processor(folder, family)
+
+
+def save_processor(folder, family, **fields):
+    """The base's, but for those fields."""
     if family == "qwen2_audio":
-        processor = transformers.WhisperFeatureExtractor(feature_size=40, chunk_length=2)
+        kind, usual = transformers.WhisperFeatureExtractor, {"feature_size": 40, "chunk_length": 2}
     else:
-        processor = transformers.Qwen2VLImageProcessorPil(min_pixels=3136, max_pixels=40 * 784)
-    processor.save_pretrained(folder)
+        kind = transformers.Qwen2VLImageProcessorPil
+        usual = {"min_pixels": 3136, "max_pixels": 40 * 784}
+    kind(**usual | fields).save_pretrained(folder)
     return folder
 
 
