@@ -95,10 +95,7 @@ def _warnings(
     adapter: Adapter, base: Base, base_name: str, tokenizer: Tokenizer, added: dict[int, str]
 ) -> Iterator[str]:
     config, weights = adapter.config, adapter.weights
-    named = str(config.base_model_name_or_path or "")
-    known = _parts(f"{base_name}/{base.config.get('_name_or_path')}")
-    if any(part not in known for part in _parts(named)[-1:]):
-        yield f'It names "{named}" as its base, and the base here is "{base_name}". Its shapes fit.'
+    yield from _other_base(str(config.base_model_name_or_path or ""), base, base_name)
     biases = [saved.keys["b_bias"] for saved in adapter.modules if "b_bias" in saved.tensors]
     if biases and not config.lora_bias:
         yield (
@@ -138,6 +135,24 @@ def _changes_nothing(weights: AdapterWeights, base: Base) -> bool:
     return not (tables or updates) and weights.vocab_size == base.spec.vocab_size
 
 
-def _parts(name: str) -> list[str]:
-    """Of a hub name, a path, or a folder in the hub's cache."""
-    return [part for part in re.split(r"[/\\]|--", name.lower()) if part]
+def _other_base(named: str, base: Base, base_name: str) -> Iterator[str]:
+    """Only a model's own name counts. A fine-tune inherits its parent's `_name_or_path`."""
+    name = _model_name(named)
+    if not name or name in (_model_name(base_name), _model_name(str(base.folder))):
+        return
+    warning = f'It names "{named}" as its base, and the base here is "{base_name}". Its shapes fit.'
+    if name == _model_name(str(base.config.get("_name_or_path") or "")):
+        warning += (
+            " The _name_or_path in the base's config.json is that name, so the base is either a "
+            "copy of that model or a fine-tune of it. On a fine-tune, the adapter's answers differ."
+        )
+    yield warning
+
+
+def _model_name(place: str) -> str:
+    """The last part of a hub name or a path. For a folder in the hub's cache, its repository's."""
+    parts = [part for part in re.split(r"[/\\]", place.lower()) if part not in ("", ".")]
+    match parts:
+        case [*_, folder, "snapshots", _] | [*_, folder]:
+            return folder.rpartition("--")[2]
+    return ""

@@ -182,13 +182,34 @@ def test_dora_without_its_config_field_is_served_as_dora(tmp_path, untied_base):
 
 
 @pytest.mark.parametrize(
-    ("named", "warns"),
-    [("unsloth/Tiny-bnb-4bit", True), ("C:\\models\\tiny\\", False), (None, False)],
+    ("named", "served", "warns"),
+    [
+        ("unsloth/Tiny-bnb-4bit", "maker/Tiny", True),
+        ("C:\\models\\tiny\\", "maker/Tiny", False),
+        (None, "maker/Tiny", False),
+        ("maker/Tiny", "/runs/Tiny/merged", True),
+        ("/models/maker", "maker/Tiny", True),
+        ("maker/Tiny", "/hub/models--maker--Tiny/snapshots/0a1b", False),
+        ("/hub/models--maker--Tiny/snapshots/0a1b/", "maker/Tiny", False),
+        ("/hub/models--maker--Other/snapshots/0a1b", "maker/Tiny", True),
+    ],
 )
-def test_another_name_for_the_base_only_warns(folder, untied_base, named, warns):
+def test_another_name_for_the_base_only_warns(folder, untied_base, named, served, warns):
     tiny.edit_json(folder / CONFIG, base_model_name_or_path=named)
-    warnings = inspect(folder, untied_base, "maker/Tiny").warnings
+    warnings = inspect(folder, untied_base, served).warnings
     assert [named in warning for warning in warnings] == [True] * warns
+
+
+def test_a_parents_name_in_the_bases_config_does_not_hide_a_wrong_base(
+    folder, untied_base, tmp_path_factory
+):
+    base = shutil.copytree(untied_base, tmp_path_factory.mktemp("bases") / "Tiny-Instruct")
+    tiny.edit_json(base / "config.json", _name_or_path="maker/Tiny")
+    tiny.edit_json(folder / CONFIG, base_model_name_or_path="maker/Tiny")
+    [warning] = inspect(folder, base, "maker/Tiny-Instruct").warnings
+    assert 'names "maker/Tiny"' in warning and "fine-tune of it" in warning
+    tiny.edit_json(folder / CONFIG, base_model_name_or_path="maker/Tiny-Instruct")
+    assert not inspect(folder, base, ".").warnings
 
 
 def test_untrained_adapter_never_answers_as_the_base_in_silence(tmp_path, untied_base):
