@@ -23,6 +23,15 @@ TEXT_FILES = (
 )
 # Trained weights that some trainers keep beside the adapter. Leaving them out would change answers.
 FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
+# These are never read. They tell what a folder holds when it holds no PEFT adapter.
+_MLX_WEIGHTS = ("adapters.safetensors", "adapters.npz")
+_MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+MLX_REFUSAL = (
+    "It is in mlx-lm's format, and only PEFT's is read. To convert plain LoRA, save each lora_a "
+    f"and lora_b transposed, as lora_A.weight and lora_B.weight in {WEIGHT_FILES[0]}. Then write a "
+    f"new {CONFIG_FILE}, whose r is the rank and whose lora_alpha is the rank times the scale."
+)
 
 MAX_DEPTH = 2
 """How many levels down a folder's only adapter may lie."""
@@ -30,7 +39,7 @@ MAX_DEPTH = 2
 
 def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
     """The files that are read, whose names differ. Optimizer states and the like are left alone."""
-    folder = _choose_folder({path.parent for path in listing if path.name == CONFIG_FILE})
+    folder = _choose_folder(listing)
     present = {path.name for path in listing if path.parent == folder}
     for name in FOREIGN_WEIGHTS:
         if name in present:
@@ -42,10 +51,11 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
     return [folder / name for name in (CONFIG_FILE, _choose_weights(present), *texts)]
 
 
-def _choose_folder(configured: Collection[PurePosixPath]) -> PurePosixPath:
-    found = sorted(folder for folder in configured if len(folder.parts) <= MAX_DEPTH)
+def _choose_folder(listing: Collection[PurePosixPath]) -> PurePosixPath:
+    near = [path for path in listing if len(path.parent.parts) <= MAX_DEPTH]
+    found = sorted({path.parent for path in near if path.name == CONFIG_FILE})
     if not found:
-        raise AdapterAbsent(f"The folder has no {CONFIG_FILE}.")
+        raise _lacking(CONFIG_FILE, {path.name for path in near})
     if len(found) > 1 and PurePosixPath() not in found:
         names = list(map(str, found))
         listed = ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
@@ -57,7 +67,22 @@ def _choose_weights(present: Collection[str]) -> str:
     for name in WEIGHT_FILES:
         if name in present:
             return name
-    raise AdapterAbsent(f"The folder has no weights file: {' or '.join(WEIGHT_FILES)}.")
+    raise _lacking(f"weights file: {' or '.join(WEIGHT_FILES)}", present)
+
+
+def _lacking(wanted: str, present: Collection[str]) -> AdapterError:
+    """The refusal of a folder without that file, by what it holds instead."""
+    message = f"The folder has no {wanted}."
+    if any(name in present for name in WEIGHT_FILES):
+        return AdapterAbsent(message)
+    if any(name in present for name in _MLX_WEIGHTS):
+        return AdapterError(MLX_REFUSAL)
+    if any(name in present for name in _MODEL_WEIGHTS):
+        message += (
+            " It seems to hold a whole model, as a merge leaves one. Give the adapter as it was "
+            "saved before the merge, or serve this model as a base."
+        )
+    return AdapterAbsent(message)
 
 
 def adapter_files(source: Path) -> list[Path]:
@@ -71,7 +96,8 @@ def adapter_files(source: Path) -> list[Path]:
         depths = range(1, MAX_DEPTH + 1)
         configs = [path for depth in depths for path in source.glob("*/" * depth + CONFIG_FILE)]
     names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS)
-    beside = (config.parent / name for config in configs for name in names)
+    folders = [config.parent for config in configs] or [source]
+    beside = (each / name for each in folders for name in (*names, *_MLX_WEIGHTS, *_MODEL_WEIGHTS))
     listing = [PurePosixPath(path.relative_to(source)) for path in beside if path.is_file()]
     return [source / path for path in choose_files(listing)]
 

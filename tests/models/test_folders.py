@@ -38,6 +38,16 @@ def configured(**fields):
     return lambda folder: tiny.edit_json(folder / CONFIG, **fields)
 
 
+def holding_only(*names):
+    def change(folder):
+        shutil.rmtree(folder)
+        folder.mkdir()
+        for name in names:
+            (folder / name).touch()
+
+    return change
+
+
 def holding(tensors, **fields):
     """Adds or replaces tensors, and removes those given as None."""
 
@@ -180,6 +190,9 @@ REFUSED = {
     "not an ordinary tensor": pickled(lambda tensors: tensors | {"step": 3}),
     "no weights file": lambda folder: (folder / WEIGHTS).unlink(),
     "no adapter_config.json": nested(),
+    "mlx-lm's format": lambda folder: (folder / WEIGHTS).rename(folder / "adapters.safetensors"),
+    "mlx-lm's": holding_only("adapters.npz"),
+    "a whole model": holding_only("config.json", "model.safetensors"),
     "checkpoint-10, checkpoint-20": nested("checkpoint-10", "checkpoint-20"),
     "vit.safetensors": lambda folder: (folder / "vit.safetensors").touch(),
     "does not exist": shutil.rmtree,
