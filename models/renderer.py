@@ -17,7 +17,7 @@ from typing import Any
 
 from . import sandbox
 from .isolated import start_isolated
-from .sandbox import Reply, Task
+from .sandbox import Outline, Reply, Task
 
 MAX_SECONDS = 2.0
 """Of processor time. A real template takes about a millisecond."""
@@ -132,6 +132,8 @@ class Renderer:
     def __init__(self) -> None:
         self._quick, self._slow = _Lane(), _Lane()
         self._penalties: dict[_Queue, float] = {}  # Until when. Only the quick lane touches it.
+        self.outlines = weakref.WeakValueDictionary[str, Outline]()
+        """By template, so that all the adapters with one template share its outline."""
 
     def submit(
         self, template: str, variables: Mapping[str, Any] | None, tenant: str = ""

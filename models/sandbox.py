@@ -18,6 +18,7 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, NoReturn
@@ -59,7 +60,8 @@ class Reply(NamedTuple):
     """Of processor time, apart from compiling."""
 
 
-class Outline(NamedTuple):
+@dataclass(frozen=True)
+class Outline:
     """What a template's syntax tree says that it can do. Words in its prose are in no set."""
 
     variables: Collection[str]
@@ -146,28 +148,32 @@ def _compile(source: str) -> Template:
 def outline(source: str) -> Outline:
     """A template's outline. Jinja folds constants meanwhile, so an adapter's needs the sandbox."""
     jinja = _environment()
-    tree = jinja.parse(source)
-    named = defaultdict[str, set[str]](set)
-    for assignment in tree.find_all(nodes.Assign):
-        if isinstance(assignment.target, nodes.Name):
-            named[assignment.target.name].update(_constants([assignment.node], {}))
-    keys = {node.attr for node in tree.find_all(nodes.Getattr)}
+    root = jinja.parse(source)
+    tree = list(root.find_all(nodes.Node))
+    named, keys, pieces = defaultdict[str, set[str]](set), set[str](), list[str]()
+    for node in tree:
+        match node:
+            case nodes.Assign(target=nodes.Name(name=name)):
+                named[name].update(_constants([node.node], {}))
+            case nodes.Getattr():
+                keys.add(node.attr)
+            case nodes.TemplateData(data=text) | nodes.Const(value=str(text)):
+                pieces.append(text)
     keys.update(_constants(_keys(tree), named))
     values = set(_constants(_values(tree), named))
-    pieces = (
-        node.data if isinstance(node, nodes.TemplateData) else node.value
-        for node in tree.find_all((nodes.TemplateData, nodes.Const))
-        if isinstance(node, nodes.TemplateData | nodes.Const)
-    )
-    literals = "\0".join(piece for piece in pieces if isinstance(piece, str))
     comments = "\0".join(text for _, kind, text in jinja.lex(source) if kind == "comment")
-    variables = meta.find_undeclared_variables(tree)  # Last, since it rewrites the tree.
-    return Outline(sorted(variables), sorted(keys), sorted(values), literals, comments)
+    variables = meta.find_undeclared_variables(root)  # Last, since it rewrites the tree.
+    return Outline(sorted(variables), sorted(keys), sorted(values), "\0".join(pieces), comments)
 
 
-def _keys(tree: nodes.Template) -> Iterator[nodes.Node]:
+@lru_cache(16)  # A template's first requests may come together.
+def _outline_json(source: str) -> str:
+    return json.dumps(vars(outline(source)))
+
+
+def _keys(tree: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
     """The expressions in the place of x in `m[x]`, `m.get(x)`, `x in m` and `map(attribute=x)`."""
-    for node in tree.find_all(nodes.Expr):
+    for node in tree:
         match node:
             case (
                 nodes.Getitem(arg=key) | nodes.Call(node=nodes.Getattr(attr="get"), args=[key, *_])
@@ -181,9 +187,9 @@ def _keys(tree: nodes.Template) -> Iterator[nodes.Node]:
                 yield from (option.value for option in node.kwargs if option.key == "attribute")
 
 
-def _values(tree: nodes.Template) -> Iterator[nodes.Node]:
+def _values(tree: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
     """The expressions that are compared with something, and the keys of tables."""
-    for node in tree.find_all(nodes.Expr):
+    for node in tree:
         match node:
             case nodes.Compare(ops=[nodes.Operand(op="in" | "notin", expr=collection)]):
                 yield collection
@@ -263,10 +269,10 @@ def _answer(task: Task, variables: bytes) -> Reply:
     """Raises MemoryError."""
     template, began = None, time.process_time()
     try:
+        if variables.strip() == b"null":
+            return Reply("text", _outline_json(task.template))  # Its time counts as compiling.
         template = _compile(task.template)  # Which runs code too: Jinja folds constants.
-        if (fields := json.loads(variables)) is None:
-            text = json.dumps(outline(task.template))
-            return Reply("text", text)  # With no time, since it is made once.
+        fields = json.loads(variables)
         began = time.process_time()
         reply = Reply("text", _render(template, fields, task.characters))
     except MemoryError:

@@ -92,6 +92,7 @@ class Tokenizer:
     cleans_up_spaces: bool = False
     """Whether transformers' `decode` removes spaces before punctuation."""
     _outlines: dict[str, Outline] = field(default_factory=dict, init=False, compare=False)
+    """Keeps its templates' outlines alive, which the renderer holds only weakly."""
 
     @property
     def defaults(self) -> Mapping[str, float]:
@@ -133,10 +134,12 @@ class Tokenizer:
     async def outline(self, options: Mapping[str, Any], tenant: str = "") -> Outline:
         """The outline of the template that those options choose. Raises as `render` does."""
         template = self._require_template(options)
-        if template not in self._outlines:
+        if not (outline := self.renderer.outlines.get(template)):
             reply = await asyncio.wrap_future(self.renderer.submit(template, None, tenant))
-            self._outlines[template] = Outline(*json.loads(_text(reply)))
-        return self._outlines[template]
+            outline = Outline(**json.loads(_text(reply)))
+            outline = self.renderer.outlines.setdefault(template, outline)
+        self._outlines[template] = outline
+        return outline
 
     def _require_template(self, options: Mapping[str, Any]) -> str:
         template = self.template(options)

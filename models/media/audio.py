@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 import numpy as np
 import transformers
+from jinja2 import TemplateError
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor, nn
 
 from ...kernels.batch import Floats
 from ..errors import RequestError
+from ..sandbox import outline
 from .decoding import MIN_RATE, decode_audio
 from .medium import Medium, Misfit
 from .prompt import Item
@@ -62,7 +64,7 @@ class Audio(Medium):
 
     def chat_template(self, tokenizers: str | None) -> str:
         """The processor's own replaces one that knows only text."""
-        if tokenizers and "audio" in tokenizers.lower():
+        if tokenizers and _knows_audio(tokenizers):
             return tokenizers
         return str(vars(transformers.Qwen2AudioProcessor)["default_chat_template"].fget(None))
 
@@ -104,3 +106,13 @@ class Audio(Medium):
             states = tower(self._features(samples)).last_hidden_state[0]
         embeddings: Tensor = network["multi_modal_projector"](states)
         return embeddings
+
+
+def _knows_audio(template: str) -> bool:
+    """Whether the base's template looks for audio parts, or writes their placeholder."""
+    try:
+        found = outline(template)
+    except TemplateError:
+        return True  # So that it is kept, and its fault is named.
+    names = (*found.variables, *found.keys, *found.values)
+    return "<|AUDIO|>" in found.literals or any("audio" in name for name in names)

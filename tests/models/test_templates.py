@@ -19,6 +19,8 @@ from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.base import Base
 from lorafleet.models.errors import AdapterError, RequestError
 from lorafleet.models.tokenizer import Templates, Tokenizers
+from lorafleet.worker.chats import render_chat
+from lorafleet.worker.job import Chat
 
 USER = {"role": "user", "content": " héllo <b> 😀\n"}
 TOOLS = [{"type": "function", "function": {"name": "météo", "parameters": {"b": 1.0, "a": None}}}]
@@ -144,7 +146,7 @@ def test_hostile_template_is_refused_and_the_next_one_renders(shared, monkeypatc
     with pytest.raises(AdapterError, match=cause):
         shared.try_templates(using(shared, template))
     with pytest.raises(RequestError, match=cause):
-        using(shared, template).render([USER], {})
+        asyncio.run(render_chat(Chat((USER,)), using(shared, template), ""))
     assert USER["content"] in shared.base.render([USER], {})
 
 
@@ -194,6 +196,12 @@ def test_a_flood_on_slow_templates_delays_no_other_and_ends(fresh, monkeypatch):
         return await asyncio.gather(*tasks, return_exceptions=True)
 
     assert set(map(type, asyncio.run(flood()))) == {RequestError, TimeoutError}
+
+
+def test_adapters_with_one_template_share_its_outline(shared):
+    first, second = (using(shared, "{{ tools }}") for _ in range(2))
+    outline = asyncio.run(first.outline({}))
+    assert outline.variables == ["tools"] and asyncio.run(second.outline({})) is outline
 
 
 def test_a_tenant_with_many_chats_and_templates_takes_turns_with_the_others(fresh):

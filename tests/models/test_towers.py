@@ -189,6 +189,8 @@ def test_a_tokenizers_template_for_text_never_hides_the_processors(root, tmp_pat
     assert tokenizers.for_adapter(adapter).chat_template == tokenizers.base.chat_template
     tiny.edit_json(base / "tokenizer_config.json", chat_template="Hear <|AUDIO|>")
     assert served(base).tokenizers.base.chat_template == "Hear <|AUDIO|>"
+    tiny.edit_json(base / "tokenizer_config.json", chat_template="You explain audio formats.")
+    assert served(base).tokenizers.base.chat_template == tokenizers.base.chat_template
 
 
 @pytest.mark.parametrize("family", ["qwen2_vl"], indirect=True)
