@@ -19,8 +19,8 @@ from pathlib import Path
 
 import httpx
 
-from lorafleet.cluster.adapters.redis_link import Link
-from lorafleet.cluster.adapters.registry import Registry
+from lorafleet.cluster.registry.redis_link import Link
+from lorafleet.cluster.registry.registry import Registry
 from lorafleet.cluster.start.local_redis import local_redis
 from lorafleet.worker.slots import Capacity
 

@@ -30,6 +30,10 @@ class Forbidden(ValueError):
 
 
 class Conflict(ValueError):
+    """The adapter's present state does not allow the change."""
+
+
+class NoRoomToPin(Conflict):
     pass
 
 
@@ -43,6 +47,10 @@ class TooSlow(RuntimeError):
 
 class Unavailable(RuntimeError):
     """A part of the cluster is down, and the same call may work later."""
+
+
+class StoreUnavailable(Unavailable):
+    pass
 
 
 class SourceMissing(AdapterAbsent):

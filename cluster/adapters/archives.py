@@ -27,8 +27,8 @@ from ...models.adapter.folder import CONFIG_FILE, choose_files
 from ...models.errors import AdapterError, AdapterTooLarge
 from ...worker.sizes import size
 from ..names import shorten
+from ..registry.records import Origin
 from .limits import require_within
-from .records import Origin
 
 SNIFF_BYTES = 512
 MAX_ENTRIES = 10_000

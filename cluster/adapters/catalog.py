@@ -2,33 +2,43 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from redis import RedisError
 
-from ...models.errors import AdapterAbsent, refusing
+from ...models.adapter.folder import PROCESSOR_FILES
+from ...models.errors import AdapterAbsent, AdapterError, refusing
 from ...worker.request import AdapterRef, LoadError
-from ..errors import Unavailable
-from ..names import name_fault, parse_model, shorten, unknown
+from ..errors import NotFound, Unavailable
+from ..names import parse_model, shorten, unknown
+from ..registry.collector import Collector
+from ..registry.lookups import Lookups
+from ..registry.records import Change, Content, Flag, Record, Version
+from ..registry.registry import Registry
+from ..registry.rules import Mode, Steering, has_had
 from ..settings import Settings
-from .collector import Collector
-from .lookups import Lookups
-from .records import Change, Version
-from .registry import Mode, Registry
+from ..store.store import Store
 from .sources import CopyFrom, Sources
-from .staging import Staging
-from .store import Store
+from .staging import Copy, Staging
 
 logger = logging.getLogger(__name__)
+
+Warn = Callable[[Sequence[str]], None]
 
 
 class Replicas(Protocol):
     async def forget(self, digests: Collection[str]) -> None: ...
     def replaced(self, old: str, new: AdapterRef, /) -> None: ...
     def steered(self) -> None: ...
+
+
+class Registration(NamedTuple):
+    version: Version
+    """The version that has the registered content."""
+    change: Change
 
 
 class Catalog:
@@ -49,71 +59,109 @@ class Catalog:
         self._automatic = Sources([settings.auto_register]) if settings.auto_register else None
         self._first_uses: dict[str, asyncio.Task[None]] = {}
 
-    async def register(self, name: str, fetch: CopyFrom, mode: Mode) -> Change | None:
+    async def register(
+        self, name: str, fetch: CopyFrom, mode: Mode, note: str | None = None
+    ) -> Registration | None:
         """Returns None if `mode` refuses. The name must be valid."""
         with refusing(shorten(name)):
-            async with self.staging.checked(fetch) as (staged, content):
-                with self.collector.holding(content.digest):
-                    place = await self.registry.reserve(content.digest)
-                    await self.staging.copying(self._store.commit, staged, place)
-                    content = content.model_copy(update={"place": place})
-                    change = await self.registry.publish(name, content, mode)
-                    self._apply(change)
-        return change
+            async with self.staging.copied(fetch) as copy:
+                content = await self.staging.check(copy)
+                return await self._publish(
+                    name, copy, content.model_copy(update={"note": note}), mode
+                )
+
+    async def _publish(
+        self, name: str, copy: Copy, content: Content, mode: Mode
+    ) -> Registration | None:
+        with self.collector.holding(content.digest):
+            place = await self.registry.reserve(content.digest)
+            await self.staging.copying(self._store.commit, copy.folder, place)
+            content = content.model_copy(update={"place": place})
+            if (change := await self.registry.publish(name, content, mode)) is None:
+                return None
+        self._apply(change)
+        version = change.after.version(change.after.number_of(content.digest) or 0)
+        assert version is not None
+        for warning in version.content.warnings:
+            logger.warning('Adapter "%s@%d": %s', name, version.number, warning)
+        for number in change.dropped:
+            logger.info('Adapter "%s@%d" is dropped, by --keep-versions.', name, number)
+        return Registration(version, change)
 
     async def register_at_start(self, name: str, source: str) -> None:
         """Register, unless the name has ever had this content, or had it from a lost source."""
+        record, noted = await self.registry.record(name), source.encode(errors="replace").decode()
         try:
-            change = await self.register(name, Sources(None).fetch(source, True), "once")
+            with refusing(shorten(name)):
+                async with self.staging.copied(Sources(None).fetch(source, True)) as copy:
+                    digest = await self._publish_once(record, copy)
         except (AdapterAbsent, Unavailable) as error:
-            if not await self.registry.has_flag(name, source):
+            if record.flag is None or record.flag.source != noted:
                 raise
             why = error.__cause__ if isinstance(error, AdapterAbsent) else error
             logger.warning('Adapter "%s" stays as it is: %s', name, why)
         else:
-            await self.registry.note_flag(name, source)
-            for warning in change.version.content.warnings if change else ():
-                logger.warning('Adapter "%s": %s', name, warning)
+            await self.registry.note_flag(name, Flag(source=noted, digest=digest))
         await self._lookups.resolve(name)  # It is known from now on, should Redis go away.
+
+    async def _publish_once(self, record: Record, copy: Copy) -> str:
+        """Returns the copy's digest. Content that the name has had is never refused."""
+        earlier = None
+        if record.flag and record.flag.digest is None:  # Format 1 kept no processor files.
+            earlier = await self.staging.digest(copy, without=PROCESSOR_FILES)
+        known = earlier is not None and has_had(record, earlier)
+        try:
+            content = await self.staging.check(copy)
+        except AdapterError as refusal:
+            digest = await self.staging.digest(copy)
+            if not (known or has_had(record, digest)):
+                raise
+            message = 'Adapter "%s" stays as it is, though it would be refused today: %s'
+            logger.warning(message, record.name, refusal)
+            return digest
+        serving = record.active is not None and record.active.content.digest == earlier
+        if not known or (serving and "processor" in content.features):
+            await self._publish(record.name, copy, content, "once")
+        return content.digest
 
     async def learn_names_forever(self) -> None:
         await self._lookups.learn_forever()
 
-    async def steer(
-        self, name: str, number: int | None, pinned: bool | None, min_replicas: int | None
-    ) -> None:
-        if (change := await self.registry.steer(name, number, pinned, min_replicas)) is None:
-            raise unknown(name if number is None else f"{name}@{number}")
-        self._apply(change)
+    async def steer(self, name: str, steering: Steering) -> Record:
+        self._apply(change := await self.registry.steer(name, steering))
         self._replicas.steered()
+        return change.after
 
-    def _apply(self, change: Change | None) -> None:
-        if change:
-            self._lookups.changed(change)
-            if change.dropped:
-                self.collector.wake()
-            if change.replaced:
-                self._replicas.replaced(change.replaced, self.ref(change.active))
+    async def delete(self, name: str, number: int | None = None) -> None:
+        """Delete one version, or the whole name."""
+        self._apply(await self.registry.delete(name, number))
 
-    async def delete(self, name: str) -> None:
-        found = not name_fault(name, "") and await self.registry.delete(name)
-        self._lookups.deleted(name)
-        if not found:
-            raise unknown(name)
-        self.collector.wake()
+    def _apply(self, change: Change) -> None:
+        self._lookups.changed(change.after)
+        if change.dropped:
+            self.collector.wake()
+        if change.replaced and change.after.active:
+            self._replicas.replaced(change.replaced, self.ref(change.after.active))
 
-    async def resolve(self, model: str, first_use: bool = False) -> Version | None:
+    async def resolve(self, model: str) -> Version | None:
         """The version that a request's `model` names. None is the base."""
         if model == self._base_name:
             return None
         if (parsed := parse_model(model)) is None:
             raise unknown(model)
-        version = await self._lookups.resolve(*parsed)
-        if version is None and first_use and self._automatic and parsed[1] is None:
-            await self._register_first_use(model, self._automatic)
-            version = await self._lookups.resolve(model)
-        if version is None:
+        if (version := await self._lookups.resolve(*parsed)) is None:
             raise unknown(model)
+        return version
+
+    async def _resolve_or_register(self, model: str, warn: Warn) -> Version | None:
+        try:
+            return await self.resolve(model)
+        except NotFound:
+            if self._automatic is None or parse_model(model) != (model, None):
+                raise
+        await self._register_first_use(model, self._automatic)
+        if version := await self.resolve(model):
+            warn(version.content.warnings)
         return version
 
     async def _register_first_use(self, name: str, sources: Sources) -> None:
@@ -145,9 +193,14 @@ class Catalog:
         )
 
     @asynccontextmanager
-    async def using(self, model: str) -> AsyncIterator[AdapterRef | None]:
-        """Resolve `model`, and keep its files until the request ends."""
-        if (version := await self.resolve(model, first_use=True)) is None:
+    async def using(
+        self, model: str, warn: Warn = lambda _: None
+    ) -> AsyncIterator[AdapterRef | None]:
+        """Resolve `model`, and keep its files until the request ends.
+
+        If this first use registers the adapter, `warn` gets the registration's warnings.
+        """
+        if (version := await self._resolve_or_register(model, warn)) is None:
             yield None
             return
         try:

@@ -21,8 +21,8 @@ from ...models.adapter.folder import (
 from ...models.errors import AdapterError
 from ..errors import SourceMissing, StartError, Unavailable
 from ..names import shorten
+from ..registry.records import Origin
 from .limits import require_within
-from .records import Origin
 
 SCHEME = "hf://"
 _REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"

@@ -11,9 +11,10 @@ from ...models.adapter.folder import CONFIG_FILE, MAX_DEPTH, adapter_files, choo
 from ...models.errors import AdapterError
 from ..errors import Forbidden, SourceMissing, StartError, Unavailable, reason
 from ..names import shorten
-from . import hub, s3
+from ..registry.records import Origin
+from ..store import s3
+from . import hub
 from .limits import require_within
-from .records import Origin
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a pipe would wait for a writer.

@@ -1,70 +1,90 @@
 """Copies an adapter from its source and checks it against the base, on other threads."""
 
 import asyncio
+import secrets
 import shutil
-import tempfile
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ...worker.slots import Capacity
 from ..budget import Budget
-from ..errors import Unavailable, reason
+from ..errors import StoreUnavailable, reason
+from ..registry.records import Content, Origin
 from ..served import Served
+from ..store.store import Store, digest_files
 from .limits import file_limit, require_within
-from .records import Content, Origin
 from .sources import CopyFrom
-from .store import digest_files
 
 _FETCHES = 32
 
 T = TypeVar("T")
 
 
+class Copy(NamedTuple):
+    """An adapter's files in a scratch folder, where their source can no longer change them."""
+
+    folder: Path
+    origin: Origin
+
+
 class Staging:
-    def __init__(self, served: Served, capacity: Capacity, folder: Path) -> None:
-        self.limit = file_limit(served.base, capacity)
+    def __init__(
+        self, served: Served, room: Callable[[], Capacity], store: Store, folder: Path
+    ) -> None:
+        """`room()` is what the replicas have for adapters. `folder` may lie in the store."""
+        self.limit = file_limit(served.base, room())
         self.uploads = Budget("disk space for uploads", 8 * self.limit)
         self._unpacked = asyncio.Semaphore(_FETCHES)  # A small archive can expand to the limit.
-        self._served, self._capacity, self._folder = served, capacity, folder
+        self._served, self._room, self._store, self._folder = served, room, store, folder
         # Apart, so that slow downloads hold up no check, and checks' memory stays bounded.
         self._copiers = ThreadPoolExecutor(2 * _FETCHES, "copier")  # Half stay free for writes.
         self._checkers = ThreadPoolExecutor(4, "checker")
 
     async def copying(self, call: Callable[..., T], *arguments: object) -> T:
-        return await _outcome(self._copiers.submit(call, *arguments))
+        return await _outcome(self._copiers.submit(self._store.bounded, call, *arguments))
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
         """Every write of a registration happens within one, so a full disk is reported here."""
+        folder = self._folder / secrets.token_hex(8)
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            folder = Path(tempfile.mkdtemp(dir=self._folder))
             try:
+                await self.copying(partial(folder.mkdir, parents=True))
                 yield folder
             finally:
                 await self.copying(shutil.rmtree, folder, True)
         except OSError as cause:
-            raise Unavailable(f"The store cannot be written: {reason(cause)}.") from cause
+            raise StoreUnavailable(f"The store cannot be written: {reason(cause)}.") from cause
 
     @asynccontextmanager
-    async def checked(self, fetch: CopyFrom) -> AsyncIterator[tuple[Path, Content]]:
-        """It is the copy that is checked, since the source may still be changing."""
+    async def copied(self, fetch: CopyFrom) -> AsyncIterator[Copy]:
         async with self._unpacked, self.scratch() as folder:
-            (staged := folder / "adapter").mkdir()
-            origin = await self.copying(fetch, staged, self.limit)
-            check = self._checkers.submit(self._check, staged, origin)
-            yield staged, await _outcome(check)
+            await self.copying((staged := folder / "adapter").mkdir)
+            yield Copy(staged, await self.copying(fetch, staged, self.limit))
 
-    def _check(self, staged: Path, origin: Origin) -> Content:
+    async def check(self, copy: Copy) -> Content:
+        """Raises AdapterError if the adapter is refused."""
+        return await _outcome(self._checkers.submit(self._store.bounded, self._check, copy))
+
+    async def digest(self, copy: Copy, without: Collection[str] = ()) -> str:
+        return await self.copying(
+            lambda: digest_files(
+                [path for path in copy.folder.iterdir() if path.name not in without]
+            )
+        )
+
+    def _check(self, copy: Copy) -> Content:
+        staged, origin = copy
         files = list(staged.iterdir())
         sizes = {path.name: path.stat().st_size for path in files}
         require_within(sizes, self.limit)
         report = self._served.inspect(staged)
-        self._capacity.require_room(report.footprint)
+        self._room().require_room(report.footprint)
         narrow, exact = report.both_footprints
         return Content(
             digest=digest_files(files),

@@ -1,38 +1,69 @@
 """Routes that list and change adapters: ours, and vLLM's load and unload."""
 
-from typing import Annotated
+from typing import Annotated, Self
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ...models.errors import RequestError
-from ..adapters.records import Version
-from ..adapters.registry import Mode
 from ..errors import Denied
-from ..names import name_fault, unknown
+from ..names import name_fault, parse_model, unknown
+from ..registry import rules
+from ..registry.records import Record, Version
 from .access import caller
-from .bodies import Body, read_body
+from .changes import ChangeBody, read_change, require_known_query
 from .gateway import Gateway
 from .replies import Json
-from .uploads import receiving
+from .uploads import MAX_NOTE_LENGTH, Options, receiving
 
-_SHOWN = {"digest", "bytes", "features", "warnings", "source", "commit", "created"}
+_SHOWN = {"digest", "bytes", "features", "warnings", "source", "commit", "created", "note"}
 
 
-class Steering(Body, extra="forbid"):
+class Steering(ChangeBody):
     version: int | None = Field(None, ge=1)
+    rollback: bool = False
+    rollback_to: int | None = Field(None, ge=1)
     pinned: bool | None = None
     min_replicas: int | None = Field(None, ge=0, le=10_000)
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        targets = [name for name in ("version", "rollback", "rollback_to") if getattr(self, name)]
+        if len(targets) > 1:
+            raise RequestError(f"Set either {targets[0]} or {targets[1]}.", targets[1])
+        if not (targets or self.places):
+            raise RequestError(
+                "The body must set version, rollback, rollback_to, pinned or min_replicas."
+            )
+        return self
 
-class Unload(Body):
+    @property
+    def places(self) -> bool:
+        return self.pinned is not None or self.min_replicas is not None
+
+    def rule(self) -> rules.Steering:
+        rollback = self.rollback or self.rollback_to is not None
+        version = self.version or self.rollback_to
+        return rules.Steering(version, rollback, self.pinned, self.min_replicas)
+
+
+class Unload(ChangeBody):
+    """Beside `lora_name`, it takes what vLLM's clients send, which changes nothing here."""
+
     lora_name: str
+    lora_int_id: int | None = None
+    lora_path: str | None = None
 
 
-class Load(Unload):
+class Load(ChangeBody):
+    """The last two fields are hints from vLLM's clients. The adapter's own files tell both."""
+
+    lora_name: str
     lora_path: str = Field(min_length=1)
     load_inplace: bool = False
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool | None = None
 
 
 def _describe_version(version: Version) -> Json:
@@ -64,63 +95,80 @@ def routes(gateway: Gateway) -> APIRouter:
             "last_id": more_after or (versions[-1].name if versions else None),
         }
 
+    async def describe_history(record: Record) -> Json:
+        if record.active is None:
+            raise unknown(record.name)
+        versions = [
+            _describe_version(Version(record.name, number, content))
+            | {"staged": number in record.staged}
+            for number, content in sorted(record.versions.items())
+        ]
+        return _describe(record.active) | {
+            "versions": versions,
+            "rollback_version": record.rollback_target,
+            "last_load_error": await registry.load_error(record),
+        }
+
     @router.put("/v1/adapters/{name:path}")
     async def put_adapter(
-        name: str, request: Request, response: Response, activate: bool = True
+        name: str,
+        request: Request,
+        response: Response,
+        activate: bool | None = None,
+        note: Annotated[str | None, Query(max_length=MAX_NOTE_LENGTH)] = None,
     ) -> Json:
         require_valid(caller(request).require_change(name))
-        async with receiving(request, caller(request).sources, catalog.staging) as fetch:
-            change = await catalog.register(name, fetch, "activate" if activate else "stage")
-        assert change is not None
-        response.status_code = 201 if change.created else 200
-        return _describe(change.version)
+        require_known_query(request, "activate", "note")
+        in_query = Options(activate=activate, note=note)
+        async with receiving(request, caller(request).sources, catalog.staging) as (fetch, in_body):
+            options = in_query.joined(in_body)
+            mode: rules.Mode = "stage" if options.activate is False else "activate"
+            registration = await catalog.register(name, fetch, mode, options.note)
+        assert registration is not None
+        response.status_code = 201 if registration.change.created else 200
+        return _describe(registration.version) | {"dropped": registration.change.dropped}
 
     @router.get("/v1/adapters/{name:path}")
     async def show_adapter(name: str, request: Request) -> Json:
-        if (history := await registry.history(caller(request).require_use(name))) is None:
-            raise unknown(name)
-        versions = [
-            _describe_version(each) | {"staged": each.number in history.staged}
-            for each in history.versions
-        ]
-        return _describe(history.active) | {
-            "versions": versions,
-            "last_load_error": history.load_error,
-        }
+        return await describe_history(await registry.record(caller(request).require_use(name)))
 
     @router.patch("/v1/adapters/{name:path}")
     async def change_adapter(name: str, request: Request) -> Json:
         caller(request).require_change(name)
-        body = await read_body(request, Steering)
-        if body.model_fields_set - {"version"} and not caller(request).admin:
+        body = await read_change(request, Steering)
+        if body.places and not caller(request).admin:
             raise Denied("pinned and min_replicas need the admin key, since all share the slots.")
-        if not body.model_fields_set:
-            raise RequestError("The body must set version, pinned or min_replicas.")
-        await catalog.steer(name, body.version, body.pinned, body.min_replicas)
-        return await show_adapter(name, request)
+        return await describe_history(await catalog.steer(name, body.rule()))
 
     @router.delete("/v1/adapters/{name:path}")
     async def delete_adapter(name: str, request: Request) -> Json:
-        await catalog.delete(caller(request).require_change(name))
-        return {"name": name, "deleted": True}
+        if (parsed := parse_model(caller(request).require_change(name))) is None:
+            raise unknown(name)
+        await read_change(request, ChangeBody)
+        await catalog.delete(*parsed)
+        return {"name": parsed[0], "deleted": True} | ({"version": parsed[1]} if parsed[1] else {})
 
     @router.post("/v1/load_lora_adapter")
     async def load_adapter(request: Request) -> Response:
-        body = await read_body(request, Load)
+        body = await read_change(request, Load)
         require_valid(name := caller(request).require_change(body.lora_name))
-        mode: Mode = "activate" if body.load_inplace else "create"
+        mode: rules.Mode = "activate" if body.load_inplace else "create"
         fetch = caller(request).sources.fetch(body.lora_path, bare_hub_names=True)
-        if not await catalog.register(name, fetch, mode):
+        if (registration := await catalog.register(name, fetch, mode)) is None:
             message = (
                 f'The adapter "{name}" has already been loaded. Set load_inplace to replace it.'
             )
             raise RequestError(message, "lora_name")
-        return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
+        warnings = (f"\nWarning: {text}" for text in registration.version.content.warnings)
+        success = f"Success: LoRA adapter '{name}' added successfully."
+        return PlainTextResponse(success + "".join(warnings))
 
     @router.post("/v1/unload_lora_adapter")
     async def unload_adapter(request: Request) -> Response:
-        name = (await read_body(request, Unload)).lora_name
-        await catalog.delete(caller(request).require_change(name))
+        name = caller(request).require_change((await read_change(request, Unload)).lora_name)
+        if name_fault(name, ""):
+            raise unknown(name)
+        await catalog.delete(name)
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     return router

@@ -20,6 +20,7 @@ from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from .errors import describe
 from .flow import flow
 from .gateway import Gateway
+from .headers import reply_headers
 from .parts import with_media
 from .replies import Json, Replies
 from .request_ids import request_id
@@ -41,6 +42,7 @@ class Exchange(Response):
         self._caller, self._began = caller(request), time.monotonic()
         self._receipt = Receipt(request_id(request.scope), self._caller.tenant)
         self._replies: Replies | None = None
+        self._warnings: list[str] = []
         self._body_read = asyncio.Event()
         self._streaming = self._recorded = False
 
@@ -90,7 +92,8 @@ class Exchange(Response):
 
     async def _generate(self, replies: Replies, send: Send) -> list[Delta]:
         gateway, request, receipt = self._gateway, replies.request, self._receipt
-        async with gateway.catalog.using(self._caller.require_use(request.model)) as adapter:
+        model = self._caller.require_use(request.model)
+        async with gateway.catalog.using(model, self._warnings.extend) as adapter:
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
             job = request.job(adapter)
             salt = self._caller.salted(job.cache_salt)
@@ -125,8 +128,7 @@ class Exchange(Response):
         return kept
 
     def _routed(self) -> dict[str, str]:
-        known = {"adapter": self._receipt.version, "replica": self._receipt.replica}
-        return {f"x-lorafleet-{name}": value for name, value in known.items() if value}
+        return reply_headers(self._receipt.version, self._receipt.replica, self._warnings)
 
     async def _start_stream(self, send: Send) -> None:
         self._streaming = True

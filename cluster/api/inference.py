@@ -4,7 +4,7 @@ import json
 
 from fastapi import APIRouter, Request, Response
 
-from ..adapters.records import Version
+from ..registry.records import Version
 from .access import caller
 from .exchange import Exchange
 from .gateway import Gateway

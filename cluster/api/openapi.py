@@ -23,7 +23,7 @@ _FAULTS = {
     403: "This key may not do that, or the source is outside the adapter roots.",
     404: "An unknown model, adapter or version.",
     408: "The body arrives too slowly.",
-    409: "No room would be left beside the pinned adapters.",
+    409: "The version is active, there is none to roll back to, or a pin has no room.",
     413: "The body or the adapter is past a limit.",
     429: "A queue or a tenant's limit is full. Has `Retry-After`.",
     500: "The adapter's files are damaged, or its numbers overflow.",
@@ -60,12 +60,16 @@ _GROUPS: Mapping[str, Mapping[str, _Route]] = {
     },
     "Adapters": {
         "get /v1/adapters": _Route("List adapters", shapes.Adapters, (*_KEYED, 400, 503)),
-        "put /v1/adapters/{name}": _Route("Register a version", shapes.Adapter, _CHANGE, Source),
+        "put /v1/adapters/{name}": _Route(
+            "Register a version", shapes.Registration, _CHANGE, Source
+        ),
         "get /v1/adapters/{name}": _Route("Show an adapter", shapes.AdapterHistory, _LOOKUP),
         "patch /v1/adapters/{name}": _Route(
-            "Activate a version, or steer placement", shapes.AdapterHistory, _CHANGE, Steering
+            "Activate, roll back or steer placement", shapes.AdapterHistory, _CHANGE, Steering
         ),
-        "delete /v1/adapters/{name}": _Route("Delete an adapter", shapes.Deletion, (*_LOOKUP, 403)),
+        "delete /v1/adapters/{name}": _Route(
+            "Delete an adapter, or NAME@N", shapes.Deletion, _CHANGE
+        ),
         "post /v1/load_lora_adapter": _Route("Register, as in vLLM", None, _CHANGE, Load),
         "post /v1/unload_lora_adapter": _Route("Delete, as in vLLM", None, _CHANGE, Unload),
     },

@@ -179,6 +179,7 @@ class Version(Shape):
     source: str
     commit: str | None
     created: int
+    note: str | None
 
 
 class KeptVersion(Version):
@@ -190,8 +191,13 @@ class Adapter(Version):
     min_replicas: int
 
 
+class Registration(Adapter):
+    dropped: list[int]
+
+
 class AdapterHistory(Adapter):
     versions: list[KeptVersion]
+    rollback_version: int | None
     last_load_error: str | None
 
 
@@ -205,6 +211,7 @@ class Adapters(Shape):
 class Deletion(Shape):
     name: str
     deleted: bool
+    version: int | None = None
 
 
 class Occupancy(Shape):

@@ -1,7 +1,7 @@
 """vLLM's routes to a model's tokenizer."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Self
 
@@ -18,6 +18,7 @@ from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, Body, read_body
 from .chats import MAX_MESSAGES, ChatFields, Message
 from .flow import flow
 from .gateway import Gateway
+from .headers import reply_headers
 from .parts import with_media
 
 
@@ -54,25 +55,28 @@ def routes(gateway: Gateway) -> APIRouter:
     router, settings = APIRouter(), gateway.settings
 
     @asynccontextmanager
-    async def using(request: Request, model: str | None) -> AsyncIterator[AdapterRef | None]:
-        """Hold the model's adapter, and one place in the queue."""
-        name = settings.base_name if model is None else model
-        async with gateway.catalog.using(caller(request).require_use(name)) as adapter:
-            with gateway.admitted(tenant(request.scope), 1):
-                yield adapter
+    async def asking(
+        request: Request, model: str | None
+    ) -> AsyncIterator[tuple[AdapterRef | None, Callable[[Question], Awaitable[Response]]]]:
+        """Take a place in the queue. Yields the adapter, and a function that asks a replica."""
+        name, warnings = settings.base_name if model is None else model, list[str]()
 
-    async def ask(question: Question) -> Response:
-        replica, value = await gateway.fleet.ask(question)
-        headers = {"x-lorafleet-replica": replica}
-        if adapter := question.adapter:
-            headers["x-lorafleet-adapter"] = f"{adapter.name}@{adapter.version}"
-        return Response(json.dumps(value), headers=headers, media_type="application/json")
+        async def ask(question: Question) -> Response:
+            replica, value = await gateway.fleet.ask(question)
+            version = f"{adapter.name}@{adapter.version}" if adapter else None
+            headers = reply_headers(version, replica, warnings)
+            return Response(json.dumps(value), headers=headers, media_type="application/json")
+
+        name = caller(request).require_use(name)
+        async with gateway.catalog.using(name, warnings.extend) as adapter:
+            with gateway.admitted(tenant(request.scope), 1):
+                yield adapter, ask
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         limit = MAX_MEDIA_BODY_BYTES if gateway.media else MAX_BODY_BYTES
         body = await read_body(request, TokenizeRequest, limit)
-        async with using(request, body.model) as adapter:
+        async with asking(request, body.model) as (adapter, ask):
             hosts, memory = settings.media_host, flow(request).memory
             job = body.job(adapter, tenant(request.scope))
             job = await with_media(job, gateway.media, hosts, memory)
@@ -81,12 +85,12 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, DetokenizeRequest)
-        async with using(request, body.model) as adapter:
+        async with asking(request, body.model) as (adapter, ask):
             return await ask(Detokenize(adapter, body.tokens, tenant(request.scope)))
 
     @router.get("/tokenizer_info")
     async def tokenizer_info(request: Request, model: str | None = None) -> Response:
-        async with using(request, model) as adapter:
+        async with asking(request, model) as (adapter, ask):
             return await ask(Describe(adapter, tenant(request.scope)))
 
     return router

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TransferSpeedColu
 from ...models.adapter.folder import adapter_files
 from ...worker.sizes import size
 from ..errors import CommandError, reason
-from .client import Client, Upload
+from .client import Client, Upload, content_digest
 from .terminal import LOCAL, AsJson, Key, Url, printable, table
 
 commands = typer.Typer(help="Manage the adapters of a running server.", no_args_is_help=True)
@@ -35,30 +35,35 @@ def add(
     activate: Annotated[
         bool, typer.Option(help="Otherwise a name that exists keeps its active version.")
     ] = True,
+    note: Annotated[str | None, typer.Option(help="A text to keep with the version.")] = None,
     url: Url = LOCAL,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Register SOURCE as NAME, or as its next version."""
-    client, query = Client(url, key), {"activate": activate}
+    client, query = Client(url, key), {"activate": str(activate).lower()}
+    if note is not None:
+        query["note"] = note.encode(errors="replace").decode()
     if os.path.exists(local := os.path.expanduser(source)):
         added = _upload(client, name, Path(local), query)
     else:
         try:
-            added = client.adapter(
-                "PUT", name, params=query, content=json.dumps({"source": source})
-            )
+            body = json.dumps({"source": source}).encode()
+            headers = content_digest([body])
+            added = client.adapter("PUT", name, params=query, content=body, headers=headers)
         except CommandError as error:
             if "://" in source:
                 raise
             raise CommandError(f'"{source}" is not on this machine. {error}') from error
     for warning in added["warnings"]:
         typer.echo(f"Warning: {printable(warning)}", err=True)
+    for number in added["dropped"]:
+        typer.echo(f"Dropped {name}@{number}, by --keep-versions.", err=True)
     holds = ", ".join([size(added["bytes"]), *added["features"]])
     typer.echo(json.dumps(added) if as_json else f"Added {name}@{added['version']} ({holds}).")
 
 
-def _upload(client: Client, name: str, path: Path, query: dict[str, bool]) -> dict[str, Any]:
+def _upload(client: Client, name: str, path: Path, query: dict[str, str]) -> dict[str, Any]:
     try:
         upload = Upload.of_archive(path) if path.is_file() else Upload.of_files(adapter_files(path))
     except OSError as cause:
@@ -75,6 +80,7 @@ def _upload(client: Client, name: str, path: Path, query: dict[str, bool]) -> di
             progress.update(task, description="Uploaded")
 
         headers = {"content-type": "application/x-tar", "content-length": str(upload.size)}
+        headers |= content_digest(upload)
         return client.adapter("PUT", name, params=query, content=pieces(), headers=headers)
 
 
@@ -102,19 +108,21 @@ def show(name: Name, url: Url = LOCAL, key: Key = None, as_json: AsJson = False)
         ("Digest:", adapter["digest"]),
         ("Features:", ", ".join(adapter["features"])),
         ("Placement:", _placement(adapter)),
+        ("Rolls back to:", adapter["rollback_version"] or "-"),
         *(("Warning:", warning) for warning in adapter["warnings"]),
         *([("Last load error:", error)] if (error := adapter["last_load_error"]) else []),
     ]
     typer.echo(table(facts))
     typer.echo()
-    rows = [("VERSION", "STATE", "ADDED", "SIZE", "SOURCE")]
+    rows = [("VERSION", "STATE", "ADDED", "SIZE", "SOURCE", "NOTE")]
     for each in adapter["versions"]:
         active, added = (
             each["version"] == adapter["version"],
             datetime.fromtimestamp(each["created"]),
         )
         state = "active" if active else "staged" if each["staged"] else "-"
-        rows.append((each["version"], state, str(added), size(each["bytes"]), each["source"]))
+        cells = size(each["bytes"]), each["source"], each["note"] or ""
+        rows.append((each["version"], state, str(added), *cells))
     typer.echo(table(rows))
 
 
@@ -123,27 +131,24 @@ def rollback(
     name: Name,
     version: Annotated[
         int | None,
-        typer.Argument(help="By default, the nearest earlier version that has been active."),
+        typer.Argument(help="By default, the version that served before this one."),
     ] = None,
     url: Url = LOCAL,
     key: Key = None,
 ) -> None:
-    """Activate another version of an adapter."""
-    client = Client(url, key)
-    if version is None:
-        adapter = client.adapter("GET", name)
-        served = (each["version"] for each in adapter["versions"] if not each["staged"])
-        if not (version := max((n for n in served if n < adapter["version"]), default=None)):
-            raise CommandError(
-                f'Adapter "{name}" has no version before {adapter["version"]} that has been active.'
-            )
-    client.adapter("PATCH", name, json={"version": version})
-    typer.echo(f"{name}@{version} is active.")
+    """Return to the version that served before, or activate another."""
+    body = {"rollback": True} if version is None else {"rollback_to": version}
+    adapter = Client(url, key).adapter("PATCH", name, json=body)
+    typer.echo(f"{name}@{adapter['version']} is active.")
 
 
 @commands.command()
-def remove(name: Name, url: Url = LOCAL, key: Key = None) -> None:
-    """Delete an adapter with all its versions. Running requests finish."""
+def remove(
+    name: Annotated[str, typer.Argument(help="The adapter's name, or NAME@N for one version.")],
+    url: Url = LOCAL,
+    key: Key = None,
+) -> None:
+    """Delete an adapter with all its versions, or one version. Running requests finish."""
     Client(url, key).adapter("DELETE", name)
     typer.echo(f"Removed {name}.")
 

@@ -1,8 +1,10 @@
 """The command line's side of the HTTP API."""
 
+import base64
+import hashlib
 import os
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -68,6 +70,14 @@ class Client:
         while page["has_more"]:
             page = self.call("GET", "v1/adapters", params={"limit": 1000, "after": page["last_id"]})
             yield from page["data"]
+
+
+def content_digest(body: Iterable[bytes]) -> dict[str, str]:
+    """RFC 9530's header, by which the server refuses a body that changed on its way."""
+    digest = hashlib.sha256()
+    for piece in body:
+        digest.update(piece)
+    return {"content-digest": f"sha-256=:{base64.b64encode(digest.digest()).decode()}:"}
 
 
 class Upload:

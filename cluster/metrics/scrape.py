@@ -8,7 +8,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 from redis import RedisError
 
-from ..adapters.registry import Registry
+from ..registry.registry import Registry
 from ..replicas.fleet import Fleet
 from . import gauges
 from .counts import Counts, shown

@@ -8,7 +8,7 @@ from dataclasses import replace
 from redis import RedisError
 
 from ...worker.status import HeldAdapter
-from ..adapters.registry import Registry
+from ..registry.registry import Registry
 from .messages import ReplicaStatus
 from .view import FleetView, VersionName
 

@@ -9,7 +9,7 @@ from redis import RedisError
 
 from ...worker.request import AdapterRef
 from ..adapters.catalog import Catalog
-from ..adapters.records import Version
+from ..registry.records import Version
 from .fleet import Fleet
 from .messages import Steering
 from .placement import place

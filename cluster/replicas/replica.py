@@ -15,11 +15,11 @@ from ...worker.generator import Generator
 from ...worker.job import Job
 from ...worker.meter import Timing
 from ...worker.request import GenerationError, Overloaded
-from ..adapters.store_reader import StoreAddress
 from ..chat.conversation import Fitting
 from ..chat.questions import Question
 from ..errors import Unavailable
 from ..settings import Settings
+from ..store.reader import StoreAddress
 from .agreement import Agreement
 from .calls import bind_grpc_to_node_address, lift_message_limit
 from .messages import Answer, Orders, Profile, ReplicaStatus, Reply

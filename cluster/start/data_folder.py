@@ -17,9 +17,9 @@ from typing import IO
 import platformdirs
 
 from ...worker.scratch import make_private_folder
-from ..adapters import s3
-from ..adapters.store import locate_store
 from ..errors import StartError
+from ..store import s3
+from ..store.store import locate_store
 
 logger = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from ...models.base import Base
 from ...models.hub import commit_of, locate_configs
 from ...worker.cores import own_cores
 from .. import logs
-from ..adapters.redis_link import Link
 from ..api.keys import Keys, require_key_beyond_loopback
 from ..api.server import create_api
 from ..errors import StartError
+from ..registry.redis_link import Link
 from ..replicas.agreement import Agreement
 from ..replicas.calls import bind_grpc_to_node_address, broadcast, direct
 from ..replicas.lending import BorrowedBase, Lenders, Outline, read_piece

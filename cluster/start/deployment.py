@@ -6,11 +6,11 @@ from typing import Any
 from ray import serve
 
 from ...worker.queue_limits import MAX_OPEN_CHOICES
-from ..adapters.store_reader import StoreAddress
 from ..replicas.origin import Origin
 from ..replicas.replica import Replica
 from ..replicas.serve_router import ChosenReplicaRouter
 from ..settings import Settings
+from ..store.reader import StoreAddress
 
 DRAIN_SECONDS = 120  # For a replica that is scaled away. What still runs then moves to another.
 

@@ -13,8 +13,8 @@ from ...models.errors import refusing
 from ...worker.memory import MemoryPlan, available_memory, plan_memory, require_room_for_weights
 from ...worker.sizes import GIB, size
 from ...worker.slots import Capacity
-from ..adapters.registry import Registry
 from ..errors import StartError
+from ..registry.registry import Registry
 from ..served import Served, engine_settings
 from ..settings import Settings
 from .gpus import gpu_bytes

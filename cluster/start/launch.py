@@ -11,6 +11,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -19,19 +20,20 @@ import uvicorn
 from ray import serve
 from redis import RedisError
 
-from ..adapters.redis_link import Link
-from ..adapters.store_reader import remove_abandoned_copies
 from ..api.connections import Connection
 from ..api.gateway import Gateway
 from ..api.keys import Keys, require_key_beyond_loopback
 from ..api.request_ids import with_request_ids
 from ..api.server import create_api
 from ..errors import StartError
+from ..registry.opening import rebuildable
+from ..registry.redis_link import Link
 from ..replicas.origin import Origin
 from ..replicas.placer import place_forever
 from ..replicas.starts import deployment_details, failed_start, unplaced_start
 from ..served import Served, locate_base
 from ..settings import Settings
+from ..store.reader import remove_abandoned_copies
 from .data_folder import announce, gateway_id, locked
 from .deployment import launched_replicas
 from .estimate import confirm_startup_adapters, estimate_plan, require_room_here
@@ -71,9 +73,8 @@ def run(settings: Settings) -> None:
             memory = estimate_plan(served, gpu)
             storage = open_storage(stack, served)
             announce(data, settings.model, storage.store.url, served.base.fingerprint)
-            link = Link(
-                settings.redis_url or stack.enter_context(local_redis(data / "redis", lock))
-            )
+            embedded = local_redis(data / "redis", lock, partial(rebuildable, storage.store))
+            link = Link(settings.redis_url or stack.enter_context(embedded))
 
             loop.run(link.open())
             gateway = loop.run(

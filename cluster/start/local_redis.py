@@ -41,10 +41,15 @@ def redis_program() -> str:
 
 
 @contextmanager
-def local_redis(folder: Path, lock: IO[str] | None = None) -> Iterator[str]:
-    """Yield the server's URL. It inherits `lock`, so no successor starts while it writes."""
+def local_redis(
+    folder: Path, lock: IO[str] | None = None, rebuildable: Callable[[], bool] = lambda: False
+) -> Iterator[str]:
+    """Yield the server's URL. It inherits `lock`, so no successor starts while it writes.
+
+    Files that the server cannot load are set aside if the registry is `rebuildable` without them.
+    """
     program = redis_program()
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     log = folder / "redis.log"
     with short_temporary_folder() as private, log.open("wb") as output:
         socket = private / "redis.sock"
@@ -61,7 +66,7 @@ def local_redis(folder: Path, lock: IO[str] | None = None) -> Iterator[str]:
                 process_group=0,  # Ctrl-C must not stop it before the gateway has drained.
             )
 
-        keeper = _Keeper(start, f"unix://{quote(str(socket))}", log)
+        keeper = _Keeper(start, f"unix://{quote(str(socket))}", log, rebuildable)
         keeper.start()
         try:
             yield keeper.loaded.result()
@@ -73,16 +78,22 @@ def local_redis(folder: Path, lock: IO[str] | None = None) -> Iterator[str]:
 class _Keeper(threading.Thread):
     """Runs the server, and starts it again whenever it dies."""
 
-    def __init__(self, start: Callable[[], subprocess.Popen[bytes]], url: str, log: Path) -> None:
+    def __init__(
+        self,
+        start: Callable[[], subprocess.Popen[bytes]],
+        url: str,
+        log: Path,
+        rebuildable: Callable[[], bool],
+    ) -> None:
         super().__init__(name="redis-keeper", daemon=True)
         self.loaded, self.stopping = Future[str](), threading.Event()
-        self._start, self._url, self._log = start, url, log
+        self._start, self._url, self._log, self._rebuildable = start, url, log, rebuildable
 
     def run(self) -> None:
         pause = _PAUSE_SECONDS
         while True:
             try:
-                self._run_once()
+                self._run_with_or_without_data()
                 fault, pause = "Redis stopped", _PAUSE_SECONDS
             except (StartError, OSError) as error:
                 if not self.loaded.done():
@@ -91,6 +102,21 @@ class _Keeper(threading.Thread):
             if self.stopping.wait(pause):
                 return
             logger.warning("%s. Starting it again.", fault)
+
+    def _run_with_or_without_data(self) -> None:
+        try:
+            self._run_once()
+        except StartError as error:
+            folder = self._log.parent
+            data = [path for path in folder.iterdir() if path.name.startswith(("append", "dump"))]
+            if not (data and self._rebuildable()):
+                raise
+            shutil.rmtree(aside := folder / "damaged", ignore_errors=True)
+            aside.mkdir()
+            for path in data:
+                path.rename(aside / path.name)
+            logger.warning("%s Its files are set aside in %s, and it starts empty.", error, aside)
+            self._run_once()
 
     def _run_once(self) -> None:
         server = self._start()

@@ -13,23 +13,25 @@ from redis import RedisError
 from ...models.base import Base
 from ...worker.memory import MemoryPlan
 from ...worker.sizes import GIB
+from ...worker.slots import Capacity
 from ..adapters.catalog import Catalog
-from ..adapters.claims import claimed_folder
-from ..adapters.redis_link import Link
-from ..adapters.registry import Registry
 from ..adapters.staging import Staging
-from ..adapters.store import Store, locate_store
-from ..adapters.store_reader import StoreAddress
 from ..api.gateway import Gateway
 from ..api.keys import Keys
-from ..errors import Conflict, StartError, Unavailable, reason
+from ..errors import Conflict, StartError, StoreUnavailable, Unavailable, reason
 from ..metrics.counts import Counts
 from ..metrics.scrape import AllCounts, Scraper
+from ..registry.opening import open_registry
+from ..registry.redis_link import Link
+from ..registry.registry import Registry
 from ..replicas.calls import broadcast
 from ..replicas.fleet import Fleet
 from ..replicas.messages import Profile
 from ..served import Served
 from ..settings import Settings
+from ..store.claims import claimed_folder
+from ..store.reader import StoreAddress
+from ..store.store import Store, locate_store
 from .data_folder import note_store
 
 logger = logging.getLogger(__name__)
@@ -59,7 +61,7 @@ def open_storage(stack: ExitStack, served: Served) -> Storage:
     with suppress(OSError):  # Under `serve deploy`, a folder store needs no data folder.
         note_store(data, address.fleet, store.url)
     try:
-        (parent := store.staging(data)).mkdir(parents=True, exist_ok=True)
+        (parent := store.staging(data)).mkdir(0o700, parents=True, exist_ok=True)
         return Storage(store, address, stack.enter_context(claimed_folder(parent, "gateway-")))
     except OSError as cause:
         raise StartError(f"The store in {store.url} cannot be written: {reason(cause)}.") from cause
@@ -80,30 +82,28 @@ async def open_gateway(
     settings, counts, fleet_id = served.settings, Counts(), storage.address.fleet
     link.on_error = counts.registry_errors.inc
     exact = settings.dtype == "float32"
-    registry = Registry(link, fleet_id, memory.capacity, settings.keep_versions, app, exact)
-    fleet, staging = (
-        Fleet(fleet_id, counts.events),
-        Staging(served, memory.capacity, storage.staging),
-    )
-    catalog = Catalog(settings, staging, registry, storage.store, fleet, holder)
-    await _open_catalog(catalog, served, storage.store)
+    fleet, store = Fleet(fleet_id, counts.events), storage.store
+
+    def room() -> Capacity:
+        return memory.capacity
+
+    registry = Registry(link, store, fleet_id, room, settings.keep_versions, app, exact)
+    staging = Staging(served, room, store, storage.staging)
+    catalog = Catalog(settings, staging, registry, store, fleet, holder)
+    await _open_catalog(catalog, served)
     scraper = Scraper(counts, fleet, registry, settings.base_name, all_counts)
     media = tower.kind if (tower := served.base.spec.tower) else None
     return Gateway(settings, memory.max_model_len, keys, catalog, fleet, counts, scraper, media)
 
 
-async def _open_catalog(catalog: Catalog, served: Served, store: Store) -> None:
+async def _open_catalog(catalog: Catalog, served: Served) -> None:
     settings, registry = served.settings, catalog.registry
     try:
-        base, layers = served.base, served.layers_fingerprint()
-        new = await registry.open(base.fingerprint, base.rounded_fingerprints(), layers)
-        with suppress(OSError):
-            if new and store.has_adapters():
-                logger.warning(
-                    "The store in %s holds adapters of which this registry knows nothing. They "
-                    "stay, but are not served; is --redis-url right?",
-                    store.url,
-                )
+        try:
+            rounded = served.base.rounded_fingerprints()
+            await open_registry(registry, rounded, served.layers_fingerprint())
+        except StoreUnavailable as cause:
+            raise StartError(str(cause)) from cause
         if await registry.resolve(settings.base_name):
             raise StartError(
                 f'"{settings.base_name}" is a registered adapter, whose requests the base would '

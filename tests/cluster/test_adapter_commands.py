@@ -37,16 +37,20 @@ def test_an_adapters_life_from_the_command_line(server, command, new_adapter, ex
     archive = shutil.make_archive(tmp_path / "staged", "zip", staged)
     assert json.loads(command("add", name, archive, "--no-activate", "--json"))["version"] == 2
     assert server.tokens(name) == expected(first)
-    command("add", name, third.name)  # Only the server finds it, under its root.
-    rows = [line.split()[:2] for line in command("show", name).splitlines()[-3:]]
-    assert rows == [["1", "-"], ["2", "staged"], ["3", "active"]]
+    command("add", name, third.name, "--note=best")  # Only the server finds it, under its root.
+    rows = [line.split() for line in command("show", name).splitlines()[-3:]]
+    assert [row[:2] for row in rows] == [["1", "-"], ["2", "staged"], ["3", "active"]]
+    assert rows[2][-1] == "best"
     assert [name, "3"] in [line.split()[:2] for line in command("list").splitlines()]
 
     assert command("rollback", name) == f"{name}@1 is active.\n"
     assert server.tokens(name) == expected(first)
-    assert "no version before 1" in command("rollback", name, status=1)
+    assert "no version that served before 1" in command("rollback", name, status=1)
     command("rollback", name, 2)
     assert server.tokens(name) == expected(staged)
+    assert "is active" in command("remove", f"{name}@2", status=1)
+    command("remove", f"{name}@3")
+    assert [line[0] for line in command("show", name).splitlines()[-2:]] == ["1", "2"]
     command("remove", name)
     assert command("show", name, status=1) == f'lorafleet: The model "{name}" does not exist.\n'
 

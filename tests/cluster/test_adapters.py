@@ -1,9 +1,14 @@
 """Registering, versioning and removing adapters over HTTP."""
 
+import base64
+import hashlib
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
+import tiny
 from servers import wait_for
 
 pytestmark = pytest.mark.slow
@@ -60,6 +65,72 @@ def test_staged_version_serves_only_by_number_until_patched(server, new_adapter,
     refused = [patch(version=3), patch(version=10**30), patch(version=0), patch(verison=1)]
     assert [reply.status_code for reply in refused] == [404, 404, 400, 400]
     assert server.tokens("staged") == expected(new)
+
+
+def test_a_change_that_is_not_understood_is_refused_whole(server, new_adapter):
+    server.put("strict", new_adapter()), server.put("strict", new_adapter())
+    before, source = show(server, "strict"), {"source": str(new_adapter())}
+    for method, query, body, named in [
+        ("PUT", "activ=false", source, "activ"),
+        ("PUT", "", source | {"active": None}, "active"),
+        ("PUT", "activate=true", source | {"activate": False}, "activate"),
+        ("PUT", "activate=true&activate=false", source, "activate"),
+        ("PUT", "activate=maybe", source, "activate"),
+        ("PATCH", "dry_run=1", {"version": 1}, "dry_run"),
+        ("PATCH", "", {"version": 1, "pin": True}, "pin"),
+        ("PATCH", "", {"version": 1, "rollback": True}, "rollback"),
+        ("DELETE", "version=1", None, "version"),
+        ("DELETE", "", {"version": 1}, "version"),
+    ]:
+        reply = server.http.request(method, f"/v1/adapters/strict?{query}", json=body)
+        assert reply.status_code == 400 and named in reply.json()["error"]["message"], reply.text
+    reply = server.http.post("/v1/unload_lora_adapter", json={"lora_name": "strict", "version": 1})
+    assert reply.status_code == 400 and show(server, "strict") == before
+
+
+def test_versions_are_staged_noted_rolled_back_and_deleted_one_by_one(server, new_adapter):
+    path = "/v1/adapters/steps"
+    server.put("steps", new_adapter(), note="<b>good</b>"), server.put("steps", new_adapter())
+    server.http.put(path, json={"source": str(new_adapter()), "activate": False, "note": "new"})
+    record = show(server, "steps")
+    assert (record["version"], record["rollback_version"]) == (2, 1)
+    assert [each["note"] for each in record["versions"]] == ["<b>good</b>", None, "new"]
+
+    assert server.http.patch(path, json={"rollback": True}).json()["version"] == 1
+    assert server.http.patch(path, json={"rollback": True}).status_code == 409
+    server.http.patch(path, json={"version": 3})
+    assert server.http.patch(path, json={"rollback": True}).json()["version"] == 1
+
+    statuses = [server.http.delete(f"{path}@{n}").status_code for n in (1, 2, 2, 0, "x", "")]
+    assert statuses == [409, 200, 404, 404, 404, 404]
+    assert [each["version"] for each in show(server, "steps")["versions"]] == [1, 3]
+    assert server.complete("steps@2").status_code == 404
+
+
+def test_an_upload_must_match_its_content_digest(server, new_adapter, tmp_path):
+    sound = Path(shutil.make_archive(tmp_path / "plain", "tar", new_adapter())).read_bytes()
+    middle = len(sound) // 2
+    damaged = sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :]
+
+    def status(body, digest):
+        headers = {"content-digest": digest}
+        return server.http.put("/v1/adapters/digested", content=body, headers=headers).status_code
+
+    digest = f"sha-256=:{base64.b64encode(hashlib.sha256(sound).digest()).decode()}:"
+    assert {status(damaged, digest), status(sound, "sha-256=ab"), status(sound, "a=::")} == {400}
+    assert status(sound, f"crc32c=:AAAAAA==:, {digest}") == 201
+
+
+def test_warnings_reach_the_log_and_every_route_that_registers(server, root, new_adapter):
+    folder = shutil.copytree(new_adapter(), root / "auto/warned")
+    tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path="other/modèl\r\nx: y")
+    (warning,) = server.put("warned-put", folder).json()["warnings"]
+    body = {"lora_name": "warned-load", "lora_path": str(folder)}
+    assert warning in server.http.post("/v1/load_lora_adapter", json=body).text
+    assert unquote(server.complete("warned").headers["x-lorafleet-warning"]) == warning
+    assert "x-lorafleet-warning" not in server.complete("warned").headers
+    for name in ("warned-put", "warned-load", "warned"):
+        server.wait_for_log(f'Adapter "{name}@1": .*other/modèl')
 
 
 def test_concurrent_registrations_each_get_their_own_version(server, new_adapter):

@@ -13,19 +13,22 @@ import redis
 import tiny
 import torch
 
-from lorafleet.cluster.adapters import collector
 from lorafleet.cluster.adapters.catalog import Catalog
-from lorafleet.cluster.adapters.redis_link import Link
-from lorafleet.cluster.adapters.registry import Registry
 from lorafleet.cluster.adapters.sources import Sources
 from lorafleet.cluster.adapters.staging import Staging
-from lorafleet.cluster.adapters.store import locate_store
-from lorafleet.cluster.adapters.store_reader import Reader
 from lorafleet.cluster.errors import NotFound, SourceMissing, Unavailable
+from lorafleet.cluster.registry import collector, replay
+from lorafleet.cluster.registry.opening import open_registry
+from lorafleet.cluster.registry.redis_link import Link
+from lorafleet.cluster.registry.registry import Registry
+from lorafleet.cluster.registry.rules import Steering
 from lorafleet.cluster.served import Served
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.start.data_folder import note_store
+from lorafleet.cluster.store.reader import Reader
+from lorafleet.cluster.store.store import locate_store
 from lorafleet.models.base import Base
+from lorafleet.models.errors import AdapterError
 from lorafleet.worker.slots import Capacity
 
 pytestmark = pytest.mark.slow
@@ -52,17 +55,17 @@ def folders(new_adapter):
 def gateways(base, redis_url, tmp_path, monkeypatch):
     monkeypatch.setattr(collector, "_ROUND_SECONDS", 0.01)
     model, room, store = served(base), Capacity(4, 2, 2**30), locate_store(str(tmp_path))
-    own_fleet = store.open("base")
+    fleet = store.open("base")
 
     @asynccontextmanager
-    async def running(count=1, fleet=None):
+    async def running(count=1):
         async with AsyncExitStack() as stack:
             catalogs = []
             for name in map(str, range(count)):
                 stack.push_async_callback((link := Link(redis_url)).close)
-                registry = Registry(link, fleet or own_fleet, room, 2, name)
-                await registry.open("base", ["r"], None)
-                staging = Staging(model, room, store.staging(tmp_path))
+                registry = Registry(link, store, fleet, lambda: room, 2, name)
+                await open_registry(registry, ["r"], None)
+                staging = Staging(model, lambda: room, store, store.staging(tmp_path))
                 catalogs.append(
                     Catalog(model.settings, staging, registry, store, NoReplicas(), name)
                 )
@@ -76,10 +79,14 @@ def put(catalog, name, folder):
     return catalog.register(name, Sources(None).fetch(folder), "activate")
 
 
-async def until_stored(store, places):
+async def until(condition):
     async with asyncio.timeout(60):
-        while {path.name for path in store.glob("adapters/*")} != places:
+        while not condition():
             await asyncio.sleep(0.01)
+
+
+async def until_stored(store, places):
+    await until(lambda: {path.name for path in store.glob("adapters/*")} == places)
 
 
 def test_collection_beside_registrations_takes_only_and_all_that_is_unused(
@@ -97,15 +104,15 @@ def test_collection_beside_registrations_takes_only_and_all_that_is_unused(
                 else:
                     async with catalog.using(name) as ref:
                         await asyncio.sleep(draw.random() / 10)
-                        reads += bool(Reader().fetch(ref))
+                        reads += bool(Reader(locate_store(str(tmp_path))).fetch(ref))
         return reads
 
     async def run():
         async with gateways(2) as catalogs:
             assert all(await asyncio.gather(*(act(catalogs, random.Random(n)) for n in range(4))))
             await put(catalogs[0], "a", folders[0])
-            histories = [await catalogs[1].registry.history(name) for name in "ab"]
-            kept = {each.content.place for one in histories if one for each in one.versions}
+            records = [await catalogs[1].registry.record(name) for name in "ab"]
+            kept = {each.place for record in records for each in record.versions.values()}
             await until_stored(tmp_path, kept)
 
     asyncio.run(run())
@@ -139,7 +146,7 @@ def test_registration_that_fails_halfway_is_invisible_and_collected(
 
     async def run():
         async with gateways() as (catalog,):
-            monkeypatch.setattr("lorafleet.cluster.adapters.store.FolderStore.commit", write_half)
+            monkeypatch.setattr("lorafleet.cluster.store.store.FolderStore.commit", write_half)
             with pytest.raises(Unavailable, match="No space left"):
                 await put(catalog, "a", folders[0])
             assert await catalog.registry.count() == 0
@@ -166,14 +173,23 @@ def test_a_cancelled_registration_leaves_nothing_of_its_late_writes(gateways, tm
     assert written.wait(60) and list(tmp_path.glob("staging/*")) == []
 
 
-def test_an_empty_registry_never_collects_anothers_files(gateways, folders, tmp_path):
+def test_adapter_flag_starts_with_stored_content_that_is_refused_today(
+    gateways, folders, monkeypatch, caplog
+):
+    def refuse(*_):
+        raise AdapterError("A new rule.")
+
     async def run():
-        async with gateways() as (owner,), gateways(fleet="empty") as (stranger,):
-            kept = await put(owner, "a", folders[0])
-            await put(stranger, "a", folders[0]), await stranger.delete("a")
-            await until_stored(tmp_path, {kept.version.content.place})
+        async with gateways() as (catalog,):
+            await catalog.register_at_start("a", folders[0])
+            monkeypatch.setattr(Served, "inspect", refuse)
+            await catalog.register_at_start("a", folders[0])
+            with pytest.raises(AdapterError, match="A new rule"):
+                await catalog.register_at_start("a", folders[1])
+            assert (await catalog.resolve("a")).number == 1
 
     asyncio.run(run())
+    assert "would be refused today" in caplog.text
 
 
 def test_adapter_flag_never_undoes_a_change_and_its_source_may_vanish(gateways, folders, tmp_path):
@@ -236,30 +252,57 @@ def test_after_a_refused_connection_the_next_request_asks_redis_again(gateways, 
     asyncio.run(run())
 
 
-def test_when_redis_loses_its_data_learned_names_serve_and_changes_are_refused(
-    gateways, folders, redis_url, caplog, monkeypatch
+def lose(url, registry, key="*"):
+    with redis.Redis.from_url(url) as client:
+        assert client.delete(*client.keys(f"lorafleet:{{{registry.fleet}}}:2:{key}"))
+
+
+def test_until_redis_is_rebuilt_learned_names_serve_and_all_else_is_refused(
+    gateways, folders, redis_url, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr("lorafleet.cluster.adapters.lookups._MAX_LEARNED", 2)
-    monkeypatch.setattr("lorafleet.cluster.adapters.lookups._PAGE", 1)
+    monkeypatch.setattr("lorafleet.cluster.registry.lookups._MAX_LEARNED", 2)
+    monkeypatch.setattr("lorafleet.cluster.registry.lookups._PAGE", 1)
+    monkeypatch.setattr(replay, "CHECK_SECONDS", 0.05)
 
     async def run():
-        async with gateways(2, "lost") as (earlier, restarted):
+        async with gateways(2) as (earlier, restarted):
             for name in "abcd":
                 await put(earlier, name, folders[0])
-            await earlier.registry.steer("d", pinned=True)
+            await earlier.registry.steer("d", Steering(pinned=True))
             await restarted._lookups._learn()
-            with redis.Redis.from_url(redis_url) as client:
-                client.delete(*client.keys("lorafleet:{lost}:*"))
+            (tmp_path / "registry").rename(tmp_path / "away")
+            lose(redis_url, registry := restarted.registry)
             assert [(await restarted.resolve(name)).number for name in "abd"] == [1, 1, 1]
-            for call in (
-                *(restarted.resolve("c"), put(restarted, "a", folders[1]), restarted.delete("a")),
-                *(restarted.registry.page("", 1), restarted.registry.history("a")),
-            ):
-                with pytest.raises(redis.RedisError, match="restore its data"):
+            for call in restarted.resolve("c"), registry.count():
+                with pytest.raises(redis.RedisError, match="has lost data"):
                     await call
+            with pytest.raises(Unavailable, match="has lost registry/snapshots"):
+                await put(restarted, "a", folders[1])
+            await until(lambda: "cannot be rebuilt yet" in caplog.text)
+            (tmp_path / "away").rename(tmp_path / "registry")
+            await until(lambda: "rebuilt from the store, to change 5" in caplog.text)
+            assert (await restarted.resolve("c")).number == 1 and await registry.count() == 4
 
     asyncio.run(run())
-    assert caplog.text.count("Redis has lost the registry") == 1
+
+
+def test_files_in_use_outlast_the_loss_of_the_leases(
+    gateways, folders, redis_url, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(replay, "QUIET_SECONDS", 1)
+
+    async def run():
+        async with gateways(2) as (changer, reader):
+            await put(changer, "a", folders[0]), await put(changer, "b", folders[1])
+            async with reader.using("a") as used:
+                await changer.delete("a")
+                lose(redis_url, changer.registry, "leases")
+                await until(lambda: "rebuilt from the store" in caplog.text)
+                await changer.delete("b")
+                await until_stored(tmp_path, {used.folder.name})
+            await until_stored(tmp_path, set())
+
+    asyncio.run(run())
 
 
 def test_a_data_folder_notices_that_its_store_is_another(tmp_path, caplog):

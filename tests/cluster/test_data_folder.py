@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from lorafleet.cluster.adapters.store import locate_store
 from lorafleet.cluster.start.data_folder import announce, default_folder, locked, note_store
+from lorafleet.cluster.store.store import locate_store
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from lorafleet.cluster.budget import Budget, Share
 from lorafleet.cluster.errors import TooSlow
 from lorafleet.cluster.replicas.messages import Reply
 from lorafleet.cluster.settings import Settings
+from lorafleet.cluster.store.store import locate_store
 from lorafleet.models.errors import AdapterError
 from lorafleet.worker.job import Delta
 from lorafleet.worker.request import Overloaded
@@ -212,7 +213,7 @@ def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt,
     monkeypatch.setattr(flow, "MEMORY_BYTES", MIB)
     settings = Settings(model="base")
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
-    gateway.catalog.using, gateway.fleet.generate = lambda _: nullcontext(), generate
+    gateway.catalog.using, gateway.fleet.generate = lambda *_: nullcontext(), generate
     body = {"model": "base", "prompt": prompt, "stream": stream}
     assert (
         TestClient(create_api(gateway), "http://localhost")
@@ -224,7 +225,8 @@ def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt,
 
 def test_an_upload_is_429_while_others_fill_their_disk_space(monkeypatch, tmp_path):
     monkeypatch.setattr(staging, "file_limit", lambda *_: 1000)
-    settings, own = Settings(model="base"), staging.Staging(MagicMock(), MagicMock(), tmp_path)
+    settings, store = Settings(model="base"), locate_store(str(tmp_path))
+    own = staging.Staging(MagicMock(), MagicMock(), store, tmp_path)
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
     gateway.catalog.staging, gateway.catalog.register = own, AsyncMock(side_effect=AdapterError)
     client, body = TestClient(create_api(gateway), "http://localhost"), b"PK\x03\x04".ljust(900)

@@ -17,8 +17,8 @@ import servers
 import tiny
 from servers import serving, starting, wait_for
 
-from lorafleet.cluster.adapters.store import locate_store
 from lorafleet.cluster.start.processes import kill
+from lorafleet.cluster.store.store import locate_store
 from lorafleet.models.base import Base
 
 pytestmark = pytest.mark.slow

@@ -1,5 +1,6 @@
 """Faults that a sound S3 server cannot be made to show."""
 
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -7,7 +8,8 @@ import pytest
 import services
 
 from lorafleet.cluster.adapters.sources import Sources
-from lorafleet.cluster.adapters.store import locate_store
+from lorafleet.cluster.store import s3_client
+from lorafleet.cluster.store.store import locate_store
 from lorafleet.models.errors import AdapterError
 
 LISTING = """<ListBucketResult><IsTruncated>false</IsTruncated><KeyCount>1</KeyCount>
@@ -53,6 +55,18 @@ def test_a_prefix_that_may_not_be_listed_is_not_called_missing(replies, tmp_path
     replies["GET"] = [(403, error("AccessDenied"))]
     with pytest.raises(AdapterError, match="cannot be read: AccessDenied"):
         Sources(None).fetch("s3://bucket/adapter")(tmp_path, 1000)
+
+
+def test_a_server_that_hangs_fails_the_call_and_those_behind_it(monkeypatch):
+    monkeypatch.setattr(s3_client, "REQUEST_SECONDS", 0.3)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as silent,
+        services.s3_clients_at(silent.getsockname()[1], "secret"),
+    ):
+        store = locate_store("s3://bucket")
+        for call in store.marker, lambda: store.create("file", b""), store.has_adapters:
+            with pytest.raises(ConnectionError, match="does not answer"):
+                call()
 
 
 def test_files_that_may_not_be_deleted_are_not_called_removed(replies):

@@ -159,7 +159,7 @@ def test_s3_brings_the_template_that_lies_in_a_subfolder(s3_files, s3_url, tmp_p
 
 @pytest.mark.slow
 def test_s3_is_searched_through_a_bounded_number_of_folders(fetched, s3_files, s3_url, monkeypatch):
-    monkeypatch.setattr("lorafleet.cluster.adapters.s3._MOST_FOLDERS", 3)
+    monkeypatch.setattr("lorafleet.cluster.store.s3._MOST_FOLDERS", 3)
     for number in range(4):
         s3_files.pipe_file(f"{s3_url}/checkpoint-{number}/optimizer.pt", b"x")
     with pytest.raises(AdapterError, match="over 3 folders"):

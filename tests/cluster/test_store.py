@@ -1,25 +1,28 @@
 """The store in a folder and in S3, and replicas' way to it."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 from servers import wait_for
 
-from lorafleet.cluster.adapters import store_reader
-from lorafleet.cluster.adapters.claims import claimed_folder
 from lorafleet.cluster.adapters.sources import Sources
-from lorafleet.cluster.adapters.store import digest_files, locate_store
-from lorafleet.cluster.adapters.store_reader import S3Reader, StoreAddress
 from lorafleet.cluster.api.errors import describe
 from lorafleet.cluster.errors import StartError, Unavailable
+from lorafleet.cluster.store import reader as store_reader
+from lorafleet.cluster.store import watchdog
+from lorafleet.cluster.store.claims import claimed_folder
+from lorafleet.cluster.store.reader import S3Reader, StoreAddress
+from lorafleet.cluster.store.store import digest_files, locate_store
 from lorafleet.worker.request import AdapterRef, LoadError
 
 WEIGHTS, TEMPLATE = "adapter_model.safetensors", "chat_template.jinja"
@@ -75,6 +78,33 @@ def test_gateways_that_start_together_agree_on_the_fleet(place):
     assert len(set(fleets)) == 1
 
 
+def test_of_writers_that_race_for_a_file_one_wins(place):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda n: place.store.create("raced/file", b"%d" % n), range(8)))
+    assert won.count(True) == 1 and place.store.read("raced/file") == b"%d" % won.index(True)
+    assert place.store.listing("raced") == ["file"]
+
+
+def test_folder_that_hangs_fails_each_call_and_one_that_is_slow_does_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(watchdog, "PROBE_EVERY_SECONDS", 0.02)
+    monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 0.5)
+    (store := locate_store(str(tmp_path))).open("base")
+    store.bounded(time.sleep, 0.7)
+    data = (marker := tmp_path / "fleet.json").read_bytes()
+    os.mkfifo(pipe := tmp_path / "pipe")  # Opening it hangs, as on a lost mount.
+    os.link(pipe, tmp_path / "link"), (tmp_path / "link").replace(marker)
+    for _ in range(2):
+        with pytest.raises(OSError, match="does not answer"):
+            store.bounded(marker.read_bytes)
+    marker.unlink(), marker.write_bytes(data), pipe.write_bytes(b"")
+
+    def answers():
+        with suppress(OSError):
+            return store.bounded(store.marker)
+
+    wait_for(answers)
+
+
 @pytest.mark.parametrize("name", [WEIGHTS, TEMPLATE])
 @pytest.mark.parametrize("data", [None, b"", b"weighty"])
 def test_damage_is_noticed_on_read_and_committing_again_repairs_it(place, name, data):
@@ -91,7 +121,7 @@ def test_damage_is_noticed_on_read_and_committing_again_repairs_it(place, name, 
     ("change", "reason"),
     [
         ({"base": "other"}, "another base"),
-        ({"format": 2}, "format 2"),
+        ({"format": 3}, "format 3"),
         ({"fleet": None}, "damaged"),
     ],
 )

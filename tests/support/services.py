@@ -15,10 +15,10 @@ import psutil
 import redis
 from servers import wait_for
 
-from lorafleet.cluster.adapters import s3
 from lorafleet.cluster.start import local_ray
 from lorafleet.cluster.start.processes import dying_with_us, kill
 from lorafleet.cluster.start.programs import installed
+from lorafleet.cluster.store import s3
 from lorafleet.worker.scratch import short_temporary_folder
 
 BUCKET = "bucket"

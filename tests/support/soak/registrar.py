@@ -77,7 +77,7 @@ class Registrar:
         self.done["replaced" if kept else "registered"] += 1
         self.tunes[name, version], kept[version] = tune, record["digest"]
         if len(kept) > KEPT_VERSIONS:
-            del kept[min(kept)]
+            del kept[min(kept.keys() - {self._spells[name][-1].version})]
         return version
 
     def _activate(self, name, version):

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -59,12 +59,6 @@ class Link:
     async def open(self) -> None:
         await self.reach()
         self._opened = True
-        with suppress(redis.ResponseError):  # A managed Redis may keep this to itself.
-            facts = await self.client.info()
-            if facts.get("aof_enabled") == 0:
-                logger.warning("Redis has no append-only file, so its crash can lose adapters.")
-            if str(facts.get("maxmemory_policy")).startswith("allkeys"):
-                logger.warning("Redis may evict adapters; set its maxmemory-policy to noeviction.")
 
     @asynccontextmanager
     async def calling(self, seconds: float = CALL_SECONDS) -> AsyncIterator[None]:
@@ -100,3 +94,9 @@ class Link:
 
     async def close(self) -> None:
         await self.client.aclose()
+
+
+def cancelled() -> bool:
+    """Whether this task has been cancelled, which the Redis client can swallow."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())

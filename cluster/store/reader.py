@@ -15,7 +15,7 @@ from ...models.errors import AdapterError
 from ...worker.request import AdapterRef, LoadError, StoreUnreachable
 from ..errors import StartError, reason
 from .claims import claimed_folder, remove_abandoned
-from .store import S3Store, digest_files, locate_store
+from .store import S3Store, Store, digest_files, locate_store
 
 _PREFIX = "lorafleet-copies-"
 _DAMAGED = "Its copy in the store is damaged; register it again."
@@ -42,15 +42,21 @@ class StoreAddress:
                 f"The node {socket.gethostname()} cannot see the store in {self.url}: {fault}. "
                 "Give every node the same --store-url, and for S3 its credentials."
             )
-        return S3Reader(store, self.cache_bytes) if isinstance(store, S3Store) else Reader()
+        return S3Reader(store, self.cache_bytes) if isinstance(store, S3Store) else Reader(store)
 
 
 class Reader:
     """Reads a folder store in place. Every call blocks, and any thread may make it."""
 
+    def __init__(self, store: Store) -> None:
+        self._bounded = store.bounded
+
     def fetch(self, adapter: AdapterRef) -> AdapterRef:
         """The same adapter, in a folder of this node that has its digest. Raises LoadError."""
-        _verify(adapter.folder, adapter.digest)
+        try:
+            self._bounded(_verify, adapter.folder, adapter.digest)
+        except OSError as cause:
+            raise StoreUnreachable(f"It cannot be read from the store: {reason(cause)}.") from cause
         return adapter
 
     def forget(self, digest: str) -> None:

@@ -13,6 +13,8 @@ from ...models.errors import AdapterError
 from ..errors import reason
 
 SCHEME = "s3://"
+PART_BYTES = 8 * 2**20
+"""The size of an upload's parts, which are small enough to meet the client's deadline."""
 _MOST_FOLDERS = 200
 _TEMPLATES = PurePosixPath(TOOL_TEMPLATE_FILES[0]).parent.name
 
@@ -30,9 +32,9 @@ def parse_url(url: str) -> tuple[str, ...] | None:
 
 
 def filesystem() -> Any:
-    from s3fs import S3FileSystem  # It takes half a second to import.
+    from .s3_client import Client  # s3fs takes half a second to import.
 
-    system = S3FileSystem(
+    system = Client(
         use_listings_cache=False,
         skip_instance_cache=True,
         config_kwargs={"retries": {"mode": "standard", "total_max_attempts": 3}},

@@ -1,7 +1,8 @@
 """The adapters' own files, by content. A better loader can so be applied to old data.
 
-fleet.json                  the format, the fleet's id and its base's fingerprint
+fleet.json                  the format, the fleet's id and its base's fingerprints
 adapters/<digest>-<token>/  one adapter's files, as they were given
+registry/                   every name's record, as journal.py describes
 staging/                    in a folder store: copies that are still being checked
 
 The registry draws the token. Content that returns after its collection gets a new one, so a slow
@@ -14,18 +15,21 @@ import os
 import secrets
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
 from ..errors import StartError, reason
 from . import s3
+from .watchdog import Watchdog
 
-FORMAT = 1
+FORMAT = 2
 _MARKER = "fleet.json"
+
+T = TypeVar("T")
 
 
 def digest_files(files: Sequence[Path]) -> str:
@@ -54,10 +58,10 @@ class Store(ABC):
             raise StartError(
                 f"The store in {self.url} cannot be written: {reason(cause)}."
             ) from cause
-        if fields.get("format", FORMAT) != FORMAT:
+        if fields.get("format", FORMAT) not in range(1, FORMAT + 1):
             raise StartError(
                 f"The store in {self.url} has format {fields['format']}, and this release reads "
-                f"format {FORMAT}; upgrade lorafleet."
+                f"formats up to {FORMAT}; upgrade lorafleet."
             )
         if not all(map(fields.get, ("format", "fleet", "base"))):
             raise StartError(
@@ -71,27 +75,65 @@ class Store(ABC):
         return str(fields["fleet"])
 
     def _mark(self, base: str) -> dict[str, Any]:
-        if self.has_adapters() and self.marker() is None:  # A new id would disown them all.
+        used = self.has_adapters() or self.listing("registry")
+        if used and self.marker() is None:  # A new id would disown them all.
             raise StartError(f"The store in {self.url} has lost its {_MARKER}; restore it.")
         new = {"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}
-        try:
-            with s3.as_os_errors():
-                self._create(_MARKER, json.dumps(new).encode())
-        except OSError:  # S3 servers differ in how they say that another gateway was first.
-            if self.marker() is None:
-                raise
+        self.create(_MARKER, json.dumps(new).encode())
         return self.marker() or {}
 
     def marker(self) -> dict[str, Any] | None:
-        try:
-            with s3.as_os_errors():
-                text = self._files.cat_file(f"{self._root}/{_MARKER}")
-        except FileNotFoundError:
+        if (text := self.read(_MARKER)) is None:
             return None
         with suppress(ValueError):
             if isinstance(fields := json.loads(text), dict):
                 return fields
         return {}
+
+    def require_marker(self) -> dict[str, Any]:
+        """The marker's fields. A folder without a marker may be a bare mount point."""
+        if not (fields := self.marker()):
+            raise OSError(f"its {_MARKER} is missing or damaged")
+        return fields
+
+    def update_marker(self, fields: dict[str, Any]) -> None:
+        self.replace(_MARKER, json.dumps(self.require_marker() | fields).encode())
+
+    def read(self, name: str) -> bytes | None:
+        """A whole file, or None if there is none."""
+        try:
+            with s3.as_os_errors():
+                return bytes(self._files.cat_file(f"{self._root}/{name}"))
+        except FileNotFoundError:
+            return None
+
+    def listing(self, folder: str) -> list[str]:
+        """The names in a folder, which need not exist."""
+        try:
+            with s3.as_os_errors():
+                paths = self._files.ls(f"{self._root}/{folder}", detail=False)
+        except FileNotFoundError:
+            return []
+        return [path.rpartition("/")[2] for path in paths]
+
+    def create(self, name: str, data: bytes) -> bool:
+        """Write a whole file durably. Returns False if another writer was first."""
+        try:
+            self._write(name, data, exclusive=True)
+        except OSError:
+            # S3 servers differ in how they refuse, and a retried write is refused by its first try.
+            if (found := self.read(name)) is None:
+                raise
+            return found == data
+        return True
+
+    def replace(self, name: str, data: bytes) -> None:
+        """Write a whole file durably. A reader finds either the old file or the new one."""
+        self._write(name, data, exclusive=False)
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError), s3.as_os_errors():
+            self._files.rm_file(f"{self._root}/{name}")
 
     def has_adapters(self) -> bool:
         with s3.as_os_errors():
@@ -107,8 +149,11 @@ class Store(ABC):
                 raise PermissionError("it refuses to delete them")
 
     @abstractmethod
-    def _create(self, name: str, data: bytes) -> None:
-        """Write a whole file, unless it exists."""
+    def _write(self, name: str, data: bytes, exclusive: bool) -> None: ...
+
+    @abstractmethod
+    def bounded(self, call: Callable[..., T], *arguments: object) -> T:
+        """Run a call that uses the store, and raise OSError within 30 s if the store hangs."""
 
     @abstractmethod
     def staging(self, data: Path) -> Path:
@@ -124,37 +169,37 @@ class FolderStore(Store):
 
     def __init__(self, root: Path) -> None:
         super().__init__(str(root), LocalFileSystem(), str(root))
+        self._watchdog = Watchdog(self.marker)
 
-    def _create(self, name: str, data: bytes) -> None:
-        root = Path(self._root)
-        root.mkdir(parents=True, exist_ok=True)
-        draft = root / f"{name}.{secrets.token_hex(4)}"
+    def _write(self, name: str, data: bytes, exclusive: bool) -> None:
+        if name != _MARKER:
+            self.require_marker()
+        target = Path(self._root, name)
+        _make_private(target.parent)
+        draft = target.with_name(f"{target.name}.{secrets.token_hex(4)}.draft")
         try:
             draft.write_bytes(data)
             _sync(draft)
-            try:
-                os.link(draft, root / name)  # Unlike a rename, it never replaces.
-            except FileExistsError:
-                raise
-            except OSError:  # Some file systems have no links.
-                draft.rename(root / name)
+            if exclusive:
+                _rename_exclusively(draft, target)
+            else:
+                draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-        _sync(root)
-        _sync(root.parent)
+        _sync(target.parent)
+
+    def bounded(self, call: Callable[..., T], *arguments: object) -> T:
+        return self._watchdog.run(call, *arguments)
 
     def staging(self, data: Path) -> Path:
         return Path(self._root, "staging")
 
     def commit(self, staged: Path, place: str) -> None:
-        if not Path(self._root, _MARKER).exists():  # It may be a bare mount point now.
-            raise OSError(f"its {_MARKER} is missing")
+        self.require_marker()
         names, target = os.listdir(staged), Path(self.folder(place))
         for name in names:
             _sync(staged / name)
-        if not target.parent.exists():
-            target.parent.mkdir(exist_ok=True)
-            _sync(Path(self._root))
+        _make_private(target.parent)
         try:
             staged.rename(target)
         except OSError:
@@ -170,8 +215,13 @@ class S3Store(Store):
     def __init__(self, parts: Sequence[str]) -> None:
         super().__init__(s3.SCHEME + "/".join(parts), s3.filesystem(), "/".join(parts))
 
-    def _create(self, name: str, data: bytes) -> None:
-        self._files.pipe_file(f"{self._root}/{name}", data, mode="create")
+    def _write(self, name: str, data: bytes, exclusive: bool) -> None:
+        mode = "create" if exclusive else "overwrite"
+        with s3.as_os_errors():
+            self._files.pipe_file(f"{self._root}/{name}", data, mode=mode, chunksize=s3.PART_BYTES)
+
+    def bounded(self, call: Callable[..., T], *arguments: object) -> T:
+        return call(*arguments)  # Each request to S3 has a deadline of its own.
 
     def staging(self, data: Path) -> Path:
         return data / "staging"
@@ -179,7 +229,8 @@ class S3Store(Store):
     def commit(self, staged: Path, place: str) -> None:
         with s3.as_os_errors():
             for path in staged.iterdir():
-                self._files.put_file(str(path), f"{self.folder(place)}/{path.name}")
+                key = f"{self.folder(place)}/{path.name}"
+                self._files.put_file(str(path), key, chunksize=s3.PART_BYTES)
 
     def download(self, place: str, target: Path) -> None:
         with s3.as_os_errors():
@@ -193,6 +244,23 @@ def locate_store(url: str) -> Store:
     if "://" in (path := url.removeprefix("file://")):  # Not quoted: it may hold a secret.
         raise StartError("--store-url must be a folder, or look like s3://BUCKET/PREFIX.")
     return FolderStore(Path(path).expanduser().absolute())
+
+
+def _make_private(folder: Path) -> None:
+    """Create a folder and its missing parents, durably and for this user alone."""
+    if not folder.exists():
+        _make_private(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        _sync(folder.parent)
+
+
+def _rename_exclusively(draft: Path, target: Path) -> None:
+    try:
+        os.link(draft, target)  # Unlike a rename, it never replaces.
+    except OSError:
+        if target.exists():
+            raise
+        draft.rename(target)  # Some file systems have no links.
 
 
 def _sync(path: Path) -> None:

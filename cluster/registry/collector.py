@@ -2,7 +2,7 @@
 
 Each gateway counts its own requests and registrations, so a request writes nothing to Redis. It
 keeps a lease that says how far it has seen the garbage, and which of that it still uses.
-Files go once every lease has given them up, or has run out.
+Files go once every lease has given them up or has run out, and the store's journal agrees.
 """
 
 import asyncio
@@ -15,10 +15,11 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 
 from redis import RedisError
 
-from ..errors import reason
+from ..errors import Unavailable, reason
+from ..store.store import Store
 from .lookups import Lookups
+from .redis_link import cancelled
 from .registry import Registry
-from .store import Store
 
 logger = logging.getLogger(__name__)
 
@@ -87,10 +88,12 @@ class Collector:
         digests, self._to_forget = self._to_forget - self._held.keys(), set()
         await self._forget(digests)
         places, self._to_remove = self._to_remove, []
+        if places:
+            places = await self._registry.removable(places)
         removed, failure = [], None
         for place in places:
             try:
-                await asyncio.to_thread(self._store.remove, place)
+                await asyncio.to_thread(self._store.bounded, self._store.remove, place)
                 removed.append(place)
             except OSError as error:
                 failure = error
@@ -103,7 +106,7 @@ class Collector:
 
     @asynccontextmanager
     async def leased(self) -> AsyncIterator[asyncio.Task[None]]:
-        """Hold the lease and collect meanwhile, in a task that ends early only with a fault."""
+        """Hold the lease, collect and repair, in a task that ends early only with a fault."""
         self._renewed = -math.inf
         with suppress(RedisError):
             await self.renew()
@@ -119,13 +122,14 @@ class Collector:
             task.result()
 
     async def _run_forever(self) -> None:
-        """In two tasks, so that a slow store or replica never makes the lease run out."""
+        """In separate tasks, so that a slow store or replica never makes the lease run out."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._renew_forever())
             tasks.create_task(self._sweep_forever())
+            tasks.create_task(self._registry.replay.maintain_forever())
 
     async def _renew_forever(self) -> None:
-        while not _cancelled():
+        while not cancelled():
             self._round_due.clear()
             try:
                 await self.renew()
@@ -137,19 +141,14 @@ class Collector:
                     await self._round_due.wait()
 
     async def _sweep_forever(self) -> None:
-        while not _cancelled():
+        while not cancelled():
             await self._sweep_due.wait()
             self._sweep_due.clear()
             try:
                 await self.sweep()
             except RedisError:
                 pass  # They are still doomed in the next round.
-            except OSError as error:
-                logger.warning("Unused files stay in the store for now: %s.", reason(error))
+            except (OSError, Unavailable) as error:
+                why = f"{reason(error)}." if isinstance(error, OSError) else error
+                logger.warning("Unused files stay in the store for now: %s", why)
                 await asyncio.sleep(10)
-
-
-def _cancelled() -> bool:
-    """The Redis client can swallow a cancellation."""
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from redis import RedisError
 
-from .records import Change, Version
+from .records import Record, Version
 from .registry import Registry
 
 _MAX_NAMES = 100_000
@@ -92,23 +92,17 @@ class Lookups:
         known[version.number] = version
         if active:
             known[None] = version
-        while len(known) > self._registry.keep + 2:  # Other gateways' changes drop versions too.
+        while len(known) > self._registry.keep + 3:  # Other gateways' changes drop versions too.
             del known[min(number for number in known if number is not None)]
         if len(self._known) > _MAX_NAMES:
             self._known.popitem(last=False)
 
-    def changed(self, change: Change) -> None:
-        self._overtake(change.active.name)
-        if change.created:
-            self._known.pop(change.active.name, None)
-        for number in change.dropped:
-            self._known.get(change.active.name, {}).pop(number, None)
-        self._remember(change.version, active=False)
-        self._remember(change.active, active=True)
-
-    def deleted(self, name: str) -> None:
-        self._overtake(name)
-        self._known.pop(name, None)
+    def changed(self, record: Record) -> None:
+        self._overtake(record.name)
+        self._known.pop(record.name, None)
+        for number in record.versions:
+            if version := record.version(number):
+                self._remember(version, active=number == record.activations[-1])
 
     def _overtake(self, name: str) -> None:
         if self._changed is not None:

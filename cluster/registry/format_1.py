@@ -1,0 +1,101 @@
+"""Reads a registry of format 1, which only Redis held. Its keys start with `lorafleet:{<fleet>}:`.
+
+    about           a hash: `format`, and the fingerprints `base`, `rounded` and `layers`
+    counters        name -> its last version number, which outlives a delete
+    adapter:<name>  a hash: `active` -> number, `v:<number>` -> Content, `s:<number>` while that
+                    version has never been active, `pinned`, `min_replicas`, `error` and `flag`
+    dropped:<name>  the starts of the digests of versions that are no longer kept
+    leases          gateway -> JSON that says when its lease `ends`
+
+A gateway of format 1 refuses every change once `about` is gone, and goes on serving from the rest.
+"""
+
+import asyncio
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .records import Content, Flag, Record
+from .redis_link import CALL_SECONDS, Link
+
+_BATCH = 1000
+
+
+@dataclass
+class Contents:
+    records: dict[str, str] = field(default_factory=dict)
+    """Each name's record, as JSON."""
+    errors: dict[str, str] = field(default_factory=dict)
+
+
+class Format1:
+    def __init__(self, link: Link, fleet: str) -> None:
+        self._link, self._prefix = link, f"lorafleet:{{{fleet}}}:"
+        self._about, self._frozen = f"{self._prefix}about", f"{self._prefix}frozen"
+
+    async def _call(self, command: str, *arguments: object, **options: object) -> Any:
+        async with self._link.calling():
+            return await getattr(self._link.client, command)(*arguments, **options)
+
+    async def about(self) -> dict[str, str]:
+        """Empty if Redis has no such registry."""
+        fields = await self._call("hgetall", self._about)
+        return dict(fields or await self._call("hgetall", self._frozen))
+
+    async def freeze(self) -> None:
+        """Make running gateways refuse changes, and wait for those that are under way."""
+        if about := await self._call("hgetall", self._about):
+            await self._call("hset", self._frozen, mapping=about)
+            await self._call("delete", self._about)
+        if await self.in_use():
+            await asyncio.sleep(CALL_SECONDS)
+
+    async def in_use(self) -> bool:
+        now, _ = await self._call("time")
+        leases = await self._call("hvals", f"{self._prefix}leases")
+        return any(json.loads(lease)["ends"] > now for lease in leases)
+
+    async def read(self) -> Contents:
+        counters = await self._call("hgetall", f"{self._prefix}counters")
+        listed = await self._call("zrange", f"{self._prefix}names", 0, -1)
+        names, contents = sorted({*counters, *listed}), Contents()
+        for start in range(0, len(names), _BATCH):
+            pipeline = self._link.client.pipeline(transaction=False)
+            for name in (some := names[start : start + _BATCH]):
+                pipeline.hgetall(f"{self._prefix}adapter:{name}")
+                pipeline.smembers(f"{self._prefix}dropped:{name}")
+            async with self._link.calling(60):
+                found = await pipeline.execute()
+            for name, fields, dropped in zip(some, found[::2], found[1::2], strict=True):
+                record = _record(name, int(counters.get(name, 0)), fields)
+                contents.records[name] = record.but(dropped=tuple(sorted(dropped))).as_json()
+                if "error" in fields:
+                    contents.errors[name] = fields["error"]
+        return contents
+
+    async def delete(self) -> None:
+        cursor = None
+        while cursor != 0:
+            cursor, keys = await self._call("scan", cursor or 0, f"{self._prefix}[^2]*", _BATCH)
+            if keys := [key for key in keys if key != self._frozen]:
+                await self._call("unlink", *keys)
+        await self._call("unlink", self._frozen)  # Last, so that a later start finishes the job.
+
+
+def _record(name: str, last: int, fields: Mapping[str, str]) -> Record:
+    if not fields:
+        return Record(name=name, last=last)
+    numbers = sorted(int(key[2:]) for key in fields if key.startswith("v:"))
+    active, staged = int(fields["active"]), tuple(n for n in numbers if f"s:{n}" in fields)
+    return Record(
+        name=name,
+        last=max(last, *numbers),
+        versions={n: Content.model_validate_json(fields[f"v:{n}"]) for n in numbers},
+        # It kept no order of activations. Later versions that served were rolled back from.
+        activations=(*(n for n in numbers if n < active and n not in staged), active),
+        staged=staged,
+        pinned=fields.get("pinned") == "1",
+        min_replicas=int(fields.get("min_replicas", 0)),
+        flag=Flag(source=fields["flag"], digest=None) if "flag" in fields else None,
+    )

@@ -1,0 +1,192 @@
+"""The registry's copy in Redis, which requests read. Every call may raise RedisError.
+
+Every key starts with `lorafleet:{<fleet id>}:2:`.
+
+    about       `position`, the number of the journal's last change that is applied; `sizes`, of
+                the keys down to `leases`; the last `stamp`; and `quiet_until`, before which
+                nothing is doomed
+    records     name -> Record
+    active      name -> its active Version
+    names       the names that exist, sorted for paging
+    steered     the names that are pinned or have min_replicas
+    errors      name -> its last load error
+    references  digest -> how many versions have it
+    places      digest -> its folder in the store
+    garbage     digests that no version has, sorted by the stamp at which that last began
+    doomed      folders to remove, which are never used again
+    leases      gateway -> when it ends, the last stamp it has seen, and the garbage it uses
+    writer      the gateway that may write, and in `writer:next` the one whose turn is next
+    leader:<app>  the gateway that places adapters on a Serve application's replicas
+
+No call answers from a mirror that is empty, damaged, or behind what this gateway has seen.
+"""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from redis import RedisError
+
+from . import scripts
+from .records import Record, Version
+from .redis_link import CALL_SECONDS, Link, cancelled
+
+LOCK_SECONDS = 10.0
+_FIELDS_AT_ONCE = 1000
+_VERSION = TypeAdapter(Version)
+
+
+class Unsound(RedisError):
+    def __init__(self) -> None:
+        super().__init__("Redis has lost data, and is being rebuilt from the store.")
+
+
+class Mirror:
+    def __init__(self, link: Link, fleet: str) -> None:
+        self.link, self._prefix = link, f"lorafleet:{{{fleet}}}:2:"
+        self.seen = 0
+        """The highest position that is known to exist."""
+        self.suspect = asyncio.Event()
+        """Set when a call has found the mirror unsound."""
+        self._keys = [self._prefix + key for key in scripts.KEYS]
+        self._scripts: dict[str, Any] = {}
+        self._writer, self._own_turn = secrets.token_hex(8), asyncio.Lock()
+
+    async def _evaluate(
+        self, script: str, keys: Sequence[str], *arguments: object, seconds: float = CALL_SECONDS
+    ) -> Any:
+        if script not in self._scripts:
+            self._scripts[script] = self.link.client.register_script(script)
+        async with self.link.calling(seconds):
+            return await self._scripts[script](keys, arguments)
+
+    async def run(self, script: str, *arguments: object, seconds: float = CALL_SECONDS) -> Any:
+        reply = await self._evaluate(script, self._keys, self.seen, *arguments, seconds=seconds)
+        if not reply:
+            raise self._unsound()
+        self.seen = max(self.seen, reply[0])
+        return reply[1]
+
+    def _unsound(self) -> Unsound:
+        self.suspect.set()
+        self.link.on_error()
+        return Unsound()
+
+    async def read(
+        self, command: str, key: str, *arguments: object, seconds: float = CALL_SECONDS
+    ) -> Any:
+        return await self.run(scripts.READ, command, _index(key), *arguments, seconds=seconds)
+
+    async def write(self, command: str, key: str, *arguments: object) -> None:
+        await self.run(scripts.WRITE, command, _index(key), *arguments)
+
+    async def fields(
+        self, key: str, names: Sequence[str], seconds: float = CALL_SECONDS
+    ) -> list[str | None]:
+        found = []
+        for start in range(0, len(names), _FIELDS_AT_ONCE):
+            some = names[start : start + _FIELDS_AT_ONCE]
+            found += await self.read("HMGET", key, *some, seconds=seconds)
+        return found
+
+    async def records(self, names: Sequence[str], seconds: float = CALL_SECONDS) -> list[Record]:
+        """One for each name. An unknown name's is empty."""
+        texts = await self.fields("records", names, seconds)
+        async with self._parsing():
+            return [
+                Record(name=name) if text is None else Record.model_validate_json(text)
+                for name, text in zip(names, texts, strict=True)
+            ]
+
+    async def active(self, names: Sequence[str], seconds: float = CALL_SECONDS) -> list[Version]:
+        """The active versions of those of the names that exist."""
+        texts = await self.fields("active", names, seconds)
+        async with self._parsing():
+            return [_VERSION.validate_json(text) for text in texts if text is not None]
+
+    async def everything(self) -> tuple[int, dict[str, str]]:
+        """The position, and every record as of that position."""
+        arguments = self.seen, "HGETALL", _index("records")
+        if not (reply := await self._evaluate(scripts.READ, self._keys, *arguments, seconds=60)):
+            raise self._unsound()
+        position, pairs = reply
+        async with self._parsing():
+            await asyncio.to_thread(_validate_all, pairs[1::2])
+        return position, dict(zip(pairs[::2], pairs[1::2], strict=True))
+
+    @asynccontextmanager
+    async def _parsing(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except ValidationError:
+            await self.write("HDEL", "about", "position")
+            raise self._unsound() from None
+
+    async def position(self) -> int | None:
+        """The position even if it is behind, or None if the mirror is empty or damaged."""
+        reply = await self._evaluate(scripts.READ, self._keys, 0, "HLEN", _index("about"))
+        return int(reply[0]) if reply else None
+
+    async def clear(self, position: str) -> None:
+        """Empty the mirror. Nothing reads it while its position is not a number."""
+        await self._evaluate(scripts.CLEAR, self._keys, position)
+
+    async def apply(
+        self,
+        old: int | str,
+        new: int | str,
+        records: Iterable[Record],
+        released: Mapping[str, str] | None = None,
+        quiet_seconds: float = 0,
+    ) -> bool:
+        """Move from one position to the next. Returns False if the mirror is not at `old`.
+
+        `released` has the places of digests that are garbage unless a version has them.
+        """
+        arguments: list[object] = [old, new, quiet_seconds, json.dumps(released or {})]
+        for record in records:
+            active = record.active
+            arguments += record.name, record.as_json(), _VERSION.dump_json(active) if active else ""
+        return bool(await self._evaluate(scripts.APPLY, self._keys, *arguments))
+
+    async def take(self, holder: str, seconds: float, *keys: str) -> bool:
+        """Take or keep a lock, unless another holder has it. A second key holds the next turn."""
+        named, milliseconds = [self._prefix + key for key in keys], max(1, int(seconds * 1000))
+        return bool(await self._evaluate(scripts.TAKE, named, holder, milliseconds))
+
+    @asynccontextmanager
+    async def locked(self) -> AsyncIterator[None]:
+        """Be the only writer. Should Redis lose the lock, the journal still refuses a second."""
+
+        async def take() -> bool:
+            return await self.take(self._writer, LOCK_SECONDS, "writer", "writer:next")
+
+        async def keep() -> None:
+            while not cancelled():
+                await asyncio.sleep(LOCK_SECONDS / 3)
+                with suppress(RedisError):
+                    await take()
+
+        async with self._own_turn:
+            while not await take():
+                await asyncio.sleep(0.01)
+            keeping = asyncio.create_task(keep())
+            try:
+                yield
+            finally:
+                keeping.cancel()
+                with suppress(RedisError):  # Then the lock runs out by itself.
+                    await self._evaluate(scripts.RELEASE, [f"{self._prefix}writer"], self._writer)
+
+
+def _index(key: str) -> int:
+    return scripts.KEYS.index(key) + 1
+
+
+def _validate_all(records: Iterable[str]) -> None:
+    for text in records:
+        Record.model_validate_json(text)

@@ -1,0 +1,151 @@
+"""What each change does to a name's record, as plain functions that return the next record."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ...worker.sizes import size
+from ...worker.slots import Capacity
+from ..errors import Conflict, NoRoomToPin
+from ..names import unknown
+from .records import Content, Record, Version
+
+Mode = Literal["activate", "stage", "create", "once"]
+"""What publishing does to a name that exists: switch to the content, only add it, do nothing, or
+switch to it unless the name has had it."""
+
+DIGEST_START = 16
+MOST_DROPPED = 1000
+
+
+@dataclass(frozen=True)
+class Steering:
+    """The settings of one PATCH, which apply together or not at all."""
+
+    version: int | None = None
+    rollback: bool = False
+    """Leave the active version for good, for `version` or else for the one that served before."""
+    pinned: bool | None = None
+    min_replicas: int | None = None
+
+
+def has_had(record: Record, digest: str) -> bool:
+    if record.flag and record.flag.digest == digest:
+        return True
+    return record.number_of(digest) is not None or digest[:DIGEST_START] in record.dropped
+
+
+def refuses(record: Record, digest: str, mode: Mode) -> bool:
+    if mode == "once":
+        return has_had(record, digest)
+    return mode == "create" and bool(record.versions)
+
+
+def publish(record: Record, content: Content, mode: Mode, keep: int) -> Record:
+    if refuses(record, content.digest, mode):
+        return record
+    if (number := record.number_of(content.digest)) is None:
+        number = record.last + 1
+        record = record.but(last=number, staged=(*record.staged, number))
+    else:
+        known = record.versions[number]
+        note = known.note if content.note is None else content.note
+        content = known.model_copy(update={"note": note, "warnings": content.warnings})
+    record = record.but(versions=record.versions | {number: content})
+    if mode != "stage" or not record.activations:
+        record = _activate(record, number)
+    spared = {number, *record.activations[-2:]}
+    first_to_go = sorted(record.versions.keys() - spared, key=lambda n: (n not in record.staged, n))
+    return _without(record, first_to_go[: max(0, len(record.versions) - keep)])
+
+
+def steer(record: Record, steering: Steering) -> Record:
+    _require(record, steering.version)
+    if steering.rollback:
+        record = _roll_back(record, steering.version)
+    elif steering.version is not None:
+        record = _activate(record, steering.version)
+    if steering.pinned is not None:
+        record = record.but(pinned=steering.pinned)
+    if steering.min_replicas is not None:
+        record = record.but(min_replicas=steering.min_replicas)
+    return record
+
+
+def delete(record: Record, number: int | None) -> Record:
+    """Delete one version, or with None the whole name."""
+    _require(record, number)
+    if number is None:
+        return Record(name=record.name, last=record.last)
+    if number == record.activations[-1]:
+        raise Conflict(
+            f'"{record.name}@{number}" is active; activate another version first, or delete '
+            f'"{record.name}" with all its versions.'
+        )
+    return _without(record, [number])
+
+
+def _require(record: Record, number: int | None) -> None:
+    if not record.versions or (number is not None and number not in record.versions):
+        raise unknown(record.name if number is None else f"{record.name}@{number}")
+
+
+def _activate(record: Record, number: int) -> Record:
+    return record.but(
+        activations=(*(other for other in record.activations if other != number), number),
+        staged=tuple(other for other in record.staged if other != number),
+    )
+
+
+def _roll_back(record: Record, number: int | None) -> Record:
+    """Versions that a rollback leaves or passes are no longer on the way back."""
+    way_back, active = record.activations, record.activations[-1]
+    if (target := number or record.rollback_target) is None:
+        raise Conflict(
+            f'Adapter "{record.name}" keeps no version that served before {active} and has not '
+            "been rolled back from; name the version to activate."
+        )
+    if target in way_back:
+        way_back = way_back[: way_back.index(target)]
+    elif target < active:
+        way_back = way_back[:-1]
+    return _activate(record.but(activations=way_back), target)
+
+
+def _without(record: Record, numbers: Sequence[int]) -> Record:
+    if not numbers:
+        return record
+    gone = [record.versions[number].digest[:DIGEST_START] for number in numbers]
+    return record.but(
+        versions={n: content for n, content in record.versions.items() if n not in numbers},
+        activations=tuple(n for n in record.activations if n not in numbers),
+        staged=tuple(n for n in record.staged if n not in numbers),
+        dropped=(*record.dropped, *gone)[-MOST_DROPPED:],
+    )
+
+
+def require_room_to_pin(
+    old: Version | None, new: Version, others: Sequence[Version], room: Capacity, exact: bool
+) -> None:
+    """Pins leave a slot and a place for whole tables, and fit the memory.
+
+    Pins that already take more, as after a restart with fewer slots, stay unless they grow.
+    """
+
+    def share(version: Version | None) -> tuple[int, int, int]:
+        if version is None or not version.pinned:
+            return 0, 0, 0
+        footprint = version.content.footprint(exact)
+        tables = footprint.table_bytes
+        return 1, int(bool(tables)), footprint.own_bytes + sum(tables.values())
+
+    limits = (
+        (room.slots - 1, f"no unpinned slot: --max-loras is {room.slots}"),
+        (room.heads - 1, f"no unpinned place for whole tables: --max-heads is {room.heads}"),
+        (room.bytes, f"no memory for adapters: --adapter-cache-gib is {size(room.bytes)}"),
+    )
+    for (limit, lacking), had, wants, *taken in zip(
+        limits, share(old), share(new), *map(share, others), strict=True
+    ):
+        if wants > had and wants + sum(taken) > limit:
+            raise NoRoomToPin(f'The pin of "{new.name}" would leave {lacking}.')

@@ -1,0 +1,198 @@
+"""The Lua scripts behind the mirror. Redis runs each alone. mirror.py describes the keys.
+
+A script that touches the mirror first checks that it is whole, and at least at the position in
+its first argument. It returns `{position, result}`, or `{}` if the check fails.
+"""
+
+KEYS = (
+    *("about", "records", "active", "names", "steered", "errors"),
+    *("references", "places", "garbage", "doomed", "leases"),
+)
+
+_PRELUDE = f"""
+local {", ".join(KEYS)} = unpack(KEYS)
+
+-- A key that is lost, cut or of another type no longer has the size that the last script left.
+local function sizes()
+  local found = {{}}
+  for _, each in ipairs({{
+    {{'HLEN', records}}, {{'HLEN', active}}, {{'ZCARD', names}}, {{'SCARD', steered}},
+    {{'HLEN', errors}}, {{'HLEN', references}}, {{'HLEN', places}}, {{'ZCARD', garbage}},
+    {{'SCARD', doomed}}, {{'HLEN', leases}},
+  }}) do
+    local size = redis.pcall(each[1], each[2])
+    found[#found + 1] = type(size) == 'number' and size or '?'
+  end
+  return table.concat(found, ' ')
+end
+
+local state = redis.pcall('HMGET', about, 'position', 'sizes', 'stamp')
+local position = state[3] and state[2] == sizes() and state[1]
+
+local function seal()
+  local now = sizes()
+  if now ~= state[2] then redis.call('HSET', about, 'sizes', now) end
+end
+
+local function discard(digest)
+  redis.call('ZADD', garbage, redis.call('HINCRBY', about, 'stamp', 1), digest)
+end
+
+local function clock()
+  local time = redis.call('TIME')
+  return time[1] + time[2] / 1e6
+end
+"""
+
+_CHECKED = (
+    _PRELUDE
+    + """
+local least = tonumber(table.remove(ARGV, 1))
+position = tonumber(position or '')
+if not position or position < least then return {} end
+"""
+)
+
+
+def _writing(body: str) -> str:
+    return (
+        f"{_CHECKED}local result = (function()\n{body}end)()\nseal()\nreturn {{position, result}}"
+    )
+
+
+_COMMAND = "redis.call(ARGV[1], KEYS[tonumber(ARGV[2])], unpack(ARGV, 3))"
+READ = f"{_CHECKED}return {{position, {_COMMAND}}}"
+WRITE = _writing(f"return {_COMMAND}\n")
+
+CLEAR = (
+    _PRELUDE
+    + """
+redis.call('UNLINK', unpack(KEYS))
+redis.call('HSET', about, 'position', ARGV[1], 'sizes', sizes(), 'stamp', 0)
+"""
+)
+
+APPLY = (
+    _PRELUDE
+    + """
+local from, to, quiet_seconds, released = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
+if position ~= from then return 0 end
+-- A fault further down so leaves the mirror marked as damaged. And a Redis that is full runs a
+-- script only if its first write frees memory.
+redis.call('HDEL', about, 'position')
+
+for index = 5, #ARGV, 3 do
+  local name, text, active_text = unpack(ARGV, index, index + 2)
+  local new, old = cjson.decode(text), cjson.decode(redis.call('HGET', records, name) or '{}')
+  for _, content in pairs(new.versions or {}) do
+    redis.call('HINCRBY', references, content.digest, 1)
+    redis.call('HSET', places, content.digest, content.place)
+    redis.call('ZREM', garbage, content.digest)
+    redis.call('SREM', doomed, content.place)
+  end
+  for _, content in pairs(old.versions or {}) do
+    if redis.call('HINCRBY', references, content.digest, -1) == 0 then
+      redis.call('HDEL', references, content.digest)
+      discard(content.digest)
+    end
+  end
+  redis.call('HSET', records, name, text)
+  redis.call((new.pinned or new.min_replicas) and 'SADD' or 'SREM', steered, name)
+  if active_text == '' then
+    redis.call('HDEL', active, name)
+    redis.call('ZREM', names, name)
+    redis.call('HDEL', errors, name)
+  else
+    redis.call('HSET', active, name, active_text)
+    redis.call('ZADD', names, 0, name)
+  end
+end
+
+for digest, place in pairs(cjson.decode(released)) do
+  if redis.call('HEXISTS', references, digest) == 0 then
+    redis.call('HSET', places, digest, place)
+    discard(digest)
+  end
+end
+if quiet_seconds > 0 then redis.call('HSET', about, 'quiet_until', clock() + quiet_seconds) end
+redis.call('HSET', about, 'position', to)
+seal()
+return 1
+"""
+)
+
+RESERVE = _writing("""
+local digest, place = unpack(ARGV)
+redis.call('HSETNX', places, digest, place)
+if redis.call('HEXISTS', references, digest) == 0 then discard(digest) end
+return redis.call('HGET', places, digest)
+""")
+
+RENEW = _writing("""
+local holder, seconds, lease = ARGV[1], tonumber(ARGV[2]), cjson.decode(ARGV[3])
+local now, last = clock(), redis.call('HGET', leases, holder)
+-- If this renewal is late, Redis may have been away, and the others could not renew either.
+local late = not last or cjson.decode(last).ends < now + seconds / 2
+lease.ends = now + seconds
+redis.call('HDEL', leases, holder) -- For a full Redis, as in APPLY.
+redis.call('HSET', leases, holder, cjson.encode(lease))
+
+local seen, used, all = lease.seen, {}, redis.call('HGETALL', leases)
+for index = 1, #all, 2 do
+  local other = cjson.decode(all[index + 1])
+  if other.ends < now and late then
+    other.ends = lease.ends
+    redis.call('HSET', leases, all[index], cjson.encode(other))
+  end
+  if other.ends < now then
+    redis.call('HDEL', leases, all[index])
+  else
+    seen = math.min(seen, other.seen)
+    for _, digest in ipairs(other.uses) do used[digest] = true end
+  end
+end
+if now < tonumber(redis.call('HGET', about, 'quiet_until') or 0) then return {} end
+for _, digest in ipairs(redis.call('ZRANGEBYSCORE', garbage, 0, seen)) do
+  if not used[digest] then
+    redis.call('SADD', doomed, redis.call('HGET', places, digest))
+    redis.call('HDEL', places, digest)
+    redis.call('ZREM', garbage, digest)
+  end
+end
+return redis.call('SRANDMEMBER', doomed, 1000)
+""")
+
+NOTE_ERROR = _writing("""
+local name, message = unpack(ARGV)
+-- Each write waits for the disk, and every request for a broken adapter comes here.
+if redis.call('HGET', errors, name) ~= message and redis.call('HEXISTS', active, name) == 1 then
+  redis.call('HSET', errors, name, message)
+end
+return 1
+""")
+
+TAKE = """
+local lock, next_turn, holder, milliseconds = KEYS[1], KEYS[2], unpack(ARGV)
+local function holder_of(key)
+  local found = redis.pcall('GET', key)
+  return type(found) == 'string' and found
+end
+local function set(key, duration)
+  redis.call('DEL', key) -- For a full Redis, as in APPLY.
+  redis.call('SET', key, holder, 'PX', duration)
+end
+
+local waiting = next_turn and holder_of(next_turn)
+if (holder_of(lock) or waiting or holder) ~= holder then
+  -- Without a turn, a busy holder would take the lock again before anybody else asked.
+  if next_turn and not waiting then set(next_turn, 1000) end
+  return 0
+end
+set(lock, milliseconds)
+if waiting == holder then redis.call('DEL', next_turn) end
+return 1
+"""
+
+RELEASE = """
+if redis.pcall('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end
+"""

@@ -1,0 +1,1 @@
+"""The store: a folder or S3 bucket that holds adapters' files and the registry's journal."""

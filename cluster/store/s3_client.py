@@ -1,0 +1,34 @@
+"""s3fs's client, with a deadline on each request."""
+
+import asyncio
+import math
+import time
+from typing import Any
+
+from s3fs import S3FileSystem
+
+REQUEST_SECONDS = 17.0
+"""For one request with all its retries. A download may first stall for `read_timeout`."""
+_PAUSE_SECONDS = 2.0
+
+
+class Client(S3FileSystem):  # type: ignore[misc]
+    """Once the server has fallen silent, calls that were queued behind that one fail at once."""
+
+    read_timeout = 8
+    _answered_at = _silent_until = -math.inf
+
+    async def _call_s3(self, *arguments: Any, **options: Any) -> Any:
+        began = time.monotonic()
+        if began < self._silent_until:
+            raise ConnectionAbortedError("S3 does not answer")
+        try:
+            async with asyncio.timeout(REQUEST_SECONDS):
+                reply = await super()._call_s3(*arguments, **options)
+        except TimeoutError:
+            if self._answered_at < time.monotonic() - REQUEST_SECONDS / 2:
+                self._silent_until = time.monotonic() + _PAUSE_SECONDS
+            # Not a TimeoutError, which s3fs would retry.
+            raise ConnectionAbortedError("S3 does not answer") from None
+        self._answered_at = time.monotonic()
+        return reply

@@ -1,0 +1,66 @@
+"""A registry on a real Redis and store, with blocking calls and made-up contents."""
+
+import asyncio
+from contextlib import contextmanager
+
+from lorafleet.cluster.registry.opening import open_registry
+from lorafleet.cluster.registry.records import Content
+from lorafleet.cluster.registry.redis_link import Link
+from lorafleet.cluster.registry.registry import Registry
+from lorafleet.cluster.registry.rules import Steering
+from lorafleet.cluster.store.store import locate_store
+from lorafleet.worker.slots import Capacity
+
+KEEP = 3
+ROOM = Capacity(slots=4, heads=2, bytes=100)
+
+
+def content(digest, place="", **fields):
+    usual = {"bytes": 1, "own_bytes": (1, 1), "tables": (), "vocab_size": 1, "created": 0}
+    usual |= {"features": (), "warnings": (), "source": "here"}
+    return Content(digest=digest, place=place, **usual | fields)
+
+
+async def put(registry, name, digest, mode="activate", **fields):
+    place = await registry.reserve(digest)
+    return await registry.publish(name, content(digest, place, **fields), mode)
+
+
+class Blocking:
+    """No task runs between calls, so nothing is repaired until a test asks for it."""
+
+    def __init__(self, loop, registry):
+        self.run, self.own = loop.run, registry
+
+    def __getattr__(self, name):
+        return lambda *args, **named: self.run(getattr(self.own, name)(*args, **named))
+
+    def open(self, rounded=("r",), layers=None):
+        self.run(open_registry(self.own, rounded, layers))
+
+    def put(self, *arguments, **fields):
+        return self.run(put(self.own, *arguments, **fields))
+
+    def steer(self, name, *arguments, **fields):
+        return self.run(self.own.steer(name, Steering(*arguments, **fields))).after
+
+    def collected(self, holder="gateway", uses=(), seconds=30):
+        places = self.renew(holder, seconds, max(self.garbage().values(), default=0), uses)
+        if places and (places := self.removable(places)):
+            self.removed(*places)
+        return {place.partition("-")[0] for place in places}
+
+
+@contextmanager
+def connected(url, store_url, exact=False, base="base", opened=True):
+    with asyncio.Runner() as loop:
+        link, store = Link(url), locate_store(str(store_url))
+        try:
+            loop.run(link.open())
+            own = Registry(link, store, store.open(base), lambda: ROOM, KEEP, "app", exact)
+            registry = Blocking(loop, own)
+            if opened:
+                registry.open()
+            yield registry
+        finally:
+            loop.run(link.close())
