@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+import towers
 from ray.exceptions import RayError
 
 from lorafleet.cluster.errors import Unavailable
@@ -48,6 +49,13 @@ def test_an_adapter_that_is_compared_with_the_base_gets_the_same_report(
     report = Served.of(SETTINGS, borrowed(base, tmp_path)).inspect(folder)
     assert report == Served.open(SETTINGS, base).inspect(folder)
     assert "dora" in report.features
+
+
+def test_an_adapter_of_a_vision_tower_gets_the_same_report(tmp_path):
+    base = towers.make_base(tmp_path / "base", "qwen2_vl")
+    folder = towers.make_adapter(tmp_path / "a", base, use_dora=True)
+    report = Served.of(SETTINGS, borrowed(base, tmp_path)).inspect(folder)
+    assert report == Served.open(SETTINGS, base).inspect(folder)
 
 
 @pytest.mark.parametrize("folder", QUANTIZED, ids=lambda each: each.parent.name)
