@@ -60,11 +60,11 @@ class Catalog:
         self._first_uses: dict[str, asyncio.Task[None]] = {}
 
     async def register(
-        self, name: str, fetch: CopyFrom, mode: Mode, note: str | None = None
+        self, name: str, fetch: CopyFrom, mode: Mode, note: str | None = None, tenant: str = ""
     ) -> Registration | None:
         """Returns None if `mode` refuses. The name must be valid."""
         with refusing(shorten(name)):
-            async with self.staging.copied(fetch) as copy:
+            async with self.staging.copied(fetch, tenant) as copy:
                 content = await self.staging.check(copy)
                 return await self._publish(
                     name, copy, content.model_copy(update={"note": note}), mode

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from ...worker.shares import Turns
 from ...worker.slots import Capacity
 from ..budget import Budget
 from ..errors import StoreUnavailable, reason
@@ -39,7 +40,7 @@ class Staging:
         """`room()` is what the replicas have for adapters. `folder` may lie in the store."""
         self.limit = file_limit(served.base, room())
         self.uploads = Budget("disk space for uploads", 8 * self.limit)
-        self._unpacked = asyncio.Semaphore(_FETCHES)  # A small archive can expand to the limit.
+        self._unpacked = Turns(_FETCHES // 2)  # A small archive can expand to the limit.
         self._served, self._room, self._store, self._folder = served, room, store, folder
         # Apart, so that slow downloads hold up no check, and checks' memory stays bounded.
         self._copiers = ThreadPoolExecutor(2 * _FETCHES, "copier")  # Half stay free for writes.
@@ -62,8 +63,8 @@ class Staging:
             raise StoreUnavailable(f"The store cannot be written: {reason(cause)}.") from cause
 
     @asynccontextmanager
-    async def copied(self, fetch: CopyFrom) -> AsyncIterator[Copy]:
-        async with self._unpacked, self.scratch() as folder:
+    async def copied(self, fetch: CopyFrom, tenant: str = "") -> AsyncIterator[Copy]:
+        async with self._unpacked.turn(tenant), self.scratch() as folder:
             await self.copying((staged := folder / "adapter").mkdir)
             yield Copy(staged, await self.copying(fetch, staged, self.limit))
 

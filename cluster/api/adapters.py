@@ -11,7 +11,7 @@ from ..errors import Denied
 from ..names import name_fault, parse_model, unknown
 from ..registry import rules
 from ..registry.records import Record, Version
-from .access import caller
+from .access import caller, tenant
 from .changes import ChangeBody, read_change, require_known_query
 from .gateway import Gateway
 from .replies import Json
@@ -123,7 +123,9 @@ def routes(gateway: Gateway) -> APIRouter:
         async with receiving(request, caller(request).sources, catalog.staging) as (fetch, in_body):
             options = in_query.joined(in_body)
             mode: rules.Mode = "stage" if options.activate is False else "activate"
-            registration = await catalog.register(name, fetch, mode, options.note)
+            registration = await catalog.register(
+                name, fetch, mode, options.note, tenant(request.scope)
+            )
         assert registration is not None
         response.status_code = 201 if registration.change.created else 200
         return _describe(registration.version) | {"dropped": registration.change.dropped}
@@ -154,7 +156,8 @@ def routes(gateway: Gateway) -> APIRouter:
         require_valid(name := caller(request).require_change(body.lora_name))
         mode: rules.Mode = "activate" if body.load_inplace else "create"
         fetch = caller(request).sources.fetch(body.lora_path, bare_hub_names=True)
-        if (registration := await catalog.register(name, fetch, mode)) is None:
+        registration = await catalog.register(name, fetch, mode, tenant=tenant(request.scope))
+        if registration is None:
             message = (
                 f'The adapter "{name}" has already been loaded. Set load_inplace to replace it.'
             )

@@ -16,6 +16,7 @@ from ..adapters.sources import CopyFrom, Sources
 from ..adapters.staging import Staging
 from ..budget import Share
 from ..errors import TooLarge
+from .access import tenant
 from .bodies import parse_body
 from .changes import ChangeBody, verified_stream
 from .flow import flow
@@ -66,7 +67,7 @@ async def receiving(
         _require_within(int(request.headers.get("content-length", 0)), staging.limit)
         flow(request).keeps_body = False  # It goes to disk, through a buffer.
         flow(request).memory.take(2 * _WRITE_BYTES)
-        with staging.uploads.share() as disk:
+        with staging.uploads.share(tenant(request.scope)) as disk:
             async with staging.scratch() as folder:
                 await _save(pieces(), folder / "upload", staging, disk)
                 yield partial(unpack, folder / "upload"), Options()

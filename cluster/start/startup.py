@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from redis import RedisError
 
 from ...models.base import Base
 from ...worker.memory import MemoryPlan
+from ...worker.scratch import make_private_folder
 from ...worker.sizes import GIB
 from ...worker.slots import Capacity
 from ..adapters.catalog import Catalog
@@ -32,13 +32,13 @@ from ..settings import Settings
 from ..store.claims import claimed_folder
 from ..store.reader import StoreAddress
 from ..store.store import Store, locate_store
-from .data_folder import note_store
+from .data_folder import default_folder, note_store
 
 logger = logging.getLogger(__name__)
 
 
 def locate_data(settings: Settings, base: Base) -> Path:
-    data = settings.data_dir or platformdirs.user_data_path("lorafleet") / base.fingerprint
+    data = settings.data_dir or default_folder(base.fingerprint)
     return data.expanduser().absolute()
 
 
@@ -61,7 +61,7 @@ def open_storage(stack: ExitStack, served: Served) -> Storage:
     with suppress(OSError):  # Under `serve deploy`, a folder store needs no data folder.
         note_store(data, address.fleet, store.url)
     try:
-        (parent := store.staging(data)).mkdir(0o700, parents=True, exist_ok=True)
+        make_private_folder(parent := store.staging(data))
         return Storage(store, address, stack.enter_context(claimed_folder(parent, "gateway-")))
     except OSError as cause:
         raise StartError(f"The store in {store.url} cannot be written: {reason(cause)}.") from cause

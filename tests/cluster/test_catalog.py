@@ -173,6 +173,24 @@ def test_a_cancelled_registration_leaves_nothing_of_its_late_writes(gateways, tm
     assert written.wait(60) and list(tmp_path.glob("staging/*")) == []
 
 
+def test_one_tenants_slow_registrations_hold_up_no_other(gateways, folders):
+    released, begun = threading.Event(), []
+
+    def slow(target, limit):
+        begun.append(target), released.wait(60)
+        raise AdapterError("Too late.")
+
+    async def run():
+        async with gateways() as (catalog,):
+            calls = [catalog.register("a", slow, "activate", tenant="slow") for _ in range(40)]
+            flood = asyncio.gather(*calls, return_exceptions=True)
+            await until(lambda: len(begun) >= 16)
+            assert await put(catalog, "b", folders[0]) and len(begun) < 40
+            released.set(), await flood
+
+    asyncio.run(run())
+
+
 def test_adapter_flag_starts_with_stored_content_that_is_refused_today(
     gateways, folders, monkeypatch, caplog
 ):
