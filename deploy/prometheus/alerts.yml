@@ -33,8 +33,8 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: Redis is away, so only the adapters that a gateway already knows are served.
-          action: Bring Redis back with its data, and do not restart the gateways meanwhile.
+          summary: Redis is away or being rebuilt, so only the adapters that a gateway already knows are served.
+          action: Bring Redis back, empty if need be. If it answers, the gateway's log says why the store cannot rebuild it.
 
       - alert: LorafleetReplicasFail
         expr: sum by (job) (increase(lorafleet_request_moves_total[10m])) > 0
