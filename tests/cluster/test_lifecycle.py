@@ -39,21 +39,47 @@ def assert_drains(server, stop, model, wanted):
             stop()
             wait_for(lambda: refuses_connections(server))
         assert accepted.result() == wanted
-    server.assert_clean_exit()
+
+
+def kill_one(server, name):
+    (process,) = (each for each in server.processes() if each.name() == name)
+    process.kill()
+
+
+def assert_ends_for_want_of(server, part):
+    assert server.process.wait(servers.PATIENCE) == 1
+    assert f"lorafleet: Ray's {part} has died" in server.log and "Traceback" not in server.log
+    assert server.processes() == [] and list(server.temporary.glob("lorafleet*")) == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
-def test_signal_to_the_whole_process_group_drains(base, new_adapter, expected, tmp_path, number):
+def test_a_stop_signal_to_the_whole_process_group_drains_and_sighup_stops_nothing(
+    base, new_adapter, expected, tmp_path, number
+):
     folder = new_adapter()
     flags = ["--max-loras=1", f"--adapter=holder={new_adapter()}", f"--adapter=last={folder}"]
     with serving(base, tmp_path / "data", *flags) as server:
         group = server.process.pid
         # A short drain may end before a signalled Ray has, so its success alone would prove little.
         assert [each.pid for each in server.processes() if os.getpgid(each.pid) == group] == [group]
+        replicas = [each["pids"] for each in server.replicas()]
+        for process in server.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGHUP)
+        assert server.tokens("last") == expected(folder)
+        assert [each["pids"] for each in server.replicas()] == replicas
         assert_drains(server, lambda: os.killpg(group, number), "last", expected(folder))
+        server.assert_clean_exit()
 
 
-def test_adapters_and_a_rollback_outlast_a_kill_and_a_restart(
+def test_a_server_names_its_data_folder_and_no_other_user_can_open_its_folders(server):
+    assert f"The data folder is {server.data}." in server.log
+    assert any(server.temporary.glob("*/ray/session_latest/logs"))
+    folders = [server.data, *server.temporary.glob("lorafleet*")]
+    assert {each.stat().st_mode & 0o777 for each in folders} == {0o700}
+
+
+def test_adapters_and_a_rollback_outlast_a_kill_and_a_dead_gcs_drains(
     base, root, new_adapter, expected, tmp_path
 ):
     data, old, new = tmp_path / "data", new_adapter(), new_adapter()
@@ -70,7 +96,8 @@ def test_adapters_and_a_rollback_outlast_a_kill_and_a_restart(
         assert server.http.get("/v1/adapters").json() == before
         assert server.tokens("kept@1") == expected(new)
         assert server.put("gone", old).json()["version"] == 2
-        assert_drains(server, server.process.terminate, "kept", expected(old))
+        assert_drains(server, lambda: kill_one(server, "gcs_server"), "kept", expected(old))
+        assert_ends_for_want_of(server, "GCS")
 
     assert '"kept"' in refusal(tmp_path, base, "--served-model-name=kept")
 
@@ -105,6 +132,8 @@ def test_killing_everything_keeps_what_was_acknowledged_and_nothing_of_the_rest(
         for each in listed:
             server.http.delete(f"/v1/adapters/{each['name']}")
         wait_for(lambda: not any(data.glob("store/adapters/*")))
+        kill_one(server, "raylet")
+        assert_ends_for_want_of(server, "raylet")
 
 
 def ray_is_starting(server):
