@@ -31,7 +31,8 @@ from ..replicas.replica import Replica
 from ..replicas.sizing import neighbours
 from ..served import Served, locate_base
 from ..settings import Settings, take_secrets
-from .startup import first_profile, open_gateway, open_storage, open_store
+from .data_folder import announce
+from .startup import first_profile, locate_data, open_gateway, open_storage, open_store
 from .summary import model_line
 
 logger = logging.getLogger(__name__)
@@ -120,6 +121,9 @@ class DeployedGateway:
         profile = await first_profile(replicas, settings)
         served = await _borrow_base(settings, Lenders(replicas, settings))
         storage = open_storage(stack.enter_context(ExitStack()), served)
+        if not settings.store_url:  # Otherwise it holds nothing that lasts.
+            data = locate_data(settings, served.base)
+            announce(data, settings.model, storage.store.url, served.base.fingerprint)
         if profile.fleet != storage.address.fleet:
             raise StartError(
                 f"The gateway and a replica find different stores in {storage.store.url}; set "
