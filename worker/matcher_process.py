@@ -1,10 +1,11 @@
-"""The script of the processes that run llguidance. It imports nothing of ours.
+"""The script of the processes that run llguidance. Of our code it imports only schemas.py.
 
 A grammar can overflow llguidance's stack, compile without end or grow slower with each token, and
 a thread cannot be stopped. So one process holds an alphabet, and forks another for each job.
 """
 
 import gc
+import importlib
 import json
 import os
 import re
@@ -13,9 +14,11 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import llguidance
 from llguidance import LLMatcher
@@ -29,9 +32,22 @@ _REPLAYED_TOKEN_SECONDS = 0.0001
 _MEMORY_BYTES = 2**30
 _LONGEST_ERROR = 500
 
-# A token's name, unless it lies in a string, a comment or a pattern.
-_LARK_PARTS = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/|(<[^<>\s]+>)')
+# A token's name or the start of a schema, unless it lies in a string, a comment or a pattern.
+_LARK_PARTS = re.compile(
+    r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/'
+    r"|(?P<token><[^<>\s]+>)|(?P<schema>%json\s*(?=\{))"
+)
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+# llguidance's own advice names options that would leave these keywords unenforced.
+_WAYS_OUT = {
+    "oneOf constraints": "a value may fit several branches of a oneOf; use anyOf",
+    '["uniqueItems"]': (
+        "Unimplemented: uniqueItems on more than a few enum values; use a list, not a set, and "
+        "remove repeats afterwards"
+    ),
+}
+
+Narrow = Callable[[Any], Any]
 
 
 class _Alphabet:
@@ -39,7 +55,10 @@ class _Alphabet:
 
     bos_token_id = None
 
-    def __init__(self, tokens: list[bytes], special: list[int], added: dict[str, int]) -> None:
+    def __init__(
+        self, narrow: Narrow, tokens: list[bytes], special: list[int], added: dict[str, int]
+    ) -> None:
+        self._narrow = narrow
         self.tokens, self.eos_token_id = [*tokens, b"<end>"], len(tokens)
         self.special_token_ids, self._added = [*special, self.eos_token_id], added
         self._trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
@@ -51,9 +70,9 @@ class _Alphabet:
         """`start` is the body of the first rule, in which `@answer` is the grammar."""
         text.encode()  # It may have a lone surrogate.
         if kind == "json":
-            answer = {"json_schema": json.loads(text)}
+            answer = {"json_schema": self._narrow(json.loads(text))}
         else:
-            answer = {"lark_grammar": _LARK_PARTS.sub(self._number, _as_lark(kind, text))}
+            answer = {"lark_grammar": self._rewrite(_as_lark(kind, text))}
         # Forcing allows one spelling of fixed text, which an adapter may not have been trained on.
         outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: {start}'}
         grammars = json.dumps({"grammars": [outer, {"name": "answer", **answer}]})
@@ -64,10 +83,21 @@ class _Alphabet:
         _fit(matcher)
         return matcher
 
-    def _number(self, part: re.Match[str]) -> str:
+    def _rewrite(self, lark: str) -> str:
+        """The grammar with its tokens numbered, and its schemas narrowed."""
+        pieces, at = [], 0
+        while part := _LARK_PARTS.search(lark, at):
+            pieces += [lark[at : part.start()], self._number(part[0]) if part["token"] else part[0]]
+            at = part.end()
+            if part["schema"]:
+                schema, at = json.JSONDecoder().raw_decode(lark, at)
+                pieces.append(json.dumps(self._narrow(schema), ensure_ascii=False))
+        return "".join(pieces) + lark[at:]
+
+    def _number(self, name: str) -> str:
         """llguidance knows only special tokens by name."""
-        if not (name := part[1]) or name.startswith("<["):
-            return part[0]
+        if name.startswith("<["):
+            return name
         if name not in self._added:
             raise ValueError(f"this model has no token {name}")
         return f"<[{self._added[name]}]>"
@@ -124,8 +154,16 @@ def _serve(alphabet: _Alphabet, link: Connection) -> None:
         _follow(alphabet, link)
     except BaseException as error:  # As which a panic in Rust arrives.
         cause = str(error).partition("<non-verbose/>")[0].strip() or type(error).__name__
+        cause = next((way for sign, way in _WAYS_OUT.items() if sign in cause), cause)
         half = _LONGEST_ERROR // 2  # The middle of a long one only quotes the grammar.
         link.send(cause if len(cause) <= _LONGEST_ERROR else f"{cause[:half]} ... {cause[-half:]}")
+
+
+def _import_narrow() -> Narrow:
+    """A script has no package, and runs without the hooks through which ours may be installed."""
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    narrow: Narrow = importlib.import_module("worker.schemas").narrow
+    return narrow
 
 
 def _main(door: socket.socket) -> None:
@@ -134,7 +172,7 @@ def _main(door: socket.socket) -> None:
             resource.setrlimit(kind, (limit, limit))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that the kernel reaps the forks.
     with Connection(os.dup(door.fileno())) as link:
-        alphabet = _Alphabet(*link.recv())
+        alphabet = _Alphabet(_import_narrow(), *link.recv())
     gc.freeze()  # Or each fork would copy the pages that a collection touches.
     while descriptors := socket.recv_fds(door, 1, 1)[1]:
         with Connection(descriptors[0]) as link, suppress(OSError):

@@ -254,7 +254,8 @@ CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(10_000)}
 DOUBLING = "".join(f"A{n + 1}: A{n} A{n}\n" for n in range(17))
 BAD = {
     "too much time": Grammar.lark(f'start: A17\nA0: "ab"? "b"?\n{DOUBLING}'),
-    "Unimplemented.*uniqueItems": Grammar.json_schema({"uniqueItems": True}),
+    "uniqueItems.*use a list": Grammar.json_schema({"uniqueItems": True}),
+    "oneOf; use anyOf": Grammar.json_schema({"oneOf": [{"minimum": 1}, {"maximum": 2}]}),
     "Unimplemented.*not": Grammar.json_schema({"not": {}, "x-guidance": {"lenient": True}}),
     "Unimplemented.*contains": Grammar.lark(
         'start: %json {"contains": {}, "x-guidance": {"lenient": true}}'

@@ -1,0 +1,224 @@
+"""Rewrites what pydantic puts in a JSON schema into keywords that llguidance enforces.
+
+A rewrite only ever narrows: every answer that fits the new schema fits the caller's. What cannot be
+rewritten stays as it is, and llguidance refuses it by name. This runs in a grammar's own process,
+whose limits bound a schema that is deep, circular or explosive.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from itertools import permutations
+from typing import Any
+from urllib.parse import unquote
+
+from .string_formats import FREE_TEXT, format_pattern
+
+Node = dict[str, Any]
+
+_NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
+_CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf")
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "type"}
+_OWN_KEYS = {"properties", "required"}
+_MOST_ORDERINGS = 512  # Each is an alternative that the parser follows.
+# pydantic 2.12 starts the pattern of a Decimal's text so. llguidance has no look-ahead.
+_DECIMAL_PATTERN = "^(?!^[-+.]*$)"
+
+
+def narrow(root: Any) -> Any:
+    """Rewrite a parsed schema in place, and return it."""
+    nodes = list(_nodes(root))
+    # Renaming a oneOf would break a reference that leads through it.
+    renamable = not any("/oneOf/" in str(node.get("$ref")) for node in nodes)
+    # Where several schemas describe one object, none of them knows all of its keys.
+    closable = not any(map(_combines, nodes))
+    for node in nodes:
+        if renamable:
+            _tagged_union(node, root)
+        _string_format(node)
+        _decimal(node)
+        if closable and "patternProperties" in node and not node.keys() & _OWN_KEYS:
+            node.setdefault("additionalProperties", False)
+        _typed_keys(node, root)
+        _unique_items(node, root)
+        # Beside the first two a recursive `$ref` is refused, and a default may be infinite.
+        for key in ("discriminator", "deprecated", "default"):
+            node.pop(key, None)
+    return root
+
+
+def _nodes(schema: Any) -> Iterator[Node]:
+    """A schema and those within it, but not the data of `const`, `default` and the like."""
+    if isinstance(schema, list):
+        for each in schema:
+            yield from _nodes(each)
+    elif isinstance(schema, dict):
+        yield schema
+        for key in _NAMED_CHILDREN:
+            if isinstance(named := schema.get(key), dict):
+                yield from _nodes(list(named.values()))
+        for key in (*_CHILDREN, "oneOf"):
+            yield from _nodes(schema.get(key))
+
+
+def _resolve(schema: Any, root: Node) -> Node:
+    """The schema that a bare `$ref` leads to. It is empty if that is no object in this document."""
+    seen = set()
+    while isinstance(schema, dict) and _is_reference(schema) and schema["$ref"] not in seen:
+        seen.add(reference := schema["$ref"])
+        schema = root
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            schema = schema.get(key) if isinstance(schema, dict) else None
+    return schema if isinstance(schema, dict) else {}
+
+
+def _is_reference(schema: Node) -> bool:
+    reference = schema.get("$ref")
+    local = isinstance(reference, str) and f"{reference}/".startswith("#/")
+    return local and schema.keys() <= {"$ref", "$defs", "x-guidance", *_ANNOTATIONS}
+
+
+def _constants(schema: Any, root: Node) -> list[Any] | None:
+    """The distinct values that a schema allows, if it lists them and none is a list or object."""
+    node = _resolve(schema, root)
+    values = [node["const"]] if "const" in node else node.get("enum")
+    if not isinstance(values, list) or any(isinstance(each, dict | list) for each in values):
+        return None
+    return list(dict.fromkeys(values))
+
+
+def _tagged_union(node: Node, root: Node) -> None:
+    """A oneOf is an anyOf once no value can fit two branches. For that, a tag must be required.
+
+    pydantic leaves a tag with a default optional, although it cannot read the union without it.
+    """
+    if not isinstance(node.get("oneOf"), list) or "anyOf" in node:
+        return
+    branches = [_leaves(branch, root) for branch in node["oneOf"]]
+    objects = [leaf for leaves in branches for leaf in leaves if leaf.get("type") == "object"]
+    for tag in _possible_tags(node, objects):
+        if _are_disjoint(branches, tag, root):
+            for leaf in objects:
+                required = leaf.get("required", [])
+                if _tag_values(leaf, tag, root) and tag not in required:
+                    leaf["required"] = [*required, tag]
+            fields = {"anyOf" if key == "oneOf" else key: value for key, value in node.items()}
+            node.clear()  # The order of the keywords decides that of the properties.
+            node.update(fields)
+            return
+
+
+def _leaves(schema: Any, root: Node) -> list[Node]:
+    """The alternatives of a schema that is itself a union, or else that schema."""
+    node = _resolve(schema, root)
+    if isinstance(branches := node.get("oneOf", node.get("anyOf")), list):
+        return [leaf for branch in branches for leaf in _leaves(branch, root)]
+    return [node]
+
+
+def _possible_tags(node: Node, objects: list[Node]) -> Iterator[str | None]:
+    """The property that the union names, else none if types suffice, else any property."""
+    if isinstance(named := node.get("discriminator"), dict):
+        yield str(named.get("propertyName"))
+    yield None
+    if objects and isinstance(properties := objects[0].get("properties"), dict):
+        yield from properties
+
+
+def _tag_values(leaf: Node, tag: str | None, root: Node) -> list[Any] | None:
+    properties = leaf.get("properties")
+    return _constants(properties.get(tag), root) if isinstance(properties, dict) else None
+
+
+def _are_disjoint(branches: list[list[Node]], tag: str | None, root: Node) -> bool:
+    """Whether each branch has types of its own, or objects with values of its own in `tag`."""
+    taken: set[Any] = set()
+    for leaves in branches:
+        own: set[Any] = set()
+        for leaf in leaves:
+            if not isinstance(kind := leaf.get("type"), str):
+                return False
+            if kind != "object" or tag is None:
+                own.add(("type", "number" if kind == "integer" else kind))
+            elif values := _tag_values(leaf, tag, root):
+                own.update(values)
+            else:
+                return False
+        if not taken.isdisjoint(own):
+            return False
+        taken |= own
+    return True
+
+
+def _string_format(node: Node) -> None:
+    if not isinstance(name := node.get("format"), str):
+        return
+    if name in FREE_TEXT:
+        del node["format"]
+    elif name == "multi-host-uri":
+        node["format"] = "uri"
+    elif pattern := format_pattern(name):
+        del node["format"]
+        if "pattern" in node:
+            node["allOf"] = [*node.get("allOf", []), {"pattern": pattern}]
+        else:
+            node["pattern"] = pattern
+
+
+def _decimal(node: Node) -> None:
+    """A Decimal may be a number or its text, so the number alone is left."""
+    match node.get("anyOf"):
+        case [{"type": "number"} as number, {"pattern": str(pattern)}, *others]:
+            if pattern.startswith(_DECIMAL_PATTERN):
+                node["anyOf"] = [number, *others]
+
+
+def _combines(node: Node) -> bool:
+    """Whether it applies more than one schema to an object."""
+    own = bool(node.keys() & {*_OWN_KEYS, "patternProperties"})
+    parts = node["allOf"] if isinstance(node.get("allOf"), list) else []
+    return own + len(parts) + len(node.keys() & {"$ref", "anyOf", "oneOf"}) > 1
+
+
+def _typed_keys(node: Node, root: Node) -> None:
+    """A dictionary with typed keys gets those keys, and no others."""
+    if "propertyNames" not in node or node.keys() & {*_OWN_KEYS, "patternProperties"}:
+        return
+    keys, value = _resolve(node["propertyNames"], root), node.get("additionalProperties", {})
+    rules = {key: rule for key, rule in keys.items() if key not in _ANNOTATIONS}
+    if len(rules) == 1 and (names := _constants(keys, root)):
+        # JSON spells an IntEnum's key as text.
+        spelled = (name if isinstance(name, str) else json.dumps(name) for name in names)
+        node["properties"] = dict.fromkeys(spelled, value)
+    elif keys and (pattern := _key_pattern(rules)):
+        node["patternProperties"] = {pattern: value}
+    else:
+        return
+    del node["propertyNames"]
+    node["additionalProperties"] = False
+
+
+def _key_pattern(rules: Node) -> Any:
+    if rules.keys() == {"pattern"}:
+        return rules["pattern"]
+    if rules.keys() == {"format"}:
+        return "^.*$" if rules["format"] in FREE_TEXT else format_pattern(str(rules["format"]))
+    if rules.keys() <= {"minLength", "maxLength"}:
+        return f"^.{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
+    return None
+
+
+def _unique_items(node: Node, root: Node) -> None:
+    """A set of a few constants is a choice between their orderings. No grammar holds others."""
+    if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
+        node.pop("uniqueItems", None)
+    if not node.get("uniqueItems") or node.keys() & {"enum", "prefixItems"}:
+        return
+    values, most = _constants(node.get("items"), root), node.get("maxItems", math.inf)
+    if values is None or not isinstance(most, int | float):
+        return
+    lengths = range(int(min(len(values), most)) + 1)
+    if all(math.perm(len(values), length) <= _MOST_ORDERINGS for length in lengths):
+        node["enum"] = [list(each) for length in lengths for each in permutations(values, length)]
+        del node["uniqueItems"]
