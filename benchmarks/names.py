@@ -1,14 +1,13 @@
 """Lookup, paged listing and start-up with 100,000 registered names, beside 1,000.
 
-Two servers take turns. One adapter is registered as usual, and the registry's own script then
-publishes its record under every other name, which spares 100,000 checks of the same files.
+Two servers take turns. One adapter is registered as usual, and a snapshot in the store then gives its
+record to every other name, which spares 100,000 checks of the same files.
 """
 
 from __future__ import annotations
 
-import asyncio
-import json
 import random
+import shutil
 import statistics
 import time
 from collections import defaultdict
@@ -19,16 +18,16 @@ from pathlib import Path
 
 import httpx
 
-from lorafleet.cluster.registry.redis_link import Link
-from lorafleet.cluster.registry.registry import Registry
-from lorafleet.cluster.start.local_redis import local_redis
-from lorafleet.worker.slots import Capacity
+from lorafleet.cluster.registry.journal import Journal, merged
+from lorafleet.cluster.registry.records import Record
+from lorafleet.cluster.store.store import locate_store
 
 from . import prepare, servers, zipf
 
 FEW, MANY = 1_000, 100_000
 TURNS = 4
 TARGET = 1.2
+REBUILD = "Start-up on an empty Redis"
 
 
 def name(number: int) -> str:
@@ -64,25 +63,15 @@ def serving(workdir: Path, data: Path, *flags: str) -> Iterator[httpx.Client]:
         yield http
 
 
-async def publish(url: str, fleet: str, names: int) -> None:
-    registry = Registry(Link(url), fleet, Capacity(1, 1, 1), keep=1, app="")
-    content, numbers = (await registry.resolve(name(0))).content, iter(range(1, names))
-
-    async def work() -> None:
-        for number in numbers:
-            await registry.publish(name(number), content, "create")
-
-    await asyncio.gather(*(work() for _ in range(32)))
-    await registry.link.close()
-
-
 def write_data(workdir: Path, names: int, data: Path) -> None:
     data.mkdir()
     zipf.write_adapter(workdir / "model-135m", data / "source", seed=0)
     with serving(workdir, data, "--adapter", f"{name(0)}={data / 'source'}"):
-        fleet = json.loads((data / "store/fleet.json").read_text())["fleet"]
-    with local_redis(data / "redis") as url:
-        asyncio.run(publish(url, fleet, names))
+        pass
+    last, parts = (journal := Journal(locate_store(str(data / "store")))).load()
+    record = Record.model_validate_json(merged(parts)[name(0)])
+    records = {each: record.but(name=each).as_json() for each in map(name, range(names))}
+    journal.write_snapshot(last + 1, records)
 
 
 def take_turn(workdir: Path, turn: int) -> Iterator[tuple[str, int, float]]:
@@ -90,9 +79,12 @@ def take_turn(workdir: Path, turn: int) -> Iterator[tuple[str, int, float]]:
     draw, clients = random.Random(turn), {}
     with ExitStack() as stack:
         for names in (FEW, MANY)[:: -1 if turn % 2 else 1]:
+            data = workdir / f"names-{names}"
+            if rebuilding := turn % 4 < 2:
+                shutil.rmtree(data / "redis")
             began = time.perf_counter()
-            clients[names] = stack.enter_context(serving(workdir, workdir / f"names-{names}"))
-            yield "Start-up", names, time.perf_counter() - began
+            clients[names] = stack.enter_context(serving(workdir, data))
+            yield REBUILD if rebuilding else "Start-up", names, time.perf_counter() - began
         for names, http in clients.items():
             body = {"model": name(names - 1), "prompt": [100], "max_tokens": 1}
             http.post("/v1/completions", json=body).raise_for_status()
@@ -100,6 +92,11 @@ def take_turn(workdir: Path, turn: int) -> Iterator[tuple[str, int, float]]:
             for names, http in [*clients.items()] * count:
                 reply = http.get(path(names, draw)).raise_for_status()
                 yield what, names, reply.elapsed.total_seconds()
+        for names, http in [*clients.items()] * 50:
+            path = f"/v1/adapters/{name(0)}"
+            for wanted in (1, 0):
+                reply = http.patch(path, json={"min_replicas": wanted}).raise_for_status()
+                yield "A change", names, reply.elapsed.total_seconds()
 
 
 def prepare_data(workdir: Path) -> None:
@@ -118,8 +115,9 @@ def measure(workdir: Path) -> bool:
     ratios = []
     for what, own in times.items():
         few, many = (statistics.median(own[names]) for names in (FEW, MANY))
-        ratios.append(many / few)
+        if what != REBUILD:
+            ratios.append(many / few)
         shown = (f"{each:.1f} s" if few > 1 else f"{each * 1000:.2f} ms" for each in (few, many))
         print(f"| {what} | {' | '.join(shown)} | {many / few:.2f} |")
-    print(f"The target is at most {TARGET}.")
+    print(f"The target is at most {TARGET}, but for a rebuild.")
     return max(ratios) <= TARGET

@@ -201,7 +201,7 @@ class Settings(
         "it is registered on first use.",
     )
     keep_versions: Count = Field(
-        20, description="Versions kept for each name. The active one always stays."
+        20, description="Versions kept for each name. The active one and its rollback always stay."
     )
     data_dir: Path | None = Field(
         None,
