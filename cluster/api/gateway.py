@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ...models.spec import MediaKind
+from ...worker.memory import MemoryPlan
 from ...worker.queue_limits import MAX_OPEN_CHOICES
 from ...worker.request import Overloaded
 from ...worker.shares import Shares
@@ -20,7 +21,8 @@ from .keys import Keys
 @dataclass(frozen=True)
 class Gateway:
     settings: Settings
-    max_model_len: int
+    plan: Callable[[], MemoryPlan]
+    """That of the replica with the least room for adapters."""
     keys: Keys
     catalog: Catalog
     fleet: Fleet

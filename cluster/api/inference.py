@@ -31,7 +31,7 @@ def routes(gateway: Gateway) -> APIRouter:
             "owned_by": "lorafleet",
             "root": version.content.source if version else gateway.settings.model,
             "parent": base_name if version else None,
-            "max_model_len": gateway.max_model_len,
+            "max_model_len": gateway.plan().max_model_len,
         }
 
     @router.get("/v1/models")

@@ -142,7 +142,7 @@ def require_room_to_pin(
     limits = (
         (room.slots - 1, f"no unpinned slot: --max-loras is {room.slots}"),
         (room.heads - 1, f"no unpinned place for whole tables: --max-heads is {room.heads}"),
-        (room.bytes, f"no memory for adapters: --adapter-cache-gib is {size(room.bytes)}"),
+        (room.bytes, f"no memory for adapters, which have {size(room.bytes)}; {room.remedy}"),
     )
     for (limit, lacking), had, wants, *taken in zip(
         limits, share(old), share(new), *map(share, others), strict=True

@@ -72,20 +72,26 @@ async def open_gateway(
     keys: Keys,
     storage: Storage,
     link: Link,
-    memory: MemoryPlan,
+    estimate: MemoryPlan,
     *,
     app: str,
     holder: str,
     all_counts: AllCounts | None = None,
 ) -> Gateway:
-    """`link` is open. `app` names the replicas that it shares with others, and `holder` itself."""
+    """`link` is open. `app` names the replicas that it shares with others, and `holder` itself.
+
+    `estimate` stands in for the replicas' plan until one of them has answered.
+    """
     settings, counts, fleet_id = served.settings, Counts(), storage.address.fleet
     link.on_error = counts.registry_errors.inc
     exact = settings.dtype == "float32"
     fleet, store = Fleet(fleet_id, counts.events), storage.store
 
+    def plan() -> MemoryPlan:
+        return fleet.memory or estimate
+
     def room() -> Capacity:
-        return memory.capacity
+        return plan().capacity
 
     registry = Registry(link, store, fleet_id, room, settings.keep_versions, app, exact)
     staging = Staging(served, room, store, storage.staging)
@@ -93,7 +99,7 @@ async def open_gateway(
     await _open_catalog(catalog, served)
     scraper = Scraper(counts, fleet, registry, settings.base_name, all_counts)
     media = tower.kind if (tower := served.base.spec.tower) else None
-    return Gateway(settings, memory.max_model_len, keys, catalog, fleet, counts, scraper, media)
+    return Gateway(settings, plan, keys, catalog, fleet, counts, scraper, media)
 
 
 async def _open_catalog(catalog: Catalog, served: Served) -> None:

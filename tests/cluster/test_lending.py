@@ -32,11 +32,18 @@ def borrowed(folder, tmp_path, read=None):
     return BorrowedBase(configs, outline, read or partial(read_piece, lender))
 
 
+def agreed_report(adapter, base, other):
+    """The report on an adapter, which must be the same from the base's folder and from `other`."""
+    settings = Settings(model=str(base))
+    report = Served.of(settings, other).inspect(adapter)
+    assert report == Served.open(settings, base).inspect(adapter)
+    return report
+
+
 def test_the_fingerprints_and_a_plain_lora_need_no_weights(base, new_adapter, tmp_path):
-    own, other = Base(base), borrowed(base, tmp_path, lambda name, _: pytest.fail(name))
-    assert Outline.of(other, None) == Outline.of(own, None)
-    folder = new_adapter()
-    assert Served.of(SETTINGS, other).inspect(folder) == Served.of(SETTINGS, own).inspect(folder)
+    other = borrowed(base, tmp_path, lambda name, _: pytest.fail(name))
+    assert Outline.of(other, None) == Outline.of(Base(base), None)
+    assert "lora" in agreed_report(new_adapter(), base, other).features
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -46,16 +53,13 @@ def test_an_adapter_that_is_compared_with_the_base_gets_the_same_report(
     monkeypatch.setattr(lending, "_PIECE_BYTES", 1001)
     base = tiny.make_base(tmp_path / "base", tie_word_embeddings=tied)
     folder = tiny.make_adapter(tmp_path / "a", base, use_dora=True, modules_to_save=tiny.TABLES)
-    report = Served.of(SETTINGS, borrowed(base, tmp_path)).inspect(folder)
-    assert report == Served.open(SETTINGS, base).inspect(folder)
-    assert "dora" in report.features
+    assert "dora" in agreed_report(folder, base, borrowed(base, tmp_path)).features
 
 
 def test_an_adapter_of_a_vision_tower_gets_the_same_report(tmp_path):
     base = towers.make_base(tmp_path / "base", "qwen2_vl")
     folder = towers.make_adapter(tmp_path / "a", base, use_dora=True)
-    report = Served.of(SETTINGS, borrowed(base, tmp_path)).inspect(folder)
-    assert report == Served.open(SETTINGS, base).inspect(folder)
+    assert "dora" in agreed_report(folder, base, borrowed(base, tmp_path)).features
 
 
 @pytest.mark.parametrize("folder", QUANTIZED, ids=lambda each: each.parent.name)
