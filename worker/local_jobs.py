@@ -1,6 +1,7 @@
 """What is behind `LLM`: lists of jobs, with adapters that are read from their own folders."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing, suppress
@@ -19,9 +20,12 @@ from .chats import for_answer, outline_for, render_chat
 from .generator import Generator
 from .grammar import Grammar
 from .job import Chat, Job, Prompt
+from .memory import describe_context
 from .request import AdapterRef, FinishReason, GenerationError, LoadError, Overloaded, require_known
 from .sampling_fields import SamplingFields
 from .settings import EngineSettings
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -106,6 +110,9 @@ class LocalJobs:
             self._base, self._tokenizers, settings, fetch=self._folders.fetch
         )
         resources.callback(self._generator.close)
+        memory = self._generator.memory
+        if not settings.max_model_len and memory.max_model_len < memory.model_limit:
+            logger.warning("%s takes %s.", model, describe_context(memory, settings))
         self._room = asyncio.Semaphore(_OPEN_JOBS)
 
     async def add(self, name: str, source: Path) -> tuple[str, ...]:

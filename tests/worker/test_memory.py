@@ -14,6 +14,7 @@ from lorafleet.models.errors import AdapterTooLarge, ModelError
 from lorafleet.models.families import read_spec
 from lorafleet.models.layout import Layout
 from lorafleet.models.shard import Parallelism
+from lorafleet.worker.local import LLM
 from lorafleet.worker.memory import describe_context, plan_memory, require_room_for_weights
 from lorafleet.worker.settings import GPU_STEP, EngineSettings
 
@@ -173,6 +174,11 @@ def test_only_a_context_that_was_cut_is_described_with_its_reason():
     )
     assert describe_context(plan_8b(max_model_len=4096), asked) == "up to 4096 tokens"
     assert describe_context(plan_8b(), EngineSettings()) == "up to 131072 tokens"
+
+
+def test_llm_says_when_it_has_cut_the_context(base, caplog):
+    LLM(base, kv_cache_gib=50_000 / GIB, threads=1).close()
+    assert "tokens of its 512: the longest context that fits" in caplog.text
 
 
 def test_a_kv_cache_without_one_page_is_refused(plan):
