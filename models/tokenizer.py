@@ -18,6 +18,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from .adapter.folder import (
     GENERATION_FILE,
+    PROCESSOR_FILES,
     SETTINGS_FILES,
     TEMPLATE_FILES,
     TOOL_TEMPLATE_FILES,
@@ -233,12 +234,12 @@ class Tokenizers:
         if changed := dict(hashes.items() - self._files.digests.items()):
             new_vocabulary = not changed.keys().isdisjoint(VOCABULARY_FILES)
             own = self._load_once(tuple(sorted(hashes.items())), files, new_vocabulary)
+        own = replace(own, medium=self.base.medium and self.base.medium.for_adapter(folder))
         own = _with_templates(own, folder, AdapterError)
         own = replace(
             own,
             special_tokens=own.special_tokens or self.base.special_tokens,
             templates=self._inherit(own.templates),
-            medium=self.base.medium and self.base.medium.for_adapter(folder),
             end_ids=own.end_ids | self.base.end_ids,
             sampling=self.base.sampling,
             greedy=self.base.greedy,
@@ -343,7 +344,11 @@ def _with_templates(tokenizer: Tokenizer, folder: Path, error: type[Exception]) 
     """As in transformers, a template's own file replaces all those of tokenizer_config.json."""
     templates = tokenizer.templates
     jinja, wrapped = (folder / name for name in TEMPLATE_FILES)
-    if jinja.is_file():
+    processor = folder / PROCESSOR_FILES[0]  # Early processors kept their template in it.
+    early = read_json(processor, error) if tokenizer.medium and processor.is_file() else {}
+    if saved := early.get("chat_template"):
+        templates = _templates(saved, processor.name, error)
+    elif jinja.is_file():
         templates = Templates(read_text(jinja, error))
     elif wrapped.is_file() and (saved := read_json(wrapped, error).get("chat_template")):
         templates = _templates(saved, wrapped.name, error)

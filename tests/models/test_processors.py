@@ -6,6 +6,7 @@ import shutil
 import pytest
 import tiny
 import towers
+import transformers
 from jobs import serving
 from towers import PLACEHOLDER as MEDIA
 
@@ -90,6 +91,15 @@ def test_only_a_processor_that_differs_from_the_bases_is_a_feature(roots, family
     (copy / TOGETHER).write_text(json.dumps({key: json.loads((own / APART).read_text())}))
     (own / TOGETHER).write_text(json.dumps({"processor_class": "Another"}))
     assert all("processor" in features(root, each) for each in (copy, own))
+
+
+def test_a_template_in_the_processors_file_comes_first(roots, tmp_path):
+    base = Base(roots[IMAGE] / "base")
+    (tmp_path / "chat_template.jinja").write_text("The tokenizer's")
+    (tmp_path / TOGETHER).write_text(json.dumps({"chat_template": "The processor's"}))
+    saved, _ = transformers.ProcessorMixin.get_processor_dict(tmp_path)
+    own = Tokenizers(base.folder, medium=base.medium).for_adapter(tmp_path)
+    assert own.chat_template == saved["chat_template"] == "The processor's"
 
 
 def test_the_operators_bound_lowers_an_adapters_and_never_raises_it(roots, tmp_path):
