@@ -14,7 +14,7 @@ from ..errors import AdapterError
 from ..textfiles import read_text
 from .config import IGNORED_FIELDS, AdapterConfig, read_config, read_fields
 from .files import read_tensors
-from .folder import CONFIG_FILE, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
+from .folder import CONFIG_FILE, MLX_REFUSAL, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
 from .keys import group_by_module
 from .loader import Adapter, build_adapter
 from .targets import refuse_disagreement
@@ -27,8 +27,10 @@ _SPELLINGS = {"lora_alpha": r"alpha|scal(e|ing)", "use_rslora": r"rs.?lora|rank.
 def read_new_adapter(folder: Path, base: Base) -> Adapter:
     """`read_adapter`, refusing also what it could read only by guessing."""
     config, fields = read_config(folder), read_fields(folder)
-    _refuse_guessed_scale(fields, config)
     tensors = read_tensors(folder)
+    if any(key.endswith((".lora_a", ".lora_b")) for key in tensors):  # Its file was only renamed.
+        raise AdapterError(MLX_REFUSAL)
+    _refuse_guessed_scale(fields, config)
     if (weights := weights_file(folder)).suffix == ".safetensors":
         refuse_zeroed(weights, tensors, base.spec.norm_offset)
     _refuse_zeroed_templates(folder)

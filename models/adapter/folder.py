@@ -30,7 +30,8 @@ _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_
 MLX_REFUSAL = (
     "It is in mlx-lm's format, and only PEFT's is read. To convert plain LoRA, save each lora_a "
     f"and lora_b transposed, as lora_A.weight and lora_B.weight in {WEIGHT_FILES[0]}. Then write a "
-    f"new {CONFIG_FILE}, whose r is the rank and whose lora_alpha is the rank times the scale."
+    f"new {CONFIG_FILE}: r is the rank, lora_alpha is the rank times the scale, and target_modules "
+    "lists the modules that have pairs."
 )
 
 MAX_DEPTH = 2

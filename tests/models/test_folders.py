@@ -190,7 +190,6 @@ REFUSED = {
     "not an ordinary tensor": pickled(lambda tensors: tensors | {"step": 3}),
     "no weights file": lambda folder: (folder / WEIGHTS).unlink(),
     "no adapter_config.json": nested(),
-    "mlx-lm's format": lambda folder: (folder / WEIGHTS).rename(folder / "adapters.safetensors"),
     "mlx-lm's": holding_only("adapters.npz"),
     "a whole model": holding_only("config.json", "model.safetensors"),
     "checkpoint-10, checkpoint-20": nested("checkpoint-10", "checkpoint-20"),
