@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from .errors import ModelError
-from .tensorfile import Entry, list_entries
+from .tensorfile import Entry, list_entries, zeros_start
 from .textfiles import read_json, refuse_lfs_pointer
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -31,7 +31,9 @@ class Checkpoint:
             with _blaming(path):
                 self._stamps[path] = _stamp(path)
                 refuse_lfs_pointer(path, ModelError)
-                self.entries |= {canonical(entry.key): entry for entry in list_entries(path)}
+                entries = list_entries(path)
+                _refuse_zeroed_tail(path, entries)
+                self.entries |= {canonical(entry.key): entry for entry in entries}
 
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
@@ -72,6 +74,18 @@ class Checkpoint:
             if self._digest(path) != self._digests[path]:
                 raise _changed(path)
             self._stamps[path] = stamp
+
+
+def _refuse_zeroed_tail(path: Path, entries: list[Entry]) -> None:
+    """A sound file may end in zero biases, norms or padding, but not in a quarter of a matrix."""
+    start = zeros_start(path)
+    for entry in entries:
+        is_matrix = len(entry.shape) > 1 and entry.key.endswith(("weight", "scale", "scales"))
+        if is_matrix and start < entry.end - entry.nbytes // 4:
+            raise ModelError(
+                f"The model's file {path} is incomplete: from {entry.key} on it holds only zeros, "
+                "as an interrupted copy leaves a file. Copy or download it again."
+            )
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

@@ -25,6 +25,7 @@ _TYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
+_SCAN_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,16 @@ def list_entries(path: Path) -> list[Entry]:
 def read_all(path: Path) -> dict[str, Tensor]:
     entries, mapped = list_entries(path), _map(path, path.stat().st_size)
     return {entry.key: entry._within(mapped) for entry in entries}
+
+
+def zeros_start(path: Path) -> int:
+    """The offset from which the file holds only zeros. Its size, if it ends in another byte."""
+    with path.open("rb") as file:
+        for end in range(path.stat().st_size, 0, -_SCAN_BYTES):
+            start = file.seek(max(0, end - _SCAN_BYTES))
+            if kept := file.read(end - start).rstrip(b"\0"):
+                return start + len(kept)
+    return 0
 
 
 def _map(path: Path, size: int) -> UntypedStorage:

@@ -65,3 +65,20 @@ def test_a_base_that_is_cut_short_while_served_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:1000])
     with pytest.raises(ModelError, match=r"model\.safetensors is truncated or corrupt"):
         checkpoint.read("weight")
+
+
+@pytest.mark.parametrize("copied", [0.1, 0.5, 0.97])
+def test_a_base_whose_copy_was_interrupted_is_refused(tmp_path, untied_base, copied):
+    whole = (untied_base / "model.safetensors").read_bytes()
+    kept = whole[: int(copied * len(whole))]
+    (tmp_path / "model.safetensors").write_bytes(kept.ljust(len(whole), b"\0"))
+    with pytest.raises(ModelError, match=r"model\.safetensors is incomplete.*interrupted copy"):
+        Checkpoint(tmp_path, str)
+
+
+def test_a_base_may_end_in_padded_rows_norms_and_zero_points(tmp_path):
+    saved = {"head.weight": torch.ones(5000, 64), "norm.weight": torch.zeros(64)}
+    saved["head.weight"][-500:] = 0
+    saved["up.weight_zero_point"] = torch.zeros(64, 2, dtype=torch.int8)
+    save_file(saved, tmp_path / "model.safetensors")
+    torch.testing.assert_close(read_checkpoint(tmp_path), saved)
