@@ -37,7 +37,8 @@ class Packing:
     layer: int
     parameter: str
     transposed: bool
-    grouped: bool
+    order: str | None
+    """Of B's columns, as Unsloth marked it. Without a mark, it is PEFT's."""
     doubt: str | None
     """Why the file does not tell, if it does not. The pair is then read as PEFT reads it today."""
 
@@ -64,9 +65,7 @@ def read_packings(
             )
         if not saved.tensors["b"].any():  # Untrained, so every layout gives the same.
             doubt = None
-        packings[name] = Packing(
-            layers[name], parameter, bool(transposed), order == _GROUPED, doubt
-        )
+        packings[name] = Packing(layers[name], parameter, bool(transposed), order, doubt)
     return packings
 
 
@@ -76,7 +75,7 @@ def split_experts(
     """Yield each site's update."""
     count, roles = _count(base), PARAMETERS[packing.parameter]
     a, b = saved.tensors["a"].unflatten(0, (count, -1)), saved.tensors["b"]
-    if packing.grouped:
+    if packing.order == _GROUPED:
         b = b.unflatten(1, (count, -1)).permute(1, 0, 2)
     else:
         b = b.unflatten(1, (-1, count)).permute(2, 0, 1)
@@ -156,8 +155,8 @@ def _swapped_by(peft_version: Any) -> bool | None:
 
 def _order_of_b(
     saved: Saved, parameter: str, config: AdapterConfig, base: Base
-) -> tuple[str, str | None]:
-    """The order of B's columns under Unsloth's name for it, and any doubt about that."""
+) -> tuple[str | None, str | None]:
+    """The order of B's columns if the config marks it, and any doubt about that order."""
     mapping = _section(config.auto_mapping)
     record = _section(config.unsloth_fused_expert_lora or mapping.get("unsloth_fused_expert_lora"))
     own = _section(_section(record.get("parameters")).get(parameter))
@@ -168,18 +167,18 @@ def _order_of_b(
         f'September 2026, or to "{_PEFTS_ORDER}" if a later Unsloth or plain PEFT did.'
     )
     if (of_a := record.get("lora_A_layout", _GROUPED)) != _GROUPED:
-        return _PEFTS_ORDER, f'Its lora_A_layout is "{of_a}", and only "{_GROUPED}" is read.'
+        return None, f'Its lora_A_layout is "{of_a}", and only "{_GROUPED}" is read.'
     if order in (_PEFTS_ORDER, _GROUPED):
         return order, None
     if order is not None:
-        return _PEFTS_ORDER, f'Its lora_B_layout is "{order}", which is unknown. {choice}'
+        return None, f'Its lora_B_layout is "{order}", which is unknown. {choice}'
     rank_one = saved.tensors["b"].shape[1] == _count(base)  # The two orders are then one.
     if "unsloth" in str(mapping) and not rank_one:
-        return _PEFTS_ORDER, (
+        return None, (
             f"The layout of {saved.keys['b']} cannot be told. Unsloth saved it, and has ordered "
             f"its experts' columns in two ways that have the same shape. {choice}"
         )
-    return _PEFTS_ORDER, None
+    return None, None
 
 
 def _section(value: Any) -> dict[str, Any]:

@@ -107,7 +107,16 @@ def _warnings(
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
     if any(base.layout.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
         yield "Its pairs on the vision tower are untrained, and change nothing."
-    if not adapter.tower and _changes_nothing(weights, base):
+    yield from _assumptions(adapter)
+    if any(u.a is not None and not u.scale for u in weights.updates.values()):
+        cause = (
+            "alpha_pattern gives pairs a lora_alpha of" if config.lora_alpha else "lora_alpha is"
+        )
+        yield (
+            f"Its {cause} 0, which scales those pairs to nothing, as in PEFT. Set the value that "
+            "it was trained with. If that was 0, they learned nothing: train it with another."
+        )
+    elif not adapter.tower and _changes_nothing(weights, base):
         yield "Its weights are untrained: they change nothing in the base."
     if weights.vocab_size < min(base.spec.vocab_size, tokenizer.vocabulary.core.get_vocab_size()):
         yield (
@@ -121,6 +130,22 @@ def _warnings(
         yield (
             f'{len(bare)} added tokens, such as "{added[bare[0]]}", have no saved embedding rows. '
             "They use the base's rows, and a prompt with one past the table's end is refused."
+        )
+
+
+def _assumptions(adapter: Adapter) -> Iterator[str]:
+    """What is read as PEFT reads it, though the trainer may have meant something else."""
+    config = adapter.config
+    if "lora_alpha" not in config.model_fields_set:
+        yield (
+            f"It sets no lora_alpha, so it is served with PEFT's default of {config.lora_alpha}. "
+            "If it was trained with another, set that."
+        )
+    unmarked = any(packing.order is None for packing in adapter.packings.values())
+    if unmarked and "unsloth" in str(config.base_model_name_or_path).lower():
+        yield (
+            "It names a base of Unsloth's, and its experts are read in PEFT's layout. If Unsloth "
+            'trained it before September 2026, set lora_B_layout to "grouped_by_expert".'
         )
 
 

@@ -16,9 +16,11 @@ from safetensors.torch import load_file
 from lorafleet.models.adapter.admission import read_new_adapter
 from lorafleet.models.adapter.config import IGNORED_FIELDS, UNSERVED_OPTIONS, AdapterConfig
 from lorafleet.models.adapter.loader import read_adapter
+from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.adapter.targets import Targets
 from lorafleet.models.base import Base
 from lorafleet.models.errors import AdapterError
+from lorafleet.models.tokenizer import Tokenizers
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -33,6 +35,10 @@ def refusal(folder, base):
     except AdapterError as cause:
         return str(cause)
     return ""
+
+
+def warned(folder, base):
+    return inspect_adapter(folder, Base(base), base.name, Tokenizers(base), "float32").warnings
 
 
 def assert_served(base, **cases):
@@ -104,6 +110,24 @@ def test_scale_that_peft_defines_is_served(tmp_path, folder, untied_base):
     tiny.edit_json(folder / CONFIG, "lora_alpha")
     cases = {f.name: (f, tiny.oracle(untied_base, f)) for f in (folder, beside)}
     assert_served(untied_base, **cases)
+    [warning] = warned(folder, untied_base)
+    assert "no lora_alpha, so it is served with PEFT's default of 8" in warning
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"lora_alpha": 0}, "lora_alpha is 0"),
+        ({"lora_alpha": 0, "noise": 0}, "lora_alpha is 0"),
+        ({"lora_alpha": 0, "modules_to_save": ["norm"]}, "lora_alpha is 0"),
+        ({"alpha_pattern": {"q_proj": 0}}, "alpha_pattern gives"),
+    ],
+    ids=str,
+)
+def test_alpha_of_zero_is_named_as_the_cause(tmp_path, untied_base, options, cause):
+    tiny.make_adapter(tmp_path, untied_base, target_modules=["q_proj"], **options)
+    [warning] = warned(tmp_path, untied_base)
+    assert cause in warning
 
 
 ATTENTION = ["q_proj", "v_proj"]

@@ -7,8 +7,10 @@ from peft import LoraConfig, get_peft_model
 
 from lorafleet.models.adapter.admission import read_new_adapter
 from lorafleet.models.adapter.loader import read_adapter
+from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.base import Base
 from lorafleet.models.errors import AdapterError
+from lorafleet.models.tokenizer import Tokenizers
 
 CONFIG = "adapter_config.json"
 COUNT = 4
@@ -121,6 +123,14 @@ def test_untold_layout_is_refused_unless_it_is_already_stored(tmp_path, bases, f
     with pytest.raises(AdapterError, match=message):
         read_new_adapter(tmp_path, Base(base))
     assert tiny.wrong_answers(base, {"stored": case}, backends=["reference"]) == {}
+
+
+@pytest.mark.parametrize("order", [None, "rank_major"])
+def test_base_of_unsloths_warns_unless_the_order_is_marked(tmp_path, bases, order):
+    base, name = bases["oblong"], "unsloth/Tiny"
+    train(tmp_path, base, base_model_name_or_path=name, lora_B_layout=order)
+    report = inspect_adapter(tmp_path, Base(base), name, Tokenizers(base), "float32")
+    assert ["lora_B_layout" in warning for warning in report.warnings] == [True] * (not order)
 
 
 def test_experts_of_another_size_are_of_another_base(tmp_path, bases):
