@@ -57,7 +57,12 @@ class Holdings:
         return max(self._pages, pages_for(len(sequence.tokens)) * self._places)
 
     def load(self, tenant: str) -> int:
-        return sum(map(self.weight, self._sequences.get(tenant, ())))
+        """The weight of its running sequences, written out since each step may ask for it."""
+        places, pages, load = self._places, self._pages, 0
+        for sequence in self._sequences.get(tenant, ()):
+            by_pages = len(sequence.pages) * places
+            load += by_pages if by_pages > pages else pages
+        return load
 
     def expendable(self) -> Sequence:
         """The sequence to preempt when the running ones have outgrown the pages."""

@@ -252,6 +252,8 @@ class Scheduler:
     def _admitted(
         self, loaded: Mapping[str, Footprint], passed_over: Collection[str] = ()
     ) -> Iterator[Sequence]:
+        if not self.waiting or len(self.running) >= self._limits.sequences:
+            return
         for sequence in self._in_turn(loaded, passed_over):
             if (cached := self._room_for(sequence)) is None:
                 return  # Letting smaller requests pass could starve this one.

@@ -35,13 +35,8 @@ class Sequence:
     """The last step that read a chunk of its prompt."""
     _keys: list[PageKey] = field(default_factory=list)
 
-    @property
-    def digest(self) -> str:
-        return digest_of(self.request.adapter)
-
-    @property
-    def tenant(self) -> str:
-        return self.request.tenant
+    def __post_init__(self) -> None:
+        self.digest, self.tenant = digest_of(self.request.adapter), self.request.tenant
 
     @property
     def generated(self) -> int:
