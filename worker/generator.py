@@ -86,7 +86,7 @@ class Generator:
 
     async def tokenizer(self, adapter: AdapterRef | None, tenant: str = "") -> Tokenizer:
         self._start()
-        return await self._opener.tokenizer(adapter)
+        return await self._opener.tokenizer(adapter, tenant)
 
     async def tokenize(self, job: Job) -> tuple[int, ...]:
         """The job's first prompt as the model would read it, even if it is too long to run."""
@@ -110,7 +110,7 @@ class Generator:
         self._start()
         if timing and job.adapter:
             timing.tier = self._thread.engine.tier(job.adapter.digest)
-        tokenizer = await self._opener.tokenizer(job.adapter)
+        tokenizer = await self._opener.tokenizer(job.adapter, job.tenant)
         job = await adapt(job, tokenizer) if adapt else job
         choices, release = await self._intake.choices(job, tokenizer)
         requests = [choice.request for choice in choices]
@@ -197,7 +197,7 @@ class Generator:
         async def open_and_load() -> None:
             try:
                 async with self._preloading:
-                    await self._opener.tokenizer(ref)
+                    await self._opener.tokenizer(ref, tenant="")
                 self._thread.send(lambda engine: engine.preload(ref))
             except LoadError as error:
                 logger.warning('Adapter "%s" could not be preloaded. %s', ref.name, error)

@@ -1,6 +1,7 @@
 """Turns a job into choices that the engine can run, off the event loop, or refuses all of it."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,10 +19,13 @@ from .job import Chat, Job, Prompt, field_of
 from .long_texts import LongTexts
 from .matchers import Grammars, Matchers
 from .request import Request, Sampling, digest_of, require_known
+from .shares import Turns
 
 MAX_PROMPT_TOKENS = 2**24
 """Of one job, times its `n`, as is the next."""
 MAX_PROMPT_SCORES = 2**21
+_DECODERS = 2
+_TOKENIZING = min(2 + (os.cpu_count() or 1), 24)  # Below asyncio's threads, so none waits for one.
 
 Ids = tuple[int, ...]
 
@@ -31,7 +35,8 @@ class Intake:
         self._engine, self._image_tokens = engine, image_tokens
         self._limit = engine.memory.max_model_len
         self._placeholder = medium.spec.placeholder if medium else -1
-        self._decoders = ThreadPoolExecutor(2, "media-decoder")  # Not those that tokenize.
+        self._decoders = ThreadPoolExecutor(_DECODERS, "media-decoder")  # Not those that tokenize.
+        self._decoding, self._tokenizing = Turns(_DECODERS), Turns(_TOKENIZING)
         self._grammars, self._long_texts = Grammars(), LongTexts(self._limit)
         self._ids = count()
 
@@ -42,12 +47,14 @@ class Intake:
         job, items = await self._render(job, tokenizer), await self._inspect(job, tokenizer)
         await self._long_texts.require_bounded(job, tokenizer, not job.truncate_prompt_tokens)
         if not job.grammar:
-            return await asyncio.to_thread(self._prepare, job, tokenizer, items), lambda: None
+            async with self._tokenizing.turn(job.tenant):
+                return await asyncio.to_thread(self._prepare, job, tokenizer, items), lambda: None
         digest, size = digest_of(job.adapter), self._engine.vocab_size(job.adapter)
-        matchers = await self._grammars.open(job.grammar, digest, tokenizer, size)
+        matchers = await self._grammars.open(job.grammar, job.tenant, digest, tokenizer, size)
         try:
-            choices = await asyncio.to_thread(self._prepare, job, tokenizer, items, matchers)
-            async with self._grammars.compiling:
+            async with self._tokenizing.turn(job.tenant):
+                choices = await asyncio.to_thread(self._prepare, job, tokenizer, items, matchers)
+            async with self._grammars.compiling.turn(job.tenant):
                 await matchers.compile()
         except BaseException:
             matchers.close()
@@ -57,7 +64,8 @@ class Intake:
     async def tokenize(self, job: Job, tokenizer: Tokenizer) -> Ids:
         job, items = await self._render(job, tokenizer), await self._inspect(job, tokenizer)
         await self._long_texts.require_bounded(job, tokenizer, must_fit=False)
-        return await asyncio.to_thread(self._encode, job.prompts[0], job, tokenizer, items)
+        async with self._tokenizing.turn(job.tenant):
+            return await asyncio.to_thread(self._encode, job.prompts[0], job, tokenizer, items)
 
     async def _render(self, job: Job, tokenizer: Tokenizer) -> Job:
         prompts, known = list(job.prompts), _known_prompts(job)
@@ -72,8 +80,9 @@ class Intake:
             return []
         assert tokenizer.medium is not None
         limits = self._image_tokens, self._limit
-        inspecting = self._decoders.submit(inspect_media, job, tokenizer.medium, *limits)
-        return await asyncio.wrap_future(inspecting)
+        async with self._decoding.turn(job.tenant):
+            inspecting = self._decoders.submit(inspect_media, job, tokenizer.medium, *limits)
+            return await asyncio.wrap_future(inspecting)
 
     def _prepare(
         self, job: Job, tokenizer: Tokenizer, items: list[Item], matchers: Matchers | None = None

@@ -17,13 +17,13 @@ from ..models.tokenizer import Tokenizer
 from .alphabet import Alphabet, Alphabets
 from .grammar import Grammar
 from .guide import Fit, Matcher, Unfollowable
-from .request import GenerationError, Overloaded
+from .request import GenerationError
+from .shares import Turns
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_PROCESSES = 192
-"""Further jobs wait. One adapter's get most of them, so that a flood leaves the others some."""
-_ONE_ADAPTERS_PROCESSES = 160
-_MAX_WAITING = 4096
+"""Further jobs wait, unless their tenant holds few: see shares.py."""
+_ONE_ADAPTERS_PROCESSES = 160  # So that a flood leaves the same tenant's other adapters some.
 _COMPILING = 8
 _SILENT_SECONDS = 30.0  # The process bounds its own time. This is for one that is frozen.
 _PROMPT_END = 16  # Tokens, which is enough to spell a thinking mark and the white space after it.
@@ -108,36 +108,34 @@ def _refusal(grammar: Grammar, cause: str) -> RequestError:
 
 
 class Grammars:
-    """Gives jobs their processes, in turn. It lives on an event loop."""
+    """Gives jobs their processes, with tenants in turn. It lives on an event loop."""
 
     def __init__(self) -> None:
-        self._alphabets = Alphabets()
-        self._processes = asyncio.Semaphore(MAX_PROCESSES)
-        self._shares = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
-        self._waiting = 0
-        self.compiling = asyncio.Semaphore(_COMPILING)
+        self._alphabets, self._spelling = Alphabets(), Turns(1)
+        self._processes = Turns(MAX_PROCESSES)
+        self._shares = weakref.WeakValueDictionary[tuple[str, str], asyncio.Semaphore]()
+        self.compiling = Turns(_COMPILING)
 
     async def open(
-        self, grammar: Grammar, digest: str, tokenizer: Tokenizer, vocab_size: int
+        self, grammar: Grammar, tenant: str, digest: str, tokenizer: Tokenizer, vocab_size: int
     ) -> Matchers:
         """The caller compiles it, and closes it."""
         if len(grammar.text) > MAX_GRAMMAR_CHARACTERS:
             raise _refusal(grammar, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
-        if self._waiting >= _MAX_WAITING:
-            raise Overloaded("The queue is full of requests with grammars.")
-        share = self._shares.setdefault(digest, asyncio.Semaphore(_ONE_ADAPTERS_PROCESSES))
+        share = asyncio.Semaphore(_ONE_ADAPTERS_PROCESSES)
+        share = self._shares.setdefault((tenant, digest), share)
         held = ExitStack()
-        self._waiting += 1
         try:
-            for turn in (share, self._processes):
-                await turn.acquire()
-                held.callback(turn.release)
-            return Matchers(grammar, await self._alphabets.get(tokenizer, vocab_size), held)
+            await share.acquire()
+            held.callback(share.release)
+            await self._processes.acquire(tenant)
+            held.callback(self._processes.release, tenant)
+            async with self._spelling.turn(tenant):
+                alphabet = await self._alphabets.get(tokenizer, vocab_size)
+            return Matchers(grammar, alphabet, held)
         except BaseException:
             held.close()
             raise
-        finally:
-            self._waiting -= 1
 
     def close(self) -> None:
         self._alphabets.close()

@@ -11,6 +11,7 @@ from ..models.errors import AdapterError
 from ..models.tokenizer import Tokenizer, Tokenizers, Vocabulary
 from .host_cache import LOADERS, MAX_ADAPTERS
 from .request import AdapterRef, LoadError
+from .shares import Turns
 from .verifying import Fetch
 
 _KEPT_VOCABULARIES = 128  # The rest of a tokenizer is small.
@@ -35,21 +36,34 @@ class Opener:
         self._opening: dict[str, tuple[Future[Tokenizer], asyncio.Future[Tokenizer]]] = {}
         self._fetched: dict[str, tuple[AdapterRef, float]] = {}
         self._threads = ThreadPoolExecutor(LOADERS, "adapter-opener")  # Not those that tokenize.
+        self._turns = Turns(LOADERS)
 
-    async def tokenizer(self, ref: AdapterRef | None) -> Tokenizer:
+    async def tokenizer(self, ref: AdapterRef | None, tenant: str) -> Tokenizer:
         """An adapter is opened once, however many first requests come together."""
         if ref is None:
             return self._tokenizers.base
+        if self._is_unopened(ref):
+            await self._turns.acquire(tenant)
+            if self._is_unopened(ref):
+                self._begin(ref, tenant)
+            else:
+                self._turns.release(tenant)
         if known := self._known.get(ref.digest):
             self._known.move_to_end(ref.digest)
             return known
-        if ref.digest not in self._opening:
-            opening = asyncio.wrap_future(work := self._threads.submit(self._open, ref))
-            opening.add_done_callback(lambda _: self._remember(ref.digest))
-            self._opening[ref.digest] = work, opening
-            if len(self._opening) <= LOADERS:  # Else a loader would only wait for its turn here.
-                self._on_open(ref)
         return await asyncio.shield(self._opening[ref.digest][1])
+
+    def _is_unopened(self, ref: AdapterRef) -> bool:
+        return not (ref.digest in self._known or ref.digest in self._opening)
+
+    def _begin(self, ref: AdapterRef, tenant: str) -> None:
+        """The tenant's turn lasts until the opening ends, even if its request has gone by then."""
+        opening = asyncio.wrap_future(work := self._threads.submit(self._open, ref))
+        opening.add_done_callback(lambda _: self._remember(ref.digest))
+        opening.add_done_callback(lambda _: self._turns.release(tenant))
+        self._opening[ref.digest] = work, opening
+        if len(self._opening) <= LOADERS:  # Else a loader would only wait for its turn here.
+            self._on_open(ref)
 
     def _open(self, ref: AdapterRef) -> Tokenizer:
         try:
