@@ -40,6 +40,10 @@ def tenant(scope: Scope) -> str:
     return (who.tenant if who else None) or ""
 
 
+def changes_adapters(method: str | None, path: str) -> bool:
+    return method not in ("GET", "HEAD", "OPTIONS", "POST") or path in _CHANGING
+
+
 def install_access(api: FastAPI, gateway: Gateway) -> None:
     api.add_middleware(_Door, gateway)
 
@@ -68,8 +72,8 @@ class _Door:
             raise Unauthorized("The key is missing or wrong; send `Authorization: Bearer KEY`.")
         if path in _NAMING_ALL and self._keys.has_tenants and not who.admin:
             raise Unauthorized(f"{path} needs the admin key.")
-        changing = method not in ("GET", "HEAD", "OPTIONS", "POST") or path in _CHANGING
-        if changing and not (who.changes or who.tenant):  # A tenant's answer depends on the name.
+        # A tenant's answer depends on the name.
+        if changes_adapters(method, path) and not (who.changes or who.tenant):
             raise Unauthorized("Changing adapters needs the admin key.")
         if who.tenant and who.max_requests and self._requests[who.tenant] >= who.max_requests:
             raise Overloaded(f"This tenant is at its limit of {who.max_requests} open requests.")

@@ -3,6 +3,9 @@
 A browser lets any page send requests to loopback, and names that page in `Origin`. A page can also
 point its own name at 127.0.0.1 (DNS rebinding), and then only `Host` gives it away. A key stops
 both, since the page has none. So these checks guard a server without keys.
+
+`--allow-keyless` takes any `Host`, so a page under a name that we do not know may be our own
+/docs or a rebound one. It may call the server, but changes no adapter.
 """
 
 import ipaddress
@@ -11,11 +14,13 @@ from urllib.parse import urlsplit
 from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import Denied
 from ..names import shorten
 from ..settings import Settings
+from .access import changes_adapters
 from .errors import describe
 from .gateway import Gateway
 from .keys import is_loopback
@@ -44,6 +49,8 @@ class _KeylessGuard:
             try:
                 _require_own_host(headers, self._settings)
                 _require_allowed_page(headers, self._settings.allowed_origin)
+                if changes_adapters(scope.get("method"), get_route_path(scope)):
+                    _require_known_page(headers, self._settings)
             except Denied as error:
                 return await describe(error).response()(scope, receive, send)
         await self._app(scope, receive, send)
@@ -68,6 +75,27 @@ def _is_this_machine(host: str, listening_on: str) -> bool:
         return is_loopback(name) or ipaddress.ip_address(name).is_unspecified
     except ValueError:
         return False
+
+
+def _require_known_page(headers: Headers, settings: Settings) -> None:
+    """A page that is not listed has the server's own origin here, so its name is the `Host`."""
+    origin, host = headers.get("origin"), headers.get("host", "")
+    if origin is None or {"*", origin.lower()}.intersection(settings.allowed_origin):
+        return
+    if not (_is_this_machine(host, settings.host) or _is_numeric(host)):
+        raise Denied(
+            f'This server has no key, so the web page at "{shorten(origin)}" cannot change '
+            "adapters. Start it with --allowed-origin for that page's origin."
+        )
+
+
+def _is_numeric(host: str) -> bool:
+    """Whether a `Host` is an address, which no page can point elsewhere."""
+    try:
+        ipaddress.ip_address(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        return False
+    return True
 
 
 def _require_allowed_page(headers: Headers, allowed: list[str]) -> None:

@@ -20,10 +20,10 @@ PREFLIGHT = {
 }
 
 
-def client(**fields):
+def client(raise_server_exceptions=True, **fields):
     settings = Settings(model="m", **fields)
     api = create_api(MagicMock(settings=settings, keys=Keys(settings)))
-    return TestClient(api, "http://127.0.0.1:8000")
+    return TestClient(api, "http://127.0.0.1:8000", raise_server_exceptions)
 
 
 def status(headers, **fields):
@@ -78,6 +78,23 @@ def test_behind_a_proxy_the_docs_page_may_call_its_own_server():
     assert (
         status({"host": "llm.example", "origin": "https://llm.example"}, allow_keyless=True) == 200
     )
+
+
+@pytest.mark.parametrize(
+    ("host", "allowed", "refused"),
+    [
+        ("page.example", [], True),
+        ("page.example", ["http://page.example"], False),
+        ("localhost:8000", [], False),
+        ("192.0.2.1:8000", [], False),
+    ],
+)
+def test_with_allow_keyless_a_rebound_page_changes_no_adapter(host, allowed, refused):
+    http = client(allow_keyless=True, allowed_origin=allowed, raise_server_exceptions=False)
+    for route in ("DELETE /v1/adapters/a", "PUT /v1/adapters/a", "POST /v1/unload_lora_adapter"):
+        page = http.request(*route.split(), headers={"host": host, "origin": f"http://{host}"})
+        program = http.request(*route.split(), headers={"host": host})
+        assert (page.status_code == 403) == refused and program.status_code != 403
 
 
 @pytest.mark.parametrize(("mode", "expected"), [("no-cors", 403), ("navigate", 200)])
