@@ -1,7 +1,7 @@
 """Lookup, paged listing and start-up with 100,000 registered names, beside 1,000.
 
-Two servers take turns. One adapter is registered as usual, and a snapshot in the store then gives its
-record to every other name, which spares 100,000 checks of the same files.
+Two servers take turns. One adapter is registered as usual, and a snapshot in the store then gives
+its record to every other name, which spares 100,000 checks of the same files.
 """
 
 from __future__ import annotations
