@@ -38,7 +38,10 @@ def passages(model: Path) -> torch.Tensor:
 
 
 def scores(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
-    rows = [model(row[None]).logits[0, :-1].log_softmax(-1).gather(1, row[1:, None]) for row in ids]
+    logits = (model(row[None]).logits[0, :-1].float() for row in ids)
+    rows = [
+        own.log_softmax(-1).gather(1, row[1:, None]) for own, row in zip(logits, ids, strict=True)
+    ]
     return torch.cat(rows).flatten()
 
 
