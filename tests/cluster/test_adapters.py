@@ -254,7 +254,7 @@ def test_upload_is_the_same_content_as_its_folder(server, new_adapter, expected,
 
 def test_cut_off_or_oversized_upload_leaves_nothing(server):
     def staged():
-        return list(server.data.glob("store/staging/*/*/upload"))
+        return list(server.data.glob("store/staging/*/*/"))
 
     with server.upload("partial", 2**20):
         wait_for(staged)

@@ -175,7 +175,7 @@ def test_a_tenants_keys_share_a_limit_that_a_hang_up_frees(admin, acme, bolt):
         admin.wait_for_load(running=2)
         assert_full_until_closed(second)
         second = acme.upload("acme/slow", 2**20)
-        wait_for(lambda: list(admin.data.glob("store/staging/*/*/upload")))
+        wait_for(lambda: list(admin.data.glob("store/staging/*/*/")))
         assert_full_until_closed(second)
         assert {acme.complete(name).status_code for name in ["base", "none"] * 10} == {200, 404}
     admin.wait_for_load(running=0)
