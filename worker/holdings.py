@@ -13,6 +13,7 @@ Within a tenant the same holds between its adapters, with every sequence counted
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import chain
 
 from .pages import pages_for
 from .sequence import Sequence
@@ -98,17 +99,20 @@ class Holdings:
     def most_slots(self) -> int:
         return max(map(self.slots, self._adapters), default=0)
 
-    def in_order_of_draining(self, digests: Iterable[str], claimant: str) -> list[str]:
+    def in_order_of_draining(
+        self, claimant: str, waiting: Mapping[str, Mapping[str, object]], busy: Iterable[str]
+    ) -> list[str]:
         """Busy adapters, for a tenant that needs a slot: first those of whoever holds the most.
 
-        The claimant counts as holding the slot already, and on a tie it gives up its own.
+        The claimant counts as holding the slot already, and on a tie it gives up its own. An
+        adapter is as safe as the poorest tenant that runs it or, by `waiting`, waits for it.
         """
         ranks: dict[str, tuple[int, bool]] = {}
-        for tenant, adapters in self._adapters.items():
+        for tenant, wanted in chain(self._adapters.items(), waiting.items()):
             rank = self.slots(tenant) + (tenant == claimant), tenant == claimant
-            for digest in adapters:  # A shared adapter is as safe as its poorest tenant.
+            for digest in wanted.keys() & self.digests.keys():
                 ranks[digest] = min(ranks.get(digest, rank), rank)
-        return sorted(digests, key=ranks.__getitem__, reverse=True)
+        return sorted(busy, key=ranks.__getitem__, reverse=True)
 
     def gives_slot_to(self, digest: str, claimant: str) -> bool:
         """Whether every tenant that runs an adapter holds two slots more than the claimant."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
+from typing import NamedTuple
 
 from ..kernels.batch import PAGE_SIZE
 from ..kernels.weights import Footprint
@@ -35,6 +36,13 @@ class StepLimits:
     """While streams wait for the step, each such stretch behind a token adds one to its cost."""
 
 
+class _Reservation(NamedTuple):
+    """The waiter whose adapter gets the next slot."""
+
+    waiter: Sequence
+    claim: Claim
+
+
 class Scheduler:
     def __init__(
         self, pages: Pages, slots: Slots, limits: StepLimits, rotary_set: Callable[[int], int]
@@ -50,8 +58,8 @@ class Scheduler:
         self._held = Holdings(limits.sequences, pages.total)
         self._last_seated = Counter[str]()
         """By tenant: the last step in which an adapter turned busy for it."""
-        self._reserved: tuple[str, Claim] | None = None
-        """The adapter that gets the next slot, while several tenants compete."""
+        self._reserved: _Reservation | None = None
+        """Only while several tenants compete."""
 
     def add(self, request: Request) -> None:
         self._arrivals += 1
@@ -160,27 +168,48 @@ class Scheduler:
         """Whoever fills the batch or the pages gives way to the first waiter that holds less."""
         if not (self.waiting and self.running):
             return
-        reading = {sequence.tenant for sequence in self.running if not sequence.decoding}
-        if first := next(self._in_turn(loaded, reading), None):
+        if first := next(self._in_turn(loaded, self._reading_tenants()), None):
             while (victim := self._held.gives_way_to(first)) and self._room_for(first) is None:
                 self._preempt(victim)
 
     def _share_slots(self, loaded: Mapping[str, Footprint]) -> None:
-        """Reserve the next slot: for a tenant to which another gives one up, or else in turn."""
+        """Reserve the next slot for the tenant whose turn it is.
+
+        One that holds fewer goes first if it can take a slot from a tenant that hoards them, or
+        if a slot is free that the first cannot use yet.
+        """
         held, tenants, self._reserved = self._held, self.waiting.tenants, None
         if len(tenants) <= 1 and all(map(held.is_alone, tenants)):
             return
-        most = held.most_slots()
-        for tenant in sorted(tenants, key=self._last_seated.__getitem__):
-            if self._reserved and held.slots(tenant) + 1 >= most:
-                continue
-            slotless = (d for d in tenants[tenant] if d not in held.digests and d in loaded)
-            if digest := next(slotless, None):
-                claim = self._claim(tenant, loaded[digest])
-                if self._take_slots(claim, tenant):
-                    self._reserved = digest, claim
+        waiters = self._without_slots(loaded)
+        if (first := next(waiters, None)) is None:
+            return
+        self._reserved = _Reservation(first, self._claim(first, loaded))
+        if self._take_slots(self._reserved.claim, first.tenant):
+            return
+        fewer_than = 0 if self._can_start(first) else held.slots(first.tenant)
+        most = max(held.most_slots() - 1, fewer_than)
+        for waiter in waiters:
+            if (own := held.slots(waiter.tenant)) < most:
+                claim = self._claim(waiter, loaded)
+                passes = own < fewer_than and not claim.victims
+                if passes or self._take_slots(claim, waiter.tenant):
+                    self._reserved = _Reservation(waiter, claim)
                     return
-                self._reserved = self._reserved or (digest, claim)
+
+    def _without_slots(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
+        """Each tenant's first waiter that needs a slot, in the order of their turns."""
+        tenants, busy = self.waiting.tenants, self._held.digests
+        for tenant in sorted(tenants, key=self._last_seated.__getitem__):
+            queues = tenants[tenant]
+            if digest := next((d for d in queues if d not in busy and d in loaded), None):
+                yield queues[digest][0]
+
+    def _can_start(self, waiter: Sequence) -> bool:
+        return waiter.tenant not in self._reading_tenants() and self._room_for(waiter) is not None
+
+    def _reading_tenants(self) -> set[str]:
+        return {sequence.tenant for sequence in self.running if not sequence.decoding}
 
     def _take_slots(self, claim: Claim, tenant: str) -> bool:
         """Preempt the victims that give way to the tenant, and say whether any did."""
@@ -191,9 +220,9 @@ class Scheduler:
                     self._preempt(sequence)
         return self.preemptions > before
 
-    def _claim(self, tenant: str, footprint: Footprint) -> Claim:
-        order = partial(self._held.in_order_of_draining, claimant=tenant)
-        return self.slots.claim(footprint, order)
+    def _claim(self, waiter: Sequence, loaded: Mapping[str, Footprint]) -> Claim:
+        order = partial(self._held.in_order_of_draining, waiter.tenant, self.waiting.tenants)
+        return self.slots.claim(loaded[waiter.digest], order)
 
     def _in_turn(
         self, loaded: Mapping[str, Footprint], passed_over: Collection[str] = ()
@@ -213,14 +242,14 @@ class Scheduler:
             if digest in busy and self.slots.is_filling(digest):
                 return False  # The one that was admitted may be about to read the same prompt.
             if self._reserved:
-                claim = None if self._reserved[0] == digest else self._reserved[1]
+                claim = None if self._reserved.waiter.digest == digest else self._reserved.claim
             if claim and digest not in busy and self._holds_every_slot():
                 return False  # As `admits` would say, which is slow for a thousand waiters.
             batch = self._limits.sequences
             if self.slots.admits(digest, footprint, sequence.arrival, claim, batch):
                 return True
             if not (claim or self._reserved):
-                own_claim = self._claim(sequence.tenant, footprint)
+                own_claim = self._claim(sequence, loaded)
             return False
 
         return self.waiting.in_turn(self._held, eligible, passed_over)
@@ -279,7 +308,9 @@ class Scheduler:
             sequence.slot = self.slots.acquire(sequence.digest, footprint, self._arrivals)
             if sequence.digest not in self._held.digests:
                 self._last_seated[sequence.tenant] = self._step
-            if self._reserved and self._reserved[0] == sequence.digest:
+            if self._reserved and self._reserved.waiter.digest == sequence.digest:
+                # Its turn is used, even if another tenant's sequence is the first on that adapter.
+                self._last_seated[self._reserved.waiter.tenant] = self._step
                 self._reserved = None
         self.waiting.take_turn(sequence)
         self.running.append(sequence)

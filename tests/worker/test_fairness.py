@@ -9,7 +9,7 @@ from simulation import ADAPTERS, Simulation
 from lorafleet.kernels.weights import Footprint
 
 MANY = {f"{tenant}{number}": Footprint(1) for tenant in "abcde" for number in range(20)}
-SEEDS = range(12)
+SEEDS = [*range(8), 22, 28, 48, 125]  # The last four contest shared, free and single slots.
 
 
 def run(world, steps):
