@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import redis
 
-from ...worker.scratch import short_temporary_folder
+from ...worker.scratch import make_private_folder, short_temporary_folder
 from ..errors import StartError
 from .processes import dying_with_us
 from .programs import installed
@@ -49,22 +49,23 @@ def local_redis(
     Files that the server cannot load are set aside if the registry is `rebuildable` without them.
     """
     program = redis_program()
-    folder.mkdir(0o700, parents=True, exist_ok=True)
-    log = folder / "redis.log"
-    with short_temporary_folder() as private, log.open("wb") as output:
+    (log := folder / "redis.log").unlink(missing_ok=True)
+    with short_temporary_folder() as private:
         socket = private / "redis.sock"
         options = "--port", "0", "--unixsocket", str(socket), *_DURABLE, *_QUICK_TO_LOAD
 
         def start() -> subprocess.Popen[bytes]:
-            return subprocess.Popen(
-                dying_with_us(os.path.abspath(program), *options),
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[lock.fileno()] if lock else [],
-                process_group=0,  # Ctrl-C must not stop it before the gateway has drained.
-            )
+            make_private_folder(folder)  # Each time, since it may have been wiped.
+            with log.open("ab") as output:
+                return subprocess.Popen(
+                    dying_with_us(os.path.abspath(program), *options),
+                    cwd=folder,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    pass_fds=[lock.fileno()] if lock else [],
+                    process_group=0,  # Ctrl-C must not stop it before the gateway has drained.
+                )
 
         keeper = _Keeper(start, f"unix://{quote(str(socket))}", log, rebuildable)
         keeper.start()
