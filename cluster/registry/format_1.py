@@ -20,6 +20,7 @@ from .records import Content, Flag, Record
 from .redis_link import CALL_SECONDS, Link
 
 _BATCH = 1000
+_READ_SECONDS = 60.0  # One reply may hold every name.
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Format1:
         self._about, self._frozen = f"{self._prefix}about", f"{self._prefix}frozen"
 
     async def _call(self, command: str, *arguments: object, **options: object) -> Any:
-        async with self._link.calling():
+        async with self._link.calling(_READ_SECONDS):
             return await getattr(self._link.client, command)(*arguments, **options)
 
     async def about(self) -> dict[str, str]:
@@ -65,7 +66,7 @@ class Format1:
             for name in (some := names[start : start + _BATCH]):
                 pipeline.hgetall(f"{self._prefix}adapter:{name}")
                 pipeline.smembers(f"{self._prefix}dropped:{name}")
-            async with self._link.calling(60):
+            async with self._link.calling(_READ_SECONDS):
                 found = await pipeline.execute()
             for name, fields, dropped in zip(some, found[::2], found[1::2], strict=True):
                 record = _record(name, int(counters.get(name, 0)), fields)

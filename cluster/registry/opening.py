@@ -38,8 +38,10 @@ async def open_registry(registry: Registry, rounded: Sequence[str], layers: str 
         migrated = await _migrate(old) if about and not begun else Contents()
         if not begun:
             await in_store(registry.journal.begin, migrated.records)
+        if migrated.records:
+            await registry.replay.rebuild("in format 1")
         await registry.replay.level()
-    await registry.replay.audit()
+    await registry.replay.audit(contents=True)
     for name, error in migrated.errors.items():
         await registry.mirror.run(scripts.NOTE_ERROR, name, error)
     if about and not await old.in_use():

@@ -30,6 +30,7 @@ CHANGES_PER_SNAPSHOT = 500
 QUIET_SECONDS = 10.0
 """After a repair, gateways have so long to renew their lost leases before anything is collected."""
 _BATCH = 500
+_LOSES_MORE = "It has lost data again; if it evicts keys, set its maxmemory-policy to noeviction."
 
 T = TypeVar("T")
 
@@ -51,9 +52,9 @@ class Replay:
         """Bring the mirror to the journal's last change, and return its number. Hold the lock."""
         mirror = self._mirror
         if (position := await mirror.position()) is None:
-            position = await self._rebuild("empty or damaged")
+            position = await self.rebuild("empty or damaged")
         elif (changes := await self.in_store(self._journal.after, position)) is None:
-            position = await self._rebuild("behind")
+            position = await self.rebuild("behind")
         elif changes:
             position = await self._catch_up(position, changes)
         if position < mirror.seen:
@@ -80,7 +81,8 @@ class Replay:
         )
         return last
 
-    async def _rebuild(self, state: str) -> int:
+    async def rebuild(self, state: str) -> int:
+        """Fill the mirror anew, and log that Redis was in that state. Hold the lock."""
         began, start = time.monotonic(), secrets.token_hex(4)
         await self._mirror.clear(f"rebuilding-{start}")  # First, so that no gateway reads it.
         last, parts = await self.in_store(self._journal.load)
@@ -102,18 +104,23 @@ class Replay:
                 raise Unsound
             position = step
         released = await asyncio.to_thread(_earlier_places, parts, current)
-        quiet_seconds = QUIET_SECONDS if last else 0
+        quiet_seconds = QUIET_SECONDS if last or current else 0
         if not await self._mirror.apply(position, last, [], released, quiet_seconds):
             raise Unsound
 
-    async def audit(self) -> None:
-        """Look for files that the journal has lost, and keep it short."""
+    async def audit(self, contents: bool = False) -> None:
+        """Look for files that the journal has lost, and keep it short.
+
+        With `contents`, read them too, which shows those that are damaged.
+        """
         if (position := await self._mirror.position()) is None:
             return
         try:
             extent = await self.in_store(self._journal.extent)
             if min(position, extent.last) - extent.snapshot >= CHANGES_PER_SNAPSHOT:
                 await self.in_store(self._journal.compact, position)
+            elif contents:
+                await self.in_store(self._journal.load)
             fault = "it is behind Redis" if extent.last < position else None
         except StoreUnavailable as error:
             if not isinstance(error.__cause__, JournalDamaged):
@@ -121,6 +128,7 @@ class Replay:
             fault = reason(error.__cause__)
         if fault:
             await self.in_store(self._journal.write_snapshot, *await self._mirror.everything())
+            await self.in_store(self._journal.load)  # Redis may have lacked the same change.
             logger.warning("The store's registry is written anew from Redis, since %s.", fault)
 
     async def maintain_forever(self) -> None:
@@ -139,8 +147,9 @@ class Replay:
                 await self.repair()
                 said = ""
             except (RedisError, StoreUnavailable) as error:
-                if mirror.suspect.is_set() and not mirror.link.down and str(error) != said:
-                    logger.error("Redis cannot be rebuilt yet. %s", said := str(error))
+                why = _LOSES_MORE if isinstance(error, Unsound) else str(error)
+                if mirror.suspect.is_set() and not mirror.link.down and why != said:
+                    logger.error("Redis cannot be rebuilt yet. %s", said := why)
                 await asyncio.sleep(CHECK_SECONDS / 4)
             else:
                 mirror.suspect.clear()

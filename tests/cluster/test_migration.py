@@ -47,8 +47,9 @@ def old(tmp_path, monkeypatch):
         yield old
 
 
-def test_after_the_migration_the_store_alone_has_every_record(old):
+def test_after_the_migration_the_store_alone_has_every_record(old, caplog):
     records = old.start()
+    assert "Redis was in format 1" in caplog.text and "damaged" not in caplog.text
     support = records["support"]
     assert (list(support.versions), support.activations, support.staged) == ([2, 3, 4], (2,), (4,))
     assert len(support.dropped) == 1 and records["deleted"].last == 1
@@ -65,6 +66,23 @@ def test_a_running_old_cluster_keeps_what_it_reads_and_loses_what_lets_it_write(
     assert old.keys() == before - {"about"} | {"frozen"}
     old.client.hdel(f"{old.prefix}leases", "old")
     assert old.start() == records and old.keys() == set()
+
+
+def test_an_upgrade_that_was_undone_is_migrated_anew(old, monkeypatch):
+    monkeypatch.setattr(format_1, "CALL_SECONDS", 0.01)
+    old.client.hset(f"{old.prefix}leases", "old", json.dumps({"ends": time.time() + 600}))
+    old.start()
+    (old.store / "fleet.json").write_text(json.dumps(old.marker))
+    old.client.rename(f"{old.prefix}frozen", f"{old.prefix}about")
+    old.client.hset(f"{old.prefix}adapter:support", "active", 3)
+    assert old.start()["support"].active.number == 3
+
+
+def test_a_flush_before_the_first_change_spares_files_until_leases_are_back(old):
+    old.start(), old.client.flushall()
+    with connected(old.url, old.store, base=old.marker["base"], opened=False) as registry:
+        registry.open(old.rounded), registry.delete("team/head")
+        assert registry.garbage() and registry.collected() == set()
 
 
 def test_a_migration_that_was_cut_off_is_finished_by_the_next_start(old, monkeypatch):

@@ -1,17 +1,21 @@
 """Whatever Redis loses comes back from the store, and the other way round."""
 
 import asyncio
+import os
 import random
 import shutil
+import signal
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import pytest
 import redis
 from registries import connected, put
+from servers import wait_for
+from services import redis_pid
 
 from lorafleet.cluster.errors import StartError, Unavailable
-from lorafleet.cluster.registry import replay
+from lorafleet.cluster.registry import mirror, replay
 from lorafleet.cluster.registry.opening import rebuildable
 from lorafleet.cluster.start.local_redis import local_redis
 from lorafleet.cluster.store.store import locate_store
@@ -132,6 +136,24 @@ def test_the_loss_of_any_one_key_stops_collection_and_is_repaired(registry, clie
         assert state(registry) == before
 
 
+def test_a_redis_that_evicts_every_rebuild_is_named_as_the_cause(tmp_path, caplog):
+    async def until_logged(registry):
+        repairing = asyncio.create_task(registry.own.replay.maintain_forever())
+        with suppress(redis.RedisError):
+            await registry.own.count()
+        async with asyncio.timeout(60):
+            while "cannot be rebuilt" not in caplog.text:
+                await asyncio.sleep(0.01)
+        repairing.cancel()
+
+    with local_redis(tmp_path / "redis") as url, connected(url, tmp_path / "store") as registry:
+        registry.put("a", "x")
+        with redis.Redis.from_url(url) as client:
+            client.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", 1)
+        registry.run(until_logged(registry))
+    assert "maxmemory-policy to noeviction" in caplog.text
+
+
 def test_a_record_that_does_not_parse_is_repaired(registry, client):
     registry.put("a", "x")
     client.hset(f"lorafleet:{{{registry.own.fleet}}}:2:active", "a", '{"name')
@@ -213,6 +235,24 @@ def test_files_that_the_journal_loses_come_back_from_redis(registry, client, tmp
     assert state(registry) == before
 
 
+@pytest.mark.parametrize("cut", ["snapshots/*", "changes/*2.gz"])
+def test_a_start_mends_a_cut_off_file_before_redis_needs_it(registry, client, tmp_path, cut):
+    fill(registry)
+    before, (path,) = state(registry), tmp_path.glob(f"registry/{cut}")
+    path.write_bytes(path.read_bytes()[:-9])
+    registry.open(), client.delete(*keys(client, registry)), registry.open()
+    assert state(registry) == before
+
+
+def test_a_redis_that_is_behind_does_not_cover_up_a_lost_change(registry, client, tmp_path):
+    registry.put("a", "x")
+    restore = snapshot(client, registry)
+    registry.put("a", "y"), registry.put("b", "z")
+    restore(), (tmp_path / "registry/changes/000000000002.gz").unlink()
+    with pytest.raises(Unavailable, match=r"lost registry/changes/000000000002\.gz"):
+        registry.open()
+
+
 def test_damage_on_both_sides_ends_the_start_with_the_file(registry, client, tmp_path):
     fill(registry)
     path = tmp_path / "registry/changes/000000000002.gz"
@@ -231,7 +271,9 @@ def test_a_store_with_adapters_and_no_registry_anywhere_does_not_start_empty(
 
 
 @pytest.mark.parametrize("damage", ["cut", "overwritten"])
-def test_the_embedded_redis_starts_whole_from_a_damaged_log(tmp_path, damage):
+def test_the_embedded_redis_starts_whole_from_a_damaged_log(tmp_path, damage, monkeypatch):
+    monkeypatch.setattr(mirror, "LOCK_SECONDS", 1)  # A cut may bring the lock back.
+
     @contextmanager
     def started():
         can_rebuild = partial(rebuildable, locate_store(str(tmp_path / "store")))
@@ -251,3 +293,13 @@ def test_the_embedded_redis_starts_whole_from_a_damaged_log(tmp_path, damage):
     with started() as registry:
         assert state(registry) == before
     assert (tmp_path / "redis/damaged").exists() == (damage == "overwritten")
+
+
+def test_the_embedded_redis_returns_after_its_folder_is_wiped_under_it(tmp_path):
+    with local_redis(tmp_path / "redis") as url, connected(url, tmp_path / "store") as registry:
+        registry.put("a", "x")
+        shutil.rmtree(tmp_path / "redis")
+        os.kill(pid := redis_pid(url), signal.SIGKILL)
+        wait_for(lambda: redis_pid(url) not in (None, pid))
+        with connected(url, tmp_path / "store") as restarted:
+            assert restarted.resolve("a")
