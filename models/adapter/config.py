@@ -4,6 +4,7 @@ Every field of PEFT's LoraConfig is read (here, or by `Targets`), unserved or ig
 holds the installed PEFT to that. Fields that PEFT does not know are harmless.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from ..errors import AdapterError
 from ..textfiles import read_json, validate
+from .files import read_tensors
 from .folder import CONFIG_FILE
 
 UNSERVED_OPTIONS = (
@@ -25,6 +27,7 @@ UNSERVED_OPTIONS = (
 )
 IGNORED_FIELDS = {
     "inference_mode": "freezes the weights",
+    "bias": "chooses which biases are trained, and the keys tell that",
     "revision": "says where to fetch the base",
     "runtime_config": "is never saved",
     "lora_dropout": "acts only in training",
@@ -40,10 +43,11 @@ IGNORED_FIELDS = {
     "loftq_config": "acts only through init_lora_weights",
     "lora_ga_config": "acts only through init_lora_weights",
 }
-"""PEFT's fields that change no answer, each with the reason."""
+"""PEFT's fields that are not needed for its answer, each with the reason."""
 
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 _SUBTRACTED_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+_LINEAR_PAIR = regex.compile(r"\.lora_[AB](\.default)?\.weight$")
 _EXPERT_PARAMETER = regex.compile(r"(^|\.)(gate_up_proj|down_proj|gate\.weight)$")
 
 _Rank = Annotated[int, Field(gt=0, lt=2**31)]
@@ -91,7 +95,6 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
     peft_type: Any = "LORA"
     task_type: Any = "CAUSAL_LM"
     init_lora_weights: Any = True
-    bias: Any = "none"
     base_model_name_or_path: Any = None
 
     # These tell how fused experts are packed. The last two are Unsloth's own.
@@ -145,7 +148,7 @@ def read_config(folder: Path) -> AdapterConfig:
         if fields.get(option):
             raise AdapterError(f"It sets {option}, which changes the maths and is not implemented.")
     config = validate(AdapterConfig, fields, CONFIG_FILE, AdapterError)
-    _refuse_rewritten_base(config)
+    _refuse_rewritten_base(config, folder)
     for parameter in config.target_parameters:
         if not _EXPERT_PARAMETER.search(parameter):
             raise AdapterError(
@@ -154,7 +157,7 @@ def read_config(folder: Path) -> AdapterConfig:
     return config
 
 
-def _refuse_rewritten_base(config: AdapterConfig) -> None:
+def _refuse_rewritten_base(config: AdapterConfig, folder: Path) -> None:
     init = str(config.init_lora_weights).lower()
     if init in _PLAIN_INITS:
         return
@@ -171,7 +174,7 @@ def _refuse_rewritten_base(config: AdapterConfig) -> None:
     if not init.startswith(_SUBTRACTED_INITS):
         raise AdapterError(f"{named}, which is unknown and may have rewritten the base.")
     rewritten = f"{named}, so it was trained against a rewritten base."
-    if not _survives_conversion(config):
+    if not _survives_conversion(config, read_tensors(folder)):
         raise AdapterError(
             f"{rewritten} PEFT cannot convert all that it trained to plain LoRA. {own_base}"
         )
@@ -182,12 +185,8 @@ def _refuse_rewritten_base(config: AdapterConfig) -> None:
     )
 
 
-def _survives_conversion(config: AdapterConfig) -> bool:
-    """PEFT's conversion to plain LoRA saves only pairs, and fails on rsLoRA with patterns."""
-    return not (
-        config.use_dora
-        or config.modules_to_save
-        or config.trainable_token_indices
-        or config.bias != "none"
-        or (config.use_rslora and (config.rank_pattern or config.alpha_pattern))
-    )
+def _survives_conversion(config: AdapterConfig, keys: Iterable[str]) -> bool:
+    """PEFT's conversion saves only linear layers' pairs, and fails on rsLoRA with patterns."""
+    if config.use_rslora and (config.rank_pattern or config.alpha_pattern):
+        return False
+    return all(_LINEAR_PAIR.search(key) for key in keys)

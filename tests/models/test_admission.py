@@ -309,11 +309,15 @@ def rounding_loftq(weight, num_bits, reduced_rank, num_iter):
 
 @pytest.mark.parametrize(
     ("init", "options"),
-    [("loftq", {}), ("pissa", {"modules_to_save": ["lm_head", "norm"], "use_dora": True})],
+    [
+        ("loftq", {}),
+        ("pissa", {"modules_to_save": ["lm_head", "norm"], "use_dora": True}),
+        ("olora", {"target_modules": ["q_proj", "embed_tokens"]}),
+    ],
 )
 def test_advice_to_serve_the_rewritten_base_works(tmp_path, tied_base, monkeypatch, init, options):
     monkeypatch.setattr(peft_layer, "loftq_init", rounding_loftq)
-    config = LoraConfig(r=4, target_modules=["q_proj", "up_proj"], **options)
+    config = LoraConfig(**{"r": 4, "target_modules": ["q_proj", "up_proj"]} | options)
     config.init_lora_weights, config.loftq_config = init, {"loftq_bits": 4, "loftq_iter": 1}
     model = trained(get_peft_model(tiny.load_model(tied_base), config))
     folder, base = tmp_path / "adapter", tmp_path / "base"
