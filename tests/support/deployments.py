@@ -105,7 +105,7 @@ def prometheus(folder, target_port, key):
     programs = Path(installed("prometheus", "prometheus")).parent
     env = f"PATH={programs}:{os.defpath}", f"TMPDIR={folder}", f"LORAFLEET_ADMIN_KEY={key}"
     service = Service(
-        folder, "env", *env, config.with_name("start"), f"--web.listen-address={address}"
+        folder, "/usr/bin/env", *env, config.with_name("start"), f"--web.listen-address={address}"
     )
     try:
         with httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=PATIENCE) as http:
