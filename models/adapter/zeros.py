@@ -55,7 +55,8 @@ def _cut_in_a_row(entries: list[Entry], tensors: Mapping[str, Tensor]) -> Entry 
 def _zeroed_tail(
     entries: list[Entry], tensors: Mapping[str, Tensor], norm_offset: float
 ) -> Entry | None:
-    earlier, tail = list(entries), []
+    earlier = list(entries)
+    tail: list[Entry] = []
     while earlier and _ends_in_zeros(tensors[earlier[-1].key]):
         tail.insert(0, earlier.pop())
         if tensors[tail[0].key].any():
