@@ -76,11 +76,12 @@ def test_base64_is_read_however_it_was_written():
     assert files(*audio, kind="audio") == (PNG, PNG)
 
 
-@pytest.mark.parametrize(("kind", "joined"), [(None, "a\nb"), ("image", "ab")])
-def test_parts_without_media_reach_a_template_as_one_text(kind, joined):
-    parts = [{"type": "text", "text": text} for text in "ab"]
+@pytest.mark.parametrize("kind", [None, "image"])
+def test_text_parts_keep_their_own_fields_in_transformers_form(kind):
+    parts = [{"type": "input_text", "text": "a", "lang": "sv", "image": None}, "b"]
     job = asyncio.run(with_media(Job((Chat(({"content": parts},)),), 0), kind, (), room()))
-    assert job.prompts[0].messages == ({"content": joined},)
+    wanted = [{"type": "text", "text": "a", "lang": "sv"}, {"type": "text", "text": "b"}]
+    assert job.prompts[0].messages == ({"content": wanted},)
 
 
 @pytest.mark.parametrize(

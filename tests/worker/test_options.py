@@ -162,7 +162,9 @@ def test_the_generation_config_gives_the_defaults(jobs, adapters, tmp_path):
 
     explicit = tokens(bare, sampling={"top_k": 1, "repetition_penalty": 1.5})
     assert (tokens(own), tokens(own, max_tokens=None)) == (explicit, explicit[:5])
-    assert tokens(own, sampling={"top_k": 0, "repetition_penalty": 1}) == tokens(bare) != explicit
+    unfiltered = {"top_k": 0, "repetition_penalty": 1}
+    assert tokens(own, sampling=unfiltered) == tokens(bare, sampling={"temperature": 0})
+    assert tokens(own, sampling=unfiltered | {"temperature": 1}) == tokens(bare) != explicit
 
 
 def test_a_seeded_job_is_the_same_beside_any_others_even_failing_ones(jobs, adapters):
