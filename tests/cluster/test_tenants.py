@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from unittest.mock import MagicMock
 
 import openai
@@ -181,6 +181,19 @@ def test_a_tenants_keys_share_a_limit_that_a_hang_up_frees(admin, acme, bolt):
     admin.wait_for_load(running=0)
     lines = {(each["tenant"], each["status"]) for each in admin.logged_requests()}
     assert {("Acme Ltd", 429), ("Acme Ltd", 200), ("bolt", 200)} <= lines
+
+
+def test_a_tenant_that_fills_the_queue_delays_and_shuts_out_only_itself(admin, acme, bolt):
+    many = {"prompt": [[5, 6 + n] for n in range(8)], "n": 128, "stream": True}
+    with ExitStack() as flood:
+        for model in ("base", "base", "base", "bolt/1"):
+            flood.enter_context(bolt.send(model, **many))
+        wait_for(lambda: admin.http.get("/v1/cluster").json()["replicas"][0]["waiting"] > 3900)
+        assert bolt.complete("base", **many).status_code == 429
+        assert acme.tokens("base") and acme.tokens("acme/1")
+        assert acme.http.post("/tokenize", json={"prompt": "a"}).status_code == 200
+        assert admin.http.get("/v1/cluster").json()["replicas"][0]["waiting"] > 3000
+    admin.wait_for_load(running=0)
 
 
 def test_the_command_line_sends_a_key(admin, folder):
