@@ -210,11 +210,12 @@ def test_tokenizing_needs_no_room_in_the_context(jobs, base):
         ("bad_words", {"bad_words": ("x",) * 1025}),
         ("prompt_logprobs", {"prompts": (PROMPT * 12,) * 8, "n": 128, "prompt_logprobs": 20}),
         ("logprobs", {"prompts": (PROMPT * 12,) * 1024, "echo": True, "logprobs": 20}),
-        ("prompt", {"prompts": (PROMPT * 12,) * 1024, "n": 128}),
+        ("prompt", {"prompts": (PROMPT * 12,) * 1024, "n": 3}),
     ],
 )
 def test_what_cannot_be_done_is_refused_before_any_choice_is_made(jobs, monkeypatch, param, fields):
     monkeypatch.setattr(intake, "Choice", None)
+    monkeypatch.setattr(intake, "MAX_PROMPT_TOKENS", 2**20)  # So that a job that fits can pass it.
     with pytest.raises(RequestError) as refusal:
         jobs.run(replace(JOB, **fields))
     assert refusal.value.param == param
