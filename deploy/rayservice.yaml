@@ -43,7 +43,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: my-registry/lorafleet:0.1.0
+              image: my-registry/lorafleet:0.2.0
               envFrom:
                 - secretRef: {name: lorafleet}
               env:
@@ -65,7 +65,7 @@ spec:
           spec:
             containers:
               - name: ray-worker
-                image: my-registry/lorafleet:0.1.0
+                image: my-registry/lorafleet:0.2.0
                 envFrom:
                   - secretRef: {name: lorafleet}
                 resources:

@@ -55,7 +55,7 @@ def imports(file):
 
 
 def test_every_link_between_pages_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / file if file else page).read_text().lower()
             headings = [each.replace(" ", "-") for each in re.findall("^#+ (.*)", text, re.M)]
