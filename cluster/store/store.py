@@ -169,7 +169,12 @@ class FolderStore(Store):
 
     def __init__(self, root: Path) -> None:
         super().__init__(str(root), LocalFileSystem(), str(root))
-        self._watchdog = Watchdog(self.marker)
+        self._watchdog = Watchdog(self._probe)
+
+    def _probe(self) -> None:
+        """Read and write, since a frozen file system or a mount's cache still answers reads."""
+        self.marker()
+        os.utime(self._root)
 
     def _write(self, name: str, data: bytes, exclusive: bool) -> None:
         if name != _MARKER:

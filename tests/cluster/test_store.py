@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -103,6 +104,18 @@ def test_folder_that_hangs_fails_each_call_and_one_that_is_slow_does_not(tmp_pat
             return store.bounded(store.marker)
 
     wait_for(answers)
+
+
+def test_folder_that_answers_only_reads_counts_as_hanging(tmp_path, monkeypatch):
+    monkeypatch.setattr(watchdog, "PROBE_EVERY_SECONDS", 0.02)
+    monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 0.1)
+    (store := locate_store(str(tmp_path))).open("base")
+    thawed = threading.Event()
+    for write in ("mkdir", "utime"):
+        monkeypatch.setattr(os, write, lambda *_: thawed.wait(5))
+    with pytest.raises(OSError, match="does not answer"):
+        store.bounded(os.mkdir, tmp_path / "staging")
+    thawed.set()
 
 
 @pytest.mark.parametrize("name", [WEIGHTS, TEMPLATE])
