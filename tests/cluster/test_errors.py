@@ -275,8 +275,8 @@ def test_full_queue_is_429_with_retry_after(server, slots_taken):
 )
 def test_invalid_adapter_name_is_400_to_register_and_404_otherwise(server, name):
     assert error(server.put(name, "adapter-1"), 400)["param"] == "name"
-    for method in ("GET", "PATCH", "DELETE"):
-        error(server.http.request(method, f"/v1/adapters/{name}", json={"version": 1}), 404)
+    for method, body in {"GET": None, "PATCH": {"version": 1}, "DELETE": None}.items():
+        error(server.http.request(method, f"/v1/adapters/{name}", json=body), 404)
 
 
 def test_source_outside_the_roots_is_403(server, root, tmp_path):

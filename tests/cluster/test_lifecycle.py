@@ -124,7 +124,8 @@ def test_killing_everything_keeps_what_was_acknowledged_and_nothing_of_the_rest(
 
     with serving(base, data, "--quantization=int8") as server:
         listed = server.http.get("/v1/adapters", params={"limit": 1000}).json()["data"]
-        assert [each for each in acknowledged if each not in listed] == []
+        as_replies = [each | {"dropped": []} for each in listed]
+        assert [each for each in acknowledged if each not in as_replies] == []
         assert {server.complete(each["name"]).status_code for each in listed} == {200}
         assert server.tokens(acknowledged[0]["name"]) != server.tokens("base")
         assert server.complete("cut-off").status_code == 404

@@ -69,7 +69,7 @@ def test_requests_wait_out_a_stalled_replica(server, expected):
         replica.suspend()
         try:
             assert server.replicas() == []
-            assert server.http.get("/ready").status_code == 200
+            assert server.http.get("/ready").status_code == 503
             answer = pool.submit(server.tokens, "base")
         finally:
             replica.resume()

@@ -71,7 +71,7 @@ class Graphs(Meta):
 def device(monkeypatch):
     device = Graphs()
 
-    def backend(dtype, sizes, _):
+    def backend(dtype, sizes, *_):
         return TritonBackend(device, dtype, sizes.slots, sizes.sites, sizes.tokens, sizes.sequences)
 
     monkeypatch.setattr(choose, "_triton", backend)
