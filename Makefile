@@ -5,13 +5,16 @@ BIN := .venv/bin
 SOURCES := cluster worker models kernels
 NATIVE := $(wildcard kernels/cpu/native/*)
 
-.PHONY: demo test quick lint bench soak fuzz sanitize aarch64 gpu
+.PHONY: demo test exhaustive quick lint bench soak fuzz sanitize aarch64 gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo $(ARGS)
 
 test: .venv/.installed
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not exhaustive" $(ARGS)
+
+exhaustive: .venv/.installed
+	$(BIN)/pytest -n 2 --dist loadgroup -m exhaustive $(ARGS)
 
 quick: .venv/.installed
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)

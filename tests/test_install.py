@@ -42,13 +42,13 @@ def install(folder, **env):
     return venv
 
 
-@pytest.mark.parametrize(
-    ("env", "kernels"),
-    [({}, "cpu"), (dict.fromkeys(["CC", "CXX"], "no-such-compiler"), "reference (slow")],
-    ids=["native", "without-a-compiler"],
-)
-def test_installed_wheel_serves_and_names_its_kernels(tmp_path, env, kernels):
-    venv = install(tmp_path, **env)
+@pytest.mark.parametrize("native", [True, False], ids=["native", "without-a-compiler"])
+def test_installed_wheel_serves_and_names_its_kernels(tmp_path, native):
+    compiler, kernels = tmp_path / "compiler", "cpu" if native else "reference (slow"
+    if native:  # Optimizing takes minutes, and the other tests run on an optimized build.
+        compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+        compiler.chmod(0o755)
+    venv = install(tmp_path, CC=str(compiler), CXX=str(compiler))
     where = "import lorafleet.cluster as package; print(package.__file__)"
     assert Path(run(venv / "bin/python", "-c", where, cwd=tmp_path).strip()).is_relative_to(venv)
 
@@ -62,4 +62,4 @@ def test_installed_wheel_serves_and_names_its_kernels(tmp_path, env, kernels):
         if sys.platform == "linux":
             mapped = (each.path for each in psutil.Process(replica["pids"][0]).memory_maps())
             folders = {Path(path).parent for path in mapped if "/kernels/cpu/_" in path}
-            assert [each.is_relative_to(venv) for each in folders] == ([] if env else [True])
+            assert [each.is_relative_to(venv) for each in folders] == ([True] if native else [])

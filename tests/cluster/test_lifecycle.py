@@ -52,7 +52,11 @@ def assert_ends_for_want_of(server, part):
     assert server.processes() == [] and list(server.temporary.glob("lorafleet*")) == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "number",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.exhaustive), signal.SIGTERM],
+    ids=lambda each: each.name,
+)
 def test_a_stop_signal_to_the_whole_process_group_drains_and_sighup_stops_nothing(
     base, new_adapter, expected, tmp_path, number
 ):

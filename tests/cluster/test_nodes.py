@@ -53,7 +53,7 @@ def fleet(start, nodes):
         assert all(line.startswith(("lorafleet: ", "  ")) for line in lines), server.log
 
 
-@pytest.mark.parametrize("delay", [0, 10])
+@pytest.mark.parametrize("delay", [0, pytest.param(10, marks=pytest.mark.exhaustive)])
 def test_node_that_cannot_see_the_store_ends_the_start(start, nodes, tmp_path, delay):
     # With a delay the other node's replica runs first, and then Serve never gives up by itself.
     slow = f"import sys, time\ntime.sleep({delay} * ('default_worker' in str(sys.orig_argv)))"

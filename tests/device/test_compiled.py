@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -19,22 +20,30 @@ OTHER_KERNELS = {"normalize_rows", "rotate_heads", "activate_gates", "write_page
 OTHER_KERNELS |= {"join_splits", "reorder"}
 
 
+@pytest.fixture(
+    scope="module",
+    params=[("sm_90", "gfx942"), pytest.param(("sm_80", "sm_100"), marks=pytest.mark.exhaustive)],
+    ids=" and ".join,
+)
+def targets(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def compiled():
-    def run(targets):
+def compiled(targets):
+    def run(target):
         path = os.pathsep.join([str(ROOT), *sys.path])
         env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
-        output = subprocess.check_output([sys.executable, "-m", "compiling", *targets], env=env)
+        output = subprocess.check_output([sys.executable, "-m", "compiling", target], env=env)
         return [json.loads(line) for line in output.splitlines()]
 
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, [("sm_80", "sm_100"), ("sm_90", "gfx942")])
+        first, second = pool.map(run, targets)
     return first + second
 
 
-@pytest.mark.parametrize("target", SHARED_KIB)
-def test_every_kernel_compiles_in_every_type(compiled, target):
-    for dtype in ("bfloat16", "float16", "float32"):
+def test_every_kernel_compiles_in_every_type(compiled, targets):
+    for target, dtype in product(targets, ("bfloat16", "float16", "float32")):
         names = {k["kernel"] for k in compiled if (k["target"], k["dtype"]) == (target, dtype)}
         assert names | {"reorder"} == MATRIX_KERNELS | OTHER_KERNELS
 
