@@ -51,7 +51,7 @@ class BaseTokenizerFiles:
                 settings = _cleaned({_SETTINGS: self._files[_SETTINGS]}, AdapterError)[_SETTINGS]
                 settings.pop("added_tokens_decoder", None)  # The adapter's file lists its own.
                 cleaned[_SETTINGS] = settings
-            return _load(cleaned, AdapterError, type(self.loaded))
+            return self._load_as_base(cleaned)
         loaded = _load(cleaned, AdapterError)
         if _WHOLE not in files and _pieces(loaded) == _pieces(self.loaded):
             # A slow tokenizer saves its pieces and no pipeline.
@@ -62,9 +62,13 @@ class BaseTokenizerFiles:
         inherited = dict(self._files)
         if _SETTINGS in files:  # transformers lets this older file override it.
             inherited.pop("special_tokens_map.json", None)
-        return _load(
-            _cleaned({**inherited, **files}, AdapterError), AdapterError, type(self.loaded)
-        )
+        return self._load_as_base(_cleaned({**inherited, **files}, AdapterError))
+
+    def _load_as_base(self, cleaned: dict[str, Any]) -> Any:
+        # Llama's class reads `legacy` to put a space after special tokens, and does not save it.
+        if _SETTINGS in cleaned and hasattr(self.loaded, "legacy"):
+            cleaned[_SETTINGS].setdefault("legacy", self.loaded.legacy)
+        return _load(cleaned, AdapterError, type(self.loaded))
 
     def _has_bases_pipeline(self, files: Files) -> bool:
         name = _class_name(files, AdapterError)

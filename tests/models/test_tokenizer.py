@@ -6,7 +6,7 @@ import shutil
 import pytest
 import tiny
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.base import Base
@@ -130,6 +130,19 @@ def test_resaved_tokenizer_gives_the_bases_tokens_whatever_class_it_names(
     assert adapter.encode(PROSE) == ids
     assert adapter.decode(ids, False) == oracle.decode(ids)
     assert (adapter.vocabulary is tokenizers.base.vocabulary) == (copy != "added")
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_resaved_llama_tokenizer_keeps_the_bases_space_after_special_tokens(tmp_path, legacy):
+    base, folder, text = tmp_path / "base", tmp_path / "adapter", "<s>a"
+    pieces = {"<unk>": 0, "<s>": 1, "</s>": 2, "▁": 3, "a": 4}
+    LlamaTokenizer(pieces, []).save_pretrained(base)
+    tiny.edit_json(base / SETTINGS, legacy=legacy)
+    (base / "config.json").write_text('{"model_type": "llama"}')
+    oracle = AutoTokenizer.from_pretrained(base)
+    oracle.save_pretrained(folder)
+    ids = Tokenizers(base).for_adapter(folder).encode(text)
+    assert ids == oracle.encode(text) == ([1, 3, 4] if legacy else [1, 4])
 
 
 @pytest.mark.parametrize("change", ["normalizer", "split_special_tokens"])
