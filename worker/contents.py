@@ -26,7 +26,9 @@ _SHOWN_MARK = re.compile(r"(?<!'text': ')7305\d{7}5037")  # Not within a part th
 async def render_all_text(messages: Sequence[Message], template: Outline, render: Render) -> str:
     """The prompt. Raises RequestError where the template would leave out a caller's text."""
     reads_parts = "text" in template.keys
-    if not reads_parts and not any(map(_has_parts, messages)):
+    # A short text, such as a tool's "4", can be in the prompt by chance. So roles count too.
+    knows_roles = {m["role"] for m in messages} <= {"user", "assistant", *template.values}
+    if knows_roles and not reads_parts and not any(map(_has_parts, messages)):
         prompt = await render(messages)
         if _has_all_text(prompt, messages):
             return prompt
@@ -118,9 +120,10 @@ def _has_all_text(prompt: str, messages: Sequence[Message]) -> bool:
     position = 0
     for message in messages:
         if message["role"] != "assistant":
-            position = prompt.find(text_of(message).strip(), position)
-            if position < 0:
+            text = text_of(message).strip()
+            if (start := prompt.find(text, position)) < 0:
                 return False
+            position = start + len(text)
     return True
 
 

@@ -99,6 +99,16 @@ def test_last_part_can_be_continued(render):
             r"messages\[1\] because of its role",
         ),
         (
+            "{% if m.role in ('user', 'assistant') %}{{ m.content }}{% endif %}",
+            [said("user", "Add."), said("assistant", "Is it 4?"), said("tool", "4")],
+            r"messages\[2\] because of its role",
+        ),
+        (
+            "{% if loop.first or m.role != 'system' %}{{ m.content }}{% endif %}",
+            [said("user", "Be brief."), said("system", "Be brief.")],
+            r"messages\[1\] because of its role",
+        ),
+        (
             "{{ '<image>' if m.content[0].type == 'image' else m.content[0].text }}",
             [said("user", [IMAGE, *parts("b")])],
             r"messages\[0\] beside its media",
