@@ -7,8 +7,8 @@ Sound files hold zeros too: an untrained B, an expert that never fired, padded r
 zeros count as damage only in a form that training does not give them:
 
 - They start in the middle of a row of dense values, and run into the next tensor or the file's end.
-- They end the file, and either cover a weight that is never zero or start at a disk block. Neither
-  counts if a tensor of the same kind ends in zeros earlier in the file.
+- They end the file, and cover a weight that is never zero, start at a disk block, or take the last
+  rows of a trained B. None counts if a tensor of the same kind ends in zeros earlier in the file.
 """
 
 from collections.abc import Mapping
@@ -65,8 +65,12 @@ def _zeroed_tail(
         return None
     habits = {_kind(entry) for entry in earlier if _ends_in_zeros(tensors[entry.key])}
     first, values = tail[0], tensors[tail[0].key].flatten()
-    offset = first.end - (len(values) - _zeros_start(values)) * values.element_size()
-    if earlier and offset % _DISK_BLOCK == 0 and _kind(first) not in habits:
+    zeros = len(values) - _zeros_start(values)
+    at_block = (first.end - zeros * values.element_size()) % _DISK_BLOCK == 0
+    # Only other layers show that a B's last rows are not padding, or a fused module's idle part.
+    has_peers = any(_module(entry) == _module(first) for entry in earlier)
+    within_b = _kind(first) == "lora_B" and has_peers and _LEAST_DENSE <= zeros < len(values)
+    if earlier and (at_block or within_b) and _kind(first) not in habits:
         return first
     for entry in tail:
         if _kind(entry) not in habits and _is_never_zero(entry, tensors[entry.key], norm_offset):
@@ -90,6 +94,11 @@ def _kind(entry: Entry) -> str:
     if len(entry.shape) > 1:
         return "matrix"
     return "norm" if entry.key.endswith("weight") else "bias"
+
+
+def _module(entry: Entry) -> list[str]:
+    """Its key without the numbers of layers and experts."""
+    return [part for part in entry.key.split(".") if not part.isdigit()]
 
 
 def _ends_in_zeros(tensor: Tensor) -> bool:

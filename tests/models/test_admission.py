@@ -225,8 +225,12 @@ def test_copy_that_stopped_at_any_disk_block_is_refused(tmp_path, untied_base, o
         assert "interrupted copy" in refusal(tmp_path, untied_base), end
 
 
-@pytest.mark.parametrize("zeroed", [slice(-77, None), slice(-20_001, -9_000)], ids=["tail", "hole"])
-def test_zeros_from_within_a_row_are_refused_unless_already_stored(folder, untied_base, zeroed):
+@pytest.mark.parametrize(
+    "zeroed",
+    [slice(-77, None), slice(-256, None), slice(-20_001, -9_000)],
+    ids=["tail", "last rows", "hole"],
+)
+def test_zeros_from_within_a_tensor_are_refused_unless_already_stored(folder, untied_base, zeroed):
     data = bytearray((folder / WEIGHTS).read_bytes())
     data[zeroed] = bytes(len(data[zeroed]))
     (folder / WEIGHTS).write_bytes(data)
@@ -245,7 +249,8 @@ SOUND_ZEROS = {
     "untrained": {"lora_B": EVERYTHING},
     "last B untrained": {f"{LAST}.lora_B": EVERYTHING},
     "last layer untrained": {"layers.1.*lora_B": EVERYTHING},
-    "last rows": {f"{LAST}.lora_B": (slice(-5, None),)},
+    "a few last rows": {f"{LAST}.lora_B": (slice(-5, None),)},
+    "last rows in every layer": {"v_proj.lora_B": (slice(-16, None),)},
     "padded rank": {"lora_A": (slice(2, None),), "lora_B": (slice(None), slice(2, None))},
     "padded rank and rows": {"B": (slice(None), slice(2, None)), "lora_B": (slice(-5, None),)},
     "modules that an extraction found unchanged": {"v_proj": EVERYTHING},
