@@ -8,11 +8,26 @@ from pathlib import Path
 from ...kernels.weights import AdapterWeights, DType, Footprint
 from ..base import Base
 from ..errors import AdapterError
-from ..textfiles import read_text
+from ..textfiles import read_json, read_text
 from ..tokenizer import Tokenizer, Tokenizers
 from .admission import read_new_adapter
-from .folder import TEMPLATE_FILES
+from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter
+
+_UNAPPLIED = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "suppress_tokens": None,
+    "typical_p": 1,
+}
+"""Generation settings that only transformers applies, each with the value that changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,11 @@ def inspect_adapter(
     warnings = [*_warnings(adapter, base, base_name, tokenizer, added)]
     if (template := folder / TEMPLATE_FILES[0]).is_file() and not read_text(template, AdapterError):
         warnings.append(f"Its {template.name} is empty, so the base's template is used.")
+    if unapplied := _unapplied_settings(folder / GENERATION_FILE):
+        warnings.append(
+            f"Its {GENERATION_FILE} sets {', '.join(unapplied)}, which is not applied here, so its "
+            "answers can differ from those of transformers' generate."
+        )
     return Report(
         features=tuple(_features(adapter, base, tokenizer, tokenizers.base, added)),
         warnings=tuple(warnings),
@@ -50,6 +70,11 @@ def inspect_adapter(
         footprint=adapter.footprint(dtype),
         both_footprints=(adapter.footprint("auto"), adapter.footprint("float32")),
     )
+
+
+def _unapplied_settings(generation: Path) -> list[str]:
+    saved = read_json(generation, AdapterError) if generation.is_file() else {}
+    return [name for name, idle in _UNAPPLIED.items() if (saved.get(name) or idle) != idle]
 
 
 def _added_tokens(tokenizer: Tokenizer, original: Tokenizer) -> dict[int, str]:

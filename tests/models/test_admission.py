@@ -130,6 +130,15 @@ def test_alpha_of_zero_is_named_as_the_cause(tmp_path, untied_base, options, cau
     assert cause in warning
 
 
+def test_generation_settings_that_do_not_apply_are_named(folder, untied_base):
+    saved = folder / "generation_config.json"
+    saved.write_text('{"num_beams": 1, "typical_p": 1.0, "bad_words_ids": null, "top_k": 5}')
+    assert warned(folder, untied_base) == ()
+    tiny.edit_json(saved, num_beams=4, no_repeat_ngram_size=3)
+    [warning] = warned(folder, untied_base)
+    assert "sets no_repeat_ngram_size, num_beams," in warning
+
+
 ATTENTION = ["q_proj", "v_proj"]
 EDITED_TARGETS = [
     {"target_modules": ["q_proj"]},
