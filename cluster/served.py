@@ -41,9 +41,7 @@ class Served:
 
 
 def locate_base(
-    settings: Settings,
-    commit: str | None = None,
-    require_room: Callable[[Settings, Architecture], None] | None = None,
+    settings: Settings, require_room: Callable[[Settings, Architecture], None] | None = None
 ) -> Path:
     """The base's folder. What these settings rule out is refused before weights are downloaded.
 
@@ -56,7 +54,7 @@ def locate_base(
         if require_room:
             require_room(settings, architecture)
 
-    return locate_model(settings.model, commit or settings.revision, check)
+    return locate_model(settings.model, settings.revision, check)
 
 
 def read_chat_template(settings: Settings) -> str | None:

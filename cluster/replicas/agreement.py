@@ -20,6 +20,11 @@ class Agreement:
         context = serve.get_replica_context()
         return Agreement(f"{context.app_name}/{context.code_version}/{build}")
 
+    def find(self, topic: str) -> str | None:
+        """The value, if a replica has offered one."""
+        value = _internal_kv_get(f"{self.prefix}/{topic}", namespace=_NAMESPACE)
+        return None if value is None else bytes(value).decode()
+
     def text(self, topic: str, offer: str) -> str:
         key = f"{self.prefix}/{topic}"
         _internal_kv_put(key, offer, overwrite=False, namespace=_NAMESPACE)

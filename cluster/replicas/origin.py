@@ -6,7 +6,8 @@ it found would give other answers under the same adapter's name and version.
 
 import json
 import socket
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from ...models.base import Base
@@ -34,11 +35,13 @@ class Origin:
         commit = commit_of(settings.model, base.folder)
         return Origin(base.folder, commit, fingerprint_files(base), read_chat_template(settings))
 
-    def agreed(self, agreement: Agreement) -> "Origin":
-        """Under `serve deploy`, where the first replica to open the base decides for all."""
-        offer = json.dumps([self.fingerprint, self.chat_template])
-        fingerprint, chat_template = json.loads(agreement.text("origin", offer))
-        return replace(self, fingerprint=fingerprint, chat_template=chat_template)
+    @staticmethod
+    def agreed(agreement: Agreement, resolve: Callable[[], "Origin"]) -> "Origin":
+        """Under `serve deploy`, where the first replica to `resolve` the base decides for all."""
+        if (text := agreement.find("origin")) is None:
+            text = agreement.text("origin", json.dumps(astuple(resolve()), default=str))
+        folder, *rest = json.loads(text)
+        return Origin(Path(folder), *rest)
 
     def open(self, settings: Settings) -> Served:
         """This node's copy of the base. Raises ModelError if it is another."""

@@ -14,8 +14,7 @@ from prometheus_client import Metric
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from ...models.base import Base
-from ...models.hub import commit_of, locate_configs
+from ...models.hub import locate_configs
 from ...worker.cores import own_cores
 from .. import logs
 from ..api.keys import Keys, require_key_beyond_loopback
@@ -44,13 +43,11 @@ class DeployedReplica(Replica):
     def __init__(self, settings: Settings, build: str) -> None:
         """`build` is new each time that the application is built."""
         take_secrets()
-        agreement, commit = Agreement.of_this_replica(build), None
-        if latest := commit_of(settings.model, locate_configs(settings.model, settings.revision)):
-            commit = agreement.text("commit", latest)
-        folder = locate_base(settings, commit)
-        self._lent, self._commit = Base(folder), commit
+        agreement = Agreement.of_this_replica(build)
+        origin = Origin.agreed(agreement, lambda: _first_origin(settings))
+        # Before the store is opened, which would take a changed base for a new fleet's.
+        self._lent, self._commit = origin.open(settings).base, origin.commit
         _, store = open_store(settings, self._lent)
-        origin = Origin.of(settings, self._lent).agreed(agreement)
         threads = settings.threads(_cores(settings))
         super().__init__(settings, origin, threads, store, agreement)
 
@@ -66,6 +63,13 @@ class DeployedReplica(Replica):
         if settings.model_dump() != self._settings.model_dump():
             return None
         return await asyncio.to_thread(read_piece, self._lent, name, start)
+
+
+def _first_origin(settings: Settings) -> Origin:
+    """The base as it is now. One that is refused must bind no later replica to its files."""
+    base = Served.open(settings, locate_base(settings)).base
+    open_store(settings, base)
+    return Origin.of(settings, base)
 
 
 def _cores(settings: Settings) -> float:

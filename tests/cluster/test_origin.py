@@ -1,7 +1,7 @@
 """What a replica loads, when the model has changed since the start or lies on another node."""
 
 import shutil
-from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from lorafleet.cluster.replicas.origin import Origin
 from lorafleet.cluster.served import locate_base
 from lorafleet.cluster.settings import Settings
+from lorafleet.cluster.start import deployed
 from lorafleet.models.base import Base
 from lorafleet.models.errors import ModelError
 
@@ -67,12 +68,40 @@ def test_a_replica_has_the_chat_template_that_the_server_started_with(base, tmp_
 
 
 class SharedValues(dict):
-    text = dict.setdefault
+    find, text = dict.get, dict.setdefault
 
 
-def test_without_a_launcher_the_first_replica_decides(base, other):
-    settings, agreement = Settings(model=str(base)), SharedValues()
-    first = replace(started(settings), chat_template="first")
-    assert first.agreed(agreement) == started(settings).agreed(agreement) == first
+@pytest.fixture
+def deploy_replica(monkeypatch, tmp_path):
+    """Starts a replica of one deployment, up to its engine, and gives the origin that it got."""
+    agreement, start_engine = SharedValues(), Mock(return_value=None)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    monkeypatch.setattr(deployed.Agreement, "of_this_replica", lambda build: agreement)
+    monkeypatch.setattr(deployed.Replica, "__init__", start_engine)
+    monkeypatch.setattr(deployed, "_cores", lambda settings: 1)
+
+    def start(model):
+        deployed.DeployedReplica(Settings(model=str(model)), "build")
+        return start_engine.call_args.args[1]
+
+    return start
+
+
+def test_without_a_launcher_the_first_replica_decides(base, other, tmp_path, deploy_replica):
+    (link := tmp_path / "current").symlink_to(first := shutil.copytree(base, tmp_path / "first"))
+    origin = deploy_replica(link)
+    link.unlink()
+    link.symlink_to(other)
+    assert deploy_replica(link) == origin == started(Settings(model=str(first)))
+    shutil.copytree(other, first, dirs_exist_ok=True)
     with pytest.raises(ModelError, match="holds another base model"):
-        started(Settings(model=str(other))).agreed(agreement).open(settings)
+        deploy_replica(link)
+    assert len(list(tmp_path.glob("data/lorafleet/*"))) == 1
+
+
+def test_a_first_replica_that_refuses_its_files_decides_nothing(base, tmp_path, deploy_replica):
+    (shutil.copytree(base, model := tmp_path / "model") / "tokenizer.json").write_text("{")
+    with pytest.raises(ModelError):
+        deploy_replica(model)
+    shutil.copytree(base, model, dirs_exist_ok=True)
+    assert deploy_replica(model).folder == model
