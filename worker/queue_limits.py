@@ -13,28 +13,34 @@ MAX_OPEN_MEDIA_BYTES = 2**30
 _LEAST_FILE_BYTES = 2**17  # A tiny file can be as slow to decode as a large one.
 _ONE_ADAPTERS_SHARE = 0.75  # So that a flood leaves room for the same tenant's other adapters.
 
+Owner = tuple[str, str]
+"""A tenant, and the digest of an adapter that it calls."""
 
-class _Tally:
+
+class Tally:
     """One quantity in the queue, by tenant and by each tenant's adapter."""
 
     def __init__(self) -> None:
-        self._tenants, self._adapters = Shares(), Counter[tuple[str, str]]()
+        self._tenants, self._adapters = Shares(), Counter[Owner]()
 
-    def admits(self, job: Job, more: int, limit: int) -> bool:
-        own = self._adapters[job.tenant, digest_of(job.adapter)] + more
-        return own <= _ONE_ADAPTERS_SHARE * limit and self._tenants.admits(job.tenant, more, limit)
+    @property
+    def total(self) -> int:
+        return self._tenants.total
 
-    def add(self, job: Job, amount: int) -> None:
-        key = job.tenant, digest_of(job.adapter)
-        self._tenants.add(job.tenant, amount)
-        self._adapters[key] += amount
-        if not self._adapters[key]:
-            del self._adapters[key]
+    def admits(self, owner: Owner, more: int, limit: int) -> bool:
+        own = self._adapters[owner] + more
+        return own <= _ONE_ADAPTERS_SHARE * limit and self._tenants.admits(owner[0], more, limit)
+
+    def add(self, owner: Owner, amount: int) -> None:
+        self._tenants.add(owner[0], amount)
+        self._adapters[owner] += amount
+        if not self._adapters[owner]:
+            del self._adapters[owner]
 
 
 class Queue:
     def __init__(self) -> None:
-        self.choices, self.tokens, self.media_bytes = _Tally(), _Tally(), Shares()
+        self.choices, self.tokens, self.media_bytes = Tally(), Tally(), Shares()
         self.by_adapter = Counter[AdapterRef | None]()
         """Open choices."""
 
@@ -46,7 +52,7 @@ class Place:
     """
 
     def __init__(self, queue: Queue, job: Job) -> None:
-        self._queue, self._job = queue, job
+        self._queue, self._job, self._owner = queue, job, (job.tenant, digest_of(job.adapter))
         self._choices = self._tokens = 0
         self._media_bytes = sum(max(len(data), _LEAST_FILE_BYTES) for data in job.media)
         choices = len(job.prompts) * job.n - sum(each.finished for each in job.progress.values())
@@ -57,14 +63,14 @@ class Place:
 
     def _require_room(self, choices: int) -> None:
         queue, job, size = self._queue, self._job, self._media_bytes
-        if not queue.choices.admits(job, choices, MAX_OPEN_CHOICES):
-            raise Overloaded(f"The queue is full, with {queue.by_adapter.total()} choices.")
+        if not queue.choices.admits(self._owner, choices, MAX_OPEN_CHOICES):
+            raise Overloaded(f"The queue is full, with {queue.choices.total} choices.")
         if size and not queue.media_bytes.admits(job.tenant, size, MAX_OPEN_MEDIA_BYTES):
             raise Overloaded("The queue is full of media.")
         self._require_room_for_tokens(choices)  # No prompt is empty.
 
     def _require_room_for_tokens(self, tokens: int) -> None:
-        if not self._queue.tokens.admits(self._job, tokens, MAX_OPEN_PROMPT_TOKENS):
+        if not self._queue.tokens.admits(self._owner, tokens, MAX_OPEN_PROMPT_TOKENS):
             raise Overloaded("The queue is full of long prompts.")
 
     def add_prompts(self, requests: Sequence[Request]) -> None:
@@ -86,8 +92,8 @@ class Place:
         queue, job = self._queue, self._job
         self._choices += choices
         self._tokens += tokens
-        queue.choices.add(job, choices)
-        queue.tokens.add(job, tokens)
+        queue.choices.add(self._owner, choices)
+        queue.tokens.add(self._owner, tokens)
         queue.by_adapter[job.adapter] += choices
         if not queue.by_adapter[job.adapter]:
             del queue.by_adapter[job.adapter]

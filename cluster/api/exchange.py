@@ -98,7 +98,7 @@ class Exchange(Response):
             job = request.job(adapter)
             salt = self._caller.salted(job.cache_salt)
             job = replace(job, cache_salt=salt, tenant=tenant(self._request.scope))
-            with gateway.admitted(job.tenant, len(job.prompts) * job.n) as free:
+            with gateway.admitted(job.tenant, adapter, len(job.prompts) * job.n) as free:
                 hosts, memory = gateway.settings.media_host, flow(self._request).memory
                 job = await with_media(job, gateway.media, hosts, memory)
                 return await self._relay(job, replies, send, free)

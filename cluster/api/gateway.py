@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 
 from ...models.spec import MediaKind
 from ...worker.memory import MemoryPlan
-from ...worker.queue_limits import MAX_OPEN_CHOICES
-from ...worker.request import Overloaded
-from ...worker.shares import Shares
+from ...worker.queue_limits import MAX_OPEN_CHOICES, Tally
+from ...worker.request import AdapterRef, Overloaded, digest_of
 from ..adapters.catalog import Catalog
 from ..metrics.counts import Counts
 from ..metrics.scrape import Scraper
@@ -31,25 +30,28 @@ class Gateway:
     media: MediaKind | None
     """What the base takes beside text."""
     started: int = field(default_factory=lambda: int(time.time()))
-    _open_choices: Shares = field(default_factory=Shares)
+    _open_choices: Tally = field(default_factory=Tally)
 
     @contextmanager
-    def admitted(self, tenant: str, choices: int) -> Iterator[Callable[[int], None]]:
+    def admitted(
+        self, tenant: str, adapter: AdapterRef | None, choices: int
+    ) -> Iterator[Callable[[int], None]]:
         """Hold a request's places in the fleet's queues, or raise Overloaded.
 
         A replica would refuse it too, but only after its media had been fetched and sent there.
         The function that it gives frees the places of so many choices that have ended.
         """
         held, replicas = self._open_choices, max(len(self.fleet.view.replicas), 1)
-        if not held.admits(tenant, choices, MAX_OPEN_CHOICES * replicas):
+        owner = tenant, digest_of(adapter)
+        if not held.admits(owner, choices, MAX_OPEN_CHOICES * replicas):
             raise Overloaded(f"The queue is full, with {held.total} choices.")
 
         def free(ended: int) -> None:
             nonlocal choices
             choices -= ended
-            held.add(tenant, -ended)
+            held.add(owner, -ended)
 
-        held.add(tenant, choices)
+        held.add(owner, choices)
         try:
             yield free
         finally:

@@ -69,7 +69,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
         name = caller(request).require_use(name)
         async with gateway.catalog.using(name, warnings.extend) as adapter:
-            with gateway.admitted(tenant(request.scope), 1):
+            with gateway.admitted(tenant(request.scope), adapter, 1):
                 yield adapter, ask
 
     @router.post("/tokenize")
