@@ -153,24 +153,24 @@ class Catalog:
             raise unknown(model)
         return version
 
-    async def _resolve_or_register(self, model: str, warn: Warn) -> Version | None:
+    async def _resolve_or_register(self, model: str, warn: Warn, tenant: str) -> Version | None:
         try:
             return await self.resolve(model)
         except NotFound:
             if self._automatic is None or parse_model(model) != (model, None):
                 raise
-        await self._register_first_use(model, self._automatic)
+        await self._register_first_use(model, self._automatic, tenant)
         if version := await self.resolve(model):
             warn(version.content.warnings)
         return version
 
-    async def _register_first_use(self, name: str, sources: Sources) -> None:
+    async def _register_first_use(self, name: str, sources: Sources, tenant: str) -> None:
         """Once for all the requests that come together, and whether or not they hang up."""
 
         async def register() -> None:
             try:
                 if await self.staging.copying(sources.has, name):
-                    await self.register(name, sources.fetch(name), "create")
+                    await self.register(name, sources.fetch(name), "create", tenant=tenant)
             finally:
                 del self._first_uses[name]
 
@@ -194,13 +194,14 @@ class Catalog:
 
     @asynccontextmanager
     async def using(
-        self, model: str, warn: Warn = lambda _: None
+        self, model: str, warn: Warn = lambda _: None, tenant: str = ""
     ) -> AsyncIterator[AdapterRef | None]:
         """Resolve `model`, and keep its files until the request ends.
 
-        If this first use registers the adapter, `warn` gets the registration's warnings.
+        If this first use registers the adapter, that takes a turn of `tenant`, and `warn` gets
+        the registration's warnings.
         """
-        if (version := await self._resolve_or_register(model, warn)) is None:
+        if (version := await self._resolve_or_register(model, warn, tenant)) is None:
             yield None
             return
         try:

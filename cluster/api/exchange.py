@@ -92,12 +92,12 @@ class Exchange(Response):
 
     async def _generate(self, replies: Replies, send: Send) -> list[Delta]:
         gateway, request, receipt = self._gateway, replies.request, self._receipt
-        model = self._caller.require_use(request.model)
-        async with gateway.catalog.using(model, self._warnings.extend) as adapter:
+        model, who = self._caller.require_use(request.model), tenant(self._request.scope)
+        async with gateway.catalog.using(model, self._warnings.extend, who) as adapter:
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
             job = request.job(adapter)
             salt = self._caller.salted(job.cache_salt)
-            job = replace(job, cache_salt=salt, tenant=tenant(self._request.scope))
+            job = replace(job, cache_salt=salt, tenant=who)
             with gateway.admitted(job.tenant, adapter, len(job.prompts) * job.n) as free:
                 hosts, memory = gateway.settings.media_host, flow(self._request).memory
                 job = await with_media(job, gateway.media, hosts, memory)

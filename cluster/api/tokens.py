@@ -67,9 +67,9 @@ def routes(gateway: Gateway) -> APIRouter:
             headers = reply_headers(version, replica, warnings)
             return Response(json.dumps(value), headers=headers, media_type="application/json")
 
-        name = caller(request).require_use(name)
-        async with gateway.catalog.using(name, warnings.extend) as adapter:
-            with gateway.admitted(tenant(request.scope), adapter, 1):
+        name, who = caller(request).require_use(name), tenant(request.scope)
+        async with gateway.catalog.using(name, warnings.extend, who) as adapter:
+            with gateway.admitted(who, adapter, 1):
                 yield adapter, ask
 
     @router.post("/tokenize")

@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import redis
@@ -173,16 +174,25 @@ def test_a_cancelled_registration_leaves_nothing_of_its_late_writes(gateways, tm
     assert written.wait(60) and list(tmp_path.glob("staging/*")) == []
 
 
-def test_one_tenants_slow_registrations_hold_up_no_other(gateways, folders):
+@pytest.mark.parametrize("first_use", [False, True])
+def test_one_tenants_slow_registrations_hold_up_no_other(gateways, folders, first_use):
     released, begun = threading.Event(), []
 
     def slow(target, limit):
         begun.append(target), released.wait(60)
         raise AdapterError("Too late.")
 
+    async def register(catalog, name):
+        if first_use:
+            async with catalog.using(name, tenant="slow"):
+                pass
+        else:
+            await catalog.register(name, slow, "activate", tenant="slow")
+
     async def run():
         async with gateways() as (catalog,):
-            calls = [catalog.register("a", slow, "activate", tenant="slow") for _ in range(40)]
+            catalog._automatic = Mock(fetch=lambda name: slow)
+            calls = [register(catalog, f"a{number}") for number in range(40)]
             flood = asyncio.gather(*calls, return_exceptions=True)
             await until(lambda: len(begun) >= 16)
             assert await put(catalog, "b", folders[0]) and len(begun) < 40
