@@ -25,7 +25,7 @@ from lorafleet.cluster.store.store import locate_store
 from . import prepare, servers, zipf
 
 FEW, MANY = 1_000, 100_000
-TURNS = 4
+TURNS = 8
 TARGET = 1.2
 REBUILD = "Start-up on an empty Redis"
 
