@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from lorafleet.models.base import Base
+from lorafleet.models.checkpoint.base import Base
 
 from . import accuracy, compare, load, long_context, machine, prepare, report, servers, steps
 

@@ -16,11 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorafleet.models.base import Base
-from lorafleet.models.shard import Parallelism
-from lorafleet.worker.engine import Engine
-from lorafleet.worker.follower import follow
-from lorafleet.worker.request import Request, Sampling
+from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.parallel import Parallelism
+from lorafleet.worker.engine.engine import Engine
+from lorafleet.worker.engine.request import Request, Sampling
+from lorafleet.worker.runner.follower import follow
 from lorafleet.worker.settings import EngineSettings
 
 from . import prepare, quantizers

@@ -16,7 +16,7 @@ from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE, Batch, Chunk
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.kernels.triton.cuda import Gpu
 from lorafleet.models.decoder import Decoder
-from lorafleet.models.shard import Parallelism
+from lorafleet.models.parallel import Parallelism
 
 from .random_model import FORMATS, MISTRAL_7B, RandomBase
 

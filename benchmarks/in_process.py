@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from lorafleet.models.base import Base
-from lorafleet.worker.engine import Engine
-from lorafleet.worker.request import AdapterRef, Output, Request, Sampling
+from lorafleet.models.checkpoint.base import Base
+from lorafleet.worker.engine.engine import Engine
+from lorafleet.worker.engine.request import AdapterRef, Output, Request, Sampling
 from lorafleet.worker.settings import EngineSettings
 
 from .load import LoadError, Result, Timing, Workload, make_prompts, summarize

@@ -14,7 +14,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from lorafleet.models.hub import locate_model
+from lorafleet.models.checkpoint.hub import locate_model
 from lorafleet.worker.local import LLM
 
 from .accuracy import LENGTH, passages, scores

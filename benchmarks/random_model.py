@@ -5,9 +5,9 @@ from functools import cache
 import torch
 
 from lorafleet.kernels.weights import AdapterWeights, QuantizedWeight, Update
-from lorafleet.models.base import Base
+from lorafleet.models.checkpoint.base import Base
 from lorafleet.models.families import read_spec
-from lorafleet.models.layout import Layout
+from lorafleet.models.sites import Layout
 
 MISTRAL_7B = {
     "model_type": "mistral",

@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lorafleet.cluster.replicas.messages import ReplicaStatus
-from lorafleet.cluster.replicas.placement import Drop, place
-from lorafleet.cluster.replicas.view import FleetView
+from lorafleet.cluster.routing.placement import Drop, place
+from lorafleet.cluster.routing.view import FleetView
 from lorafleet.kernels.weights import Footprint
-from lorafleet.worker.ledger import Ledger
-from lorafleet.worker.request import AdapterRef
-from lorafleet.worker.status import EngineStatus, HeldAdapter
+from lorafleet.worker.adapters.ledger import Ledger
+from lorafleet.worker.engine.request import AdapterRef
+from lorafleet.worker.engine.status import EngineStatus, HeldAdapter
 
 MB = 2**20
 

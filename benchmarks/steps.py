@@ -10,8 +10,8 @@ from functools import partial
 
 from transformers import AutoConfig, Qwen2Config
 
-from lorafleet.models.base import Base
-from lorafleet.worker.request import Sampling
+from lorafleet.models.checkpoint.base import Base
+from lorafleet.worker.engine.request import Sampling
 
 from . import load, machine, prepare, report
 from .baseline import Baseline

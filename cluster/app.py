@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from ..kernels.choose import wants_gpu
+from ..kernels.select import wants_gpu
 from .errors import first_fault
 from .settings import SECRETS, Settings
 from .start.deployed import DeployedGateway, DeployedReplica

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..worker.request import Overloaded
+from ..worker.engine.request import Overloaded
 from ..worker.shares import Shares
 from ..worker.sizes import size
 from .errors import TooLarge

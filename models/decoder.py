@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..kernels.batch import Batch
 from ..kernels.interface import AnyBackend, Attention, Norm, Step
-from .base import Base
-from .loading import Linear, Quantization, WeightLoader
-from .mlp import Mixture, Mlp
-from .peers import Peers
-from .rope import Rope
-from .shard import Shard
+from .checkpoint.base import Base
+from .checkpoint.load import Linear, Quantization, WeightLoader
+from .collectives import Peers
+from .layers.mlp import Mixture, Mlp
+from .layers.rope import Rope
+from .parallel import Shard
 
 Buffers = Callable[[str, int], Tensor]
 

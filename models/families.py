@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from ..kernels.interface import Activation
 from .errors import ModelError
-from .rope import read_rope
+from .layers.rope import read_rope
 from .spec import DecoderSpec, ExpertsSpec, LayerSpec, TowerSpec
 
 Config = Any  # transformers' configs have no common type that names their fields.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..kernels.interface import Activation
-from .rope import Rope
+from .layers.rope import Rope
 
 MediaKind = Literal["image", "audio"]
 

@@ -1,6 +1,7 @@
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,7 +34,7 @@ def group_of(path):
     """
     if path.stem in {"test_autoscaling", "test_parallel", "test_replicas", "test_soak"}:
         return path.stem
-    return "cluster" if path.parent.name == "cluster" else "rest"
+    return "cluster" if path.is_relative_to(Path(__file__).with_name("cluster")) else "rest"
 
 
 @pytest.hookimpl(tryfirst=True)

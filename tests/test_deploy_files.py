@@ -13,7 +13,7 @@ from deployments import DEPLOY
 from ray.serve.schema import ServeDeploySchema
 
 from deploy.grafana.generate import dashboards
-from lorafleet.cluster.api.keys import Keys, require_key_beyond_loopback
+from lorafleet.cluster.api.middleware.keys import Keys, require_key_beyond_loopback
 from lorafleet.cluster.app import build
 from lorafleet.cluster.cli import cli
 from lorafleet.cluster.settings import SECRETS, Settings

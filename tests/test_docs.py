@@ -7,8 +7,8 @@ from typing import Literal, get_args, get_origin
 
 from lorafleet.cluster.settings import Settings
 from lorafleet.models.families import FAMILIES
+from lorafleet.models.layers.rope import ROPE_TYPES
 from lorafleet.models.quantized.formats import FORMATS
-from lorafleet.models.rope import ROPE_TYPES
 
 ROOT = Path(__file__).parents[1]
 SETTINGS_PAGE = ROOT / "docs/settings.md"

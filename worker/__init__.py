@@ -1,1 +1,1 @@
-"""One replica's engine: tokens in, tokens out."""
+"""One replica, with no knowledge of HTTP, Ray or Redis."""

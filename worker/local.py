@@ -14,16 +14,16 @@ from typing import Annotated, Any, Self, TypeVar
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, validate_call
 
-from ..kernels.choose import uses_gpu
+from ..kernels.select import uses_gpu
 from ..kernels.weights import DType
+from ..models.checkpoint.hub import check_configs, locate_model
+from ..models.checkpoint.load import Quantization
 from ..models.errors import RequestError
-from ..models.hub import check_configs, locate_model
-from ..models.loading import Quantization
-from .background import BackgroundLoop
 from .cores import own_cores
-from .job import Chat, Prompt
-from .local_jobs import Answer, LocalJobs, Options
-from .scheduler import StepLimits
+from .frontend.background import BackgroundLoop
+from .frontend.job import Chat, Prompt
+from .frontend.local_jobs import Answer, LocalJobs, Options
+from .scheduler.scheduler import StepLimits
 from .settings import GPU_STEP, EngineSettings
 from .sizes import from_gib
 

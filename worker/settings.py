@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..kernels.choose import Kernels, Sizes, choose_backend
 from ..kernels.cpu.library import InstructionSet
 from ..kernels.errors import KernelsUnavailable
 from ..kernels.interface import AnyBackend
+from ..kernels.select import Kernels, Sizes, choose_backend
 from ..kernels.weights import DType
-from ..models.base import Architecture, Base
+from ..models.checkpoint.base import Architecture, Base
+from ..models.checkpoint.load import Quantization, quantized_bits
 from ..models.errors import ModelError
-from ..models.loading import Quantization, quantized_bits
-from ..models.shard import Parallelism
-from .request import LogprobsMode
-from .scheduler import StepLimits
+from ..models.parallel import Parallelism
+from .engine.request import LogprobsMode
+from .scheduler.scheduler import StepLimits
 
 GPU_STEP = StepLimits(tokens=2048, sequences=128, context=16384)
 

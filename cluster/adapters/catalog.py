@@ -11,11 +11,11 @@ from redis import RedisError
 
 from ...models.adapter.folder import PROCESSOR_FILES
 from ...models.errors import AdapterAbsent, AdapterError, refusing
-from ...worker.request import AdapterRef, LoadError
+from ...worker.engine.request import AdapterRef, LoadError
 from ..errors import NotFound, Unavailable
 from ..names import parse_model, shorten, unknown
-from ..registry.collector import Collector
-from ..registry.lookups import Lookups
+from ..registry.garbage import Collector
+from ..registry.name_cache import Lookups
 from ..registry.records import Change, Content, Flag, Record, Version
 from ..registry.registry import Registry
 from ..registry.rules import Mode, Steering, has_had

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 
 from ...models.adapter.folder import WEIGHT_FILES
-from ...models.base import Base
+from ...models.checkpoint.base import Base
 from ...models.errors import AdapterTooLarge
+from ...worker.scheduler.slots import Capacity
 from ...worker.sizes import GIB, size
-from ...worker.slots import Capacity
 
 MAX_TEXT_BYTES = GIB // 8  # The largest tokenizers take a quarter of it.
 

@@ -11,12 +11,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from ...worker.scheduler.slots import Capacity
 from ...worker.shares import Turns
-from ...worker.slots import Capacity
+from ..base_model import Served
 from ..budget import Budget
 from ..errors import StoreUnavailable, reason
 from ..registry.records import Content, Origin
-from ..served import Served
 from ..store.store import Store, digest_files
 from .limits import file_limit, require_within
 from .sources import CopyFrom

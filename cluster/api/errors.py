@@ -10,7 +10,7 @@ from redis import RedisError
 from starlette.exceptions import HTTPException
 
 from ...models.errors import AdapterError, AdapterTooLarge, RequestError
-from ...worker.request import GenerationError, Overloaded, StoreUnreachable
+from ...worker.engine.request import GenerationError, Overloaded, StoreUnreachable
 from ..errors import (
     Conflict,
     Denied,

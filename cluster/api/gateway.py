@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from ...models.spec import MediaKind
-from ...worker.memory import MemoryPlan
-from ...worker.queue_limits import MAX_OPEN_CHOICES, Tally
-from ...worker.request import AdapterRef, Overloaded, digest_of
+from ...worker.engine.memory_plan import MemoryPlan
+from ...worker.engine.request import AdapterRef, Overloaded, digest_of
+from ...worker.frontend.admission import MAX_OPEN_CHOICES, Tally
 from ..adapters.catalog import Catalog
 from ..metrics.counts import Counts
 from ..metrics.scrape import Scraper
-from ..replicas.fleet import Fleet
+from ..routing.client import Fleet
 from ..settings import Settings
-from .keys import Keys
+from .middleware.keys import Keys
 
 
 @dataclass(frozen=True)

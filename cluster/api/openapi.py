@@ -10,11 +10,11 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from . import shapes
-from .adapters import Load, Steering, Unload
-from .replies import Json
-from .requests import ChatRequest, CompletionRequest
-from .tokens import DetokenizeRequest, TokenizeRequest
-from .uploads import Source
+from .admin.adapters import Load, Steering, Unload
+from .admin.uploads import Source
+from .openai.replies import Json
+from .openai.requests import ChatRequest, CompletionRequest
+from .openai.tokenizer_routes import DetokenizeRequest, TokenizeRequest
 
 _REF = "#/components/schemas/{model}"
 _FAULTS = {

@@ -4,13 +4,15 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from . import adapters, inference, operations, tokens
-from .access import install_access
+from .admin import adapters, operations
 from .errors import install_error_handlers
-from .flow import install_flow
 from .gateway import Gateway
+from .middleware.auth import install_access
+from .middleware.memory_limit import install_flow
+from .middleware.origins import install_origins
+from .openai import routes as inference
+from .openai import tokenizer_routes as tokens
 from .openapi import install_openapi
-from .origins import install_origins
 
 
 def create_api(gateway: Gateway) -> FastAPI:

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from ...models.adapter.config import read_config
 from ...models.adapter.folder import adapter_files
+from ...models.checkpoint.hub import locate_model
 from ...models.errors import refusing
-from ...models.hub import locate_model
 from ...worker.sizes import size
-from ..served import Served
+from ..base_model import Served
 from ..settings import Settings
 
 

@@ -6,8 +6,8 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
-from ...worker.meter import Event, Tier
-from ...worker.request import AdapterRef
+from ...worker.engine.request import AdapterRef
+from ...worker.engine.stats import Event, Tier
 from .labels import BASE, HIDDEN, OTHER, Labels
 from .request_log import Outcome, Receipt
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from ...worker.status import EngineStatus
+from ...worker.engine.status import EngineStatus
 from ..replicas.messages import ReplicaStatus
-from ..replicas.view import FleetView
+from ..routing.view import FleetView
 
 Read = Callable[[EngineStatus], float]
 

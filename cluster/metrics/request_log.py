@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from typing import Literal
 
-from ...worker.request import AdapterRef
+from ...worker.engine.request import AdapterRef
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from redis import RedisError
 
 from ..registry.registry import Registry
-from ..replicas.fleet import Fleet
+from ..routing.client import Fleet
 from . import gauges
 from .counts import Counts, shown
 

@@ -16,8 +16,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .connection import CALL_SECONDS, Link
 from .records import Content, Flag, Record
-from .redis_link import CALL_SECONDS, Link
 
 _BATCH = 1000
 _READ_SECONDS = 60.0  # One reply may hold every name.

@@ -32,8 +32,8 @@ from pydantic import TypeAdapter, ValidationError
 from redis import RedisError
 
 from . import scripts
+from .connection import CALL_SECONDS, Link, cancelled
 from .records import Record, Version
-from .redis_link import CALL_SECONDS, Link, cancelled
 
 LOCK_SECONDS = 10.0
 _FIELDS_AT_ONCE = 1000

@@ -9,15 +9,15 @@ import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import compress
 
-from ...worker.slots import Capacity
+from ...worker.scheduler.slots import Capacity
 from ..errors import Unavailable
 from ..names import EVERY_NAME
 from ..store.store import Store
 from . import rules, scripts
+from .connection import CALL_SECONDS, Link
 from .journal import Journal
 from .mirror import Mirror
 from .records import Change, Content, Flag, Record, Version
-from .redis_link import CALL_SECONDS, Link
 from .replay import Replay
 from .writer import Writer
 

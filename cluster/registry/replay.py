@@ -17,10 +17,10 @@ from typing import TypeVar
 from redis import RedisError
 
 from ..errors import StoreUnavailable, reason
+from .connection import cancelled
 from .journal import Journal, JournalDamaged, Records, merged
 from .mirror import Mirror, Unsound
 from .records import Record
-from .redis_link import cancelled
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ...worker.scheduler.slots import Capacity
 from ...worker.sizes import size
-from ...worker.slots import Capacity
 from ..errors import Conflict, NoRoomToPin
 from ..names import unknown
 from .records import Content, Record, Version

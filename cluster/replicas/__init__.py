@@ -1,1 +1,1 @@
-"""The replica, and the gateway's side of it: routing, placement and failover."""
+"""The replica as a Ray Serve deployment, and what it says to gateways."""

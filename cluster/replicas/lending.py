@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models.base import Base
-from ...models.checkpoint import Checkpoint
-from ...models.tensorfile import Entry, list_entries
+from ...models.checkpoint.base import Base
+from ...models.checkpoint.files import Checkpoint
+from ...models.checkpoint.tensorfile import Entry, list_entries
 from ..errors import Unavailable
 from ..settings import Settings
 from .calls import is_loss, remote

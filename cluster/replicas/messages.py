@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...worker.job import Delta
-from ...worker.memory import MemoryPlan
-from ...worker.meter import Event, Waits
-from ...worker.request import AdapterRef
-from ...worker.status import EngineStatus
-from ..chat.dialect import Dialect
+from ...worker.chat.formats import Dialect
+from ...worker.engine.memory_plan import MemoryPlan
+from ...worker.engine.request import AdapterRef
+from ...worker.engine.stats import Event, Waits
+from ...worker.engine.status import EngineStatus
+from ...worker.frontend.job import Delta
 from ..settings import Settings
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from ...models.base import Base
-from ...models.checkpoint import has_weights
+from ...models.checkpoint.base import Base
+from ...models.checkpoint.files import has_weights
+from ...models.checkpoint.fingerprint import Fingerprint, fingerprint_files, require_fingerprint
+from ...models.checkpoint.hub import commit_of, locate_model
 from ...models.errors import ModelError
-from ...models.fingerprint import Fingerprint, fingerprint_files, require_fingerprint
-from ...models.hub import commit_of, locate_model
-from ...models.tokenizer import Tokenizers
-from ..served import Served, read_chat_template
+from ...models.text.tokenizer import Tokenizers
+from ..base_model import Served, read_chat_template
 from ..settings import Settings
 from .agreement import Agreement
 

@@ -7,8 +7,8 @@ import ray
 from ray.util.placement_group import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ...worker.follower import follow
-from ...worker.link import Invitation
+from ...worker.runner.follower import follow
+from ...worker.runner.protocol import Invitation
 
 
 class Rank:

@@ -11,12 +11,12 @@ import ray
 from ray import serve
 
 from ...models.errors import RequestError
-from ...worker.generator import Generator
-from ...worker.job import Job
-from ...worker.meter import Timing
-from ...worker.request import GenerationError, Overloaded
-from ..chat.conversation import Fitting
-from ..chat.questions import Question
+from ...worker.chat.conversation import Fitting
+from ...worker.chat.tokenizer_calls import Question
+from ...worker.engine.request import GenerationError, Overloaded
+from ...worker.engine.stats import Timing
+from ...worker.frontend.async_engine import Generator
+from ...worker.frontend.job import Job
 from ..errors import Unavailable
 from ..settings import Settings
 from ..store.reader import StoreAddress

@@ -7,10 +7,10 @@ from functools import partial
 import ray
 from ray import serve
 
-from ...kernels.choose import uses_gpu
-from ...worker.memory import available_memory
+from ...kernels.select import uses_gpu
+from ...worker.engine.memory_plan import available_memory
 from ...worker.settings import EngineSettings
-from ..served import engine_settings
+from ..base_model import engine_settings
 from ..settings import Settings
 from .agreement import Agreement
 

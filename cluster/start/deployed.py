@@ -14,21 +14,21 @@ from prometheus_client import Metric
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from ...models.hub import locate_configs
+from ...models.checkpoint.hub import locate_configs
 from ...worker.cores import own_cores
 from .. import logs
-from ..api.keys import Keys, require_key_beyond_loopback
+from ..api.middleware.keys import Keys, require_key_beyond_loopback
 from ..api.server import create_api
+from ..base_model import Served, locate_base
 from ..errors import StartError
-from ..registry.redis_link import Link
+from ..registry.connection import Link
 from ..replicas.agreement import Agreement
 from ..replicas.calls import bind_grpc_to_node_address, broadcast, direct
 from ..replicas.lending import BorrowedBase, Lenders, Outline, read_piece
 from ..replicas.origin import Origin
-from ..replicas.placer import place_forever
 from ..replicas.replica import Replica
 from ..replicas.sizing import neighbours
-from ..served import Served, locate_base
+from ..routing.placement_loop import place_forever
 from ..settings import Settings, take_secrets
 from .data_folder import announce
 from .startup import first_profile, locate_data, open_gateway, open_storage, open_store

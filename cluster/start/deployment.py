@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import serve
 
-from ...worker.queue_limits import MAX_OPEN_CHOICES
+from ...worker.frontend.admission import MAX_OPEN_CHOICES
 from ..replicas.origin import Origin
 from ..replicas.replica import Replica
 from ..replicas.serve_router import ChosenReplicaRouter

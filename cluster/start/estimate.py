@@ -8,14 +8,19 @@ from dataclasses import replace
 
 import ray
 
-from ...models.base import Architecture
+from ...models.checkpoint.base import Architecture
 from ...models.errors import refusing
-from ...worker.memory import MemoryPlan, available_memory, plan_memory, require_room_for_weights
+from ...worker.engine.memory_plan import (
+    MemoryPlan,
+    available_memory,
+    plan_memory,
+    require_room_for_weights,
+)
+from ...worker.scheduler.slots import Capacity
 from ...worker.sizes import GIB, size
-from ...worker.slots import Capacity
+from ..base_model import Served, engine_settings
 from ..errors import StartError
 from ..registry.registry import Registry
-from ..served import Served, engine_settings
 from ..settings import Settings
 from .gpus import gpu_bytes
 

@@ -3,7 +3,7 @@
 import ray
 import torch
 
-from ...kernels.choose import NO_GPU, gpu_fault, wants_gpu, warn_of_cpu
+from ...kernels.select import NO_GPU, gpu_fault, wants_gpu, warn_of_cpu
 from ...worker.sizes import GIB
 from ..errors import StartError
 from ..settings import Settings

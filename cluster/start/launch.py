@@ -20,18 +20,18 @@ import uvicorn
 from ray import serve
 from redis import RedisError
 
-from ..api.connections import Connection
 from ..api.gateway import Gateway
-from ..api.keys import Keys, require_key_beyond_loopback
-from ..api.request_ids import with_request_ids
+from ..api.middleware.connection_limits import Connection
+from ..api.middleware.keys import Keys, require_key_beyond_loopback
+from ..api.middleware.request_id import with_request_ids
 from ..api.server import create_api
+from ..base_model import Served, locate_base
 from ..errors import StartError
+from ..registry.connection import Link
 from ..registry.opening import rebuildable
-from ..registry.redis_link import Link
 from ..replicas.origin import Origin
-from ..replicas.placer import place_forever
 from ..replicas.starts import deployment_details, failed_start, unplaced_start
-from ..served import Served, locate_base
+from ..routing.placement_loop import place_forever
 from ..settings import Settings
 from ..store.reader import remove_abandoned_copies
 from .data_folder import announce, gateway_id, locked

@@ -9,25 +9,25 @@ from typing import Any
 
 from redis import RedisError
 
-from ...models.base import Base
-from ...worker.memory import MemoryPlan
+from ...models.checkpoint.base import Base
+from ...worker.engine.memory_plan import MemoryPlan
+from ...worker.scheduler.slots import Capacity
 from ...worker.scratch import make_private_folder
 from ...worker.sizes import GIB
-from ...worker.slots import Capacity
 from ..adapters.catalog import Catalog
 from ..adapters.staging import Staging
 from ..api.gateway import Gateway
-from ..api.keys import Keys
+from ..api.middleware.keys import Keys
+from ..base_model import Served
 from ..errors import Conflict, StartError, StoreUnavailable, Unavailable, reason
 from ..metrics.counts import Counts
 from ..metrics.scrape import AllCounts, Scraper
+from ..registry.connection import Link
 from ..registry.opening import open_registry
-from ..registry.redis_link import Link
 from ..registry.registry import Registry
 from ..replicas.calls import broadcast
-from ..replicas.fleet import Fleet
 from ..replicas.messages import Profile
-from ..served import Served
+from ..routing.client import Fleet
 from ..settings import Settings
 from ..store.claims import claimed_folder
 from ..store.reader import StoreAddress

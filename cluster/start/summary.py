@@ -4,10 +4,10 @@ import json
 import shlex
 
 from ...kernels.batch import PAGE_SIZE
-from ...worker.memory import describe_context
+from ...worker.engine.memory_plan import describe_context
 from ...worker.sizes import size
+from ..base_model import engine_settings
 from ..replicas.messages import Profile
-from ..served import engine_settings
 
 
 def summary(url: str, profile: Profile, adapters: int | None, gpus: bool, keyed: bool) -> str:

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from ...models.adapter.folder import adapter_files
 from ...models.errors import AdapterError
-from ...worker.request import AdapterRef, LoadError, StoreUnreachable
+from ...worker.engine.request import AdapterRef, LoadError, StoreUnreachable
 from ..errors import StartError, reason
 from .claims import claimed_folder, remove_abandoned
 from .store import S3Store, Store, digest_files, locate_store

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..batch import BASE_SLOT, PAGE_SIZE, Batch
-from ..heads import OwnHead, grouped_logits
+from ..grouped_head import OwnHead, grouped_logits
 from ..interface import ALL_IDS, Activation, Attention, Backend, Norm, Part, Step
 from ..sampling import Pick
 from ..weights import AdapterWeights, DType, TableChange, Weight

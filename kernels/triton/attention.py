@@ -13,7 +13,7 @@ from ..batch import PAGE_SIZE
 from ..interface import Attention
 from .abi import power_of_two, tiles_for
 from .device import Device
-from .layout import PREFILL_TILE, Layout
+from .device_batch import PREFILL_TILE, Layout
 
 SHORT = 512
 """A context of up to this many tokens is never split."""

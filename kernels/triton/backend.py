@@ -10,14 +10,14 @@ from torch import Tensor
 
 from ..batch import PAGE_SIZE, Batch
 from ..errors import KernelsUnavailable
-from ..heads import OwnHead, grouped_logits
+from ..grouped_head import OwnHead, grouped_logits
 from ..interface import ALL_IDS, Activation, Attention, Backend, Norm, Part, Step
 from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import attention as paged
 from . import rowwise
 from .device import Device
+from .device_batch import Layout, Shape, encode
 from .embedding import Embedding
-from .layout import Layout, Shape, encode
 from .packing import Matrix, PackedAdapter, Packer, pack_adapter
 from .projection import Projection
 from .recording import Op, Recording, Tape, rehearse

@@ -25,7 +25,7 @@ from .abi import (
     B,
 )
 from .device import Device
-from .layout import DECODING_TILE, Layout
+from .device_batch import DECODING_TILE, Layout
 from .lora import RANKS
 from .matmul import decode
 from .packing import Matrix

@@ -11,7 +11,7 @@ from ..interface import Part
 from . import abi
 from .abi import padded, power_of_two, tiles_for
 from .device import Device
-from .layout import DECODING_TILE, Layout
+from .device_batch import DECODING_TILE, Layout
 from .lora import RANKS, expand, shrink
 from .matmul import multiply, reorder
 from .packing import Matrix

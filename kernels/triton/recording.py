@@ -12,7 +12,7 @@ from ..interface import Step
 from .abi import tiles_for
 from .attention import SHORT
 from .device import Device, Work
-from .layout import DECODING_TILE, PREFILL_TILE, Layout, Shape, encode
+from .device_batch import DECODING_TILE, PREFILL_TILE, Layout, Shape, encode
 
 Op = Callable[[Layout], None]
 """It never sees the batch itself, so what a graph has captured of it cannot go stale."""

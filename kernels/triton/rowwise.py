@@ -9,7 +9,7 @@ import triton.language as tl
 from ..interface import Activation, Norm
 from .abi import ADAPTER, FIELDS, GAIN, power_of_two, tiles_for
 from .device import Device
-from .layout import Layout
+from .device_batch import Layout
 
 _VALUES = 1024  # For each program, where rows are shorter than that.
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..base import Base
+from ..checkpoint.base import Base
+from ..checkpoint.textfiles import read_text
 from ..errors import AdapterError
-from ..textfiles import read_text
 from .config import IGNORED_FIELDS, AdapterConfig, read_config, read_fields
 from .files import read_tensors
 from .folder import CONFIG_FILE, MLX_REFUSAL, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file

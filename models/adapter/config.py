@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import regex
 from pydantic import BaseModel, Field
 
+from ..checkpoint.textfiles import read_json, validate
 from ..errors import AdapterError
-from ..textfiles import read_json, validate
 from .files import read_tensors
 from .folder import CONFIG_FILE
 

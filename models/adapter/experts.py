@@ -15,9 +15,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...kernels.weights import Update
-from ..base import Base
+from ..checkpoint.base import Base
 from ..errors import AdapterError
-from ..layout import Place
+from ..sites import Place
 from .config import AdapterConfig
 from .folder import CONFIG_FILE
 from .keys import Saved

@@ -6,9 +6,9 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from ..checkpoint.tensorfile import read_all
+from ..checkpoint.textfiles import refuse_lfs_pointer
 from ..errors import AdapterError
-from ..tensorfile import read_all
-from ..textfiles import refuse_lfs_pointer
 from .folder import weights_file
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from ...kernels.weights import AdapterWeights, DType, Footprint, Update
-from ..base import Base
+from ..checkpoint.base import Base
 from ..errors import AdapterError
-from ..layout import Module
 from ..media.tower import TowerChanges
+from ..sites import Module
 from .config import AdapterConfig, read_config
 from .experts import Packing, read_packings, split_experts
 from .files import read_tensors

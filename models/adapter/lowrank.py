@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.weights import Update
-from ..base import Base
+from ..checkpoint.base import Base
 from ..errors import AdapterError
-from ..layout import Module
+from ..sites import Module
 from .config import AdapterConfig
 from .keys import Saved
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...kernels.weights import AdapterWeights, DType, Footprint
-from ..base import Base
+from ..checkpoint.base import Base
+from ..checkpoint.textfiles import read_json, read_text
 from ..errors import AdapterError
-from ..textfiles import read_json, read_text
-from ..tokenizer import Tokenizer, Tokenizers
+from ..text.tokenizer import Tokenizer, Tokenizers
 from .admission import read_new_adapter
 from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter

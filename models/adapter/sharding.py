@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from ...kernels.weights import EVERY, AdapterWeights, Table, TableChange, Update
-from ..base import Base
-from ..layout import Place
-from ..loading import site_cut
-from ..shard import Shard
+from ..checkpoint.base import Base
+from ..checkpoint.load import site_cut
+from ..parallel import Shard
+from ..sites import Place
 from .lowrank import select_outputs
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...kernels.weights import Table, TableChange, Update
-from ..base import Base, changed_rows
+from ..checkpoint.base import Base, changed_rows
 from ..errors import AdapterError
-from ..layout import Module
+from ..sites import Module
 from .config import AdapterConfig
 from .keys import Saved
 from .lowrank import read_pair, select_outputs, with_magnitude

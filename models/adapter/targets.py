@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..base import Base
+from ..checkpoint.base import Base
+from ..checkpoint.textfiles import validate
 from ..errors import AdapterError
-from ..textfiles import validate
 from .config import Pattern
 from .experts import PARAMETERS
 from .folder import CONFIG_FILE

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.weights import Update
-from ..base import Base
-from ..layout import Module
+from ..checkpoint.base import Base
 from ..media.tower import TowerChange
+from ..sites import Module
 from .config import AdapterConfig
 from .keys import Saved
 from .lowrank import read_pair, with_bias, with_magnitude

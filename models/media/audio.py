@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ...kernels.batch import Floats
 from ..errors import RequestError
-from ..sandbox import outline
+from ..text.template_process import outline
 from .decoding import MIN_RATE, decode_audio
-from .medium import Medium, Misfit
-from .prompt import Item
+from .modality import Medium, Misfit
+from .placeholders import Item
 
 
 class _Fields(BaseModel, allow_inf_nan=False):

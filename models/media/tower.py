@@ -16,9 +16,9 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from ...kernels.batch import Floats
 from ...kernels.weights import Update, Weight, floats
-from ..base import Base
-from ..layout import Module
-from .prompt import Item
+from ..checkpoint.base import Base
+from ..sites import Module
+from .placeholders import Item
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..errors import RequestError
 from .decoding import MAX_PIXELS, as_rgb, decode_image
-from .medium import Medium, Misfit
-from .prompt import Item
+from .modality import Medium, Misfit
+from .placeholders import Item
 
 _MAX_ASPECT = 200  # The processor's.
 _MAX_VALUE = 2**15  # The tower may compute in float16.

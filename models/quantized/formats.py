@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..checkpoint.textfiles import read_json
 from ..errors import ModelError
-from ..textfiles import read_json
 from .awq import Awq
 from .bnb import BitsAndBytes
 from .compressed import CompressedTensors

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.weights import QuantizedWeight
-from ..checkpoint import Checkpoint
+from ..checkpoint.files import Checkpoint
 from ..errors import ModelError
 
 

@@ -8,7 +8,7 @@ import tiny
 import torch
 import towers
 
-from lorafleet.cluster.served import Served
+from lorafleet.cluster.base_model import Served
 from lorafleet.cluster.settings import Settings
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

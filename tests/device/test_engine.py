@@ -13,11 +13,11 @@ from kernel_cases import TRITON_DTYPES
 
 from benchmarks import gpu
 from benchmarks.random_model import MISTRAL_7B, RandomBase
-from lorafleet.kernels.choose import Sizes, choose_backend
+from lorafleet.kernels.select import Sizes, choose_backend
 from lorafleet.kernels.triton.backend import TritonBackend
-from lorafleet.models.shard import Parallelism
-from lorafleet.worker.request import Sampling
-from lorafleet.worker.scheduler import StepLimits
+from lorafleet.models.parallel import Parallelism
+from lorafleet.worker.engine.request import Sampling
+from lorafleet.worker.scheduler.scheduler import StepLimits
 
 engines = pytest.importorskip("engines", exc_type=ModuleNotFoundError)
 pytestmark = pytest.mark.triton

@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lorafleet.kernels import choose
+from lorafleet.kernels import select as choose
 from lorafleet.kernels.triton.backend import TritonBackend
-from lorafleet.worker.guide import Rules
-from lorafleet.worker.request import Sampling
-from lorafleet.worker.scheduler import StepLimits
+from lorafleet.worker.engine.request import Sampling
+from lorafleet.worker.scheduler.scheduler import StepLimits
+from lorafleet.worker.structured.token_mask import Rules
 
 tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
 

@@ -8,9 +8,9 @@ from peft import LoraConfig, get_peft_model
 from lorafleet.models.adapter.admission import read_new_adapter
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.adapter.report import inspect_adapter
-from lorafleet.models.base import Base
+from lorafleet.models.checkpoint.base import Base
 from lorafleet.models.errors import AdapterError
-from lorafleet.models.tokenizer import Tokenizers
+from lorafleet.models.text.tokenizer import Tokenizers
 
 CONFIG = "adapter_config.json"
 COUNT = 4

@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from lorafleet.models.adapter.loader import read_adapter
-from lorafleet.models.base import Base
+from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.hub import locate_model
 from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.families import FAMILIES
-from lorafleet.models.hub import locate_model
-from lorafleet.models.rope import ROPE_TYPES
+from lorafleet.models.layers.rope import ROPE_TYPES
 
 CHECKPOINT = "model.safetensors"
 TRAINED = {"original_max_position_embeddings": 32}

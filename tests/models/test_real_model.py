@@ -6,8 +6,8 @@ import torch
 from engines import driving
 from transformers import AutoTokenizer
 
-from lorafleet.models.hub import locate_model
-from lorafleet.models.tokenizer import Tokenizers
+from lorafleet.models.checkpoint.hub import locate_model
+from lorafleet.models.text.tokenizer import Tokenizers
 
 pytestmark = pytest.mark.slow
 

@@ -20,7 +20,7 @@ from lorafleet.kernels.batch import Batch
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.kernels.triton.tiling import gpu_tiling
 from lorafleet.models.decoder import Decoder
-from lorafleet.models.shard import Parallelism
+from lorafleet.models.parallel import Parallelism
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -10,10 +10,10 @@ from itertools import count
 
 from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
-from lorafleet.models.base import Base
-from lorafleet.worker.engine import Engine
-from lorafleet.worker.follower import follow
-from lorafleet.worker.request import AdapterRef, Request, Sampling
+from lorafleet.models.checkpoint.base import Base
+from lorafleet.worker.engine.engine import Engine
+from lorafleet.worker.engine.request import AdapterRef, Request, Sampling
+from lorafleet.worker.runner.follower import follow
 from lorafleet.worker.settings import EngineSettings
 
 GREEDY = Sampling(temperature=0)

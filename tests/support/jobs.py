@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from engines import rank_on_thread
 
 from lorafleet.models.adapter.loader import read_adapter
-from lorafleet.models.base import Base
-from lorafleet.models.tokenizer import Tokenizers
-from lorafleet.worker.generator import Generator
-from lorafleet.worker.request import AdapterRef
+from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.text.tokenizer import Tokenizers
+from lorafleet.worker.engine.request import AdapterRef
+from lorafleet.worker.frontend.async_engine import Generator
 from lorafleet.worker.settings import EngineSettings
 
 

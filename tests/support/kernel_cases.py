@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from lorafleet.kernels.batch import Batch, Chunk
-from lorafleet.kernels.choose import Sizes, choose_backend
 from lorafleet.kernels.interface import ALL_IDS
 from lorafleet.kernels.quantize import quantize
+from lorafleet.kernels.select import Sizes, choose_backend
 from lorafleet.kernels.weights import Update
 
 SLOTS, SITES = 6, 4

@@ -3,13 +3,13 @@
 import asyncio
 from contextlib import contextmanager
 
+from lorafleet.cluster.registry.connection import Link
 from lorafleet.cluster.registry.opening import open_registry
 from lorafleet.cluster.registry.records import Content
-from lorafleet.cluster.registry.redis_link import Link
 from lorafleet.cluster.registry.registry import Registry
 from lorafleet.cluster.registry.rules import Steering
 from lorafleet.cluster.store.store import locate_store
-from lorafleet.worker.slots import Capacity
+from lorafleet.worker.scheduler.slots import Capacity
 
 KEEP = 3
 ROOM = Capacity(slots=4, heads=2, bytes=100)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE
 from lorafleet.kernels.weights import Footprint
-from lorafleet.worker.pages import Pages
-from lorafleet.worker.plan import Result
-from lorafleet.worker.request import AdapterRef, Request, Score
-from lorafleet.worker.scheduler import Scheduler, StepLimits
-from lorafleet.worker.slots import Capacity, Slots
+from lorafleet.worker.engine.request import AdapterRef, Request, Score
+from lorafleet.worker.scheduler.pages import Pages
+from lorafleet.worker.scheduler.plan import Result
+from lorafleet.worker.scheduler.scheduler import Scheduler, StepLimits
+from lorafleet.worker.scheduler.slots import Capacity, Slots
 
 PLAIN = {name: Footprint(10) for name in "abcd"}
 HEADS = {name: Footprint(5, {table: 20}) for name, table in zip("xyz", "TTU", strict=True)}

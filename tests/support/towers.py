@@ -11,7 +11,7 @@ import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from PIL import Image
 
-from lorafleet.models.media.prompt import expand, locate
+from lorafleet.models.media.placeholders import expand, locate
 
 FAMILIES = ("qwen2_vl", "qwen2_5_vl", "qwen2_audio")
 PLACEHOLDER = 312

@@ -20,7 +20,7 @@ import torch
 from engines import eventually
 from transformers import AutoTokenizer
 
-from lorafleet.worker import queue_limits
+from lorafleet.worker.frontend import admission as queue_limits
 from lorafleet.worker.local import LLM
 
 pytestmark = pytest.mark.slow

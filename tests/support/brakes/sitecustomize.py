@@ -14,7 +14,7 @@ _start = threading.Thread.start
 
 def _start_with_brakes(thread):
     if thread.name == "engine":
-        from lorafleet.worker.engine import Engine
+        from lorafleet.worker.engine.engine import Engine
 
         step, folder = Engine.step, Path(os.environ["BRAKES"])
 

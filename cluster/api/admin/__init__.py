@@ -1,0 +1,1 @@
+"""Routes that change adapters, and those for operators."""

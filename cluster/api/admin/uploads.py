@@ -1,0 +1,96 @@
+"""The body of a registration: JSON that names a source, or an archive of any size."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+
+from fastapi import Request
+from pydantic import Field
+from starlette.requests import ClientDisconnect
+
+from ....models.errors import RequestError
+from ....worker.sizes import size
+from ...adapters.archives import SNIFF_BYTES, is_archive, unpack
+from ...adapters.sources import CopyFrom, Sources
+from ...adapters.staging import Staging
+from ...budget import Share
+from ...errors import TooLarge
+from ..bodies import parse_body
+from ..middleware.auth import tenant
+from ..middleware.memory_limit import flow
+from .changes import ChangeBody, verified_stream
+
+MAX_NOTE_LENGTH = 1000
+_WRITE_BYTES = 2**20
+
+
+class Options(ChangeBody):
+    """A registration's settings, which the query or a JSON body may give."""
+
+    activate: bool | None = None
+    note: str | None = Field(default=None, max_length=MAX_NOTE_LENGTH)
+
+    def joined(self, other: "Options") -> "Options":
+        fields = self.model_dump(exclude_none=True)
+        for name, value in other.model_dump(include={*Options.model_fields}).items():
+            if value is not None and fields.setdefault(name, value) != value:
+                raise RequestError(f"The query and the body disagree about {name}.", name)
+        return Options(**fields)
+
+
+class Source(Options):
+    source: str = Field(min_length=1)
+
+
+@asynccontextmanager
+async def receiving(
+    request: Request, sources: Sources, staging: Staging
+) -> AsyncIterator[tuple[CopyFrom, Options]]:
+    kind = request.headers.get("content-type", "").lower()
+    if kind.startswith("multipart/"):
+        raise RequestError("Send the zip or tar as the body itself, as `curl -T FILE` does.")
+    rest, start = verified_stream(request), b""
+    try:
+        while len(start) < SNIFF_BYTES and (piece := await anext(rest, None)) is not None:
+            start += piece
+
+        async def pieces() -> AsyncIterator[bytes]:
+            yield start
+            async for piece in rest:
+                yield piece
+
+        if not (is_archive(start) or "zip" in kind or "tar" in kind):
+            body = await parse_body(pieces(), Source)
+            yield sources.fetch(body.source), body
+            return
+        _require_within(int(request.headers.get("content-length", 0)), staging.limit)
+        flow(request).keeps_body = False  # It goes to disk, through a buffer.
+        flow(request).memory.take(2 * _WRITE_BYTES)
+        with staging.uploads.share(tenant(request.scope)) as disk:
+            async with staging.scratch() as folder:
+                await _save(pieces(), folder / "upload", staging, disk)
+                yield partial(unpack, folder / "upload"), Options()
+    except ClientDisconnect as cause:
+        raise RequestError("The upload was cut off.") from cause
+
+
+async def _save(pieces: AsyncIterator[bytes], path: Path, staging: Staging, disk: Share) -> None:
+    def append(data: bytearray) -> None:
+        with path.open("ab") as file:
+            file.write(data)
+
+    pending = bytearray()
+    async for piece in pieces:
+        _require_within(disk.held + len(piece), staging.limit)
+        disk.take(len(piece))
+        pending += piece
+        if len(pending) >= _WRITE_BYTES:
+            await staging.copying(append, pending)
+            pending = bytearray()
+    await staging.copying(append, pending)
+
+
+def _require_within(count: int, limit: int) -> None:
+    if count > limit:
+        raise TooLarge(f"The upload is larger than the limit of {size(limit)}.")

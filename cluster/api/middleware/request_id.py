@@ -1,0 +1,34 @@
+"""`x-request-id`: the caller's own, or a new one."""
+
+import uuid
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ...names import shorten
+
+_HEADER = b"x-request-id"
+
+
+def _given(scope: Scope) -> bytes:
+    return next((value for name, value in scope["headers"] if name == _HEADER), b"")
+
+
+def request_id(scope: Scope) -> str:
+    return shorten(_given(scope).decode(errors="backslashreplace"))
+
+
+def with_request_ids(api: ASGIApp) -> ASGIApp:
+    """Every request has one, and so has its reply. Ray Serve's proxy does this by itself."""
+
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        header = _HEADER, _given(scope) or str(uuid.uuid4()).encode()
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], header]
+            await send(message)
+
+        scope["headers"] = [header, *scope["headers"]]
+        await api(scope, receive, send_with_id)
+
+    return call

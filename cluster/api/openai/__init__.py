@@ -1,0 +1,1 @@
+"""OpenAI's protocol, with vLLM's additions: routes, request bodies and replies."""

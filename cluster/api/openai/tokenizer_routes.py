@@ -1,0 +1,96 @@
+"""vLLM's routes to a model's tokenizer."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Self
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, model_validator
+
+from ....models.errors import RequestError
+from ....worker.chat.tokenizer_calls import Describe, Detokenize, Question, Tokenize
+from ....worker.engine.request import AdapterRef
+from ....worker.frontend.job import Job
+from ....worker.frontend.long_texts import MAX_TOKENS
+from ..bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, Body, read_body
+from ..gateway import Gateway
+from ..headers import reply_headers
+from ..middleware.auth import caller, tenant
+from ..middleware.memory_limit import flow
+from .chats import MAX_MESSAGES, ChatFields, Message
+from .parts import with_media
+
+
+class TokenizeRequest(ChatFields):
+    """It has either a `prompt` or `messages`."""
+
+    unserved = dict.fromkeys(("chat_template", "mm_processor_kwargs", "media_io_kwargs"), ("", {}))
+
+    model: str | None = Field(None, description="By default, the base.")
+    prompt: str | None = None
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    add_special_tokens: bool = Field(False, description="For a `prompt`, the default is true.")
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _require_one_form(self) -> Self:
+        if (self.prompt is None) != bool(self.messages):
+            raise RequestError("The body must have either a prompt or messages.", "prompt")
+        if "add_special_tokens" not in self.model_fields_set:
+            self.add_special_tokens = self.prompt is not None
+        return self
+
+    def job(self, adapter: AdapterRef | None, tenant: str) -> Job:
+        prompt = self.conversation() if self.prompt is None else self.prompt
+        return Job((prompt,), 0, adapter, add_special_tokens=self.add_special_tokens, tenant=tenant)
+
+
+class DetokenizeRequest(Body):
+    model: str | None = Field(None, description="By default, the base.")
+    tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router, settings = APIRouter(), gateway.settings
+
+    @asynccontextmanager
+    async def asking(
+        request: Request, model: str | None
+    ) -> AsyncIterator[tuple[AdapterRef | None, Callable[[Question], Awaitable[Response]]]]:
+        """Take a place in the queue. Yields the adapter, and a function that asks a replica."""
+        name, warnings = settings.base_name if model is None else model, list[str]()
+
+        async def ask(question: Question) -> Response:
+            replica, value = await gateway.fleet.ask(question)
+            version = f"{adapter.name}@{adapter.version}" if adapter else None
+            headers = reply_headers(version, replica, warnings)
+            return Response(json.dumps(value), headers=headers, media_type="application/json")
+
+        name, who = caller(request).require_use(name), tenant(request.scope)
+        async with gateway.catalog.using(name, warnings.extend, who) as adapter:
+            with gateway.admitted(who, adapter, 1):
+                yield adapter, ask
+
+    @router.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        limit = MAX_MEDIA_BODY_BYTES if gateway.media else MAX_BODY_BYTES
+        body = await read_body(request, TokenizeRequest, limit)
+        async with asking(request, body.model) as (adapter, ask):
+            hosts, memory = settings.media_host, flow(request).memory
+            job = body.job(adapter, tenant(request.scope))
+            job = await with_media(job, gateway.media, hosts, memory)
+            return await ask(Tokenize(job, body.return_token_strs))
+
+    @router.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, DetokenizeRequest)
+        async with asking(request, body.model) as (adapter, ask):
+            return await ask(Detokenize(adapter, body.tokens, tenant(request.scope)))
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info(request: Request, model: str | None = None) -> Response:
+        async with asking(request, model) as (adapter, ask):
+            return await ask(Describe(adapter, tenant(request.scope)))
+
+    return router

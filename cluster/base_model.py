@@ -1,0 +1,84 @@
+"""The base model as one server's settings describe it. The gateway and each replica open it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..models.adapter.report import Report, inspect_adapter
+from ..models.checkpoint.base import Architecture, Base
+from ..models.checkpoint.hub import check_configs, locate_model
+from ..models.checkpoint.textfiles import read_text
+from ..models.errors import ModelError
+from ..models.parallel import Parallelism
+from ..models.text.tokenizer import Tokenizers
+from ..worker.scheduler.scheduler import StepLimits
+from ..worker.settings import GPU_STEP, EngineSettings
+from ..worker.sizes import from_gib
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Served:
+    settings: Settings
+    base: Base
+    tokenizers: Tokenizers
+
+    @staticmethod
+    def open(settings: Settings, folder: Path) -> "Served":
+        return Served.of(settings, Base(folder))
+
+    @staticmethod
+    def of(settings: Settings, base: Base) -> "Served":
+        tokenizers = Tokenizers(base.folder, read_chat_template(settings), base.medium)
+        return Served(settings, base, tokenizers)
+
+    def layers_fingerprint(self) -> str | None:
+        return self.base.layers_fingerprint()
+
+    def inspect(self, adapter: Path) -> Report:
+        settings = self.settings
+        return inspect_adapter(adapter, self.base, settings.model, self.tokenizers, settings.dtype)
+
+
+def locate_base(
+    settings: Settings, require_room: Callable[[Settings, Architecture], None] | None = None
+) -> Path:
+    """The base's folder. What these settings rule out is refused before weights are downloaded.
+
+    So is what `require_room` refuses, for a caller that knows the replicas' machine.
+    """
+
+    def check(folder: Path) -> None:
+        architecture = check_configs(folder, read_chat_template(settings))
+        engine_settings(settings).check(architecture)
+        if require_room:
+            require_room(settings, architecture)
+
+    return locate_model(settings.model, settings.revision, check)
+
+
+def read_chat_template(settings: Settings) -> str | None:
+    file = settings.chat_template
+    return None if file is None else read_text(file, ModelError)
+
+
+def engine_settings(settings: Settings, threads: int = 1, gpu: bool = False) -> EngineSettings:
+    return EngineSettings(
+        dtype=settings.dtype,
+        quantization=settings.quantization,
+        kernels=settings.kernels,
+        cpu_isa=settings.cpu_isa,
+        may_use_gpu=gpu,
+        logprobs_mode=settings.logprobs_mode,
+        max_loras=settings.max_loras,
+        max_heads=min(settings.max_heads, settings.max_loras),
+        max_model_len=settings.max_model_len,
+        max_image_tokens=settings.max_image_tokens,
+        parallelism=Parallelism(settings.tensor_parallel_size, settings.pipeline_parallel_size),
+        threads=threads,
+        kv_cache_bytes=from_gib(settings.kv_cache_gib),
+        adapter_cache_bytes=from_gib(settings.adapter_cache_gib),
+        memory_share=1 / settings.most_replicas,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        step=GPU_STEP if gpu else StepLimits(),
+    )

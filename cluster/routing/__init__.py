@@ -1,0 +1,1 @@
+"""The gateway's side of the replicas: calls, routing, placement and failover."""

@@ -1,0 +1,64 @@
+"""Moves a request off a lost replica, with what its caller has been given so far."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ...worker.engine.request import AdapterRef
+from ...worker.frontend.job import Delta, Job, Progress
+from ..errors import Unavailable
+from .view import FleetView, ReplicaView
+
+MAX_MOVES = 2
+"""A request that kills its replica must not go on to kill them all."""
+
+
+class Transcript:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._prompts: dict[int, tuple[int, ...]] = {}
+        self._tokens: dict[int, list[int]] = {}
+        self._finished: set[int] = set()
+
+    def record(self, deltas: Iterable[Delta]) -> None:
+        for delta in deltas:
+            if delta.usage:
+                self._prompts[delta.choice], self._tokens[delta.choice] = delta.usage.prompt_ids, []
+            if delta.token is not None:
+                self._tokens[delta.choice].append(delta.token)
+            if delta.finish:
+                self._finished.add(delta.choice)
+
+    @property
+    def open_choices(self) -> int:
+        return len(self._job.prompts) * self._job.n - len(self._finished)
+
+    def rest(self) -> Job:
+        """The job that yields exactly the deltas that are still missing."""
+        progress = {
+            choice: Progress(self._prompts[choice], tuple(tokens), choice in self._finished)
+            for choice, tokens in self._tokens.items()
+        }
+        return replace(self._job, progress=progress)
+
+
+class Moves:
+    """The replicas that one request tries."""
+
+    def __init__(self, view: FleetView, adapter: AdapterRef | None) -> None:
+        self.lost: list[str] = []
+        self._view, self._adapter, self._cause = view, adapter, ""
+
+    def next(self) -> ReplicaView:
+        """Raises Unavailable once there is none to try."""
+        may_move = len(self.lost) <= MAX_MOVES
+        if may_move and (replica := self._view.route(self._adapter, self.lost)):
+            return replica
+        if not self.lost:
+            raise Unavailable("No replica is ready.")
+        why = "no other replica is ready" if may_move else f"it has moved {MAX_MOVES} times"
+        raise Unavailable(f"The replica that had this request failed ({self._cause}), and {why}.")
+
+    def lose(self, name: str, cause: str) -> None:
+        self._view.remove(name)
+        self.lost.append(name)
+        self._cause = cause.rstrip(".")

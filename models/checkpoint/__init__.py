@@ -1,0 +1,1 @@
+"""A base model's files, and how their weights reach a back end."""

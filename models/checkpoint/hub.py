@@ -1,0 +1,101 @@
+"""Turns a folder or a hub name into a folder. Weights come last, once the rest has been checked."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from huggingface_hub import HfApi, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+)
+
+from ..errors import ModelError
+from ..text.tokenizer import Tokenizers
+from .base import Architecture
+from .files import has_weights
+
+_CONFIGS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHTS = ["*model*.safetensors"]
+_UNWANTED = ["*/*.json", "*/*.safetensors"]
+_PATIENCE_SECONDS = 20.0
+
+
+def check_configs(folder: Path, chat_template: str | None = None) -> Architecture:
+    """Raise every ModelError that a model's files other than its weights can cause."""
+    architecture = Architecture(folder)
+    Tokenizers(folder, chat_template, architecture.medium)
+    return architecture
+
+
+def locate_model(
+    model: str, revision: str | None = None, check: Callable[[Path], object] = check_configs
+) -> Path:
+    """The folder with the whole model. `check` may refuse it before any weights are downloaded."""
+    if folder := _local_folder(model, revision):
+        return folder
+    unreachable = _try_hub(model, revision)
+    folder = _download(model, revision, _CONFIGS, unreachable)
+    if not (folder / "config.json").exists():  # No base, as opening it will say.
+        return folder
+    if not has_weights(folder):  # With them, opening the base says the same, and as soon.
+        check(folder)
+    return _download(model, commit_of(model, folder), _WEIGHTS, unreachable)
+
+
+def locate_configs(model: str, revision: str | None = None) -> Path:
+    """The folder with a model's configs and tokenizer, for which no weights are downloaded."""
+    if folder := _local_folder(model, revision):
+        return folder
+    return _download(model, revision, _CONFIGS, _try_hub(model, revision))
+
+
+def commit_of(model: str, folder: Path) -> str | None:
+    """The commit that `folder` holds of a hub model, or None if `model` is itself a folder."""
+    return None if Path(model).expanduser().is_dir() else folder.name
+
+
+def _local_folder(model: str, revision: str | None) -> Path | None:
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        return None
+    if revision:
+        raise ModelError(f"--revision applies to hub models, and {model} is a folder.")
+    return folder.resolve()
+
+
+def _download(
+    model: str, revision: str | None, patterns: Sequence[str], unreachable: Exception | None
+) -> Path:
+    try:
+        return Path(
+            snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=_UNWANTED,
+                local_files_only=bool(unreachable),
+            )
+        )
+    except GatedRepoError as cause:
+        raise ModelError(f"{model} is gated: accept its terms and run `hf auth login`.") from cause
+    except (HFValidationError, RepositoryNotFoundError) as cause:
+        raise ModelError(f"{model} is neither a folder nor a model that the hub has.") from cause
+    except Exception as cause:  # The hub's client passes on its HTTP library's errors.
+        reason = str(unreachable or cause).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        reason = f"the hub cannot be reached ({reason})" if unreachable else reason
+        raise ModelError(
+            f"{model} is not a folder, and downloading it failed: {reason}."
+        ) from cause
+
+
+def _try_hub(model: str, revision: str | None) -> Exception | None:
+    """Why it did not answer. `snapshot_download` waits without end, even for a cached model."""
+    try:
+        HfApi().model_info(model, revision=revision, timeout=_PATIENCE_SECONDS)
+    except (HfHubHTTPError, HFValidationError):
+        pass
+    except Exception as error:
+        return error
+    return None

@@ -1,0 +1,1 @@
+"""The blocks that decoder layers are made of."""

@@ -1,0 +1,129 @@
+"""What a kind of media provides. The towers and their processors are transformers' own.
+
+A Medium is a kind of tower with one processor: the base's, or one that an adapter saved. An item
+remembers the Medium that measured it, and its digest covers that processor's settings, so no cache
+takes one processor's reading of a file for another's.
+"""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
+
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from ..adapter.folder import PROCESSOR_FILES
+from ..checkpoint.textfiles import read_json, validate
+from ..errors import AdapterError, ModelError
+from ..spec import TowerSpec
+from .placeholders import Item
+
+
+class SavedProcessor(NamedTuple):
+    file: str
+    fields: Any
+
+
+class Medium(ABC):
+    processor_keys: tuple[str, ...]
+    """Its settings' places in processor_config.json."""
+    processor_fields: type[BaseModel]
+    """The settings that count, with their types. transformers checks none, and fails or gives NaN
+    only when a file comes."""
+    processor_classes: tuple[str, ...]
+    """The names under which transformers has saved this processor."""
+
+    def __init__(self, spec: TowerSpec, saved: SavedProcessor, base: Self | None = None) -> None:
+        """`base` is given for an adapter's own processor."""
+        self.spec, self._base = spec, base
+        error = AdapterError if base else ModelError
+        fields = validate(self.processor_fields, saved.fields, saved.file, error)
+        try:
+            self._processor = self._open_processor(fields.model_dump(exclude_none=True))
+        except Exception as cause:  # transformers' validators raise errors of their own.
+            raise error(
+                f"The {spec.kind} processor's settings in {saved.file} are invalid: {cause}"
+            ) from cause
+        self._settings = json.dumps(self._effective_settings(), sort_keys=True)
+        self._shared = WeakValueDictionary[str, Self]({self._settings: self})
+
+    @classmethod
+    def for_base(cls, spec: TowerSpec, folder: Path) -> Self:
+        if saved := cls._read_processor(folder, ModelError):
+            return cls(spec, saved)
+        raise ModelError(
+            f"The {spec.kind} processor's settings are in neither {' nor '.join(PROCESSOR_FILES)}."
+        )
+
+    def for_adapter(self, folder: Path) -> Self:
+        """The Medium for an adapter's requests: this one, unless it saved another processor."""
+        if (saved := self._read_processor(folder, AdapterError)) is None:
+            return self
+        try:
+            self._require_known_class(saved.fields)
+            own = type(self)(self.spec, saved, self)
+            if known := self._shared.get(own._settings):
+                return known
+            own._require_fit()
+        except Misfit as cause:
+            raise AdapterError(
+                f"The processor in its {saved.file} does not fit this base: {cause}. Save the "
+                "processor that it was trained with, or remove the file to use the base's."
+            ) from cause
+        return self._shared.setdefault(own._settings, own)
+
+    @classmethod
+    def _read_processor(cls, folder: Path, error: type[Exception]) -> SavedProcessor | None:
+        """As in transformers, nested settings come first, and one file is never completed."""
+        together, apart = (folder / name for name in PROCESSOR_FILES)
+        nested = read_json(together, error) if together.is_file() else {}
+        for key in cls.processor_keys:
+            if nested.get(key):
+                return SavedProcessor(together.name, nested[key])
+        return SavedProcessor(apart.name, read_json(apart, error)) if apart.is_file() else None
+
+    def _require_known_class(self, fields: Any) -> None:
+        for key in ("image_processor_type", "feature_extractor_type"):
+            name = fields.get(key) if isinstance(fields, dict) else None
+            if name and str(name).removesuffix("Fast") not in self.processor_classes:
+                raise Misfit(f"its {key} is {name!s:.80}, not {self.processor_classes[0]}")
+
+    def _item(self, data: bytes, tokens: int, grid: tuple[int, int] | None = None) -> Item:
+        digest = hashlib.sha256(self._settings.encode())
+        digest.update(data)
+        return Item(digest.hexdigest(), data, self, tokens, grid)
+
+    @abstractmethod
+    def _open_processor(self, fields: dict[str, Any]) -> Any: ...
+
+    @abstractmethod
+    def _effective_settings(self) -> Mapping[str, Any]:
+        """All that decides the tower's inputs, in one spelling and with the defaults filled in."""
+
+    @abstractmethod
+    def _require_fit(self) -> None:
+        """Raise Misfit unless the tower can take what this processor makes."""
+
+    @abstractmethod
+    def network(self) -> nn.ModuleDict:
+        """The tower and the projector, under our names for their weights."""
+
+    @abstractmethod
+    def inspect(self, data: bytes, most_tokens: int | None) -> Item:
+        """Decode a file, to measure it. A larger image is scaled down to `most_tokens`."""
+
+    @abstractmethod
+    def embed(self, network: nn.ModuleDict, item: Item) -> Tensor:
+        """[item.tokens, hidden]."""
+
+    def chat_template(self, tokenizers: str | None) -> str | None:
+        """Given the tokenizer's, where the folder has no file for one."""
+        return tokenizers
+
+
+class Misfit(Exception):
+    """Why an adapter's processor cannot feed the base's tower."""

@@ -1,0 +1,87 @@
+"""A prompt's images and clips: the tokens that stand for them, and those tokens' positions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...kernels.batch import Floats, Ints, Overlay
+from ..errors import RequestError
+
+if TYPE_CHECKING:
+    from .modality import Medium
+
+
+@dataclass(frozen=True)
+class Item:
+    """A file that has been found sound. It stays encoded, so a long queue takes little memory."""
+
+    digest: str
+    """The hash of the file and of its processor's settings."""
+    data: bytes = field(repr=False, compare=False)
+    medium: "Medium" = field(repr=False, compare=False)
+    tokens: int
+    grid: tuple[int, int] | None = None
+    """An image's rows and columns of tokens."""
+
+
+@dataclass(frozen=True)
+class Span:
+    start: int
+    item: Item
+    embeddings: Floats | None = field(default=None, compare=False)
+    """[tokens, hidden], once the tower has run."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.item.tokens
+
+
+def expand(ids: Sequence[int], placeholder: int, items: Sequence[Item]) -> tuple[int, ...]:
+    """Repeat each placeholder for its item's tokens."""
+    if (found := ids.count(placeholder)) != len(items):
+        raise RequestError(
+            f"The messages have {len(items)} media parts, but their prompt has {found} "
+            "placeholders: the chat template leaves parts out, or a text holds that token.",
+            "messages",
+        )
+    counts = np.ones(len(ids), int)
+    counts[np.equal(ids, placeholder)] = [item.tokens for item in items]
+    return tuple(np.repeat(ids, counts).tolist())
+
+
+def locate(expanded: Sequence[int], placeholder: int, items: Sequence[Item]) -> tuple[Span, ...]:
+    spans: list[Span] = []
+    for item in items:
+        spans.append(Span(expanded.index(placeholder, spans[-1].end if spans else 0), item))
+    return tuple(spans)
+
+
+def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
+    """What the media change in a sequence's tokens from `start` to `end`."""
+    if not (earlier := [span for span in spans if span.start < end]):
+        return None
+    embeddings = []
+    for span in earlier:
+        assert span.embeddings is not None
+        if start < span.end:
+            rows = span.embeddings[max(start - span.start, 0) : end - span.start]
+            embeddings.append((max(span.start - start, 0), rows))
+    return Overlay(tuple(embeddings), _axes(earlier, start, end) if spans[0].item.grid else None)
+
+
+def _axes(images: Sequence[Span], start: int, end: int) -> Ints:
+    """M-RoPE: an image at p takes (p, p + row, p + column), and text resumes past its far side."""
+    index = np.arange(start, end)
+    axes, skipped = np.repeat(index[:, None], 3, 1), 0
+    for image in images:
+        assert image.item.grid is not None
+        if start < image.end:
+            inside = (image.start <= index) & (index < image.end)
+            row, column = np.divmod(index[inside] - image.start, image.item.grid[1])
+            axes[inside] = image.start - skipped + np.stack([0 * row, row, column], 1)
+        saved = image.item.tokens - max(image.item.grid)
+        axes[max(image.end - start, 0) :] -= saved
+        skipped += saved
+    return axes.astype(np.int32)

@@ -1,0 +1,219 @@
+"""The parser of thinking and tool calls gives one result, wherever the text is cut."""
+
+import json
+from itertools import pairwise
+
+import pytest
+from fuzzing import damages, json_values
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lorafleet.cluster.api.events import AnswerParser
+from lorafleet.models.text.template_process import outline
+from lorafleet.worker.chat.formats import BARE, HERMES, LLAMA, Dialect, call_format
+from lorafleet.worker.chat.thinking import thinking_after
+
+CALL = '{"name": "f", "arguments": {"a": 1}}'
+F = [("name", "f"), ("arguments", '{"a": 1}')]
+FRAGMENTS = [
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<", "</", "<t"),
+    *(CALL, '{"name": "f"', ', "arguments": ', ', "parameters": ', '{"a": "}\\""}', "null"),
+    *'{}"\\;, \nxé',
+]
+texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=14).map("".join)
+cuts = st.sets(st.integers(0, 150))
+dialects = st.builds(
+    Dialect,
+    st.sampled_from(["never", "maybe", "begun"]),
+    st.sampled_from([None, HERMES, LLAMA, BARE]),
+    st.booleans(),
+)
+
+
+def parse(text, dialect, at=(), forced=False):
+    """The pieces, with neighbours of one kind joined."""
+    parser, found = AnswerParser(dialect, {"f"}, forced), []
+    edges = [0, *sorted(each for each in at if each <= len(text)), len(text)]
+    for number, (start, end) in enumerate(pairwise(edges), 2):
+        for kind, part in parser.add(text[start:end], last=number == len(edges)):
+            joins = found and found[-1][0] == kind != "name"
+            found.append((kind, found.pop()[1] + part if joins else part))
+    return found
+
+
+@pytest.mark.fuzz
+@given(texts, dialects, cuts, st.booleans())
+def test_any_cuts_give_the_same_pieces(text, dialect, at, forced):
+    forced |= dialect.calls == BARE
+    whole = parse(text, dialect, forced=forced)
+    assert parse(text, dialect, at, forced) == whole == parse(text, dialect, range(999), forced)
+
+
+@pytest.mark.fuzz
+@given(texts, st.sampled_from([HERMES, LLAMA]), cuts)
+def test_text_without_a_sound_call_is_all_content(text, form, at):
+    pieces = parse(text, Dialect("never", form), at)
+    assert "name" in dict(pieces) or pieces == [("content", text)][: len(text)]
+
+
+values = st.recursive(
+    st.none() | st.integers() | texts, lambda inner: st.dictionaries(texts, inner), max_leaves=4
+)
+
+
+@pytest.mark.fuzz
+@given(st.lists(st.dictionaries(texts, values, max_size=2), min_size=1, max_size=3), st.data())
+def test_calls_come_back_whatever_their_arguments_hold(calls, data):
+    form, forced = data.draw(st.sampled_from([HERMES, LLAMA])), data.draw(st.booleans())
+    written = [json.dumps({"name": "f", form.arguments_key: each}) for each in calls]
+    text = "\n".join(f"{form.opener}\n{each}\n{form.closer}" for each in written)
+    wanted = [p for each in calls for p in (("name", "f"), ("arguments", json.dumps(each)))]
+    assert parse(text, Dialect("never", form), data.draw(cuts), forced) == wanted
+
+
+@pytest.mark.fuzz
+@given(st.sampled_from([HERMES, LLAMA]), json_values, json_values, st.none() | damages, cuts)
+def test_whatever_comes_out_as_a_call_has_a_name_and_an_object(form, name, arguments, damage, at):
+    written = [{"name": each, form.arguments_key: arguments} for each in (name, "f")]
+    text = "".join(f"{form.opener}{json.dumps(each)}{form.closer}" for each in written)
+    text = damage.to(text.encode()).decode(errors="replace") if damage else text
+    pieces = parse(text, Dialect("never", form), at)
+    for (kind, part), following in pairwise([*pieces, None]):
+        if kind == "name":
+            assert part and following[0] == "arguments"
+            assert isinstance(json.loads(following[1]), dict)
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "wanted"),
+    [
+        (HERMES, f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n", [("content", "Sure.\n"), *F]),
+        (HERMES, f"\n\n<tool_call>{CALL}</tool_call> Done", [*F, ("content", " Done")]),
+        (HERMES, f"<tool_call>{CALL}", F),
+        (HERMES, '<tool_call>{"arguments":{"a": 1},"name":"f"}</tool_call>', F),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', F),
+        (HERMES, '<tool_call>{"name": "g"}</tool_call>', [("name", "g"), ("arguments", "{}")]),
+        (
+            HERMES,
+            f'<tool_call>{{"name": "f", </tool_call><tool_call>{CALL}</tool_call>',
+            [("content", '<tool_call>{"name": "f", </tool_call>'), *F],
+        ),
+        (
+            LLAMA,
+            '{"type": "function", "name": "f", "parameters": {"a": 0.10000000000000000001}}',
+            [("name", "f"), ("arguments", '{"a": 0.10000000000000000001}')],
+        ),
+        (LLAMA, f"<|python_tag|>{CALL}; {CALL}", F + F),
+        (LLAMA, f"Like so: {CALL}", [("content", "Like so: "), *F]),
+    ],
+)
+def test_calls_are_read_as_models_write_them(form, text, wanted):
+    assert parse(text, Dialect("never", form), range(999)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, CALL),
+        (HERMES, f"<tool_call>{CALL[:-1]}"),
+        (HERMES, f"<tool_call>{CALL} junk</tool_call>"),
+        (HERMES, '<tool_call>{"name": "f", "arguments": [1]}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {}, "note": "x"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "name": "g"}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": ' + '{"a":' * 5000 + "1" + "}" * 5001),
+        (LLAMA, '{"name": "Ada", "parameters": {}}'),
+        (LLAMA, '{"name": "f"}'),
+        (LLAMA, "<|python_tag|>print({1})"),
+    ],
+    ids=lambda each: each[:60] if isinstance(each, str) else "",
+)
+def test_malformed_call_stays_content(form, text):
+    assert parse(text, Dialect("never", form)) == [("content", text)]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "wanted"),
+    [
+        (("maybe", None), "<think>\na\n</think>\n\nb", {"reasoning": "\na\n", "content": "\n\nb"}),
+        (("maybe", None, True), "<think>a</think>\n\nb", {"reasoning": "a", "content": "b"}),
+        (("maybe", None), " b <think>a</think>", {"content": " b <think>a</think>"}),
+        (("maybe", None), "<think>cut off</thi", {"reasoning": "cut off</thi"}),
+        (("begun", None), " a</think>b</think>", {"reasoning": " a", "content": "b</think>"}),
+        (("never", None), "<think>a</think>", {"content": "<think>a</think>"}),
+        (("begun", HERMES), f"<tool_call>{CALL}", {"reasoning": f"<tool_call>{CALL}"}),
+    ],
+)
+def test_leading_thinking_is_split_off(dialect, text, wanted):
+    assert dict(parse(text, Dialect(*dialect), range(999))) == wanted
+
+
+WHOLE = f"<tool_call>\n{CALL}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("form", "thought", "calls"),
+    [
+        (HERMES, "So\n", WHOLE),
+        (HERMES, "", f"{WHOLE}\n{WHOLE}\n"),
+        (HERMES, f"Not {WHOLE}, but ", WHOLE),
+        (LLAMA, "So ", f"<|python_tag|>{CALL}"),
+        (LLAMA, "So ", CALL),
+        (HERMES, f"{WHOLE} or not", ""),
+        (HERMES, f"{WHOLE}<tool_call>{CALL[:-1]}", ""),
+        (HERMES, f"{WHOLE}</thi", ""),
+        (LLAMA, '{"name": "Ada", "parameters": {}}', ""),
+    ],
+)
+def test_whole_calls_that_end_unclosed_thinking_are_calls(form, thought, calls):
+    wanted = [("reasoning", thought)] * bool(thought) + F * calls.count(CALL)
+    assert parse(f"<think>{thought}{calls}", Dialect("maybe", form), range(999)) == wanted
+    assert parse(thought + calls, Dialect("begun", form)) == wanted
+
+
+def test_a_call_within_closed_thinking_is_only_thought_of():
+    found = parse(f"{WHOLE}\n</think>No.", Dialect("begun", HERMES), range(999))
+    assert found == [("reasoning", f"{WHOLE}\n"), ("content", "No.")]
+
+
+def test_only_what_may_be_a_marker_or_an_unproven_call_is_held_back():
+    assert AnswerParser(Dialect("maybe", HERMES)).add("a <tool") == [("content", "a ")]
+    start = '<tool_call>\n{"name": "f", "arguments": {"a'
+    assert AnswerParser(Dialect("never", HERMES)).add(start) == []
+    forced = AnswerParser(Dialect("never", HERMES), forced=True)
+    assert forced.add(start) == [("name", "f"), ("arguments", '{"a')]
+    assert forced.add("", last=True) == [] and not forced.called
+
+
+@pytest.mark.parametrize(
+    ("template", "form"),
+    [
+        ("{% if tools %}<tool_call>{% endif %}", HERMES),
+        ("{% if tools %}<|start_header_id|>ipython{% endif %}", LLAMA),
+        ("<|start_header_id|>You have no tools.{{ messages }}", None),
+        ("{{ 'You have no tools.' }}<tool_call>", None),
+        ("{# Not [TOOL_CALLS] #}{% if tools %}<tool_call>{% endif %}", HERMES),
+        ("{% if tools %}<tool_call><function=f>{% endif %}", None),
+        ("{% if tools %}[TOOL_CALLS]{% endif %}", None),
+        ('{% if tools %}Say {"name": ..., "parameters": ...}{% endif %}', LLAMA),
+        ('{% if tools %}{"name": f, "description": d, "parameters": p}{% endif %}', None),
+        ("{% if tools %}<|start_header_id|>Say [func_name(a=1)]{% endif %}", None),
+        ('{% if tools %}<|start_header_id|>Say [{"name": f, "arguments": a}]{% endif %}', None),
+    ],
+)
+def test_format_is_told_from_the_template(template, form):
+    assert call_format(outline(template)) == form
+
+
+@pytest.mark.parametrize(
+    ("prompt", "continued", "thinking"),
+    [
+        ("user: what is <think>?\nassistant:", "", "maybe"),
+        ("assistant:<think>\n", "", "begun"),
+        ("assistant:<think>\n\n</think>\n\n", "", "never"),
+        ("assistant:<think>So", "<think>So", "begun"),
+        ("assistant:So", "So", "never"),
+    ],
+)
+def test_the_prompts_end_says_whether_thinking_comes(prompt, continued, thinking):
+    assert thinking_after(prompt, continued) == thinking

@@ -1,0 +1,26 @@
+"""The gateway's own admission, before a request goes to any replica."""
+
+from contextlib import ExitStack
+from dataclasses import fields
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+
+from lorafleet.cluster.api.gateway import Gateway
+from lorafleet.worker.engine.request import AdapterRef, Overloaded
+from lorafleet.worker.frontend.admission import MAX_OPEN_CHOICES
+
+
+def test_a_flood_on_one_adapter_leaves_room_for_the_same_tenants_others():
+    parts = {each.name: Mock() for each in fields(Gateway) if not each.name.startswith("_")}
+    gateway = Gateway(**parts | {"fleet": Mock(view=Mock(replicas={"one": None}))})
+    flooded, quarter = AdapterRef("flooded", Path(), 1, 1), MAX_OPEN_CHOICES // 4
+    with ExitStack() as held:
+        for _ in range(3):
+            free = held.enter_context(gateway.admitted("", flooded, quarter))
+        with pytest.raises(Overloaded):
+            held.enter_context(gateway.admitted("", flooded, 1))
+        held.enter_context(gateway.admitted("", None, quarter))
+        free(1)
+        held.enter_context(gateway.admitted("", flooded, 1))

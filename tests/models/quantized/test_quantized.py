@@ -1,0 +1,204 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from engines import driving
+from safetensors.torch import load_file, save_file
+
+from benchmarks import quantizers
+from lorafleet.kernels.cpu.library import usable_instruction_sets
+from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.load import site_cut
+from lorafleet.models.errors import ModelError
+from lorafleet.models.parallel import Parallelism
+from lorafleet.models.sites import Place
+
+FIXTURES = sorted((Path(__file__).parents[2] / "fixtures").iterdir())
+BACK_ENDS = [{"kernels": "reference"}, *({"cpu_isa": isa} for isa in usable_instruction_sets())]
+FORMATS = {
+    "gptq-4": quantizers.gptq(4, 32),
+    "gptq-4-one-group": quantizers.gptq(4, -1, sym=False),
+    "gptq-4-groups-of-16": quantizers.gptq(4, 16, sym=False, v2=True),
+    "gptq-8-act-order": quantizers.gptq(8, 64, sym=False, act_order=True),
+    "awq": quantizers.awq(32),
+    "w4a16": quantizers.w4a16(64, symmetric=False),
+    "w8a8": quantizers.w8a8(),
+    "fp8": quantizers.fp8(),
+    "fp8-per-tensor": quantizers.fp8(per_tensor=True),
+    "nf4": quantizers.nf4(),
+    "nf4-plain-scales": quantizers.nf4(nested=False),
+}
+PROMPT = [(7 * i * i + 3) % tiny.VOCAB_SIZE for i in range(37)]
+
+
+def errors(got, expected):
+    return (torch.tensor(got) - torch.tensor(expected)).abs()
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    # No width is a multiple of a group, so groups are cut short, and NF4's blocks straddle rows.
+    sizes = {"hidden_size": 72, "intermediate_size": 168, "head_dim": 24, "num_attention_heads": 6}
+    return tiny.make_base(tmp_path_factory.mktemp("dense"), "qwen2", **sizes)
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS, ids=str)
+@pytest.mark.parametrize("folder", FIXTURES, ids=lambda folder: folder.name)
+def test_files_from_the_real_quantizers_give_their_own_values(folder, back_end):
+    cases = json.loads((folder / "cases.json").read_text())["cases"]
+    for dtype, mean in (("float32", 1e-4), ("auto", 0.1)):
+        with driving(folder / "model", dtype=dtype, **back_end) as driver:
+            refs = [c["adapter"] and driver.ref(folder / "adapters" / c["adapter"]) for c in cases]
+            pairs = zip(cases, refs, strict=True)
+            answers = driver.run(
+                [driver.request(c["ids"], 0, r, score_prompt=True) for c, r in pairs]
+            )
+        for case, answer in zip(cases, answers, strict=True):
+            assert errors(answer.logprobs, case["logprobs"]).mean() < mean
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_pefts_answer_with_adapters_on_one_rank_or_three(name, dense, tmp_path):
+    twin = tmp_path / "twin"
+    model = quantizers.write(dense, tmp_path / "model", FORMATS[name], head=True, twin=twin)
+    everywhere = r".*(_proj|lm_head|embed_tokens)"
+    adapters = [
+        None,
+        tiny.make_adapter(tmp_path / "dora", twin, use_dora=True, target_modules=everywhere),
+        tiny.make_adapter(tmp_path / "tables", twin, modules_to_save=tiny.TABLES, bias="all"),
+    ]
+    expected = [tiny.logprobs(tiny.oracle(twin, adapter), PROMPT) for adapter in adapters]
+    runs = [(each, 1e-3) for each in (*BACK_ENDS, {"parallelism": Parallelism(tensor=3)})]
+    runs += [({"dtype": "auto", **each}, 0.3) for each, _ in runs[1:]]
+    for settings, worst in runs:
+        with driving(model, threads=1, **settings) as driver:
+            refs = [adapter and driver.ref(adapter) for adapter in adapters]
+            answers = driver.run(
+                [driver.request(PROMPT, 0, ref, score_prompt=True) for ref in refs]
+            )
+        for answer, own in zip(answers, expected, strict=True):
+            assert errors(answer.logprobs, own).max() < worst, settings
+
+
+def test_the_config_need_not_say_which_modules_are_dense(dense, tmp_path):
+    model = quantizers.write(dense, tmp_path / "model", FORMATS["awq"], twin=tmp_path / "twin")
+    tensors, plain = (load_file(each / "model.safetensors") for each in (model, tmp_path / "twin"))
+    key = "model.layers.1.self_attn.k_proj"  # One part of a fused projection.
+    mixed = {name: each for name, each in tensors.items() if not name.startswith(key)}
+    mixed |= {name: each for name, each in plain.items() if name.startswith(key)}
+    save_file(mixed, tmp_path / "mixed")
+    shutil.move(tmp_path / "mixed", model / "model.safetensors")
+    with driving(model) as driver:
+        (answer,) = driver.run([driver.request(PROMPT, 0, score_prompt=True)])
+    assert (
+        errors(answer.logprobs, tiny.logprobs(tiny.oracle(tmp_path / "twin"), PROMPT)).max() < 1e-3
+    )
+
+
+@pytest.mark.parametrize("name", ["gptq-4", "gptq-8-act-order", "awq", "w8a8", "fp8", "nf4"])
+def test_weights_stay_packed(name, tmp_path):
+    source = tiny.make_base(tmp_path / "dense", hidden_size=256, intermediate_size=512)
+    with driving(quantizers.write(source, tmp_path / "model", FORMATS[name])) as driver:
+        base, backend = driver.base, driver.engine._backend
+        module = base.layout.modules["model.layers.0.mlp.down_proj"]
+        memory = backend.pack(base.stored(module)).memory
+        assert 0.9 < memory.nbytes / base.stored_bytes(module) < 1.15
+
+
+def test_tensor_ranks_get_whole_act_order_groups_of_an_mlp(tmp_path):
+    source = tiny.make_base(tmp_path / "dense", intermediate_size=512)
+    base = Base(
+        quantizers.write(source, tmp_path / "model", quantizers.gptq(4, 32, act_order=True))
+    )
+    weight = base.stored(base.layout.modules["model.layers.0.mlp.down_proj"])
+    for shard in Parallelism(tensor=4).shards(base.spec):
+        own = weight[site_cut(base, shard, Place("down", 0))]
+        assert own.groups.bincount().tolist() == [32] * 4
+
+
+def test_older_spellings_of_a_checkpoint_give_the_same_weights(dense, tmp_path):
+    def values(folder):
+        base = Base(folder)
+        return base.weight(base.layout.modules["model.layers.0.mlp.up_proj"])
+
+    gptq = quantizers.write(dense, tmp_path / "gptq", FORMATS["gptq-4"])
+    expected, config = values(gptq), json.loads((gptq / "config.json").read_text())
+    (gptq / "quantize_config.json").write_text(json.dumps(config.pop("quantization_config")))
+    (gptq / "config.json").write_text(json.dumps(config))
+    (gptq / "model.safetensors").rename(gptq / "gptq_model-4bit-32g.safetensors")
+    assert torch.equal(values(gptq), expected)
+
+    packed = quantizers.write(dense, tmp_path / "packed", FORMATS["w4a16"])
+    expected = values(packed)
+    tensors = {name: each.clone() for name, each in load_file(packed / "model.safetensors").items()}
+    tensors["model.layers.0.mlp.up_proj.weight_g_idx"] = torch.full((72,), -1, dtype=torch.int32)
+    save_file(tensors, packed / "model.safetensors")
+    assert torch.equal(values(packed), expected)
+
+
+def scheme(**weights):
+    return {"config_groups": {"group_0": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (
+            {"quant_method": "hqq"},
+            '"hqq" are not read.*awq, bitsandbytes, compressed-tensors, gptq',
+        ),
+        ({"quant_method": "gptq", "bits": 3}, "3 bits"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "rotation"),
+        ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "8-bit"),
+        ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "fp4"),
+        ({"format": "nvfp4-pack-quantized", **scheme(type="float", num_bits=4)}, "nvfp4"),
+        ({"format": "pack-quantized", **scheme(type="int", num_bits=3)}, "int3"),
+        ({"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+    ],
+)
+def test_a_format_that_is_not_read_is_refused_by_name(settings, words, dense, tmp_path):
+    config = json.loads((dense / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "compressed-tensors"} | settings
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=words):
+        Base(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage", "words"),
+    [
+        ("qzeros", None, "qzeros is missing"),
+        ("scales", lambda x: x * torch.nan, "scales does not hold finite"),
+        ("g_idx", lambda x: x + 1, "g_idx names a group outside"),
+        ("qweight", lambda x: x[: len(x) // 2], "bits for each weight"),
+        ("qweight", lambda x: x[:, 1:], "qweight has the shape"),
+    ],
+)
+def test_a_damaged_module_stops_the_start_with_its_name(suffix, damage, words, dense, tmp_path):
+    file = quantizers.write(dense, tmp_path / "model", FORMATS["gptq-4"]) / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    original = tensors.pop(key := f"model.layers.1.mlp.down_proj.{suffix}")
+    save_file(tensors | ({key: damage(original).contiguous()} if damage else {}), file)
+    with pytest.raises(ModelError, match=f"layers.1.mlp.down_proj.*{words}"), driving(file.parent):
+        pass
+
+
+def test_a_quantized_checkpoint_is_not_quantized_again():
+    with (
+        pytest.raises(ModelError, match="already quantized"),
+        driving(FIXTURES[0] / "model", quantization="int4"),
+    ):
+        pass
+
+
+def test_quantizing_a_base_keeps_its_fingerprint(dense, tmp_path):
+    model = quantizers.write(dense, tmp_path / "model", FORMATS["awq"], head=True)
+    assert Base(model).fingerprint == Base(dense).fingerprint
+    assert set(Base(model).rounded_fingerprints()) & set(Base(dense).rounded_fingerprints())

@@ -1,0 +1,190 @@
+"""A chat reaches its template as in transformers, and in another form only to lose no text."""
+
+import asyncio
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from transformers import AutoTokenizer
+
+from lorafleet.models.errors import RequestError
+from lorafleet.models.text.template_process import outline
+from lorafleet.models.text.tokenizer import Templates, Tokenizers
+from lorafleet.worker.chat.template import render_chat
+from lorafleet.worker.chat.thinking import thinks
+from lorafleet.worker.frontend.job import Chat
+
+
+def each_message(body):
+    return "{% for m in messages %}<{{ m.role }}>" + body + "{% endfor %}"
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def parts(*texts, **fields):
+    return [{"type": "text", "text": text, **fields} for text in texts]
+
+
+PLAIN = each_message("{{ m.content }}")
+ALL_PARTS = "{% for p in m.content %}{{ p.lang }}{{ p.text }};{% endfor %}"
+EITHER = "{% if m.content is string %}{{ m.content }}{% else %}" + ALL_PARTS + "{% endif %}"
+CHAT = [said("system", parts("a", "b")), said("user", parts("c", "d", lang="sv:"))]
+IMAGE = {"type": "image"}
+
+
+@pytest.fixture(scope="module")
+def render(base):
+    def call(template, messages, **options):
+        tokenizer = replace(tokenizers.base, templates=Templates(template))
+        return asyncio.run(render_chat(Chat(tuple(messages), options), tokenizer, "")).text
+
+    with closing(Tokenizers(base)) as tokenizers:
+        yield call
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        each_message(ALL_PARTS),
+        each_message(EITHER),
+        each_message("{{ m.content | map(attribute='text') | join(' & ') | upper }}"),
+        each_message("{% for p in m.content %}{{ p[p.type] }}{% endfor %}"),
+        "{{ messages | tojson }}",
+    ],
+)
+def test_template_that_reads_parts_gets_them_as_in_transformers(base, render, template):
+    oracle = AutoTokenizer.from_pretrained(base, chat_template=template)
+    assert render(template, CHAT) == oracle.apply_chat_template(CHAT, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{{ m.content }}",
+        "{{ m.content | trim }}",
+        "{{ '' + m.content }}",
+        "{% if m.content is string %}{{ m.content }}{% endif %}",
+        "{{ m.content if m.content is string else m.content[0].text }}",
+        "{{ m.content[0].text }}",
+    ],
+)
+def test_parts_are_joined_for_a_template_that_would_spoil_or_drop_them(render, body):
+    assert render(each_message(body), CHAT) == "<system>a\nb<user>c\nd"
+
+
+def test_each_message_gets_the_form_that_its_role_needs(render):
+    body = "{% if m.role == 'system' %}{{ m.content }}{% else %}" + ALL_PARTS + "{% endif %}"
+    chat = [*CHAT, said("assistant", "e")]
+    assert render(each_message(body), chat) == "<system>a\nb<user>sv:c;sv:d;<assistant>e;"
+
+
+def test_text_is_not_taken_for_shown_because_the_template_has_the_same_word(render):
+    assert render(each_message(ALL_PARTS), [said("user", "user")]) == "<user>user;"
+
+
+def test_last_part_can_be_continued(render):
+    chat = [said("assistant", parts("a", "b "))]
+    assert render(each_message(EITHER), chat, continue_final_message=True) == "<assistant>a;b "
+    assert render(PLAIN, chat, continue_final_message=True) == "<assistant>a\nb "
+
+
+@pytest.mark.parametrize(
+    ("body", "chat", "cause"),
+    [
+        (
+            "{% if m.role != 'system' %}{{ m.content }}{% endif %}",
+            [said("user", "a"), said("system", "b")],
+            r"messages\[1\] because of its role",
+        ),
+        (
+            "{% if m.role in ('user', 'assistant') %}{{ m.content }}{% endif %}",
+            [said("user", "Add."), said("assistant", "Is it 4?"), said("tool", "4")],
+            r"messages\[2\] because of its role",
+        ),
+        (
+            "{% if loop.first or m.role != 'system' %}{{ m.content }}{% endif %}",
+            [said("user", "Be brief."), said("system", "Be brief.")],
+            r"messages\[1\] because of its role",
+        ),
+        (
+            "{{ '<image>' if m.content[0].type == 'image' else m.content[0].text }}",
+            [said("user", [IMAGE, *parts("b")])],
+            r"messages\[0\] beside its media",
+        ),
+        ("{{ raise_exception('No ' ~ m.content) }}", [said("user", parts("way"))], "No way"),
+    ],
+)
+def test_text_that_no_form_shows_is_refused(render, body, chat, cause):
+    with pytest.raises(RequestError, match=cause):
+        render(each_message(body), chat)
+
+
+def test_template_may_still_choose_among_turns(render):
+    chat = [said("user", "a"), said("assistant", "b"), said("user", "c")]
+    assert render("{{ messages[-1].content }}", chat) == "c"
+
+
+@pytest.mark.parametrize(
+    ("opening", "role"),
+    [
+        ("You help a developer.", "system"),
+        ("{{ 'developer' }}{# developer #}", "system"),
+        ("{% if messages[0].role == 'developer' %}{% endif %}", "developer"),
+        ("{% set r = ['system', 'developer'] %}{{ messages[0].role in r }}", "developer"),
+        ("{{ messages | selectattr('role', 'eq', 'developer') | list | length }}", "developer"),
+        ("{{ {'developer': 1}[messages[0].role] }}", "developer"),
+    ],
+)
+def test_developer_is_system_unless_the_templates_code_knows_it(render, opening, role):
+    assert render(opening + PLAIN, [said("developer", "a")]).endswith(f"<{role}>a")
+
+
+def exchange(call_id):
+    call = {"id": call_id, "function": {"name": "f", "arguments": {}}}
+    return [said("assistant", "", tool_calls=[call]), said("tool", "a", tool_call_id=call_id)]
+
+
+@pytest.mark.parametrize(
+    ("opening", "knows"),
+    [
+        ("Never write tool_calls.{# tool_calls #}{{ 'tool_calls' }}", False),
+        ("{{ messages[0].tool_calls | length }}", True),
+        ("{{ messages[0]['tool_calls'] | length }}", True),
+        ("{{ messages[0].get('tool_calls') | length }}", True),
+        ("{{ 'tool_calls' in messages[0] }}", True),
+    ],
+)
+def test_calls_become_text_unless_the_templates_code_reads_them(render, opening, knows):
+    text = "" if knows else '{"name": "f", "arguments": {}}'
+    assert render(opening + PLAIN, exchange("1")).endswith(f"<assistant>{text}<tool>a")
+
+
+def test_any_call_ids_pass_a_template_that_wants_nine_letters_and_others_see_them_as_given(render):
+    ids = "{% set id = m.tool_calls[0].id if m.tool_calls else m.tool_call_id %}"
+    check = "{% if id | length != 9 or not id.isalnum() %}{{ raise_exception('9') }}{% endif %}"
+    shown = "{% for m in messages %}" + ids + "CHECK{{ id }} {{ m.content }} {% endfor %}"
+    given = ["call_" + "0" * 24, "call_" + "0" * 23 + "1", "abcDEF123"]
+    chat = [message for call_id in given for message in exchange(call_id)]
+    found = render(shown.replace("CHECK", check), chat).split()
+    assert found[::3] == found[1::3] and len(set(found[::3])) == 3 and found[6] == given[2]
+    assert render(shown.replace("CHECK", ""), chat).split()[::3] == given
+
+
+@pytest.mark.parametrize(
+    ("template", "wanted"),
+    [
+        ("{% if enable_thinking %}/think{% endif %}", True),
+        ("{{ content.split('</think>')[-1] }}", True),
+        ("assistant\n<think>\n", True),
+        ("Reason between <think> and </think> tags.", True),
+        ("{# Markers: <think> #}", True),
+        ("You have no enable_thinking switch.{{ 'enable_thinking' }}", False),
+        ("{% set enable_thinking = false %}{{ enable_thinking }}", False),
+        ("Never write a <think> tag.", False),
+        ("{# It has no <think> section. #}", False),
+    ],
+)
+def test_thinking_is_told_from_code_and_markers_and_not_from_prose(template, wanted):
+    assert thinks(outline(template)) == wanted

@@ -1,0 +1,291 @@
+import asyncio
+import threading
+from contextlib import aclosing
+from dataclasses import replace
+
+import pytest
+from engines import eventually
+
+from lorafleet.cluster.routing.failover import Transcript
+from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.errors import RequestError
+from lorafleet.models.text.tokenizer import Tokenizers
+from lorafleet.worker.engine.engine import Engine
+from lorafleet.worker.engine.request import AdapterRef, GenerationError, LoadError, Overloaded
+from lorafleet.worker.frontend import admission as queue_limits
+from lorafleet.worker.frontend.async_engine import Generator
+from lorafleet.worker.frontend.job import Chat, Job
+from lorafleet.worker.settings import EngineSettings
+
+JOB = Job(("the user asks",), seed=1, max_tokens=24, ignore_eos=True)
+LONG = replace(JOB, max_tokens=400, stream=True)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(base):
+    return Tokenizers(base)
+
+
+@pytest.fixture
+def run():
+    """Every call uses the same event loop, which stands still between them."""
+    with asyncio.Runner() as runner:
+        yield lambda work: runner.run(asyncio.wait_for(work, 20))
+
+
+@pytest.fixture
+def generator(base, tokenizers, run):
+    generator = Generator(Base(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
+    yield generator
+    generator.close()
+
+
+@pytest.fixture
+def steps(monkeypatch, generator):
+    """The engine takes one step for each release, once it has work."""
+    allowed, step = threading.Semaphore(0), Engine.step
+
+    def gated(engine):
+        status = engine.status()
+        if status.running or status.waiting:
+            assert allowed.acquire(timeout=20)
+        return step(engine)
+
+    monkeypatch.setattr(Engine, "step", gated)
+    yield allowed
+    allowed.release(1000)
+
+
+async def collect(messages):
+    return [delta async for deltas in messages for delta in deltas]
+
+
+def text_of(deltas, choice=0):
+    return "".join(delta.text for delta in deltas if delta.choice == choice)
+
+
+def assert_freed_early(generator):
+    eventually(lambda: not (generator.status().running or generator.status().pages_used))
+    assert generator.status().steps < 10
+
+
+def test_a_stream_sends_each_token_before_the_next_and_adds_up(generator, run, steps, tokenizers):
+    messages, streamed = generator.generate(replace(JOB, max_tokens=4, stream=True)), []
+    for count in range(1, 5):
+        steps.release()
+        streamed += run(anext(messages))
+        assert len(streamed) == count
+    assert run(collect(messages)) == []
+    assert [delta.finish for delta in streamed] == [None, None, None, "length"]
+    assert text_of(streamed) == tokenizers.base.decode([delta.token for delta in streamed])
+    steps.release(4)
+    assert run(collect(generator.generate(replace(JOB, max_tokens=4)))) == streamed
+
+
+def test_each_choice_of_each_prompt_has_its_own_index_usage_and_finish(generator, run, tokenizers):
+    chat = Chat(({"role": "user", "content": "hi"},))
+    job = replace(JOB, prompts=("one", (5, 6), chat), n=2, add_special_tokens=False)
+    deltas = run(collect(generator.generate(job)))
+    prompts = sorted((each.choice, each.usage.prompt_ids) for each in deltas if each.usage)
+    texts = ["one", tokenizers.base.decode([5, 6]), "<s><turn>user\nhi</s><turn>assistant\n"]
+    decoded = [tokenizers.base.decode(ids, False) for _, ids in prompts]
+    assert decoded == [text for text in texts for _ in range(2)]
+    assert sorted(delta.choice for delta in deltas if delta.finish) == list(range(6))
+    assert len({text_of(deltas, choice) for choice in range(6)}) == 6
+
+
+def test_an_echo_scores_every_prompt_token_but_the_first(generator, run):
+    job = replace(JOB, echo=True, logprobs=2, max_tokens=0)
+    echo, end = run(collect(generator.generate(job)))
+    first, *others = echo.scores
+    assert (echo.text, end.token, end.finish) == ("the user asks", None, "length")
+    assert b"".join(score.chosen.token for score in echo.scores) == b"<s>the user asks"
+    assert first.chosen.logprob is None
+    assert all(s.chosen.logprob <= s.likeliest[0].logprob and len(s.likeliest) == 2 for s in others)
+
+
+def repeating(tokenizers, **fields):
+    (token,) = tokenizers.base.encode("a", add_special_tokens=False)
+    return replace(LONG, sampling={"logit_bias": {token: 100.0}}, **fields)
+
+
+@pytest.mark.parametrize(("min_tokens", "text"), [(0, ""), (3, "aa")])
+def test_a_stop_string_ends_the_answer_and_frees_the_engine(
+    generator, run, steps, tokenizers, min_tokens, text
+):
+    steps.release(5)
+    job = repeating(tokenizers, stop=("aa",), min_tokens=min_tokens)
+    deltas = run(collect(generator.generate(job)))
+    assert (text_of(deltas), deltas[-1].finish) == (text, "stop")
+    steps.release(1000)
+    assert_freed_early(generator)
+
+
+def test_closing_a_stream_frees_the_engine(generator, run, steps):
+    async def leave_early():
+        async with aclosing(generator.generate(replace(LONG, n=3))) as messages:
+            await anext(messages)
+
+    steps.release()
+    run(leave_early())
+    steps.release(1000)
+    assert_freed_early(generator)
+
+
+def test_cancelling_a_caller_frees_the_engine(generator, run, steps):
+    async def cancel():
+        task = asyncio.create_task(collect(generator.generate(replace(LONG, stream=False))))
+        await asyncio.to_thread(eventually, lambda: generator.status().running)
+        task.cancel()
+        await asyncio.wait([task])
+
+    steps.release()
+    run(cancel())
+    steps.release(1000)
+    assert_freed_early(generator)
+
+
+def test_a_full_queue_refuses_jobs_until_it_has_room(generator, run, steps, monkeypatch):
+    monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 3)
+    first, second = generator.generate(replace(LONG, n=2)), replace(JOB, n=2)
+    steps.release()
+    run(anext(first))
+    with pytest.raises(Overloaded, match="queue is full"):
+        run(collect(generator.generate(second)))
+    run(first.aclose())
+    steps.release(1000)
+    assert len(run(collect(generator.generate(second)))) == 2 * JOB.max_tokens
+
+
+def test_long_prompts_fill_the_queue_sooner(generator, run, steps, monkeypatch):
+    monkeypatch.setattr(queue_limits, "MAX_OPEN_PROMPT_TOKENS", 400)
+    job = replace(LONG, prompts=((5,) * 100,), n=2, max_tokens=9)
+    first = generator.generate(job)
+    steps.release()
+    run(anext(first))
+    with pytest.raises(Overloaded, match="long prompts"):
+        run(collect(generator.generate(job)))
+    run(first.aclose())
+    steps.release(1000)
+    assert len(run(collect(generator.generate(job)))) == 18
+
+
+def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypatch, adapters):
+    monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 4)
+    flood = generator.generate(replace(LONG, n=3))
+    steps.release()
+    run(anext(flood))
+    with pytest.raises(Overloaded):
+        run(collect(generator.generate(JOB)))
+    other = replace(JOB, adapter=AdapterRef("plain", adapters["plain"], 320, 1), max_tokens=1)
+
+    async def beside_the_flood():
+        task = asyncio.create_task(collect(generator.generate(other)))
+        while generator.open_choices().total() < 4 and not task.done():
+            await asyncio.sleep(0.001)
+        steps.release(10_000)
+        return await task
+
+    assert run(beside_the_flood())
+    run(flood.aclose())
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompts": ("one", (5, 6)), "n": 2, "echo": True, "logprobs": 1},
+        {"sampling": {"frequency_penalty": 1.0, "repetition_penalty": 1.3}},
+        {"sampling": {"logit_bias": {2: 6.0}}, "ignore_eos": False, "min_tokens": 5, "n": 3},
+        {"stop": ("aab", "bbb"), "sampling": {"logit_bias": {68: 50.0, 69: 50.0}}, "n": 3},
+    ],
+    ids=["echo", "penalties", "end tokens", "stop strings"],
+)
+def test_a_job_goes_on_from_any_token_with_nothing_lost_or_repeated(generator, run, fields):
+    """Random bytes are mostly parts of characters, so text is often held back at the cut."""
+
+    def comparable(deltas):
+        return sorted(
+            ((d.choice, d.text, d.token, d.finish, bool(d.usage), len(d.scores)) for d in deltas),
+            key=lambda each: each[0],
+        )
+
+    job = replace(JOB, max_tokens=12, **fields)
+    whole = run(collect(generator.generate(job)))
+    assert "stop" not in fields or any(delta.finish == "stop" for delta in whole)
+    for cut in range(1, len(whole)):
+        if whole[cut - 1].token is None:
+            continue  # An echo always comes in one message with the first token.
+        transcript = Transcript(job)
+        transcript.record(whole[:cut])
+        rest = run(collect(generator.generate(transcript.rest())))
+        assert comparable(whole[:cut] + rest) == comparable(whole)
+
+
+def test_an_engine_that_is_stuck_in_a_step_fails_and_an_idle_one_does_not(generator, run, steps):
+    async def wait_in_vain():
+        task = asyncio.create_task(collect(generator.generate(JOB)))
+        while not generator.failure:
+            await asyncio.sleep(0.01)
+            generator.check_progress(0.2)
+        await task
+
+    steps.release(JOB.max_tokens)
+    run(collect(generator.generate(JOB)))
+    run(asyncio.sleep(0.3))
+    generator.check_progress(0.2)
+    assert not generator.failure
+    with pytest.raises(GenerationError, match="stuck in one step"):
+        run(wait_in_vain())
+
+
+def test_a_bad_job_runs_none_of_its_prompts_and_harms_no_other(generator, run, tmp_path):
+    faults = [
+        (RequestError, {"prompts": ("fine", (10**6,))}),
+        (RequestError, {"prompts": ("x" * 10**6,)}),
+        (RequestError, {"min_tokens": 25}),
+        (LoadError, {"adapter": AdapterRef("lost", tmp_path / "lost", 320, 1)}),
+        (LoadError, {"adapter": AdapterRef("empty", tmp_path, 320, 1)}),
+    ]
+    for error, fields in faults:
+        with pytest.raises(error):
+            run(collect(generator.generate(replace(JOB, **fields))))
+    assert generator.status().steps == 0
+    assert run(collect(generator.generate(JOB)))[-1].finish == "length"
+
+
+def test_without_max_tokens_an_answer_fills_the_context(generator, run):
+    job = replace(JOB, prompts=((5,) * 500,), max_tokens=None)
+    assert len(run(collect(generator.generate(job)))) == 12
+
+
+def test_an_engine_failure_reaches_its_callers_and_turns_later_ones_away(
+    generator, run, monkeypatch
+):
+    def step(_):
+        raise MemoryError("no memory")
+
+    monkeypatch.setattr(Engine, "step", step)
+    with pytest.raises(GenerationError, match="no memory"):
+        run(collect(generator.generate(JOB)))
+    assert isinstance(generator.failure, MemoryError)
+    with pytest.raises(Overloaded):
+        run(collect(generator.generate(JOB)))
+
+
+def test_closing_leaves_no_caller_waiting_and_no_thread(base, tokenizers, run, monkeypatch):
+    monkeypatch.setattr(Engine, "add", lambda *_: None)  # So that the job can never finish.
+    before = set(threading.enumerate())
+    generator = Generator(Base(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
+
+    async def close_meanwhile():
+        task = asyncio.create_task(collect(generator.generate(JOB)))
+        while not generator._choices:
+            await asyncio.sleep(0)
+        generator.close()
+        await task
+
+    with pytest.raises(GenerationError, match="closed"):
+        run(close_meanwhile())
+    with pytest.raises(Overloaded):
+        run(collect(generator.generate(JOB)))
+    assert "engine" not in [thread.name for thread in set(threading.enumerate()) - before]

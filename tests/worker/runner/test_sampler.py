@@ -1,0 +1,194 @@
+from collections import Counter
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from kernel_cases import open_backend
+
+from lorafleet.kernels.cpu.library import usable_instruction_sets
+from lorafleet.worker.engine.request import Sampling
+from lorafleet.worker.runner import logprobs as scores
+from lorafleet.worker.runner import sampler as sampling
+from lorafleet.worker.scheduler.plan import Draw
+
+LOGITS = 2 * torch.randn(40, generator=torch.Generator().manual_seed(0))
+BEST = LOGITS.argsort(descending=True).tolist()
+PROMPT, GENERATED = (BEST[0], BEST[-1], BEST[0]), (BEST[1], BEST[2], BEST[1])
+
+
+@pytest.fixture(scope="module", params=["reference", *usable_instruction_sets()[-1:]])
+def ops(request):
+    return open_backend(request.param, "auto")
+
+
+def choose(ops, logits=LOGITS, position=0, banned=(), **fields):
+    draw = Draw(Sampling(**fields), position, frozenset(banned), PROMPT, GENERATED)
+    return int(sampling.choose_rows(ops, logits[None].clone(), [draw])[0])
+
+
+@pytest.fixture
+def shares(ops, monkeypatch):
+    """Each token's share of evenly spread draws: its probability, to within 1 / steps."""
+
+    def measure(logits=LOGITS, steps=400, **fields):
+        monkeypatch.setattr(sampling, "uniform", lambda draw: (draw.position + 0.5) / steps)
+        tokens = [choose(ops, logits, position, **fields) for position in range(steps)]
+        return torch.bincount(torch.tensor(tokens), minlength=len(logits)) / steps
+
+    return measure
+
+
+PROCESSORS = {  # In the order in which they apply, which is vLLM's.
+    "logit_bias": lambda bias: hf.SequenceBiasLogitsProcessor({(t,): b for t, b in bias.items()}),
+    "repetition_penalty": hf.RepetitionPenaltyLogitsProcessor,
+    "banned": hf.SuppressTokensLogitsProcessor,
+    "temperature": hf.TemperatureLogitsWarper,
+    "min_p": hf.MinPLogitsWarper,
+    "top_k": hf.TopKLogitsWarper,
+    "top_p": hf.TopPLogitsWarper,
+}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0.4},
+        {"temperature": 3.0, "top_k": 5},
+        {"top_k": 1000},
+        {"top_p": 0.6},
+        {"temperature": 2.0, "top_p": 0.95},
+        {"min_p": 0.2},
+        {"temperature": 2.0, "top_k": 12, "top_p": 0.7},
+        {"temperature": 1.5, "min_p": 0.1, "top_k": 20, "top_p": 0.8},
+        {"repetition_penalty": 1.7},
+        {"repetition_penalty": 0.2, "temperature": 9.0},
+        {"logit_bias": {BEST[0]: -100.0, BEST[9]: 3.0}, "repetition_penalty": 1.2},
+        {"banned": BEST[:2], "top_k": 3},
+    ],
+    ids=str,
+)
+def test_the_distribution_is_that_of_transformers(shares, fields):
+    logits = LOGITS[None].clone()
+    for name, processor in PROCESSORS.items():
+        if name in fields:
+            logits = processor(fields[name])(torch.tensor([PROMPT + GENERATED]), logits)
+    ours, expected = shares(**fields), logits[0].softmax(0)
+    torch.testing.assert_close(ours, expected, atol=1 / 400, rtol=0)
+    assert not ours[expected == 0].any()
+
+
+def test_presence_and_frequency_penalties_count_only_the_answer(shares):
+    expected = LOGITS.clone()
+    expected[BEST[1]] -= 0.5 + 2 * 0.3
+    expected[BEST[2]] -= 0.5 + 0.3
+    ours = shares(presence_penalty=0.5, frequency_penalty=0.3)
+    torch.testing.assert_close(ours, expected.softmax(0), atol=1 / 400, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"temperature": value} for value in (0, 1e-300, 2e-5)),
+        *({"top_p": value} for value in (0, 1e-300)),
+        {"top_k": 1},
+        {"min_p": 1},
+    ],
+    ids=str,
+)
+def test_the_narrowest_settings_are_greedy(shares, fields):
+    assert shares(steps=10, **fields)[BEST[0]] == 1
+
+
+@pytest.mark.parametrize("draw", [0, 1 - 2**-48])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"temperature": value} for value in (1, 1e6, 1e300)),
+        *({"repetition_penalty": value} for value in (5e-324, 1e308)),
+        {"top_p": 1 - 1e-16},
+        {"top_k": 43},
+        {"top_k": -1, "min_p": 1e-300},
+    ],
+    ids=str,
+)
+def test_extreme_settings_never_choose_an_impossible_token(ops, monkeypatch, draw, fields):
+    monkeypatch.setattr(sampling, "uniform", lambda _: draw)
+    padded = torch.cat([LOGITS, torch.full((5,), -torch.inf)])
+    for scale in (1, 1e37):
+        assert 0 < choose(ops, padded * scale, banned=[0, -1, 10**6], **fields) < len(LOGITS)
+
+
+@pytest.mark.parametrize("varied", ["seed", "choice", "position"])
+def test_draws_are_repeatable_and_evenly_spread(ops, varied):
+    first, again = ([choose(ops, torch.zeros(4), **{varied: n}) for n in range(600)] for _ in "12")
+    assert first == again
+    assert sorted(counts := Counter(first)) == [0, 1, 2, 3] and min(counts.values()) > 120
+
+
+def test_scores_leave_out_tokens_that_the_adapter_does_not_have():
+    table = scores.tabulate(torch.tensor([[0.25, 0.75, 0.0]]).log() + 3, torch.tensor([0]), 20)
+    score = scores.read(table[0].numpy(), 20)
+    assert torch.tensor(score.logprob).exp() == pytest.approx(0.25)
+    assert [token for token, _ in score.likeliest] == [1, 0]
+
+
+def test_a_draw_is_the_same_in_any_batch(ops):
+    options = {
+        "temperature": [0, 1e-300, 0.3, 1, 5, 1e300],
+        "top_k": [-1, 0, 1, 7, 44, 99],
+        "top_p": [1, 1, 0, 0.5, 0.95],
+        "min_p": [0, 0, 0.1, 1],
+        "repetition_penalty": [1, 1, 0.5, 1e308],
+        "frequency_penalty": [0, 1.5],
+        "logit_bias": [{}, {BEST[0]: -100.0, 3: 2.0}],
+    }
+    pick, torch_random = Random(0).choice, torch.Generator().manual_seed(1)
+    for size in [30] * 10:
+        logits = 2 * torch.randn(size, 45, generator=torch_random)
+        logits[:, 40:] = -torch.inf
+        samplings = [Sampling(**{k: pick(v) for k, v in options.items()}) for _ in range(size)]
+        draws = [
+            Draw(each, pick(range(999)), frozenset(pick([(), (0, 70)])), PROMPT, GENERATED)
+            for each in samplings
+        ]
+        rows = zip(logits.clone().split(1), draws, strict=True)
+        alone = [int(sampling.choose_rows(ops, row, [draw])[0]) for row, draw in rows]
+        assert sampling.choose_rows(ops, logits, draws)[0].tolist() == alone
+
+
+def test_the_first_of_equals_is_chosen_and_a_nan_is_reported(ops):
+    logits = torch.tensor([[1.0, 3.0, 3.0, -torch.inf], [9.0, 0.0, torch.nan, torch.inf]])
+    draws = [Draw(Sampling(temperature=t), 0) for t in (0, 1)]
+    tokens, peaks = sampling.choose_rows(ops, logits, draws)
+    assert (tokens[0], str(peaks.tolist())) == (1, "[3.0, nan]")
+    assert 0 <= tokens[1] < 4
+
+
+def allowing(tokens, size):
+    return lambda: np.packbits(np.isin(np.arange(size), tokens), bitorder="little")
+
+
+def test_a_mask_holds_whatever_the_width_of_the_batch_and_the_settings(ops):
+    logits = torch.cat([LOGITS, torch.full((5,), 9.0)]).repeat(60, 1)
+    logits[40:, [7, 8, 32]] = -torch.inf
+    settings = [{"temperature": 0}, {"temperature": 1e300}, {"top_p": 0.5, "logit_bias": {0: 100}}]
+    draws = [
+        Draw(Sampling(**settings[row % 3]), row, allowed=allowing([7, 8, 32], 33) if row else None)
+        for row in range(60)
+    ]
+    first, *others = sampling.choose_rows(ops, logits, draws)[0].tolist()
+    assert (first, set(others)) == (40, {7, 8, 32})
+
+
+def test_masks_and_processed_scores_never_wait_for_the_device():
+    """Meta tensors have no values to wait for."""
+    ops = open_backend("reference", "auto")
+    ops.upload = lambda values: torch.from_numpy(values).to("meta")
+    logits = torch.empty(2, 45, device="meta")
+    draws = [Draw(Sampling(top_p=0.5), 0, allowed=allowing([3], 40)), Draw(Sampling(), 0)]
+    tokens, _ = sampling.choose_rows(ops, logits, draws)
+    processed = sampling.processed(ops, logits, draws, tokens)
+    assert scores.tabulate(processed, tokens, 3).is_meta

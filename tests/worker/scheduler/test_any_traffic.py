@@ -1,0 +1,158 @@
+"""Whatever happens in whatever order: nothing leaks, nothing in use goes, every request ends.
+
+At each step the simulation checks every page that is read, every slot and every limit.
+"""
+
+from collections import Counter
+from random import Random
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from simulation import ADAPTERS, Simulation, digest_of
+
+from lorafleet.worker.engine.request import LoadError
+
+STEMS = [Random(seed).choices(range(7), k=60) for seed in range(2)]
+digests = st.sampled_from(list(ADAPTERS))
+limits = st.fixed_dictionaries(
+    {
+        "pages": st.sampled_from([6, 9, 30]),
+        "slots": st.integers(1, 4),
+        "heads": st.integers(1, 2),
+        "size": st.sampled_from([40, 55, 200]),
+        "long_after": st.sampled_from([40, 1000]),
+        "tokens": st.sampled_from([7, 16, 100]),
+        "sequences": st.sampled_from([2, 10]),
+        "context": st.sampled_from([16, 1024]),
+    }
+)
+requests = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(lambda stem, n: stem[:n], st.sampled_from(STEMS), st.integers(1, 60)),
+        "max_tokens": st.sampled_from([0, 1, 9, 36]),
+        "digest": st.just("") | digests,
+        "tenant": st.sampled_from(["", "acme", "bolt"]),
+        "cache_salt": st.sampled_from(["", "salt"]),
+        "score_prompt": st.booleans(),
+        "end_ids": st.sampled_from([frozenset(), frozenset([3])]),
+    }
+)
+while_open = precondition(lambda self: self.world.open)
+
+
+class Traffic(RuleBasedStateMachine):
+    def __init__(self, seen):
+        super().__init__()
+        self.seen, self.world, self.requests, self.filling = seen, None, {}, set()
+
+    def some_open(self, index):
+        return list(self.world.open)[index % len(self.world.open)]
+
+    @initialize(limits=limits, copies=st.booleans())
+    def start(self, limits, copies):
+        copying = self.filling.__contains__ if copies else None
+        self.world = Simulation(ADAPTERS, copying=copying, **limits)
+        self.scheduler = self.world.scheduler
+
+    @rule(arrivals=st.lists(requests, min_size=1, max_size=5))
+    def arrive(self, arrivals):
+        for fields in arrivals:
+            request = self.world.add(**fields)
+            self.requests[request.id] = request
+
+    @rule(count=st.integers(1, 12))
+    def step(self, count):
+        for _ in range(count):
+            plan = self.world.step()
+            assert self.scheduler.paused.keys().isdisjoint(task.request_id for task in plan.tasks)
+
+    @while_open
+    @rule(index=st.integers(0, 20))
+    def abort(self, index):
+        self.world.abort(self.requests.pop(self.some_open(index)).id)
+
+    @while_open
+    @rule(index=st.integers(0, 20))
+    def pause_or_resume(self, index):
+        paused = (request_id := self.some_open(index)) in self.scheduler.paused
+        (self.scheduler.resume if paused else self.scheduler.pause)(request_id)
+        self.seen["paused"] += 1
+
+    @rule(digest=digests)
+    def forget(self, digest):
+        needed = digest in map(digest_of, self.world.open.values())
+        assert self.scheduler.forget(digest) != needed
+
+    @rule(pinned=st.sets(digests, max_size=2))
+    def pin(self, pinned):
+        self.scheduler.slots.pinned = sorted(pinned)
+
+    @rule(slot=st.integers(0, 3))
+    def begin_or_end_a_copy(self, slot):
+        self.filling.symmetric_difference_update({slot})
+
+    @rule(digest=digests)
+    def leave_the_host_cache(self, digest):
+        if digest not in self.scheduler.slots.residents:
+            self.world.loaded.pop(digest, None)
+
+    @while_open
+    @rule(index=st.integers(0, 20))
+    def fail_to_load(self, index):
+        digest = digest_of(self.world.open[self.some_open(index)])
+        if digest and digest not in self.scheduler.slots.residents:
+            self.world.loaded.pop(digest, None)
+            self.world.fail(digest, LoadError())
+
+    @rule(digest=digests)
+    def load(self, digest):
+        self.world.loaded[digest] = ADAPTERS[digest]
+
+    def teardown(self):
+        if world := self.world:
+            world.loaded = dict(ADAPTERS)
+            for request_id in list(self.scheduler.paused):
+                self.scheduler.resume(request_id)
+            world.drain()
+            for request in self.requests.values():
+                self.assert_ended_rightly(request)
+            self.assert_nothing_leaks()
+
+    def assert_ended_rightly(self, request):
+        outputs, tokens = self.world.outputs[request.id], self.world.tokens(request)
+        if outputs[-1].error:
+            assert isinstance(outputs[-1].error, LoadError)
+            self.seen["failed"] += 1
+            return
+        scored = tuple(score.logprob for each in outputs for score in each.prompt_scores)
+        assert scored == (request.prompt[1:] if request.score_prompt else ())
+        assert not request.end_ids & set(tokens[:-1])
+        if request.end_ids & set(tokens):
+            assert outputs[-1].finish == "stop" and len(tokens) <= request.max_tokens
+        else:
+            assert outputs[-1].finish == "length" and len(tokens) == request.max_tokens
+        self.seen["cached"] += bool(outputs[0].cached_tokens)
+
+    def assert_nothing_leaks(self):
+        world, scheduler, pages = self.world, self.scheduler, self.scheduler.pages
+        self.seen.update(preempted=scheduler.preemptions, evicted=scheduler.slots.evictions)
+        scheduler.slots.pinned = ()
+        assert all(scheduler.forget(digest) for digest in ADAPTERS)
+        assert not (world.step().tasks or world.device or scheduler.waiting or pages.used)
+        assert sorted(pages.take(pages.total)) == list(range(pages.total))
+
+
+@pytest.mark.fuzz
+def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks():
+    seen = Counter()
+    run_state_machine_as_test(lambda: Traffic(seen), settings=settings(stateful_step_count=60))
+    events = "failed", "cached", "preempted", "evicted", "paused"
+    assert all(seen[event] > 5 for event in events), seen

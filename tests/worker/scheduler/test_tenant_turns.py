@@ -1,0 +1,130 @@
+"""On the way to the engine, a place comes before any work, and no backlog delays other tenants."""
+
+import asyncio
+import threading
+import time
+from dataclasses import replace
+
+import pytest
+import towers
+from jobs import serving
+
+from lorafleet.models.text.tokenizer import Tokenizer
+from lorafleet.worker.adapters.opener import Opener
+from lorafleet.worker.engine.request import AdapterRef, Overloaded
+from lorafleet.worker.frontend import admission as queue_limits
+from lorafleet.worker.frontend import preprocess as intake
+from lorafleet.worker.frontend.job import Chat, Job
+from lorafleet.worker.frontend.preprocess import Intake
+from lorafleet.worker.structured import matchers
+from lorafleet.worker.structured.grammar import Grammar
+
+JOB = Job(((5, 6),), 1, max_tokens=1, tenant="loud")
+CHAT = Chat(({"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "loud"}]},))
+IMAGE = replace(JOB, prompts=(CHAT,), media=(towers.some_file("qwen2_vl", 1),))
+DIGITS = Grammar.regex("[0-9]")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    towers.make_base(folder := tmp_path_factory.mktemp("turns") / "base", "qwen2_vl")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def jobs(folder):
+    with serving(folder) as jobs:
+        yield jobs
+
+
+class Reached(Exception):
+    """Ends a job at the stage under test."""
+
+
+def place_behind_a_backlog(jobs, monkeypatch, owner, name, backlog, quiet, is_quiet):
+    """How many of the backlog reach a stage before the quiet job, which comes after all of them."""
+    order, go = [], threading.Event()
+
+    def stage(*arguments):
+        order.append(is_quiet(*arguments))
+        assert go.wait(20)
+        time.sleep(0.002)
+        raise Reached
+
+    async def together():
+        tasks = [asyncio.create_task(jobs.deltas(job)) for job in (*backlog, quiet)]
+        await asyncio.sleep(0.2)
+        go.set()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    monkeypatch.setattr(owner, name, stage)
+    assert {type(end) for end in jobs.wait(together())} == {Reached}
+    return order.index(True)
+
+
+def test_a_backlog_of_adapters_to_open_delays_no_other_tenant(jobs, monkeypatch, folder):
+    *backlog, last = (replace(JOB, adapter=AdapterRef(str(n), folder, 320, 1)) for n in range(41))
+    monkeypatch.setattr(jobs.generator._opener, "_on_open", lambda ref: None)
+    stage = Opener, "_open", backlog, replace(last, tenant="quiet")
+    assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda _, r: r == last.adapter) < 10
+
+
+def test_a_backlog_of_media_to_decode_delays_no_other_tenant(jobs, monkeypatch):
+    image = replace(IMAGE, prompts=(replace(CHAT, text="Rendered."),))
+    stage = intake, "inspect_media", [image] * 40, replace(image, tenant="")
+    assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda job, *_: not job.tenant) < 10
+
+
+def test_a_backlog_of_prompts_to_tokenize_delays_no_other_tenant(jobs, monkeypatch):
+    stage = Intake, "_prepare", [JOB] * 80, replace(JOB, tenant="")
+    assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda _, j, *__: not j.tenant) < 40
+
+
+def test_a_tenant_that_holds_every_process_for_grammars_keeps_no_other_waiting(folder, monkeypatch):
+    monkeypatch.setattr(matchers, "MAX_PROCESSES", 3)
+    monkeypatch.setattr(matchers, "_ONE_ADAPTERS_PROCESSES", 3)
+
+    async def beside_a_flood(grammars, tokenizer):
+        def opening(tenant):
+            return grammars.open(DIGITS, tenant, "", tokenizer, 320)
+
+        held = [await opening("loud") for _ in range(3)]
+        waiting = asyncio.create_task(opening("loud"))
+        (await opening("quiet")).close()
+        assert not waiting.done()
+        for each in held:
+            each.close()
+        (await waiting).close()
+
+    with serving(folder) as jobs:
+        jobs.wait(beside_a_flood(jobs.generator._intake._grammars, jobs.tokenizer))
+
+
+def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkeypatch):
+    monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 8)
+    flood = jobs.generator.generate(replace(JOB, prompts=((5,), (6,)), n=3, max_tokens=99))
+    blocked, go = threading.Event(), threading.Event()
+    prepare = Intake._prepare
+
+    def slow_for_the_flood(self, job, *arguments):
+        if job.n == 3:
+            blocked.set()
+            assert go.wait(20)
+        return prepare(self, job, *arguments)
+
+    async def beside_the_flood():
+        first = asyncio.ensure_future(anext(flood))
+        await asyncio.to_thread(blocked.wait, 20)
+        with monkeypatch.context() as patch, pytest.raises(Overloaded):
+            patch.setattr(Tokenizer, "submit", pytest.fail)
+            patch.setattr(intake, "inspect_media", pytest.fail)
+            patch.setattr(matchers.Grammars, "open", pytest.fail)
+            await jobs.deltas(replace(IMAGE, grammar=DIGITS))
+        answer = await jobs.deltas(replace(JOB, tenant="quiet"))
+        go.set()
+        await first
+        await flood.aclose()
+        return answer
+
+    monkeypatch.setattr(Intake, "_prepare", slow_for_the_flood)
+    assert jobs.wait(beside_the_flood()) and not jobs.generator.open_choices()

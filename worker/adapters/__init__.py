@@ -1,0 +1,1 @@
+"""Loads adapters from the store into host memory."""

@@ -1,0 +1,1 @@
+"""Turns a chat into a prompt, with its adapter's template."""

@@ -1,0 +1,240 @@
+"""Divides free memory between weights, KV pages and adapters, before anything is loaded.
+
+The KV cache always holds one request of the full context. Of the memory beside the weights,
+adapters have a fair share, and the default context is the longest that leaves it to them. A setting
+may take from that share, but must leave room for one ordinary adapter.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import psutil
+
+from ...kernels.batch import PAGE_SIZE
+from ...kernels.interface import AnyBackend
+from ...models.checkpoint.base import Architecture, Base
+from ...models.checkpoint.load import least_weight_bytes, weight_bytes
+from ...models.errors import ModelError
+from ...models.media.tower import tower_bytes
+from ...models.spec import DecoderSpec
+from ..scheduler.pages import pages_for
+from ..scheduler.slots import Capacity
+from ..settings import EngineSettings
+from ..sizes import GIB, size
+from .cgroups import room_under_limits
+from .media_encoder import CACHE_BYTES
+
+_USABLE = 0.9  # The rest is for the processes themselves.
+_HOST_SHARE = 0.5  # The adapters' fair share of a replica's memory beside the weights.
+_DEVICE_SHARE = 0.3  # The same of a GPU's.
+_KV_SHARE, _KV_MOST = 0.3, 4 * GIB  # The host's KV cache, unless one request needs more.
+_HEADROOM = 2  # Adapters fill half of their host memory. The rest is for those being loaded.
+_PINNED_ROUNDING = 2  # torch rounds a pinned allocation up to a power of two.
+_ORDINARY_RANK = 16
+_DEVICE_RESERVE = GIB // 2  # For graphs and the kernels' scratch, and half as much for each peer.
+_SAMPLING_BYTES = 56  # For each logit, with its sorted copy and two float64 sums.
+
+_Holder = Literal["replica", "GPU"]
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """The division of one replica's memory, with all of its ranks, or of each of its GPUs."""
+
+    max_model_len: int
+    weight_bytes: int
+    pages: int
+    page_bytes: int
+    capacity: Capacity
+    host_bytes: int
+    """The host cache's budget. `capacity.bytes` is the slots'."""
+    model_limit: int
+    """The longest context that the model allows."""
+
+
+@dataclass(frozen=True)
+class _Room:
+    """The memory beside the weights, and the adapters' claims on it."""
+
+    holder: _Holder
+    bytes: int
+    fair_share: int
+    one_adapter: int
+
+
+def available_memory() -> int:
+    """The bytes that the machine has free, within the limits of a container or of systemd."""
+    return min([int(psutil.virtual_memory().available), *room_under_limits()])
+
+
+def plan_memory(
+    base: Base,
+    backend: AnyBackend,
+    settings: EngineSettings,
+    available: int,
+    device_free: int | None = None,
+) -> MemoryPlan:
+    """`available` is the host's memory. `device_free` is the least that any rank's GPU has."""
+    settings.check(base)
+    spec = base.spec
+    shards = settings.parallelism.shards(spec)
+    weights = [weight_bytes(base, settings.quantization, settings.dtype, each) for each in shards]
+    pages = [
+        sum(backend.page_bytes(each.attention(spec.layers[index])) for index in each.layers)
+        for each in shards
+    ]
+    host = _usable_on_host(settings, available)
+    if spec.tower:
+        weights[0] += tower_bytes(base)
+        host -= 3 * CACHE_BYTES
+    if device_free is None:
+        return _on_host(base, settings, sum(weights), sum(pages), host)
+    usable = _usable_on_device(spec, settings, device_free)
+    return _on_devices(base, settings, max(weights), max(pages), usable, host)
+
+
+def describe_context(memory: MemoryPlan, settings: EngineSettings) -> str:
+    """The context's length, with the reason for a default that is shorter than the model's."""
+    length = f"up to {memory.max_model_len} tokens"
+    if settings.max_model_len or memory.max_model_len == memory.model_limit:
+        return length
+    where = "in --kv-cache-gib" if settings.kv_cache_bytes else "beside the adapters' memory"
+    return f"{length} of its {memory.model_limit}: the longest context that fits {where}"
+
+
+def require_room_for_weights(
+    base: Architecture, settings: EngineSettings, available: int, device_free: int | None = None
+) -> None:
+    """Refuse from its configs alone a base for which `plan_memory` cannot find a plan."""
+    least = least_weight_bytes(base, settings.quantization)
+    if device_free is None:
+        _beside_weights(least, _usable_on_host(settings, available), "replica")
+    else:
+        usable = _usable_on_device(base.spec, settings, device_free)
+        _beside_weights(least // settings.parallelism.ranks, usable, "GPU")
+
+
+def _usable_on_host(settings: EngineSettings, available: int) -> int:
+    return int(available * settings.memory_share * _USABLE)
+
+
+def _usable_on_device(spec: DecoderSpec, settings: EngineSettings, free: int) -> int:
+    return int(free * settings.gpu_memory_utilization) - _workspace(spec, settings)
+
+
+def _on_host(
+    base: Base, settings: EngineSettings, weights: int, page_bytes: int, usable: int
+) -> MemoryPlan:
+    left = _beside_weights(weights, usable, "replica")
+    # A rank's part of an adapter can be nearly all of it, since each needs a whole A or a whole B.
+    cost = _HEADROOM * settings.parallelism.ranks
+    share = int(left * _HOST_SHARE)
+    if settings.adapter_cache_bytes:
+        share = min(cost * settings.adapter_cache_bytes, int(left * (1 - _KV_SHARE)))
+    room = _Room("replica", left, share, cost * _ordinary_adapter_bytes(base, settings))
+    length = _context(base.spec, settings, room, page_bytes)
+
+    one_request = pages_for(length) * page_bytes
+    usual = min(int(left * _KV_SHARE), _KV_MOST, one_request * settings.step.sequences * 4)
+    kv_bytes = settings.kv_cache_bytes or max(usual, one_request)
+    adapter_bytes = settings.adapter_cache_bytes or (left - kv_bytes) // cost
+    return MemoryPlan(
+        max_model_len=length,
+        weight_bytes=weights,
+        pages=kv_bytes // page_bytes,
+        page_bytes=page_bytes,
+        capacity=Capacity(settings.max_loras, settings.max_heads, adapter_bytes),
+        host_bytes=adapter_bytes,
+        model_limit=base.spec.max_length,
+    )
+
+
+def _on_devices(
+    base: Base, settings: EngineSettings, weights: int, page_bytes: int, usable: int, host: int
+) -> MemoryPlan:
+    """The plan of the fullest rank. Each has room for whole adapters, though it holds a part."""
+    left = _beside_weights(weights, usable, "GPU")
+    widened = 2 if settings.dtype == "float32" else 1  # Footprints count 16-bit weights as such.
+    share = int(left * _DEVICE_SHARE)
+    if settings.adapter_cache_bytes:
+        share = min(share, widened * settings.adapter_cache_bytes)
+    room = _Room("GPU", left, share, _ordinary_adapter_bytes(base, settings))
+    length = _context(base.spec, settings, room, page_bytes)
+
+    kv_bytes = settings.kv_cache_bytes or max(left - share, pages_for(length) * page_bytes)
+    cost = _HEADROOM * _PINNED_ROUNDING * widened * settings.parallelism.ranks
+    host_bytes = settings.adapter_cache_bytes or max(host, 0) // cost
+    capacity = Capacity(settings.max_loras, settings.max_heads, host_bytes)
+    if (on_device := (left - kv_bytes) // widened) < host_bytes:  # A slot's adapter is in both.
+        remedy = f"set --kv-cache-gib below {kv_bytes / GIB:.3g}"
+        capacity = replace(capacity, bytes=on_device, remedy=remedy)
+    return MemoryPlan(
+        max_model_len=length,
+        weight_bytes=weights,
+        pages=kv_bytes // page_bytes,
+        page_bytes=page_bytes,
+        capacity=capacity,
+        host_bytes=host_bytes,
+        model_limit=base.spec.max_length,
+    )
+
+
+def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
+    """What a step takes on a GPU: activations, and the copies of logits that sampling makes."""
+    widths = 4 * spec.hidden_size + 4 * spec.heads * spec.head_size + 3 * spec.mlp_size
+    sampling = settings.step.sequences * spec.vocab_size * _SAMPLING_BYTES
+    reserve = _DEVICE_RESERVE * (settings.parallelism.ranks + 1) // 2
+    return 4 * settings.step.tokens * widths + sampling + reserve
+
+
+def _ordinary_adapter_bytes(base: Base, settings: EngineSettings) -> int:
+    """The size of an adapter with a common rank on every linear layer."""
+    modules = base.layout.modules.values()
+    values = sum(_ORDINARY_RANK * sum(each.shape) for each in modules if each.kind == "linear")
+    return values * (4 if settings.dtype == "float32" else 2)
+
+
+def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
+    if usable <= weights:
+        remedy = "raise --tensor-parallel-size" if holder == "GPU" else "run fewer replicas"
+        raise ModelError(
+            f"The model's weights need at least {size(weights)}, and each {holder} has "
+            f"{size(max(usable, 0))}; quantize them, or {remedy}."
+        )
+    return usable - weights
+
+
+def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, page_bytes: int) -> int:
+    """The longest prompt with its answer, once it is clear that the KV cache can hold one."""
+    fair, most = _kv_limits(settings, room)
+    fits = min(fair // page_bytes * PAGE_SIZE, spec.max_length)
+    if not fits:
+        remedy = "raise --kv-cache-gib" if settings.kv_cache_bytes else "quantize the weights"
+        raise ModelError(
+            f"One page of the KV cache needs {size(page_bytes)}, and each {room.holder} has "
+            f"{size(fair)} for the cache; {remedy}."
+        )
+    length = settings.max_model_len or fits
+    if settings.agree_on_context and not settings.max_model_len:
+        length = settings.agree_on_context(fits)
+    if (one_request := pages_for(length) * page_bytes) > most:
+        whose = "" if settings.max_model_len else ", which the first replica chose as the context,"
+        raise ModelError(
+            f"One request of {length} tokens{whose} needs {size(one_request)} of KV cache, and "
+            f"there is {size(fair)} beside the weights and adapters; set --max-model-len to "
+            f"{fits} or less."
+        )
+    return length
+
+
+def _kv_limits(settings: EngineSettings, room: _Room) -> tuple[int, int]:
+    """The KV cache's bytes if adapters keep their fair share, and the most that it may take."""
+    most = room.bytes - min(room.fair_share, room.one_adapter)
+    if not (asked := settings.kv_cache_bytes):
+        return room.bytes - room.fair_share, most
+    if asked > most:
+        raise ModelError(
+            f"--kv-cache-gib leaves no room for adapters: each {room.holder} has "
+            f"{size(room.bytes)} beside the weights; lower it, or leave it out."
+        )
+    return asked, asked

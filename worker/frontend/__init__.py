@@ -1,0 +1,1 @@
+"""Text in, text out: what runs on the event loop, in front of the engine."""

@@ -1,0 +1,242 @@
+"""Serves jobs from an event loop: tokenizes them, feeds the engine and streams the answers."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import aclosing, closing, suppress
+from functools import partial
+from typing import TypeVar
+
+from ...models.checkpoint.base import Base
+from ...models.text.tokenizer import Tokenizer, Tokenizers
+from ..adapters.opener import Opener
+from ..adapters.verifying import Fetch
+from ..engine.engine import Engine
+from ..engine.memory_plan import MemoryPlan
+from ..engine.request import (
+    AdapterRef,
+    GenerationError,
+    LoadError,
+    Output,
+    Overloaded,
+    require_known,
+)
+from ..engine.stats import Event, Timing
+from ..engine.status import EngineStatus
+from ..engine.thread import EngineThread
+from ..runner.leader import StartRank
+from ..settings import EngineSettings
+from ..shares import Turns
+from .admission import Place, Queue
+from .choice import Choice
+from .job import Delta, Job
+from .preprocess import Intake
+from .stream import Outbox
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Adapt = Callable[[Job, Tokenizer], Awaitable[Job]]
+"""Completes a job with what depends on its adapter's tokenizer."""
+
+
+class Generator:
+    def __init__(
+        self,
+        base: Base,
+        tokenizers: Tokenizers,
+        settings: EngineSettings,
+        start_rank: StartRank | None = None,
+        fetch: Fetch = lambda ref: ref,
+    ) -> None:
+        self._queue = Queue()
+        self._opener = Opener(tokenizers, fetch, self._expect, self._count_failure)
+        self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
+        self._intake = Intake(self._thread.engine, base.medium, settings.max_image_tokens)
+        self._preloads: dict[str, asyncio.Task[None]] = {}
+        self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
+        self._detokenizing = Turns(2)
+        self._choices: dict[int, tuple[Choice, Outbox, Place]] = {}
+        self._failure: Exception | None = None
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why the engine stopped, if it has."""
+        return self._thread.engine.failure or self._failure
+
+    def check_progress(self, seconds: float) -> None:
+        """Give up on an engine that has been in one step for so long, and fail its jobs."""
+        if self._thread.step_seconds > seconds and not self.failure:
+            self._fail(TimeoutError(f"The engine has been stuck in one step for {seconds:g} s."))
+
+    def _start(self) -> None:
+        """The first call decides which event loop the engine reports to."""
+        if self._thread.started:
+            return
+        loop = asyncio.get_running_loop()
+
+        def post(callback: Callable[[T], None], value: T) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(callback, value)
+
+        self._thread.start(partial(post, self._dispatch), partial(post, self._fail))
+
+    async def generate(
+        self, job: Job, timing: Timing | None = None, adapt: Adapt | None = None
+    ) -> AsyncGenerator[list[Delta], None]:
+        """Each message holds all that is new. Closing the stream frees what the job holds."""
+        with closing(Place(self._queue, job)) as place:
+            async with aclosing(self._generate(job, place, timing, adapt)) as messages:
+                async for deltas in messages:
+                    yield deltas
+
+    async def tokenizer(self, adapter: AdapterRef | None, tenant: str = "") -> Tokenizer:
+        self._start()
+        return await self._opener.tokenizer(adapter, tenant)
+
+    async def tokenize(self, job: Job) -> tuple[int, ...]:
+        """The job's first prompt as the model would read it, even if it is too long to run."""
+        return await self._intake.tokenize(job, await self.tokenizer(job.adapter, job.tenant))
+
+    async def detokenize(
+        self, adapter: AdapterRef | None, ids: Sequence[int], tenant: str = ""
+    ) -> str:
+        """Special tokens are spelled out."""
+        tokenizer = await self.tokenizer(adapter, tenant)
+        size = max(
+            self._thread.engine.vocab_size(adapter), tokenizer.vocabulary.core.get_vocab_size()
+        )
+        require_known(ids, size, "tokens")
+        async with self._detokenizing.turn(tenant):
+            return await asyncio.to_thread(tokenizer.decode, ids, False)
+
+    async def _generate(
+        self, job: Job, place: Place, timing: Timing | None, adapt: Adapt | None
+    ) -> AsyncGenerator[list[Delta], None]:
+        self._start()
+        if timing and job.adapter:
+            timing.tier = self._thread.engine.tier(job.adapter.digest)
+        tokenizer = await self._opener.tokenizer(job.adapter, job.tenant)
+        job = await adapt(job, tokenizer) if adapt else job
+        choices, release = await self._intake.choices(job, tokenizer)
+        requests = [choice.request for choice in choices]
+
+        def add(engine: Engine) -> None:
+            for request in requests:
+                engine.add(request, timing)
+
+        ids = [request.id for request in requests]
+        outbox = Outbox(job, len(choices), partial(self._end, ids, release))
+        try:
+            if self.failure:
+                raise Overloaded("This replica is restarting.")
+            place.add_prompts(requests)
+            self._choices.update((choice.request.id, (choice, outbox, place)) for choice in choices)
+            self._thread.send(add)
+            while outbox.has_more:
+                deltas = await outbox.take()
+                if outbox.paused:
+                    self._send_each(Engine.resume, outbox.unpause())
+                if deltas:
+                    yield deltas
+        finally:
+            outbox.close()
+
+    def _dispatch(self, outputs: list[Output]) -> None:
+        # Streams are paced, more so when there are many, to leave the cores to the model.
+        interval = min(0.1, 0.036 + 0.004 * len(self._choices))
+        for output in outputs:
+            if output.request_id not in self._choices:
+                continue
+            choice, outbox, _ = self._choices[output.request_id]
+            if output.error:
+                outbox.fail(output.error)
+                continue
+            try:
+                deltas = list(choice.take(output))
+            except Exception as error:  # An adapter's tokenizer must not fail the others' outputs.
+                outbox.fail(GenerationError(f"The answer could not be decoded: {error}"))
+                continue
+            if output.finish:
+                self._close(output.request_id)
+            elif deltas[-1].finish:
+                self._abort([output.request_id])
+            elif outbox.overfull and outbox.pause(output.request_id):
+                self._send_each(Engine.pause, [output.request_id])
+            outbox.put(deltas, interval)
+
+    def _end(self, request_ids: list[int], release: Callable[[], None]) -> None:
+        self._abort(request_ids)
+        release()
+
+    def _abort(self, request_ids: Iterable[int]) -> None:
+        if running := [each for each in request_ids if each in self._choices]:
+            for request_id in running:
+                self._close(request_id)
+            self._send_each(Engine.abort, running)
+
+    def _close(self, request_id: int) -> None:
+        choice, _, place = self._choices.pop(request_id)
+        place.remove(choice.request)
+
+    def _send_each(self, change: Callable[[Engine, int], None], request_ids: list[int]) -> None:
+        def change_all(engine: Engine) -> None:
+            for request_id in request_ids:
+                change(engine, request_id)
+
+        self._thread.send(change_all)
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        for outbox in {outbox for _, outbox, _ in self._choices.values()}:
+            outbox.fail(GenerationError(f"The engine stopped: {error}"))
+
+    def _expect(self, ref: AdapterRef) -> None:
+        self._thread.send(lambda engine: engine.expect(ref))
+
+    def _count_failure(self) -> None:
+        self._thread.engine.meter.note(Event("load_failure"))
+
+    def preload(self, ref: AdapterRef) -> None:
+        """Do in the background all that an adapter's first request would wait for."""
+
+        async def open_and_load() -> None:
+            try:
+                async with self._preloading:
+                    await self._opener.tokenizer(ref, tenant="")
+                self._thread.send(lambda engine: engine.preload(ref))
+            except LoadError as error:
+                logger.warning('Adapter "%s" could not be preloaded. %s', ref.name, error)
+
+        self._start()
+        if ref.digest not in self._preloads:
+            task = self._preloads[ref.digest] = asyncio.create_task(open_and_load())
+            task.add_done_callback(lambda _: self._preloads.pop(ref.digest))
+
+    def steer(self, pinned: Collection[str], kept: Collection[str]) -> None:
+        self._thread.send(lambda engine: engine.steer(pinned, kept))
+
+    def forget(self, digest: str) -> None:
+        if task := self._preloads.get(digest):
+            task.cancel()
+        self._opener.forget(digest)
+        self._thread.send(lambda engine: engine.forget(digest))
+
+    def open_choices(self) -> Counter[AdapterRef | None]:
+        return self._queue.by_adapter.copy()
+
+    @property
+    def memory(self) -> MemoryPlan:
+        return self._thread.engine.memory
+
+    def take_events(self) -> Counter[Event]:
+        return self._thread.engine.meter.take()
+
+    def status(self, since: int | None = None) -> EngineStatus:
+        return self._thread.engine.status(since)
+
+    def close(self) -> None:
+        self._opener.close()
+        self._thread.close()
+        self._intake.close()

@@ -1,0 +1,81 @@
+"""One answer of a job: the engine's outputs for it, as text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+
+from ...models.text.tokenizer import Tokenizer
+from ..engine.request import Output, Request
+from .detokenize import AnswerStopFilter, Detokenizer, SpaceCleaner
+from .job import Delta, Job, ScoredPrompt, Usage, scored
+
+
+class Choice:
+    def __init__(self, index: int, job: Job, request: Request, tokenizer: Tokenizer) -> None:
+        self.request = request
+        self._index, self._job, self._tokenizer = index, job, tokenizer
+        context = () if job.decoded_alone else request.prompt
+        self._text = Detokenizer(_decoder(job, tokenizer), context)
+        cleans = job.decoded_alone and tokenizer.cleans_up_spaces and not job.grammar
+        self._cleaner = SpaceCleaner() if cleans else None
+        self._stops = AnswerStopFilter(job.stop, job.include_stop_str_in_output, job.thinking)
+        self._outputs = 0
+        for token in request.generated:  # So that the same text is held back as before the move.
+            self._say(token, False)
+
+    def take(self, output: Output) -> Iterator[Delta]:
+        job, token, finish = self._job, output.token, output.finish
+        opening = None if self._outputs else self._opening(output)
+        text = self._say(token, finish is not None)
+        score, spell = output.score, self._tokenizer.token_bytes
+        scores = () if token is None or not score else (scored(token, score, spell),)
+        delta = Delta(self._index, text, token, scores, finish)
+        if self._stops.stopped:
+            delta = delta._replace(finish="stop", stop_reason=self._stops.stopped)
+        elif finish and token in job.stop_token_ids:
+            delta = delta._replace(stop_reason=token)
+        if opening and job.echo:
+            yield opening
+        elif opening:
+            delta = delta._replace(usage=opening.usage, prompt_scores=opening.prompt_scores)
+        yield delta
+
+    def _say(self, token: int | None, last: bool) -> str:
+        self._outputs += 1
+        silent = last and token in self.request.end_ids and not self._job.include_stop_str_in_output
+        text = "" if token is None or silent else self._text.add(token)
+        if last:
+            text += self._text.rest()
+        if self._cleaner:
+            text = self._cleaner.add(text, last)
+        return self._stops.add(text, armed=self._outputs > self.request.min_tokens, last=last)
+
+    def _opening(self, output: Output) -> Delta:
+        """All that is said about the prompt."""
+        job, ids = self._job, self.request.prompt
+        delta = Delta(self._index, "", usage=Usage(ids, output.cached_tokens))
+        if job.prompt_logprobs is not None:
+            delta = delta._replace(prompt_scores=self._scored_prompt(output, job.prompt_logprobs))
+        if not job.echo:
+            return delta
+        given = job.prompts[self._index // job.n]
+        if not isinstance(given, str) or job.truncate_prompt_tokens is not None:
+            given = self._tokenizer.decode(ids, isinstance(given, str))
+        scores = () if job.logprobs is None else self._scored_prompt(output, job.logprobs)
+        return delta._replace(text=given, scores=scores)
+
+    def _scored_prompt(self, output: Output, count: int) -> ScoredPrompt:
+        ids, scores = self.request.prompt, output.prompt_scores
+        shown = {token for score in scores for token, _ in score.likeliest[:count]}.union(ids)
+        spellings = {token: self._tokenizer.token_bytes(token) for token in shown}
+        return ScoredPrompt(ids, scores, count, spellings)
+
+
+def _decoder(job: Job, tokenizer: Tokenizer) -> Callable[[Sequence[int]], str]:
+    if not (job.skip_special_tokens and job.shown_tokens):
+        return partial(tokenizer.decode, skip_special_tokens=job.skip_special_tokens)
+
+    @cache
+    def is_shown(token: int) -> bool:
+        return token in job.shown_tokens or bool(tokenizer.decode([token, token]))
+
+    return lambda ids: tokenizer.decode(list(filter(is_shown, ids)), False)

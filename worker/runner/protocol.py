@@ -1,0 +1,119 @@
+"""The private socket between rank 0 and another rank, and what they say on it.
+
+Plans go this way and not by a collective, so that an idle rank waits outside every timeout.
+"""
+
+import select
+import socket
+import struct
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from ...models import collectives as peers
+from ...models.checkpoint.fingerprint import Fingerprint
+from ..engine.request import AdapterRef
+from ..scheduler.plan import Plan
+from ..settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Invitation:
+    """All that a rank needs to join its replica."""
+
+    rank: int
+    model: Path
+    fingerprint: Fingerprint
+    settings: EngineSettings
+    rendezvous: Path
+
+    @property
+    def address(self) -> str:
+        return str(self.rendezvous / f"rank-{self.rank}")
+
+
+@dataclass(frozen=True)
+class Room:
+    """The free bytes of a rank's device, if that has memory of its own."""
+
+    free_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """Rank 0's answer to the ranks' room: the KV pages that each of them holds."""
+
+    pages: int
+
+
+@dataclass(frozen=True)
+class Drop:
+    digest: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Done:
+    """A rank has finished a task: loading the adapter of that digest, or a phase of its start."""
+
+    task: str
+    error: str | None = None
+
+
+OPENING, LOADING = "opening the base", "loading the base"
+
+Order = Allotment | Plan | AdapterRef | Drop
+"""From rank 0: load the base, run a plan, load an adapter, or drop one."""
+
+
+class Link:
+    """Any thread may send, and one receives."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(True)
+        # A rank that has stopped reading must not hold up the sender for ever.
+        limit = struct.pack("ll", int(peers.TIMEOUT.total_seconds()), 0)
+        connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+        self._socket = connected
+        self._connection = Connection(connected.dup().detach())
+        self._sending = threading.Lock()
+
+    def send(self, message: Order | Heartbeat | Room | Done) -> None:
+        """A broken link is for the receiving thread to notice."""
+        with self._sending:
+            try:
+                self._connection.send(message)
+            except OSError:
+                self.hang_up()
+
+    def receive(self, timeout: float | None = None) -> object:
+        """Raises TimeoutError, or EOFError once either side has hung up."""
+        try:
+            if timeout is None or self._connection.poll(timeout):
+                return self._connection.recv()
+        except OSError as cause:
+            raise EOFError from cause
+        raise TimeoutError
+
+    def is_hung_up(self) -> bool:
+        """Whether either side has hung up or died, even if its last messages are still unread."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLHUP)
+        return bool(poll.poll(0))
+
+    def hang_up(self) -> None:
+        """Wakes whoever is sending or receiving, on both sides."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        with self._sending:
+            self._connection.close()
+        self._socket.close()

@@ -1,0 +1,91 @@
+"""The form that an answer must take. It is plain data, and knows no tokenizer."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple, Self
+
+from ...models.errors import RequestError
+
+Schema = Mapping[str, Any] | bool
+
+# One space or one indented line between two parts of JSON, so that a model cannot idle in them.
+_JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n\x20{0,16}|\n\t{1,8}"}
+_EXACT = 2**53  # llguidance reads every number as a double, which rounds the integers past this.
+_INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+
+
+class Thinking(NamedTuple):
+    """The marks around a section that comes before the answer."""
+
+    opening: str = "<think>"
+    closing: str = "</think>"
+
+
+@dataclass(frozen=True)
+class Grammar:
+    kind: Literal["json", "regex", "choice", "lark"]
+    text: str
+    """A schema or a list of choices as JSON, a pattern, or a grammar in Lark or GBNF."""
+    param: str = "response_format"
+    """The request's field that an error names."""
+    thinking: Thinking | None = None
+    """Leaves that section free, unless the prompt ends by closing it."""
+
+    @classmethod
+    def json_schema(cls, schema: Schema, param: str = "response_format") -> Self:
+        return cls("json", _with_options(schema, param), param)
+
+    @classmethod
+    def json_object(cls, param: str = "response_format") -> Self:
+        return cls.json_schema({"type": "object"}, param)
+
+    @classmethod
+    def regex(cls, pattern: str, param: str = "structured_outputs") -> Self:
+        return cls("regex", pattern, param)
+
+    @classmethod
+    def choice(cls, choices: Iterable[str], param: str = "structured_outputs") -> Self:
+        return cls("choice", json.dumps(list(choices), ensure_ascii=False), param)
+
+    @classmethod
+    def lark(cls, text: str, param: str = "structured_outputs") -> Self:
+        """Or GBNF, which is told from Lark by its `::=`."""
+        return cls("lark", text, param)
+
+
+def lark_json(schema: Schema, param: str = "tools") -> str:
+    """The body of a Lark rule that matches JSON of that schema, with bounded white space."""
+    return f"%json {_with_options(schema, param)}"
+
+
+def _with_options(schema: Schema, param: str) -> str:
+    """A schema's own options are dropped, since some of them switch its keywords off."""
+    fields = {"allOf": [schema]} if isinstance(schema, bool) else schema
+    unrounded = partial(_unrounded, param=param)
+    fields = json.loads(json.dumps(dict(fields)), parse_float=_number, object_hook=unrounded)
+    return json.dumps({**fields, "x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
+
+
+def _number(text: str) -> float:
+    """To JSON Schema 3.0 is an integer, but llguidance refuses it as a length."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < _EXACT else value
+
+
+def _unrounded(fields: dict[str, Any], param: str) -> dict[str, Any]:
+    """Huge bounds move inward by more than they are rounded. A huge constant is refused."""
+    for key in fields.keys() & _INWARD.keys():
+        if type(bound := fields[key]) is int and abs(bound) > _EXACT:
+            fields[key] += _INWARD[key] * (abs(bound) >> 50)
+    if _has_huge_integer(fields.get("const")) or _has_huge_integer(fields.get("enum")):
+        message = f"The schema in {param} cannot be enforced: a const or enum is beyond {_EXACT}."
+        raise RequestError(message, param)
+    return fields
+
+
+def _has_huge_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _EXACT
