@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 
 from . import accuracy, compare, load, long_context, machine, prepare, report, servers, steps
 
@@ -89,7 +89,7 @@ def set_up(args: argparse.Namespace) -> None:
 def compare_systems(args: argparse.Namespace) -> None:
     ceilings, results = machine.ceilings(args.workdir), compare.compare(args)
     report.comparison(results, args.scenarios)
-    base, work = Base(args.workdir / "model"), load.Workload()
+    base, work = BaseCheckpoint(args.workdir / "model"), load.Workload()
     tokens = (work.prompt_tokens + work.output_tokens - 1) / work.output_tokens
     report.shares(
         results, ceilings, tokens * steps.values(base, "linear") + steps.values(base, "head")

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.engine.engine import Engine
 from lorafleet.worker.engine.request import Request, Sampling
@@ -55,7 +55,7 @@ def _memory(field: str, pid: int | str = "self") -> int:
 
 def _warm_up(model: Path) -> int:
     """Import what opening a model imports, and return the memory then in use."""
-    Base(model)
+    BaseCheckpoint(model)
     return _memory("RssAnon")
 
 
@@ -87,7 +87,9 @@ def _measure(model: Path, fields: dict[str, Any]) -> Figures:
         threads = max(1, len(os.sched_getaffinity(0)) // ranks.tensor)
         settings = EngineSettings(threads=threads, max_model_len=512, **fields)
         idle = _memory("VmRSS")
-        engine = Engine(Base(model), settings, start_rank=lambda each: other.submit(follow, each))
+        engine = Engine(
+            BaseCheckpoint(model), settings, start_rank=lambda each: other.submit(follow, each)
+        )
         peak, pids = _memory("VmHWM") - idle, [os.getpid(), *engine.status().rank_pids]
         resident = [_memory("RssAnon", pid) - own for pid, own in zip(pids, before, strict=True)]
         speeds = [_decode(engine, streams, 64) for streams in (1, 16)]

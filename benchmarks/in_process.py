@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.worker.engine.engine import Engine
 from lorafleet.worker.engine.request import AdapterRef, Output, Request, Sampling
 from lorafleet.worker.settings import EngineSettings
@@ -19,7 +19,7 @@ GREEDY = Sampling(temperature=0)
 
 class Driver:
     def __init__(self, model: Path, kind: str, adapters: Sequence[Path] = ()) -> None:
-        self.base, threads = Base(model), len(os.sched_getaffinity(0))
+        self.base, threads = BaseCheckpoint(model), len(os.sched_getaffinity(0))
         settings = EngineSettings(quantization=kind, max_model_len=CONTEXT, threads=threads)
         self._engine, self._ids = Engine(self.base, settings), count()
         self._refs = {folder.name: self._ref(folder) for folder in adapters}

@@ -5,9 +5,9 @@ from functools import cache
 import torch
 
 from lorafleet.kernels.weights import AdapterWeights, QuantizedWeight, Update
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.families import read_spec
-from lorafleet.models.sites import Layout
+from lorafleet.models.sites import SiteMap
 
 MISTRAL_7B = {
     "model_type": "mistral",
@@ -49,12 +49,12 @@ def dense(outputs, inputs):
     return torch.empty(outputs, inputs, dtype=torch.bfloat16).uniform_(-1, 1).mul_(inputs**-0.5)
 
 
-class RandomBase(Base):
+class RandomBase(BaseCheckpoint):
     """Modules of one shape share their values on the host, but each is packed by itself."""
 
     def __init__(self, config, form="dense"):
         self.spec, self.tied = read_spec(config), False
-        self.layout = Layout(self.spec)
+        self.layout = SiteMap(self.spec)
         self._linear = (
             cache(lambda *shape: packed(*shape, **FORMATS[form])) if FORMATS[form] else dense
         )

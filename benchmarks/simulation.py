@@ -18,7 +18,7 @@ from lorafleet.cluster.replicas.messages import ReplicaStatus
 from lorafleet.cluster.routing.placement import Drop, place
 from lorafleet.cluster.routing.view import FleetView
 from lorafleet.kernels.weights import Footprint
-from lorafleet.worker.adapters.ledger import Ledger
+from lorafleet.worker.adapters.ledger import AdapterBytes
 from lorafleet.worker.engine.request import AdapterRef
 from lorafleet.worker.engine.status import EngineStatus, HeldAdapter
 
@@ -127,7 +127,7 @@ class Replica:
         self.open = Counter[AdapterRef | None]()
         self.requests = 0
         self._cache: OrderedDict[str, AdapterRef] = OrderedDict()
-        self._ledger, self._changed = Ledger(), set[str]()
+        self._ledger, self._changed = AdapterBytes(), set[str]()
         self._running, self._waiting = Counter[str](), dict[str, deque[Arrival]]()
         self._loading, self._to_load = set[str](), dict[str, AdapterRef]()
         self._unwanted: set[str] = set()

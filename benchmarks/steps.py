@@ -10,7 +10,7 @@ from functools import partial
 
 from transformers import AutoConfig, Qwen2Config
 
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.worker.engine.request import Sampling
 
 from . import load, machine, prepare, report
@@ -35,7 +35,7 @@ Case = tuple[Driver, Sequence[str], Sampling]
 """An engine, the model of each of its streams, and how they sample."""
 
 
-def values(base: Base, kind: str) -> int:
+def values(base: BaseCheckpoint, kind: str) -> int:
     """How many the base's modules of one kind hold."""
     return sum(math.prod(each.shape) for each in base.layout.modules.values() if each.kind == kind)
 

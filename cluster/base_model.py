@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..models.adapter.report import Report, inspect_adapter
-from ..models.checkpoint.base import Architecture, Base
+from ..models.checkpoint.base import Architecture, BaseCheckpoint
 from ..models.checkpoint.hub import check_configs, locate_model
 from ..models.checkpoint.textfiles import read_text
 from ..models.errors import ModelError
@@ -18,19 +18,19 @@ from .settings import Settings
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     settings: Settings
-    base: Base
+    base: BaseCheckpoint
     tokenizers: Tokenizers
 
     @staticmethod
-    def open(settings: Settings, folder: Path) -> "Served":
-        return Served.of(settings, Base(folder))
+    def open(settings: Settings, folder: Path) -> "ServedModel":
+        return ServedModel.of(settings, BaseCheckpoint(folder))
 
     @staticmethod
-    def of(settings: Settings, base: Base) -> "Served":
+    def of(settings: Settings, base: BaseCheckpoint) -> "ServedModel":
         tokenizers = Tokenizers(base.folder, read_chat_template(settings), base.medium)
-        return Served(settings, base, tokenizers)
+        return ServedModel(settings, base, tokenizers)
 
     def layers_fingerprint(self) -> str | None:
         return self.base.layers_fingerprint()

@@ -18,7 +18,7 @@ TIMEOUT = timedelta(minutes=2)
 """For one collective. A stage waits this long at most for all the stages before it."""
 
 
-class Peers:
+class Collectives:
     def __init__(self, shard: Shard, rendezvous: Path, device: torch.device) -> None:
         """Returns once the other ranks have come too. `rendezvous` is a folder that all can see."""
         self._shard, self._on_gpu, sizes = shard, device.type == "cuda", shard.sizes

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..kernels.batch import Batch
 from ..kernels.interface import AnyBackend, Attention, Norm, Step
-from .checkpoint.base import Base
+from .checkpoint.base import BaseCheckpoint
 from .checkpoint.load import Linear, Quantization, WeightLoader
-from .collectives import Peers
+from .collectives import Collectives
 from .layers.mlp import Mixture, Mlp
 from .layers.rope import Rope
 from .parallel import Shard
@@ -42,12 +42,12 @@ class Decoder:
 
     def __init__(
         self,
-        base: Base,
+        base: BaseCheckpoint,
         ops: AnyBackend,
         quantization: Quantization,
         max_tokens: int,
         shard: Shard,
-        peers: Peers | None,
+        peers: Collectives | None,
     ) -> None:
         self.spec, self._ops, self._shard, self._peers = base.spec, ops, shard, peers
         self._buffer: Buffers = cache(lambda name, width: ops.buffer(max_tokens, width))
@@ -94,7 +94,7 @@ class Decoder:
             ops.embed(self._embedding, self.spec.embedding_scale, batch, residual, self._shard.ids)
             self._sum_over_ranks(residual, batch)
         else:
-            self._communicate(Peers.receive, residual, batch)
+            self._communicate(Collectives.receive, residual, batch)
         for rope, (frequencies, angles) in self._rotaries.items():
             ops.angles(frequencies, rope.gain, batch, angles)
         if self.spec.tower:
@@ -110,7 +110,7 @@ class Decoder:
             self._normalize(delta, layer.mlp_out_norm, batch)
         ops.normalize(residual, self._norm, batch, x, add=delta)
         if not self._head:  # An earlier stage needs that last op only for its sum.
-            self._communicate(Peers.send_on, residual, batch)
+            self._communicate(Collectives.send_on, residual, batch)
 
     def _overlay(self, residual: Tensor, batch: Batch) -> None:
         """Write the towers' embeddings, and M-RoPE's angles, over those of the tokens."""
@@ -144,10 +144,10 @@ class Decoder:
 
     def _sum_over_ranks(self, x: Tensor, batch: Batch) -> None:
         if self._shard.sizes.tensor > 1:
-            self._communicate(Peers.sum, x, batch)
+            self._communicate(Collectives.sum, x, batch)
 
     def _communicate(
-        self, collective: Callable[[Peers, Tensor], None], x: Tensor, batch: Batch
+        self, collective: Callable[[Collectives, Tensor], None], x: Tensor, batch: Batch
     ) -> None:
         peers = self._peers
         assert peers is not None

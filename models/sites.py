@@ -40,7 +40,7 @@ class Module:
     sites: tuple[Site, ...]
 
 
-class Layout:
+class SiteMap:
     def __init__(self, spec: DecoderSpec) -> None:
         self._spec = spec
         self.sites: dict[Place, Site] = {}

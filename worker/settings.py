@@ -8,7 +8,7 @@ from ..kernels.errors import KernelsUnavailable
 from ..kernels.interface import AnyBackend
 from ..kernels.select import Kernels, Sizes, choose_backend
 from ..kernels.weights import DType
-from ..models.checkpoint.base import Architecture, Base
+from ..models.checkpoint.base import Architecture, BaseCheckpoint
 from ..models.checkpoint.load import Quantization, quantized_bits
 from ..models.errors import ModelError
 from ..models.parallel import Parallelism
@@ -53,7 +53,7 @@ class EngineSettings:
         self.parallelism.shard(base.spec, 0)
         quantized_bits(base, self.quantization)
 
-    def backend(self, base: Base, rank: int = 0) -> AnyBackend:
+    def backend(self, base: BaseCheckpoint, rank: int = 0) -> AnyBackend:
         sites, step = len(base.layout.sites), self.step
         sizes = Sizes(self.max_loras, sites, self.threads, step.tokens, step.sequences)
         try:

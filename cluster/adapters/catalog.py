@@ -14,8 +14,8 @@ from ...models.errors import AdapterAbsent, AdapterError, refusing
 from ...worker.engine.request import AdapterRef, LoadError
 from ..errors import NotFound, Unavailable
 from ..names import parse_model, shorten, unknown
-from ..registry.garbage import Collector
-from ..registry.name_cache import Lookups
+from ..registry.garbage import GarbageCollector
+from ..registry.name_cache import NameCache
 from ..registry.records import Change, Content, Flag, Record, Version
 from ..registry.registry import Registry
 from ..registry.rules import Mode, Steering, has_had
@@ -54,8 +54,8 @@ class Catalog:
         """`holder` names this gateway in leases."""
         self.staging, self.registry, self.holder = staging, registry, holder
         self._base_name, self._store, self._replicas = settings.base_name, store, replicas
-        self._lookups = Lookups(registry)
-        self.collector = Collector(registry, self._lookups, store, holder, replicas.forget)
+        self._lookups = NameCache(registry)
+        self.collector = GarbageCollector(registry, self._lookups, store, holder, replicas.forget)
         self._automatic = Sources([settings.auto_register]) if settings.auto_register else None
         self._first_uses: dict[str, asyncio.Task[None]] = {}
 

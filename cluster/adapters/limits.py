@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from ...models.adapter.folder import WEIGHT_FILES
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterTooLarge
 from ...worker.scheduler.slots import Capacity
 from ...worker.sizes import GIB, size
@@ -12,7 +12,7 @@ from ...worker.sizes import GIB, size
 MAX_TEXT_BYTES = GIB // 8  # The largest tokenizers take a quarter of it.
 
 
-def file_limit(base: Base, capacity: Capacity) -> int:
+def file_limit(base: BaseCheckpoint, capacity: Capacity) -> int:
     """A file may hold each table three times over, in twice the width that is served."""
     parameters = sum(math.prod(module.shape) for module in base.layout.modules.values())
     return 6 * min(capacity.bytes, 2 * parameters) + GIB // 4

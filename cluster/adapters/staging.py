@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from ...worker.scheduler.slots import Capacity
 from ...worker.shares import Turns
-from ..base_model import Served
+from ..base_model import ServedModel
 from ..budget import Budget
 from ..errors import StoreUnavailable, reason
 from ..registry.records import Content, Origin
@@ -35,7 +35,7 @@ class Copy(NamedTuple):
 
 class Staging:
     def __init__(
-        self, served: Served, room: Callable[[], Capacity], store: Store, folder: Path
+        self, served: ServedModel, room: Callable[[], Capacity], store: Store, folder: Path
     ) -> None:
         """`room()` is what the replicas have for adapters. `folder` may lie in the store."""
         self.limit = file_limit(served.base, room())

@@ -12,7 +12,7 @@ from ...worker.frontend.admission import MAX_OPEN_CHOICES, Tally
 from ..adapters.catalog import Catalog
 from ..metrics.counts import Counts
 from ..metrics.scrape import Scraper
-from ..routing.client import Fleet
+from ..routing.client import ReplicaClient
 from ..settings import Settings
 from .middleware.keys import Keys
 
@@ -24,7 +24,7 @@ class Gateway:
     """That of the replica with the least room for adapters."""
     keys: Keys
     catalog: Catalog
-    fleet: Fleet
+    fleet: ReplicaClient
     counts: Counts
     scraper: Scraper
     media: MediaKind | None

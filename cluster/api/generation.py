@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...worker.engine.stats import Waits
 from ...worker.frontend.job import Delta, Job
-from ..metrics.request_log import Receipt, log_request
+from ..metrics.request_log import RequestRecord, log_request
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from .errors import describe
 from .gateway import Gateway
@@ -31,7 +31,7 @@ _QUICK_WEIGHT = 2**21
 _SLICE = 256
 
 
-class Exchange(Response):
+class GenerationResponse(Response):
     """It all happens in one task, so that a caller who hangs up frees everything at once."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Exchange(Response):
         super().__init__()
         self._gateway, self._request, self._body, self._form = gateway, request, body, form
         self._caller, self._began = caller(request), time.monotonic()
-        self._receipt = Receipt(request_id(request.scope), self._caller.tenant)
+        self._receipt = RequestRecord(request_id(request.scope), self._caller.tenant)
         self._replies: Replies | None = None
         self._warnings: list[str] = []
         self._body_read = asyncio.Event()

@@ -7,7 +7,7 @@ from ...models.adapter.folder import adapter_files
 from ...models.checkpoint.hub import locate_model
 from ...models.errors import refusing
 from ...worker.sizes import size
-from ..base_model import Served
+from ..base_model import ServedModel
 from ..settings import Settings
 
 
@@ -16,9 +16,9 @@ def verdict(settings: Settings, source: Path) -> str:
     with refusing(str(source)):
         folder = adapter_files(source)[0].parent
         read_config(folder)  # Before the base's download, which may take an hour.
-        report = Served.open(settings, locate_model(settings.model, settings.revision)).inspect(
-            folder
-        )
+        report = ServedModel.open(
+            settings, locate_model(settings.model, settings.revision)
+        ).inspect(folder)
     ranks = report.lora_ranks
     place = ", and one --max-heads place" if report.footprint.table_bytes else ""
     lines = [

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from ...worker.engine.request import AdapterRef
 from ...worker.engine.stats import Event, Tier
 from .labels import BASE, HIDDEN, OTHER, Labels
-from .request_log import Outcome, Receipt
+from .request_log import Outcome, RequestRecord
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300)
 _SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -75,7 +75,7 @@ class Counts:
                 each.labels(*labels)
         return label
 
-    def request(self, receipt: Receipt) -> None:
+    def request(self, receipt: RequestRecord) -> None:
         self._requests.labels(receipt.outcome).inc()
         self._prompt.inc(receipt.prompt_tokens)
         self._cached.inc(receipt.cached_tokens)

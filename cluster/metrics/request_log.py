@@ -12,7 +12,7 @@ Outcome = Literal["ok", "client_error", "server_error", "aborted"]
 
 
 @dataclass(slots=True)
-class Receipt:
+class RequestRecord:
     """The log and the metrics are both made from this, so they agree."""
 
     request_id: str
@@ -37,7 +37,7 @@ class Receipt:
         return f"{self.adapter.name}@{self.adapter.version}" if self.adapter else None
 
 
-def log_request(receipt: Receipt) -> None:
-    values = {name: getattr(receipt, name) for name in Receipt.__slots__}
+def log_request(receipt: RequestRecord) -> None:
+    values = {name: getattr(receipt, name) for name in RequestRecord.__slots__}
     fields = {name: round(v, 4) if isinstance(v, float) else v for name, v in values.items()}
     logger.info("request", extra={"fields": fields | {"adapter": receipt.version}})

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 from redis import RedisError
 
 from ..registry.registry import Registry
-from ..routing.client import Fleet
+from ..routing.client import ReplicaClient
 from . import gauges
 from .counts import Counts, shown
 
@@ -20,7 +20,7 @@ AllCounts = Callable[[], Awaitable[Mapping[str, list[Metric]]]]
 @dataclass
 class Scraper:
     counts: Counts
-    fleet: Fleet
+    fleet: ReplicaClient
     registry: Registry
     base_name: str
     all_counts: AllCounts | None

@@ -24,7 +24,7 @@ _BAD_URL = (
 )
 
 
-class Link:
+class RedisConnection:
     def __init__(self, url: str) -> None:
         url = re.sub("^valkey", "redis", url)
         try:

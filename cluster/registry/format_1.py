@@ -16,7 +16,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .connection import CALL_SECONDS, Link
+from .connection import CALL_SECONDS, RedisConnection
 from .records import Content, Flag, Record
 
 _BATCH = 1000
@@ -31,7 +31,7 @@ class Contents:
 
 
 class Format1:
-    def __init__(self, link: Link, fleet: str) -> None:
+    def __init__(self, link: RedisConnection, fleet: str) -> None:
         self._link, self._prefix = link, f"lorafleet:{{{fleet}}}:"
         self._about, self._frozen = f"{self._prefix}about", f"{self._prefix}frozen"
 

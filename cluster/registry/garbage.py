@@ -18,7 +18,7 @@ from redis import RedisError
 from ..errors import Unavailable, reason
 from ..store.store import Store
 from .connection import cancelled
-from .name_cache import Lookups
+from .name_cache import NameCache
 from .registry import Registry
 
 logger = logging.getLogger(__name__)
@@ -28,11 +28,11 @@ _ROUND_SECONDS = 1.0
 _RETRY_SECONDS = 0.25  # It is also these rounds that notice when Redis is back.
 
 
-class Collector:
+class GarbageCollector:
     def __init__(
         self,
         registry: Registry,
-        lookups: Lookups,
+        lookups: NameCache,
         store: Store,
         holder: str,
         forget: Callable[[Collection[str]], Awaitable[None]],

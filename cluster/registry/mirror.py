@@ -32,7 +32,7 @@ from pydantic import TypeAdapter, ValidationError
 from redis import RedisError
 
 from . import scripts
-from .connection import CALL_SECONDS, Link, cancelled
+from .connection import CALL_SECONDS, RedisConnection, cancelled
 from .records import Record, Version
 
 LOCK_SECONDS = 10.0
@@ -46,7 +46,7 @@ class Unsound(RedisError):
 
 
 class Mirror:
-    def __init__(self, link: Link, fleet: str) -> None:
+    def __init__(self, link: RedisConnection, fleet: str) -> None:
         self.link, self._prefix = link, f"lorafleet:{{{fleet}}}:2:"
         self.seen = 0
         """The highest position that is known to exist."""

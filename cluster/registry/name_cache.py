@@ -21,7 +21,7 @@ class _Lookup:
     """Its name has changed meanwhile, so its answer may be older than the one that is known."""
 
 
-class Lookups:
+class NameCache:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._known = OrderedDict[str, dict[int | None, Version]]()

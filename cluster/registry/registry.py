@@ -14,7 +14,7 @@ from ..errors import Unavailable
 from ..names import EVERY_NAME
 from ..store.store import Store
 from . import rules, scripts
-from .connection import CALL_SECONDS, Link
+from .connection import CALL_SECONDS, RedisConnection
 from .journal import Journal
 from .mirror import Mirror
 from .records import Change, Content, Flag, Record, Version
@@ -25,7 +25,7 @@ from .writer import Writer
 class Registry:
     def __init__(
         self,
-        link: Link,
+        link: RedisConnection,
         store: Store,
         fleet: str,
         room: Callable[[], Capacity],

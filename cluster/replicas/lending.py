@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ...models.checkpoint.files import Checkpoint
 from ...models.checkpoint.tensorfile import Entry, list_entries
 from ..errors import Unavailable
@@ -43,12 +43,12 @@ class Outline:
     layers_fingerprint: str | None
 
     @staticmethod
-    def of(base: Base, commit: str | None) -> "Outline":
+    def of(base: BaseCheckpoint, commit: str | None) -> "Outline":
         fingerprints = base.fingerprint, base.rounded_fingerprints(), base.layers_fingerprint()
         return Outline(commit, base.checkpoint.entries, base.tied, *fingerprints)
 
 
-def read_piece(base: Base, name: str, start: int) -> bytes:
+def read_piece(base: BaseCheckpoint, name: str, start: int) -> bytes:
     """The lender's side of `ReadPiece`."""
     values = base.checkpoint.read(name).reshape(-1).view(torch.uint8)
     return values[start : start + _PIECE_BYTES].numpy().tobytes()
@@ -73,7 +73,7 @@ class _BorrowedCheckpoint(Checkpoint):
             return list_entries(Path(file.name))[0].read()
 
 
-class BorrowedBase(Base):
+class BorrowedBase(BaseCheckpoint):
     """A base of which `folder` needs to hold only the configs."""
 
     def __init__(self, folder: Path, outline: Outline, read: ReadPiece) -> None:

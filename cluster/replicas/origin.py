@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ...models.checkpoint.files import has_weights
 from ...models.checkpoint.fingerprint import Fingerprint, fingerprint_files, require_fingerprint
 from ...models.checkpoint.hub import commit_of, locate_model
 from ...models.errors import ModelError
 from ...models.text.tokenizer import Tokenizers
-from ..base_model import Served, read_chat_template
+from ..base_model import ServedModel, read_chat_template
 from ..settings import Settings
 from .agreement import Agreement
 
@@ -31,7 +31,7 @@ class Origin:
     """The text of --chat-template."""
 
     @staticmethod
-    def of(settings: Settings, base: Base) -> "Origin":
+    def of(settings: Settings, base: BaseCheckpoint) -> "Origin":
         commit = commit_of(settings.model, base.folder)
         return Origin(base.folder, commit, fingerprint_files(base), read_chat_template(settings))
 
@@ -43,12 +43,12 @@ class Origin:
         folder, *rest = json.loads(text)
         return Origin(Path(folder), *rest)
 
-    def open(self, settings: Settings) -> Served:
+    def open(self, settings: Settings) -> ServedModel:
         """This node's copy of the base. Raises ModelError if it is another."""
-        base = Base(self._locate(settings.model))
+        base = BaseCheckpoint(self._locate(settings.model))
         tokenizers = Tokenizers(base.folder, self.chat_template, base.medium)
         require_fingerprint(base, self.fingerprint)  # Last, so that it covers all that was read.
-        return Served(settings, base, tokenizers)
+        return ServedModel(settings, base, tokenizers)
 
     def _locate(self, model: str) -> Path:
         if has_weights(self.folder):

@@ -8,11 +8,11 @@ from ray.util.placement_group import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ...worker.runner.follower import follow
-from ...worker.runner.protocol import Invitation
+from ...worker.runner.protocol import RankConfig
 
 
 class Rank:
-    def follow(self, invitation: Invitation) -> None:
+    def follow(self, invitation: RankConfig) -> None:
         follow(invitation)
 
 
@@ -20,7 +20,7 @@ class RayRanks:
     def __init__(self) -> None:
         self._actors: list[Any] = []  # An actor lives as long as its handle.
 
-    def start(self, invitation: Invitation) -> Future[Any]:
+    def start(self, invitation: RankConfig) -> Future[Any]:
         group, bundle = get_current_placement_group(), invitation.rank
         assert group is not None
         actor_class: Any = ray.remote(Rank)

@@ -15,7 +15,7 @@ from ...worker.chat.conversation import Fitting
 from ...worker.chat.tokenizer_calls import Question
 from ...worker.engine.request import GenerationError, Overloaded
 from ...worker.engine.stats import Timing
-from ...worker.frontend.async_engine import Generator
+from ...worker.frontend.async_engine import AsyncEngine
 from ...worker.frontend.job import Job
 from ..errors import Unavailable
 from ..settings import Settings
@@ -63,7 +63,7 @@ class Replica:
         self._id = serve.get_replica_context().replica_id.unique_id
         self._ranks = RayRanks()
         engine = sized_engine(settings, threads, agreement or Agreement.of_this_replica())
-        self._generator = Generator(
+        self._generator = AsyncEngine(
             served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
         )
         gc.freeze()  # Or each full collection would walk through torch and transformers.

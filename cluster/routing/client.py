@@ -30,7 +30,7 @@ _STARTS_SECONDS = 2.0
 _MISSED_POLLS = 3  # Then a replica that is frozen or cut off loses its requests to the others.
 
 
-class Fleet:
+class ReplicaClient:
     def __init__(self, fleet_id: str, observe: Callable[[Mapping[Event, int]], None]) -> None:
         """Only replicas that read the store with that id get work. `observe` gets their events."""
         self.id, self._observe = fleet_id, observe

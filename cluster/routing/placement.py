@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...worker.adapters.ledger import Ledger
+from ...worker.adapters.ledger import AdapterBytes
 from ...worker.engine.request import AdapterRef
 
 REQUESTS_PER_COPY = 16
@@ -95,8 +95,8 @@ class _Round:
         self._requests = {host.replica: float(host.requests) for host in snapshot.hosts}
         self._holders = {each.ref.digest: list(each.holders) for each in snapshot.adapters}
         self._preloads = Counter[str]()
-        self._added: defaultdict[str, Ledger] = defaultdict(Ledger)
-        self._steered: defaultdict[str, Ledger] = defaultdict(Ledger)
+        self._added: defaultdict[str, AdapterBytes] = defaultdict(AdapterBytes)
+        self._steered: defaultdict[str, AdapterBytes] = defaultdict(AdapterBytes)
         for adapter in snapshot.adapters:
             for replica in adapter.holders if adapter.least_copies else ():
                 self._steered[replica].add(adapter.ref.footprint)

@@ -11,14 +11,14 @@ from ...worker.engine.request import AdapterRef
 from ..adapters.catalog import Catalog
 from ..registry.records import Version
 from ..replicas.messages import Steering
-from .client import Fleet
+from .client import ReplicaClient
 from .placement import place
 
 _ROUND_SECONDS = 1.0
 _LEASE_SECONDS = 10
 
 
-async def place_forever(catalog: Catalog, fleet: Fleet) -> None:
+async def place_forever(catalog: Catalog, fleet: ReplicaClient) -> None:
     leading, renew_at = False, 0.0  # Each renewal is a write that Redis syncs to disk.
     steered: list[Version] = []
     while True:
@@ -35,7 +35,7 @@ async def place_forever(catalog: Catalog, fleet: Fleet) -> None:
             _place(steered, catalog, fleet)
 
 
-def _place(versions: Iterable[Version], catalog: Catalog, fleet: Fleet) -> None:
+def _place(versions: Iterable[Version], catalog: Catalog, fleet: ReplicaClient) -> None:
     steered: dict[str, tuple[AdapterRef, int]] = {}
     pinned = set()
     for version in versions:  # Several names may have one digest.

@@ -19,9 +19,9 @@ from ...worker.cores import own_cores
 from .. import logs
 from ..api.middleware.keys import Keys, require_key_beyond_loopback
 from ..api.server import create_api
-from ..base_model import Served, locate_base
+from ..base_model import ServedModel, locate_base
 from ..errors import StartError
-from ..registry.connection import Link
+from ..registry.connection import RedisConnection
 from ..replicas.agreement import Agreement
 from ..replicas.calls import bind_grpc_to_node_address, broadcast, direct
 from ..replicas.lending import BorrowedBase, Lenders, Outline, read_piece
@@ -67,7 +67,7 @@ class DeployedReplica(Replica):
 
 def _first_origin(settings: Settings) -> Origin:
     """The base as it is now. One that is refused must bind no later replica to its files."""
-    base = Served.open(settings, locate_base(settings)).base
+    base = ServedModel.open(settings, locate_base(settings)).base
     open_store(settings, base)
     return Origin.of(settings, base)
 
@@ -93,10 +93,10 @@ def proxy_addresses() -> list[str]:
     return [str(address[0]) for *_, address in found]
 
 
-async def _borrow_base(settings: Settings, lenders: Lenders) -> Served:
+async def _borrow_base(settings: Settings, lenders: Lenders) -> ServedModel:
     outline = await lenders.outline()
     folder = await asyncio.to_thread(locate_configs, settings.model, outline.commit)
-    return Served.of(settings, BorrowedBase(folder, outline, lenders.read_piece))
+    return ServedModel.of(settings, BorrowedBase(folder, outline, lenders.read_piece))
 
 
 class DeployedGateway:
@@ -117,7 +117,7 @@ class DeployedGateway:
         keys = Keys(settings)
         for address in proxy_addresses():
             require_key_beyond_loopback(address, keys, settings)
-        link = Link(settings.redis_url or "")
+        link = RedisConnection(settings.redis_url or "")
         stack.push_async_callback(link.close)
         await link.open()
 

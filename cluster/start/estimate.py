@@ -18,7 +18,7 @@ from ...worker.engine.memory_plan import (
 )
 from ...worker.scheduler.slots import Capacity
 from ...worker.sizes import GIB, size
-from ..base_model import Served, engine_settings
+from ..base_model import ServedModel, engine_settings
 from ..errors import StartError
 from ..registry.registry import Registry
 from ..settings import Settings
@@ -36,7 +36,7 @@ def require_room_here(settings: Settings, base: Architecture) -> None:
     _require_room_for_processes(settings.replicas * settings.ranks, free)
 
 
-def estimate_plan(served: Served, gpu: int | None) -> MemoryPlan:
+def estimate_plan(served: ServedModel, gpu: int | None) -> MemoryPlan:
     """With `ray_address`, Ray must have been joined."""
     settings, free = served.settings, available_memory()
     engine = engine_settings(settings, gpu=gpu is not None)

@@ -25,9 +25,9 @@ from ..api.middleware.connection_limits import Connection
 from ..api.middleware.keys import Keys, require_key_beyond_loopback
 from ..api.middleware.request_id import with_request_ids
 from ..api.server import create_api
-from ..base_model import Served, locate_base
+from ..base_model import ServedModel, locate_base
 from ..errors import StartError
-from ..registry.connection import Link
+from ..registry.connection import RedisConnection
 from ..registry.opening import rebuildable
 from ..replicas.origin import Origin
 from ..replicas.starts import deployment_details, failed_start, unplaced_start
@@ -61,7 +61,9 @@ def run(settings: Settings) -> None:
             if settings.redis_url:  # Before a download that may take an hour.
                 asyncio.run(_try_redis(settings.redis_url))
             logger.info("Reading %s.", settings.model)
-            served = Served.open(settings, locate_base(settings, require_room=require_room_here))
+            served = ServedModel.open(
+                settings, locate_base(settings, require_room=require_room_here)
+            )
             origin = Origin.of(settings, served.base)
             data = locate_data(settings, served.base)
             lock = stack.enter_context(locked(data))
@@ -74,7 +76,7 @@ def run(settings: Settings) -> None:
             storage = open_storage(stack, served)
             announce(data, settings.model, storage.store.url, served.base.fingerprint)
             embedded = local_redis(data / "redis", lock, partial(rebuildable, storage.store))
-            link = Link(settings.redis_url or stack.enter_context(embedded))
+            link = RedisConnection(settings.redis_url or stack.enter_context(embedded))
 
             loop.run(link.open())
             gateway = loop.run(
@@ -98,7 +100,7 @@ def run(settings: Settings) -> None:
 
 
 async def _try_redis(url: str) -> None:
-    link = Link(url)
+    link = RedisConnection(url)
     try:
         await link.reach()
     finally:

@@ -9,7 +9,7 @@ from typing import Any
 
 from redis import RedisError
 
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.scheduler.slots import Capacity
 from ...worker.scratch import make_private_folder
@@ -18,16 +18,16 @@ from ..adapters.catalog import Catalog
 from ..adapters.staging import Staging
 from ..api.gateway import Gateway
 from ..api.middleware.keys import Keys
-from ..base_model import Served
+from ..base_model import ServedModel
 from ..errors import Conflict, StartError, StoreUnavailable, Unavailable, reason
 from ..metrics.counts import Counts
 from ..metrics.scrape import AllCounts, Scraper
-from ..registry.connection import Link
+from ..registry.connection import RedisConnection
 from ..registry.opening import open_registry
 from ..registry.registry import Registry
 from ..replicas.calls import broadcast
 from ..replicas.messages import Profile
-from ..routing.client import Fleet
+from ..routing.client import ReplicaClient
 from ..settings import Settings
 from ..store.claims import claimed_folder
 from ..store.reader import StoreAddress
@@ -37,12 +37,12 @@ from .data_folder import default_folder, note_store
 logger = logging.getLogger(__name__)
 
 
-def locate_data(settings: Settings, base: Base) -> Path:
+def locate_data(settings: Settings, base: BaseCheckpoint) -> Path:
     data = settings.data_dir or default_folder(base.fingerprint)
     return data.expanduser().absolute()
 
 
-def open_store(settings: Settings, base: Base) -> tuple[Store, StoreAddress]:
+def open_store(settings: Settings, base: BaseCheckpoint) -> tuple[Store, StoreAddress]:
     store = locate_store(settings.store_url or str(locate_data(settings, base) / "store"))
     cache_bytes = int(settings.store_cache_gib * GIB)
     return store, StoreAddress(store.url, store.open(base.fingerprint), cache_bytes)
@@ -55,7 +55,7 @@ class Storage:
     staging: Path
 
 
-def open_storage(stack: ExitStack, served: Served) -> Storage:
+def open_storage(stack: ExitStack, served: ServedModel) -> Storage:
     data = locate_data(served.settings, served.base)
     store, address = open_store(served.settings, served.base)
     with suppress(OSError):  # Under `serve deploy`, a folder store needs no data folder.
@@ -68,10 +68,10 @@ def open_storage(stack: ExitStack, served: Served) -> Storage:
 
 
 async def open_gateway(
-    served: Served,
+    served: ServedModel,
     keys: Keys,
     storage: Storage,
-    link: Link,
+    link: RedisConnection,
     estimate: MemoryPlan,
     *,
     app: str,
@@ -85,7 +85,7 @@ async def open_gateway(
     settings, counts, fleet_id = served.settings, Counts(), storage.address.fleet
     link.on_error = counts.registry_errors.inc
     exact = settings.dtype == "float32"
-    fleet, store = Fleet(fleet_id, counts.events), storage.store
+    fleet, store = ReplicaClient(fleet_id, counts.events), storage.store
 
     def plan() -> MemoryPlan:
         return fleet.memory or estimate
@@ -102,7 +102,7 @@ async def open_gateway(
     return Gateway(settings, plan, keys, catalog, fleet, counts, scraper, media)
 
 
-async def _open_catalog(catalog: Catalog, served: Served) -> None:
+async def _open_catalog(catalog: Catalog, served: ServedModel) -> None:
     settings, registry = served.settings, catalog.registry
     try:
         try:

@@ -13,7 +13,7 @@ from ..batch import PAGE_SIZE
 from ..interface import Attention
 from .abi import power_of_two, tiles_for
 from .device import Device
-from .device_batch import PREFILL_TILE, Layout
+from .device_batch import PREFILL_TILE, DeviceBatch
 
 SHORT = 512
 """A context of up to this many tokens is never split."""
@@ -161,7 +161,12 @@ def join_splits(
 
 
 def attend(
-    device: Device, qkv: Tensor, attention: Attention, cache: Tensor, out: Tensor, layout: Layout
+    device: Device,
+    qkv: Tensor,
+    attention: Attention,
+    cache: Tensor,
+    out: Tensor,
+    layout: DeviceBatch,
 ) -> None:
     shape, size, heads = layout.shape, attention.head_size, attention.heads
     width, group = max(16, power_of_two(size)), heads // attention.kv_heads

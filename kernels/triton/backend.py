@@ -16,7 +16,7 @@ from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import attention as paged
 from . import rowwise
 from .device import Device
-from .device_batch import Layout, Shape, encode
+from .device_batch import DeviceBatch, Shape, encode
 from .embedding import Embedding
 from .packing import Matrix, PackedAdapter, Packer, pack_adapter
 from .projection import Projection
@@ -41,7 +41,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._slots = DeviceSlots(device, slots, sites)
         self._tape: Tape | None = None
         self._recordings: list[Recording] = []
-        self._laid_out: tuple[Batch, Layout] | None = None
+        self._laid_out: tuple[Batch, DeviceBatch] | None = None
         self._closed = False
 
     def close(self) -> None:
@@ -134,10 +134,10 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         else:
             self._tape.append([op])
 
-    def _layout(self, batch: Batch) -> Layout:
+    def _layout(self, batch: Batch) -> DeviceBatch:
         if not (self._laid_out and self._laid_out[0] is batch):
             shape = self._shape(batch)
-            self._laid_out = batch, Layout.over(shape, self.upload(encode(batch, shape)))
+            self._laid_out = batch, DeviceBatch.over(shape, self.upload(encode(batch, shape)))
         return self._laid_out[1]
 
     def embed(

@@ -55,7 +55,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DeviceBatch:
     """Views of that array. A slot is given by its row in the table of slots."""
 
     shape: Shape
@@ -72,8 +72,8 @@ class Layout:
     pages: Tensor
 
     @staticmethod
-    def over(shape: Shape, array: Tensor) -> "Layout":
-        return Layout(shape, *array.tensor_split(shape.starts[1:]))
+    def over(shape: Shape, array: Tensor) -> "DeviceBatch":
+        return DeviceBatch(shape, *array.tensor_split(shape.starts[1:]))
 
 
 def encode(batch: Batch, shape: Shape) -> Ints:

@@ -25,7 +25,7 @@ from .abi import (
     B,
 )
 from .device import Device
-from .device_batch import DECODING_TILE, Layout
+from .device_batch import DECODING_TILE, DeviceBatch
 from .lora import RANKS
 from .matmul import decode
 from .packing import Matrix
@@ -137,7 +137,7 @@ class Embedding:
         if (order := table.weight.order) is not None:  # Padding, at -1, is sorted to the end.
             self._places = (order % (len(order) + 1)).argsort()
 
-    def run(self, scale: float, ids: range, out: Tensor, layout: Layout) -> None:
+    def run(self, scale: float, ids: range, out: Tensor, layout: DeviceBatch) -> None:
         weight, shape, hidden = self._table.weight, layout.shape, out.shape[1]
         constants = weight.format.constants()
         self._device.launch(

@@ -11,7 +11,7 @@ from ..interface import Part
 from . import abi
 from .abi import padded, power_of_two, tiles_for
 from .device import Device
-from .device_batch import DECODING_TILE, Layout
+from .device_batch import DECODING_TILE, DeviceBatch
 from .lora import RANKS, expand, shrink
 from .matmul import multiply, reorder
 from .packing import Matrix
@@ -39,7 +39,7 @@ class Projection:
             row[:7] = part.site, column, weight.outputs, *addresses
         self._table = device.upload(table)
 
-    def run(self, x: Tensor, out: Tensor, layout: Layout) -> None:
+    def run(self, x: Tensor, out: Tensor, layout: DeviceBatch) -> None:
         shape, width = layout.shape, sum(self._outputs)
         tile = self._device.tiling(x.dtype).product(shape.rows)
         programs = tiles_for(shape.rows, tile.rows) * tiles_for(width, tile.outputs)
@@ -84,7 +84,7 @@ class Projection:
         return out
 
     def _adapt(
-        self, x: Tensor, out: Tensor, partials: Tensor, layout: Layout, base_splits: int
+        self, x: Tensor, out: Tensor, partials: Tensor, layout: DeviceBatch, base_splits: int
     ) -> None:
         shape, parts, tiling = layout.shape, len(self._parts), self._device.tiling(x.dtype)
         short = shape.tile_rows == DECODING_TILE

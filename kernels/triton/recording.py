@@ -12,9 +12,9 @@ from ..interface import Step
 from .abi import tiles_for
 from .attention import SHORT
 from .device import Device, Work
-from .device_batch import DECODING_TILE, PREFILL_TILE, Layout, Shape, encode
+from .device_batch import DECODING_TILE, PREFILL_TILE, DeviceBatch, Shape, encode
 
-Op = Callable[[Layout], None]
+Op = Callable[[DeviceBatch], None]
 """It never sees the batch itself, so what a graph has captured of it cannot go stale."""
 Tape = list[list[Op] | Step]
 """Runs of ops, and the calls that cut them: collectives, and the choice of experts."""
@@ -41,14 +41,14 @@ def _covers(graph: Shape, shape: Shape) -> bool:
     return shape.decoding and all(getattr(graph, size) >= getattr(shape, size) for size in sizes)
 
 
-def _run(ops: Sequence[Op], layout: Layout) -> None:
+def _run(ops: Sequence[Op], layout: DeviceBatch) -> None:
     for op in ops:
         op(layout)
 
 
 def _works(tape: Tape, shape: Shape, array: Tensor) -> list[Work]:
     """One for each run of ops."""
-    layout = Layout.over(shape, array)
+    layout = DeviceBatch.over(shape, array)
     return [partial(_run, entry, layout) for entry in tape if isinstance(entry, list)]
 
 

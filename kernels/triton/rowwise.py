@@ -9,7 +9,7 @@ import triton.language as tl
 from ..interface import Activation, Norm
 from .abi import ADAPTER, FIELDS, GAIN, power_of_two, tiles_for
 from .device import Device
-from .device_batch import Layout
+from .device_batch import DeviceBatch
 
 _VALUES = 1024  # For each program, where rows are shorter than that.
 
@@ -57,7 +57,7 @@ def normalize(
     norm: Norm,
     out: Tensor,
     add: Tensor | None,
-    layout: Layout,
+    layout: DeviceBatch,
 ) -> None:
     size, rows = len(norm.weight), layout.shape.rows
     runs, width = x.shape[1] // size, power_of_two(size)
@@ -75,7 +75,7 @@ def normalize(
     )
 
 
-def angles(frequencies: Tensor, gain: float, out: Tensor, layout: Layout) -> None:
+def angles(frequencies: Tensor, gain: float, out: Tensor, layout: DeviceBatch) -> None:
     """In torch: it is needed once a step, and far positions need an exact sine."""
     rows = layout.shape.rows
     turns = layout.positions[:rows, None] * frequencies[layout.rotary_sets[:rows]]
@@ -107,7 +107,7 @@ def rotate_heads(
     tl.store(x + PAIRS, second * cos + first * sin, live)
 
 
-def rotate(device: Device, x: Tensor, turns: Tensor, head_size: int, layout: Layout) -> None:
+def rotate(device: Device, x: Tensor, turns: Tensor, head_size: int, layout: DeviceBatch) -> None:
     rows, heads, pairs = layout.shape.rows, x.shape[1] // head_size, turns.shape[1] // 2
     few = max(1, _VALUES // power_of_two(pairs))
     device.launch(
@@ -146,7 +146,7 @@ def activate_gates(
 
 
 def activate(
-    device: Device, x: Tensor, activation: Activation, out: Tensor, layout: Layout
+    device: Device, x: Tensor, activation: Activation, out: Tensor, layout: DeviceBatch
 ) -> None:
     rows, size = layout.shape.rows, out.shape[1]
     width = min(_VALUES, power_of_two(size))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.textfiles import read_text
 from ..errors import AdapterError
 from .config import IGNORED_FIELDS, AdapterConfig, read_config, read_fields
@@ -24,7 +24,7 @@ _SPELLINGS = {"lora_alpha": r"alpha|scal(e|ing)", "use_rslora": r"rs.?lora|rank.
 """The fields that set the scale, with what their names look like in other trainers' configs."""
 
 
-def read_new_adapter(folder: Path, base: Base) -> Adapter:
+def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
     """`read_adapter`, refusing also what it could read only by guessing."""
     config, fields = read_config(folder), read_fields(folder)
     tensors = read_tensors(folder)

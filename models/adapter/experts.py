@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...kernels.weights import Update
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..errors import AdapterError
 from ..sites import Place
 from .config import AdapterConfig
@@ -44,7 +44,7 @@ class Packing:
 
 
 def read_packings(
-    modules: Mapping[str, Saved], config: AdapterConfig, base: Base
+    modules: Mapping[str, Saved], config: AdapterConfig, base: BaseCheckpoint
 ) -> dict[str, Packing]:
     """The packing of each fused pair among `modules`, which are under their canonical names."""
     layers = {name: layer for name, layer in _fused_layers(base).items() if name in modules}
@@ -70,7 +70,7 @@ def read_packings(
 
 
 def split_experts(
-    saved: Saved, packing: Packing, config: AdapterConfig, base: Base
+    saved: Saved, packing: Packing, config: AdapterConfig, base: BaseCheckpoint
 ) -> Iterator[tuple[int, Update]]:
     """Yield each site's update."""
     count, roles = _count(base), PARAMETERS[packing.parameter]
@@ -95,7 +95,7 @@ def split_experts(
             yield site.number, select_outputs(update, slice(index * size, (index + 1) * size))
 
 
-def _fused_layers(base: Base) -> dict[str, int]:
+def _fused_layers(base: BaseCheckpoint) -> dict[str, int]:
     """The modules under which PEFT saves fused pairs, with their layers."""
     if base.spec.experts is None:
         return {}
@@ -108,19 +108,19 @@ def _fused_layers(base: Base) -> dict[str, int]:
     }
 
 
-def _count(base: Base) -> int:
+def _count(base: BaseCheckpoint) -> int:
     assert base.spec.experts is not None
     return base.spec.experts.count
 
 
-def _shape(parameter: str, base: Base) -> tuple[int, int]:
+def _shape(parameter: str, base: BaseCheckpoint) -> tuple[int, int]:
     """The outputs and inputs of one expert's share."""
     assert base.spec.experts is not None
     hidden, size = base.spec.hidden_size, base.spec.experts.size
     return (hidden, size) if parameter == "down_proj" else (2 * size, hidden)
 
 
-def _fit(saved: Saved, base: Base) -> tuple[str, bool | None]:
+def _fit(saved: Saved, base: BaseCheckpoint) -> tuple[str, bool | None]:
     """The parameter, which the key does not name, and whether it is transposed (None if square)."""
     saved.allow_only("a", "b")
     a, b = require_pair(saved)
@@ -154,7 +154,7 @@ def _swapped_by(peft_version: Any) -> bool | None:
 
 
 def _order_of_b(
-    saved: Saved, parameter: str, config: AdapterConfig, base: Base
+    saved: Saved, parameter: str, config: AdapterConfig, base: BaseCheckpoint
 ) -> tuple[str | None, str | None]:
     """The order of B's columns if the config marks it, and any doubt about that order."""
     mapping = _section(config.auto_mapping)

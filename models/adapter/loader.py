@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ...kernels.weights import AdapterWeights, DType, Footprint, Update
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..errors import AdapterError
 from ..media.tower import TowerChanges
 from ..sites import Module
@@ -39,11 +39,11 @@ class Adapter:
         return replace(own, own_bytes=own.own_bytes + tower)
 
 
-def read_adapter(folder: Path, base: Base) -> Adapter:
+def read_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
     return build_adapter(read_config(folder), group_by_module(read_tensors(folder)), base)
 
 
-def build_adapter(config: AdapterConfig, modules: list[Saved], base: Base) -> Adapter:
+def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpoint) -> Adapter:
     if config.target_parameters and base.spec.experts is None:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
     by_name: dict[str, Saved] = {}
@@ -77,7 +77,7 @@ def build_adapter(config: AdapterConfig, modules: list[Saved], base: Base) -> Ad
 
 
 def _module_updates(
-    name: str, saved: Saved, config: AdapterConfig, base: Base
+    name: str, saved: Saved, config: AdapterConfig, base: BaseCheckpoint
 ) -> Iterator[tuple[int, Update]]:
     module = base.layout.modules.get(name)
     if module is None:
@@ -89,7 +89,7 @@ def _module_updates(
             yield site.number, select_outputs(update, site.rows)
 
 
-def _refuse_unless_idle(name: str, saved: Saved, base: Base) -> None:
+def _refuse_unless_idle(name: str, saved: Saved, base: BaseCheckpoint) -> None:
     if not name.startswith(base.spec.unserved):
         raise AdapterError(f"{saved.any_key} matches no module: this base does not have {name}.")
     # Training on text leaves a tower's B at zero, so the pair changes nothing.
@@ -98,14 +98,14 @@ def _refuse_unless_idle(name: str, saved: Saved, base: Base) -> None:
         raise AdapterError(f"{saved.any_key} changes the vision tower, and only text is served.")
 
 
-def _norm(saved: Saved, module: Module, config: AdapterConfig, base: Base) -> Update:
+def _norm(saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint) -> Update:
     saved.allow_only("weight")
     weight = saved.expect("weight", *module.shape)
     assert weight is not None
     return Update(gain=weight.float() + base.spec.norm_offset)
 
 
-def _linear(saved: Saved, module: Module, config: AdapterConfig, base: Base) -> Update:
+def _linear(saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint) -> Update:
     saved.allow_only("a", "b", "b_bias", "magnitude", "weight", "bias")
     whole = saved.expect("weight", *module.shape)
     if whole is not None and not torch.equal(whole.float(), base.weight(module).float()):

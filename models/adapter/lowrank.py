@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.weights import Update
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..errors import AdapterError
 from ..sites import Module
 from .config import AdapterConfig
@@ -76,7 +76,7 @@ def with_magnitude(update: Update, saved: Saved, weight: Callable[[], Tensor]) -
     return replace(update, gain=gain)
 
 
-def with_bias(update: Update, saved: Saved, module: Module, base: Base) -> Update:
+def with_bias(update: Update, saved: Saved, module: Module, base: BaseCheckpoint) -> Update:
     """A trained bias, as its difference from the base's."""
     if (bias := saved.expect("bias", module.shape[0])) is None:
         return update

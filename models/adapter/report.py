@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...kernels.weights import AdapterWeights, DType, Footprint
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.textfiles import read_json, read_text
 from ..errors import AdapterError
 from ..text.tokenizer import Tokenizer, Tokenizers
@@ -46,7 +46,7 @@ class Report:
 
 
 def inspect_adapter(
-    folder: Path, base: Base, base_name: str, tokenizers: Tokenizers, dtype: DType
+    folder: Path, base: BaseCheckpoint, base_name: str, tokenizers: Tokenizers, dtype: DType
 ) -> Report:
     """Read all that a replica will read, so that a refusal comes now. Raises AdapterError."""
     adapter, tokenizer = read_new_adapter(folder, base), tokenizers.for_adapter(folder)
@@ -87,7 +87,11 @@ def _added_tokens(tokenizer: Tokenizer, original: Tokenizer) -> dict[int, str]:
 
 
 def _features(
-    adapter: Adapter, base: Base, tokenizer: Tokenizer, original: Tokenizer, added: dict[int, str]
+    adapter: Adapter,
+    base: BaseCheckpoint,
+    tokenizer: Tokenizer,
+    original: Tokenizer,
+    added: dict[int, str],
 ) -> Iterator[str]:
     weights, layout = adapter.weights, base.layout
     updates = weights.updates.values()
@@ -117,7 +121,11 @@ def _features(
 
 
 def _warnings(
-    adapter: Adapter, base: Base, base_name: str, tokenizer: Tokenizer, added: dict[int, str]
+    adapter: Adapter,
+    base: BaseCheckpoint,
+    base_name: str,
+    tokenizer: Tokenizer,
+    added: dict[int, str],
 ) -> Iterator[str]:
     config, weights = adapter.config, adapter.weights
     yield from _other_base(str(config.base_model_name_or_path or ""), base, base_name)
@@ -174,7 +182,7 @@ def _assumptions(adapter: Adapter) -> Iterator[str]:
         )
 
 
-def _changes_nothing(weights: AdapterWeights, base: Base) -> bool:
+def _changes_nothing(weights: AdapterWeights, base: BaseCheckpoint) -> bool:
     tables = any(c.whole or len(c.row_ids) for c in (weights.embedding, weights.head))
     updates = any(
         u.gain is not None
@@ -185,7 +193,7 @@ def _changes_nothing(weights: AdapterWeights, base: Base) -> bool:
     return not (tables or updates) and weights.vocab_size == base.spec.vocab_size
 
 
-def _other_base(named: str, base: Base, base_name: str) -> Iterator[str]:
+def _other_base(named: str, base: BaseCheckpoint, base_name: str) -> Iterator[str]:
     """Only a model's own name counts. A fine-tune inherits its parent's `_name_or_path`."""
     name = _model_name(named)
     if not name or name in (_model_name(base_name), _model_name(str(base.folder))):

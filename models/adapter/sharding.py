@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from ...kernels.weights import EVERY, AdapterWeights, Table, TableChange, Update
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.load import site_cut
 from ..parallel import Shard
 from ..sites import Place
 from .lowrank import select_outputs
 
 
-def shard_adapter(weights: AdapterWeights, base: Base, shard: Shard) -> AdapterWeights:
+def shard_adapter(weights: AdapterWeights, base: BaseCheckpoint, shard: Shard) -> AdapterWeights:
     if shard.sizes.ranks == 1:
         return weights
     ids = range(shard.ids.start, min(shard.ids.stop, weights.vocab_size))
@@ -26,7 +26,7 @@ def shard_adapter(weights: AdapterWeights, base: Base, shard: Shard) -> AdapterW
     return AdapterWeights(updates, len(ids), embedding, head)
 
 
-def _cut_update(update: Update, place: Place, base: Base, shard: Shard) -> Update:
+def _cut_update(update: Update, place: Place, base: BaseCheckpoint, shard: Shard) -> Update:
     outputs, inputs = site_cut(base, shard, place)
     if place.role == "embedding":  # As a linear layer, its inputs are the vocabulary.
         outputs, inputs = EVERY, outputs

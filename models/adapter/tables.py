@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...kernels.weights import Table, TableChange, Update
-from ..checkpoint.base import Base, changed_rows
+from ..checkpoint.base import BaseCheckpoint, changed_rows
 from ..errors import AdapterError
 from ..sites import Module
 from .config import AdapterConfig
@@ -30,7 +30,7 @@ class Tables:
 class _Side:
     """The embedding or the head. PEFT applies: a whole table, then trained rows, then LoRA."""
 
-    base: Base
+    base: BaseCheckpoint
     module: Module
     saved: Saved
     whole: Tensor | None
@@ -54,7 +54,7 @@ class _Side:
 
 
 def read_tables(
-    embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: Base
+    embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: BaseCheckpoint
 ) -> Tables:
     first = _read_side(embedding, base.layout.embedding, config, base, [])
     # A tied head's rows may be saved again, though the config lists them for the embedding only.
@@ -75,7 +75,11 @@ def read_tables(
 
 
 def _read_side(
-    saved: Saved | None, module: Module, config: AdapterConfig, base: Base, tied_ids: list[int]
+    saved: Saved | None,
+    module: Module,
+    config: AdapterConfig,
+    base: BaseCheckpoint,
+    tied_ids: list[int],
 ) -> _Side:
     saved, hidden = saved or Saved(module.name), module.shape[1]
     whole = saved.expect("weight", len(saved.tensors.get("weight", ())), hidden)

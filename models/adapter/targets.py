@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.textfiles import validate
 from ..errors import AdapterError
 from .config import Pattern
@@ -96,14 +96,14 @@ class Targets(BaseModel):
         return _Names(self.modules_to_save)
 
 
-def refuse_disagreement(fields: dict[str, Any], adapter: Adapter, base: Base) -> None:
+def refuse_disagreement(fields: dict[str, Any], adapter: Adapter, base: BaseCheckpoint) -> None:
     """Refuse pairs that the config leaves out, and copies that it names and the file lacks."""
     targets = validate(Targets, fields, CONFIG_FILE, AdapterError)
     _refuse_dropped_pairs(targets, adapter, base)
     _refuse_missing_copies(targets, adapter, base)
 
 
-def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: Base) -> None:
+def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: BaseCheckpoint) -> None:
     for saved in adapter.modules:
         if not (field := _dropped_by(saved, targets, adapter, base)) or not _is_trained(saved):
             continue
@@ -120,7 +120,9 @@ def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: Base) -> Non
         )
 
 
-def _dropped_by(saved: Saved, targets: Targets, adapter: Adapter, base: Base) -> str | None:
+def _dropped_by(
+    saved: Saved, targets: Targets, adapter: Adapter, base: BaseCheckpoint
+) -> str | None:
     if "a" not in saved.tensors:
         return None
     name = base.layout.canonical(saved.name)
@@ -138,7 +140,9 @@ def _dropped_by(saved: Saved, targets: Targets, adapter: Adapter, base: Base) ->
     return fields[0] if all(fields) else None
 
 
-def _fused_dropped_by(module: str, parameter: str, targets: Targets, base: Base) -> str | None:
+def _fused_dropped_by(
+    module: str, parameter: str, targets: Targets, base: BaseCheckpoint
+) -> str | None:
     holder = module.removesuffix(".base_layer")
     if targets.names_parameter(f"{holder}.{parameter}"):
         return None
@@ -149,7 +153,7 @@ def _fused_dropped_by(module: str, parameter: str, targets: Targets, base: Base)
     return "target_parameters"
 
 
-def _as_parameters(module: str, base: Base) -> Iterator[str]:
+def _as_parameters(module: str, base: BaseCheckpoint) -> Iterator[str]:
     """The names under which target_parameters can reach a router, or one expert's module."""
     yield f"{module}.weight"
     if base.spec.experts and (match := re.fullmatch(r"(.*)\.\d+\.(\w+)", module)):
@@ -158,7 +162,7 @@ def _as_parameters(module: str, base: Base) -> Iterator[str]:
                 yield f"{match[1]}.{parameter}"
 
 
-def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: Base) -> None:
+def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpoint) -> None:
     def entries_for(names: Iterable[str]) -> set[str]:
         blocks = {block for name in names for block in _blocks(_name_in_memory(name, base))}
         return {suffix for block in blocks for suffix in _suffixes(block)}
@@ -180,7 +184,7 @@ def _is_trained(saved: Saved) -> bool:
     return bool(tensors["a"].any() and tensors["b"].any())
 
 
-def _name_in_memory(name: str, base: Base) -> str:
+def _name_in_memory(name: str, base: BaseCheckpoint) -> str:
     """The name that PEFT sees today. An older file of a multimodal base spells it otherwise."""
     for theirs, ours in base.spec.renames:
         if theirs.startswith("model.") and name.startswith(ours):
@@ -188,7 +192,7 @@ def _name_in_memory(name: str, base: Base) -> str:
     return name
 
 
-def _last_part(role: str, base: Base) -> str:
+def _last_part(role: str, base: BaseCheckpoint) -> str:
     return base.spec.names[role].rpartition(".")[2]
 
 

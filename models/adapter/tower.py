@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.weights import Update
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..media.tower import TowerChange
 from ..sites import Module
 from .config import AdapterConfig
@@ -16,7 +16,7 @@ from .lowrank import read_pair, with_bias, with_magnitude
 
 
 def read_change(
-    saved: Saved, module: Module, config: AdapterConfig, base: Base
+    saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
 ) -> TowerChange | None:
     """None if it changes nothing, as after training on text alone."""
     pair = ("a", "b", "b_bias", "magnitude") if module.kind in ("linear", "convolution") else ()

@@ -12,10 +12,10 @@ from torch import Tensor
 from ...kernels.weights import Weight, floats
 from ..errors import ModelError
 from ..families import read_spec
-from ..media.modality import Medium
+from ..media.modality import Modality
 from ..quantized.formats import recognise
 from ..quantized.stored import Stored
-from ..sites import Layout, Module, network_modules
+from ..sites import Module, SiteMap, network_modules
 from ..spec import TowerSpec
 from .files import Checkpoint
 from .tensorfile import Entry
@@ -35,7 +35,7 @@ class Architecture:
         self.config = read_json(folder / "config.json", ModelError)
         self._format = recognise(folder, self.config)
         self.spec = read_spec(self.config)
-        self.layout = Layout(self.spec)
+        self.layout = SiteMap(self.spec)
         self.medium = _open_medium(self.spec.tower, folder) if self.spec.tower else None
         with torch.device("meta"):
             modules = network_modules(self.medium.network()) if self.medium else ()
@@ -47,7 +47,7 @@ class Architecture:
         return self._format is not None
 
 
-class Base(Architecture):
+class BaseCheckpoint(Architecture):
     """A base with its weights. Opening one reads their headers, and checks every dense shape."""
 
     def __init__(self, folder: Path, checkpoint: Checkpoint | None = None) -> None:
@@ -176,7 +176,7 @@ class Base(Architecture):
         return self.weight(self.layout.embedding)[:: max(1, self.spec.vocab_size // count)]
 
 
-def _open_medium(spec: TowerSpec, folder: Path) -> Medium:
+def _open_medium(spec: TowerSpec, folder: Path) -> Modality:
     from ..media.audio import Audio  # A text model needs none of their libraries.
     from ..media.vision import Vision
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from ..adapter.folder import TEXT_FILES, TOOL_TEMPLATE_FILES
 from ..errors import ModelError
-from .base import Base
+from .base import BaseCheckpoint
 
 Fingerprint = Mapping[str, str]
 """A digest of each file that decides the base's answers, by its name."""
@@ -18,7 +18,7 @@ Fingerprint = Mapping[str, str]
 _CONFIGS = ("config.json", "quantize_config.json")
 
 
-def fingerprint_files(base: Base) -> Fingerprint:
+def fingerprint_files(base: BaseCheckpoint) -> Fingerprint:
     """From here on, `base` also refuses to read from a file whose weights have been replaced."""
     digests = dict(base.checkpoint.digests)
     for name in (*_CONFIGS, *TEXT_FILES, *TOOL_TEMPLATE_FILES):
@@ -33,7 +33,7 @@ def fingerprint_files(base: Base) -> Fingerprint:
     return digests
 
 
-def require_fingerprint(base: Base, wanted: Fingerprint) -> None:
+def require_fingerprint(base: BaseCheckpoint, wanted: Fingerprint) -> None:
     """Raise ModelError unless `base` is the one that the server started with."""
     found = fingerprint_files(base)
     if changed := sorted({name for name, _ in found.items() ^ wanted.items()}):

@@ -11,7 +11,7 @@ from ...kernels.weights import EVERY, DType, Index
 from ..errors import ModelError
 from ..parallel import Shard
 from ..sites import Place
-from .base import Architecture, Base
+from .base import Architecture, BaseCheckpoint
 
 Quantization = Literal["none", "int8", "int4"]
 Linear = tuple[Part[Any], ...]
@@ -37,7 +37,9 @@ def least_weight_bytes(base: Architecture, quantization: Quantization) -> int:
     return sum(math.prod(each.shape) for each in held) * bits // 8
 
 
-def weight_bytes(base: Base, quantization: Quantization, dtype: DType, shard: Shard) -> int:
+def weight_bytes(
+    base: BaseCheckpoint, quantization: Quantization, dtype: DType, shard: Shard
+) -> int:
     """About how much memory a rank's part of the loaded base takes."""
     bits, total = quantized_bits(base, quantization), 0.0
     for place, site in base.layout.sites.items():
@@ -55,7 +57,7 @@ def weight_bytes(base: Base, quantization: Quantization, dtype: DType, shard: Sh
     return int(total)
 
 
-def site_cut(base: Base, shard: Shard, place: Place) -> tuple[Index, Index]:
+def site_cut(base: BaseCheckpoint, shard: Shard, place: Place) -> tuple[Index, Index]:
     """The outputs and the inputs that a rank holds of a site, in the base and in every adapter.
 
     An MLP's channels may be dealt out in any order. Under act-order they go by their group in the
@@ -73,7 +75,7 @@ def site_cut(base: Base, shard: Shard, place: Place) -> tuple[Index, Index]:
 
 class WeightLoader:
     def __init__(
-        self, base: Base, backend: AnyBackend, quantization: Quantization, shard: Shard
+        self, base: BaseCheckpoint, backend: AnyBackend, quantization: Quantization, shard: Shard
     ) -> None:
         self._base, self._backend, self._shard = base, backend, shard
         self._bits = _BITS[quantization]

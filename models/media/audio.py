@@ -14,7 +14,7 @@ from ...kernels.batch import Floats
 from ..errors import RequestError
 from ..text.template_process import outline
 from .decoding import MIN_RATE, decode_audio
-from .modality import Medium, Misfit
+from .modality import Misfit, Modality
 from .placeholders import Item
 
 
@@ -31,7 +31,7 @@ class _Fields(BaseModel, allow_inf_nan=False):
     dither: float = 0.0
 
 
-class Audio(Medium):
+class Audio(Modality):
     processor_keys, processor_fields = ("feature_extractor", "audio_processor"), _Fields
     processor_classes = ("WhisperFeatureExtractor",)
 

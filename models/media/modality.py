@@ -28,7 +28,7 @@ class SavedProcessor(NamedTuple):
     fields: Any
 
 
-class Medium(ABC):
+class Modality(ABC):
     processor_keys: tuple[str, ...]
     """Its settings' places in processor_config.json."""
     processor_fields: type[BaseModel]

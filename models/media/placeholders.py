@@ -10,7 +10,7 @@ from ...kernels.batch import Floats, Ints, Overlay
 from ..errors import RequestError
 
 if TYPE_CHECKING:
-    from .modality import Medium
+    from .modality import Modality
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Item:
     digest: str
     """The hash of the file and of its processor's settings."""
     data: bytes = field(repr=False, compare=False)
-    medium: "Medium" = field(repr=False, compare=False)
+    medium: "Modality" = field(repr=False, compare=False)
     tokens: int
     grid: tuple[int, int] | None = None
     """An image's rows and columns of tokens."""

@@ -16,7 +16,7 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from ...kernels.batch import Floats
 from ...kernels.weights import Update, Weight, floats
-from ..checkpoint.base import Base
+from ..checkpoint.base import BaseCheckpoint
 from ..sites import Module
 from .placeholders import Item
 
@@ -82,7 +82,7 @@ class _Run:
         return (stored if change is None else stored + change.to(self.device)).to(self.dtype)
 
 
-def tower_bytes(base: Base) -> int:
+def tower_bytes(base: BaseCheckpoint) -> int:
     """About, and never fewer than two for a value, which is what a GPU holds."""
     modules = base.tower.values()
     return sum(max(base.stored_bytes(each), 2 * math.prod(each.shape)) for each in modules)
@@ -91,7 +91,7 @@ def tower_bytes(base: Base) -> int:
 class Tower:
     """One thread at a time may use it."""
 
-    def __init__(self, base: Base, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> None:
         """It computes in `dtype`."""
         assert base.medium is not None
         self._run = _Run(device, dtype, {}, lambda: False)
@@ -109,7 +109,7 @@ class Tower:
                 if list(module.buffers(recurse=False)):
                     part._init_weights(module.to_empty(device=device, recurse=False))
 
-    def _load(self, base: Base, module: Module) -> None:
+    def _load(self, base: BaseCheckpoint, module: Module) -> None:
         run, target = self._run, self._network.get_submodule(module.name)
         weight = base.stored(module)
         if run.device.type != "cpu":

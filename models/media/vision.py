@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import RequestError
 from .decoding import MAX_PIXELS, as_rgb, decode_image
-from .modality import Medium, Misfit
+from .modality import Misfit, Modality
 from .placeholders import Item
 
 _MAX_ASPECT = 200  # The processor's.
@@ -34,7 +34,7 @@ class _Fields(BaseModel, allow_inf_nan=False):
     do_normalize: bool | None = None
 
 
-class Vision(Medium):
+class Vision(Modality):
     processor_keys, processor_fields = ("image_processor",), _Fields
     processor_classes = (
         "Qwen2VLImageProcessor",

@@ -26,7 +26,7 @@ from ..adapter.folder import (
 )
 from ..checkpoint.textfiles import read_json, read_text, validate
 from ..errors import AdapterError, ModelError, RequestError
-from ..media.modality import Medium
+from ..media.modality import Modality
 from .chat_template import Renderer
 from .template_process import Outline, Reply
 from .tokenizer_files import BaseTokenizerFiles, Files, digests, present
@@ -84,7 +84,7 @@ class Tokenizer:
     renderer: Renderer
     settings: Mapping[str, Any]
     """The plain values of tokenizer_config.json."""
-    medium: Medium | None = None
+    medium: Modality | None = None
     """Turns the model's images or clips into tokens, if it takes any."""
     sampling: Mapping[str, float] = field(default_factory=dict)
     """The saved sampling settings, by their names in a request."""
@@ -201,7 +201,7 @@ class Tokenizers:
     """The base's tokenizer, and its adapters', which share all that they can with it."""
 
     def __init__(
-        self, folder: Path, chat_template: str | None = None, medium: Medium | None = None
+        self, folder: Path, chat_template: str | None = None, medium: Modality | None = None
     ) -> None:
         self._files = BaseTokenizerFiles(folder)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()

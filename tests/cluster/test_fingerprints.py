@@ -8,7 +8,7 @@ import tiny
 import torch
 import towers
 
-from lorafleet.cluster.base_model import Served
+from lorafleet.cluster.base_model import ServedModel
 from lorafleet.cluster.settings import Settings
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -41,7 +41,7 @@ def test_a_base_keeps_the_fingerprints_that_a_release_stored(tmp_path, kind):
         },
         "model.safetensors",
     )
-    served = Served.open(Settings(model=str(folder)), folder)
+    served = ServedModel.open(Settings(model=str(folder)), folder)
     base = served.base
     found = (base.fingerprint, *base.rounded_fingerprints(), served.layers_fingerprint())
     assert found == RELEASED[kind]

@@ -14,12 +14,12 @@ from lorafleet.kernels import select as choose
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.worker.engine.request import Sampling
 from lorafleet.worker.scheduler.scheduler import StepLimits
-from lorafleet.worker.structured.token_mask import Rules
+from lorafleet.worker.structured.token_mask import Constraints
 
 tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
 
 EVERYTHING = Sampling(top_p=0.5, top_k=9, repetition_penalty=2, logit_bias={3: 1.0})
-ODD_TOKENS = Rules(np.full(40, 0b10101010, np.uint8), {}, "allowed_token_ids")
+ODD_TOKENS = Constraints(np.full(40, 0b10101010, np.uint8), {}, "allowed_token_ids")
 
 
 class OneDevice(TorchDispatchMode):

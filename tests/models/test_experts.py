@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from lorafleet.models.adapter.admission import read_new_adapter
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.adapter.report import inspect_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 from lorafleet.models.text.tokenizer import Tokenizers
 
@@ -66,7 +66,7 @@ def grouped(case, only="experts"):
 
 def assert_served(base, **cases):
     for folder, _ in cases.values():
-        read_new_adapter(folder, Base(base))
+        read_new_adapter(folder, BaseCheckpoint(base))
     assert tiny.wrong_answers(base, cases) == {}
 
 
@@ -121,7 +121,7 @@ def test_untold_layout_is_refused_unless_it_is_already_stored(tmp_path, bases, f
     base = bases[GATE_UP]
     case = train(tmp_path, base, [GATE_UP], **fields)
     with pytest.raises(AdapterError, match=message):
-        read_new_adapter(tmp_path, Base(base))
+        read_new_adapter(tmp_path, BaseCheckpoint(base))
     assert tiny.wrong_answers(base, {"stored": case}, backends=["reference"]) == {}
 
 
@@ -129,27 +129,27 @@ def test_untold_layout_is_refused_unless_it_is_already_stored(tmp_path, bases, f
 def test_base_of_unsloths_warns_unless_the_order_is_marked(tmp_path, bases, order):
     base, name = bases["oblong"], "unsloth/Tiny"
     train(tmp_path, base, base_model_name_or_path=name, lora_B_layout=order)
-    report = inspect_adapter(tmp_path, Base(base), name, Tokenizers(base), "float32")
+    report = inspect_adapter(tmp_path, BaseCheckpoint(base), name, Tokenizers(base), "float32")
     assert ["lora_B_layout" in warning for warning in report.warnings] == [True] * (not order)
 
 
 def test_experts_of_another_size_are_of_another_base(tmp_path, bases):
     train(tmp_path, bases["oblong"], [DOWN])
     with pytest.raises(AdapterError, match=r"another base.*\[64, 24\].*\[64, 32\] for down_proj"):
-        read_adapter(tmp_path, Base(bases[GATE_UP]))
+        read_adapter(tmp_path, BaseCheckpoint(bases[GATE_UP]))
 
 
 def test_fused_pair_that_the_config_leaves_out_is_refused(tmp_path, bases):
     base = bases["oblong"]
     train(tmp_path, base, target_parameters=[DOWN])
     with pytest.raises(AdapterError, match=r"drop.*experts.base_layer, because target_parameters"):
-        read_new_adapter(tmp_path, Base(base))
+        read_new_adapter(tmp_path, BaseCheckpoint(base))
 
 
 @pytest.mark.parametrize("targets", ["all-linear", ["gate", "gate_proj", "up_proj", "down_proj"]])
 def test_experts_and_router_may_be_named_as_modules(tmp_path, bases, targets):
     base = bases["oblong"]
     tiny.make_adapter(tmp_path, base, target_modules=targets)
-    assert read_new_adapter(tmp_path, Base(base)).packings
+    assert read_new_adapter(tmp_path, BaseCheckpoint(base)).packings
     tiny.edit_json(tmp_path / CONFIG, "target_parameters", target_modules=targets)
-    assert read_new_adapter(tmp_path, Base(base)).packings
+    assert read_new_adapter(tmp_path, BaseCheckpoint(base)).packings

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from lorafleet.models.adapter.loader import read_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.checkpoint.hub import locate_model
 from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.families import FAMILIES
@@ -121,16 +121,16 @@ def test_gemma_scales_an_adapters_embedding_as_it_does_its_own(tmp_path):
 )
 def test_config_from_transformers_4_describes_the_same_model(tmp_path, name, dropped, old):
     base = tiny.make_base(tmp_path, MODELS[name][0], **MODELS[name][1])
-    spec = Base(base).spec
+    spec = BaseCheckpoint(base).spec
     dropped = [*dropped, "rope_parameters", "dtype"]
     tiny.edit_json(base / "config.json", *dropped, torch_dtype="bfloat16", **old)
-    assert Base(base).spec == spec
+    assert BaseCheckpoint(base).spec == spec
 
 
 def test_qwen2_window_is_idle_unless_switched_on(tmp_path, untied_base):
     base = shutil.copytree(untied_base, tmp_path / "base")
     tiny.edit_json(base / "config.json", "layer_types", sliding_window=8, max_window_layers=0)
-    assert [layer.window for layer in Base(base).spec.layers] == [None, None]
+    assert [layer.window for layer in BaseCheckpoint(base).spec.layers] == [None, None]
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -286,7 +286,7 @@ def test_trained_vision_tower_is_refused(tmp_path, multimodal):
     folder = shutil.copytree(multimodal[0] / "adapter", tmp_path / "adapter")
     tiny.edit_tensors(folder, lambda tensors: {k: v + 0.1 for k, v in tensors.items()})
     with pytest.raises(AdapterError, match=r"vision_tower.* changes the vision tower"):
-        read_adapter(folder, Base(multimodal[0] / "base"))
+        read_adapter(folder, BaseCheckpoint(multimodal[0] / "base"))
 
 
 @pytest.mark.parametrize("differs", [False, True])
@@ -298,7 +298,7 @@ def test_stray_head_in_a_tied_checkpoint_is_read_as_transformers_does(tmp_path, 
         return tensors | {"lm_head.weight": table.flip(0) if differs else table}
 
     tiny.edit_tensors(base, add_head, CHECKPOINT)
-    assert Base(base).tied != differs
+    assert BaseCheckpoint(base).tied != differs
     assert ("saved values differ" in caplog.text) == differs
     assert tiny.wrong_answers(base, peft_cases(tmp_path, base, plain={})) == {}
 
@@ -321,7 +321,7 @@ def test_unsupported_base_is_refused_at_start(tmp_path, untied_base, fields, wor
     base = shutil.copytree(untied_base, tmp_path / "base")
     tiny.edit_json(base / "config.json", **fields)
     with pytest.raises(ModelError) as refusal:
-        Base(base)
+        BaseCheckpoint(base)
     assert [word for word in words if word not in str(refusal.value)] == []
 
 
@@ -330,7 +330,7 @@ def test_missing_shard_is_named(tmp_path):
     shard = min(json.loads((base / f"{CHECKPOINT}.index.json").read_text())["weight_map"].values())
     (base / shard).unlink()
     with pytest.raises(ModelError, match=shard):
-        Base(base)
+        BaseCheckpoint(base)
 
 
 def test_folder_is_served_as_it_is_and_has_no_revisions(untied_base):

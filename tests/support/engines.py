@@ -10,7 +10,7 @@ from itertools import count
 
 from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.worker.engine.engine import Engine
 from lorafleet.worker.engine.request import AdapterRef, Request, Sampling
 from lorafleet.worker.runner.follower import follow
@@ -39,7 +39,7 @@ def rank_on_thread(invitation):
 
 class Driver:
     def __init__(self, folder, start_rank=rank_on_thread, **settings):
-        self.base, self._woken, self._ids = Base(folder), threading.Event(), count()
+        self.base, self._woken, self._ids = BaseCheckpoint(folder), threading.Event(), count()
         defaults = {"kernels": "cpu", "dtype": "float32", "threads": 2, "kv_cache_bytes": 2**27}
         settings = EngineSettings(**defaults | settings)
         self.engine = Engine(self.base, settings, self._woken.set, start_rank)

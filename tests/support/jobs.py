@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from engines import rank_on_thread
 
 from lorafleet.models.adapter.loader import read_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.engine.request import AdapterRef
-from lorafleet.worker.frontend.async_engine import Generator
+from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.settings import EngineSettings
 
 
@@ -76,10 +76,10 @@ class Jobs:
 @contextmanager
 def serving(folder, loop_factory=None, **settings):
     defaults = {"kernels": "cpu", "dtype": "float32", "kv_cache_bytes": 2**25}
-    base, settings = Base(folder), EngineSettings(**defaults | settings)
+    base, settings = BaseCheckpoint(folder), EngineSettings(**defaults | settings)
     with (
         asyncio.Runner(loop_factory=loop_factory) as runner,
         closing(Tokenizers(folder, medium=base.medium)) as tokenizers,
-        closing(Generator(base, tokenizers, settings, rank_on_thread)) as generator,
+        closing(AsyncEngine(base, tokenizers, settings, rank_on_thread)) as generator,
     ):
         yield Jobs(base, tokenizers, generator, runner)

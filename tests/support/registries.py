@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import contextmanager
 
-from lorafleet.cluster.registry.connection import Link
+from lorafleet.cluster.registry.connection import RedisConnection
 from lorafleet.cluster.registry.opening import open_registry
 from lorafleet.cluster.registry.records import Content
 from lorafleet.cluster.registry.registry import Registry
@@ -54,7 +54,7 @@ class Blocking:
 @contextmanager
 def connected(url, store_url, exact=False, base="base", opened=True):
     with asyncio.Runner() as loop:
-        link, store = Link(url), locate_store(str(store_url))
+        link, store = RedisConnection(url), locate_store(str(store_url))
         try:
             loop.run(link.open())
             own = Registry(link, store, store.open(base), lambda: ROOM, KEEP, "app", exact)

@@ -16,7 +16,7 @@ from ...kernels.weights import Footprint
 from ...models.errors import AdapterError
 from ...models.media.tower import TowerChanges
 from ..engine.request import AdapterRef, LoadError
-from .ledger import Ledger
+from .ledger import AdapterBytes
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class HostCache:
         self._loading: dict[str, Future[Loaded]] = {}
         self._preloads: dict[str, AdapterRef] = {}
         self._threads = ThreadPoolExecutor(LOADERS, "adapter-loader")
-        self._ledger = Ledger()
+        self._ledger = AdapterBytes()
         self._revision, self._changed = 0, deque[str](maxlen=_REMEMBERED_CHANGES)
         self._lock = threading.Lock()  # Of `entries` and the line above, for `changes`.
 
@@ -185,4 +185,4 @@ class HostCache:
         self._threads.shutdown(cancel_futures=True)
         for held in (self.entries, self.footprints, self._loading, self._preloads):
             held.clear()
-        self._ledger = Ledger()
+        self._ledger = AdapterBytes()

@@ -5,7 +5,7 @@ from collections import Counter
 from ...kernels.weights import Footprint
 
 
-class Ledger:
+class AdapterBytes:
     """A whole table counts once, however many adapters share it."""
 
     def __init__(self) -> None:

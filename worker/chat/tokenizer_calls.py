@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..engine.request import AdapterRef
-from ..frontend.async_engine import Generator
+from ..frontend.async_engine import AsyncEngine
 from ..frontend.job import Job
 from .conversation import rendered
 
@@ -24,7 +24,7 @@ class Tokenize:
     def tenant(self) -> str:
         return self.job.tenant
 
-    async def answer(self, generator: Generator) -> dict[str, Any]:
+    async def answer(self, generator: AsyncEngine) -> dict[str, Any]:
         tokenizer = await generator.tokenizer(self.adapter, self.tenant)
         ids = await generator.tokenize(await rendered(self.job, tokenizer))
         pieces = await asyncio.to_thread(tokenizer.pieces, ids) if self.with_pieces else None
@@ -38,7 +38,7 @@ class Detokenize:
     ids: Sequence[int]
     tenant: str
 
-    async def answer(self, generator: Generator) -> dict[str, Any]:
+    async def answer(self, generator: AsyncEngine) -> dict[str, Any]:
         return {"prompt": await generator.detokenize(self.adapter, self.ids, self.tenant)}
 
 
@@ -47,7 +47,7 @@ class Describe:
     adapter: AdapterRef | None
     tenant: str
 
-    async def answer(self, generator: Generator) -> dict[str, Any]:
+    async def answer(self, generator: AsyncEngine) -> dict[str, Any]:
         return (await generator.tokenizer(self.adapter, self.tenant)).info()
 
 

@@ -9,15 +9,15 @@ import torch
 
 from ...kernels.weights import Footprint
 from ...models.adapter.loader import read_adapter
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ...models.checkpoint.fingerprint import fingerprint_files
-from ...models.collectives import Peers
+from ...models.collectives import Collectives
 from ...models.errors import AdapterError, RequestError
 from ...models.media.tower import Tower
 from ..adapters.host_cache import HostCache, Loaded
 from ..adapters.verifying import Fetch, FilesChanged, verifying
 from ..runner.leader import Followers, StartRank
-from ..runner.protocol import Invitation
+from ..runner.protocol import RankConfig
 from ..runner.rank import Rank
 from ..runner.runner import Runner
 from ..scheduler.pages import Pages
@@ -25,10 +25,10 @@ from ..scheduler.scheduler import Scheduler
 from ..scheduler.slots import Slots
 from ..scratch import short_temporary_folder
 from ..settings import EngineSettings
-from .media_encoder import Encoder
+from .media_encoder import MediaQueue
 from .memory_plan import MemoryPlan, available_memory, plan_memory
 from .request import AdapterRef, Output, Request, require_known
-from .stats import Event, Kind, Meter, Tier, Timing
+from .stats import EngineStats, Event, Kind, Tier, Timing
 from .status import EngineStatus, HeldAdapter
 
 
@@ -37,7 +37,7 @@ class Engine:
 
     def __init__(
         self,
-        base: Base,
+        base: BaseCheckpoint,
         settings: EngineSettings,
         wake: Callable[[], None] = lambda: None,
         start_rank: StartRank | None = None,
@@ -48,12 +48,12 @@ class Engine:
         `wake` is called, on another thread, when a stalled engine should step again. `fetch`
         goes with each load.
         """
-        self._fetch, self.meter = fetch, Meter()
+        self._fetch, self.meter = fetch, EngineStats()
         with ExitStack() as stack:
             self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
             self._followers = stack.enter_context(closing(Followers(wake)))
             self.memory, self._rank = self._join_ranks(settings, start_rank, stack)
-            encoder = Encoder(self._open_tower(), settings.threads, wake)
+            encoder = MediaQueue(self._open_tower(), settings.threads, wake)
             self._encoder = stack.enter_context(closing(encoder))
 
             capacity = self.memory.capacity
@@ -91,11 +91,11 @@ class Engine:
             raise ValueError("An engine with several ranks needs start_rank.")
         with short_temporary_folder() as folder:
             files = fingerprint_files(base)
-            invitations = [Invitation(n, base.folder, files, settings, folder) for n in others]
+            invitations = [RankConfig(n, base.folder, files, settings, folder) for n in others]
             self._followers.start(invitations, start_rank)
             memory = self._plan(settings)
             self._followers.allot(memory.pages)
-            peers = stack.enter_context(closing(Peers(shard, folder, backend.device)))
+            peers = stack.enter_context(closing(Collectives(shard, folder, backend.device)))
             self._followers.abort = peers.abort
             rank = Rank(base, backend, settings, shard, peers, memory.pages)
             self._followers.await_base()

@@ -19,7 +19,7 @@ from ...kernels.weights import Footprint
 from ...models.media.placeholders import Item
 from ...models.media.tower import Cancelled, Tower, TowerChanges
 from ..adapters.host_cache import Loaded
-from ..adapters.ledger import Ledger
+from ..adapters.ledger import AdapterBytes
 from ..scheduler.queues import Queues
 from .request import AdapterRef, GenerationError, Output, Request, digest_of
 
@@ -66,7 +66,7 @@ class _Work(NamedTuple):
     result: Future[Floats]
 
 
-class Encoder:
+class MediaQueue:
     """Only the engine's thread may change it. Tenants and their adapters take turns, by request."""
 
     def __init__(self, tower: Tower | None, threads: int, wake: Callable[[], None]) -> None:
@@ -75,7 +75,7 @@ class Encoder:
         self._held: dict[int, _Held] = {}
         self._ahead: dict[int, tuple[Counter[_Owner], Footprint]] = {}
         """The released requests that have had no output yet, each with its owners."""
-        self._ledger, self._ahead_of = Ledger(), Counter[_Owner]()
+        self._ledger, self._ahead_of = AdapterBytes(), Counter[_Owner]()
         self._current: _Held | None = None
         self._alive: WeakValueDictionary[_Key, Floats] = WeakValueDictionary()
         """In the cache, or in use by a request."""

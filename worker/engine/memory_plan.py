@@ -12,7 +12,7 @@ import psutil
 
 from ...kernels.batch import PAGE_SIZE
 from ...kernels.interface import AnyBackend
-from ...models.checkpoint.base import Architecture, Base
+from ...models.checkpoint.base import Architecture, BaseCheckpoint
 from ...models.checkpoint.load import least_weight_bytes, weight_bytes
 from ...models.errors import ModelError
 from ...models.media.tower import tower_bytes
@@ -68,7 +68,7 @@ def available_memory() -> int:
 
 
 def plan_memory(
-    base: Base,
+    base: BaseCheckpoint,
     backend: AnyBackend,
     settings: EngineSettings,
     available: int,
@@ -123,7 +123,7 @@ def _usable_on_device(spec: DecoderSpec, settings: EngineSettings, free: int) ->
 
 
 def _on_host(
-    base: Base, settings: EngineSettings, weights: int, page_bytes: int, usable: int
+    base: BaseCheckpoint, settings: EngineSettings, weights: int, page_bytes: int, usable: int
 ) -> MemoryPlan:
     left = _beside_weights(weights, usable, "replica")
     # A rank's part of an adapter can be nearly all of it, since each needs a whole A or a whole B.
@@ -150,7 +150,12 @@ def _on_host(
 
 
 def _on_devices(
-    base: Base, settings: EngineSettings, weights: int, page_bytes: int, usable: int, host: int
+    base: BaseCheckpoint,
+    settings: EngineSettings,
+    weights: int,
+    page_bytes: int,
+    usable: int,
+    host: int,
 ) -> MemoryPlan:
     """The plan of the fullest rank. Each has room for whole adapters, though it holds a part."""
     left = _beside_weights(weights, usable, "GPU")
@@ -187,7 +192,7 @@ def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
     return 4 * settings.step.tokens * widths + sampling + reserve
 
 
-def _ordinary_adapter_bytes(base: Base, settings: EngineSettings) -> int:
+def _ordinary_adapter_bytes(base: BaseCheckpoint, settings: EngineSettings) -> int:
     """The size of an adapter with a common rank on every linear layer."""
     modules = base.layout.modules.values()
     values = sum(_ORDINARY_RANK * sum(each.shape) for each in modules if each.kind == "linear")

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from ...kernels.weights import Footprint
 from ...models.errors import RequestError
 from ...models.media.placeholders import Span
-from ..structured.token_mask import Rules
+from ..structured.token_mask import Constraints
 
 FinishReason = Literal["stop", "length"]
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
@@ -87,7 +87,7 @@ class Request:
     generated: tuple[int, ...] = ()
     """The start of the answer, if another replica has made it. It counts toward `max_tokens`."""
     media: tuple[Span, ...] = ()
-    rules: Rules | None = None
+    rules: Constraints | None = None
     tenant: str = ""
 
 

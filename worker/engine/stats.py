@@ -47,7 +47,7 @@ class Timing:
         return Waits(self.tier, self.admitted - self.arrived, time.monotonic() - self.first_output)
 
 
-class Meter:
+class EngineStats:
     """Any thread may note or take events. The rest is for the engine's thread."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ..adapters.verifying import Fetch
 from ..runner.leader import StartRank
 from ..settings import EngineSettings
@@ -21,7 +21,11 @@ Change = Callable[[Engine], None]
 
 class EngineThread:
     def __init__(
-        self, base: Base, settings: EngineSettings, start_rank: StartRank | None, fetch: Fetch
+        self,
+        base: BaseCheckpoint,
+        settings: EngineSettings,
+        start_rank: StartRank | None,
+        fetch: Fetch,
     ) -> None:
         inbox = self._inbox = SimpleQueue[Change | None]()
         self.engine = Engine(base, settings, lambda: inbox.put(lambda _: None), start_rank, fetch)

@@ -38,20 +38,20 @@ class Tally:
             del self._adapters[owner]
 
 
-class Queue:
+class Admission:
     def __init__(self) -> None:
         self.choices, self.tokens, self.media_bytes = Tally(), Tally(), Shares()
         self.by_adapter = Counter[AdapterRef | None]()
         """Open choices."""
 
 
-class Place:
+class Ticket:
     """One job's part of the queue, which it takes before any work is done for it.
 
     Raises Overloaded if there is no room. A job that has moved here has begun, and always gets in.
     """
 
-    def __init__(self, queue: Queue, job: Job) -> None:
+    def __init__(self, queue: Admission, job: Job) -> None:
         self._queue, self._job, self._owner = queue, job, (job.tenant, digest_of(job.adapter))
         self._choices = self._tokens = 0
         self._media_bytes = sum(max(len(data), _LEAST_FILE_BYTES) for data in job.media)

@@ -8,7 +8,7 @@ from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import TypeVar
 
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ...models.text.tokenizer import Tokenizer, Tokenizers
 from ..adapters.opener import Opener
 from ..adapters.verifying import Fetch
@@ -28,11 +28,11 @@ from ..engine.thread import EngineThread
 from ..runner.leader import StartRank
 from ..settings import EngineSettings
 from ..shares import Turns
-from .admission import Place, Queue
+from .admission import Admission, Ticket
 from .choice import Choice
 from .job import Delta, Job
-from .preprocess import Intake
-from .stream import Outbox
+from .preprocess import Preprocessor
+from .stream import OutputStream
 
 logger = logging.getLogger(__name__)
 
@@ -41,23 +41,23 @@ Adapt = Callable[[Job, Tokenizer], Awaitable[Job]]
 """Completes a job with what depends on its adapter's tokenizer."""
 
 
-class Generator:
+class AsyncEngine:
     def __init__(
         self,
-        base: Base,
+        base: BaseCheckpoint,
         tokenizers: Tokenizers,
         settings: EngineSettings,
         start_rank: StartRank | None = None,
         fetch: Fetch = lambda ref: ref,
     ) -> None:
-        self._queue = Queue()
+        self._queue = Admission()
         self._opener = Opener(tokenizers, fetch, self._expect, self._count_failure)
         self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
-        self._intake = Intake(self._thread.engine, base.medium, settings.max_image_tokens)
+        self._intake = Preprocessor(self._thread.engine, base.medium, settings.max_image_tokens)
         self._preloads: dict[str, asyncio.Task[None]] = {}
         self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
         self._detokenizing = Turns(2)
-        self._choices: dict[int, tuple[Choice, Outbox, Place]] = {}
+        self._choices: dict[int, tuple[Choice, OutputStream, Ticket]] = {}
         self._failure: Exception | None = None
 
     @property
@@ -86,7 +86,7 @@ class Generator:
         self, job: Job, timing: Timing | None = None, adapt: Adapt | None = None
     ) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""
-        with closing(Place(self._queue, job)) as place:
+        with closing(Ticket(self._queue, job)) as place:
             async with aclosing(self._generate(job, place, timing, adapt)) as messages:
                 async for deltas in messages:
                     yield deltas
@@ -112,7 +112,7 @@ class Generator:
             return await asyncio.to_thread(tokenizer.decode, ids, False)
 
     async def _generate(
-        self, job: Job, place: Place, timing: Timing | None, adapt: Adapt | None
+        self, job: Job, place: Ticket, timing: Timing | None, adapt: Adapt | None
     ) -> AsyncGenerator[list[Delta], None]:
         self._start()
         if timing and job.adapter:
@@ -127,7 +127,7 @@ class Generator:
                 engine.add(request, timing)
 
         ids = [request.id for request in requests]
-        outbox = Outbox(job, len(choices), partial(self._end, ids, release))
+        outbox = OutputStream(job, len(choices), partial(self._end, ids, release))
         try:
             if self.failure:
                 raise Overloaded("This replica is restarting.")

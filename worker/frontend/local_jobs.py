@@ -13,7 +13,7 @@ from pydantic import Field, PositiveInt
 
 from ...models.adapter.folder import adapter_files
 from ...models.adapter.report import Report, inspect_adapter
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError, RequestError
 from ...models.text.tokenizer import Tokenizers
 from ..chat.template import for_answer, outline_for, render_chat
@@ -28,7 +28,7 @@ from ..engine.request import (
 )
 from ..settings import EngineSettings
 from ..structured.grammar import Grammar
-from .async_engine import Generator
+from .async_engine import AsyncEngine
 from .job import Chat, Job, Prompt
 from .sampling_fields import SamplingFields
 
@@ -109,11 +109,11 @@ class LocalJobs:
     def __init__(
         self, model: str, folder: Path, settings: EngineSettings, resources: ExitStack
     ) -> None:
-        self._model, self._dtype, self._base = model, settings.dtype, Base(folder)
+        self._model, self._dtype, self._base = model, settings.dtype, BaseCheckpoint(folder)
         self._tokenizers = Tokenizers(folder, medium=self._base.medium)
         resources.callback(self._tokenizers.close)
         self._folders, self._adapters = Folders(), dict[str, AdapterRef]()
-        self._generator = Generator(
+        self._generator = AsyncEngine(
             self._base, self._tokenizers, settings, fetch=self._folders.fetch
         )
         resources.callback(self._generator.close)

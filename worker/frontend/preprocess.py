@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import count
 
 from ...models.errors import RequestError
-from ...models.media.modality import Medium
+from ...models.media.modality import Modality
 from ...models.media.placeholders import Item, expand, locate
 from ...models.text.tokenizer import Tokenizer
 from ..chat.template import render_chat
@@ -16,7 +16,7 @@ from ..engine.engine import Engine
 from ..engine.request import Request, Sampling, digest_of, require_known
 from ..shares import Turns
 from ..structured.matchers import Grammars, Matchers
-from ..structured.token_mask import Rules, word_rules
+from ..structured.token_mask import Constraints, word_rules
 from .choice import Choice
 from .job import Chat, Job, Prompt, field_of
 from .long_texts import LongTexts
@@ -30,8 +30,8 @@ _TOKENIZING = min(2 + (os.cpu_count() or 1), 24)  # Below asyncio's threads, so 
 Ids = tuple[int, ...]
 
 
-class Intake:
-    def __init__(self, engine: Engine, medium: Medium | None, image_tokens: int | None) -> None:
+class Preprocessor:
+    def __init__(self, engine: Engine, medium: Modality | None, image_tokens: int | None) -> None:
         self._engine, self._image_tokens = engine, image_tokens
         self._limit = engine.memory.max_model_len
         self._placeholder = medium.spec.placeholder if medium else -1
@@ -165,7 +165,7 @@ class Intake:
 
     def _rules(
         self, job: Job, tokenizer: Tokenizer, matchers: Matchers | None, prompts: list[Ids]
-    ) -> list[Rules | None]:
+    ) -> list[Constraints | None]:
         """For each prompt."""
         if not (job.grammar or job.bad_words or job.allowed_token_ids is not None):
             return [None] * len(prompts)
@@ -182,7 +182,7 @@ class Intake:
         self._grammars.close()
 
 
-def inspect_media(job: Job, medium: Medium, image_tokens: int | None, limit: int) -> list[Item]:
+def inspect_media(job: Job, medium: Modality, image_tokens: int | None, limit: int) -> list[Item]:
     """It stops decoding once the files outgrow a context of `limit` tokens."""
     items: list[Item] = []
     for number, data in enumerate(job.media, 1):

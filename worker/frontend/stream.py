@@ -16,7 +16,7 @@ MAX_UNSTREAMED = 2**22
 _UNSTREAMED_SECONDS = 1.0  # So that a job that is aborted or moved has lost no more than this.
 
 
-class Outbox:
+class OutputStream:
     def __init__(self, job: Job, choices: int, abort: Callable[[], None]) -> None:
         """`abort` ends all of the job's requests."""
         self._deltas: list[Delta] = []

@@ -8,29 +8,39 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from ...models.adapter.loader import read_adapter
-from ...models.checkpoint.base import Base
+from ...models.checkpoint.base import BaseCheckpoint
 from ...models.checkpoint.fingerprint import require_fingerprint
-from ...models.collectives import Peers
+from ...models.collectives import Collectives
 from ..adapters.host_cache import LOADERS
 from ..engine.request import AdapterRef
 from ..scheduler.plan import Plan
-from .protocol import LOADING, OPENING, Allotment, Done, Drop, Heartbeat, Invitation, Link, Room
+from .protocol import (
+    LOADING,
+    OPENING,
+    Allotment,
+    Done,
+    Drop,
+    Heartbeat,
+    RankConfig,
+    RankSocket,
+    Room,
+)
 from .rank import Rank
 
 HEARTBEAT_SECONDS = 1.0
 
 
-def follow(invitation: Invitation) -> None:
+def follow(invitation: RankConfig) -> None:
     """Run this in the rank's own process. It frees everything before it returns."""
     with ExitStack() as stack:
         connected = stack.enter_context(socket.socket(socket.AF_UNIX))
         connected.connect(invitation.address)
-        link = stack.enter_context(closing(Link(connected)))
+        link = stack.enter_context(closing(RankSocket(connected)))
         ended = threading.Event()
         stack.callback(ended.set)
         threading.Thread(target=_beat, args=(link, ended), daemon=True).start()
 
-        settings, base = invitation.settings, Base(invitation.model)
+        settings, base = invitation.settings, BaseCheckpoint(invitation.model)
         require_fingerprint(base, invitation.fingerprint)
         shard = settings.parallelism.shard(base.spec, invitation.rank)
         backend = stack.enter_context(closing(settings.backend(base, invitation.rank)))
@@ -38,19 +48,21 @@ def follow(invitation: Invitation) -> None:
         link.send(Done(OPENING))
         allotment = link.receive()
         assert isinstance(allotment, Allotment)
-        peers = stack.enter_context(closing(Peers(shard, invitation.rendezvous, backend.device)))
+        peers = stack.enter_context(
+            closing(Collectives(shard, invitation.rendezvous, backend.device))
+        )
         rank = Rank(base, backend, settings, shard, peers, allotment.pages)
         link.send(Done(LOADING))
         _obey(link, base, rank, stack.enter_context(ThreadPoolExecutor(LOADERS, "adapter-loader")))
 
 
-def _beat(link: Link, ended: threading.Event) -> None:
+def _beat(link: RankSocket, ended: threading.Event) -> None:
     link.send(Heartbeat(os.getpid()))
     while not ended.wait(HEARTBEAT_SECONDS):
         link.send(Heartbeat(os.getpid()))
 
 
-def _obey(link: Link, base: Base, rank: Rank, loaders: ThreadPoolExecutor) -> None:
+def _obey(link: RankSocket, base: BaseCheckpoint, rank: Rank, loaders: ThreadPoolExecutor) -> None:
     adapters: dict[str, Any] = {}
 
     def load(ref: AdapterRef) -> None:

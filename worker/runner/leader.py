@@ -22,13 +22,13 @@ from .protocol import (
     Done,
     Drop,
     Heartbeat,
-    Invitation,
-    Link,
     Order,
+    RankConfig,
+    RankSocket,
     Room,
 )
 
-StartRank = Callable[[Invitation], Future[Any]]
+StartRank = Callable[[RankConfig], Future[Any]]
 """Runs `follower.follow` somewhere on this machine. The future ends when that call does."""
 
 SILENCE_SECONDS = 15.0
@@ -52,7 +52,7 @@ class Followers:
         """What each rank's device had free when it started."""
         self._wake = wake
         self._failed = threading.Event()
-        self._links: list[Link] = []
+        self._links: list[RankSocket] = []
         self._lives: list[Future[Any]] = []
         self._watchers: list[threading.Thread] = []
         self._processes: dict[int, psutil.Process] = {}
@@ -66,7 +66,7 @@ class Followers:
     def pids(self) -> tuple[int, ...]:
         return tuple(process.pid for _, process in sorted(self._processes.items()))
 
-    def start(self, invitations: list[Invitation], start_rank: StartRank) -> None:
+    def start(self, invitations: list[RankConfig], start_rank: StartRank) -> None:
         listeners = [
             socket.create_server(each.address, family=socket.AF_UNIX) for each in invitations
         ]
@@ -153,7 +153,7 @@ class Followers:
         del self._answers[task]
         return str(self.failure) if self.failure else next(filter(None, errors), None)
 
-    def _watch(self, rank: int, link: Link, life: Future[Any]) -> None:
+    def _watch(self, rank: int, link: RankSocket, life: Future[Any]) -> None:
         try:
             while True:
                 match link.receive(SILENCE_SECONDS):
@@ -203,12 +203,12 @@ class Followers:
             link.close()
 
 
-def _accept(rank: int, listener: socket.socket, life: Future[Any]) -> Link:
+def _accept(rank: int, listener: socket.socket, life: Future[Any]) -> RankSocket:
     listener.settimeout(0.2)
     deadline = time.monotonic() + _START_SECONDS
     while not life.done() and time.monotonic() < deadline:
         with suppress(TimeoutError):
-            return Link(listener.accept()[0])
+            return RankSocket(listener.accept()[0])
     raise RankFailed(f"Rank {rank} did not start{_reason(life)}")
 
 

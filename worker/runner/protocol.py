@@ -20,7 +20,7 @@ from ..settings import EngineSettings
 
 
 @dataclass(frozen=True)
-class Invitation:
+class RankConfig:
     """All that a rank needs to join its replica."""
 
     rank: int
@@ -72,7 +72,7 @@ Order = Allotment | Plan | AdapterRef | Drop
 """From rank 0: load the base, run a plan, load an adapter, or drop one."""
 
 
-class Link:
+class RankSocket:
     """Any thread may send, and one receives."""
 
     def __init__(self, connected: socket.socket) -> None:

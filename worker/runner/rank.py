@@ -13,8 +13,8 @@ from ...kernels.batch import Batch
 from ...kernels.interface import AnyBackend
 from ...kernels.weights import AdapterWeights
 from ...models.adapter.sharding import shard_adapter
-from ...models.checkpoint.base import Base
-from ...models.collectives import Peers
+from ...models.checkpoint.base import BaseCheckpoint
+from ...models.collectives import Collectives
 from ...models.decoder import Decoder
 from ...models.parallel import Shard
 from ..scheduler.plan import Plan
@@ -27,11 +27,11 @@ SCORED_ROWS = 32
 class Rank:
     def __init__(
         self,
-        base: Base,
+        base: BaseCheckpoint,
         backend: AnyBackend,
         settings: EngineSettings,
         shard: Shard,
-        peers: Peers | None,
+        peers: Collectives | None,
         pages: int,
     ) -> None:
         self._base, self.backend, self._shard = base, backend, shard

@@ -9,7 +9,7 @@ import numpy as np
 from ...kernels.batch import BASE_SLOT, PAGE_SIZE, Chunk
 from ...models.media.placeholders import overlay
 from ..engine.request import FinishReason, Output, Request, Score, digest_of
-from ..structured.token_mask import Guide
+from ..structured.token_mask import TokenMask
 from .pages import PageKey
 from .plan import Draw, Result, Task, Tokens
 
@@ -29,7 +29,7 @@ class Sequence:
     """Whether some of `pages` came from the cache."""
     trusts_cache: bool = True
     prompt_scores: list[Score] = field(default_factory=list)
-    guide: Guide | None = None
+    guide: TokenMask | None = None
     """Only while it runs, since a matcher is large."""
     last_read: int = 0
     """The last step that read a chunk of its prompt."""
@@ -85,7 +85,7 @@ class Sequence:
         if not (request.sampling.penalizes or request.rules):
             return Draw(request.sampling, len(self.tokens), banned)
         if request.rules and not self.guide:
-            self.guide = Guide(request.rules, request.end_ids, self._answer())
+            self.guide = TokenMask(request.rules, request.end_ids, self._answer())
         history = (self._prompt_tokens, self._answer()) if request.sampling.penalizes else ((), ())
         allowed = partial(self.guide.allowed, banned) if self.guide else None
         return Draw(request.sampling, len(self.tokens), banned, *history, allowed)

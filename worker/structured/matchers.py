@@ -18,7 +18,7 @@ from ..engine.request import GenerationError
 from ..shares import Turns
 from .grammar import Grammar
 from .token_mask import Fit, Matcher, Unfollowable
-from .vocabulary import Alphabet, Alphabets
+from .vocabulary import GrammarVocabularies, GrammarVocabulary
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_PROCESSES = 192
@@ -34,7 +34,7 @@ _NOUNS = {"json": "schema", "regex": "regex", "choice": "choice", "lark": "gramm
 class Matchers:
     """The event loop compiles and closes it. In between, only the engine's thread uses it."""
 
-    def __init__(self, grammar: Grammar, alphabet: Alphabet, held: ExitStack) -> None:
+    def __init__(self, grammar: Grammar, alphabet: GrammarVocabulary, held: ExitStack) -> None:
         self._grammar, self._alphabet, self.close = grammar, alphabet, held.close
         self._link, self._in_use = alphabet.fork(), threading.Lock()
         held.callback(_hang_up, self._link, self._in_use)
@@ -111,7 +111,7 @@ class Grammars:
     """Gives jobs their processes, with tenants in turn. It lives on an event loop."""
 
     def __init__(self) -> None:
-        self._alphabets, self._spelling = Alphabets(), Turns(1)
+        self._alphabets, self._spelling = GrammarVocabularies(), Turns(1)
         self._processes = Turns(MAX_PROCESSES)
         self._shares = weakref.WeakValueDictionary[tuple[str, str], asyncio.Semaphore]()
         self.compiling = Turns(_COMPILING)

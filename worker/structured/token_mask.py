@@ -33,7 +33,7 @@ Matcher = Callable[[list[int]], Fit]
 
 
 @dataclass(frozen=True, eq=False)
-class Rules:
+class Constraints:
     """A job's answers share them."""
 
     permitted: Bits
@@ -46,7 +46,7 @@ class Rules:
 
 def word_rules(
     allowed: Collection[int] | None, bad_words: Sequence[str], tokenizer: Tokenizer, vocab_size: int
-) -> Rules:
+) -> Constraints:
     if len(bad_words) > MAX_BAD_WORDS or not all(
         word.strip() and len(word) <= MAX_BAD_WORD_CHARACTERS for word in bad_words
     ):
@@ -67,13 +67,15 @@ def word_rules(
     param = "bad_words" if allowed is None else "allowed_token_ids"
     if not permitted.any():
         raise RequestError(f"{param} leaves no token to choose.", param)
-    return Rules(np.packbits(permitted, bitorder="little"), endings, param)
+    return Constraints(np.packbits(permitted, bitorder="little"), endings, param)
 
 
-class Guide:
+class TokenMask:
     """One answer's place in its rules. The answer's tokens so far are all that it depends on."""
 
-    def __init__(self, rules: Rules, end_ids: Collection[int], generated: Sequence[int]) -> None:
+    def __init__(
+        self, rules: Constraints, end_ids: Collection[int], generated: Sequence[int]
+    ) -> None:
         self._rules, self._ends, self._generated = rules, end_ids, list(generated)
         self._matcher = rules.new_matcher() if rules.new_matcher else None
         self._matched = 0

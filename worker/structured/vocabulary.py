@@ -24,7 +24,7 @@ _SCRIPT = Path(__file__).with_name("matcher_process.py")
 _PATIENCE_SECONDS = 0.2  # A fork may still be busy with a job that has been given up.
 
 
-class Alphabet:
+class GrammarVocabulary:
     """A special token spells nothing, and a grammar must name it. End tokens are among them."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
@@ -90,28 +90,28 @@ def _stop(process: subprocess.Popen[bytes], door: socket.socket) -> None:
 
 
 class _Kept(NamedTuple):
-    alphabet: Alphabet
+    alphabet: GrammarVocabulary
     last_use: int
 
 
-class Alphabets:
+class GrammarVocabularies:
     """One goes with its vocabulary, or as the least recently used, once no job needs it."""
 
     def __init__(self) -> None:
         self._kept = weakref.WeakKeyDictionary[
             Vocabulary, dict[tuple[int, frozenset[int]], _Kept]
         ]()
-        self._all = weakref.WeakSet[Alphabet]()
+        self._all = weakref.WeakSet[GrammarVocabulary]()
         self._uses = count()
         self._thread = ThreadPoolExecutor(1, "alphabet")
 
-    async def get(self, tokenizer: Tokenizer, size: int) -> Alphabet:
+    async def get(self, tokenizer: Tokenizer, size: int) -> GrammarVocabulary:
         return await asyncio.wrap_future(self._thread.submit(self._get, tokenizer, size))
 
-    def _get(self, tokenizer: Tokenizer, size: int) -> Alphabet:
+    def _get(self, tokenizer: Tokenizer, size: int) -> GrammarVocabulary:
         own, key = self._kept.setdefault(tokenizer.vocabulary, {}), (size, tokenizer.end_ids)
         sound = key in own and own[key].alphabet.alive
-        alphabet = own[key].alphabet if sound else Alphabet(tokenizer, size)
+        alphabet = own[key].alphabet if sound else GrammarVocabulary(tokenizer, size)
         own[key] = _Kept(alphabet, next(self._uses))
         self._all.add(alphabet)
         held = [(each, key) for each in self._kept.values() for key in each]

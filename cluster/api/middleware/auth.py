@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ....worker.engine.request import Overloaded
 from ...errors import Unauthorized
-from ...metrics.request_log import Receipt, log_request
+from ...metrics.request_log import RequestRecord, log_request
 from ..callers import Caller
 from ..errors import describe
 from ..gateway import Gateway
@@ -104,7 +104,9 @@ class _Door:
     ) -> None:
         failure, path = describe(error), get_route_path(scope)
         if path in _GENERATING:
-            receipt = Receipt(request_id(scope), outcome="client_error", status=failure.status)
+            receipt = RequestRecord(
+                request_id(scope), outcome="client_error", status=failure.status
+            )
             receipt.tenant = who.tenant if who else None
             self._counts.request(receipt)
             log_request(receipt)

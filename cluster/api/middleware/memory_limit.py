@@ -30,8 +30,8 @@ _PIECE_BYTES = 2**18
 _FLOW = "lorafleet.flow"
 
 
-def flow(request: Request) -> "Flow":
-    found: Flow = request.scope[_FLOW]
+def flow(request: Request) -> "RequestMemory":
+    found: RequestMemory = request.scope[_FLOW]
     return found
 
 
@@ -52,14 +52,14 @@ class _Flows:
                 share.take(_REQUEST_BYTES)
             except Overloaded as error:
                 return await describe(error).response()(scope, receive, send)
-            own = scope[_FLOW] = Flow(share, receive, send)
+            own = scope[_FLOW] = RequestMemory(share, receive, send)
             try:
                 await self._app(scope, own.receive, own.send)
             finally:
                 own.close()
 
 
-class Flow:
+class RequestMemory:
     """One request's bytes. A stream's `send` never waits, so no backlog forms on a replica."""
 
     def __init__(self, share: Share, receive: Receive, send: Send) -> None:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 
 from ...registry.records import Version
 from ..gateway import Gateway
-from ..generation import Exchange
+from ..generation import GenerationResponse
 from ..middleware.auth import caller
 from .replies import ChatReplies, CompletionReplies, Json
 from .requests import ChatRequest, CompletionRequest
@@ -17,11 +17,11 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return Exchange(gateway, request, CompletionRequest, CompletionReplies)
+        return GenerationResponse(gateway, request, CompletionRequest, CompletionReplies)
 
     @router.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return Exchange(gateway, request, ChatRequest, ChatReplies)
+        return GenerationResponse(gateway, request, ChatRequest, ChatReplies)
 
     def card(name: str, version: Version | None) -> Json:
         return {

@@ -17,11 +17,11 @@ import torch
 from lorafleet.cluster.adapters.catalog import Catalog
 from lorafleet.cluster.adapters.sources import Sources
 from lorafleet.cluster.adapters.staging import Staging
-from lorafleet.cluster.base_model import Served
+from lorafleet.cluster.base_model import ServedModel
 from lorafleet.cluster.errors import NotFound, SourceMissing, Unavailable
 from lorafleet.cluster.registry import garbage as collector
 from lorafleet.cluster.registry import replay
-from lorafleet.cluster.registry.connection import Link
+from lorafleet.cluster.registry.connection import RedisConnection
 from lorafleet.cluster.registry.opening import open_registry
 from lorafleet.cluster.registry.registry import Registry
 from lorafleet.cluster.registry.rules import Steering
@@ -29,7 +29,7 @@ from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.start.data_folder import note_store
 from lorafleet.cluster.store.reader import Reader
 from lorafleet.cluster.store.store import locate_store
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 from lorafleet.worker.scheduler.slots import Capacity
 
@@ -45,7 +45,7 @@ class NoReplicas:
 
 
 def served(base):
-    return Served.open(Settings(model=str(base)), base)
+    return ServedModel.open(Settings(model=str(base)), base)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def gateways(base, redis_url, tmp_path, monkeypatch):
         async with AsyncExitStack() as stack:
             catalogs = []
             for name in map(str, range(count)):
-                stack.push_async_callback((link := Link(redis_url)).close)
+                stack.push_async_callback((link := RedisConnection(redis_url)).close)
                 registry = Registry(link, store, fleet, lambda: room, 2, name)
                 await open_registry(registry, ["r"], None)
                 staging = Staging(model, lambda: room, store, store.staging(tmp_path))
@@ -211,7 +211,7 @@ def test_adapter_flag_starts_with_stored_content_that_is_refused_today(
     async def run():
         async with gateways() as (catalog,):
             await catalog.register_at_start("a", folders[0])
-            monkeypatch.setattr(Served, "inspect", refuse)
+            monkeypatch.setattr(ServedModel, "inspect", refuse)
             await catalog.register_at_start("a", folders[0])
             with pytest.raises(AdapterError, match="A new rule"):
                 await catalog.register_at_start("a", folders[1])
@@ -257,15 +257,17 @@ def test_a_merged_fine_tune_is_another_base_and_another_dtype_is_not(base, folde
 
 
 def test_a_float32_base_stays_itself_in_either_16_bit_type(tmp_path):
-    original = Base(folder := tiny.make_base(tmp_path / "float32", dtype=torch.float32))
+    original = BaseCheckpoint(folder := tiny.make_base(tmp_path / "float32", dtype=torch.float32))
     for dtype in (torch.float16, torch.bfloat16):
         tiny.load_model(folder).to(dtype).save_pretrained(tmp_path / str(dtype))
-        assert (rounded := Base(tmp_path / str(dtype))).fingerprint == original.fingerprint
+        assert (
+            rounded := BaseCheckpoint(tmp_path / str(dtype))
+        ).fingerprint == original.fingerprint
         assert set(rounded.rounded_fingerprints()) & set(original.rounded_fingerprints())
     with torch.no_grad():
         (tuned := tiny.load_model(folder)).model.norm.weight.mul_(1.01)
     tuned.save_pretrained(tmp_path / "tuned")
-    other = Base(tmp_path / "tuned").rounded_fingerprints()
+    other = BaseCheckpoint(tmp_path / "tuned").rounded_fingerprints()
     assert set(other).isdisjoint(original.rounded_fingerprints())
 
 

@@ -11,8 +11,8 @@ import pytest
 from benchmarks.simulation import engine_status
 from lorafleet.cluster.api.middleware.keys import Keys
 from lorafleet.cluster.api.server import create_api
-from lorafleet.cluster.base_model import Served
-from lorafleet.cluster.registry.connection import Link
+from lorafleet.cluster.base_model import ServedModel
+from lorafleet.cluster.registry.connection import RedisConnection
 from lorafleet.cluster.replicas.messages import ReplicaStatus
 from lorafleet.cluster.routing import client as fleet_module
 from lorafleet.cluster.settings import Settings
@@ -33,8 +33,8 @@ def opened(base, root, redis_url, tmp_path):
     @asynccontextmanager
     async def opened(**fields):
         places = {"data_dir": tmp_path, "adapter_root": [str(root)]}
-        settings, link = Settings(model="base", **places, **fields), Link(redis_url)
-        served = Served.open(settings, base)
+        settings, link = Settings(model="base", **places, **fields), RedisConnection(redis_url)
+        served = ServedModel.open(settings, base)
         with ExitStack() as stack:
             await link.open()
             try:

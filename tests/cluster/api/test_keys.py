@@ -21,7 +21,7 @@ from lorafleet.cluster.api.middleware.keys_file import read_keys_file
 from lorafleet.cluster.api.server import create_api
 from lorafleet.cluster.errors import StartError
 from lorafleet.cluster.metrics.counts import Counts
-from lorafleet.cluster.metrics.request_log import Receipt
+from lorafleet.cluster.metrics.request_log import RequestRecord
 from lorafleet.cluster.metrics.scrape import Scraper
 from lorafleet.cluster.replicas.messages import ReplicaStatus
 from lorafleet.cluster.settings import Settings
@@ -114,7 +114,7 @@ def test_each_key_opens_what_it_is_for(routes, file):
 )
 def test_once_there_is_a_key_metrics_name_adapters_only_to_a_caller_with_one(keys, sent, named):
     ref, counts = AdapterRef("digest", Path(), 1, 1, "layoffs", 1), Counts()
-    counts.request(Receipt("", "acme", model=ref.name, adapter=ref, outcome="ok"))
+    counts.request(RequestRecord("", "acme", model=ref.name, adapter=ref, outcome="ok"))
     held = HeldAdapter(ref.digest, ref.name, 1, "device", True)
     idle = engine_status(0, (), (), 0, 1, complete=True)
     engine = replace(idle, adapters=(held,), slots_total=1, pages_total=1)

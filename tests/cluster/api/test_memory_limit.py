@@ -154,7 +154,9 @@ def test_of_bodies_that_fill_the_memory_side_by_side_the_others_go_on():
         await flows[1].receive()
 
     memory = Budget("memory", 1000)
-    asyncio.run(read_in_turns(*(flow.Flow(Share(memory), receive, None) for _ in range(2))))
+    asyncio.run(
+        read_in_turns(*(flow.RequestMemory(Share(memory), receive, None) for _ in range(2)))
+    )
     assert memory.used == 800
 
 

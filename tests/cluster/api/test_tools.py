@@ -17,10 +17,10 @@ from transformers import AutoTokenizer
 from lorafleet.cluster.api.openai.replies import ChatReplies
 from lorafleet.cluster.api.openai.requests import ChatRequest
 from lorafleet.cluster.routing.failover import Transcript
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.chat.conversation import Fitting
-from lorafleet.worker.frontend.async_engine import Generator
+from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.local import LLM
 from lorafleet.worker.settings import EngineSettings
 
@@ -352,7 +352,7 @@ def test_a_stream_that_moves_at_any_token_joins_to_the_same_calls(base):
     )
     tokenizers = Tokenizers(base, QWEN)
     settings = EngineSettings(kv_cache_bytes=2**24, max_model_len=1024, threads=1)
-    generator = Generator(Base(base), tokenizers, settings)
+    generator = AsyncEngine(BaseCheckpoint(base), tokenizers, settings)
 
     async def run(move_at):
         job, replies, chunks = request.job(None), ChatReplies(request), []

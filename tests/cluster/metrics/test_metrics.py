@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lorafleet.cluster.metrics.counts import Counts, shown
 from lorafleet.cluster.metrics.labels import BASE, HIDDEN, MAX_NAMED, OTHER, Labels
-from lorafleet.cluster.metrics.request_log import Receipt
+from lorafleet.cluster.metrics.request_log import RequestRecord
 from lorafleet.worker.engine.request import AdapterRef
 from lorafleet.worker.engine.stats import Event
 
@@ -12,7 +12,7 @@ from lorafleet.worker.engine.stats import Event
 def serve(counts, name):
     ref = AdapterRef(name, Path(), 0, 0, name, 1)
     counts.events({Event("load", 0.1, ref): 1, Event("host_eviction", adapter=ref): 1})
-    counts.request(Receipt("", model=name, adapter=ref, outcome="ok"))
+    counts.request(RequestRecord("", model=name, adapter=ref, outcome="ok"))
 
 
 def samples(counts, names=True):
@@ -49,7 +49,7 @@ def test_equally_busy_adapters_keep_their_places_until_they_fall_idle():
 
 def test_without_names_adapters_count_together_and_their_total_never_falls():
     counts = Counts()
-    counts.request(Receipt("", model="base", outcome="ok"))
+    counts.request(RequestRecord("", model="base", outcome="ok"))
     for name in (*(f"secret{number}" for number in range(MAX_NAMED)), *["secret"] * 20):
         serve(counts, name)
     assert sum(requests(counts).values()) < 1 + MAX_NAMED + 20  # One has lost its series.

@@ -13,19 +13,19 @@ import torch
 import towers
 from ray.exceptions import RayError
 
-from lorafleet.cluster.base_model import Served
+from lorafleet.cluster.base_model import ServedModel
 from lorafleet.cluster.errors import Unavailable
 from lorafleet.cluster.replicas import lending
 from lorafleet.cluster.replicas.lending import BorrowedBase, Lenders, Outline, read_piece
 from lorafleet.cluster.settings import Settings
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 
 SETTINGS = Settings(model="base")
 QUANTIZED = sorted((Path(__file__).parents[2] / "fixtures").glob("*/model"))
 
 
 def borrowed(folder, tmp_path, read=None):
-    lender = Base(folder)
+    lender = BaseCheckpoint(folder)
     configs = tmp_path / "configs"
     shutil.copytree(folder, configs, ignore=shutil.ignore_patterns("*.safetensors"))
     outline = pickle.loads(pickle.dumps(Outline.of(lender, None)))
@@ -35,14 +35,14 @@ def borrowed(folder, tmp_path, read=None):
 def agreed_report(adapter, base, other):
     """The report on an adapter, which must be the same from the base's folder and from `other`."""
     settings = Settings(model=str(base))
-    report = Served.of(settings, other).inspect(adapter)
-    assert report == Served.open(settings, base).inspect(adapter)
+    report = ServedModel.of(settings, other).inspect(adapter)
+    assert report == ServedModel.open(settings, base).inspect(adapter)
     return report
 
 
 def test_the_fingerprints_and_a_plain_lora_need_no_weights(base, new_adapter, tmp_path):
     other = borrowed(base, tmp_path, lambda name, _: pytest.fail(name))
-    assert Outline.of(other, None) == Outline.of(Base(base), None)
+    assert Outline.of(other, None) == Outline.of(BaseCheckpoint(base), None)
     assert "lora" in agreed_report(new_adapter(), base, other).features
 
 
@@ -64,7 +64,7 @@ def test_an_adapter_of_a_vision_tower_gets_the_same_report(tmp_path):
 
 @pytest.mark.parametrize("folder", QUANTIZED, ids=lambda each: each.parent.name)
 def test_a_quantized_bases_weights_arrive_unchanged(folder, tmp_path):
-    own, other = Base(folder), borrowed(folder, tmp_path)
+    own, other = BaseCheckpoint(folder), borrowed(folder, tmp_path)
     for module in own.layout.modules.values():
         assert torch.equal(other.weight(module), own.weight(module))
 

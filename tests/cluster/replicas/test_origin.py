@@ -11,7 +11,7 @@ from lorafleet.cluster.base_model import locate_base
 from lorafleet.cluster.replicas.origin import Origin
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.start import deployed
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import ModelError
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -23,7 +23,7 @@ def other(tmp_path_factory):
 
 
 def started(settings):
-    return Origin.of(settings, Base(locate_base(settings)))
+    return Origin.of(settings, BaseCheckpoint(locate_base(settings)))
 
 
 def test_another_node_loads_the_gateways_commit_although_the_branch_has_moved(
@@ -43,7 +43,7 @@ def test_another_node_loads_the_gateways_commit_although_the_branch_has_moved(
     shutil.rmtree(tmp_path / "gateway")
     use_cache("replica", NEW, {OLD: base, NEW: other})
     assert locate_base(settings).name == NEW
-    assert origin.open(settings).base.fingerprint == Base(base).fingerprint
+    assert origin.open(settings).base.fingerprint == BaseCheckpoint(base).fingerprint
 
 
 def test_a_link_that_moved_leads_to_the_first_release_or_to_a_refusal(base, other, tmp_path):

@@ -7,7 +7,7 @@ from unittest.mock import AsyncMock, Mock
 from benchmarks.simulation import engine_status
 from lorafleet.cluster.replicas.messages import ReplicaStatus, Reply
 from lorafleet.cluster.routing import client as fleet_module
-from lorafleet.cluster.routing.client import Fleet
+from lorafleet.cluster.routing.client import ReplicaClient
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.errors import RequestError
 from lorafleet.worker.engine.request import Overloaded
@@ -19,7 +19,7 @@ def test_a_replica_of_another_fleet_gets_no_requests_and_one_warning(monkeypatch
     answers = [ReplicaStatus(n, "", (), engine, False, (), {}, fleet=n) for n in ("old", "new")]
     monkeypatch.setattr(fleet_module, "broadcast", AsyncMock(return_value=answers))
     monkeypatch.setattr(fleet_module, "logger", logger := Mock())
-    fleet = Fleet("new", lambda events: None)
+    fleet = ReplicaClient("new", lambda events: None)
     fleet.attach(Mock())
     for _ in range(2):
         assert [status.id for status in asyncio.run(fleet.statuses())] == ["new"]
@@ -29,7 +29,7 @@ def test_a_replica_of_another_fleet_gets_no_requests_and_one_warning(monkeypatch
 def test_silence_ends_readiness_at_once_and_routing_only_when_it_lasts(monkeypatch):
     engine = engine_status(0, (), (), 0, 1, complete=True)
     status = ReplicaStatus("one", "", (), engine, False, (), {}, fleet="one")
-    fleet = Fleet("one", lambda events: None)
+    fleet = ReplicaClient("one", lambda events: None)
     fleet.attach(Mock())
 
     async def after_polls(answer, together):
@@ -66,7 +66,7 @@ def test_a_burst_waits_for_its_turns_or_is_overloaded_and_keeps_no_other_tenant_
         return [str(r.error) async for r in fleet.generate(job, Mock())]
 
     async def burst():
-        fleet = Fleet("one", lambda events: None)
+        fleet = ReplicaClient("one", lambda events: None)
         fleet.attach(Mock(options=lambda **_: Mock(remote=Stream)))
         await fleet.statuses()
         asking = (ask(fleet, tenant) for tenant in ["busy"] * 12 + ["quiet"])

@@ -19,7 +19,7 @@ from servers import serving, starting, wait_for
 
 from lorafleet.cluster.start.processes import kill
 from lorafleet.cluster.store.store import locate_store
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 
 pytestmark = pytest.mark.slow
 
@@ -184,7 +184,7 @@ def test_data_folder_in_use_is_refused(server, base, tmp_path):
 
 
 def test_data_folder_of_another_base_is_refused(base, tmp_path):
-    locate_store(str(tmp_path / "data" / "store")).open(Base(base).fingerprint)
+    locate_store(str(tmp_path / "data" / "store")).open(BaseCheckpoint(base).fingerprint)
     assert "another base" in refusal(tmp_path, tiny.make_base(tmp_path / "other", seed=1))
 
 

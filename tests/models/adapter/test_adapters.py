@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from lorafleet.kernels.weights import Footprint
 from lorafleet.models.adapter.report import inspect_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.engine.request import Sampling
 
@@ -48,7 +48,7 @@ FEATURES = {
 
 
 def inspect(folder, base, name="base"):
-    return inspect_adapter(folder, Base(base), name, Tokenizers(base), "float32")
+    return inspect_adapter(folder, BaseCheckpoint(base), name, Tokenizers(base), "float32")
 
 
 def add_tables(folder, **tables):

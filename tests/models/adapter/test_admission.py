@@ -18,7 +18,7 @@ from lorafleet.models.adapter.config import IGNORED_FIELDS, UNSERVED_OPTIONS, Ad
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.adapter.targets import Targets
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 from lorafleet.models.text.tokenizer import Tokenizers
 
@@ -31,14 +31,16 @@ NEW_TOKENS = list(range(tiny.VOCAB_SIZE, GROWN))
 
 def refusal(folder, base):
     try:
-        read_new_adapter(folder, Base(base))
+        read_new_adapter(folder, BaseCheckpoint(base))
     except AdapterError as cause:
         return str(cause)
     return ""
 
 
 def warned(folder, base):
-    return inspect_adapter(folder, Base(base), base.name, Tokenizers(base), "float32").warnings
+    return inspect_adapter(
+        folder, BaseCheckpoint(base), base.name, Tokenizers(base), "float32"
+    ).warnings
 
 
 def assert_served(base, **cases):
@@ -101,7 +103,7 @@ def test_guessed_scale_is_refused_unless_already_stored(
 ):
     tiny.edit_json(folder / CONFIG, *dropped, **fields)
     assert message in refusal(folder, untied_base)
-    assert read_adapter(folder, Base(untied_base)).weights.updates
+    assert read_adapter(folder, BaseCheckpoint(untied_base)).weights.updates
 
 
 def test_scale_that_peft_defines_is_served(tmp_path, folder, untied_base):
@@ -179,7 +181,7 @@ def test_config_is_refused_exactly_when_peft_would_drop_pairs(tmp_path, untied_b
         found = refusal(tmp_path, untied_base)
         assert ("PEFT would drop" in found, bool(found)) == (drops, drops), fields
         assert not drops or any(field in found for field in fields) or more
-        assert read_adapter(tmp_path, Base(untied_base)).weights.updates
+        assert read_adapter(tmp_path, BaseCheckpoint(untied_base)).weights.updates
 
 
 @pytest.mark.parametrize(
@@ -196,7 +198,7 @@ def test_other_disagreements_are_refused_unless_already_stored(
 ):
     tiny.edit_json(folder / CONFIG, **fields)
     assert message in refusal(folder, untied_base)
-    assert read_adapter(folder, Base(untied_base)).weights.updates
+    assert read_adapter(folder, BaseCheckpoint(untied_base)).weights.updates
 
 
 def test_untrained_pairs_may_be_left_out(folder, untied_base):
@@ -244,7 +246,7 @@ def test_zeros_from_within_a_tensor_are_refused_unless_already_stored(folder, un
     data[zeroed] = bytes(len(data[zeroed]))
     (folder / WEIGHTS).write_bytes(data)
     assert "interrupted copy" in refusal(folder, untied_base)
-    assert read_adapter(folder, Base(untied_base)).weights.updates
+    assert read_adapter(folder, BaseCheckpoint(untied_base)).weights.updates
 
 
 def test_template_that_ends_in_zeros_is_refused(folder, untied_base):

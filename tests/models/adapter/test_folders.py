@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 
 CONFIG, WEIGHTS, BIN = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
@@ -26,7 +26,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 
 @pytest.fixture(scope="module")
 def read(untied_base):
-    base = Base(untied_base)
+    base = BaseCheckpoint(untied_base)
     return lambda folder: read_adapter(adapter_files(folder)[0].parent, base).weights
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from lorafleet.models.adapter.admission import read_new_adapter
 from lorafleet.models.adapter.folder import adapter_files
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 
 PAGE = Path(__file__).parents[3] / "docs/adapters.md"
@@ -37,13 +37,13 @@ def test_the_format_is_named_even_when_its_file_was_renamed(mlx, untied_base):
         adapter_files(folder)
     (folder / "adapters.safetensors").rename(folder / "adapter_model.safetensors")
     with pytest.raises(AdapterError, match="mlx-lm's format"):
-        read_new_adapter(folder, Base(untied_base))
+        read_new_adapter(folder, BaseCheckpoint(untied_base))
 
 
 def test_the_manuals_conversion_gives_the_fine_tunes_answers(mlx, untied_base, monkeypatch):
     original, folder = mlx
     monkeypatch.chdir(folder.parent)
     exec(re.search(r"### From mlx-lm.*?```python(.*?)```", PAGE.read_text(), re.DOTALL)[1], {})
-    read_new_adapter(converted := folder.with_name("converted"), Base(untied_base))
+    read_new_adapter(converted := folder.with_name("converted"), BaseCheckpoint(untied_base))
     cases = {"converted": (converted, tiny.oracle(untied_base, original))}
     assert tiny.wrong_answers(untied_base, cases, backends=["reference"]) == {}

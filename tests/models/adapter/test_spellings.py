@@ -10,7 +10,7 @@ import towers
 
 from lorafleet.models.adapter.config import read_config
 from lorafleet.models.adapter.report import inspect_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.text.tokenizer import Tokenizers
 
@@ -77,10 +77,10 @@ def test_generation_config(tmp_path, untied_base):
 @torch.no_grad()
 def test_processor_config(tmp_path, family, fields):
     base, data = towers.make_base(tmp_path, family), towers.some_file(family, 0, 1)
-    network = Base(base).medium.network().eval()
+    network = BaseCheckpoint(base).medium.network().eval()
 
     def read():
-        medium = Base(base).medium
+        medium = BaseCheckpoint(base).medium
         return medium.embed(network, medium.inspect(data, None)).tolist()
 
     check(base / "preprocessor_config.json", read, fields.split())
@@ -95,7 +95,7 @@ def test_a_null_scale_is_never_guessed(folder):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_emptied_template_is_a_warning(folder, untied_base, encoding):
     (folder / "chat_template.jinja").write_bytes("".encode(encoding))
-    base, tokenizers = Base(untied_base), Tokenizers(untied_base)
+    base, tokenizers = BaseCheckpoint(untied_base), Tokenizers(untied_base)
     report = inspect_adapter(folder, base, untied_base.name, tokenizers, "auto")
     assert report.warnings == ("Its chat_template.jinja is empty, so the base's template is used.",)
 

@@ -12,7 +12,7 @@ import torch
 from engines import driving
 
 from lorafleet.models.checkpoint import files as checkpoint
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.checkpoint.fingerprint import fingerprint_files, require_fingerprint
 from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.text.tokenizer import Tokenizers
@@ -47,7 +47,7 @@ def edit_config(folder):
 
 def test_a_copy_with_other_files_beside_it_is_the_same_base(original, copy):
     (copy / "eval_results.json").write_text("{}")
-    assert fingerprint_files(Base(copy)) == fingerprint_files(Base(original))
+    assert fingerprint_files(BaseCheckpoint(copy)) == fingerprint_files(BaseCheckpoint(original))
 
 
 @pytest.mark.parametrize(
@@ -63,21 +63,23 @@ def test_a_change_that_the_stored_fingerprint_misses_is_refused_by_file(
     original, copy, change, file
 ):
     change(copy)
-    assert Base(copy).fingerprint == Base(original).fingerprint
+    assert BaseCheckpoint(copy).fingerprint == BaseCheckpoint(original).fingerprint
     with pytest.raises(ModelError, match=f"another base model .* differs in {file}\\."):
-        require_fingerprint(Base(copy), fingerprint_files(Base(original)))
+        require_fingerprint(BaseCheckpoint(copy), fingerprint_files(BaseCheckpoint(original)))
 
 
 def test_a_large_tensor_is_sampled_to_its_end(original, copy, monkeypatch):
     monkeypatch.setattr(checkpoint, "_BLOCK_BYTES", 16)
-    monkeypatch.setattr(checkpoint, "_SAMPLED_BLOCKS", 8 * len(Base(copy).checkpoint.entries))
-    rows = Base(copy).checkpoint.entries[TENSOR].shape[0]
+    monkeypatch.setattr(
+        checkpoint, "_SAMPLED_BLOCKS", 8 * len(BaseCheckpoint(copy).checkpoint.entries)
+    )
+    rows = BaseCheckpoint(copy).checkpoint.entries[TENSOR].shape[0]
     nudge(copy, slice(rows * 3 // 4, None))
-    assert fingerprint_files(Base(copy)) != fingerprint_files(Base(original))
+    assert fingerprint_files(BaseCheckpoint(copy)) != fingerprint_files(BaseCheckpoint(original))
 
 
 def test_an_open_base_reads_a_fresh_copy_of_its_file_but_no_other_weights(original, copy):
-    base = Base(copy)
+    base = BaseCheckpoint(copy)
     fingerprint_files(base)
     wanted = base.checkpoint.read(TENSOR).clone()
     nudge(copy)
@@ -101,7 +103,7 @@ def test_no_adapter_inherits_tokenizer_files_that_changed_after_the_start(copy, 
 
 
 def test_a_file_that_is_replaced_before_its_digest_is_taken_is_refused(copy):
-    base = Base(copy)
+    base = BaseCheckpoint(copy)
     nudge(copy)
     with pytest.raises(ModelError, match="has changed since it was opened"):
         fingerprint_files(base)

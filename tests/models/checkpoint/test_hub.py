@@ -8,7 +8,7 @@ from hubs import serving_models
 
 from lorafleet.cluster.commands.check import verdict
 from lorafleet.cluster.settings import Settings
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.checkpoint.hub import commit_of, locate_configs, locate_model
 from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.worker.local import LLM
@@ -29,7 +29,7 @@ def test_a_sound_base_is_downloaded_whole_from_one_commit(hub, model):
     first = hub.commit
     folder = locate_model("org/base", check=lambda _: setattr(hub, "commit", "b" * 40))
     assert commit_of("org/base", folder) == first
-    assert Base(folder).fingerprint == Base(model).fingerprint
+    assert BaseCheckpoint(folder).fingerprint == BaseCheckpoint(model).fingerprint
     assert commit_of(str(model), model) is None
 
 
@@ -56,7 +56,7 @@ def test_a_config_is_refused_before_its_weights_are_downloaded(hub, model, field
 def test_a_base_that_lacks_a_file_is_refused_without_its_weights(hub, model, file, reason):
     (model / file).unlink()
     with pytest.raises(ModelError, match=reason):
-        Base(locate_model("org/base"))
+        BaseCheckpoint(locate_model("org/base"))
     assert not hub.weights_sent
 
 

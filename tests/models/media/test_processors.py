@@ -12,7 +12,7 @@ from towers import PLACEHOLDER as MEDIA
 
 from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.report import inspect_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.frontend.job import Job
@@ -55,7 +55,7 @@ def saving(root, folder, **fields):
 
 
 def features(root, folder):
-    base = Base(root / "base")
+    base = BaseCheckpoint(root / "base")
     tokenizers = Tokenizers(base.folder, medium=base.medium)
     return inspect_adapter(folder, base, "base", tokenizers, "float32").features
 
@@ -94,7 +94,7 @@ def test_only_a_processor_that_differs_from_the_bases_is_a_feature(roots, family
 
 
 def test_a_template_in_the_processors_file_comes_first(roots, tmp_path):
-    base = Base(roots[IMAGE] / "base")
+    base = BaseCheckpoint(roots[IMAGE] / "base")
     (tmp_path / "chat_template.jinja").write_text("The tokenizer's")
     (tmp_path / TOGETHER).write_text(json.dumps({"chat_template": "The processor's"}))
     saved, _ = transformers.ProcessorMixin.get_processor_dict(tmp_path)
@@ -103,7 +103,10 @@ def test_a_template_in_the_processors_file_comes_first(roots, tmp_path):
 
 
 def test_the_operators_bound_lowers_an_adapters_and_never_raises_it(roots, tmp_path):
-    base, data = Base(roots[IMAGE] / "base").medium, towers.saved(towers.picture(0, 280, 280))
+    base, data = (
+        BaseCheckpoint(roots[IMAGE] / "base").medium,
+        towers.saved(towers.picture(0, 280, 280)),
+    )
     own = base.for_adapter(towers.save_processor(tmp_path, IMAGE, max_pixels=16 * 784))
     assert [own.inspect(data, most).tokens for most in (None, 9, 64)] == [16, 9, 16]
     assert base.inspect(data, 64).tokens == 64
@@ -125,7 +128,7 @@ def test_the_operators_bound_lowers_an_adapters_and_never_raises_it(roots, tmp_p
 def test_a_processor_that_cannot_feed_the_tower_is_refused(roots, family, fields, cause, tmp_path):
     tiny.edit_json(towers.save_processor(tmp_path, family) / APART, **fields)
     with pytest.raises(AdapterError, match=cause):
-        Base(roots[family] / "base").medium.for_adapter(tmp_path)
+        BaseCheckpoint(roots[family] / "base").medium.for_adapter(tmp_path)
 
 
 def test_llm_checks_a_processor_as_registration_does(roots, tmp_path):
@@ -139,5 +142,7 @@ def test_llm_checks_a_processor_as_registration_does(roots, tmp_path):
 
 def test_a_base_without_a_tower_ignores_the_file(folder, untied_base):
     (folder / APART).write_text("Not even JSON.")
-    report = inspect_adapter(folder, Base(untied_base), "base", Tokenizers(untied_base), "float32")
+    report = inspect_adapter(
+        folder, BaseCheckpoint(untied_base), "base", Tokenizers(untied_base), "float32"
+    )
     assert "processor" not in report.features

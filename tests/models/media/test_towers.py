@@ -13,9 +13,9 @@ from engines import GREEDY, driving, page_bytes
 from towers import PLACEHOLDER as MEDIA
 
 from benchmarks import quantizers
-from lorafleet.cluster.base_model import Served
+from lorafleet.cluster.base_model import ServedModel
 from lorafleet.cluster.settings import Settings
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.scheduler.scheduler import StepLimits
@@ -140,7 +140,7 @@ def test_a_base_and_its_adapters_may_each_use_either_layout_of_names(
 
 
 def served(base):
-    return Served.open(Settings(model="base"), base)
+    return ServedModel.open(Settings(model="base"), base)
 
 
 def test_only_trained_tensors_count_as_a_change_to_the_tower(root, tmp_path):
@@ -172,9 +172,11 @@ def test_processor_settings_are_read_from_either_file_and_never_guessed(root, fa
     nested = json.dumps({key: json.loads(apart.read_text())}, indent=1)
     apart.unlink()
     with pytest.raises(ModelError, match=r"preprocessor_config\.json"):
-        Base(base)
+        BaseCheckpoint(base)
     (base / "processor_config.json").write_text(nested, "utf-8-sig", newline="\r\n")
-    assert Base(base).medium.inspect(data, None) == Base(root / "base").medium.inspect(data, None)
+    assert BaseCheckpoint(base).medium.inspect(data, None) == BaseCheckpoint(
+        root / "base"
+    ).medium.inspect(data, None)
 
 
 @pytest.mark.parametrize("family", ["qwen2_audio"], indirect=True)
@@ -197,8 +199,8 @@ def test_a_tokenizers_template_for_text_never_hides_the_processors(root, tmp_pat
 def test_every_spelling_of_the_bound_on_pixels_scales_an_image_alike(root, family, tmp_path):
     base, data = shutil.copytree(root / "base", tmp_path / "base"), towers.some_file(family, 0, 1)
     bounds = {"min_pixels": 784, "max_pixels": 8 * 784}
-    grids = [Base(base).medium.inspect(data, 8).grid]
+    grids = [BaseCheckpoint(base).medium.inspect(data, 8).grid]
     for fields in (bounds, {"size": bounds}):
         (base / "preprocessor_config.json").write_text(json.dumps(fields))
-        grids.append(Base(base).medium.inspect(data, None).grid)
+        grids.append(BaseCheckpoint(base).medium.inspect(data, None).grid)
     assert grids == [(4, 1)] * 3

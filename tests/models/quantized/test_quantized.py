@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks import quantizers
 from lorafleet.kernels.cpu.library import usable_instruction_sets
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.checkpoint.load import site_cut
 from lorafleet.models.errors import ModelError
 from lorafleet.models.parallel import Parallelism
@@ -111,7 +111,7 @@ def test_weights_stay_packed(name, tmp_path):
 
 def test_tensor_ranks_get_whole_act_order_groups_of_an_mlp(tmp_path):
     source = tiny.make_base(tmp_path / "dense", intermediate_size=512)
-    base = Base(
+    base = BaseCheckpoint(
         quantizers.write(source, tmp_path / "model", quantizers.gptq(4, 32, act_order=True))
     )
     weight = base.stored(base.layout.modules["model.layers.0.mlp.down_proj"])
@@ -122,7 +122,7 @@ def test_tensor_ranks_get_whole_act_order_groups_of_an_mlp(tmp_path):
 
 def test_older_spellings_of_a_checkpoint_give_the_same_weights(dense, tmp_path):
     def values(folder):
-        base = Base(folder)
+        base = BaseCheckpoint(folder)
         return base.weight(base.layout.modules["model.layers.0.mlp.up_proj"])
 
     gptq = quantizers.write(dense, tmp_path / "gptq", FORMATS["gptq-4"])
@@ -168,7 +168,7 @@ def test_a_format_that_is_not_read_is_refused_by_name(settings, words, dense, tm
     config["quantization_config"] = {"quant_method": "compressed-tensors"} | settings
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(ModelError, match=words):
-        Base(tmp_path)
+        BaseCheckpoint(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -200,5 +200,7 @@ def test_a_quantized_checkpoint_is_not_quantized_again():
 
 def test_quantizing_a_base_keeps_its_fingerprint(dense, tmp_path):
     model = quantizers.write(dense, tmp_path / "model", FORMATS["awq"], head=True)
-    assert Base(model).fingerprint == Base(dense).fingerprint
-    assert set(Base(model).rounded_fingerprints()) & set(Base(dense).rounded_fingerprints())
+    assert BaseCheckpoint(model).fingerprint == BaseCheckpoint(dense).fingerprint
+    assert set(BaseCheckpoint(model).rounded_fingerprints()) & set(
+        BaseCheckpoint(dense).rounded_fingerprints()
+    )

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.report import inspect_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, RequestError
 from lorafleet.models.text import chat_template as renderer
 from lorafleet.models.text.tokenizer import Templates, Tokenizers
@@ -153,11 +153,11 @@ def test_hostile_template_is_refused_and_the_next_one_renders(shared, monkeypatc
 @pytest.mark.parametrize("name", ["chat_template.jinja", "tool_use.jinja"])
 def test_registration_tries_each_template_but_lets_it_be_choosy(shared, untied_base, folder, name):
     (folder / name).write_text("{{ raise_exception('A system message comes first.') }}")
-    report = inspect_adapter(folder, Base(untied_base), "base", shared, "auto")
+    report = inspect_adapter(folder, BaseCheckpoint(untied_base), "base", shared, "auto")
     assert "chat_template" in report.features
     (folder / name).write_text(HOSTILE["output"][0])
     with pytest.raises(AdapterError, match="The chat template was stopped"):
-        inspect_adapter(folder, Base(untied_base), "base", shared, "auto")
+        inspect_adapter(folder, BaseCheckpoint(untied_base), "base", shared, "auto")
 
 
 def test_options_cannot_blow_up_the_bases_template_and_long_chats_fit(shared):

@@ -9,7 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from lorafleet.models.adapter.report import inspect_adapter
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, RequestError
 from lorafleet.models.text.tokenizer import Tokenizers
 
@@ -277,7 +277,7 @@ def test_broken_text_file_refuses_the_adapter(tmp_path, tokenizers, name, conten
 def test_added_token_without_saved_rows_warns(folder, untied_base):
     with_tool_token(untied_base, folder)
     name, tokenizers = untied_base.name, Tokenizers(untied_base)
-    report = inspect_adapter(folder, Base(untied_base), name, tokenizers, "auto")
+    report = inspect_adapter(folder, BaseCheckpoint(untied_base), name, tokenizers, "auto")
     assert {"added_tokens", "chat_template", "end_tokens"} <= set(report.features)
     assert ['1 added tokens, such as "<tool>"' in each for each in report.warnings] == [True]
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.engine import engine
 from lorafleet.worker.engine.request import AdapterRef, LoadError
 from lorafleet.worker.engine.stats import Event
-from lorafleet.worker.frontend.async_engine import Generator
+from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.frontend.job import Job
 from lorafleet.worker.settings import EngineSettings
 
@@ -28,7 +28,7 @@ def answers(base):
 
     def ask(fetch, *folders):
         settings = EngineSettings(kv_cache_bytes=2**22)
-        generator = Generator(Base(base), Tokenizers(base), settings, fetch=fetch)
+        generator = AsyncEngine(BaseCheckpoint(base), Tokenizers(base), settings, fetch=fetch)
 
         async def tokens(folder):
             ref = AdapterRef(folder.name, folder, 320, 1)
@@ -117,6 +117,8 @@ def test_a_failure_before_any_weights_are_read_is_counted(base, adapters, monkey
         with pytest.raises(LoadError, match="damaged"):
             await anext(generator.generate(job))
 
-    with closing(Generator(Base(base), Tokenizers(base), settings, fetch=fetch)) as generator:
+    with closing(
+        AsyncEngine(BaseCheckpoint(base), Tokenizers(base), settings, fetch=fetch)
+    ) as generator:
         asyncio.run(ask())
         assert generator.take_events()[Event("load_failure")] == 1

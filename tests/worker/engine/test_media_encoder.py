@@ -12,13 +12,13 @@ from engines import driving, eventually
 from towers import PLACEHOLDER as MEDIA
 
 from lorafleet.cluster.routing.failover import Transcript
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.media.tower import Tower
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.engine import media_encoder as encoder
 from lorafleet.worker.engine.request import LoadError, Overloaded
 from lorafleet.worker.frontend import admission as queue_limits
-from lorafleet.worker.frontend.async_engine import Generator
+from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.frontend.job import Chat, Job
 from lorafleet.worker.scheduler.scheduler import StepLimits
 from lorafleet.worker.settings import EngineSettings
@@ -60,8 +60,8 @@ def tower(monkeypatch):
 
 
 def generator_for(folder, settings):
-    base = Base(folder)
-    return Generator(base, Tokenizers(folder, medium=base.medium), settings)
+    base = BaseCheckpoint(folder)
+    return AsyncEngine(base, Tokenizers(folder, medium=base.medium), settings)
 
 
 def ask(driver, data, adapter=None, **fields):

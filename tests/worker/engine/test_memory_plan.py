@@ -9,11 +9,11 @@ from engines import driving
 
 from lorafleet.kernels.reference import ReferenceBackend
 from lorafleet.kernels.weights import Footprint
-from lorafleet.models.checkpoint.base import Architecture, Base
+from lorafleet.models.checkpoint.base import Architecture, BaseCheckpoint
 from lorafleet.models.errors import AdapterTooLarge, ModelError
 from lorafleet.models.families import read_spec
 from lorafleet.models.parallel import Parallelism
-from lorafleet.models.sites import Layout
+from lorafleet.models.sites import SiteMap
 from lorafleet.worker.engine.memory_plan import (
     describe_context,
     plan_memory,
@@ -39,7 +39,7 @@ LLAMA_8B = {
 def plan_8b(available=64 * GIB, device_free=None, **fields):
     """The plan for Llama 3.1 8B in 16 bits, from its shapes alone."""
     spec = read_spec(LLAMA_8B)
-    base = SimpleNamespace(spec=spec, layout=Layout(spec), tied=False, is_quantized=False)
+    base = SimpleNamespace(spec=spec, layout=SiteMap(spec), tied=False, is_quantized=False)
     base.stored_bytes = lambda module: 2 * torch.Size(module.shape).numel()
     fields = {"step": GPU_STEP} | fields if device_free else fields
     settings = EngineSettings(kernels="reference", **fields)
@@ -60,7 +60,7 @@ SMALL_GPU, SMALL_HOST = {"device_free": 23 * GIB}, {"available": 24 * GIB}
 @pytest.fixture
 def plan(base):
     def plan(available=2**30, device_free=None, **fields):
-        model, settings = Base(base), EngineSettings(kernels="reference", **fields)
+        model, settings = BaseCheckpoint(base), EngineSettings(kernels="reference", **fields)
         return plan_memory(model, settings.backend(model), settings, available, device_free)
 
     return plan
@@ -95,7 +95,7 @@ def test_weights_that_do_not_fit_are_refused_and_quantizing_helps(plan):
 @pytest.mark.parametrize("fixture", [None, *(each.name for each in FIXTURES.iterdir())])
 def test_the_configs_alone_refuse_weights_that_are_far_too_large_and_none_that_fit(base, fixture):
     folder = FIXTURES / fixture / "model" if fixture else base
-    model, settings = Base(folder), EngineSettings(kernels="reference")
+    model, settings = BaseCheckpoint(folder), EngineSettings(kernels="reference")
     weights = plan_memory(model, settings.backend(model), settings, GIB).weight_bytes
     require_room_for_weights(Architecture(folder), settings, int(weights / 0.9) + 2)
     with pytest.raises(ModelError, match="weights need at least"):

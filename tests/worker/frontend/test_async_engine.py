@@ -7,13 +7,13 @@ import pytest
 from engines import eventually
 
 from lorafleet.cluster.routing.failover import Transcript
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import RequestError
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.engine.engine import Engine
 from lorafleet.worker.engine.request import AdapterRef, GenerationError, LoadError, Overloaded
 from lorafleet.worker.frontend import admission as queue_limits
-from lorafleet.worker.frontend.async_engine import Generator
+from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.frontend.job import Chat, Job
 from lorafleet.worker.settings import EngineSettings
 
@@ -35,7 +35,7 @@ def run():
 
 @pytest.fixture
 def generator(base, tokenizers, run):
-    generator = Generator(Base(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
+    generator = AsyncEngine(BaseCheckpoint(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
     yield generator
     generator.close()
 
@@ -275,7 +275,7 @@ def test_an_engine_failure_reaches_its_callers_and_turns_later_ones_away(
 def test_closing_leaves_no_caller_waiting_and_no_thread(base, tokenizers, run, monkeypatch):
     monkeypatch.setattr(Engine, "add", lambda *_: None)  # So that the job can never finish.
     before = set(threading.enumerate())
-    generator = Generator(Base(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
+    generator = AsyncEngine(BaseCheckpoint(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
 
     async def close_meanwhile():
         task = asyncio.create_task(collect(generator.generate(JOB)))

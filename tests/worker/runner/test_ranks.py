@@ -16,7 +16,7 @@ from engines import driving, rank_on_thread
 
 from benchmarks import quantizers
 from lorafleet.models import collectives as peers
-from lorafleet.models.checkpoint.base import Base
+from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import ModelError
 from lorafleet.models.parallel import Parallelism
 from lorafleet.models.sites import Place
@@ -109,7 +109,7 @@ def test_experts_and_their_adapters_split(tmp_path):
 
 @pytest.mark.parametrize("tensor", range(1, 7))
 def test_each_weight_is_held_once_except_keys_and_values_that_ranks_share(fleet, tensor):
-    base = Base(fleet / "dense")
+    base = BaseCheckpoint(fleet / "dense")
     for role in ("q", "k", "o", "up", "down", "head"):
         place = Place(role, None if role == "head" else 1)
         held = torch.zeros(base.layout.modules[base.layout.sites[place].module].shape)

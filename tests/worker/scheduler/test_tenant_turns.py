@@ -15,7 +15,7 @@ from lorafleet.worker.engine.request import AdapterRef, Overloaded
 from lorafleet.worker.frontend import admission as queue_limits
 from lorafleet.worker.frontend import preprocess as intake
 from lorafleet.worker.frontend.job import Chat, Job
-from lorafleet.worker.frontend.preprocess import Intake
+from lorafleet.worker.frontend.preprocess import Preprocessor
 from lorafleet.worker.structured import matchers
 from lorafleet.worker.structured.grammar import Grammar
 
@@ -76,7 +76,7 @@ def test_a_backlog_of_media_to_decode_delays_no_other_tenant(jobs, monkeypatch):
 
 
 def test_a_backlog_of_prompts_to_tokenize_delays_no_other_tenant(jobs, monkeypatch):
-    stage = Intake, "_prepare", [JOB] * 80, replace(JOB, tenant="")
+    stage = Preprocessor, "_prepare", [JOB] * 80, replace(JOB, tenant="")
     assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda _, j, *__: not j.tenant) < 40
 
 
@@ -104,7 +104,7 @@ def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkey
     monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 8)
     flood = jobs.generator.generate(replace(JOB, prompts=((5,), (6,)), n=3, max_tokens=99))
     blocked, go = threading.Event(), threading.Event()
-    prepare = Intake._prepare
+    prepare = Preprocessor._prepare
 
     def slow_for_the_flood(self, job, *arguments):
         if job.n == 3:
@@ -126,5 +126,5 @@ def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkey
         await flood.aclose()
         return answer
 
-    monkeypatch.setattr(Intake, "_prepare", slow_for_the_flood)
+    monkeypatch.setattr(Preprocessor, "_prepare", slow_for_the_flood)
     assert jobs.wait(beside_the_flood()) and not jobs.generator.open_choices()
