@@ -13,7 +13,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from ...worker.engine.stats import Waits
-from ...worker.frontend.job import Delta, Job
+from ...worker.frontend.delta import Delta
+from ...worker.frontend.job import Job
 from ..metrics.request_log import RequestRecord, log_request
 from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from .errors import describe

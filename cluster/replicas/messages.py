@@ -10,7 +10,7 @@ from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import AdapterRef
 from ...worker.engine.stats import Event, Waits
 from ...worker.engine.status import EngineStatus
-from ...worker.frontend.job import Delta
+from ...worker.frontend.delta import Delta
 from ..settings import Settings
 
 

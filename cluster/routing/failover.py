@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ...worker.engine.request import AdapterRef
-from ...worker.frontend.job import Delta, Job, Progress
+from ...worker.frontend.delta import Delta
+from ...worker.frontend.job import Job, Progress
 from ..errors import Unavailable
 from .view import FleetView, ReplicaView
 

@@ -30,7 +30,8 @@ from ..settings import EngineSettings
 from ..shares import Turns
 from .admission import Admission, Ticket
 from .choice import Choice
-from .job import Delta, Job
+from .delta import Delta
+from .job import Job
 from .preprocess import Preprocessor
 from .stream import OutputStream
 

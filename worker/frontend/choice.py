@@ -5,8 +5,9 @@ from functools import cache, partial
 
 from ...models.text.tokenizer import Tokenizer
 from ..engine.request import Output, Request
+from .delta import Delta, ScoredPrompt, Usage, scored
 from .detokenize import AnswerStopFilter, Detokenizer, SpaceCleaner
-from .job import Delta, Job, ScoredPrompt, Usage, scored
+from .job import Job
 
 
 class Choice:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from ...models.errors import RequestError
 from ..engine.request import GenerationError
-from .job import Delta, Job
+from .delta import Delta
+from .job import Job
 
 MAX_UNREAD = 2**15
 """Deltas and their candidates. Past this, a job pauses until its reader has caught up."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ....worker.frontend.job import Candidate, Scored
+from ....worker.frontend.delta import Candidate, Scored
 
 Spelling = Callable[[Candidate], str]
 

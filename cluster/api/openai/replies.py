@@ -11,7 +11,7 @@ from typing import Any
 
 from ....worker.chat.formats import PLAIN, Dialect
 from ....worker.chat.template import CALL_ID_LENGTH
-from ....worker.frontend.job import Delta, Scored
+from ....worker.frontend.delta import Delta, Scored
 from ..events import AnswerParser, Piece
 from . import logprobs
 from .requests import ChatRequest, GenerationRequest

@@ -1,7 +1,7 @@
 """Tokens with one text stay apart in every shape of log-probabilities."""
 
 from lorafleet.cluster.api.openai.logprobs import as_text, for_chat, for_completion
-from lorafleet.worker.frontend.job import Candidate, Scored
+from lorafleet.worker.frontend.delta import Candidate, Scored
 
 LIKELIEST = (
     Candidate(b"A", -1.0, 68),

@@ -29,7 +29,7 @@ from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.store.store import locate_store
 from lorafleet.models.errors import AdapterError
 from lorafleet.worker.engine.request import Overloaded
-from lorafleet.worker.frontend.job import Delta
+from lorafleet.worker.frontend.delta import Delta
 
 pytestmark = pytest.mark.slow
 
