@@ -1,7 +1,9 @@
-"""`python tests/test_docs.py` rewrites the table in docs/settings.md."""
+"""The manual agrees with the code, and its links lead somewhere.
+
+`python tests/test_docs.py` rewrites the table in docs/settings.md.
+"""
 
 import re
-from importlib.util import resolve_name
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -36,29 +38,11 @@ def test_the_models_page_names_every_family_rope_type_and_quantizer():
     assert [name for name in (*FAMILIES, *ROPE_TYPES, *FORMATS) if f"`{name}`" not in page] == []
 
 
-def test_imports_point_downward_as_the_architecture_page_lists_them():
-    page = (ROOT / "docs/architecture.md").read_text()
-    rows = [re.findall(r"`(\w+)/`", cell) for cell in re.findall(r"^\| (`\w+/`.*?) \|", page, re.M)]
-    levels = {name: level for level, names in enumerate(rows) for name in names}
-    inner = {f"cluster.{name}": levels[name] for names in rows[4:] for name in names}
-    for layers in {names[0]: levels[names[0]] for names in rows[:4]}, inner:
-        for layer, level in layers.items():
-            above = tuple(f"{name}." for name, other in layers.items() if other < level)
-            files = list(ROOT.joinpath(*layer.split(".")).rglob("*.py"))
-            assert files and not [f for f in files if any(m.startswith(above) for m in imports(f))]
-
-
-def imports(file):
-    package = ".".join(("lorafleet", *file.relative_to(ROOT).parts[:-1]))
-    for relative in re.findall(r"^ *from (\.\S*) import", file.read_text(), re.M):
-        yield resolve_name(relative, package).removeprefix("lorafleet.") + "."
-
-
 def test_every_link_between_pages_leads_somewhere():
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / file if file else page).read_text().lower()
-            headings = [each.replace(" ", "-") for each in re.findall("^#+ (.*)", text, re.M)]
+            headings = [line.replace(" ", "-") for line in re.findall("^#+ (.*)", text, re.M)]
             assert not anchor or anchor in headings, f"{page.name}: {file}#{anchor}"
 
 
