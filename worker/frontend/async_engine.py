@@ -137,8 +137,6 @@ class AsyncEngine:
             self._thread.send(add)
             while outbox.has_more:
                 deltas = await outbox.take()
-                if outbox.paused:
-                    self._send_each(Engine.resume, outbox.unpause())
                 if deltas:
                     yield deltas
         finally:
@@ -163,8 +161,6 @@ class AsyncEngine:
                 self._close(output.request_id)
             elif deltas[-1].finish:
                 self._abort([output.request_id])
-            elif outbox.overfull and outbox.pause(output.request_id):
-                self._send_each(Engine.pause, [output.request_id])
             outbox.put(deltas, interval)
 
     def _end(self, request_ids: list[int], release: Callable[[], None]) -> None:

@@ -1,6 +1,5 @@
 """A job's options, as vLLM defines them, against transformers."""
 
-import asyncio
 import json
 import shutil
 from dataclasses import replace
@@ -11,12 +10,11 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import by_choice, serving
+from jobs import serving
 
 from lorafleet.models.errors import RequestError
 from lorafleet.worker.engine.request import GenerationError
 from lorafleet.worker.frontend import preprocess as intake
-from lorafleet.worker.frontend import stream as outbox
 from lorafleet.worker.frontend.job import Chat, Job
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
@@ -220,54 +218,3 @@ def test_what_cannot_be_done_is_refused_before_any_choice_is_made(jobs, monkeypa
     with pytest.raises(RequestError) as refusal:
         jobs.run(replace(JOB, **fields))
     assert refusal.value.param == param
-
-
-async def until_idle(generator):
-    """The engine has nothing that it may run, and all that it made has been delivered."""
-    steps = None
-    while (status := generator.status()).running or status.steps != steps:
-        steps = status.steps
-        await asyncio.sleep(0.05)
-
-
-@pytest.mark.slow
-def test_an_unread_job_pauses_frees_its_pages_and_goes_on_unchanged(jobs):
-    job = replace(JOB, n=128, logprobs=20, max_tokens=30, stream=True)
-    messages = jobs.generator.generate(job)
-    deltas = jobs.wait(anext(messages))
-    jobs.wait(until_idle(jobs.generator))
-    status = jobs.generator.status()
-    assert status.waiting and not status.pages_used
-    assert jobs.run(JOB)[0].finish == "length"
-
-    async def rest():
-        return [each async for each in messages]
-
-    later = jobs.wait(rest())
-    assert len(later[0]) < 128 * 30 / 2 + 256
-    resumed = by_choice([*deltas, *(delta for each in later for delta in each)])
-    unpaused = jobs.run(replace(job, logprobs=None))
-    assert [(s.text, s.tokens) for s in resumed] == [(s.text, s.tokens) for s in unpaused]
-
-
-def test_a_job_that_stays_unread_gives_up_its_places(jobs, monkeypatch):
-    monkeypatch.setattr(outbox, "MAX_UNREAD", 8)
-    monkeypatch.setattr(outbox, "PATIENCE_SECONDS", 0.05)
-    messages = jobs.generator.generate(replace(JOB, n=4, max_tokens=400, stream=True))
-
-    async def stall():
-        await anext(messages)
-        while jobs.generator.open_choices() or jobs.generator.status().waiting:
-            await asyncio.sleep(0.01)
-        await anext(messages)
-
-    with pytest.raises(GenerationError, match="not read"):
-        jobs.wait(stall())
-
-
-def test_only_a_stream_may_be_of_any_size(jobs, monkeypatch):
-    monkeypatch.setattr(outbox, "MAX_UNSTREAMED", 100)
-    job = replace(JOB, logprobs=20)
-    with pytest.raises(RequestError, match="Stream them"):
-        jobs.run(job)
-    assert jobs.run(replace(job, stream=True))[0].finish == "length"
