@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
@@ -128,6 +129,61 @@ class TokenMask:
         message = f"The answer cannot go on after {len(self._generated)} tokens: {cause}."
         self.error = RequestError(message, self._rules.param)
         return self._rules.permitted
+
+
+class Complete(Enum):
+    """The mask of an answer whose grammar is satisfied, when not even an end token may follow."""
+
+    COMPLETE = "complete"
+
+
+COMPLETE = Complete.COMPLETE
+
+Mask = Bits | Complete | RequestError
+"""The tokens that may come next (at least one), or the reason why the answer ends here."""
+
+
+class MaskQuery(NamedTuple):
+    """Asks which tokens may follow `tokens` in one sequence."""
+
+    request_id: int
+    constraints: Constraints
+    end_ids: Collection[int]
+    tokens: Sequence[int]
+    """The sequence's prompt and answer so far. It is read only during `fetch`."""
+    answer_start: int
+    """The length of the prompt."""
+    banned: Collection[int]
+    """Tokens that the sampler rules out, such as the end tokens before `min_tokens`."""
+
+
+class TokenMasks:
+    """The masks of an engine's running sequences. Only the engine's thread may call it."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        """`wake` is called, from any thread, when a mask that `fetch` left out has arrived."""
+        self._wake = wake
+        self._masks: dict[int, TokenMask] = {}
+
+    def fetch(self, queries: Sequence[MaskQuery]) -> dict[int, Mask]:
+        """The masks by request id. A late one is left out, and its query must come again."""
+        masks: dict[int, Mask] = {}
+        for query in queries:
+            if query.request_id not in self._masks:
+                self._masks[query.request_id] = TokenMask(query.constraints, query.end_ids, ())
+            mask = self._masks[query.request_id]
+            for token in query.tokens[query.answer_start + len(mask._generated) :]:
+                mask.take(token)
+            bits = mask.allowed(query.banned)
+            masks[query.request_id] = mask.error or (COMPLETE if mask.complete else bits)
+        return masks
+
+    def release(self, request_id: int) -> None:
+        """Forget a sequence that has ended or was preempted. An unknown id is ignored."""
+        self._masks.pop(request_id, None)
+
+    def close(self) -> None:
+        self._masks.clear()
 
 
 def _places(tokens: Collection[int], size: int) -> tuple[NDArray[np.int64], Bits]:
