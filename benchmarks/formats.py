@@ -19,7 +19,8 @@ from typing import Any
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.engine.engine import Engine
-from lorafleet.worker.engine.request import Request, Sampling
+from lorafleet.worker.engine.request import Request
+from lorafleet.worker.options import GenerationOptions
 from lorafleet.worker.runner.follower import follow
 from lorafleet.worker.settings import EngineSettings
 
@@ -66,7 +67,7 @@ def _pool(workers: int = 1) -> ProcessPoolExecutor:
 def _decode(engine: Engine, streams: int, tokens: int) -> float:
     for index in range(streams):
         prompt = tuple(random.choices(range(100, 30_000), k=8))
-        engine.add(Request(index, prompt, tokens, sampling=Sampling(temperature=0)))
+        engine.add(Request(index, prompt, GenerationOptions(max_tokens=tokens, temperature=0)))
     seconds = []
     for _ in range(tokens):
         start = time.perf_counter()

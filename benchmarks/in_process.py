@@ -8,13 +8,14 @@ from pathlib import Path
 
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.worker.engine.engine import Engine
-from lorafleet.worker.engine.request import AdapterRef, Output, Request, Sampling
+from lorafleet.worker.engine.request import AdapterRef, Output, Request
+from lorafleet.worker.options import GenerationOptions
 from lorafleet.worker.settings import EngineSettings
 
 from .load import LoadError, Result, Timing, Workload, make_prompts, summarize
 from .servers import CONTEXT
 
-GREEDY = Sampling(temperature=0)
+GREEDY = GenerationOptions(temperature=0)
 
 
 class Driver:
@@ -28,8 +29,11 @@ class Driver:
         size = sum(path.stat().st_size for path in folder.iterdir())
         return AdapterRef(str(folder), folder, self.base.spec.vocab_size, size)
 
-    def add(self, model: str, prompt: list[int], tokens: int, sampling: Sampling = GREEDY) -> int:
-        request = Request(next(self._ids), tuple(prompt), tokens, self._refs.get(model), sampling)
+    def add(
+        self, model: str, prompt: list[int], tokens: int, sampling: GenerationOptions = GREEDY
+    ) -> int:
+        options = sampling.replace(max_tokens=tokens)
+        request = Request(next(self._ids), tuple(prompt), options, self._refs.get(model))
         self._engine.add(request)
         return request.id
 

@@ -11,7 +11,7 @@ from functools import partial
 from transformers import AutoConfig, Qwen2Config
 
 from lorafleet.models.checkpoint.base import BaseCheckpoint
-from lorafleet.worker.engine.request import Sampling
+from lorafleet.worker.options import GenerationOptions
 
 from . import load, machine, prepare, report
 from .baseline import Baseline
@@ -20,7 +20,9 @@ from .in_process import GREEDY, Driver
 from .servers import ADAPTERS, BASE, SLOTS
 
 STEPS = 192
-SAMPLED = Sampling(0.8, 0.9, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5)
+SAMPLED = GenerationOptions(
+    temperature=0.8, top_p=0.9, repetition_penalty=1.1, presence_penalty=0.5, frequency_penalty=0.5
+)
 QWEN_1_5B = Qwen2Config(
     vocab_size=151_936,
     hidden_size=1536,
@@ -31,7 +33,7 @@ QWEN_1_5B = Qwen2Config(
     tie_word_embeddings=True,
 )
 
-Case = tuple[Driver, Sequence[str], Sampling]
+Case = tuple[Driver, Sequence[str], GenerationOptions]
 """An engine, the model of each of its streams, and how they sample."""
 
 

@@ -16,7 +16,6 @@ from benchmarks.random_model import MISTRAL_7B, RandomBase
 from lorafleet.kernels.select import Sizes, choose_backend
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.models.parallel import Parallelism
-from lorafleet.worker.engine.request import Sampling
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
 engines = pytest.importorskip("engines", exc_type=ModuleNotFoundError)
@@ -65,7 +64,7 @@ def test_activations_past_two_billion_elements_are_addressed_rightly(monkeypatch
 def test_replayed_decoding_is_the_references_while_slots_change():
     """There is one slot, so each adapter takes the last one's place under the same graphs."""
     folder, twins = FIXTURES[0], [FIXTURES[0], FIXTURES[1]]
-    sampled = Sampling(seed=3, top_p=0.9, repetition_penalty=1.2)
+    sampled = {"temperature": 1, "seed": 3, "top_p": 0.9, "repetition_penalty": 1.2}
 
     def answers(kernels):
         with engines.driving(folder / "model", kernels=kernels, max_loras=1) as driver:
@@ -74,7 +73,7 @@ def test_replayed_decoding_is_the_references_while_slots_change():
             return driver.run(
                 [
                     driver.request([7, 8, 9], 3, first),
-                    driver.request([7] * 15, 5, sampling=sampled),
+                    driver.request([7] * 15, 5, **sampled),
                     driver.request([7, 8, 9], 3, second),
                 ]
             )

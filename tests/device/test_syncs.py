@@ -12,13 +12,12 @@ from torch.utils._pytree import tree_leaves
 
 from lorafleet.kernels import select as choose
 from lorafleet.kernels.triton.backend import TritonBackend
-from lorafleet.worker.engine.request import Sampling
 from lorafleet.worker.scheduler.scheduler import StepLimits
 from lorafleet.worker.structured.token_mask import Constraints
 
 tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
 
-EVERYTHING = Sampling(top_p=0.5, top_k=9, repetition_penalty=2, logit_bias={3: 1.0})
+EVERYTHING = {"temperature": 1, "top_p": 0.5, "top_k": 9, "repetition_penalty": 2}
 ODD_TOKENS = Constraints(np.full(40, 0b10101010, np.uint8), {}, "allowed_token_ids")
 
 
@@ -110,8 +109,8 @@ def test_a_step_waits_for_the_device_once_and_decoding_replays_one_graph(device,
             driver.load(ref)
         for ref in refs:
             driver.engine.add(driver.request([4] * 9, 9, ref))
-            fields = {"sampling": EVERYTHING, "score_prompt": True, "logprobs": 3}
-            fields |= {"min_tokens": 9, "end_ids": frozenset([2]), "rules": ODD_TOKENS}
+            fields = EVERYTHING | {"logit_bias": {3: 1.0}, "score_prompt": True, "logprobs": 3}
+            fields |= {"min_tokens": 9, "end_ids": frozenset([2]), "constraints": ODD_TOKENS}
             driver.engine.add(driver.request([5] * 9, 9, ref, **fields))
         for _ in range(4):
             device.downloads = device.replays = 0

@@ -12,11 +12,19 @@ from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.worker.engine.engine import Engine
-from lorafleet.worker.engine.request import AdapterRef, Request, Sampling
+from lorafleet.worker.engine.request import AdapterRef, Request
+from lorafleet.worker.options import GenerationOptions
 from lorafleet.worker.runner.follower import follow
 from lorafleet.worker.settings import EngineSettings
 
-GREEDY = Sampling(temperature=0)
+
+def make_request(request_id, prompt, max_tokens, adapter=None, score_prompt=False, **fields):
+    """`fields` are those of a Request and of its options. It is greedy, and reports scores."""
+    options = {"temperature": 0, "seed": 0, "logprobs": 0, "max_tokens": max_tokens}
+    options["prompt_logprobs"] = 0 if score_prompt else None
+    options |= {name: fields.pop(name) for name in GenerationOptions.model_fields if name in fields}
+    unchecked = GenerationOptions().replace(**options)
+    return Request(request_id, tuple(prompt), unchecked, adapter, **fields)
 
 
 @dataclass
@@ -63,8 +71,7 @@ class Driver:
             eventually(loaded)
 
     def request(self, prompt, max_tokens=6, adapter=None, **fields):
-        defaults = {"sampling": GREEDY, "logprobs": 0}
-        return Request(next(self._ids), tuple(prompt), max_tokens, adapter, **defaults | fields)
+        return make_request(next(self._ids), prompt, max_tokens, adapter, **fields)
 
     def run(self, requests):
         """Run them together, and return their answers in order."""
@@ -76,8 +83,8 @@ class Driver:
             for output in self.engine.step():
                 answer = answers[output.request_id]
                 answer.logprobs += [score.logprob for score in output.prompt_scores]
-                answer.logprobs += [output.score.logprob] if output.score else []
-                answer.tokens += [] if output.token is None else [output.token]
+                answer.logprobs += [score.logprob for score in output.scores]
+                answer.tokens += output.tokens
                 answer.cached_tokens = output.cached_tokens
                 answer.finish, answer.error = output.finish, output.error
             assert not self.engine.stalled or self._woken.wait(60), "the engine is stuck"

@@ -5,9 +5,11 @@ from collections import Counter, defaultdict
 from itertools import count
 from pathlib import Path
 
+from engines import make_request
+
 from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE
 from lorafleet.kernels.weights import Footprint
-from lorafleet.worker.engine.request import AdapterRef, Request, Score
+from lorafleet.worker.engine.request import AdapterRef, Score
 from lorafleet.worker.scheduler.pages import Pages
 from lorafleet.worker.scheduler.plan import Result
 from lorafleet.worker.scheduler.scheduler import Scheduler, StepLimits
@@ -30,7 +32,7 @@ def digest_of(request):
 
 def states(request, tokens, rotary_set):
     """For each token, a number that stands for it and for all that its keys depend on."""
-    state = zlib.crc32(f"{digest_of(request)} {request.cache_salt} {rotary_set}".encode())
+    state = zlib.crc32(f"{digest_of(request)} {request.options.cache_salt} {rotary_set}".encode())
     return [state := hash((state, token)) for token in tokens]
 
 
@@ -59,7 +61,7 @@ class Simulation:
 
     def add(self, prompt, max_tokens=1, digest="", **fields):
         adapter = ref(digest) if digest else None
-        request = Request(next(self._ids), tuple(prompt), max_tokens, adapter, **fields)
+        request = make_request(next(self._ids), prompt, max_tokens, adapter, **fields)
         self.open[request.id] = request
         self._has_tenants |= bool(request.tenant)
         self.scheduler.add(request)
@@ -73,7 +75,7 @@ class Simulation:
         self._take(self.scheduler.fail_waiting(digest, error))
 
     def tokens(self, request):
-        return [each.token for each in self.outputs[request.id] if each.token is not None]
+        return [token for output in self.outputs[request.id] for token in output.tokens]
 
     def step(self):
         plan = self.scheduler.plan(self.loaded)

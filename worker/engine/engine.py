@@ -141,17 +141,17 @@ class Engine:
         limit, length = self.memory.max_model_len, len(request.prompt)
         if not length:
             raise RequestError("The prompt is empty.", field)
-        if length + request.max_tokens > limit:
+        if length + request.options.max_tokens > limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has "
-                f"{length} and {request.max_tokens} more were asked for.",
+                f"{length} and {request.options.max_tokens} more were asked for.",
                 field if length >= limit else "max_tokens",
             )
         vocab_size = self.vocab_size(request.adapter)
         require_known(request.prompt, vocab_size, field)
-        require_known(request.sampling.logit_bias, vocab_size, "logit_bias")
+        require_known(request.options.logit_bias, vocab_size, "logit_bias")
         if (
-            request.min_tokens
+            request.options.min_tokens
             and sum(0 <= each < vocab_size for each in request.end_ids) == vocab_size
         ):
             raise RequestError(

@@ -136,7 +136,7 @@ class MediaQueue:
     def _advance(self, held: _Held, changes: TowerChanges) -> bool:
         """Whether it has all of its embeddings."""
         for item in (span.item for span in held.request.media if span.item not in held.embeddings):
-            key = _Key(item.digest, held.digest if changes else "", held.request.cache_salt)
+            key = _Key(item.digest, held.digest if changes else "", held.request.options.cache_salt)
             if (embeddings := self._alive.get(key)) is None:
                 if self._has_turn(held):
                     self._start(held, item, key, changes)

@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ...kernels.weights import Footprint
 from ...models.errors import RequestError
 from ...models.media.placeholders import Span
+from ..options import GenerationOptions
 from ..structured.token_mask import Constraints
 
 FinishReason = Literal["stop", "length"]
@@ -51,43 +52,23 @@ def digest_of(adapter: AdapterRef | None) -> str:
 
 
 @dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int = 0
-    choice: int = 0
-    """Which of a request's `n` answers this is. Each has its own random draws."""
-
-    @property
-    def penalizes(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
-
-
-@dataclass(frozen=True)
 class Request:
+    """One answer that the engine is asked for. It is plain data, so it can be pickled."""
+
     id: int
     prompt: tuple[int, ...]
-    max_tokens: int
+    options: GenerationOptions
+    """The caller's options, with the model's defaults filled in."""
     adapter: AdapterRef | None = None
-    sampling: Sampling = field(default_factory=Sampling)
-    min_tokens: int = 0
+    choice: int = 0
+    """Which of a prompt's `n` answers this is. Each has its own random draws."""
     end_ids: frozenset[int] = frozenset()
-    logprobs: int | None = None
-    """How many of the likeliest tokens to report beside each chosen one. None reports nothing."""
-    score_prompt: bool = False
-    prompt_logprobs: int = 0
-    """How many of the likeliest tokens to report beside each of a scored prompt's."""
-    cache_salt: str = ""
+    """The tokens that end the answer: the model's own, and the caller's stop tokens."""
     generated: tuple[int, ...] = ()
-    """The start of the answer, if another replica has made it. It counts toward `max_tokens`."""
+    """The start of the answer, if it was begun before. It counts toward `max_tokens`."""
     media: tuple[Span, ...] = ()
-    rules: Constraints | None = None
+    constraints: Constraints | None = None
+    """A grammar, allowed tokens or bad words, which limit what may be drawn."""
     tenant: str = ""
 
 
@@ -96,20 +77,24 @@ class Score(NamedTuple):
 
     logprob: float
     likeliest: tuple[tuple[int, float], ...]
+    """The likeliest tokens at that position, each with its own log-probability."""
     rank: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Output:
-    """What one step gave one request."""
+    """What one step gave one request. The runner makes it, and the scheduler completes it."""
 
     request_id: int
-    token: int | None = None
-    score: Score | None = None
+    tokens: tuple[int, ...] = ()
+    """The answer's next tokens. An output without any always ends its request."""
+    scores: tuple[Score, ...] = ()
+    """One score for each of `tokens`, if the request asked for log-probabilities."""
     finish: FinishReason | None = None
     prompt_scores: tuple[Score, ...] = ()
-    """In the first output: the scores of the prompt's tokens, from its second on."""
+    """The scores of the prompt's tokens from its second on. Only a first output has them."""
     cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache."""
     error: GenerationError | RequestError | None = None
 
 

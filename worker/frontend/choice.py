@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from itertools import zip_longest
 
 from ...models.text.tokenizer import Tokenizer
-from ..engine.request import Output, Request
+from ..engine.request import FinishReason, Output, Request, Score
 from .delta import Delta, ScoredPrompt, Usage, scored
 from .detokenize import AnswerStopFilter, Detokenizer, SpaceCleaner
 from .job import Job
@@ -24,21 +25,28 @@ class Choice:
             self._say(token, False)
 
     def take(self, output: Output) -> Iterator[Delta]:
-        job, token, finish = self._job, output.token, output.finish
         opening = None if self._outputs else self._opening(output)
-        text = self._say(token, finish is not None)
-        score, spell = output.score, self._tokenizer.token_bytes
+        if opening and self._job.echo:
+            yield opening
+            opening = None
+        steps = list(zip_longest(output.tokens, output.scores)) or [(None, None)]
+        for number, (token, score) in enumerate(steps, 1):
+            delta = self._delta(token, score, output.finish if number == len(steps) else None)
+            if opening and number == 1:
+                delta = delta._replace(usage=opening.usage, prompt_scores=opening.prompt_scores)
+            yield delta
+            if delta.finish:
+                return
+
+    def _delta(self, token: int | None, score: Score | None, finish: FinishReason | None) -> Delta:
+        text, spell = self._say(token, finish is not None), self._tokenizer.token_bytes
         scores = () if token is None or not score else (scored(token, score, spell),)
         delta = Delta(self._index, text, token, scores, finish)
         if self._stops.stopped:
-            delta = delta._replace(finish="stop", stop_reason=self._stops.stopped)
-        elif finish and token in job.stop_token_ids:
-            delta = delta._replace(stop_reason=token)
-        if opening and job.echo:
-            yield opening
-        elif opening:
-            delta = delta._replace(usage=opening.usage, prompt_scores=opening.prompt_scores)
-        yield delta
+            return delta._replace(finish="stop", stop_reason=self._stops.stopped)
+        if finish and token in self._job.stop_token_ids:
+            return delta._replace(stop_reason=token)
+        return delta
 
     def _say(self, token: int | None, last: bool) -> str:
         self._outputs += 1
@@ -48,7 +56,8 @@ class Choice:
             text += self._text.rest()
         if self._cleaner:
             text = self._cleaner.add(text, last)
-        return self._stops.add(text, armed=self._outputs > self.request.min_tokens, last=last)
+        armed = self._outputs > self.request.options.min_tokens
+        return self._stops.add(text, armed=armed, last=last)
 
     def _opening(self, output: Output) -> Delta:
         """All that is said about the prompt."""

@@ -13,7 +13,8 @@ from ...models.media.placeholders import Item, expand, locate
 from ...models.text.tokenizer import Tokenizer
 from ..chat.template import render_chat
 from ..engine.engine import Engine
-from ..engine.request import Request, Sampling, digest_of, require_known
+from ..engine.request import Request, digest_of, require_known
+from ..options import GenerationOptions
 from ..shares import Turns
 from ..structured.matchers import Grammars, Matchers
 from ..structured.token_mask import Constraints, word_rules
@@ -97,9 +98,9 @@ class Preprocessor:
             request = replace(
                 firsts[number],
                 id=next(self._ids),
-                sampling=replace(firsts[number].sampling, choice=answer),
+                choice=answer,
                 generated=progress.tokens if progress else (),
-                rules=rules[number],
+                constraints=rules[number],
             )
             choices.append(Choice(index, job, request, tokenizer))
         return choices
@@ -148,20 +149,17 @@ class Preprocessor:
             raise RequestError(message, "min_tokens")
         asked = job.prompt_logprobs, job.logprobs if job.echo else None
         counts = [each for each in asked if each is not None]
-        return Request(
-            0,
-            prompt,
-            max_tokens,
-            job.adapter,
-            Sampling(**{**tokenizer.defaults, **job.sampling}, seed=job.seed),
-            job.min_tokens,
-            job.stop_token_ids | (frozenset() if job.ignore_eos else tokenizer.end_ids),
-            job.logprobs,
-            score_prompt=bool(counts),
-            prompt_logprobs=max(counts, default=0),
+        options = GenerationOptions().replace(
+            **{**tokenizer.defaults, **job.sampling},
+            seed=job.seed,
+            max_tokens=max_tokens,
+            min_tokens=job.min_tokens,
+            logprobs=job.logprobs,
+            prompt_logprobs=max(counts, default=None),
             cache_salt=job.cache_salt,
-            tenant=job.tenant,
         )
+        end_ids = job.stop_token_ids | (frozenset() if job.ignore_eos else tokenizer.end_ids)
+        return Request(0, prompt, options, job.adapter, end_ids=end_ids, tenant=job.tenant)
 
     def _rules(
         self, job: Job, tokenizer: Tokenizer, matchers: Matchers | None, prompts: list[Ids]
@@ -208,7 +206,8 @@ def _require_bounded(tokens: int, request: Request, job: Job, field: str) -> Non
     if tokens > MAX_PROMPT_TOKENS:
         message = f"The prompts' tokens times n must be at most {MAX_PROMPT_TOKENS}."
         raise RequestError(message, field)
-    if request.score_prompt and tokens * (1 + request.prompt_logprobs) > MAX_PROMPT_SCORES:
+    likeliest = request.options.prompt_logprobs
+    if likeliest is not None and tokens * (1 + likeliest) > MAX_PROMPT_SCORES:
         param = "logprobs" if job.prompt_logprobs is None else "prompt_logprobs"
         raise RequestError(
             f"The prompts' tokens times n times (1 + {param}) must be at most {MAX_PROMPT_SCORES}.",

@@ -29,7 +29,7 @@ def processed(ops: AnyBackend, logits: Tensor, draws: Sequence[Draw], tokens: Te
 
 def uniform(draw: Draw) -> float:
     """In [0, 1). It depends only on seed, choice and position, whatever shares the batch."""
-    key = f"{draw.sampling.seed} {draw.sampling.choice} {draw.position}".encode()
+    key = f"{draw.sampling.seed} {draw.choice} {draw.position}".encode()
     return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48
 
 

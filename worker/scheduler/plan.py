@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.batch import Chunk
-from ..engine.request import Sampling, Score
+from ..engine.request import Score
+from ..options import GenerationOptions
 from ..structured.token_mask import Bits
 
 Tokens = Sequence[int] | NDArray[np.int64]
@@ -17,7 +18,7 @@ Tokens = Sequence[int] | NDArray[np.int64]
 class Draw:
     """Choose the token that follows a chunk."""
 
-    sampling: Sampling
+    sampling: GenerationOptions
     position: int
     banned: frozenset[int] = frozenset()
     prompt: Tokens = ()
@@ -25,6 +26,7 @@ class Draw:
     generated: tuple[int, ...] = ()
     allowed: Callable[[], Bits] | None = None
     """It is called late, so that a grammar's work overlaps the device's."""
+    choice: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +49,7 @@ class Plan:
 
     def without_sampling(self) -> "Plan":
         """The other ranks need only which tasks draw. A draw may hold a history or a matcher."""
-        bare = Draw(Sampling(), 0)
+        bare = Draw(GenerationOptions(), 0)
         return replace(self, tasks=tuple(replace(t, draw=t.draw and bare) for t in self.tasks))
 
 

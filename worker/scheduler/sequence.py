@@ -48,7 +48,7 @@ class Sequence:
 
     @property
     def scoring(self) -> bool:
-        return self.request.score_prompt and not self.generated
+        return self.request.options.prompt_logprobs is not None and not self.generated
 
     def use_rotary_set(self, rotary_set: int) -> None:
         if rotary_set != self.rotary_set:
@@ -56,7 +56,9 @@ class Sequence:
 
     def key(self, page: int) -> PageKey:
         if not self._keys:
-            self._keys = [PageKey.root(self.digest, f"{self.rotary_set} {self.request.cache_salt}")]
+            self._keys = [
+                PageKey.root(self.digest, f"{self.rotary_set} {self.request.options.cache_salt}")
+            ]
         while len(self._keys) <= page + 1:
             start = (len(self._keys) - 1) * PAGE_SIZE
             own = (span for span in self.request.media if 0 <= span.start - start < PAGE_SIZE)
@@ -75,20 +77,27 @@ class Sequence:
         media = overlay(request.media, start, end) if request.media else None
         tokens, pages = self.tokens[start:end], tuple(self.pages)
         chunk = Chunk(tokens, start, pages, self.slot, self.rotary_set, media)
-        draw = self._draw() if end == len(self.tokens) and request.max_tokens else None
+        draw = self._draw() if end == len(self.tokens) and request.options.max_tokens else None
         targets = request.prompt[start + 1 : end + 1] if self.scoring else ()
-        return Task(request.id, chunk, draw, request.logprobs, targets, request.prompt_logprobs)
+        return Task(
+            request.id,
+            chunk,
+            draw,
+            request.options.logprobs,
+            targets,
+            request.options.prompt_logprobs or 0,
+        )
 
     def _draw(self) -> Draw:
         request = self.request
-        banned = request.end_ids if self.generated < request.min_tokens else frozenset()
-        if not (request.sampling.penalizes or request.rules):
-            return Draw(request.sampling, len(self.tokens), banned)
-        if request.rules and not self.guide:
-            self.guide = TokenMask(request.rules, request.end_ids, self._answer())
-        history = (self._prompt_tokens, self._answer()) if request.sampling.penalizes else ((), ())
+        banned = request.end_ids if self.generated < request.options.min_tokens else frozenset()
+        if not (request.options.penalizes or request.constraints):
+            return Draw(request.options, len(self.tokens), banned, choice=request.choice)
+        if request.constraints and not self.guide:
+            self.guide = TokenMask(request.constraints, request.end_ids, self._answer())
+        history = (self._prompt_tokens, self._answer()) if request.options.penalizes else ((), ())
         allowed = partial(self.guide.allowed, banned) if self.guide else None
-        return Draw(request.sampling, len(self.tokens), banned, *history, allowed)
+        return Draw(request.options, len(self.tokens), banned, *history, allowed, request.choice)
 
     @cached_property
     def _prompt_tokens(self) -> Tokens:
@@ -113,9 +122,9 @@ class Sequence:
         finish: FinishReason | None = None
         if result.token in request.end_ids or (guide and guide.complete):
             finish = "stop"
-        elif self.generated == request.max_tokens:
+        elif self.generated == request.options.max_tokens:
             finish = "length"
         scores, self.prompt_scores = tuple(self.prompt_scores), []
-        return Output(
-            request.id, result.token, result.score, finish, scores, self.cached_tokens or 0
-        )
+        tokens = () if result.token is None else (result.token,)
+        drawn = (result.score,) if result.score else ()
+        return Output(request.id, tokens, drawn, finish, scores, self.cached_tokens or 0)

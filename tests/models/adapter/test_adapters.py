@@ -13,7 +13,6 @@ from lorafleet.kernels.weights import Footprint
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
-from lorafleet.worker.engine.request import Sampling
 
 CONFIG, PREFIX = "adapter_config.json", "base_model.model."
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -102,7 +101,7 @@ def test_no_request_samples_past_its_own_vocabulary(featured):
             # Nearly every draw lands on the last few ids that exist.
             bias = dict.fromkeys(range(size - 2), -100.0)
             adapter = cases[name][0] and driver.ref(cases[name][0])
-            requests.append(driver.request([1, 5], 8, adapter, sampling=Sampling(logit_bias=bias)))
+            requests.append(driver.request([1, 5], 8, adapter, temperature=1, logit_bias=bias))
         answers = driver.run(requests)
     for size, answer in zip(sizes.values(), answers, strict=True):
         assert answer.tokens and set(answer.tokens) <= {size - 2, size - 1}

@@ -3,13 +3,12 @@
 import json
 import re
 import shutil
-from dataclasses import replace
 
 import pytest
 import tiny
 import torch
 import towers
-from engines import GREEDY, driving, page_bytes
+from engines import driving, page_bytes
 from towers import PLACEHOLDER as MEDIA
 
 from benchmarks import quantizers
@@ -32,7 +31,7 @@ ADAPTERS = {
         "modules_to_save": ["merger", "multi_modal_projector", "norm1", "conv1"],
     },
 }
-NO_PLACEHOLDER = replace(GREEDY, logit_bias={MEDIA: -100, 319: -100})
+NO_PLACEHOLDER = {MEDIA: -100, 319: -100}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -65,7 +64,7 @@ def deviation(root, family, models, base=None, count=6, **settings):
     with driving(base or root / "base", **{"threads": 1} | settings) as driver:
         refs = {name: name and driver.ref(root / name) for name in models}
         requests = [
-            towers.request(driver, ids, own, count, refs[name], sampling=NO_PLACEHOLDER)
+            towers.request(driver, ids, own, count, refs[name], logit_bias=NO_PLACEHOLDER)
             for name, ids, own in cases
         ]
         answers, preemptions = driver.run(requests), driver.engine.status().preemptions

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from lorafleet.models.errors import RequestError
 from lorafleet.worker.engine import engine as engine_module
-from lorafleet.worker.engine.request import LoadError, Sampling
+from lorafleet.worker.engine.request import LoadError
 from lorafleet.worker.engine.stats import Event
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
@@ -22,8 +22,9 @@ PROMPT = Random(0).choices(range(4, 300), k=70)
 def mixed(driver, adapters):
     """Greedy, sampled and scoring requests for the base and for four adapters."""
     refs = [None, *(driver.ref(adapters[name]) for name in ("plain", "head", "other", "wide"))]
-    sampled = Sampling(seed=5, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.5)
-    kinds = [(33, {}), (20, {"sampling": sampled}), (45, {"score_prompt": True})]
+    sampled = {"temperature": 1, "seed": 5, "top_p": 0.9}
+    sampled |= {"repetition_penalty": 1.3, "frequency_penalty": 0.5}
+    kinds = [(33, {}), (20, sampled), (45, {"score_prompt": True})]
     return [
         driver.request(PROMPT[start : start + length], 20, ref, **fields)
         for start, (length, fields) in enumerate(kinds)
@@ -120,16 +121,16 @@ def test_a_prefix_is_shared_only_under_the_same_salt(driver):
 
 
 def test_several_answers_read_their_prompt_once(driver):
-    requests = [driver.request(PROMPT, sampling=Sampling(choice=n)) for n in range(3)]
+    requests = [driver.request(PROMPT, temperature=1, choice=n) for n in range(3)]
+    apart = [driver.request(PROMPT, temperature=1, choice=n, cache_salt=str(n)) for n in range(3)]
     together = driver.run(requests)
     assert [answer.cached_tokens for answer in together] == [0, 64, 64]
     assert len({tuple(answer.tokens) for answer in together}) == 3
-    assert_same(together, driver.run([replace(r, cache_salt=str(r.id)) for r in requests]))
+    assert_same(together, driver.run(apart))
 
 
 def test_an_end_token_stops_an_answer_but_not_before_min_tokens(driver):
-    eager = Sampling(temperature=0, logit_bias={7: 100.0})
-    fields = {"sampling": eager, "end_ids": frozenset({7})}
+    fields = {"logit_bias": {7: 100.0}, "end_ids": frozenset({7})}
     answers = driver.run([driver.request(PROMPT, min_tokens=n, **fields) for n in (0, 3)])
     assert [(a.tokens.index(7), a.finish) for a in answers] == [(0, "stop"), (3, "stop")]
 
@@ -197,7 +198,7 @@ def test_a_forgotten_adapter_finishes_its_requests_and_then_is_freed(driver, ada
         ([1] * 507, {}, "max_tokens"),
         ([1, tiny.VOCAB_SIZE], {}, "prompt"),
         ([-1, 1], {}, "prompt"),
-        ([1], {"sampling": Sampling(logit_bias={tiny.VOCAB_SIZE: 1.0})}, "logit_bias"),
+        ([1], {"logit_bias": {tiny.VOCAB_SIZE: 1.0}}, "logit_bias"),
         ([1], {"min_tokens": 1, "end_ids": frozenset(range(tiny.VOCAB_SIZE))}, "min_tokens"),
     ],
 )

@@ -8,7 +8,7 @@ import transformers as hf
 from kernel_cases import open_backend
 
 from lorafleet.kernels.cpu.library import usable_instruction_sets
-from lorafleet.worker.engine.request import Sampling
+from lorafleet.worker.options import GenerationOptions
 from lorafleet.worker.runner import logprobs as scores
 from lorafleet.worker.runner import sampler as sampling
 from lorafleet.worker.scheduler.plan import Draw
@@ -23,8 +23,12 @@ def ops(request):
     return open_backend(request.param, "auto")
 
 
-def choose(ops, logits=LOGITS, position=0, banned=(), **fields):
-    draw = Draw(Sampling(**fields), position, frozenset(banned), PROMPT, GENERATED)
+def Sampling(**fields):
+    return GenerationOptions(seed=0).replace(**fields)
+
+
+def choose(ops, logits=LOGITS, position=0, banned=(), choice=0, **fields):
+    draw = Draw(Sampling(**fields), position, frozenset(banned), PROMPT, GENERATED, choice=choice)
     return int(sampling.choose_rows(ops, logits[None].clone(), [draw])[0])
 
 

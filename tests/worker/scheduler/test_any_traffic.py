@@ -133,12 +133,12 @@ class Traffic(RuleBasedStateMachine):
             self.seen["failed"] += 1
             return
         scored = tuple(score.logprob for each in outputs for score in each.prompt_scores)
-        assert scored == (request.prompt[1:] if request.score_prompt else ())
+        assert scored == (request.prompt[1:] if request.options.prompt_logprobs == 0 else ())
         assert not request.end_ids & set(tokens[:-1])
         if request.end_ids & set(tokens):
-            assert outputs[-1].finish == "stop" and len(tokens) <= request.max_tokens
+            assert outputs[-1].finish == "stop" and len(tokens) <= request.options.max_tokens
         else:
-            assert outputs[-1].finish == "length" and len(tokens) == request.max_tokens
+            assert outputs[-1].finish == "length" and len(tokens) == request.options.max_tokens
         self.seen["cached"] += bool(outputs[0].cached_tokens)
 
     def assert_nothing_leaks(self):
