@@ -2,7 +2,9 @@
 
 import asyncio
 import base64
+import ssl
 from collections.abc import Collection
+from functools import cache
 from urllib.parse import unquote_to_bytes
 
 import httpx
@@ -13,22 +15,20 @@ from ..errors import TooLarge
 from ..names import shorten
 
 MAX_MEDIA_BYTES = 48 * 2**20
-"""Of all the files in one request."""
+"""The most bytes in all the files of one request."""
 FETCH_SECONDS = 15.0
-"""For all of them."""
+"""The most time that fetching all the files of one request may take."""
 MAX_REDIRECTS = 3
+"""The most redirects that are followed from one URL."""
 
 
-def from_base64(text: str) -> bytes:
-    """With or without padding and line breaks, in either alphabet."""
+def from_base64(text: str | bytes) -> bytes:
+    """Decode base64 in either alphabet, with or without padding and line breaks."""
     try:
-        return base64.b64decode(_padded("".join(text.split())), b"-_", validate=True)
+        data = b"".join((text.encode() if isinstance(text, str) else text).split())
+        return base64.b64decode(data + b"=" * (-len(data) % 4), b"-_", validate=True)
     except ValueError as cause:
         raise RequestError("Its data is not valid base64.") from cause
-
-
-def _padded(text: str) -> str:
-    return text + "=" * (-len(text) % 4)
 
 
 def is_data_url(url: str) -> bool:
@@ -36,34 +36,43 @@ def is_data_url(url: str) -> bool:
 
 
 def from_data_url(url: str) -> bytes:
-    """Its media type is ignored, since the bytes say what they are."""
+    """The file in a data: URL. The media type is ignored, since the bytes say what they are."""
     head, _, data = url.partition(",")
     if not head.lower().endswith(";base64"):
         raise RequestError("Its data: URL must have the form data:TYPE;base64,DATA.")
-    return from_base64(unquote_to_bytes(data.encode(errors="replace")).decode(errors="replace"))
+    return from_base64(unquote_to_bytes(data.encode(errors="replace")))
+
+
+@cache
+def _tls_context() -> ssl.SSLContext:
+    """The trusted certificates, which take tens of milliseconds to load."""
+    return httpx.create_ssl_context(trust_env=False)
 
 
 class Downloads:
-    """One request's, which share the limits of size and time."""
+    """Fetches the files of one request, which share one limit of size and one of time."""
 
     def __init__(self, hosts: Collection[str], memory: Share) -> None:
-        """Each is HOST, for the usual ports, or HOST:PORT."""
-        self._hosts, self._room = {host.lower() for host in hosts}, MAX_MEDIA_BYTES
+        """`hosts` are those that may be asked, each as HOST:PORT, or HOST for the usual ports."""
+        self._hosts = {host.lower() for host in hosts}
+        self._room = MAX_MEDIA_BYTES
         self._memory = memory
         self._deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
 
     def count(self, size: int) -> None:
+        """Count bytes against the request's limit, whether they were fetched or in its body."""
         self._room -= size
         if self._room < 0:
             raise TooLarge(f"The request's media are larger than {MAX_MEDIA_BYTES // 2**20} MiB.")
 
     async def get(self, url: str) -> bytes:
         try:
-            place = self._allowed(httpx.URL(url))
-            # It loads certificates. Without trust_env, no proxy or .netrc password is used.
-            client = await asyncio.to_thread(httpx.AsyncClient, trust_env=False, timeout=None)
+            allowed = self._allowed(httpx.URL(url))
+            certificates = await asyncio.to_thread(_tls_context)
+            # Without trust_env, no proxy or .netrc password is used.
+            client = httpx.AsyncClient(verify=certificates, trust_env=False, timeout=None)
             async with client, asyncio.timeout_at(self._deadline):
-                return await self._follow(client, place)
+                return await self._follow(client, allowed)
         except TimeoutError as cause:
             raise RequestError(f"Fetching took more than {FETCH_SECONDS:g} seconds.") from cause
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as cause:
@@ -71,6 +80,7 @@ class Downloads:
             raise RequestError(f"Its URL cannot be fetched: {reason}.") from cause
 
     def _allowed(self, url: httpx.URL) -> httpx.URL:
+        """Return the URL if its host may be asked, and else raise."""
         if url.scheme not in ("http", "https") or not self._hosts:
             others = ", or an HTTP URL on an allowed host" if self._hosts else ""
             raise RequestError(f"Its URL must be a data: URL{others}; see --media-host.")
@@ -81,6 +91,7 @@ class Downloads:
         return url
 
     async def _follow(self, client: httpx.AsyncClient, url: httpx.URL) -> bytes:
+        """Follow redirects one at a time, so that each host is checked before it is asked."""
         for _ in range(MAX_REDIRECTS + 1):
             async with client.stream("GET", url, headers={"accept-encoding": "identity"}) as reply:
                 if not reply.next_request:
