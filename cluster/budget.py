@@ -10,9 +10,18 @@ from .errors import TooLarge
 
 
 class Budget:
+    """A limit on the bytes of one resource, such as memory or disk, that open requests hold."""
+
     def __init__(self, what: str, limit: int, small: int = 0) -> None:
-        """Shares up to `small` may pass the limit by half, so large ones cannot shut them out."""
-        self.what, self.limit, self.small, self.tenants = what, limit, small, Shares()
+        """`what` names the resource in errors.
+
+        Shares of up to `small` bytes may pass the limit by half, so that large requests cannot
+        shut small ones out.
+        """
+        self.what = what
+        self.limit = limit
+        self.small = small
+        self.tenants = Shares()
 
     @property
     def used(self) -> int:
@@ -20,6 +29,7 @@ class Budget:
 
     @contextmanager
     def share(self, tenant: str = "") -> Iterator["Share"]:
+        """An empty share for one request. All that it takes is freed on leaving."""
         share = Share(self, tenant)
         try:
             yield share
@@ -28,10 +38,15 @@ class Budget:
 
 
 class Share:
+    """The bytes of a budget that one request holds."""
+
     def __init__(self, budget: Budget, tenant: str = "") -> None:
-        self._budget, self._tenant, self.held = budget, tenant, 0
+        self._budget = budget
+        self._tenant = tenant
+        self.held = 0
 
     def take(self, count: int) -> None:
+        """Hold so many more bytes. Raises Overloaded if they may fit later, and else TooLarge."""
         budget, wanted = self._budget, self.held + count
         if wanted > budget.limit:
             raise TooLarge(
@@ -44,6 +59,6 @@ class Share:
         self.count(count)
 
     def count(self, count: int) -> None:
-        """Bytes that cannot be refused or, if negative, that are free again."""
+        """Hold bytes that cannot be refused or, if `count` is negative, free some."""
         self.held += count
         self._budget.tenants.add(self._tenant, count)

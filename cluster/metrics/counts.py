@@ -1,13 +1,19 @@
-"""Counters and histograms. They live in the gateway, so a replica's end takes nothing off them."""
+"""Counters and histograms. They live in the gateway, so they do not fall when a replica ends.
+
+A counter with an `adapter` label counts each adapter twice: under its own name or `(other)`, and
+again under `(hidden)`. A scrape shows one of the two, depending on whether its caller may see
+names. `(hidden)` cannot be a sum of the others, which falls when an adapter loses its series.
+"""
 
 import time
 from collections.abc import Mapping
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Metric, disable_created_metrics
 
 from ...worker.engine.request import AdapterRef
 from ...worker.engine.stats import Event, Tier
+from .histogram import Histogram
 from .labels import BASE, HIDDEN, OTHER, Labels
 from .request_log import Outcome, RequestRecord
 
@@ -16,7 +22,10 @@ _SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 class Counts:
+    """One gateway's counters and histograms, of its requests and of the replicas' events."""
+
     def __init__(self) -> None:
+        disable_created_metrics()  # Or every series would have a `_created` twin.
         registry = self._registry = CollectorRegistry()
         self.labels = Labels()
 
@@ -24,7 +33,9 @@ class Counts:
             return Counter(name, text, labels, namespace="lorafleet", registry=registry)
 
         def histogram(name: str, text: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
-            return Histogram(name, text, namespace="lorafleet", registry=registry, buckets=buckets)
+            made = Histogram(f"lorafleet_{name}", text, buckets)
+            registry.register(made)
+            return made
 
         self._requests = counter("requests", "Completion and chat requests that ended.", "outcome")
         self._prompt = counter("prompt_tokens", "Prompt tokens.")
@@ -43,102 +54,106 @@ class Counts:
         self.moves = counter("request_moves", "Retries on another replica, after one failed.")
         self.registry_errors = counter("registry_errors", "Calls to Redis that failed.")
 
-        self._own_requests = counter("adapter_requests", "Requests that ended.", "adapter")
-        self._own_prompt = counter("adapter_prompt_tokens", "Prompt tokens.", "adapter")
-        self._own_generated = counter("adapter_generated_tokens", "Generated tokens.", "adapter")
+        self._adapter_requests = counter("adapter_requests", "Requests that ended.", "adapter")
+        self._adapter_prompt = counter("adapter_prompt_tokens", "Prompt tokens.", "adapter")
+        self._adapter_tokens = counter("adapter_generated_tokens", "Generated tokens.", "adapter")
         self._loads = counter("adapter_loads", "Loads from the store.", "adapter")
         self._evictions = counter("adapter_evictions", "Evictions from a tier.", "adapter", "tier")
-        self._traffic = self._own_requests, self._own_prompt, self._own_generated
+        self._traffic = self._adapter_requests, self._adapter_prompt, self._adapter_tokens
 
+        # Series start at zero, or Prometheus's `rate` would miss their first increase.
         for outcome in get_args(Outcome):
             self._requests.labels(outcome)
         for tier in get_args(Tier):
             self._lookups.labels(tier)
-        for each in self._traffic:
-            each.labels(BASE)
-        for each, labels in (*self._series_of(OTHER), *self._series_of(HIDDEN)):
-            each.labels(*labels)
+        for traffic in self._traffic:
+            traffic.labels(BASE)
+        self._start_series(OTHER)
+        self._start_series(HIDDEN)
 
     def _series_of(self, label: str) -> list[tuple[Counter, tuple[str, ...]]]:
+        """Every series that one adapter label has, as its counter and its label values."""
         evictions = [(self._evictions, (label, tier)) for tier in ("device", "host")]
-        return [*((each, (label,)) for each in (*self._traffic, self._loads)), *evictions]
+        return [*((counter, (label,)) for counter in (*self._traffic, self._loads)), *evictions]
 
-    def _use(self, ref: AdapterRef) -> str:
-        """The adapter's label. It is a registered name, since only those have a reference."""
-        known = ref.name in self.labels.digests
-        if loser := self.labels.use(ref.name, ref.digest, time.monotonic()):
-            for each, labels in self._series_of(loser):
-                each.remove(*labels)
+    def _start_series(self, label: str) -> None:
+        for counter, values in self._series_of(label):
+            counter.labels(*values)
+
+    def _label_after_use(self, ref: AdapterRef) -> str:
+        """Note one use of an adapter, which may win it series of its own, and return its label."""
+        was_named = ref.name in self.labels.digests
+        if displaced := self.labels.use(ref.name, ref.digest, time.monotonic()):
+            for counter, values in self._series_of(displaced):
+                counter.remove(*values)
         label = self.labels.of(ref.name)
-        if label != OTHER and not known:
-            for each, labels in self._series_of(label):
-                each.labels(*labels)
+        if label != OTHER and not was_named:
+            self._start_series(label)
         return label
 
-    def request(self, receipt: RequestRecord) -> None:
-        self._requests.labels(receipt.outcome).inc()
-        self._prompt.inc(receipt.prompt_tokens)
-        self._cached.inc(receipt.cached_tokens)
-        self._generated.inc(receipt.completion_tokens)
-        if receipt.outcome == "ok":
-            self._duration.observe(receipt.seconds)
-        if receipt.model is not None:
-            label = self._use(receipt.adapter) if receipt.adapter else BASE
-            _count(self._own_requests, 1, label)
-            _count(self._own_prompt, receipt.prompt_tokens, label)
-            _count(self._own_generated, receipt.completion_tokens, label)
+    def request(self, record: RequestRecord) -> None:
+        """Count a request that has ended."""
+        self._requests.labels(record.outcome).inc()
+        self._prompt.inc(record.prompt_tokens)
+        self._cached.inc(record.cached_tokens)
+        self._generated.inc(record.completion_tokens)
+        if record.outcome == "ok":
+            self._duration.observe(record.seconds)
+        if record.model is not None:
+            label = self._label_after_use(record.adapter) if record.adapter else BASE
+            _count(self._adapter_requests, 1, label)
+            _count(self._adapter_prompt, record.prompt_tokens, label)
+            _count(self._adapter_tokens, record.completion_tokens, label)
 
     def first_token(self, seconds: float, queued: float, tier: Tier | None) -> None:
+        """Count how long a request waited for its first token, and where its adapter was."""
         self._first_token.observe(seconds)
         self._queued.observe(queued)
         if tier:
             self._lookups.labels(tier).inc()
 
     def events(self, events: Mapping[Event, int]) -> None:
+        """Count a replica's events, each of which comes with how often it happened."""
         for (kind, value, ref), times in events.items():
             match kind:
                 case "step":
                     self._steps.inc(times)
-                    _observe(self._batch, value, times)
+                    self._batch.observe(value, times)
                 case "token_gap":
-                    _observe(self._gap, value, times)
+                    self._gap.observe(value, times)
                 case "preemption":
                     self._preemptions.inc(times)
                 case "load_failure":
                     self._load_failures.inc(times)
                 case "load" if ref:
-                    _count(self._loads, times, self._use(ref))
-                    _observe(self._load_time, value, times)
+                    _count(self._loads, times, self._label_after_use(ref))
+                    self._load_time.observe(value, times)
                 case "device_eviction" | "host_eviction" if ref:
                     tier = kind.removesuffix("_eviction")
                     _count(self._evictions, times, self.labels.of(ref.name), tier)
 
     def families(self) -> list[Metric]:
         """Every series. Adapters count twice in them, until `shown` has picked one way."""
-        families = list(self._registry.collect())
-        for family in families:
-            family.samples = [each for each in family.samples if not each.name.endswith("_created")]
-        return families
+        return list(self._registry.collect())
 
 
 def shown(families: list[Metric], names: bool) -> list[Metric]:
-    """The series of each adapter or, without `names`, those of all adapters together."""
+    """Keep the series of each adapter or, without `names`, those of all adapters together."""
+
+    def is_shown(label: str) -> bool:
+        if names:
+            return label != HIDDEN
+        return label in (BASE, HIDDEN)
+
     for family in families:
         family.samples = [
-            sample
-            for sample in family.samples
-            if (label := sample.labels.get("adapter", BASE)) == BASE or (label != HIDDEN) == names
+            sample for sample in family.samples if is_shown(sample.labels.get("adapter", BASE))
         ]
     return families
 
 
 def _count(counter: Counter, amount: int, adapter: str, *labels: str) -> None:
-    """HIDDEN is counted apart, since a sum would fall whenever an adapter loses its series."""
+    """Count under an adapter's label, and again under the label of all adapters together."""
     counter.labels(adapter, *labels).inc(amount)
     if adapter != BASE:
         counter.labels(HIDDEN, *labels).inc(amount)
-
-
-def _observe(histogram: Histogram, value: float, times: int) -> None:
-    for _ in range(times):
-        histogram.observe(value)

@@ -11,6 +11,7 @@ from ..routing.view import FleetView
 
 Read = Callable[[EngineStatus], float]
 
+# Each row has a name, its help, and its value on one replica.
 _BY_REPLICA: tuple[tuple[str, str, Read], ...] = (
     ("requests_running", "Sequences in the batch.", lambda e: e.running),
     ("requests_waiting", "Sequences that wait for a slot, pages or a load.", lambda e: e.waiting),
@@ -18,16 +19,21 @@ _BY_REPLICA: tuple[tuple[str, str, Read], ...] = (
     ("slots_used", "Slots that hold an adapter.", lambda e: e.slots_used),
     ("kv_cache_usage_ratio", "KV pages in use.", lambda e: e.pages_used / e.pages_total),
 )
-# A name, its help, and its value in the slots and in the host cache.
+# Each row has a name, its help, its value in the slots, and its value in the host cache.
 _BY_TIER: tuple[tuple[str, str, Read, Read], ...] = (
     ("adapters_held", "Adapters in a tier.", lambda e: e.slots_used, lambda e: e.cached_adapters),
     (
         "adapter_memory_bytes",
-        "Their size.",
+        "The size of the adapters in a tier.",
         lambda e: e.slot_bytes_used,
         lambda e: e.host_bytes_used,
     ),
-    ("adapter_memory_limit_bytes", "A budget.", lambda e: e.slot_bytes, lambda e: e.host_bytes),
+    (
+        "adapter_memory_limit_bytes",
+        "The most that the adapters in a tier may take.",
+        lambda e: e.slot_bytes,
+        lambda e: e.host_bytes,
+    ),
 )
 
 
@@ -54,38 +60,61 @@ def replica_gauges(statuses: Sequence[ReplicaStatus]) -> Iterator[Metric]:
 def residence(
     statuses: Sequence[ReplicaStatus], view: FleetView, named: Mapping[str, str]
 ) -> Metric:
-    """Every adapter in a slot, and of the others only `named`, which has their digests."""
-    text, labels = "1 where an adapter sits.", ["adapter", "replica", "tier"]
-    family = GaugeMetricFamily("lorafleet_adapter_resident", text, labels=labels)
+    """Where adapters are held: every one in a slot, and those of `named` in a host cache.
+
+    `named` gives the digest of each adapter that has series of its own.
+    """
+    labels = ["adapter", "replica", "tier"]
+    family = GaugeMetricFamily(
+        "lorafleet_adapter_resident", "1 where an adapter sits.", labels=labels
+    )
     for status in statuses:
-        seated = {a.digest: a.name for a in status.engine.adapters if a.tier == "device"}
-        held = replica.reported if (replica := view.replicas.get(status.id)) else ()
-        tiers = {n: "device" if d in seated else "host" for n, d in named.items() if d in held}
-        for name, tier in (tiers | dict.fromkeys(seated.values(), "device")).items():
+        in_slots = {
+            held.digest: held.name for held in status.engine.adapters if held.tier == "device"
+        }
+        tiers = {}
+        if replica := view.replicas.get(status.id):
+            for name, digest in named.items():
+                if digest in replica.reported:
+                    tiers[name] = "device" if digest in in_slots else "host"
+        tiers |= dict.fromkeys(in_slots.values(), "device")
+        for name, tier in tiers.items():
             family.add_metric([name, status.id, tier], 1)
     return family
 
 
 def vllm_gauges(statuses: Sequence[ReplicaStatus], model: str, names: bool) -> Iterator[Metric]:
     """The cluster as one vLLM server, since an inference gateway reads one series of each name."""
-    engines = [status.engine for status in statuses]
-    used, pages = sum(e.pages_used for e in engines), sum(e.pages_total for e in engines)
+    running = sum(status.engine.running for status in statuses)
+    waiting = sum(status.engine.waiting for status in statuses)
+    used = sum(status.engine.pages_used for status in statuses)
+    pages = sum(status.engine.pages_total for status in statuses)
     for name, text, value in (
-        ("num_requests_running", "Sequences in the batches.", sum(e.running for e in engines)),
-        ("num_requests_waiting", "Sequences that wait.", sum(e.waiting for e in engines)),
+        ("num_requests_running", "Sequences in the batches.", running),
+        ("num_requests_waiting", "Sequences that wait.", waiting),
         ("kv_cache_usage_perc", "KV pages in use; 1 is all.", used / pages if pages else 1),
     ):
         family = GaugeMetricFamily(f"vllm:{name}", text, labels=["model_name"])
         family.add_metric([model], value)
         yield family
+    yield _lora_requests_info(statuses, names)
 
-    running, waiting, slots = set[str](), set[str](), sum(e.slots_total for e in engines)
-    for status in statuses:
-        in_use = {each.digest for each in status.engine.adapters if each.in_use}
-        for ref in filter(None, status.requests):
-            (running if ref.digest in in_use else waiting).add(ref.name)
+
+def _lora_requests_info(statuses: Sequence[ReplicaStatus], names: bool) -> Metric:
+    """vLLM's series whose labels list the adapters with running and with waiting requests."""
+    running: set[str] = set()
+    waiting: set[str] = set()
+    if names:
+        for status in statuses:
+            in_use = {held.digest for held in status.engine.adapters if held.in_use}
+            for ref in filter(None, status.requests):
+                if ref.digest in in_use:
+                    running.add(ref.name)
+                else:
+                    waiting.add(ref.name)
+    slots = sum(status.engine.slots_total for status in statuses)
     labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
     family = GaugeMetricFamily("vllm:lora_requests_info", "Its value is the time.", labels=labels)
-    lists = (",".join(sorted(each)[:slots]) if names else "" for each in (running, waiting))
+    lists = (",".join(sorted(adapters)[:slots]) for adapters in (running, waiting))
     family.add_metric([str(slots), *lists], time.time())
-    yield family
+    return family

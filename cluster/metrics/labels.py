@@ -1,18 +1,27 @@
-"""Which adapters have series of their own. It is plain data, with time passed in."""
+"""Which adapters have series of their own. This is plain data, with time passed in."""
 
 from collections import OrderedDict
 from typing import NamedTuple
 
-BASE, OTHER = "(base)", "(other)"  # No adapter's name has parentheses.
+# No adapter's name has parentheses, so none can be taken for these three labels.
+BASE = "(base)"
+OTHER = "(other)"
+"""The label of the adapters that have no series of their own."""
 HIDDEN = "(hidden)"
-"""All adapters together, for a caller who may not know their names."""
+"""The label of all adapters together, for a caller who may not know their names."""
 MAX_NAMED = 50
+"""The most adapters that have series of their own."""
 
 _HALF_LIFE_SECONDS = 300
 _REMEMBERED = 4096
+"""The most adapters without series whose recent uses are kept track of."""
+_MARGIN = 10
+"""A newcomer needs twice a named adapter's recent uses, and this many more, to displace it."""
 
 
-class _Heat(NamedTuple):
+class _RecentUses(NamedTuple):
+    """A count of uses that halves every `_HALF_LIFE_SECONDS`."""
+
     uses: float = 0
     when: float = 0
 
@@ -21,34 +30,37 @@ class _Heat(NamedTuple):
 
 
 class Labels:
-    """The first to be used get the places, and keep them until another is clearly busier."""
+    """The adapters that have series: the first to be used, until another is clearly busier."""
 
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}
-        """Of each name that has a place, as it was last used."""
-        self._named: dict[str, _Heat] = {}
-        self._others = OrderedDict[str, _Heat]()
+        """For each name that has series, the digest with which it was last used."""
+        self._named: dict[str, _RecentUses] = {}
+        self._others = OrderedDict[str, _RecentUses]()
 
     def of(self, name: str) -> str:
+        """The label under which an adapter is counted."""
         return name if name in self._named else OTHER
 
     def use(self, name: str, digest: str, now: float) -> str | None:
-        """Returns the name that has lost its place to this one, if any has."""
-        earlier = self._named.get(name) or self._others.pop(name, _Heat())
-        heat, loser = _Heat(earlier.at(now) + 1, now), None
+        """Note one use of an adapter. Returns the name that lost its series to it, if any did."""
+        earlier = self._named.get(name) or self._others.pop(name, _RecentUses())
+        recent = _RecentUses(earlier.at(now) + 1, now)
+        displaced = None
         if name not in self._named and len(self._named) >= MAX_NAMED:
-            loser = self._coldest_below((heat.uses - 10) / 2, now)
-            if loser is None:
-                self._others[name] = heat
+            displaced = self._least_used_below((recent.uses - _MARGIN) / 2, now)
+            if displaced is None:
+                self._others[name] = recent
                 if len(self._others) > _REMEMBERED:
                     self._others.popitem(last=False)
                 return None
-            del self._named[loser], self.digests[loser]
-        self._named[name], self.digests[name] = heat, digest
-        return loser
+            del self._named[displaced], self.digests[displaced]
+        self._named[name] = recent
+        self.digests[name] = digest
+        return displaced
 
-    def _coldest_below(self, uses: float, now: float) -> str | None:
-        if uses <= 0:
+    def _least_used_below(self, count: float, now: float) -> str | None:
+        if count <= 0:
             return None
-        coldest = min(self._named, key=lambda name: self._named[name].at(now))
-        return coldest if self._named[coldest].at(now) < uses else None
+        name = min(self._named, key=lambda name: self._named[name].at(now))
+        return name if self._named[name].at(now) < count else None

@@ -1,7 +1,8 @@
-"""The one line that each completion or chat request leaves in the log. It holds no text of it."""
+"""The one line that each generating request leaves in the log, with none of the request's text."""
 
 import logging
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from ...worker.engine.request import AdapterRef
@@ -13,13 +14,13 @@ Outcome = Literal["ok", "client_error", "server_error", "aborted"]
 
 @dataclass(slots=True)
 class RequestRecord:
-    """The log and the metrics are both made from this, so they agree."""
+    """What became of one request. The log and the metrics are both made from it, so they agree."""
 
     request_id: str
     tenant: str | None = None
     completion_id: str | None = None
     model: str | None = None
-    """Only once it has been resolved. Until then it is a caller's text."""
+    """The model's name, set once it is resolved, since until then it is a caller's own text."""
     adapter: AdapterRef | None = None
     outcome: Outcome = "aborted"
     status: int | None = None
@@ -31,13 +32,19 @@ class RequestRecord:
     seconds: float = 0
     replica: str | None = None
     moves: int = 0
+    """How often the request moved to another replica."""
 
     @property
     def version(self) -> str | None:
+        """The adapter as `name@version`, or None for the base."""
         return f"{self.adapter.name}@{self.adapter.version}" if self.adapter else None
 
 
-def log_request(receipt: RequestRecord) -> None:
-    values = {name: getattr(receipt, name) for name in RequestRecord.__slots__}
-    fields = {name: round(v, 4) if isinstance(v, float) else v for name, v in values.items()}
-    logger.info("request", extra={"fields": fields | {"adapter": receipt.version}})
+def log_request(record: RequestRecord) -> None:
+    """Write the request's line. A caller can choose its other ids, but not its `line_id`."""
+    line = {}
+    for field in fields(record):
+        value = getattr(record, field.name)
+        line[field.name] = round(value, 4) if isinstance(value, float) else value
+    line |= {"adapter": record.version, "line_id": uuid.uuid4().hex}
+    logger.info("request", extra={"fields": line})

@@ -14,24 +14,27 @@ from . import gauges
 from .counts import Counts, shown
 
 AllCounts = Callable[[], Awaitable[Mapping[str, list[Metric]]]]
-"""The families of every gateway, by its id."""
+"""Asks every gateway for its counters and histograms, and returns them by the gateway's id."""
 
 
 @dataclass
 class Scraper:
+    """Gathers the counts, the replicas' gauges and the registry's into one page."""
+
     counts: Counts
-    fleet: ReplicaClient
+    replicas: ReplicaClient
     registry: Registry
     base_name: str
     all_counts: AllCounts | None
     """None where this gateway is the only one."""
     _adapters: int = 0
+    """How many names were registered when Redis last answered."""
 
     async def text(self, names: bool) -> bytes:
         """The page that Prometheus reads. Without `names`, it names no adapter."""
-        # Together, or their two timeouts would add up to Prometheus's own.
+        # Both are asked together, or their two timeouts would add up to Prometheus's own.
         # Asking the replicas also brings the counts up to date.
-        up, statuses = await asyncio.gather(self._ask_registry(), self.fleet.statuses())
+        up, statuses = await asyncio.gather(self._ask_registry(), self.replicas.statuses())
         counted = _merged(await self.all_counts()) if self.all_counts else self.counts.families()
         families = [
             *shown(counted, names),
@@ -40,10 +43,13 @@ class Scraper:
             *gauges.vllm_gauges(statuses, self.base_name, names),
         ]
         if names:
-            families.append(gauges.residence(statuses, self.fleet.view, self.counts.labels.digests))
+            families.append(
+                gauges.residence(statuses, self.replicas.view, self.counts.labels.digests)
+            )
         return generate_latest(_Collected(families))
 
     async def _ask_registry(self) -> bool:
+        """Count the registered names, and return whether Redis answered."""
         try:
             self._adapters = await self.registry.count()
         except RedisError:  # The other series matter most when something is down.
@@ -52,7 +58,11 @@ class Scraper:
 
 
 def _merged(by_gateway: Mapping[str, list[Metric]]) -> list[Metric]:
-    """Not added up: when a gateway ended, the sum would fall, and look like a restart of all."""
+    """All gateways' series, told apart by a `gateway` label.
+
+    They are not added up, since the sum would fall when one gateway ended, and Prometheus would
+    take that for a restart of all.
+    """
     merged: dict[str, Metric] = {}
     for gateway, families in by_gateway.items():
         for family in families:
@@ -66,6 +76,8 @@ def _merged(by_gateway: Mapping[str, list[Metric]]) -> list[Metric]:
 
 @dataclass
 class _Collected(Collector):
+    """Ready families, in the form that `generate_latest` takes."""
+
     families: list[Metric]
 
     def collect(self) -> Iterable[Metric]:

@@ -1,10 +1,14 @@
 """Series for each adapter stay few, however many adapters there are."""
 
+import logging
 from pathlib import Path
 
+import prometheus_client
+
 from lorafleet.cluster.metrics.counts import Counts, shown
+from lorafleet.cluster.metrics.histogram import Histogram
 from lorafleet.cluster.metrics.labels import BASE, HIDDEN, MAX_NAMED, OTHER, Labels
-from lorafleet.cluster.metrics.request_log import RequestRecord
+from lorafleet.cluster.metrics.request_log import RequestRecord, log_request
 from lorafleet.worker.engine.request import AdapterRef
 from lorafleet.worker.engine.stats import Event
 
@@ -56,3 +60,29 @@ def test_without_names_adapters_count_together_and_their_total_never_falls():
     assert requests(counts, names=False) == {BASE: 1, HIDDEN: MAX_NAMED + 20}
     assert "secret" not in str(samples(counts, names=False))
     assert {s.name for s in samples(counts, names=False)} == {s.name for s in samples(counts)}
+
+
+def test_a_histogram_has_the_samples_of_prometheus_clients_own():
+    ours = Histogram("gap", "", (0.5, 1, 4))
+    theirs = prometheus_client.Histogram("gap", "", buckets=(0.5, 1, 4), registry=None)
+    for value, times in (0, 1), (0.5, 3), (0.75, 2), (4, 1), (9, 5):
+        ours.observe(value, times)
+        for _ in range(times):
+            theirs.observe(value)
+    ((found,), (wanted,)) = ours.collect(), theirs.collect()
+    assert found.samples == [sample for sample in wanted.samples if sample.name != "gap_created"]
+
+
+def test_token_gaps_are_counted_without_a_call_for_each_token():
+    counts = Counts()
+    counts.events({Event("token_gap", 0.5): 10**12})
+    found = {sample.name: sample.value for sample in samples(counts)}
+    assert found["lorafleet_time_between_tokens_seconds_count"] == 10**12
+    assert not [name for name in found if name.endswith("_created")]
+
+
+def test_lines_differ_in_their_line_id_even_if_a_caller_repeats_its_own_ids(caplog):
+    with caplog.at_level(logging.INFO, "lorafleet.cluster.metrics.request_log"):
+        for _ in range(2):
+            log_request(RequestRecord("same", completion_id="cmpl-same"))
+    assert len({record.fields["line_id"] for record in caplog.records}) == 2
