@@ -18,7 +18,7 @@ from lorafleet.cluster.replicas.messages import ReplicaStatus
 from lorafleet.cluster.routing.placement import Drop, place
 from lorafleet.cluster.routing.view import FleetView
 from lorafleet.kernels.weights import Footprint
-from lorafleet.worker.adapters.ledger import AdapterBytes
+from lorafleet.worker.adapters.adapter_bytes import AdapterBytes
 from lorafleet.worker.engine.request import AdapterRef
 from lorafleet.worker.engine.status import EngineStatus, HeldAdapter
 

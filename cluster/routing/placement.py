@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...worker.adapters.ledger import AdapterBytes
+from ...worker.adapters.adapter_bytes import AdapterBytes
 from ...worker.engine.request import AdapterRef
 
 REQUESTS_PER_COPY = 16

@@ -1,17 +1,18 @@
-"""How a replica gets at stored files: verified, and from a remote store through a local copy."""
+"""How a replica reads stored adapters: in place from a folder, or through local copies from S3."""
 
 import shutil
 import socket
 import tempfile
 import threading
-import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from weakref import WeakValueDictionary
+from typing import TypeVar
 
 from ...models.adapter.folder import adapter_files
 from ...models.errors import AdapterError
+from ...worker.adapters.source import AdapterSource, Stamp
 from ...worker.engine.request import AdapterRef, LoadError, StoreUnreachable
 from ..errors import StartError, reason
 from .claims import claimed_folder, remove_abandoned
@@ -19,15 +20,18 @@ from .store import S3Store, Store, digest_files, locate_store
 
 _PREFIX = "lorafleet-copies-"
 _DAMAGED = "Its copy in the store is damaged; register it again."
-READING_SECONDS = 30.0
-"""For so long after a fetch a copy stays, whatever the budget."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class StoreAddress:
+    """What a replica on any node needs to open the fleet's store."""
+
     url: str
     fleet: str
     cache_bytes: int
+    """The budget for a replica's local copies from S3."""
 
     def open(self) -> "Reader":
         """Raises StartError on a node that sees no store there, or another fleet's."""
@@ -42,117 +46,133 @@ class StoreAddress:
                 f"The node {socket.gethostname()} cannot see the store in {self.url}: {fault}. "
                 "Give every node the same --store-url, and for S3 its credentials."
             )
-        return S3Reader(store, self.cache_bytes) if isinstance(store, S3Store) else Reader(store)
+        if isinstance(store, S3Store):
+            return S3Reader(store, self.cache_bytes)
+        return FolderReader(store)
 
 
-class Reader:
-    """Reads a folder store in place. Every call blocks, and any thread may make it."""
+class Reader(AdapterSource):
+    """A store as an engine's source of adapters. Files are verified by their digest."""
 
-    def __init__(self, store: Store) -> None:
-        self._bounded = store.bounded
-
-    def fetch(self, adapter: AdapterRef) -> AdapterRef:
-        """The same adapter, in a folder of this node that has its digest. Raises LoadError."""
-        try:
-            self._bounded(_verify, adapter.folder, adapter.digest)
-        except OSError as cause:
-            raise StoreUnreachable(f"It cannot be read from the store: {reason(cause)}.") from cause
-        return adapter
+    @property
+    def fetch(self) -> "Reader":
+        return self
 
     def forget(self, digest: str) -> None:
-        pass
+        """Remove whatever this node keeps of a deleted adapter."""
 
     def close(self) -> None:
-        pass
+        """Remove whatever this node keeps."""
+
+
+class FolderReader(Reader):
+    """Reads a folder store in place, and gives up if its file system hangs."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def verify(self, ref: AdapterRef) -> None:
+        self._bounded(_verify, ref)
+
+    def stamp(self, ref: AdapterRef) -> Stamp:
+        return self._bounded(super().stamp, ref)
+
+    def _bounded(self, call: Callable[[AdapterRef], T], ref: AdapterRef) -> T:
+        try:
+            return self._store.bounded(call, ref)
+        except OSError as cause:
+            raise StoreUnreachable(f"It cannot be read from the store: {reason(cause)}.") from cause
 
 
 class S3Reader(Reader):
-    """Keeps the copies that were fetched last, within a budget."""
+    """Copies adapters from S3 to this node, and keeps the latest copies within a budget.
+
+    A copy is never removed while a load is reading it. A digest has only one load at a time.
+    """
 
     def __init__(self, store: S3Store, budget: int) -> None:
-        self._store, self._budget, self._stack = store, budget, ExitStack()
-        self._folder = self._stack.enter_context(
-            claimed_folder(Path(tempfile.gettempdir()), _PREFIX)
-        )
-        self._held: dict[str, tuple[int, float]] = {}
-        """Each copy's bytes and when it was last fetched, the oldest first."""
-        self._bytes = 0
+        self._store = store
+        self._budget = budget
+        self._stack = ExitStack()
+        parent = Path(tempfile.gettempdir())
+        self._folder = self._stack.enter_context(claimed_folder(parent, _PREFIX))
         self._lock = threading.Lock()
-        self._fetching = WeakValueDictionary[str, threading.Semaphore]()
+        self._idle: dict[str, int] = {}
+        """The bytes of each copy that no load is reading, the least recently used first."""
+        self._in_use: dict[str, AdapterRef] = {}
+        """The stored adapters whose copies are being read."""
+        self._unwanted: set[str] = set()
+        """Copies in use that go when their loads end."""
+        self._bytes = 0
 
-    def fetch(self, adapter: AdapterRef) -> AdapterRef:
-        digest, folder = adapter.digest, self._folder / adapter.digest
+    @contextmanager
+    def local(self, ref: AdapterRef) -> Iterator[AdapterRef]:
+        copy = replace(ref, folder=self._folder / ref.digest)
         with self._lock:
-            alone = self._fetching.setdefault(digest, threading.Semaphore())
-        with alone:
+            self._bytes += ref.file_bytes - self._idle.pop(ref.digest, 0)
+            self._in_use[ref.digest] = ref
+            while self._idle and self._bytes > self._budget:
+                self._remove(next(iter(self._idle)))
+        try:
+            if not copy.folder.exists():
+                self._download(copy)
+            yield copy
+        finally:
             with self._lock:
-                self._take(digest)  # Nothing evicts it until it is back.
-                self._evict(self._budget - adapter.file_bytes)
-            try:
-                _verify(folder, digest)
-            except LoadError:
-                self._download(adapter, folder)
-            with self._lock:
-                self._held[digest] = adapter.file_bytes, time.monotonic()
-                self._bytes += adapter.file_bytes
-        return replace(adapter, folder=folder)
+                del self._in_use[ref.digest]
+                self._idle[ref.digest] = ref.file_bytes
+                if ref.digest in self._unwanted or not copy.folder.exists():
+                    self._unwanted.discard(ref.digest)
+                    self._remove(ref.digest)
 
-    def _download(self, adapter: AdapterRef, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+    def verify(self, ref: AdapterRef) -> None:
+        """A damaged copy is downloaded again, since the store's own may be sound."""
+        try:
+            _verify(ref)
+        except LoadError:
+            self._download(ref)
+            _verify(ref)
+
+    def _download(self, copy: AdapterRef) -> None:
+        """Afterwards the copy's folder holds all that the store has, or does not exist."""
+        shutil.rmtree(copy.folder, ignore_errors=True)
         try:
             with tempfile.TemporaryDirectory(dir=self._folder) as holder:
-                (draft := Path(holder, "adapter")).mkdir()
-                with suppress(FileNotFoundError):  # The check says what is missing.
-                    self._store.download(adapter.folder.name, draft)
-                _verify(draft, adapter.digest)
-                draft.rename(folder)
+                draft = Path(holder, "adapter")
+                draft.mkdir()
+                with suppress(FileNotFoundError):  # `verify` says what is missing.
+                    self._store.download(self._in_use[copy.digest].folder.name, draft)
+                draft.rename(copy.folder)
         except OSError as cause:
             raise StoreUnreachable(
                 f"It cannot be copied from the store: {reason(cause)}."
             ) from cause
 
-    def _take(self, digest: str) -> bool:
-        if held := self._held.pop(digest, None):
-            self._bytes -= held[0]
-        return held is not None
-
-    def _evict(self, room: int) -> None:
-        while self._held and self._bytes > room:
-            digest, (_, fetched) = next(iter(self._held.items()))
-            if time.monotonic() - fetched < READING_SECONDS:
-                break
-            self._remove(digest)
-
     def _remove(self, digest: str) -> None:
-        if self._take(digest):
-            shutil.rmtree(self._folder / digest, ignore_errors=True)
+        self._bytes -= self._idle.pop(digest)
+        shutil.rmtree(self._folder / digest, ignore_errors=True)
 
     def forget(self, digest: str) -> None:
-        """Remove the copy once no load can be reading it, unless it is fetched again by then."""
-
-        def remove() -> None:
-            with self._lock:
-                if self._held.get(digest) == held:
-                    self._remove(digest)
-
-        if held := self._held.get(digest):
-            timer = threading.Timer(held[1] + READING_SECONDS - time.monotonic(), remove)
-            timer.daemon = True
-            timer.start()
+        with self._lock:
+            if digest in self._in_use:
+                self._unwanted.add(digest)
+            elif digest in self._idle:
+                self._remove(digest)
 
     def close(self) -> None:
         self._stack.close()
 
 
 def remove_abandoned_copies() -> None:
+    """Remove the local copies that killed replicas have left on this node."""
     remove_abandoned(Path(tempfile.gettempdir()), _PREFIX)
 
 
-def _verify(folder: Path, digest: str) -> None:
-    """With a changed byte, or without its template, an adapter would load and answer wrongly."""
+def _verify(ref: AdapterRef) -> None:
+    """Hash an adapter's files. With a changed byte, or no template, it would answer wrongly."""
     try:
-        found = digest_files(adapter_files(folder))
+        found = digest_files(adapter_files(ref.folder))
     except (AdapterError, OSError) as cause:
         raise LoadError(f"{_DAMAGED} {cause}") from cause
-    if found != digest:
+    if found != ref.digest:
         raise LoadError(f"{_DAMAGED} Its files no longer have their digest.")

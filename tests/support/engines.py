@@ -61,13 +61,14 @@ class Driver:
 
     def load(self, ref):
         """Into the host cache, without a step."""
-        cache = self.engine._cache
+        cache = self.engine.adapters
 
         def loaded():
-            assert not cache.refresh([ref], {})
-            return ref.digest in cache.entries
+            assert not cache.update()
+            return ref.digest in cache.loaded
 
         if ref:
+            cache.preload(ref)
             eventually(loaded)
 
     def request(self, prompt, max_tokens=6, adapter=None, **fields):

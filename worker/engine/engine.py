@@ -1,21 +1,21 @@
 """The engine: each step is plan, run, apply."""
 
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
-from functools import partial
-from itertools import chain, zip_longest
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 
 import torch
 
-from ...kernels.weights import Footprint
-from ...models.adapter.loader import read_adapter
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.checkpoint.fingerprint import fingerprint_files
 from ...models.collectives import Collectives
-from ...models.errors import AdapterError, RequestError
+from ...models.errors import RequestError
 from ...models.media.tower import Tower
-from ..adapters.host_cache import HostCache, Loaded
-from ..adapters.verifying import Fetch, FilesChanged, verifying
+from ...models.text.tokenizer import Tokenizers
+from ..adapters.cache import AdapterCache
+from ..adapters.loader import AdapterLoader
+from ..adapters.source import AdapterSource
+from ..adapters.tokenizers import TokenizerCache
+from ..adapters.weights import WeightReader
 from ..runner.leader import Followers, StartRank
 from ..runner.protocol import RankConfig
 from ..runner.rank import Rank
@@ -28,12 +28,12 @@ from ..settings import EngineSettings
 from .media_encoder import MediaQueue
 from .memory_plan import MemoryPlan, available_memory, plan_memory
 from .request import AdapterRef, Output, Request, require_known
-from .stats import EngineStats, Event, Kind, Tier, Timing
-from .status import EngineStatus, HeldAdapter
+from .stats import EngineStats, Timing
+from .status import EngineStatus
 
 
 class Engine:
-    """One thread drives it. Others may call `check`, `failure`, `vocab_size`, `tier`, `status`."""
+    """One thread drives it. Others may call `check`, `failure`, `vocab_size` and `status`."""
 
     def __init__(
         self,
@@ -41,14 +41,15 @@ class Engine:
         settings: EngineSettings,
         wake: Callable[[], None] = lambda: None,
         start_rank: StartRank | None = None,
-        fetch: Fetch = lambda ref: ref,
+        source: AdapterSource | None = None,
+        tokenizers: Tokenizers | None = None,
     ) -> None:
         """This process is rank 0, and `start_rank` starts each of the others.
 
-        `wake` is called, on another thread, when a stalled engine should step again. `fetch`
-        goes with each load.
+        `wake` is called, on another thread, when a stalled engine should step again. `source`
+        has the adapters' files. With `tokenizers`, each adapter's is loaded beside its weights.
         """
-        self._fetch, self.meter = fetch, EngineStats()
+        self.meter = EngineStats()
         with ExitStack() as stack:
             self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
             self._followers = stack.enter_context(closing(Followers(wake)))
@@ -60,19 +61,16 @@ class Engine:
             copying = self._backend.is_filling if self._backend.queues else None
             pages, slots = Pages(self.memory.pages), Slots(capacity, copying)
             self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
-            cache = HostCache(self._load, self.memory.host_bytes, 2 * capacity.slots + 2, wake)
-            self._cache = stack.enter_context(closing(cache))
-            slots.on_evict = partial(self._note_eviction, "device_eviction")
-            cache.on_evict = partial(self._note_eviction, "host_eviction")
+            adapters = self._open_adapters(source or AdapterSource(), tokenizers, wake)
+            self.adapters = stack.enter_context(closing(adapters))
             self._runner = Runner(
                 self._rank,
                 self._followers,
-                lambda d: cache.entries[d].packed,
+                lambda digest: adapters.loaded[digest].packed,
                 settings.logprobs_mode,
             )
             stack.callback(self._followers.dismiss)  # First, or a load might wait for a rank.
             self._resources = stack.pop_all()
-        self._unwanted: set[str] = set()
         self._steps = 0
         self.stalled = True
         """The last step found nothing to do."""
@@ -112,10 +110,25 @@ class Engine:
         dtype = torch.float32 if device.type == "cpu" else fast
         return Tower(self._base, device, dtype) if self._base.spec.tower else None
 
+    def _open_adapters(
+        self, source: AdapterSource, tokenizers: Tokenizers | None, wake: Callable[[], None]
+    ) -> AdapterCache:
+        reader = WeightReader(
+            self._base,
+            self._backend.dtype,
+            self.memory.capacity,
+            lambda weights: self._rank.pack(weights),  # So that `close` can free the rank.
+            self._followers,
+        )
+        tokenizer_cache = TokenizerCache(tokenizers) if tokenizers else None
+        loader = AdapterLoader(source, reader.read, tokenizer_cache, self.meter, wake)
+        slots, queues = self._scheduler.slots, (self._encoder, self._scheduler)
+        return AdapterCache(loader, self.memory.host_bytes, slots, queues, self.meter)
+
     def step(self) -> list[Output]:
-        failures = self._tend_adapters()
-        failures += self._encoder.tend(self._cache.entries, self._scheduler.add)
-        plan = self._scheduler.plan(self._cache.footprints)
+        failures = self.adapters.update()
+        failures += self._encoder.update(self.adapters.loaded, self._scheduler.add)
+        plan = self._scheduler.plan(self.adapters.footprints)
         self.meter.planned(plan, self._scheduler.preemptions)
         results = self._runner.run(plan)
         self._steps += bool(results)
@@ -163,8 +176,7 @@ class Engine:
         self.meter.arrived(request.id, timing or Timing())
         (self._encoder if request.media else self._scheduler).add(request)
         if request.adapter:
-            self._unwanted.discard(request.adapter.digest)
-            self._cache.touch(request.adapter)
+            self.adapters.use(request.adapter)
 
     def abort(self, request_id: int) -> None:
         self._encoder.remove(request_id)
@@ -177,106 +189,19 @@ class Engine:
     def resume(self, request_id: int) -> None:
         self._scheduler.resume(request_id)
 
-    def forget(self, digest: str) -> None:
-        """Free an adapter's memory and cached pages, once its requests have ended."""
-        self._unwanted.add(digest)
-
-    def preload(self, ref: AdapterRef) -> None:
-        """Bring an adapter into the host cache before any request asks for it."""
-        self._unwanted.discard(ref.digest)
-        self._cache.touch(ref)
-        self._cache.preload(ref)
-
-    def expect(self, ref: AdapterRef) -> None:
-        """A request for it is about to come. Behind a queue, it is loaded when its turn nears."""
-        if not self._scheduler.waiting:
-            self.preload(ref)
-
-    def steer(self, pinned: Collection[str], kept: Collection[str]) -> None:
-        """Once they are loaded, `pinned` stay in slots, and `kept` in the host cache."""
-        self._scheduler.slots.pinned, self._cache.kept = pinned, kept
-
-    def _tend_adapters(self) -> list[Output]:
-        scheduler, encoder, cache = self._scheduler, self._encoder, self._cache
-        in_turns = chain.from_iterable(zip_longest(scheduler.wanted(), encoder.wanted()))
-        failures = cache.refresh(filter(None, in_turns), scheduler.slots.residents, self._unwanted)
-        self._unwanted = {
-            d
-            for d in self._unwanted
-            if d in encoder.queues or not (scheduler.forget(d) and cache.discard(d))
-        }
-        return [
-            output
-            for digest, error in failures.items()
-            for queue in (scheduler, encoder)
-            for output in queue.fail_waiting(digest, error)
-        ]
-
-    def _load(self, ref: AdapterRef) -> Loaded:
-        with self.meter.loading(ref):
-            if ref.folder.is_absolute():
-                with suppress(FilesChanged):
-                    return self._read(ref, verifying(self._fetch, ref))
-            return self._read(self._fetch(ref), nullcontext())
-
-    def _read(self, ref: AdapterRef, check: AbstractContextManager[None]) -> Loaded:
-        with self._followers.loading(ref), check:
-            adapter = read_adapter(ref.folder, self._base)
-            weights = adapter.weights
-            if weights.vocab_size != ref.vocab_size:  # Its requests' ids were checked against this.
-                raise AdapterError("Its files have changed since it was registered.")
-            footprint = adapter.footprint(self._backend.dtype)
-            self.memory.capacity.require_room(footprint)
-            packed = self._rank.pack(weights)
-        release = partial(self._followers.drop, ref.digest)
-        return Loaded(ref, packed, footprint, release, adapter.tower)
-
-    def _note_eviction(self, kind: Kind, digest: str) -> None:
-        self.meter.note(Event(kind, adapter=self._cache.entries[digest].ref))
-
-    def tier(self, digest: str) -> Tier:
-        if digest in self._scheduler.slots.residents:
-            return "device"
-        return "host" if digest in self._cache.entries else "store"
-
     def status(self, since: int | None = None) -> EngineStatus:
         """`since` is the revision of an earlier status, whose adapters need no repeating."""
-        scheduler, cache = self._scheduler, self._cache
-        residents = scheduler.slots.residents.copy()  # Copies are atomic; iterating is not.
-        changes = cache.changes(since, residents)
-        adapters = tuple(
-            HeldAdapter(
-                digest,
-                ref.name,
-                ref.version,
-                "device" if digest in residents else "host",
-                digest in residents and residents[digest].users > 0,
-            )
-            for digest, ref in changes.refs.items()
-            if ref
-        )
+        scheduler = self._scheduler
         return EngineStatus(
             kernels=self._backend.name,
             rank_pids=self._followers.pids,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(scheduler.paused) + len(self._encoder),
-            slots_used=len(residents),
-            slots_total=scheduler.slots.capacity.slots,
             pages_used=scheduler.pages.used,
             pages_total=scheduler.pages.total,
-            host_bytes_used=cache.used_bytes,
-            host_bytes=cache.budget,
-            adapter_loads=cache.loads,
-            adapter_evictions=scheduler.slots.evictions,
             preemptions=scheduler.preemptions,
             steps=self._steps,
-            revision=changes.revision,
-            complete=changes.complete,
-            adapters=adapters,
-            dropped=tuple(digest for digest, ref in changes.refs.items() if not ref),
-            cached_adapters=len(cache.entries),
-            slot_bytes_used=Footprint.total([each.footprint for each in residents.values()]),
-            slot_bytes=scheduler.slots.capacity.bytes,
+            **self.adapters.status(since)._asdict(),
         )
 
     def close(self) -> None:

@@ -18,8 +18,8 @@ from ...kernels.batch import Floats
 from ...kernels.weights import Footprint
 from ...models.media.placeholders import Item
 from ...models.media.tower import Cancelled, Tower, TowerChanges
-from ..adapters.host_cache import Loaded
-from ..adapters.ledger import AdapterBytes
+from ..adapters.adapter_bytes import AdapterBytes
+from ..adapters.weights import LoadedAdapter
 from ..scheduler.queues import Queues
 from .request import AdapterRef, GenerationError, Output, Request, digest_of
 
@@ -115,12 +115,15 @@ class MediaQueue:
     def fail_waiting(self, digest: str, error: GenerationError) -> list[Output]:
         return [self._fail(held, error) for held in self.queues.of_adapter(digest)]
 
+    def forget(self, digest: str) -> bool:
+        return digest not in self.queues
+
     def _fail(self, held: _Held, error: GenerationError) -> Output:
         self.remove(held.request.id)
         return Output(held.request.id, error=error)
 
-    def tend(
-        self, loaded: Mapping[str, Loaded], release: Callable[[Request], None]
+    def update(
+        self, loaded: Mapping[str, LoadedAdapter], release: Callable[[Request], None]
     ) -> list[Output]:
         """Release the requests that are complete, and keep the tower busy. Returns failures."""
         failures = self._collect()

@@ -37,7 +37,7 @@ class AdapterRef:
 
     digest: str
     folder: Path = field(hash=False)  # Hashing a path is slow.
-    """Absolute if every node can read it, or else a key in a remote store."""
+    """Where its `AdapterSource` finds the files: a folder, or a key in a remote store."""
     vocab_size: int
     file_bytes: int
     name: str = ""

@@ -2,8 +2,6 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -66,16 +64,6 @@ class EngineStats:
             event, times = self._events.popleft()
             taken[event] += times
         return taken
-
-    @contextmanager
-    def loading(self, ref: AdapterRef) -> Iterator[None]:
-        began = time.monotonic()
-        try:
-            yield
-        except Exception:
-            self.note(Event("load_failure"))
-            raise
-        self.note(Event("load", time.monotonic() - began, ref))
 
     def arrived(self, request_id: int, timing: Timing) -> None:
         self._unanswered[request_id] = timing

@@ -8,7 +8,8 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from ...models.checkpoint.base import BaseCheckpoint
-from ..adapters.verifying import Fetch
+from ...models.text.tokenizer import Tokenizers
+from ..adapters.source import AdapterSource
 from ..runner.leader import StartRank
 from ..settings import EngineSettings
 from .engine import Engine
@@ -25,10 +26,13 @@ class EngineThread:
         base: BaseCheckpoint,
         settings: EngineSettings,
         start_rank: StartRank | None,
-        fetch: Fetch,
+        source: AdapterSource | None,
+        tokenizers: Tokenizers,
     ) -> None:
         inbox = self._inbox = SimpleQueue[Change | None]()
-        self.engine = Engine(base, settings, lambda: inbox.put(lambda _: None), start_rank, fetch)
+        self.engine = Engine(
+            base, settings, lambda: inbox.put(lambda _: None), start_rank, source, tokenizers
+        )
         self._thread: threading.Thread | None = None
         self._step_began: float | None = None
 

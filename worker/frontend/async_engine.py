@@ -1,7 +1,6 @@
 """Serves jobs from an event loop: tokenizes them, feeds the engine and streams the answers."""
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing, closing, suppress
@@ -10,14 +9,12 @@ from typing import TypeVar
 
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.text.tokenizer import Tokenizer, Tokenizers
-from ..adapters.opener import Opener
-from ..adapters.verifying import Fetch
+from ..adapters.source import AdapterSource
 from ..engine.engine import Engine
 from ..engine.memory_plan import MemoryPlan
 from ..engine.request import (
     AdapterRef,
     GenerationError,
-    LoadError,
     Output,
     Overloaded,
     require_known,
@@ -35,8 +32,6 @@ from .job import Job
 from .preprocess import Preprocessor
 from .stream import OutputStream
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 Adapt = Callable[[Job, Tokenizer], Awaitable[Job]]
 """Completes a job with what depends on its adapter's tokenizer."""
@@ -49,14 +44,12 @@ class AsyncEngine:
         tokenizers: Tokenizers,
         settings: EngineSettings,
         start_rank: StartRank | None = None,
-        fetch: Fetch = lambda ref: ref,
+        source: AdapterSource | None = None,
     ) -> None:
         self._queue = Admission()
-        self._opener = Opener(tokenizers, fetch, self._expect, self._count_failure)
-        self._thread = EngineThread(base, settings, start_rank, self._opener.fetch_for_load)
+        self._tokenizers = tokenizers
+        self._thread = EngineThread(base, settings, start_rank, source, tokenizers)
         self._intake = Preprocessor(self._thread.engine, base.medium, settings.max_image_tokens)
-        self._preloads: dict[str, asyncio.Task[None]] = {}
-        self._preloading = asyncio.Semaphore(2)  # The other openers stay free for requests.
         self._detokenizing = Turns(2)
         self._choices: dict[int, tuple[Choice, OutputStream, Ticket]] = {}
         self._failure: Exception | None = None
@@ -94,7 +87,9 @@ class AsyncEngine:
 
     async def tokenizer(self, adapter: AdapterRef | None, tenant: str = "") -> Tokenizer:
         self._start()
-        return await self._opener.tokenizer(adapter, tenant)
+        if adapter is None:
+            return self._tokenizers.base
+        return await self._thread.engine.adapters.tokenizer(adapter, tenant)
 
     async def tokenize(self, job: Job) -> tuple[int, ...]:
         """The job's first prompt as the model would read it, even if it is too long to run."""
@@ -117,8 +112,8 @@ class AsyncEngine:
     ) -> AsyncGenerator[list[Delta], None]:
         self._start()
         if timing and job.adapter:
-            timing.tier = self._thread.engine.tier(job.adapter.digest)
-        tokenizer = await self._opener.tokenizer(job.adapter, job.tenant)
+            timing.tier = self._thread.engine.adapters.tier(job.adapter.digest)
+        tokenizer = await self.tokenizer(job.adapter, job.tenant)
         job = await adapt(job, tokenizer) if adapt else job
         choices, release = await self._intake.choices(job, tokenizer)
         requests = [choice.request for choice in choices]
@@ -189,36 +184,16 @@ class AsyncEngine:
         for outbox in {outbox for _, outbox, _ in self._choices.values()}:
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
 
-    def _expect(self, ref: AdapterRef) -> None:
-        self._thread.send(lambda engine: engine.expect(ref))
-
-    def _count_failure(self) -> None:
-        self._thread.engine.meter.note(Event("load_failure"))
-
     def preload(self, ref: AdapterRef) -> None:
         """Do in the background all that an adapter's first request would wait for."""
-
-        async def open_and_load() -> None:
-            try:
-                async with self._preloading:
-                    await self._opener.tokenizer(ref, tenant="")
-                self._thread.send(lambda engine: engine.preload(ref))
-            except LoadError as error:
-                logger.warning('Adapter "%s" could not be preloaded. %s', ref.name, error)
-
         self._start()
-        if ref.digest not in self._preloads:
-            task = self._preloads[ref.digest] = asyncio.create_task(open_and_load())
-            task.add_done_callback(lambda _: self._preloads.pop(ref.digest))
+        self._thread.send(lambda engine: engine.adapters.preload(ref))
 
     def steer(self, pinned: Collection[str], kept: Collection[str]) -> None:
-        self._thread.send(lambda engine: engine.steer(pinned, kept))
+        self._thread.send(lambda engine: engine.adapters.apply_placement(pinned, kept))
 
     def forget(self, digest: str) -> None:
-        if task := self._preloads.get(digest):
-            task.cancel()
-        self._opener.forget(digest)
-        self._thread.send(lambda engine: engine.forget(digest))
+        self._thread.send(lambda engine: engine.adapters.forget(digest))
 
     def open_choices(self) -> Counter[AdapterRef | None]:
         return self._queue.by_adapter.copy()
@@ -234,6 +209,5 @@ class AsyncEngine:
         return self._thread.engine.status(since)
 
     def close(self) -> None:
-        self._opener.close()
         self._thread.close()
         self._intake.close()

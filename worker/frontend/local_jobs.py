@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, aclosing, suppress
+from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,13 +16,13 @@ from ...models.adapter.report import Report, inspect_adapter
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError, RequestError
 from ...models.text.tokenizer import Tokenizers
+from ..adapters.source import WatchedFolders
 from ..chat.template import for_answer, outline_for, render_chat
 from ..engine.memory_plan import describe_context
 from ..engine.request import (
     AdapterRef,
     FinishReason,
     GenerationError,
-    LoadError,
     Overloaded,
     require_known,
 )
@@ -77,32 +77,6 @@ class Options(SamplingFields, extra="forbid", title="the options"):
         )
 
 
-class Folders:
-    """Notices when an adapter's files change, as they do when a trainer saves over them."""
-
-    def __init__(self) -> None:
-        self._stamps: dict[str, list[tuple[Path, int, int]]] = {}
-
-    def watch(self, folder: Path) -> str:
-        """Returns what stands for the digest: a name for the files as they are now."""
-        digest = secrets.token_hex(32)
-        self._stamps[digest] = _stamps(folder)
-        return digest
-
-    def fetch(self, ref: AdapterRef) -> AdapterRef:
-        with suppress(AdapterError, OSError):
-            if _stamps(ref.folder) == self._stamps.get(ref.digest):
-                return ref
-        raise LoadError(f'The files of adapter "{ref.name}" have changed; add it again.')
-
-    def forget(self, digest: str) -> None:
-        del self._stamps[digest]
-
-
-def _stamps(folder: Path) -> list[tuple[Path, int, int]]:
-    return [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in adapter_files(folder)]
-
-
 class LocalJobs:
     """Runs `LLM`'s prompts on the engine from an event loop, and tracks its adapters."""
 
@@ -112,10 +86,8 @@ class LocalJobs:
         self._model, self._dtype, self._base = model, settings.dtype, BaseCheckpoint(folder)
         self._tokenizers = Tokenizers(folder, medium=self._base.medium)
         resources.callback(self._tokenizers.close)
-        self._folders, self._adapters = Folders(), dict[str, AdapterRef]()
-        self._generator = AsyncEngine(
-            self._base, self._tokenizers, settings, fetch=self._folders.fetch
-        )
+        self._folders, self._adapters = WatchedFolders(), dict[str, AdapterRef]()
+        self._generator = AsyncEngine(self._base, self._tokenizers, settings, source=self._folders)
         resources.callback(self._generator.close)
         memory = self._generator.memory
         if not settings.max_model_len and memory.max_model_len < memory.model_limit:

@@ -11,7 +11,7 @@ from ...models.adapter.loader import read_adapter
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.checkpoint.fingerprint import require_fingerprint
 from ...models.collectives import Collectives
-from ..adapters.host_cache import LOADERS
+from ..adapters.loader import LOADERS
 from ..engine.request import AdapterRef
 from ..scheduler.plan import Plan
 from .protocol import (

@@ -19,7 +19,6 @@ from servers import wait_for
 from lorafleet.cluster.adapters.sources import Sources
 from lorafleet.cluster.api.errors import describe
 from lorafleet.cluster.errors import StartError, Unavailable
-from lorafleet.cluster.store import reader as store_reader
 from lorafleet.cluster.store import watchdog
 from lorafleet.cluster.store.claims import claimed_folder
 from lorafleet.cluster.store.reader import S3Reader, StoreAddress
@@ -49,6 +48,13 @@ class Place:
         return StoreAddress(self.url, self.fleet, cache_bytes).open()
 
 
+def fetch(reader, ref):
+    """The folder of an adapter's verified files, as a load finds them."""
+    with reader.local(ref) as local:
+        reader.verify(local)
+    return local.folder
+
+
 @pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
 def place(request, tmp_path):
     if request.param == "folder":
@@ -68,9 +74,9 @@ def test_files_and_fleet_stay_until_removed(place):
     assert locate_store(place.url).open("base") == place.fleet and place.store.has_adapters()
     place.store.remove(removed.digest), place.store.remove(removed.digest)
     reader = place.reader()
-    assert (reader.fetch(kept).folder / WEIGHTS).read_bytes() == b"kept"
+    assert (fetch(reader, kept) / WEIGHTS).read_bytes() == b"kept"
     with pytest.raises(LoadError, match="damaged"):
-        reader.fetch(removed)
+        fetch(reader, removed)
 
 
 def test_gateways_that_start_together_agree_on_the_fleet(place):
@@ -125,9 +131,9 @@ def test_damage_is_noticed_on_read_and_committing_again_repairs_it(place, name, 
     path = str(ref.folder / name)
     place.files.rm_file(path) if data is None else place.files.pipe_file(path, data)
     with pytest.raises(LoadError, match="damaged; register it again"):
-        reader.fetch(ref)
+        fetch(reader, ref)
     place.commit()
-    assert (reader.fetch(ref).folder / WEIGHTS).read_bytes() == b"weights"
+    assert (fetch(reader, ref) / WEIGHTS).read_bytes() == b"weights"
 
 
 @pytest.mark.parametrize(
@@ -202,32 +208,41 @@ def test_s3_that_is_down_fails_each_call_with_its_own_kind(s3_url, s3_files, tmp
         with pytest.raises(ConnectionError):
             (store := locate_store(s3_url)).commit(tmp_path / "staged", "place")
         with closing(S3Reader(store, 100)) as reader, pytest.raises(LoadError) as failure:
-            reader.fetch(ref)
+            fetch(reader, ref)
         assert describe(failure.value).status == 503
         with pytest.raises(Unavailable, match="cannot be reached"):
             Sources([s3_url]).has("a")
 
 
 @pytest.mark.slow
-def test_copies_from_s3_are_reused_repaired_and_bounded(s3_url, s3_files, tmp_path, monkeypatch):
-    monkeypatch.setattr(store_reader, "READING_SECONDS", 0)
+def test_copies_from_s3_are_reused_repaired_and_bounded(s3_url, s3_files, tmp_path):
     place = Place(s3_url, s3_files, tmp_path)
     refs, reader = [place.commit(bytes([n])) for n in range(3)], place.reader(cache_bytes=20)
-    with ThreadPoolExecutor(4) as pool:
-        folders = [each.folder for each in pool.map(reader.fetch, refs[:2] * 4)]
+    with ThreadPoolExecutor(2) as pool:
+        folders = list(pool.map(fetch, [reader] * 2, refs[:2]))
     place.store.remove(refs[0].digest)
-    assert reader.fetch(refs[0]).folder == folders[0]
-    reader.fetch(refs[2])
-    assert [folder.exists() for folder in folders[:2]] == [True, False]
+    assert fetch(reader, refs[0]) == folders[0]
+    fetch(reader, refs[2])
+    assert [folder.exists() for folder in folders] == [True, False]
 
-    (reader.fetch(refs[2]).folder / WEIGHTS).write_bytes(b"damaged")
-    assert (reader.fetch(refs[2]).folder / WEIGHTS).read_bytes() == bytes([2])
-    monkeypatch.setattr(store_reader, "READING_SECONDS", 2)
-    reader.fetch(refs[0]), reader.forget(refs[0].digest)
-    assert folders[0].exists()  # A load may still be reading it.
-    wait_for(lambda: not folders[0].exists())
+    (fetch(reader, refs[2]) / WEIGHTS).write_bytes(b"damaged")
+    assert (fetch(reader, refs[2]) / WEIGHTS).read_bytes() == bytes([2])
+    reader.forget(refs[0].digest)
+    assert not folders[0].exists()
     reader.close()
     assert not folders[0].parent.exists()
+
+
+@pytest.mark.slow
+def test_a_copy_from_s3_stays_for_as_long_as_a_load_reads_it(s3_url, s3_files, tmp_path):
+    place = Place(s3_url, s3_files, tmp_path)
+    first, second = place.commit(b"first"), place.commit(b"second")
+    with closing(place.reader(cache_bytes=1)) as reader:
+        with reader.local(first) as copy:
+            fetch(reader, second)
+            reader.forget(first.digest)
+            assert (copy.folder / WEIGHTS).read_bytes() == b"first"
+        assert not copy.folder.exists()
 
 
 def test_working_folders_go_only_once_their_process_has(tmp_path):

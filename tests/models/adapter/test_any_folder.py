@@ -66,7 +66,7 @@ def refused_or_runs(untied_base, sound, tmp_path_factory):
             report = inspect_adapter(folder, driver.base, "base", tokenizers, "float32")
             ref = driver.ref(folder)
             (answer,) = driver.run([driver.request([0, report.vocab_size - 1], 2, ref)])
-            driver.engine.forget(ref.digest)
+            driver.engine.adapters.forget(ref.digest)
             assert len(answer.tokens) == 2 or "not finite" in str(answer.error)
 
     with driving(untied_base, threads=1, kv_cache_bytes=2**22) as driver:

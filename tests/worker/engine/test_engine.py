@@ -11,7 +11,7 @@ from engines import driving, eventually, page_bytes
 from safetensors.torch import load_file, save_file
 
 from lorafleet.models.errors import RequestError
-from lorafleet.worker.engine import engine as engine_module
+from lorafleet.worker.adapters import weights
 from lorafleet.worker.engine.request import LoadError
 from lorafleet.worker.engine.stats import Event
 from lorafleet.worker.scheduler.scheduler import StepLimits
@@ -169,8 +169,8 @@ def test_an_adapter_whose_files_are_gone_fails_alone(driver, adapters, tmp_path)
 
 
 def test_a_slow_load_never_stalls_a_step(driver, adapters, monkeypatch):
-    release, read = threading.Event(), engine_module.read_adapter
-    monkeypatch.setattr(engine_module, "read_adapter", lambda *a: release.wait(20) and read(*a))
+    release, read = threading.Event(), weights.read_adapter
+    monkeypatch.setattr(weights, "read_adapter", lambda *a: release.wait(20) and read(*a))
     slow = driver.request(PROMPT, 2, driver.ref(adapters["plain"]))
     driver.engine.add(slow)
     assert driver.run([driver.request(PROMPT)])[0].finish == "length"
@@ -183,7 +183,7 @@ def test_a_forgotten_adapter_finishes_its_requests_and_then_is_freed(driver, ada
     engine, ref = driver.engine, driver.ref(adapters["head"])
     driver.run([driver.request(PROMPT, 1, ref)])
     engine.add(driver.request(PROMPT, 3, ref))
-    engine.forget(ref.digest)
+    engine.adapters.forget(ref.digest)
     assert [engine.step()[0].finish for _ in range(3)] == [None, None, "length"]
     engine.step()
     status = engine.status()

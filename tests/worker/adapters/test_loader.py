@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import threading
-from contextlib import closing
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +12,9 @@ import pytest
 
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
-from lorafleet.worker.engine import engine
+from lorafleet.worker.adapters import weights
+from lorafleet.worker.adapters.source import AdapterSource
 from lorafleet.worker.engine.request import AdapterRef, LoadError
-from lorafleet.worker.engine.stats import Event
 from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.frontend.job import Job
 from lorafleet.worker.settings import EngineSettings
@@ -26,9 +26,11 @@ WEIGHTS = "adapter_model.safetensors"
 def answers(base):
     """The answers to requests that come together at a new engine, and what it then holds."""
 
-    def ask(fetch, *folders):
+    def ask(*folders, **methods):
+        source = AdapterSource()
+        vars(source).update(methods)
         settings = EngineSettings(kv_cache_bytes=2**22)
-        generator = AsyncEngine(BaseCheckpoint(base), Tokenizers(base), settings, fetch=fetch)
+        generator = AsyncEngine(BaseCheckpoint(base), Tokenizers(base), settings, source=source)
 
         async def tokens(folder):
             ref = AdapterRef(folder.name, folder, 320, 1)
@@ -49,7 +51,7 @@ def answers(base):
 
 @pytest.fixture
 def was_read(monkeypatch):
-    event, read = threading.Event(), engine.read_adapter
+    event, read = threading.Event(), weights.read_adapter
 
     def reading(*arguments):
         try:
@@ -57,68 +59,58 @@ def was_read(monkeypatch):
         finally:
             event.set()
 
-    monkeypatch.setattr(engine, "read_adapter", reading)
+    monkeypatch.setattr(weights, "read_adapter", reading)
     return event
 
 
 def test_first_requests_share_one_hash_which_runs_beside_the_load(answers, adapters, was_read):
-    fetched = []
+    verified = []
 
-    def fetch(ref):
+    def verify(ref):
         assert was_read.wait(20)
-        fetched.append(ref)
-        return ref
+        verified.append(ref)
 
-    (first, second), _ = answers(fetch, adapters["plain"], adapters["plain"])
-    assert first == second and len(first) == 8 and len(fetched) == 1
+    (first, second), _ = answers(adapters["plain"], adapters["plain"], verify=verify)
+    assert first == second and len(first) == 8 and len(verified) == 1
 
 
 def test_files_that_load_but_are_unsound_are_not_kept(answers, adapters, was_read):
-    def fetch(_):
+    def verify(_):
         assert was_read.wait(20)
         raise LoadError("damaged")
 
-    (error,), held = answers(fetch, adapters["plain"])
+    (error,), held = answers(adapters["plain"], verify=verify)
     assert (str(error), held) == ("damaged", [])
 
 
-def test_what_was_read_just_before_a_repair_is_read_again(answers, adapters, was_read, tmp_path):
+@pytest.mark.parametrize("filler", [b"\0", b""], ids=["zeroed", "cut short"])
+def test_what_was_read_just_before_a_repair_is_read_again(
+    answers, adapters, was_read, tmp_path, filler
+):
     sound, damaged = adapters["plain"], shutil.copytree(adapters["plain"], tmp_path / "damaged")
     data = (sound / WEIGHTS).read_bytes()
-    (damaged / WEIGHTS).write_bytes(data[: -len(data) // 2].ljust(len(data), b"\0"))
-    (unrepaired, wanted), _ = answers(lambda ref: ref, damaged, sound)
+    half = len(data) // 2
+    (damaged / WEIGHTS).write_bytes(data[:-half] + filler * half)
+    (unrepaired, wanted), _ = answers(damaged, sound)
     was_read.clear()
 
-    def repair(ref):
+    def repair(_):
         assert was_read.wait(20)
-        os.replace(shutil.copy(sound / WEIGHTS, tmp_path / "new"), damaged / WEIGHTS)
-        return ref
+        if (damaged / WEIGHTS).read_bytes() != data:
+            os.replace(shutil.copy(sound / WEIGHTS, tmp_path / "new"), damaged / WEIGHTS)
 
-    assert answers(repair, damaged)[0] == [wanted] != [unrepaired]
+    assert answers(damaged, verify=repair)[0] == [wanted] != [unrepaired]
+
+
+def test_files_that_never_stop_changing_are_not_served(answers, adapters):
+    (error,), held = answers(adapters["plain"], stamp=lambda _: object())
+    assert isinstance(error, LoadError) and "changed" in str(error) and not held
 
 
 def test_a_remote_adapter_is_read_from_its_local_copy(answers, adapters):
-    def fetch(ref):
-        return replace(ref, folder=adapters["plain"])
+    @contextmanager
+    def copy(ref):
+        yield replace(ref, folder=adapters["plain"])
 
-    (remote, local), _ = answers(fetch, Path("bucket/key"), adapters["plain"])
+    (remote, local), _ = answers(Path("bucket/key"), adapters["plain"], local=copy)
     assert remote == local and len(local) == 8
-
-
-def test_a_failure_before_any_weights_are_read_is_counted(base, adapters, monkeypatch):
-    def fetch(_):
-        raise LoadError("damaged")
-
-    monkeypatch.setattr(engine.Engine, "expect", lambda *_: None)  # As behind a queue.
-    settings = EngineSettings(kv_cache_bytes=2**22)
-    job = Job(((5, 6),), 1, AdapterRef("plain", adapters["plain"], 320, 1), max_tokens=1)
-
-    async def ask():
-        with pytest.raises(LoadError, match="damaged"):
-            await anext(generator.generate(job))
-
-    with closing(
-        AsyncEngine(BaseCheckpoint(base), Tokenizers(base), settings, fetch=fetch)
-    ) as generator:
-        asyncio.run(ask())
-        assert generator.take_events()[Event("load_failure")] == 1

@@ -1,0 +1,64 @@
+"""Where an engine finds adapters' files, and how it tells that they have changed."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ...models.adapter.folder import adapter_files
+from ...models.errors import AdapterError
+from ..engine.request import AdapterRef, LoadError
+
+Stamp = dict[Path, tuple[int, int]]
+"""The size and modification time of each of an adapter's files. Writing a file changes it."""
+
+
+class AdapterSource:
+    """Adapters' files, read where they lie and trusted. Subclasses copy or verify them.
+
+    Every method blocks, may be called from any thread, and raises LoadError if it fails.
+    """
+
+    @contextmanager
+    def local(self, ref: AdapterRef) -> Iterator[AdapterRef]:
+        """The same adapter in a folder on this node, which stays there until the block ends."""
+        yield ref
+
+    def verify(self, ref: AdapterRef) -> None:
+        """Check that the files of a `local` adapter are those that its digest stands for."""
+
+    def stamp(self, ref: AdapterRef) -> Stamp:
+        """The stamp of a `local` adapter's files as they are now."""
+        return _stamp(ref.folder)
+
+
+class WatchedFolders(AdapterSource):
+    """Adapters in their owners' folders, which a trainer may save over at any time.
+
+    Nothing is hashed. A random digest stands for the files as they were when they were added.
+    """
+
+    def __init__(self) -> None:
+        self._stamps: dict[str, Stamp] = {}
+
+    def watch(self, folder: Path) -> str:
+        """Returns a new digest for the folder's files as they are now."""
+        digest = secrets.token_hex(32)
+        self._stamps[digest] = _stamp(folder)
+        return digest
+
+    def verify(self, ref: AdapterRef) -> None:
+        if self.stamp(ref) != self._stamps.get(ref.digest):
+            raise LoadError(f'The files of adapter "{ref.name}" have changed; add it again.')
+
+    def forget(self, digest: str) -> None:
+        del self._stamps[digest]
+
+
+def _stamp(folder: Path) -> Stamp:
+    """A folder that holds no adapter has an empty stamp. Reading it will give the reason."""
+    try:
+        stats = {path: path.stat() for path in adapter_files(folder)}
+    except (AdapterError, OSError):
+        return {}
+    return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}

@@ -1,0 +1,53 @@
+"""An adapter's weights in host memory, and the reading of them on every rank."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ...kernels.weights import AdapterWeights, DType, Footprint
+from ...models.adapter.loader import read_adapter
+from ...models.checkpoint.base import BaseCheckpoint
+from ...models.errors import AdapterError
+from ...models.media.tower import TowerChanges
+from ..engine.request import AdapterRef
+from ..runner.leader import Followers
+from ..scheduler.slots import Capacity
+
+
+@dataclass(frozen=True)
+class LoadedAdapter:
+    """An adapter whose weights are ready for a slot on every rank."""
+
+    ref: AdapterRef
+    packed: Any
+    """Rank 0's share of the weights, in its back end's layout."""
+    footprint: Footprint
+    release: Callable[[], None] = lambda: None
+    """Frees the other ranks' shares."""
+    tower: TowerChanges = field(default_factory=dict)
+    """What the adapter changes in the media tower."""
+
+
+@dataclass(frozen=True)
+class WeightReader:
+    """Reads and packs an adapter on rank 0, while the other ranks do the same."""
+
+    base: BaseCheckpoint
+    dtype: DType
+    capacity: Capacity
+    pack: Callable[[AdapterWeights], Any]
+    followers: Followers
+
+    def read(self, ref: AdapterRef) -> LoadedAdapter:
+        """Blocks until all ranks hold the adapter. If this raises, none does."""
+        with self.followers.loading(ref):
+            adapter = read_adapter(ref.folder, self.base)
+            # Its requests' token ids were checked against the registered size.
+            if adapter.weights.vocab_size != ref.vocab_size:
+                raise AdapterError("Its files have changed since it was registered.")
+            footprint = adapter.footprint(self.dtype)
+            self.capacity.require_room(footprint)
+            packed = self.pack(adapter.weights)
+        release = partial(self.followers.drop, ref.digest)
+        return LoadedAdapter(ref, packed, footprint, release, adapter.tower)
