@@ -5,7 +5,7 @@ and only the first `len(batch)` count. So a step can be recorded once and replay
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 from weakref import WeakValueDictionary
@@ -16,10 +16,10 @@ from torch import Tensor
 
 from .batch import Batch
 from .sampling import Pick, sample
+from .tape import Step as Step
 from .weights import AdapterWeights, DType, Table, Weight
 
 Activation = Literal["silu", "gelu_tanh"]
-Step = Callable[[Batch], None]
 
 ALL_IDS = range(2**31 - 1)
 
@@ -34,6 +34,43 @@ class Part(Generic[M]):
     weight: M
     site: int
     bias: Tensor | None = None
+
+
+Stack = tuple[M, ...]
+"""A packed weight of [experts, out, in]: one matrix for each expert."""
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's scores choose its experts, and their shares of its output.
+
+    The shares are the softmax of the scores, and the `chosen` largest are kept.
+    """
+
+    chosen: int
+    renormalize: bool
+    """Whether the kept shares are scaled to add up to one."""
+
+
+@dataclass(frozen=True)
+class Experts(Generic[M]):
+    """A layer's mixture of gated MLPs. Each role has one site, and a bias is [experts, out]."""
+
+    gate: Part[Stack[M]]
+    up: Part[Stack[M]]
+    down: Part[Stack[M]]
+    activation: Activation
+    routing: Routing
+
+    def __len__(self) -> int:
+        return len(self.gate.weight)
+
+    def parts_of(self, expert: int) -> list[Part[M]]:
+        """The gate, up and down projections of one expert."""
+        return [
+            Part(role.weight[expert], role.site, None if role.bias is None else role.bias[expert])
+            for role in (self.gate, self.up, self.down)
+        ]
 
 
 @dataclass(frozen=True)
@@ -91,6 +128,13 @@ class Backend(ABC, Generic[M, A]):
     def pack(self, weight: Weight) -> M:
         """Lay out one of the base's weights, [out, in]."""
 
+    def pack_stack(self, weights: Iterable[Weight]) -> Stack[M]:
+        """Lay out one role's weights, [experts, out, in], given as a tensor or expert by expert.
+
+        A generator need hold only one expert at a time. Each may have its own format and act-order.
+        """
+        return tuple(self.pack(weight) for weight in weights)
+
     @abstractmethod
     def pack_adapter(self, weights: AdapterWeights) -> A: ...
 
@@ -125,8 +169,11 @@ class Backend(ABC, Generic[M, A]):
         """Return an equal of `step` that may be faster. Its ops must not depend on the batch."""
         return step
 
-    def rehearse(self, step: Step, rows: int) -> None:
+    def warm_up(self, step: Step, rows: int) -> None:
         """Compile ops that no recording holds, for up to `rows` tokens, so no request waits."""
+
+    def rehearse(self, step: Step, rows: int) -> None:
+        self.warm_up(step, rows)
 
     def call(self, step: Step, batch: Batch) -> None:
         """Run `step` afresh each time, even in a recording: the place for data-dependent code."""
@@ -190,6 +237,18 @@ class Backend(ABC, Generic[M, A]):
         """out = activation(gate) * up, where x = [gate, up].
 
         x: [tokens, 2 * n]. out: [tokens, n].
+        """
+
+    @abstractmethod
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, experts: Experts[M], batch: Batch, out: Tensor
+    ) -> None:
+        """out[t] = the sum of share[t, e] * down[e](activation(gate[e](x[t])) * up[e](x[t])).
+
+        The sum is over the experts e that `experts.routing` chooses from scores[t]. Each of the
+        three projections acts as in `project`, with what the adapter of s does to that expert.
+
+        x, out: [tokens, hidden], two different buffers. scores: [tokens, experts].
         """
 
     @abstractmethod

@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from .batch import PAGE_SIZE, Batch
-from .interface import ALL_IDS, Activation, Attention, Backend, Norm, Part
+from .expert_loop import loop_over_experts
+from .interface import ALL_IDS, Activation, Attention, Backend, Experts, Norm, Part
 from .weights import (
     AdapterWeights,
     QuantizedWeight,
+    StackedUpdate,
     TableChange,
     Update,
     Weight,
     floats,
     storage_dtype,
 )
+
+U = TypeVar("U", Update, StackedUpdate)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,12 @@ def _adapt(x: Tensor, y: Tensor, update: Update) -> Tensor:
     return _finish(y, None if update.a is None else x @ update.a.float().T, update)
 
 
+def _gated(x: Tensor, activation: Activation) -> Tensor:
+    gate, up = x.chunk(2, 1)
+    gate = silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")
+    return gate * up
+
+
 class ReferenceBackend(Backend[Weight, _Adapter]):
     name = "reference"
 
@@ -50,10 +61,10 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         return weight.to(storage_dtype(weight, self.dtype), copy=True)
 
     def pack_adapter(self, weights: AdapterWeights) -> _Adapter:
-        def narrow(u: Update) -> Update:
-            if u.a is None or u.b is None:
-                return u
-            return replace(u, a=self._store(u.a), b=self._store(u.b))
+        def narrow(update: U) -> U:
+            if update.a is None or update.b is None:
+                return update
+            return replace(update, a=self._store(update.a), b=self._store(update.b))
 
         def whole(change: TableChange) -> Weight | None:
             return self._shared(change.whole, self._store) if change.whole else None
@@ -63,6 +74,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             weights.vocab_size,
             replace(weights.embedding, whole=None),
             replace(weights.head, whole=None),
+            {site: list(map(narrow, stacks)) for site, stacks in weights.expert_updates.items()},
         )
         return _Adapter(kept, whole(weights.embedding), whole(weights.head))
 
@@ -73,11 +85,14 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         shape = (pages * PAGE_SIZE, 2, attention.kv_heads, attention.head_size)
         return torch.empty(shape, dtype=self.cache_dtype)
 
-    def _runs(self, batch: Batch, site: int) -> Iterator[tuple[slice, _Adapter | None, Update]]:
+    def _runs(
+        self, batch: Batch, site: int, expert: int | None = None
+    ) -> Iterator[tuple[slice, _Adapter | None, Update]]:
+        """Yield each segment's tokens, its adapter, and what that does at the site."""
         for slot, start, end in batch.segments:
             adapter = self._adapter(slot)
-            update = adapter.weights.updates.get(site) if adapter else None
-            yield slice(start, end), adapter, update or Update()
+            update = adapter.weights.update_at(site, expert) if adapter else Update()
+            yield slice(start, end), adapter, update
 
     def embed(
         self, table: Part[Weight], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
@@ -104,13 +119,18 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             out[tokens] = (runs * (norm.weight if update.gain is None else update.gain)).flatten(1)
 
     def project(self, x: Tensor, parts: Sequence[Part[Weight]], batch: Batch, out: Tensor) -> None:
+        out[: len(batch)] = self._linear(x, parts, batch)
+
+    def _linear(
+        self, x: Tensor, parts: Sequence[Part[Weight]], batch: Batch, expert: int | None = None
+    ) -> Tensor:
         outputs = []
         for part in parts:
             y = x[: len(batch)] @ floats(part.weight).T
-            for tokens, _, update in self._runs(batch, part.site):
+            for tokens, _, update in self._runs(batch, part.site, expert):
                 y[tokens] = _adapt(x[tokens], y[tokens], update)
             outputs.append(y if part.bias is None else y + part.bias)
-        out[: len(batch)] = torch.cat(outputs, 1)
+        return torch.cat(outputs, 1)
 
     def angles(self, frequencies: Tensor, gain: float, batch: Batch, out: Tensor) -> None:
         positions, sets = torch.from_numpy(batch.positions), torch.from_numpy(batch.rotary_sets)
@@ -149,9 +169,17 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             out[tokens] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1)
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
-        gate, up = x[: len(batch)].chunk(2, 1)
-        gate = silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")
-        out[: len(batch)] = gate * up
+        out[: len(batch)] = _gated(x[: len(batch)], activation)
+
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, experts: Experts[Weight], batch: Batch, out: Tensor
+    ) -> None:
+        def run_expert(expert: int, x: Tensor, batch: Batch, out: Tensor) -> None:
+            gate, up, down = experts.parts_of(expert)
+            activated = _gated(self._linear(x, [gate, up], batch, expert), experts.activation)
+            out.copy_(self._linear(activated, [down], batch, expert))
+
+        loop_over_experts(self, x, scores, experts.routing, run_expert, batch, out)
 
     def logits(self, x: Tensor, head: Part[Weight], batch: Batch) -> Tensor:
         runs = list(self._runs(batch, head.site))

@@ -1,8 +1,10 @@
 """Weights as the kernels receive them, before a back end lays them out in its own way."""
 
-from collections.abc import Collection, Mapping
+import hashlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -96,6 +98,22 @@ def floats(weight: Weight, rows: Index = EVERY) -> Tensor:
     return weight.decode(rows) if isinstance(weight, QuantizedWeight) else weight[rows].float()
 
 
+class Interner:
+    """Keeps one copy of equal small tensors, such as the act-orders of q, k and v."""
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = device
+        self._copies: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
+
+    def shared(self, values: Tensor) -> Tensor:
+        """The copy of a host vector on the device, which lasts while anything holds it."""
+        key = values.dtype, hashlib.sha256(values.numpy().tobytes()).digest()
+        copy = self._copies.get(key)
+        if copy is None:
+            copy = self._copies[key] = values.to(self._device, copy=True)
+        return copy
+
+
 @dataclass(frozen=True)
 class Update:
     """What an adapter does at one site. Every field is optional.
@@ -111,6 +129,50 @@ class Update:
     scale: float = 1.0
     gain: Tensor | None = None
     bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class StackedUpdate:
+    """The `Update`s of n experts at one site, which have one rank and one scale.
+
+    experts: the n experts' numbers, ascending. a: [n, lora_rank, in]. b: [n, out, lora_rank].
+    gain, bias: float32 [n, out].
+    """
+
+    experts: tuple[int, ...]
+    a: Tensor | None = None
+    b: Tensor | None = None
+    scale: float = 1.0
+    gain: Tensor | None = None
+    bias: Tensor | None = None
+
+    def at(self, index: int) -> Update:
+        """The update of `experts[index]`, as views of the stack."""
+        a, b, gain, bias = (None if t is None else t[index] for t in _tensors(self))
+        return Update(a, b, self.scale, gain, bias)
+
+    def unstack(self) -> Iterator[tuple[int, Update]]:
+        """Yield each expert's number and update."""
+        for index, expert in enumerate(self.experts):
+            yield expert, self.at(index)
+
+
+def _tensors(update: Update | StackedUpdate) -> tuple[Tensor | None, ...]:
+    return update.a, update.b, update.gain, update.bias
+
+
+def stack_updates(by_expert: Mapping[int, Update]) -> tuple[StackedUpdate, ...]:
+    """Stack the updates of one site. Those that differ in rank, scale or types go apart."""
+    alike: dict[object, list[int]] = {}
+    for expert, update in sorted(by_expert.items()):
+        forms = tuple(None if t is None else (t.shape, t.dtype) for t in _tensors(update))
+        alike.setdefault((update.scale, forms), []).append(expert)
+    stacks = []
+    for experts in alike.values():
+        fields = zip(*(_tensors(by_expert[expert]) for expert in experts), strict=True)
+        a, b, gain, bias = (None if column[0] is None else torch.stack(column) for column in fields)
+        stacks.append(StackedUpdate(tuple(experts), a, b, by_expert[experts[0]].scale, gain, bias))
+    return tuple(stacks)
 
 
 @dataclass(frozen=True)
@@ -152,6 +214,22 @@ class AdapterWeights:
     vocab_size: int
     embedding: TableChange = field(default_factory=TableChange)
     head: TableChange = field(default_factory=TableChange)
+    expert_updates: Mapping[int, Sequence[StackedUpdate]] = field(default_factory=dict)
+    """The updates at sites of experts, by site. An expert is in one stack of a site, or in none."""
+
+    def update_at(self, site: int, expert: int | None = None) -> Update:
+        """What the adapter does at a site, or to one expert there. It may be nothing."""
+        if expert is None:
+            return self.updates.get(site, Update())
+        for stack in self.expert_updates.get(site, ()):
+            if expert in stack.experts:
+                return stack.at(stack.experts.index(expert))
+        return Update()
+
+    @property
+    def all_updates(self) -> list[Update | StackedUpdate]:
+        stacks = [stack for stacks in self.expert_updates.values() for stack in stacks]
+        return [*self.updates.values(), *stacks]
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -162,7 +240,7 @@ class AdapterWeights:
         def size(weight: Tensor | None) -> int:
             return 0 if weight is None else weight.numel() * storage_dtype(weight, dtype).itemsize
 
-        updates = self.updates.values()
+        updates = self.all_updates
         pairs = sum(size(u.a) + size(u.b) for u in updates)
         vectors = sum(v.nbytes for u in updates for v in (u.gain, u.bias) if v is not None)
         own = pairs + vectors + self.embedding.row_bytes + self.head.row_bytes

@@ -23,8 +23,12 @@ Grouping = _struct(
 Matrix = _struct(("data grouping", c_void_p), ("format outputs inputs", c_int32))
 Rows = _struct(("data", c_void_p), ("stride width", c_int32))
 Update = _struct(("a b", Matrix), ("gain bias", c_void_p), ("scale", c_float))
+StackedUpdate = _struct(
+    ("first", Update), ("experts", c_void_p), ("count a_bytes b_bytes outputs", c_int32)
+)
+Site = _struct(("update", Update), ("stacks", c_void_p), ("stack_count", c_int32))
 Slot = _struct(
-    ("updates", c_void_p), ("embedding", Matrix), ("row_ids rows", c_void_p), ("row_count", c_int32)
+    ("sites", c_void_p), ("embedding", Matrix), ("row_ids rows", c_void_p), ("row_count", c_int32)
 )
 Batch = _struct(
     ("tokens segment_count chunk_count", c_int32),
@@ -49,9 +53,15 @@ Attend = _struct(
     ("scale soft_cap", c_float),
 )
 Activate = _struct(("x out", Rows), ("activation", c_int32))
+Expert = _struct(("gate up down", Part))
+MixExperts = _struct(
+    ("x scores out", Rows),
+    ("experts", c_void_p),
+    ("size activation chosen renormalize exact", c_int32),
+)
 Sample = _struct(("logits", Rows), ("picks tokens peaks", c_void_p))
 
-_IN_ORDER = Embed, Normalize, Project, Angles, Rotate, Attend, Activate, Sample
+_IN_ORDER = Embed, Normalize, Project, Angles, Rotate, Attend, Activate, MixExperts, Sample
 OPS = {arguments: op for op, arguments in enumerate(_IN_ORDER)}
 
 

@@ -6,12 +6,14 @@ from ctypes import Array, Structure, addressof
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch import BASE_SLOT, PAGE_SIZE, Batch
 from ..grouped_head import OwnHead, grouped_logits
-from ..interface import ALL_IDS, Activation, Attention, Backend, Norm, Part, Step
+from ..interface import ALL_IDS, Activation, Attention, Backend, Experts, Norm, Part, Step
 from ..sampling import Pick
+from ..tape import Recorder
 from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import abi
 from .library import Library
@@ -19,6 +21,10 @@ from .memory import Arena, allocate
 from .packing import Matrix, PackedAdapter, Packer
 
 _Command = tuple[Structure, object]  # An op's arguments, and what they point to.
+
+
+def _native_part(part: Part[Matrix]) -> Structure:
+    return abi.Part(part.weight.native, abi.floats(part.bias), part.site)
 
 
 class CpuBackend(Backend[Matrix, PackedAdapter]):
@@ -35,7 +41,8 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self._arena = Arena()
         self._sites = sites
         self._slots: Array[Structure] = (abi.Slot * slots)()
-        self._tape: list[list[_Command] | Step] | None = None
+        self._site_tables: dict[int, NDArray[np.uint8]] = {}
+        self._recorder: Recorder[_Command] = Recorder()
 
     def close(self) -> None:
         super().close()
@@ -55,10 +62,16 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
             return self._shared(change.whole, lambda table: self._packer.matrix(table, allocate))
 
         embedding, head = whole(weights.embedding), whole(weights.head)
-        return self._packer.adapter(weights, self._sites, embedding, head)
+        return self._packer.adapter(weights, embedding, head)
 
     def install(self, slot: int, adapter: PackedAdapter | None) -> None:
-        self._slots[slot] = adapter.slot if adapter else abi.Slot()
+        if adapter:
+            self._slots[slot] = adapter.slot
+            self._site_tables[slot] = adapter.site_table(self._sites)
+            self._slots[slot].sites = self._site_tables[slot].ctypes.data
+        else:
+            self._slots[slot] = abi.Slot()
+            self._site_tables.pop(slot, None)
         super().install(slot, adapter)
 
     def page_bytes(self, attention: Attention) -> int:
@@ -70,12 +83,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         return allocate(pages * self.page_bytes(attention))
 
     def record(self, step: Step) -> Step:
-        tape: list[list[_Command] | Step] = []
-        self._tape = tape
-        try:
-            step(Batch([]))
-        finally:
-            self._tape = None
+        tape = self._recorder.record(step)
         steps = [self._compile(entry) if isinstance(entry, list) else entry for entry in tape]
 
         def replay(batch: Batch) -> None:
@@ -85,18 +93,14 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         return replay
 
     def call(self, step: Step, batch: Batch) -> None:
-        if self._tape is None:
-            step(batch)
-        else:
-            self._tape.append(step)
+        self._recorder.call(step, batch)
 
     def _issue(self, arguments: Structure, batch: Batch, *keep: object) -> None:
-        if self._tape is None:
-            self._compile([(arguments, keep)])(batch)
-        elif self._tape and isinstance(last := self._tape[-1], list):
-            last.append((arguments, keep))
+        """Record an op or run it now. `keep` holds whatever `arguments` points to."""
+        if self._recorder.is_recording:
+            self._recorder.add((arguments, keep))
         else:
-            self._tape.append([(arguments, keep)])
+            self._compile([(arguments, keep)])(batch)
 
     def _compile(self, commands: list[_Command]) -> Step:
         entries = (abi.Command(abi.OPS[type(each)], addressof(each)) for each, _ in commands)
@@ -132,8 +136,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self._issue(arguments, batch, x, norm, out, add)
 
     def project(self, x: Tensor, parts: Sequence[Part[Matrix]], batch: Batch, out: Tensor) -> None:
-        entries = (abi.Part(p.weight.native, abi.floats(p.bias), p.site) for p in parts)
-        native = (abi.Part * len(parts))(*entries)
+        native = (abi.Part * len(parts))(*map(_native_part, parts))
         exact = self.dtype == "float32"
         arguments = abi.Project(abi.rows(x), abi.rows(out), addressof(native), len(parts), exact)
         self._issue(arguments, batch, x, parts, native, out)
@@ -165,6 +168,27 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         arguments = abi.Activate(abi.rows(x), abi.rows(out), abi.ACTIVATIONS[activation])
         self._issue(arguments, batch, x, out)
+
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor
+    ) -> None:
+        if not 0 < experts.routing.chosen <= len(experts) == scores.shape[1]:
+            raise ValueError("There must be one score for each expert, and enough to choose from.")
+        native = (abi.Expert * len(experts))()
+        for expert in range(len(experts)):
+            native[expert] = abi.Expert(*map(_native_part, experts.parts_of(expert)))
+        arguments = abi.MixExperts(
+            abi.rows(x),
+            abi.rows(scores),
+            abi.rows(out),
+            addressof(native),
+            experts.gate.weight[0].outputs,
+            abi.ACTIVATIONS[experts.activation],
+            experts.routing.chosen,
+            experts.routing.renormalize,
+            self.dtype == "float32",
+        )
+        self._issue(arguments, batch, x, scores, experts, native, out)
 
     def logits(self, x: Tensor, head: Part[Matrix], batch: Batch) -> Tensor:
         def own(slot: int) -> OwnHead[Matrix] | None:

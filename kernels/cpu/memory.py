@@ -9,7 +9,6 @@ from torch import Tensor
 
 ALIGNMENT = 64
 _ARENA_BYTES = 2**26
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0)
 
 
 def aligned(size: int) -> int:
@@ -18,8 +17,8 @@ def aligned(size: int) -> int:
 
 def allocate(size: int) -> Tensor:
     """Return `size` zero bytes."""
-    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # A kernel may be built without transparent huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)[:size]
 
@@ -27,14 +26,13 @@ def allocate(size: int) -> Tensor:
 class Arena:
     """Hands out consecutive pieces, since one weight is often smaller than a huge page."""
 
-    def __init__(self, block_bytes: int = _ARENA_BYTES) -> None:
-        self._block_bytes = block_bytes
-        self._free = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, first_block: Tensor | None = None) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8) if first_block is None else first_block
         self._lock = threading.Lock()
 
     def take(self, size: int) -> Tensor:
         with self._lock:
             if size > len(self._free):
-                self._free = allocate(max(size, self._block_bytes))
+                self._free = allocate(max(size, _ARENA_BYTES))
             piece, self._free = self._free[:size], self._free[aligned(size) :]
         return piece

@@ -1,16 +1,29 @@
 """Lays weights out as native/panels.h describes."""
 
+import math
 from collections.abc import Callable
-from ctypes import Array, Structure, addressof
+from ctypes import Structure, addressof, sizeof
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..weights import AdapterWeights, DType, QuantizedWeight, TableChange, Weight, storage_dtype
+from ..weights import (
+    AdapterWeights,
+    DType,
+    Interner,
+    QuantizedWeight,
+    StackedUpdate,
+    TableChange,
+    Update,
+    Weight,
+    storage_dtype,
+)
 from . import abi
-from .memory import Arena, aligned
+from .memory import Arena, aligned, allocate
 
 BLOCK = 32
 _PANELS_AT_ONCE = 64  # Bounds the temporary copies of a large weight.
@@ -30,46 +43,63 @@ class Matrix:
 
 @dataclass(frozen=True)
 class PackedAdapter:
+    """An adapter in the kernels' layout. It holds nothing for the sites that it leaves alone."""
+
     slot: Structure
+    """Its `abi.Slot`, all but the table of sites."""
+    site_numbers: NDArray[np.int32]
+    site_rows: NDArray[np.uint8]
+    """The bytes of an `abi.Site` for each of `site_numbers`."""
     vocab_size: int
     head: Matrix | None
     head_rows: TableChange
     keep: tuple[object, ...]
-    """What `slot` points to."""
+    """What `slot` and `site_rows` point to."""
+
+    def site_table(self, sites: int) -> NDArray[np.uint8]:
+        """The `abi.Site` of every site of the model, which only an adapter in a slot needs."""
+        table = np.zeros((sites, sizeof(abi.Site)), np.uint8)
+        table[self.site_numbers] = self.site_rows
+        return table
 
 
 class Packer:
     def __init__(self, panel: int, dtype: DType) -> None:
         self.panel, self.dtype = panel, dtype
-        self._last_order = torch.empty(0, dtype=torch.int32)
+        self._interner = Interner()
 
     def matrix(self, weight: Weight, take: Take) -> Matrix:
         if isinstance(weight, QuantizedWeight):
             return self._quantized(weight, take)
-        dtype, (outputs, inputs) = storage_dtype(weight, self.dtype), weight.shape
-        memory = take((outputs + -outputs % self.panel) * inputs * dtype.itemsize)
-        panels = memory.view(dtype).view(-1, inputs, self.panel)
+        panels = self._dense(weight, take)
+        return Matrix(_native(panels, *weight.shape), len(weight), panels)
+
+    def _dense(self, weight: Tensor, take: Take) -> Tensor:
+        """Copy [..., out, in] into new memory of [..., panels, in, panel]."""
+        *stacked, outputs, inputs = weight.shape
+        shape = (*stacked, -(-outputs // self.panel), inputs, self.panel)
+        dtype = storage_dtype(weight, self.dtype)
+        panels = take(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
         self._fill_panels(panels, weight, interleave=dtype == torch.bfloat16)
-        native = abi.Matrix(memory.data_ptr(), None, abi.DENSE_FORMATS[dtype], outputs, inputs)
-        return Matrix(native, outputs, memory)
+        return panels
 
     def _fill_panels(self, panels: Tensor, rows: Tensor, interleave: bool = False) -> None:
-        """Copy [out, n] into [panels, n, panel]. It may interleave each panel's halves."""
-        full, rest = divmod(len(rows), self.panel)
+        """Copy [..., out, n] into [..., panels, n, panel]. It may interleave a panel's halves."""
+        full, rest = divmod(rows.shape[-2], self.panel)
         if rest:
-            last = pad(rows[-rest:], (0, 0, 0, self.panel - rest))
-            self._fill_panels(panels[full : full + 1], last, interleave)
-        whole = rows[: full * self.panel].reshape(full, self.panel, rows.shape[1]).transpose(1, 2)
+            last = pad(rows[..., -rest:, :], (0, 0, 0, self.panel - rest))
+            self._fill_panels(panels[..., full : full + 1, :, :], last, interleave)
+        whole = torch.unflatten(rows[..., : full * self.panel, :], -2, (full, self.panel)).mT
         ways = 2 if interleave else 1
-        for way, outputs in enumerate(whole.chunk(ways, 2)):
-            panels[:full, :, way::ways].copy_(outputs)
+        for way, outputs in enumerate(whole.chunk(ways, -1)):
+            panels[..., :full, :, way::ways].copy_(outputs)
 
     def _quantized(self, weight: QuantizedWeight, take: Take) -> Matrix:
         (outputs, inputs), scales, panel = weight.shape, weight.scales, self.panel
         block_groups, order = weight.blocks(BLOCK)
+        block_groups = self._interner.shared(block_groups)
         if order is not None:  # q, k and v mostly have one, and then x is gathered only once.
-            same = torch.equal(order, self._last_order)
-            order = self._last_order = self._last_order if same else order
+            order = self._interner.shared(order)
         scales_end = scales.shape[1] * panel * scales.dtype.itemsize
         zeros_end = scales_end + (0 if weight.zeros is None else scales.shape[1] * panel)
         codes_start = aligned(zeros_end)
@@ -101,47 +131,80 @@ class Packer:
         return Matrix(native, outputs, memory, (grouping, block_groups, order, weight.levels))
 
     def adapter(
-        self, weights: AdapterWeights, sites: int, embedding: Matrix | None, head: Matrix | None
+        self, weights: AdapterWeights, embedding: Matrix | None, head: Matrix | None
     ) -> PackedAdapter:
         """Put every update in one allocation, in the order in which a step reads them."""
-        arena = Arena(self._update_bytes(weights))
-        pieces: list[Tensor] = []
+        memory = allocate(sum(map(self._update_bytes, weights.all_updates)))
+        take = Arena(memory).take
+        keep: list[object] = [memory, embedding]
 
-        def take(size: int) -> Tensor:
-            pieces[:] = [arena.take(size)]  # Any piece keeps the whole allocation alive.
-            return pieces[0]
-
-        def vector(values: Tensor | None) -> int | None:
-            return None if values is None else _copy(values, torch.float32, take).data_ptr()
-
-        updates: Array[Structure] = (abi.Update * sites)()
-        for site, update in sorted(weights.updates.items()):
-            a = b = abi.Matrix()
-            if update.a is not None and update.b is not None:
-                dtype = storage_dtype(update.a, self.dtype)
-                address = _copy(update.a, dtype, take).data_ptr()
-                a = abi.Matrix(address, None, abi.DENSE_FORMATS[dtype], *update.a.shape)
-                b = self.matrix(update.b, take).native
-            updates[site] = abi.Update(a, b, vector(update.gain), vector(update.bias), update.scale)
+        numbers = sorted({*weights.updates, *weights.expert_updates})
+        sites = (abi.Site * len(numbers))()
+        for site, number in zip(sites, numbers, strict=True):
+            if number in weights.updates:
+                site.update = self._update(weights.updates[number], take)
+                continue
+            stacks = weights.expert_updates[number]
+            native = (abi.StackedUpdate * len(stacks))()
+            for index, stack in enumerate(stacks):
+                experts = self._interner.shared(torch.tensor(stack.experts, dtype=torch.int32))
+                native[index] = self._stack(stack, experts, take)
+                keep.append(experts)
+            site.stacks, site.stack_count = addressof(native), len(stacks)
+            keep.append(native)
 
         ids, rows = weights.embedding.row_ids.contiguous(), weights.embedding.rows.contiguous()
         table = embedding.native if embedding else abi.Matrix()
-        slot = abi.Slot(addressof(updates), table, ids.data_ptr(), abi.floats(rows), len(ids))
-        keep = (updates, pieces, embedding, ids, rows)
         return PackedAdapter(
-            slot, weights.vocab_size, head, replace(weights.head, whole=None), keep
+            slot=abi.Slot(None, table, ids.data_ptr(), abi.floats(rows), len(ids)),
+            site_numbers=np.array(numbers, np.int32),
+            site_rows=np.frombuffer(bytes(sites), np.uint8).reshape(-1, sizeof(abi.Site)),
+            vocab_size=weights.vocab_size,
+            head=head,
+            head_rows=replace(weights.head, whole=None),
+            keep=(*keep, ids, rows),
         )
 
-    def _update_bytes(self, weights: AdapterWeights) -> int:
-        total = 0
-        for update in weights.updates.values():
-            if update.a is not None and update.b is not None:
-                outputs, lora_rank = update.b.shape
-                padded = (outputs + -outputs % self.panel) * lora_rank
-                total += aligned(update.a.numel() * storage_dtype(update.a, self.dtype).itemsize)
-                total += aligned(padded * storage_dtype(update.b, self.dtype).itemsize)
-            total += sum(aligned(4 * len(v)) for v in (update.gain, update.bias) if v is not None)
-        return total
+    def _update(self, update: Update | StackedUpdate, take: Take) -> Structure:
+        """Copy an update's values, and return its `abi.Update`, or that of a stack's first."""
+        native = abi.Update(scale=update.scale)
+        if update.a is not None and update.b is not None:
+            a = _copy(update.a, storage_dtype(update.a, self.dtype), take)
+            native.a = _native(a, *update.a.shape[-2:])
+            native.b = _native(self._dense(update.b, take), *update.b.shape[-2:])
+        if update.gain is not None:
+            native.gain = _copy(update.gain, torch.float32, take).data_ptr()
+        if update.bias is not None:
+            native.bias = _copy(update.bias, torch.float32, take).data_ptr()
+        return native
+
+    def _stack(self, stack: StackedUpdate, experts: Tensor, take: Take) -> Structure:
+        """Copy a stack's values, and return its `abi.StackedUpdate`."""
+        native = abi.StackedUpdate(self._update(stack, take), experts.data_ptr(), len(experts))
+        native.a_bytes, native.b_bytes = (size // len(experts) for size in self._pair_bytes(stack))
+        for vectors in (stack.gain, stack.bias):
+            if vectors is not None:
+                native.outputs = vectors.shape[1]
+        return native
+
+    def _pair_bytes(self, update: Update | StackedUpdate) -> tuple[int, int]:
+        """The packed sizes of A and of B, whose outputs are padded to whole panels."""
+        a, b = update.a, update.b
+        if a is None or b is None:
+            return 0, 0
+        *stacked, outputs, lora_rank = b.shape
+        b_values = math.prod(stacked) * (outputs + -outputs % self.panel) * lora_rank
+        a_size, b_size = (storage_dtype(half, self.dtype).itemsize for half in (a, b))
+        return a.numel() * a_size, b_values * b_size
+
+    def _update_bytes(self, update: Update | StackedUpdate) -> int:
+        vectors = [4 * v.numel() for v in (update.gain, update.bias) if v is not None]
+        return sum(map(aligned, [*self._pair_bytes(update), *vectors]))
+
+
+def _native(values: Tensor, outputs: int, inputs: int) -> Structure:
+    """The `abi.Matrix` of dense values that are already in their layout."""
+    return abi.Matrix(values.data_ptr(), None, abi.DENSE_FORMATS[values.dtype], outputs, inputs)
 
 
 def _steps(codes: Tensor, order: Tensor | None, bits: int) -> Tensor:

@@ -11,16 +11,20 @@ FIELDS = tl.constexpr(8)
 """In a row of any table."""
 
 # A projection has a row for each part: its site, its first column in the output, how many outputs
-# it has, and four addresses.
-SITE, COLUMN, OUTPUTS, BASE_BIAS, CODES, SCALES, ZEROS = map(tl.constexpr, range(7))
+# it has, four addresses, and which expert's weight it is, if it is an expert's.
+SITE, COLUMN, OUTPUTS, BASE_BIAS, CODES, SCALES, ZEROS, EXPERT = map(tl.constexpr, range(8))
 
 # The table of slots has row 0 for the base, then one for each slot: the address of the adapter's
 # allocation, of its whole embedding with that one's height, and of its replaced embedding rows.
 ADAPTER, TABLE, TABLE_HEIGHT, ROW_IDS, ROW_VALUES, ROW_COUNT = map(tl.constexpr, range(6))
 
-# An adapter's allocation starts with a row for each site, whose offsets are in bytes from that
-# start. A is [lora_rank, A_WIDTH] and B is [lora_rank, out]. SCALE holds a float32's bits.
+# An adapter's allocation starts with its directory: a row for each site, whose offsets are in bytes
+# from that start. A is [lora_rank, A_WIDTH] and B is [lora_rank, out]. SCALE is a float32's bits.
 A, B, LORA_RANK, A_WIDTH, SCALE, GAIN, BIAS = map(tl.constexpr, range(7))
+
+# At a site of experts that row changes nothing itself. It points to a run of further rows of the
+# directory, one for each expert up to the last that the adapter changes.
+FIRST_EXPERT_ROW, EXPERT_ROWS = A, B
 
 ROW_UNIT = tl.constexpr(16)
 """Rows of A and B are padded with zeros to a multiple of this, so that loads are wide."""

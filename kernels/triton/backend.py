@@ -1,7 +1,7 @@
 """Turns ops into Triton launches."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ..batch import PAGE_SIZE, Batch
 from ..errors import KernelsUnavailable
+from ..expert_loop import loop_over_experts
 from ..grouped_head import OwnHead, grouped_logits
-from ..interface import ALL_IDS, Activation, Attention, Backend, Norm, Part, Step
+from ..interface import ALL_IDS, Activation, Attention, Backend, Experts, Norm, Part, Step
+from ..tape import Recorder
 from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import attention as paged
 from . import rowwise
@@ -20,7 +22,7 @@ from .device_batch import DeviceBatch, Shape, encode
 from .embedding import Embedding
 from .packing import Matrix, PackedAdapter, Packer, pack_adapter
 from .projection import Projection
-from .recording import Op, Recording, Tape, rehearse
+from .recording import Op, Recording, warm_up
 from .slots import DeviceSlots
 
 
@@ -39,7 +41,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._device, self._sites, self._limits = device, sites, (tokens, sequences)
         self._packer = Packer(self.cache_dtype, device.place, device.tiling(self.cache_dtype))
         self._slots = DeviceSlots(device, slots, sites)
-        self._tape: Tape | None = None
+        self._recorder: Recorder[Op] = Recorder()
         self._recordings: list[Recording] = []
         self._laid_out: tuple[Batch, DeviceBatch] | None = None
         self._closed = False
@@ -95,27 +97,16 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         shape = (pages, 2, attention.kv_heads, PAGE_SIZE, attention.head_size)
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
-    def _taped(self, step: Step) -> Tape:
-        tape = self._tape = []
-        try:
-            step(Batch([]))
-        finally:
-            self._tape = None
-        return tape
-
-    def rehearse(self, step: Step, rows: int) -> None:
-        rehearse(self._device, self._taped(step), rows)
+    def warm_up(self, step: Step, rows: int) -> None:
+        warm_up(self._device, self._recorder.record(step), rows)
 
     def record(self, step: Step) -> Step:
-        recording = Recording(self._device, self._taped(step), *self._limits)
+        recording = Recording(self._device, self._recorder.record(step), *self._limits)
         self._recordings.append(recording)
         return lambda batch: recording.run(batch, self._shape(batch))
 
     def call(self, step: Step, batch: Batch) -> None:
-        if self._tape is None:
-            step(batch)
-        else:
-            self._tape.append(step)
+        self._recorder.call(step, batch)
 
     def _shape(self, batch: Batch) -> Shape:
         if self._closed:
@@ -127,12 +118,10 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
             if each is not None and (each.dtype != self.cache_dtype or each.stride(1) != 1):
                 name = str(self.cache_dtype).removeprefix("torch.")
                 raise ValueError(f"Activations must be {name}, with contiguous rows.")
-        if self._tape is None:
-            op(self._layout(batch))
-        elif self._tape and isinstance(last := self._tape[-1], list):
-            last.append(op)
+        if self._recorder.is_recording:
+            self._recorder.add(op)
         else:
-            self._tape.append([op])
+            op(self._layout(batch))
 
     def _layout(self, batch: Batch) -> DeviceBatch:
         if not (self._laid_out and self._laid_out[0] is batch):
@@ -170,6 +159,32 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         self._issue(partial(rowwise.activate, self._device, x, activation, out), batch, x, out)
+
+    def mix_experts(
+        self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor
+    ) -> None:
+        """A loop on the host, which cuts a recording in two."""
+        size = experts.gate.weight[0].outputs
+
+        @cache
+        def projections(expert: int) -> tuple[Projection, Projection]:
+            gate, up, down = experts.parts_of(expert)
+            project = partial(Projection, self._device, self._slots.table, expert=expert)
+            return project([gate, up]), project([down])
+
+        def run_expert(expert: int, x: Tensor, batch: Batch, out: Tensor) -> None:
+            gate_up, down = projections(expert)
+            expanded, activated = x.new_empty(len(x), 2 * size), x.new_empty(len(x), size)
+            self._issue(partial(gate_up.run, x, expanded), batch, x)
+            self.activate(expanded, experts.activation, batch, activated)
+            self._issue(partial(down.run, activated, out), batch, out)
+
+        def loop(batch: Batch) -> None:
+            loop_over_experts(self, x, scores, experts.routing, run_expert, batch, out)
+
+        if self._recorder.is_recording:
+            self.warm_up(lambda batch: run_expert(0, x, batch, out), len(x))
+        self.call(loop, batch)
 
     def logits(self, x: Tensor, head: Part[Matrix], batch: Batch) -> Tensor:
         def own(slot: int) -> OwnHead[Matrix] | None:

@@ -77,7 +77,7 @@ class Gpu(Device):
             super().copy_aside(pairs)
         return _StreamCopy(self._aside.record_event())
 
-    def rehearse(self, work: Work) -> None:
+    def warm_up(self, work: Work) -> None:
         work()
 
     def capture(self, work: Work) -> Work:

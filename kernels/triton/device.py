@@ -80,7 +80,7 @@ class Device:
             target.copy_(source, non_blocking=True)
         return Copy()
 
-    def rehearse(self, work: Work) -> None:
+    def warm_up(self, work: Work) -> None:
         """Compile what `work` launches, so that no request waits for that."""
 
     def capture(self, work: Work) -> Work:

@@ -9,7 +9,10 @@ from .abi import (
     BASE_BIAS,
     BIAS,
     COLUMN,
+    EXPERT,
+    EXPERT_ROWS,
     FIELDS,
+    FIRST_EXPERT_ROW,
     GAIN,
     LORA_RANK,
     OUTPUTS,
@@ -22,6 +25,17 @@ from .abi import (
 
 RANKS = tl.constexpr(16)
 """A rank is taken this many at a time, for as long as it really is."""
+
+
+@triton.jit
+def _find_update(adapter: tl.tensor, part: tl.tensor, IS_EXPERT: tl.constexpr) -> tl.tensor:
+    """A pointer to the row of the adapter's directory that says what it does to a part."""
+    directory, row = adapter.to(tl.pointer_type(tl.int64)), tl.load(part + SITE)
+    if IS_EXPERT:
+        site, expert = directory + row * FIELDS, tl.load(part + EXPERT)
+        has_row = expert < tl.load(site + EXPERT_ROWS)
+        row = tl.where(has_row, tl.load(site + FIRST_EXPERT_ROW) + expert, row)
+    return directory + row * FIELDS
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -37,6 +51,7 @@ def shrink(
     most_ranks: tl.tensor,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    IS_EXPERT: tl.constexpr,
 ) -> None:
     """shrunk = scale * x @ A.T. The grid is (tiles, parts, splits of the inputs).
 
@@ -45,7 +60,7 @@ def shrink(
     """
     tile, part = tiles + tl.program_id(0) * 4, tl.program_id(1)
     adapter = tl.load(slots + tl.load(tile) * FIELDS + ADAPTER)
-    update = adapter.to(tl.pointer_type(tl.int64)) + tl.load(parts + part * FIELDS + SITE) * FIELDS
+    update = _find_update(adapter, parts + part * FIELDS, IS_EXPERT)
     lora_rank = tl.load(update + LORA_RANK).to(tl.int32)
     if lora_rank == 0:
         return
@@ -90,6 +105,7 @@ def expand(
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     OUTS: tl.constexpr,
+    IS_EXPERT: tl.constexpr,
 ) -> None:
     """out = gain * (base product + shrunk @ B) + biases. The grid is (tiles, parts, outputs).
 
@@ -100,7 +116,7 @@ def expand(
     count, first = tl.load(tile + 2), tl.program_id(2) * OUTS
     outputs = tl.multiple_of(tl.load(part + OUTPUTS), ALIGN)
     adapter = tl.load(slots + tl.load(tile) * FIELDS + ADAPTER)
-    update = adapter.to(tl.pointer_type(tl.int64)) + tl.load(part + SITE) * FIELDS
+    update = _find_update(adapter, part, IS_EXPERT)
     lora_rank = tl.load(update + LORA_RANK).to(tl.int32)
     gain, bias = tl.load(update + GAIN), tl.load(update + BIAS)
     unchanged = ((lora_rank | gain | bias) == 0) & (base_splits == 1)

@@ -1,15 +1,17 @@
 """Lays weights out for the kernels, on the host."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..weights import AdapterWeights, QuantizedWeight, Weight
+from ..weights import AdapterWeights, Interner, QuantizedWeight, StackedUpdate, Update, Weight
 from . import abi
 from .abi import padded
 from .tiling import Tiling
@@ -66,7 +68,7 @@ class Matrix:
 class Packer:
     def __init__(self, compute: torch.dtype, place: torch.device, tiling: Tiling) -> None:
         self._compute, self._place, self._tiling = compute, place, tiling
-        self._last: dict[str, tuple[Tensor, Tensor]] = {}
+        self._interner = Interner(place)
 
     def matrix(self, weight: Weight) -> Matrix:
         """One of the base's weights, on the device."""
@@ -105,8 +107,8 @@ class Packer:
             codes.contiguous().to(self._place),
             by_block(weight.scales),
             None if weight.zeros is None else by_block(weight.zeros),
-            self._once("levels", weight.levels),
-            self._once("order", order),
+            self._shared(weight.levels),
+            self._shared(order),
         )
 
     def _block(self, weight: QuantizedWeight) -> int:
@@ -117,13 +119,9 @@ class Packer:
                 return block
         return self._tiling.packed_blocks[-1]
 
-    def _once(self, kind: str, values: Tensor | None) -> Tensor | None:
-        """Parts that share these share a launch, and q, k and v mostly can."""
-        if values is None:
-            return None
-        if kind not in self._last or not torch.equal(self._last[kind][0], values):
-            self._last[kind] = values, values.to(self._place)
-        return self._last[kind][1]
+    def _shared(self, values: Tensor | None) -> Tensor | None:
+        """One copy of equal orders or levels, since parts that share them share a launch."""
+        return None if values is None else self._interner.shared(values)
 
     def _in_blocks(self, rows: Tensor, block: int) -> Tensor:
         tall = pad(rows, (0, 0, 0, -len(rows) % self._tiling.panel))
@@ -131,31 +129,106 @@ class Packer:
 
 
 class Span(NamedTuple):
-    """Where a tensor lies in an adapter's allocation."""
+    """Where a tensor lies among an adapter's values."""
 
     start: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @property
-    def end(self) -> int:
-        return self.start + int(np.prod(self.shape)) * self.dtype.itemsize
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
-    def of(self, memory: Tensor) -> Tensor:
-        return memory[self.start : self.end].view(self.dtype).view(self.shape)
+    @property
+    def end(self) -> int:
+        return self.start + self.nbytes
+
+    def of(self, values: Tensor) -> Tensor:
+        return values[self.start : self.end].view(self.dtype).view(self.shape)
+
+
+@dataclass(frozen=True)
+class Directory:
+    """The rows of an adapter's directory (see abi.py) that are not empty."""
+
+    length: int
+    """Rows in the whole directory."""
+    numbers: NDArray[np.int32]
+    rows: NDArray[np.int64]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the whole directory."""
+        return _directory_bytes(self.length)
+
+    def whole(self, staging: Staging) -> Tensor:
+        """The bytes of the whole directory, which only an adapter in a slot needs."""
+        memory = staging(self.nbytes).zero_()
+        memory.numpy().view(np.int64).reshape(self.length, -1)[self.numbers] = self.rows
+        return memory
 
 
 @dataclass(frozen=True)
 class PackedAdapter:
-    """It holds offsets and no addresses, so one copy puts it anywhere on the device."""
+    """An adapter on the host. It holds offsets and no addresses, so it can be copied anywhere.
 
-    memory: Tensor
+    On the device, `values` follows the whole directory in one allocation.
+    """
+
+    directory: Directory
+    values: Tensor
     vocab_size: int
     lora_rank: int
+    """The highest rank of its updates."""
     embedding: Matrix | None
     embedding_rows: tuple[Span, Span]
     head: Matrix | None
     head_rows: tuple[Span, Span, Span]
+
+
+def _directory_bytes(rows: int) -> int:
+    return rows * int(abi.FIELDS.value) * 8
+
+
+class _Values:
+    """Plans where an adapter's tensors lie, and then copies them there."""
+
+    def __init__(self, compute: torch.dtype, offset: int) -> None:
+        """`offset` is how far the values will lie from the start of the device's allocation."""
+        self._compute, self._offset = compute, offset
+        self._contents: list[tuple[Span, Tensor]] = []
+        self._end = 0
+
+    def add(self, values: Tensor, dtype: torch.dtype = torch.float32, unit: int = 1) -> Span:
+        """Reserve a tensor's place, with each row padded to a multiple of `unit`."""
+        shape = (*values.shape[:-1], padded(values.shape[-1], unit))
+        span = Span(padded(self._end, _ALIGNMENT), shape, dtype)
+        self._contents.append((span, values))
+        self._end = span.end
+        return span
+
+    def add_update(self, update: Update | StackedUpdate, count: int = 1) -> NDArray[np.int64]:
+        """Reserve an update's places, and return its row, or the `count` rows of a stack."""
+        rows = np.zeros((count, abi.FIELDS.value), np.int64)
+        spans = {}
+        if update.a is not None and update.b is not None:
+            spans[abi.A.value] = self.add(update.a, self._compute, abi.ROW_UNIT.value)
+            spans[abi.B.value] = self.add(update.b.mT, self._compute, abi.ROW_UNIT.value)
+            rows[:, [abi.LORA_RANK.value, abi.A_WIDTH.value]] = spans[abi.A.value].shape[-2:]
+            rows[:, abi.SCALE.value] = np.float32(update.scale).view(np.int32)
+        if update.gain is not None:
+            spans[abi.GAIN.value] = self.add(update.gain)
+        if update.bias is not None:
+            spans[abi.BIAS.value] = self.add(update.bias)
+        for field, span in spans.items():
+            rows[:, field] = self._offset + span.start + np.arange(count) * (span.nbytes // count)
+        return rows
+
+    def copy(self, staging: Staging) -> Tensor:
+        memory = staging(self._end).zero_()
+        for span, values in self._contents:
+            span.of(memory)[..., : values.shape[-1]] = values
+        return memory
 
 
 def pack_adapter(
@@ -165,32 +238,38 @@ def pack_adapter(
     compute: torch.dtype,
     staging: Staging,
 ) -> PackedAdapter:
-    """Every update at its real rank, behind the rows that abi.py describes."""
-    directory = np.zeros((sites, abi.FIELDS.value), np.int64)
-    contents = [(Span(0, directory.shape, torch.int64), torch.from_numpy(directory))]
-
-    def add(values: Tensor, dtype: torch.dtype = torch.float32, unit: int = 1) -> Span:
-        shape = (*values.shape[:-1], padded(values.shape[-1], unit))
-        contents.append((Span(padded(contents[-1][0].end, _ALIGNMENT), shape, dtype), values))
-        return contents[-1][0]
-
+    """Lay out every update at its real rank. `tables` are the packed embedding and head."""
+    expert_rows = {
+        site: max((stack.experts[-1] + 1 for stack in stacks), default=0)
+        for site, stacks in weights.expert_updates.items()
+    }
+    directory = np.zeros((sites + sum(expert_rows.values()), abi.FIELDS.value), np.int64)
+    values = _Values(compute, _directory_bytes(len(directory)))
     for site, update in sorted(weights.updates.items()):
-        row = directory[site]
-        if update.a is not None and update.b is not None:
-            a, b = (add(each, compute, abi.ROW_UNIT.value) for each in (update.a, update.b.T))
-            row[abi.A.value], row[abi.B.value] = a.start, b.start
-            row[abi.LORA_RANK.value], row[abi.A_WIDTH.value] = a.shape
-            row[abi.SCALE.value] = np.float32(update.scale).view(np.int32)
-        for field, vector in ((abi.GAIN, update.gain), (abi.BIAS, update.bias)):
-            row[field.value] = 0 if vector is None else add(vector).start
-    embedding, head = weights.embedding, weights.head
-    embedding_rows = add(embedding.row_ids, torch.int32), add(embedding.rows)
-    head_rows = add(head.row_ids, torch.int64), add(head.rows), add(head.row_bias)
+        directory[site] = values.add_update(update)[0]
+    first_row = sites
+    for site, count in sorted(expert_rows.items()):
+        directory[site, [abi.FIRST_EXPERT_ROW.value, abi.EXPERT_ROWS.value]] = first_row, count
+        for stack in weights.expert_updates[site]:
+            numbers = first_row + np.array(stack.experts)
+            directory[numbers] = values.add_update(stack, len(numbers))
+        first_row += count
 
-    memory = staging(contents[-1][0].end).zero_()
-    for span, values in contents:
-        span.of(memory)[..., : values.shape[-1]] = values
-    lora_rank = int(directory[:, abi.LORA_RANK.value].max())
+    embedding, head = weights.embedding, weights.head
+    embedding_rows = values.add(embedding.row_ids, torch.int32), values.add(embedding.rows)
+    head_rows = (
+        values.add(head.row_ids, torch.int64),
+        values.add(head.rows),
+        values.add(head.row_bias),
+    )
+    used = np.flatnonzero(directory.any(1)).astype(np.int32)
     return PackedAdapter(
-        memory, weights.vocab_size, lora_rank, tables[0], embedding_rows, tables[1], head_rows
+        directory=Directory(len(directory), used, directory[used]),
+        values=values.copy(staging),
+        vocab_size=weights.vocab_size,
+        lora_rank=int(directory[:, abi.LORA_RANK.value].max()),
+        embedding=tables[0],
+        embedding_rows=embedding_rows,
+        head=tables[1],
+        head_rows=head_rows,
     )

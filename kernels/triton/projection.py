@@ -27,8 +27,17 @@ def _address(values: Tensor | None) -> int:
 
 
 class Projection:
-    def __init__(self, device: Device, slots: Tensor, parts: Sequence[Part[Matrix]]) -> None:
+    """One `project` op. `expert` is whose weights the parts are, if they are an expert's."""
+
+    def __init__(
+        self,
+        device: Device,
+        slots: Tensor,
+        parts: Sequence[Part[Matrix]],
+        expert: int | None = None,
+    ) -> None:
         self._device, self._slots, self._parts = device, slots, parts
+        self._is_expert = expert is not None
         self._outputs = [part.weight.outputs for part in parts]
         self._align = 1 if any(outputs % 16 for outputs in self._outputs) else 16
         table = np.zeros((len(parts), abi.FIELDS.value), np.int64)
@@ -36,7 +45,7 @@ class Projection:
         for row, part, column in zip(table, parts, columns, strict=False):
             weight = part.weight
             addresses = map(_address, (part.bias, weight.codes, weight.scales, weight.zeros))
-            row[:7] = part.site, column, weight.outputs, *addresses
+            row[:] = part.site, column, weight.outputs, *addresses, expert or 0
         self._table = device.upload(table)
 
     def run(self, x: Tensor, out: Tensor, layout: DeviceBatch) -> None:
@@ -99,6 +108,7 @@ class Projection:
                 *(x, x.stride(0), shrunk, *tables, shape.rows, x.shape[1], most_ranks),
                 ROWS=shape.tile_rows,
                 STEP=min(tiling.shrink_inputs, max(32, power_of_two(x.shape[1]))),
+                IS_EXPERT=self._is_expert,
                 num_stages=min(3, tiling.stages),
             )
         outputs = self._fitted(tiling.expand_outputs[not short])
@@ -112,6 +122,7 @@ class Projection:
             ALIGN=self._align,
             ROWS=shape.tile_rows,
             OUTS=outputs,
+            IS_EXPERT=self._is_expert,
             num_stages=1,
         )
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..interface import Step
+from ..tape import Tape
 from .abi import tiles_for
 from .attention import SHORT
 from .device import Device, Work
@@ -16,8 +16,6 @@ from .device_batch import DECODING_TILE, PREFILL_TILE, DeviceBatch, Shape, encod
 
 Op = Callable[[DeviceBatch], None]
 """It never sees the batch itself, so what a graph has captured of it cannot go stale."""
-Tape = list[list[Op] | Step]
-"""Runs of ops, and the calls that cut them: collectives, and the choice of experts."""
 
 _BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
 _LORA_RANK = 256
@@ -46,13 +44,13 @@ def _run(ops: Sequence[Op], layout: DeviceBatch) -> None:
         op(layout)
 
 
-def _works(tape: Tape, shape: Shape, array: Tensor) -> list[Work]:
+def _works(tape: Tape[Op], shape: Shape, array: Tensor) -> list[Work]:
     """One for each run of ops."""
     layout = DeviceBatch.over(shape, array)
     return [partial(_run, entry, layout) for entry in tape if isinstance(entry, list)]
 
 
-def rehearse(device: Device, tape: Tape, most_rows: int) -> None:
+def warm_up(device: Device, tape: Tape[Op], most_rows: int) -> None:
     """Launch each size of tile once, on nothing but padding."""
     for rows in {
         min(each, most_rows) for each in (1, DECODING_TILE + 1, PREFILL_TILE + 1, most_rows)
@@ -60,11 +58,11 @@ def rehearse(device: Device, tape: Tape, most_rows: int) -> None:
         shape = Shape(rows, False, 1, 1, 1, 1, SHORT)
         padding = torch.zeros(shape.starts[-1] + 1, dtype=torch.int32, device=device.place)
         for work in _works(tape, shape, padding):
-            device.rehearse(work)
+            device.warm_up(work)
 
 
 class Recording:
-    def __init__(self, device: Device, tape: Tape, tokens: int, sequences: int) -> None:
+    def __init__(self, device: Device, tape: Tape[Op], tokens: int, sequences: int) -> None:
         """`tokens` and `sequences` are the most in a step."""
         self._device, self._tape = device, tape
         shapes = graph_shapes(min(tokens, sequences))
@@ -75,7 +73,7 @@ class Recording:
             shape: [device.capture(work) for work in _works(tape, shape, self._array)]
             for shape in shapes
         }
-        rehearse(device, tape, tokens)
+        warm_up(device, tape, tokens)
 
     def run(self, batch: Batch, shape: Shape) -> None:
         graph = next((each for each in self._graphs if _covers(each, shape)), None)

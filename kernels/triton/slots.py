@@ -40,30 +40,34 @@ class DeviceSlots:
 
     def fill(self, slot: int, packed: PackedAdapter) -> None:
         """Start the copy into an empty slot."""
-        pairs: list[tuple[Tensor, Tensor]] = []
+        place, values_start = self._device.place, packed.directory.nbytes
+        memory = torch.empty(values_start + len(packed.values), dtype=torch.uint8, device=place)
+        directory, values = memory[:values_start], memory[values_start:]
+        pairs = [(directory, packed.directory.whole(self._device.staging)), (values, packed.values)]
 
-        def twin(host: Tensor) -> Tensor:
-            pairs.append((torch.empty_like(host, device=self._device.place), host))
-            return pairs[-1][0]
-
-        def whole(host: Matrix | None) -> Matrix | None:
-            """A resident keeps both copies alive, so the host's id is not reused meanwhile."""
+        def on_device(host: Matrix | None) -> Matrix | None:
+            """The one copy of a table. Residents keep `host` alive, so its id is not reused."""
             if host is None:
                 return None
-            shared = self._tables.get(id(host)) or replace(host, codes=twin(host.codes))
-            return self._tables.setdefault(id(host), shared)
+            table = self._tables.get(id(host))
+            if table is None:
+                table = replace(host, codes=torch.empty_like(host.codes, device=place))
+                self._tables[id(host)] = table
+                pairs.append((table.codes, host.codes))
+            return table
 
-        memory, embedding, head = twin(packed.memory), whole(packed.embedding), whole(packed.head)
-        head_rows = TableChange(None, *(span.of(memory) for span in packed.head_rows))
+        embedding, head = on_device(packed.embedding), on_device(packed.head)
+        head_rows = TableChange(None, *(span.of(values) for span in packed.head_rows))
         self.residents[slot] = Resident(packed, memory, embedding, head, head_rows)
         self._copies[slot] = self._device.copy_aside(pairs)
-        start, (ids, rows) = memory.data_ptr(), packed.embedding_rows
+        ids, rows = packed.embedding_rows
+        start = memory.data_ptr()
         row = {
             abi.ADAPTER.value: start,
             abi.TABLE.value: embedding.codes.data_ptr() if embedding else 0,
             abi.TABLE_HEIGHT.value: embedding.height if embedding else 0,
-            abi.ROW_IDS.value: start + ids.start,
-            abi.ROW_VALUES.value: start + rows.start,
+            abi.ROW_IDS.value: start + values_start + ids.start,
+            abi.ROW_VALUES.value: start + values_start + rows.start,
             abi.ROW_COUNT.value: ids.shape[0],
         }
         self._publish(slot, row)

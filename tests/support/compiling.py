@@ -70,7 +70,7 @@ class Compiler(Meta):
             facts |= {"constants": str(named), "shared": compiled.metadata.shared}
             print(json.dumps(facts | (amd if "amdgcn" in compiled.asm else nvidia)(compiled.asm)))
 
-    def rehearse(self, work):
+    def warm_up(self, work):
         work()
 
     def capture(self, work):

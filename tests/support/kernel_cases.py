@@ -104,7 +104,7 @@ class OnDevice:
             self.backend.normalize(x, norm, batch, out, add)
 
     def project(self, x, parts, batch, out):
-        parts = [p if p.bias is None else replace(p, bias=p.bias.to(self.device)) for p in parts]
+        parts = [self._part(part) for part in parts]
         with self._twins(x, out) as (x, out):
             self.backend.project(x, parts, batch, out)
 
@@ -123,6 +123,15 @@ class OnDevice:
     def activate(self, x, activation, batch, out):
         with self._twins(x, out) as (x, out):
             self.backend.activate(x, activation, batch, out)
+
+    def mix_experts(self, x, scores, experts, batch, out):
+        roles = {name: getattr(experts, name) for name in ("gate", "up", "down")}
+        experts = replace(experts, **{name: self._part(part) for name, part in roles.items()})
+        with self._twins(x, scores, out) as (x, scores, out):
+            self.backend.mix_experts(x, scores, experts, batch, out)
+
+    def _part(self, part):
+        return part if part.bias is None else replace(part, bias=part.bias.to(self.device))
 
     def logits(self, x, head, batch):
         with self._twins(x) as (x,):

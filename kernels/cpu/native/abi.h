@@ -9,7 +9,7 @@ constexpr int PAGE = 16;   // Tokens in a KV page.
 
 enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
 enum Activation : int32_t { SILU, GELU_TANH };
-enum Op : int32_t { EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, SAMPLE };
+enum Op : int32_t { EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, MIX_EXPERTS, SAMPLE };
 
 // How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
 struct Grouping {
@@ -32,6 +32,7 @@ struct Rows {
   int32_t stride, width;
 
   float* operator[](int token) const { return data + ptrdiff_t(token) * stride; }
+  Rows from(int token) const { return {(*this)[token], stride, width}; }
 };
 
 // What an adapter does at one site. Any pointer may be null. At a norm, `gain` is the weight.
@@ -41,9 +42,25 @@ struct Update {
   float scale;
 };
 
+// The updates of some experts at one site. Each array holds one expert's values after another's.
+struct StackedUpdate {
+  Update first;            // The update of experts[0].
+  const int32_t* experts;  // Ascending.
+  int32_t count;
+  int32_t a_bytes, b_bytes, outputs;  // The size of one expert's A, B, and gain or bias.
+};
+
+// What an adapter does at one site: `update`, or at a site of experts, `stacks`.
+struct Site {
+  Update update;
+  const StackedUpdate* stacks;
+  int32_t stack_count;
+};
+
+// The adapter in one slot.
 struct Slot {
-  const Update* updates;  // By site. Null in a slot that is empty.
-  Matrix embedding;       // The adapter's own whole table, if it has one.
+  const Site* sites;       // By site number. Null in a slot that is empty.
+  Matrix embedding;        // The adapter's own whole table, if it has one.
   const int32_t* row_ids;  // Sorted ids of the tokens whose embeddings are in `rows`.
   const float* rows;
   int32_t row_count;
@@ -113,6 +130,17 @@ struct Attend {
 struct Activate {
   Rows x, out;
   int32_t activation;
+};
+
+struct Expert {
+  Part gate_up[2], down;
+};
+
+struct MixExperts {
+  Rows x, scores, out;
+  const Expert* experts;  // One for each column of the scores.
+  int32_t size;           // The outputs of an expert's gate.
+  int32_t activation, chosen, renormalize, exact;
 };
 
 struct Pick {

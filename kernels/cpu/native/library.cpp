@@ -2,6 +2,7 @@
 #include <exception>
 
 #include "attend.h"
+#include "experts.h"
 #include "project.h"
 #include "rowwise.h"
 #include "sample.h"
@@ -31,17 +32,31 @@ class Machine {
   }
 
  private:
-  static const Project* find_projection(const Command* command, const Command* end) {
-    command = std::find_if(command, end, [](const Command& each) { return each.op == PROJECT; });
-    return command == end ? nullptr : static_cast<const Project*>(command->arguments);
+  static Product product_of(const Project& op, const Batch& batch) {
+    return {op.x,           op.out,         batch.tokens,        op.parts,
+            op.part_count,  batch.segments, batch.segment_count, NO_EXPERT};
+  }
+
+  // The first projection among the commands, if there is one, so that its As can be prefetched.
+  Products next_projection(const Command* command, const Command* end, const Batch& batch) {
+    command = std::find_if(command, end, [](const Command& later) { return later.op == PROJECT; });
+    if (command == end) return {};
+    next_ = product_of(*static_cast<const Project*>(command->arguments), batch);
+    return {&next_, 1};
   }
 
   void run(const Command* command, const Command* end, const Batch& batch) {
     const void* arguments = command->arguments;
     switch (command->op) {
-      case PROJECT:
-        return projector_.run(*static_cast<const Project*>(arguments),
-                              find_projection(command + 1, end), batch, pool_);
+      case PROJECT: {
+        const Project& op = *static_cast<const Project*>(arguments);
+        Product product = product_of(op, batch);
+        Products upcoming = next_projection(command + 1, end, batch);
+        return projector_.run({&product, 1}, upcoming, batch.slots, op.exact, pool_);
+      }
+      case MIX_EXPERTS:
+        return mixer_.run(*static_cast<const MixExperts*>(arguments), batch,
+                          next_projection(command + 1, end, batch), projector_, pool_);
       case ATTEND: return attender_.run(*static_cast<const Attend*>(arguments), batch, pool_);
       case SAMPLE: return sampler_.run(*static_cast<const Sample*>(arguments), batch.tokens, pool_);
       case EMBED: return for_tokens<Embed>(arguments, batch);
@@ -54,16 +69,14 @@ class Machine {
 
   template <class T>
   void for_tokens(const void* arguments, const Batch& batch) {
-    int step = std::max(4, batch.tokens / (4 * pool_.size()));
-    pool_.run(ceil_div(batch.tokens, step), [&](int task, int) {
-      for (int token = task * step; token < std::min((task + 1) * step, batch.tokens); token++) {
-        apply(*static_cast<const T*>(arguments), batch, token, slots_[token]);
-      }
-    });
+    const T& op = *static_cast<const T*>(arguments);
+    pool_.for_rows(batch.tokens, [&](int token) { apply(op, batch, token, slots_[token]); });
   }
 
   Pool pool_;
   Projector projector_;
+  Product next_{};
+  ExpertMixer mixer_;
   Attender attender_;
   Sampler sampler_;
   std::vector<const Slot*> slots_;  // By token.

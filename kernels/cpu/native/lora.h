@@ -7,6 +7,27 @@
 
 constexpr int SHRINK_TOKENS = 24, SHRINK_RANKS = 16;
 
+constexpr int NO_EXPERT = -1;
+
+// The adapter's update of one expert at the site, or of the site itself. It may be empty.
+inline Update find_update(const Site& site, int expert) {
+  if (expert == NO_EXPERT) return site.update;
+  for (int s = 0; s < site.stack_count; s++) {
+    const StackedUpdate& stack = site.stacks[s];
+    ptrdiff_t index = std::lower_bound(stack.experts, stack.experts + stack.count, expert) - stack.experts;
+    if (index == stack.count || stack.experts[index] != expert) continue;
+    Update update = stack.first;
+    if (update.a.data) {
+      update.a.data += index * stack.a_bytes;
+      update.b.data += index * stack.b_bytes;
+    }
+    if (update.gain) update.gain += index * stack.outputs;
+    if (update.bias) update.bias += index * stack.outputs;
+    return update;
+  }
+  return {};
+}
+
 // One adapter's update of one part, for its tokens.
 struct Patch {
   Update update;
@@ -109,9 +130,9 @@ inline size_t dense_bytes(const Matrix& weight, int outputs) {
 
 // Fetches adapters a few lines at a time, behind the base's arithmetic: first each B's share of the
 // panel at hand, and in the time that is left, some As of the projection that comes next.
-class Fetcher {
+class Prefetcher {
  public:
-  Fetcher(const Bytes* first, const Bytes* last) : next_a_(first), last_a_(last) {}
+  Prefetcher(const Bytes* first, const Bytes* last) : next_a_(first), last_a_(last) {}
 
   void begin(const Patch* first, const Patch* last, int panel) {
     next_ = first, last_ = last, panel_ = panel, b_ = {};

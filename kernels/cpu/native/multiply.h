@@ -11,12 +11,29 @@ struct Input {
   const int32_t* order;
   int blocks;  // Zero for a dense weight, which reads the caller's rows.
   int bits;    // Of the weight's codes, if the activations are rounded to integers; else zero.
+  int tokens;
   Rows floats;
   Block* ints = nullptr;
-  Unpacked::Codes* unpacked = nullptr;  // Room for a panel for each thread, if it is worth making.
+
+  // Whether so many tiles read each 4-bit panel that it is worth unpacking first.
+  bool unpacks() const { return bits == 4 && tokens >= UNPACK_TOKENS; }
+
+  // The memory that the prepared activations take, in whole cache lines.
+  size_t bytes() const {
+    size_t size = bits ? round_up(tokens, INT_ROWS) * sizeof(Block) : tokens * BLOCK * sizeof(float);
+    return (size * blocks + LINE - 1) / LINE * LINE;
+  }
+
+  void place(uint8_t* memory) {
+    if (bits) {
+      ints = reinterpret_cast<Block*>(memory);
+    } else if (blocks > 0) {
+      floats = {reinterpret_cast<float*>(memory), blocks * BLOCK, blocks * BLOCK};
+    }
+  }
 
   // Fills in one tile of tokens.
-  void prepare(const Rows& x, int first, int tokens) const {
+  void prepare(const Rows& x, int first) const {
     for (int token = first; token < std::min(first + INT_ROWS, tokens); token++) {
       for (int block = 0; block < blocks; block++) {
         float gathered[BLOCK];
@@ -52,8 +69,8 @@ INLINE void for_output_tiles(int tokens, const Rows& out, F fill) {
 }
 
 template <class T>
-void multiply(const Input& x, int tokens, const T* weights, const Rows& out, Fetcher&, int) {
-  for_output_tiles<FLOAT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
+void multiply(const Input& x, const T* weights, const Rows& out, Prefetcher&, Unpacked::Codes*) {
+  for_output_tiles<FLOAT_ROWS>(x.tokens, out, [&](auto& sums, int token) LAMBDA {
     float_tile(sums, x.floats[token], x.floats.stride, x.floats.width, [&](int k) LAMBDA {
       prefetch(weights + k * PANEL + AHEAD / sizeof(T), PANEL * sizeof(T));
       return load_weights(weights + k * PANEL);
@@ -62,8 +79,9 @@ void multiply(const Input& x, int tokens, const T* weights, const Rows& out, Fet
 }
 
 template <Format FORMAT>
-void multiply(const Input& x, int tokens, const Quantized<FORMAT>& weights, const Rows& out,
-              Fetcher& fetcher, int thread) {
+void multiply(const Input& x, const Quantized<FORMAT>& weights, const Rows& out,
+              Prefetcher& prefetcher, Unpacked::Codes* room) {
+  int tokens = x.tokens;
   // A lone tile streams the weights. Several tiles share the fetching of the next panel.
   int tiles = ceil_div(tokens, x.bits ? INT_ROWS : FLOAT_ROWS);
   const uint8_t* ahead = weights.start + (tiles == 1 ? AHEAD : weights.bytes());
@@ -71,11 +89,11 @@ void multiply(const Input& x, int tokens, const Quantized<FORMAT>& weights, cons
   auto fetch = [&]() LAMBDA {
     prefetch(ahead, step);
     ahead += step;
-    fetcher.advance();
+    prefetcher.advance();
   };
   if constexpr (FORMAT == INT4) {
-    if (x.unpacked) {
-      Unpacked panel(weights, x.unpacked + thread * x.blocks);
+    if (x.unpacks()) {
+      Unpacked panel(weights, room);
       step *= x.blocks;
       return for_output_tiles<INT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
         fetch();

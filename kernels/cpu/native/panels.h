@@ -24,7 +24,7 @@ INLINE Pair load_weights(const T* source) {
   return load_pair(source);
 }
 
-INLINE Pair load_weights(const Brain* source) {
+INLINE Pair load_weights(const Bf16* source) {
   Words words = read<Words>(source);
   return {Floats(words << 16), Floats(words & 0xffff0000)};
 }
@@ -157,7 +157,7 @@ struct Unpacked : Quantized<INT4> {
   }
 };
 
-// Calls `body` with one panel: a Quantized, or a pointer to float, Brain or Half.
+// Calls `body` with one panel: a Quantized, or a pointer to float, Bf16 or Half.
 template <class F>
 INLINE void with_panel(const Matrix& weight, int panel, F body) {
   switch (weight.format) {

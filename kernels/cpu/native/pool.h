@@ -48,6 +48,15 @@ class Pool {
     wait(done_, [this] { return unfinished_ == 0; });
   }
 
+  // Calls body(row) for every row < count, several rows to a task.
+  template <class F>
+  void for_rows(int count, F body) {
+    int step = std::max(4, count / (4 * size()));
+    run(ceil_div(count, step), [&](int task, int) {
+      for (int row = task * step; row < std::min((task + 1) * step, count); row++) body(row);
+    });
+  }
+
  private:
   struct alignas(LINE) Bell {
     std::atomic<int> sleepers{0};

@@ -1,141 +1,219 @@
-// A linear layer for a batch of mixed adapters, in two parallel loops. The first prepares the
+// Linear layers for a batch of mixed adapters, in two parallel loops. The first prepares the
 // activations and computes every x @ A.T. The second goes through the outputs panel by panel, and
 // adds each adapter's share while the base product is still in the cache.
+//
+// One call takes a list of products: one for a dense layer, or one for each chosen expert. Their
+// panels are tasks of the same loop, so all threads have work however few the tokens are. Each
+// output is summed by one task in a fixed order, so neither the threads nor the list change it.
 #pragma once
 
 #include "multiply.h"
 #include "pool.h"
 
+// The fused parts of one linear layer, applied to the first `tokens` rows of x.
+struct Product {
+  Rows x, out;
+  int tokens;
+  const Part* parts;
+  int part_count;
+  const Segment* segments;  // Which of the rows belong to which slot.
+  int segment_count;
+  int expert;  // Whose weights the parts are, or NO_EXPERT.
+};
+
+// A view of consecutive products.
+struct Products {
+  const Product* first;
+  size_t count;
+
+  const Product* begin() const { return first; }
+  const Product* end() const { return first + count; }
+};
+
 class Projector {
  public:
-  // `next` is the projection that will follow, if that is known.
-  void run(const Project& op, const Project* next, const Batch& batch, Pool& pool) {
-    plan(op, batch, pool.size());
-    upcoming_.clear();
-    for (int p = 0; next && p < next->part_count; p++) {
-      for_updates(batch, next->parts[p].site, [&](const Update& update, const Segment&) {
-        upcoming_.push_back({update.a.data, update.a.data + dense_bytes(update.a, update.a.outputs)});
-      });
-    }
-    int shrinks = int(shrinks_.size()), tiles = ceil_div(batch.tokens, INT_ROWS);
-    pool.run(shrinks + tiles * int(inputs_.size()), [&](int task, int) {
+  // The As of the `upcoming` products are prefetched meanwhile. If `exact`, activations stay floats.
+  void run(Products products, Products upcoming, const Slot* slots, bool exact, Pool& pool) {
+    plan(products, slots, exact, pool.size());
+    plan_prefetches(upcoming, slots);
+    int shrinks = int(shrinks_.size());
+    pool.run(shrinks + int(input_tiles_.size()), [&](int task, int) {
       if (task < shrinks) {
         const Shrink& piece = shrinks_[task];
-        return shrink(op.x, patches_[piece.patch], piece.token, piece.rank);
+        shrink(piece.product->x, patches_[piece.patch], piece.token, piece.rank);
+      } else {
+        const InputTile& tile = input_tiles_[task - shrinks];
+        inputs_[tile.input].prepare(tile.product->x, tile.token);
       }
-      task -= shrinks;
-      inputs_[task / tiles].prepare(op.x, task % tiles * INT_ROWS, batch.tokens);
     });
-    pool.run(int(spans_.size()), [&](int task, int thread) { produce(op, batch.tokens, task, thread); });
+    pool.run(int(spans_.size()), [&](int task, int thread) { produce(task, thread); });
   }
 
  private:
   static constexpr int TASKS_PER_THREAD = 16;
 
+  // A task of the first loop: some tokens and ranks of one x @ A.T.
   struct Shrink {
+    const Product* product;
     int patch, token, rank;
   };
-  struct Span {  // Some panels of one part.
-    int part, input, column, first_panel, last_panel, first_patch, last_patch;
+  // A task of the first loop: one tile of tokens, put in the form that a weight takes.
+  struct InputTile {
+    const Product* product;
+    int input, token;
+  };
+  // A task of the second loop: some panels of one part.
+  struct Span {
+    const Product* product;
+    const Part* part;
+    int input, column, first_panel, end_panel, first_patch, end_patch;
   };
 
-  void plan(const Project& op, const Batch& batch, int threads) {
-    inputs_.clear(), patches_.clear(), shrinks_.clear(), spans_.clear();
-    // Many tokens make a panel a long task; with few, longer spans keep memory streaming.
+  void plan(Products products, const Slot* slots, bool exact, int threads) {
+    inputs_.clear();
+    input_tiles_.clear();
+    patches_.clear();
+    shrinks_.clear();
+    spans_.clear();
     int outputs = 0;
-    for (int p = 0; p < op.part_count; p++) outputs += op.parts[p].weight.outputs;
-    int span = ceil_div(ceil_div(outputs, PANEL), threads * TASKS_PER_THREAD);
-    span = std::clamp(span, 1, std::max(1, 32 / batch.tokens) * 32 / PANEL);
-    for (int p = 0, column = 0; p < op.part_count; column += op.parts[p++].weight.outputs) {
-      const Part& part = op.parts[p];
-      int input = plan_input(op, part.weight, batch.tokens, threads);
-      int first_patch = int(patches_.size());
-      plan_patches(batch, part.site);
-      for (int panel = 0, panels = ceil_div(part.weight.outputs, PANEL); panel < panels; panel += span) {
-        int last = std::min(panel + span, panels);
-        spans_.push_back({p, input, column, panel, last, first_patch, int(patches_.size())});
-      }
+    for (const Product& product : products) {
+      for (int p = 0; p < product.part_count; p++) outputs += product.parts[p].weight.outputs;
     }
-    size_t floats = 0;
-    for (const Patch& patch : patches_) floats += size_t(patch.count) * patch.update.a.outputs;
-    float* next = shrunk_.reserve<float>(floats);
-    for (Patch& patch : patches_) {
-      patch.shrunk = next;
-      next += size_t(patch.count) * patch.update.a.outputs;
+    int even_span = ceil_div(ceil_div(outputs, PANEL), threads * TASKS_PER_THREAD);
+    for (const Product& product : products) {
+      // Many tokens make a panel a long task; with few, longer spans keep memory streaming.
+      int span = std::clamp(even_span, 1, std::max(1, 32 / product.tokens) * 32 / PANEL);
+      plan_product(product, slots, exact, span);
+    }
+    assign_memory(threads);
+  }
+
+  void plan_product(const Product& product, const Slot* slots, bool exact, int span) {
+    int first_input = int(inputs_.size()), column = 0;
+    for (const Part* part = product.parts; part != product.parts + product.part_count; part++) {
+      int input = plan_input(product, part->weight, exact, first_input);
+      int first_patch = int(patches_.size());
+      plan_patches(product, *part, slots);
+      int end_patch = int(patches_.size()), panels = ceil_div(part->weight.outputs, PANEL);
+      for (int panel = 0; panel < panels; panel += span) {
+        int end_panel = std::min(panel + span, panels);
+        spans_.push_back({&product, part, input, column, panel, end_panel, first_patch, end_patch});
+      }
+      column += part->weight.outputs;
     }
   }
 
-  // Parts whose weights take the same activations share them.
-  int plan_input(const Project& op, const Matrix& weight, int tokens, int threads) {
-    int bits = op.exact ? 0 : weight.format == INT4 ? 4 : weight.format == INT8 ? 8 : 0;
-    Input input{nullptr, 0, bits, op.x};
-    if (weight.grouping) input.order = weight.grouping->order, input.blocks = weight.grouping->blocks;
-    int index = 0;
-    for (const Input& other : inputs_) {
-      if (other.order == input.order && other.blocks == input.blocks && other.bits == bits) {
+  // Returns the index of the weight's input. Parts of a product that take the same one share it.
+  int plan_input(const Product& product, const Matrix& weight, bool exact, int first_input) {
+    Input input{nullptr, 0, 0, product.tokens, product.x};
+    if (weight.grouping) {
+      input.order = weight.grouping->order;
+      input.blocks = weight.grouping->blocks;
+    }
+    if (!exact && weight.format == INT4) input.bits = 4;
+    if (!exact && weight.format == INT8) input.bits = 8;
+    int count = int(inputs_.size());
+    for (int index = first_input; index < count; index++) {
+      const Input& other = inputs_[index];
+      if (other.order == input.order && other.blocks == input.blocks && other.bits == input.bits) {
         return index;
       }
-      index++;
-    }
-    if (index == int(input_memory_.size())) input_memory_.emplace_back();
-    auto& [memory, panels] = input_memory_[index];
-    if (bits == 4 && tokens >= UNPACK_TOKENS) {
-      input.unpacked = panels.reserve<Unpacked::Codes>(size_t(threads) * input.blocks);
-    }
-    if (bits) {
-      input.ints = memory.reserve<Block>(size_t(round_up(tokens, INT_ROWS)) * input.blocks);
-    } else if (int width = input.blocks * BLOCK) {
-      input.floats = {memory.reserve<float>(size_t(tokens) * width), width, width};
     }
     inputs_.push_back(input);
-    return index;
+    if (input.blocks > 0) {
+      for (int token = 0; token < product.tokens; token += INT_ROWS) {
+        input_tiles_.push_back({&product, count, token});
+      }
+    }
+    return count;
   }
 
+  // Calls use(update, segment) for each of the product's segments whose adapter changes the part.
   template <class F>
-  static void for_updates(const Batch& batch, int site, F use) {
-    for (int s = 0; s < batch.segment_count; s++) {
-      const Segment& segment = batch.segments[s];
+  static void for_updates(const Product& product, const Part& part, const Slot* slots, F use) {
+    for (int s = 0; s < product.segment_count; s++) {
+      const Segment& segment = product.segments[s];
       if (segment.slot < 0) continue;
-      const Update& update = batch.slots[segment.slot].updates[site];
+      Update update = find_update(slots[segment.slot].sites[part.site], product.expert);
       if (update.a.data || update.gain || update.bias) use(update, segment);
     }
   }
 
-  void plan_patches(const Batch& batch, int site) {
-    for_updates(batch, site, [&](const Update& update, const Segment& segment) {
+  void plan_patches(const Product& product, const Part& part, const Slot* slots) {
+    for_updates(product, part, slots, [&](const Update& update, const Segment& segment) {
       int count = segment.end - segment.start;
       for (int token = 0; token < count; token += SHRINK_TOKENS) {
         for (int rank = 0; rank < update.a.outputs; rank += SHRINK_RANKS) {
-          shrinks_.push_back({int(patches_.size()), token, rank});
+          shrinks_.push_back({&product, int(patches_.size()), token, rank});
         }
       }
       patches_.push_back({update, segment.start, count, nullptr});
     });
   }
 
-  void produce(const Project& op, int tokens, int index, int thread) const {
+  void plan_prefetches(Products upcoming, const Slot* slots) {
+    prefetches_.clear();
+    for (const Product& product : upcoming) {
+      for (int p = 0; p < product.part_count; p++) {
+        for_updates(product, product.parts[p], slots, [&](const Update& update, const Segment&) {
+          const Matrix& a = update.a;
+          prefetches_.push_back({a.data, a.data + dense_bytes(a, a.outputs)});
+        });
+      }
+    }
+  }
+
+  // Gives every planned input and patch its piece of the scratch memory.
+  void assign_memory(int threads) {
+    size_t bytes = 0, floats = 0;
+    unpacked_blocks_ = 0;
+    for (const Input& input : inputs_) {
+      bytes += input.bytes();
+      if (input.unpacks()) unpacked_blocks_ = std::max(unpacked_blocks_, input.blocks);
+    }
+    unpacked_ = unpacked_memory_.reserve<Unpacked::Codes>(size_t(threads) * unpacked_blocks_);
+    uint8_t* next_input = input_memory_.reserve<uint8_t>(bytes);
+    for (Input& input : inputs_) {
+      input.place(next_input);
+      next_input += input.bytes();
+    }
+    for (const Patch& patch : patches_) floats += size_t(patch.count) * patch.update.a.outputs;
+    float* next_shrunk = shrunk_memory_.reserve<float>(floats);
+    for (Patch& patch : patches_) {
+      patch.shrunk = next_shrunk;
+      next_shrunk += size_t(patch.count) * patch.update.a.outputs;
+    }
+  }
+
+  // Computes the outputs of one span, and prefetches that span's share of the upcoming As.
+  void produce(int index, int thread) const {
     const Span& span = spans_[index];
-    const Part& part = op.parts[span.part];
-    const Patch *first = patches_.data() + span.first_patch, *last = patches_.data() + span.last_patch;
-    auto share = [&](int index) { return upcoming_.data() + upcoming_.size() * index / spans_.size(); };
-    Fetcher fetcher(share(index), share(index + 1));
-    for (int panel = span.first_panel; panel < span.last_panel; panel++) {
+    const Product& product = *span.product;
+    const Part& part = *span.part;
+    const Patch *first = patches_.data() + span.first_patch, *end = patches_.data() + span.end_patch;
+    auto share = [&](int i) { return prefetches_.data() + prefetches_.size() * i / spans_.size(); };
+    Prefetcher prefetcher(share(index), share(index + 1));
+    Unpacked::Codes* room = unpacked_ + thread * unpacked_blocks_;
+    for (int panel = span.first_panel; panel < span.end_panel; panel++) {
       int output = panel * PANEL;
-      Rows out{op.out.data + span.column + output, op.out.stride, part.weight.outputs - output};
-      fetcher.begin(first, last, panel);
+      Rows out{product.out.data + span.column + output, product.out.stride,
+               part.weight.outputs - output};
+      prefetcher.begin(first, end, panel);
       with_panel(part.weight, panel, [&](const auto& weights) {
-        multiply(inputs_[span.input], tokens, weights, out, fetcher, thread);
+        multiply(inputs_[span.input], weights, out, prefetcher, room);
       });
-      for (const Patch* patch = first; patch != last; patch++) expand(*patch, panel, out);
-      if (part.bias) combine(out, 0, tokens, part.bias + output, std::plus<>());
+      for (const Patch* patch = first; patch != end; patch++) expand(*patch, panel, out);
+      if (part.bias) combine(out, 0, product.tokens, part.bias + output, std::plus<>());
     }
   }
 
   std::vector<Input> inputs_;
+  std::vector<InputTile> input_tiles_;
   std::vector<Patch> patches_;
   std::vector<Shrink> shrinks_;
   std::vector<Span> spans_;
-  std::vector<Bytes> upcoming_;
-  std::vector<std::pair<Scratch, Scratch>> input_memory_;
-  Scratch shrunk_;
+  std::vector<Bytes> prefetches_;
+  Unpacked::Codes* unpacked_ = nullptr;  // Room for one panel of `unpacked_blocks_` for each thread.
+  int unpacked_blocks_ = 0;
+  Scratch input_memory_, unpacked_memory_, shrunk_memory_;
 };

@@ -23,7 +23,7 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
       out[i] = half[id % LANES];
     });
   });
-  const Update update = slot ? slot->updates[op.site] : Update{};
+  const Update update = slot ? slot->sites[op.site].update : Update{};
   for (int j = 0; j < update.a.outputs; j++) {
     float shrunk = 0;
     with_type(update.a.format, update.a.data, [&](auto* a) {
@@ -44,8 +44,8 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
 }
 
 inline void apply(const Normalize& op, const Batch&, int token, const Slot* slot) {
-  const float* own = slot ? slot->updates[op.site].gain : nullptr;
-  const float* weight = own ? own : op.weight;
+  const float* adapted = slot ? slot->sites[op.site].update.gain : nullptr;
+  const float* weight = adapted ? adapted : op.weight;
   for (int start = 0, size = op.size; start < op.x.width; start += size) {
     float *x = op.x[token] + start, *out = op.out[token] + start;
     Floats squares{};

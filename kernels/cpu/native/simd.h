@@ -42,7 +42,7 @@ using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
 
 struct Half { uint16_t bits; };
-struct Brain { uint16_t bits; };
+struct Bf16 { uint16_t bits; };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -75,7 +75,7 @@ INLINE Words widen(const void* halves) {
 }
 
 INLINE Floats load(const float* source) { return read<Floats>(source); }
-INLINE Floats load(const Brain* source) { return Floats(widen(source) << 16); }
+INLINE Floats load(const Bf16* source) { return Floats(widen(source) << 16); }
 
 INLINE Floats load(const uint8_t* source) {
 #if defined(__AVX512F__)
@@ -134,7 +134,7 @@ INLINE void store_bytes(int8_t* target, const Ints (&x)[BLOCK / LANES]) {
 
 INLINE void narrow(float x, float* target) { *target = x; }
 
-INLINE void narrow(float x, Brain* target) {
+INLINE void narrow(float x, Bf16* target) {
   uint32_t bits = read<uint32_t>(&x);
   target->bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
@@ -206,7 +206,7 @@ template <class F>
 INLINE void with_type(int format, const void* data, F body) {
   switch (format) {
     case F32: return body(static_cast<const float*>(data));
-    case BF16: return body(static_cast<const Brain*>(data));
+    case BF16: return body(static_cast<const Bf16*>(data));
     default: return body(static_cast<const Half*>(data));
   }
 }

@@ -1,0 +1,43 @@
+"""`Backend.mix_experts` as a loop on the host, which the reference and Triton back ends use."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batch import Batch
+from .interface import AnyBackend, Routing
+
+RunExpert = Callable[[int, Tensor, Batch, Tensor], None]
+"""Takes (expert, x, batch, out), and writes the output of that expert's MLP for x to out."""
+
+
+def route(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Return the shares of each token's chosen experts, and those experts: [tokens, chosen]."""
+    shares, experts = scores.float().softmax(-1).topk(routing.chosen)
+    if routing.renormalize:
+        shares /= shares.sum(-1, keepdim=True)
+    return shares, experts
+
+
+def loop_over_experts(
+    ops: AnyBackend,
+    x: Tensor,
+    scores: Tensor,
+    routing: Routing,
+    run_expert: RunExpert,
+    batch: Batch,
+    out: Tensor,
+) -> None:
+    """Run each expert on the tokens that chose it. The host waits once, for those choices."""
+    shares, experts = route(scores[: len(batch)], routing)
+    out[: len(batch)].zero_()
+    choices = ops.download(experts)
+    for expert in np.unique(choices).tolist():
+        places = np.stack(np.nonzero(choices == expert))
+        tokens, columns = ops.upload(places)
+        gathered = x[tokens]
+        y = torch.empty_like(gathered)
+        run_expert(expert, gathered, batch.select(places[0].tolist()), y)
+        out.index_add_(0, tokens, y.mul_(shares[tokens, columns, None]))
