@@ -19,10 +19,11 @@ from ..kernels.weights import DType
 from ..models.checkpoint.hub import check_configs, locate_model
 from ..models.checkpoint.load import Quantization
 from ..models.errors import RequestError
+from .chat.messages import Chat
 from .cores import own_cores
 from .frontend.background import BackgroundLoop
-from .frontend.job import Chat, Prompt
-from .frontend.local_jobs import Answer, LocalJobs, Options
+from .frontend.job import Prompt
+from .frontend.local_jobs import Answer, LocalJobs, LocalOptions
 from .scheduler.scheduler import StepLimits
 from .settings import GPU_STEP, EngineSettings
 from .sizes import from_gib
@@ -120,7 +121,7 @@ class LLM:
         names = [adapter] * len(prompts) if isinstance(adapter, str | None) else list(adapter)
         if len(names) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts, and {len(names)} adapters.")
-        checked = Options(**options)
+        checked = LocalOptions(**options)
         return self._run(lambda jobs: jobs.answer(prompts, names, checked))
 
     def _run(self, work: Callable[[LocalJobs], Coroutine[Any, Any, T]]) -> T:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ..models.errors import RequestError
 
@@ -66,8 +66,10 @@ def _from_model(schema: dict[str, Any]) -> None:
     schema.setdefault("description", "The default is the model's, from generation_config.json.")
 
 
-class GenerationOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+class GenerationOptions(BaseModel):
     """How an answer's tokens are drawn, where it ends, and what is reported. Names are vLLM's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     # How tokens are drawn.
     temperature: float = Field(default=1.0, ge=0, le=1e6, json_schema_extra=_from_model)
@@ -128,6 +130,15 @@ class GenerationOptions(BaseModel, frozen=True, extra="forbid", allow_inf_nan=Fa
     def replace(self, **changes: Any) -> Self:
         """A copy with other values, which count as set. They are not validated."""
         return self.model_copy(update=changes)
+
+    def extract(self, **changes: Any) -> "GenerationOptions":
+        """The options that the caller set, apart from the other fields of a subclass.
+
+        A subclass is a whole HTTP body, say. `changes` are the options that it spells otherwise.
+        """
+        names = self.model_fields_set & GenerationOptions.model_fields.keys()
+        given = {name: getattr(self, name) for name in names}
+        return GenerationOptions.model_construct(**given | changes)
 
     def resolve(self, defaults: Mapping[str, float], max_new_tokens: int | None, room: int) -> Self:
         """A copy in which the model's saved settings fill the options that the caller left out.

@@ -12,8 +12,12 @@ limit and reserve together. Therefore:
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Shares:
@@ -27,15 +31,19 @@ class Shares:
         return self._held.get(tenant, 0)
 
     def admits(self, tenant: str, more: int, limit: int) -> bool:
+        """Whether the tenant may take `more`, from below the limit or from the reserve."""
         if self.total + more <= limit:
             return True
-        own, tenants = self[tenant], len(self._held) + (tenant not in self._held)
-        return (own + more) * (tenants + 1) <= 2 * limit - (self.total - own)
+        held = self[tenant]
+        tenants = len(self._held) if held else len(self._held) + 1
+        left_by_others = 2 * limit - (self.total - held)
+        return (held + more) * (tenants + 1) <= left_by_others
 
     def add(self, tenant: str, amount: int) -> None:
         """Count an amount that the tenant takes or, if it is negative, gives back."""
         self.total += amount
-        if held := self._held.pop(tenant, 0) + amount:
+        held = self._held.pop(tenant, 0) + amount
+        if held:
             self._held[tenant] = held
 
 
@@ -45,7 +53,7 @@ class Turns:
     def __init__(self, limit: int) -> None:
         self._limit, self._held = limit, Shares()
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
-        """By tenant. The one whose last turn is longest ago comes first."""
+        """Each tenant's line of waiters. The tenant whose last turn is longest ago comes first."""
 
     @asynccontextmanager
     async def turn(self, tenant: str) -> AsyncIterator[None]:
@@ -55,7 +63,21 @@ class Turns:
         finally:
             self.release(tenant)
 
+    async def in_thread(
+        self, tenant: str, work: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
+        """Run `work` on one of the event loop's threads, in the tenant's turn.
+
+        A thread cannot be cancelled, so the turn lasts until `work` ends, even if its caller has
+        left. Callers that hang up therefore cannot pile up work.
+        """
+        await self.acquire(tenant)
+        running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+        running.add_done_callback(lambda _: self.release(tenant))
+        return await asyncio.shield(running)
+
     async def acquire(self, tenant: str) -> None:
+        """Wait for a turn, which the caller must `release`."""
         granted = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(tenant, deque()).append(granted)
         self._grant()
@@ -71,6 +93,7 @@ class Turns:
         self._grant()
 
     def _grant(self) -> None:
+        """Hand out turns while there is room, and drop the waiters that were cancelled."""
         while self._waiting:
             tenant = min(self._waiting, key=self._held.__getitem__)
             line = self._waiting[tenant]

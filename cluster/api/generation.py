@@ -5,7 +5,6 @@ import json
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 from fastapi import Request, Response
@@ -23,7 +22,6 @@ from .headers import reply_headers
 from .middleware.auth import caller, tenant
 from .middleware.memory_limit import flow
 from .middleware.request_id import request_id
-from .openai.parts import with_media
 from .openai.replies import Json, Replies
 from .openai.requests import GenerationRequest
 
@@ -96,12 +94,10 @@ class GenerationResponse(Response):
         model, who = self._caller.require_use(request.model), tenant(self._request.scope)
         async with gateway.catalog.using(model, self._warnings.extend, who) as adapter:
             receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
-            job = request.job(adapter)
-            salt = self._caller.salted(job.cache_salt)
-            job = replace(job, cache_salt=salt, tenant=who)
-            with gateway.admitted(job.tenant, adapter, len(job.prompts) * job.n) as free:
+            with gateway.admitted(who, adapter, request.choices) as free:
                 hosts, memory = gateway.settings.media_host, flow(self._request).memory
-                job = await with_media(job, gateway.media, hosts, memory)
+                media = await request.read_media(gateway.media, hosts, memory)
+                job = request.job(adapter, who, self._caller.salted(request.cache_salt), media)
                 return await self._relay(job, replies, send, free)
 
     async def _relay(
@@ -114,7 +110,6 @@ class GenerationResponse(Response):
                 receipt.replica = reply.replica
                 if reply.error:
                     raise reply.error
-                replies.dialect = reply.dialect or replies.dialect
                 if reply.waits and receipt.first_token_seconds is None:
                     self._note_first_token(reply.waits)
                 free(sum(delta.finish is not None for delta in reply.deltas))

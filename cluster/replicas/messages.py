@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...worker.chat.formats import Dialect
 from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import AdapterRef
 from ...worker.engine.stats import Event, Waits
@@ -20,8 +19,7 @@ class Reply(NamedTuple):
     error: Exception | None = None
     """Sent as a value, since Ray would wrap a raised one."""
     waits: Waits | None = None
-    """In a replica's first reply, as is the next."""
-    dialect: Dialect | None = None
+    """Only a replica's first reply has them."""
 
 
 class Answer(NamedTuple):

@@ -11,7 +11,6 @@ import ray
 from ray import serve
 
 from ...models.errors import RequestError
-from ...worker.chat.conversation import Fitting
 from ...worker.chat.tokenizer_calls import Question
 from ...worker.engine.request import GenerationError, Overloaded
 from ...worker.engine.stats import Timing
@@ -64,7 +63,7 @@ class Replica:
         self._ranks = RayRanks()
         engine = sized_engine(settings, threads, agreement or Agreement.of_this_replica())
         self._generator = AsyncEngine(
-            served.base, served.tokenizers, engine, self._ranks.start, self._store.fetch
+            served.base, served.tokenizers, engine, self._ranks.start, self._store
         )
         gc.freeze()  # Or each full collection would walk through torch and transformers.
 
@@ -73,12 +72,11 @@ class Replica:
         if fleet != self._fleet:  # While a deployment changes its base, Serve may pick either.
             yield Reply(self._id, [], Unavailable("It belongs to another fleet."))
             return
-        timing, fitting, first = Timing(), Fitting(), True
+        timing, first = Timing(), True
         try:
-            async with aclosing(self._generator.generate(job, timing, fitting.adapt)) as messages:
+            async with aclosing(self._generator.generate(job, timing)) as messages:
                 async for deltas in messages:
-                    opening = (timing.waits(), fitting.dialect) if first else (None, None)
-                    yield Reply(self._id, deltas, None, *opening)
+                    yield Reply(self._id, deltas, None, timing.waits() if first else None)
                     first = False
         except Exception as error:
             yield Reply(self._id, [], self._as_value(error))

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from engines import rank_on_thread
 
@@ -11,7 +11,20 @@ from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.engine.request import AdapterRef
 from lorafleet.worker.frontend.async_engine import AsyncEngine
+from lorafleet.worker.frontend.job import Job
+from lorafleet.worker.options import GenerationOptions
 from lorafleet.worker.settings import EngineSettings
+
+
+def vary(job, **fields):
+    """A copy of the job. Each keyword is a field of the job, or one of its options."""
+    options = {name: fields.pop(name) for name in fields.keys() & GenerationOptions.model_fields}
+    return replace(job, options=job.options.replace(**options), **fields)
+
+
+def job_of(*prompts, **fields):
+    """A job with seed 1, whose keywords are those of `vary`."""
+    return vary(Job(prompts, GenerationOptions(seed=1)), **fields)
 
 
 @dataclass

@@ -107,9 +107,9 @@ def test_a_batch_may_be_larger_than_the_queue(llm):
     [
         (lambda llm: llm.generate("a", "absent"), 'no adapter named "absent"'),
         (lambda llm: llm.generate(["a", "b"], ["plain"]), "2 prompts, and 1 adapters"),
-        (lambda llm: llm.generate(["a", [1] * 600]), "Prompt 1: Its 600 tokens"),
+        (lambda llm: llm.generate(["a", [1] * 600]), "Prompt 1: .* the prompt has 600"),
         (lambda llm: llm.generate(["a", [1, 9999]]), "Prompt 1: Token id 9999"),
-        (lambda llm: llm.generate(["a", []]), "Prompt 1: It is empty"),
+        (lambda llm: llm.generate(["a", []]), "Prompt 1: The prompt is empty"),
         (lambda llm: llm.generate([1, 2]), "list of token ids"),
         (lambda llm: llm.generate("a", max_new_tokens=3), "max_new_tokens"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature"),

@@ -8,7 +8,6 @@ from typing import Any
 from ..engine.request import AdapterRef
 from ..frontend.async_engine import AsyncEngine
 from ..frontend.job import Job
-from .conversation import rendered
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Tokenize:
 
     async def answer(self, generator: AsyncEngine) -> dict[str, Any]:
         tokenizer = await generator.tokenizer(self.adapter, self.tenant)
-        ids = await generator.tokenize(await rendered(self.job, tokenizer))
+        ids = await generator.tokenize(self.job)
         pieces = await asyncio.to_thread(tokenizer.pieces, ids) if self.with_pieces else None
         limit = generator.memory.max_model_len
         return {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces}

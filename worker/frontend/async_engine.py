@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import TypeVar
@@ -33,8 +33,6 @@ from .preprocess import Preprocessor
 from .stream import OutputStream
 
 T = TypeVar("T")
-Adapt = Callable[[Job, Tokenizer], Awaitable[Job]]
-"""Completes a job with what depends on its adapter's tokenizer."""
 
 
 class AsyncEngine:
@@ -77,11 +75,11 @@ class AsyncEngine:
         self._thread.start(partial(post, self._dispatch), partial(post, self._fail))
 
     async def generate(
-        self, job: Job, timing: Timing | None = None, adapt: Adapt | None = None
+        self, job: Job, timing: Timing | None = None
     ) -> AsyncGenerator[list[Delta], None]:
         """Each message holds all that is new. Closing the stream frees what the job holds."""
         with closing(Ticket(self._queue, job)) as place:
-            async with aclosing(self._generate(job, place, timing, adapt)) as messages:
+            async with aclosing(self._generate(job, place, timing)) as messages:
                 async for deltas in messages:
                     yield deltas
 
@@ -90,6 +88,10 @@ class AsyncEngine:
         if adapter is None:
             return self._tokenizers.base
         return await self._thread.engine.adapters.tokenizer(adapter, tenant)
+
+    async def check(self, job: Job) -> None:
+        """Raise the RequestError that `generate` would raise for the job's prompts, if any."""
+        await self._intake.check(job, await self.tokenizer(job.adapter, job.tenant))
 
     async def tokenize(self, job: Job) -> tuple[int, ...]:
         """The job's first prompt as the model would read it, even if it is too long to run."""
@@ -104,17 +106,15 @@ class AsyncEngine:
             self._thread.engine.vocab_size(adapter), tokenizer.vocabulary.core.get_vocab_size()
         )
         require_known(ids, size, "tokens")
-        async with self._detokenizing.turn(tenant):
-            return await asyncio.to_thread(tokenizer.decode, ids, False)
+        return await self._detokenizing.in_thread(tenant, tokenizer.decode, ids, False)
 
     async def _generate(
-        self, job: Job, place: Ticket, timing: Timing | None, adapt: Adapt | None
+        self, job: Job, place: Ticket, timing: Timing | None
     ) -> AsyncGenerator[list[Delta], None]:
         self._start()
         if timing and job.adapter:
             timing.tier = self._thread.engine.adapters.tier(job.adapter.digest)
         tokenizer = await self.tokenizer(job.adapter, job.tenant)
-        job = await adapt(job, tokenizer) if adapt else job
         choices, release = await self._intake.choices(job, tokenizer)
         requests = [choice.request for choice in choices]
 

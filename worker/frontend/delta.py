@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..chat.formats import Dialect
 from ..engine.request import FinishReason, Score
 
 
@@ -73,6 +74,8 @@ class Delta(NamedTuple):
     """Beside `usage`, if the job has `prompt_logprobs`: one for each of the prompt's tokens."""
     stop_reason: str | int | None = None
     """Beside `finish`: which of the job's stop strings or stop tokens ended the choice."""
+    dialect: Dialect | None = None
+    """How the answer marks its thinking and its calls. Only a choice's first delta has it."""
 
     @property
     def candidates(self) -> int:

@@ -1,74 +1,65 @@
-"""A caller's whole request, in text or tokens."""
+"""A caller's whole request, as it reaches a replica or `LLM`'s engine.
+
+A job has prompts, and `n` answers to each. One answer is a choice, and runs in the engine as one
+request. A job is built once, from an HTTP body or from `LLM`'s arguments, and holds only what the
+caller asked for. Whatever depends on the adapter's tokenizer is worked out in preprocess.py.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..chat.thinking import ThinkingStart
+from ..chat.messages import Chat
 from ..engine.request import AdapterRef
+from ..options import GenerationOptions
 from ..structured.grammar import Grammar
 
-
-@dataclass(frozen=True)
-class Chat:
-    messages: tuple[Mapping[str, Any], ...]
-    template_options: Mapping[str, Any] = field(default_factory=dict)
-    text: str | None = None
-    """Once it has been rendered."""
-
-
-Prompt = str | tuple[int, ...] | Chat
+TokenIds = tuple[int, ...]
+Prompt = str | TokenIds | Chat
 
 
 class Progress(NamedTuple):
-    """What the caller already has of one choice."""
+    """What the caller already has of one choice, from a replica that was then lost."""
 
-    prompt_ids: tuple[int, ...]
-    tokens: tuple[int, ...]
+    prompt_ids: TokenIds
+    tokens: TokenIds
     finished: bool
 
 
 @dataclass(frozen=True)
 class Job:
+    """One request to generate. It is plain data that knows no protocol, and can be pickled."""
+
     prompts: tuple[Prompt, ...]
-    seed: int
+    """Texts and lists of token ids, or else a single chat."""
+    options: GenerationOptions = field(default_factory=GenerationOptions)
     adapter: AdapterRef | None = None
+    """None is the base model."""
     n: int = 1
+    """The number of answers to each prompt."""
     media: tuple[bytes, ...] = field(default=(), repr=False)
     """The files of a chat's media parts, in order."""
-    sampling: Mapping[str, Any] = field(default_factory=dict)
-    """The fields of `Sampling` that the caller set. The model's own defaults fill the rest."""
-    max_tokens: int | None = None
-    """None is the model's own default, or else as many as fit."""
-    min_tokens: int = 0
-    stop: tuple[str, ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
     grammar: Grammar | None = None
-    allowed_token_ids: frozenset[int] | None = None
-    bad_words: tuple[str, ...] = ()
-    truncate_prompt_tokens: int | None = None
-    """Keep only so many of a prompt's last tokens. -1 is as many as leave room for the answer."""
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    echo: bool = False
-    stream: bool = False
+    """The structured output that the caller asked for."""
     add_special_tokens: bool = True
-    skip_special_tokens: bool = True
-    shown_tokens: frozenset[int] = frozenset()
-    """Special tokens that are spelled out even when the others are skipped."""
-    thinking: ThinkingStart = "never"
-    """Stop strings apply only after the thinking."""
-    decoded_alone: bool = False
-    """The answer is a text of its own, as a chat's is, and does not go on from the prompt's."""
-    cache_salt: str = ""
+    """Whether the tokenizer adds its own tokens to a text. A chat's template has written them."""
+    echo: bool = False
+    """Whether each answer starts with its prompt."""
+    stream: bool = False
+    """Whether the caller reads tokens as they come. If not, they are sent in larger batches."""
+    split_answer: bool = True
+    """Whether a chat's thinking and tool calls are split from its text, or left as written."""
     tenant: str = ""
-    """Whose share of the queue the job takes."""
+    """The tenant whose share of the queue the job takes."""
     progress: Mapping[int, Progress] = field(default_factory=dict)
-    """By choice, when the job has moved here from another replica."""
+    """Each begun choice's progress by its index, when the job has moved from another replica."""
 
+    @property
+    def chat(self) -> Chat | None:
+        first = self.prompts[0]
+        return first if isinstance(first, Chat) else None
 
-def field_of(prompt: Prompt) -> str:
-    """The request's field that an error about it names."""
-    return "messages" if isinstance(prompt, Chat) else "prompt"
+    @property
+    def prompt_field(self) -> str:
+        """The field of the request that an error about a prompt names."""
+        return "messages" if self.chat else "prompt"

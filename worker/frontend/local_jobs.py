@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import Field, PositiveInt
+from pydantic import model_validator
 
 from ...models.adapter.folder import adapter_files
 from ...models.adapter.report import Report, inspect_adapter
@@ -17,20 +16,21 @@ from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError, RequestError
 from ...models.text.tokenizer import Tokenizers
 from ..adapters.source import WatchedFolders
-from ..chat.template import for_answer, outline_for, render_chat
+from ..chat.answer_format import special_ids
+from ..chat.messages import Chat
+from ..chat.thinking import END_THINK, THINK
 from ..engine.memory_plan import describe_context
 from ..engine.request import (
     AdapterRef,
     FinishReason,
     GenerationError,
     Overloaded,
-    require_known,
 )
+from ..options import GenerationOptions
 from ..settings import EngineSettings
 from ..structured.grammar import Grammar
 from .async_engine import AsyncEngine
-from .job import Chat, Job, Prompt
-from .sampling_fields import SamplingFields
+from .job import Job, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -51,30 +51,47 @@ class Answer:
     """One for each of `prompt_token_ids`, likewise. The first is None."""
 
 
-class Options(SamplingFields, extra="forbid", title="the options"):
-    max_tokens: PositiveInt | None = None
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: str | list[str] = []
-    ignore_eos: bool = False
+class LocalOptions(GenerationOptions, title="the options"):
+    """The keywords of `LLM.generate` and `LLM.chat`."""
+
     json_schema: dict[str, Any] | None = None
     logprobs: bool = False
     prompt_logprobs: bool = False
 
-    def job(self, prompt: Prompt, adapter: AdapterRef | None) -> Job:
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """None leaves an option unset. So does a seed of -1, and each prompt gets its own."""
+        unset = {name for name in given.keys() & cls.model_fields.keys() if given[name] is None}
+        if given.get("seed") == -1:
+            unset.add("seed")
+        return {name: value for name, value in given.items() if name not in unset}
+
+    @model_validator(mode="after")
+    def _require_work(self) -> Self:
+        if self.max_tokens == 0 and not self.prompt_logprobs:
+            raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set.")
+        return self
+
+    def jobs(self, prompts: Sequence[Prompt], adapters: Sequence[AdapterRef | None]) -> list[Job]:
+        """A job for each prompt, with its adapter."""
         schema = self.json_schema
-        return Job(
-            (prompt,),
-            secrets.randbits(63) if self.seed is None else self.seed,
-            adapter,
-            sampling=self.sampling(),
-            max_tokens=self.max_tokens,
-            stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
-            ignore_eos=self.ignore_eos,
-            grammar=None if schema is None else Grammar.json_schema(schema, "json_schema"),
-            logprobs=0 if self.logprobs else None,
-            prompt_logprobs=0 if self.prompt_logprobs else None,
-            add_special_tokens=not isinstance(prompt, Chat),
-        )
+        grammar = None if schema is None else Grammar.json_schema(schema, "json_schema")
+        scores = {
+            "logprobs": 0 if self.logprobs else None,
+            "prompt_logprobs": 0 if self.prompt_logprobs else None,
+        }
+        return [
+            Job(
+                (prompt,),
+                self.extract(**scores),
+                adapter,
+                grammar=grammar,
+                add_special_tokens=not isinstance(prompt, Chat),
+                split_answer=False,
+            )
+            for prompt, adapter in zip(prompts, adapters, strict=True)
+        ]
 
 
 class LocalJobs:
@@ -129,14 +146,16 @@ class LocalJobs:
         return self._adapters[name]
 
     async def answer(
-        self, prompts: Sequence[Prompt], names: Sequence[str | None], options: Options
+        self, prompts: Sequence[Prompt], names: Sequence[str | None], options: LocalOptions
     ) -> list[Answer]:
         """Every prompt is checked before any runs, so that a bad one costs no finished work."""
-        refs = [None if name is None else self._find(name) for name in names]
+        jobs = options.jobs(prompts, [None if name is None else self._find(name) for name in names])
         # An adapter's prompts go together, so that it is loaded once however many there are.
-        order = sorted(range(len(prompts)), key=lambda index: names[index] or "")
-        jobs = {index: options.job(prompts[index], refs[index]) for index in order}
-        answers = await self._each(self._complete, await self._each(self._tokenized, jobs))
+        order = sorted(range(len(jobs)), key=lambda index: names[index] or "")
+        ordered = {index: jobs[index] for index in order}
+        if len(jobs) > 1:
+            await self._each(self._generator.check, ordered)
+        answers = await self._each(self._complete, ordered)
         return [answers[index] for index in range(len(prompts))]
 
     async def _each(
@@ -168,29 +187,6 @@ class LocalJobs:
                 raise RequestError(f"Prompt {index}: {error}", error.param) from error
         raise GenerationError(f"The engine stopped: {self._generator.failure}")
 
-    async def _rendered(self, job: Job) -> Job:
-        if not isinstance(chat := job.prompts[0], Chat):
-            return job
-        tokenizer = await self._generator.tokenizer(job.adapter)
-        chat = await render_chat(chat, tokenizer, job.tenant)
-        job = for_answer(job, chat, await outline_for(chat, tokenizer, job.tenant), tokenizer)
-        if job.grammar or not job.stop:  # A schema covers the whole answer.
-            job = replace(job, thinking="never", shown_tokens=frozenset())
-        return replace(job, prompts=(chat,))
-
-    async def _tokenized(self, job: Job) -> Job:
-        job = await self._rendered(job)
-        ids, limit = await self._generator.tokenize(job), self._generator.memory.max_model_len
-        if not ids:
-            raise RequestError("It is empty.")
-        if len(ids) + (job.max_tokens or 1) > limit:
-            raise RequestError(
-                f"Its {len(ids)} tokens and {job.max_tokens or 1} more for the answer exceed the "
-                f"maximum context length of {limit}."
-            )
-        require_known(ids, (job.adapter or self._base.spec).vocab_size, "prompt")
-        return replace(job, prompts=(ids,))
-
     async def _complete(self, job: Job) -> Answer:
         async with aclosing(self._generator.generate(job)) as messages:
             deltas = [delta async for message in messages for delta in message]
@@ -198,15 +194,16 @@ class LocalJobs:
         assert first.usage and last.finish
         scores = [score.chosen.logprob or 0.0 for delta in deltas for score in delta.scores]
         text = "".join(delta.text for delta in deltas)
-        if job.shown_tokens:  # They were spelled out only so that the thinking's end is found.
+        if job.chat and job.options.skip_special_tokens:
+            # Special tokens around the thinking were spelled out only so that its end is found.
             tokenizer = await self._generator.tokenizer(job.adapter)
-            for marker in tokenizer.pieces(list(job.shown_tokens)):
+            for marker in special_ids((THINK, END_THINK), tokenizer):
                 text = text.replace(marker, "")
         return Answer(
             text,
             [delta.token for delta in deltas if delta.token is not None],
             list(first.usage.prompt_ids),
             last.finish,
-            None if job.logprobs is None else scores,
+            None if job.options.logprobs is None else scores,
             [score.chosen.logprob for score in first.prompt_scores] or None,
         )

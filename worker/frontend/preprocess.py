@@ -1,60 +1,76 @@
-"""Turns a job into choices that the engine can run, off the event loop, or refuses all of it."""
+"""Turns a job into the choices that the engine runs, or refuses all of it.
 
-import asyncio
+Every job takes the same steps, whether it came over HTTP or from `LLM`:
+
+1. A chat is rendered with its adapter's template, which also tells the format of its answer.
+2. Media files are decoded once, to check them and to count their tokens.
+3. Each prompt is tokenized, its options get the model's defaults, and the engine checks it.
+4. The constraints are built, and each prompt's request is copied for each of its `n` answers.
+
+The job itself never changes. The slow steps run off the event loop, where tenants take turns, so
+that one tenant's backlog delays no other.
+"""
+
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import cast
 
 from ...models.errors import RequestError
 from ...models.media.modality import Modality
 from ...models.media.placeholders import Item, expand, locate
 from ...models.text.tokenizer import Tokenizer
+from ..chat.answer_format import AnswerFormat, answer_format
 from ..chat.template import render_chat
 from ..engine.engine import Engine
 from ..engine.request import Request, digest_of, require_known
-from ..options import GenerationOptions
 from ..shares import Turns
 from ..structured.matchers import Grammars, Matchers
 from ..structured.token_mask import Constraints, word_rules
 from .choice import Choice
-from .job import Chat, Job, Prompt, field_of
+from .job import Job, TokenIds
 from .long_texts import LongTexts
 
 MAX_PROMPT_TOKENS = 2**24
-"""Of one job, times its `n`, as is the next."""
+"""The most prompt tokens in one job, over all of its choices."""
 MAX_PROMPT_SCORES = 2**21
-_DECODERS = 2
-_TOKENIZING = min(2 + (os.cpu_count() or 1), 24)  # Below asyncio's threads, so none waits for one.
+"""The most log-probabilities of prompt tokens in one job, over all of its choices."""
 
-Ids = tuple[int, ...]
+# Together these stay within the event loop's own threads, so that a turn seldom waits for one.
+_DECODING_THREADS = 2
+_TOKENIZING_THREADS = min(2 + (os.cpu_count() or 1), 24)
+
+Prompts = Sequence[str | TokenIds]
+"""A job's prompts, with its chat rendered."""
 
 
 class Preprocessor:
+    """The steps between a job and the engine. Its methods are called on one event loop."""
+
     def __init__(self, engine: Engine, medium: Modality | None, image_tokens: int | None) -> None:
+        """`image_tokens` is the most tokens that one image may take, if the operator limits it."""
         self._engine, self._image_tokens = engine, image_tokens
-        self._limit = engine.memory.max_model_len
+        self._max_model_len = engine.memory.max_model_len
         self._placeholder = medium.spec.placeholder if medium else -1
-        self._decoders = ThreadPoolExecutor(_DECODERS, "media-decoder")  # Not those that tokenize.
-        self._decoding, self._tokenizing = Turns(_DECODERS), Turns(_TOKENIZING)
-        self._grammars, self._long_texts = Grammars(), LongTexts(self._limit)
-        self._ids = count()
+        self._decoding, self._tokenizing = Turns(_DECODING_THREADS), Turns(_TOKENIZING_THREADS)
+        self._grammars, self._long_texts = Grammars(), LongTexts(self._max_model_len)
+        self._request_ids = count()
 
     async def choices(
         self, job: Job, tokenizer: Tokenizer
     ) -> tuple[list[Choice], Callable[[], None]]:
-        """Those that are not finished yet, and what to call once they have ended."""
-        job, items = await self._render(job, tokenizer), await self._inspect(job, tokenizer)
-        await self._long_texts.require_bounded(job, tokenizer, not job.truncate_prompt_tokens)
-        if not job.grammar:
-            async with self._tokenizing.turn(job.tenant):
-                return await asyncio.to_thread(self._prepare, job, tokenizer, items), lambda: None
+        """The job's unfinished choices, and a function to call once they have ended."""
+        prompts, form = await self._render(job, tokenizer)
+        items = await self._measure(job, prompts, tokenizer)
+        given = job, prompts, items, form, tokenizer
+        if not form.grammar:
+            choices = await self._tokenizing.in_thread(job.tenant, self._choices, *given, None)
+            return choices, lambda: None
         digest, size = digest_of(job.adapter), self._engine.vocab_size(job.adapter)
-        matchers = await self._grammars.open(job.grammar, job.tenant, digest, tokenizer, size)
+        matchers = await self._grammars.open(form.grammar, job.tenant, digest, tokenizer, size)
         try:
-            async with self._tokenizing.turn(job.tenant):
-                choices = await asyncio.to_thread(self._prepare, job, tokenizer, items, matchers)
+            choices = await self._tokenizing.in_thread(job.tenant, self._choices, *given, matchers)
             async with self._grammars.compiling.turn(job.tenant):
                 await matchers.compile()
         except BaseException:
@@ -62,153 +78,175 @@ class Preprocessor:
             raise
         return choices, matchers.close
 
-    async def tokenize(self, job: Job, tokenizer: Tokenizer) -> Ids:
-        job, items = await self._render(job, tokenizer), await self._inspect(job, tokenizer)
-        await self._long_texts.require_bounded(job, tokenizer, must_fit=False)
-        async with self._tokenizing.turn(job.tenant):
-            return await asyncio.to_thread(self._encode, job.prompts[0], job, tokenizer, items)
+    async def check(self, job: Job, tokenizer: Tokenizer) -> None:
+        """Raise RequestError if one of the job's prompts cannot run. These are steps 1 to 3."""
+        prompts, _ = await self._render(job, tokenizer)
+        items = await self._measure(job, prompts, tokenizer)
+        await self._tokenizing.in_thread(job.tenant, self._requests, job, prompts, items, tokenizer)
 
-    async def _render(self, job: Job, tokenizer: Tokenizer) -> Job:
-        prompts, known = list(job.prompts), _known_prompts(job)
-        for number, chat in enumerate(prompts):
-            if isinstance(chat, Chat) and chat.text is None and number not in known:
-                prompts[number] = await render_chat(chat, tokenizer, job.tenant)
-                job = replace(job, prompts=tuple(prompts))
-        return job
+    async def tokenize(self, job: Job, tokenizer: Tokenizer) -> TokenIds:
+        """The tokens of the job's first prompt, even if they are too many to run."""
+        prompts, _ = await self._render(job, tokenizer)
+        items = await self._measure(job, prompts, tokenizer, must_fit=False)
+        given = job, prompts[0], items, tokenizer
+        return await self._tokenizing.in_thread(job.tenant, self._encode, *given)
 
-    async def _inspect(self, job: Job, tokenizer: Tokenizer) -> list[Item]:
-        if not job.media:
-            return []
-        assert tokenizer.medium is not None
-        limits = self._image_tokens, self._limit
-        async with self._decoding.turn(job.tenant):
-            inspecting = self._decoders.submit(inspect_media, job, tokenizer.medium, *limits)
-            return await asyncio.wrap_future(inspecting)
+    async def _render(self, job: Job, tokenizer: Tokenizer) -> tuple[Prompts, AnswerFormat]:
+        """The job's prompts as texts or token ids, and the format of their answers."""
+        if not job.chat:
+            return cast(Prompts, job.prompts), AnswerFormat(job.grammar)
+        text, outline = await render_chat(job.chat, tokenizer, job.tenant)
+        given = job.chat, text, outline, tokenizer, job.grammar
+        if job.chat.tools:  # A grammar for many tools is slow to write.
+            return [text], await self._tokenizing.in_thread(job.tenant, answer_format, *given)
+        return [text], answer_format(*given)
 
-    def _prepare(
-        self, job: Job, tokenizer: Tokenizer, items: list[Item], matchers: Matchers | None = None
+    async def _measure(
+        self, job: Job, prompts: Prompts, tokenizer: Tokenizer, must_fit: bool = True
+    ) -> list[Item]:
+        """The job's media, measured in tokens. Media and texts that are far too long raise."""
+        items = []
+        if job.media:
+            assert tokenizer.medium is not None
+            given = job, tokenizer.medium, self._image_tokens, self._max_model_len
+            items = await self._decoding.in_thread(job.tenant, inspect_media, *given)
+        must_fit = must_fit and job.options.truncate_prompt_tokens is None
+        await self._long_texts.require_bounded(job, prompts, tokenizer, must_fit)
+        return items
+
+    def _choices(
+        self,
+        job: Job,
+        prompts: Prompts,
+        items: list[Item],
+        form: AnswerFormat,
+        tokenizer: Tokenizer,
+        matchers: Matchers | None,
     ) -> list[Choice]:
-        firsts = self._first_answers(job, tokenizer, items)
-        rules = self._rules(job, tokenizer, matchers, [each.prompt for each in firsts])
+        """A choice for each answer that is not finished yet."""
+        requests = self._requests(job, prompts, items, tokenizer)
+        constraints = self._constraints(job, form, requests, tokenizer, matchers)
         choices = []
-        for index in range(len(firsts) * job.n):
+        for index in range(len(requests) * job.n):
             number, answer = divmod(index, job.n)
-            if (progress := job.progress.get(index)) and progress.finished:
+            progress = job.progress.get(index)
+            if progress and progress.finished:
                 continue
             request = replace(
-                firsts[number],
-                id=next(self._ids),
+                requests[number],
+                id=next(self._request_ids),
                 choice=answer,
                 generated=progress.tokens if progress else (),
-                constraints=rules[number],
+                constraints=constraints[number],
             )
-            choices.append(Choice(index, job, request, tokenizer))
+            choices.append(Choice(index, job, request, tokenizer, form))
         return choices
 
-    def _first_answers(self, job: Job, tokenizer: Tokenizer, items: list[Item]) -> list[Request]:
-        """One for each prompt. It stops tokenizing once the job is past a limit."""
-        requests, known, tokens = [], _known_prompts(job), 0
-        for number, prompt in enumerate(job.prompts):
-            ids = known.get(number) or self._truncate(
-                self._encode(prompt, job, tokenizer, items), job
-            )
-            request = self._request(job, ids, tokenizer)
-            if media := locate(ids, self._placeholder, items):
-                request = replace(request, media=media)
-            self._engine.check(request, field_of(prompt))
+    def _requests(
+        self, job: Job, prompts: Prompts, items: list[Item], tokenizer: Tokenizer
+    ) -> list[Request]:
+        """A checked request for each prompt. Tokenizing stops once the job is past a limit."""
+        # A template may hold the time, so a job that has moved keeps the prompts that it had.
+        earlier = {index // job.n: begun.prompt_ids for index, begun in job.progress.items()}
+        requests, tokens = [], 0
+        for number, prompt in enumerate(prompts):
+            ids = earlier.get(number)
+            if ids is None:
+                ids = self._truncate(job, self._encode(job, prompt, items, tokenizer))
+            request = self._request(job, ids, items, tokenizer)
+            self._engine.check(request, job.prompt_field)
             tokens += len(ids) * job.n
-            _require_bounded(tokens, request, job, field_of(prompt))
+            _require_bounded(job, tokens, request.options.prompt_logprobs)
             requests.append(request)
         return requests
 
-    def _encode(self, prompt: Prompt, job: Job, tokenizer: Tokenizer, items: list[Item]) -> Ids:
-        if isinstance(prompt, tuple):
-            ids = prompt
-        else:
-            text = prompt if isinstance(prompt, str) else prompt.text or ""
-            ids = tuple(tokenizer.encode(text, job.add_special_tokens))
-        return expand(ids, self._placeholder, items) if items else ids
+    def _encode(
+        self, job: Job, prompt: str | TokenIds, items: list[Item], tokenizer: Tokenizer
+    ) -> TokenIds:
+        """The prompt's tokens, with a placeholder for each token of its media."""
+        if isinstance(prompt, str):
+            prompt = tuple(tokenizer.encode(prompt, job.add_special_tokens))
+        return expand(prompt, self._placeholder, items) if items else prompt
 
-    def _truncate(self, ids: Ids, job: Job) -> Ids:
-        if (kept := job.truncate_prompt_tokens) is None:
+    def _truncate(self, job: Job, ids: TokenIds) -> TokenIds:
+        """The end of a prompt that `truncate_prompt_tokens` keeps."""
+        options = job.options
+        kept = options.truncate_prompt_tokens
+        if kept is None:
             return ids
         if kept < 0:
-            kept = max(1, self._limit - (1 if job.max_tokens is None else job.max_tokens))
+            for_answer = options.max_tokens if options.is_set("max_tokens") else 1
+            kept = max(1, self._max_model_len - for_answer)
         cut = max(0, len(ids) - kept)
         if job.media and self._placeholder in ids[:cut]:
             message = "truncate_prompt_tokens would cut into the prompt's media."
             raise RequestError(message, "truncate_prompt_tokens")
         return ids[cut:]
 
-    def _request(self, job: Job, prompt: Ids, tokenizer: Tokenizer) -> Request:
-        if (max_tokens := job.max_tokens) is None:
-            wanted = max(tokenizer.max_new_tokens or self._limit, job.min_tokens)
-            max_tokens = max(1, min(wanted, self._limit - len(prompt)))
-        if job.min_tokens > max_tokens:
-            message = f"min_tokens is above the {max_tokens} tokens allowed."
-            raise RequestError(message, "min_tokens")
-        asked = job.prompt_logprobs, job.logprobs if job.echo else None
-        counts = [each for each in asked if each is not None]
-        options = GenerationOptions().replace(
-            **{**tokenizer.defaults, **job.sampling},
-            seed=job.seed,
-            max_tokens=max_tokens,
-            min_tokens=job.min_tokens,
-            logprobs=job.logprobs,
-            prompt_logprobs=max(counts, default=None),
-            cache_salt=job.cache_salt,
+    def _request(self, job: Job, ids: TokenIds, items: list[Item], tokenizer: Tokenizer) -> Request:
+        """The engine's request for one prompt, with the model's defaults and end tokens."""
+        room = self._max_model_len - len(ids)
+        options = job.options.resolve(tokenizer.defaults, tokenizer.max_new_tokens, room)
+        if job.echo and options.logprobs is not None:  # An echo shows the prompt's scores too.
+            likeliest = max(options.logprobs, options.prompt_logprobs or 0)
+            options = options.replace(prompt_logprobs=likeliest)
+        end_ids = frozenset(options.stop_token_ids)
+        if not options.ignore_eos:
+            end_ids |= tokenizer.end_ids
+        media = locate(ids, self._placeholder, items)
+        return Request(
+            0, ids, options, job.adapter, end_ids=end_ids, media=media, tenant=job.tenant
         )
-        end_ids = job.stop_token_ids | (frozenset() if job.ignore_eos else tokenizer.end_ids)
-        return Request(0, prompt, options, job.adapter, end_ids=end_ids, tenant=job.tenant)
 
-    def _rules(
-        self, job: Job, tokenizer: Tokenizer, matchers: Matchers | None, prompts: list[Ids]
+    def _constraints(
+        self,
+        job: Job,
+        form: AnswerFormat,
+        requests: list[Request],
+        tokenizer: Tokenizer,
+        matchers: Matchers | None,
     ) -> list[Constraints | None]:
-        """For each prompt."""
-        if not (job.grammar or job.bad_words or job.allowed_token_ids is not None):
-            return [None] * len(prompts)
+        """The limits on the tokens of each prompt's answers."""
+        allowed, bad_words = job.options.allowed_token_ids, job.options.bad_words
+        if not (form.grammar or bad_words or allowed is not None):
+            return [None] * len(requests)
         size = self._engine.vocab_size(job.adapter)
-        require_known(job.allowed_token_ids or (), size, "allowed_token_ids")
-        rules = word_rules(job.allowed_token_ids, job.bad_words, tokenizer, size)
-        if not (job.grammar and matchers):
-            return [rules] * len(prompts)
-        rules = replace(rules, param=job.grammar.param)
-        return [replace(rules, new_matcher=matchers.after(each, tokenizer)) for each in prompts]
+        require_known(allowed or (), size, "allowed_token_ids")
+        rules = word_rules(allowed, bad_words, tokenizer, size)
+        if not (form.grammar and matchers):
+            return [rules] * len(requests)
+        rules = replace(rules, param=form.grammar.param)
+        return [replace(rules, new_matcher=matchers.after(r.prompt, tokenizer)) for r in requests]
 
     def close(self) -> None:
-        self._decoders.shutdown(cancel_futures=True)
         self._grammars.close()
 
 
 def inspect_media(job: Job, medium: Modality, image_tokens: int | None, limit: int) -> list[Item]:
-    """It stops decoding once the files outgrow a context of `limit` tokens."""
-    items: list[Item] = []
+    """Decode and measure the job's files. Decoding stops once they take over `limit` tokens."""
+    items, tokens = list[Item](), 0
     for number, data in enumerate(job.media, 1):
         try:
             items.append(medium.inspect(data, image_tokens))
         except RequestError as error:
             raise RequestError(f"Media part {number}: {error}", "messages") from error
-        if (total := sum(item.tokens for item in items)) > limit:
+        tokens += items[-1].tokens
+        if tokens > limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens, but the media up to "
-                f"part {number} take {total}.",
+                f"part {number} take {tokens}.",
                 "messages",
             )
     return items
 
 
-def _known_prompts(job: Job) -> dict[int, Ids]:
-    """A template may hold the time, so a job that has moved keeps the prompts that it had."""
-    return {index // job.n: each.prompt_ids for index, each in job.progress.items()}
-
-
-def _require_bounded(tokens: int, request: Request, job: Job, field: str) -> None:
+def _require_bounded(job: Job, tokens: int, likeliest: int | None) -> None:
+    """Refuse too many prompt tokens, or too many scores at `likeliest` alternatives for each."""
     if tokens > MAX_PROMPT_TOKENS:
         message = f"The prompts' tokens times n must be at most {MAX_PROMPT_TOKENS}."
-        raise RequestError(message, field)
-    likeliest = request.options.prompt_logprobs
+        raise RequestError(message, job.prompt_field)
     if likeliest is not None and tokens * (1 + likeliest) > MAX_PROMPT_SCORES:
-        param = "logprobs" if job.prompt_logprobs is None else "prompt_logprobs"
+        param = "logprobs" if job.options.prompt_logprobs is None else "prompt_logprobs"
         raise RequestError(
             f"The prompts' tokens times n times (1 + {param}) must be at most {MAX_PROMPT_SCORES}.",
             param,

@@ -30,7 +30,7 @@ class OutputStream:
         self._open_choices = choices
         self._streamed = job.stream
         self._abort = abort
-        self._entries_per_delta = 1 if job.logprobs is None else 2 + job.logprobs
+        self._entries_per_delta = 1 if job.options.logprobs is None else 2 + job.options.logprobs
         self._error: Exception | None = None
         self._ready = asyncio.Event()
         self._loop = asyncio.get_running_loop()

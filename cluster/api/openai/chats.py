@@ -1,21 +1,30 @@
-"""The fields of a request that a chat template reads."""
+"""The fields of a request that a chat template reads. Chats and `/tokenize` both have them."""
 
+from collections.abc import Collection
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ....models.errors import RequestError
-from ....worker.chat.conversation import Conversation
+from ....models.spec import MediaKind
+from ....worker.chat.messages import Chat
 from ....worker.chat.tool_grammar import ToolUse
+from ...budget import Share
 from ..bodies import Body
+from .parts import read_files, template_content
 from .tools import MAX_TOOLS, Tool, ToolCall
 
 MAX_MESSAGES = 16384
+"""The most messages in one chat, and also the most documents."""
 MAX_PARTS = 2**15
-"""Content parts and tool calls, in all messages."""
+"""The most content parts and tool calls in all of a chat's messages together."""
+
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Message(Body, extra="allow"):
+    """One turn of a chat. Unknown fields are passed on to the template."""
+
     role: str = Field(min_length=1, examples=["user"])
     content: str | list[Any] = Field("", description="A text, or text, image and audio parts.")
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
@@ -27,21 +36,21 @@ class Message(Body, extra="allow"):
         return self
 
     def for_template(self) -> dict[str, Any]:
-        fields = {**(self.model_extra or {}), "role": self.role, "content": self.content}
-        if thinking := fields.get("reasoning", fields.get("reasoning_content")):
-            fields |= {"reasoning": thinking, "reasoning_content": thinking}
-        if self.tool_calls:  # Llama's template takes even an empty list for a call.
+        """The message as plain data, without the files of its media parts."""
+        fields = {"role": self.role, "content": template_content(self.content)}
+        fields |= self.model_extra or {}
+        if self.tool_calls:
             fields["tool_calls"] = [call.model_dump() for call in self.tool_calls]
         return fields
 
 
 class ChatFields(Body):
+    """A chat's messages, and the options of its template."""
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     documents: list[dict[str, Any]] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = (
-        None
-    )
+    reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -50,28 +59,31 @@ class ChatFields(Body):
     @field_validator("messages", mode="before")
     @classmethod
     def _refuse_many_parts(cls, messages: Any) -> Any:
-        some = messages[:MAX_MESSAGES] if isinstance(messages, list) else []
-        held = (
-            m.get(key) for m in some if isinstance(m, dict) for key in ("content", "tool_calls")
-        )
-        if sum(len(each) for each in held if isinstance(each, list)) > MAX_PARTS:
+        """Count the parts in the raw JSON, before pydantic spends time on each."""
+        if not isinstance(messages, list):
+            return messages
+        count = 0
+        for message in messages[:MAX_MESSAGES]:
+            if isinstance(message, dict):
+                fields = message.get("content"), message.get("tool_calls")
+                count += sum(len(field) for field in fields if isinstance(field, list))
+        if count > MAX_PARTS:
             raise RequestError(f"The messages have more than {MAX_PARTS} parts and tool calls.")
         return messages
 
-    def conversation(self, use: ToolUse | None = None) -> Conversation:
-        if self.continue_final_message and self.add_generation_prompt:
-            message = "continue_final_message needs add_generation_prompt to be false."
-            raise RequestError(message, "continue_final_message")
+    async def read_media(
+        self, kind: MediaKind | None, hosts: Collection[str], memory: Share
+    ) -> tuple[bytes, ...]:
+        """The files of the messages' media parts. This also refuses every unsound part."""
+        return await read_files([message.content for message in self.messages], kind, hosts, memory)
+
+    def chat(self, tools: ToolUse | None = None) -> Chat:
+        """The chat for a job. `tools` says which calls its answer may make."""
         options = self.chat_template_kwargs | {
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
         }
         if self.tools:
             options["tools"] = [tool.for_template() for tool in self.tools]
-        return Conversation(
-            tuple(message.for_template() for message in self.messages),
-            options,
-            tools=use,
-            documents=tuple(self.documents),
-            reasoning_effort=self.reasoning_effort,
-        )
+        messages = tuple(message.for_template() for message in self.messages)
+        return Chat(messages, options, tools, tuple(self.documents), self.reasoning_effort)

@@ -29,7 +29,6 @@ class Replies(ABC):
         self.request = request
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self.dialect: Dialect = PLAIN
-        """Set this before the first delta."""
         self.id = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
         self._spell = logprobs.as_id if request.return_tokens_as_token_ids else logprobs.as_text
         self._head = {"id": self.id, "created": int(time.time()), "model": request.model}
@@ -149,6 +148,7 @@ class ChatReplies(Replies):
 
     def _content(self, text: str, first: Delta, last: Delta) -> Json:
         request, found = self.request, Json()
+        self.dialect = first.dialect or self.dialect
         if self.dialect == PLAIN:
             message: Json = {"content": text}
         else:

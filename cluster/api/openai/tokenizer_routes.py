@@ -19,11 +19,10 @@ from ..headers import reply_headers
 from ..middleware.auth import caller, tenant
 from ..middleware.memory_limit import flow
 from .chats import MAX_MESSAGES, ChatFields, Message
-from .parts import with_media
 
 
 class TokenizeRequest(ChatFields):
-    """It has either a `prompt` or `messages`."""
+    """A request for the tokens of either a `prompt` or `messages`."""
 
     unserved = dict.fromkeys(("chat_template", "mm_processor_kwargs", "media_io_kwargs"), ("", {}))
 
@@ -41,17 +40,26 @@ class TokenizeRequest(ChatFields):
             self.add_special_tokens = self.prompt is not None
         return self
 
-    def job(self, adapter: AdapterRef | None, tenant: str) -> Job:
-        prompt = self.conversation() if self.prompt is None else self.prompt
-        return Job((prompt,), 0, adapter, add_special_tokens=self.add_special_tokens, tenant=tenant)
+    def job(self, adapter: AdapterRef | None, tenant: str, media: tuple[bytes, ...]) -> Job:
+        """The job whose prompt is to be tokenized."""
+        return Job(
+            (self.chat() if self.prompt is None else self.prompt,),
+            adapter=adapter,
+            media=media,
+            add_special_tokens=self.add_special_tokens,
+            tenant=tenant,
+        )
 
 
 class DetokenizeRequest(Body):
+    """A request for the text of token ids."""
+
     model: str | None = Field(None, description="By default, the base.")
     tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
 
 def routes(gateway: Gateway) -> APIRouter:
+    """The routes. Each asks a replica, since only replicas open an adapter's tokenizer."""
     router, settings = APIRouter(), gateway.settings
 
     @asynccontextmanager
@@ -77,9 +85,8 @@ def routes(gateway: Gateway) -> APIRouter:
         limit = MAX_MEDIA_BODY_BYTES if gateway.media else MAX_BODY_BYTES
         body = await read_body(request, TokenizeRequest, limit)
         async with asking(request, body.model) as (adapter, ask):
-            hosts, memory = settings.media_host, flow(request).memory
-            job = body.job(adapter, tenant(request.scope))
-            job = await with_media(job, gateway.media, hosts, memory)
+            media = await body.read_media(gateway.media, settings.media_host, flow(request).memory)
+            job = body.job(adapter, tenant(request.scope), media)
             return await ask(Tokenize(job, body.return_token_strs))
 
     @router.post("/detokenize")

@@ -15,11 +15,10 @@ from PIL import Image
 from transformers import AutoTokenizer
 
 from lorafleet.cluster.api import media
-from lorafleet.cluster.api.openai.parts import with_media
+from lorafleet.cluster.api.openai.parts import read_files, template_content
 from lorafleet.cluster.budget import Budget, Share
 from lorafleet.cluster.errors import TooLarge
 from lorafleet.models.errors import RequestError
-from lorafleet.worker.frontend.job import Chat, Job
 
 PNG = towers.some_file("qwen2_vl", 0)
 TEXT = base64.b64encode(PNG).decode()
@@ -63,8 +62,7 @@ def room(limit=2**30):
 
 
 def files(*parts, kind="image", hosts=(), limit=2**30):
-    job = Job((Chat(({"role": "user", "content": list(parts)},)),), 0)
-    return asyncio.run(with_media(job, kind, hosts, room(limit))).media
+    return asyncio.run(read_files([list(parts)], kind, hosts, room(limit)))
 
 
 def test_base64_is_read_however_it_was_written():
@@ -79,9 +77,8 @@ def test_base64_is_read_however_it_was_written():
 @pytest.mark.parametrize("kind", [None, "image"])
 def test_text_parts_keep_their_own_fields_in_transformers_form(kind):
     parts = [{"type": "input_text", "text": "a", "lang": "sv", "image": None}, "b"]
-    job = asyncio.run(with_media(Job((Chat(({"content": parts},)),), 0), kind, (), room()))
     wanted = [{"type": "text", "text": "a", "lang": "sv"}, {"type": "text", "text": "b"}]
-    assert job.prompts[0].messages == ({"content": wanted},)
+    assert (files(*parts, kind=kind), template_content(parts)) == ((), wanted)
 
 
 @pytest.mark.parametrize(

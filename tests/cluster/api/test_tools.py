@@ -19,7 +19,6 @@ from lorafleet.cluster.api.openai.requests import ChatRequest
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
-from lorafleet.worker.chat.conversation import Fitting
 from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.local import LLM
 from lorafleet.worker.settings import EngineSettings
@@ -358,11 +357,9 @@ def test_a_stream_that_moves_at_any_token_joins_to_the_same_calls(base):
         job, replies, chunks = request.job(None), ChatReplies(request), []
         transcript = Transcript(job)
         for most in (move_at, None):
-            fitting = Fitting()
-            async with aclosing(generator.generate(transcript.rest(), None, fitting.adapt)) as news:
+            async with aclosing(generator.generate(transcript.rest())) as news:
                 deltas = [delta async for message in news for delta in message][:most]
             transcript.record(deltas)
-            replies.dialect = fitting.dialect
             chunks += (chunk["choices"][0] for delta in deltas for chunk in replies.chunks(delta))
         calls = [call["function"] for c in chunks for call in c["delta"].get("tool_calls", ())]
         return calls, [each["finish_reason"] for each in chunks]

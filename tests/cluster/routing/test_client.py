@@ -62,7 +62,7 @@ def test_a_burst_waits_for_its_turns_or_is_overloaded_and_keeps_no_other_tenant_
         cancel = Mock()
 
     async def ask(fleet, tenant):
-        job = Job(("a",), 0, tenant=tenant)
+        job = Job(("a",), tenant=tenant)
         return [str(r.error) async for r in fleet.generate(job, Mock())]
 
     async def burst():
@@ -90,4 +90,4 @@ def test_a_burst_waits_for_its_turns_or_is_overloaded_and_keeps_no_other_tenant_
 
 
 def test_a_job_that_moves_keeps_its_tenant():
-    assert Transcript(Job(("a",), 0, tenant="acme")).rest().tenant == "acme"
+    assert Transcript(Job(("a",), tenant="acme")).rest().tenant == "acme"

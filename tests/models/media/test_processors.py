@@ -7,7 +7,7 @@ import pytest
 import tiny
 import towers
 import transformers
-from jobs import serving
+from jobs import job_of, serving
 from towers import PLACEHOLDER as MEDIA
 
 from lorafleet.models.adapter.folder import adapter_files
@@ -15,7 +15,6 @@ from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 from lorafleet.models.text.tokenizer import Tokenizers
-from lorafleet.worker.frontend.job import Job
 from lorafleet.worker.local import LLM
 
 IMAGE, AUDIO = "qwen2_vl", "qwen2_audio"
@@ -68,8 +67,8 @@ def test_each_adapter_gets_its_own_reading_of_one_file(roots, family, tmp_path):
     sampling = {"temperature": 0, "logit_bias": {MEDIA: -100, 319: -100}}
     with serving(root / "base") as jobs:
         for folder in (root / "plain", *own):
-            fields = {"media": (data,), "sampling": sampling, "max_tokens": 3, "logprobs": 0}
-            [said] = jobs.run(Job((IDS,), 0, jobs.ref(folder), **fields))
+            fields = {"media": (data,), "max_tokens": 3, "logprobs": 0}
+            [said] = jobs.run(job_of(IDS, adapter=jobs.ref(folder), **sampling, **fields))
             model.folder = folder if folder in own else root / "base"
             answer = [score.chosen.logprob for score in said.scores]
             expected = towers.logprobs(model, IDS, [data], said.tokens)

@@ -19,8 +19,8 @@ from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, RequestError
 from lorafleet.models.text import chat_template as renderer
 from lorafleet.models.text.tokenizer import Templates, Tokenizers
+from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.chat.template import render_chat
-from lorafleet.worker.frontend.job import Chat
 
 USER = {"role": "user", "content": " héllo <b> 😀\n"}
 TOOLS = [{"type": "function", "function": {"name": "météo", "parameters": {"b": 1.0, "a": None}}}]

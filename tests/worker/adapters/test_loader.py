@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from jobs import job_of
 
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
@@ -16,7 +17,6 @@ from lorafleet.worker.adapters import weights
 from lorafleet.worker.adapters.source import AdapterSource
 from lorafleet.worker.engine.request import AdapterRef, LoadError
 from lorafleet.worker.frontend.async_engine import AsyncEngine
-from lorafleet.worker.frontend.job import Job
 from lorafleet.worker.settings import EngineSettings
 
 WEIGHTS = "adapter_model.safetensors"
@@ -34,7 +34,7 @@ def answers(base):
 
         async def tokens(folder):
             ref = AdapterRef(folder.name, folder, 320, 1)
-            job = Job(((5, 6),), 1, ref, max_tokens=8, sampling={"temperature": 0})
+            job = job_of((5, 6), adapter=ref, max_tokens=8, temperature=0)
             return [each.token async for deltas in generator.generate(job) for each in deltas]
 
         async def together():

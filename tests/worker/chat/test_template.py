@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 from lorafleet.models.errors import RequestError
 from lorafleet.models.text.template_process import outline
 from lorafleet.models.text.tokenizer import Templates, Tokenizers
+from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.chat.template import render_chat
 from lorafleet.worker.chat.thinking import thinks
-from lorafleet.worker.frontend.job import Chat
 
 
 def each_message(body):
@@ -38,7 +38,7 @@ IMAGE = {"type": "image"}
 def render(base):
     def call(template, messages, **options):
         tokenizer = replace(tokenizers.base, templates=Templates(template))
-        return asyncio.run(render_chat(Chat(tuple(messages), options), tokenizer, "")).text
+        return asyncio.run(render_chat(Chat(tuple(messages), options), tokenizer, ""))[0]
 
     with closing(Tokenizers(base)) as tokenizers:
         yield call

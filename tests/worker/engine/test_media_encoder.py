@@ -9,17 +9,18 @@ from dataclasses import replace
 import pytest
 import towers
 from engines import driving, eventually
+from jobs import job_of
 from towers import PLACEHOLDER as MEDIA
 
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.media.tower import Tower
 from lorafleet.models.text.tokenizer import Tokenizers
+from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.engine import media_encoder as encoder
 from lorafleet.worker.engine.request import LoadError, Overloaded
 from lorafleet.worker.frontend import admission as queue_limits
 from lorafleet.worker.frontend.async_engine import AsyncEngine
-from lorafleet.worker.frontend.job import Chat, Job
 from lorafleet.worker.scheduler.scheduler import StepLimits
 from lorafleet.worker.settings import EngineSettings
 
@@ -167,7 +168,7 @@ def test_a_failure_in_the_tower_or_in_a_load_fails_those_requests_alone(driver, 
 def test_a_job_with_images_goes_on_after_a_move(root):
     parts = [{"type": "image"}, {"type": "text", "text": "and"}, {"type": "image"}]
     chat = Chat(({"role": "user", "content": parts},))
-    job = Job((chat,), 1, n=2, media=(FIRST, SECOND), max_tokens=9, ignore_eos=True)
+    job = job_of(chat, n=2, media=(FIRST, SECOND), max_tokens=9, ignore_eos=True)
 
     async def answer(job):
         settings = EngineSettings(dtype="float32", kv_cache_bytes=2**22)
@@ -186,7 +187,7 @@ def test_a_job_with_images_goes_on_after_a_move(root):
 def test_open_requests_media_are_limited(root, monkeypatch):
     monkeypatch.setattr(queue_limits, "MAX_OPEN_MEDIA_BYTES", 2**17)
     chat = Chat(({"role": "user", "content": [{"type": "image"}]},))
-    job = Job((chat,), 1, media=(FIRST,), max_tokens=1)
+    job = job_of(chat, media=(FIRST,), max_tokens=1)
 
     async def three(generator):
         await anext(first := generator.generate(job))

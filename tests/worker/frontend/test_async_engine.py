@@ -1,10 +1,10 @@
 import asyncio
 import threading
 from contextlib import aclosing
-from dataclasses import replace
 
 import pytest
 from engines import eventually
+from jobs import job_of, vary
 
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.checkpoint.base import BaseCheckpoint
@@ -14,11 +14,10 @@ from lorafleet.worker.engine.engine import Engine
 from lorafleet.worker.engine.request import AdapterRef, GenerationError, LoadError, Overloaded
 from lorafleet.worker.frontend import admission as queue_limits
 from lorafleet.worker.frontend.async_engine import AsyncEngine
-from lorafleet.worker.frontend.job import Chat, Job
 from lorafleet.worker.settings import EngineSettings
 
-JOB = Job(("the user asks",), seed=1, max_tokens=24, ignore_eos=True)
-LONG = replace(JOB, max_tokens=400, stream=True)
+JOB = job_of("the user asks", max_tokens=24, ignore_eos=True)
+LONG = vary(JOB, max_tokens=400, stream=True)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +69,7 @@ def assert_freed_early(generator):
 
 
 def test_a_stream_sends_each_token_before_the_next_and_adds_up(generator, run, steps, tokenizers):
-    messages, streamed = generator.generate(replace(JOB, max_tokens=4, stream=True)), []
+    messages, streamed = generator.generate(vary(JOB, max_tokens=4, stream=True)), []
     for count in range(1, 5):
         steps.release()
         streamed += run(anext(messages))
@@ -79,15 +78,14 @@ def test_a_stream_sends_each_token_before_the_next_and_adds_up(generator, run, s
     assert [delta.finish for delta in streamed] == [None, None, None, "length"]
     assert text_of(streamed) == tokenizers.base.decode([delta.token for delta in streamed])
     steps.release(4)
-    assert run(collect(generator.generate(replace(JOB, max_tokens=4)))) == streamed
+    assert run(collect(generator.generate(vary(JOB, max_tokens=4)))) == streamed
 
 
 def test_each_choice_of_each_prompt_has_its_own_index_usage_and_finish(generator, run, tokenizers):
-    chat = Chat(({"role": "user", "content": "hi"},))
-    job = replace(JOB, prompts=("one", (5, 6), chat), n=2, add_special_tokens=False)
+    job = vary(JOB, prompts=("one", (5, 6), "<s>hi"), n=2, add_special_tokens=False)
     deltas = run(collect(generator.generate(job)))
     prompts = sorted((each.choice, each.usage.prompt_ids) for each in deltas if each.usage)
-    texts = ["one", tokenizers.base.decode([5, 6]), "<s><turn>user\nhi</s><turn>assistant\n"]
+    texts = ["one", tokenizers.base.decode([5, 6]), "<s>hi"]
     decoded = [tokenizers.base.decode(ids, False) for _, ids in prompts]
     assert decoded == [text for text in texts for _ in range(2)]
     assert sorted(delta.choice for delta in deltas if delta.finish) == list(range(6))
@@ -95,7 +93,7 @@ def test_each_choice_of_each_prompt_has_its_own_index_usage_and_finish(generator
 
 
 def test_an_echo_scores_every_prompt_token_but_the_first(generator, run):
-    job = replace(JOB, echo=True, logprobs=2, max_tokens=0)
+    job = vary(JOB, echo=True, logprobs=2, max_tokens=0)
     echo, end = run(collect(generator.generate(job)))
     first, *others = echo.scores
     assert (echo.text, end.token, end.finish) == ("the user asks", None, "length")
@@ -106,7 +104,7 @@ def test_an_echo_scores_every_prompt_token_but_the_first(generator, run):
 
 def repeating(tokenizers, **fields):
     (token,) = tokenizers.base.encode("a", add_special_tokens=False)
-    return replace(LONG, sampling={"logit_bias": {token: 100.0}}, **fields)
+    return vary(LONG, logit_bias={token: 100.0}, **fields)
 
 
 @pytest.mark.parametrize(("min_tokens", "text"), [(0, ""), (3, "aa")])
@@ -123,7 +121,7 @@ def test_a_stop_string_ends_the_answer_and_frees_the_engine(
 
 def test_closing_a_stream_frees_the_engine(generator, run, steps):
     async def leave_early():
-        async with aclosing(generator.generate(replace(LONG, n=3))) as messages:
+        async with aclosing(generator.generate(vary(LONG, n=3))) as messages:
             await anext(messages)
 
     steps.release()
@@ -134,7 +132,7 @@ def test_closing_a_stream_frees_the_engine(generator, run, steps):
 
 def test_cancelling_a_caller_frees_the_engine(generator, run, steps):
     async def cancel():
-        task = asyncio.create_task(collect(generator.generate(replace(LONG, stream=False))))
+        task = asyncio.create_task(collect(generator.generate(vary(LONG, stream=False))))
         await asyncio.to_thread(eventually, lambda: generator.status().running)
         task.cancel()
         await asyncio.wait([task])
@@ -147,19 +145,19 @@ def test_cancelling_a_caller_frees_the_engine(generator, run, steps):
 
 def test_a_full_queue_refuses_jobs_until_it_has_room(generator, run, steps, monkeypatch):
     monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 3)
-    first, second = generator.generate(replace(LONG, n=2)), replace(JOB, n=2)
+    first, second = generator.generate(vary(LONG, n=2)), vary(JOB, n=2)
     steps.release()
     run(anext(first))
     with pytest.raises(Overloaded, match="queue is full"):
         run(collect(generator.generate(second)))
     run(first.aclose())
     steps.release(1000)
-    assert len(run(collect(generator.generate(second)))) == 2 * JOB.max_tokens
+    assert len(run(collect(generator.generate(second)))) == 2 * JOB.options.max_tokens
 
 
 def test_long_prompts_fill_the_queue_sooner(generator, run, steps, monkeypatch):
     monkeypatch.setattr(queue_limits, "MAX_OPEN_PROMPT_TOKENS", 400)
-    job = replace(LONG, prompts=((5,) * 100,), n=2, max_tokens=9)
+    job = vary(LONG, prompts=((5,) * 100,), n=2, max_tokens=9)
     first = generator.generate(job)
     steps.release()
     run(anext(first))
@@ -172,12 +170,12 @@ def test_long_prompts_fill_the_queue_sooner(generator, run, steps, monkeypatch):
 
 def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypatch, adapters):
     monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 4)
-    flood = generator.generate(replace(LONG, n=3))
+    flood = generator.generate(vary(LONG, n=3))
     steps.release()
     run(anext(flood))
     with pytest.raises(Overloaded):
         run(collect(generator.generate(JOB)))
-    other = replace(JOB, adapter=AdapterRef("plain", adapters["plain"], 320, 1), max_tokens=1)
+    other = vary(JOB, adapter=AdapterRef("plain", adapters["plain"], 320, 1), max_tokens=1)
 
     async def beside_the_flood():
         task = asyncio.create_task(collect(generator.generate(other)))
@@ -194,9 +192,9 @@ def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypa
     "fields",
     [
         {"prompts": ("one", (5, 6)), "n": 2, "echo": True, "logprobs": 1},
-        {"sampling": {"frequency_penalty": 1.0, "repetition_penalty": 1.3}},
-        {"sampling": {"logit_bias": {2: 6.0}}, "ignore_eos": False, "min_tokens": 5, "n": 3},
-        {"stop": ("aab", "bbb"), "sampling": {"logit_bias": {68: 50.0, 69: 50.0}}, "n": 3},
+        {"frequency_penalty": 1.0, "repetition_penalty": 1.3},
+        {"logit_bias": {2: 6.0}, "ignore_eos": False, "min_tokens": 5, "n": 3},
+        {"stop": ("aab", "bbb"), "logit_bias": {68: 50.0, 69: 50.0}, "n": 3},
     ],
     ids=["echo", "penalties", "end tokens", "stop strings"],
 )
@@ -209,7 +207,7 @@ def test_a_job_goes_on_from_any_token_with_nothing_lost_or_repeated(generator, r
             key=lambda each: each[0],
         )
 
-    job = replace(JOB, max_tokens=12, **fields)
+    job = vary(JOB, max_tokens=12, **fields)
     whole = run(collect(generator.generate(job)))
     assert "stop" not in fields or any(delta.finish == "stop" for delta in whole)
     for cut in range(1, len(whole)):
@@ -229,7 +227,7 @@ def test_an_engine_that_is_stuck_in_a_step_fails_and_an_idle_one_does_not(genera
             generator.check_progress(0.2)
         await task
 
-    steps.release(JOB.max_tokens)
+    steps.release(JOB.options.max_tokens)
     run(collect(generator.generate(JOB)))
     run(asyncio.sleep(0.3))
     generator.check_progress(0.2)
@@ -248,13 +246,13 @@ def test_a_bad_job_runs_none_of_its_prompts_and_harms_no_other(generator, run, t
     ]
     for error, fields in faults:
         with pytest.raises(error):
-            run(collect(generator.generate(replace(JOB, **fields))))
+            run(collect(generator.generate(vary(JOB, **fields))))
     assert generator.status().steps == 0
     assert run(collect(generator.generate(JOB)))[-1].finish == "length"
 
 
 def test_without_max_tokens_an_answer_fills_the_context(generator, run):
-    job = replace(JOB, prompts=((5,) * 500,), max_tokens=None)
+    job = job_of((5,) * 500, ignore_eos=True)
     assert len(run(collect(generator.generate(job)))) == 12
 
 

@@ -19,7 +19,7 @@ def check(*texts, must_fit=True, seen=None):
         return text.split()
 
     tokenizer = SimpleNamespace(encode=encode)
-    asyncio.run(LongTexts(CONTEXT).require_bounded(Job(texts, 0), tokenizer, must_fit))
+    asyncio.run(LongTexts(CONTEXT).require_bounded(Job(texts), texts, tokenizer, must_fit))
 
 
 def test_counting_stops_soon_after_twice_the_context():

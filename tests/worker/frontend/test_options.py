@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import pytest
 import tiny
@@ -10,17 +9,17 @@ import torch
 import transformers as hf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import serving
+from jobs import job_of, serving, vary
 
 from lorafleet.models.errors import RequestError
+from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.engine.request import GenerationError
 from lorafleet.worker.frontend import preprocess as intake
-from lorafleet.worker.frontend.job import Chat, Job
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
 PROMPT = tuple(range(5, 45))
-JOB = Job((PROMPT,), seed=1, max_tokens=8, ignore_eos=True)
-GREEDY = replace(JOB, sampling={"temperature": 0})
+JOB = job_of(PROMPT, max_tokens=8, ignore_eos=True)
+GREEDY = vary(JOB, temperature=0)
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +50,13 @@ def assert_scored(scored, token, expected, count):
 @pytest.mark.parametrize("echo", [False, True])
 def test_prompt_logprobs_have_their_own_count_and_ranks(jobs, model, echo):
     expected = logits_of(model, PROMPT).log_softmax(-1)
-    for said in jobs.run(replace(JOB, n=2, prompt_logprobs=3, logprobs=1, echo=echo)):
+    for said in jobs.run(vary(JOB, n=2, prompt_logprobs=3, logprobs=1, echo=echo)):
         first, *others = said.deltas[0].prompt_scores
         assert (first.chosen.id, first.chosen.logprob) == (PROMPT[0], None)
         for scored, token, row in zip(others, PROMPT[1:], expected[:-1], strict=True):
             assert_scored(scored, token, row, 3)
         assert not any(delta.prompt_scores for delta in said.deltas[1:])
-        assert len(said.scores) == JOB.max_tokens + echo * len(PROMPT)
+        assert len(said.scores) == JOB.options.max_tokens + echo * len(PROMPT)
         assert {len(each.likeliest) for each in said.scores[1:]} == {1}
 
 
@@ -65,9 +64,9 @@ def test_prompt_logprobs_have_their_own_count_and_ranks(jobs, model, echo):
 def test_each_logprobs_mode_reports_what_transformers_computes(base, model, mode):
     shared = {"repetition_penalty": 1.3, "top_k": 9, "top_p": 0.8, "min_p": 0.05}
     warpers = [hf.MinPLogitsWarper(0.05), hf.TopKLogitsWarper(9), hf.TopPLogitsWarper(0.8)]
-    job = replace(JOB, logprobs=20, prompt_logprobs=2, allowed_token_ids=frozenset(range(200)))
+    job = vary(JOB, logprobs=20, prompt_logprobs=2, allowed_token_ids=frozenset(range(200)))
     with serving(base, logprobs_mode=mode) as jobs:
-        asked = [replace(job, sampling=shared | {"temperature": each}) for each in (0, 0.7)]
+        asked = [vary(job, **shared, temperature=each) for each in (0, 0.7)]
         (greedy,), _, (drawn,) = jobs.together([asked[0], JOB, asked[1]])
     for said, more in ((greedy, []), (drawn, [hf.TemperatureLogitsWarper(0.7), *warpers])):
         ids = [*PROMPT, *said.tokens]
@@ -84,7 +83,7 @@ def test_each_logprobs_mode_reports_what_transformers_computes(base, model, mode
 def test_only_allowed_tokens_come_and_bad_words_never_do(jobs, model):
     allowed = [jobs.tokenizer.encode(each, False)[0] for each in "xyz "]
     words = ("xx", " yzy", "z ")
-    job = replace(GREEDY, max_tokens=30, allowed_token_ids=frozenset(allowed))
+    job = vary(GREEDY, max_tokens=30, allowed_token_ids=frozenset(allowed))
     ids = [jobs.tokenizer.encode(s + word.lstrip(), False) for word in words for s in ("", " ")]
     expected = model.generate(
         torch.tensor([PROMPT]),
@@ -92,41 +91,36 @@ def test_only_allowed_tokens_come_and_bad_words_never_do(jobs, model):
         bad_words_ids=ids,
         prefix_allowed_tokens_fn=lambda *_: allowed,
     )
-    assert jobs.run(replace(job, bad_words=words))[0].tokens == expected[0, len(PROMPT) :].tolist()
+    assert jobs.run(vary(job, bad_words=words))[0].tokens == expected[0, len(PROMPT) :].tolist()
     for word in ("xx", "yzy", "z "):
         free, held = (
-            "|".join(
-                said.text
-                for said in jobs.run(
-                    replace(job, n=16, sampling={"temperature": 9}, bad_words=each)
-                )
-            )
+            "|".join(said.text for said in jobs.run(vary(job, n=16, temperature=9, bad_words=each)))
             for each in ((), words)
         )
         assert word in free and word not in held
 
 
-@pytest.mark.parametrize(("kept", "length"), [(5, 5), (-1, 512 - JOB.max_tokens)])
+@pytest.mark.parametrize(("kept", "length"), [(5, 5), (-1, 512 - JOB.options.max_tokens)])
 def test_a_truncated_prompt_keeps_its_end(jobs, kept, length):
     long = PROMPT * 20
-    (said,) = jobs.run(replace(JOB, prompts=(long,), truncate_prompt_tokens=kept))
+    (said,) = jobs.run(vary(JOB, prompts=(long,), truncate_prompt_tokens=kept))
     assert said.deltas[0].usage.prompt_ids == long[-length:]
-    assert said.tokens == jobs.run(replace(JOB, prompts=(long[-length:],)))[0].tokens
+    assert said.tokens == jobs.run(vary(JOB, prompts=(long[-length:],)))[0].tokens
 
 
 def test_an_echo_shows_only_what_was_kept(jobs):
-    job = replace(JOB, prompts=("1234567",), truncate_prompt_tokens=3, echo=True, max_tokens=0)
+    job = vary(JOB, prompts=("1234567",), truncate_prompt_tokens=3, echo=True, max_tokens=0)
     assert jobs.run(job)[0].text == "567"
 
 
 @pytest.mark.parametrize("inclusive", [False, True])
 def test_a_choice_says_what_stopped_it(jobs, inclusive):
     (x,) = jobs.tokenizer.encode("x", False)
-    job = replace(JOB, sampling={"logit_bias": {x: 99.0}}, include_stop_str_in_output=inclusive)
+    job = vary(JOB, logit_bias={x: 99.0}, include_stop_str_in_output=inclusive)
     cases = [
-        (replace(job, stop=("y", "xxx", "xx")), "xx" * inclusive, "xx"),
-        (replace(job, stop_token_ids=frozenset([x])), "x" * inclusive, x),
-        (replace(job, sampling={"logit_bias": {tiny.EOS: 99.0}}, ignore_eos=False), "", None),
+        (vary(job, stop=("y", "xxx", "xx")), "xx" * inclusive, "xx"),
+        (vary(job, stop_token_ids=frozenset([x])), "x" * inclusive, x),
+        (vary(job, logit_bias={tiny.EOS: 99.0}, ignore_eos=False), "", None),
     ]
     for job, text, reason in cases:
         (said,) = jobs.run(job)
@@ -141,36 +135,37 @@ def test_a_choice_says_what_stopped_it(jobs, inclusive):
 )
 def test_a_stream_is_the_decoded_answer_up_to_its_first_stop(jobs, seed, stops, inclusive):
     tokens = frozenset(jobs.tokenizer.encode("aé你<turn>", False))
-    job = replace(JOB, seed=seed, max_tokens=24, allowed_token_ids=tokens)
+    job = vary(JOB, seed=seed, max_tokens=24, allowed_token_ids=tokens)
     whole = jobs.tokenizer.decode(jobs.run(job)[0].tokens)
     ends = [(whole.index(stop) + len(stop), whole.index(stop)) for stop in stops if stop in whole]
     expected = whole[: min(ends)[not inclusive]] if ends else whole
-    job = replace(job, stop=tuple(stops), include_stop_str_in_output=inclusive)
+    job = vary(job, stop=tuple(stops), include_stop_str_in_output=inclusive)
     for stream in (False, True):
-        assert jobs.run(replace(job, stream=stream))[0].text == expected
+        assert jobs.run(vary(job, stream=stream))[0].text == expected
 
 
 def test_the_generation_config_gives_the_defaults(jobs, adapters, tmp_path):
     folder = shutil.copytree(adapters["plain"], tmp_path / "configured")
     config = {"top_k": 1, "repetition_penalty": 1.5, "max_new_tokens": 5, "do_sample": False}
     (folder / "generation_config.json").write_text(json.dumps(config))
-    own, bare = (replace(JOB, adapter=jobs.ref(each)) for each in (folder, adapters["plain"]))
+    own, bare = (vary(JOB, adapter=jobs.ref(each)) for each in (folder, adapters["plain"]))
 
     def tokens(job, **fields):
-        return jobs.run(replace(job, **fields))[0].tokens
+        return jobs.run(vary(job, **fields))[0].tokens
 
-    explicit = tokens(bare, sampling={"top_k": 1, "repetition_penalty": 1.5})
-    assert (tokens(own), tokens(own, max_tokens=None)) == (explicit, explicit[:5])
+    explicit = tokens(bare, top_k=1, repetition_penalty=1.5)
+    unbounded = job_of(PROMPT, adapter=own.adapter, ignore_eos=True)
+    assert (tokens(own), tokens(unbounded)) == (explicit, explicit[:5])
     unfiltered = {"top_k": 0, "repetition_penalty": 1}
-    assert tokens(own, sampling=unfiltered) == tokens(bare, sampling={"temperature": 0})
-    assert tokens(own, sampling=unfiltered | {"temperature": 1}) == tokens(bare) != explicit
+    assert tokens(own, **unfiltered) == tokens(bare, temperature=0)
+    assert tokens(own, **unfiltered, temperature=1) == tokens(bare) != explicit
 
 
 def test_a_seeded_job_is_the_same_beside_any_others_even_failing_ones(jobs, adapters):
-    job = replace(JOB, n=3, max_tokens=20, sampling={"top_p": 0.9, "presence_penalty": 1.0})
+    job = vary(JOB, n=3, max_tokens=20, top_p=0.9, presence_penalty=1.0)
     alone = [said.tokens for said in jobs.run(job)]
-    dead_end = replace(JOB, allowed_token_ids=frozenset([2]), ignore_eos=False, min_tokens=1)
-    others = [replace(job, adapter=jobs.ref(adapters[name])) for name in ("wide", "overflowing")]
+    dead_end = vary(JOB, allowed_token_ids=frozenset([2]), ignore_eos=False, min_tokens=1)
+    others = [vary(job, adapter=jobs.ref(adapters[name])) for name in ("wide", "overflowing")]
     wide, overflowed, stuck, beside = jobs.together([*others, dead_end, job])
     assert [said.tokens for said in beside] == alone != [said.tokens for said in wide]
     assert (type(overflowed), type(stuck)) == (GenerationError, RequestError)
@@ -178,7 +173,7 @@ def test_a_seeded_job_is_the_same_beside_any_others_even_failing_ones(jobs, adap
 
 def test_only_jobs_with_one_salt_share_a_prefix(jobs):
     def cached(salt):
-        return jobs.run(replace(JOB, cache_salt=salt))[0].deltas[0].usage.cached_tokens
+        return jobs.run(vary(JOB, cache_salt=salt))[0].deltas[0].usage.cached_tokens
 
     assert list(map(cached, ["a", "b", "a", "a ", "\ud800", "b"])) == [0, 0, 32, 0, 0, 32]
 
@@ -188,7 +183,7 @@ def test_tokenizing_needs_no_room_in_the_context(jobs, base):
         hf.AutoTokenizer.from_pretrained(base),
         [{"role": "user", "content": "é" * 400}],
     )
-    job = replace(JOB, prompts=(Chat(tuple(messages)),), add_special_tokens=False)
+    job = vary(JOB, prompts=(Chat(tuple(messages)),), add_special_tokens=False)
     text = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     ids = jobs.wait(jobs.generator.tokenize(job))
     assert list(ids) == theirs.encode(text, add_special_tokens=False)
@@ -216,5 +211,5 @@ def test_what_cannot_be_done_is_refused_before_any_choice_is_made(jobs, monkeypa
     monkeypatch.setattr(intake, "Choice", None)
     monkeypatch.setattr(intake, "MAX_PROMPT_TOKENS", 2**20)  # So that a job that fits can pass it.
     with pytest.raises(RequestError) as refusal:
-        jobs.run(replace(JOB, **fields))
+        jobs.run(vary(JOB, **fields))
     assert refusal.value.param == param

@@ -1,16 +1,14 @@
 """What happens to a job whose reader falls behind."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
-from jobs import by_choice, serving
+from jobs import by_choice, job_of, serving, vary
 
 from lorafleet.worker.engine.request import GenerationError
 from lorafleet.worker.frontend import stream
-from lorafleet.worker.frontend.job import Job
 
-JOB = Job((tuple(range(5, 45)),), seed=1, n=4, max_tokens=400, ignore_eos=True, stream=True)
+JOB = job_of(tuple(range(5, 45)), n=4, max_tokens=400, ignore_eos=True, stream=True)
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +27,7 @@ async def read_late(jobs, job):
 
 
 def test_a_late_reader_gets_the_whole_answer_and_holds_no_pages_meanwhile(jobs):
-    job = replace(JOB, max_tokens=30, logprobs=20)
+    job = vary(JOB, max_tokens=30, logprobs=20)
     late, prompt = jobs.wait(read_late(jobs, job)), jobs.run(job)
     assert [(said.text, said.tokens) for said in late] == [
         (said.text, said.tokens) for said in prompt

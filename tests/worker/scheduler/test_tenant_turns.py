@@ -3,25 +3,23 @@
 import asyncio
 import threading
 import time
-from dataclasses import replace
 
 import pytest
 import towers
-from jobs import serving
+from jobs import job_of, serving, vary
 
 from lorafleet.models.text.tokenizer import Tokenizer
-from lorafleet.worker.adapters.opener import Opener
-from lorafleet.worker.engine.request import AdapterRef, Overloaded
+from lorafleet.worker.chat.messages import Chat
+from lorafleet.worker.engine.request import Overloaded
 from lorafleet.worker.frontend import admission as queue_limits
 from lorafleet.worker.frontend import preprocess as intake
-from lorafleet.worker.frontend.job import Chat, Job
 from lorafleet.worker.frontend.preprocess import Preprocessor
 from lorafleet.worker.structured import matchers
 from lorafleet.worker.structured.grammar import Grammar
 
-JOB = Job(((5, 6),), 1, max_tokens=1, tenant="loud")
+JOB = job_of((5, 6), max_tokens=1, tenant="loud")
 CHAT = Chat(({"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "loud"}]},))
-IMAGE = replace(JOB, prompts=(CHAT,), media=(towers.some_file("qwen2_vl", 1),))
+IMAGE = vary(JOB, prompts=(CHAT,), media=(towers.some_file("qwen2_vl", 1),))
 DIGITS = Grammar.regex("[0-9]")
 
 
@@ -62,21 +60,14 @@ def place_behind_a_backlog(jobs, monkeypatch, owner, name, backlog, quiet, is_qu
     return order.index(True)
 
 
-def test_a_backlog_of_adapters_to_open_delays_no_other_tenant(jobs, monkeypatch, folder):
-    *backlog, last = (replace(JOB, adapter=AdapterRef(str(n), folder, 320, 1)) for n in range(41))
-    monkeypatch.setattr(jobs.generator._opener, "_on_open", lambda ref: None)
-    stage = Opener, "_open", backlog, replace(last, tenant="quiet")
-    assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda _, r: r == last.adapter) < 10
-
-
 def test_a_backlog_of_media_to_decode_delays_no_other_tenant(jobs, monkeypatch):
-    image = replace(IMAGE, prompts=(replace(CHAT, text="Rendered."),))
-    stage = intake, "inspect_media", [image] * 40, replace(image, tenant="")
+    image = vary(IMAGE, prompts=("Rendered.",))
+    stage = intake, "inspect_media", [image] * 40, vary(image, tenant="")
     assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda job, *_: not job.tenant) < 10
 
 
 def test_a_backlog_of_prompts_to_tokenize_delays_no_other_tenant(jobs, monkeypatch):
-    stage = Preprocessor, "_prepare", [JOB] * 80, replace(JOB, tenant="")
+    stage = Preprocessor, "_choices", [JOB] * 80, vary(JOB, tenant="")
     assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda _, j, *__: not j.tenant) < 40
 
 
@@ -102,9 +93,9 @@ def test_a_tenant_that_holds_every_process_for_grammars_keeps_no_other_waiting(f
 
 def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkeypatch):
     monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 8)
-    flood = jobs.generator.generate(replace(JOB, prompts=((5,), (6,)), n=3, max_tokens=99))
+    flood = jobs.generator.generate(vary(JOB, prompts=((5,), (6,)), n=3, max_tokens=99))
     blocked, go = threading.Event(), threading.Event()
-    prepare = Preprocessor._prepare
+    prepare = Preprocessor._choices
 
     def slow_for_the_flood(self, job, *arguments):
         if job.n == 3:
@@ -119,12 +110,12 @@ def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkey
             patch.setattr(Tokenizer, "submit", pytest.fail)
             patch.setattr(intake, "inspect_media", pytest.fail)
             patch.setattr(matchers.Grammars, "open", pytest.fail)
-            await jobs.deltas(replace(IMAGE, grammar=DIGITS))
-        answer = await jobs.deltas(replace(JOB, tenant="quiet"))
+            await jobs.deltas(vary(IMAGE, grammar=DIGITS))
+        answer = await jobs.deltas(vary(JOB, tenant="quiet"))
         go.set()
         await first
         await flood.aclose()
         return answer
 
-    monkeypatch.setattr(Preprocessor, "_prepare", slow_for_the_flood)
+    monkeypatch.setattr(Preprocessor, "_choices", slow_for_the_flood)
     assert jobs.wait(beside_the_flood()) and not jobs.generator.open_choices()

@@ -16,21 +16,21 @@ import tiny
 import torch
 import uvloop
 from engines import eventually, page_bytes
-from jobs import by_choice, serving
+from jobs import by_choice, job_of, serving, vary
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.errors import RequestError
 from lorafleet.models.parallel import Parallelism
-from lorafleet.worker.frontend.job import Job, Progress
+from lorafleet.worker.frontend.job import Progress
 from lorafleet.worker.structured import matchers
 from lorafleet.worker.structured import vocabulary as alphabet
 from lorafleet.worker.structured.grammar import Grammar, Thinking, lark_json
 
 pytestmark = pytest.mark.slow  # They start processes.
 
-JOB = Job(("the user asks",), seed=1, n=6, max_tokens=400)
+JOB = job_of("the user asks", n=6, max_tokens=400)
 GREEDY = {"temperature": 0}
 SCHEMA = {
     "type": "object",
@@ -92,7 +92,7 @@ def added(jobs, folders):
     def job(grammar, biases=(), **fields):
         sampling = {"logit_bias": {find(token): bias for token, bias in dict(biases).items()}}
         adapter = jobs.ref(folders["added"])
-        return replace(JOB, adapter=adapter, grammar=grammar, sampling=sampling, **fields)
+        return vary(JOB, adapter=adapter, grammar=grammar, **sampling, **fields)
 
     job.find = find
     return job
@@ -108,9 +108,9 @@ def favouring(jobs, text, bias=100.0):
 
 
 def test_adapters_with_their_own_tokenizers_share_a_batch_and_all_fit_the_schema(jobs, folders):
-    job = replace(JOB, grammar=Grammar.json_schema(SCHEMA))
+    job = vary(JOB, grammar=Grammar.json_schema(SCHEMA))
     refs = [None, *map(jobs.ref, folders.values())]
-    for choices in jobs.together([replace(job, adapter=ref) for ref in refs]):
+    for choices in jobs.together([vary(job, adapter=ref) for ref in refs]):
         assert len(set(texts(choices))) == JOB.n
         for text in texts(choices):
             jsonschema.validate(json.loads(text), SCHEMA)
@@ -132,12 +132,12 @@ def test_adapters_with_their_own_tokenizers_share_a_batch_and_all_fit_the_schema
 )
 @pytest.mark.parametrize("name", ["added", "sentencepiece"])
 def test_every_kind_of_grammar_is_enforced(jobs, folders, name, grammar, pattern):
-    job = replace(JOB, adapter=jobs.ref(folders[name]), grammar=grammar, n=12)
+    job = vary(JOB, adapter=jobs.ref(folders[name]), grammar=grammar, n=12)
     assert all(regex.fullmatch(pattern, text) for text in texts(jobs.run(job)))
 
 
 def test_any_object_is_an_object(jobs):
-    job = replace(JOB, grammar=Grammar.json_object(), sampling=favouring(jobs, '"}:', 4.0))
+    job = vary(JOB, grammar=Grammar.json_object(), **favouring(jobs, '"}:', 4.0))
     assert all(isinstance(json.loads(text), dict) for text in texts(jobs.run(job)))
 
 
@@ -155,7 +155,7 @@ def test_a_greedy_answer_is_pefts_best_among_the_tokens_that_fit(jobs, base, fol
         expected.append(max(fitting, key=logits.__getitem__))
         text += spelled[expected[-1]]
     job = added(Grammar.regex(pattern), dict.fromkeys(TEXT_TOKENS, 1.5), n=1)
-    (said,) = jobs.run(replace(job, sampling=job.sampling | GREEDY))
+    (said,) = jobs.run(vary(job, **GREEDY))
     assert (said.tokens[:-1], said.text) == (expected, text)
     assert max(expected) >= tiny.VOCAB_SIZE
 
@@ -163,7 +163,7 @@ def test_a_greedy_answer_is_pefts_best_among_the_tokens_that_fit(jobs, base, fol
 def test_special_tokens_come_only_where_they_are_named(jobs, added):
     biases = dict.fromkeys([*SPECIAL_TOKENS, "</s>", "<s>"], 100.0)
     grammar = Grammar.lark("start: /.{4}/ <|call|> <yes> /.{4}/")
-    for said in jobs.run(added(grammar, biases, shown_tokens=frozenset([added.find("<|call|>")]))):
+    for said in jobs.run(added(grammar, biases, skip_special_tokens=False)):
         assert re.fullmatch(r".{4}<\|call\|><yes>.{4}", said.text)
         assert {added.find(each) for each in biases} & set(said.tokens[:-1]) == {
             added.find("<|call|>")
@@ -178,7 +178,7 @@ def test_each_end_token_may_come_once_the_grammar_is_satisfied(jobs, added, end)
 
 def test_white_space_cannot_run_on(jobs):
     schema = {**SCHEMA, "x-guidance": {"whitespace_pattern": r"\s+"}}
-    job = replace(JOB, grammar=Grammar.json_schema(schema), sampling=favouring(jobs, " \n\t"))
+    job = vary(JOB, grammar=Grammar.json_schema(schema), **favouring(jobs, " \n\t"))
     for text in texts(jobs.run(job)):
         jsonschema.validate(json.loads(text), SCHEMA)
         assert 1 < max(map(len, re.findall(r"\s+", text))) <= 17
@@ -199,13 +199,13 @@ def test_white_space_cannot_run_on(jobs):
     ids=str,
 )
 def test_the_grammar_outranks_biases_and_lengths(jobs, fields, length, finish):
-    job = replace(JOB, grammar=DIGITS, sampling=favouring(jobs, "x</s>"), **fields)
+    job = vary(JOB, grammar=DIGITS, **favouring(jobs, "x</s>"), **fields)
     for said in jobs.run(job):
         assert (said.text.isdigit(), len(said.text), said.finish) == (True, length, finish)
 
 
 def test_a_stop_string_still_cuts_an_answer_and_says_so(jobs):
-    (said,) = jobs.run(replace(JOB, n=1, grammar=Grammar.regex("ab,cd"), stop=(",",)))
+    (said,) = jobs.run(vary(JOB, n=1, grammar=Grammar.regex("ab,cd"), stop=(",",)))
     assert (said.text, said.deltas[-1].stop_reason) == ("ab", ",")
 
 
@@ -231,8 +231,8 @@ def test_thinking_is_free_and_the_answer_after_it_is_not(jobs, added, marks):
     def fits(prompt, text):
         """As a job that has moved, and lacks only its end token."""
         ids = [tuple(tokenizer.encode(each, False)) for each in (prompt, text)]
-        moved = replace(job, prompts=(prompt,), n=1, progress={0: Progress(*ids, False)})
-        (result,) = jobs.together([replace(moved, max_tokens=len(ids[1]) + 1)])
+        moved = vary(job, prompts=(prompt,), n=1, progress={0: Progress(*ids, False)})
+        (result,) = jobs.together([vary(moved, max_tokens=len(ids[1]) + 1)])
         return not isinstance(result, RequestError) and result[0].tokens == [tiny.EOS]
 
     unopened, opened, closed = cases
@@ -282,7 +282,7 @@ BAD = {
 
 def test_a_bad_grammar_is_refused_with_its_cause_before_it_reaches_the_engine(jobs):
     steps = jobs.generator.status().steps
-    errors = jobs.together([replace(JOB, grammar=grammar) for grammar in BAD.values()])
+    errors = jobs.together([vary(JOB, grammar=grammar) for grammar in BAD.values()])
     for (cause, grammar), error in zip(BAD.items(), errors, strict=True):
         assert isinstance(error, RequestError), cause
         assert re.search(cause, str(error)) and len(str(error)) < 700, str(error)
@@ -291,21 +291,21 @@ def test_a_bad_grammar_is_refused_with_its_cause_before_it_reaches_the_engine(jo
 
 
 def test_a_token_that_the_logits_lack_cannot_be_named(jobs, folders):
-    job = replace(JOB, adapter=jobs.ref(folders["narrow"]), grammar=Grammar.lark("start: <yes>"))
+    job = vary(JOB, adapter=jobs.ref(folders["narrow"]), grammar=Grammar.lark("start: <yes>"))
     with pytest.raises(RequestError, match="no token <yes>"):
         jobs.run(job)
-    assert set(texts(jobs.run(replace(job, grammar=Grammar.choice(["<yes>"]))))) == {"<yes>"}
+    assert set(texts(jobs.run(vary(job, grammar=Grammar.choice(["<yes>"]))))) == {"<yes>"}
 
 
 def test_a_grammar_that_fails_midway_fails_alone(jobs):
-    sound = replace(JOB, grammar=Grammar.json_schema(SCHEMA))
+    sound = vary(JOB, grammar=Grammar.json_schema(SCHEMA))
     wide = " | ".join(f'"x" r{n}' for n in range(3000))
     rules = "".join(f'r{n}: "y{n}"\n' for n in range(3000))
     ambiguous = 'start: s "\\u0000"\ns: s s | /[a-z ]/'  # Each mask is slower than the last.
     failing = [
-        replace(JOB, grammar=Grammar.lark(f'start: "a" "b" "c" wide\nwide: {wide}\n{rules}')),
-        replace(JOB, grammar=Grammar.regex("12x"), bad_words=("x",)),
-        replace(JOB, grammar=Grammar.lark(ambiguous), n=1, bad_words=("\0",)),
+        vary(JOB, grammar=Grammar.lark(f'start: "a" "b" "c" wide\nwide: {wide}\n{rules}')),
+        vary(JOB, grammar=Grammar.regex("12x"), bad_words=("x",)),
+        vary(JOB, grammar=Grammar.lark(ambiguous), n=1, bad_words=("\0",)),
     ]
     *errors, beside = jobs.together([*failing, sound])
     assert [type(each) for each in errors] == [RequestError] * 3
@@ -328,7 +328,7 @@ def test_a_job_with_a_grammar_goes_on_from_any_token(jobs, added):
 
 @pytest.mark.parametrize("how", ["preempted", "sharded"])
 def test_an_answer_is_the_same_preempted_or_sharded(jobs, base, how):
-    job = replace(JOB, grammar=Grammar.json_schema(SCHEMA), max_tokens=120)
+    job = vary(JOB, grammar=Grammar.json_schema(SCHEMA), max_tokens=120)
     if how == "preempted":
         settings = {"kv_cache_bytes": 9 * page_bytes(base), "max_model_len": 128}
     else:
@@ -356,31 +356,29 @@ def test_alphabets_are_bounded_and_go_with_their_adapters(base, folders, monkeyp
     with serving(base) as jobs:
         refs = [jobs.ref(folders[name]) for name in ("added", "sentencepiece")]
         for ref, count in ((None, 1), (refs[0], 2), (refs[0], 2), (refs[1], 2)):
-            jobs.run(replace(JOB, adapter=ref, grammar=DIGITS))
+            jobs.run(vary(JOB, adapter=ref, grammar=DIGITS))
             settle_at(count)
         jobs.generator.forget(refs[0].digest)
-        jobs.generator._opener._tokenizers._loaded.clear()  # It keeps the last few files parsed.
+        jobs.generator._tokenizers._loaded.clear()  # It keeps the last few files parsed.
         settle_at(1)
 
         (last,) = grammar_processes() - before
         last.kill()
         eventually(lambda: last.status() == psutil.STATUS_ZOMBIE)
-        assert texts(jobs.run(replace(JOB, adapter=refs[1], grammar=DIGITS)))
+        assert texts(jobs.run(vary(JOB, adapter=refs[1], grammar=DIGITS)))
     assert not grammar_processes() - before
 
 
 def test_jobs_take_turns_with_the_processes_however_the_earlier_ones_end(base, monkeypatch):
     monkeypatch.setattr(matchers, "MAX_PROCESSES", 1)
-    job = replace(JOB, grammar=DIGITS, n=1)
+    job = vary(JOB, grammar=DIGITS, n=1)
 
     async def cancelled(seconds):
         with suppress(TimeoutError):
-            await asyncio.wait_for(
-                jobs.deltas(replace(job, grammar=Grammar.regex("a{999}"))), seconds
-            )
+            await asyncio.wait_for(jobs.deltas(vary(job, grammar=Grammar.regex("a{999}"))), seconds)
 
     with serving(base) as jobs:
-        bad = [replace(job, grammar=Grammar.regex("(")), replace(job, prompts=((),))]
+        bad = [vary(job, grammar=Grammar.regex("(")), vary(job, prompts=((),))]
         first, *errors, last = jobs.together([job, *bad, job])
         assert first == last and [type(each) for each in errors] == [RequestError] * 2
         for seconds in (0.0003, 0.001, 0.003, 0.01, 0.03):
@@ -390,16 +388,16 @@ def test_jobs_take_turns_with_the_processes_however_the_earlier_ones_end(base, m
 
 def test_masks_and_grammars_larger_than_one_write_pass_under_a_replicas_event_loop(tmp_path):
     base = tiny.make_base(tmp_path, vocab_size=151_936)
-    job = replace(JOB, grammar=Grammar.json_schema({"const": "yes", "title": "x" * 2**19}))
+    job = vary(JOB, grammar=Grammar.json_schema({"const": "yes", "title": "x" * 2**19}))
     with serving(base, loop_factory=uvloop.new_event_loop) as jobs:
         assert texts(jobs.run(job)) == ['"yes"'] * JOB.n
 
 
 def test_an_ended_job_keeps_no_descriptor_until_a_collection(jobs):
-    jobs.run(replace(JOB, grammar=DIGITS))
+    jobs.run(vary(JOB, grammar=DIGITS))
     gc.collect()
     before = psutil.Process().num_fds()
-    errors = jobs.together([replace(JOB, grammar=Grammar.regex("("))] * 8)
+    errors = jobs.together([vary(JOB, grammar=Grammar.regex("("))] * 8)
     assert all(error.__traceback__ for error in errors)  # Which holds the jobs' objects.
     assert psutil.Process().num_fds() <= before
 
@@ -408,7 +406,7 @@ def test_integers_that_a_double_rounds_are_enforced_or_refused(jobs):
     for least, most in ((2**62 + 1, 2**62 + 10**4), (-(2**63), 2**63 - 1), (1 - 2**53, 2**53 - 1)):
         grammar = Grammar.json_schema({"type": "integer", "minimum": least, "maximum": most})
         for digit in "09":
-            job = replace(JOB, grammar=grammar, sampling=favouring(jobs, digit))
+            job = vary(JOB, grammar=grammar, **favouring(jobs, digit))
             assert all(least <= int(text) <= most for text in texts(jobs.run(job)))
     with pytest.raises(RequestError, match="const or enum is beyond"):
         Grammar.json_schema({"properties": {"id": {"enum": [1, [2**53 + 1]]}}})

@@ -17,11 +17,10 @@ import numpy as np
 import openai
 import pydantic
 import pytest
-from jobs import serving
+from jobs import job_of, serving
 from pydantic import BaseModel, Discriminator, Field, Tag, WithJsonSchema
 
 from lorafleet.cluster.api.openai.tools import Function
-from lorafleet.worker.frontend.job import Job
 from lorafleet.worker.structured.grammar import Grammar, lark_json
 from lorafleet.worker.structured.matcher_process import _Alphabet, _fit
 from lorafleet.worker.structured.schemas import narrow
@@ -228,5 +227,5 @@ def test_a_model_is_enforced_as_the_answer_and_as_a_tools_arguments(base):
     with serving(base) as jobs:
         ending = {"logit_bias": dict.fromkeys(jobs.tokenizer.encode('"}', False), 6.0)}
         for grammar in grammars:
-            job = Job(("order",), seed=1, n=3, max_tokens=400, grammar=grammar, sampling=ending)
+            job = job_of("order", n=3, max_tokens=400, grammar=grammar, **ending)
             assert all(Order.model_validate_json(said.text) for said in jobs.run(job))
