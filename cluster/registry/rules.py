@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ...kernels.weights import Footprint
 from ...worker.scheduler.slots import Capacity
 from ...worker.sizes import size
 from ..errors import Conflict, NoRoomToPin
@@ -129,23 +130,26 @@ def require_room_to_pin(
 ) -> None:
     """Pins leave a slot and a place for whole tables, and fit the memory.
 
-    Pins that already take more, as after a restart with fewer slots, stay unless they grow.
+    They count as slots do: by content, whatever its names, and a shared table once. Pins that
+    already take too much, as after a restart with fewer slots, stay unless they grow.
     """
-
-    def share(version: Version | None) -> tuple[int, int, int]:
-        if version is None or not version.pinned:
-            return 0, 0, 0
-        footprint = version.content.footprint(exact)
-        tables = footprint.table_bytes
-        return 1, int(bool(tables)), footprint.own_bytes + sum(tables.values())
-
     limits = (
         (room.slots - 1, f"no unpinned slot: --max-loras is {room.slots}"),
         (room.heads - 1, f"no unpinned place for whole tables: --max-heads is {room.heads}"),
         (room.bytes, f"no memory for adapters, which have {size(room.bytes)}; {room.remedy}"),
     )
-    for (limit, lacking), had, wants, *taken in zip(
-        limits, share(old), share(new), *map(share, others), strict=True
-    ):
-        if wants > had and wants + sum(taken) > limit:
+    before, after = _pinned_use([*others, old], exact), _pinned_use([*others, new], exact)
+    for (limit, lacking), had, wants in zip(limits, before, after, strict=True):
+        if wants > had and wants > limit:
             raise NoRoomToPin(f'The pin of "{new.name}" would leave {lacking}.')
+
+
+def _pinned_use(versions: Sequence[Version | None], exact: bool) -> tuple[int, int, int]:
+    """The slots, the places for whole tables and the bytes that the pinned versions take."""
+    footprints = {
+        version.content.digest: version.content.footprint(exact)
+        for version in versions
+        if version and version.pinned
+    }.values()
+    with_tables = [footprint for footprint in footprints if footprint.table_bytes]
+    return len(footprints), len(with_tables), Footprint.total(footprints)

@@ -7,8 +7,9 @@ from registries import content
 
 from lorafleet.cluster.errors import Conflict, NotFound
 from lorafleet.cluster.registry import rules
-from lorafleet.cluster.registry.records import Record
+from lorafleet.cluster.registry.records import Record, Version
 from lorafleet.cluster.registry.rules import Steering
+from lorafleet.worker.scheduler.slots import Capacity
 
 ROLLBACK = Steering(rollback=True)
 
@@ -114,3 +115,16 @@ def test_any_run_of_changes_keeps_the_promises(seed):
             assert numbered.setdefault(number, each.digest) == each.digest
         assert set(record.staged) == record.versions.keys() - served
         assert Record.model_validate_json(record.as_json()) == record
+
+
+def test_pins_count_equal_content_and_a_shared_table_once():
+    def pin(name, digest):
+        shared = content(digest, own_bytes=(10, 10), tables=[("table", (70, 70))])
+        return Version(name, 1, shared, pinned=True)
+
+    room, pinned = Capacity(slots=3, heads=3, bytes=100), [pin("a", "x"), pin("also a", "x")]
+    rules.require_room_to_pin(None, pin("b", "y"), pinned, room, False)
+    pinned.append(pin("b", "y"))
+    rules.require_room_to_pin(None, pin("also b", "y"), pinned, room, False)
+    with pytest.raises(Conflict, match="no unpinned slot"):
+        rules.require_room_to_pin(None, pin("c", "z"), pinned, room, False)
