@@ -27,7 +27,7 @@ from lorafleet.cluster.registry.registry import Registry
 from lorafleet.cluster.registry.rules import Steering
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.start.data_folder import note_store
-from lorafleet.cluster.store.reader import Reader
+from lorafleet.cluster.store.reader import FolderReader
 from lorafleet.cluster.store.store import locate_store
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
@@ -106,7 +106,8 @@ def test_collection_beside_registrations_takes_only_and_all_that_is_unused(
                 else:
                     async with catalog.using(name) as ref:
                         await asyncio.sleep(draw.random() / 10)
-                        reads += bool(Reader(locate_store(str(tmp_path))).fetch(ref))
+                        FolderReader(locate_store(str(tmp_path))).verify(ref)
+                        reads += 1
         return reads
 
     async def run():
