@@ -35,9 +35,11 @@ class RedisConnection:
                 url,
                 decode_responses=True,
                 protocol=2,  # A server that lacks HELLO would echo the password in its error.
-                socket_timeout=CALL_SECONDS,
                 socket_connect_timeout=CALL_SECONDS,
             )
+            # `calling` has the deadlines. With one of its own, redis-py would send through
+            # `asyncio.wait_for`, which can swallow a cancellation on Python 3.11.
+            pool.connection_kwargs["socket_timeout"] = None
             pool.make_connection()  # Which tries the options, and does not connect yet.
         except (ValueError, TypeError, redis.RedisError):
             raise StartError(_BAD_URL) from None
@@ -94,9 +96,3 @@ class RedisConnection:
 
     async def close(self) -> None:
         await self.client.aclose()
-
-
-def cancelled() -> bool:
-    """Whether this task has been cancelled, which the Redis client can swallow."""
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())

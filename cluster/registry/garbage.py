@@ -17,7 +17,6 @@ from redis import RedisError
 
 from ..errors import Unavailable, reason
 from ..store.store import Store
-from .connection import cancelled
 from .name_cache import NameCache
 from .registry import Registry
 
@@ -129,7 +128,7 @@ class GarbageCollector:
             tasks.create_task(self._registry.replay.maintain_forever())
 
     async def _renew_forever(self) -> None:
-        while not cancelled():
+        while True:
             self._round_due.clear()
             try:
                 await self.renew()
@@ -141,7 +140,7 @@ class GarbageCollector:
                     await self._round_due.wait()
 
     async def _sweep_forever(self) -> None:
-        while not cancelled():
+        while True:
             await self._sweep_due.wait()
             self._sweep_due.clear()
             try:

@@ -32,7 +32,7 @@ from pydantic import TypeAdapter, ValidationError
 from redis import RedisError
 
 from . import scripts
-from .connection import CALL_SECONDS, RedisConnection, cancelled
+from .connection import CALL_SECONDS, RedisConnection
 from .records import Record, Version
 
 LOCK_SECONDS = 10.0
@@ -166,7 +166,7 @@ class Mirror:
             return await self.take(self._writer, LOCK_SECONDS, "writer", "writer:next")
 
         async def keep() -> None:
-            while not cancelled():
+            while True:
                 await asyncio.sleep(LOCK_SECONDS / 3)
                 with suppress(RedisError):
                     await take()

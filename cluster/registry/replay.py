@@ -17,7 +17,6 @@ from typing import TypeVar
 from redis import RedisError
 
 from ..errors import StoreUnavailable, reason
-from .connection import cancelled
 from .journal import Journal, JournalDamaged, Records, merged
 from .mirror import Mirror, Unsound
 from .records import Record
@@ -139,7 +138,7 @@ class Replay:
 
     async def _check_forever(self) -> None:
         mirror, said = self._mirror, ""
-        while not cancelled():
+        while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(CHECK_SECONDS):
                     await mirror.suspect.wait()
@@ -162,7 +161,7 @@ class Replay:
 
     async def _audit_forever(self) -> None:
         audited_at, audited = time.monotonic(), self._mirror.seen
-        while not cancelled():
+        while True:
             await asyncio.sleep(CHECK_SECONDS)
             busy = self._mirror.seen >= audited + CHANGES_PER_SNAPSHOT
             if busy or time.monotonic() > audited_at + AUDIT_SECONDS:

@@ -42,7 +42,8 @@ class Writer:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._write_all())
         try:
-            return await asyncio.wait_for(request.outcome, PATIENCE_SECONDS)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                return await request.outcome
         except TimeoutError:
             raise StoreUnavailable("The store has not taken the change in time.") from None
 

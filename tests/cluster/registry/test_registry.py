@@ -192,6 +192,20 @@ def test_change_that_a_frozen_redis_refused_is_not_applied_when_it_wakes(redis_u
     assert registry.resolve("a").number == 1
 
 
+def test_a_call_to_redis_can_be_cancelled_at_any_moment(registry):
+    async def cancel_after(turns):
+        call = asyncio.create_task(registry.own.count())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        in_time = call.cancel()
+        await asyncio.wait([call])
+        return call.cancelled() == in_time
+
+    for turns in range(12):
+        registry.count()  # A cancelled call closes its connection, and this opens the next.
+        assert registry.run(cancel_after(turns)), turns
+
+
 def test_wrong_password_or_certificate_is_one_sentence_without_the_password(tmp_path, store):
     with services.valkey(tmp_path) as valkey:
         with connected(valkey.url.replace("rediss", "valkeys"), store) as registry:
