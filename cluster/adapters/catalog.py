@@ -14,13 +14,13 @@ from ...models.errors import AdapterAbsent, AdapterError, refusing
 from ...worker.engine.request import AdapterRef, LoadError
 from ..errors import NotFound, Unavailable
 from ..names import parse_model, shorten, unknown
-from ..registry.garbage import GarbageCollector
-from ..registry.name_cache import NameCache
 from ..registry.records import Change, Content, Flag, Record, Version
 from ..registry.registry import Registry
 from ..registry.rules import Mode, Steering, has_had
 from ..settings import Settings
 from ..store.store import Store
+from .garbage import GarbageCollector
+from .name_cache import NameCache
 from .sources import CopyFrom, Sources
 from .staging import Copy, Staging
 

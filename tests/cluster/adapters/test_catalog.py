@@ -14,12 +14,12 @@ import redis
 import tiny
 import torch
 
+from lorafleet.cluster.adapters import garbage
 from lorafleet.cluster.adapters.catalog import Catalog
 from lorafleet.cluster.adapters.sources import Sources
 from lorafleet.cluster.adapters.staging import Staging
 from lorafleet.cluster.base_model import ServedModel
 from lorafleet.cluster.errors import NotFound, SourceMissing, Unavailable
-from lorafleet.cluster.registry import garbage as collector
 from lorafleet.cluster.registry import replay
 from lorafleet.cluster.registry.connection import RedisConnection
 from lorafleet.cluster.registry.opening import open_registry
@@ -55,7 +55,7 @@ def folders(new_adapter):
 
 @pytest.fixture
 def gateways(base, redis_url, tmp_path, monkeypatch):
-    monkeypatch.setattr(collector, "_ROUND_SECONDS", 0.01)
+    monkeypatch.setattr(garbage, "_ROUND_SECONDS", 0.01)
     model, room, store = served(base), Capacity(4, 2, 2**30), locate_store(str(tmp_path))
     fleet = store.open("base")
 
@@ -292,8 +292,8 @@ def lose(url, registry, key="*"):
 def test_until_redis_is_rebuilt_learned_names_serve_and_all_else_is_refused(
     gateways, folders, redis_url, tmp_path, caplog, monkeypatch
 ):
-    monkeypatch.setattr("lorafleet.cluster.registry.name_cache._MAX_LEARNED", 2)
-    monkeypatch.setattr("lorafleet.cluster.registry.name_cache._PAGE", 1)
+    monkeypatch.setattr("lorafleet.cluster.adapters.name_cache._MAX_LEARNED", 2)
+    monkeypatch.setattr("lorafleet.cluster.adapters.name_cache._PAGE", 1)
     monkeypatch.setattr(replay, "CHECK_SECONDS", 0.05)
 
     async def run():

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from redis import RedisError
 
-from .records import Record, Version
-from .registry import Registry
+from ..registry.records import Record, Version
+from ..registry.registry import Registry
 
 _MAX_NAMES = 100_000
 _MAX_LEARNED, _PAGE = 10_000, 200

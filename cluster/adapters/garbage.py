@@ -16,9 +16,9 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from redis import RedisError
 
 from ..errors import Unavailable, reason
+from ..registry.registry import Registry
 from ..store.store import Store
 from .name_cache import NameCache
-from .registry import Registry
 
 logger = logging.getLogger(__name__)
 
