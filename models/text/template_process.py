@@ -1,20 +1,16 @@
-"""The program that reads and runs chat templates, with limits on its time, memory and files.
+"""The sandboxed program that reads and runs chat templates.
 
-It imports only Jinja, so that it restarts in a moment. A template therefore gets a second
-implementation of what transformers gives it, and the tests compare the two.
+The program imports only Jinja, so that it restarts in a moment. It therefore has a second
+implementation of what transformers gives a template, and the tests compare the two.
 
-A request is two lines of JSON, a `Task` and the template's variables, or null to ask for its
-`Outline`. The reply is one line, a `Reply`. When a task's time is up the kernel ends the process,
-wherever it is.
+A request's fields are a `Task`. Its data are the template's variables as JSON, or null to ask for
+the template's `Outline`. A reply's fields are a `Reply`.
 """
 
 import gc
 import importlib
 import json
 import resource
-import signal
-import sys
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -30,8 +26,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from ..sandbox import Channel, Frame, limit_time, serve, set_limits
+
 MEMORY_BYTES = 2**29
+"""Most memory of the process."""
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+"""The names under which a message may hold the model's reasoning."""
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "  # transformers' own, since a template may measure it.
 # Jinja imports these when it first needs them, and by then no file can be opened.
 _LATE_IMPORTS = (
@@ -47,17 +47,22 @@ _LATE_IMPORTS = (
 
 
 class Task(NamedTuple):
+    """A template to run, with its limits."""
+
     template: str
     seconds: float
+    """Most processor time."""
     characters: int
+    """Most text that the template may write."""
 
 
 class Reply(NamedTuple):
+    """What came of a task."""
+
     outcome: Literal["text", "refused", "unsound"]
     """A template that raises has refused these messages. An unsound one broke a rule."""
     text: str
-    seconds: float = 0.0
-    """Of processor time, apart from compiling."""
+    """The rendered text, the template's refusal, or a phrase that follows "The chat template"."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class Outline:
     literals: str
     """All its fixed text, in order, with NUL between two pieces."""
     comments: str
+    """The text of its comments, joined in the same way."""
 
 
 class _Generation(Extension):
@@ -86,7 +92,7 @@ class _Generation(Extension):
 
 
 class _Namespace(Namespace):
-    """Libraries call hooks such as `__html__` outside the sandbox, so a template may set none."""
+    """Jinja's namespace without private names, since libraries call hooks such as `__html__`."""
 
     def __setitem__(self, name: str, value: Any) -> None:
         if name.startswith("_"):
@@ -102,7 +108,7 @@ def _namespace(*pairs: Any, **fields: Any) -> Namespace:
 
 
 class _Dict:
-    """Stands in for the type, whose attributes lead to other types."""
+    """A stand-in for the type `dict`, whose attributes would lead to other types."""
 
     fromkeys = dict.fromkeys
 
@@ -127,6 +133,7 @@ def _to_json(
 
 
 def _environment() -> ImmutableSandboxedEnvironment:
+    """Jinja's sandbox, with the options, tags and functions that transformers adds."""
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
@@ -204,7 +211,7 @@ def _values(tree: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
 
 
 def _constants(expressions: Iterable[nodes.Node], named: dict[str, set[str]]) -> Iterator[str]:
-    """The texts that they are or list. `named` has those that variables were set to."""
+    """The constant texts in the expressions. `named` has the texts that variables were set to."""
     for expression in expressions:
         match expression:
             case nodes.Const(value=str(text)):
@@ -216,10 +223,11 @@ def _constants(expressions: Iterable[nodes.Node], named: dict[str, set[str]]) ->
 
 
 def _tidy(message: dict[str, Any]) -> dict[str, Any]:
-    """Nulls go, and reasoning appears under each name that templates read."""
+    """The message without null fields, and with reasoning under each name that templates read."""
     kept = {key: value for key, value in message.items() if value is not None}
-    if name := next((name for name in REASONING_FIELDS if name in kept), None):
-        return {"thinking": kept[name], **kept, "reasoning_content": kept[name]}
+    for name in REASONING_FIELDS:
+        if name in kept:
+            return {"thinking": kept[name], **kept, "reasoning_content": kept[name]}
     return kept
 
 
@@ -227,7 +235,8 @@ def _mark_end(message: dict[str, Any], field: str) -> str:
     """Marks the place where the text that is to be continued ends, and returns that text."""
     value = message.get(field)
     if isinstance(value, str):
-        for name in REASONING_FIELDS if field in REASONING_FIELDS else [field]:
+        names = REASONING_FIELDS if field in REASONING_FIELDS else (field,)
+        for name in names:
             if message.get(name) == value:
                 message[name] += _END_MARK
         return value
@@ -240,6 +249,7 @@ def _mark_end(message: dict[str, Any], field: str) -> str:
 
 
 def _cut_at_mark(text: str, continued: str) -> str:
+    """The rendered text up to the end of the message that is to be continued."""
     before, mark, after = text.rpartition(_END_MARK.strip())
     if not mark or continued.strip() not in text:
         _refuse("continue_final_message is set, but the template drops or changes the last message")
@@ -247,9 +257,11 @@ def _cut_at_mark(text: str, continued: str) -> str:
 
 
 def _join(pieces: Iterable[str], characters: int) -> str:
-    kept, left = [], characters
+    """The pieces as one text, which may have so many characters at most."""
+    kept, length = [], 0
     for piece in pieces:
-        if (left := left - len(piece)) < 0:
+        length += len(piece)
+        if length > characters:
             raise SecurityError(f"it writes more than {characters} characters")
         kept.append(piece)
     return "".join(kept)
@@ -265,62 +277,42 @@ def _render(template: Template, variables: dict[str, Any], characters: int) -> s
     return text if continued is None else _cut_at_mark(text, continued)
 
 
-def _answer(task: Task, variables: bytes) -> Reply:
-    """Raises MemoryError."""
-    template, began = None, time.process_time()
+def _run(task: Task, variables: bytes) -> Reply:
+    """Render or outline a template. Every failure but a MemoryError becomes a reply."""
+    template = None
     try:
-        if variables.strip() == b"null":
-            return Reply("text", _outline_json(task.template))  # Its time counts as compiling.
+        if variables == b"null":
+            return Reply("text", _outline_json(task.template))
         template = _compile(task.template)  # Which runs code too: Jinja folds constants.
-        fields = json.loads(variables)
-        began = time.process_time()
-        reply = Reply("text", _render(template, fields, task.characters))
+        return Reply("text", _render(template, json.loads(variables), task.characters))
     except MemoryError:
         raise
     except RecursionError:
-        reply = Reply("unsound", "nests or recurses too deeply")
+        return Reply("unsound", "nests or recurses too deeply")
     except Exception as error:  # A template may raise anything.
         why = str(error)[:1000].encode(errors="replace").decode()
         if isinstance(error, SecurityError):
-            reply = Reply("unsound", f"was stopped by its sandbox: {why}")
-        elif template is None:
-            reply = Reply("unsound", f"is not valid Jinja: {why}")
-        else:
-            reply = Reply("refused", why)
-    return reply._replace(seconds=time.process_time() - began)
+            return Reply("unsound", f"was stopped by its sandbox: {why}")
+        if template is None:
+            return Reply("unsound", f"is not valid Jinja: {why}")
+        return Reply("refused", why)
 
 
-def _answer_within_memory(task: Task, variables: bytes) -> Reply:
-    for _ in range(2):  # The first time, other templates' constants may have filled it.
+def _answer(request: Frame) -> Frame:
+    task = Task(*request.fields)
+    limit_time(task.seconds)
+    for _ in range(2):  # The first time, other templates' constants may have filled the memory.
         with suppress(MemoryError):
-            return _answer(task, variables)
+            return Frame(_run(task, request.data))
         _compile.cache_clear()
         gc.collect()
-    return Reply("unsound", f"needs more than {MEMORY_BYTES >> 20} MiB of memory", task.seconds)
+    return Frame(Reply("unsound", f"needs more than {MEMORY_BYTES >> 20} MiB of memory"))
 
 
-def _confine() -> None:
+def main(channel: Channel) -> None:
+    """Give up files, sockets and new processes, and then serve the parent."""
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # The parent may have ignored or blocked it.
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    nothing = resource.RLIMIT_CORE, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE
-    limits = dict.fromkeys((*nothing, resource.RLIMIT_NPROC), 0)
-    for kind, limit in (limits | {resource.RLIMIT_AS: MEMORY_BYTES}).items():
-        with suppress(ValueError):  # The limit is lower already.
-            resource.setrlimit(kind, (limit, limit))
-
-
-def main() -> None:
-    _confine()
-    requests = sys.stdin.buffer
-    for task_line, variables in zip(requests, requests, strict=False):  # Until the parent ends.
-        task = Task(*json.loads(task_line))
-        signal.setitimer(signal.ITIMER_PROF, task.seconds)
-        reply = _answer_within_memory(task, variables)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(reply), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    forbidden = resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC
+    set_limits(dict.fromkeys(forbidden, 0) | {resource.RLIMIT_AS: MEMORY_BYTES})
+    serve(channel, _answer)

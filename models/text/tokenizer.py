@@ -8,36 +8,30 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import tokenizers
 from pydantic import BaseModel, Field
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from ..adapter.folder import (
-    GENERATION_FILE,
-    PROCESSOR_FILES,
-    SETTINGS_FILES,
-    TEMPLATE_FILES,
-    TOOL_TEMPLATE_FILES,
-    VOCABULARY_FILES,
-)
-from ..checkpoint.textfiles import read_json, read_text, validate
+from ..adapter.folder import GENERATION_FILE, SETTINGS_FILES, TEMPLATE_FILES, VOCABULARY_FILES
+from ..checkpoint.textfiles import read_json, validate
 from ..errors import AdapterError, ModelError, RequestError
 from ..media.modality import Modality
 from .chat_template import Renderer
+from .template_files import Templates, parse_templates, read_templates
 from .template_process import Outline, Reply
 from .tokenizer_files import BaseTokenizerFiles, Files, digests, present
 
 Message = Mapping[str, Any]
 
-# Byte-level vocabularies spell printable bytes as themselves, and number the others from U+0100.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
+# The byte that each character of a byte-level vocabulary stands for.
+_BYTE_LEVEL = {character: byte for byte, character in bytes_to_unicode().items()}
+_KEPT_PARSED = 4  # Adapters' tokenizers that stay parsed, in case the same files come again.
 
 _TRIAL_CHAT = [{"role": role, "content": "Hello."} for role in ("user", "assistant", "user")]
 _TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
@@ -63,24 +57,47 @@ class _Generation(BaseModel, allow_inf_nan=False):
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """The large part of a tokenizer. Equal ones are held once."""
+    """The large part of a tokenizer: its tokens and its pipeline. Equal ones are held once."""
 
     core: tokenizers.Tokenizer
+    digest: str
+    """A hash of all that `core` does."""
     spellings: dict[int, bytes] = field(default_factory=dict)
-    """The tokens that `token_bytes` has been asked for."""
+    """The cache of `Tokenizer.token_bytes`."""
 
+    @cached_property
+    def special_ids(self) -> frozenset[int]:
+        """The special tokens, which `skip_special_tokens` leaves out of a text."""
+        added = self.core.get_added_tokens_decoder()
+        return frozenset(token for token, entry in added.items() if entry.special)
 
-class Templates(NamedTuple):
-    default: str | None = None
-    tool_use: str | None = None
+    def spell(self, token: int) -> bytes:
+        """The bytes that a token adds to a text. A table's spare rows add none."""
+        # SentencePiece drops the space at the start of a text, so read the token's second copy.
+        once = self.core.decode([token], skip_special_tokens=False)
+        twice = self.core.decode([token, token], skip_special_tokens=False)
+        text: str = twice[len(once) :]
+        if "\ufffd" not in once:
+            return text.encode()
+        # The token is part of a character, which `decode` cannot return.
+        piece: str = self.core.id_to_token(token) or ""
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(match[1])
+        if set(piece) <= _BYTE_LEVEL.keys():
+            return bytes(_BYTE_LEVEL[character] for character in piece)
+        return text.encode()
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """All that the base or one adapter says about text: tokens, templates and defaults."""
+
     vocabulary: Vocabulary
     special_tokens: Mapping[str, str]
+    """The text of `bos_token` and its like, which a template gets as variables."""
     templates: Templates
     end_ids: frozenset[int]
+    """The tokens that end an answer."""
     renderer: Renderer
     settings: Mapping[str, Any]
     """The plain values of tokenizer_config.json."""
@@ -89,11 +106,13 @@ class Tokenizer:
     sampling: Mapping[str, float] = field(default_factory=dict)
     """The saved sampling settings, by their names in a request."""
     greedy: bool = False
+    """Whether the saved settings switch sampling off."""
     max_new_tokens: int | None = None
+    """The saved limit on an answer, for a request that gives none."""
     cleans_up_spaces: bool = False
     """Whether transformers' `decode` removes spaces before punctuation."""
     _outlines: dict[str, Outline] = field(default_factory=dict, init=False, compare=False)
-    """Keeps its templates' outlines alive, which the renderer holds only weakly."""
+    """The outlines of its templates, which the renderer holds only weakly."""
 
     @property
     def defaults(self) -> Mapping[str, float]:
@@ -104,38 +123,43 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         return self.templates.default
 
+    @property
+    def special_ids(self) -> frozenset[int]:
+        return self.vocabulary.special_ids
+
     def template(self, options: Mapping[str, Any]) -> str | None:
-        """As in transformers, even an empty list of tools chooses their template."""
-        return (
-            options.get("tools") is not None and self.templates.tool_use
-        ) or self.templates.default
+        """The template for a chat. As in transformers, even an empty list of tools counts."""
+        if options.get("tools") is not None and self.templates.tool_use:
+            return self.templates.tool_use
+        return self.templates.default
 
     def info(self) -> dict[str, Any]:
+        """The settings, special tokens and template, as a caller may see them."""
         return {**self.settings, **self.special_tokens, "chat_template": self.chat_template}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         core = self.vocabulary.core  # Only its batch methods release the GIL.
         try:
             [encoding] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except (TypeError, UnicodeError) as cause:
+        except (TypeError, UnicodeError) as cause:  # A template can write one, too.
             raise RequestError("The text is not valid Unicode: it has a lone surrogate.") from cause
         ids: list[int] = encoding.ids
         return ids
 
-    def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        """`options` are apply_chat_template's. Raises TimeoutError if the template is too busy."""
-        return _text(self.submit(messages, options).result())
-
     async def render_async(
         self, messages: Sequence[Message], options: Mapping[str, Any], tenant: str = ""
     ) -> str:
-        """It holds no thread while it waits, so a slow template delays no other."""
+        """A chat as the text of a prompt. `options` are those of `apply_chat_template`.
+
+        Raises RequestError if the template fails, and TimeoutError if too many chats wait for it.
+        """
         return _text(await asyncio.wrap_future(self.submit(messages, options, tenant)))
 
     async def outline(self, options: Mapping[str, Any], tenant: str = "") -> Outline:
-        """The outline of the template that those options choose. Raises as `render` does."""
+        """The outline of the template that those options choose. Raises as `render_async`."""
         template = self._require_template(options)
-        if not (outline := self.renderer.outlines.get(template)):
+        outline = self.renderer.outlines.get(template)
+        if outline is None:
             reply = await asyncio.wrap_future(self.renderer.submit(template, None, tenant))
             outline = Outline(**json.loads(_text(reply)))
             outline = self.renderer.outlines.setdefault(template, outline)
@@ -155,6 +179,7 @@ class Tokenizer:
     def submit(
         self, messages: Sequence[Message], options: Mapping[str, Any], tenant: str = ""
     ) -> Future[Reply]:
+        """Queue a chat for rendering. A template's failure is a reply here, and no exception."""
         template = self._require_template(options)
         continuing = options.get("continue_final_message")
         variables = {**self.special_tokens, "add_generation_prompt": not continuing, **options}
@@ -180,21 +205,8 @@ class Tokenizer:
         spellings = self.vocabulary.spellings
         if token not in spellings:
             # A table's spare rows have no text, and must still be told apart.
-            spellings[token] = self._spell(token) or f"token_id:{token}".encode()
+            spellings[token] = self.vocabulary.spell(token) or f"token_id:{token}".encode()
         return spellings[token]
-
-    def _spell(self, token: int) -> bytes:
-        # SentencePiece drops the space at the start of a text, so read the token's second copy.
-        once, twice = (self.decode([token] * n, skip_special_tokens=False) for n in (1, 2))
-        text = twice[len(once) :]
-        if "\ufffd" not in once:
-            return text.encode()
-        piece: str = self.vocabulary.core.id_to_token(token) or ""
-        if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-            return bytes.fromhex(match[1])
-        if set(piece) <= _BYTE_LEVEL.keys():
-            return bytes(_BYTE_LEVEL[character] for character in piece)
-        return text.encode()
 
 
 class Tokenizers:
@@ -203,58 +215,67 @@ class Tokenizers:
     def __init__(
         self, folder: Path, chat_template: str | None = None, medium: Modality | None = None
     ) -> None:
+        """`chat_template` is the operator's, and takes the place of the base's templates."""
         self._files = BaseTokenizerFiles(folder)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}
-        self._lock, self._renderer = threading.Lock(), Renderer()
+        """Adapters' tokenizers by their files' digests, the least recently used first."""
+        self._lock = threading.Lock()
+        self._renderer = Renderer()
 
         bare = self._wrap(self._files.loaded, ModelError)
-        template = medium.chat_template(bare.chat_template) if medium else bare.chat_template
-        own = replace(bare, templates=bare.templates._replace(default=template), medium=medium)
-        own = _with_templates(own, folder, ModelError)
-        self._shipped_tool_template = own.templates.tool_use
-        self._shipped_templates = [own.chat_template]
+        configured = bare.templates
+        if medium:
+            configured = configured._replace(default=medium.chat_template(bare.chat_template))
+        shipped = read_templates(folder, configured, medium is not None, ModelError)
+        self._shipped_tool_template = shipped.tool_use
+        self._shipped_templates = [shipped.default]
         if not (folder / TEMPLATE_FILES[0]).exists():  # A saved tokenizer lacks a processor's.
             self._shipped_templates.append(bare.chat_template)
-        # transformers takes the end tokens from config.json when there is no other file.
-        generation = folder / (
-            GENERATION_FILE if (folder / GENERATION_FILE).exists() else "config.json"
-        )
-        self.base = _with_generation(own, generation, ModelError)
-        if chat_template is not None:
-            self.base = replace(self.base, templates=Templates(chat_template))
-        _check_syntax(self.base.templates)
+        templates = shipped if chat_template is None else Templates(chat_template)
+
+        generation = folder / GENERATION_FILE
+        if not generation.exists():  # transformers then takes the end tokens from config.json.
+            generation = folder / "config.json"
+        tokenizer = replace(bare, templates=templates, medium=medium)
+        self.base = _with_generation(tokenizer, generation, ModelError)
+        _check_syntax(templates)
 
     def for_adapter(self, folder: Path) -> Tokenizer:
+        """An adapter's tokenizer. Whatever its folder does not say comes from the base."""
         if not folder.is_dir():
             raise AdapterError(f"Its folder {folder} is missing.")
-        own = self.base
+        tokenizer = self.base
         files = present(folder, (*VOCABULARY_FILES, *SETTINGS_FILES))
         hashes = digests(files, AdapterError)
-        if changed := dict(hashes.items() - self._files.digests.items()):
-            new_vocabulary = not changed.keys().isdisjoint(VOCABULARY_FILES)
-            own = self._load_once(tuple(sorted(hashes.items())), files, new_vocabulary)
-        own = replace(own, medium=self.base.medium and self.base.medium.for_adapter(folder))
-        own = _with_templates(own, folder, AdapterError)
-        own = replace(
-            own,
-            special_tokens=own.special_tokens or self.base.special_tokens,
-            templates=self._inherit(own.templates),
-            end_ids=own.end_ids | self.base.end_ids,
+        changed = {name for name in hashes if hashes[name] != self._files.digests.get(name)}
+        if changed:
+            new_vocabulary = not changed.isdisjoint(VOCABULARY_FILES)
+            tokenizer = self._load_once(tuple(sorted(hashes.items())), files, new_vocabulary)
+        medium = self.base.medium.for_adapter(folder) if self.base.medium else None
+        templates = read_templates(folder, tokenizer.templates, medium is not None, AdapterError)
+        tokenizer = replace(
+            tokenizer,
+            medium=medium,
+            special_tokens=tokenizer.special_tokens or self.base.special_tokens,
+            templates=self._inherit(templates),
+            end_ids=tokenizer.end_ids | self.base.end_ids,
             sampling=self.base.sampling,
             greedy=self.base.greedy,
             max_new_tokens=self.base.max_new_tokens,
         )
         generation = folder / GENERATION_FILE
-        return _with_generation(own, generation, AdapterError) if generation.exists() else own
+        if generation.exists():
+            return _with_generation(tokenizer, generation, AdapterError)
+        return tokenizer
 
-    def _inherit(self, own: Templates) -> Templates:
-        """Copies of the base's templates give way to those that the base is served with."""
-        if own.default not in (None, "", *self._shipped_templates):
-            return own
-        if own.tool_use in (None, "", self._shipped_tool_template):
+    def _inherit(self, saved: Templates) -> Templates:
+        """An adapter's templates, where copies of the base's give way to those that it serves."""
+        if saved.default not in (None, "", *self._shipped_templates):
+            return saved
+        if saved.tool_use in (None, "", self._shipped_tool_template):
             return self.base.templates
-        return own._replace(default=self.base.chat_template)
+        return saved._replace(default=self.base.chat_template)
 
     def try_templates(self, adapter: Tokenizer) -> None:
         """Refuse an adapter whose own template is invalid, or breaks a limit on a short chat."""
@@ -273,33 +294,37 @@ class Tokenizers:
     def _load_once(
         self, key: tuple[tuple[str, str], ...], files: Files, new_vocabulary: bool
     ) -> Tokenizer:
-        """Adapters from one trainer hold the same files, which take up to a second to parse."""
+        """The tokenizer in those files, cached: one trainer's adapters all hold the same ones."""
         with self._lock:
-            own = self._loaded.pop(key, None)
-            if own is None:
-                own = self._wrap(self._files.load_adapters(files, new_vocabulary), AdapterError)
-            self._loaded[key] = own
-            if len(self._loaded) > 4:
+            tokenizer = self._loaded.pop(key, None)
+            if tokenizer is None:
+                loaded = self._files.load_adapters(files, new_vocabulary)  # Up to a second.
+                tokenizer = self._wrap(loaded, AdapterError)
+            self._loaded[key] = tokenizer
+            if len(self._loaded) > _KEPT_PARSED:
                 del self._loaded[next(iter(self._loaded))]
-            return own
+            return tokenizer
 
     def _wrap(self, loaded: Any, error: type[Exception]) -> Tokenizer:
+        """Our tokenizer for one that transformers has loaded."""
         core = loaded.backend_tokenizer
         core.no_truncation()  # Trainers leave these two switched on in the saved file.
         core.no_padding()
         # split_special_tokens changes the tokens, and is no part of the serialized form.
-        content = (
-            f"{hashlib.sha256(core.to_str().encode()).hexdigest()}{core.encode_special_tokens}"
+        digest = hashlib.sha256(f"{core.to_str()}{core.encode_special_tokens}".encode()).hexdigest()
+        return Tokenizer(
+            self._vocabularies.setdefault(digest, Vocabulary(core, digest)),
+            dict(loaded.special_tokens_map),
+            parse_templates(loaded.chat_template, "tokenizer_config.json", error),
+            frozenset({loaded.eos_token_id} - {None}),
+            self._renderer,
+            _settings(loaded),
+            cleans_up_spaces=_cleans_up_spaces(loaded),
         )
-        vocabulary = self._vocabularies.setdefault(content, Vocabulary(core))
-        templates = _templates(loaded.chat_template, "tokenizer_config.json", error)
-        ends = frozenset({loaded.eos_token_id} - {None})
-        special = dict(loaded.special_tokens_map)
-        own = Tokenizer(vocabulary, special, templates, ends, self._renderer, _settings(loaded))
-        return replace(own, cleans_up_spaces=_cleans_up_spaces(loaded))
 
 
 def _text(reply: Reply) -> str:
+    """The text of a reply, or the error that its outcome stands for."""
     if reply.outcome == "refused":
         raise TemplateRefusal(f"The chat template refused the messages: {reply.text}", "messages")
     if reply.outcome == "unsound":
@@ -308,7 +333,7 @@ def _text(reply: Reply) -> str:
 
 
 def _check_syntax(templates: Templates) -> None:
-    """Of the operator's own templates, which need no sandbox to be compiled."""
+    """Refuse a base whose templates do not compile. They are trusted, and need no sandbox."""
     try:
         for template in filter(None, templates):
             render_jinja_template([], chat_template=template)
@@ -317,13 +342,14 @@ def _check_syntax(templates: Templates) -> None:
 
 
 def _cleans_up_spaces(loaded: Any) -> bool:
-    """As transformers decides: for BPE it takes a second setting too."""
+    """Whether `decode` removes spaces in transformers, where BPE needs a second setting for it."""
     insisting = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
     bpe = isinstance(loaded.backend_tokenizer.model, tokenizers.models.BPE)
     return bool(loaded.clean_up_tokenization_spaces and (not bpe or getattr(loaded, insisting, 0)))
 
 
 def _settings(loaded: Any) -> dict[str, Any]:
+    """A loaded tokenizer's texts and numbers, without those that name this machine's files."""
     plain = {
         name: value
         for name, value in loaded.init_kwargs.items()
@@ -332,38 +358,15 @@ def _settings(loaded: Any) -> dict[str, Any]:
     return plain | {"tokenizer_class": type(loaded).__name__}
 
 
-def _templates(saved: Any, file: str, error: type[Exception]) -> Templates:
-    named = saved if isinstance(saved, dict) else {"default": saved}
-    templates = Templates(*map(named.get, Templates._fields))
-    if not all(isinstance(template, str | None) for template in templates):
-        raise error(f"{file}: chat_template must be text.")
-    return templates
-
-
-def _with_templates(tokenizer: Tokenizer, folder: Path, error: type[Exception]) -> Tokenizer:
-    """As in transformers, a template's own file replaces all those of tokenizer_config.json."""
-    templates = tokenizer.templates
-    jinja, wrapped = (folder / name for name in TEMPLATE_FILES)
-    processor = folder / PROCESSOR_FILES[0]  # Early processors kept their template in it.
-    early = read_json(processor, error) if tokenizer.medium and processor.is_file() else {}
-    if saved := early.get("chat_template"):
-        templates = _templates(saved, processor.name, error)
-    elif jinja.is_file():
-        templates = Templates(read_text(jinja, error))
-    elif wrapped.is_file() and (saved := read_json(wrapped, error).get("chat_template")):
-        templates = _templates(saved, wrapped.name, error)
-    if path := next(iter(present(folder, TOOL_TEMPLATE_FILES).values()), None):
-        templates = templates._replace(tool_use=read_text(path, error))
-    return replace(tokenizer, templates=templates)
-
-
 def _with_generation(tokenizer: Tokenizer, path: Path, error: type[Exception]) -> Tokenizer:
+    """The tokenizer with the end tokens and sampling defaults of a generation_config.json added."""
     saved = validate(_Generation, read_json(path, error), path.name, error)
     fields = saved.model_dump(exclude_none=True)
     ends = fields.pop("eos_token_id", [])
     end_ids = tokenizer.end_ids | set(ends if isinstance(ends, list) else [ends])
-    most = fields.pop("max_new_tokens", tokenizer.max_new_tokens)
-    if isinstance(do_sample := fields.pop("do_sample", None), bool):
+    max_new_tokens = fields.pop("max_new_tokens", tokenizer.max_new_tokens)
+    do_sample = fields.pop("do_sample", None)
+    if isinstance(do_sample, bool):
         greedy = not do_sample
     else:  # An adapter's own temperature outweighs the base's do_sample.
         greedy = tokenizer.greedy and "temperature" not in fields
@@ -372,5 +375,5 @@ def _with_generation(tokenizer: Tokenizer, path: Path, error: type[Exception]) -
         end_ids=end_ids,
         sampling={**tokenizer.sampling, **fields},
         greedy=greedy,
-        max_new_tokens=most if most and most > 0 else None,
+        max_new_tokens=max_new_tokens if max_new_tokens and max_new_tokens > 0 else None,
     )

@@ -22,8 +22,10 @@ from ..checkpoint.textfiles import read_bytes, read_json, read_text
 from ..errors import AdapterError, ModelError
 
 Files = Mapping[str, Path]
+"""The paths of a folder's tokenizer files, by name."""
 
-_WHOLE, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_TOKENIZER = "tokenizer.json"
+_SETTINGS = "tokenizer_config.json"
 _PLAIN_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")  # They take the file as it is.
 
 
@@ -41,51 +43,55 @@ class BaseTokenizerFiles:
         if digests(self._files, AdapterError) != self.digests:  # They are read again below.
             raise AdapterError(
                 "The base model's tokenizer files have changed since the start; put the first "
-                "ones back, or start the server again."
+                "ones back, or restart."
             )
         if not new_vocabulary:
             return self._load_settings(files)
         cleaned = _cleaned(files, AdapterError)
-        if _WHOLE in files and self._has_bases_pipeline(files):
+        if _TOKENIZER in files and self._has_bases_pipeline(files):
             if _SETTINGS not in files and _SETTINGS in self._files:
                 settings = _cleaned({_SETTINGS: self._files[_SETTINGS]}, AdapterError)[_SETTINGS]
                 settings.pop("added_tokens_decoder", None)  # The adapter's file lists its own.
                 cleaned[_SETTINGS] = settings
             return self._load_as_base(cleaned)
         loaded = _load(cleaned, AdapterError)
-        if _WHOLE not in files and _pieces(loaded) == _pieces(self.loaded):
+        if _TOKENIZER not in files and _pieces(loaded) == _pieces(self.loaded):
             # A slow tokenizer saves its pieces and no pipeline.
             return self._load_settings({n: p for n, p in files.items() if n in SETTINGS_FILES})
         return loaded
 
     def _load_settings(self, files: Files) -> Any:
+        """The base's vocabulary under an adapter's settings."""
         inherited = dict(self._files)
         if _SETTINGS in files:  # transformers lets this older file override it.
             inherited.pop("special_tokens_map.json", None)
         return self._load_as_base(_cleaned({**inherited, **files}, AdapterError))
 
     def _load_as_base(self, cleaned: dict[str, Any]) -> Any:
+        """A tokenizer from those files, read by the class that read the base's."""
         # Llama's class reads `legacy` to put a space after special tokens, and does not save it.
         if _SETTINGS in cleaned and hasattr(self.loaded, "legacy"):
             cleaned[_SETTINGS].setdefault("legacy", self.loaded.legacy)
         return _load(cleaned, AdapterError, type(self.loaded))
 
     def _has_bases_pipeline(self, files: Files) -> bool:
+        """Whether an adapter's files normalize, split and decode text as the base's do."""
         name = _class_name(files, AdapterError)
         if name == self._class_name and name not in _PLAIN_CLASSES:
             return True
-        return _pipeline(read_json(files[_WHOLE], AdapterError)) in self._pipelines
+        return _pipeline(read_json(files[_TOKENIZER], AdapterError)) in self._pipelines
 
     @cached_property
     def _pipelines(self) -> list[str | None]:
         """The base's pipeline as it was loaded, and as it was saved."""
         forms = [json.loads(self.loaded.backend_tokenizer.to_str())]
-        if _WHOLE in self._files:
-            forms.append(read_json(self._files[_WHOLE], AdapterError))
+        if _TOKENIZER in self._files:
+            forms.append(read_json(self._files[_TOKENIZER], AdapterError))
         return list(map(_pipeline, forms))
 
 
 def present(folder: Path, names: Sequence[str]) -> dict[str, Path]:
+    """The paths of those named files that exist in the folder."""
     return {name: folder / name for name in names if (folder / name).is_file()}
 
 
@@ -99,6 +105,7 @@ def _class_name(files: Files, error: type[Exception]) -> str:
 
 
 def _pieces(loaded: Any) -> Any:
+    """A loaded tokenizer's vocabulary without its added tokens."""
     return loaded.backend_tokenizer.get_vocab(with_added_tokens=False)
 
 
@@ -113,7 +120,7 @@ def _pipeline(saved: Mapping[str, Any]) -> str | None:
 
 
 def _cleaned(files: Files, error: type[Exception]) -> dict[str, Any]:
-    """Each file's content: the fields of settings, which name no other file, or else bytes."""
+    """Each file's content: as bytes, or for settings as fields, less those that name a file."""
     cleaned: dict[str, Any] = {}
     for name, path in files.items():
         if name in (_SETTINGS, "special_tokens_map.json", "config.json"):

@@ -1,5 +1,7 @@
 """A real model against PEFT."""
 
+import asyncio
+
 import pytest
 import tiny
 import torch
@@ -51,7 +53,7 @@ def run(smol, **settings):
 
 def test_chat_is_tokenized_as_transformers_does(smol):
     tokenizer = Tokenizers(smol[0]).base
-    text = tokenizer.render(CHAT, {"add_generation_prompt": False})
+    text = asyncio.run(tokenizer.render_async(CHAT, {"add_generation_prompt": False}))
     assert tokenizer.encode(text, add_special_tokens=False) == smol[1]
 
 

@@ -13,12 +13,14 @@ import tiny
 from engines import eventually
 from transformers import AutoTokenizer
 
+from lorafleet.models import sandbox
 from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, RequestError
-from lorafleet.models.text import chat_template as renderer
-from lorafleet.models.text.tokenizer import Templates, Tokenizers
+from lorafleet.models.text import chat_template
+from lorafleet.models.text.template_files import Templates
+from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.chat.template import render_chat
 
@@ -99,6 +101,10 @@ def using(tokenizers, template):
     return replace(tokenizers.base, templates=Templates(template))
 
 
+def render(tokenizer, messages, options):
+    return asyncio.run(tokenizer.render_async(messages, options))
+
+
 @pytest.mark.parametrize("template", TEMPLATES, ids=range(len(TEMPLATES)))
 def test_text_and_refusals_are_those_of_transformers(shared, untied_base, template):
     oracle = AutoTokenizer.from_pretrained(untied_base, chat_template=template)
@@ -108,16 +114,16 @@ def test_text_and_refusals_are_those_of_transformers(shared, untied_base, templa
             flags = {"add_generation_prompt": True, "tokenize": False}
             expected = oracle.apply_chat_template(messages, **flags | options)
         with suppress(RequestError):
-            found = using(shared, template).render(messages, options)
+            found = render(using(shared, template), messages, options)
         assert found == expected
         assert found or "continue_final_message" in options or "absent" in template
 
 
 @pytest.mark.parametrize("form", ["files", "config", "store"])
 def test_tools_go_to_the_tool_use_template(shared, untied_base, folder, tmp_path, form):
-    own = AutoTokenizer.from_pretrained(untied_base)
-    own.chat_template = {"default": "plain", "tool_use": "{{ tools | length }} tools", "rag": "x"}
-    own.save_pretrained(folder, save_jinja_files=form != "config")
+    saved = AutoTokenizer.from_pretrained(untied_base)
+    saved.chat_template = {"default": "plain", "tool_use": "{{ tools | length }} tools", "rag": "x"}
+    saved.save_pretrained(folder, save_jinja_files=form != "config")
     if form == "store":
         files, folder = adapter_files(folder), tmp_path
         for path in files:
@@ -125,8 +131,8 @@ def test_tools_go_to_the_tool_use_template(shared, untied_base, folder, tmp_path
         assert len(adapter_files(folder)) == len(files)
     adapter = shared.for_adapter(folder)
     for tools in (None, [], TOOLS):
-        expected = own.apply_chat_template([USER], tools, tokenize=False)
-        assert adapter.render([USER], {"tools": tools}) == expected
+        expected = saved.apply_chat_template([USER], tools, tokenize=False)
+        assert render(adapter, [USER], {"tools": tools}) == expected
 
 
 def test_only_a_copy_of_the_bases_template_inherits_its_tool_use_template(tmp_path):
@@ -136,18 +142,18 @@ def test_only_a_copy_of_the_bases_template_inherits_its_tool_use_template(tmp_pa
         tokenizer.save_pretrained(tmp_path / name)
     for flag, expected in ((None, ["b", "b", "c"]), ("flag", ["flag", "flag", "c"])):
         found = map(Tokenizers(base, flag).for_adapter, (base, tmp_path / "a", tmp_path / "c"))
-        assert [each.template({"tools": []}) for each in found] == expected
+        assert [tokenizer.template({"tools": []}) for tokenizer in found] == expected
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("template", "cause"), HOSTILE.values(), ids=HOSTILE)
 def test_hostile_template_is_refused_and_the_next_one_renders(shared, monkeypatch, template, cause):
-    monkeypatch.setattr(renderer, "MAX_SECONDS", 0.3 if "seconds" in cause else 2)
+    monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.3 if "seconds" in cause else 2)
     with pytest.raises(AdapterError, match=cause):
         shared.try_templates(using(shared, template))
     with pytest.raises(RequestError, match=cause):
         asyncio.run(render_chat(Chat((USER,)), using(shared, template), ""))
-    assert USER["content"] in shared.base.render([USER], {})
+    assert USER["content"] in render(shared.base, [USER], {})
 
 
 @pytest.mark.parametrize("name", ["chat_template.jinja", "tool_use.jinja"])
@@ -162,33 +168,33 @@ def test_registration_tries_each_template_but_lets_it_be_choosy(shared, untied_b
 
 def test_options_cannot_blow_up_the_bases_template_and_long_chats_fit(shared):
     with pytest.raises(RequestError, match="writes more than"):
-        shared.base.render([USER] * 1000, {"eos_token": "x" * 10**5})
-    assert len(shared.base.render([USER | {"content": "x" * 1000}] * 1000, {})) > 10**6
+        render(shared.base, [USER] * 1000, {"eos_token": "x" * 10**5})
+    assert len(render(shared.base, [USER | {"content": "x" * 1000}] * 1000, {})) > 10**6
 
 
 def test_a_refusal_is_short_and_can_be_sent(shared):
     with pytest.raises(RequestError) as refusal:
-        using(shared, "{{ raise_exception('\\ud800' * 99999) }}").render([USER], {})
+        render(using(shared, "{{ raise_exception('\\ud800' * 99999) }}"), [USER], {})
     assert len(str(refusal.value).encode()) < 2000
 
 
 @pytest.mark.slow
 def test_one_templates_constants_never_take_anothers_memory(shared, monkeypatch):
-    monkeypatch.setattr(renderer, "_QUICK_SECONDS", 20)
+    monkeypatch.setattr(chat_template, "MAX_SECONDS", 20)
     for index in range(3):
         hoard = f"{{% set x = 'x' * 30000000 %}}{index}"
-        assert using(shared, hoard).render([USER], {}) == str(index)
+        assert render(using(shared, hoard), [USER], {}) == str(index)
     needy = using(shared, "{{ ('x' * size) | length }}")
-    assert needy.render([USER], {"size": 430 * 2**20}) == str(430 * 2**20)
+    assert render(needy, [USER], {"size": 430 * 2**20}) == str(430 * 2**20)
 
 
 @pytest.mark.slow
 def test_a_flood_on_slow_templates_delays_no_other_and_ends(fresh, monkeypatch):
-    monkeypatch.setattr(renderer, "MAX_WAIT_SECONDS", 4)
+    monkeypatch.setattr(chat_template, "MAX_WAIT_SECONDS", 4)
     slow = [using(fresh, ENDLESS + str(index % 2)) for index in range(100)]
 
     async def flood():
-        tasks = [asyncio.create_task(each.render_async([USER], {})) for each in slow]
+        tasks = [asyncio.create_task(tokenizer.render_async([USER], {})) for tokenizer in slow]
         for _ in range(20):
             await fresh.base.render_async([USER], {})
             await asyncio.to_thread(int)
@@ -204,14 +210,18 @@ def test_adapters_with_one_template_share_its_outline(shared):
     assert outline.variables == ["tools"] and asyncio.run(second.outline({})) is outline
 
 
-def test_a_tenant_with_many_chats_and_templates_takes_turns_with_the_others(fresh):
+def test_a_tenant_with_many_chats_and_templates_takes_turns_with_the_others(
+    untied_base, monkeypatch
+):
+    monkeypatch.setattr(sandbox, "POOL_PROCESSES", 1)  # So that the chats end in their turns.
     done = []
-    for tenant, count in (("flood", 200), ("other", 1)):
-        for index in range(count):
-            reply = using(fresh, str(index % 50)).submit([USER], {}, tenant)
-            reply.add_done_callback(lambda _, tenant=tenant: done.append(tenant))
-    before = len(done)
-    eventually(lambda: len(done) == 201)
+    with closing(Tokenizers(untied_base)) as tokenizers:
+        for tenant, count in (("flood", 200), ("other", 1)):
+            for index in range(count):
+                reply = using(tokenizers, str(index % 50)).submit([USER], {}, tenant)
+                reply.add_done_callback(lambda _, tenant=tenant: done.append(tenant))
+        before = len(done)
+        eventually(lambda: len(done) == 201)
     assert done.index("other") <= before + 1
 
 
@@ -220,20 +230,20 @@ def test_cancelled_requests_are_never_rendered(fresh):
     slow = using(fresh, f"{{% if spin %}}{ENDLESS}{{% endif %}}")
     for future in [slow.submit([USER], {"spin": True}) for _ in range(50)]:
         future.cancel()
-    assert slow.render([USER], {}) == ""  # Or else its turn would come too late.
+    assert render(slow, [USER], {}) == ""  # Or else its turn would come too late.
 
 
 @pytest.mark.slow
 def test_the_sandbox_has_no_keys_or_files_and_is_replaced_if_it_dies(fresh, monkeypatch):
     monkeypatch.setenv("LORAFLEET_API_KEY", "secret")
     others = set(psutil.Process().children())
-    text = fresh.base.render([USER], {})
+    text = render(fresh.base, [USER], {})
     [child] = set(psutil.Process().children()) - others
     assert "secret" not in json.dumps(child.environ())
     assert child.rlimit(psutil.RLIMIT_NOFILE) == (0, 0)
     child.kill()
     eventually(lambda: child.status() == psutil.STATUS_ZOMBIE)
-    assert fresh.base.render([USER], {}) == text
+    assert render(fresh.base, [USER], {}) == text
     waiting = [using(fresh, ENDLESS).submit([USER], {}) for _ in range(9)]
     fresh.close()
     assert all(future.done() for future in waiting)
@@ -243,7 +253,7 @@ def test_the_sandbox_has_no_keys_or_files_and_is_replaced_if_it_dies(fresh, monk
 @pytest.mark.slow
 def test_sandboxes_end_when_their_parent_is_killed():
     script = f"""
-from lorafleet.models.renderer import Renderer
+from lorafleet.models.text.chat_template import Renderer
 renderer = Renderer()
 renderer.submit({ENDLESS!r}, {{"messages": []}})
 print(renderer.submit("ready", {{"messages": []}}).result().text, flush=True)

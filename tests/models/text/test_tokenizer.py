@@ -1,8 +1,10 @@
 """An adapter's text settings are its own, and copies of the base's cost nothing."""
 
+import asyncio
 import json
 import shutil
 
+import llguidance
 import pytest
 import tiny
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -38,8 +40,12 @@ def with_tool_token(base, folder):
     return own
 
 
+def render(tokenizer):
+    return asyncio.run(tokenizer.render_async(CHAT, {}))
+
+
 def chat_ids(tokenizer):
-    return tokenizer.encode(tokenizer.render(CHAT, {}), add_special_tokens=False)
+    return tokenizer.encode(render(tokenizer), add_special_tokens=False)
 
 
 def expected_ids(tokenizer):
@@ -209,7 +215,7 @@ def test_lone_vocabulary_keeps_the_special_tokens_that_the_template_needs(
         (tmp_path / name).unlink()
     adapter = tokenizers.for_adapter(tmp_path)
     assert len(adapter.encode("<tool>", add_special_tokens=False)) == 1
-    assert adapter.render(CHAT, {}) == tokenizers.base.render(CHAT, {})
+    assert render(adapter) == render(tokenizers.base)
 
 
 def test_partial_copy_of_the_vocabulary_files_is_completed_from_the_base(tmp_path, base):
@@ -234,15 +240,15 @@ def test_partial_copy_of_the_vocabulary_files_is_completed_from_the_base(tmp_pat
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_template_is_read_wherever_it_was_saved(tmp_path, tokenizers, name, content, encoding):
     (tmp_path / name).write_bytes(content.encode(encoding))
-    assert tokenizers.for_adapter(tmp_path).render(CHAT, {}) == "own\n<s>"
+    assert render(tokenizers.for_adapter(tmp_path)) == "own\n<s>"
 
 
 def test_servers_template_replaces_copies_of_the_bases_but_no_other(tmp_path, base):
     tokenizers = Tokenizers(base, "server")
     tiny.make_tokenizer().save_pretrained(tmp_path / "copy")
     with_tool_token(base, tmp_path / "own")
-    assert tokenizers.for_adapter(tmp_path / "copy").render(CHAT, {}) == "server"
-    assert tokenizers.for_adapter(tmp_path / "own").render(CHAT, {}).startswith("<s>Q: ")
+    assert render(tokenizers.for_adapter(tmp_path / "copy")) == "server"
+    assert render(tokenizers.for_adapter(tmp_path / "own")).startswith("<s>Q: ")
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -287,7 +293,7 @@ def test_bad_text_and_refused_messages_are_the_requests_fault(base):
     with pytest.raises(RequestError, match="surrogate"):
         tokenizer.encode("\ud800")
     with pytest.raises(RequestError, match="no users"):
-        tokenizer.render(CHAT, {})
+        render(tokenizer)
 
 
 def sentencepiece_style():
@@ -311,6 +317,20 @@ def test_bytes_of_the_tokens_join_into_the_text(tmp_path, tokenizers, make, mark
     ids = tokenizer.encode(text, add_special_tokens=False)
     assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()
     assert tokenizer.token_bytes(10_000) == b"token_id:10000"
+
+
+@pytest.mark.parametrize("make", [tiny.make_tokenizer, sentencepiece_style])
+def test_every_token_has_the_bytes_that_llguidance_reads_from_the_file(tmp_path, tokenizers, make):
+    saved = make()
+    saved.add_tokens(["<think>", "tall tale", "é你"])
+    saved.add_tokens(["<|call|>"], special_tokens=True)
+    saved.save_pretrained(tmp_path)
+    tokenizer, ids = tokenizers.for_adapter(tmp_path), range(len(saved))
+    oracle = llguidance.LLTokenizer(tokenizer.vocabulary.core.to_str())
+    expected = [oracle.decode_bytes([token]) or b"\xff" for token in ids]  # It reserves that byte.
+    assert list(map(tokenizer.token_bytes, ids)) == expected
+    skipped = {t for t in ids if saved.decode([t]) and not saved.decode([t], True)}
+    assert tokenizer.special_ids == skipped >= {saved.convert_tokens_to_ids("<|call|>")}
 
 
 def test_empty_template_leaves_the_bases_in_place(tmp_path, tokenizers):
