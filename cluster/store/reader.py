@@ -54,10 +54,6 @@ class StoreAddress:
 class Reader(AdapterSource):
     """A store as an engine's source of adapters. Files are verified by their digest."""
 
-    @property
-    def fetch(self) -> "Reader":
-        return self
-
     def forget(self, digest: str) -> None:
         """Remove whatever this node keeps of a deleted adapter."""
 
