@@ -1,6 +1,12 @@
 """Holds requests until their media have been through the tower, which has a thread of its own.
 
 So a large image never holds up a step, and to the scheduler every request is only tokens.
+
+- The tower encodes one request at a time. Tenants take turns, and then each tenant's adapters.
+- A request whose embeddings are all in the cache needs no turn.
+- A request holds its embeddings in the cache from its turn until its first output. Those are
+  "ahead": made, but not used yet. The tower pauses while too many bytes are ahead.
+- An adapter or a tenant with nothing ahead may pass that limit, so no backlog stops the others.
 """
 
 import logging
@@ -10,15 +16,11 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 
 from ...kernels.batch import Floats
-from ...kernels.weights import Footprint
-from ...models.media.placeholders import Item
-from ...models.media.tower import Cancelled, Tower, TowerChanges
-from ..adapters.adapter_bytes import AdapterBytes
+from ...models.media.tower import Tower, TowerChanges
 from ..adapters.weights import LoadedAdapter
 from ..scheduler.queues import Queues
 from .request import AdapterRef, GenerationError, Output, Request, digest_of
@@ -26,62 +28,93 @@ from .request import AdapterRef, GenerationError, Output, Request, digest_of
 logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 2**28
-"""Of embeddings that are kept for reuse. As many may be made ahead of their requests' turn. So
-that no backlog stops the others, there is as much again for adapters that have none ahead, and
-once more for tenants that have none."""
+"""Bytes of embeddings that are kept for reuse, and that may be made ahead of their use.
 
-
-_Owner = tuple[str, ...]
+An adapter that has none ahead may go to twice this, and a tenant that has none to three times.
+"""
 
 
 class _Key(NamedTuple):
+    """All that an item's embeddings depend on, and the salt that keeps tenants apart."""
+
     item: str
+    """The item's digest."""
     adapter: str
-    """Empty unless it changes the tower."""
+    """The adapter's digest if it changes the tower, or else empty."""
     salt: str
 
 
+class _EmbeddingCache:
+    """The tower's outputs. Those that no request holds leave, the least recently used first."""
+
+    def __init__(self) -> None:
+        self.embeddings: dict[_Key, Floats] = {}
+        self.held_bytes = 0
+        self._bytes = 0
+        self._holders = Counter[_Key]()
+        self._idle = OrderedDict[_Key, None]()
+
+    def hold(self, key: _Key, embeddings: Floats) -> None:
+        if key not in self.embeddings:
+            self.embeddings[key] = embeddings
+            self._bytes += embeddings.nbytes
+        if key not in self._holders:
+            self._idle.pop(key, None)
+            self.held_bytes += embeddings.nbytes
+        self._holders[key] += 1
+        self._evict()
+
+    def release(self, key: _Key) -> None:
+        self._holders[key] -= 1
+        if not self._holders[key]:
+            del self._holders[key]
+            self._idle[key] = None
+            self.held_bytes -= self.embeddings[key].nbytes
+            self._evict()
+
+    def _evict(self) -> None:
+        while self._idle and self._bytes > CACHE_BYTES:
+            key, _ = self._idle.popitem(last=False)
+            self._bytes -= self.embeddings.pop(key).nbytes
+
+
 @dataclass(eq=False)
-class _Held:
+class _Waiting:
+    """A request that lacks its embeddings."""
+
     request: Request
-    embeddings: dict[Item, Floats] = field(default_factory=dict)
-    changes: TowerChanges | None = None
-    """Its adapter's, from when it is the one that the tower works for."""
-    dropped: threading.Event = field(default_factory=threading.Event)
-
-    @property
-    def digest(self) -> str:
-        return digest_of(self.request.adapter)
-
-    @property
-    def owners(self) -> tuple[_Owner, _Owner]:
-        """Its tenant, and that tenant's adapter."""
-        return (self.request.tenant,), (self.request.tenant, self.digest)
+    cancelled: threading.Event = field(default_factory=threading.Event)
 
 
-class _Work(NamedTuple):
-    held: _Held
-    item: Item
-    key: _Key
-    result: Future[Floats]
+class _Encoding(NamedTuple):
+    """The request that the tower is working on."""
+
+    waiting: _Waiting
+    embeddings: Future[dict[_Key, Floats]]
+
+
+class _Ahead(NamedTuple):
+    """A request that has its embeddings, and has had no output yet."""
+
+    tenant: str
+    digest: str
+    keys: tuple[_Key, ...]
 
 
 class MediaQueue:
-    """Only the engine's thread may change it. Tenants and their adapters take turns, by request."""
+    """The requests that wait for the tower. Only the engine's thread may change it."""
 
     def __init__(self, tower: Tower | None, threads: int, wake: Callable[[], None]) -> None:
-        self.queues = Queues[_Held]()
-        self._tower, self._wake = tower, wake
-        self._held: dict[int, _Held] = {}
-        self._ahead: dict[int, tuple[Counter[_Owner], Footprint]] = {}
-        """The released requests that have had no output yet, each with its owners."""
-        self._ledger, self._ahead_of = AdapterBytes(), Counter[_Owner]()
-        self._current: _Held | None = None
-        self._alive: WeakValueDictionary[_Key, Floats] = WeakValueDictionary()
-        """In the cache, or in use by a request."""
-        self._cache: OrderedDict[_Key, Floats] = OrderedDict()
-        self._cached_bytes = 0
-        self._work: _Work | None = None
+        """`wake` is called on the tower's thread whenever it has finished a request."""
+        self._tower = tower
+        self._wake = wake
+        self._queues = Queues[_Waiting]()
+        self._waiting: dict[int, _Waiting] = {}
+        self._encoding: _Encoding | None = None
+        self._cache = _EmbeddingCache()
+        self._ahead: dict[int, _Ahead] = {}
+        self._ahead_by_tenant: dict[str, Counter[str]] = {}
+        """How many requests are ahead, by tenant and then by digest."""
         self._thread = ThreadPoolExecutor(1, "tower")
         if tower:
             usual = torch.get_num_threads()
@@ -89,116 +122,136 @@ class MediaQueue:
             torch.set_num_threads(usual)  # The last call also sets the default for new threads.
 
     def __len__(self) -> int:
-        return len(self._held)
+        return len(self._waiting)
 
     def add(self, request: Request) -> None:
-        held = self._held[request.id] = _Held(request)
-        self.queues.add(held)
+        waiting = self._waiting[request.id] = _Waiting(request)
+        self._queues.add(waiting)
 
     def remove(self, request_id: int) -> None:
-        """It has had its first output, or has ended. Any other id is ignored."""
-        if request_id in self._ahead:
-            owners, footprint = self._ahead.pop(request_id)
-            self._ledger.remove(footprint)
-            self._ahead_of -= owners
-        if held := self._held.pop(request_id, None):
-            held.dropped.set()
-            if held is self._current:
-                self._current = None
-                self.queues.take_turn(held)
+        """Let go of a request that has had an output or was aborted. Unknown ids are ignored."""
+        if waiting := self._waiting.pop(request_id, None):
+            waiting.cancelled.set()
+            if self._encoding and self._encoding.waiting is waiting:
+                self._queues.take_turn(waiting)
             else:
-                self.queues.remove(held)
+                self._queues.remove(waiting)
+        if ahead := self._ahead.pop(request_id, None):
+            for key in ahead.keys:
+                self._cache.release(key)
+            self._ahead_by_tenant[ahead.tenant] -= Counter([ahead.digest])
+            if not self._ahead_by_tenant[ahead.tenant]:
+                del self._ahead_by_tenant[ahead.tenant]
 
     def wanted(self) -> Iterator[AdapterRef]:
-        return self.queues.wanted()
+        """The waiting requests' adapters, the most urgent first."""
+        return self._queues.wanted()
 
     def fail_waiting(self, digest: str, error: GenerationError) -> list[Output]:
-        return [self._fail(held, error) for held in self.queues.of_adapter(digest)]
+        """End the requests that wait for an adapter, and return their last outputs."""
+        return [self._fail(waiting, error) for waiting in self._queues.of_adapter(digest)]
 
     def forget(self, digest: str) -> bool:
-        return digest not in self.queues
-
-    def _fail(self, held: _Held, error: GenerationError) -> Output:
-        self.remove(held.request.id)
-        return Output(held.request.id, error=error)
+        """Whether no request here needs the adapter. Its embeddings leave the cache with time."""
+        return digest not in self._queues
 
     def update(
         self, loaded: Mapping[str, LoadedAdapter], release: Callable[[Request], None]
     ) -> list[Output]:
-        """Release the requests that are complete, and keep the tower busy. Returns failures."""
-        failures = self._collect()
-        if (held := self._current) and self._advance(held, held.changes or {}):
-            release(self._complete(held))
-        for head in [h for h in self.queues.heads() if not h.digest or h.digest in loaded]:
-            tenant, digest = head.request.tenant, head.digest
+        """Before each step: release the requests that have their embeddings, and feed the tower.
+
+        `loaded` has the adapters in the host cache. Returns the outputs of requests that failed.
+        """
+        failed = self._collect(release)
+        for head in list(self._queues.heads()):
+            tenant, digest = head.request.tenant, digest_of(head.request.adapter)
+            if digest and digest not in loaded:
+                continue
             changes = loaded[digest].tower if digest else {}
-            while (held := self.queues.first(tenant, digest)) and self._advance(held, changes):
-                release(self._complete(held))
-        return failures
+            while waiting := self._queues.first(tenant, digest):
+                found = self._look_up(waiting.request, changes)
+                embeddings = {key: value for key, value in found.items() if value is not None}
+                if len(embeddings) < len(found):
+                    if self._tower_is_free_for(tenant, digest):
+                        self._start(waiting, found, changes)
+                    break
+                release(self._complete(waiting, embeddings))
+        return failed
 
-    def _advance(self, held: _Held, changes: TowerChanges) -> bool:
-        """Whether it has all of its embeddings."""
-        for item in (span.item for span in held.request.media if span.item not in held.embeddings):
-            key = _Key(item.digest, held.digest if changes else "", held.request.options.cache_salt)
-            if (embeddings := self._alive.get(key)) is None:
-                if self._has_turn(held):
-                    self._start(held, item, key, changes)
-                return False
-            held.embeddings[item] = self._remember(key, embeddings)
-        return True
+    def _look_up(self, request: Request, changes: TowerChanges) -> dict[_Key, Floats | None]:
+        """The embeddings of each of a request's items, or None where the cache lacks them."""
+        adapter = digest_of(request.adapter) if changes else ""
+        salt = request.options.cache_salt
+        keys = (_Key(span.item.digest, adapter, salt) for span in request.media)
+        return {key: self._cache.embeddings.get(key) for key in keys}
 
-    def _has_turn(self, held: _Held) -> bool:
-        if self._work or self._current:
-            return not self._work and held is self._current
-        reserves = sum(owner not in self._ahead_of for owner in held.owners)
-        return self._ledger.bytes < CACHE_BYTES * (1 + reserves)
+    def _tower_is_free_for(self, tenant: str, digest: str) -> bool:
+        if self._encoding:
+            return False
+        if tenant not in self._ahead_by_tenant:
+            return self._cache.held_bytes < 3 * CACHE_BYTES
+        if digest not in self._ahead_by_tenant[tenant]:
+            return self._cache.held_bytes < 2 * CACHE_BYTES
+        return self._cache.held_bytes < CACHE_BYTES
 
-    def _start(self, held: _Held, item: Item, key: _Key, changes: TowerChanges) -> None:
-        assert self._tower is not None
-        result = self._thread.submit(self._tower.embed, item, changes, held.dropped.is_set)
-        result.add_done_callback(lambda _: self._wake())
-        self._work, self._current, held.changes = _Work(held, item, key, result), held, changes
+    def _start(
+        self, waiting: _Waiting, found: Mapping[_Key, Floats | None], changes: TowerChanges
+    ) -> None:
+        """Have the tower make the embeddings that are not `found`."""
+        tower, cancelled = self._tower, waiting.cancelled.is_set
+        items = {span.item.digest: span.item for span in waiting.request.media}
+        assert tower is not None
 
-    def _collect(self) -> list[Output]:
-        if not (self._work and self._work.result.done()):
+        def encode() -> dict[_Key, Floats]:
+            return {
+                key: tower.embed(items[key.item], changes, cancelled) if cached is None else cached
+                for key, cached in found.items()
+            }
+
+        self._encoding = _Encoding(waiting, self._thread.submit(encode))
+        self._encoding.embeddings.add_done_callback(lambda _: self._wake())
+
+    def _collect(self, release: Callable[[Request], None]) -> list[Output]:
+        """Release or fail the tower's request, if the tower has finished it."""
+        if self._encoding is None or not self._encoding.embeddings.done():
             return []
-        (held, item, key, result), self._work = self._work, None
-        try:
-            held.embeddings[item] = self._remember(key, result.result())
-        except Cancelled:
-            pass
-        except Exception as error:  # One item's fault must not reach the others.
-            logger.exception("The tower failed.")
-            return [self._fail(held, GenerationError(f"The tower failed on its media: {error}"))]
-        return []
+        waiting, embeddings = self._encoding
+        failed = []
+        if not waiting.cancelled.is_set():
+            if error := embeddings.exception():  # One item's fault must not reach the others.
+                logger.error("The tower failed.", exc_info=error)
+                message = f"The tower failed on its media: {error}"
+                failed.append(self._fail(waiting, GenerationError(message)))
+            else:
+                release(self._complete(waiting, embeddings.result()))
+        self._encoding = None
+        return failed
 
-    def _remember(self, key: _Key, embeddings: Floats) -> Floats:
-        self._cached_bytes += 0 if key in self._cache else embeddings.nbytes
-        self._alive[key] = self._cache[key] = embeddings
-        self._cache.move_to_end(key)
-        while self._cached_bytes > CACHE_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        return embeddings
-
-    def _complete(self, held: _Held) -> Request:
-        request = held.request
+    def _complete(self, waiting: _Waiting, embeddings: Mapping[_Key, Floats]) -> Request:
+        """Take a request out of its queue, and return it with its embeddings filled in."""
+        request, digest = waiting.request, digest_of(waiting.request.adapter)
         self.remove(request.id)
-        sizes = {str(id(each)): each.nbytes for each in held.embeddings.values()}
-        footprint = Footprint(0, sizes)  # Shared ones count once.
-        self._ahead[request.id] = Counter(held.owners), footprint
-        self._ledger.add(footprint)
-        self._ahead_of.update(held.owners)
-        media = (replace(span, embeddings=held.embeddings[span.item]) for span in request.media)
+        for key, value in embeddings.items():
+            self._cache.hold(key, value)
+        self._ahead[request.id] = _Ahead(request.tenant, digest, tuple(embeddings))
+        self._ahead_by_tenant.setdefault(request.tenant, Counter())[digest] += 1
+        by_item = {key.item: value for key, value in embeddings.items()}
+        media = (replace(span, embeddings=by_item[span.item.digest]) for span in request.media)
         return replace(request, media=tuple(media))
 
+    def _fail(self, waiting: _Waiting, error: GenerationError) -> Output:
+        self.remove(waiting.request.id)
+        return Output(waiting.request.id, error=error)
+
     def close(self) -> None:
-        for request_id in list(self._held):
+        for request_id in [*self._waiting, *self._ahead]:
             self.remove(request_id)
         self._thread.shutdown()
-        self._tower = self._work = None
-        self._cache.clear()
+        self._tower = self._encoding = None
+        self._cache = _EmbeddingCache()
 
 
 def _use_threads(count: int) -> None:
+    """Set torch's number of threads for the calling thread."""
     torch.get_num_threads()  # A thread's first call applies the default, and would undo the next.
     torch.set_num_threads(count)

@@ -17,9 +17,9 @@ from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.media.tower import Tower
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.chat.messages import Chat
-from lorafleet.worker.engine import media_encoder as encoder
+from lorafleet.worker.engine import media_encoder
 from lorafleet.worker.engine.request import LoadError, Overloaded
-from lorafleet.worker.frontend import admission as queue_limits
+from lorafleet.worker.frontend import admission
 from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.scheduler.scheduler import StepLimits
 from lorafleet.worker.settings import EngineSettings
@@ -111,7 +111,7 @@ def test_a_flood_of_images_on_one_adapter_does_not_starve_another(driver, root, 
 @pytest.fixture
 def blocked(root, monkeypatch):
     """Its one place in the batch is taken, and its cache holds three images."""
-    monkeypatch.setattr(encoder, "CACHE_BYTES", 3 * 10 * 64 * 4)
+    monkeypatch.setattr(media_encoder, "CACHE_BYTES", 3 * 10 * 64 * 4)
     with driving(root / "base", threads=1, step=StepLimits(sequences=1)) as driver:
         driver.engine.add(driver.request([5, 6], 500))
         driver.engine.step()
@@ -125,8 +125,8 @@ def queue(driver, requests, adapter=None):
         files = [towers.some_file("qwen2_vl", seed) for seed in seeds]
         driver.engine.add(towers.request(driver, [5, MEDIA] * len(files), files, 1, adapter))
     driver.engine.step()
-    while work := driver.engine._encoder._work:
-        work.result.result(20)
+    while encoding := driver.engine._encoder._encoding:
+        encoding.embeddings.result(20)
         driver.engine.step()
 
 
@@ -141,7 +141,7 @@ def test_a_backlog_is_not_made_far_ahead_and_stops_no_other_adapter(blocked, roo
     blocked.engine.abort(0)
     finished = []
     eventually(lambda: finished.extend(blocked.engine.step()) or len(finished) == 13)
-    assert len(tower.runs) == 16 and blocked.engine._encoder._ledger.bytes == 0
+    assert len(tower.runs) == 16 and blocked.engine._encoder._cache.held_bytes == 0
 
 
 def test_a_queue_of_requests_for_one_image_leaves_the_tower_free(blocked, tower):
@@ -151,7 +151,7 @@ def test_a_queue_of_requests_for_one_image_leaves_the_tower_free(blocked, tower)
 
 def test_answers_share_embeddings_that_are_too_many_for_the_cache(blocked, tower):
     queue(blocked, [range(5)] * 4)
-    assert len(tower.runs) == 5 and not blocked.engine._encoder.queues
+    assert len(tower.runs) == 5 and not len(blocked.engine._encoder)
 
 
 def test_a_failure_in_the_tower_or_in_a_load_fails_those_requests_alone(driver, root, tmp_path):
@@ -185,7 +185,7 @@ def test_a_job_with_images_goes_on_after_a_move(root):
 
 
 def test_open_requests_media_are_limited(root, monkeypatch):
-    monkeypatch.setattr(queue_limits, "MAX_OPEN_MEDIA_BYTES", 2**17)
+    monkeypatch.setattr(admission, "MAX_OPEN_MEDIA_BYTES", 2**17)
     chat = Chat(({"role": "user", "content": [{"type": "image"}]},))
     job = job_of(chat, media=(FIRST,), max_tokens=1)
 
