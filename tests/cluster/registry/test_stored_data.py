@@ -1,7 +1,9 @@
 """Every data folder that a release has written opens whole.
 
-For a new format, `python -m tests.cluster.test_stored_data NAME`, with tests/support on the
-PYTHONPATH, adds a folder. Those that exist never change.
+tests/stored has one of a dense base for each format, and format 1 also has one of a base with
+experts and one of a vision base. For a new format, `python -m
+tests.cluster.registry.test_stored_data NAME`, with tests/support on the PYTHONPATH, adds a folder.
+Those that exist never change.
 """
 
 import contextlib
@@ -14,6 +16,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+import towers
 from servers import serving, wait_for
 
 from lorafleet.cluster.start.programs import installed
@@ -24,7 +27,7 @@ STORED = Path(__file__).parents[2] / "stored"
 
 
 def serving_in(folder):
-    """Redis's files may be too new for a server that is on the PATH."""
+    """A server on the folder, with the installed Redis, since one on the PATH may be too old."""
     path = f"{installed('redis-server', 'redis-server').parent}:{os.environ['PATH']}"
     return serving("base", folder / "data", "--keep-versions=3", env={"PATH": path})
 
@@ -36,12 +39,12 @@ def upload(server, name, folder, **query):
 
 
 def records(server):
-    names = (each["name"] for each in server.http.get("/v1/adapters").json()["data"])
+    names = (adapter["name"] for adapter in server.http.get("/v1/adapters").json()["data"])
     return {name: server.http.get(f"/v1/adapters/{name}").json() for name in names}
 
 
 def within(new, old):
-    """A later release may show more fields."""
+    """Whether `new` has all that `old` has. A later release may show more fields."""
     if isinstance(old, dict):
         return all(key in new and within(new[key], value) for key, value in old.items())
     if isinstance(old, list):
@@ -53,24 +56,26 @@ def within(new, old):
 def test_a_released_data_folder_opens_whole(release, tmp_path):
     folder = shutil.copytree(release, tmp_path / "copy")
     recorded = json.loads((folder / "records.json").read_text())
+    oracle = towers.oracle if release.name.endswith("vision") else tiny.oracle
     with serving_in(folder) as server:
         found = records(server)
         assert found.keys() == recorded.keys() and within(found, recorded)
         for name, record in recorded.items():
-            for each in record["versions"]:
-                (files,) = release.glob(f"data/store/adapters/{each['digest']}-*")
-                wanted = tiny.greedy(tiny.oracle(folder / "base", files), [1, 50, 60], 6)
-                assert server.tokens(f"{name}@{each['version']}") == wanted
+            for version in record["versions"]:
+                (files,) = release.glob(f"data/store/adapters/{version['digest']}-*")
+                wanted = tiny.greedy(oracle(folder / "base", files), [1, 50, 60], 6)
+                assert server.tokens(f"{name}@{version['version']}") == wanted
             assert server.tokens(name) == server.tokens(f"{name}@{record['version']}")
         wait_for(lambda: server.replicas()[0]["slots"]["used"])
-        assert upload(server, "deleted", files)["version"] == 2
+        # Only the dense folders have had that name, whose versions then go on counting.
+        assert upload(server, "deleted", files)["version"] == (2 if "support" in recorded else 1)
         for name in (*recorded, "deleted"):
             server.http.delete(f"/v1/adapters/{name}").raise_for_status()
         wait_for(lambda: not any(server.data.glob("store/adapters/*")))
 
 
 def write(target):
-    """It has dropped, staged and rolled-back versions, shared content, a pin and a deleted name."""
+    """Write a folder with dropped, staged and rolled-back versions, a pin and a deleted name."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         base = tiny.make_base(Path("base"), hidden_size=32, intermediate_size=32)
         options = {"target_modules": ["q_proj", "v_proj"], "noise": 0.3}
@@ -78,11 +83,12 @@ def write(target):
         whole = tiny.make_adapter(Path("whole"), base, modules_to_save=["lm_head"], **options)
         (whole / "chat_template.jinja").write_text("{{ messages[0].content }}")
         with serving_in(Path(scratch)) as server:
-            for each in plain:
-                upload(server, "support", each, activate=each != plain[-1])
+            for adapter in plain:
+                upload(server, "support", adapter, activate=adapter != plain[-1])
             server.http.patch("/v1/adapters/support", json={"version": 2})
-            for name, each in {"team/head": whole, "twin": plain[1], "deleted": plain[2]}.items():
-                upload(server, name, each)
+            others = {"team/head": whole, "twin": plain[1], "deleted": plain[2]}
+            for name, adapter in others.items():
+                upload(server, name, adapter)
             server.http.patch("/v1/adapters/team/head", json={"pinned": True, "min_replicas": 1})
             server.http.delete("/v1/adapters/deleted")
             wait_for(lambda: len(list(server.data.glob("store/adapters/*"))) == 4)
