@@ -1,6 +1,12 @@
-"""Reads small text files however an editor saved them: UTF-8, 16 or 32, with a BOM or CRLF."""
+"""Reads a base's or an adapter's small text files, however an editor saved them.
+
+Each function takes the class of error to raise, since the same file may be a base's or an
+adapter's. Stored adapters are read with these functions too, so they may never accept less.
+"""
 
 import json
+import re
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -8,8 +14,12 @@ from pydantic import BaseModel, ValidationError
 
 Model = TypeVar("Model", bound=BaseModel)
 
+# In JSON: an escaped backslash, a whole surrogate pair, or (captured) half of a pair.
+_ESCAPES = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)")
+
 
 def read_bytes(path: Path, error: type[Exception], size: int = -1) -> bytes:
+    """The file's bytes, or the first `size` of them. A Git LFS pointer is refused."""
     try:
         with path.open("rb") as file:
             data = file.read(size)
@@ -21,9 +31,10 @@ def read_bytes(path: Path, error: type[Exception], size: int = -1) -> bytes:
 
 
 def read_text(path: Path, error: type[Exception]) -> str:
+    """The text of a file in UTF-8, 16 or 32, with any BOM and any kind of line ending."""
     data = read_bytes(path, error)
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return TextIOWrapper(BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as cause:
         raise error(
             f"{path.name} is not Unicode text (byte {cause.start}); save it as UTF-8."
@@ -31,12 +42,10 @@ def read_text(path: Path, error: type[Exception]) -> str:
 
 
 def read_json(path: Path, error: type[Exception]) -> dict[str, Any]:
-    text = read_text(path, error)
+    """The object in a JSON file. A lone surrogate, which no reply could carry, becomes "?"."""
+    text = _ESCAPES.sub(lambda escape: "?" if escape[1] else escape[0], read_text(path, error))
     try:
-        # An escape can spell a lone surrogate, which no message or reply could carry.
-        value = json.loads(
-            json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
-        )
+        value = json.loads(text)
     except (ValueError, RecursionError) as cause:
         raise error(f"{path.name} is not valid JSON: {cause}.") from cause
     if not isinstance(value, dict):
@@ -45,7 +54,7 @@ def read_json(path: Path, error: type[Exception]) -> dict[str, Any]:
 
 
 def validate(model: type[Model], fields: Any, file: str, error: type[Exception]) -> Model:
-    """Numbers may be spelled as 16, 16.0, 1.6e1 or "16"."""
+    """Check a file's fields against `model`. A number may be spelled 16, 16.0, 1.6e1 or "16"."""
     try:
         return model.model_validate(fields)
     except ValidationError as cause:
@@ -54,4 +63,5 @@ def validate(model: type[Model], fields: Any, file: str, error: type[Exception])
 
 
 def refuse_lfs_pointer(path: Path, error: type[Exception]) -> None:
+    """Raise `error` if the file cannot be read, or is only Git LFS's pointer to it."""
     read_bytes(path, error, 32)
