@@ -1,8 +1,13 @@
-"""A folder with anything in it is refused with a reason, or else it runs."""
+"""A folder with anything in it is refused with a reason, or else it runs.
+
+Each test also counts its outcomes, so it fails if the loader refuses everything, or nothing.
+"""
 
 import json
 import shutil
+from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import tiny
@@ -55,31 +60,55 @@ def sound(untied_base, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def refused_or_runs(untied_base, sound, tmp_path_factory):
-    """Takes hypothesis's `data`, and a function that changes a copy of a sound folder."""
-    folder, tokenizers = tmp_path_factory.mktemp("any") / "adapter", Tokenizers(untied_base)
+def outcome(untied_base):
+    """A function that says whether a folder is "refused" or "runs", and fails on anything else."""
+    tokenizers = Tokenizers(untied_base)
 
-    def check(data, change):
-        shutil.rmtree(folder, ignore_errors=True)
-        change(shutil.copytree(sound[data.draw(st.integers(0, len(sound) - 1))], folder))
-        with suppress(AdapterError):
+    def try_folder(folder):
+        try:
             report = inspect_adapter(folder, driver.base, "base", tokenizers, "float32")
-            ref = driver.ref(folder)
-            (answer,) = driver.run([driver.request([0, report.vocab_size - 1], 2, ref)])
-            driver.engine.adapters.forget(ref.digest)
-            assert len(answer.tokens) == 2 or "not finite" in str(answer.error)
+        except AdapterError as refusal:
+            assert str(refusal).encode(), "a reply must be able to carry the reason"
+            return "refused"
+        ref = driver.ref(folder)  # A replica may not refuse what registration accepted.
+        (answer,) = driver.run([driver.request([0, report.vocab_size - 1], 2, ref)])
+        driver.engine.adapters.forget(ref.digest)
+        assert len(answer.tokens) == 2 or "not finite" in str(answer.error)
+        return "runs"
 
     with driving(untied_base, threads=1, kv_cache_bytes=2**22) as driver:
-        yield check
+        yield try_folder
+
+
+@pytest.fixture
+def try_changes(outcome, sound, tmp_path):
+    """A function that tries many copies of the sound folders, each after `change(data, folder)`."""
+    folder, outcomes = tmp_path / "adapter", Counter()
+
+    def try_many(change):
+        @given(st.data())
+        def try_one(data):
+            shutil.rmtree(folder, ignore_errors=True)
+            shutil.copytree(sound[data.draw(st.integers(0, len(sound) - 1))], folder)
+            change(data, folder)
+            outcomes[outcome(folder)] += 1
+
+        try_one()
+        assert min(outcomes["runs"], outcomes["refused"]) >= outcomes.total() / 20, outcomes
+
+    return try_many
 
 
 def some_file(data, folder, pattern):
-    return folder / data.draw(st.sampled_from(sorted(each.name for each in folder.glob(pattern))))
+    return folder / data.draw(st.sampled_from(sorted(path.name for path in folder.glob(pattern))))
 
 
-@given(st.data())
-def test_any_value_in_any_json_file(refused_or_runs, data):
-    def change(folder):
+def test_every_sound_folder_runs(outcome, sound):
+    assert [outcome(folder) for folder in sound] == ["runs"] * len(RECIPES)
+
+
+def test_any_value_in_any_json_file(try_changes):
+    def change(data, folder):
         config = st.just(folder / "adapter_config.json")
         file = data.draw(config | st.just(some_file(data, folder, "*.json")))
         fields = json.loads(file.read_text())
@@ -87,12 +116,11 @@ def test_any_value_in_any_json_file(refused_or_runs, data):
             fields = replaced_at(fields, data.draw(paths_in(fields)), data.draw(json_values))
         file.write_text(json.dumps(fields))
 
-    refused_or_runs(data, change)
+    try_changes(change)
 
 
-@given(st.data())
-def test_any_keys_shapes_and_types(refused_or_runs, data):
-    def edit(tensors):
+def test_any_keys_shapes_and_types(try_changes):
+    def edit(data, tensors):
         for _ in range(data.draw(st.integers(1, 2))):
             key = data.draw(st.sampled_from(sorted(tensors)))
             tensor, parts = tensors[key], key.split(".")
@@ -107,16 +135,15 @@ def test_any_keys_shapes_and_types(refused_or_runs, data):
             tensors[".".join(parts)] = tensor
         return tensors
 
-    refused_or_runs(data, lambda folder: tiny.edit_tensors(folder, edit))
+    try_changes(lambda data, folder: tiny.edit_tensors(folder, partial(edit, data)))
 
 
-@given(st.data(), damages, st.booleans())
-def test_any_damage_to_any_file(refused_or_runs, data, damage, pickled):
-    def change(folder):
-        if pickled:
+def test_any_damage_to_any_file(try_changes):
+    def change(data, folder):
+        if data.draw(st.booleans()):
             torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
             (folder / WEIGHTS).unlink()
         file = some_file(data, folder, data.draw(st.sampled_from(["adapter_model.*", "*"])))
-        file.write_bytes(damage.to(file.read_bytes()))
+        file.write_bytes(data.draw(damages).to(file.read_bytes()))
 
-    refused_or_runs(data, change)
+    try_changes(change)
