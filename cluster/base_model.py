@@ -19,16 +19,20 @@ from .settings import Settings
 
 @dataclass(frozen=True)
 class ServedModel:
+    """An open base with its tokenizers, and the settings under which it is served."""
+
     settings: Settings
     base: BaseCheckpoint
     tokenizers: Tokenizers
 
     @staticmethod
     def open(settings: Settings, folder: Path) -> "ServedModel":
+        """Open the base whose files are in `folder`."""
         return ServedModel.of(settings, BaseCheckpoint(folder))
 
     @staticmethod
     def of(settings: Settings, base: BaseCheckpoint) -> "ServedModel":
+        """Add the tokenizers to a base that is already open."""
         tokenizers = Tokenizers(base.folder, read_chat_template(settings), base.medium)
         return ServedModel(settings, base, tokenizers)
 
@@ -36,6 +40,7 @@ class ServedModel:
         return self.base.layers_fingerprint()
 
     def inspect(self, adapter: Path) -> Report:
+        """Check the adapter in that folder against this base. Raises AdapterError."""
         settings = self.settings
         return inspect_adapter(adapter, self.base, settings.model, self.tokenizers, settings.dtype)
 
@@ -43,9 +48,10 @@ class ServedModel:
 def locate_base(
     settings: Settings, require_room: Callable[[Settings, Architecture], None] | None = None
 ) -> Path:
-    """The base's folder. What these settings rule out is refused before weights are downloaded.
+    """The base's folder, after downloading it if the model is a hub name.
 
-    So is what `require_room` refuses, for a caller that knows the replicas' machine.
+    A base that these settings rule out is refused before its weights are downloaded. A caller that
+    knows the replicas' machine passes `require_room`, which may refuse it then too.
     """
 
     def check(folder: Path) -> None:
@@ -58,11 +64,13 @@ def locate_base(
 
 
 def read_chat_template(settings: Settings) -> str | None:
+    """The text of the operator's own chat template, if the settings name one."""
     file = settings.chat_template
     return None if file is None else read_text(file, ModelError)
 
 
 def engine_settings(settings: Settings, threads: int = 1, gpu: bool = False) -> EngineSettings:
+    """The server's settings as one replica's engine takes them."""
     return EngineSettings(
         dtype=settings.dtype,
         quantization=settings.quantization,

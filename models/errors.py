@@ -1,4 +1,4 @@
-"""Faults in what a user gave us. Their messages are written for that user."""
+"""The errors for faults in a user's input. Each message is written for that user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,15 +22,16 @@ class RequestError(ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+        """The request's field that is at fault, if one is."""
 
 
 class AdapterAbsent(AdapterError):
-    """The place holds no adapter, as opposed to a bad one."""
+    """A folder or repository holds no adapter at all, as opposed to a bad one."""
 
 
 @contextmanager
 def refusing(name: str) -> Iterator[None]:
-    """Put the adapter's name in front of the reason."""
+    """Put the adapter's name in front of the reason of any AdapterError raised within."""
     try:
         yield
     except AdapterError as cause:

@@ -1,4 +1,4 @@
-"""The refusals that apply only at registration: all that could be served only by guessing.
+"""The checks at registration, which refuse whatever could be served only by guessing.
 
 A replica reads a stored version with `read_adapter` alone. So a check that is added here keeps out
 new adapters, and never takes a version that is already stored out of service.
@@ -25,13 +25,14 @@ _SPELLINGS = {"lora_alpha": r"alpha|scal(e|ing)", "use_rslora": r"rs.?lora|rank.
 
 
 def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
-    """`read_adapter`, refusing also what it could read only by guessing."""
+    """Read an adapter as `read_adapter` does, and refuse what that could only guess."""
     config, fields = read_config(folder), read_fields(folder)
     tensors = read_tensors(folder)
-    if any(key.endswith((".lora_a", ".lora_b")) for key in tensors):  # Its file was only renamed.
+    if any(key.endswith((".lora_a", ".lora_b")) for key in tensors):  # mlx-lm's file, renamed.
         raise AdapterError(MLX_REFUSAL)
     _refuse_guessed_scale(fields, config)
-    if (weights := weights_file(folder)).suffix == ".safetensors":
+    weights = weights_file(folder)
+    if weights.suffix == ".safetensors":
         refuse_zeroed(weights, tensors, base.spec.norm_offset)
     _refuse_zeroed_templates(folder)
     _refuse_rows_over_a_copy(tensors, config)
@@ -44,6 +45,7 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
 
 
 def _refuse_guessed_scale(fields: dict[str, Any], config: AdapterConfig) -> None:
+    """Refuse a config that does not say, in PEFT's own fields, how its pairs are scaled."""
     for field, spelling in _SPELLINGS.items():
         if field in fields:
             continue
@@ -60,7 +62,8 @@ def _refuse_guessed_scale(fields: dict[str, Any], config: AdapterConfig) -> None
             f"Its {CONFIG_FILE} has no lora_alpha, so its scale would be a guess. "
             "Set lora_alpha as it was in training."
         )
-    if bool(written := fields.get("use_rslora")) != config.use_rslora:
+    written = fields.get("use_rslora")
+    if bool(written) != config.use_rslora:
         raise AdapterError(
             f'Its use_rslora is the text "{written}", which PEFT takes as true, so its scale would '
             "be a guess. Write true or false, without quotes."
@@ -78,7 +81,7 @@ def _foreign_names(fields: dict[str, Any]) -> Iterator[str]:
 
 
 def _refuse_zeroed_templates(folder: Path) -> None:
-    """A template that ends in zeros is still valid Jinja, where a JSON file would not parse."""
+    """Refuse a template that ends in zeros. Unlike a JSON file, it would still parse."""
     for name in (*TEMPLATE_FILES, *TOOL_TEMPLATE_FILES):
         if (folder / name).is_file() and read_text(folder / name, AdapterError).endswith("\0"):
             raise AdapterError(
@@ -88,7 +91,7 @@ def _refuse_zeroed_templates(folder: Path) -> None:
 
 
 def _refuse_rows_over_a_copy(keys: Iterable[str], config: AdapterConfig) -> None:
-    """PEFT saves this nesting of its two wrappers, and can neither run nor load it."""
+    """Refuse trained rows nested in a saved copy of a table, which PEFT cannot run or load."""
     for key in keys:
         table, nested, _ = key.partition(".token_adapter.base_layer.")
         if nested and config.saves_copy_of(table):

@@ -1,4 +1,4 @@
-"""adapter_config.json: the fields that change the maths.
+"""Reads the fields of adapter_config.json that change an adapter's answers.
 
 Every field of PEFT's LoraConfig is read (here, or by `Targets`), unserved or ignored, and a test
 holds the installed PEFT to that. Fields that PEFT does not know are harmless.
@@ -25,6 +25,7 @@ UNSERVED_OPTIONS = (
     "arrow_config",
     "kasa_config",
 )
+"""PEFT's fields that change the maths in ways that are not implemented. Setting one is refused."""
 IGNORED_FIELDS = {
     "inference_mode": "freezes the weights",
     "bias": "chooses which biases are trained, and the keys tell that",
@@ -46,7 +47,9 @@ IGNORED_FIELDS = {
 """PEFT's fields that are not needed for its answer, each with the reason."""
 
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""The values of init_lora_weights that leave the base as it is."""
 _SUBTRACTED_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
+"""The starts of the names of initializations that subtract the first pair from the base."""
 _LINEAR_PAIR = regex.compile(r"\.lora_[AB](\.default)?\.weight$")
 _EXPERT_PARAMETER = regex.compile(r"(^|\.)(gate_up_proj|down_proj|gate\.weight)$")
 
@@ -55,9 +58,10 @@ _Alpha = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 
 
 class Pattern:
-    """A config's regular expression, which may be invalid or very slow."""
+    """A regular expression from a config. One that is invalid or slow refuses the adapter."""
 
     def __init__(self, text: str, template: str = "{}") -> None:
+        """Compile `text` in the place of `{}` in `template`."""
         self._text = text
         try:
             self._compiled = regex.compile(template.format(text))
@@ -104,15 +108,18 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
     unsloth_fused_expert_lora: Any = None
 
     def lora_rank(self, module: str) -> int:
+        """The rank of the module's pair, by `rank_pattern` or else `r`."""
         key = self._first_match(self.rank_pattern, module)
         return self.r if key is None else self.rank_pattern[key]
 
     def scale(self, module: str) -> float:
+        """The factor on the module's pair: alpha over its rank, or under rsLoRA over its root."""
         key = self._first_match(self.alpha_pattern, module)
         alpha = self.lora_alpha if key is None else self.alpha_pattern[key]
         return float(alpha / self.lora_rank(module) ** (0.5 if self.use_rslora else 1))
 
     def trained_tokens(self, module: str) -> list[int]:
+        """The ids whose rows `trainable_token_indices` trains in that table."""
         indices = self.trainable_token_indices
         if isinstance(indices, list):
             return indices
@@ -139,10 +146,12 @@ def read_fields(folder: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> AdapterConfig:
+    """Read the folder's config, and refuse a method or an option that is not served."""
     fields = read_fields(folder)
-    if str(method := fields.get("peft_type", "LORA")).upper() != "LORA":
+    method, task = fields.get("peft_type", "LORA"), fields.get("task_type") or "CAUSAL_LM"
+    if str(method).upper() != "LORA":
         raise AdapterError(f"Its peft_type is {method}, and only LORA is served.")
-    if str(task := fields.get("task_type") or "CAUSAL_LM").upper() != "CAUSAL_LM":
+    if str(task).upper() != "CAUSAL_LM":
         raise AdapterError(f"Its task_type is {task}, and only CAUSAL_LM is served.")
     for option in UNSERVED_OPTIONS:
         if fields.get(option):
@@ -158,25 +167,26 @@ def read_config(folder: Path) -> AdapterConfig:
 
 
 def _refuse_rewritten_base(config: AdapterConfig, folder: Path) -> None:
+    """Refuse an adapter whose initialization changed the base's weights, with the way out."""
     init = str(config.init_lora_weights).lower()
     if init in _PLAIN_INITS:
         return
     named = f'Its init_lora_weights is "{config.init_lora_weights}"'
-    own_base = (
+    serve_its_base = (
         "Save that base from the trained model with unload().save_pretrained(...), add its "
         "tokenizer, and serve it. Then set the adapter's init_lora_weights to true."
     )
     if init == "loftq":
         raise AdapterError(
             f"{named}, so it was trained against its own quantized copy of the base, and is right "
-            f"on no other. {own_base}"
+            f"on no other. {serve_its_base}"
         )
     if not init.startswith(_SUBTRACTED_INITS):
         raise AdapterError(f"{named}, which is unknown and may have rewritten the base.")
     rewritten = f"{named}, so it was trained against a rewritten base."
     if not _survives_conversion(config, read_tensors(folder)):
         raise AdapterError(
-            f"{rewritten} PEFT cannot convert all that it trained to plain LoRA. {own_base}"
+            f"{rewritten} PEFT cannot convert all that it trained to plain LoRA. {serve_its_base}"
         )
     raise AdapterError(
         f"{rewritten} Convert it to plain LoRA: before training, save the adapter to a folder with "
@@ -186,7 +196,10 @@ def _refuse_rewritten_base(config: AdapterConfig, folder: Path) -> None:
 
 
 def _survives_conversion(config: AdapterConfig, keys: Iterable[str]) -> bool:
-    """PEFT's conversion saves only linear layers' pairs, and fails on rsLoRA with patterns."""
+    """Whether PEFT can convert the adapter to plain LoRA.
+
+    The conversion saves only linear layers' pairs, and fails on rsLoRA with patterns.
+    """
     if config.use_rslora and (config.rank_pattern or config.alpha_pattern):
         return False
     return all(_LINEAR_PAIR.search(key) for key in keys)

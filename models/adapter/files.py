@@ -1,4 +1,4 @@
-"""The tensors in an adapter's weights file."""
+"""Reads an adapter's weights file, whether safetensors or a pickle whose code is never run."""
 
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from .folder import weights_file
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """The tensors of the folder's weights file, by key. Raises AdapterError."""
     path = weights_file(folder)
     refuse_lfs_pointer(path, AdapterError)
     if path.suffix == ".safetensors":

@@ -1,4 +1,7 @@
-"""Which files of a folder are the adapter. It needs no torch, so that an upload starts at once."""
+"""Chooses the files of a folder that make up the adapter.
+
+The module imports no torch, so that the command that uploads a folder starts at once.
+"""
 
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
@@ -11,7 +14,7 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.t
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 TOOL_TEMPLATE_FILES = ("additional_chat_templates/tool_use.jinja", "tool_use.jinja")
-"""Where transformers saves it, and where it lies in the store, which has no subfolders."""
+"""The template for tools: where transformers saves it, and its name in the flat store."""
 GENERATION_FILE = "generation_config.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 TEXT_FILES = (
@@ -21,8 +24,9 @@ TEXT_FILES = (
     GENERATION_FILE,
     *PROCESSOR_FILES,
 )
-# Trained weights that some trainers keep beside the adapter. Leaving them out would change answers.
+"""The optional files: the adapter's tokenizer, templates, and generation and processor settings."""
 FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
+"""Trained weights that some trainers keep beside the adapter. A folder with one is refused."""
 # These are never read. They tell what a folder holds when it holds no PEFT adapter.
 _MLX_WEIGHTS = ("adapters.safetensors", "adapters.npz")
 _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
@@ -39,7 +43,10 @@ MAX_DEPTH = 2
 
 
 def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
-    """The files that are read, whose names differ. Optimizer states and the like are left alone."""
+    """The files of `listing` that are read. Optimizer states and the like are left out.
+
+    No two of them have the same name, so they can be copied into one flat folder.
+    """
     folder = _choose_folder(listing)
     present = {path.name for path in listing if path.parent == folder}
     for name in FOREIGN_WEIGHTS:
@@ -53,6 +60,7 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
 
 
 def _choose_folder(listing: Collection[PurePosixPath]) -> PurePosixPath:
+    """The folder that has the adapter: the top one if it has a config, or else the only one."""
     near = [path for path in listing if len(path.parent.parts) <= MAX_DEPTH]
     found = sorted({path.parent for path in near if path.name == CONFIG_FILE})
     if not found:
@@ -72,7 +80,7 @@ def _choose_weights(present: Collection[str]) -> str:
 
 
 def _lacking(wanted: str, present: Collection[str]) -> AdapterError:
-    """The refusal of a folder without that file, by what it holds instead."""
+    """The refusal of a folder without the `wanted` file, which names what it holds instead."""
     message = f"The folder has no {wanted}."
     if any(name in present for name in WEIGHT_FILES):
         return AdapterAbsent(message)
@@ -87,7 +95,7 @@ def _lacking(wanted: str, present: Collection[str]) -> AdapterError:
 
 
 def adapter_files(source: Path) -> list[Path]:
-    """`choose_files` for a folder on this machine."""
+    """The adapter's files in a folder on this machine, as `choose_files` picks them."""
     if not source.is_dir():
         raise AdapterError(
             f"{source} is not a folder." if source.exists() else f"{source} does not exist."
@@ -98,7 +106,9 @@ def adapter_files(source: Path) -> list[Path]:
         configs = [path for depth in depths for path in source.glob("*/" * depth + CONFIG_FILE)]
     names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS)
     folders = [config.parent for config in configs] or [source]
-    beside = (each / name for each in folders for name in (*names, *_MLX_WEIGHTS, *_MODEL_WEIGHTS))
+    beside = (
+        folder / name for folder in folders for name in (*names, *_MLX_WEIGHTS, *_MODEL_WEIGHTS)
+    )
     listing = [PurePosixPath(path.relative_to(source)) for path in beside if path.is_file()]
     return [source / path for path in choose_files(listing)]
 

@@ -13,6 +13,8 @@ from ..errors import AdapterError
 Field = Literal[
     "a", "b", "b_bias", "magnitude", "rows", "weight", "bias", "original_weight", "original_bias"
 ]
+"""What a saved tensor is to its module: half of a pair, DoRA's magnitude, a table's trained rows, a
+whole trained weight or bias, or the untrained one that PEFT kept beside it."""
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?")
@@ -38,19 +40,21 @@ _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 @dataclass
 class Saved:
-    """One module's tensors."""
+    """The tensors that an adapter's file holds for one module."""
 
     name: str
-    """As the file and its config spell it."""
+    """The module's name, as the file and its config spell it."""
     tensors: dict[Field, Tensor] = field(default_factory=dict)
     keys: dict[Field, str] = field(default_factory=dict)
-    """For messages."""
+    """Each tensor's key in the file, for error messages."""
 
     @property
     def any_key(self) -> str:
+        """A key by which an error message can name the module."""
         return next(iter(self.keys.values()))
 
     def expect(self, name: Field, *shape: int) -> Tensor | None:
+        """The tensor of that field, if it was saved. One of another shape refuses the adapter."""
         tensor = self.tensors.get(name)
         if tensor is not None and tensor.shape != shape:
             raise AdapterError(
@@ -60,11 +64,13 @@ class Saved:
         return tensor
 
     def allow_only(self, *names: Field) -> None:
+        """Refuse the adapter if the module has a tensor of any other field."""
         for name in self.tensors.keys() - names:
             raise AdapterError(f"{self.keys[name]} has no meaning for this kind of module.")
 
 
 def group_by_module(tensors: Mapping[str, Tensor]) -> list[Saved]:
+    """Sort a file's tensors by module, and refuse an unknown key or unsound values."""
     tensors = {key: tensor for key, tensor in tensors.items() if not _TRAINING_STATE.search(key)}
     if not tensors:
         raise AdapterError("Its weights file holds no tensors, so it would answer as the base.")
@@ -73,7 +79,7 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> list[Saved]:
         _check_values(key, tensor)
         module, name = _parse(key)
         saved = modules.setdefault(module, Saved(module))
-        # A resized table is saved twice over.
+        # PEFT saves a resized table under two keys.
         if name in saved.tensors and not torch.equal(saved.tensors[name], tensor):
             raise AdapterError(
                 f"{key} and {saved.keys[name]} name the same weight, and they differ."
@@ -92,6 +98,7 @@ def without_wrappers(name: str) -> str:
 
 
 def _parse(key: str) -> tuple[str, Field]:
+    """The module and the field that a key names."""
     path = _PREFIX.sub("", without_wrappers(key))
     path = _OUTER_COPY.sub(r"\3.\1\4", path)
     for pattern, name in _KEYS:

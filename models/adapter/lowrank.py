@@ -1,4 +1,4 @@
-"""One module's saved tensors as an Update: LoRA, DoRA and biases."""
+"""Turns one module's saved tensors into an Update: its LoRA pair, DoRA's gain and biases."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...kernels.weights import Update
+from ...kernels.weights import Index, Update
 from ..checkpoint.base import BaseCheckpoint
 from ..errors import AdapterError
 from ..sites import Module
 from .config import AdapterConfig
 from .keys import Saved
 
-_BLOCK = 2**20  # Values of a merged weight that exist at a time.
+_BLOCK = 2**20  # How many values of a merged weight exist at a time.
 
 
 def read_pair(
@@ -25,9 +25,10 @@ def read_pair(
     *,
     any_rank: bool = False,
 ) -> Update:
-    """The low-rank pair with its own bias. `target` is the name that the config's patterns see.
+    """The module's pair and its LoRA bias, checked against the weight's shape and the config.
 
-    `any_rank` is for a tied head, which takes the embedding's pair and keeps its own scale.
+    `target` is the name that the config's patterns see. `any_rank` skips the check of the rank, for
+    a tied head, which takes the embedding's pair and keeps its own scale.
     """
     a, b = require_pair(saved)
     if a is None or b is None:
@@ -48,6 +49,7 @@ def read_pair(
 
 
 def require_pair(saved: Saved) -> tuple[Tensor | None, Tensor | None]:
+    """The module's A and B, which are both None if it has no pair. Half a pair is refused."""
     a, b = saved.tensors.get("a"), saved.tensors.get("b")
     for name in ("a", "b", "b_bias", "magnitude"):
         if name in saved.tensors and (a is None or b is None):
@@ -57,7 +59,10 @@ def require_pair(saved: Saved) -> tuple[Tensor | None, Tensor | None]:
 
 
 def with_magnitude(update: Update, saved: Saved, weight: Callable[[], Tensor]) -> Update:
-    """DoRA: gain = magnitude / rownorm(W + scale * b @ a). `weight` is read only if needed."""
+    """Add DoRA's gain, magnitude / rownorm(W + scale * b @ a), if a magnitude was saved.
+
+    `weight` gives W, and is called only then.
+    """
     if "magnitude" not in saved.tensors or update.a is None or update.b is None:
         return update
     if update.bias is not None:
@@ -77,16 +82,20 @@ def with_magnitude(update: Update, saved: Saved, weight: Callable[[], Tensor]) -
 
 
 def with_bias(update: Update, saved: Saved, module: Module, base: BaseCheckpoint) -> Update:
-    """A trained bias, as its difference from the base's."""
-    if (bias := saved.expect("bias", module.shape[0])) is None:
+    """Add the module's trained bias, if one was saved, as its difference from the base's."""
+    bias = saved.expect("bias", module.shape[0])
+    if bias is None:
         return update
-    if (original := base.bias(module)) is None:
+    original = base.bias(module)
+    if original is None:
         raise AdapterError(f"{saved.keys['bias']} matches nothing: this base has no such bias.")
     change = bias.float() - original
     return replace(update, bias=change if update.bias is None else update.bias + change)
 
 
-def select_outputs(update: Update, rows: slice | Tensor) -> Update:
+def select_outputs(update: Update, rows: Index) -> Update:
+    """The update of some of a module's outputs."""
+
     def pick(values: Tensor | None) -> Tensor | None:
         return None if values is None else values[rows]
 

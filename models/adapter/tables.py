@@ -1,4 +1,15 @@
-"""An adapter's embedding and head, each in the cheapest form that is exact."""
+"""Reads an adapter's tables, which are its embedding and its head.
+
+Each is kept in the cheapest form that is exact:
+
+- A saved table that equals the base's costs nothing.
+- One that differs in few rows is kept as those rows, as are rows that were trained by index. Such
+  rows are final: the table's own LoRA and DoRA are already applied to them.
+- Any other is kept whole, under a digest by which adapters share it.
+
+Both tables have one vocabulary size. On a tied base, what PEFT writes into the shared weight
+reaches both of them, and what it trains as a copy reaches only one.
+"""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -20,23 +31,28 @@ _ROWS_SHARE = 0.25  # With more of its rows changed, a table is cheaper whole.
 
 @dataclass(frozen=True)
 class Tables:
+    """What an adapter does to the embedding and the head."""
+
     vocab_size: int
     embedding: TableChange
     head: TableChange
     updates: dict[int, Update]
+    """The LoRA pairs on the tables, by site."""
 
 
 @dataclass
 class _Side:
-    """The embedding or the head. PEFT applies: a whole table, then trained rows, then LoRA."""
+    """What was saved for one table. PEFT applies a whole table, then trained rows, then LoRA."""
 
     base: BaseCheckpoint
     module: Module
     saved: Saved
     whole: Tensor | None
     trained: dict[int, Tensor]
+    """The rows of trainable_token_indices, by token id."""
 
     def values(self, vocab_size: int) -> Tensor:
+        """The table as its LoRA sees it: with the saved table and the trained rows applied."""
         table = self.base.weight(self.module)[:vocab_size] if self.whole is None else self.whole
         if self.trained:
             table = pad(table.to(torch.float32, copy=True), (0, 0, 0, vocab_size - len(table)))
@@ -44,7 +60,7 @@ class _Side:
         return table
 
     def paired_tokens(self) -> int | None:
-        """The vocabulary size of its pair. None without a pair of this base's hidden size."""
+        """The vocabulary size of the table's pair. None without a pair of this hidden size."""
         a, b = self.saved.tensors.get("a"), self.saved.tensors.get("b")
         if a is None or b is None:
             return None
@@ -56,6 +72,7 @@ class _Side:
 def read_tables(
     embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: BaseCheckpoint
 ) -> Tables:
+    """Combine what was saved for the two tables. None stands for one with no saved tensor."""
     first = _read_side(embedding, base.layout.embedding, config, base, [])
     # A tied head's rows may be saved again, though the config lists them for the embedding only.
     shared = config.trained_tokens(first.saved.name) if base.tied else []
@@ -81,12 +98,14 @@ def _read_side(
     base: BaseCheckpoint,
     tied_ids: list[int],
 ) -> _Side:
+    """One table's tensors. `tied_ids` names its rows if the config lists none for it."""
     saved, hidden = saved or Saved(module.name), module.shape[1]
     whole = saved.expect("weight", len(saved.tensors.get("weight", ())), hidden)
     if whole is None and config.saves_copy_of(saved.name):
         raise AdapterError(f"Its modules_to_save name {saved.name}, but its weight is missing.")
     trained = {}
-    if (rows := saved.tensors.get("rows")) is not None:
+    rows = saved.tensors.get("rows")
+    if rows is not None:
         ids = config.trained_tokens(saved.name) or tied_ids
         if len(ids) != len(rows):
             raise AdapterError(
@@ -99,7 +118,7 @@ def _read_side(
 
 
 def _tie(embedding: _Side, head: _Side, config: AdapterConfig) -> None:
-    """On a tied base, what PEFT writes into the shared weight reaches both sides."""
+    """Give each table of a tied base what PEFT wrote into the weight that they share."""
     for source, other in ((embedding, head), (head, embedding)):
         copied = config.saves_copy_of(source.saved.name)
         if other.whole is None and "weight" in source.saved.tensors and not copied:
@@ -109,6 +128,7 @@ def _tie(embedding: _Side, head: _Side, config: AdapterConfig) -> None:
 
 
 def _vocab_size(*sides: _Side) -> int:
+    """The adapter's vocabulary size. Refuses tables, rows or pairs that disagree on it."""
     sizes = {len(side.whole) for side in sides if side.whole is not None}
     if len(sizes) > 1:
         raise AdapterError(f"Its embedding and its head differ in size: {sorted(sizes)} rows.")
@@ -128,7 +148,8 @@ def _vocab_size(*sides: _Side) -> int:
                 f"It grows the vocabulary size from {original} to {size}, but does not hold the "
                 f"new rows of {side.module.name}. {_advice_on_resizing(*sides)}"
             )
-        if (tokens := side.paired_tokens()) not in (None, size):
+        tokens = side.paired_tokens()
+        if tokens not in (None, size):
             raise AdapterError(
                 f"Its pair for {side.saved.name} has the shape of a vocabulary of {tokens} tokens, "
                 f"and the table has {size}. It was made for another base, or its resized tables "
@@ -149,6 +170,7 @@ def _advice_on_resizing(*sides: _Side) -> str:
 
 
 def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableChange, Update]:
+    """One table's cheapest form, and its LoRA."""
     saved, hidden, is_head = side.saved, side.module.shape[1], side.module.kind == "head"
     if is_head:
         borrowed = side.base.tied and config.ensure_weight_tying
@@ -172,15 +194,16 @@ def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableC
 
 
 def _final_rows(rows: dict[int, Tensor], update: Update, is_head: bool) -> TableChange:
+    """The change that replaces these rows, with `update` already applied to them."""
     ids = torch.tensor(sorted(rows), dtype=torch.int32)
     values, bias = torch.stack([rows[token] for token in ids.tolist()]), torch.zeros(len(ids))
-    own = select_outputs(update, ids) if is_head else update
-    if own.a is not None and own.b is not None:
-        a, b = own.a.float(), own.b.float()
-        values += own.scale * (b @ a if is_head else (b @ a[:, ids]).T)
-    if own.gain is not None:
-        values *= own.gain[:, None] if is_head else own.gain
-    return TableChange(None, ids, values, bias if own.bias is None else own.bias)
+    applied = select_outputs(update, ids) if is_head else update
+    if applied.a is not None and applied.b is not None:
+        a, b = applied.a.float(), applied.b.float()
+        values += applied.scale * (b @ a if is_head else (b @ a[:, ids]).T)
+    if applied.gain is not None:
+        values *= applied.gain[:, None] if is_head else applied.gain
+    return TableChange(None, ids, values, bias if applied.bias is None else applied.bias)
 
 
 def _fit_outputs(update: Update, outputs: int) -> Update:
@@ -195,7 +218,7 @@ def _fit_outputs(update: Update, outputs: int) -> Update:
 
 
 def _table(values: Tensor) -> Table:
-    """Equal values give one table, in the narrowest type that holds them all."""
+    """A whole table in the narrowest type that is exact, so that equal values get one digest."""
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         if values.dtype == dtype or all((v.to(dtype) == v).all() for v in values.split(1024)):
             break

@@ -18,7 +18,10 @@ from .lowrank import read_pair, with_bias, with_magnitude
 def read_change(
     saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
 ) -> TowerChange | None:
-    """None if it changes nothing, as after training on text alone."""
+    """What the adapter does to one module of a tower.
+
+    The result is None if it does nothing, as after training on text alone.
+    """
     pair = ("a", "b", "b_bias", "magnitude") if module.kind in ("linear", "convolution") else ()
     saved.allow_only("weight", "bias", *pair)
     whole = saved.expect("weight", *module.shape)
@@ -37,9 +40,9 @@ def read_change(
         update = replace(update, bias=None)
     if whole is None and update.a is None and update.bias is None:
         return None
-    return TowerChange(replace(update, a=_own(update.a), b=_own(update.b)), _own(whole))
+    return TowerChange(replace(update, a=_copy(update.a), b=_copy(update.b)), _copy(whole))
 
 
-def _own(values: Tensor | None) -> Tensor | None:
-    """A copy that outlives the file."""
+def _copy(values: Tensor | None) -> Tensor | None:
+    """A copy that does not keep the file mapped."""
     return None if values is None else values.clone()

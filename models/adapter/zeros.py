@@ -23,11 +23,11 @@ _FLOATS = ("F64", "F32", "F16", "BF16")
 _LEAST_RUN = 8  # Fewer zeros in a row may be chance.
 _LEAST_DENSE = 64  # So many values without a zero, and at least a row, show that a tensor is dense.
 _DISK_BLOCK = 4096
-_SCAN = 2**20  # Values that are searched at a time.
+_SCAN = 2**20  # How many values are searched at a time.
 
 
 def refuse_zeroed(path: Path, tensors: Mapping[str, Tensor], norm_offset: float) -> None:
-    """Refuse the safetensors file at `path`, which holds `tensors`, if it is damaged so."""
+    """Refuse the safetensors file at `path`, which holds `tensors`, if a copy left zeros in it."""
     entries = [e for e in list_entries(path) if e.dtype in _FLOATS and e.shape and e.nbytes]
     if damaged := _cut_in_a_row(entries, tensors) or _zeroed_tail(entries, tensors, norm_offset):
         raise AdapterError(
@@ -38,7 +38,10 @@ def refuse_zeroed(path: Path, tensors: Mapping[str, Tensor], norm_offset: float)
 
 
 def _cut_in_a_row(entries: list[Entry], tensors: Mapping[str, Tensor]) -> Entry | None:
-    """Also finds a hole before the end, as a download in parallel parts leaves."""
+    """The tensor in which zeros start in the middle of a dense row and run past its end.
+
+    This also finds a hole before the file's end, as a download in parallel parts leaves.
+    """
     for entry, following in zip(entries, [*entries[1:], None], strict=True):
         values, row = tensors[entry.key].flatten(), entry.shape[-1]
         if values[-_LEAST_RUN:].any():
@@ -55,6 +58,7 @@ def _cut_in_a_row(entries: list[Entry], tensors: Mapping[str, Tensor]) -> Entry 
 def _zeroed_tail(
     entries: list[Entry], tensors: Mapping[str, Tensor], norm_offset: float
 ) -> Entry | None:
+    """The tensor in which the file's last zeros start, if training would not have left them."""
     earlier = list(entries)
     tail: list[Entry] = []
     while earlier and _ends_in_zeros(tensors[earlier[-1].key]):
@@ -63,23 +67,25 @@ def _zeroed_tail(
             break
     if not tail:
         return None
-    habits = {_kind(entry) for entry in earlier if _ends_in_zeros(tensors[entry.key])}
+    zero_ending_kinds = {_kind(entry) for entry in earlier if _ends_in_zeros(tensors[entry.key])}
     first, values = tail[0], tensors[tail[0].key].flatten()
     zeros = len(values) - _zeros_start(values)
     at_block = (first.end - zeros * values.element_size()) % _DISK_BLOCK == 0
     # Only other layers show that a B's last rows are not padding, or a fused module's idle part.
     has_peers = any(_module(entry) == _module(first) for entry in earlier)
     within_b = _kind(first) == "lora_B" and has_peers and _LEAST_DENSE <= zeros < len(values)
-    if earlier and (at_block or within_b) and _kind(first) not in habits:
+    if earlier and (at_block or within_b) and _kind(first) not in zero_ending_kinds:
         return first
     for entry in tail:
-        if _kind(entry) not in habits and _is_never_zero(entry, tensors[entry.key], norm_offset):
+        if _kind(entry) not in zero_ending_kinds and _is_never_zero(
+            entry, tensors[entry.key], norm_offset
+        ):
             return first
     return None
 
 
 def _is_never_zero(entry: Entry, tensor: Tensor, norm_offset: float) -> bool:
-    """Whether PEFT starts these values, which end the file as zeros, from others."""
+    """Whether PEFT initializes this tensor to values other than zero."""
     # Under MiCA, lora_A starts from zero. Its B does not, and comes after it.
     if _kind(entry) in ("lora_A", "lora_embedding_B", "lora_magnitude_vector"):
         return True
@@ -89,6 +95,7 @@ def _is_never_zero(entry: Entry, tensor: Tensor, norm_offset: float) -> bool:
 
 
 def _kind(entry: Entry) -> str:
+    """The tensor's part in LoRA, such as `lora_B`, or else `matrix`, `norm` or `bias`."""
     if lora := [part for part in entry.key.split(".") if part.startswith("lora_")]:
         return lora[-1]
     if len(entry.shape) > 1:
@@ -97,12 +104,12 @@ def _kind(entry: Entry) -> str:
 
 
 def _module(entry: Entry) -> list[str]:
-    """Its key without the numbers of layers and experts."""
+    """The tensor's key without the numbers of layers and experts."""
     return [part for part in entry.key.split(".") if not part.isdigit()]
 
 
 def _ends_in_zeros(tensor: Tensor) -> bool:
-    """Whether its last row is zero."""
+    """Whether the tensor's last row is zero."""
     return not tensor.flatten()[-tensor.shape[-1] :].any()
 
 
@@ -110,6 +117,7 @@ def _zeros_start(values: Tensor) -> int:
     """The index from which all values are zero."""
     for end in range(len(values), 0, -_SCAN):
         start = max(0, end - _SCAN)
-        if len(found := values[start:end].nonzero()):
+        found = values[start:end].nonzero()
+        if len(found):
             return start + int(found[-1]) + 1
     return 0

@@ -19,7 +19,7 @@ from .files import has_weights
 _CONFIGS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS = ["*model*.safetensors"]
 _UNWANTED = ["*/*.json", "*/*.safetensors"]
-_PATIENCE_SECONDS = 20.0
+_HUB_TIMEOUT_SECONDS = 20.0
 
 
 def check_configs(folder: Path, chat_template: str | None = None) -> Architecture:
@@ -37,9 +37,9 @@ def locate_model(
         return folder
     unreachable = _try_hub(model, revision)
     folder = _download(model, revision, _CONFIGS, unreachable)
-    if not (folder / "config.json").exists():  # No base, as opening it will say.
+    if not (folder / "config.json").exists():  # Opening the folder will say that it is no base.
         return folder
-    if not has_weights(folder):  # With them, opening the base says the same, and as soon.
+    if not has_weights(folder):  # If they are here, opening the base makes the same checks.
         check(folder)
     return _download(model, commit_of(model, folder), _WEIGHTS, unreachable)
 
@@ -57,6 +57,7 @@ def commit_of(model: str, folder: Path) -> str | None:
 
 
 def _local_folder(model: str, revision: str | None) -> Path | None:
+    """The folder that `model` names, or None if it names none."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
         return None
@@ -68,6 +69,7 @@ def _local_folder(model: str, revision: str | None) -> Path | None:
 def _download(
     model: str, revision: str | None, patterns: Sequence[str], unreachable: Exception | None
 ) -> Path:
+    """Fetch the files that match `patterns`, or find them in the cache if the hub is down."""
     try:
         return Path(
             snapshot_download(
@@ -91,9 +93,12 @@ def _download(
 
 
 def _try_hub(model: str, revision: str | None) -> Exception | None:
-    """Why it did not answer. `snapshot_download` waits without end, even for a cached model."""
+    """The error by which the hub cannot be reached, or None if it answers.
+
+    This call comes first because `snapshot_download` has no timeout, even for a cached model.
+    """
     try:
-        HfApi().model_info(model, revision=revision, timeout=_PATIENCE_SECONDS)
+        HfApi().model_info(model, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
     except (HfHubHTTPError, HFValidationError):
         pass
     except Exception as error:

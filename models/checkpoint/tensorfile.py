@@ -30,12 +30,15 @@ _SCAN_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Entry:
+    """Where one tensor lies in a safetensors file."""
+
     file: Path
     key: str
     shape: tuple[int, ...]
     dtype: str
+    """The type as safetensors spells it, such as `BF16`."""
     end: int
-    """Where its bytes end in the file."""
+    """The offset in the file at which the tensor's bytes end."""
 
     @property
     def nbytes(self) -> int:
@@ -46,16 +49,17 @@ class Entry:
         return self._within(_map(self.file, self.end))
 
     def _within(self, mapped: UntypedStorage) -> Tensor:
+        """The tensor as a view of its mapped file, or a copy if it is empty or of a rare type."""
         if self.dtype in _TYPES and self.nbytes:
-            own = mapped[self.end - self.nbytes : self.end]
-            return torch.empty(0, dtype=_TYPES[self.dtype]).set_(own).view(self.shape)
+            data = mapped[self.end - self.nbytes : self.end]
+            return torch.empty(0, dtype=_TYPES[self.dtype]).set_(data).view(self.shape)
         with safe_open(self.file, "pt", backend="pread") as file:
             copied: Tensor = file.get_tensor(self.key)
         return copied
 
 
 def list_entries(path: Path) -> list[Entry]:
-    """In the file's order."""
+    """The file's tensors, in the order in which they lie."""
     entries, end = [], path.stat().st_size
     # Opening checks that the tensors follow each other without gaps, up to the file's end.
     with safe_open(path, "pt") as file:
@@ -67,12 +71,13 @@ def list_entries(path: Path) -> list[Entry]:
 
 
 def read_all(path: Path) -> dict[str, Tensor]:
+    """Every tensor by its key, as views of one mapping of the file."""
     entries, mapped = list_entries(path), _map(path, path.stat().st_size)
     return {entry.key: entry._within(mapped) for entry in entries}
 
 
 def zeros_start(path: Path) -> int:
-    """The offset from which the file holds only zeros. Its size, if it ends in another byte."""
+    """The offset from which the file holds only zeros, which is its size if there are none."""
     with path.open("rb") as file:
         for end in range(path.stat().st_size, 0, -_SCAN_BYTES):
             start = file.seek(max(0, end - _SCAN_BYTES))

@@ -1,4 +1,4 @@
-"""Audio, for Qwen2-Audio."""
+"""The audio modality, for Qwen2-Audio."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,10 @@ from .placeholders import Item
 
 
 class _Fields(BaseModel, allow_inf_nan=False):
-    """The defaults are Whisper's. The bounds limit the memory that a file can ask for."""
+    """The feature extractor's settings, with Whisper's defaults.
+
+    The bounds limit the memory that a saved processor can ask for.
+    """
 
     feature_size: int = Field(80, gt=0, le=512)
     sampling_rate: int = Field(16000, ge=MIN_RATE, le=96_000)
@@ -32,6 +35,8 @@ class _Fields(BaseModel, allow_inf_nan=False):
 
 
 class Audio(Modality):
+    """Turns a clip into a Whisper spectrogram, and that into the decoder's embeddings."""
+
     processor_keys, processor_fields = ("feature_extractor", "audio_processor"), _Fields
     processor_classes = ("WhisperFeatureExtractor",)
 
@@ -43,7 +48,8 @@ class Audio(Modality):
 
     def _require_fit(self) -> None:
         processor, tower = self._processor, self.spec.config.audio_config
-        if (bins := processor.feature_size) != tower.num_mel_bins:
+        bins = processor.feature_size
+        if bins != tower.num_mel_bins:
             raise Misfit(f"its feature_size is {bins}, and the tower takes {tower.num_mel_bins}")
         # A window of odd length fits once less.
         frames = (processor.n_samples - processor.n_fft % 2) // processor.hop_length
@@ -62,17 +68,17 @@ class Audio(Modality):
         projector = modeling.Qwen2AudioMultiModalProjector(self.spec.config)
         return nn.ModuleDict({"audio_tower": tower, "multi_modal_projector": projector})
 
-    def chat_template(self, tokenizers: str | None) -> str:
-        """The processor's own replaces one that knows only text."""
-        if tokenizers and _knows_audio(tokenizers):
-            return tokenizers
+    def chat_template(self, from_tokenizer: str | None) -> str:
+        """The tokenizer's template if it knows audio, or else the processor's default."""
+        if from_tokenizer and _knows_audio(from_tokenizer):
+            return from_tokenizer
         return str(vars(transformers.Qwen2AudioProcessor)["default_chat_template"].fget(None))
 
     def _samples(self, data: bytes) -> Floats:
         return decode_audio(data, self._processor.sampling_rate, self._processor.chunk_length)
 
     def _positions(self, samples: Floats) -> int:
-        """In the tower: one for two frames of the spectrogram, and two for a token."""
+        """The clip's length in the tower. A position is two frames, and a token two positions."""
         processor = self._processor
         hop, frames = int(processor.hop_length), int(processor.nb_max_frames)
         if processor.padding_side == "left":
@@ -90,7 +96,8 @@ class Audio(Modality):
         return padded
 
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
-        if not (tokens := self._positions(self._samples(data)) // 2):
+        tokens = self._positions(self._samples(data)) // 2
+        if not tokens:
             raise RequestError("The audio is empty, or too short to fill one token.")
         return self._item(data, tokens)
 
@@ -99,7 +106,7 @@ class Audio(Modality):
         samples = self._samples(item.data)
 
         def drop_padding(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-            """It equals masking, and a short clip then costs only its own length."""
+            """Cut off the padding. That equals masking it, and makes a short clip cheaper."""
             return inputs[0][:, : self._positions(samples)], *inputs[1:]
 
         with tower.layers[0].register_forward_pre_hook(drop_padding):

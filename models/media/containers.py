@@ -10,7 +10,7 @@ from typing import Literal
 
 # No clip that is short enough to be read comes near these.
 _PLACEHOLDER_BYTES, _PLACEHOLDER_SAMPLES = 2**30, 2**25
-_MOST_TRIES = 256  # Tags, chunks or false frame headers before the sound.
+_MOST_TRIES = 256  # How many tags, chunks or false frame headers may come before the sound.
 
 _OGG_HEADER, _OGG_LAST_PAGE = 27, 0x04
 
@@ -25,7 +25,10 @@ _MPEG_2_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
 
 
 def is_cut_off(container: str, data: bytes, samples: int) -> bool:
-    """`container` is FFmpeg's name for the format, and `samples` how many it has decoded."""
+    """Whether the audio file stops before its end.
+
+    `container` is FFmpeg's name for the format, and `samples` is how many FFmpeg has decoded.
+    """
     data = data[_after_tags(data) :]
     if container == "wav":
         return _wav_is_cut(data)
@@ -50,6 +53,7 @@ def _after_tags(data: bytes) -> int:
 
 
 def _wav_is_cut(data: bytes) -> bool:
+    """Whether the data chunk is shorter than its header says, or stops inside a sample."""
     order: Literal["big", "little"] = "big" if data.startswith(b"RIFX") else "little"
     at, long_size, block = 12, None, 1
     for _ in range(_MOST_TRIES):
@@ -69,7 +73,7 @@ def _wav_is_cut(data: bytes) -> bool:
 
 
 def _flac_is_cut(data: bytes, samples: int) -> bool:
-    """A cut inside a frame is the decoder's to find."""
+    """Whether fewer samples came than the header says. The decoder finds a cut in a frame."""
     promised, checksum = int.from_bytes(data[21:26]) % 2**36, data[26:42]
     if promised >= _PLACEHOLDER_SAMPLES and not any(checksum):
         return False
@@ -77,7 +81,7 @@ def _flac_is_cut(data: bytes, samples: int) -> bool:
 
 
 def _ogg_is_cut(data: bytes) -> bool:
-    """Ogg has no length, but marks its last page."""
+    """Whether the last page is incomplete, or is not marked as the last. Ogg has no length."""
     page = data[data.rfind(b"OggS\0") :]
     if len(page) < _OGG_HEADER or not page[5] & _OGG_LAST_PAGE:
         return True
@@ -86,7 +90,9 @@ def _ogg_is_cut(data: bytes) -> bool:
 
 
 def _mp3_is_cut(data: bytes) -> bool:
-    if (start := _first_frame(data)) is None:
+    """Whether the file stops inside a frame, or before what its first frame promises."""
+    start = _first_frame(data)
+    if start is None:
         return False
     at, frames = start, 0
     while size := _frame_bytes(data, at):
@@ -101,7 +107,7 @@ def _mp3_is_cut(data: bytes) -> bool:
 
 
 def _first_frame(data: bytes) -> int | None:
-    """Where a header is followed by another, since junk may come before the sound."""
+    """The offset of the first frame header that another follows. Junk may come before it."""
     for sync in islice(_MPEG_SYNC.finditer(data), _MOST_TRIES):
         size = _frame_bytes(data, sync.start())
         if size and _frame_bytes(data, sync.start() + size):

@@ -14,7 +14,13 @@ from ..errors import RequestError
 from .containers import is_cut_off
 
 MAX_PIXELS = 2**26
-MIN_RATE, MAX_RATE, MAX_CHANNELS = 4000, 384_000, 8
+"""The most pixels that an image may have."""
+MIN_RATE = 4000
+"""The lowest sampling rate that a clip may have, in hertz."""
+MAX_RATE = 384_000
+"""The highest sampling rate that a clip may have, in hertz."""
+MAX_CHANNELS = 8
+"""The most channels that a clip may have."""
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 # FFmpeg knows playlists too, which name other files.
@@ -31,11 +37,12 @@ _UPRIGHT = {
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Upright, and the first frame of an animation."""
+    """The image, turned upright by its EXIF tag. An animation gives its first frame."""
     too_large = f"The image has more than {MAX_PIXELS:,} pixels."
     try:
         image = Image.open(BytesIO(data), formats=_IMAGE_FORMATS)
-        if fits := image.width * image.height <= MAX_PIXELS:
+        fits = image.width * image.height <= MAX_PIXELS
+        if fits:
             image.load()
     except Image.DecompressionBombError as cause:
         raise RequestError(too_large) from cause
@@ -54,7 +61,7 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """What is transparent becomes white."""
+    """The image in 8-bit RGB, with what is transparent on white."""
     if image.mode.startswith("I"):  # Pillow would clip 16-bit greys, and not scale them.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if not image.has_transparency_data:
@@ -65,14 +72,15 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def decode_audio(data: bytes, rate: int, most_seconds: int) -> Floats:
-    """One channel, at that rate. A file that was cut off is refused."""
+    """The clip's samples in one channel at `rate`. One that is too long or cut off is refused."""
     pieces, room = [np.empty(0, np.float32)], most_seconds * rate
     try:
         for piece in _resampled(data, rate):
             if not (np.abs(piece) < 2**16).all():
                 raise RequestError("The audio's samples are not finite, or far out of range.")
             pieces.append(piece.mean(0))
-            if (room := room - piece.shape[1]) < 0:
+            room -= piece.shape[1]
+            if room < 0:
                 raise RequestError(
                     f"The audio is longer than the {most_seconds} seconds that this model hears "
                     "at once. Send it as several parts."
@@ -86,7 +94,7 @@ def decode_audio(data: bytes, rate: int, most_seconds: int) -> Floats:
 
 
 def _resampled(data: bytes, rate: int) -> Iterator[Floats]:
-    """Each piece is [channels, samples]."""
+    """Yield the clip at `rate`, in pieces of [channels, samples]."""
     options, resampler = dict(_AUDIO_OPTIONS), av.AudioResampler("flt", rate=rate)
     with av.open(BytesIO(data), "r", container_options=options, metadata_errors="ignore") as file:
         samples = 0

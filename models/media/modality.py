@@ -1,8 +1,8 @@
 """What a kind of media provides. The towers and their processors are transformers' own.
 
-A Medium is a kind of tower with one processor: the base's, or one that an adapter saved. An item
-remembers the Medium that measured it, and its digest covers that processor's settings, so no cache
-takes one processor's reading of a file for another's.
+A Modality is a kind of tower with one processor: the base's, or one that an adapter saved. An item
+remembers the Modality that measured it, and its digest covers that processor's settings, so no
+cache takes one processor's reading of a file for another's.
 """
 
 import hashlib
@@ -24,21 +24,25 @@ from .placeholders import Item
 
 
 class SavedProcessor(NamedTuple):
+    """A processor's settings as they were saved, with the name of their file."""
+
     file: str
     fields: Any
 
 
 class Modality(ABC):
+    """A kind of media with one processor's settings. It measures files, and embeds them."""
+
     processor_keys: tuple[str, ...]
-    """Its settings' places in processor_config.json."""
+    """The keys under which processor_config.json may hold the processor's settings."""
     processor_fields: type[BaseModel]
-    """The settings that count, with their types. transformers checks none, and fails or gives NaN
-    only when a file comes."""
+    """The processor's settings that matter, with their types. transformers checks none of them, and
+    would fail or give NaN only when a file comes."""
     processor_classes: tuple[str, ...]
     """The names under which transformers has saved this processor."""
 
     def __init__(self, spec: TowerSpec, saved: SavedProcessor, base: Self | None = None) -> None:
-        """`base` is given for an adapter's own processor."""
+        """Open the saved processor. For an adapter's processor, `base` is the base's Modality."""
         self.spec, self._base = spec, base
         error = AdapterError if base else ModelError
         fields = validate(self.processor_fields, saved.fields, saved.file, error)
@@ -53,6 +57,7 @@ class Modality(ABC):
 
     @classmethod
     def for_base(cls, spec: TowerSpec, folder: Path) -> Self:
+        """The Modality with the processor that is saved in the base's folder."""
         if saved := cls._read_processor(folder, ModelError):
             return cls(spec, saved)
         raise ModelError(
@@ -60,25 +65,29 @@ class Modality(ABC):
         )
 
     def for_adapter(self, folder: Path) -> Self:
-        """The Medium for an adapter's requests: this one, unless it saved another processor."""
-        if (saved := self._read_processor(folder, AdapterError)) is None:
+        """The Modality for an adapter's requests: this one, unless it saved another processor."""
+        saved = self._read_processor(folder, AdapterError)
+        if saved is None:
             return self
         try:
             self._require_known_class(saved.fields)
-            own = type(self)(self.spec, saved, self)
-            if known := self._shared.get(own._settings):
+            adapted = type(self)(self.spec, saved, self)
+            if known := self._shared.get(adapted._settings):
                 return known
-            own._require_fit()
+            adapted._require_fit()
         except Misfit as cause:
             raise AdapterError(
                 f"The processor in its {saved.file} does not fit this base: {cause}. Save the "
                 "processor that it was trained with, or remove the file to use the base's."
             ) from cause
-        return self._shared.setdefault(own._settings, own)
+        return self._shared.setdefault(adapted._settings, adapted)
 
     @classmethod
     def _read_processor(cls, folder: Path, error: type[Exception]) -> SavedProcessor | None:
-        """As in transformers, nested settings come first, and one file is never completed."""
+        """The folder's processor settings, if it has any.
+
+        As in transformers, nested settings come first, and one file never completes the other.
+        """
         together, apart = (folder / name for name in PROCESSOR_FILES)
         nested = read_json(together, error) if together.is_file() else {}
         for key in cls.processor_keys:
@@ -102,7 +111,7 @@ class Modality(ABC):
 
     @abstractmethod
     def _effective_settings(self) -> Mapping[str, Any]:
-        """All that decides the tower's inputs, in one spelling and with the defaults filled in."""
+        """The settings that decide the tower's inputs, in one spelling and with all defaults."""
 
     @abstractmethod
     def _require_fit(self) -> None:
@@ -110,7 +119,7 @@ class Modality(ABC):
 
     @abstractmethod
     def network(self) -> nn.ModuleDict:
-        """The tower and the projector, under our names for their weights."""
+        """Build the tower and the projector, under the canonical names of their weights."""
 
     @abstractmethod
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
@@ -118,12 +127,12 @@ class Modality(ABC):
 
     @abstractmethod
     def embed(self, network: nn.ModuleDict, item: Item) -> Tensor:
-        """[item.tokens, hidden]."""
+        """Run the item through `network`. Returns [item.tokens, hidden]."""
 
-    def chat_template(self, tokenizers: str | None) -> str | None:
-        """Given the tokenizer's, where the folder has no file for one."""
-        return tokenizers
+    def chat_template(self, from_tokenizer: str | None) -> str | None:
+        """The base's template if its folder has no file for one, given the tokenizer's."""
+        return from_tokenizer
 
 
 class Misfit(Exception):
-    """Why an adapter's processor cannot feed the base's tower."""
+    """An adapter's processor cannot feed the base's tower. The message says why."""

@@ -15,23 +15,29 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Item:
-    """A file that has been found sound. It stays encoded, so a long queue takes little memory."""
+    """An image or a clip that has been checked and measured.
+
+    The file stays encoded, so that a long queue takes little memory.
+    """
 
     digest: str
     """The hash of the file and of its processor's settings."""
     data: bytes = field(repr=False, compare=False)
     medium: "Modality" = field(repr=False, compare=False)
     tokens: int
+    """How many tokens of the prompt stand for it."""
     grid: tuple[int, int] | None = None
     """An image's rows and columns of tokens."""
 
 
 @dataclass(frozen=True)
 class Span:
+    """The run of a prompt's tokens that stands for one item."""
+
     start: int
     item: Item
     embeddings: Floats | None = field(default=None, compare=False)
-    """[tokens, hidden], once the tower has run."""
+    """The tower's output, [tokens, hidden], or None until the tower has run."""
 
     @property
     def end(self) -> int:
@@ -52,6 +58,7 @@ def expand(ids: Sequence[int], placeholder: int, items: Sequence[Item]) -> tuple
 
 
 def locate(expanded: Sequence[int], placeholder: int, items: Sequence[Item]) -> tuple[Span, ...]:
+    """Find each item's span in a prompt that `expand` has made."""
     spans: list[Span] = []
     for item in items:
         spans.append(Span(expanded.index(placeholder, spans[-1].end if spans else 0), item))
@@ -60,7 +67,8 @@ def locate(expanded: Sequence[int], placeholder: int, items: Sequence[Item]) -> 
 
 def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
     """What the media change in a sequence's tokens from `start` to `end`."""
-    if not (earlier := [span for span in spans if span.start < end]):
+    earlier = [span for span in spans if span.start < end]
+    if not earlier:
         return None
     embeddings = []
     for span in earlier:
@@ -72,7 +80,10 @@ def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
 
 
 def _axes(images: Sequence[Span], start: int, end: int) -> Ints:
-    """M-RoPE: an image at p takes (p, p + row, p + column), and text resumes past its far side."""
+    """The M-RoPE positions of the tokens from `start` to `end`, [tokens, 3].
+
+    An image at p takes (p, p + row, p + column), and text resumes past its longer side.
+    """
     index = np.arange(start, end)
     axes, skipped = np.repeat(index[:, None], 3, 1), 0
     for image in images:
@@ -80,7 +91,7 @@ def _axes(images: Sequence[Span], start: int, end: int) -> Ints:
         if start < image.end:
             inside = (image.start <= index) & (index < image.end)
             row, column = np.divmod(index[inside] - image.start, image.item.grid[1])
-            axes[inside] = image.start - skipped + np.stack([0 * row, row, column], 1)
+            axes[inside] = image.start - skipped + np.stack([np.zeros_like(row), row, column], 1)
         saved = image.item.tokens - max(image.item.grid)
         axes[max(image.end - start, 0) :] -= saved
         skipped += saved

@@ -27,25 +27,27 @@ class TowerChange:
 
     update: Update
     weight: Tensor | None = None
-    """In place of the base's."""
+    """A whole trained weight, which replaces the base's."""
 
     @property
     def nbytes(self) -> int:
         tensors = self.weight, self.update.a, self.update.b, self.update.gain, self.update.bias
-        return sum(each.nbytes for each in tensors if each is not None)
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
 
 
 TowerChanges = Mapping[str, TowerChange]
-"""By module."""
+"""An adapter's changes to a tower, by the module's name."""
 
 _UNCHANGED = TowerChange(Update())
 
 
 class Cancelled(Exception):
-    pass
+    """The tower stopped early, because its output is no longer wanted."""
 
 
 class _Computed(nn.Module):
+    """A parametrization that computes a parameter afresh each time the network reads it."""
+
     def __init__(self, value: Callable[[], Tensor]) -> None:
         super().__init__()
         self._value = value
@@ -56,7 +58,10 @@ class _Computed(nn.Module):
 
 @dataclass
 class _Run:
-    """Apart from the tower, so that the network does not refer back to it."""
+    """The adapter and the cancellation of the tower's current run.
+
+    This is apart from `Tower`, so that the network holds no reference cycle through it.
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -64,6 +69,7 @@ class _Run:
     cancelled: Callable[[], bool]
 
     def weight(self, name: str, stored: Weight) -> Tensor:
+        """A module's weight in the tower's type, merged with the adapter's change."""
         if self.cancelled():
             raise Cancelled
         change = self.changes.get(name, _UNCHANGED)
@@ -71,7 +77,7 @@ class _Run:
         if update.a is None or update.b is None:
             values = weight if isinstance(weight, Tensor) else floats(weight)
             return values.to(self.device, self.dtype)
-        rows, b, a = (floats(each).to(self.device) for each in (weight, update.b, update.a))
+        rows, b, a = (floats(part).to(self.device) for part in (weight, update.b, update.a))
         rows = torch.addmm(rows.flatten(1), b, a, alpha=update.scale)
         if update.gain is not None:
             rows *= update.gain[:, None].to(self.device)
@@ -83,16 +89,16 @@ class _Run:
 
 
 def tower_bytes(base: BaseCheckpoint) -> int:
-    """About, and never fewer than two for a value, which is what a GPU holds."""
+    """About how much memory the tower's weights take. A GPU holds at least 16 bits for each."""
     modules = base.tower.values()
-    return sum(max(base.stored_bytes(each), 2 * math.prod(each.shape)) for each in modules)
+    return sum(max(base.stored_bytes(module), 2 * math.prod(module.shape)) for module in modules)
 
 
 class Tower:
-    """One thread at a time may use it."""
+    """A base's tower and projector, loaded. Only one thread may use it at a time."""
 
     def __init__(self, base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> None:
-        """It computes in `dtype`."""
+        """Load the weights onto `device`. The tower computes in `dtype`."""
         assert base.medium is not None
         self._run = _Run(device, dtype, {}, lambda: False)
         with torch.device("meta"):
@@ -102,7 +108,7 @@ class Tower:
             self._load(base, module)
 
     def _restore_buffers(self, device: torch.device) -> None:
-        """Rotary frequencies are in no checkpoint."""
+        """Compute the network's buffers, such as rotary frequencies, which no checkpoint holds."""
         part: Any
         for part in self._network.values():
             for module in part.modules():
@@ -110,6 +116,7 @@ class Tower:
                     part._init_weights(module.to_empty(device=device, recurse=False))
 
     def _load(self, base: BaseCheckpoint, module: Module) -> None:
+        """Replace the module's parameters with ones that `_Run` computes when they are read."""
         run, target = self._run, self._network.get_submodule(module.name)
         weight = base.stored(module)
         if run.device.type != "cpu":
@@ -118,14 +125,19 @@ class Tower:
             weight = weight.clone()  # Or it would keep the whole file mapped.
         values = {"weight": partial(run.weight, module.name, weight)}
         if hasattr(target, "bias"):  # An adapter may add one where the base has none.
-            bias = torch.zeros(module.shape[0]) if (own := base.bias(module)) is None else own
+            bias = base.bias(module)
+            if bias is None:
+                bias = torch.zeros(module.shape[0])
             values["bias"] = partial(run.bias, module.name, bias.to(run.device, copy=True))
         for name, value in values.items():
             setattr(target, name, nn.Parameter(torch.empty(0, device=run.device, dtype=run.dtype)))
             register_parametrization(target, name, _Computed(value), unsafe=True)
 
     def embed(self, item: Item, changes: TowerChanges, cancelled: Callable[[], bool]) -> Floats:
-        """Raises Cancelled, within one layer of that coming true."""
+        """The item's embeddings under an adapter's changes, [tokens, hidden].
+
+        Raises Cancelled at the next weight once `cancelled` returns true.
+        """
         self._run.changes, self._run.cancelled = changes, cancelled
         try:
             with torch.no_grad():

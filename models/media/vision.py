@@ -1,4 +1,4 @@
-"""Images, for Qwen2-VL and Qwen2.5-VL."""
+"""The image modality, for Qwen2-VL and Qwen2.5-VL."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,11 +14,15 @@ from .decoding import MAX_PIXELS, as_rgb, decode_image
 from .modality import Misfit, Modality
 from .placeholders import Item
 
-_MAX_ASPECT = 200  # The processor's.
-_MAX_VALUE = 2**15  # The tower may compute in float16.
+_MAX_ASPECT = 200
+"""How many times longer than the other one side of an image may be, as the processor demands."""
+_MAX_VALUE = 2**15
+"""The bound on a normalized pixel, since the tower may compute in float16."""
 
 
 class _Fields(BaseModel, allow_inf_nan=False):
+    """The image processor's settings. One that is left out takes transformers' default."""
+
     patch_size: PositiveInt | None = None
     temporal_patch_size: PositiveInt | None = None
     merge_size: PositiveInt | None = None
@@ -35,6 +39,8 @@ class _Fields(BaseModel, allow_inf_nan=False):
 
 
 class Vision(Modality):
+    """Scales an image to a grid of tokens, and turns its patches into the decoder's embeddings."""
+
     processor_keys, processor_fields = ("image_processor",), _Fields
     processor_classes = (
         "Qwen2VLImageProcessor",
@@ -63,8 +69,9 @@ class Vision(Modality):
             "merge_size": tower.spatial_merge_size,
         }
         for name, value in needed.items():
-            if (own := getattr(processor, name)) != value:
-                raise Misfit(f"its {name} is {own}, and the tower takes {value}")
+            saved = getattr(processor, name)
+            if saved != value:
+                raise Misfit(f"its {name} is {saved}, and the tower takes {value}")
         if processor.size.shortest_edge > MAX_PIXELS:
             raise Misfit(f"its min_pixels is above the {MAX_PIXELS:,} that an image may have")
         for colour in ("black", "white"):
@@ -94,7 +101,8 @@ class Vision(Modality):
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-        (width, height), cell, areas = decode_image(data).size, self._cell, self._processor.size
+        width, height = decode_image(data).size
+        cell, areas = self._cell, self._processor.size
         if max(width, height) > _MAX_ASPECT * min(width, height):
             raise RequestError(
                 f"The image is {width} by {height} pixels, and one side may be at most "

@@ -11,9 +11,12 @@ from .stored import Stored, integers, packed_length, unpack
 
 
 class Awq:
+    """The `Format` of AWQ checkpoints."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         layout = str(config.get("version") or config.get("format") or "gemm").lower()
-        layout = "llm-awq" if config.get("backend") == "llm-awq" else layout
+        if config.get("backend") == "llm-awq":
+            layout = "llm-awq"
         if layout != "gemm":
             raise ModelError(f'The AWQ layout "{layout}" is not read; only gemm is.')
         if config.get("bits", 4) != 4:
@@ -24,10 +27,8 @@ class Awq:
         return bool(stored.dtype("qweight"))
 
     def read(self, stored: Stored) -> QuantizedWeight:
-        words, scales = (
-            packed_length(stored.outputs, 4),
-            stored.scales("scales", None, stored.outputs),
-        )
+        words = packed_length(stored.outputs, 4)
+        scales = stored.scales("scales", None, stored.outputs)
         codes = _by_output(stored.words("qweight", stored.inputs, words), stored.outputs)
         zeros = _by_output(stored.words("qzeros", len(scales), words), stored.outputs)
         groups = stored.groups(len(scales), self._group_sizes)
@@ -35,6 +36,9 @@ class Awq:
 
 
 def _by_output(words: Tensor, outputs: int) -> Tensor:
-    """[n, out / 8] as [out, n]. A word's nibbles hold the outputs 0, 2, 4, 6, 1, 3, 5 and 7."""
+    """Unpack [n, out / 8] words as [out, n] codes.
+
+    A word's nibbles hold the outputs 0, 2, 4, 6, 1, 3, 5 and 7.
+    """
     nibbles = unpack(words, 4, 8 * words.shape[1]).view(len(words), -1, 2, 4)
     return nibbles.permute(1, 3, 2, 0).reshape(-1, len(words))[:outputs]

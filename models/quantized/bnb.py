@@ -16,6 +16,8 @@ _STATE = "weight.quant_state.bitsandbytes__nf4"
 
 
 class BitsAndBytes:
+    """The `Format` of bitsandbytes checkpoints."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         eight_bit = config.get("load_in_8bit") or config.get("_load_in_8bit")
         kind = "8-bit (LLM.int8)" if eight_bit else config.get("bnb_4bit_quant_type", "fp4")
@@ -32,12 +34,12 @@ class BitsAndBytes:
             shape, block = state["shape"], int(state["blocksize"])
         except (ValueError, KeyError, TypeError) as cause:
             raise stored.fault(_STATE, "is not bitsandbytes' JSON") from cause
-        pairs = stored.read("weight").flatten().view(torch.uint8)  # Its saved type may be any.
+        pairs = stored.read("weight").flatten().view(torch.uint8)  # It may be saved as any type.
         if shape != [outputs, inputs] or len(pairs) != -(-outputs * inputs // 2):
             raise stored.fault("weight", f"has the shape {shape}, which does not fit config.json")
         codes = torch.stack([pairs >> 4, pairs & 15], -1).flatten()[: outputs * inputs]
 
-        # Its blocks run through the flattened weight, so they may straddle rows.
+        # The blocks run through the flattened weight, so they may straddle rows.
         size = math.gcd(inputs, block)
         blocks = torch.arange(0, outputs * inputs, size).view(outputs, -1) // block
         scales = _block_scales(stored, state, -(-outputs * inputs // block))[blocks]
@@ -47,6 +49,7 @@ class BitsAndBytes:
 
 
 def _block_scales(stored: Stored, state: Mapping[str, Any], count: int) -> Tensor:
+    """The scale of each of the `count` blocks, decoded if the scales are quantized too."""
     if not stored.dtype("weight.nested_absmax"):
         return stored.scales("weight.absmax", count).float()
     nested = int(state["nested_blocksize"])

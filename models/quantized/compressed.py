@@ -14,17 +14,21 @@ _LAYOUTS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantiz
 
 
 class CompressedTensors:
+    """The `Format` of compressed-tensors checkpoints, which llm-compressor writes."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         if config.get("transform_config"):
             raise ModelError("compressed-tensors with a transform_config (rotations) is not read.")
-        if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        sparse = (config.get("sparsity_config") or {}).get("format", "dense")
+        if sparse != "dense":
             raise ModelError(f'The compressed-tensors layout "{sparse}" is not read.')
         self._group_sizes: list[int] = []
         self._block_heights: list[int] = []
         for scheme in (config.get("config_groups") or {}).values():
-            if not isinstance(scheme, Mapping) or not (weights := scheme.get("weights")):
+            if not isinstance(scheme, Mapping) or not scheme.get("weights"):
                 continue
-            if (layout := scheme.get("format") or config.get("format")) not in _LAYOUTS:
+            weights, layout = scheme["weights"], scheme.get("format") or config.get("format")
+            if layout not in _LAYOUTS:
                 raise ModelError(
                     f'The compressed-tensors layout "{layout}" is not read; these are: '
                     f"{', '.join(_LAYOUTS)}."
@@ -58,14 +62,13 @@ class CompressedTensors:
         if stored.dtype("weight_zero_point") and stored.read("weight_zero_point").float().any():
             raise stored.fault("weight_zero_point", "is not zero, which FP8 does not allow")
         codes = values.view(torch.uint8)
-        if (
-            any((rows & 0x7F).max() == 0x7F for rows in codes.split(1024))
-            or scales.abs().max() >= 256
-        ):
+        has_nan = any((rows & 0x7F).max() == 0x7F for rows in codes.split(1024))
+        if has_nan or scales.abs().max() >= 256:
             raise stored.fault("weight", "holds a NaN, or has a scale of 256 or more")
         return QuantizedWeight("fp8", codes, scales, groups)
 
     def _zeros(self, stored: Stored, bits: int, scales: Tensor) -> Tensor | None:
+        """The zero points as unsigned codes, [out, groups], or None if none were saved."""
         suffix = "weight_zero_point"
         if stored.dtype(suffix) == "I32":
             words = stored.words(suffix, packed_length(stored.outputs, bits), scales.shape[1])
@@ -78,7 +81,7 @@ class CompressedTensors:
         return zeros.int().add(2 ** (bits - 1)).to(torch.uint8)
 
     def _by_output(self, stored: Stored, suffix: str, values: Tensor) -> Tensor:
-        """One value for the tensor, or one for each block of outputs, as [out, groups]."""
+        """Repeat values that are saved for the tensor or for blocks of rows as [out, groups]."""
         values = values.reshape(len(values) if values.ndim else 1, -1)
         for height in (1, *self._block_heights, stored.outputs):
             if -(-stored.outputs // height) == len(values):

@@ -18,14 +18,16 @@ FORMATS: Mapping[str, Callable[[Mapping[str, Any]], Format]] = {
     "compressed-tensors": CompressedTensors,
     "gptq": Gptq,
 }
+"""Each `quant_method` that is read, with the class that takes its quantization_config."""
 
 
 def recognise(folder: Path, config: Mapping[str, Any]) -> Format | None:
-    """None for a dense checkpoint."""
+    """The checkpoint's quantized format, or None if it is dense. `config` is config.json."""
     holders = (config, config.get("text_config") or {})
     keys = ("quantization_config", "compression_config")
-    settings = next((each[key] for each in holders for key in keys if each.get(key)), None)
-    if settings is None and (apart := folder / "quantize_config.json").exists():  # Early AutoGPTQ.
+    settings = next((part[key] for part in holders for key in keys if part.get(key)), None)
+    apart = folder / "quantize_config.json"  # Early AutoGPTQ wrote only this.
+    if settings is None and apart.exists():
         settings = {"quant_method": "gptq"} | read_json(apart, ModelError)
     if settings is None:
         return None

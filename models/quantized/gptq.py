@@ -11,6 +11,8 @@ _ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
 class Gptq:
+    """The `Format` of GPTQ checkpoints."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         layout = config.get("checkpoint_format") or config.get("format") or "gptq"
         layout = "marlin" if config.get("is_marlin_format") else str(layout).lower()
@@ -26,14 +28,11 @@ class Gptq:
 
     def read(self, stored: Stored) -> QuantizedWeight:
         words = stored.words("qweight", None, stored.outputs)
-        bits, scales = (
-            width_of(stored, "qweight", len(words)),
-            stored.scales("scales", None, stored.outputs),
-        )
+        bits = width_of(stored, "qweight", len(words))
+        scales = stored.scales("scales", None, stored.outputs)
         zeros = stored.words("qzeros", len(scales), packed_length(stored.outputs, bits))
-        if (
-            self._zeros_lack_one
-        ):  # Added to whole words, since it was taken from them, with borrows.
+        if self._zeros_lack_one:
+            # The quantizer subtracted the ones from whole words, with borrows, so add them so too.
             zeros = zeros + _ONE_IN_EACH_FIELD[bits]
         groups = stored.groups(len(scales), self._group_sizes)
         codes = unpack(words.T, bits, stored.inputs)

@@ -13,18 +13,20 @@ from ..errors import ModelError
 
 @dataclass(frozen=True)
 class Stored:
+    """The tensors that a checkpoint holds for one module, each named by its suffix."""
+
     checkpoint: Checkpoint
     module: str
     outputs: int
     inputs: int
 
     def dtype(self, suffix: str) -> str | None:
-        """As safetensors spells it, or None if the module has no such tensor."""
+        """A tensor's type as safetensors spells it, or None if the module lacks that tensor."""
         entry = self.checkpoint.entries.get(f"{self.module}.{suffix}")
         return entry.dtype if entry else None
 
     def read(self, suffix: str, *shape: int | None) -> Tensor:
-        """None in `shape` is any size."""
+        """A copy of a tensor, which must have `shape` if one is given. None is any size."""
         if not self.dtype(suffix):
             raise self.fault(suffix, "is missing")
         tensor = self.checkpoint.read(f"{self.module}.{suffix}")
@@ -36,11 +38,13 @@ class Stored:
         return tensor.clone()  # Some are kept as they are, and must not change with their file.
 
     def words(self, suffix: str, *shape: int | None) -> Tensor:
+        """A tensor of codes that are packed into 32-bit words."""
         if self.dtype(suffix) not in (None, "I32"):
             raise self.fault(suffix, f"is packed in {self.dtype(suffix)}, and only I32 is read")
         return self.read(suffix, *shape)
 
     def scales(self, suffix: str, *shape: int | None) -> Tensor:
+        """A tensor of finite floats."""
         scales = self.read(suffix, *shape)
         if self.dtype(suffix) not in ("F32", "F16", "BF16") or not scales.isfinite().all():
             raise self.fault(suffix, "does not hold finite floats of 16 or 32 bits")
@@ -54,28 +58,37 @@ class Stored:
         return None
 
     def input_order(self) -> Tensor | None:
+        """The inputs sorted by group, or None if they already lie so, as without act-order."""
         groups = self._saved_groups()
         return None if groups is None or (groups.diff() >= 0).all() else groups.argsort(stable=True)
 
     def groups(self, count: int, sizes: list[int]) -> Tensor:
         """Each input's group: the saved index, else even runs of whichever size gives `count`."""
-        if (groups := self._saved_groups()) is not None:
+        groups = self._saved_groups()
+        if groups is not None:
             if not 0 <= groups.min() <= groups.max() < count:
                 raise self.fault("g_idx", f"names a group outside the {count} that have scales")
             return groups
-        for size in (*sizes, *([self.inputs // count] if self.inputs % count == 0 else [])):
+        if self.inputs % count == 0:
+            sizes = [*sizes, self.inputs // count]
+        for size in sizes:
             if size > 0 and -(-self.inputs // size) == count:
                 return torch.arange(self.inputs) // size
         raise self.fault("scales", f"has {count} groups, which do not divide {self.inputs} inputs")
 
     def fault(self, suffix: str, what: str) -> ModelError:
+        """The error which says `what` is wrong with one of the tensors."""
         return ModelError(f"The checkpoint's {self.module}.{suffix} {what}.")
 
 
 class Format(Protocol):
-    """A module's own tensors say whether and how it is quantized; the config's lists do not."""
+    """The reader of one quantizer's checkpoints.
 
-    def holds(self, stored: Stored) -> bool: ...
+    A module's own tensors say whether and how it is quantized. The config's lists are not read.
+    """
+
+    def holds(self, stored: Stored) -> bool:
+        """Whether the module is saved in this format, and not dense."""
 
     def read(self, stored: Stored) -> QuantizedWeight: ...
 
@@ -89,6 +102,7 @@ def unpack(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def packed_length(count: int, bits: int) -> int:
+    """How many 32-bit words hold `count` codes."""
     return -(-count * bits // 32)
 
 
@@ -104,7 +118,7 @@ def width_of(stored: Stored, suffix: str, words: int) -> int:
 def integers(
     codes: Tensor, bits: int, scales: Tensor, groups: Tensor, zeros: Tensor | None
 ) -> QuantizedWeight:
-    """Zero points that are all the middle code are dropped, which saves memory and time."""
+    """A weight of integer codes. Zero points that are all the middle code are dropped."""
     if zeros is not None and (zeros == 2 ** (bits - 1)).all():
         zeros = None
     return QuantizedWeight("int4" if bits == 4 else "int8", codes, scales, groups, zeros)

@@ -8,6 +8,8 @@ _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class _Version(NamedTuple):
+    """Where one version of cgroups keeps a group's memory limits and use."""
+
     folder: str
     limits: tuple[str, ...]
     """The names of the files that hold a limit."""
@@ -24,11 +26,12 @@ def room_under_limits() -> Iterator[int]:
     """The bytes that are left under each limit, of this process's group and of those above it."""
     for version, group in _own_groups():
         # A container sees only the end of this chain, where its own group is mounted.
-        for each in (group, *group.parents):
-            yield from _room_in(_MOUNT / version.folder / each, version)
+        for ancestor in (group, *group.parents):
+            yield from _room_in(_MOUNT / version.folder / ancestor, version)
 
 
 def _own_groups() -> Iterator[tuple[_Version, Path]]:
+    """The groups that this process is in, each as a path below its version's mount."""
     for line in _read(_MEMBERSHIP).splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers:
@@ -38,6 +41,7 @@ def _own_groups() -> Iterator[tuple[_Version, Path]]:
 
 
 def _room_in(group: Path, version: _Version) -> Iterator[int]:
+    """The bytes that are left under each limit of one group."""
     stats = dict(line.partition(" ")[::2] for line in _read(group / "memory.stat").splitlines())
     held = sum(int(stats.get(field, 0)) for field in version.held)
     # Only v1 has this field, which shows the limits of groups that are out of a container's sight.
@@ -47,6 +51,7 @@ def _room_in(group: Path, version: _Version) -> Iterator[int]:
 
 
 def _read(path: Path) -> str:
+    """The file's text, which is empty if this system or this group has no such file."""
     try:
         return path.read_text(errors="surrogateescape")
     except OSError:
