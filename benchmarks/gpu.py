@@ -105,7 +105,9 @@ class Bench:
         """What each kernel must read and write in that step, leaving out what only helps."""
         spec, updates = self.base.spec, adapter.updates.values()
         rows = 2 * self.clients * len(spec.layers)  # Values have two bytes.
-        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        attention, mlp = spec.layers[0].mixer, spec.layers[0].feed_forward
+        queries = attention.heads * attention.head_size
+        keys = attention.kv_heads * attention.head_size
         return {
             "multiply": self.backend.weight_bytes,
             "shrink": self.clients * sum(each.a.nbytes for each in updates),
@@ -114,7 +116,7 @@ class Bench:
             "write_pages": rows * 4 * keys,
             "normalize_rows": rows * 8 * spec.hidden_size,
             "rotate_heads": rows * 2 * (queries + keys),
-            "activate_gates": rows * 3 * spec.mlp_size,
+            "activate_gates": rows * 3 * mlp.intermediate_size,
             "look_up": 4 * self.clients * spec.hidden_size,
         }
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from lorafleet.kernels.weights import AdapterWeights, QuantizedWeight, Update
+from lorafleet.kernels.weights import AdapterWeights, QuantizedWeight, StackedUpdate, Update
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.families import read_spec
 from lorafleet.models.sites import SiteMap
@@ -65,9 +65,16 @@ class RandomBase(BaseCheckpoint):
         return (self._linear if module.kind == "linear" else dense)(*module.shape)
 
     def adapter(self, lora_rank, roles):
-        updates = {}
-        for place, site in self.layout.sites.items():
-            if place.role in roles:
-                outputs, inputs = self.layout.modules[site.module].shape
-                updates[site.number] = Update(dense(lora_rank, inputs), dense(outputs, lora_rank))
-        return AdapterWeights(updates, self.spec.vocab_size)
+        """Random pairs on the sites of those roles, for every expert where a site has experts."""
+        updates, stacks = {}, {}
+        for site in self.layout.sites.values():
+            if site.spec.role not in roles:
+                continue
+            outputs, inputs = site.spec.shape
+            a, b = dense(lora_rank, inputs), dense(outputs, lora_rank)
+            if count := site.spec.experts:
+                a, b = a.expand(count, -1, -1), b.expand(count, -1, -1)
+                stacks[site.number] = (StackedUpdate(tuple(range(count)), a, b),)
+            else:
+                updates[site.number] = Update(a, b)
+        return AdapterWeights(updates, self.spec.vocab_size, expert_updates=stacks)

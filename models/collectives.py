@@ -15,70 +15,79 @@ from torch import Tensor
 from .parallel import Shard
 
 TIMEOUT = timedelta(minutes=2)
-"""For one collective. A stage waits this long at most for all the stages before it."""
+"""The longest that one collective may take, which includes the wait for all earlier stages."""
 
 
 class Collectives:
+    """One rank's process groups: the tensor ranks of its stage, and its line through the stages."""
+
     def __init__(self, shard: Shard, rendezvous: Path, device: torch.device) -> None:
-        """Returns once the other ranks have come too. `rendezvous` is a folder that all can see."""
+        """Blocks until every rank has joined. `rendezvous` is a folder that all can see."""
         self._shard, self._on_gpu, sizes = shard, device.type == "cuda", shard.sizes
-        self._stage = _join(
+        self._tensor_group = _join(
             rendezvous / f"stage-{shard.stage}", shard.tp_rank, sizes.tensor, device
         )
-        self._line = _join(
+        self._pipeline_group = _join(
             rendezvous / f"line-{shard.tp_rank}", shard.stage, sizes.pipeline, device
         )
-        self._stage_hosts = self._stage
+        self._tensor_host_group = self._tensor_group
         if self._on_gpu:  # Reading a size that came by NCCL would wait for the GPU.
             file = rendezvous / f"hosts-{shard.stage}"
-            self._stage_hosts = _join(file, shard.tp_rank, sizes.tensor, torch.device("cpu"))
+            self._tensor_host_group = _join(file, shard.tp_rank, sizes.tensor, torch.device("cpu"))
         # Some back ends connect only at first use, when the folder would be gone.
         probe = torch.zeros(1, 1, device=device)
         if sizes.tensor > 1:
-            self.sum(probe)
-            self.gather_columns(probe)
+            self.all_reduce(probe)
+            self.gather(probe)
         if not shard.is_first:
-            self.receive(probe)
+            self.recv(probe)
         if not shard.is_last:
-            self.send_on(probe)
+            self.send(probe)
 
-    def sum(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         """Add up `x` over the stage's ranks, in place."""
-        self._stage.allreduce([x]).wait()
+        self._tensor_group.allreduce([x]).wait()
 
-    def send_on(self, x: Tensor) -> None:
-        self._line.send([x], self._shard.stage + 1, 0).wait()
+    def send(self, x: Tensor) -> None:
+        """Send `x` to the next stage."""
+        self._pipeline_group.send([x], self._shard.stage + 1, 0).wait()
 
-    def receive(self, x: Tensor) -> None:
-        self._line.recv([x], self._shard.stage - 1, 0).wait()
+    def recv(self, x: Tensor) -> None:
+        """Fill `x` from the previous stage."""
+        self._pipeline_group.recv([x], self._shard.stage - 1, 0).wait()
 
-    def gather_columns(self, x: Tensor) -> Tensor:
-        """Join the ranks' columns on the first rank. The others get their own back."""
+    def gather(self, x: Tensor) -> Tensor:
+        """Join the tensor ranks' columns on the first of them. The others get `x` back."""
         width = torch.tensor([x.shape[1]])
         if self._shard.tp_rank:
-            self._stage_hosts.send([width], 0, 0).wait()
-            self._stage.send([x], 0, 0).wait()
+            self._tensor_host_group.send([width], 0, 0).wait()
+            self._tensor_group.send([x], 0, 0).wait()
             return x
         parts = [x]
         for tp_rank in range(1, self._shard.sizes.tensor):
-            self._stage_hosts.recv([width], tp_rank, 0).wait()
+            self._tensor_host_group.recv([width], tp_rank, 0).wait()
             parts.append(x.new_empty(len(x), int(width)))
-            self._stage.recv([parts[-1]], tp_rank, 0).wait()
+            self._tensor_group.recv([parts[-1]], tp_rank, 0).wait()
         return torch.cat(parts, 1)
 
     def abort(self) -> None:
-        """On any thread. NCCL would otherwise go on waiting for a rank that is dead."""
-        for group in (self._stage, self._line) if self._on_gpu else ():
+        """Fail the collectives in progress, from any thread. NCCL would wait for a dead rank."""
+        if not self._on_gpu:
+            return
+        for group in (self._tensor_group, self._pipeline_group):
             if group:
                 group.abort()
 
     def close(self) -> None:
         self.abort()
-        self._stage = self._stage_hosts = self._line = None
+        self._tensor_group = self._tensor_host_group = self._pipeline_group = None
 
 
 def _join(file: Path, rank: int, size: int, device: torch.device) -> Any:
-    """A replica's ranks share a machine, so nothing need listen beyond loopback."""
+    """Join a process group, or return None if this rank would be alone in it.
+
+    A replica's ranks share a machine, so nothing listens beyond loopback.
+    """
     if size == 1:
         return None
     backends: Any = dist  # Which of them exist depends on torch's build.

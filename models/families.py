@@ -1,4 +1,7 @@
-"""Each model family is a function from its transformers config to a DecoderSpec."""
+"""Each model family is a function from its transformers config to a DecoderSpec.
+
+A family is named after its `model_type`. It starts from the nearest family and states what differs.
+"""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -7,15 +10,18 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from ..kernels.interface import Activation
+from ..kernels.interface import Activation, Routing
 from .errors import ModelError
+from .layers.attention import SelfAttention
+from .layers.experts import MixtureOfExperts
+from .layers.mlp import Mlp
 from .layers.rope import read_rope
-from .spec import DecoderSpec, ExpertsSpec, LayerSpec, TowerSpec
+from .spec import DecoderSpec, LayerSpec, TowerSpec
 
 Config = Any  # transformers' configs have no common type that names their fields.
 
-QKV = frozenset({"q", "k", "v"})
-MLP = frozenset({"gate", "up", "down"})
+LAYER_TYPES = ("full_attention", "sliding_attention")
+"""The entries of a config's `layer_types` that are served."""
 ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -25,7 +31,14 @@ ACTIVATIONS: Mapping[str, Activation] = {
 
 
 def in_layers(**modules: str) -> dict[str, str]:
+    """The full names of roles' modules, from their names within a layer."""
     return {role: "model.layers.{layer}." + module for role, module in modules.items()}
+
+
+def with_mixers(spec: DecoderSpec, **fields: Any) -> DecoderSpec:
+    """`spec` with these fields changed in every layer's mixer."""
+    layers = (replace(layer, mixer=replace(layer.mixer, **fields)) for layer in spec.layers)
+    return replace(spec, layers=tuple(layers))
 
 
 LLAMA_NAMES = {
@@ -33,95 +46,121 @@ LLAMA_NAMES = {
     "norm": "model.norm",
     "head": "lm_head",
 } | in_layers(
-    attention_norm="input_layernorm",
+    mixer_norm="input_layernorm",
     q="self_attn.q_proj",
     k="self_attn.k_proj",
     v="self_attn.v_proj",
+    q_norm="self_attn.q_norm",
+    k_norm="self_attn.k_norm",
     o="self_attn.o_proj",
-    mlp_norm="post_attention_layernorm",
+    feed_forward_norm="post_attention_layernorm",
     gate="mlp.gate_proj",
     up="mlp.up_proj",
     down="mlp.down_proj",
 )
-QK_NORMS = in_layers(q_norm="self_attn.q_norm", k_norm="self_attn.k_norm")
+"""Llama's module for each role, and the usual names of the QK norms that some families add."""
 
 
-def llama(config: Config) -> DecoderSpec:
-    head_size = (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    )
-    activation = getattr(config, "hidden_activation", None) or config.hidden_act
-    if activation not in ACTIVATIONS:
+def _activation(config: Config) -> Activation:
+    name = getattr(config, "hidden_activation", None) or config.hidden_act
+    if name not in ACTIVATIONS:
         supported = ", ".join(ACTIVATIONS)
-        raise ModelError(f'The activation "{activation}" is not supported; these are: {supported}.')
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    by_kind = {
-        kind: LayerSpec(
-            read_rope(config, head_size, kind if kind in config.rope_parameters else None),
-            config.sliding_window if kind == "sliding_attention" else None,
-        )
-        for kind in set(kinds)
-    }
-    biased = QKV | {"o"} if getattr(config, "attention_bias", False) else frozenset()
-    return DecoderSpec(
-        vocab_size=config.vocab_size,
+        raise ModelError(f'The activation "{name}" is not supported; these are: {supported}.')
+    return ACTIVATIONS[name]
+
+
+def _head_size(config: Config) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def _attention(config: Config, layer_type: str) -> SelfAttention:
+    if layer_type not in LAYER_TYPES:
+        supported = ", ".join(LAYER_TYPES)
+        raise ModelError(f'The layer type "{layer_type}" is not supported; these are: {supported}.')
+    head_size, bias = _head_size(config), bool(getattr(config, "attention_bias", False))
+    rope_key = layer_type if layer_type in config.rope_parameters else None
+    return SelfAttention(
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_size=head_size,
-        layers=tuple(by_kind[kind] for kind in kinds),
-        max_length=max(config.max_position_embeddings, by_kind[kinds[0]].rope.reach),
-        epsilon=config.rms_norm_eps,
-        activation=ACTIVATIONS[activation],
-        attention_scale=head_size**-0.5,
-        tied=config.tie_word_embeddings,
-        names=LLAMA_NAMES,
-        biased=biased | MLP if getattr(config, "mlp_bias", False) else biased,
+        scale=head_size**-0.5,
+        rope=read_rope(config, head_size, rope_key),
+        window=config.sliding_window if layer_type == "sliding_attention" else None,
+        qkv_bias=bias,
+        o_bias=bias,
     )
+
+
+def _llama_like(config: Config, mlp_bias: bool = False) -> DecoderSpec:
+    """Attention and a gated MLP in every layer, under Llama's names."""
+    types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    mixers = {layer_type: _attention(config, layer_type) for layer_type in dict.fromkeys(types)}
+    mlp = Mlp(config.hidden_size, config.intermediate_size, _activation(config), mlp_bias)
+    rope = mixers[types[0]].rope
+    return DecoderSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=tuple(LayerSpec(mixers[layer_type], mlp) for layer_type in types),
+        max_length=max(config.max_position_embeddings, rope.reach),
+        epsilon=config.rms_norm_eps,
+        tied=config.tie_word_embeddings,
+        fingerprint_sizes=(config.intermediate_size, config.num_attention_heads),
+        names=LLAMA_NAMES,
+        long_rope_after=rope.long_after,
+    )
+
+
+def llama(config: Config) -> DecoderSpec:
+    return _llama_like(config, mlp_bias=bool(config.mlp_bias))
 
 
 def mistral(config: Config) -> DecoderSpec:
-    spec = replace(llama(config), biased=frozenset())
+    spec = with_mixers(_llama_like(config), qkv_bias=False, o_bias=False)
     if getattr(config, "layer_types", None):
         return spec
-    return replace(
-        spec, layers=tuple(replace(x, window=config.sliding_window) for x in spec.layers)
-    )
+    return with_mixers(spec, window=config.sliding_window)
 
 
 def qwen2(config: Config) -> DecoderSpec:
-    return replace(llama(config), biased=QKV)
+    return with_mixers(_llama_like(config), qkv_bias=True, o_bias=False)
 
 
 def qwen3(config: Config) -> DecoderSpec:
-    spec = llama(config)
-    return replace(spec, names=LLAMA_NAMES | QK_NORMS, biased=spec.biased - MLP)
+    return with_mixers(_llama_like(config), qk_norm=True)
 
 
 def qwen3_moe(config: Config) -> DecoderSpec:
-    def has_experts(layer: int) -> bool:
-        return layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0
-
-    spec = qwen3(config)
-    layers = tuple(
-        replace(layer, window=config.sliding_window, has_experts=has_experts(index))
-        for index, layer in enumerate(spec.layers)
+    spec = with_mixers(qwen3(config), window=config.sliding_window)
+    experts = MixtureOfExperts(
+        hidden_size=config.hidden_size,
+        intermediate_size=config.moe_intermediate_size,
+        activation=_activation(config),
+        count=config.num_experts,
+        routing=Routing(config.num_experts_per_tok, config.norm_topk_prob),
     )
+    layers = list(spec.layers)
+    for index, layer in enumerate(layers):
+        if index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0:
+            layers[index] = replace(layer, feed_forward=experts)
     names = in_layers(
         router="mlp.gate",
         expert_gate="mlp.experts.{expert}.gate_proj",
         expert_up="mlp.experts.{expert}.up_proj",
         expert_down="mlp.experts.{expert}.down_proj",
     )
-    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-    experts = ExpertsSpec(*sizes, renormalize=config.norm_topk_prob)
-    return replace(spec, layers=layers, names={**spec.names, **names}, experts=experts)
+    fused_names = in_layers(
+        expert_gate="mlp.experts.gate_up_proj",
+        expert_up="mlp.experts.gate_up_proj",
+        expert_down="mlp.experts.down_proj",
+    )
+    return replace(spec, layers=tuple(layers), names=LLAMA_NAMES | names, fused_names=fused_names)
 
 
 def _text_part(config: Config) -> DecoderSpec:
+    """The Qwen2 decoder within a multimodal config."""
     text = config.text_config
-    tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+    tied = any(getattr(part, "tie_word_embeddings", False) for part in (config, text))
     text.tie_word_embeddings = tied
     return qwen2(text)
 
@@ -130,8 +169,9 @@ def qwen2_vl(config: Config) -> DecoderSpec:
     spec = _text_part(config)
     sections = config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
     axes = tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
-    if 2 * len(axes) != spec.head_size:
-        raise ModelError(f"mrope_section must add up to half the head size of {spec.head_size}.")
+    head_size = _head_size(config.text_config)
+    if 2 * len(axes) != head_size:
+        raise ModelError(f"mrope_section must add up to half the head size of {head_size}.")
     return replace(
         spec,
         tower=TowerSpec("image", config.image_token_id, config),
@@ -156,27 +196,28 @@ def qwen2_audio(config: Config) -> DecoderSpec:
 def gemma(config: Config) -> DecoderSpec:
     if getattr(config, "use_bidirectional_attention", None):
         raise ModelError("A model with use_bidirectional_attention cannot generate text.")
-    return replace(llama(config), embedding_scale=config.hidden_size**0.5, norm_offset=1.0)
+    return replace(_llama_like(config), embedding_scale=config.hidden_size**0.5, norm_offset=1.0)
 
 
 def gemma2(config: Config) -> DecoderSpec:
+    scale = config.query_pre_attn_scalar**-0.5
+    spec = with_mixers(gemma(config), scale=scale, soft_cap=config.attn_logit_softcapping)
     norms = in_layers(
-        attention_out_norm="post_attention_layernorm",
-        mlp_norm="pre_feedforward_layernorm",
-        mlp_out_norm="post_feedforward_layernorm",
+        mixer_output_norm="post_attention_layernorm",
+        feed_forward_norm="pre_feedforward_layernorm",
+        feed_forward_output_norm="post_feedforward_layernorm",
     )
     return replace(
-        gemma(config),
+        spec,
+        layers=tuple(replace(layer, output_norms=True) for layer in spec.layers),
         names=LLAMA_NAMES | norms,
-        attention_scale=config.query_pre_attn_scalar**-0.5,
-        attention_soft_cap=config.attn_logit_softcapping,
         logit_soft_cap=config.final_logit_softcapping,
     )
 
 
 def gemma3_text(config: Config) -> DecoderSpec:
-    spec = gemma2(config)  # transformers reads this family's attention cap, and never applies it.
-    return replace(spec, names={**spec.names, **QK_NORMS}, attention_soft_cap=None)
+    # transformers reads this family's attention cap, and never applies it.
+    return with_mixers(gemma2(config), qk_norm=True, soft_cap=None)
 
 
 def gemma3(config: Config) -> DecoderSpec:
@@ -198,31 +239,46 @@ def phi3(config: Config) -> DecoderSpec:
 
 def internlm2(config: Config) -> DecoderSpec:
     names = {"embedding": "model.tok_embeddings", "head": "output"} | in_layers(
-        attention_norm="attention_norm",
-        **dict.fromkeys(QKV, "attention.wqkv"),
+        mixer_norm="attention_norm",
+        q="attention.wqkv",
+        k="attention.wqkv",
+        v="attention.wqkv",
         o="attention.wo",
-        mlp_norm="ffn_norm",
+        feed_forward_norm="ffn_norm",
         gate="feed_forward.w1",
         up="feed_forward.w3",
         down="feed_forward.w2",
     )
-    biased = QKV | {"o"} if getattr(config, "bias", True) else frozenset()
-    return replace(llama(config), names=LLAMA_NAMES | names, biased=biased, interleaved_qkv=True)
+    bias = bool(getattr(config, "bias", True))
+    spec = with_mixers(_llama_like(config), qkv_bias=bias, o_bias=bias, interleaved_qkv=True)
+    return replace(spec, names=LLAMA_NAMES | names)
 
 
 FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
     family.__name__: family
     for family in (
-        *(llama, mistral, qwen2, qwen3, qwen3_moe, qwen2_vl, qwen2_5_vl, qwen2_audio),
-        *(gemma, gemma2, gemma3_text, gemma3, phi3, internlm2),
+        llama,
+        mistral,
+        qwen2,
+        qwen3,
+        qwen3_moe,
+        qwen2_vl,
+        qwen2_5_vl,
+        qwen2_audio,
+        gemma,
+        gemma2,
+        gemma3_text,
+        gemma3,
+        phi3,
+        internlm2,
     )
 }
-# These are remote code to transformers, which is never run. Another family's class reads them.
 CONFIG_CLASSES = {"internlm2": "llama"}
+"""For a family that is remote code to transformers, the family whose config class reads it."""
 
 
 def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:
-    """`fields` is config.json, as transformers 4 or 5 wrote it."""
+    """The decoder that a config.json describes, whether transformers 4 or 5 wrote it."""
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         supported = ", ".join(sorted(FAMILIES))

@@ -1,133 +1,165 @@
-"""The one table of a model's modules, for checkpoints and adapters alike.
+"""The one table between the names in files and the numbers in kernels.
 
-A module is what files name. A site is what kernels number: one role in one layer. A fused module,
-such as Phi-3's qkv_proj, holds several sites.
+It serves checkpoints and adapters alike.
+
+- A *module* is a weight as files name it, such as `model.layers.3.self_attn.q_proj`.
+- A *site* is a weight as kernels number it: one role in one layer.
+- Usually they are the same weight. But a fused module, such as Phi-3's `qkv_proj`, holds several
+  sites, and a site of experts has one module for each expert.
+- transformers 5 holds all experts' modules of a role or two in one 3-D *fused parameter*. Files in
+  that form are read as if they named each expert's modules.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
-from typing import Literal, NamedTuple
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..kernels.weights import EVERY, Index
+from .layers.block import Kind, SiteSpec
 from .spec import DecoderSpec
 
-Kind = Literal["embedding", "head", "linear", "norm", "convolution"]
 
+class SiteKey(NamedTuple):
+    """What a site is looked up by. The embedding, the final norm and the head have no layer."""
 
-class Place(NamedTuple):
     role: str
     layer: int | None = None
-    expert: int | None = None
 
 
 @dataclass(frozen=True)
 class Site:
+    """One role in one layer, with its number and its place in the files."""
+
     number: int
-    module: str
-    rows: slice | Tensor
+    layer: int | None
+    spec: SiteSpec
+    modules: tuple[str, ...]
+    """The name of the module that holds it, or of each expert's."""
+    rows: Index
     """The module's outputs that belong to this site."""
 
 
 @dataclass(frozen=True)
 class Module:
+    """One weight, with its bias, as files name it."""
+
     name: str
     kind: Kind
     shape: tuple[int, ...]
     has_bias: bool
+    sites: tuple[Site, ...] = ()
+    """The sites that it holds. A tower runs in torch, so its modules have none."""
+    expert: int | None = None
+    """The expert whose weight it is, if its sites are stacked."""
+
+    @property
+    def weight_name(self) -> str:
+        """The name of its dense weight in a checkpoint."""
+        return self.name if self.kind == "parameter" else f"{self.name}.weight"
+
+
+@dataclass(frozen=True)
+class FusedParameter:
+    """All experts' weights of some sites in one tensor, [experts, outputs, inputs]."""
+
+    name: str
     sites: tuple[Site, ...]
+    """In the order in which they lie along the outputs."""
+
+    @property
+    def attribute(self) -> str:
+        """The last part of its name, such as `gate_up_proj`."""
+        return self.name.rpartition(".")[2]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        first = self.sites[0]
+        outputs = sum(site.spec.shape[0] for site in self.sites)
+        return len(first.modules), outputs, first.spec.shape[1]
+
+    def rows(self) -> Iterator[tuple[Site, slice]]:
+        """Each site with its outputs."""
+        return zip(self.sites, _runs([site.spec.shape[0] for site in self.sites]), strict=True)
 
 
 class SiteMap:
+    """The sites, modules and fused parameters of a decoder."""
+
     def __init__(self, spec: DecoderSpec) -> None:
         self._spec = spec
-        self.sites: dict[Place, Site] = {}
+        self.sites: dict[SiteKey, Site] = {}
+        """In the order of their numbers."""
         self.modules: dict[str, Module] = {}
-        held: dict[str, list[tuple[Place, tuple[int, ...]]]] = {}
-        for place, shape in _places(spec):
-            name = spec.names[place.role].format(layer=place.layer, expert=place.expert)
-            held.setdefault(name, []).append((place, shape))
-        for name, members in held.items():
-            self._add(name, members)
+        sharing = defaultdict[tuple[str, int | None], list[SiteSpec]](list)
+        for layer, site in spec.sites():
+            sharing[spec.names[site.role], layer].append(site)
+        for (template, layer), site_specs in sharing.items():
+            self._add(template, layer, site_specs)
 
-    def _add(self, name: str, members: list[tuple[Place, tuple[int, ...]]]) -> None:
-        (first, shape), sizes = members[0], [shape[0] for _, shape in members]
-        rows: list[slice | Tensor] = [
-            slice(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))
-        ]
-        if first.role == "q" and self._spec.interleaved_qkv:
-            groups = torch.arange(sum(sizes)).view(self._spec.kv_heads, -1)
-            rows = [r.flatten() for r in groups.split([size // len(groups) for size in sizes], 1)]
-        if len(members) == 1:
-            rows = [slice(None)]
-        for (place, _), own in zip(members, rows, strict=True):
-            self.sites[place] = Site(len(self.sites), name, own)
-        kind: Kind = "norm" if len(shape) == 1 else "linear"
-        kind = (
-            "embedding" if first.role == "embedding" else "head" if first.role == "head" else kind
-        )
-        sites = tuple(self.sites[place] for place, _ in members)
-        has_bias = first.role in self._spec.biased
-        self.modules[name] = Module(name, kind, (sum(sizes), *shape[1:]), has_bias, sites)
+        fused = defaultdict[str, list[Site]](list)
+        for (role, layer), numbered in self.sites.items():
+            if role in spec.fused_names:
+                fused[spec.fused_names[role].format(layer=layer)].append(numbered)
+        self.fused = {name: FusedParameter(name, tuple(sites)) for name, sites in fused.items()}
+
+    def _add(self, template: str, layer: int | None, specs: list[SiteSpec]) -> None:
+        """Add the sites that share a module, and that module or one for each expert."""
+        first, sizes = specs[0], [spec.shape[0] for spec in specs]
+        experts = range(first.experts) if first.experts else [None]
+        names = tuple(template.format(layer=layer, expert=expert) for expert in experts)
+        for spec, rows in zip(specs, _rows(sizes, first.interleave), strict=True):
+            key = SiteKey(spec.role, layer)
+            assert key not in self.sites, f"layer {layer} declares the role {spec.role} twice"
+            self.sites[key] = Site(len(self.sites), layer, spec, names, rows)
+        sites = tuple(self.sites[SiteKey(spec.role, layer)] for spec in specs)
+        shape = (sum(sizes), *first.shape[1:])
+        for name, expert in zip(names, experts, strict=True):
+            self.modules[name] = Module(name, first.kind, shape, first.has_bias, sites, expert)
 
     @property
     def embedding(self) -> Module:
         return self.modules[self._spec.names["embedding"]]
 
     @property
+    def final_norm(self) -> Module:
+        return self.modules[self._spec.names["norm"]]
+
+    @property
     def head(self) -> Module:
         return self.modules[self._spec.names["head"]]
 
     def canonical(self, name: str) -> str:
-        """A file's name for a module or tensor, in our naming."""
+        """A file's name for a module or tensor, as this table spells it."""
         for theirs, ours in self._spec.renames:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)
         return name
 
 
-def network_modules(network: nn.Module) -> Iterator[Module]:
-    """Those of a tower. It runs in torch, so they have no sites."""
+def tower_modules(network: nn.Module) -> Iterator[Module]:
+    """The modules of a tower's torch network."""
     kinds: dict[type, Kind] = {nn.Linear: "linear", nn.Embedding: "embedding"}
     for name, module in network.named_modules():
-        if own := dict(module.named_parameters(recurse=False)):
-            shape = tuple(own["weight"].shape)
+        if parameters := dict(module.named_parameters(recurse=False)):
+            shape = tuple(parameters["weight"].shape)
             kind = kinds.get(type(module), "norm" if len(shape) == 1 else "convolution")
-            yield Module(name, kind, shape, "bias" in own, ())
+            yield Module(name, kind, shape, "bias" in parameters)
 
 
-def _places(spec: DecoderSpec) -> Iterator[tuple[Place, tuple[int, ...]]]:
-    """Every place with its weight's shape, in the order in which a step uses them."""
-    hidden, head = spec.hidden_size, spec.head_size
-    queries, keys = spec.heads * head, spec.kv_heads * head
+def _rows(sizes: list[int], interleave: int) -> Sequence[slice | Tensor]:
+    """The outputs of each site in a module that holds sites of these sizes."""
+    if len(sizes) == 1:
+        return [EVERY]  # An adapter's embedding or head may have more rows than the base's.
+    if interleave == 1:
+        return _runs(sizes)
+    cycles = torch.arange(sum(sizes)).view(interleave, -1)
+    return [rows.flatten() for rows in cycles.split([size // interleave for size in sizes], 1)]
 
-    def mlp(prefix: str, size: int) -> dict[str, tuple[int, ...]]:
-        into, out = (size, hidden), (hidden, size)
-        return {f"{prefix}gate": into, f"{prefix}up": into, f"{prefix}down": out}
 
-    yield Place("embedding"), (spec.vocab_size, hidden)
-    for index, layer in enumerate(spec.layers):
-        shapes: dict[str, tuple[int, ...]] = {
-            "attention_norm": (hidden,),
-            "q": (queries, hidden),
-            "k": (keys, hidden),
-            "v": (keys, hidden),
-            "q_norm": (head,),
-            "k_norm": (head,),
-            "o": (hidden, queries),
-            "attention_out_norm": (hidden,),
-            "mlp_norm": (hidden,),
-            "mlp_out_norm": (hidden,),
-        }
-        experts = spec.experts if layer.has_experts else None
-        shapes |= {"router": (experts.count, hidden)} if experts else mlp("", spec.mlp_size)
-        yield from ((Place(role, index), shapes[role]) for role in shapes if role in spec.names)
-        if experts:
-            for expert, (role, shape) in product(
-                range(experts.count), mlp("expert_", experts.size).items()
-            ):
-                yield Place(role, index, expert), shape
-    yield Place("norm"), (hidden,)
-    yield Place("head"), (spec.vocab_size, hidden)
+def _runs(sizes: list[int]) -> list[slice]:
+    return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]

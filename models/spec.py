@@ -1,76 +1,103 @@
 """A decoder described as data. `families.py` makes one from a model's config."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
-from ..kernels.interface import Activation
-from .layers.rope import Rope
+from .layers.block import Block, SiteSpec
+from .layers.splits import Vocabulary
 
 MediaKind = Literal["image", "audio"]
 
 
+class Sublayer(NamedTuple):
+    """One residual step of a layer: hidden += output_norm(block(input_norm(hidden)))."""
+
+    input_norm: str
+    """The role of the norm before the block."""
+    block: Block
+    output_norm: str | None
+    """The role of the norm after the block, if there is one."""
+
+
 @dataclass(frozen=True)
 class LayerSpec:
-    rope: Rope
-    window: int | None = None
-    has_experts: bool = False
+    """One decoder layer: a block that mixes tokens, and then one that works on each by itself."""
 
+    mixer: Block
+    feed_forward: Block
+    output_norms: bool = False
+    """Whether each block's output is normalized too, as in Gemma 2."""
 
-@dataclass(frozen=True)
-class ExpertsSpec:
-    count: int
-    chosen: int
-    size: int
-    renormalize: bool
+    def sublayers(self) -> Iterator[Sublayer]:
+        for name, block in (("mixer", self.mixer), ("feed_forward", self.feed_forward)):
+            output_norm = f"{name}_output_norm" if self.output_norms else None
+            yield Sublayer(f"{name}_norm", block, output_norm)
+
+    def sites(self) -> Iterator[SiteSpec]:
+        """The sites of the blocks and of the norms around them."""
+        for input_norm, block, output_norm in self.sublayers():
+            yield SiteSpec(input_norm, "norm", (block.hidden_size,))
+            yield from block.sites()
+            if output_norm:
+                yield SiteSpec(output_norm, "norm", (block.hidden_size,))
 
 
 @dataclass(frozen=True)
 class TowerSpec:
+    """The encoder that turns images or audio into embeddings for the decoder."""
+
     kind: MediaKind
     placeholder: int
     """The token whose embeddings the tower's output replaces."""
     config: Any
-    """The whole model's, from which transformers builds the tower."""
+    """The whole model's config, from which transformers builds the tower."""
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
+    """A whole model: an embedding, layers, a final norm and a head, and their names in files."""
+
     vocab_size: int
     hidden_size: int
-    mlp_size: int
-    heads: int
-    kv_heads: int
-    head_size: int
     layers: tuple[LayerSpec, ...]
     max_length: int
     epsilon: float
-    activation: Activation
-    attention_scale: float
+    """The term that every RMS norm adds to the mean square."""
     tied: bool
+    """Whether the config says that the head is the embedding."""
+    fingerprint_sizes: tuple[int, ...]
+    """The config's sizes that stored fingerprints cover. They must never change for a base."""
 
     names: Mapping[str, str]
-    """The module that holds each role. Roles that share a module are stacked in it, in order."""
-    biased: frozenset[str] = frozenset()
-    """The roles that have a bias."""
-    interleaved_qkv: bool = False
-    """A fused q, k and v repeats [the group's query heads, key, value] for each KV head."""
+    """The module that holds each role. Roles that share a module lie in it one after another."""
+    fused_names: Mapping[str, str] = field(default_factory=dict)
+    """For each role of experts, the 3-D parameter in which transformers 5 holds all of them."""
     renames: tuple[tuple[str, str], ...] = ()
-    """Other prefixes that files use, each with ours."""
+    """Other prefixes that files use, each with the one that `names` uses."""
     unserved: tuple[str, ...] = ()
     """Prefixes of the modules that text never passes through."""
 
     embedding_scale: float = 1.0
     norm_offset: float = 0.0
-    """Added to every saved norm weight."""
-    attention_soft_cap: float | None = None
+    """What is added to every saved norm weight."""
     logit_soft_cap: float | None = None
-    experts: ExpertsSpec | None = None
+    long_rope_after: int | None = None
+    """Under LongRoPE, the length past which a sequence uses the second set of frequencies."""
     tower: TowerSpec | None = None
     rotary_axes: tuple[int, ...] = ()
     """Under M-RoPE, the axis that each frequency follows: time, height or width."""
 
+    def sites(self) -> Iterator[tuple[int | None, SiteSpec]]:
+        """Every site with its layer, if it is in one, in the order in which a step reads them."""
+        table, tokens = (self.vocab_size, self.hidden_size), Vocabulary(self.vocab_size)
+        yield None, SiteSpec("embedding", "embedding", table, split_outputs=tokens)
+        for index, layer in enumerate(self.layers):
+            for site in layer.sites():
+                yield index, site
+        yield None, SiteSpec("norm", "norm", (self.hidden_size,))
+        yield None, SiteSpec("head", "head", table, split_outputs=tokens)
+
     def rotary_set(self, length: int) -> int:
         """Which rotary frequencies a sequence of this length uses, for all of its tokens."""
-        long_after = self.layers[0].rope.long_after
-        return int(long_after is not None and length > long_after)
+        return int(self.long_rope_after is not None and length > self.long_rope_after)

@@ -4,19 +4,27 @@ Every tensor that could change an answer is used, or the adapter is refused. Rep
 versions with this module, so a new refusal belongs in `admission.py`.
 """
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from ...kernels.weights import AdapterWeights, DType, Footprint, Update
+from ...kernels.weights import (
+    AdapterWeights,
+    DType,
+    Footprint,
+    StackedUpdate,
+    Update,
+    stack_updates,
+)
 from ..checkpoint.base import BaseCheckpoint
 from ..errors import AdapterError
 from ..media.tower import TowerChanges
-from ..sites import Module
+from ..sites import Module, Site
 from .config import AdapterConfig, read_config
-from .experts import Packing, read_packings, split_experts
+from .experts import Packing, read_fused_pair, read_packings
 from .files import read_tensors
 from .keys import Saved, group_by_module
 from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
@@ -26,70 +34,109 @@ from .tower import read_change
 
 @dataclass(frozen=True)
 class Adapter:
+    """An adapter that has been read, before a back end packs it."""
+
     weights: AdapterWeights
+    """What it changes in the decoder."""
     tower: TowerChanges
     config: AdapterConfig
     modules: list[Saved]
-    """What the file held."""
+    """The file's tensors, by module."""
     packings: dict[str, Packing]
     """How its pairs over fused experts were read, by their modules' canonical names."""
 
     def footprint(self, dtype: DType) -> Footprint:
-        own, tower = self.weights.footprint(dtype), sum(c.nbytes for c in self.tower.values())
-        return replace(own, own_bytes=own.own_bytes + tower)
+        """The memory that it takes once it is loaded."""
+        decoder = self.weights.footprint(dtype)
+        tower_bytes = sum(change.nbytes for change in self.tower.values())
+        return replace(decoder, own_bytes=decoder.own_bytes + tower_bytes)
 
 
 def read_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
+    """Read the adapter in `folder`. Raises AdapterError."""
     return build_adapter(read_config(folder), group_by_module(read_tensors(folder)), base)
 
 
 def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpoint) -> Adapter:
-    if config.target_parameters and base.spec.experts is None:
+    """`read_adapter`, from a config and tensors that are already read."""
+    layout = base.layout
+    if config.target_parameters and not layout.fused:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
-    by_name: dict[str, Saved] = {}
+    unread: dict[str, Saved] = {}
     for saved in modules:
-        if (twin := by_name.setdefault(base.layout.canonical(saved.name), saved)) is not saved:
+        twin = unread.setdefault(layout.canonical(saved.name), saved)
+        if twin is not saved:
             raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
-    embedding, head = (by_name.pop(m.name, None) for m in (base.layout.embedding, base.layout.head))
-    tower = {
-        name: change
-        for name, module in base.tower.items()
-        if name in by_name and (change := read_change(by_name.pop(name), module, config, base))
-    }
 
-    updates: dict[int, Update] = {}
-    packings = read_packings(by_name, config, base)
-    for name, saved in by_name.items():
-        if name in packings:
-            found = split_experts(saved, packings[name], config, base)
-        else:
-            found = _module_updates(name, saved, config, base)
-        for site, update in found:
-            if updates.setdefault(site, update) is not update:
-                raise AdapterError(
-                    f"{saved.any_key} adapts a weight that another tensor adapts too."
-                )
+    embedding, head = unread.pop(layout.embedding.name, None), unread.pop(layout.head.name, None)
+    tower = {}
+    for name, module in base.tower.items():
+        if name in unread and (change := read_change(unread.pop(name), module, config, base)):
+            tower[name] = change
+    packings = read_packings(unread, config, base)
+    updates, expert_updates = _read_layers(unread, packings, config, base)
     tables = read_tables(embedding, head, config, base)
     weights = AdapterWeights(
-        updates | tables.updates, tables.vocab_size, tables.embedding, tables.head
+        updates | tables.updates, tables.vocab_size, tables.embedding, tables.head, expert_updates
     )
     return Adapter(weights, tower, config, modules, packings)
 
 
+def _read_layers(
+    modules: Mapping[str, Saved],
+    packings: Mapping[str, Packing],
+    config: AdapterConfig,
+    base: BaseCheckpoint,
+) -> tuple[dict[int, Update], dict[int, tuple[StackedUpdate, ...]]]:
+    """The updates of plain sites and those of sites of experts, each by the site's number."""
+    updates: dict[int, Update] = {}
+    by_expert = defaultdict[int, dict[int, Update]](dict)
+    for name, saved in modules.items():
+        if name in packings:
+            continue
+        module = base.layout.modules.get(name)
+        if module is None:
+            _refuse_unless_idle(name, saved, base)
+            continue
+        for site, update in _module_updates(saved, module, config, base):
+            if module.expert is None:
+                updates[site.number] = update
+            else:
+                by_expert[site.number][module.expert] = update
+
+    stacks = {number: stack_updates(experts) for number, experts in by_expert.items()}
+    for name, packing in packings.items():
+        saved = modules[name]
+        for site, stack in read_fused_pair(saved, packing, config):
+            _require_adaptable(saved, site)
+            if site.number in stacks:
+                raise AdapterError(
+                    f"{saved.any_key} adapts a weight that another tensor adapts too."
+                )
+            stacks[site.number] = (stack,)
+    return updates, stacks
+
+
 def _module_updates(
-    name: str, saved: Saved, config: AdapterConfig, base: BaseCheckpoint
-) -> Iterator[tuple[int, Update]]:
-    module = base.layout.modules.get(name)
-    if module is None:
-        return _refuse_unless_idle(name, saved, base)
-    read = _norm if module.kind == "norm" else _linear
+    saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
+) -> Iterator[tuple[Site, Update]]:
+    """The update of each site in the module, or nothing if its tensors change nothing."""
+    for site in module.sites:
+        _require_adaptable(saved, site)
+    read = _read_norm if module.kind == "norm" else _read_linear
     update = read(saved, module, config, base)
     if update.a is not None or update.gain is not None or update.bias is not None:
         for site in module.sites:
-            yield site.number, select_outputs(update, site.rows)
+            yield site, select_outputs(update, site.rows)
+
+
+def _require_adaptable(saved: Saved, site: Site) -> None:
+    if not site.spec.adaptable or site.spec.kind not in ("linear", "norm"):
+        raise AdapterError(f"{saved.any_key} changes a weight that is served only as the base's.")
 
 
 def _refuse_unless_idle(name: str, saved: Saved, base: BaseCheckpoint) -> None:
+    """Refuse tensors of no served module, unless they are an untrained pair on a tower."""
     if not name.startswith(base.spec.unserved):
         raise AdapterError(f"{saved.any_key} matches no module: this base does not have {name}.")
     # Training on text leaves a tower's B at zero, so the pair changes nothing.
@@ -98,14 +145,16 @@ def _refuse_unless_idle(name: str, saved: Saved, base: BaseCheckpoint) -> None:
         raise AdapterError(f"{saved.any_key} changes the vision tower, and only text is served.")
 
 
-def _norm(saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint) -> Update:
+def _read_norm(saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint) -> Update:
     saved.allow_only("weight")
     weight = saved.expect("weight", *module.shape)
     assert weight is not None
     return Update(gain=weight.float() + base.spec.norm_offset)
 
 
-def _linear(saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint) -> Update:
+def _read_linear(
+    saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
+) -> Update:
     saved.allow_only("a", "b", "b_bias", "magnitude", "weight", "bias")
     whole = saved.expect("weight", *module.shape)
     if whole is not None and not torch.equal(whole.float(), base.weight(module).float()):

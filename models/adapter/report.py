@@ -32,13 +32,17 @@ _UNAPPLIED = {
 
 @dataclass(frozen=True)
 class Report:
+    """What registration learns of an adapter that is accepted."""
+
     features: tuple[str, ...]
+    """The kinds of change that it holds, as docs/adapters.md names them."""
     warnings: tuple[str, ...]
     lora_ranks: tuple[int, ...]
     vocab_size: int
     footprint: Footprint
+    """The adapter's memory under the dtype that it was inspected for."""
     both_footprints: tuple[Footprint, Footprint]
-    """With a 16-bit dtype, and with float32."""
+    """The adapter's memory under a 16-bit dtype and under float32, which the registry stores."""
 
     @property
     def memory_bytes(self) -> int:
@@ -53,9 +57,10 @@ def inspect_adapter(
     tokenizers.try_templates(tokenizer)
     weights = adapter.weights
     added = _added_tokens(tokenizer, tokenizers.base)
-    updates = (*weights.updates.values(), *(change.update for change in adapter.tower.values()))
+    updates = (*weights.all_updates, *(change.update for change in adapter.tower.values()))
     warnings = [*_warnings(adapter, base, base_name, tokenizer, added)]
-    if (template := folder / TEMPLATE_FILES[0]).is_file() and not read_text(template, AdapterError):
+    template = folder / TEMPLATE_FILES[0]
+    if template.is_file() and not read_text(template, AdapterError):
         warnings.append(f"Its {template.name} is empty, so the base's template is used.")
     if unapplied := _unapplied_settings(folder / GENERATION_FILE):
         warnings.append(
@@ -65,7 +70,7 @@ def inspect_adapter(
     return Report(
         features=tuple(_features(adapter, base, tokenizer, tokenizers.base, added)),
         warnings=tuple(warnings),
-        lora_ranks=tuple(sorted({len(u.a) for u in updates if u.a is not None})),
+        lora_ranks=tuple(sorted({u.a.shape[-2] for u in updates if u.a is not None})),
         vocab_size=weights.vocab_size,
         footprint=adapter.footprint(dtype),
         both_footprints=(adapter.footprint("auto"), adapter.footprint("float32")),
@@ -73,6 +78,7 @@ def inspect_adapter(
 
 
 def _unapplied_settings(generation: Path) -> list[str]:
+    """The names of the settings in that file that change answers only in transformers."""
     saved = read_json(generation, AdapterError) if generation.is_file() else {}
     return [name for name, idle in _UNAPPLIED.items() if (saved.get(name) or idle) != idle]
 
@@ -82,8 +88,8 @@ def _added_tokens(tokenizer: Tokenizer, original: Tokenizer) -> dict[int, str]:
     if tokenizer.vocabulary is original.vocabulary:
         return {}
     known = original.vocabulary.core.get_vocab()
-    own = tokenizer.vocabulary.core.get_vocab()
-    return {index: text for text, index in own.items() if known.get(text) != index}
+    tokens = tokenizer.vocabulary.core.get_vocab()
+    return {index: text for text, index in tokens.items() if known.get(text) != index}
 
 
 def _features(
@@ -93,16 +99,16 @@ def _features(
     original: Tokenizer,
     added: dict[int, str],
 ) -> Iterator[str]:
+    """The names of the kinds of change that the adapter holds. `original` is the base's."""
     weights, layout = adapter.weights, base.layout
-    updates = weights.updates.values()
-    experts = {site.number for place, site in layout.sites.items() if place.expert is not None}
+    updates = weights.all_updates
     held = {
         "lora": any(u.a is not None for u in updates),
         "rslora": adapter.config.use_rslora,
         "dora": any(u.a is not None and u.gain is not None for u in updates),
         "biases": any(u.bias is not None for u in updates),
         "norms": any(u.a is None and u.gain is not None for u in updates),
-        "expert_lora": not experts.isdisjoint(weights.updates),
+        "expert_lora": bool(weights.expert_updates),
         "tower": bool(adapter.tower),
         "embedding_lora": layout.embedding.sites[0].number in weights.updates,
         "embedding_rows": len(weights.embedding.row_ids) > 0,
@@ -127,6 +133,7 @@ def _warnings(
     tokenizer: Tokenizer,
     added: dict[int, str],
 ) -> Iterator[str]:
+    """What may surprise the adapter's owner, though it is no reason to refuse it."""
     config, weights = adapter.config, adapter.weights
     yield from _other_base(str(config.base_model_name_or_path or ""), base, base_name)
     biases = [saved.keys["b_bias"] for saved in adapter.modules if "b_bias" in saved.tensors]
@@ -141,7 +148,7 @@ def _warnings(
     if any(base.layout.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
         yield "Its pairs on the vision tower are untrained, and change nothing."
     yield from _assumptions(adapter)
-    if any(u.a is not None and not u.scale for u in weights.updates.values()):
+    if any(u.a is not None and not u.scale for u in weights.all_updates):
         cause = (
             "alpha_pattern gives pairs a lora_alpha of" if config.lora_alpha else "lora_alpha is"
         )
@@ -167,7 +174,7 @@ def _warnings(
 
 
 def _assumptions(adapter: Adapter) -> Iterator[str]:
-    """What is read as PEFT reads it, though the trainer may have meant something else."""
+    """Warnings of what is read as PEFT reads it, though the trainer may have meant otherwise."""
     config = adapter.config
     if "lora_alpha" not in config.model_fields_set:
         yield (
@@ -188,13 +195,16 @@ def _changes_nothing(weights: AdapterWeights, base: BaseCheckpoint) -> bool:
         u.gain is not None
         or (u.b is not None and u.scale and u.b.any())
         or (u.bias is not None and u.bias.any())
-        for u in weights.updates.values()
+        for u in weights.all_updates
     )
     return not (tables or updates) and weights.vocab_size == base.spec.vocab_size
 
 
 def _other_base(named: str, base: BaseCheckpoint, base_name: str) -> Iterator[str]:
-    """Only a model's own name counts. A fine-tune inherits its parent's `_name_or_path`."""
+    """A warning if the adapter names another base than this one.
+
+    Only the base's own name counts, since a fine-tune inherits its parent's `_name_or_path`.
+    """
     name = _model_name(named)
     if not name or name in (_model_name(base_name), _model_name(str(base.folder))):
         return
@@ -207,9 +217,9 @@ def _other_base(named: str, base: BaseCheckpoint, base_name: str) -> Iterator[st
     yield warning
 
 
-def _model_name(place: str) -> str:
+def _model_name(name_or_path: str) -> str:
     """The last part of a hub name or a path. For a folder in the hub's cache, its repository's."""
-    parts = [part for part in re.split(r"[/\\]", place.lower()) if part not in ("", ".")]
+    parts = [part for part in re.split(r"[/\\]", name_or_path.lower()) if part not in ("", ".")]
     match parts:
         case [*_, folder, "snapshots", _] | [*_, folder]:
             return folder.rpartition("--")[2]

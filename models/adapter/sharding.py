@@ -1,45 +1,77 @@
-"""One rank's part of an adapter. It is cut as the base is, so LoRA adds no collective."""
+"""One rank's part of an adapter. An adapter is cut as the base is, so LoRA adds no collective."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
-from ...kernels.weights import EVERY, AdapterWeights, Table, TableChange, Update
+from ...kernels.weights import (
+    EVERY,
+    AdapterWeights,
+    Index,
+    StackedUpdate,
+    Table,
+    TableChange,
+    Update,
+    stack_updates,
+)
 from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.load import site_cut
 from ..parallel import Shard
-from ..sites import Place
-from .lowrank import select_outputs
+from ..sites import Site
+
+AnyUpdate = TypeVar("AnyUpdate", Update, StackedUpdate)
 
 
 def shard_adapter(weights: AdapterWeights, base: BaseCheckpoint, shard: Shard) -> AdapterWeights:
+    """The part of `weights` that goes with the shard's part of the base."""
     if shard.sizes.ranks == 1:
         return weights
+    # This is empty if the adapter's shrunken vocabulary ends before this rank's part begins.
     ids = range(shard.ids.start, min(shard.ids.stop, weights.vocab_size))
-    updates = {
-        site.number: _cut_update(weights.updates[site.number], place, base, shard)
-        for place, site in base.layout.sites.items()
-        # An adapter's shrunken vocabulary may end before this rank's part begins.
-        if site.number in weights.updates and shard.holds(place)
-        if ids or place.role not in ("embedding", "head")
-    }
+    updates, expert_updates = {}, {}
+    for site in base.layout.sites.values():
+        if not shard.holds(site) or (site.spec.kind in ("embedding", "head") and not ids):
+            continue
+        if update := weights.updates.get(site.number):
+            outputs, inputs = site_cut(base, shard, site)
+            if site.spec.kind == "embedding":  # As a linear layer, its inputs are the vocabulary.
+                outputs, inputs = inputs, outputs
+            updates[site.number] = _cut(update, outputs, inputs, shard.adds_bias(site))
+        if stacks := weights.expert_updates.get(site.number):
+            expert_updates[site.number] = _cut_stacks(stacks, site, base, shard)
     embedding = _cut_table(weights.embedding, ids) if shard.is_first else TableChange()
     head = _cut_table(weights.head, ids) if shard.is_last else TableChange()
-    return AdapterWeights(updates, len(ids), embedding, head)
+    return AdapterWeights(updates, len(ids), embedding, head, expert_updates)
 
 
-def _cut_update(update: Update, place: Place, base: BaseCheckpoint, shard: Shard) -> Update:
-    outputs, inputs = site_cut(base, shard, place)
-    if place.role == "embedding":  # As a linear layer, its inputs are the vocabulary.
-        outputs, inputs = EVERY, outputs
-    update = select_outputs(update, outputs)
-    a = None if update.a is None else update.a[:, inputs]
-    return replace(update, a=a, bias=update.bias if shard.adds_bias(place) else None)
+def _cut_stacks(
+    stacks: Sequence[StackedUpdate], site: Site, base: BaseCheckpoint, shard: Shard
+) -> tuple[StackedUpdate, ...]:
+    cuts = [site_cut(base, shard, site, expert) for expert in range(len(site.modules))]
+    adds_bias = shard.adds_bias(site)
+    if all(isinstance(index, slice) for cut in cuts for index in cut):
+        return tuple(_cut(stack, *cuts[0], adds_bias) for stack in stacks)
+    # Under act-order, a rank holds other channels of each expert.
+    updates = (pair for stack in stacks for pair in stack.unstack())
+    return stack_updates({e: _cut(update, *cuts[e], adds_bias) for e, update in updates})
+
+
+def _cut(update: AnyUpdate, outputs: Index, inputs: Index, keep_bias: bool) -> AnyUpdate:
+    a, b, gain, bias = update.a, update.b, update.gain, update.bias
+    return replace(
+        update,
+        a=None if a is None else a[..., inputs],
+        b=None if b is None else b[..., outputs, EVERY],
+        gain=None if gain is None else gain[..., outputs],
+        bias=bias[..., outputs] if keep_bias and bias is not None else None,
+    )
 
 
 def _cut_table(change: TableChange, ids: range) -> TableChange:
     whole = None
     if change.whole and ids:
         whole = Table(change.whole.digest, change.whole.values[ids.start : ids.stop])
-    own = (change.row_ids >= ids.start) & (change.row_ids < ids.stop)
+    held = (change.row_ids >= ids.start) & (change.row_ids < ids.stop)
     return TableChange(
-        whole, change.row_ids[own] - ids.start, change.rows[own], change.row_bias[own]
+        whole, change.row_ids[held] - ids.start, change.rows[held], change.row_bias[held]
     )

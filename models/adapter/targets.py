@@ -4,7 +4,6 @@ PEFT builds its layers from the config, and drops whatever else the file holds. 
 a file had those pairs, and whoever loads it in PEFT does not, so neither answer is safe to give.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -14,8 +13,8 @@ from pydantic import BaseModel
 from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.textfiles import validate
 from ..errors import AdapterError
+from ..sites import FusedParameter
 from .config import Pattern
-from .experts import PARAMETERS
 from .folder import CONFIG_FILE
 from .keys import Saved, without_wrappers
 from .loader import Adapter
@@ -51,7 +50,7 @@ class Targets(BaseModel):
         """The field by which PEFT would not adapt the module, or None if it would."""
         if module in self._excluded:
             return "exclude_modules"
-        if any(block in self._copied for block in _blocks(module)):
+        if any(name in self._copied for name in _with_parents(module)):
             return "modules_to_save"
         if str(self.target_modules).lower() == _ALL_LINEAR:
             return None if is_linear else "target_modules"
@@ -63,13 +62,15 @@ class Targets(BaseModel):
         return None if self._in_chosen_layer(module) else "layers_to_transform"
 
     def names_parameter(self, parameter: str) -> bool:
+        """Whether target_parameters lists the parameter of this full name."""
         return parameter in self._parameters
 
     def _in_chosen_layer(self, module: str) -> bool:
         chosen = self.layers_to_transform
         if chosen == []:
             return True
-        match = next(filter(None, (each.fullmatch(module) for each in self._layer_patterns)), None)
+        matches = (pattern.fullmatch(module) for pattern in self._layer_patterns)
+        match = next(filter(None, matches), None)
         layers = [chosen] if isinstance(chosen, int) else chosen
         return match is not None and match["layer"] in map(str, layers)
 
@@ -105,7 +106,8 @@ def refuse_disagreement(fields: dict[str, Any], adapter: Adapter, base: BaseChec
 
 def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: BaseCheckpoint) -> None:
     for saved in adapter.modules:
-        if not (field := _dropped_by(saved, targets, adapter, base)) or not _is_trained(saved):
+        field = _dropped_by(saved, targets, adapter, base)
+        if not field or not _is_trained(saved):
             continue
         cause = f"{field} in its {CONFIG_FILE} leaves that module out"
         if field == "target_modules" and targets.target_modules is None:
@@ -123,11 +125,12 @@ def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: BaseCheckpoi
 def _dropped_by(
     saved: Saved, targets: Targets, adapter: Adapter, base: BaseCheckpoint
 ) -> str | None:
+    """The config's field by which PEFT would drop the module's pair, or None if it keeps it."""
     if "a" not in saved.tensors:
         return None
     name = base.layout.canonical(saved.name)
     if packing := adapter.packings.get(name):
-        return _fused_dropped_by(saved.name, packing.parameter, targets, base)
+        return _fused_dropped_by(saved.name, packing.parameter, targets)
     if any(map(targets.names_parameter, _as_parameters(saved.name, base))):
         return None
     names = [saved.name, _name_in_memory(name, base)]
@@ -136,36 +139,39 @@ def _dropped_by(
         names += [_name_in_memory(table, base) for table in tables]  # Naming one adapts both.
     module = base.layout.modules.get(name) or base.tower.get(name)
     is_linear = module is None or module.kind == "linear"
-    fields = [targets.leaves_out(each, is_linear) for each in names]
+    fields = [targets.leaves_out(spelling, is_linear) for spelling in names]
     return fields[0] if all(fields) else None
 
 
-def _fused_dropped_by(
-    module: str, parameter: str, targets: Targets, base: BaseCheckpoint
-) -> str | None:
+def _fused_dropped_by(module: str, parameter: FusedParameter, targets: Targets) -> str | None:
+    """The field by which PEFT would drop a pair over a fused parameter, or None."""
     holder = module.removesuffix(".base_layer")
-    if targets.names_parameter(f"{holder}.{parameter}"):
+    if targets.names_parameter(f"{holder}.{parameter.attribute}"):
         return None
     # PEFT also takes the names that the experts' modules had before transformers fused them.
-    for role in PARAMETERS[parameter]:
-        if not targets.leaves_out(f"{holder}.{_last_part(role, base)}", is_linear=True):
+    for site in parameter.sites:
+        old_name = site.modules[0].rpartition(".")[2]
+        if not targets.leaves_out(f"{holder}.{old_name}", is_linear=True):
             return None
     return "target_parameters"
 
 
-def _as_parameters(module: str, base: BaseCheckpoint) -> Iterator[str]:
+def _as_parameters(saved_name: str, base: BaseCheckpoint) -> Iterator[str]:
     """The names under which target_parameters can reach a router, or one expert's module."""
-    yield f"{module}.weight"
-    if base.spec.experts and (match := re.fullmatch(r"(.*)\.\d+\.(\w+)", module)):
-        for parameter, roles in PARAMETERS.items():
-            if any(_last_part(role, base) == match[2] for role in roles):
-                yield f"{match[1]}.{parameter}"
+    yield f"{saved_name}.weight"
+    module = base.layout.modules.get(base.layout.canonical(saved_name))
+    if module and (fused := base.spec.fused_names.get(module.sites[0].spec.role)):
+        holder, _expert, _name = saved_name.rsplit(".", 2)
+        yield f"{holder}.{fused.rpartition('.')[2]}"
 
 
 def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpoint) -> None:
+    """Refuse an entry of modules_to_save that names modules of the base and none in the file."""
+
     def entries_for(names: Iterable[str]) -> set[str]:
-        blocks = {block for name in names for block in _blocks(_name_in_memory(name, base))}
-        return {suffix for block in blocks for suffix in _suffixes(block)}
+        """Every entry that would name one of these modules, or one that contains them."""
+        full = {outer for name in names for outer in _with_parents(_name_in_memory(name, base))}
+        return {suffix for name in full for suffix in _suffixes(name)}
 
     if not targets.modules_to_save:
         return
@@ -178,6 +184,7 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
 
 
 def _is_trained(saved: Saved) -> bool:
+    """Whether the module's pair changes anything."""
     tensors = saved.tensors
     if "magnitude" in tensors or ("b_bias" in tensors and tensors["b_bias"].any()):
         return True
@@ -192,16 +199,13 @@ def _name_in_memory(name: str, base: BaseCheckpoint) -> str:
     return name
 
 
-def _last_part(role: str, base: BaseCheckpoint) -> str:
-    return base.spec.names[role].rpartition(".")[2]
-
-
 def _suffixes(name: str) -> list[str]:
+    """The name, and each tail of it that starts after a dot."""
     parts = name.split(".")
     return [".".join(parts[start:]) for start in range(len(parts))]
 
 
-def _blocks(name: str) -> list[str]:
-    """The module, and each block that holds it."""
+def _with_parents(name: str) -> list[str]:
+    """The module's name, and that of each module which contains it."""
     parts = name.split(".")
     return [".".join(parts[: end + 1]) for end in range(len(parts))]

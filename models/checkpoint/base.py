@@ -1,8 +1,8 @@
 """A base model on disk: its spec, its modules, and their weights on demand."""
 
-import hashlib
 import logging
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,20 +15,20 @@ from ..families import read_spec
 from ..media.modality import Modality
 from ..quantized.formats import recognise
 from ..quantized.stored import Stored
-from ..sites import Module, SiteMap, network_modules
+from ..sites import FusedParameter, Module, SiteMap, tower_modules
 from ..spec import TowerSpec
 from .files import Checkpoint
-from .tensorfile import Entry
+from .fingerprint import base_fingerprint, layers_fingerprint, rounded_fingerprints
 from .textfiles import read_json
 
 logger = logging.getLogger(__name__)
 
-_ROWS = 256  # Of a large weight, only so many exist in float32 at a time.
+_ROWS = 256  # How many rows of a large weight exist in float32 at a time.
 _DENSE_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 class Architecture:
-    """All of a base that its configs tell, so that it can be refused without its weights."""
+    """A base as its configs describe it, so that it can be refused without its weights."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,11 +36,14 @@ class Architecture:
         self._format = recognise(folder, self.config)
         self.spec = read_spec(self.config)
         self.layout = SiteMap(self.spec)
-        self.medium = _open_medium(self.spec.tower, folder) if self.spec.tower else None
-        with torch.device("meta"):
-            modules = network_modules(self.medium.network()) if self.medium else ()
-        self.tower = {module.name: module for module in modules}
-        """The modules of the tower and the projector."""
+        self.medium = _open_modality(self.spec.tower, folder) if self.spec.tower else None
+        """How the base reads images or audio, or None if it reads only text."""
+        self.tower: dict[str, Module] = {}
+        """The modules of the tower and the projector, by name."""
+        if self.medium:
+            with torch.device("meta"):
+                network = self.medium.network()
+            self.tower = {module.name: module for module in tower_modules(network)}
 
     @property
     def is_quantized(self) -> bool:
@@ -51,48 +54,66 @@ class BaseCheckpoint(Architecture):
     """A base with its weights. Opening one reads their headers, and checks every dense shape."""
 
     def __init__(self, folder: Path, checkpoint: Checkpoint | None = None) -> None:
-        """By default, the checkpoint is the one in `folder`."""
+        """Open the weights in `folder`, unless `checkpoint` gives them."""
         super().__init__(folder)
         self.checkpoint = checkpoint or Checkpoint(folder, self.layout.canonical)
         self._orders: dict[str, Tensor | None] = {}
+        for parameter in self.layout.fused.values():
+            self._unfuse(parameter)
         self.tied = self._tie_tables()
         """Whether the head is the embedding."""
         for module in (*self.layout.modules.values(), *self.tower.values()):
             if not self._quantized(module):
-                self._expect(f"{module.name}.weight", module.shape)
+                self._expect(module.weight_name, module.shape)
             if module.has_bias:
                 self._expect(f"{module.name}.bias", module.shape[:1])
 
     def _quantized(self, module: Module) -> Stored | None:
+        """The module's quantized tensors, or None if it is saved dense."""
         if self._format is None or len(module.shape) != 2:
             return None
         stored = Stored(self.checkpoint, module.name, *module.shape)
         return stored if self._format.holds(stored) else None
 
+    def _unfuse(self, parameter: FusedParameter) -> None:
+        """If the files hold this parameter, list each expert's modules as parts of its bytes."""
+        entries, modules = self.checkpoint.entries, self.layout.modules
+        first = modules[parameter.sites[0].modules[0]]
+        if parameter.name not in entries or self._is_saved(first):
+            return
+        self._expect(parameter.name, parameter.shape)
+        fused, (experts, outputs, _) = entries[parameter.name], parameter.shape
+        start, row_bytes = fused.end - fused.nbytes, fused.nbytes // (experts * outputs)
+        for site, rows in parameter.rows():
+            for expert, name in enumerate(site.modules):
+                end = start + (expert * outputs + rows.stop) * row_bytes
+                entries[modules[name].weight_name] = replace(fused, shape=site.spec.shape, end=end)
+
+    def _is_saved(self, module: Module) -> bool:
+        return module.weight_name in self.checkpoint.entries or bool(self._quantized(module))
+
     def _tie_tables(self) -> bool:
-        """Also names the saved table's tensors under the other table's name."""
-        entries, tables = self.checkpoint.entries, (self.layout.embedding, self.layout.head)
-        saved = [
-            each for each in tables if f"{each.name}.weight" in entries or self._quantized(each)
-        ]
+        """Decide whether the head is the embedding, and if so list its tensors under both names."""
+        embedding, head = self.layout.embedding, self.layout.head
+        saved = [table for table in (embedding, head) if self._is_saved(table)]
         if not (self.spec.tied and saved):
             return False
-        if len(saved) == 2 and changed_rows(*map(self.stored, saved)).any():
+        if len(saved) == 2 and changed_rows(self.stored(embedding), self.stored(head)).any():
             logger.warning(
                 "The config ties %s to %s, but their saved values differ. "
                 "Like transformers, lorafleet uses both as they are.",
-                *(f"{each.name}.weight" for each in reversed(tables)),
+                head.weight_name,
+                embedding.weight_name,
             )
             return False
-        for name, entry in self._tensors(saved[0]).items():
-            entries.update({each.name + name.removeprefix(saved[0].name): entry for each in tables})
+        entries, prefix = self.checkpoint.entries, f"{saved[0].name}."
+        for name in [name for name in entries if name.startswith(prefix)]:
+            for table in (embedding, head):
+                entries[f"{table.name}.{name.removeprefix(prefix)}"] = entries[name]
         return True
 
-    def _tensors(self, module: Module) -> dict[str, Entry]:
-        entries = self.checkpoint.entries.items()
-        return {name: entry for name, entry in entries if name.startswith(f"{module.name}.")}
-
     def _expect(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raise ModelError unless the checkpoint has a dense tensor of this name and shape."""
         entry = self.checkpoint.entries.get(name)
         if entry is None:
             raise ModelError(f"The checkpoint lacks {name}, which its config.json calls for.")
@@ -107,10 +128,10 @@ class BaseCheckpoint(Architecture):
         """The weight as the checkpoint has it, dense or quantized."""
         if self._format and (stored := self._quantized(module)):
             return self._format.read(stored)
-        return self.checkpoint.read(f"{module.name}.weight")
+        return self.checkpoint.read(module.weight_name)
 
     def weight(self, module: Module) -> Tensor:
-        """The weight's values."""
+        """The weight as plain floats, decoded if it is quantized."""
         stored = self.stored(module)
         if isinstance(stored, Tensor):
             return stored
@@ -120,21 +141,23 @@ class BaseCheckpoint(Architecture):
         return values
 
     def input_order(self, module: Module) -> Tensor | None:
-        """Under act-order, the module's inputs sorted by their quantization group."""
+        """The module's inputs sorted by quantization group, or None unless it uses act-order."""
         if module.name not in self._orders:
             stored = self._quantized(module)
             self._orders[module.name] = stored.input_order() if stored else None
         return self._orders[module.name]
 
     def stored_bytes(self, module: Module) -> int:
+        """The size of all of the module's tensors in the files."""
         return self._sizes[module.name]
 
     @cached_property
     def _sizes(self) -> Counter[str]:
         sizes = Counter[str]()
         for name, entry in self.checkpoint.entries.items():
+            # bitsandbytes keeps its scales under `weight.`, and a bare parameter has no suffix.
             module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
-            sizes[module] += entry.nbytes
+            sizes[name if name in self.layout.modules else module] += entry.nbytes
         return sizes
 
     def bias(self, module: Module) -> Tensor | None:
@@ -142,42 +165,20 @@ class BaseCheckpoint(Architecture):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells bases apart by their shapes and by signs in the embedding, which rounding keeps.
-
-        Stores and registries hold it and the next, so a change here needs a migration.
-        """
-        spec = self.spec
-        sizes = spec.vocab_size, spec.hidden_size, spec.mlp_size, spec.heads, len(spec.layers)
-        signs = self._embedding_rows(256).signbit().numpy().tobytes()
-        return hashlib.sha256(repr(sizes).encode() + signs).hexdigest()[:16]
+        """The stored fingerprint that tells this base from others. See `fingerprint.py`."""
+        return base_fingerprint(self)
 
     def rounded_fingerprints(self) -> list[str]:
-        """Of values that quantizers leave alone, in each 16-bit type that they may save them in."""
-        norm = self.weight(self.layout.modules[self.spec.names["norm"]])
-        values = torch.cat([norm.float(), self._embedding_rows(16).float().flatten()])
-        rounded = (values.to(dtype).float().numpy() for dtype in (torch.float16, torch.bfloat16))
-        return [hashlib.sha256(each.tobytes()).hexdigest()[:16] for each in rounded]
+        """The stored fingerprints of values that quantizers leave alone."""
+        return rounded_fingerprints(self)
 
     def layers_fingerprint(self) -> str | None:
-        """Tells a dense base from one with a fine-tune merged in, which `fingerprint` cannot.
-
-        Quantizing moves weights further than such a merge does, so a quantized base has none.
-        """
-        if self.is_quantized:
-            return None
-        digest = hashlib.sha256()
-        linear = [each for each in self.layout.modules.values() if each.kind == "linear"]
-        for module in (*linear[:8], *linear[8:-8][:: len(linear) // 16 + 1], *linear[-8:]):
-            # A model saved again in another 16-bit type keeps its signs.
-            digest.update(self.weight(module)[:8].signbit().numpy().tobytes())
-        return digest.hexdigest()[:16]
-
-    def _embedding_rows(self, count: int) -> Tensor:
-        return self.weight(self.layout.embedding)[:: max(1, self.spec.vocab_size // count)]
+        """The stored fingerprint that notices a merged fine-tune. A quantized base has none."""
+        return layers_fingerprint(self)
 
 
-def _open_medium(spec: TowerSpec, folder: Path) -> Modality:
-    from ..media.audio import Audio  # A text model needs none of their libraries.
+def _open_modality(spec: TowerSpec, folder: Path) -> Modality:
+    from ..media.audio import Audio  # Imported late, since text needs none of their libraries.
     from ..media.vision import Vision
 
     return (Vision if spec.kind == "image" else Audio).for_base(spec, folder)

@@ -16,19 +16,23 @@ from .textfiles import read_json, refuse_lfs_pointer
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _BLOCK_BYTES = 2**16
-_SAMPLED_BLOCKS = 4096  # For all tensors together, but each has at least one.
+_SAMPLED_BLOCKS = 4096  # How many blocks the digests read in all. Each tensor gets at least one.
 
 
 class Checkpoint:
-    """No file stays open, so memory holds only the tensors in use, and any thread may read."""
+    """The tensors of a base's files, by their canonical names.
+
+    No file stays open, so memory holds only the tensors in use, and any thread may read.
+    """
 
     def __init__(self, folder: Path, canonical: Callable[[str], str]) -> None:
+        """Read the files' headers. `canonical` turns a key in a file into its name here."""
         self.entries: dict[str, Entry] = {}
         self._folder = folder
         self._stamps: dict[Path, tuple[int, ...]] = {}
         self._digests: dict[Path, str] = {}
         for path in _weight_files(folder):
-            with _blaming(path):
+            with _naming_corrupt_file(path):
                 self._stamps[path] = _stamp(path)
                 refuse_lfs_pointer(path, ModelError)
                 entries = list_entries(path)
@@ -37,7 +41,7 @@ class Checkpoint:
 
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
-        with _blaming(entry.file):
+        with _naming_corrupt_file(entry.file):
             self._require_unchanged(entry.file)  # Before, since a new file may be shorter.
             tensor = entry.read()
             self._require_unchanged(entry.file)
@@ -45,17 +49,19 @@ class Checkpoint:
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """By file, of its header and of blocks from all over each tensor, or all of a small one.
+        """Each file's digest, over its header and over blocks from all over each tensor.
 
-        Once they are known, `read` refuses a file that no longer has its digest.
+        Once the digests are known, `read` refuses a file that no longer has its digest.
         """
         for path, stamp in self._stamps.items():
-            with _blaming(path):
+            with _naming_corrupt_file(path):
                 digest = self._digest(path)
                 if _stamp(path) != stamp:
                     raise _changed(path)
             self._digests[path] = digest
-        return {os.path.relpath(path, self._folder): each for path, each in self._digests.items()}
+        return {
+            os.path.relpath(path, self._folder): digest for path, digest in self._digests.items()
+        }
 
     def _digest(self, path: Path) -> str:
         digest, most = hashlib.sha256(), max(_SAMPLED_BLOCKS // max(len(self.entries), 1), 1)
@@ -69,19 +75,30 @@ class Checkpoint:
         return digest.hexdigest()
 
     def _require_unchanged(self, path: Path) -> None:
-        """A file that was only touched, or copied again, passes."""
-        if path in self._digests and (stamp := _stamp(path)) != self._stamps[path]:
+        """Raise ModelError if the file's digest has changed. One that was only touched passes."""
+        if path not in self._digests:
+            return
+        stamp = _stamp(path)
+        if stamp != self._stamps[path]:
             if self._digest(path) != self._digests[path]:
                 raise _changed(path)
             self._stamps[path] = stamp
 
 
 def _refuse_zeroed_tail(path: Path, entries: list[Entry]) -> None:
-    """A sound file may end in zero biases, norms or padding, but not in a quarter of a matrix."""
+    """Refuse a file that ends in zeros which cover a quarter of a matrix.
+
+    A sound file may end in zero biases, norms or padding.
+    """
     start = zeros_start(path)
     for entry in entries:
-        is_matrix = len(entry.shape) > 1 and entry.key.endswith(("weight", "scale", "scales"))
-        if is_matrix and start < entry.end - entry.nbytes // 4:
+        if len(entry.shape) > 1 and entry.key.endswith(("weight", "scale", "scales")):
+            matrix_bytes = entry.nbytes
+        elif len(entry.shape) == 3 and entry.key.endswith("_proj"):  # One matrix for each expert.
+            matrix_bytes = entry.nbytes // max(entry.shape[0], 1)
+        else:
+            continue
+        if start < entry.end - matrix_bytes // 4:
             raise ModelError(
                 f"The model's file {path} is incomplete: from {entry.key} on it holds only zeros, "
                 "as an interrupted copy leaves a file. Copy or download it again."
@@ -89,6 +106,7 @@ def _refuse_zeroed_tail(path: Path, entries: list[Entry]) -> None:
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
+    """File metadata that any write or replacement changes."""
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
@@ -114,13 +132,15 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / _INDEX).exists():
         shards = read_json(folder / _INDEX, ModelError).get("weight_map") or {}
         return [folder / name for name in sorted(set(shards.values()))]
-    if len(named := list(folder.glob("gptq_model*.safetensors"))) == 1:  # AutoGPTQ's default.
+    named = list(folder.glob("gptq_model*.safetensors"))  # AutoGPTQ's default name.
+    if len(named) == 1:
         return named
     raise ModelError(f"{folder} has neither {_SINGLE} nor {_INDEX}. Only safetensors are read.")
 
 
 @contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def _naming_corrupt_file(path: Path) -> Iterator[None]:
+    """Turn a failure to read the file into a ModelError that names it."""
     try:
         yield
     except (SafetensorError, OSError, RuntimeError) as cause:

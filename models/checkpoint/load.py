@@ -1,30 +1,38 @@
-"""Moves a base's weights into a back end, site by site, quantizing on the way."""
+"""Moves one rank's part of a base into a back end, site by site, quantizing on the way.
+
+Only one module's weight exists unpacked at a time, even within a site of experts.
+"""
 
 import math
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
-from ...kernels.interface import AnyBackend, Norm, Part
+from ...kernels.interface import AnyBackend, Norm, Part, Stack
 from ...kernels.quantize import quantize
-from ...kernels.weights import EVERY, DType, Index
+from ...kernels.weights import EVERY, DType, Index, Weight
 from ..errors import ModelError
+from ..layers.block import Linear, SiteSpec
+from ..layers.rope import Rope, RotaryAngles
+from ..layers.splits import Channels, TensorRank
 from ..parallel import Shard
-from ..sites import Place
+from ..sites import Module, Site, SiteKey
 from .base import Architecture, BaseCheckpoint
 
 Quantization = Literal["none", "int8", "int4"]
-Linear = tuple[Part[Any], ...]
 
 _BITS: dict[Quantization, int | None] = {"none": None, "int8": 8, "int4": 4}
 _TABLE_BITS = 8  # Four would cost the embedding and the head too much accuracy.
+_SCALE_BITS = 0.5  # What `quantize` adds to each value for its group's scale.
 
 
 def quantized_bits(base: Architecture, quantization: Quantization) -> int | None:
     """The bits to which the base's linear layers are quantized while they load, if they are."""
     if _BITS[quantization] and base.is_quantized:
         raise ModelError(
-            f"The checkpoint is already quantized; leave out --quantization {quantization}."
+            f'The checkpoint is already quantized; leave out the quantization "{quantization}".'
         )
     return _BITS[quantization]
 
@@ -32,86 +40,152 @@ def quantized_bits(base: Architecture, quantization: Quantization) -> int | None
 def least_weight_bytes(base: Architecture, quantization: Quantization) -> int:
     """The least that all ranks' weights can take together, as far as the configs tell."""
     bits = quantized_bits(base, quantization) or (4 if base.is_quantized else 16)
-    modules = base.layout.modules.values()
-    held = (each for each in modules if not (each.kind == "head" and base.spec.tied))
-    return sum(math.prod(each.shape) for each in held) * bits // 8
+    values = sum(math.prod(module.shape) for module in base.layout.modules.values())
+    if base.spec.tied:
+        values -= math.prod(base.layout.head.shape)
+    return values * bits // 8
 
 
 def weight_bytes(
     base: BaseCheckpoint, quantization: Quantization, dtype: DType, shard: Shard
 ) -> int:
     """About how much memory a rank's part of the loaded base takes."""
-    bits, total = quantized_bits(base, quantization), 0.0
-    for place, site in base.layout.sites.items():
-        module = base.layout.modules[site.module]
-        if not shard.holds(place) or (module.kind == "head" and base.tied and shard.is_first):
+    linear_bits, total = quantized_bits(base, quantization), 0.0
+    for site in base.layout.sites.values():
+        shares_embedding = site.spec.kind == "head" and base.tied and shard.is_first
+        if not shard.holds(site) or shares_embedding:
             continue
-        rows = site.rows if isinstance(site.rows, Tensor) else range(module.shape[0])[site.rows]
-        sizes = zip((len(rows), *module.shape[1:]), shard.cut(place), strict=False)
-        count = math.prod(len(range(size)[cut]) for size, cut in sizes)
-        if bits:
-            total += count * ((bits if module.kind == "linear" else _TABLE_BITS) + 0.5) / 8
-        else:
-            stored = base.stored_bytes(module) / math.prod(module.shape)
-            total += count * min(stored, 4 if dtype == "float32" else 2)
+        shape = site.spec.shape
+        held = (len(range(size)[cut]) for size, cut in zip(shape, shard.cut(site), strict=False))
+        values = math.prod(held) * math.prod(shape[2:])
+        bits = _site_bits(site.spec, linear_bits)
+        for name in site.modules:
+            if bits:
+                total += values * (bits + _SCALE_BITS) / 8
+            else:
+                module = base.layout.modules[name]
+                stored = base.stored_bytes(module) / math.prod(module.shape)
+                total += values * min(stored, 4 if dtype == "float32" else 2)
     return int(total)
 
 
-def site_cut(base: BaseCheckpoint, shard: Shard, place: Place) -> tuple[Index, Index]:
+def site_cut(
+    base: BaseCheckpoint, shard: Shard, site: Site, expert: int = 0
+) -> tuple[Index, Index]:
     """The outputs and the inputs that a rank holds of a site, in the base and in every adapter.
 
-    An MLP's channels may be dealt out in any order. Under act-order they go by their group in the
-    down projection, so that a rank gets whole groups and not a little of each.
+    Under act-order, `Channels` are dealt out by their quantization group in the projection that
+    reads them, so that a rank gets whole groups. Each expert then has an order of its own.
     """
-    outputs, inputs = shard.cut(place)
-    prefix, _, role = place.role.rpartition("_")
-    if shard.sizes.tensor == 1 or role not in ("gate", "up", "down"):
+    outputs, inputs = shard.cut(site)
+    split = site.spec.split_outputs or site.spec.split_inputs
+    if shard.sizes.tensor == 1 or not isinstance(split, Channels):
         return outputs, inputs
-    down = base.layout.sites[place._replace(role=f"{prefix}_down" if prefix else "down")]
-    if (order := base.input_order(base.layout.modules[down.module])) is None:
+    reader = base.layout.sites[SiteKey(split.read_by, site.layer)]
+    order = base.input_order(base.layout.modules[reader.modules[expert]])
+    if order is None:
         return outputs, inputs
-    return (outputs, order[inputs]) if role == "down" else (order[outputs], inputs)
+    if site.spec.split_outputs:
+        return order[outputs], inputs
+    return outputs, order[inputs]
 
 
+@dataclass(frozen=True)
 class WeightLoader:
-    def __init__(
-        self, base: BaseCheckpoint, backend: AnyBackend, quantization: Quantization, shard: Shard
-    ) -> None:
-        self._base, self._backend, self._shard = base, backend, shard
-        self._bits = _BITS[quantization]
+    """The `Loader` that blocks load from. A role is looked up in `layer`."""
 
-    def linear(self, layer: int, *roles: str, expert: int | None = None) -> Linear:
-        # A router is tiny, and a small error in it picks another expert.
-        bits = None if roles == ("router",) else self._bits
-        return tuple(self._part(Place(role, layer, expert), bits) for role in roles)
+    base: BaseCheckpoint
+    ops: AnyBackend
+    quantization: Quantization
+    shard: Shard
+    max_tokens: int
+    layer: int | None = None
+    buffers: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+    rotary_angles: dict[Rope, RotaryAngles] = field(default_factory=dict)
+    """The angles that blocks have asked for, which the decoder computes once in each step."""
+
+    def in_layer(self, layer: int) -> "WeightLoader":
+        """A loader for that layer, which shares this one's buffers and angles."""
+        return replace(self, layer=layer)
+
+    @property
+    def rank(self) -> TensorRank:
+        return self.shard.tensor_rank
 
     def tables(self) -> tuple[Part[Any] | None, Part[Any] | None]:
-        """The embedding and the head, for the stages that have them."""
-        bits, shard = _TABLE_BITS if self._bits else None, self._shard
-        embedding = self._part(Place("embedding"), bits) if shard.is_first else None
-        if not shard.is_last:
+        """The embedding and the head, each None if this rank's stage does not have it."""
+        layout = self.base.layout
+        embedding = self._part(layout.embedding.sites[0]) if self.shard.is_first else None
+        if not self.shard.is_last:
             return embedding, None
-        if embedding and self._base.tied:
-            return embedding, Part(embedding.weight, self._base.layout.sites[Place("head")].number)
-        return embedding, self._part(Place("head"), bits)
+        head = layout.head.sites[0]
+        if embedding and self.base.tied:
+            return embedding, Part(embedding.weight, head.number)
+        return embedding, self._part(head)
 
-    def norm(self, role: str, layer: int | None = None) -> Norm:
-        spec, layout = self._base.spec, self._base.layout
-        site = layout.sites[Place(role, layer)]
-        weight = self._base.weight(layout.modules[site.module]).float() + spec.norm_offset
-        return Norm(weight.to(self._backend.device), site.number, spec.epsilon)
+    def linear(self, *roles: str) -> Linear:
+        return tuple(self._part(self._site(role)) for role in roles)
 
-    def optional_norm(self, role: str, layer: int) -> Norm | None:
-        return self.norm(role, layer) if role in self._base.spec.names else None
+    def stacked(self, role: str) -> Part[Stack[Any]]:
+        site = self._site(role)
+        experts = range(len(site.modules))
+        stack = self.ops.pack_stack(self._weight(site, expert) for expert in experts)
+        if not self._has_bias(site):
+            return Part(stack, site.number)
+        biases = torch.stack([self._bias(site, expert) for expert in experts])
+        return Part(stack, site.number, biases)
 
-    def _part(self, place: Place, bits: int | None) -> Part[Any]:
-        site, device = self._base.layout.sites[place], self._backend.device
-        module = self._base.layout.modules[site.module]
-        outputs, inputs = site_cut(self._base, self._shard, place)
-        weight = self._base.stored(module)[site.rows, EVERY][outputs, EVERY]
-        # Before inputs are cut, so that ranks change no value.
+    def norm(self, role: str) -> Norm:
+        spec = self.base.spec
+        return Norm(self.parameter(role) + spec.norm_offset, self._site(role).number, spec.epsilon)
+
+    def parameter(self, role: str) -> Tensor:
+        site = self._site(role)
+        values = self.base.weight(self._module(site))[site.rows]
+        cut = site_cut(self.base, self.shard, site)
+        return values[cut[: values.ndim]].to(self.ops.device, torch.float32, copy=True)
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        if (name, width) not in self.buffers:
+            self.buffers[name, width] = self.ops.buffer(self.max_tokens, width)
+        return self.buffers[name, width]
+
+    def angles(self, rope: Rope) -> Tensor:
+        if rope not in self.rotary_angles:
+            self.rotary_angles[rope] = RotaryAngles(rope, self.ops, self.max_tokens)
+        return self.rotary_angles[rope].values
+
+    def _site(self, role: str) -> Site:
+        return self.base.layout.sites[SiteKey(role, self.layer)]
+
+    def _module(self, site: Site, expert: int = 0) -> Module:
+        return self.base.layout.modules[site.modules[expert]]
+
+    def _part(self, site: Site) -> Part[Any]:
+        bias = self._bias(site) if self._has_bias(site) else None
+        return Part(self.ops.pack(self._weight(site)), site.number, bias)
+
+    def _weight(self, site: Site, expert: int = 0) -> Weight:
+        outputs, inputs = site_cut(self.base, self.shard, site, expert)
+        weight = self.base.stored(self._module(site, expert))[site.rows, EVERY][outputs, EVERY]
+        # Rounding comes before the inputs are cut, so that the number of ranks changes no value.
+        bits = _site_bits(site.spec, _BITS[self.quantization])
         if bits and isinstance(weight, Tensor):
             weight = quantize(weight, bits)
-        bias = self._base.bias(module) if self._shard.adds_bias(place) else None
-        bias = None if bias is None else bias[site.rows][outputs].to(device, copy=True)
-        return Part(self._backend.pack(weight[EVERY, inputs]), site.number, bias)
+        return weight[EVERY, inputs]
+
+    def _has_bias(self, site: Site) -> bool:
+        return site.spec.has_bias and self.shard.adds_bias(site)
+
+    def _bias(self, site: Site, expert: int = 0) -> Tensor:
+        outputs, _ = site_cut(self.base, self.shard, site, expert)
+        bias = self.base.bias(self._module(site, expert))
+        assert bias is not None
+        return bias[site.rows][outputs].to(self.ops.device, copy=True)
+
+
+def _site_bits(site: SiteSpec, linear_bits: int | None) -> int | None:
+    """The bits to which a site is rounded at load, or None if it stays as it is stored."""
+    if linear_bits and site.kind in ("embedding", "head"):
+        return _TABLE_BITS
+    return linear_bits if site.kind == "linear" and site.quantizable else None

@@ -1,55 +1,61 @@
-"""The feed-forward half of a layer: one gated MLP, or a mixture of them."""
+"""The gated MLP, which is the feed-forward of a dense layer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from ...kernels.batch import Batch
 from ...kernels.interface import Activation, AnyBackend
-from ..checkpoint.load import Linear
-from ..spec import ExpertsSpec
+from .block import Block, Linear, Loader, SiteSpec
+from .splits import Channels
 
 
 @dataclass(frozen=True)
-class Mlp:
+class Mlp(Block):
+    """The feed-forward down(activation(gate(x)) * up(x))."""
+
+    intermediate_size: int
+    activation: Activation
+    bias: bool = False
+
+    @property
+    def _channels(self) -> Channels:
+        return Channels(self.intermediate_size, read_by="down")
+
+    def sites(self) -> Iterator[SiteSpec]:
+        shape = self.intermediate_size, self.hidden_size
+        yield SiteSpec("gate", "linear", shape, self.bias, split_outputs=self._channels)
+        yield SiteSpec("up", "linear", shape, self.bias, split_outputs=self._channels)
+        yield SiteSpec("down", "linear", shape[::-1], self.bias, split_inputs=self._channels)
+
+    def workspace_width(self) -> int:
+        return 3 * self.intermediate_size
+
+    def load(self, loader: Loader) -> "_LoadedMlp":
+        channels = len(self._channels.part(loader.rank))
+        return _LoadedMlp(
+            gate_up=loader.linear("gate", "up"),
+            down=loader.linear("down"),
+            activation=self.activation,
+            expanded=loader.buffer("expanded", 2 * channels),
+            activated=loader.buffer("activated", channels),
+        )
+
+
+@dataclass(frozen=True)
+class _LoadedMlp:
+    """One rank's channels of an `Mlp`."""
+
     gate_up: Linear
     down: Linear
     activation: Activation
     expanded: Tensor
-    """A buffer that all layers share, as is the next."""
     activated: Tensor
 
-    def run(self, ops: AnyBackend, x: Tensor, batch: Batch, out: Tensor) -> None:
+    def run(
+        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Tensor | None, out: Tensor
+    ) -> None:
         ops.project(x, self.gate_up, batch, self.expanded)
         ops.activate(self.expanded, self.activation, batch, self.activated)
         ops.project(self.activated, self.down, batch, out)
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """Each expert runs the ordinary kernels on the tokens that chose it."""
-
-    spec: ExpertsSpec
-    router: Linear
-    experts: tuple[Mlp, ...]
-    scores: Tensor
-
-    def run(self, ops: AnyBackend, x: Tensor, batch: Batch, out: Tensor) -> None:
-        ops.project(x, self.router, batch, self.scores)
-        ops.call(lambda batch: self._dispatch(ops, x, batch, out), batch)
-
-    def _dispatch(self, ops: AnyBackend, x: Tensor, batch: Batch, out: Tensor) -> None:
-        shares, chosen = self.scores[: len(batch)].float().softmax(-1).topk(self.spec.chosen)
-        if self.spec.renormalize:
-            shares /= shares.sum(-1, keepdim=True)
-        out[: len(batch)].zero_()
-        choices = ops.download(chosen)
-        for expert in np.unique(choices):
-            places = np.stack(np.nonzero(choices == expert))
-            tokens, picks = ops.upload(places)
-            gathered = x[tokens]
-            y = torch.empty_like(gathered)
-            self.experts[expert].run(ops, gathered, batch.select(places[0].tolist()), y)
-            out.index_add_(0, tokens, y.mul_(shares[tokens, picks, None]))

@@ -1,11 +1,17 @@
-"""Rotary frequencies. transformers computes the scaled ones, so they match it to the bit."""
+"""Rotary position embeddings (RoPE): their frequencies, and the angles of a step's tokens.
+
+transformers computes the scaled frequencies, so they match its own to the bit.
+"""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from ...kernels.batch import Batch
+from ...kernels.interface import AnyBackend
 from ..errors import ModelError
 
 # `dynamic` changes nothing within the model's own length, which is all that is served.
@@ -14,15 +20,39 @@ ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
 
 @dataclass(frozen=True)
 class Rope:
+    """The rotary frequencies of one kind of layer."""
+
     frequencies: tuple[tuple[float, ...], ...]
     """One set, or LongRoPE's short and long sets."""
     gain: float = 1.0
+    """The factor on cosines and sines, which transformers calls the attention scaling."""
     long_after: int | None = None
+    """Under LongRoPE, the length past which a sequence uses the long set."""
     reach: int = 0
     """The length to which the scaling stretches the model, where the config leaves that out."""
 
 
+class RotaryAngles:
+    """The cosines and sines of a step's tokens under one `Rope`, which its layers share."""
+
+    def __init__(self, rope: Rope, ops: AnyBackend, max_tokens: int) -> None:
+        self._gain = rope.gain
+        self._frequencies = torch.tensor(rope.frequencies).to(ops.device)
+        self.values = ops.buffer(max_tokens, 2 * len(rope.frequencies[0]), exact=True)
+        """[tokens, 2 * frequencies], as `ops.rotate` reads them."""
+
+    def compute(self, ops: AnyBackend, batch: Batch) -> None:
+        """Fill `values` from the tokens' positions."""
+        ops.angles(self._frequencies, self._gain, batch, self.values)
+
+    def overwrite(self, tokens: Tensor, positions: Tensor, rotary_sets: Tensor) -> None:
+        """Give some tokens a position for each frequency. positions: [tokens, frequencies]."""
+        angles = positions * self._frequencies[rotary_sets]
+        self.values[tokens] = self._gain * torch.cat([angles.cos(), angles.sin()], 1)
+
+
 def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
+    """The RoPE of a transformers config. `layer_type` is for one that has several."""
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type", "default")
     if kind not in ROPE_TYPES:

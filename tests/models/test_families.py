@@ -130,7 +130,7 @@ def test_config_from_transformers_4_describes_the_same_model(tmp_path, name, dro
 def test_qwen2_window_is_idle_unless_switched_on(tmp_path, untied_base):
     base = shutil.copytree(untied_base, tmp_path / "base")
     tiny.edit_json(base / "config.json", "layer_types", sliding_window=8, max_window_layers=0)
-    assert [layer.window for layer in BaseCheckpoint(base).spec.layers] == [None, None]
+    assert [layer.mixer.window for layer in BaseCheckpoint(base).spec.layers] == [None, None]
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
@@ -309,6 +309,7 @@ def test_stray_head_in_a_tied_checkpoint_is_read_as_transformers_does(tmp_path, 
         ({"model_type": "gpt2"}, ["gpt2", *FAMILIES]),
         ({"model_type": None}, FAMILIES),
         (rope("spiral"), ["spiral", *ROPE_TYPES]),
+        ({"layer_types": ["full_attention", "linear_attention"]}, ["linear_attention", "sliding_"]),
         ({"hidden_act": "relu"}, ["relu", "silu"]),
         ({"architectures": ["Qwen2ForSequenceClassification"]}, ["does not generate text"]),
         ({"architectures": 3}, ["not a valid qwen2 config"]),

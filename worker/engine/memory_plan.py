@@ -24,9 +24,9 @@ from ..sizes import GIB, size
 from .cgroups import room_under_limits
 from .media_encoder import CACHE_BYTES
 
-_USABLE = 0.9  # The rest is for the processes themselves.
+_USABLE = 0.9  # The share of the host's free memory that is planned. The rest is for the processes.
 _HOST_SHARE = 0.5  # The adapters' fair share of a replica's memory beside the weights.
-_DEVICE_SHARE = 0.3  # The same of a GPU's.
+_DEVICE_SHARE = 0.3  # The adapters' fair share of a GPU's memory beside the weights.
 _KV_SHARE, _KV_MOST = 0.3, 4 * GIB  # The host's KV cache, unless one request needs more.
 _HEADROOM = 2  # Adapters fill half of their host memory. The rest is for those being loaded.
 _PINNED_ROUNDING = 2  # torch rounds a pinned allocation up to a power of two.
@@ -54,12 +54,14 @@ class MemoryPlan:
 
 @dataclass(frozen=True)
 class _Room:
-    """The memory beside the weights, and the adapters' claims on it."""
+    """The memory that a replica or a GPU has beside the weights, and the adapters' part of it."""
 
     holder: _Holder
     bytes: int
     fair_share: int
+    """The bytes that adapters keep unless a setting takes them."""
     one_adapter: int
+    """The bytes that one ordinary adapter needs, which no setting may take."""
 
 
 def available_memory() -> int:
@@ -74,14 +76,17 @@ def plan_memory(
     available: int,
     device_free: int | None = None,
 ) -> MemoryPlan:
-    """`available` is the host's memory. `device_free` is the least that any rank's GPU has."""
+    """Divide the memory, or raise ModelError if the model and one request do not fit.
+
+    `available` is the host's free memory. `device_free` is the least that any rank's GPU has, or
+    None where the ranks run on the host.
+    """
     settings.check(base)
     spec = base.spec
     shards = settings.parallelism.shards(spec)
-    weights = [weight_bytes(base, settings.quantization, settings.dtype, each) for each in shards]
+    weights = [weight_bytes(base, settings.quantization, settings.dtype, shard) for shard in shards]
     pages = [
-        sum(backend.page_bytes(each.attention(spec.layers[index])) for index in each.layers)
-        for each in shards
+        sum(backend.page_bytes(state.attention) for state in shard.states()) for shard in shards
     ]
     host = _usable_on_host(settings, available)
     if spec.tower:
@@ -125,6 +130,7 @@ def _usable_on_device(spec: DecoderSpec, settings: EngineSettings, free: int) ->
 def _on_host(
     base: BaseCheckpoint, settings: EngineSettings, weights: int, page_bytes: int, usable: int
 ) -> MemoryPlan:
+    """The plan of a replica whose ranks all share the host's memory."""
     left = _beside_weights(weights, usable, "replica")
     # A rank's part of an adapter can be nearly all of it, since each needs a whole A or a whole B.
     cost = _HEADROOM * settings.parallelism.ranks
@@ -157,7 +163,7 @@ def _on_devices(
     usable: int,
     host: int,
 ) -> MemoryPlan:
-    """The plan of the fullest rank. Each has room for whole adapters, though it holds a part."""
+    """The plan of the fullest GPU. Each has room for whole adapters, though it holds a part."""
     left = _beside_weights(weights, usable, "GPU")
     widened = 2 if settings.dtype == "float32" else 1  # Footprints count 16-bit weights as such.
     share = int(left * _DEVICE_SHARE)
@@ -186,7 +192,10 @@ def _on_devices(
 
 def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
     """What a step takes on a GPU: activations, and the copies of logits that sampling makes."""
-    widths = 4 * spec.hidden_size + 4 * spec.heads * spec.head_size + 3 * spec.mlp_size
+    # Layers of one shape share their buffers, so each distinct width counts once.
+    blocks = [sublayer.block for layer in spec.layers for sublayer in layer.sublayers()]
+    distinct = {(type(block), block.workspace_width()) for block in blocks}
+    widths = 4 * spec.hidden_size + sum(width for _, width in distinct)
     sampling = settings.step.sequences * spec.vocab_size * _SAMPLING_BYTES
     reserve = _DEVICE_RESERVE * (settings.parallelism.ranks + 1) // 2
     return 4 * settings.step.tokens * widths + sampling + reserve
@@ -195,11 +204,12 @@ def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
 def _ordinary_adapter_bytes(base: BaseCheckpoint, settings: EngineSettings) -> int:
     """The size of an adapter with a common rank on every linear layer."""
     modules = base.layout.modules.values()
-    values = sum(_ORDINARY_RANK * sum(each.shape) for each in modules if each.kind == "linear")
+    values = sum(_ORDINARY_RANK * sum(m.shape) for m in modules if m.kind == "linear")
     return values * (4 if settings.dtype == "float32" else 2)
 
 
 def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
+    """The bytes that the weights leave. Raises ModelError if they leave none."""
     if usable <= weights:
         remedy = "raise --tensor-parallel-size" if holder == "GPU" else "run fewer replicas"
         raise ModelError(
@@ -210,7 +220,7 @@ def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
 
 
 def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, page_bytes: int) -> int:
-    """The longest prompt with its answer, once it is clear that the KV cache can hold one."""
+    """The context length to serve. Raises ModelError unless the KV cache can hold that much."""
     fair, most = _kv_limits(settings, room)
     fits = min(fair // page_bytes * PAGE_SIZE, spec.max_length)
     if not fits:
@@ -235,7 +245,8 @@ def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, page_byte
 def _kv_limits(settings: EngineSettings, room: _Room) -> tuple[int, int]:
     """The KV cache's bytes if adapters keep their fair share, and the most that it may take."""
     most = room.bytes - min(room.fair_share, room.one_adapter)
-    if not (asked := settings.kv_cache_bytes):
+    asked = settings.kv_cache_bytes
+    if not asked:
         return room.bytes - room.fair_share, most
     if asked > most:
         raise ModelError(

@@ -14,7 +14,7 @@ from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.checkpoint.load import site_cut
 from lorafleet.models.errors import ModelError
 from lorafleet.models.parallel import Parallelism
-from lorafleet.models.sites import Place
+from lorafleet.models.sites import SiteKey
 
 FIXTURES = sorted((Path(__file__).parents[2] / "fixtures").iterdir())
 BACK_ENDS = [{"kernels": "reference"}, *({"cpu_isa": isa} for isa in usable_instruction_sets())]
@@ -116,7 +116,7 @@ def test_tensor_ranks_get_whole_act_order_groups_of_an_mlp(tmp_path):
     )
     weight = base.stored(base.layout.modules["model.layers.0.mlp.down_proj"])
     for shard in Parallelism(tensor=4).shards(base.spec):
-        own = weight[site_cut(base, shard, Place("down", 0))]
+        own = weight[site_cut(base, shard, base.layout.sites[SiteKey("down", 0)])]
         assert own.groups.bincount().tolist() == [32] * 4
 
 

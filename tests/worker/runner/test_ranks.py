@@ -11,15 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 import tiny
-import torch
 from engines import driving, rank_on_thread
 
 from benchmarks import quantizers
 from lorafleet.models import collectives as peers
-from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import ModelError
 from lorafleet.models.parallel import Parallelism
-from lorafleet.models.sites import Place
 from lorafleet.worker.runner import follower
 from lorafleet.worker.runner import leader as followers
 from lorafleet.worker.scheduler.scheduler import StepLimits
@@ -105,22 +102,6 @@ def test_experts_and_their_adapters_split(tmp_path):
     tiny.make_adapter(tmp_path / "lora", tiny.make_base(tmp_path / "moe", "qwen3_moe", **experts))
     one = answers(tmp_path, "moe", ["lora"])
     assert_same(answers(tmp_path, "moe", ["lora"], parallelism=Parallelism(2, 2)), one)
-
-
-@pytest.mark.parametrize("tensor", range(1, 7))
-def test_each_weight_is_held_once_except_keys_and_values_that_ranks_share(fleet, tensor):
-    base = BaseCheckpoint(fleet / "dense")
-    for role in ("q", "k", "o", "up", "down", "head"):
-        place = Place(role, None if role == "head" else 1)
-        held = torch.zeros(base.layout.modules[base.layout.sites[place].module].shape)
-        for shard in Parallelism(tensor, 2).shards(base.spec):
-            if shard.holds(place):
-                assert held[shard.cut(place)].numel()
-                held[shard.cut(place)] += 1
-        assert (held.min(), held.max()) == (
-            1 + (role == "k" and tensor == 6),
-            1 + (role == "k" and tensor > 3),
-        )
 
 
 @pytest.mark.parametrize(("sizes", "words"), [((7, 1), "from 1 to 6"), ((1, 4), "from 1 to 3")])

@@ -1,0 +1,113 @@
+"""What a block is: the mixer or the feed-forward of one decoder layer.
+
+A `Block` is plain, hashable data, which a family makes from a config. It declares its sites and its
+state, and from those alone other modules check the checkpoint, cut it among ranks, plan memory and
+read adapters. `Block.load` then gives a `LoadedBlock`, which runs.
+
+- `sites()` lists the weights in the order in which a step reads them. Back ends prefetch by it.
+- A role is unique within a layer, and `DecoderSpec.names` says which module of the files holds it.
+- `run` calls only back-end ops, on buffers that were taken at load, so that a step can be recorded
+  once. Code that depends on the batch goes through `ops.call`.
+- The decoder adds up the tensor ranks' outputs. So a block splits the outputs of its first
+  projections and the inputs of its last, and calls no collective.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from ...kernels.batch import Batch
+from ...kernels.interface import AnyBackend, Norm, Part, Stack
+from .rope import Rope
+from .splits import Split, TensorRank
+from .state import State
+
+Kind = Literal["embedding", "head", "linear", "norm", "convolution", "parameter"]
+"""What a weight is. A parameter is a bare tensor, whose name in the files has no suffix added."""
+
+Linear = tuple[Part[Any], ...]
+"""Packed weights that `ops.project` applies to one input, with their outputs side by side."""
+
+
+@dataclass(frozen=True)
+class SiteSpec:
+    """One weight of a block, as the block declares it."""
+
+    role: str
+    kind: Kind
+    shape: tuple[int, ...]
+    """The whole weight's shape, outputs first. Where there are experts, it is one expert's."""
+    has_bias: bool = False
+    split_outputs: Split | None = None
+    """How tensor ranks divide the first axis. With None, every rank holds all of it."""
+    split_inputs: Split | None = None
+    """How tensor ranks divide the second axis. Their products are then partial sums."""
+    quantizable: bool = True
+    """Whether quantizing at load may round this linear weight."""
+    adaptable: bool = True
+    """Whether adapters may change it. If not, one that does is refused."""
+    experts: int | None = None
+    """How many weights of this shape are stacked in the site, one for each expert."""
+    interleave: int = 1
+    """How many times a module that holds several roles cycles through them along its outputs."""
+
+
+class Loader(Protocol):
+    """What `Block.load` takes its parts from. Weights come already cut for this rank."""
+
+    @property
+    def rank(self) -> TensorRank: ...
+
+    def linear(self, *roles: str) -> Linear:
+        """The linear sites of these roles, as one fused projection."""
+
+    def stacked(self, role: str) -> Part[Stack[Any]]:
+        """The site of this role, which has a weight for each expert, for `ops.mix_experts`."""
+
+    def norm(self, role: str) -> Norm: ...
+
+    def parameter(self, role: str) -> Tensor:
+        """A bare tensor, in float32 on the device."""
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        """Activations, [most tokens, width]. Blocks that ask for the same buffer share it."""
+
+    def angles(self, rope: Rope) -> Tensor:
+        """The buffer that holds each token's cosines and sines under `rope` during a step."""
+
+
+class LoadedBlock(Protocol):
+    """One rank's part of a block, with its weights in a back end."""
+
+    def run(
+        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Tensor | None, out: Tensor
+    ) -> None:
+        """Write this rank's term of the block's output. x, out: [tokens, hidden].
+
+        `cache` is the memory that `Block.state` asked for, or None if it asked for none.
+        """
+
+
+@dataclass(frozen=True)
+class Block(ABC):
+    """A mixer or a feed-forward: a function from normalized hidden states to their update."""
+
+    hidden_size: int
+
+    @abstractmethod
+    def sites(self) -> Iterable[SiteSpec]:
+        """Every weight of the block."""
+
+    def state(self, rank: TensorRank) -> State | None:
+        """What `rank` keeps of each sequence between steps, if anything."""
+        return None
+
+    @abstractmethod
+    def workspace_width(self) -> int:
+        """About how many activations the whole block holds for each token, for the memory plan."""
+
+    @abstractmethod
+    def load(self, loader: Loader) -> LoadedBlock: ...

@@ -1,0 +1,28 @@
+"""What a block keeps of a sequence between steps.
+
+A state is a small plain value that describes memory and holds none. The memory plan sizes it, and
+`Decoder.bind` allocates it and hands it to the block's `run`. Another kind, such as a recurrent
+state or a reference to another layer's cache, is one more class in `State`, and one more case in
+those two places.
+"""
+
+from dataclasses import dataclass
+
+from ...kernels.interface import Attention
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """The keys and values of a sequence's tokens, in pages of the KV cache."""
+
+    attention: Attention
+    """One rank's heads, from which a back end sizes a page."""
+
+    @property
+    def window(self) -> int | None:
+        """How many of the latest tokens a query sees, itself included. None means all."""
+        return self.attention.window
+
+
+State = PagedKV
+"""Every kind of state."""
