@@ -12,9 +12,9 @@ from ray.serve.exceptions import RayServeException
 
 from ..kernels.select import wants_gpu
 from .errors import first_fault
+from .replicas.deployment import DRAIN_SECONDS, replica_deployment
 from .settings import SECRETS, Settings
 from .start.deployed import DeployedGateway, DeployedReplica
-from .start.deployment import DRAIN_SECONDS, replica_deployment
 
 logger = logging.getLogger(__name__)
 

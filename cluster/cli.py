@@ -18,7 +18,7 @@ from .commands.adapters import commands as adapter_commands
 from .commands.status import status
 from .errors import CommandError, StartError, first_fault
 from .settings import SECRETS, Settings, take_secrets
-from .start import joined_ray, local_ray
+from .start import ray_environment
 from .start.signals import exit_on_stop_signals, ignore_hangups
 
 logger = logging.getLogger(__name__)
@@ -85,9 +85,9 @@ def serve(**fields: Any) -> None:
     settings = Settings(**fields).with_secrets(take_secrets())
     exit_on_stop_signals()
     if settings.ray_address:
-        joined_ray.configure(settings.ray_address)
+        ray_environment.configure_joined(settings.ray_address)
     else:
-        local_ray.configure()
+        ray_environment.configure_private()
     from .start.launch import run
 
     logs.include_libraries()

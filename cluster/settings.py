@@ -254,6 +254,10 @@ class Settings(
     def for_replicas(self) -> Self:
         return self.model_copy(update=dict.fromkeys(SECRETS))
 
+    def same_for_replicas(self, other: "Settings") -> bool:
+        """Whether both would start the same replicas, as those of one deployment do."""
+        return self.for_replicas.model_dump() == other.for_replicas.model_dump()
+
     def with_secrets(self, environment: Mapping[str, str]) -> Self:
         """The variables fill in what is not set."""
         given = {name: v for name, v in self if name in self.model_fields_set and v is not None}

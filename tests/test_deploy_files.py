@@ -16,8 +16,8 @@ from deploy.grafana.generate import dashboards
 from lorafleet.cluster.api.middleware.keys import Keys, require_key_beyond_loopback
 from lorafleet.cluster.app import build
 from lorafleet.cluster.cli import cli
+from lorafleet.cluster.replicas.deployment import DRAIN_SECONDS
 from lorafleet.cluster.settings import SECRETS, Settings
-from lorafleet.cluster.start.deployment import DRAIN_SECONDS
 from lorafleet.cluster.start.programs import installed
 
 

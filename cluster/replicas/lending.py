@@ -10,6 +10,7 @@ import json
 import struct
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,17 +23,17 @@ from ...models.checkpoint.files import Checkpoint
 from ...models.checkpoint.tensorfile import Entry, list_entries
 from ..errors import Unavailable
 from ..settings import Settings
-from .calls import is_loss, remote
+from .transport import ANY_REPLICA, ReplicaLost, Transport
 
 _PIECE_BYTES = 4 * 2**20  # A replica's answers wait while it sends one.
 _PATIENCE_SECONDS = 30.0
 
 ReadPiece = Callable[[str, int], bytes]
-"""Gives the bytes of the tensor of that name, from that offset on, or the first of them."""
+"""Takes a tensor's name and a byte offset, and returns some of its bytes from there on."""
 
 
 @dataclass(frozen=True)
-class Outline:
+class BaseOutline:
     """All that opening a base learns from its weights."""
 
     commit: str | None
@@ -43,9 +44,9 @@ class Outline:
     layers_fingerprint: str | None
 
     @staticmethod
-    def of(base: BaseCheckpoint, commit: str | None) -> "Outline":
+    def of(base: BaseCheckpoint, commit: str | None) -> "BaseOutline":
         fingerprints = base.fingerprint, base.rounded_fingerprints(), base.layers_fingerprint()
-        return Outline(commit, base.checkpoint.entries, base.tied, *fingerprints)
+        return BaseOutline(commit, base.checkpoint.entries, base.tied, *fingerprints)
 
 
 def read_piece(base: BaseCheckpoint, name: str, start: int) -> bytes:
@@ -55,6 +56,8 @@ def read_piece(base: BaseCheckpoint, name: str, start: int) -> bytes:
 
 
 class _BorrowedCheckpoint(Checkpoint):
+    """A checkpoint that reads its tensors from a replica."""
+
     def __init__(self, entries: dict[str, Entry], read: ReadPiece) -> None:
         self.entries, self._read_piece = entries, read
 
@@ -74,9 +77,9 @@ class _BorrowedCheckpoint(Checkpoint):
 
 
 class BorrowedBase(BaseCheckpoint):
-    """A base of which `folder` needs to hold only the configs."""
+    """A base whose `folder` needs only the configs, since a replica gives the rest."""
 
-    def __init__(self, folder: Path, outline: Outline, read: ReadPiece) -> None:
+    def __init__(self, folder: Path, outline: BaseOutline, read: ReadPiece) -> None:
         self._outline, self.fingerprint = outline, outline.fingerprint
         super().__init__(folder, _BorrowedCheckpoint(outline.entries, read))
 
@@ -91,19 +94,21 @@ class BorrowedBase(BaseCheckpoint):
 
 
 class Lenders:
-    """The replicas that run with the gateway's settings. Any other answers None."""
+    """A gateway's calls to the replicas that run with its settings. Any other answers None."""
 
-    def __init__(self, handle: Any, settings: Settings) -> None:
-        """Make it on the event loop."""
-        self._handle, self._settings = handle, settings.for_replicas
+    def __init__(self, transport: Transport, settings: Settings) -> None:
+        """Make it on the event loop that `transport` uses."""
+        self._transport = transport
+        self._settings = settings.for_replicas
         self._loop = asyncio.get_running_loop()
 
-    async def outline(self) -> Outline:
-        outline: Outline = await self._ask("outline")
+    async def outline(self) -> BaseOutline:
+        """Wait for a replica's outline of the base."""
+        outline: BaseOutline = await self._ask("outline")
         return outline
 
     def read_piece(self, name: str, start: int) -> bytes:
-        """The borrower's side of `ReadPiece`, for any thread but the event loop's."""
+        """The borrower's side of `ReadPiece`. It blocks, so the event loop must not call it."""
         asking = asyncio.wait_for(self._ask("read_piece", name, start), _PATIENCE_SECONDS)
         try:
             piece: bytes = asyncio.run_coroutine_threadsafe(asking, self._loop).result()
@@ -114,15 +119,11 @@ class Lenders:
             ) from None
         return piece
 
-    async def _ask(self, name: str, *arguments: object) -> Any:
-        """The first answer, however many replicas are lost before it comes."""
-        method = self._handle.options(method_name=name)
+    async def _ask(self, method: str, *arguments: object) -> Any:
+        """The first answer that is not None, however many replicas are lost before it comes."""
         while True:
-            try:
-                answer = await remote(method, self._settings, *arguments, replica="")
+            with suppress(ReplicaLost):
+                answer = await self._transport.call(ANY_REPLICA, method, self._settings, *arguments)
                 if answer is not None:
                     return answer
-            except Exception as error:
-                if not is_loss(error):
-                    raise
             await asyncio.sleep(0.2)

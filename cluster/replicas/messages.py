@@ -1,4 +1,8 @@
-"""What replicas and gateways send each other."""
+"""The messages that gateways and replicas send each other.
+
+Errors travel as values. One that a replica raised would reach the gateway wrapped by Ray, and look
+like the loss of the replica.
+"""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -14,67 +18,84 @@ from ..settings import Settings
 
 
 class Reply(NamedTuple):
+    """One message of a job's stream, with all that was generated since the last."""
+
     replica: str
     deltas: list[Delta]
     error: Exception | None = None
-    """Sent as a value, since Ray would wrap a raised one."""
+    """Why the job failed. A reply with an error is the last."""
     waits: Waits | None = None
-    """Only a replica's first reply has them."""
+    """What the job waited for before it ran. A replica sets it in its first reply."""
 
 
-class Answer(NamedTuple):
-    """To a question about an adapter's tokenizer."""
+class TokenizerReply(NamedTuple):
+    """A replica's answer to a call on an adapter's tokenizer."""
 
     replica: str
-    value: dict[str, Any] | Exception
+    value: dict[str, Any]
+    error: Exception | None = None
 
 
-class Profile(NamedTuple):
-    """What never changes in a replica."""
+class ReplicaProfile(NamedTuple):
+    """The facts about a replica that are fixed when it starts."""
 
     settings: Settings
-    fleet: str
+    fleet_id: str
     kernels: str
     memory: MemoryPlan
 
 
 @dataclass(frozen=True)
 class ReplicaStatus:
+    """A replica's answer to a gateway's poll."""
+
     id: str
     node: str
     pids: tuple[int, ...]
+    """The process of each rank."""
     engine: EngineStatus
     failed: bool
-    """Its engine has stopped, and Serve is about to replace it."""
+    """Whether the engine has stopped. Serve is then about to replace the replica."""
     log: tuple[str, ...]
-    """Warnings since the last status."""
+    """The warnings that the replica has logged since the last poll."""
     requests: Mapping[AdapterRef | None, int]
-    """Open choices, from every gateway."""
-    steering: str = ""
-    """The key of the one that it follows."""
-    fleet: str = ""
-    """The id in the store that it reads, which stands for its base too."""
+    """The open choices from all gateways, by adapter. None is the base."""
+    retention_key: str = ""
+    """The key of the `Retention` that the replica follows."""
+    fleet_id: str = ""
+    """The id in the store that the replica reads. A store has one base, so it names that too."""
     events: Mapping[Event, int] = field(default_factory=dict)
-    """Since the last status, whichever gateway asked for that."""
+    """Counts of the engine's events since the last poll, by whichever gateway."""
     memory: MemoryPlan | None = None
 
 
-class Steering(NamedTuple):
-    """Digests that a replica must not evict, once it holds them. It is the same for all."""
+class Retention(NamedTuple):
+    """The adapters, by digest, that a replica must not evict once it holds them.
+
+    Every replica gets the same retention, whichever of these adapters it holds.
+    """
 
     pinned: frozenset[str]
+    """The adapters that keep their device slots."""
     kept: frozenset[str]
+    """The adapters that stay in the host cache. They include the pinned ones."""
     key: str
+    """A hash of both sets, by which a status shows what a replica has. Empty if they are."""
 
     @staticmethod
-    def of(pinned: Collection[str], kept: Collection[str]) -> "Steering":
-        key = (
-            hashlib.sha256(f"{sorted(pinned)} {sorted(kept)}".encode()).hexdigest() if kept else ""
-        )
-        return Steering(frozenset(pinned), frozenset(kept), key)
+    def of(pinned: Collection[str], kept: Collection[str]) -> "Retention":
+        key = ""
+        if kept:
+            key = hashlib.sha256(f"{sorted(pinned)} {sorted(kept)}".encode()).hexdigest()
+        return Retention(frozenset(pinned), frozenset(kept), key)
 
 
-class Orders(NamedTuple):
+class PlacementOrder(NamedTuple):
+    """What one replica should change about the adapters that it holds."""
+
+    replica: str
     preloads: tuple[AdapterRef, ...]
-    drops: tuple[str, ...]
-    steering: Steering | None
+    unloads: tuple[str, ...]
+    """The digests of adapters to drop from memory."""
+    retention: Retention | None
+    """The retention to follow from now on, or None to keep the present one."""

@@ -11,24 +11,29 @@ from ...worker.runner.follower import follow
 from ...worker.runner.protocol import RankConfig
 
 
-class Rank:
-    def follow(self, invitation: RankConfig) -> None:
-        follow(invitation)
+class RankActor:
+    """The actor in whose process one rank runs."""
+
+    def follow(self, config: RankConfig) -> None:
+        follow(config)
 
 
 class RayRanks:
+    """Starts ranks for the calling replica's engine, and keeps their actors alive."""
+
     def __init__(self) -> None:
         self._actors: list[Any] = []  # An actor lives as long as its handle.
 
-    def start(self, invitation: RankConfig) -> Future[Any]:
-        group, bundle = get_current_placement_group(), invitation.rank
+    def start(self, config: RankConfig) -> Future[Any]:
+        """Start a rank in the bundle with its number. The future ends when the rank does."""
+        group, bundle = get_current_placement_group(), config.rank
         assert group is not None
-        actor_class: Any = ray.remote(Rank)
+        actor_class: Any = ray.remote(RankActor)
         actor = actor_class.options(
             num_cpus=group.bundle_specs[bundle]["CPU"],
             num_gpus=group.bundle_specs[bundle].get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, bundle),
         ).remote()
         self._actors.append(actor)
-        life: Future[Any] = actor.follow.remote(invitation).future()
+        life: Future[Any] = actor.follow.remote(config).future()
         return life

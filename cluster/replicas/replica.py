@@ -1,156 +1,186 @@
-"""A Ray Serve replica: one engine, and the calls that reach it."""
+"""A replica: one engine, and the calls with which gateways reach it. It knows nothing of Ray."""
 
-import gc
+import asyncio
 import logging
 import os
-from collections import deque
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import aclosing
-
-import ray
-from ray import serve
 
 from ...models.errors import RequestError
 from ...worker.chat.tokenizer_calls import Question
+from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import GenerationError, Overloaded
 from ...worker.engine.stats import Timing
 from ...worker.frontend.async_engine import AsyncEngine
 from ...worker.frontend.job import Job
+from ...worker.runner.leader import StartRank
+from ...worker.settings import EngineSettings
+from ..base_model import ServedModel
 from ..errors import Unavailable
 from ..settings import Settings
 from ..store.reader import StoreAddress
-from .agreement import Agreement
-from .calls import bind_grpc_to_node_address, lift_message_limit
-from .messages import Answer, Orders, Profile, ReplicaStatus, Reply
-from .origin import Origin
-from .ranks import RayRanks
-from .sizing import sized_engine
+from .lending import BaseOutline, read_piece
+from .messages import PlacementOrder, ReplicaProfile, ReplicaStatus, Reply, TokenizerReply
 
 logger = logging.getLogger(__name__)
 
-lift_message_limit()  # Serve makes its server between importing this and building a Replica.
-
-
-class _Backlog(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._lines = deque[str](maxlen=100)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._lines.append(self.format(record))
-
-    def take(self) -> tuple[str, ...]:
-        return tuple(self._lines.popleft() for _ in range(len(self._lines)))
-
 
 class Replica:
+    """One copy of the model. Gateways call its coroutines and generators through a `Transport`."""
+
     def __init__(
         self,
-        settings: Settings,
-        origin: Origin,
-        threads: int,
+        served: ServedModel,
         store: StoreAddress,
-        agreement: Agreement | None = None,
+        engine: EngineSettings,
+        *,
+        replica_id: str,
+        node_id: str = "",
+        commit: str | None = None,
+        start_rank: StartRank | None = None,
+        take_log: Callable[[], tuple[str, ...]] = tuple,
     ) -> None:
-        bind_grpc_to_node_address()
-        self._settings, self._fleet = settings, store.fleet
-        self._store = store.open()
-        served = origin.open(settings)
-        self._log = _Backlog()  # From here on: the gateway has opened the model too.
-        logging.getLogger("lorafleet").addHandler(self._log)
-        self._step_timeout, self._steering, self._reported = settings.step_timeout, "", False
-        self._id = serve.get_replica_context().replica_id.unique_id
-        self._ranks = RayRanks()
-        engine = sized_engine(settings, threads, agreement or Agreement.of_this_replica())
-        self._generator = AsyncEngine(
-            served.base, served.tokenizers, engine, self._ranks.start, self._store
-        )
-        gc.freeze()  # Or each full collection would walk through torch and transformers.
+        """Load the model.
 
-    async def generate(self, job: Job, fleet: str, *, replica: str) -> AsyncIterator[Reply]:
-        """`replica` is the gateway's choice, for the router to read."""
-        if fleet != self._fleet:  # While a deployment changes its base, Serve may pick either.
-            yield Reply(self._id, [], Unavailable("It belongs to another fleet."))
-            return
+        `commit` is the hub commit of the base, for gateways that fetch its configs. `take_log`
+        returns the new log lines that gateways should repeat.
+        """
+        self.id = replica_id
+        self._node_id = node_id
+        self._served = served
+        self._commit = commit
+        self._fleet_id = store.fleet
+        self._take_log = take_log
+        self._retention_key = ""
+        self._failure_logged = False
+        self._store = store.open()
+        try:
+            self._engine = AsyncEngine(
+                served.base, served.tokenizers, engine, start_rank, self._store
+            )
+        except BaseException:
+            self._store.close()
+            raise
+
+    @property
+    def memory(self) -> MemoryPlan:
+        return self._engine.memory
+
+    def failure(self) -> Exception | None:
+        """Why the engine has stopped, if it has. An engine that hangs is given up here."""
+        self._engine.check_progress(self._served.settings.step_timeout)
+        failure = self._engine.failure
+        if failure and not self._failure_logged:
+            logger.error("It will be replaced: %s", failure)
+            self._failure_logged = True
+        return failure
+
+    def close(self) -> None:
+        """Stop the engine, and remove this replica's copies of stored files."""
+        try:
+            self._engine.close()
+        finally:
+            self.close_store()
+
+    def close_store(self) -> None:
+        """Remove this replica's copies of stored files, without waiting for the engine."""
+        self._store.close()
+
+    # Requests.
+
+    async def generate(self, job: Job, fleet_id: str) -> AsyncIterator[Reply]:
+        """Run a job for a gateway of that fleet. Closing the stream aborts the job."""
         timing, first = Timing(), True
         try:
-            async with aclosing(self._generator.generate(job, timing)) as messages:
+            self._require_fleet(fleet_id)
+            async with aclosing(self._engine.generate(job, timing)) as messages:
                 async for deltas in messages:
-                    yield Reply(self._id, deltas, None, timing.waits() if first else None)
+                    yield Reply(self.id, deltas, waits=timing.waits() if first else None)
                     first = False
         except Exception as error:
-            yield Reply(self._id, [], self._as_value(error))
+            yield Reply(self.id, [], self._for_gateway(error))
 
-    async def answer(
-        self, question: Question, fleet: str, *, replica: str
-    ) -> AsyncIterator[Answer]:
-        """A stream of one, so that the gateway can give it up as it does a job."""
+    async def ask_tokenizer(
+        self, question: Question, fleet_id: str
+    ) -> AsyncIterator[TokenizerReply]:
+        """Answer in a stream of one reply, so that the gateway can move it as it does a job."""
         try:
-            if fleet != self._fleet:
-                raise Unavailable("It belongs to another fleet.")
-            yield Answer(self._id, await question.answer(self._generator))
+            self._require_fleet(fleet_id)
+            yield TokenizerReply(self.id, await question.answer(self._engine))
         except Exception as error:
-            yield Answer(self._id, self._as_value(error))
+            yield TokenizerReply(self.id, {}, self._for_gateway(error))
 
-    def _as_value(self, error: Exception) -> Exception:
-        """If it were raised, the gateway would take this replica for dead."""
+    def _require_fleet(self, fleet_id: str) -> None:
+        if fleet_id != self._fleet_id:  # While a deployment changes its base, Serve picks either.
+            raise Unavailable("It belongs to another fleet.")
+
+    def _for_gateway(self, error: Exception) -> Exception:
+        """The error to put in a reply. Unavailable makes the gateway try another replica."""
         if not isinstance(error, RequestError | GenerationError | Overloaded | Unavailable):
             logger.error("A request failed unexpectedly.", exc_info=error)
             return GenerationError("Internal error; see the server's log.")
-        failure = self._generator.failure
-        return Unavailable(str(failure)) if failure else error
+        if self._engine.failure:
+            return Unavailable(str(self._engine.failure))
+        return error
 
-    async def obey(self, orders: Orders, *, replica: str) -> None:
-        if replica != self._id:  # That one is gone, and Serve has picked this in its place.
+    # Placement.
+
+    async def apply_placement(self, order: PlacementOrder) -> None:
+        """Begin the order's loads and unloads. An order for another replica is ignored."""
+        if order.replica != self.id:  # That one is gone, and this was picked in its place.
             return
-        if steering := orders.steering:
-            self._generator.steer(steering.pinned, steering.kept)
-            self._steering = steering.key
-        for digest in orders.drops:
-            self._generator.forget(digest)
-        for ref in orders.preloads:
-            self._generator.preload(ref)
+        if order.retention:
+            self._engine.steer(order.retention.pinned, order.retention.kept)
+            self._retention_key = order.retention.key
+        for digest in order.unloads:
+            self._engine.forget(digest)
+        for ref in order.preloads:
+            self._engine.preload(ref)
 
     async def forget(self, digests: Collection[str]) -> None:
+        """Drop deleted adapters from memory, and this replica's copies of their files."""
         for digest in digests:
-            self._generator.forget(digest)
+            self._engine.forget(digest)
             self._store.forget(digest)
 
-    async def profile(self) -> Profile:
-        kernels = self._generator.status().kernels
-        return Profile(self._settings, self._fleet, kernels, self._generator.memory)
+    # Polls.
+
+    async def profile(self) -> ReplicaProfile:
+        settings, kernels = self._served.settings.for_replicas, self._engine.status().kernels
+        return ReplicaProfile(settings, self._fleet_id, kernels, self.memory)
 
     async def status(self, revisions: Mapping[str, int | None]) -> ReplicaStatus:
-        """`revisions` says, by replica, how much of its host cache the gateway already knows."""
-        failed, engine = (
-            self._failure() is not None,
-            self._generator.status(revisions.get(self._id)),
-        )
+        """Report the present state.
+
+        `revisions` has, by replica, the revision of its host cache that the gateway knows. The
+        status lists only the adapters that have changed since, or all if there is no entry.
+        """
+        failed = self.failure() is not None
+        engine = self._engine.status(revisions.get(self.id))
         return ReplicaStatus(
-            id=self._id,
-            node=ray.get_runtime_context().get_node_id(),
+            id=self.id,
+            node=self._node_id,
             pids=(os.getpid(), *engine.rank_pids),
             engine=engine,
             failed=failed,
-            log=self._log.take(),
-            requests=self._generator.open_choices(),
-            steering=self._steering,
-            fleet=self._fleet,
-            events=self._generator.take_events(),
-            memory=self._generator.memory,
+            log=self._take_log(),
+            requests=self._engine.open_choices(),
+            retention_key=self._retention_key,
+            fleet_id=self._fleet_id,
+            events=self._engine.take_events(),
+            memory=self.memory,
         )
 
-    async def check_health(self) -> None:
-        if failure := self._failure():
-            raise RuntimeError("The engine stopped.") from failure
+    # Lending the base to a gateway that has no weights.
 
-    def _failure(self) -> Exception | None:
-        self._generator.check_progress(self._step_timeout)
-        if (failure := self._generator.failure) and not self._reported:
-            logger.error("It will be replaced: %s", failure)
-            self._reported = True
-        return failure
+    async def outline(self, settings: Settings) -> BaseOutline | None:
+        """Describe the base, or return None to a gateway with other settings."""
+        if not settings.same_for_replicas(self._served.settings):
+            return None
+        return await asyncio.to_thread(BaseOutline.of, self._served.base, self._commit)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_store"):
-            self._store.close()
+    async def read_piece(self, settings: Settings, name: str, start: int) -> bytes | None:
+        """Read part of a tensor of the base, or return None to a gateway with other settings."""
+        if not settings.same_for_replicas(self._served.settings):
+            return None
+        return await asyncio.to_thread(read_piece, self._served.base, name, start)

@@ -1,4 +1,7 @@
-"""Makes Serve obey the gateway. Serve's controller imports this, so it must not bring torch."""
+"""The Serve request router that follows the gateway's choice of replica.
+
+Serve's controller imports this module, so it must not bring torch with it.
+"""
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
@@ -14,6 +17,8 @@ class ChosenReplicaRouter(RequestRouter):
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # Or Serve spins when all are full.
-        wanted = pending_request.kwargs.get("replica")
-        chosen = [each for each in candidate_replicas if each.replica_id.unique_id == wanted]
-        return [chosen or candidate_replicas]
+        wanted = pending_request.kwargs.get("replica_id")
+        for replica in candidate_replicas:
+            if replica.replica_id.unique_id == wanted:
+                return [[replica]]
+        return [candidate_replicas]

@@ -1,12 +1,26 @@
-"""The gateway's side of the replicas: it watches them, gives them orders and sends them jobs."""
+"""The gateway's client for its replicas: it polls them, and sends them jobs and placement orders.
+
+Invariants:
+
+- Everything here runs on the gateway's event loop, and reaches replicas only through a `Transport`.
+- A replica is routed to only while it is sound: it answered the last poll, its engine runs, and it
+  reads this fleet's store. One poll that nobody answers ends readiness but not routing, since this
+  machine may only have stalled.
+- A request has one call at a time. Each call is counted in the view exactly while it is in
+  `_calls`, however it ends.
+- A request moves to another replica only on ReplicaLost, on a reply that says Unavailable, or when
+  its stream ends early. Any other exception is a fault of the gateway's, and costs no replica.
+- A job that moves goes on after the last reply that was yielded, so none is lost or repeated.
+- Orders are hints. They are sent in the background, and a later round repeats one that was lost.
+"""
 
 import asyncio
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping
-from contextlib import aclosing
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, aclosing
+from typing import Any, NamedTuple
 
 from ...worker.chat.tokenizer_calls import Question
 from ...worker.engine.memory_plan import MemoryPlan
@@ -16,235 +30,284 @@ from ...worker.frontend.admission import MAX_OPEN_CHOICES
 from ...worker.frontend.job import Job
 from ...worker.shares import Shares, Turns
 from ..errors import Unavailable
-from ..replicas.calls import CALL_SECONDS, MAX_UNACCEPTED, Call, broadcast, is_loss, remote
-from ..replicas.messages import Orders, ReplicaStatus, Reply, Steering
-from ..replicas.starts import deployment_details, failed_start, unplaced_start
+from ..replicas.messages import PlacementOrder, ReplicaStatus, Reply, Retention, TokenizerReply
+from ..replicas.transport import CALL_SECONDS, ReplicaLost, Transport
+from .call import Call
 from .failover import Moves, Transcript
 from .placement import Action, Drop, Preload
 from .view import FleetView, ReplicaView
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1.0
-_STARTS_SECONDS = 2.0
-_MISSED_POLLS = 3  # Then a replica that is frozen or cut off loses its requests to the others.
+POLL_SECONDS = 1.0
+"""The pause between two polls of the replicas."""
+MISSED_POLLS = 3
+"""Polls that a frozen or cut-off replica may miss before its requests move to the others."""
+MAX_UNACCEPTED = 128
+"""Calls that may be sent and not yet accepted.
+
+Serve hands calls over one by one, so a larger burst would time out and pass for a lost replica.
+"""
+
+_START_FAULT_SECONDS = 2.0
+
+
+class _Work(NamedTuple):
+    """What one call asks of a replica."""
+
+    request: Job | Question
+    choices: int
+    """The weight of the request in the replica's load."""
 
 
 class ReplicaClient:
-    def __init__(self, fleet_id: str, observe: Callable[[Mapping[Event, int]], None]) -> None:
-        """Only replicas that read the store with that id get work. `observe` gets their events."""
-        self.id, self._observe = fleet_id, observe
+    """Routes requests to replicas, moves them off lost ones, and keeps `view` up to date."""
+
+    def __init__(self, fleet_id: str, on_events: Callable[[Mapping[Event, int]], None]) -> None:
+        """`fleet_id` is the id in the gateway's store. `on_events` gets the engines' events."""
+        self.fleet_id = fleet_id
         self.view = FleetView()
         self.memory: MemoryPlan | None = None
         """The plan of the replica with the least room for adapters, once one has answered."""
-        self.round_due = asyncio.Event()
+        self.placement_due = asyncio.Event()
+        """Set when a round of placement should run before its time."""
         self.start_fault: str | None = None
-        """Why a replica that should run does not, if Serve knows. It may name hosts and paths."""
-        self._handle: Any = None
+        """Why a replica that should run does not, if that is known. It may name hosts and paths."""
+        self._on_events = on_events
+        self._transport: Transport | None = None
         self._silent_since: float | None = None  # When a poll first ended without any answer.
-        self._calls: dict[Call, str] = {}
-        self._open = Shares()  # The same calls, counted by tenant.
-        self._turns = Turns(MAX_UNACCEPTED)
-        self._missed = Counter[str]()
-        self._strangers: set[str] = set()
+        self._calls: dict[Call, None] = {}  # A set that keeps the order of arrival.
+        self._calls_by_tenant = Shares()
+        self._unaccepted = Turns(MAX_UNACCEPTED)
+        self._missed_polls = Counter[str]()
+        self._foreign: set[str] = set()  # Replicas of another fleet that the log has named.
         self._sending: set[asyncio.Task[None]] = set()
 
-    def attach(self, handle: Any) -> None:
-        """`handle` is the replicas' DeploymentHandle. Until it comes, no replica is ready."""
-        self._handle = handle
-        self._generate = handle.options(method_name="generate", stream=True)
-        self._answer = handle.options(method_name="answer", stream=True)
-        self._obey = handle.options(method_name="obey")
+    def attach(self, transport: Transport) -> None:
+        """Begin to use the replicas behind `transport`. Until then, none is ready."""
+        self._transport = transport
 
     @property
     def ready(self) -> bool:
         """Whether a sound replica answered the last poll."""
         return bool(self.view.replicas) and self._silent_since is None
 
-    # Watching.
+    # Polls.
 
     async def watch_forever(self) -> None:
+        """Keep `view` and `start_fault` up to date, and give up calls to silent replicas."""
         async with asyncio.TaskGroup() as watching:
-            watching.create_task(self._watch_replicas())
-            watching.create_task(self._watch_starts())
-
-    async def _watch_replicas(self) -> None:
-        while True:
-            await asyncio.sleep(_POLL_SECONDS)
-            sound, timed_out = await self._poll(listing=False)
-            # A replica that drains is absent too, but it is not asked, so nothing times out.
-            absent = set(self._calls.values()) - {each.id for each in sound} if timed_out else ()
-            self._missed = Counter({name: self._missed[name] + 1 for name in absent})
-            for call, name in self._calls.items():
-                # One that has not begun loses nothing by moving, and holds up Serve's router.
-                patience = _MISSED_POLLS if call.begun else 1
-                if self._missed[name] >= patience and name not in self.view.replicas:
-                    call.abandon()
-
-    async def _watch_starts(self) -> None:
-        while True:
-            await asyncio.sleep(_STARTS_SECONDS)
-            if details := await deployment_details(self._handle):
-                fault = unplaced_start(details) or failed_start(details)
-                if fault and fault != self.start_fault:
-                    logger.error("%s", fault)
-                self.start_fault = fault
+            watching.create_task(self._poll_forever())
+            watching.create_task(self._watch_starts_forever())
 
     async def statuses(self, listing: bool = False) -> list[ReplicaStatus]:
-        """Ask every replica now. Only with `listing` does each name all of its adapters."""
-        return (await self._poll(listing))[0]
+        """Poll now, and return the sound replicas' statuses. `listing` asks for every adapter."""
+        sound, _ = await self._poll(listing)
+        return sound
+
+    async def _poll_forever(self) -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            sound, timed_out = await self._poll(listing=False)
+            silent = set[str]()
+            if timed_out:  # A replica that drains is absent too, but nothing times out on it.
+                silent = {call.replica for call in self._calls} - {status.id for status in sound}
+            self._missed_polls = Counter({name: self._missed_polls[name] + 1 for name in silent})
+            for call in self._calls:
+                # An unaccepted call loses nothing by moving, and holds up Serve's router.
+                patience = MISSED_POLLS if call.accepted else 1
+                gone = call.replica not in self.view.replicas
+                if gone and self._missed_polls[call.replica] >= patience:
+                    call.abandon()
+
+    async def _watch_starts_forever(self) -> None:
+        assert self._transport is not None
+        while True:
+            await asyncio.sleep(_START_FAULT_SECONDS)
+            fault = await self._transport.start_fault()
+            if fault and fault != self.start_fault:
+                logger.error("%s", fault)
+            self.start_fault = fault
 
     async def _poll(self, listing: bool) -> tuple[list[ReplicaStatus], bool]:
-        """A replica that does not answer drops out of routing. Also says if any timed out."""
-        if self._handle is None:
+        """Update the view. Returns the sound replicas' statuses, and whether any call timed out."""
+        if self._transport is None:
             return [], False
-        known = (
-            {} if listing else {name: each.revision for name, each in self.view.replicas.items()}
-        )
-        asked, answers = time.monotonic(), await broadcast(self._handle, "status", known)
-        answered = [each for each in answers if isinstance(each, ReplicaStatus)]
-        ours = (each for each in answered if each.fleet == self.id and not each.failed)
-        sound = sorted(ours, key=lambda each: each.id)
-        timed_out = any(isinstance(each, TimeoutError) for each in answers)
-        if answered or not timed_out:
+        revisions = {}
+        if not listing:
+            revisions = {name: replica.revision for name, replica in self.view.replicas.items()}
+        asked = time.monotonic()
+        answers = await self._transport.broadcast("status", revisions)
+        statuses = [answer for answer in answers if isinstance(answer, ReplicaStatus)]
+        timed_out = any(isinstance(answer, TimeoutError) for answer in answers)
+        sound = [status for status in statuses if self._is_sound(status)]
+        sound.sort(key=lambda status: status.id)
+        if statuses or not timed_out:
             self._silent_since = None
             self.view.update(sound, asked)
         elif self._silent_since is None:
-            # The machine may only have stalled, so requests go on until a later poll fails too.
             self._silent_since = time.monotonic()
-        elif asked >= self._silent_since:
+        elif asked >= self._silent_since:  # Polls that were under way in one stall count as one.
             self.view.update([], asked)
-        if plans := [each.memory for each in sound if each.memory]:
-            self.memory = min(plans, key=lambda each: each.capacity.bytes)
-        for status in answered:
-            self._observe(status.events)
-            if status.fleet != self.id and status.id not in self._strangers:
-                self._strangers.add(status.id)
-                logger.warning("Replica %s sees another store, and gets no requests.", status.id)
-            for line in status.log:
-                logger.warning("Replica %s: %s", status.id, line)
+        if plans := [status.memory for status in sound if status.memory]:
+            self.memory = min(plans, key=lambda plan: plan.capacity.bytes)
+        for status in statuses:
+            self._report(status)
         return sound, timed_out
 
-    # Orders.
+    def _is_sound(self, status: ReplicaStatus) -> bool:
+        return status.fleet_id == self.fleet_id and not status.failed
+
+    def _report(self, status: ReplicaStatus) -> None:
+        """Pass a replica's events on to the metrics, and its warnings to this gateway's log."""
+        self._on_events(status.events)
+        if status.fleet_id != self.fleet_id and status.id not in self._foreign:
+            self._foreign.add(status.id)
+            logger.warning("Replica %s sees another store, and gets no requests.", status.id)
+        for line in status.log:
+            logger.warning("Replica %s: %s", status.id, line)
+
+    # Placement.
 
     async def forget(self, digests: Collection[str]) -> None:
-        """No version has that content any more."""
+        """Tell every replica to drop adapters whose content no version has any more."""
         for digest in digests:
             self.view.forget(digest, time.monotonic())
-        if digests and self._handle is not None:
-            await broadcast(self._handle, "forget", digests)
+        if digests and self._transport is not None:
+            await self._transport.broadcast("forget", digests)
 
     def replaced(self, old_digest: str, new: AdapterRef) -> None:
-        """A name has a new active version. It does not wait for the replicas."""
-        self.order(self.view.replaced(old_digest, new, time.monotonic()))
+        """Have the holders of a name's last active version preload its new one."""
+        self.send_orders(self.view.replaced(old_digest, new, time.monotonic()))
         self.steered()
 
     def steered(self) -> None:
-        """A pin or a `min_replicas` may have changed."""
-        self.round_due.set()
+        """Ask for a round of placement now, since a pin or a `min_replicas` may have changed."""
+        self.placement_due.set()
 
-    def order(self, actions: Iterable[Action], steering: Steering | None = None) -> None:
-        """Send in the background. `steering` goes to the replicas that do not have it yet."""
-        by_replica: defaultdict[str, list[Action]] = defaultdict(list)
+    def send_orders(self, actions: Iterable[Action], retention: Retention | None = None) -> None:
+        """Send each replica its actions, and `retention` if it has another, without waiting."""
+        preloads = defaultdict[str, list[AdapterRef]](list)
+        unloads = defaultdict[str, list[str]](list)
         for action in actions:
-            by_replica[action.replica].append(action)
+            match action:
+                case Preload(name, ref):
+                    preloads[name].append(ref)
+                case Drop(name, digest):
+                    unloads[name].append(digest)
         for name, replica in self.view.replicas.items():
-            news = steering if steering and steering.key != replica.steering else None
-            if (own := by_replica[name]) or news:
-                preloads = tuple(each.ref for each in own if isinstance(each, Preload))
-                drops = tuple(each.digest for each in own if isinstance(each, Drop))
-                task = asyncio.create_task(self._send(name, Orders(preloads, drops, news)))
+            changed = retention if retention and retention.key != replica.retention_key else None
+            if preloads[name] or unloads[name] or changed:
+                order = PlacementOrder(name, tuple(preloads[name]), tuple(unloads[name]), changed)
+                task = asyncio.create_task(self._send_order(order))
                 self._sending.add(task)
                 task.add_done_callback(self._sending.discard)
 
-    async def _send(self, name: str, orders: Orders) -> None:
+    async def _send_order(self, order: PlacementOrder) -> None:
+        assert self._transport is not None
         try:
             async with asyncio.timeout(CALL_SECONDS):
-                await remote(self._obey, orders, replica=name)
-        except Exception as error:  # A later round repeats what is still needed.
-            if not is_loss(error):
-                logger.exception("Replica %s did not take its orders.", name)
+                await self._transport.call(order.replica, "apply_placement", order)
+        except (ReplicaLost, TimeoutError):
+            pass  # A later round repeats what is still needed.
+        except Exception:
+            logger.exception("Replica %s did not take its orders.", order.replica)
 
-    # Jobs.
+    # Requests.
 
     async def generate(self, job: Job, on_move: Callable[[], None]) -> AsyncGenerator[Reply, None]:
-        """A reply with an error is the last. Closing the stream cancels the job on its replica.
+        """Run a job, and call `on_move` whenever it goes on at another replica.
 
-        When a replica is lost, another goes on from the last reply.
+        A reply with an error is the last. Closing the stream cancels the job on its replica.
         """
-        self._require_room(job.tenant)
-        transcript, moves = Transcript(job), Moves(self.view, job.adapter)
+        transcript = Transcript(job)
+
+        def rest() -> _Work | None:
+            if not transcript.open_choices:
+                return None
+            return _Work(transcript.rest(), transcript.open_choices)
+
+        work = _Work(job, transcript.open_choices)
+        async with aclosing(self._with_failover("generate", work, rest, on_move)) as replies:
+            async for reply in replies:
+                transcript.record(reply.deltas)
+                yield reply
+
+    async def ask(self, question: Question) -> tuple[str, dict[str, Any]]:
+        """Call an adapter's tokenizer. Returns the replica that answered, and its answer."""
+        work = _Work(question, 1)
+        replies: list[TokenizerReply] = []
+        async for reply in self._with_failover(
+            "ask_tokenizer", work, lambda: None if replies else work, lambda: None
+        ):
+            replies.append(reply)
+        replica, value, error = replies[0]
+        if error:
+            raise error
+        return replica, value
+
+    async def _with_failover(
+        self,
+        method: str,
+        work: _Work,
+        rest: Callable[[], _Work | None],
+        on_move: Callable[[], None],
+    ) -> AsyncGenerator[Any, None]:
+        """Yield the replies to `work`, from as many replicas as it takes.
+
+        When a call ends without an error to yield, `rest` says what is left to do, if anything.
+        """
+        self._require_room(work.request.tenant)
+        moves = Moves(self.view, work.request.adapter)
         while True:
             replica = moves.next()
             if moves.lost:
                 on_move()
             name, failure = replica.load.replica, "it ended early"
-            attempt = self._attempt(self._generate, replica, job, transcript.open_choices)
             try:
-                async with aclosing(attempt) as replies:
+                async with aclosing(self._attempt(method, replica, work)) as replies:
                     async for reply in replies:
-                        name = reply.replica  # Serve picks another when the chosen one is gone.
+                        name = reply.replica  # Another answers when the chosen one is gone.
                         if isinstance(reply.error, Unavailable):
                             failure = str(reply.error)
                             break
-                        transcript.record(reply.deltas)
                         yield reply
                         if reply.error:
                             return
-            except Exception as error:
-                if not is_loss(error):
-                    raise
-                failure = type(error).__name__
-            if not transcript.open_choices:
+            except ReplicaLost as error:
+                failure = str(error)
+            remaining = rest()
+            if remaining is None:
                 return
             moves.lose(name, failure)
-            job = transcript.rest()
-
-    async def ask(self, question: Question) -> tuple[str, dict[str, Any]]:
-        """Returns the replica that answered, and its answer."""
-        self._require_room(question.tenant)
-        moves = Moves(self.view, question.adapter)
-        while True:
-            replica = moves.next()
-            name = replica.load.replica
-            try:
-                attempt = self._attempt(self._answer, replica, question, 1)
-                async with aclosing(attempt) as answers:
-                    [(name, value)] = [each async for each in answers]
-            except Exception as error:
-                if not is_loss(error):
-                    raise
-                value = Unavailable(type(error).__name__)
-            if not isinstance(value, Exception):
-                return name, value
-            if not isinstance(value, Unavailable):
-                raise value
-            moves.lose(name, str(value))
+            work = remaining
 
     def _require_room(self, tenant: str) -> None:
-        """The replicas would refuse it too, but only once it had waited for its turn."""
+        """Refuse now what the replicas would refuse only after it had waited for its turn."""
         limit = MAX_OPEN_CHOICES * len(self.view.replicas)
-        if limit and not self._open.admits(tenant, 1, limit):
+        if limit and not self._calls_by_tenant.admits(tenant, 1, limit):
             raise Overloaded(f"The queue is full, with {len(self._calls)} requests.")
 
     async def _attempt(
-        self, method: Any, replica: ReplicaView, job: Job | Question, choices: int
+        self, method: str, replica: ReplicaView, work: _Work
     ) -> AsyncGenerator[Any, None]:
-        def send() -> Any:
-            if not self.view.replicas:  # The last one has gone while this waited for its turn.
-                raise TimeoutError
-            return remote(method, job, self.id, replica=replica.load.replica)
+        """Yield the replies of one call, and count it in the replica's load while it lasts."""
+        request, name = work.request, replica.load.replica
 
-        call = Call(send, self._turns, job.tenant)
-        self._calls[call] = replica.load.replica
-        self._open.add(job.tenant, 1)
-        self.view.begin(replica, job.adapter, choices, time.monotonic())
+        def send() -> AbstractAsyncContextManager[AsyncIterator[Any]]:
+            if self._transport is None or not self.view.replicas:
+                raise ReplicaLost("it went while the request waited for its turn")
+            return self._transport.stream(name, method, request, self.fleet_id)
+
+        call = Call(name, send, self._unaccepted, request.tenant)
+        self._calls[call] = None
+        self._calls_by_tenant.add(request.tenant, 1)
+        self.view.begin(replica, request.adapter, work.choices, time.monotonic())
         try:
             async with aclosing(call.replies()) as replies:
                 async for reply in replies:
-                    self._calls[call] = reply.replica  # Serve may have picked another.
                     yield reply
         finally:
-            self.view.end(replica, job.adapter, choices, time.monotonic())
-            self._open.add(job.tenant, -1)
+            self.view.end(replica, request.adapter, work.choices, time.monotonic())
+            self._calls_by_tenant.add(request.tenant, -1)
             del self._calls[call]

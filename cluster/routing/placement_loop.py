@@ -10,7 +10,7 @@ from redis import RedisError
 from ...worker.engine.request import AdapterRef
 from ..adapters.catalog import Catalog
 from ..registry.records import Version
-from ..replicas.messages import Steering
+from ..replicas.messages import Retention
 from .client import ReplicaClient
 from .placement import place
 
@@ -23,8 +23,8 @@ async def place_forever(catalog: Catalog, fleet: ReplicaClient) -> None:
     steered: list[Version] = []
     while True:
         with suppress(TimeoutError):
-            await asyncio.wait_for(fleet.round_due.wait(), _ROUND_SECONDS)
-        fleet.round_due.clear()
+            await asyncio.wait_for(fleet.placement_due.wait(), _ROUND_SECONDS)
+        fleet.placement_due.clear()
         with suppress(RedisError):  # Until it is back, the last leader goes on with the last pins.
             if (now := time.monotonic()) >= renew_at or not leading:
                 leading = await catalog.registry.lead(catalog.holder, _LEASE_SECONDS)
@@ -47,4 +47,4 @@ def _place(versions: Iterable[Version], catalog: Catalog, fleet: ReplicaClient) 
     now = time.monotonic()
     actions = place(fleet.view.snapshot(steered, now), now)
     fleet.view.placed(actions, now)
-    fleet.order(actions, Steering.of(pinned, steered))
+    fleet.send_orders(actions, Retention.of(pinned, steered))

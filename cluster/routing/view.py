@@ -40,7 +40,7 @@ class ReplicaView:
     """Until then, a round of placement treats it as new."""
     revision: int | None = None
     budget: int = 0
-    steering: str = ""
+    retention_key: str = ""
     requests: int = 0
     """Open choices from every gateway, as last reported."""
     reported: set[str] = field(default_factory=set)
@@ -170,7 +170,10 @@ class FleetView:
         for digest in (*present, *gone, *settled, *left):
             self._index(replica, digest, asked)
         replica.revision, replica.budget = engine.revision, engine.host_bytes
-        replica.requests, replica.steering = sum(status.requests.values()), status.steering
+        replica.requests, replica.retention_key = (
+            sum(status.requests.values()),
+            status.retention_key,
+        )
         coming = sum(each.bytes for each in replica.expected.values())
         replica.load.held_bytes = engine.host_bytes_used + coming
 

@@ -16,8 +16,10 @@ from typing import IO
 
 import platformdirs
 
+from ...models.checkpoint.base import BaseCheckpoint
 from ...worker.scratch import make_private_folder
 from ..errors import StartError
+from ..settings import Settings
 from ..store import s3
 from ..store.store import locate_store
 
@@ -71,6 +73,12 @@ def _last_store(folder: Path) -> tuple[str, str]:
         fleet, _, url = os.fsdecode((folder / "last-store").read_bytes()).partition(" ")
         return fleet, url
     return "", ""
+
+
+def locate_data(settings: Settings, base: BaseCheckpoint) -> Path:
+    """The data folder: that of `--data-dir`, or else the default one for this base."""
+    data = settings.data_dir or default_folder(base.fingerprint)
+    return data.expanduser().absolute()
 
 
 def default_folder(fingerprint: str) -> Path:

@@ -14,11 +14,13 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 from urllib.parse import urlsplit
 
 import psutil
+from ray.exceptions import RayError
 
+from ..ray_compat import LocalNode
 from .processes import descendants
 
 logger = logging.getLogger(__name__)
@@ -60,9 +62,8 @@ class RayWatch:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Watch the Ray that this process has joined. Afterwards, `fault` is up to date."""
-        from ray._private.worker import global_worker
-
-        node, self._alive_at = global_worker.node, time.monotonic()
+        node = LocalNode()
+        self._alive_at = time.monotonic()
         thread = threading.Thread(target=self._watch, args=(node,), name="ray-watch", daemon=True)
         thread.start()
         try:
@@ -73,7 +74,7 @@ class RayWatch:
             if self.fault is None and (fault := _stopped_process(node)):
                 self._lose(fault)
 
-    def _watch(self, node: Any) -> None:
+    def _watch(self, node: LocalNode) -> None:
         for probe in count():
             if probe % _LISTING_PROBES == 0:
                 living = {each for each in self.descendants if each.is_running()}
@@ -85,14 +86,10 @@ class RayWatch:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
                 return
 
-    def _ask_gcs(self, node: Any) -> str | None:
+    def _ask_gcs(self, node: LocalNode) -> str | None:
         """Finds what has frozen or been cut off. Returns the fault, if there is one."""
-        from ray import NodeID
-        from ray.exceptions import RayError
-
         try:
-            ids = [NodeID.from_hex(node.node_id)]
-            (alive,) = node.get_gcs_client().check_alive(ids, timeout=_ANSWER_SECONDS)
+            alive = node.is_alive(_ANSWER_SECONDS)
         except RayError:
             self._unanswered += 1
             return "Ray's GCS does not answer" if self._unanswered >= _SILENT_PROBES else None
@@ -113,13 +110,10 @@ class RayWatch:
         os._exit(self._status)
 
 
-def _stopped_process(node: Any) -> str | None:
+def _stopped_process(node: LocalNode) -> str | None:
     """A closed port tells at once what Ray's own health checks take many seconds to find."""
     gcs = urlsplit(f"//{node.gcs_address}")
-    addresses = {
-        "GCS": (gcs.hostname, gcs.port),
-        "raylet": (node.node_ip_address, node.node_manager_port),
-    }
+    addresses = {"GCS": (gcs.hostname, gcs.port), "raylet": node.raylet_address}
     for name, address in addresses.items():
         with suppress(OSError):  # Other errors, such as a lack of sockets, say nothing about Ray.
             try:

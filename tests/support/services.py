@@ -15,7 +15,7 @@ import psutil
 import redis
 from servers import wait_for
 
-from lorafleet.cluster.start import local_ray
+from lorafleet.cluster.start import ray_environment
 from lorafleet.cluster.start.processes import dying_with_us, kill
 from lorafleet.cluster.start.programs import installed
 from lorafleet.cluster.store import s3
@@ -153,7 +153,7 @@ class RayNodes:
     def __init__(self, folder, private):
         (private / "ray_bootstrap_config.yaml").write_text("{}")  # Or it probes cloud metadata.
         with patch.dict(os.environ):
-            local_ray.configure()
+            ray_environment.configure_private()
             environment = os.environ | {"HOME": str(private), "RAY_TMPDIR": str(private)}
         self.credentials = {name: environment[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

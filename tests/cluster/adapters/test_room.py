@@ -1,23 +1,17 @@
 """A gateway judges room by its replicas' plan. Redis is real, and the replicas are stand-ins."""
 
 import asyncio
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import replace
-from unittest.mock import AsyncMock, Mock
 
 import httpx
 import pytest
 
 from benchmarks.simulation import engine_status
-from lorafleet.cluster.api.middleware.keys import Keys
-from lorafleet.cluster.api.server import create_api
 from lorafleet.cluster.base_model import ServedModel
-from lorafleet.cluster.registry.connection import RedisConnection
-from lorafleet.cluster.replicas.messages import ReplicaStatus
-from lorafleet.cluster.routing import client as fleet_module
+from lorafleet.cluster.replicas.messages import ReplicaProfile, ReplicaStatus
 from lorafleet.cluster.settings import Settings
-from lorafleet.cluster.start.estimate import confirm_startup_adapters
-from lorafleet.cluster.start.startup import open_gateway, open_storage
+from lorafleet.cluster.start.gateway import open_store, running_gateway
 from lorafleet.models.errors import AdapterError
 from lorafleet.worker.engine.memory_plan import MemoryPlan
 from lorafleet.worker.scheduler.slots import Capacity
@@ -28,55 +22,85 @@ LARGE = MemoryPlan(512, 1, 1, 1, Capacity(4, 1, 2**28), 2**28, 512)
 SMALL = replace(LARGE, max_model_len=64, capacity=Capacity(4, 1, 16))
 
 
+class Replicas:
+    """A transport to idle replicas, one for each of `plans`."""
+
+    def __init__(self, running, *plans):
+        self.plans = plans
+        self._settings = running.gateway.settings
+        self._fleet_id = running.gateway.catalog.registry.fleet
+
+    async def broadcast(self, method, *_):
+        if method == "profile":
+            return [ReplicaProfile(self._settings, self._fleet_id, "cpu", self.plans[0])]
+        engine = engine_status(0, (), (), 0, 1, complete=True)
+        status = ReplicaStatus("", "", (), engine, False, (), {}, fleet_id=self._fleet_id)
+        return [replace(status, id=str(n), memory=plan) for n, plan in enumerate(self.plans)]
+
+    async def call(self, *_):
+        pass
+
+    async def start_fault(self):
+        return None
+
+
 @pytest.fixture
 def opened(base, root, redis_url, tmp_path):
+    """Runs a gateway whose estimate is LARGE, and gives it with an HTTP client."""
+
     @asynccontextmanager
     async def opened(**fields):
-        places = {"data_dir": tmp_path, "adapter_root": [str(root)]}
-        settings, link = Settings(model="base", **places, **fields), RedisConnection(redis_url)
-        served = ServedModel.open(settings, base)
-        with ExitStack() as stack:
-            await link.open()
-            try:
-                parts = served, Keys(settings), open_storage(stack, served), link, LARGE
-                yield await open_gateway(*parts, app="app", holder="gateway")
-            finally:
-                await link.close()
+        places = {"data_dir": tmp_path, "adapter_root": [str(root)], "redis_url": redis_url}
+        served = ServedModel.open(Settings(model="base", **places, **fields), base)
+        store, address = open_store(served.settings, served.base)
+        async with running_gateway(served, store, address, LARGE) as running:
+            transport = httpx.ASGITransport(running.app)
+            async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+                yield running, http
 
     return opened
 
 
 def test_registration_and_the_model_list_follow_the_replica_with_the_least_room(
-    opened, new_adapter, monkeypatch
+    opened, new_adapter
 ):
-    source, engine = {"source": str(new_adapter())}, engine_status(0, (), (), 0, 1, complete=True)
+    source = {"source": str(new_adapter())}
 
-    async def with_replicas(gateway, *plans):
-        fleet = gateway.fleet
-        status = ReplicaStatus("", "", (), engine, False, (), {}, fleet=fleet.id)
-        answers = [replace(status, id=str(n), memory=plan) for n, plan in enumerate(plans)]
-        monkeypatch.setattr(fleet_module, "broadcast", AsyncMock(return_value=answers))
-        fleet.attach(Mock())
-        await fleet.statuses()
-        transport = httpx.ASGITransport(create_api(gateway))
-        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
-            reply = await http.put("/v1/adapters/a", json=source)
-            return reply.status_code, (await http.get("/v1/models/base")).json()["max_model_len"]
+    async def status_and_context(http):
+        reply = await http.put("/v1/adapters/a", json=source)
+        return reply.status_code, (await http.get("/v1/models/base")).json()["max_model_len"]
 
     async def run():
-        async with opened() as gateway:
-            assert await with_replicas(gateway, LARGE, SMALL) == (413, 64)
-            assert await with_replicas(gateway, LARGE) == (201, 512)
+        async with opened() as (running, http):
+            replicas = Replicas(running, LARGE, SMALL)
+            await running.connect(replicas)
+            assert await status_and_context(http) == (413, 64)
+            replicas.plans = [LARGE]
+            await http.get("/v1/cluster")
+            assert await status_and_context(http) == (201, 512)
+
+    asyncio.run(run())
+
+
+def test_no_caller_registers_or_pins_against_the_estimate(opened, new_adapter):
+    async def run():
+        async with opened(adapter=[f"early={new_adapter()}"]) as (_, http):
+            registered = await http.put("/v1/adapters/a", json={"source": str(new_adapter())})
+            pinned = await http.patch("/v1/adapters/early", json={"pinned": True})
+            for reply in (registered, pinned):
+                assert reply.status_code == 503 and "once /ready answers" in reply.text
+            assert (await http.get("/v1/adapters/a")).status_code == 404
 
     asyncio.run(run())
 
 
 def test_a_startup_adapter_that_fits_only_the_estimate_is_refused(opened, new_adapter):
     async def run():
-        async with opened(adapter=[f"early={new_adapter()}"]) as gateway:
-            parts = gateway.settings, gateway.catalog.registry
-            await confirm_startup_adapters(*parts, LARGE.capacity)
+        async with opened(adapter=[f"early={new_adapter()}"]) as (running, http):
             with pytest.raises(AdapterError, match=r'"early" is refused.*adapters have 16 bytes'):
-                await confirm_startup_adapters(*parts, SMALL.capacity)
+                await running.connect(Replicas(running, SMALL))
+            assert (await http.get("/ready")).status_code == 503
+            await running.connect(Replicas(running, LARGE))
+            assert (await http.get("/ready")).status_code == 200
 
     asyncio.run(run())

@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 import socket
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +26,8 @@ from lorafleet.cluster.metrics.request_log import RequestRecord
 from lorafleet.cluster.metrics.scrape import Scraper
 from lorafleet.cluster.replicas.messages import ReplicaStatus
 from lorafleet.cluster.settings import Settings
-from lorafleet.cluster.start import deployed, launch
+from lorafleet.cluster.start import deployed
+from lorafleet.cluster.start.preflight import prepare
 from lorafleet.worker.engine.request import AdapterRef
 from lorafleet.worker.engine.status import HeldAdapter
 
@@ -228,19 +230,21 @@ def test_bad_keys_file_names_the_cause(file, text, reason):
 @pytest.mark.parametrize("host", ["0.0.0.0", "0", "::", "192.0.2.1", "::ffff:192.0.2.1"])
 def test_beyond_loopback_needs_a_key_or_the_flag(monkeypatch, file, host):
     monkeypatch.setattr(socket, "create_server", MagicMock(side_effect=OSError("not bound")))
-    monkeypatch.setattr(launch.torch, "set_num_threads", MagicMock())
-    monkeypatch.setattr(launch, "ignore_stop_signals", MagicMock())
+
+    def start(**fields):
+        with ExitStack() as stack:
+            prepare(Settings(model="m", **fields), stack)
+
     with pytest.raises(StartError, match=r"LORAFLEET_API_KEY .* --allow-keyless"):
-        launch.run(Settings(model="m", host=host))
+        start(host=host)
     ways_out = {"api_key": "k", "admin_key": "k", "keys_file": file(), "allow_keyless": True}
     for name, value in (*ways_out.items(), ("host", "localhost"), ("host", "::1")):
         with pytest.raises(StartError, match="not bound"):
-            launch.run(Settings(model="m", **{"host": host, name: value}))
+            start(**{"host": host, name: value})
 
 
 def test_under_serve_a_gateway_behind_an_open_proxy_does_not_start(monkeypatch):
-    proxy = SimpleNamespace(http_config=SimpleNamespace(host="0.0.0.0"))
-    monkeypatch.setattr(deployed, "_get_global_client", lambda: proxy)
+    monkeypatch.setattr(deployed.ray_compat, "proxy_host", lambda: "0.0.0.0")
     monkeypatch.setattr(deployed, "serve", MagicMock())
     gateway = SimpleNamespace(_settings=Settings(model="m"), _stack=None)
     with pytest.raises(StartError, match="--allow-keyless"):

@@ -11,12 +11,12 @@ import pytest
 import tiny
 import torch
 import towers
-from ray.exceptions import RayError
 
 from lorafleet.cluster.base_model import ServedModel
 from lorafleet.cluster.errors import Unavailable
 from lorafleet.cluster.replicas import lending
-from lorafleet.cluster.replicas.lending import BorrowedBase, Lenders, Outline, read_piece
+from lorafleet.cluster.replicas.lending import BaseOutline, BorrowedBase, Lenders, read_piece
+from lorafleet.cluster.replicas.transport import ReplicaLost
 from lorafleet.cluster.settings import Settings
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 
@@ -28,7 +28,7 @@ def borrowed(folder, tmp_path, read=None):
     lender = BaseCheckpoint(folder)
     configs = tmp_path / "configs"
     shutil.copytree(folder, configs, ignore=shutil.ignore_patterns("*.safetensors"))
-    outline = pickle.loads(pickle.dumps(Outline.of(lender, None)))
+    outline = pickle.loads(pickle.dumps(BaseOutline.of(lender, None)))
     return BorrowedBase(configs, outline, read or partial(read_piece, lender))
 
 
@@ -42,7 +42,7 @@ def agreed_report(adapter, base, other):
 
 def test_the_fingerprints_and_a_plain_lora_need_no_weights(base, new_adapter, tmp_path):
     other = borrowed(base, tmp_path, lambda name, _: pytest.fail(name))
-    assert Outline.of(other, None) == Outline.of(BaseCheckpoint(base), None)
+    assert BaseOutline.of(other, None) == BaseOutline.of(BaseCheckpoint(base), None)
     assert "lora" in agreed_report(new_adapter(), base, other).features
 
 
@@ -72,20 +72,20 @@ def test_a_quantized_bases_weights_arrive_unchanged(folder, tmp_path):
 def read_from(answers):
     """What a checker's thread gets from replicas that answer so, and then with None."""
 
-    async def answer(*_, replica):
+    async def answer(*_):
         if isinstance(found := answers.pop(0) if answers else None, Exception):
             raise found
         return found
 
     async def read():
-        handle = SimpleNamespace(options=lambda method_name: SimpleNamespace(remote=answer))
-        return await asyncio.to_thread(Lenders(handle, SETTINGS).read_piece, "weight", 0)
+        lenders = Lenders(SimpleNamespace(call=answer), SETTINGS)
+        return await asyncio.to_thread(lenders.read_piece, "weight", 0)
 
     return asyncio.run(read())
 
 
 def test_a_lost_replica_and_one_of_another_deployment_are_passed_over():
-    assert read_from([RayError(), None, b"values"]) == b"values"
+    assert read_from([ReplicaLost(), None, b"values"]) == b"values"
 
 
 def test_without_a_lender_the_caller_is_told_to_try_again(monkeypatch):

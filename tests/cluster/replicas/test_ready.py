@@ -11,7 +11,7 @@ from lorafleet.cluster.api.admin.operations import routes
 from lorafleet.cluster.api.errors import install_error_handlers
 from lorafleet.cluster.api.middleware.keys import Keys
 from lorafleet.cluster.api.shapes import Status
-from lorafleet.cluster.replicas.starts import unplaced_start
+from lorafleet.cluster.replicas.serve_status import unplaced_start
 from lorafleet.cluster.settings import Settings
 
 CAUSE = "A replica could not start: /private/path is gone."

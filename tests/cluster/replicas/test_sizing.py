@@ -14,7 +14,7 @@ from lorafleet.cluster.errors import StartError
 from lorafleet.cluster.replicas import sizing
 from lorafleet.cluster.replicas.sizing import share_of_free, sized_engine, spread
 from lorafleet.cluster.settings import Settings
-from lorafleet.cluster.start.estimate import require_room_here
+from lorafleet.cluster.start.preflight import require_room_here
 from lorafleet.models.errors import ModelError
 from lorafleet.worker.settings import GPU_STEP
 
@@ -47,7 +47,7 @@ def test_a_replica_uses_a_gpu_that_it_sees_only_if_ray_gave_it_one(monkeypatch, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     context = SimpleNamespace(get_assigned_resources=lambda: given, get_node_id=lambda: "node")
     monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
-    monkeypatch.setattr(sizing, "neighbours", lambda ranks: 1)
+    monkeypatch.setattr(sizing, "replicas_on_this_node", lambda ranks: 1)
     agreement = SimpleNamespace(number=lambda topic, offer: offer)
     engine = sized_engine(Settings(model="base"), 1, agreement)
     assert engine.may_use_gpu == (engine.step == GPU_STEP) == ("GPU" in given)

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lorafleet.cluster.errors import StartError
+from lorafleet.cluster.replicas.deployment import replica_deployment
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.start.deployed import DeployedReplica
-from lorafleet.cluster.start.deployment import replica_deployment
-from lorafleet.cluster.start.gpus import gpu_bytes
+from lorafleet.cluster.start.preflight import gpu_bytes
 
 
 @pytest.fixture

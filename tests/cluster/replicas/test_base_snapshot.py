@@ -8,7 +8,7 @@ import tiny
 from huggingface_hub import constants
 
 from lorafleet.cluster.base_model import locate_base
-from lorafleet.cluster.replicas.origin import Origin
+from lorafleet.cluster.replicas.base_snapshot import BaseSnapshot
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.start import deployed
 from lorafleet.models.checkpoint.base import BaseCheckpoint
@@ -23,7 +23,7 @@ def other(tmp_path_factory):
 
 
 def started(settings):
-    return Origin.of(settings, BaseCheckpoint(locate_base(settings)))
+    return BaseSnapshot.of(settings, BaseCheckpoint(locate_base(settings)))
 
 
 def test_another_node_loads_the_gateways_commit_although_the_branch_has_moved(
@@ -39,32 +39,32 @@ def test_another_node_loads_the_gateways_commit_although_the_branch_has_moved(
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     use_cache("gateway", OLD, {OLD: base})
-    origin = started(settings := Settings(model="org/model"))
+    snapshot = started(settings := Settings(model="org/model"))
     shutil.rmtree(tmp_path / "gateway")
     use_cache("replica", NEW, {OLD: base, NEW: other})
     assert locate_base(settings).name == NEW
-    assert origin.open(settings).base.fingerprint == BaseCheckpoint(base).fingerprint
+    assert snapshot.open(settings).base.fingerprint == BaseCheckpoint(base).fingerprint
 
 
 def test_a_link_that_moved_leads_to_the_first_release_or_to_a_refusal(base, other, tmp_path):
     (link := tmp_path / "current").symlink_to(first := shutil.copytree(base, tmp_path / "first"))
-    origin = started(settings := Settings(model=str(link)))
+    snapshot = started(settings := Settings(model=str(link)))
     link.unlink()
     link.symlink_to(other)
-    assert origin.open(settings).base.folder == first
+    assert snapshot.open(settings).base.folder == first
     shutil.rmtree(first)
     with pytest.raises(ModelError, match="holds another base model"):
-        origin.open(settings)
+        snapshot.open(settings)
     link.unlink()
     with pytest.raises(ModelError, match="every node needs that folder"):
-        origin.open(settings)
+        snapshot.open(settings)
 
 
 def test_a_replica_has_the_chat_template_that_the_server_started_with(base, tmp_path):
     (file := tmp_path / "template.jinja").write_text("first")
-    origin = started(settings := Settings(model=str(base), chat_template=file))
+    snapshot = started(settings := Settings(model=str(base), chat_template=file))
     file.write_text("second")
-    assert origin.open(settings).tokenizers.base.chat_template == "first"
+    assert snapshot.open(settings).tokenizers.base.chat_template == "first"
 
 
 class SharedValues(dict):
@@ -73,12 +73,12 @@ class SharedValues(dict):
 
 @pytest.fixture
 def deploy_replica(monkeypatch, tmp_path):
-    """Starts a replica of one deployment, up to its engine, and gives the origin that it got."""
+    """Starts a replica of one deployment, up to its engine, and gives the snapshot that it got."""
     agreement, start_engine = SharedValues(), Mock(return_value=None)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setattr(deployed.Agreement, "of_this_replica", lambda build: agreement)
-    monkeypatch.setattr(deployed.Replica, "__init__", start_engine)
-    monkeypatch.setattr(deployed, "_cores", lambda settings: 1)
+    monkeypatch.setattr(deployed.ReplicaDeployment, "__init__", start_engine)
+    monkeypatch.setattr(deployed, "cores_per_rank", lambda settings: 1)
 
     def start(model):
         deployed.DeployedReplica(Settings(model=str(model)), "build")
@@ -89,10 +89,10 @@ def deploy_replica(monkeypatch, tmp_path):
 
 def test_without_a_launcher_the_first_replica_decides(base, other, tmp_path, deploy_replica):
     (link := tmp_path / "current").symlink_to(first := shutil.copytree(base, tmp_path / "first"))
-    origin = deploy_replica(link)
+    snapshot = deploy_replica(link)
     link.unlink()
     link.symlink_to(other)
-    assert deploy_replica(link) == origin == started(Settings(model=str(first)))
+    assert deploy_replica(link) == snapshot == started(Settings(model=str(first)))
     shutil.copytree(other, first, dirs_exist_ok=True)
     with pytest.raises(ModelError, match="holds another base model"):
         deploy_replica(link)

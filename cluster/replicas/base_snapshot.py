@@ -6,7 +6,6 @@ it found would give other answers under the same adapter's name and version.
 
 import json
 import socket
-from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
@@ -18,33 +17,35 @@ from ...models.errors import ModelError
 from ...models.text.tokenizer import Tokenizers
 from ..base_model import ServedModel, read_chat_template
 from ..settings import Settings
-from .agreement import Agreement
 
 
 @dataclass(frozen=True)
-class Origin:
+class BaseSnapshot:
+    """Where the base was found at the start, and what its files held then."""
+
     folder: Path
     commit: str | None
-    """None unless the model is the hub's."""
+    """The hub commit, or None if the model is a folder."""
     fingerprint: Fingerprint
     chat_template: str | None
     """The text of --chat-template."""
 
     @staticmethod
-    def of(settings: Settings, base: BaseCheckpoint) -> "Origin":
+    def of(settings: Settings, base: BaseCheckpoint) -> "BaseSnapshot":
         commit = commit_of(settings.model, base.folder)
-        return Origin(base.folder, commit, fingerprint_files(base), read_chat_template(settings))
+        template = read_chat_template(settings)
+        return BaseSnapshot(base.folder, commit, fingerprint_files(base), template)
+
+    def to_json(self) -> str:
+        return json.dumps(astuple(self), default=str)
 
     @staticmethod
-    def agreed(agreement: Agreement, resolve: Callable[[], "Origin"]) -> "Origin":
-        """Under `serve deploy`, where the first replica to `resolve` the base decides for all."""
-        if (text := agreement.find("origin")) is None:
-            text = agreement.text("origin", json.dumps(astuple(resolve()), default=str))
+    def from_json(text: str) -> "BaseSnapshot":
         folder, *rest = json.loads(text)
-        return Origin(Path(folder), *rest)
+        return BaseSnapshot(Path(folder), *rest)
 
     def open(self, settings: Settings) -> ServedModel:
-        """This node's copy of the base. Raises ModelError if it is another."""
+        """Open this node's copy of the base. Raises ModelError if its files differ."""
         base = BaseCheckpoint(self._locate(settings.model))
         tokenizers = Tokenizers(base.folder, self.chat_template, base.medium)
         require_fingerprint(base, self.fingerprint)  # Last, so that it covers all that was read.

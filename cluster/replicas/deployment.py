@@ -1,0 +1,138 @@
+"""The replicas as a Ray Serve deployment: a thin shell round `Replica`, and Serve's options."""
+
+import gc
+import logging
+import math
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
+
+import ray
+from ray import serve
+
+from ...worker.frontend.admission import MAX_OPEN_CHOICES
+from .. import ray_compat
+from ..settings import Settings
+from ..store.reader import StoreAddress
+from .agreement import Agreement
+from .base_snapshot import BaseSnapshot
+from .ranks import RayRanks
+from .replica import Replica
+from .serve_router import ChosenReplicaRouter
+from .sizing import sized_engine
+from .transport import ANY_REPLICA
+
+DRAIN_SECONDS = 120
+"""How long a replica that is scaled away may finish its requests. What still runs then moves."""
+
+# Serve makes its gRPC server after it has imported this module, and before it builds the class.
+ray_compat.lift_message_limit()
+
+
+class _RecentWarnings(logging.Handler):
+    """Keeps the last warnings until a poll takes them to the gateway's log."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._lines = deque[str](maxlen=100)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record))
+
+    def take(self) -> tuple[str, ...]:
+        return tuple(self._lines.popleft() for _ in range(len(self._lines)))
+
+
+class ReplicaDeployment:
+    """The class that Serve runs. It builds a `Replica`, and passes `ServeTransport`'s calls on.
+
+    The `replica_id` of a call is the gateway's choice, which only `ChosenReplicaRouter` reads.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        snapshot: BaseSnapshot,
+        threads: int,
+        store: StoreAddress,
+        agreement: Agreement | None = None,
+    ) -> None:
+        ray_compat.bind_grpc_to_node_address()
+        served = snapshot.open(settings)
+        warnings = _RecentWarnings()  # Not earlier: the gateway has opened the model too.
+        logging.getLogger("lorafleet").addHandler(warnings)
+        self._ranks = RayRanks()
+        self._replica = Replica(
+            served,
+            store,
+            sized_engine(settings, threads, agreement or Agreement.of_this_replica()),
+            replica_id=serve.get_replica_context().replica_id.unique_id,
+            node_id=ray.get_runtime_context().get_node_id(),
+            commit=snapshot.commit,
+            start_rank=self._ranks.start,
+            take_log=warnings.take,
+        )
+        gc.freeze()  # Or each full collection would walk through torch and transformers.
+
+    async def call(self, method: str, *arguments: object, replica_id: str = ANY_REPLICA) -> Any:
+        return await getattr(self._replica, method)(*arguments)
+
+    async def stream(self, method: str, *arguments: object, replica_id: str) -> AsyncIterator[Any]:
+        async with aclosing(getattr(self._replica, method)(*arguments)) as replies:
+            async for reply in replies:
+                yield reply
+
+    async def check_health(self) -> None:
+        if failure := self._replica.failure():
+            raise RuntimeError("The engine stopped.") from failure
+
+    def __del__(self) -> None:
+        """Serve calls this before it ends the process, also after a start that failed."""
+        if hasattr(self, "_replica"):
+            self._replica.close_store()  # The engine may be stuck, and ends with the process.
+
+
+def replica_deployment(
+    kind: type[ReplicaDeployment], settings: Settings, cores: float, gpus: bool, starts: int = 3
+) -> Any:
+    """The Serve deployment of `kind`, whose ranks each reserve `cores` and, with `gpus`, a GPU.
+
+    Serve gives up on a deployment once that many `starts` of a replica have failed in a row.
+    """
+    # Above one core, Ray takes only whole numbers.
+    cpus = int(cores) if cores >= 1 else math.floor(cores * 1000) / 1000
+    options = _scaling(settings)
+    if settings.ranks > 1:
+        bundle = {"CPU": cpus, "GPU": 1} if gpus else {"CPU": cpus}
+        options["placement_group_bundles"] = [bundle] * settings.ranks
+        options["placement_group_strategy"] = "STRICT_PACK"
+    return serve.deployment(
+        kind,
+        name="Replica",
+        ray_actor_options={"num_cpus": cpus, "num_gpus": 1 if gpus else 0},
+        # Above the engine's limit and its reserve, or polls would be held up too.
+        max_ongoing_requests=3 * MAX_OPEN_CHOICES,
+        request_router_config={"request_router_class": ChosenReplicaRouter},
+        health_check_period_s=2,
+        health_check_timeout_s=10,  # Serve replaces a replica after three in a row.
+        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        max_constructor_retry_count=starts,
+        logging_config={"enable_access_log": False},
+        **options,
+    )
+
+
+def _scaling(settings: Settings) -> dict[str, Any]:
+    """The deployment options for a fixed number of replicas, or for autoscaling."""
+    if settings.most_replicas == settings.replicas:
+        return {"num_replicas": settings.replicas}
+    config = {
+        "min_replicas": settings.replicas,
+        "max_replicas": settings.most_replicas,
+        "target_ongoing_requests": settings.target_ongoing_requests,
+        "look_back_period_s": 12,  # It must exceed the 10 s between Serve's reports.
+        "upscale_delay_s": 2,
+        "downscale_delay_s": settings.downscale_delay,
+    }
+    return {"autoscaling_config": config}

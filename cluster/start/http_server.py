@@ -1,0 +1,48 @@
+"""The listening socket and uvicorn's settings, for a gateway that serves HTTP by itself."""
+
+import socket
+
+import uvicorn
+from fastapi import FastAPI
+
+from ..api.middleware.connection_limits import Connection
+from ..api.middleware.keys import Keys, require_key_beyond_loopback
+from ..api.middleware.request_id import with_request_ids
+from ..errors import StartError
+from ..settings import Settings
+
+DRAIN_SECONDS = 25
+"""How long open requests may go on after a stop signal."""
+
+
+def listen(settings: Settings, keys: Keys) -> socket.socket:
+    """Open the server's port. Raises StartError if it is taken, or is outward and has no key."""
+    host, port = settings.host, settings.port
+    try:
+        family, _, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        require_key_beyond_loopback(str(address[0]), keys, settings)
+        listener = socket.create_server(address[:2], family=family, backlog=2048)
+    except (OSError, UnicodeError) as cause:
+        why = str(getattr(cause, "strerror", None) or cause).partition(" (while")[0]
+        raise StartError(f"Cannot listen on {host} port {port}: {why}.") from cause
+    # asyncio switches Nagle's delay off only for a socket that names its protocol.
+    return socket.socket(family, socket.SOCK_STREAM, protocol, listener.detach())
+
+
+def listening_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def uvicorn_config(app: FastAPI) -> uvicorn.Config:
+    """The config that serves `app` with request ids and connection limits."""
+    return uvicorn.Config(
+        with_request_ids(app),
+        http=Connection,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_keep_alive=75,  # Longer than clients keep a connection, so that they close first.
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
