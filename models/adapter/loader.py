@@ -1,7 +1,7 @@
 """Turns every saved form of an adapter into one AdapterWeights.
 
 Every tensor that could change an answer is used, or the adapter is refused. Replicas read stored
-versions with this module, so a new refusal belongs in `admission.py`.
+versions with this module, so a new refusal belongs in `registration/`.
 """
 
 from collections import defaultdict

@@ -10,9 +10,9 @@ from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.textfiles import read_json, read_text
 from ..errors import AdapterError
 from ..text.tokenizer import Tokenizer, Tokenizers
-from .admission import read_new_adapter
 from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter
+from .registration.checks import read_new_adapter
 
 _UNAPPLIED = {
     "bad_words_ids": None,

@@ -8,8 +8,8 @@ import pytest
 import tiny
 from safetensors.torch import load_file, save_file
 
-from lorafleet.models.adapter.admission import read_new_adapter
 from lorafleet.models.adapter.folder import adapter_files
+from lorafleet.models.adapter.registration.checks import read_new_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 

@@ -10,14 +10,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from ..checkpoint.base import BaseCheckpoint
-from ..checkpoint.textfiles import validate
-from ..errors import AdapterError
-from ..sites import FusedParameter
-from .config import Pattern
-from .folder import CONFIG_FILE
-from .keys import Saved, without_wrappers
-from .loader import Adapter
+from ...checkpoint.base import BaseCheckpoint
+from ...checkpoint.textfiles import validate
+from ...errors import AdapterError
+from ...sites import FusedParameter
+from ..config import Pattern
+from ..folder import CONFIG_FILE
+from ..keys import Saved, without_wrappers
+from ..loader import Adapter
 
 _DEFAULT_TARGETS = ["q_proj", "v_proj"]
 _ALL_LINEAR = "all-linear"

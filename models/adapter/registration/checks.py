@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.base import BaseCheckpoint
-from ..checkpoint.textfiles import read_text
-from ..errors import AdapterError
-from .config import IGNORED_FIELDS, AdapterConfig, read_config, read_fields
-from .files import read_tensors
-from .folder import CONFIG_FILE, MLX_REFUSAL, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
-from .keys import group_by_module
-from .loader import Adapter, build_adapter
+from ...checkpoint.base import BaseCheckpoint
+from ...checkpoint.textfiles import read_text
+from ...errors import AdapterError
+from ..config import IGNORED_FIELDS, AdapterConfig, read_config, read_fields
+from ..files import read_tensors
+from ..folder import CONFIG_FILE, MLX_REFUSAL, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
+from ..keys import group_by_module
+from ..loader import Adapter, build_adapter
 from .targets import refuse_disagreement
 from .zeros import refuse_zeroed
 

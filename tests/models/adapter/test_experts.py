@@ -5,8 +5,8 @@ import tiny
 import torch
 from peft import LoraConfig, get_peft_model
 
-from lorafleet.models.adapter.admission import read_new_adapter
 from lorafleet.models.adapter.loader import read_adapter
+from lorafleet.models.adapter.registration.checks import read_new_adapter
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError

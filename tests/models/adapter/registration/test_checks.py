@@ -13,11 +13,11 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from peft.tuners.lora import layer as peft_layer
 from safetensors.torch import load_file
 
-from lorafleet.models.adapter.admission import read_new_adapter
 from lorafleet.models.adapter.config import IGNORED_FIELDS, UNSERVED_OPTIONS, AdapterConfig
 from lorafleet.models.adapter.loader import read_adapter
+from lorafleet.models.adapter.registration.checks import read_new_adapter
+from lorafleet.models.adapter.registration.targets import Targets
 from lorafleet.models.adapter.report import inspect_adapter
-from lorafleet.models.adapter.targets import Targets
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 from lorafleet.models.text.tokenizer import Tokenizers

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..checkpoint.tensorfile import Entry, list_entries
-from ..errors import AdapterError
+from ...checkpoint.tensorfile import Entry, list_entries
+from ...errors import AdapterError
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _LEAST_RUN = 8  # Fewer zeros in a row may be chance.
