@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lorafleet.cluster.replicas.messages import ReplicaStatus
-from lorafleet.cluster.routing.placement import Drop, place
+from lorafleet.cluster.routing.placement import Unload, place
 from lorafleet.cluster.routing.view import FleetView
 from lorafleet.kernels.weights import Footprint
 from lorafleet.worker.adapters.adapter_bytes import AdapterBytes
@@ -257,7 +257,7 @@ class BoundedHashing(Hashing):
 
 
 class Lorafleet(LeastLoaded):
-    """The calls that `Fleet` and the placer make, in the same order and as often."""
+    """The calls that `ReplicaClient` and the placement loop make, in their order and as often."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
@@ -280,7 +280,7 @@ class Lorafleet(LeastLoaded):
         self.world.outcome.rounds.append(time.process_time() - began)
         for action in actions:
             replica = self.world.replicas[action.replica]
-            replica.drop(action.digest) if isinstance(action, Drop) else replica.load(action.ref)
+            replica.drop(action.digest) if isinstance(action, Unload) else replica.load(action.ref)
 
 
 POLICIES = {

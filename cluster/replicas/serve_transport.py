@@ -69,14 +69,18 @@ class _Replies:
 
 async def broadcast(handle: Any, method: str, *arguments: object) -> list[object]:
     """Call every replica of any deployment, and return each one's result or exception."""
+
+    async def answer(call: Awaitable[Any]) -> object:
+        async with asyncio.timeout(CALL_SECONDS):
+            return await call
+
     try:
         async with asyncio.timeout(CALL_SECONDS):
             response = handle.broadcast(method, *arguments)
             calls = await _unless_lost(ray_compat.broadcast_calls(response))
     except (ReplicaLost, TimeoutError) as error:
         return [error]
-    timed = (asyncio.wait_for(call, CALL_SECONDS) for call in calls)
-    return list(await asyncio.gather(*timed, return_exceptions=True))
+    return list(await asyncio.gather(*map(answer, calls), return_exceptions=True))
 
 
 def _remote(handle: Any, replica_id: str, *arguments: object) -> Any:

@@ -34,7 +34,7 @@ from ..replicas.messages import PlacementOrder, ReplicaStatus, Reply, Retention,
 from ..replicas.transport import CALL_SECONDS, ReplicaLost, Transport
 from .call import Call
 from .failover import Moves, Transcript
-from .placement import Action, Drop, Preload
+from .placement import Action, Preload, Unload
 from .view import FleetView, ReplicaView
 
 logger = logging.getLogger(__name__)
@@ -193,7 +193,7 @@ class ReplicaClient:
             match action:
                 case Preload(name, ref):
                     preloads[name].append(ref)
-                case Drop(name, digest):
+                case Unload(name, digest):
                     unloads[name].append(digest)
         for name, replica in self.view.replicas.items():
             changed = retention if retention and retention.key != replica.retention_key else None

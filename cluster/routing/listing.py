@@ -1,4 +1,8 @@
-"""The names under which replicas hold adapters. A replica itself knows content, and one name."""
+"""Lists each replica's adapters by name and version, for `GET /v1/cluster`.
+
+A replica holds content by its digest, and knows only the name under which it was loaded. Several
+names may share that content, and that name may have been deleted since.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,35 +20,37 @@ from .view import FleetView, VersionName
 async def list_adapters(
     statuses: Sequence[ReplicaStatus], view: FleetView, registry: Registry
 ) -> dict[str, list[HeldAdapter]]:
-    """By replica, a row for each version that has been asked for or is steered, and still exists.
+    """By replica, a row for each held version that was asked for or is kept, and still exists.
 
-    A deleted one stays while its requests run, or until its memory is freed.
+    A deleted version stays while its requests run, or until its memory is freed.
     """
     labels = defaultdict[str, set[VersionName]](set)
-    everything = [each for status in statuses for each in status.engine.adapters]
-    for held in everything:
+    all_held = [held for status in statuses for held in status.engine.adapters]
+    for held in all_held:
         labels[held.digest] |= {(held.name, held.version), *view.labels.get(held.digest, ())}
     with suppress(RedisError):  # Then a name that has just been deleted may still show.
-        steered = await registry.steered()
-        live = await registry.existing([label for own in labels.values() for label in own])
+        kept = await registry.steered()
+        live = await registry.existing([label for names in labels.values() for label in names])
         referenced = set(await registry.referenced(list(labels)))
-        for held in everything:
-            # Content that no version has is about to be freed, and keeps its last name until then.
+        for held in all_held:
             labels[held.digest] &= live
+            # Content that no version has is about to be freed, and keeps its last name until then.
             if held.digest not in referenced:
                 labels[held.digest].add((held.name, held.version))
-        for version in steered:
+        for version in kept:
             labels[version.content.digest].add((version.name, version.number))
     return {status.id: _rows(status, labels) for status in statuses}
 
 
 def _rows(status: ReplicaStatus, labels: Mapping[str, set[VersionName]]) -> list[HeldAdapter]:
-    open_ = defaultdict[str, set[VersionName]](set)
-    for ref in filter(None, status.requests):
-        open_[ref.digest].add((ref.name, ref.version))
+    """One replica's rows: each adapter under its `labels`, and those of its open requests."""
+    requested = defaultdict[str, set[VersionName]](set)
+    for ref in status.requests:
+        if ref:
+            requested[ref.digest].add((ref.name, ref.version))
     rows = []
     for held in status.engine.adapters:
-        for name, version in sorted(labels[held.digest] | open_[held.digest]):
-            in_use = held.in_use and (name, version) in open_[held.digest]
+        for name, version in sorted(labels[held.digest] | requested[held.digest]):
+            in_use = held.in_use and (name, version) in requested[held.digest]
             rows.append(replace(held, name=name, version=version, in_use=in_use))
     return rows

@@ -1,7 +1,18 @@
 """Which replicas should hold which adapters: a pure function from a snapshot to actions.
 
-Routing loads an adapter wherever a request needs it, and each cache evicts by itself. So this
-only looks ahead and tidies up, and its actions are hints that are safe to lose or to repeat.
+Routing loads an adapter wherever a request needs it, and each host cache evicts by itself. So
+placement only looks ahead and tidies up. A "kept" adapter is one with a pin or a `min_replicas`.
+
+Invariants of a round:
+
+- Its actions are hints, which are safe to lose or to repeat.
+- Each action counts as done when the next is chosen, so no replica gets one adapter twice.
+- The last copy of an adapter is never unloaded, nor one that a kept adapter needs.
+- A copy is made above REQUESTS_PER_COPY and unloaded only below half of that, and never within
+  HOLD_SECONDS of a new one. So steady demand causes no actions.
+- A replica gets a copy for demand or for keeping only if it would fit its cache together with the
+  kept adapters there. Otherwise they would evict each other without end.
+- A replica gets a bounded number of preloads, so that its cache is not turned over at once.
 """
 
 import math
@@ -14,152 +25,188 @@ from ...worker.adapters.adapter_bytes import AdapterBytes
 from ...worker.engine.request import AdapterRef
 
 REQUESTS_PER_COPY = 16
-"""Above this an adapter gains a copy. It loses one only below half of it."""
+"""Open requests for each copy above which an adapter gains another."""
 HALF_LIFE_SECONDS = 5.0
+"""The time in which a peak of demand fades to half."""
 HOLD_SECONDS = 10.0
-"""No copy is dropped this soon after one was made."""
+"""The time after an adapter has gained a copy in which it loses none."""
+MAX_PRELOADS = 16
+"""The most adapters that one round has a replica preload."""
+MAX_WARM_UP_PRELOADS = 64
+"""The most adapters that a new replica preloads in its first round."""
 
-_BUSY = 0.5  # With less demand, an adapter is not worth moving to a new replica.
-_PRELOADS = 16  # For each replica in one round, so that the cache is not turned over at once.
-_WARMED = 64
+_BUSY_DEMAND = 0.5  # With less, an adapter that has a holder is not copied to a new replica.
 
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """The most requests that an adapter has lately had open at once."""
+    """The most requests that an adapter has lately had open at once: a peak that fades."""
 
     peak: float = 0.0
     when: float = 0.0
 
     def at(self, now: float) -> float:
+        """What is left of the peak at that time."""
         return self.peak * math.exp2(-max(0.0, now - self.when) / HALF_LIFE_SECONDS)
 
     def seeing(self, requests: float, now: float) -> "Demand":
+        """The demand after so many requests were seen open at once."""
         return Demand(max(requests, self.at(now)), now)
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
-    replica: str
+class ReplicaState:
+    """A replica at the start of a round."""
+
+    name: str
     requests: int
-    budget: int
-    """Of its host cache, in bytes."""
+    """The open choices from all gateways."""
+    cache_bytes: int
+    """The size of the replica's host cache."""
     free_bytes: int
     new: bool = False
-    """It joined a fleet that was already serving, and has not been warmed."""
+    """Whether it joined a fleet that was already serving, and has yet to be warmed up."""
 
 
 @dataclass(frozen=True, slots=True)
-class Placed:
+class AdapterState:
+    """An adapter at the start of a round."""
+
     ref: AdapterRef
     holders: tuple[str, ...] = ()
     demand: Demand = field(default_factory=Demand)
     least_copies: int = 0
-    """From `min_replicas`, or 1 for a pin."""
-    copied: float = -math.inf
-    """When it last gained a copy."""
+    """The copies that a kept adapter needs: its `min_replicas`, or 1 for a pin. Otherwise 0."""
+    last_copied: float = -math.inf
+    """When the adapter last gained a copy."""
 
 
 @dataclass(frozen=True)
-class Snapshot:
-    hosts: Sequence[Host]
-    adapters: Sequence[Placed]
-    """Those that are busy, steered or held more than once. For a new host, all recent ones too."""
+class FleetSnapshot:
+    """All that a round of placement reads."""
+
+    replicas: Sequence[ReplicaState]
+    adapters: Sequence[AdapterState]
+    """The adapters that are busy, kept or held twice. If a replica is new, all recent ones too."""
 
 
 class Preload(NamedTuple):
+    """The action that loads an adapter into a replica's host cache."""
+
     replica: str
     ref: AdapterRef
 
 
-class Drop(NamedTuple):
+class Unload(NamedTuple):
+    """The action that drops an adapter from a replica's memory, once it is idle there."""
+
     replica: str
     digest: str
 
 
-Action = Preload | Drop
+Action = Preload | Unload
 
 
-def place(snapshot: Snapshot, now: float) -> list[Action]:
-    plan = _Round(snapshot, now)
-    ranked = sorted(snapshot.adapters, key=lambda a: (not a.least_copies, -a.demand.at(now)))
-    actions = [action for adapter in ranked for action in plan.follow_load(adapter)]
-    return [*actions, *plan.warm(ranked)]
+def place(snapshot: FleetSnapshot, now: float) -> list[Action]:
+    """Run one round. Kept adapters choose first, and then the others by their demand."""
+
+    def priority(adapter: AdapterState) -> tuple[bool, float]:
+        return not adapter.least_copies, -adapter.demand.at(now)
+
+    round_ = _Round(snapshot, now)
+    ranked = sorted(snapshot.adapters, key=priority)
+    actions: list[Action] = []
+    for adapter in ranked:
+        actions += round_.follow_demand(adapter)
+    actions += round_.warm_up_new_replicas(ranked)
+    return actions
 
 
 class _Round:
-    """Counts each action as done, so that the next one sees its effect."""
+    """The fleet as it will be once the actions that were chosen so far are done."""
 
-    def __init__(self, snapshot: Snapshot, now: float) -> None:
-        self._now, self._hosts = now, {host.replica: host for host in snapshot.hosts}
-        self._requests = {host.replica: float(host.requests) for host in snapshot.hosts}
-        self._holders = {each.ref.digest: list(each.holders) for each in snapshot.adapters}
+    def __init__(self, snapshot: FleetSnapshot, now: float) -> None:
+        self._now = now
+        self._replicas = {replica.name: replica for replica in snapshot.replicas}
+        self._requests = {replica.name: float(replica.requests) for replica in snapshot.replicas}
+        self._holders = {adapter.ref.digest: list(adapter.holders) for adapter in snapshot.adapters}
         self._preloads = Counter[str]()
         self._added: defaultdict[str, AdapterBytes] = defaultdict(AdapterBytes)
-        self._steered: defaultdict[str, AdapterBytes] = defaultdict(AdapterBytes)
+        self._kept: defaultdict[str, AdapterBytes] = defaultdict(AdapterBytes)
         for adapter in snapshot.adapters:
-            for replica in adapter.holders if adapter.least_copies else ():
-                self._steered[replica].add(adapter.ref.footprint)
+            if adapter.least_copies:
+                for name in adapter.holders:
+                    self._kept[name].add(adapter.ref.footprint)
 
-    def follow_load(self, adapter: Placed) -> Iterator[Action]:
+    def follow_demand(self, adapter: AdapterState) -> Iterator[Action]:
+        """Add or remove copies of one adapter until they match its demand and its settings."""
         holders, demand = self._holders[adapter.ref.digest], adapter.demand.at(self._now)
-        wanted = max(adapter.least_copies, math.ceil(demand / REQUESTS_PER_COPY) if holders else 0)
-        while len(holders) < min(wanted, len(self._hosts)) and (
-            replica := self._best_host(adapter)
-        ):
-            yield self._preload(adapter, replica)
-        if self._now - adapter.copied >= HOLD_SECONDS:
+        wanted = adapter.least_copies
+        if holders:  # Demand alone does not bring back an adapter that every cache has evicted.
+            wanted = max(wanted, math.ceil(demand / REQUESTS_PER_COPY))
+        while len(holders) < min(wanted, len(self._replicas)):
+            name = self._best_replica(adapter)
+            if name is None:
+                break
+            yield self._preload(adapter, name)
+        if self._now - adapter.last_copied >= HOLD_SECONDS:
             most = max(1, adapter.least_copies, math.ceil(2 * demand / REQUESTS_PER_COPY))
             while len(holders) > most:
-                busiest = max(holders, key=lambda each: (self._requests[each], -self._free(each)))
+                busiest = max(holders, key=lambda name: (self._requests[name], -self._free(name)))
                 holders.remove(busiest)
-                yield Drop(busiest, adapter.ref.digest)
+                yield Unload(busiest, adapter.ref.digest)
 
-    def warm(self, ranked: Sequence[Placed]) -> Iterator[Preload]:
-        """A new replica gets what nobody holds any more, and its share of the busy adapters."""
-        taken = {replica: 0.0 for replica, host in self._hosts.items() if host.new}
-        if not taken:
+    def warm_up_new_replicas(self, ranked: Sequence[AdapterState]) -> Iterator[Preload]:
+        """Give new replicas what nobody holds any more, and then their share of busy adapters."""
+        demand_taken = {name: 0.0 for name, replica in self._replicas.items() if replica.new}
+        if not demand_taken:
             return
-        share = sum(each.demand.at(self._now) for each in ranked) / len(self._hosts)
-        for adapter in sorted(ranked, key=lambda each: bool(each.holders)):
+        share = sum(adapter.demand.at(self._now) for adapter in ranked) / len(self._replicas)
+        for adapter in sorted(ranked, key=lambda adapter: bool(adapter.holders)):
             holders, demand = self._holders[adapter.ref.digest], adapter.demand.at(self._now)
-            if holders and (demand < _BUSY or not taken.keys().isdisjoint(holders)):
+            if holders and (demand < _BUSY_DEMAND or not demand_taken.keys().isdisjoint(holders)):
                 continue
-            fitting = [
-                replica
-                for replica in taken
-                if self._preloads[replica] < _WARMED and self._has_room(replica, adapter)
-                if not holders or taken[replica] < share
+            candidates = [
+                name
+                for name, taken in demand_taken.items()
+                if self._preloads[name] < MAX_WARM_UP_PRELOADS
+                and self._has_room(name, adapter)
+                and (not holders or taken < share)
             ]
-            if fitting:
-                replica = min(fitting, key=lambda each: (taken[each], -self._free(each)))
-                taken[replica] += min(demand, REQUESTS_PER_COPY)
-                yield self._preload(adapter, replica)
+            if candidates:
+                chosen = min(candidates, key=lambda name: (demand_taken[name], -self._free(name)))
+                demand_taken[chosen] += min(demand, REQUESTS_PER_COPY)
+                yield self._preload(adapter, chosen)
 
-    def _best_host(self, adapter: Placed) -> str | None:
-        """The idlest, among those that need not evict if there are any."""
-        holders, footprint = self._holders[adapter.ref.digest], adapter.ref.footprint
-        candidates = [
-            (not self._has_room(name, adapter), self._requests[name], -self._free(name), name)
-            for name, host in self._hosts.items()
-            if name not in holders and self._preloads[name] < _PRELOADS
-            # Steered adapters that do not fit together would evict each other without end.
-            if self._steered[name].bytes + self._steered[name].cost(footprint) <= host.budget
-        ]
-        return min(candidates)[-1] if candidates else None
-
-    def _free(self, replica: str) -> int:
-        return self._hosts[replica].free_bytes - self._added[replica].bytes
-
-    def _has_room(self, replica: str, adapter: Placed) -> bool:
-        return self._added[replica].cost(adapter.ref.footprint) <= self._free(replica)
-
-    def _preload(self, adapter: Placed, replica: str) -> Preload:
+    def _best_replica(self, adapter: AdapterState) -> str | None:
+        """The replica for a new copy: the idlest of those with room or, if none has, of all."""
         holders = self._holders[adapter.ref.digest]
-        holders.append(replica)
-        self._preloads[replica] += 1
-        self._requests[replica] += adapter.demand.at(self._now) / len(holders)
-        self._added[replica].add(adapter.ref.footprint)
+
+        def may_take(name: str) -> bool:
+            if name in holders or self._preloads[name] >= MAX_PRELOADS:
+                return False
+            kept = self._kept[name]
+            return kept.bytes + kept.cost(adapter.ref.footprint) <= self._replicas[name].cache_bytes
+
+        def preference(name: str) -> tuple[bool, float, int, str]:
+            return not self._has_room(name, adapter), self._requests[name], -self._free(name), name
+
+        return min(filter(may_take, self._replicas), key=preference, default=None)
+
+    def _free(self, name: str) -> int:
+        return self._replicas[name].free_bytes - self._added[name].bytes
+
+    def _has_room(self, name: str, adapter: AdapterState) -> bool:
+        """Whether the replica can take the adapter without evicting another."""
+        return self._added[name].cost(adapter.ref.footprint) <= self._free(name)
+
+    def _preload(self, adapter: AdapterState, name: str) -> Preload:
+        """Count a new copy as made, and return its action."""
+        holders = self._holders[adapter.ref.digest]
+        holders.append(name)
+        self._preloads[name] += 1
+        self._requests[name] += adapter.demand.at(self._now) / len(holders)
+        self._added[name].add(adapter.ref.footprint)
         if adapter.least_copies:
-            self._steered[replica].add(adapter.ref.footprint)
-        return Preload(replica, adapter.ref)
+            self._kept[name].add(adapter.ref.footprint)
+        return Preload(name, adapter.ref)

@@ -1,4 +1,4 @@
-"""Runs placement rounds, in whichever gateway holds the lease."""
+"""Runs rounds of placement, in whichever gateway holds the placement lease."""
 
 import asyncio
 import time
@@ -18,33 +18,37 @@ _ROUND_SECONDS = 1.0
 _LEASE_SECONDS = 10
 
 
-async def place_forever(catalog: Catalog, fleet: ReplicaClient) -> None:
+async def place_forever(catalog: Catalog, replicas: ReplicaClient) -> None:
+    """Run a round every second, and at once when one is due, while this gateway leads."""
     leading, renew_at = False, 0.0  # Each renewal is a write that Redis syncs to disk.
-    steered: list[Version] = []
+    kept: list[Version] = []
     while True:
         with suppress(TimeoutError):
-            await asyncio.wait_for(fleet.placement_due.wait(), _ROUND_SECONDS)
-        fleet.placement_due.clear()
+            async with asyncio.timeout(_ROUND_SECONDS):
+                await replicas.placement_due.wait()
+        replicas.placement_due.clear()
         with suppress(RedisError):  # Until it is back, the last leader goes on with the last pins.
-            if (now := time.monotonic()) >= renew_at or not leading:
+            now = time.monotonic()
+            if now >= renew_at or not leading:
                 leading = await catalog.registry.lead(catalog.holder, _LEASE_SECONDS)
                 renew_at = now + _LEASE_SECONDS / 2
             if leading:
-                steered = await catalog.registry.steered()
+                kept = await catalog.registry.steered()
         if leading:
-            _place(steered, catalog, fleet)
+            _run_round(kept, catalog, replicas)
 
 
-def _place(versions: Iterable[Version], catalog: Catalog, fleet: ReplicaClient) -> None:
-    steered: dict[str, tuple[AdapterRef, int]] = {}
+def _run_round(versions: Iterable[Version], catalog: Catalog, replicas: ReplicaClient) -> None:
+    """Place adapters and send the orders. `versions` have a pin or a `min_replicas`."""
+    kept: dict[str, tuple[AdapterRef, int]] = {}
     pinned = set()
     for version in versions:  # Several names may have one digest.
         ref = catalog.ref(version)
-        _, copies = steered.get(ref.digest, (ref, 1))
-        steered[ref.digest] = ref, max(copies, version.min_replicas)
+        _, copies = kept.get(ref.digest, (ref, 1))
+        kept[ref.digest] = ref, max(copies, version.min_replicas)
         if version.pinned:
             pinned.add(ref.digest)
     now = time.monotonic()
-    actions = place(fleet.view.snapshot(steered, now), now)
-    fleet.view.placed(actions, now)
-    fleet.send_orders(actions, Retention.of(pinned, steered))
+    actions = place(replicas.view.snapshot(kept, now), now)
+    replicas.view.placed(actions, now)
+    replicas.send_orders(actions, Retention.of(pinned, kept))

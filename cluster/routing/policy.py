@@ -1,10 +1,12 @@
-"""Which replica gets a request. Plain functions over plain data."""
+"""The routing policy: a pure function that picks the replica for a request."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+SPILL_FACTOR = 1.25
+"""How many times the idlest replica's requests a holder may have, before SPILL_MARGIN is added."""
 SPILL_MARGIN = 16
 """Requests by which a holder must lead the idlest replica before another copy is worth loading.
 
@@ -13,25 +15,31 @@ The adapter's own requests count twice, so a busy adapter is copied before its q
 
 
 @dataclass(slots=True, weakref_slot=True)
-class Load:
+class ReplicaLoad:
+    """How busy a replica is and what it holds, as far as routing needs to know."""
+
     replica: str
     in_flight: int = 0
-    """This gateway's open choices."""
+    """The open choices that this gateway has on the replica."""
     holds: set[str] = field(default_factory=set)
-    """Digests in its slots or its host cache, or on their way there."""
+    """The digests of the adapters in its slots or its host cache, or on their way there."""
     held_bytes: int = 0
+    """The size of those adapters."""
     by_digest: Counter[str] = field(default_factory=Counter)
-    """The adapters' shares of `in_flight`."""
+    """Each adapter's share of `in_flight`."""
 
 
-_burden = attrgetter("in_flight", "held_bytes")
+_busyness = attrgetter("in_flight", "held_bytes")
 
 
-def route(digest: str | None, loads: Sequence[Load]) -> str:
-    """A replica that holds the adapter, unless it is clearly busier than the idlest."""
-    idlest = min(loads, key=_burden)
+def route(digest: str | None, loads: Sequence[ReplicaLoad]) -> str:
+    """Pick the idlest replica that holds the adapter, unless another is clearly idler.
+
+    A `digest` of None is the base, which every replica holds.
+    """
+    idlest = min(loads, key=_busyness)
     if digest is None:
         return idlest.replica
-    holder = min((load for load in loads if digest in load.holds), key=_burden, default=idlest)
-    lead = holder.in_flight + holder.by_digest[digest] - 1.25 * idlest.in_flight
-    return (idlest if lead > SPILL_MARGIN else holder).replica
+    holder = min((load for load in loads if digest in load.holds), key=_busyness, default=idlest)
+    lead = holder.in_flight + holder.by_digest[digest] - SPILL_FACTOR * idlest.in_flight
+    return idlest.replica if lead > SPILL_MARGIN else holder.replica

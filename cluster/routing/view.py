@@ -1,7 +1,18 @@
-"""What a gateway knows of its replicas: who holds what, and what is in demand.
+"""What a gateway knows of its replicas: who holds which adapter, and which are in demand.
 
-It is plain data, with time passed in, so the simulator drives it as `Fleet` does. No request,
-status or round costs in proportion to the number of adapters that are held.
+The view is plain data, with time passed in, so the simulator drives it just as `ReplicaClient`
+does. Statuses lag, so it also believes the gateway's own requests and orders for a while.
+
+Invariants:
+
+- A replica's `load.holds` is `(reported | expected) - leaving`, and `_holders` is the same relation
+  by digest. Whatever changes one of the three sets calls `_reindex` for that digest.
+- A belief ends when a status confirms it, or when a status that was asked for after its deadline
+  does not. An adapter with open requests stays expected.
+- A replica enters the view only with a complete status, since later ones hold only changes. A
+  status that is older than the last one that was applied is ignored.
+- A replica that drops out and returns keeps its count of open requests.
+- No request, status or round costs in proportion to the number of adapters that are held.
 """
 
 import math
@@ -15,141 +26,190 @@ from weakref import WeakValueDictionary
 from ...kernels.weights import Footprint
 from ...worker.engine.request import AdapterRef
 from ..replicas.messages import ReplicaStatus
-from .placement import Action, Demand, Drop, Host, Placed, Preload, Snapshot
-from .policy import Load, route
+from .placement import Action, AdapterState, Demand, FleetSnapshot, Preload, ReplicaState, Unload
+from .policy import ReplicaLoad, route
 
-_RECENT = 4096  # Adapters whose demand is remembered.
+MAX_RECENT_ADAPTERS = 4096
+"""The most adapters whose demand a gateway remembers."""
+MAX_LABELS = 64
+"""The most names and versions that a gateway remembers for one digest."""
+
 _HINT_SECONDS = 30.0  # How long an action is trusted to take effect, before it may be repeated.
-_LABELS = 64  # Of one digest.
 
 VersionName = tuple[str, int]
-"""A name and a version."""
+"""An adapter's name and the number of one of its versions."""
 
 
 class _Expected(NamedTuple):
+    """An adapter that a replica is believed to be loading."""
+
     until: float
-    """A status that is asked for later than this has the last word."""
+    """The deadline of the belief."""
     bytes: int
 
 
 @dataclass(eq=False)
 class ReplicaView:
-    load: Load
-    """It holds the adapters that are reported or expected, less those that are leaving."""
-    warm_by: float
-    """Until then, a round of placement treats it as new."""
+    """What the gateway knows of one replica."""
+
+    load: ReplicaLoad
+    new_until: float
+    """The time until which a round of placement would warm the replica up as a new one."""
     revision: int | None = None
-    budget: int = 0
+    """The revision of the host cache in the last status."""
+    cache_bytes: int = 0
     retention_key: str = ""
     requests: int = 0
-    """Open choices from every gateway, as last reported."""
+    """The open choices from all gateways, in the last status."""
     reported: set[str] = field(default_factory=set)
+    """The digests that its statuses say it holds."""
     expected: dict[str, _Expected] = field(default_factory=dict)
+    """The digests that a request or a preload is bringing there, and no status has shown yet."""
     leaving: dict[str, float] = field(default_factory=dict)
+    """The digests that it was told to drop, each with the deadline of that belief."""
 
 
 class FleetView:
+    """The replicas that one gateway routes to, and the demand that it has seen."""
+
     def __init__(self) -> None:
         self.replicas: dict[str, ReplicaView] = {}
         self.labels: dict[str, tuple[VersionName, ...]] = {}
-        """By digest, those under which held content was last asked for."""
-        self._loads: list[Load] = []
-        self._absent = WeakValueDictionary[str, Load]()  # While their requests last.
+        """By digest of a held adapter, the names and versions under which it was asked for."""
+        self._loads: list[ReplicaLoad] = []
+        # The loads of replicas that have dropped out. Their open requests keep them alive.
+        self._absent = WeakValueDictionary[str, ReplicaLoad]()
         self._holders: dict[str, tuple[str, ...]] = {}
-        self._copied: dict[str, float] = {}  # Only adapters with several holders.
+        self._last_copied: dict[str, float] = {}  # Has only the adapters with several holders.
         self._recent: OrderedDict[str, tuple[AdapterRef, Demand]] = OrderedDict()
-        self._in_flight = Counter[str]()
-        self._busy = Counter[str]()  # As last reported.
-        self._asked = -math.inf
+        self._in_flight = Counter[str]()  # This gateway's open choices, by digest.
+        self._busy = Counter[str]()  # All gateways' open choices in the last poll, by digest.
+        self._last_asked = -math.inf
 
     # Requests.
 
     def route(self, ref: AdapterRef | None, avoid: Collection[str] = ()) -> ReplicaView | None:
-        loads = [e for e in self._loads if e.replica not in avoid] if avoid else self._loads
-        return self.replicas[route(ref.digest if ref else None, loads)] if loads else None
+        """Pick a replica for that adapter, or for the base. None if all are to be avoided."""
+        loads = self._loads
+        if avoid:
+            loads = [load for load in loads if load.replica not in avoid]
+        if not loads:
+            return None
+        return self.replicas[route(ref.digest if ref else None, loads)]
 
     def begin(self, replica: ReplicaView, ref: AdapterRef | None, choices: int, now: float) -> None:
+        """Count a request that is being sent to `replica`."""
         replica.load.in_flight += choices
         if ref:
             replica.load.by_digest[ref.digest] += choices
             self._in_flight[ref.digest] += choices
-            self._want(ref, self._in_flight[ref.digest], now)
+            self._note_demand(ref, self._in_flight[ref.digest], now)
             self._expect(replica, ref, now, now)
 
     def end(self, replica: ReplicaView, ref: AdapterRef | None, choices: int, now: float) -> None:
+        """Undo `begin`, for a request that has ended or moved."""
         replica.load.in_flight -= choices
-        if ref:
-            for counts in (replica.load.by_digest, self._in_flight):
-                counts[ref.digest] -= choices
-                if not counts[ref.digest]:
-                    del counts[ref.digest]
-            if (expected := replica.expected.get(ref.digest)) and expected.until < now:
-                replica.expected[ref.digest] = expected._replace(until=now)
+        if ref is None:
+            return
+        for counts in (replica.load.by_digest, self._in_flight):
+            counts[ref.digest] -= choices
+            if not counts[ref.digest]:
+                del counts[ref.digest]
+        # A status that was asked for while the request ran may not show its adapter yet.
+        expected = replica.expected.get(ref.digest)
+        if expected and expected.until < now:
+            replica.expected[ref.digest] = expected._replace(until=now)
 
-    def _want(self, ref: AdapterRef, requests: float, now: float) -> None:
+    def _note_demand(self, ref: AdapterRef, requests: float, now: float) -> None:
         _, demand = self._recent.pop(ref.digest, (ref, Demand()))
         self._recent[ref.digest] = ref, demand.seeing(requests, now)
-        if len(self._recent) > _RECENT:
+        if len(self._recent) > MAX_RECENT_ADAPTERS:
             self._recent.popitem(last=False)
 
+    # Beliefs.
+
     def _expect(self, replica: ReplicaView, ref: AdapterRef, until: float, now: float) -> None:
+        """Believe that the replica holds an adapter."""
         replica.leaving.pop(ref.digest, None)
         if ref.digest not in replica.reported and ref.digest not in replica.expected:
             size = Footprint.total([ref.footprint]) or ref.file_bytes
             replica.expected[ref.digest] = _Expected(until, size)
             replica.load.held_bytes += size
-        self._index(replica, ref.digest, now)
+        self._reindex(replica, ref.digest, now)
         known, label = self.labels.get(ref.digest, ()), (ref.name, ref.version)
         if label not in known and ref.digest in self._holders:
-            self.labels[ref.digest] = (*known, label)[-_LABELS:]
+            self.labels[ref.digest] = (*known, label)[-MAX_LABELS:]
 
-    def _index(self, replica: ReplicaView, digest: str, now: float) -> None:
-        """Bring `holds`, and the table of holders, in line with what is known of one adapter."""
-        held = digest in replica.reported or digest in replica.expected
-        held = held and digest not in replica.leaving
+    def _expect_gone(self, replica: ReplicaView, digest: str, now: float) -> None:
+        """Believe that the replica no longer holds an adapter."""
+        replica.leaving[digest] = now + _HINT_SECONDS
+        self._reindex(replica, digest, now)
+
+    def _reindex(self, replica: ReplicaView, digest: str, now: float) -> None:
+        """Bring `holds` and the tables by digest in line with the replica's three sets."""
         name, holds = replica.load.replica, replica.load.holds
+        present = digest in replica.reported or digest in replica.expected
+        held = present and digest not in replica.leaving
         if held == (digest in holds) or self.replicas.get(name) is not replica:
             return
-        others = tuple(each for each in self._holders.pop(digest, ()) if each != name)
-        (holds.add if held else holds.remove)(digest)
-        if holders := (*others, name) if held else others:
+        holders = tuple(other for other in self._holders.pop(digest, ()) if other != name)
+        if held:
+            holds.add(digest)
+            holders = (*holders, name)
+        else:
+            holds.remove(digest)
+        if holders:
             self._holders[digest] = holders
         else:
             self.labels.pop(digest, None)
         if len(holders) < 2:
-            self._copied.pop(digest, None)
+            self._last_copied.pop(digest, None)
         elif held:
-            self._copied[digest] = now
+            self._last_copied[digest] = now
 
     # Statuses.
 
     def update(self, statuses: Iterable[ReplicaStatus], asked: float) -> None:
-        """`statuses` are those of all the replicas that are sound."""
-        if asked < self._asked:
+        """Apply the poll that began at `asked`. A replica that is not in `statuses` drops out."""
+        if asked < self._last_asked:
             return  # A later poll has overtaken it.
-        self._asked, found = asked, {status.id: status for status in statuses}
+        self._last_asked = asked
+        found = {status.id: status for status in statuses}
         for name in self.replicas.keys() - found.keys():
             self.remove(name)
         self._busy = Counter()
         for name, status in found.items():
             if name not in self.replicas and status.engine.complete:
                 self._add(status, asked)
+            leaving: Collection[str] = ()
             if replica := self.replicas.get(name):
-                self._take(replica, status, asked)
-            leaving = replica.leaving if replica else ()
+                self._apply_status(replica, status, asked)
+                leaving = replica.leaving
             for ref, count in status.requests.items():
                 # A status may be older than a deletion, and must not revive that adapter's demand.
                 if ref and (ref.digest in self._recent or ref.digest not in leaving):
                     self._busy[ref.digest] += count
-                    self._want(ref, self._busy[ref.digest], asked)
+                    self._note_demand(ref, self._busy[ref.digest], asked)
+
+    def remove(self, name: str) -> None:
+        """Stop routing to a replica, until a complete status brings it back."""
+        replica = self.replicas.get(name)
+        if replica is None:
+            return
+        replica.reported, replica.expected = set(), {}
+        for digest in list(replica.load.holds):
+            self._reindex(replica, digest, 0)
+        del self.replicas[name]
+        self._absent[name] = replica.load
+        self._loads.remove(replica.load)
 
     def _add(self, status: ReplicaStatus, now: float) -> None:
-        new = self._recent and not status.engine.adapters
-        load = self._absent.pop(status.id, Load(status.id))  # One that missed a poll is not idle.
-        self.replicas[status.id] = ReplicaView(load, now + _HINT_SECONDS if new else 0)
+        needs_warm_up = bool(self._recent) and not status.engine.adapters
+        load = self._absent.pop(status.id, ReplicaLoad(status.id))
+        self.replicas[status.id] = ReplicaView(load, now + _HINT_SECONDS if needs_warm_up else 0)
         self._loads.append(load)
 
-    def _take(self, replica: ReplicaView, status: ReplicaStatus, asked: float) -> None:
+    def _apply_status(self, replica: ReplicaView, status: ReplicaStatus, asked: float) -> None:
         engine = status.engine
         if engine.revision < (replica.revision or 0):
             return  # It was answered before the last one, though asked for later.
@@ -157,82 +217,78 @@ class FleetView:
         gone = replica.reported - present if engine.complete else set(engine.dropped)
         replica.reported -= gone
         replica.reported |= present
-        settled = [
+        no_longer_expected = [
             digest
             for digest, (until, _) in replica.expected.items()
             if digest in present or (until < asked and digest not in replica.load.by_digest)
         ]
-        left = [d for d, until in replica.leaving.items() if d in gone or until < asked]
-        for digest in settled:
+        no_longer_leaving = [
+            digest for digest, until in replica.leaving.items() if digest in gone or until < asked
+        ]
+        for digest in no_longer_expected:
             del replica.expected[digest]
-        for digest in left:
+        for digest in no_longer_leaving:
             del replica.leaving[digest]
-        for digest in (*present, *gone, *settled, *left):
-            self._index(replica, digest, asked)
-        replica.revision, replica.budget = engine.revision, engine.host_bytes
-        replica.requests, replica.retention_key = (
-            sum(status.requests.values()),
-            status.retention_key,
-        )
-        coming = sum(each.bytes for each in replica.expected.values())
+        for digest in (*present, *gone, *no_longer_expected, *no_longer_leaving):
+            self._reindex(replica, digest, asked)
+        replica.revision = engine.revision
+        replica.cache_bytes = engine.host_bytes
+        replica.requests = sum(status.requests.values())
+        replica.retention_key = status.retention_key
+        coming = sum(expected.bytes for expected in replica.expected.values())
         replica.load.held_bytes = engine.host_bytes_used + coming
-
-    def remove(self, name: str) -> None:
-        if replica := self.replicas.get(name):
-            replica.reported, replica.expected = set(), {}
-            for digest in list(replica.load.holds):
-                self._index(replica, digest, 0)
-            self._absent[name] = self.replicas.pop(name).load
-            self._loads.remove(replica.load)
 
     # Placement.
 
-    def snapshot(self, steered: Mapping[str, tuple[AdapterRef, int]], now: float) -> Snapshot:
-        """`steered` has, by digest, the adapters that need a least number of copies."""
-        hosts = [
-            Host(
+    def snapshot(self, kept: Mapping[str, tuple[AdapterRef, int]], now: float) -> FleetSnapshot:
+        """The input of a round. `kept` has, by digest, each kept adapter and its least copies."""
+        replicas = [
+            ReplicaState(
                 name,
-                each.requests,
-                each.budget,
-                each.budget - each.load.held_bytes,
-                new=now < each.warm_by,
+                replica.requests,
+                replica.cache_bytes,
+                replica.cache_bytes - replica.load.held_bytes,
+                new=now < replica.new_until,
             )
-            for name, each in self.replicas.items()
+            for name, replica in self.replicas.items()
         ]
-        busy = (digest for digest in self._busy if digest in self._recent)
-        recent = self._recent if any(host.new for host in hosts) else ()
+        digests = [*kept, *self._last_copied]
+        digests += (digest for digest in self._busy if digest in self._recent)
+        if any(replica.new for replica in replicas):
+            digests += self._recent
         adapters = []
-        for digest in dict.fromkeys((*steered, *self._copied, *busy, *recent)):
-            # One that nobody has asked for lately can only be dropped, which needs no files.
+        for digest in dict.fromkeys(digests):
+            # One that nobody has asked for lately can only be unloaded, which needs no files.
             ref, demand = self._recent.get(digest) or (AdapterRef(digest, Path(), 0, 0), Demand())
-            ref, least = steered.get(digest) or (ref, 0)
-            holders, copied = self._holders.get(digest, ()), self._copied.get(digest, -math.inf)
-            adapters.append(Placed(ref, holders, demand, least, copied))
-        return Snapshot(hosts, adapters)
+            ref, least_copies = kept.get(digest) or (ref, 0)
+            holders = self._holders.get(digest, ())
+            last_copied = self._last_copied.get(digest, -math.inf)
+            adapters.append(AdapterState(ref, holders, demand, least_copies, last_copied))
+        return FleetSnapshot(replicas, adapters)
 
     def placed(self, actions: Iterable[Action], now: float) -> None:
-        """A round has ended with these actions. Routing follows them at once."""
+        """Note the actions with which a round has ended. Routing follows them at once."""
         for replica in self.replicas.values():
-            replica.warm_by = 0
+            replica.new_until = 0
         for action in actions:
             replica = self.replicas[action.replica]
-            if isinstance(action, Drop):
-                replica.leaving[action.digest] = now + _HINT_SECONDS
-                self._index(replica, action.digest, now)
+            if isinstance(action, Unload):
+                self._expect_gone(replica, action.digest, now)
             else:
                 self._expect(replica, action.ref, now + _HINT_SECONDS, now)
 
-    def replaced(self, old: str, new: AdapterRef, now: float) -> list[Preload]:
-        """The new version takes over the old one's places, and its demand."""
-        if known := self._recent.pop(old, None):
-            self._want(new, known[1].at(now), now)
-        actions = [Preload(name, new) for name in self._holders.get(old, ())]
+    def replaced(self, old_digest: str, new: AdapterRef, now: float) -> list[Preload]:
+        """Give a new version the old one's demand, and return a preload for each old holder."""
+        if old_digest in self._recent:
+            _, demand = self._recent.pop(old_digest)
+            self._note_demand(new, demand.at(now), now)
+        actions = [Preload(name, new) for name in self._holders.get(old_digest, ())]
         for action in actions:
             self._expect(self.replicas[action.replica], new, now + _HINT_SECONDS, now)
         return actions
 
     def forget(self, digest: str, now: float) -> None:
+        """Note that an adapter was deleted: it has no demand, and its holders will drop it."""
         self._recent.pop(digest, None)
         for name in self._holders.get(digest, ()):
-            self.replicas[name].leaving[digest] = now + _HINT_SECONDS
-            self._index(self.replicas[name], digest, now)
+            self._expect_gone(self.replicas[name], digest, now)

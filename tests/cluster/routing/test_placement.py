@@ -1,4 +1,4 @@
-"""The gateway's view, routing and placement together, around replicas that obey at once."""
+"""The view, routing and placement together, around replicas that follow orders at once."""
 
 from pathlib import Path
 from random import Random
@@ -6,7 +6,7 @@ from random import Random
 from benchmarks import policies
 from benchmarks.simulation import Assumptions, engine_status
 from lorafleet.cluster.replicas.messages import ReplicaStatus
-from lorafleet.cluster.routing.placement import HOLD_SECONDS, Drop, Preload, place
+from lorafleet.cluster.routing.placement import HOLD_SECONDS, Preload, Unload, place
 from lorafleet.cluster.routing.view import FleetView
 from lorafleet.kernels.weights import Footprint
 from lorafleet.worker.engine.request import AdapterRef
@@ -22,7 +22,7 @@ class Fleet:
     def __init__(self, replicas):
         self.view, self.now = FleetView(), 0
         self.held = {name: {} for name in replicas}
-        self.open, self.steered = [], {}
+        self.open, self.kept = [], {}
         self.round()
 
     def send(self, adapter, requests=1):
@@ -36,8 +36,8 @@ class Fleet:
         for _ in range(len(self.open) if requests is None else requests):
             self.view.end(*self.open.pop(0), 1, self.now)
 
-    def steer(self, adapter, copies):
-        self.steered[adapter.digest] = adapter, copies
+    def keep(self, adapter, copies):
+        self.kept[adapter.digest] = adapter, copies
 
     def status(self, name):
         held = self.held[name]
@@ -49,10 +49,10 @@ class Fleet:
     def round(self):
         self.now += 1
         self.view.update(map(self.status, self.held), self.now)
-        actions = place(self.view.snapshot(self.steered, self.now), self.now)
+        actions = place(self.view.snapshot(self.kept, self.now), self.now)
         self.view.placed(actions, self.now)
         for action in actions:
-            if isinstance(action, Drop):
+            if isinstance(action, Unload):
                 del self.held[action.replica][action.digest]
             else:
                 assert action.ref.digest not in self.held[action.replica]
@@ -86,8 +86,8 @@ def test_in_an_evenly_busy_fleet_a_busy_adapter_is_copied_ahead_of_its_requests(
 
 def test_min_replicas_holds_without_demand_and_as_far_as_the_fleet_allows():
     fleet = Fleet("abc")
-    fleet.steer(ref("x"), 2)
-    fleet.steer(ref("y"), 9)
+    fleet.keep(ref("x"), 2)
+    fleet.keep(ref("y"), 9)
     fleet.wait(60)
     assert (len(fleet.holders("x")), len(fleet.holders("y"))) == (2, 3)
     del fleet.held[fleet.holders("x")[0]]
@@ -98,7 +98,7 @@ def test_min_replicas_holds_without_demand_and_as_far_as_the_fleet_allows():
 def test_whole_tables_count_for_their_size_and_a_shared_one_once():
     fleet = Fleet("ab")
     for adapter in (ref("x", T=60), ref("y", U=60), ref("z", T=60), ref("none", V=60)):
-        fleet.steer(adapter, 1)
+        fleet.keep(adapter, 1)
     fleet.wait(3)
     assert sorted(map(sorted, fleet.held.values())) == [["x", "z"], ["y"]]
 
@@ -154,7 +154,7 @@ def test_after_random_events_the_view_is_true_and_placement_comes_to_rest():
             elif event < 0.6:
                 fleet.held[name].pop(adapter.digest, None)
             elif event < 0.65:
-                fleet.steer(adapter, random.randint(1, 3))
+                fleet.keep(adapter, random.randint(1, 3))
             elif event < 0.7:
                 del fleet.held[name]
                 fleet.view.remove(name)
@@ -169,7 +169,7 @@ def test_after_random_events_the_view_is_true_and_placement_comes_to_rest():
             assert (load.holds, load.in_flight, load.by_digest) == (set(fleet.held[name]), 0, {})
         assert set(fleet.view.labels) <= {d for held in fleet.held.values() for d in held}
         for adapter in adapters:
-            _, least = fleet.steered.get(adapter.digest, (None, 0))
+            _, least = fleet.kept.get(adapter.digest, (None, 0))
             assert least <= len(fleet.holders(adapter.digest)) <= max(1, least)
 
 
