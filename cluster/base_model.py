@@ -11,9 +11,7 @@ from ..models.checkpoint.textfiles import read_text
 from ..models.errors import ModelError
 from ..models.parallel import Parallelism
 from ..models.text.tokenizer import Tokenizers
-from ..worker.scheduler.scheduler import StepLimits
-from ..worker.settings import GPU_STEP, EngineSettings
-from ..worker.sizes import from_gib
+from ..worker.settings import EngineSettings
 from .settings import Settings
 
 
@@ -71,22 +69,21 @@ def read_chat_template(settings: Settings) -> str | None:
 
 def engine_settings(settings: Settings, threads: int = 1, gpu: bool = False) -> EngineSettings:
     """The server's settings as one replica's engine takes them."""
-    return EngineSettings(
+    return EngineSettings.build(
         dtype=settings.dtype,
         quantization=settings.quantization,
         kernels=settings.kernels,
         cpu_isa=settings.cpu_isa,
-        may_use_gpu=gpu,
+        gpu=gpu,
         logprobs_mode=settings.logprobs_mode,
         max_loras=settings.max_loras,
-        max_heads=min(settings.max_heads, settings.max_loras),
+        max_heads=settings.max_heads,
         max_model_len=settings.max_model_len,
         max_image_tokens=settings.max_image_tokens,
         parallelism=Parallelism(settings.tensor_parallel_size, settings.pipeline_parallel_size),
         threads=threads,
-        kv_cache_bytes=from_gib(settings.kv_cache_gib),
-        adapter_cache_bytes=from_gib(settings.adapter_cache_gib),
+        kv_cache_gib=settings.kv_cache_gib,
+        adapter_cache_gib=settings.adapter_cache_gib,
         memory_share=1 / settings.most_replicas,
         gpu_memory_utilization=settings.gpu_memory_utilization,
-        step=GPU_STEP if gpu else StepLimits(),
     )

@@ -1,13 +1,20 @@
-"""The engine in the caller's own process. `LLM` and `Answer` are public, and stay as they are."""
+"""`LLM`, the engine in the caller's own process, for batch jobs and notebooks.
+
+It takes the server's generation options and sends its prompts the server's way, through
+`AsyncEngine`. `LLM` and `Answer` are public, and docs/python.md describes them.
+"""
 
 import gc
-import operator
+import inspect
+import logging
+import os
+import re
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -18,25 +25,31 @@ from ..kernels.select import uses_gpu
 from ..kernels.weights import DType
 from ..models.checkpoint.hub import check_configs, locate_model
 from ..models.checkpoint.load import Quantization
-from ..models.errors import RequestError
-from .chat.messages import Chat
-from .cores import own_cores
+from ..models.errors import AdapterError, ModelError, RequestError
+from .engine.memory_plan import describe_context
+from .engine.request import GenerationError
 from .frontend.background import BackgroundLoop
 from .frontend.job import Prompt
-from .frontend.local_jobs import Answer, LocalJobs, LocalOptions
-from .scheduler.scheduler import StepLimits
-from .settings import GPU_STEP, EngineSettings
-from .sizes import from_gib
+from .frontend.local_arguments import LocalOptions, as_chat, as_prompt
+from .frontend.local_jobs import Answer, LocalJobs
+from .settings import EngineSettings
 
 __all__ = ["LLM", "Answer"]
 
+logger = logging.getLogger(__name__)
+
 Messages = Sequence[Mapping[str, Any]]
 Adapters = str | Sequence[str | None] | None
+"""One adapter's name for all prompts, or one for each. None is the base model."""
 T = TypeVar("T")
 
 
 class LLM:
-    """A base model and its adapters. Bad input raises ValueError. docs/python.md has the rest."""
+    """A base model and its adapters, which answer batches of prompts.
+
+    Every call blocks, and may come from any thread. Bad input raises ValueError, and a failure of
+    the engine raises RuntimeError.
+    """
 
     @validate_call
     def __init__(
@@ -50,32 +63,42 @@ class LLM:
         max_model_len: PositiveInt | None = None,
         max_loras: PositiveInt = 16,
         kv_cache_gib: PositiveFloat | None = None,
+        adapter_cache_gib: PositiveFloat | None = None,
         gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9,
         threads: PositiveInt | None = None,
     ) -> None:
-        """`model` is a hub name or a folder, and `adapters` maps names to folders."""
-        settings = EngineSettings(
+        """Load `model`, a hub name or a folder. `adapters` maps names to folders."""
+        settings = EngineSettings.build(
+            gpu=uses_gpu("auto", "auto"),
             dtype=dtype,
             quantization=quantization,
             max_model_len=max_model_len,
             max_loras=max_loras,
-            max_heads=min(EngineSettings.max_heads, max_loras),
-            kv_cache_bytes=from_gib(kv_cache_gib),
+            kv_cache_gib=kv_cache_gib,
+            adapter_cache_gib=adapter_cache_gib,
             gpu_memory_utilization=gpu_memory_utilization,
-            threads=threads or own_cores(),
-            step=GPU_STEP if uses_gpu("auto", "auto") else StepLimits(),
+            threads=threads or len(os.sched_getaffinity(0)),
         )
-        folder = locate_model(str(model), revision, lambda at: settings.check(check_configs(at)))
         resources = ExitStack()
         resources.callback(torch.set_num_threads, torch.get_num_threads())
         self._loop = BackgroundLoop(resources.close)
         self._finalize = weakref.finalize(self, _shut_down, self._loop)
+        self._jobs: LocalJobs | None = None
 
-        async def load() -> LocalJobs:  # On the loop's thread, so torch's count of ours stays.
+        def check(folder: Path) -> None:
+            settings.check(check_configs(folder))
+
+        # Loading sets torch's thread count, so it runs on the loop's thread and not the caller's.
+        async def load(folder: Path) -> LocalJobs:
             return LocalJobs(str(model), folder, settings, resources)
 
         try:
-            self._jobs: LocalJobs | None = self._loop.run(load())
+            with _naming_arguments():
+                self._jobs = self._loop.run(load(locate_model(str(model), revision, check)))
+            memory = self._jobs.engine.memory
+            if not max_model_len and memory.max_model_len < memory.model_limit:
+                context = _flags_as_arguments(describe_context(memory, settings))
+                logger.warning("%s takes %s.", model, context)
             for name, source in (adapters or {}).items():
                 self.add_adapter(name, source)
         except BaseException:
@@ -83,11 +106,12 @@ class LLM:
             raise
 
     def add_adapter(self, name: str, folder: str | Path) -> None:
-        """Check an adapter as registration does. It replaces any other of that name."""
+        """Check an adapter as registration does, and add it in place of any of that name."""
         for warning in self._run(lambda jobs: jobs.add(name, Path(folder).expanduser())):
             warnings.warn(f'Adapter "{name}": {warning}', stacklevel=2)
 
     def remove_adapter(self, name: str) -> None:
+        """Forget an adapter, and free its memory."""
         self._run(lambda jobs: jobs.remove(name))
 
     def generate(
@@ -98,7 +122,7 @@ class LLM:
     ) -> list[Answer]:
         """Continue texts or lists of token ids. `adapter` is one name for all, or one for each."""
         listed = [prompts] if isinstance(prompts, str) else prompts
-        return self._answer([_prompt(each) for each in listed], adapter, options)
+        return self._answer([as_prompt(prompt) for prompt in listed], adapter, options)
 
     def chat(
         self,
@@ -112,7 +136,7 @@ class LLM:
         listed: list[Any] = list(chats)
         if listed and isinstance(listed[0], Mapping):
             listed = [listed]
-        prompts = [Chat(_messages(each), chat_template_kwargs or {}) for each in listed]
+        prompts = [as_chat(messages, chat_template_kwargs or {}) for messages in listed]
         return self._answer(prompts, adapter, options)
 
     def _answer(
@@ -125,8 +149,11 @@ class LLM:
         return self._run(lambda jobs: jobs.answer(prompts, names, checked))
 
     def _run(self, work: Callable[[LocalJobs], Coroutine[Any, Any, T]]) -> T:
-        if jobs := self._jobs:
-            with suppress(CancelledError):  # Another thread has closed it.
+        """Do `work` on the event loop, and wait for it."""
+        jobs = self._jobs
+        if jobs:
+            # The work is cancelled if another thread closes this LLM.
+            with _naming_arguments(), suppress(CancelledError):
                 return self._loop.run(work(jobs))
         raise RuntimeError("This LLM is closed.")
 
@@ -151,33 +178,19 @@ def _shut_down(loop: BackgroundLoop) -> None:
         loop.join()
 
 
-def _prompt(given: Any) -> Prompt:
+@contextmanager
+def _naming_arguments() -> Iterator[None]:
+    """Make the errors that pass through name `LLM`'s arguments, and not the server's flags."""
     try:
-        return str(given) if isinstance(given, str) else tuple(map(operator.index, given))
-    except TypeError as cause:
-        raise RequestError("Each prompt must be a text, or a list of token ids.") from cause
+        yield
+    except (ModelError, AdapterError, GenerationError) as error:
+        error.args = (_flags_as_arguments(str(error)),)
+        raise
 
 
-def _messages(given: Any) -> tuple[Mapping[str, Any], ...]:
-    messages = tuple(given)
-    if not (messages and all(isinstance(each, Mapping) and "role" in each for each in messages)):
-        raise RequestError("Each chat must be a list of messages, which are dicts with a role.")
-    for message in messages:
-        content, calls = message.get("content"), message.get("tool_calls") or []
-        parts = content if isinstance(content, list | tuple) and content else [None]
-        if not (isinstance(content, str | None) or all(map(_is_text_part, parts))):
-            raise RequestError(
-                "A message's content must be text, or a list of text parts. Only the server takes "
-                "media."
-            )
-        if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
-            raise RequestError("A message's tool_calls must be a list of dicts.")
-    return messages
-
-
-def _is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, Mapping)
-        and part.get("type") == "text"
-        and isinstance(part.get("text"), str)
-    )
+def _flags_as_arguments(message: str) -> str:
+    """The message with `kv_cache_gib` for `--kv-cache-gib`, and so on for each setting."""
+    for name in inspect.signature(LLM).parameters:
+        flag = "--" + name.replace("_", "-")
+        message = re.sub(rf"(?<!\S){flag}(?![\w-])", name, message)
+    return message

@@ -1,23 +1,27 @@
-"""Folders that only this user can open."""
+"""Folders that only this user can open, for data, logs and the sockets between processes."""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_LONGEST_PARENT = 16  # A socket's path may have about 100 bytes, and Ray's own part takes 70.
+
 
 def make_private_folder(folder: Path) -> None:
-    """Create it and its missing parents with mode 700. Those that exist stay as they are."""
-    for each in reversed([folder, *folder.parents]):
-        if not each.is_dir():
-            each.mkdir(mode=0o700, exist_ok=True)
+    """Create a folder and its missing parents with mode 700. Existing ones keep their modes."""
+    for path in reversed([folder, *folder.parents]):
+        if not path.is_dir():
+            path.mkdir(mode=0o700, exist_ok=True)
 
 
 @contextmanager
 def short_temporary_folder() -> Iterator[Path]:
-    """A socket's path may have only about 100 bytes, and Ray's take 70 of them."""
+    """A private temporary folder whose path is short enough to hold Unix sockets."""
     parent = tempfile.gettempdir()
+    if len(parent) > _LONGEST_PARENT:
+        parent = "/tmp"
     with tempfile.TemporaryDirectory(
-        prefix="lorafleet-", dir=parent if len(parent) <= 16 else "/tmp", ignore_cleanup_errors=True
+        prefix="lorafleet-", dir=parent, ignore_cleanup_errors=True
     ) as folder:
         yield Path(folder)

@@ -1,7 +1,8 @@
 """How an engine is set up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from ..kernels.cpu.library import InstructionSet
 from ..kernels.errors import KernelsUnavailable
@@ -14,6 +15,7 @@ from ..models.errors import ModelError
 from ..models.parallel import Parallelism
 from .engine.request import LogprobsMode
 from .scheduler.scheduler import StepLimits
+from .sizes import from_gib
 
 GPU_STEP = StepLimits(tokens=2048, sequences=128, context=16384)
 
@@ -43,6 +45,29 @@ class EngineSettings:
     """Of the machine's free memory, when several engines run on it."""
     gpu_memory_utilization: float = 0.9
     step: StepLimits = field(default_factory=StepLimits)
+
+    @classmethod
+    def build(
+        cls,
+        *,
+        gpu: bool,
+        kv_cache_gib: float | None,
+        adapter_cache_gib: float | None,
+        **fields: Any,
+    ) -> Self:
+        """The settings from a server's flags or `LLM`'s arguments, and what follows from them.
+
+        `gpu` says whether the engine will run on one. `fields` are taken as they are.
+        """
+        given = cls(**fields)
+        return replace(
+            given,
+            may_use_gpu=gpu,
+            max_heads=min(given.max_heads, given.max_loras),
+            kv_cache_bytes=from_gib(kv_cache_gib),
+            adapter_cache_bytes=from_gib(adapter_cache_gib),
+            step=GPU_STEP if gpu else StepLimits(),
+        )
 
     def check(self, base: Architecture) -> None:
         """Raise ModelError for a setting that this base rules out on any machine."""

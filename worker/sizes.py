@@ -1,9 +1,10 @@
-"""Numbers of bytes, for people."""
+"""Numbers of bytes as people write and read them, in settings and in messages."""
 
 GIB = 2**30
 
 
 def size(count: float) -> str:
+    """A number of bytes in the largest unit that fits, such as "12 MiB" or "1.5 GiB"."""
     for unit in ("bytes", "KiB", "MiB"):
         if count < 1024:
             return f"{count:.0f} {unit}"
@@ -12,4 +13,5 @@ def size(count: float) -> str:
 
 
 def from_gib(gib: float | None) -> int | None:
+    """The bytes of a setting in GiB. A tiny one stays above 0, which would read as unset."""
     return None if gib is None else max(1, int(gib * GIB))

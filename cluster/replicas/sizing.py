@@ -1,5 +1,6 @@
 """What a replica may take of its Ray node: cores, a share of the memory, and perhaps a GPU."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -7,7 +8,6 @@ from functools import partial
 import ray
 
 from ...kernels.select import uses_gpu
-from ...worker.cores import own_cores
 from ...worker.engine.memory_plan import available_memory
 from ...worker.settings import EngineSettings
 from .. import ray_compat
@@ -38,7 +38,8 @@ def cores_per_rank(settings: Settings) -> float:
     if reserved >= 1 or settings.cores:
         return reserved
     (node,) = (node for node in ray.nodes() if node["NodeID"] == context.get_node_id())
-    usable = min(float(node["Resources"].get("CPU", 1)), own_cores())
+    cores = len(os.sched_getaffinity(0))  # Unlike Ray's count, this knows of `taskset`.
+    usable = min(float(node["Resources"].get("CPU", 1)), cores)
     return usable / (replicas_on_this_node(settings.ranks) * settings.ranks)
 
 

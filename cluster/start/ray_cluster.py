@@ -17,7 +17,6 @@ import ray
 from ray import serve
 
 from ...kernels.select import NO_GPU
-from ...worker.cores import own_cores
 from ...worker.scratch import short_temporary_folder
 from .. import ray_compat
 from ..errors import StartError
@@ -52,7 +51,7 @@ def private_ray(watch: RayWatch) -> Iterator[float]:
             with watch.watching():
                 _start_serve()
                 with reaped_if_killed(private):  # Ray's agents would linger for a minute.
-                    yield min(ray.cluster_resources()["CPU"], own_cores())
+                    yield min(ray.cluster_resources()["CPU"], len(os.sched_getaffinity(0)))
         finally:
             started = (watch.descendants | descendants()) - earlier
             try:

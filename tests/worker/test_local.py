@@ -20,7 +20,7 @@ import torch
 from engines import eventually
 from transformers import AutoTokenizer
 
-from lorafleet.worker.frontend import admission as queue_limits
+from lorafleet.worker.frontend import admission
 from lorafleet.worker.local import LLM
 
 pytestmark = pytest.mark.slow
@@ -58,7 +58,7 @@ def leftovers():
 
 
 def status(llm):
-    return llm._jobs._generator.status()
+    return llm._jobs.engine.status()
 
 
 def test_one_batch_of_several_adapters_gives_pefts_answers_in_order(llm, root):
@@ -95,8 +95,33 @@ def test_seeds_stops_and_schemas_apply(llm):
     assert json.loads(formed.text) in ([1], "two")
 
 
+def test_the_servers_options_apply_and_none_leaves_one_unset(llm):
+    unset = {"temperature": None, "seed": None, "stop": None}
+    [biased] = llm.generate("the", logit_bias={9: 100}, stop_token_ids=[9], min_tokens=0, **unset)
+    [allowed] = llm.generate("the", allowed_token_ids=[11], max_tokens=2)
+    assert (biased.token_ids, biased.finish_reason, allowed.token_ids) == ([9], "stop", [11, 11])
+
+
+@pytest.mark.parametrize(("seed", "distinct"), [(None, 3), (-1, 3), (5, 1)])
+def test_prompts_share_a_seed_only_if_one_is_given(llm, seed, distinct):
+    answers = llm.generate(["the"] * 3, seed=seed, max_tokens=30, ignore_eos=True)
+    assert len({tuple(answer.token_ids) for answer in answers}) == distinct
+
+
+def test_errors_name_its_own_arguments_and_their_advice_works(root):
+    def open_llm(**settings):
+        return LLM(root / "base", {"plain": root / "plain"}, **SMALL, **settings)
+
+    with pytest.raises(ValueError, match=r"^max_model_len is 9999"):
+        open_llm(max_model_len=9999)
+    with pytest.raises(ValueError, match=r"; raise adapter_cache_gib\.$"):
+        open_llm(adapter_cache_gib=1e-6)
+    with open_llm(adapter_cache_gib=0.01) as llm:
+        assert llm.generate("the", "plain", **GREEDY)
+
+
 def test_a_batch_may_be_larger_than_the_queue(llm):
-    prompts = [[1, 10 + index % 7] for index in range(queue_limits.MAX_OPEN_CHOICES + 100)]
+    prompts = [[1, 10 + index % 7] for index in range(admission.MAX_OPEN_CHOICES + 100)]
     answers = llm.generate(prompts, "plain", temperature=0, max_tokens=1)
     assert [answer.prompt_token_ids for answer in answers] == prompts
     assert answers[7:] == answers[:-7]
@@ -113,6 +138,8 @@ def test_a_batch_may_be_larger_than_the_queue(llm):
         (lambda llm: llm.generate([1, 2]), "list of token ids"),
         (lambda llm: llm.generate("a", max_new_tokens=3), "max_new_tokens"),
         (lambda llm: llm.generate("a", temperature=float("nan")), "temperature"),
+        (lambda llm: llm.generate("a", max_tokens=0), "max_tokens must be at least 1"),
+        (lambda llm: llm.generate("a", max_tokens=600), "Prompt 0: .* 600 more"),
         (lambda llm: llm.chat("Hello"), "list of messages"),
         (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image"}]}]), "must be text"),
     ],

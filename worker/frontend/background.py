@@ -11,8 +11,10 @@ T = TypeVar("T")
 
 
 class BackgroundLoop:
+    """Runs coroutines for callers on other threads, from its creation until `stop`."""
+
     def __init__(self, clean_up: Callable[[], None]) -> None:
-        """`clean_up` runs on that thread after the last task, where Ctrl-C cannot cut it short."""
+        """`clean_up` runs last on the loop's thread, where Ctrl-C cannot cut it short."""
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
         self._lock, self._stopped = threading.Lock(), False
         self._thread = threading.Thread(
@@ -21,7 +23,8 @@ class BackgroundLoop:
         self._thread.start()
 
     def _serve(self, clean_up: Callable[[], None]) -> None:
-        # At the interpreter's exit the runner can start no thread, and has none left to wait for.
+        # On closing, the runner starts a thread to wait for its pool. At the interpreter's exit
+        # that raises RuntimeError, but by then the pool has ended.
         try:
             with suppress(RuntimeError), asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(self._stopping.wait())
@@ -29,7 +32,7 @@ class BackgroundLoop:
             clean_up()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Wait for `work`. Ctrl-C cancels it, and so does `stop`, with a CancelledError."""
+        """Wait for `work`, which Ctrl-C cancels. After `stop`, this raises CancelledError."""
         with self._lock:
             if self._stopped:
                 work.close()
@@ -41,10 +44,12 @@ class BackgroundLoop:
             future.cancel()
 
     def stop(self) -> None:
+        """Cancel all work and end the loop, without waiting for that."""
         with self._lock:
             if not self._stopped:
                 self._stopped = True
                 self._loop.call_soon_threadsafe(self._stopping.set)
 
     def join(self) -> None:
+        """Wait until the loop has ended and `clean_up` has run."""
         self._thread.join()

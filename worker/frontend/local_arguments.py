@@ -1,0 +1,101 @@
+"""Checks the arguments of `LLM.generate` and `LLM.chat`, and builds jobs from them.
+
+This is for `LLM` what the request bodies are for HTTP.
+"""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from ...models.errors import RequestError
+from ..chat.messages import Chat
+from ..engine.request import AdapterRef
+from ..options import GenerationOptions
+from ..structured.grammar import Grammar
+from .job import Job, Prompt
+
+
+class LocalOptions(GenerationOptions, title="the options"):
+    """The keywords of `LLM.generate` and `LLM.chat`. Log-probabilities are on or off."""
+
+    json_schema: dict[str, Any] | None = None
+    logprobs: bool = False
+    prompt_logprobs: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """None leaves an option unset. So does a seed of -1, and each prompt gets its own."""
+        unset = {name for name in given.keys() & cls.model_fields.keys() if given[name] is None}
+        if given.get("seed") == -1:
+            unset.add("seed")
+        return {name: value for name, value in given.items() if name not in unset}
+
+    @model_validator(mode="after")
+    def _require_work(self) -> Self:
+        if self.max_tokens == 0 and not self.prompt_logprobs:
+            raise RequestError("max_tokens must be at least 1, unless prompt_logprobs is set.")
+        return self
+
+    def jobs(self, prompts: Sequence[Prompt], adapters: Sequence[AdapterRef | None]) -> list[Job]:
+        """A job for each prompt, with its adapter."""
+        schema = self.json_schema
+        grammar = None if schema is None else Grammar.json_schema(schema, "json_schema")
+        scores = {
+            "logprobs": 0 if self.logprobs else None,
+            "prompt_logprobs": 0 if self.prompt_logprobs else None,
+        }
+        return [
+            Job(
+                (prompt,),
+                self.extract(**scores),
+                adapter,
+                grammar=grammar,
+                add_special_tokens=not isinstance(prompt, Chat),
+                split_answer=grammar is not None,  # So that the text is the JSON alone.
+            )
+            for prompt, adapter in zip(prompts, adapters, strict=True)
+        ]
+
+
+def as_prompt(given: Any) -> Prompt:
+    """A text, or token ids from any sequence of integers, such as a NumPy array."""
+    if isinstance(given, str):
+        return str(given)
+    try:
+        return tuple(map(operator.index, given))
+    except TypeError as cause:
+        raise RequestError("Each prompt must be a text, or a list of token ids.") from cause
+
+
+def as_chat(given: Any, template_options: Mapping[str, Any]) -> Chat:
+    """A chat from a list of messages, in transformers' form or in OpenAI's."""
+    messages = tuple(given)
+    if not (messages and all(isinstance(m, Mapping) and "role" in m for m in messages)):
+        raise RequestError("Each chat must be a list of messages, which are dicts with a role.")
+    for message in messages:
+        if not _is_text(message.get("content")):
+            raise RequestError(
+                "A message's content must be text, or a list of text parts. Only the server takes "
+                "media."
+            )
+        calls = message.get("tool_calls") or []
+        if not (isinstance(calls, Sequence) and all(isinstance(call, Mapping) for call in calls)):
+            raise RequestError("A message's tool_calls must be a list of dicts.")
+    return Chat(messages, template_options)
+
+
+def _is_text(content: Any) -> bool:
+    if isinstance(content, list | tuple):
+        return all(map(_is_text_part, content))
+    return isinstance(content, str | None)
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") == "text"
+        and isinstance(part.get("text"), str)
+    )
