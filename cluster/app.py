@@ -18,29 +18,31 @@ from .start.deployed import DeployedGateway, DeployedReplica
 
 logger = logging.getLogger(__name__)
 
-_TOKEN = 0.25  # Cores that a rank reserves by default, so that more replicas always find room.
+DEFAULT_CORES = 0.25
+"""The cores that a rank reserves by default. They are few, so more replicas always find room."""
 
 
 class BadArguments(RayServeException, ValueError):
-    """Serve shows an exception of its own kind as it is, without a traceback or a retry."""
+    """The `args` are wrong. Serve shows a RayServeException as it is, and does not retry."""
 
 
 def build(args: dict[str, Any]) -> Any:
-    """The builder for `serve deploy`. It reads and writes nothing, since any node may run it."""
+    """Build the application from the settings in `args`.
+
+    This reads and writes no file, since any node may run it.
+    """
     settings = _read_arguments(args)
-    if not (settings.redis_url or os.environ.get(variable := SECRETS["redis_url"])):
+    variable = SECRETS["redis_url"]
+    if not (settings.redis_url or os.environ.get(variable)):
         raise BadArguments(f"redis_url is required, unless every node has {variable}.")
     for name in sorted(settings.model_fields_set & {"host", "port", "ray_address"}):
         logger.warning("%s has no effect here; see http_options in Serve's config.", name)
     for name in ("api_key", "admin_key"):
         if args.get(name):
             logger.warning("Serve shows and logs args; move %s to %s.", name, SECRETS[name])
-    # With `triton`, an autoscaler may have yet to bring the GPUs.
-    present = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
-    gpus = wants_gpu(settings.kernels, settings.cpu_isa) and (
-        present or settings.kernels == "triton"
-    )
-    share = settings.cores / (settings.most_replicas * settings.ranks) if settings.cores else _TOKEN
+    cores = DEFAULT_CORES
+    if settings.cores:
+        cores = settings.cores / (settings.most_replicas * settings.ranks)
     gateway = serve.deployment(
         serve.ingress()(DeployedGateway),
         name="Gateway",
@@ -49,15 +51,27 @@ def build(args: dict[str, Any]) -> Any:
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         logging_config={"enable_access_log": False},
     )
-    engines = replica_deployment(DeployedReplica, settings, share, gpus)
-    return gateway.bind(settings, engines.bind(settings.for_replicas, uuid.uuid4().hex))
+    replicas = replica_deployment(DeployedReplica, settings, cores, _asks_for_gpus(settings))
+    return gateway.bind(settings, replicas.bind(settings.for_replicas, uuid.uuid4().hex))
+
+
+def _asks_for_gpus(settings: Settings) -> bool:
+    """Whether each rank should reserve a GPU."""
+    if not wants_gpu(settings.kernels, settings.cpu_isa):
+        return False
+    if settings.kernels == "triton":  # An autoscaler may have yet to bring the GPUs.
+        return True
+    return bool(ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0)
 
 
 def _read_arguments(args: dict[str, Any]) -> Settings:
-    """One value may stand for a list of one, since `serve deploy KEY=VALUE` has no lists."""
-    lists = {name for name, field in Settings.model_fields.items() if field.default == []}
-    fields = {k: [v] if k in lists and isinstance(v, str) else v for k, v in args.items()}
-    # They travel with the gateway, or it would be open on a node that lacks the variables.
+    """The settings that `args` give, with the keys from this node's environment."""
+    fields = dict(args)
+    for name, info in Settings.model_fields.items():
+        # One value may stand for a list of one, since `serve deploy KEY=VALUE` has no lists.
+        if info.default == [] and isinstance(args.get(name), str):
+            fields[name] = [args[name]]
+    # The keys travel with the gateway, or it would be open on a node that lacks the variables.
     keys = {name: value for name, value in os.environ.items() if name != SECRETS["redis_url"]}
     try:
         return Settings.model_validate(fields).with_secrets(keys)

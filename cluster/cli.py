@@ -37,7 +37,7 @@ Command = Callable[..., None]
 
 
 def _with_settings(*names: str) -> Callable[[Command], Command]:
-    """Give a command MODEL and those settings as flags. Its own parameters come after MODEL."""
+    """Register a command that takes MODEL, then its own parameters, and those settings as flags."""
 
     def parameter(name: str) -> inspect.Parameter:
         field = Settings.model_fields[name]
@@ -53,10 +53,10 @@ def _with_settings(*names: str) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         declared = inspect.signature(command).parameters.values()
-        own = [each for each in declared if each.kind == each.KEYWORD_ONLY]
-        parameters = [parameter("model"), *own, *map(parameter, names)]
+        keywords = [given for given in declared if given.kind == given.KEYWORD_ONLY]
+        parameters = [parameter("model"), *keywords, *map(parameter, names)]
         vars(command)["__signature__"] = inspect.Signature(parameters)
-        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        command.__annotations__ = {given.name: given.annotation for given in parameters}
         return cli.command()(command)
 
     return decorate
@@ -64,6 +64,7 @@ def _with_settings(*names: str) -> Callable[[Command], Command]:
 
 @contextmanager
 def _one_sentence_errors() -> Iterator[None]:
+    """Turn a failure that the user can mend into one line of the log, and exit with 1."""
     try:
         yield
     except ValidationError as error:
@@ -88,7 +89,7 @@ def serve(**fields: Any) -> None:
         ray_environment.configure_joined(settings.ray_address)
     else:
         ray_environment.configure_private()
-    from .start.launch import run
+    from .start.launch import run  # Not earlier: Ray reads its variables when it is imported.
 
     logs.include_libraries()
     run(settings)

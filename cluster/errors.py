@@ -14,19 +14,19 @@ class CommandError(RuntimeError):
 
 
 class NotFound(LookupError):
-    pass
+    """The model, adapter or version that a caller named does not exist."""
 
 
 class Unauthorized(ValueError):
-    pass
+    """The caller's key is missing or wrong, or the route needs the admin key."""
 
 
 class Denied(ValueError):
-    """The key is good, but not for that."""
+    """The caller's key is valid, but does not allow this request."""
 
 
 class Forbidden(ValueError):
-    """A source that the caller may not name."""
+    """The caller has named an adapter's source that it may not use."""
 
 
 class Conflict(ValueError):
@@ -34,11 +34,11 @@ class Conflict(ValueError):
 
 
 class NoRoomToPin(Conflict):
-    pass
+    """A pin would leave a replica no slot or memory for other adapters."""
 
 
 class TooLarge(ValueError):
-    pass
+    """A request is over a limit of size."""
 
 
 class TooSlow(RuntimeError):
@@ -50,19 +50,19 @@ class Unavailable(RuntimeError):
 
 
 class StoreUnavailable(Unavailable):
-    pass
+    """The store cannot be read or written at present."""
 
 
 class SourceMissing(AdapterAbsent):
-    """There is nothing at that place."""
+    """An adapter's source does not exist."""
 
 
 def reason(error: OSError) -> str:
-    """The cause, to end a sentence with."""
+    """The cause of an error, without a full stop, to end a sentence with."""
     return (error.strerror or str(error) or type(error).__name__).rstrip(".")
 
 
 def first_fault(error: ValidationError) -> tuple[str, str]:
-    """Its field, if it has one, and its message."""
+    """The field and the message of the first fault. The field is empty if it concerns several."""
     fault = error.errors()[0]
     return "".join(map(str, fault["loc"][:1])), fault["msg"].removeprefix("Value error, ")

@@ -15,21 +15,28 @@ def _time(record: logging.LogRecord) -> str:
 
 
 class _Text(logging.Formatter):
+    """Formats a record as its message, followed by its fields as NAME=VALUE."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = f"lorafleet: {super().format(record)}"
-        if (fields := getattr(record, "fields", None)) is None:
+        fields = getattr(record, "fields", None)
+        if fields is None:
             return line
-        pairs = ({"time": _time(record)} | fields).items()
-        return " ".join([line, *(f"{name}={_quoted(v)}" for name, v in pairs if v is not None)])
+        for name, value in ({"time": _time(record)} | fields).items():
+            if value is not None:
+                line += f" {name}={_quoted(value)}"
+        return line
 
 
 def _quoted(value: object) -> str:
-    """A caller's request id must not pass for other fields, or for another line."""
+    """Quote a value that could pass for other fields or another line, as a request id might."""
     text = str(value)
     return text if _PLAIN.fullmatch(text) else json.dumps(text)
 
 
 class _Json(logging.Formatter):
+    """Formats a record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         line: dict[str, Any] = {"time": _time(record), "level": record.levelname.lower()}
         return json.dumps(
@@ -38,6 +45,7 @@ class _Json(logging.Formatter):
 
 
 def configure(form: Literal["text", "json"]) -> None:
+    """Send lorafleet's and uvicorn's log to standard error, in that form."""
     handler = logging.StreamHandler(sys.__stderr__)  # Serve may have put a buffer in its place.
     handler.setFormatter(_Json() if form == "json" else _Text())
     for name, level in (("lorafleet", logging.INFO), ("uvicorn", logging.WARNING)):
@@ -47,7 +55,7 @@ def configure(form: Literal["text", "json"]) -> None:
 
 
 def include_libraries() -> None:
-    """Their warnings take the same form. Call it once their imports have added their handlers."""
+    """Give libraries' warnings our form too. Call it after their imports have added handlers."""
     (handler,) = logging.getLogger("lorafleet").handlers
     logging.lastResort = handler
     logging.captureWarnings(True)

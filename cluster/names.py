@@ -5,12 +5,13 @@ import re
 from .errors import NotFound
 
 EVERY_NAME = ("",)
-"""As prefixes."""
+"""The list of name prefixes that matches every name."""
 _NAME = r"[A-Za-z0-9._/:-]{1,200}"
 _VERSIONED = re.compile(rf"({_NAME})(?:@([0-9]{{1,12}}))?")
 
 
 def name_fault(name: str, base_name: str) -> str | None:
+    """A sentence that says why an adapter cannot have this name, or None if it can."""
     if not re.fullmatch(_NAME, name):
         return (
             f'"{shorten(name)}" is not a valid adapter name: use 1 to 200 ASCII letters, digits '
@@ -24,10 +25,14 @@ def name_fault(name: str, base_name: str) -> str | None:
 def parse_model(model: str) -> tuple[str, int | None] | None:
     """The adapter and version that a request's `model` names, if it can name any."""
     match = _VERSIONED.fullmatch(model)
-    return (match[1], int(match[2]) if match[2] else None) if match else None
+    if match is None:
+        return None
+    name, version = match.groups()
+    return name, int(version) if version else None
 
 
 def unknown(model: str) -> NotFound:
+    """The error for a `model` that does not exist."""
     return NotFound(f'The model "{shorten(model)}" does not exist.')
 
 

@@ -1,4 +1,8 @@
-"""Every setting of a server. The command line and docs/settings.md are made from this model."""
+"""Every setting of a server. The command line and docs/settings.md are made from this model.
+
+This module imports no torch, so that `lorafleet --help` is quick. That is why it spells out choices
+that lower layers also declare; a test keeps them equal.
+"""
 
 import os
 import re
@@ -19,19 +23,20 @@ SECRETS = {
 
 
 def take_secrets() -> dict[str, str]:
-    """Out of this process's environment, which its children would inherit."""
-    return {each: os.environ.pop(each) for each in SECRETS.values() if each in os.environ}
+    """Take the secrets' variables out of the environment, which children would inherit."""
+    return {name: os.environ.pop(name) for name in SECRETS.values() if name in os.environ}
 
 
 def _key(text: str) -> str:
-    """A secret that is read from a file often ends in a line break."""
-    if not re.fullmatch(r"[ -~]{1,4096}", key := text.strip()):
+    """Check a key, and strip the line break that one from a file often ends in."""
+    key = text.strip()
+    if not re.fullmatch(r"[ -~]{1,4096}", key):
         raise ValueError("a key has 1 to 4,096 printable ASCII characters.")
     return key
 
 
 def _origin(text: str) -> str:
-    """An origin as a browser writes it: in lower case, with no usual port and no path."""
+    """Check an origin, and write it as a browser does: in lower case, with no default port."""
     origin = text.strip().lower().removesuffix("/")
     form = r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?"
     if not re.fullmatch(form, origin, re.ASCII):
@@ -48,6 +53,8 @@ Gibibytes = Annotated[float, Field(gt=0)]
 class Settings(
     BaseModel, frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True
 ):
+    """The settings of one server. Each field is a flag of `lorafleet serve`, with its help."""
+
     model: str = Field(min_length=1, description="The base model: a hub name or a folder.")
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(
@@ -235,23 +242,26 @@ class Settings(
 
     @property
     def ranks(self) -> int:
-        """Of each replica."""
+        """The number of ranks in each replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def threads(self, cores: float) -> int:
-        """For a rank with that many cores. Stages take turns, so each uses the others' too."""
+        """The threads of a rank with that many cores. Stages take turns, so they pool theirs."""
         return max(1, int(cores * self.pipeline_parallel_size))
 
     @property
     def base_name(self) -> str:
+        """The `model` value that selects the base."""
         return self.served_model_name or self.model
 
     @property
     def most_replicas(self) -> int:
+        """The most replicas that may run at once."""
         return self.max_replicas or self.replicas
 
     @property
     def for_replicas(self) -> Self:
+        """These settings without their secrets."""
         return self.model_copy(update=dict.fromkeys(SECRETS))
 
     def same_for_replicas(self, other: "Settings") -> bool:
@@ -259,8 +269,12 @@ class Settings(
         return self.for_replicas.model_dump() == other.for_replicas.model_dump()
 
     def with_secrets(self, environment: Mapping[str, str]) -> Self:
-        """The variables fill in what is not set."""
-        given = {name: v for name, v in self if name in self.model_fields_set and v is not None}
+        """These settings, with each secret that they lack taken from its variable."""
+        given = {
+            name: value
+            for name, value in self
+            if name in self.model_fields_set and value is not None
+        }
         for name, variable in SECRETS.items():
             if environment.get(variable) and not given.get(name):
                 given[name] = environment[variable]
@@ -268,7 +282,8 @@ class Settings(
 
     @property
     def startup_adapters(self) -> list[tuple[str, str]]:
-        pairs = (each.partition("=") for each in self.adapter)
+        """The name and the source of each `--adapter`."""
+        pairs = (flag.partition("=") for flag in self.adapter)
         return [(name, source) for name, _, source in pairs]
 
     @model_validator(mode="after")
@@ -280,10 +295,10 @@ class Settings(
         for host in self.media_host:
             if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\])(:\d+)?", host, re.ASCII):
                 raise ValueError(f'--media-host takes HOST or HOST:PORT, and got "{host}".')
-        for each in self.adapter:
-            name, _, source = each.partition("=")
+        for flag in self.adapter:
+            name, _, source = flag.partition("=")
             if not source:
-                raise ValueError(f'--adapter takes NAME=SOURCE, and got "{each}".')
+                raise ValueError(f'--adapter takes NAME=SOURCE, and got "{flag}".')
             if fault := name_fault(name, self.base_name):
                 raise ValueError(f"--adapter: {fault}")
         return self

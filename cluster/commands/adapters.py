@@ -44,7 +44,8 @@ def add(
     client, query = Client(url, key), {"activate": str(activate).lower()}
     if note is not None:
         query["note"] = note.encode(errors="replace").decode()
-    if os.path.exists(local := os.path.expanduser(source)):
+    local = os.path.expanduser(source)
+    if os.path.exists(local):
         added = _upload(client, name, Path(local), query)
     else:
         try:
@@ -64,6 +65,7 @@ def add(
 
 
 def _upload(client: Client, name: str, path: Path, query: dict[str, str]) -> dict[str, Any]:
+    """Send a local folder or archive with a progress bar, and return the server's reply."""
     try:
         upload = Upload.of_archive(path) if path.is_file() else Upload.of_files(adapter_files(path))
     except OSError as cause:
@@ -89,12 +91,14 @@ def list_all(url: Url = LOCAL, key: Key = None, as_json: AsJson = False) -> None
     """List every adapter, with its active version."""
     adapters = list(Client(url, key).adapters())
     if as_json:
-        return typer.echo(json.dumps(adapters))
-    rows = [
-        (a["name"], a["version"], size(a["bytes"]), _placement(a), ", ".join(a["features"]))
-        for a in adapters
-    ]
-    typer.echo(table([("NAME", "VERSION", "SIZE", "PLACEMENT", "FEATURES"), *rows]))
+        typer.echo(json.dumps(adapters))
+        return
+    rows = [("NAME", "VERSION", "SIZE", "PLACEMENT", "FEATURES")]
+    for adapter in adapters:
+        name, version, features = adapter["name"], adapter["version"], adapter["features"]
+        placement = _placement(adapter)
+        rows.append((name, version, size(adapter["bytes"]), placement, ", ".join(features)))
+    typer.echo(table(rows))
 
 
 @commands.command()
@@ -102,7 +106,8 @@ def show(name: Name, url: Url = LOCAL, key: Key = None, as_json: AsJson = False)
     """Show an adapter and its versions."""
     adapter = Client(url, key).adapter("GET", name)
     if as_json:
-        return typer.echo(json.dumps(adapter))
+        typer.echo(json.dumps(adapter))
+        return
     facts = [
         ("Name:", adapter["name"]),
         ("Digest:", adapter["digest"]),
@@ -110,20 +115,30 @@ def show(name: Name, url: Url = LOCAL, key: Key = None, as_json: AsJson = False)
         ("Placement:", _placement(adapter)),
         ("Rolls back to:", adapter["rollback_version"] or "-"),
         *(("Warning:", warning) for warning in adapter["warnings"]),
-        *([("Last load error:", error)] if (error := adapter["last_load_error"]) else []),
     ]
+    if adapter["last_load_error"]:
+        facts.append(("Last load error:", adapter["last_load_error"]))
     typer.echo(table(facts))
     typer.echo()
-    rows = [("VERSION", "STATE", "ADDED", "SIZE", "SOURCE", "NOTE")]
-    for each in adapter["versions"]:
-        active, added = (
-            each["version"] == adapter["version"],
-            datetime.fromtimestamp(each["created"]),
-        )
-        state = "active" if active else "staged" if each["staged"] else "-"
-        cells = size(each["bytes"]), each["source"], each["note"] or ""
-        rows.append((each["version"], state, str(added), *cells))
+    rows: list[tuple[str, ...]] = [("VERSION", "STATE", "ADDED", "SIZE", "SOURCE", "NOTE")]
+    rows += (_version_row(version, adapter["version"]) for version in adapter["versions"])
     typer.echo(table(rows))
+
+
+def _version_row(version: dict[str, Any], active_number: int) -> tuple[str, ...]:
+    state = "-"
+    if version["version"] == active_number:
+        state = "active"
+    elif version["staged"]:
+        state = "staged"
+    return (
+        str(version["version"]),
+        state,
+        str(datetime.fromtimestamp(version["created"])),
+        size(version["bytes"]),
+        version["source"],
+        version["note"] or "",
+    )
 
 
 @commands.command()
@@ -154,7 +169,8 @@ def remove(
 
 
 def _placement(adapter: dict[str, Any]) -> str:
-    wishes = ["pinned"] if adapter["pinned"] else []
+    """An adapter's pin and `min_replicas`, as one cell of a table."""
+    settings = ["pinned"] if adapter["pinned"] else []
     if adapter["min_replicas"]:
-        wishes.append(f"min_replicas={adapter['min_replicas']}")
-    return ", ".join(wishes) or "-"
+        settings.append(f"min_replicas={adapter['min_replicas']}")
+    return ", ".join(settings) or "-"

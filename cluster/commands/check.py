@@ -12,19 +12,21 @@ from ..settings import Settings
 
 
 def verdict(settings: Settings, source: Path) -> str:
-    """Raises AdapterError if the adapter would be refused."""
+    """Describe what an adapter holds and needs. Raises AdapterError if it would be refused."""
     with refusing(str(source)):
         folder = adapter_files(source)[0].parent
         read_config(folder)  # Before the base's download, which may take an hour.
-        report = ServedModel.open(
-            settings, locate_model(settings.model, settings.revision)
-        ).inspect(folder)
-    ranks = report.lora_ranks
+        served = ServedModel.open(settings, locate_model(settings.model, settings.revision))
+        report = served.inspect(folder)
     place = ", and one --max-heads place" if report.footprint.table_bytes else ""
     lines = [
         f'Adapter "{source}" can be served on {settings.model}.',
         f"Holds: {', '.join(report.features) or 'nothing that differs from the base'}",
-        *([f"LoRA rank: {' to '.join(map(str, sorted({ranks[0], ranks[-1]})))}"] if ranks else []),
+    ]
+    if report.lora_ranks:
+        least, most = min(report.lora_ranks), max(report.lora_ranks)
+        lines.append(f"LoRA rank: {least}" if least == most else f"LoRA rank: {least} to {most}")
+    lines += [
         f"Vocabulary: {report.vocab_size} tokens",
         f"Memory: {size(report.memory_bytes)}{place}",
         *(f"Warning: {warning}" for warning in report.warnings),

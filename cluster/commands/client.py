@@ -18,7 +18,7 @@ _END_MARK = bytes(2 * tarfile.BLOCKSIZE)
 
 
 class Client:
-    """Every call raises CommandError."""
+    """An HTTP client for one server. Every failure is a CommandError that a user can read."""
 
     def __init__(self, url: str, key: str | None = None) -> None:
         try:
@@ -41,6 +41,7 @@ class Client:
         )
 
     def call(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        """Send a request with httpx's `options`, and return its JSON reply."""
         try:
             reply = self._http.request(method, path, **options)
         except httpx.HTTPError as cause:
@@ -61,11 +62,13 @@ class Client:
         raise CommandError(message)
 
     def adapter(self, method: str, name: str, **options: Any) -> dict[str, Any]:
+        """Call the route of one adapter."""
         # Clients and proxies would resolve the dots and slashes of a name such as `../a`.
         path = quote(os.fsencode(name), safe="").replace(".", "%2E")
         return self.call(method, f"v1/adapters/{path}", **options)
 
     def adapters(self) -> Iterator[dict[str, Any]]:
+        """Every adapter, page by page."""
         page: dict[str, Any] = {"has_more": True, "last_id": ""}
         while page["has_more"]:
             page = self.call("GET", "v1/adapters", params={"limit": 1000, "after": page["last_id"]})
@@ -84,6 +87,7 @@ class Upload:
     """A body that is read while it is sent: an archive as it is, or a tar of some files."""
 
     def __init__(self, parts: Sequence[bytes | tuple[Path, int]]) -> None:
+        """Each part is bytes to send, or a file to send with its size."""
         self._parts = parts
         self.size = sum(len(part) if isinstance(part, bytes) else part[1] for part in parts)
 
@@ -93,7 +97,7 @@ class Upload:
 
     @staticmethod
     def of_files(paths: Sequence[Path]) -> "Upload":
-        """Links are followed, since a folder in the Hugging Face cache holds nothing else."""
+        """A tar of those files. It follows links, of which the Hugging Face cache is made."""
         parts: list[bytes | tuple[Path, int]] = []
         for path in paths:
             header = tarfile.TarInfo(path.name)
@@ -103,10 +107,14 @@ class Upload:
 
     def __iter__(self) -> Iterator[bytes]:
         for part in self._parts:
-            yield from [part] if isinstance(part, bytes) else _read(*part)
+            if isinstance(part, bytes):
+                yield part
+            else:
+                yield from _read(*part)
 
 
 def _read(path: Path, left: int) -> Iterator[bytes]:
+    """Read a file in pieces. Raises CommandError unless it has exactly `left` bytes."""
     try:
         with path.open("rb") as file:
             while left and (piece := file.read(min(left, _PIECE_BYTES))):

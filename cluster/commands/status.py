@@ -33,16 +33,17 @@ def status(
         return json.dumps(cluster) if as_json else _tables(cluster["replicas"])
 
     if not watch:
-        return typer.echo(read())
+        typer.echo(read())
+        return
     with suppress(KeyboardInterrupt):
         _watch(read, end="" if as_json else "\n")
 
 
 def _watch(read: Callable[[], str], end: str) -> None:
-    """It outlasts the server's restarts. In a pipe, each reading follows the last."""
+    """Show `read()` again and again, through errors. In a pipe, each reading follows the last."""
     console = Console()
     with ExitStack() as stack:
-        live = console.is_terminal and stack.enter_context(Live(auto_refresh=False))
+        live = stack.enter_context(Live(auto_refresh=False)) if console.is_terminal else None
         while True:
             try:
                 text, failed = read(), False
@@ -56,17 +57,20 @@ def _watch(read: Callable[[], str], end: str) -> None:
 
 
 def _tables(replicas: list[dict[str, Any]]) -> str:
+    """A table of the replicas and, if any slot is taken, one of the adapters in slots."""
     if not replicas:
         return "No replica is ready."
     head = "REPLICA", "NODE", "KERNELS", "RUNNING", "WAITING", "KV", "SLOTS", "CACHED", "EVICTIONS"
-    slots = [
-        (replica["id"], f"{each['name']}@{each['version']}", "in use" if each["in_use"] else "idle")
-        for replica in replicas
-        for each in sorted(replica["adapters"], key=lambda each: each["name"])
-        if each["tier"] == "device"
-    ]
-    seated = [table([("REPLICA", "ADAPTER", "SLOT"), *slots])] if slots else []
-    return "\n\n".join([table([head, *map(_row, replicas)]), *seated])
+    tables = [table([head, *map(_row, replicas)])]
+    slots = []
+    for replica in replicas:
+        for adapter in sorted(replica["adapters"], key=lambda adapter: adapter["name"]):
+            if adapter["tier"] == "device":
+                state = "in use" if adapter["in_use"] else "idle"
+                slots.append((replica["id"], f"{adapter['name']}@{adapter['version']}", state))
+    if slots:
+        tables.append(table([("REPLICA", "ADAPTER", "SLOT"), *slots]))
+    return "\n\n".join(tables)
 
 
 def _row(replica: dict[str, Any]) -> tuple[object, ...]:

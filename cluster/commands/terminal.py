@@ -22,12 +22,12 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """Not rich's, which cuts names short in a pipe and takes a minute over 100,000 rows."""
+    """Align rows in columns. Rich cuts names short in a pipe, and is slow over 100,000 rows."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def printable(text: str) -> str:
-    """Sources and warnings quote other people's text, which must not steer the terminal."""
+    """Escape control characters, since sources and warnings quote other people's text."""
     return text if text.isprintable() else repr(text)

@@ -1,4 +1,4 @@
-"""The data folder, which one server has to itself."""
+"""The data folder, which one server has to itself, and the warnings about using the wrong one."""
 
 import fcntl
 import hashlib
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def locked(folder: Path) -> Iterator[IO[str]]:
+    """Create the folder and hold its lock file, which also holds a random id. Raises StartError."""
     try:
         make_private_folder(folder)
         file = (folder / "lock").open("a")
@@ -49,29 +50,35 @@ def locked(folder: Path) -> Iterator[IO[str]]:
 
 
 def gateway_id(folder: Path) -> str:
-    """The same after a restart, which so takes over from a killed server, and new for a copy."""
+    """The id of the gateway on a locked folder.
+
+    A restart gets the same id, and so takes over from a killed server. A copy gets a new one.
+    """
     facts = socket.gethostname(), folder.resolve(), (folder / "lock").read_bytes()
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
 
 
-def note_store(folder: Path, fleet: str, url: str) -> None:
-    """A store that is not mounted, or a flag that was left out, looks just like a new fleet."""
-    last_fleet, last_url = _last_store(folder)
-    if last_url and last_fleet != fleet:
+def note_store(folder: Path, fleet_id: str, url: str) -> None:
+    """Record which store the folder is used with, and warn if that was another one last time.
+
+    A store that is not mounted, or a flag that was left out, would look just like a new fleet.
+    """
+    last_fleet_id, last_url = _last_store(folder)
+    if last_url and last_fleet_id != fleet_id:
         logger.warning(
             "The store in %s is not the one that this data folder last used (in %s), whose "
             "adapters are not served.",
             url,
             last_url,
         )
-    (folder / "last-store").write_bytes(os.fsencode(f"{fleet} {url}"))
+    (folder / "last-store").write_bytes(os.fsencode(f"{fleet_id} {url}"))
 
 
 def _last_store(folder: Path) -> tuple[str, str]:
-    """The fleet's id and the store's URL, which are empty if the folder has used none."""
+    """The id and the URL of the store that the folder last used. Both are empty if it used none."""
     with suppress(FileNotFoundError):
-        fleet, _, url = os.fsdecode((folder / "last-store").read_bytes()).partition(" ")
-        return fleet, url
+        fleet_id, _, url = os.fsdecode((folder / "last-store").read_bytes()).partition(" ")
+        return fleet_id, url
     return "", ""
 
 
@@ -104,7 +111,9 @@ def announce(folder: Path, model: str, store_url: str, fingerprint: str) -> None
                 logger.warning(
                     "%s also has adapters in the data folder %s, which are not served. To serve "
                     "them, start with --data-dir %s and the weights that they were registered on.",
-                    *(model, other, shlex.quote(str(other))),
+                    model,
+                    other,
+                    shlex.quote(str(other)),
                 )
     with suppress(OSError):  # A home that cannot be written costs only a later warning.
         (folder / "models.json").write_text(json.dumps(sorted(names | _served_models(folder))))
@@ -112,19 +121,20 @@ def announce(folder: Path, model: str, store_url: str, fingerprint: str) -> None
 
 
 def _spellings(model: str) -> set[str]:
-    """A hub name, or a folder's path both as given and resolved, since a link may have moved."""
+    """The ways to write MODEL: a hub name, or a path as given and resolved, since links move."""
     path = Path(model).expanduser()
     return {os.path.abspath(path), str(path.resolve())} if path.is_dir() else {model}
 
 
 def _served_models(folder: Path) -> set[str]:
+    """The spellings of every MODEL that a data folder was used with."""
     with suppress(FileNotFoundError, ValueError, TypeError):
         return set(map(str, json.loads((folder / "models.json").read_bytes())))
     return set()
 
 
 def _has_other_adapters(folder: Path, store_url: str) -> bool:
-    """Whether its store is a folder with adapters, and not the one in use. S3 is not asked."""
+    """Whether a data folder's store has adapters and is not the one in use. S3 is not asked."""
     url = _last_store(folder)[1] or str(folder / "store")
     if url.startswith(s3.SCHEME) or os.path.realpath(url) == os.path.realpath(store_url):
         return False
@@ -137,6 +147,7 @@ def _links() -> Path:
 
 
 def _known_folders() -> list[Path]:
+    """Every data folder that this user has served from."""
     found = set[Path]()
     with suppress(OSError):
         found.update(_default_parent().iterdir())
@@ -146,6 +157,7 @@ def _known_folders() -> list[Path]:
 
 
 def _remember(folder: Path) -> None:
+    """Add a folder to `_known_folders`, and remove the links to folders that are gone."""
     if folder.parent == _default_parent():
         return
     make_private_folder(_links())

@@ -28,7 +28,7 @@ _QUICK_TO_LOAD = ("--auto-aof-rewrite-percentage", "20", "--auto-aof-rewrite-min
 
 
 def redis_program() -> str:
-    """One from the PATH, else conda-forge's build, installed once into the user's cache."""
+    """The path of a Redis or Valkey server: one from the PATH, or else conda-forge's build."""
     if found := shutil.which("redis-server") or shutil.which("valkey-server"):
         return found
     try:
@@ -44,12 +44,14 @@ def redis_program() -> str:
 def local_redis(
     folder: Path, lock: IO[str] | None = None, rebuildable: Callable[[], bool] = lambda: False
 ) -> Iterator[str]:
-    """Yield the server's URL. It inherits `lock`, so no successor starts while it writes.
+    """Run Redis with its files in `folder`, and yield its URL once it has loaded them.
 
-    Files that the server cannot load are set aside if the registry is `rebuildable` without them.
+    Redis inherits `lock`, so no successor starts while it still writes. Files that it cannot load
+    are set aside if the registry is `rebuildable` without them.
     """
     program = redis_program()
-    (log := folder / "redis.log").unlink(missing_ok=True)
+    log = folder / "redis.log"
+    log.unlink(missing_ok=True)
     with short_temporary_folder() as private:
         socket = private / "redis.sock"
         options = "--port", "0", "--unixsocket", str(socket), *_DURABLE, *_QUICK_TO_LOAD
@@ -67,17 +69,17 @@ def local_redis(
                     process_group=0,  # Ctrl-C must not stop it before the gateway has drained.
                 )
 
-        keeper = _Keeper(start, f"unix://{quote(str(socket))}", log, rebuildable)
-        keeper.start()
+        supervisor = _Supervisor(start, f"unix://{quote(str(socket))}", log, rebuildable)
+        supervisor.start()
         try:
-            yield keeper.loaded.result()
+            yield supervisor.loaded.result()
         finally:
-            keeper.stopping.set()
-            keeper.join()
+            supervisor.stopping.set()
+            supervisor.join()
 
 
-class _Keeper(threading.Thread):
-    """Runs the server, and starts it again whenever it dies."""
+class _Supervisor(threading.Thread):
+    """The thread that runs Redis, and starts it again whenever it dies."""
 
     def __init__(
         self,
@@ -86,8 +88,10 @@ class _Keeper(threading.Thread):
         log: Path,
         rebuildable: Callable[[], bool],
     ) -> None:
-        super().__init__(name="redis-keeper", daemon=True)
-        self.loaded, self.stopping = Future[str](), threading.Event()
+        super().__init__(name="redis-supervisor", daemon=True)
+        self.loaded = Future[str]()
+        """Gets the URL when Redis first answers, or the StartError of its first start."""
+        self.stopping = threading.Event()
         self._start, self._url, self._log, self._rebuildable = start, url, log, rebuildable
 
     def run(self) -> None:
@@ -98,13 +102,15 @@ class _Keeper(threading.Thread):
                 fault, pause = "Redis stopped", _PAUSE_SECONDS
             except (StartError, OSError) as error:
                 if not self.loaded.done():
-                    return self.loaded.set_exception(StartError(str(error)))
+                    self.loaded.set_exception(StartError(str(error)))
+                    return
                 fault, pause = str(error).rstrip("."), min(2 * pause, 10)
             if self.stopping.wait(pause):
                 return
             logger.warning("%s. Starting it again.", fault)
 
     def _run_with_or_without_data(self) -> None:
+        """Run Redis. If it cannot load its files and they can be rebuilt, run it without them."""
         try:
             self._run_once()
         except StartError as error:
@@ -112,7 +118,8 @@ class _Keeper(threading.Thread):
             data = [path for path in folder.iterdir() if path.name.startswith(("append", "dump"))]
             if not (data and self._rebuildable()):
                 raise
-            shutil.rmtree(aside := folder / "damaged", ignore_errors=True)
+            aside = folder / "damaged"
+            shutil.rmtree(aside, ignore_errors=True)
             aside.mkdir()
             for path in data:
                 path.rename(aside / path.name)
@@ -120,6 +127,7 @@ class _Keeper(threading.Thread):
             self._run_once()
 
     def _run_once(self) -> None:
+        """Run Redis until it dies or must stop. Raises StartError if it dies while loading."""
         server = self._start()
         try:
             self._wait_until_loaded(server)

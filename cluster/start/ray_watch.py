@@ -27,22 +27,26 @@ logger = logging.getLogger(__name__)
 
 _PAUSE_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0
-_LISTING_PROBES = 5
+_LISTING_PROBES = 5  # Our descendants are listed at every fifth probe.
 _SILENT_PROBES = 5  # Counted and not timed, so that a stall of the whole machine is only one.
-# Both count from the last sign of life.
-_DRAIN_SECONDS = 20.0
-_EXIT_SECONDS = 28.0
+_DRAIN_SECONDS = 20.0  # From Ray's last sign of life until open requests are cut off.
+_EXIT_SECONDS = 28.0  # From Ray's last sign of life until the process ends, whatever it is doing.
 
 
 class RayWatch:
-    """Enter it before all that the server opens. If Ray was lost, leaving it ends the process."""
+    """Notices the loss of Ray, and turns it into a stop signal for the main thread.
+
+    Enter it before all that the server opens. If Ray was lost, leaving it ends the process.
+    """
 
     def __init__(self) -> None:
         self.fault: str | None = None
         """How Ray was lost, once it is."""
         self.descendants: set[psutil.Process] = set()
-        """Those seen lately, since a dead raylet's workers can no longer be traced to us."""
-        self._status, self._unanswered, self._alive_at = 1, 0, time.monotonic()
+        """Our descendants as seen lately. A dead raylet's workers can no longer be traced to us."""
+        self._exit_status = 1
+        self._unanswered = 0
+        self._alive_at = time.monotonic()
         self._ended = threading.Event()
 
     def __enter__(self) -> Self:
@@ -55,7 +59,7 @@ class RayWatch:
     def stop_begins(self, drain_seconds: float) -> float:
         """Note that a signal is stopping the server, and return how long it may drain."""
         if self.fault is None:  # A supervisor may signal Ray's processes too, which is no failure.
-            self._status = 0
+            self._exit_status = 0
             return drain_seconds
         return min(drain_seconds, max(0, self._alive_at + _DRAIN_SECONDS - time.monotonic()))
 
@@ -77,7 +81,7 @@ class RayWatch:
     def _watch(self, node: LocalNode) -> None:
         for probe in count():
             if probe % _LISTING_PROBES == 0:
-                living = {each for each in self.descendants if each.is_running()}
+                living = {process for process in self.descendants if process.is_running()}
                 self.descendants = living | descendants()
             if self._ended.wait(_PAUSE_SECONDS):
                 return
@@ -87,7 +91,7 @@ class RayWatch:
                 return
 
     def _ask_gcs(self, node: LocalNode) -> str | None:
-        """Finds what has frozen or been cut off. Returns the fault, if there is one."""
+        """Ask the GCS about this node, and return the fault if either is frozen or cut off."""
         try:
             alive = node.is_alive(_ANSWER_SECONDS)
         except RayError:
@@ -99,6 +103,7 @@ class RayWatch:
         return None
 
     def _lose(self, fault: str) -> None:
+        """Record the fault, and set the deadline for this process."""
         self.fault = fault
         logger.error("%s, so the server is stopping; start it again.", fault)
         # In case the main thread is caught in a call to Ray. Its processes end as after `kill -9`.
@@ -107,11 +112,11 @@ class RayWatch:
         last_resort.start()
 
     def _exit(self) -> NoReturn:
-        os._exit(self._status)
+        os._exit(self._exit_status)
 
 
 def _stopped_process(node: LocalNode) -> str | None:
-    """A closed port tells at once what Ray's own health checks take many seconds to find."""
+    """The fault if the GCS or the raylet has closed its port. Ray's own checks take far longer."""
     gcs = urlsplit(f"//{node.gcs_address}")
     addresses = {"GCS": (gcs.hostname, gcs.port), "raylet": node.raylet_address}
     for name, address in addresses.items():

@@ -7,12 +7,12 @@ STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
 
 
 def ignore_hangups() -> None:
-    """A closed terminal or a log rotation sends SIGHUP. Our children inherit that it is ignored."""
+    """Ignore SIGHUP, which a closed terminal or a log rotation sends. Our children inherit this."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def exit_on_stop_signals() -> None:
-    """For the start, when there is nothing to drain yet: unwind, and exit with 0."""
+    """Make a stop signal unwind the stack and exit with 0, while there is nothing to drain yet."""
 
     def stop(*_: object) -> None:
         ignore_stop_signals()
@@ -23,6 +23,6 @@ def exit_on_stop_signals() -> None:
 
 
 def ignore_stop_signals() -> None:
-    """For the end, so that a second signal cannot cut the cleaning up short."""
+    """Ignore stop signals from now on, so that a second one cannot cut the cleaning up short."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -14,7 +14,9 @@ SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
 
 
 def rate(series, by=""):
-    return f"sum{f' by ({by}) ' if by else ''}(rate(lorafleet_{series}[$__rate_interval]))"
+    """The PromQL for a counter's rate, summed over all labels but `by`."""
+    grouping = f" by ({by}) " if by else ""
+    return f"sum{grouping}(rate(lorafleet_{series}[$__rate_interval]))"
 
 
 def query(expression, letter="A"):
@@ -22,12 +24,13 @@ def query(expression, letter="A"):
 
 
 def number(title, expression, unit="short"):
+    """A panel with one number."""
     panel = stat.Panel().title(title).datasource(SOURCE).unit(unit).span(4).height(4)
     return panel.color_mode(BigValueColorMode.NONE).with_target(query(expression).instant())
 
 
 def graph(title, description, unit, lines):
-    """`lines` has an expression for each legend."""
+    """A panel with a graph over time. `lines` has an expression for each legend."""
     panel = timeseries.Panel().title(title).description(description).datasource(SOURCE)
     panel.unit(unit).min(0).fill_opacity(8).span(8).height(8)
     panel.legend(common.VizLegendOptions().show_legend(True))
@@ -37,16 +40,19 @@ def graph(title, description, unit, lines):
 
 
 def quantiles(title, description, series, unit="s"):
+    """A graph of a histogram's median, p95 and p99."""
     buckets = rate(f"{series}_bucket", "le")
     lines = {f"p{p}": f"histogram_quantile({p / 100}, {buckets})" for p in (50, 95, 99)}
     return graph(title, description, unit, lines)
 
 
 def top(title, description, unit, series):
+    """A graph of the ten adapters with the highest rate."""
     return graph(title, description, unit, {"{{adapter}}": f"topk(10, {rate(series, 'adapter')})"})
 
 
 def listing(title, description, expression, hidden):
+    """A panel with a table, without the `hidden` columns."""
     tidy = models.DataTransformerConfig("organize", options={"excludeByName": hidden})
     panel = table.Panel().title(title).description(description).datasource(SOURCE).span(8).height(8)
     rows = query(expression).instant().format(PromQueryFormat.TABLE)
@@ -54,6 +60,7 @@ def listing(title, description, expression, hidden):
 
 
 def fleet():
+    """The panels of the fleet's dashboard, by row."""
     requests, prompt = rate("requests_total"), rate("prompt_tokens_total")
     failed = rate('requests_total{outcome="server_error"}')
     return {
@@ -140,6 +147,7 @@ def fleet():
 
 
 def adapters():
+    """The panels of the adapters' dashboard, by row."""
     lookups = f"clamp_min({rate('adapter_lookups_total')}, 1e-9)"
     hits = rate('adapter_lookups_total{tier!="store"}')
     others = "Beyond the busiest adapters, all count as (other). (hidden) needs a scrape key."
@@ -211,6 +219,7 @@ def adapters():
 
 
 def board(name, rows):
+    """One dashboard, as JSON."""
     made = dashboard.Dashboard(f"lorafleet: {name}").uid(f"lorafleet-{name}").tags(["lorafleet"])
     made.time("now-1h", "now").refresh("30s").tooltip(models.DashboardCursorSync.CROSSHAIR)
     made.with_variable(
@@ -227,9 +236,9 @@ def board(name, rows):
 
 
 def dashboards():
-    return {
-        FOLDER / f"{each.__name__}.json": board(each.__name__, each()) for each in (fleet, adapters)
-    }
+    """The text of each dashboard, by its path."""
+    boards = {"fleet": fleet(), "adapters": adapters()}
+    return {FOLDER / f"{name}.json": board(name, rows) for name, rows in boards.items()}
 
 
 if __name__ == "__main__":
