@@ -1,5 +1,5 @@
-"""Why a back end cannot be had."""
+"""The error that choosing a back end raises."""
 
 
 class KernelsUnavailable(RuntimeError):
-    pass
+    """The back end that was asked for cannot run here. The message is a clause that says why."""

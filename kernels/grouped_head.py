@@ -12,14 +12,18 @@ from .batch import Batch
 from .interface import Backend, M, Part
 from .weights import TableChange
 
+_NO_ROWS = TableChange()
+
 
 @dataclass(frozen=True)
 class OwnHead(Generic[M]):
-    """What an adapter has of its own, besides the update of the head's site."""
+    """How an adapter's head differs from the base's, besides the update of the head's site."""
 
     vocab_size: int
     table: M | None
+    """The adapter's whole table, if it has one."""
     rows: TableChange
+    """The single rows that the adapter replaces."""
 
 
 def grouped_logits(
@@ -30,27 +34,34 @@ def grouped_logits(
     batch: Batch,
     own_head: Callable[[int], OwnHead[M] | None],
 ) -> Tensor:
-    """`Backend.logits`, by way of `project`. `vocab_size` is the base's."""
-    runs = [(own_head(slot), start, end) for slot, start, end in batch.segments]
-    width = max([vocab_size, *(own.vocab_size for own, *_ in runs if own)])
+    """`Backend.logits`, by way of `project`.
+
+    `vocab_size` is the base's. `own_head` gives a slot's head, or None for the base's slot.
+    """
+    base: OwnHead[M] = OwnHead(vocab_size, None, _NO_ROWS)
+    runs = [(own_head(slot) or base, start, end) for slot, start, end in batch.segments]
+    width = max([vocab_size, *(adapted.vocab_size for adapted, _, _ in runs)])
     out = torch.empty(len(batch), width, device=x.device)
 
-    groups: dict[int, tuple[M, list[int]]] = {}
-    for own, start, end in runs:
-        table = own.table if own and own.table else head.weight
-        groups.setdefault(id(table), (table, []))[1].extend(range(start, end))
-    for table, rows in groups.values():
-        parts, first, last = [Part(table, head.site)], rows[0], rows[-1] + 1
-        if last - first == len(rows):
-            ops.project(x[first:last], parts, batch.select(rows), out[first:last])
+    rows_by_table: dict[int, tuple[M, list[int]]] = {}
+    for adapted, start, end in runs:
+        table = adapted.table or head.weight
+        _, rows = rows_by_table.setdefault(id(table), (table, []))
+        rows.extend(range(start, end))
+    for table, rows in rows_by_table.values():
+        parts = [Part(table, head.site)]
+        start, end = rows[0], rows[-1] + 1
+        if end - start == len(rows):  # Consecutive rows need no copy.
+            ops.project(x[start:end], parts, batch.select(rows), out[start:end])
         else:
-            scattered, index = out.new_empty(len(rows), width), ops.upload(np.array(rows))
-            ops.project(x[index], parts, batch.select(rows), scattered)
-            out[index] = scattered
+            index = ops.upload(np.array(rows))
+            gathered = out.new_empty(len(rows), width)
+            ops.project(x[index], parts, batch.select(rows), gathered)
+            out[index] = gathered
 
-    for own, start, end in runs:
-        if own and len(own.rows.row_ids):
-            own.rows.overwrite(x[start:end], out[start:end])
-        if (size := own.vocab_size if own else vocab_size) < width:
-            out[start:end, size:].fill_(-torch.inf)
+    for adapted, start, end in runs:
+        if len(adapted.rows.row_ids):
+            adapted.rows.overwrite(x[start:end], out[start:end])
+        if adapted.vocab_size < width:
+            out[start:end, adapted.vocab_size :].fill_(-torch.inf)
     return out

@@ -12,7 +12,7 @@ _INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)  # Codes at which a group's largest va
 
 
 def quantize(weight: Tensor, bits: int) -> QuantizedWeight:
-    """The result takes bits + 0.5 bits for each value."""
+    """Round a weight to 4 or 8 bits. With its scales, it takes half a bit more for each value."""
     outputs, inputs = weight.shape
     padded = inputs + -inputs % _GROUP
     codes = torch.empty(outputs, padded, dtype=torch.uint8)
@@ -28,17 +28,18 @@ def quantize(weight: Tensor, bits: int) -> QuantizedWeight:
 
 
 def _round(groups: Tensor, scales: Tensor, zero: int) -> Tensor:
+    """The nearest signed codes, from -zero to zero - 1. A group whose scale is zero gets zeros."""
     inverse = scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
     return (groups * inverse[..., None]).round_().clamp_(-zero, zero - 1)
 
 
 def _covering_scales(groups: Tensor) -> Tensor:
-    """Raised by half of float16's least step, so that tiny weights are not clipped."""
-    return groups.abs().amax(-1) / 127 + 2**-25
+    """The int8 scales at which no value is clipped, even once they are rounded to float16."""
+    return groups.abs().amax(-1) / 127 + 2**-25  # Half of float16's least step.
 
 
 def _search_scales(groups: Tensor) -> Tensor:
-    """Pick each group's scale for the least squared error.
+    """Pick each group's int4 scale for the least squared error.
 
     The scale's sign puts the largest value on the negative side, which has one more code.
     """

@@ -19,25 +19,30 @@ from .weights import DType
 logger = logging.getLogger(__name__)
 
 Kernels = Literal["auto", "cpu", "triton", "reference"]
+"""The back end that a user asks for. `auto` is Triton on a GPU, and otherwise the CPU's."""
 
 NO_GPU = "torch finds no GPU"
 
 
 @dataclass(frozen=True)
 class Sizes:
+    """The sizes that a back end is made for."""
+
     slots: int
+    """The most adapters that are installed at once."""
     sites: int
+    """The number of the model's weights that an adapter can change."""
     threads: int
     tokens: int
-    """The most in a step, as is the next."""
+    """The most tokens in a step."""
     sequences: int
+    """The most sequences in a step."""
 
 
 def wants_gpu(kernels: Kernels, isa: InstructionSet) -> bool:
     """Whether these settings would take a GPU, given one."""
-    if kernels != "triton" and (kernels, isa) != ("auto", "auto"):
-        return False
-    if not find_spec("triton"):
+    wants_triton = kernels == "triton" or (kernels == "auto" and isa == "auto")
+    if not wants_triton or not find_spec("triton"):
         return False
     from triton import knobs
 
@@ -71,9 +76,11 @@ def warn_of_cpu(fault: str) -> None:
 
 
 def uses_gpu(kernels: Kernels, isa: InstructionSet) -> bool:
+    """Whether these settings want a GPU and torch can use one."""
     if not wants_gpu(kernels, isa):
         return False
-    if (fault := gpu_fault()) and kernels == "auto":
+    fault = gpu_fault()
+    if fault and kernels == "auto":
         warn_of_cpu(fault)
     return fault is None
 
@@ -86,7 +93,10 @@ def choose_backend(
     rank: int = 0,
     may_use_gpu: bool = True,
 ) -> AnyBackend:
-    """Only `auto` falls back to the reference, and then the back end's name says why."""
+    """Open the back end that the settings name, or raise KernelsUnavailable.
+
+    If the native kernels were not built, `auto` gives the reference, under a name that says so.
+    """
     if kernels == "reference":
         return ReferenceBackend(dtype, sizes.slots)
     if kernels == "triton" or (may_use_gpu and uses_gpu(kernels, isa)):
@@ -103,6 +113,7 @@ def choose_backend(
 
 
 def _triton(dtype: DType, sizes: Sizes, rank: int, may_use_gpu: bool) -> AnyBackend:
+    """Open the Triton back end. Its modules are imported only here, since Triton is optional."""
     if not find_spec("triton"):
         raise KernelsUnavailable("Triton is not installed")
     gpu = wants_gpu("triton", "auto")
@@ -112,12 +123,13 @@ def _triton(dtype: DType, sizes: Sizes, rank: int, may_use_gpu: bool) -> AnyBack
     from .triton.cuda import Gpu
     from .triton.device import Device
 
-    device, limits = Gpu(rank) if gpu else Device(), (sizes.tokens, sizes.sequences)
-    return TritonBackend(device, dtype, sizes.slots, sizes.sites, *limits)
+    device = Gpu(rank) if gpu else Device()
+    return TritonBackend(device, dtype, sizes.slots, sizes.sites, sizes.tokens, sizes.sequences)
 
 
 def _require_gpu(may_use_gpu: bool) -> None:
-    if (fault := gpu_fault()) == NO_GPU:
+    fault = gpu_fault()
+    if fault == NO_GPU:
         raise KernelsUnavailable(
             f"{NO_GPU}; TRITON_INTERPRET=1 runs the Triton kernels without one, slowly"
         )

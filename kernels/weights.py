@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+"""The precision that a user asks for. `auto` is the back end's fast one, and float32 is exact."""
 
 
 def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
-    """16-bit weights stay as they are. Wider ones are narrowed, unless the run is exact."""
+    """The type in which a dense weight is held: its own if that has 16 bits, or else `dtype`."""
     if weight.dtype in (torch.float16, torch.bfloat16):
         return weight.dtype
     chosen: torch.dtype = getattr(torch, "bfloat16" if dtype == "auto" else dtype)
@@ -21,13 +22,17 @@ def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
 
 
 Code = Literal["int4", "int8", "fp8", "table4"]
+"""What a quantized weight's codes mean."""
 Index = Tensor | slice
 EVERY = slice(None)
+"""The index that keeps all rows, or all columns."""
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    """W[o, i] = level(codes[o, i]) * scales[o, groups[i]]. Every quantizer's format fits this.
+    """A quantized weight, in the one form that every checkpoint format is read into.
+
+    W[o, i] = level(codes[o, i]) * scales[o, groups[i]].
 
     The level of an integer code is the code less its group's zero point, which is the middle code
     unless `zeros` is given. fp8 is e4m3, with scales below 256. table4 looks up `levels`.
@@ -52,7 +57,7 @@ class QuantizedWeight:
         return 4 if self.code in ("int4", "table4") else 8
 
     def __getitem__(self, index: tuple[Index, Index]) -> "QuantizedWeight":
-        """Some outputs and inputs. A group that the cut splits keeps its scale on both sides."""
+        """Select outputs and inputs. A group that the cut splits keeps its scale on both sides."""
         rows, columns = index
         kept, groups = self.groups[columns].unique(return_inverse=True)
         kept = EVERY if len(kept) == self.scales.shape[1] else kept
@@ -63,7 +68,8 @@ class QuantizedWeight:
     def blocks(self, size: int) -> tuple[Tensor, Tensor | None]:
         """Sort the inputs by group, and pad each group to whole blocks.
 
-        Returns each block's group, and the input at each place or -1, unless none has moved.
+        Returns each block's group, and the order: the input at each place, or -1 for padding.
+        The order is None if no input has moved.
         """
         sizes = self.groups.bincount(minlength=self.scales.shape[1])
         blocks = (sizes + size - 1) // size
@@ -78,6 +84,7 @@ class QuantizedWeight:
         return block_groups, order
 
     def decode(self, rows: Index = EVERY) -> Tensor:
+        """The values of some rows, in float32."""
         codes = self.codes[rows]
         if self.levels is not None:
             levels = self.levels[codes.int()]
@@ -94,7 +101,7 @@ Weight = Tensor | QuantizedWeight
 
 
 def floats(weight: Weight, rows: Index = EVERY) -> Tensor:
-    """Some rows' values, in float32."""
+    """The values of some rows of a dense or a quantized weight, in float32."""
     return weight.decode(rows) if isinstance(weight, QuantizedWeight) else weight[rows].float()
 
 
@@ -187,6 +194,7 @@ class Table:
 class TableChange:
     """How an adapter's embedding or head differs from the base's.
 
+    The adapter may bring a `whole` table, and may replace single rows, as for trained tokens.
     `rows` are final: the site's update is already in them. `row_ids` is sorted.
 
     row_ids: int32 [n]. rows: float32 [n, hidden]. row_bias: float32 [n], for the head.
@@ -202,15 +210,17 @@ class TableChange:
         return self.row_ids.nbytes + self.rows.nbytes + self.row_bias.nbytes
 
     def overwrite(self, x: Tensor, logits: Tensor) -> None:
-        """Put the logits of the head's own rows in their columns."""
+        """Compute the logits of the head's replaced rows from x, and write them to `logits`."""
         if len(self.row_ids):
             logits[:, self.row_ids] = torch.addmm(self.row_bias, x.float(), self.rows.T)
 
 
 @dataclass(frozen=True)
 class AdapterWeights:
+    """All that an adapter changes in the decoder, whichever way it was saved."""
+
     updates: Mapping[int, Update]
-    """By site: the number that the model gives to each of its weights."""
+    """The updates by site, which is the number that the model gives to each of its weights."""
     vocab_size: int
     embedding: TableChange = field(default_factory=TableChange)
     head: TableChange = field(default_factory=TableChange)
@@ -218,7 +228,7 @@ class AdapterWeights:
     """The updates at sites of experts, by site. An expert is in one stack of a site, or in none."""
 
     def update_at(self, site: int, expert: int | None = None) -> Update:
-        """What the adapter does at a site, or to one expert there. It may be nothing."""
+        """The adapter's update of a site, or of one expert there. An empty one does nothing."""
         if expert is None:
             return self.updates.get(site, Update())
         for stack in self.expert_updates.get(site, ()):
@@ -233,18 +243,27 @@ class AdapterWeights:
 
     @property
     def tables(self) -> tuple[Table, ...]:
-        changes = (self.embedding, self.head)
-        return tuple({c.whole.digest: c.whole for c in changes if c.whole}.values())
+        """The adapter's distinct whole tables. A tied embedding and head are one."""
+        tables = (self.embedding.whole, self.head.whole)
+        return tuple({table.digest: table for table in tables if table}.values())
 
     def footprint(self, dtype: DType) -> "Footprint":
-        def size(weight: Tensor | None) -> int:
-            return 0 if weight is None else weight.numel() * storage_dtype(weight, dtype).itemsize
+        """The memory that the adapter takes once it is packed.
 
-        updates = self.all_updates
-        pairs = sum(size(u.a) + size(u.b) for u in updates)
-        vectors = sum(v.nbytes for u in updates for v in (u.gain, u.bias) if v is not None)
-        own = pairs + vectors + self.embedding.row_bytes + self.head.row_bytes
-        return Footprint(own, {table.digest: size(table.values) for table in self.tables})
+        A back end adds only padding, and about 100 bytes for each update. Its table with a row for
+        every site belongs to the slot, and is made when the adapter is installed.
+        """
+
+        def stored_bytes(weight: Tensor) -> int:
+            return weight.numel() * storage_dtype(weight, dtype).itemsize
+
+        total = self.embedding.row_bytes + self.head.row_bytes
+        for update in self.all_updates:
+            total += sum(stored_bytes(half) for half in (update.a, update.b) if half is not None)
+            total += sum(
+                vector.nbytes for vector in (update.gain, update.bias) if vector is not None
+            )
+        return Footprint(total, {table.digest: stored_bytes(table.values) for table in self.tables})
 
 
 @dataclass(frozen=True)
@@ -252,9 +271,14 @@ class Footprint:
     """The memory of a loaded adapter. Tables are apart, because adapters share equal ones."""
 
     own_bytes: int
+    """The bytes that the adapter shares with no other."""
     table_bytes: Mapping[str, int] = field(default_factory=dict)
+    """The bytes of each of its whole tables, by digest."""
 
     @staticmethod
     def total(footprints: "Collection[Footprint]") -> int:
-        tables = {digest: size for each in footprints for digest, size in each.table_bytes.items()}
-        return sum(each.own_bytes for each in footprints) + sum(tables.values())
+        """The bytes that some adapters take together, with each table counted once."""
+        tables: dict[str, int] = {}
+        for footprint in footprints:
+            tables.update(footprint.table_bytes)
+        return sum(footprint.own_bytes for footprint in footprints) + sum(tables.values())

@@ -8,20 +8,23 @@ from typing import Literal
 from ..errors import KernelsUnavailable
 
 InstructionSet = Literal["auto", "avx512", "avx512bw", "avx2", "portable"]
-"""`avx512` needs VNNI, and `avx512bw` does without."""
+"""A build of the kernels. `avx512` needs VNNI, and `avx512bw` does without."""
 
 _BY_LEVEL: tuple[InstructionSet, ...] = ("portable", "avx2", "avx512bw", "avx512")
+"""The instruction sets, indexed by what `lf_processor_level` returns."""
 
 
 @dataclass(frozen=True)
 class Library:
+    """The native kernels, as they were compiled for one instruction set."""
+
     isa: InstructionSet
     functions: ctypes.CDLL
-    """ctypes releases the GIL around each call."""
+    """The entry points of native/library.cpp. ctypes releases the GIL around each call."""
 
     @property
     def panel(self) -> int:
-        """Outputs in a panel of a packed weight."""
+        """The number of outputs in a panel of a packed weight."""
         return int(self.functions.lf_panel())
 
 
@@ -31,7 +34,7 @@ def _path(isa: InstructionSet) -> str | None:
 
 
 def usable_instruction_sets() -> list[InstructionSet]:
-    """Those that were built and that this processor has, the fastest last."""
+    """The instruction sets that were built and that this processor has, the fastest last."""
     portable = _path("portable")
     if portable is None:
         return []
@@ -40,6 +43,7 @@ def usable_instruction_sets() -> list[InstructionSet]:
 
 
 def load_library(isa: InstructionSet = "auto") -> Library:
+    """Load the kernels for an instruction set, or for the fastest that is usable."""
     usable = usable_instruction_sets()
     if not usable:
         raise KernelsUnavailable(

@@ -24,13 +24,17 @@ def allocate(size: int) -> Tensor:
 
 
 class Arena:
-    """Hands out consecutive pieces, since one weight is often smaller than a huge page."""
+    """Hands out consecutive pieces of large blocks, since a weight may not fill a huge page.
+
+    A block lives as long as any piece of it, and the latest block as long as the arena too.
+    """
 
     def __init__(self, first_block: Tensor | None = None) -> None:
         self._free = torch.empty(0, dtype=torch.uint8) if first_block is None else first_block
         self._lock = threading.Lock()
 
     def take(self, size: int) -> Tensor:
+        """Return `size` aligned zero bytes."""
         with self._lock:
             if size > len(self._free):
                 self._free = allocate(max(size, _ARENA_BYTES))

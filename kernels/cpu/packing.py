@@ -26,14 +26,17 @@ from . import abi
 from .memory import Arena, aligned, allocate
 
 BLOCK = 32
+"""The inputs whose codes lie together, as in native/abi.h."""
 _PANELS_AT_ONCE = 64  # Bounds the temporary copies of a large weight.
 
 Take = Callable[[int], Tensor]
-"""Returns that many zero bytes."""
+"""An allocator, which takes a size and returns that many zero bytes."""
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """A weight in panels, with the `abi.Matrix` through which the kernels read it."""
+
     native: Structure
     outputs: int
     memory: Tensor
@@ -46,7 +49,7 @@ class PackedAdapter:
     """An adapter in the kernels' layout. It holds nothing for the sites that it leaves alone."""
 
     slot: Structure
-    """Its `abi.Slot`, all but the table of sites."""
+    """The `abi.Slot` to install, which still lacks its table of sites."""
     site_numbers: NDArray[np.int32]
     site_rows: NDArray[np.uint8]
     """The bytes of an `abi.Site` for each of `site_numbers`."""
@@ -64,11 +67,14 @@ class PackedAdapter:
 
 
 class Packer:
+    """Packs weights and adapters for a library whose panels have `panel` outputs."""
+
     def __init__(self, panel: int, dtype: DType) -> None:
         self.panel, self.dtype = panel, dtype
         self._interner = Interner()
 
     def matrix(self, weight: Weight, take: Take) -> Matrix:
+        """Copy a weight, [out, in], into memory from `take`."""
         if isinstance(weight, QuantizedWeight):
             return self._quantized(weight, take)
         panels = self._dense(weight, take)
@@ -95,7 +101,9 @@ class Packer:
             panels[..., :full, :, way::ways].copy_(outputs)
 
     def _quantized(self, weight: QuantizedWeight, take: Take) -> Matrix:
-        (outputs, inputs), scales, panel = weight.shape, weight.scales, self.panel
+        """Pack a weight so that each panel holds its scales, its zero points and its codes."""
+        outputs, inputs = weight.shape
+        scales, panel = weight.scales, self.panel
         block_groups, order = weight.blocks(BLOCK)
         block_groups = self._interner.shared(block_groups)
         if order is not None:  # q, k and v mostly have one, and then x is gathered only once.
@@ -134,9 +142,9 @@ class Packer:
         self, weights: AdapterWeights, embedding: Matrix | None, head: Matrix | None
     ) -> PackedAdapter:
         """Put every update in one allocation, in the order in which a step reads them."""
-        memory = allocate(sum(map(self._update_bytes, weights.all_updates)))
-        take = Arena(memory).take
-        keep: list[object] = [memory, embedding]
+        arena = Arena(allocate(sum(map(self._update_bytes, weights.all_updates))))
+        take = arena.take
+        keep: list[object] = [arena, embedding]
 
         numbers = sorted({*weights.updates, *weights.expert_updates})
         sites = (abi.Site * len(numbers))()
@@ -208,7 +216,7 @@ def _native(values: Tensor, outputs: int, inputs: int) -> Structure:
 
 
 def _steps(codes: Tensor, order: Tensor | None, bits: int) -> Tensor:
-    """Each row's codes as the 32-bit words of its blocks."""
+    """Each row's codes as 32-bit words, in the order of `Codes` in native/panels.h."""
     codes = pad(codes, (0, -codes.shape[1] % BLOCK)) if order is None else codes[:, order]
     blocks = codes.contiguous().view(len(codes), -1, BLOCK)
     if bits == 4:

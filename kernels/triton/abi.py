@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 FIELDS = tl.constexpr(8)
-"""In a row of any table."""
+"""The number of fields in a row of any of the tables."""
 
 # A projection has a row for each part: its site, its first column in the output, how many outputs
 # it has, four addresses, and which expert's weight it is, if it is an expert's.
@@ -27,21 +27,24 @@ A, B, LORA_RANK, A_WIDTH, SCALE, GAIN, BIAS = map(tl.constexpr, range(7))
 FIRST_EXPERT_ROW, EXPERT_ROWS = A, B
 
 ROW_UNIT = tl.constexpr(16)
-"""Rows of A and B are padded with zeros to a multiple of this, so that loads are wide."""
+"""The multiple to which rows of A and B are padded with zeros, so that loads are wide."""
 
 
 def element(dtype: torch.dtype) -> tl.dtype:
+    """Triton's type for a torch type."""
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def padded(size: int, unit: int) -> int:
+    """`size`, rounded up to a multiple of `unit`."""
     return size + -size % unit
 
 
 def tiles_for(size: int, tile: int) -> int:
+    """The number of tiles that cover `size`."""
     return -(-size // tile)
 
 
 def power_of_two(size: int) -> int:
-    """The least one that is at least `size`."""
+    """The least power of two that is at least `size`."""
     return 1 << max(size - 1, 0).bit_length()

@@ -1,4 +1,4 @@
-"""All that only a GPU can run: pinned memory, the side stream and graphs. ROCm has the same API."""
+"""A real GPU: pinned memory, the side stream and CUDA graphs. ROCm has the same API."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,8 @@ from .tiling import Tiling, gpu_tiling
 
 
 class _StreamCopy(Copy):
+    """A copy on the side stream, known by the event that follows it."""
+
     def __init__(self, finished: torch.cuda.Event) -> None:
         self._finished = finished
 
@@ -26,7 +28,7 @@ class _StreamCopy(Copy):
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """It might destroy an old graph, which a capture forbids."""
+    """Pause the garbage collector, which might destroy an old graph. A capture forbids that."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -37,10 +39,13 @@ def _no_collection() -> Iterator[None]:
 
 
 class Gpu(Device):
+    """The GPU of one rank."""
+
     fast_dtype = torch.bfloat16
 
     def __init__(self, rank: int) -> None:
-        """Under Ray a rank sees only its own GPU. Triton launches on the thread's current one."""
+        """Make the rank's GPU this thread's current one, on which Triton launches."""
+        # Under Ray a rank sees only its own GPU.
         self.place = torch.device("cuda", rank % torch.cuda.device_count())
         torch.cuda.set_device(self.place)
         properties = torch.cuda.get_device_properties(self.place)
@@ -67,7 +72,7 @@ class Gpu(Device):
         return torch.cuda.mem_get_info(self.place)[0]
 
     def staging(self, size: int) -> Tensor:
-        """torch reuses a pinned block only after the copies that read it have finished."""
+        """Pinned host bytes. torch reuses them only once the copies that read them are done."""
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def copy_aside(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copy:

@@ -17,35 +17,39 @@ from torch import Tensor
 from .tiling import INTERPRETED, Tiling
 
 Work = Callable[[], None]
+"""A function that launches some kernels."""
 
 
 class Copy:
-    """A copy that was started aside."""
+    """A copy to the device that runs beside the kernels. In the interpreter it is done at once."""
 
     def done(self) -> bool:
         return True
 
     def precede(self) -> None:
-        """Make later kernels wait for it. The host does not wait."""
+        """Make later kernels wait for the copy. The host does not wait."""
 
 
 class Device:
+    """The interpreter's device, and the base class of a GPU's."""
+
     name = "interpreted"
     place = torch.device("cpu")
     fast_dtype = torch.float16
-    """What `auto` means. The interpreter's bfloat16 products are wrong."""
+    """The type that `auto` means. The interpreter's bfloat16 products are wrong."""
     processors = 132
-    """An H100's, so that the interpreter runs the launches that a GPU would."""
+    """The number of multiprocessors. With an H100's, the interpreter launches what a GPU would."""
 
-    _interpreter = threading.Lock()  # It keeps a launch's state in globals.
+    _interpreter = threading.Lock()  # The interpreter keeps a launch's state in globals.
 
     def __init__(self) -> None:
         from triton.runtime.interpreter import interpreter_builder as builder
 
-        # It would spend a fifth of its time on checks whose results it does not look at.
+        # The interpreter would spend a fifth of its time on checks whose results it ignores.
         builder.options = replace(builder.options, sanitize_overflow=False)
 
     def tiling(self, dtype: torch.dtype) -> Tiling:
+        """The sizes of tiles for activations of this type."""
         return INTERPRETED
 
     def launch(
@@ -56,7 +60,7 @@ class Device:
             kernel[grid](*arguments, **named)
 
     def free_bytes(self) -> int | None:
-        """None where the device has no memory of its own."""
+        """The device's free memory, or None where it has no memory of its own."""
         return None
 
     def staging(self, size: int) -> Tensor:
@@ -64,18 +68,18 @@ class Device:
         return torch.empty(size, dtype=torch.uint8)
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        """In order with the kernels, and without waiting for them."""
+        """Copy values to the device, in order with the kernels and without waiting for them."""
         host = torch.from_numpy(values)
         staged = self.staging(host.nbytes).view(host.dtype).view(host.shape).copy_(host)
         into = torch.empty_like(host, device=self.place) if into is None else into
         return into.copy_(staged, non_blocking=True)
 
     def download(self, values: Tensor) -> NDArray[Any]:
-        """The only call that waits for the device."""
+        """Copy values to the host. No other call waits for the device."""
         return np.asarray(values.cpu())
 
     def copy_aside(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copy:
-        """Copy each second tensor, from `staging`, to the first, while kernels go on."""
+        """Start a copy for each (target, source), while kernels go on. Sources are `staging`."""
         for target, source in pairs:
             target.copy_(source, non_blocking=True)
         return Copy()
@@ -84,7 +88,7 @@ class Device:
         """Compile what `work` launches, so that no request waits for that."""
 
     def capture(self, work: Work) -> Work:
-        """Return an equal of `work`, which must launch the same each time and never wait."""
+        """Return a replay of `work`, which must launch the same each time and never wait."""
         return work
 
     def close(self) -> None:

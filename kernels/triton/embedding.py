@@ -67,15 +67,18 @@ def look_up(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The grid is (tiles, parts of a tile, columns). `places` undoes the table's own order."""
+    """out = scale * each token's embedding. The grid is (tiles, parts of a tile, columns).
+
+    `places` is where each column lies in a base table with an act-order, and None in any other.
+    """
     TYPE: tl.constexpr = out.dtype.element_ty
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
     tile = tiles + tl.program_id(0) * 4
     slot, count = slots + tl.load(tile) * FIELDS, tl.load(tile + 2)
     if tl.program_id(1) * ROWS >= count:
         return
-    own = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
-    tokens, live = tl.load(tile + 1).to(tl.int64) + own, own < count
+    offsets = (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    tokens, live = tl.load(tile + 1).to(tl.int64) + offsets, offsets < count
     columns = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     inside = columns < hidden
     ids = (tl.load(token_ids + tokens, live, 0) - first_id).to(tl.int64)
@@ -131,10 +134,13 @@ def look_up(
 
 
 class Embedding:
+    """One `embed` op."""
+
     def __init__(self, device: Device, slots: Tensor, table: Part[Matrix]) -> None:
         self._device, self._slots, self._table = device, slots, table
         self._places: Tensor | None = None
-        if (order := table.weight.order) is not None:  # Padding, at -1, is sorted to the end.
+        order = table.weight.order
+        if order is not None:  # Padding, at -1, is sorted to the end.
             self._places = (order % (len(order) + 1)).argsort()
 
     def run(self, scale: float, ids: range, out: Tensor, layout: DeviceBatch) -> None:

@@ -24,7 +24,7 @@ from .abi import (
 )
 
 RANKS = tl.constexpr(16)
-"""A rank is taken this many at a time, for as long as it really is."""
+"""The ranks that a kernel takes at a time. It loops up to each adapter's real rank."""
 
 
 @triton.jit
@@ -64,8 +64,8 @@ def shrink(
     lora_rank = tl.load(update + LORA_RANK).to(tl.int32)
     if lora_rank == 0:
         return
-    own = tl.arange(0, ROWS)[:, None]
-    tokens, live = tl.load(tile + 1).to(tl.int64) + own, own < tl.load(tile + 2)
+    offsets = tl.arange(0, ROWS)[:, None]
+    tokens, live = tl.load(tile + 1).to(tl.int64) + offsets, offsets < tl.load(tile + 2)
     split, splits = tl.program_id(2), tl.num_programs(2)
     steps, step = (inputs + STEP - 1) // STEP, tl.arange(0, STEP)
 
@@ -122,8 +122,12 @@ def expand(
     unchanged = ((lora_rank | gain | bias) == 0) & (base_splits == 1)
     if (count == 0) | (first >= outputs) | unchanged:
         return
-    own, columns = tl.arange(0, ROWS)[:, None], (first + tl.arange(0, OUTS))[None, :]
-    tokens, live, inside = tl.load(tile + 1).to(tl.int64) + own, own < count, columns < outputs
+    offsets, columns = tl.arange(0, ROWS)[:, None], (first + tl.arange(0, OUTS))[None, :]
+    tokens, live, inside = (
+        tl.load(tile + 1).to(tl.int64) + offsets,
+        offsets < count,
+        columns < outputs,
+    )
     placed = tl.multiple_of(tl.load(part + COLUMN), ALIGN) + columns
 
     y = tl.full((ROWS, OUTS), 0, tl.float32)

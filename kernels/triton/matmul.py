@@ -10,7 +10,7 @@ from .abi import BASE_BIAS, CODES, COLUMN, FIELDS, OUTPUTS, SCALES, ZEROS
 def decode(
     codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, levels: tl.tensor, CODE: tl.constexpr
 ) -> tl.tensor:
-    """int32 codes as the checkpoint's exact float32 values."""
+    """Turn int32 codes into the checkpoint's exact values, in float32."""
     if CODE == "table4":
         level = tl.load(levels + codes)
     elif CODE == "fp8":  # As float16 bits, since not every GPU converts e4m3.
@@ -62,12 +62,12 @@ def multiply(
     height = (outputs + PANEL - 1) // PANEL * PANEL
 
     STEP: tl.constexpr = BLOCK // HALVES
-    own, step = tl.arange(0, OUTS), tl.arange(0, STEP)
-    in_tile = own[:, None] * STEP + step[None, :]
+    offsets, step = tl.arange(0, OUTS), tl.arange(0, STEP)
+    in_tile = offsets[:, None] * STEP + step[None, :]
     x += tokens * x_stride + step[:, None]
     codes = tl.multiple_of(tl.load(part + CODES).to(tl.pointer_type(CODE_TYPE)), 16)
-    scales = tl.multiple_of(tl.load(part + SCALES).to(tl.pointer_type(SCALE_TYPE)), 16) + own
-    zeros = tl.multiple_of(tl.load(part + ZEROS).to(tl.pointer_type(tl.uint8)), 16) + own
+    scales = tl.multiple_of(tl.load(part + SCALES).to(tl.pointer_type(SCALE_TYPE)), 16) + offsets
+    zeros = tl.multiple_of(tl.load(part + ZEROS).to(tl.pointer_type(tl.uint8)), 16) + offsets
     sums = tl.full((OUTS, ROWS), 0, tl.float32)
     for block in range(split * blocks // splits, (split + 1) * blocks // splits):
         place = block * height + first
@@ -87,7 +87,7 @@ def multiply(
                 weights = decode(field, scale, zero, levels, CODE)
             sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
 
-    columns = (first + own)[:, None]
+    columns = (first + offsets)[:, None]
     inside = columns < outputs
     bias = tl.load(part + BASE_BIAS)
     if (bias != 0) & (split == 0):

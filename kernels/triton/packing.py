@@ -17,13 +17,14 @@ from .abi import padded
 from .tiling import Tiling
 
 _ALIGNMENT = 16
-_MOST_PADDING = 1.06
+_MOST_PADDING = 1.06  # How much a quantized weight may grow for the sake of longer blocks.
 
 Staging = Callable[[int], Tensor]
+"""`Device.staging`, which allocates host bytes that the device can copy from."""
 
 
 class Format(NamedTuple):
-    """What a kernel is compiled for."""
+    """How a matrix is stored, as far as a kernel is compiled for that."""
 
     code: str
     """`dense`, or a QuantizedWeight's."""
@@ -33,6 +34,7 @@ class Format(NamedTuple):
     has_zeros: bool = False
 
     def constants(self) -> dict[str, object]:
+        """The format as the constant arguments of `multiply`."""
         return {
             "CODE": self.code,
             "BLOCK": self.block,
@@ -49,7 +51,7 @@ class Matrix:
 
     codes: [blocks, height, block], or half as wide for 4 bits: then a byte's low half belongs to
     the block's first half. scales, zeros: [blocks, height].
-    order: int32 [blocks * block], the input at each place or -1, unless they are in their own.
+    order: int32 [blocks * block], the input at each place or -1; None if no input has moved.
     """
 
     format: Format
@@ -62,16 +64,19 @@ class Matrix:
 
     @property
     def height(self) -> int:
+        """The outputs, padded to whole panels."""
         return self.codes.shape[1]
 
 
 class Packer:
+    """Packs matrices for a device whose activations have the type `compute`."""
+
     def __init__(self, compute: torch.dtype, place: torch.device, tiling: Tiling) -> None:
         self._compute, self._place, self._tiling = compute, place, tiling
         self._interner = Interner(place)
 
     def matrix(self, weight: Weight) -> Matrix:
-        """One of the base's weights, on the device."""
+        """Pack one of the base's weights, and put it on the device."""
         if isinstance(weight, QuantizedWeight):
             return self._quantized(weight)
         exact = self._compute == torch.float32 and weight.dtype.itemsize == 2
@@ -81,7 +86,7 @@ class Packer:
     def table(
         self, weight: Tensor, staging: Staging | None = None, dtype: torch.dtype | None = None
     ) -> Matrix:
-        """A dense weight, on the host."""
+        """Pack a dense weight on the host, in `staging` memory if that is given."""
         dtype, block = dtype or self._compute, self._tiling.dense_block
         codes = self._in_blocks(pad(weight.to(dtype), (0, -weight.shape[1] % block)), block)
         memory = staging(codes.nbytes).view(dtype).view(codes.shape) if staging else None
@@ -112,7 +117,7 @@ class Packer:
         )
 
     def _block(self, weight: QuantizedWeight) -> int:
-        """The longest block to which the groups are padded at little cost."""
+        """The longest block of inputs to which the weight's groups are padded at little cost."""
         sizes = weight.groups.bincount()
         for block in self._tiling.packed_blocks:
             if (sizes + -sizes % block).sum() <= _MOST_PADDING * weight.shape[1]:
@@ -124,6 +129,7 @@ class Packer:
         return None if values is None else self._interner.shared(values)
 
     def _in_blocks(self, rows: Tensor, block: int) -> Tensor:
+        """Rearrange [out, n] as [n / block, height, block]."""
         tall = pad(rows, (0, 0, 0, -len(rows) % self._tiling.panel))
         return torch.unflatten(tall, 1, (-1, block)).transpose(0, 1)
 

@@ -17,7 +17,8 @@ from .matmul import multiply, reorder
 from .packing import Matrix
 from .tiling import Tile
 
-_LEAST_SPLIT = 512  # Inputs.
+# A small product has too few programs to fill a GPU, so its inputs are split among more of them.
+_LEAST_SPLIT = 512  # The fewest inputs in one split.
 _MOST_SPLITS = 8
 _WAVES = 4  # Programs for each processor that keep enough loads in flight.
 
@@ -49,6 +50,7 @@ class Projection:
         self._table = device.upload(table)
 
     def run(self, x: Tensor, out: Tensor, layout: DeviceBatch) -> None:
+        """Launch the projection of the first rows of x into out."""
         shape, width = layout.shape, sum(self._outputs)
         tile = self._device.tiling(x.dtype).product(shape.rows)
         programs = tiles_for(shape.rows, tile.rows) * tiles_for(width, tile.outputs)
@@ -61,6 +63,8 @@ class Projection:
     def _multiply(
         self, x: Tensor, out: Tensor, partials: Tensor, rows: int, tile: Tile, splits: int
     ) -> None:
+        """Launch the base's product, once for each run of parts that are stored alike."""
+
         def kind(index: int) -> object:
             weight = self._parts[index].weight
             return weight.format, id(weight.order), id(weight.levels)
@@ -86,6 +90,7 @@ class Projection:
             )
 
     def _reordered(self, x: Tensor, order: Tensor, rows: int) -> Tensor:
+        """A copy of x with its columns in a weight's act-order."""
         out = x.new_empty(rows, len(order))
         grid = tiles_for(rows, 4), tiles_for(len(order), 256)
         arguments = x, x.stride(0), order, out, rows, len(order)
@@ -95,6 +100,7 @@ class Projection:
     def _adapt(
         self, x: Tensor, out: Tensor, partials: Tensor, layout: DeviceBatch, base_splits: int
     ) -> None:
+        """Launch the adapters' updates, which also add up a base product that was split."""
         shape, parts, tiling = layout.shape, len(self._parts), self._device.tiling(x.dtype)
         short = shape.tile_rows == DECODING_TILE
         splits = _splits(x, _MOST_SPLITS if short else _MOST_SPLITS // 2)
@@ -111,7 +117,8 @@ class Projection:
                 IS_EXPERT=self._is_expert,
                 num_stages=min(3, tiling.stages),
             )
-        outputs = self._fitted(tiling.expand_outputs[not short])
+        for_short, for_long = tiling.expand_outputs
+        outputs = self._fitted(for_short if short else for_long)
         tiles = shape.tiles if base_splits > 1 else shape.adapter_tiles
         self._device.launch(
             expand,
@@ -127,7 +134,7 @@ class Projection:
         )
 
     def _fitted(self, outputs: int) -> int:
-        """A narrow layer, such as a router, takes a narrow tile."""
+        """The outputs of a tile, cut down for a narrow layer such as a router."""
         return min(outputs, max(64, power_of_two(max(self._outputs))))
 
     def _scratch(self, size: int) -> Tensor:
@@ -135,4 +142,5 @@ class Projection:
 
 
 def _splits(x: Tensor, wanted: int) -> int:
+    """The number of splits of the inputs: as many as wanted, within the limits."""
     return max(1, min(wanted, _MOST_SPLITS, x.shape[1] // _LEAST_SPLIT))

@@ -11,7 +11,7 @@ from .abi import ADAPTER, FIELDS, GAIN, power_of_two, tiles_for
 from .device import Device
 from .device_batch import DeviceBatch
 
-_VALUES = 1024  # For each program, where rows are shorter than that.
+_VALUES = 1024  # The values that one program takes, as several rows where rows are shorter.
 
 
 @triton.jit(do_not_specialize=["rows", "site"])
@@ -33,10 +33,10 @@ def normalize_rows(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each of a program's ROWS is one of a token's RUNS."""
-    own = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    tokens, columns = own // RUNS, tl.arange(0, WIDTH)[None, :]
-    placed, live = own % RUNS * SIZE + columns, (tokens < rows) & (columns < SIZE)
+    """`Backend.normalize`. A token has RUNS runs of SIZE values, and a program takes ROWS runs."""
+    indices = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    tokens, columns = indices // RUNS, tl.arange(0, WIDTH)[None, :]
+    placed, live = indices % RUNS * SIZE + columns, (tokens < rows) & (columns < SIZE)
     values = tl.load(x + tokens * x_stride + placed, live, 0.0).to(tl.float32)
     if add is not None:
         values += tl.load(add + tokens * add_stride + placed, live, 0.0).to(tl.float32)
@@ -61,22 +61,22 @@ def normalize(
 ) -> None:
     size, rows = len(norm.weight), layout.shape.rows
     runs, width = x.shape[1] // size, power_of_two(size)
-    few = max(1, _VALUES // width)
+    per_program = max(1, _VALUES // width)
     device.launch(
         normalize_rows,
-        (tiles_for(rows * runs, few),),
+        (tiles_for(rows * runs, per_program),),
         *(x, x.stride(0), add, 0 if add is None else add.stride(0), out, out.stride(0)),
         *(norm.weight, layout.slots, slots, rows, norm.site, float(norm.epsilon)),
         RUNS=runs,
         SIZE=size,
         WIDTH=width,
-        ROWS=few,
+        ROWS=per_program,
         num_warps=min(16, max(4, width // 512)),
     )
 
 
 def angles(frequencies: Tensor, gain: float, out: Tensor, layout: DeviceBatch) -> None:
-    """In torch: it is needed once a step, and far positions need an exact sine."""
+    """`Backend.angles`, in torch: it runs once a step, and far positions need an exact sine."""
     rows = layout.shape.rows
     turns = layout.positions[:rows, None] * frequencies[layout.rotary_sets[:rows]]
     out[:rows] = gain * torch.cat([turns.cos(), turns.sin()], 1)
@@ -95,13 +95,13 @@ def rotate_heads(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each of a program's ROWS is one head of one token."""
-    own = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    tokens, pairs = own // HEADS, tl.arange(0, WIDTH)[None, :]
+    """`Backend.rotate`. A token has HEADS heads of SIZE values, and a program takes ROWS heads."""
+    indices = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    tokens, pairs = indices // HEADS, tl.arange(0, WIDTH)[None, :]
     live = (tokens < rows) & (pairs < PAIRS)
     turns += tokens * turns_stride + pairs
     cos, sin = tl.load(turns, live).to(tl.float32), tl.load(turns + PAIRS, live).to(tl.float32)
-    x += tokens * x_stride + own % HEADS * SIZE + pairs
+    x += tokens * x_stride + indices % HEADS * SIZE + pairs
     first, second = tl.load(x, live).to(tl.float32), tl.load(x + PAIRS, live).to(tl.float32)
     tl.store(x, first * cos - second * sin, live)
     tl.store(x + PAIRS, second * cos + first * sin, live)
@@ -109,16 +109,16 @@ def rotate_heads(
 
 def rotate(device: Device, x: Tensor, turns: Tensor, head_size: int, layout: DeviceBatch) -> None:
     rows, heads, pairs = layout.shape.rows, x.shape[1] // head_size, turns.shape[1] // 2
-    few = max(1, _VALUES // power_of_two(pairs))
+    per_program = max(1, _VALUES // power_of_two(pairs))
     device.launch(
         rotate_heads,
-        (tiles_for(rows * heads, few),),
+        (tiles_for(rows * heads, per_program),),
         *(x, x.stride(0), turns, turns.stride(0), rows),
         HEADS=heads,
         SIZE=head_size,
         PAIRS=pairs,
         WIDTH=power_of_two(pairs),
-        ROWS=few,
+        ROWS=per_program,
     )
 
 
@@ -134,6 +134,7 @@ def activate_gates(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """`Backend.activate`. A program takes WIDTH outputs of ROWS tokens."""
     tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
     live = (tokens < rows) & (columns < size)

@@ -15,7 +15,9 @@ from .packing import Matrix, PackedAdapter
 
 
 @dataclass(frozen=True)
-class Resident:
+class InstalledAdapter:
+    """An adapter in a slot: its host copy, and its allocation and tables on the device."""
+
     packed: PackedAdapter
     memory: Tensor
     embedding: Matrix | None
@@ -24,29 +26,36 @@ class Resident:
 
 
 class DeviceSlots:
+    """Copies adapters to the device, and keeps `table`, the table of slots in abi.py, up to date.
+
+    A copy runs beside the kernels. A step waits for it only if that step uses the slot.
+    """
+
     def __init__(self, device: Device, slots: int, sites: int) -> None:
-        self._device, fields = device, abi.FIELDS.value
+        self._device = device
+        fields = abi.FIELDS.value
         self._no_adapter = torch.zeros(sites, fields, dtype=torch.int64, device=device.place)
         self.table = torch.zeros(slots + 1, fields, dtype=torch.int64, device=device.place)
         self.table[:, abi.ADAPTER.value].fill_(self._no_adapter.data_ptr())
-        self.residents: dict[int, Resident] = {}
+        self.residents: dict[int, InstalledAdapter] = {}
         self._copies: dict[int, Copy] = {}
         self._tables: WeakValueDictionary[int, Matrix] = WeakValueDictionary()
 
     def empty(self, slot: int) -> None:
+        """Drop the slot's adapter, if it has one."""
         self._await(slot)  # Or its memory could be given out again while it is still written.
         if self.residents.pop(slot, None):
             self._publish(slot, {abi.ADAPTER.value: self._no_adapter.data_ptr()})
 
     def fill(self, slot: int, packed: PackedAdapter) -> None:
-        """Start the copy into an empty slot."""
+        """Start copying an adapter into an empty slot."""
         place, values_start = self._device.place, packed.directory.nbytes
         memory = torch.empty(values_start + len(packed.values), dtype=torch.uint8, device=place)
         directory, values = memory[:values_start], memory[values_start:]
         pairs = [(directory, packed.directory.whole(self._device.staging)), (values, packed.values)]
 
         def on_device(host: Matrix | None) -> Matrix | None:
-            """The one copy of a table. Residents keep `host` alive, so its id is not reused."""
+            """The one copy of a table. Its holders keep `host` alive, so no id is reused."""
             if host is None:
                 return None
             table = self._tables.get(id(host))
@@ -58,7 +67,7 @@ class DeviceSlots:
 
         embedding, head = on_device(packed.embedding), on_device(packed.head)
         head_rows = TableChange(None, *(span.of(values) for span in packed.head_rows))
-        self.residents[slot] = Resident(packed, memory, embedding, head, head_rows)
+        self.residents[slot] = InstalledAdapter(packed, memory, embedding, head, head_rows)
         self._copies[slot] = self._device.copy_aside(pairs)
         ids, rows = packed.embedding_rows
         start = memory.data_ptr()
@@ -73,6 +82,7 @@ class DeviceSlots:
         self._publish(slot, row)
 
     def _publish(self, slot: int, fields: dict[int, int]) -> None:
+        """Write the slot's row of the table. Fields that are not given are zero."""
         row = np.array([fields.get(index, 0) for index in range(abi.FIELDS.value)], np.int64)
         self._device.upload(row, self.table[slot - BASE_SLOT])
 
@@ -87,7 +97,9 @@ class DeviceSlots:
         return max((self.residents[slot].packed.lora_rank for slot in used), default=0)
 
     def _await(self, slot: int) -> None:
-        if copy := self._copies.pop(slot, None):
+        """Make later kernels wait for the slot's copy, if none has waited for it yet."""
+        copy = self._copies.pop(slot, None)
+        if copy:
             copy.precede()
 
     def close(self) -> None:

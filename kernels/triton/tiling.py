@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Tile(NamedTuple):
+    """The tokens and outputs of one program of the base's product, and how it is launched."""
+
     rows: int
     outputs: int
     warps: int = 4
@@ -13,23 +15,29 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
+    """All sizes of tiles, for one kind of device and one width of activations."""
+
     panel: int
-    """A matrix's height is its outputs, padded to a multiple of this."""
+    """The multiple to which a matrix's outputs are padded, which gives its height."""
     dense_block: int
-    """Inputs that the base's product takes at a time, as is the next."""
+    """The inputs that the base's product takes at a time from a dense weight."""
     packed_blocks: tuple[int, ...]
+    """The inputs that it may take at a time from a quantized weight, the most first."""
     products: tuple[tuple[int, Tile], ...]
-    """Each with the least number of tokens for which it is taken."""
+    """The tiles of the base's product, each after the least number of tokens that takes it."""
     shrink_inputs: int
+    """The inputs that `shrink` takes at a time."""
     expand_outputs: tuple[int, int]
-    """For short tiles of tokens, and for long ones."""
+    """The outputs of one program of `expand`: for short tiles of tokens, and for long ones."""
     prefill_queries: int
+    """The queries of one program of attention, over a prompt."""
     key_values: int
     """Keys times their width, in one turn of attention. Prefill takes half as many."""
     stages: int
     """How deep a kernel may pipeline its loads, which takes shared memory."""
 
     def product(self, rows: int) -> Tile:
+        """The tile of the base's product for so many tokens."""
         return [tile for least, tile in self.products if least <= max(rows, 1)][-1]
 
 
@@ -56,7 +64,7 @@ FLOAT32 = Tiling(
     key_values=1024,
     stages=2,
 )
-"""Exact products use no tensor cores, and hold their operands in registers."""
+"""Small tiles, since exact products use no tensor cores and hold their operands in registers."""
 
 INTERPRETED = Tiling(
     panel=512,
@@ -69,7 +77,7 @@ INTERPRETED = Tiling(
     key_values=8192,
     stages=1,
 )
-"""The interpreter pays for each op and hardly for its size. Kernel tests use the other two."""
+"""Large tiles, since the interpreter pays for each op and hardly for its size."""
 
 
 def gpu_tiling(itemsize: int, amd: bool = False) -> Tiling:

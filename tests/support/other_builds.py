@@ -16,7 +16,7 @@ BUILDS = {path.stem: str(path) for path in Path(os.environ["NATIVE_BUILDS"]).glo
 
 
 def take(arena, size):
-    """As in a real arena, any piece keeps the others alive."""
+    """As in a real arena, the arena or any piece keeps all pieces alive."""
     piece = memory.allocate(size)
     piece.others = vars(arena).setdefault("pieces", [])
     piece.others.append(piece)
