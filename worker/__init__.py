@@ -1,1 +1,1 @@
-"""One replica, with no knowledge of HTTP, Ray or Redis."""
+"""One replica's work, from a job to its answers. Nothing here knows HTTP, Ray or Redis."""

@@ -1,1 +1,1 @@
-"""Turns a chat into a prompt, with its adapter's template."""
+"""Chats: how messages become a prompt, and how an answer marks its thinking and tool calls."""

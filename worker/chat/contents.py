@@ -9,6 +9,7 @@ which messages come through. Those keep the form that the caller gave them, as i
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from ...models.errors import RequestError
@@ -16,27 +17,32 @@ from ...models.text.template_process import Outline
 from ...models.text.tokenizer import Message, TemplateRefusal
 
 Render = Callable[..., Awaitable[str]]
-"""Takes messages, and options that replace the chat's own."""
+"""Renders messages with the chat's template. Keywords replace the chat's own options."""
 Form = Callable[[Message], Message]
+"""Rewrites a message with the same text in another shape."""
 
-_MARK = "7305{:07d}5037"  # Digits come through a change of case, and any escaping.
+# A mark stands for one text in a trial. Digits survive a change of case, and any escaping.
+_MARK = "7305{:07d}5037"
 _SHOWN_MARK = re.compile(r"(?<!'text': ')7305\d{7}5037")  # Not within a part that Python printed.
 
 
-async def render_all_text(messages: Sequence[Message], template: Outline, render: Render) -> str:
-    """The prompt. Raises RequestError where the template would leave out a caller's text."""
-    reads_parts = "text" in template.keys
-    # A short text, such as a tool's "4", can be in the prompt by chance. So roles count too.
-    knows_roles = {m["role"] for m in messages} <= {"user", "assistant", *template.values}
+async def render_all_text(messages: Sequence[Message], outline: Outline, render: Render) -> str:
+    """Render the messages. Raises RequestError if the template would drop a caller's text."""
+    reads_parts = "text" in outline.keys
+    # Most chats are plain texts, and need no trial if they all show in the prompt. A short text,
+    # such as a tool's "4", can show by chance, so the template must know every role too.
+    roles = {message["role"] for message in messages}
+    knows_roles = roles <= {"user", "assistant", *outline.values}
     if knows_roles and not reads_parts and not any(map(_has_parts, messages)):
         prompt = await render(messages)
         if _has_all_text(prompt, messages):
             return prompt
+
     trial = _Trial(messages, render)
-    if not await trial.start():  # The real messages give the true reason.
+    if not await trial.start():  # The template refuses. With the real texts it gives its reason.
         return await render(messages if reads_parts else list(map(_as_text, messages)))
-    await trial.improve(_as_text)
-    await trial.improve(_as_one_part)
+    await trial.try_form(_as_text)
+    await trial.try_form(_as_one_part)
     await trial.refuse_losses()
     if not reads_parts:
         trial.forms |= dict.fromkeys(trial.lost, _as_text)
@@ -44,30 +50,35 @@ async def render_all_text(messages: Sequence[Message], template: Outline, render
 
 
 def text_of(message: Message) -> str:
+    """All the text of a message, with line breaks between its parts."""
     return "\n".join(_texts(message))
 
 
 class _Trial:
-    """A search for the form of each message, by renderings with marks in place of the texts."""
+    """A search for the form of each message, by renderings with marks in place of the texts.
+
+    A message is lost if one of its marks does not show in the rendering. Messages are known by
+    their indices.
+    """
 
     def __init__(self, messages: Sequence[Message], render: Render) -> None:
         self._messages, self._render = messages, render
-        self._marked, count = list[Message](), 0
+        self._marked: list[Message] = []
+        numbers = count()
         for message in messages:
-            marks = [_MARK.format(count + n) for n in range(len(_texts(message)))]
+            marks = [_MARK.format(next(numbers)) for _ in _texts(message)]
             self._marked.append(_with_texts(message, marks))
-            count += len(marks)
         self.forms: dict[int, Form] = {}
-        """By their numbers, the messages that cannot stay as they were given."""
+        """The form of each message that cannot stay as it was given."""
         self.lost: set[int] = set()
-        """The messages of which some text is not shown in those forms."""
+        """The messages that are still lost in those forms."""
 
     async def start(self) -> bool:
         """Whether the template takes the chat at all, if need be with texts in place of parts."""
         with suppress(TemplateRefusal):
             self.lost = await self._lost_with({})
             return True
-        with_parts = (n for n, message in enumerate(self._messages) if _has_parts(message))
+        with_parts = (index for index, message in enumerate(self._messages) if _has_parts(message))
         self.forms = dict.fromkeys(with_parts, _as_text)
         if self.forms:
             with suppress(TemplateRefusal):
@@ -75,63 +86,78 @@ class _Trial:
                 return True
         return False
 
-    async def improve(self, form: Form) -> None:
-        """Give that form to the lost messages that it brings back."""
+    async def try_form(self, form: Form) -> None:
+        """Give that form to those lost messages that it brings back."""
         found = await self._found_with(form, self.lost)
         self.forms |= dict.fromkeys(found, form)
         self.lost -= found
 
     async def refuse_losses(self) -> None:
-        """Refuse a text that is lost for its role, or for the media beside it.
+        """Refuse a text that is lost because of its role, or of the media beside it.
 
-        A template may still choose among turns, and shorten the model's own.
+        Other losses are the template's own choice: it may show only some turns, and shorten the
+        model's earlier answers.
         """
-        messages = self._messages
-        lost = {n for n in self.lost if messages[n]["role"] != "assistant" and text_of(messages[n])}
-        if with_media := [n for n in lost if _has_media(messages[n])]:
+        lost = {index: self._messages[index] for index in self.lost}
+        from_callers = {
+            index: message
+            for index, message in lost.items()
+            if message["role"] != "assistant" and text_of(message)
+        }
+        with_media = [index for index, message in from_callers.items() if _has_media(message)]
+        if with_media:
             raise RequestError(
                 f"This model's chat template leaves out the text of messages[{min(with_media)}] "
                 "beside its media. Send them in separate messages.",
                 "messages",
             )
-        others = [n for n in lost if messages[n]["role"] != "user"]
-        if unknown := await self._found_with(_as_users, others):
+        other_roles = [index for index in from_callers if lost[index]["role"] != "user"]
+        shown_as_users = await self._found_with(_as_user_message, other_roles)
+        if shown_as_users:
             raise RequestError(
-                f"This model's chat template leaves out messages[{min(unknown)}] because of its "
-                "role. Put its text in a user message, or remove it.",
+                f"This model's chat template leaves out messages[{min(shown_as_users)}] because of "
+                "its role. Put its text in a user message, or remove it.",
                 "messages",
             )
 
-    async def _found_with(self, form: Form, numbers: Collection[int]) -> set[int]:
-        changes = {n: form for n in numbers if form(self._marked[n]) != self._marked[n]}
-        if changes:
+    async def _found_with(self, form: Form, indices: Collection[int]) -> set[int]:
+        """The messages among `indices` that are not lost when they take that form."""
+        changed = {index for index in indices if form(self._marked[index]) != self._marked[index]}
+        if changed:
             with suppress(TemplateRefusal):
-                return changes.keys() - await self._lost_with(changes)
+                return changed - await self._lost_with(dict.fromkeys(changed, form))
         return set()
 
     async def _lost_with(self, changes: dict[int, Form]) -> set[int]:
+        """The messages that are lost in a rendering with these forms on top of the chosen ones."""
         messages = _in_forms(self._marked, self.forms | changes)
         shown = set(_SHOWN_MARK.findall(await self._render(messages, continue_final_message=False)))
-        return {n for n, marked in enumerate(self._marked) if not shown.issuperset(_texts(marked))}
+        marks = map(_texts, self._marked)
+        return {index for index, wanted in enumerate(marks) if not shown.issuperset(wanted)}
 
 
 def _has_all_text(prompt: str, messages: Sequence[Message]) -> bool:
-    """Whether the callers' texts are there, in order."""
+    """Whether the prompt holds the text of every message but the assistant's, in order."""
     position = 0
     for message in messages:
         if message["role"] != "assistant":
             text = text_of(message).strip()
-            if (start := prompt.find(text, position)) < 0:
+            start = prompt.find(text, position)
+            if start < 0:
                 return False
             position = start + len(text)
     return True
 
 
 def _in_forms(messages: Sequence[Message], forms: dict[int, Form]) -> list[Message]:
-    return [forms[n](message) if n in forms else message for n, message in enumerate(messages)]
+    changed = list(messages)
+    for index, form in forms.items():
+        changed[index] = form(messages[index])
+    return changed
 
 
 def _as_text(message: Message) -> Message:
+    """The message with one text in place of its parts, unless some of them are media."""
     if not _has_parts(message) or _has_media(message):
         return message
     return {**message, "content": text_of(message)}
@@ -142,13 +168,13 @@ def _as_one_part(message: Message) -> Message:
     if not _has_parts(message):
         return {**message, "content": [{"type": "text", "text": text_of(message)}]}
     parts = message["content"]
-    first = next(n for n, part in enumerate(parts) if _is_text(part))
+    first = next(index for index, part in enumerate(parts) if _is_text(part))
     media = (part for part in parts[first:] if not _is_text(part))
     joined = {**parts[first], "text": text_of(message)}
     return {**message, "content": [*parts[:first], joined, *media]}
 
 
-def _as_users(message: Message) -> Message:
+def _as_user_message(message: Message) -> Message:
     return {**_as_text(message), "role": "user"}
 
 
@@ -165,12 +191,14 @@ def _is_text(part: Any) -> bool:
 
 
 def _texts(message: Message) -> list[str]:
+    """The text of each text part, or else the content if it is not empty."""
     if _has_parts(message):
         return [part["text"] for part in message["content"] if _is_text(part)]
     return [message["content"]] if message.get("content") else []
 
 
 def _with_texts(message: Message, texts: list[str]) -> Message:
+    """The message with these texts in place of those that `_texts` returns."""
     if not _has_parts(message):
         return {**message, "content": texts[0]} if texts else message
     rest = iter(texts)

@@ -1,4 +1,8 @@
-"""What callers may ask of an adapter's tokenizer. A replica answers, since it has the files."""
+"""The questions behind `/tokenize`, `/detokenize` and `/tokenizer_info`.
+
+A gateway sends one to a replica, since only replicas open an adapter's tokenizer. Each question has
+an adapter and a tenant, by which it is routed as a job is. Its answer is the reply's JSON.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,8 +16,11 @@ from ..frontend.job import Job
 
 @dataclass(frozen=True)
 class Tokenize:
+    """Asks for the tokens of a job's prompt, exactly as the model would get them."""
+
     job: Job
     with_pieces: bool
+    """Whether each token's spelling in the vocabulary is wanted too."""
 
     @property
     def adapter(self) -> AdapterRef | None:
@@ -23,31 +30,35 @@ class Tokenize:
     def tenant(self) -> str:
         return self.job.tenant
 
-    async def answer(self, generator: AsyncEngine) -> dict[str, Any]:
-        tokenizer = await generator.tokenizer(self.adapter, self.tenant)
-        ids = await generator.tokenize(self.job)
+    async def answer(self, engine: AsyncEngine) -> dict[str, Any]:
+        tokenizer = await engine.tokenizer(self.adapter, self.tenant)
+        ids = await engine.tokenize(self.job)
         pieces = await asyncio.to_thread(tokenizer.pieces, ids) if self.with_pieces else None
-        limit = generator.memory.max_model_len
+        limit = engine.memory.max_model_len
         return {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces}
 
 
 @dataclass(frozen=True)
 class Detokenize:
+    """Asks for the text of token ids, with special tokens spelled out."""
+
     adapter: AdapterRef | None
     ids: Sequence[int]
     tenant: str
 
-    async def answer(self, generator: AsyncEngine) -> dict[str, Any]:
-        return {"prompt": await generator.detokenize(self.adapter, self.ids, self.tenant)}
+    async def answer(self, engine: AsyncEngine) -> dict[str, Any]:
+        return {"prompt": await engine.detokenize(self.adapter, self.ids, self.tenant)}
 
 
 @dataclass(frozen=True)
 class Describe:
+    """Asks for a tokenizer's settings, special tokens and chat template."""
+
     adapter: AdapterRef | None
     tenant: str
 
-    async def answer(self, generator: AsyncEngine) -> dict[str, Any]:
-        return (await generator.tokenizer(self.adapter, self.tenant)).info()
+    async def answer(self, engine: AsyncEngine) -> dict[str, Any]:
+        return (await engine.tokenizer(self.adapter, self.tenant)).info()
 
 
 Question = Tokenize | Detokenize | Describe

@@ -1,4 +1,14 @@
-"""How much a replica's open jobs may hold together. Tenants divide each limit as in shares.py."""
+"""Admission control: how much a replica's open jobs may hold together.
+
+Three things are limited: choices, prompt tokens and bytes of media.
+
+- A job takes its ticket before any work is done for it, so a refusal costs nothing. Only its prompt
+  tokens are counted later, since they are known only after tokenizing.
+- Tenants divide each limit as shares.py describes. One adapter gets only a part of the choices and
+  tokens, so that a flood leaves room for the same tenant's other adapters.
+- A job that has moved here from a lost replica has begun, and so is always admitted.
+- All that a ticket has taken is given back when it closes.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,92 +18,105 @@ from ..shares import Shares
 from .job import Job
 
 MAX_OPEN_CHOICES = 4096
+"""The most choices that are waiting or running on one replica."""
 MAX_OPEN_PROMPT_TOKENS = 2**25
+"""The most prompt tokens in a replica's open choices together."""
 MAX_OPEN_MEDIA_BYTES = 2**30
-_LEAST_FILE_BYTES = 2**17  # A tiny file can be as slow to decode as a large one.
-_ONE_ADAPTERS_SHARE = 0.75  # So that a flood leaves room for the same tenant's other adapters.
+"""The most bytes of images or audio in a replica's open jobs together."""
+_LEAST_FILE_BYTES = 2**17  # A tiny file counts as this, since it can be as slow to decode.
+_ONE_ADAPTERS_SHARE = 0.75
 
 Owner = tuple[str, str]
 """A tenant, and the digest of an adapter that it calls."""
 
 
 class Tally:
-    """One quantity in the queue, by tenant and by each tenant's adapter."""
+    """How much of one limited thing is held, by each tenant and by each of its adapters."""
 
     def __init__(self) -> None:
-        self._tenants, self._adapters = Shares(), Counter[Owner]()
+        self._by_tenant = Shares()
+        self._by_owner = Counter[Owner]()
 
     @property
     def total(self) -> int:
-        return self._tenants.total
+        return self._by_tenant.total
 
     def admits(self, owner: Owner, more: int, limit: int) -> bool:
-        own = self._adapters[owner] + more
-        return own <= _ONE_ADAPTERS_SHARE * limit and self._tenants.admits(owner[0], more, limit)
+        """Whether `more` fits in both the adapter's and the tenant's share of the limit."""
+        tenant, _ = owner
+        if self._by_owner[owner] + more > _ONE_ADAPTERS_SHARE * limit:
+            return False
+        return self._by_tenant.admits(tenant, more, limit)
 
     def add(self, owner: Owner, amount: int) -> None:
-        self._tenants.add(owner[0], amount)
-        self._adapters[owner] += amount
-        if not self._adapters[owner]:
-            del self._adapters[owner]
+        """Count an amount that the owner takes or, if it is negative, gives back."""
+        tenant, _ = owner
+        self._by_tenant.add(tenant, amount)
+        self._by_owner[owner] += amount
+        if not self._by_owner[owner]:
+            del self._by_owner[owner]
 
 
 class Admission:
+    """The totals of a replica's open jobs. Only tickets change them."""
+
     def __init__(self) -> None:
-        self.choices, self.tokens, self.media_bytes = Tally(), Tally(), Shares()
+        self.choices = Tally()
+        self.tokens = Tally()
+        self.media_bytes = Shares()
         self.by_adapter = Counter[AdapterRef | None]()
-        """Open choices."""
+        """The open choices of each adapter, over all tenants. Gateways route by them."""
 
 
 class Ticket:
-    """One job's part of the queue, which it takes before any work is done for it.
+    """One job's part of a replica's limits. Creating it raises Overloaded if there is no room."""
 
-    Raises Overloaded if there is no room. A job that has moved here has begun, and always gets in.
-    """
-
-    def __init__(self, queue: Admission, job: Job) -> None:
-        self._queue, self._job, self._owner = queue, job, (job.tenant, digest_of(job.adapter))
+    def __init__(self, admission: Admission, job: Job) -> None:
+        self._admission, self._job = admission, job
+        self._owner = (job.tenant, digest_of(job.adapter))
         self._choices = self._tokens = 0
         self._media_bytes = sum(max(len(data), _LEAST_FILE_BYTES) for data in job.media)
-        choices = len(job.prompts) * job.n - sum(each.finished for each in job.progress.values())
+        finished = [progress for progress in job.progress.values() if progress.finished]
+        choices = len(job.prompts) * job.n - len(finished)
         if not job.progress:
             self._require_room(choices)
-        queue.media_bytes.add(job.tenant, self._media_bytes)
+        admission.media_bytes.add(job.tenant, self._media_bytes)
         self._count(choices, 0)
 
-    def _require_room(self, choices: int) -> None:
-        queue, job, size = self._queue, self._job, self._media_bytes
-        if not queue.choices.admits(self._owner, choices, MAX_OPEN_CHOICES):
-            raise Overloaded(f"The queue is full, with {queue.choices.total} choices.")
-        if size and not queue.media_bytes.admits(job.tenant, size, MAX_OPEN_MEDIA_BYTES):
-            raise Overloaded("The queue is full of media.")
-        self._require_room_for_tokens(choices)  # No prompt is empty.
-
-    def _require_room_for_tokens(self, tokens: int) -> None:
-        if not self._queue.tokens.admits(self._owner, tokens, MAX_OPEN_PROMPT_TOKENS):
-            raise Overloaded("The queue is full of long prompts.")
-
     def add_prompts(self, requests: Sequence[Request]) -> None:
-        """Count the job's tokens, which are known only once it has been tokenized."""
+        """Count the prompt tokens of the job's requests, or raise Overloaded."""
         tokens = sum(len(request.prompt) for request in requests)
         if not self._job.progress:
             self._require_room_for_tokens(tokens)
         self._count(0, tokens)
 
     def remove(self, request: Request) -> None:
-        """Free what one choice holds."""
+        """Give back what one choice holds, once it has ended."""
         self._count(-1, -len(request.prompt))
 
     def close(self) -> None:
+        """Give back all that the job still holds."""
         self._count(-self._choices, -self._tokens)
-        self._queue.media_bytes.add(self._job.tenant, -self._media_bytes)
+        self._admission.media_bytes.add(self._job.tenant, -self._media_bytes)
+
+    def _require_room(self, choices: int) -> None:
+        admission, size = self._admission, self._media_bytes
+        if not admission.choices.admits(self._owner, choices, MAX_OPEN_CHOICES):
+            raise Overloaded(f"The queue is full, with {admission.choices.total} choices.")
+        if size and not admission.media_bytes.admits(self._job.tenant, size, MAX_OPEN_MEDIA_BYTES):
+            raise Overloaded("The queue is full of media.")
+        self._require_room_for_tokens(choices)  # Every prompt will have at least one.
+
+    def _require_room_for_tokens(self, tokens: int) -> None:
+        if not self._admission.tokens.admits(self._owner, tokens, MAX_OPEN_PROMPT_TOKENS):
+            raise Overloaded("The queue is full of long prompts.")
 
     def _count(self, choices: int, tokens: int) -> None:
-        queue, job = self._queue, self._job
+        admission, adapter = self._admission, self._job.adapter
         self._choices += choices
         self._tokens += tokens
-        queue.choices.add(self._owner, choices)
-        queue.tokens.add(self._owner, tokens)
-        queue.by_adapter[job.adapter] += choices
-        if not queue.by_adapter[job.adapter]:
-            del queue.by_adapter[job.adapter]
+        admission.choices.add(self._owner, choices)
+        admission.tokens.add(self._owner, tokens)
+        admission.by_adapter[adapter] += choices
+        if not admission.by_adapter[adapter]:
+            del admission.by_adapter[adapter]
