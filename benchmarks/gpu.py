@@ -10,9 +10,10 @@ from collections import defaultdict
 from functools import partial
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
-from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE, Batch, Chunk
+from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE, Batch
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.kernels.triton.cuda import Gpu
 from lorafleet.models.decoder import Decoder
@@ -48,14 +49,15 @@ class Bench:
         shard = Parallelism().shard(base.spec, 0)
         self.decoder = Decoder(base, self.backend, "none", clients, shard, None)
         self.pages = context // PAGE_SIZE + 1
-        self.forward = self.decoder.bind(clients * self.pages)
+        block_table = torch.arange(clients * self.pages, dtype=torch.int32, device=device.place)
+        self.forward = self.decoder.bind(len(block_table), block_table[None])
 
     def batch(self, slots):
-        """Each client has pages of its own."""
-        firsts = range(0, self.clients * self.pages, self.pages)
-        pages = [range(first, first + self.pages) for first in firsts]
-        pairs = zip(pages, slots, strict=True)
-        return Batch.of([Chunk([1], self.context, own, slot) for own, slot in pairs])
+        """One token for each client, which has pages of its own."""
+        clients = np.arange(self.clients, dtype=np.int32)
+        ones = np.ones_like(clients)
+        chunks = np.column_stack([clients, ones, self.context * ones, self.pages * clients])
+        return Batch(list(slots), ones, self.context * ones, np.zeros_like(clients), chunks)
 
     def seconds(self, work):
         """The median of five runs, each of which repeats `work` and then waits for the device."""

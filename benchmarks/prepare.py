@@ -6,7 +6,7 @@ import argparse
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -29,13 +29,13 @@ def download(name: str, target: Path) -> None:
     shutil.copytree(source, target)
 
 
-def write_adapters(name: str, model: Path, target: Path) -> None:
+def write_adapters(name: str, model: Path, target: Path, names: Sequence[str] = ADAPTERS) -> None:
     config = LoraConfig(
         r=LORA_RANK, lora_alpha=LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
     tuned.peft_config["default"].base_model_name_or_path = name
-    folders = [target / adapter for adapter in ADAPTERS]
+    folders = [target / adapter for adapter in names]
     for seed, folder in enumerate(folders):
         generator = torch.Generator().manual_seed(seed)
         for key, weight in tuned.named_parameters():

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .batch import Batch
-from .sampling import Pick, sample
+from .sampling import Picks, sample
 from .tape import Step as Step
 from .weights import AdapterWeights, DType, Table, Weight
 
@@ -88,6 +88,19 @@ class Attention:
     scale: float
     window: int | None = None
     soft_cap: float | None = None
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    """One layer's KV cache. Both tensors are on the device, and a recording holds on to them."""
+
+    pages: Tensor
+    """The keys and values, as `Backend.new_cache` lays them out."""
+    block_table: Tensor
+    """int32 [entries]: every sequence's page numbers, from the entry that `Batch.chunks` gives.
+
+    An entry that is behind the layer's window may name any page, and has no effect.
+    """
 
 
 class Backend(ABC, Generic[M, A]):
@@ -225,7 +238,7 @@ class Backend(ABC, Generic[M, A]):
 
     @abstractmethod
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
+        self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
     ) -> None:
         """Write every chunk's keys and values to its pages; then out = softmax(q @ K.T) @ V.
 
@@ -265,7 +278,7 @@ class Backend(ABC, Generic[M, A]):
         peaks, tokens = logits.max(-1)
         return tokens, peaks
 
-    def sample(self, logits: Tensor, picks: Sequence[Pick]) -> Tensor:
+    def sample(self, logits: Tensor, picks: Picks) -> Tensor:
         """A token from each row. One whose largest logit is not finite gives any of its tokens."""
         return sample(logits, picks, self.upload)
 

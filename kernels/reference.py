@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, silu
 
 from .batch import PAGE_SIZE, Batch
 from .expert_loop import loop_over_experts
-from .interface import ALL_IDS, Activation, Attention, Backend, Experts, Norm, Part
+from .interface import ALL_IDS, Activation, Attention, Backend, Experts, Norm, PagedCache, Part
 from .weights import (
     AdapterWeights,
     QuantizedWeight,
@@ -144,22 +144,24 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         turned.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
+        self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
     ) -> None:
         heads = qkv.unflatten(1, (-1, attention.head_size))
         queries, new = (
             heads[:, : attention.heads],
             heads[:, attention.heads :].unflatten(1, (2, -1)),
         )
-        pages = torch.from_numpy(batch.pages).long()
         chunks = []
-        for start, count, past, first_page in batch.chunks.tolist():
-            positions = torch.arange(past + count)
-            places = pages[first_page + positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-            cache[places[past:]] = new[start : start + count].to(cache.dtype)
-            chunks.append((slice(start, start + count), places, positions[past:, None] - positions))
+        for start, count, past, table_start in batch.chunks.tolist():
+            oldest = max(0, past + 1 - attention.window) if attention.window else 0
+            positions = torch.arange(oldest, past + count)
+            pages = cache.block_table[table_start + positions // PAGE_SIZE].long()
+            places = pages * PAGE_SIZE + positions % PAGE_SIZE
+            cache.pages[places[-count:]] = new[start : start + count].to(cache.pages.dtype)
+            distances = positions[-count:, None] - positions
+            chunks.append((slice(start, start + count), places, distances))
         for tokens, places, distances in chunks:
-            keys, values = cache[places].float().unbind(1)
+            keys, values = cache.pages[places].float().unbind(1)
             grouped = queries[tokens].unflatten(1, (attention.kv_heads, -1))
             scores = torch.einsum("thgd,shd->hgts", grouped, keys) * attention.scale
             if attention.soft_cap:

@@ -1,7 +1,7 @@
 """Draws a token from each row of logits, in torch and with no wait for the device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,32 +10,28 @@ from torch import Tensor
 
 Upload = Callable[[NDArray[Any]], Tensor]
 
+PICK = np.dtype([(name, float) for name in ("temperature", "min_p", "top_k", "top_p", "uniform")])
+"""How to draw from one row. The filters apply in the order of these fields.
 
-class Pick(NamedTuple):
-    """How to draw from one row. The filters apply in this order."""
+A temperature of 0 takes the first of the likeliest tokens. A `top_k` of 0 keeps every token, and
+any other is less than their number. `uniform` is the random number, in [0, 1).
+"""
 
-    temperature: float
-    """Zero takes the first of the likeliest tokens."""
-    min_p: float
-    top_k: int
-    """Zero keeps every token. It is less than their number."""
-    top_p: float
-    uniform: float
-    """The random number, in [0, 1)."""
+Picks = NDArray[np.void]
+"""An array of PICK, with one for each row of logits."""
 
 
-GREEDY = Pick(temperature=0, min_p=0, top_k=0, top_p=1, uniform=0)
-
-
-def sample(logits: Tensor, picks: Sequence[Pick], upload: Upload) -> Tensor:
+def sample(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
+    """Each row's token."""
     tokens = logits.argmax(-1)
-    if rows := [row for row, pick in enumerate(picks) if pick.temperature]:
-        index = upload(np.array(rows))
-        tokens[index] = _draw(logits[index], [picks[row] for row in rows], upload)
+    random = np.flatnonzero(picks["temperature"])
+    if len(random):
+        index = upload(random)
+        tokens[index] = _draw(logits[index], picks[random], upload)
     return tokens
 
 
-def _draw(logits: Tensor, picks: Sequence[Pick], upload: Upload) -> Tensor:
+def _draw(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
     temperature, *filters, uniforms = _columns(picks, upload)
     weights = _weights(logits.sub_(logits.amax(-1, keepdim=True)), temperature)
     totals = weights.mul_(weights >= _least(weights, picks, *filters)).cumsum(1, dtype=torch.double)
@@ -43,8 +39,8 @@ def _draw(logits: Tensor, picks: Sequence[Pick], upload: Upload) -> Tensor:
     return drawn.clamp_(max=logits.shape[1] - 1).flatten()
 
 
-def filtered(logits: Tensor, picks: Sequence[Pick], tokens: Tensor, upload: Upload) -> Tensor:
-    """In place: the logits that `tokens` were drawn from."""
+def filtered(logits: Tensor, picks: Picks, tokens: Tensor, upload: Upload) -> Tensor:
+    """Turn `logits`, in place, into those that `tokens` were drawn from. Greedy rows stay whole."""
     temperature, *filters, _ = _columns(picks, upload)
     weights = _weights(logits - logits.amax(-1, keepdim=True), temperature)
     dropped = (weights < _least(weights, picks, *filters)) & (temperature > 0)
@@ -52,8 +48,10 @@ def filtered(logits: Tensor, picks: Sequence[Pick], tokens: Tensor, upload: Uplo
     return logits.div_(_divisor(temperature)).masked_fill_(dropped, -torch.inf)
 
 
-def _columns(picks: Sequence[Pick], upload: Upload) -> Sequence[Tensor]:
-    return upload(np.array(picks, np.float64)).split_with_sizes([1] * len(Pick._fields), 1)
+def _columns(picks: Picks, upload: Upload) -> Sequence[Tensor]:
+    """Each field of the picks as a column on the device."""
+    table = picks.view(float).reshape(len(picks), -1)
+    return upload(table).split_with_sizes([1] * table.shape[1], 1)
 
 
 def _divisor(temperature: Tensor) -> Tensor:
@@ -61,15 +59,14 @@ def _divisor(temperature: Tensor) -> Tensor:
 
 
 def _weights(below_peak: Tensor, temperature: Tensor) -> Tensor:
+    """Each token's probability relative to the likeliest, from its logit less the largest."""
     return below_peak.div_(_divisor(temperature)).exp_()
 
 
-def _least(
-    weights: Tensor, picks: Sequence[Pick], min_p: Tensor, top_k: Tensor, top_p: Tensor
-) -> Tensor:
+def _least(weights: Tensor, picks: Picks, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """The least weight that passes each row's filters."""
     width, least = weights.shape[1], min_p.float()
-    if any(pick.top_k or pick.top_p < 1 for pick in picks):
+    if picks["top_k"].any() or (picks["top_p"] < 1).any():
         ordered = weights.sort(descending=True).values
         least = least.maximum(ordered.gather(1, (top_k.long() - 1) % width))
         totals = (ordered * (ordered >= least)).cumsum(1, dtype=torch.double)

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.batch import Batch
-from ..kernels.interface import AnyBackend, Norm, Step
+from ..kernels.interface import AnyBackend, Norm, PagedCache, Step
 from .checkpoint.base import BaseCheckpoint
 from .checkpoint.load import Quantization, WeightLoader
 from .collectives import Collectives
+from .kv_groups import KvGroups
 from .layers.block import LoadedBlock
-from .layers.state import State
 from .media.overlay import OverlayWriter
 from .parallel import Shard
 from .spec import Sublayer
@@ -31,12 +31,11 @@ _WARMED_LOGITS = 128
 
 @dataclass(frozen=True)
 class _LoadedSublayer:
-    """A block on this rank, with the norms around it and the state that it asks for."""
+    """A block on this rank, with the norms around it."""
 
     input_norm: Norm
     block: LoadedBlock
     output_norm: Norm | None
-    state: State | None
 
 
 class Decoder:
@@ -56,6 +55,7 @@ class Decoder:
         self._hidden, self._residual, self._delta = (
             ops.buffer(max_tokens, self.spec.hidden_size) for _ in range(3)
         )
+        self.kv_groups = KvGroups.of(self.spec)
         loader = WeightLoader(base, ops, quantization, shard, max_tokens)
         self._embedding, self._head = loader.tables()
         self._sublayers = [
@@ -67,11 +67,22 @@ class Decoder:
         embeddings = self._residual if self._embedding else None
         self._write_overlays = OverlayWriter(ops, embeddings, self._angles, self.spec.rotary_axes)
 
-    def bind(self, pages: int) -> Step:
-        """Allocate a KV cache, and return the forward pass that uses it."""
+    def bind(self, pages: int, block_tables: Tensor) -> Step:
+        """Allocate a KV cache, and return the forward pass that uses it.
+
+        `block_tables` has a table for each of `kv_groups`. The caller updates them in place.
+        """
+        columns, group_of = self.kv_groups.columns(self._shard), self.kv_groups.of_layer
+        tensors = {
+            column: self._ops.new_cache(column.shape, pages) for column in set(columns.values())
+        }
+        by_layer = {
+            layer: PagedCache(tensors[column], block_tables[group_of[layer]].view(-1))
+            for layer, column in columns.items()
+        }
         caches = [
-            self._ops.new_cache(sublayer.state.attention, pages) if sublayer.state else None
-            for sublayer in self._sublayers
+            by_layer[layer] if sublayer.block.state(self._shard.tensor_rank) else None
+            for layer, sublayer in self._shard.sublayers()
         ]
         self._warm_up_head()
         return self._ops.record(lambda batch: self._forward(batch, caches))
@@ -90,7 +101,7 @@ class Decoder:
             return torch.where(logits == -torch.inf, logits, cap * (logits / cap).tanh_())
         return logits
 
-    def _forward(self, batch: Batch, caches: Sequence[Tensor | None]) -> None:
+    def _forward(self, batch: Batch, caches: Sequence[PagedCache | None]) -> None:
         ops, x, residual, delta = self._ops, self._hidden, self._residual, self._delta
         if self._embedding:
             ops.embed(self._embedding, self.spec.embedding_scale, batch, residual, self._shard.ids)
@@ -145,5 +156,4 @@ def _load_sublayer(sublayer: Sublayer, loader: WeightLoader) -> _LoadedSublayer:
         input_norm=loader.norm(sublayer.input_norm),
         block=sublayer.block.load(loader),
         output_norm=loader.norm(sublayer.output_norm) if sublayer.output_norm else None,
-        state=sublayer.block.state(loader.rank),
     )

@@ -86,10 +86,12 @@ class Shard:
             for sublayer in self.spec.layers[index].sublayers():
                 yield index, sublayer
 
-    def states(self) -> list[State]:
-        """The state of each of its blocks that keeps one."""
-        states = (sublayer.block.state(self.tensor_rank) for _, sublayer in self.sublayers())
-        return [state for state in states if state]
+    def states(self) -> dict[int, State]:
+        """The state of each of its layers whose mixer keeps one, by the layer's index."""
+        states = {
+            index: self.spec.layers[index].mixer.state(self.tensor_rank) for index in self.layers
+        }
+        return {index: state for index, state in states.items() if state}
 
     def holds(self, site: Site) -> bool:
         if site.layer is not None:

@@ -22,7 +22,6 @@ import uvloop
 from ray import serve
 from redis import RedisError
 
-from ...kernels.batch import PAGE_SIZE
 from ...worker.sizes import size
 from ..replicas.deployment import ReplicaDeployment, replica_deployment
 from ..replicas.messages import ReplicaProfile
@@ -132,8 +131,7 @@ def _summary(prepared: Prepared, profile: ReplicaProfile, adapters: str) -> str:
             f"Replicas: {settings.replicas}{most}{ranks}",
             f"Memory of each {'GPU' if prepared.gpus else 'replica'}:",
             f"  Weights:  {size(memory.weight_bytes)}",
-            f"  KV cache: {size(memory.pages * memory.page_bytes)}, for "
-            f"{memory.pages * PAGE_SIZE} tokens",
+            f"  KV cache: {size(memory.pages * memory.page_bytes)}, for {memory.kv_tokens} tokens",
             f"  Adapters: {size(memory.capacity.bytes)}, with {memory.capacity.slots} slots",
             f"curl {shlex.quote(f'{url}/v1/completions')} -H 'content-type: application/json' "
             f"{key}-d {shlex.quote(body)}",

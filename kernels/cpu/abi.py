@@ -32,7 +32,7 @@ Slot = _struct(
 )
 Batch = _struct(
     ("tokens segment_count chunk_count", c_int32),
-    ("token_ids positions rotary_sets segments chunks pages slots", c_void_p),
+    ("token_ids positions rotary_sets segments chunks slots", c_void_p),
 )
 Part = _struct(("weight", Matrix), ("bias", c_void_p), ("site", c_int32))
 Command = _struct(("op", c_int32), ("arguments", c_void_p))
@@ -48,7 +48,7 @@ Angles = _struct(("out", Rows), ("frequencies", c_void_p), ("gain", c_float))
 Rotate = _struct(("x angles", Rows), ("head_size", c_int32))
 Attend = _struct(
     ("qkv out", Rows),
-    ("cache", c_void_p),
+    ("cache block_table", c_void_p),
     ("format heads kv_heads head_size window", c_int32),
     ("scale soft_cap", c_float),
 )

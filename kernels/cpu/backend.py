@@ -11,8 +11,18 @@ from torch import Tensor
 
 from ..batch import BASE_SLOT, PAGE_SIZE, Batch
 from ..grouped_head import OwnHead, grouped_logits
-from ..interface import ALL_IDS, Activation, Attention, Backend, Experts, Norm, Part, Step
-from ..sampling import Pick
+from ..interface import (
+    ALL_IDS,
+    Activation,
+    Attention,
+    Backend,
+    Experts,
+    Norm,
+    PagedCache,
+    Part,
+    Step,
+)
+from ..sampling import Picks
 from ..tape import Recorder
 from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import abi
@@ -111,7 +121,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
                 raise RuntimeError("The back end is closed.")
             segments = np.array(batch.segments, np.int32)
             arrays = (batch.token_ids, batch.positions, batch.rotary_sets, segments, batch.chunks)
-            addresses = (array.ctypes.data for array in (*arrays, batch.pages))
+            addresses = (array.ctypes.data for array in arrays)
             counts = (len(batch), len(segments), len(batch.chunks))
             native = abi.Batch(*counts, *addresses, addressof(self._slots))
             if not self._library.lf_run(self._machine, program, len(commands), addressof(native)):
@@ -149,12 +159,13 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self._issue(abi.Rotate(abi.rows(x), abi.rows(angles), head_size), batch, x, angles)
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
+        self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
     ) -> None:
         arguments = abi.Attend(
             abi.rows(qkv),
             abi.rows(out),
-            cache.data_ptr(),
+            cache.pages.data_ptr(),
+            cache.block_table.data_ptr(),
             abi.DENSE_FORMATS[self.cache_dtype],
             attention.heads,
             attention.kv_heads,
@@ -200,9 +211,8 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
     def likeliest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return self._choose(logits, None)
 
-    def sample(self, logits: Tensor, picks: Sequence[Pick]) -> Tensor:
-        table = np.array(picks, np.float64)
-        return self._choose(logits, table.ctypes.data)[0]
+    def sample(self, logits: Tensor, picks: Picks) -> Tensor:
+        return self._choose(logits, picks.ctypes.data)[0]
 
     def _choose(self, logits: Tensor, picks: int | None) -> tuple[Tensor, Tensor]:
         tokens, peaks = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from ..batch import PAGE_SIZE
-from ..interface import Attention
+from ..interface import Attention, PagedCache
 from .abi import power_of_two, tiles_for
 from .device import Device
 from .device_batch import PREFILL_TILE, DeviceBatch
@@ -30,24 +30,28 @@ def write_pages(
     keys_values: tl.tensor,
     stride: tl.tensor,
     cache: tl.tensor,
-    places: tl.tensor,
+    block_table: tl.tensor,
+    page_entries: tl.tensor,
+    positions: tl.tensor,
     rows: tl.tensor,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each of a program's ROWS is one head of one token."""
-    own = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    """Copy new keys and values into the cache. Each of a program's ROWS is a head of a token."""
+    index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     tokens, heads, columns = (
-        own // (2 * KV_HEADS),
-        own % (2 * KV_HEADS),
+        index // (2 * KV_HEADS),
+        index % (2 * KV_HEADS),
         tl.arange(0, WIDTH)[None, :],
     )
-    place = tl.load(places + tokens, tokens < rows, 0).to(tl.int64) - 1
-    live = (place >= 0) & (columns < SIZE)
+    entry = tl.load(page_entries + tokens, tokens < rows, 0) - 1
+    page = tl.load(block_table + entry, entry >= 0, 0).to(tl.int64)
+    offset = tl.load(positions + tokens, entry >= 0, 0) % PAGE
+    live = (entry >= 0) & (columns < SIZE)
     values = tl.load(keys_values + tokens * stride + heads * SIZE + columns, live)
-    row = (place // PAGE * (2 * KV_HEADS) + heads) * PAGE + place % PAGE
+    row = (page * (2 * KV_HEADS) + heads) * PAGE + offset
     tl.store(cache + row * SIZE + columns, values, live)
 
 
@@ -61,7 +65,7 @@ def attend_pages(
     partials: tl.tensor,
     log_totals: tl.tensor,
     tiles: tl.tensor,
-    pages: tl.tensor,
+    block_table: tl.tensor,
     rows: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -74,7 +78,7 @@ def attend_pages(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """The grid is (tiles * ROW_BLOCKS, KV heads, splits of the context).
+    """Attention. The grid is (tiles * ROW_BLOCKS, KV heads, context splits).
 
     A row is one of a KV head's query heads at one token, so a group reads its keys once. With
     several splits, each writes partials: [splits, rows, heads, SIZE], and the logarithm of its
@@ -85,9 +89,9 @@ def attend_pages(
     if first >= count * GROUP:
         return
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    past, own = tl.load(tile + 2), first + tl.arange(0, ROWS)
-    positions, live = (past + own // GROUP)[:, None], own < count * GROUP
-    tokens, heads = tl.load(tile).to(tl.int64) + own // GROUP, kv_head * GROUP + own % GROUP
+    past, index = tl.load(tile + 2), first + tl.arange(0, ROWS)
+    positions, live = (past + index // GROUP)[:, None], index < count * GROUP
+    tokens, heads = tl.load(tile).to(tl.int64) + index // GROUP, kv_head * GROUP + index % GROUP
     columns = tl.arange(0, WIDTH)[None, :]
     wanted = live[:, None] & (columns < SIZE)
     q = tl.load(queries + (tokens * stride + heads * SIZE)[:, None] + columns, wanted, 0.0)
@@ -96,13 +100,13 @@ def attend_pages(
     high = past + tl.minimum((first + ROWS - 1) // GROUP + 1, count)
     share = tl.maximum((high - low + splits * KEYS - 1) // (splits * KEYS) * KEYS, LEAST_SHARE)
     end = tl.minimum(low + (split + 1) * share, high)
-    pages += tl.load(tile + 3)
+    block_table += tl.load(tile + 3)
     peak = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.full((ROWS,), 0, tl.float32)
     sums = tl.full((ROWS, WIDTH), 0, tl.float32)
     for start in range(low + split * share, end, KEYS):
         seen = start + tl.arange(0, KEYS)
-        page = tl.load(pages + seen // PAGE, seen < end, 0).to(tl.int64)
+        page = tl.load(block_table + seen // PAGE, seen < end, 0).to(tl.int64)
         row = (page * (2 * KV_HEADS) + kv_head) * PAGE + seen % PAGE
         at, written = (
             cache + row[:, None] * SIZE + columns,
@@ -144,19 +148,19 @@ def join_splits(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """The splits' means, weighed by their totals. Each of ROWS is one head of one token."""
-    own = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns, live = tl.arange(0, WIDTH)[None, :], own < rows * HEADS
+    """Average the splits' means, weighed by their totals. Each of ROWS is a head of a token."""
+    index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns, live = tl.arange(0, WIDTH)[None, :], index < rows * HEADS
     peak = tl.full((ROWS, 1), float("-inf"), tl.float32)
     for split in range(splits):
-        peak = tl.maximum(peak, tl.load(log_totals + split * rows * HEADS + own, live, 0.0))
+        peak = tl.maximum(peak, tl.load(log_totals + split * rows * HEADS + index, live, 0.0))
     total, sums = tl.full((ROWS, 1), 0, tl.float32), tl.full((ROWS, WIDTH), 0, tl.float32)
     for split in range(splits):
-        place = split * rows * HEADS + own
+        place = split * rows * HEADS + index
         weight = tl.exp(tl.load(log_totals + place, live, 0.0) - peak)
         total += weight
         sums += weight * tl.load(partials + place * SIZE + columns, live & (columns < SIZE), 0.0)
-    target = out + own // HEADS * out_stride + own % HEADS * SIZE + columns
+    target = out + index // HEADS * out_stride + index % HEADS * SIZE + columns
     tl.store(target, sums / total, live & (columns < SIZE))
 
 
@@ -164,17 +168,19 @@ def attend(
     device: Device,
     qkv: Tensor,
     attention: Attention,
-    cache: Tensor,
+    cache: PagedCache,
     out: Tensor,
-    layout: DeviceBatch,
+    batch: DeviceBatch,
 ) -> None:
-    shape, size, heads = layout.shape, attention.head_size, attention.heads
+    """Launch `Backend.attend`: write the pages, attend, and join the splits of a long context."""
+    shape, size, heads = batch.shape, attention.head_size, attention.heads
     width, group = max(16, power_of_two(size)), heads // attention.kv_heads
     sizes, few = {"SIZE": size, "WIDTH": width}, max(1, 1024 // width)
     device.launch(
         write_pages,
         (tiles_for(shape.rows * 2 * attention.kv_heads, few),),
-        *(qkv[:, heads * size :], qkv.stride(0), cache, layout.places, shape.rows),
+        *(qkv[:, heads * size :], qkv.stride(0), cache.pages, cache.block_table),
+        *(batch.page_entries, batch.positions, shape.rows),
         **sizes,
         KV_HEADS=attention.kv_heads,
         ROWS=few,
@@ -187,15 +193,13 @@ def attend(
     longest = min(shape.longest, attention.window or _NO_WINDOW)
     splits = _splits(longest, shape.query_tiles * attention.kv_heads * row_blocks, device)
     count = splits * shape.rows * heads if splits > 1 else 1
-    partials, log_totals = (
-        torch.empty(each, dtype=torch.float32, device=device.place)
-        for each in (count * size, count)
-    )
+    partials = torch.empty(count * size, dtype=torch.float32, device=device.place)
+    log_totals = torch.empty(count, dtype=torch.float32, device=device.place)
     device.launch(
         attend_pages,
         (shape.query_tiles * row_blocks, attention.kv_heads, splits),
-        *(qkv, qkv.stride(0), cache, out, out.stride(0), partials, log_totals),
-        *(layout.query_tiles, layout.pages, shape.rows),
+        *(qkv, qkv.stride(0), cache.pages, out, out.stride(0), partials, log_totals),
+        *(batch.query_tiles, cache.block_table, shape.rows),
         *(min(attention.window or _NO_WINDOW, _NO_WINDOW), float(attention.scale)),
         **sizes,
         SOFT_CAP=attention.soft_cap or None,
@@ -214,6 +218,7 @@ def attend(
 
 
 def _splits(longest: int, programs: int, device: Device) -> int:
+    """Into how many parts to cut each context, so that there are programs to fill the device."""
     if longest <= SHORT:
         return 1
     wanted = max(4 * device.processors // programs, min(4, tiles_for(longest, _LONGEST_SHARE)))

@@ -12,7 +12,17 @@ from ..batch import PAGE_SIZE, Batch
 from ..errors import KernelsUnavailable
 from ..expert_loop import loop_over_experts
 from ..grouped_head import OwnHead, grouped_logits
-from ..interface import ALL_IDS, Activation, Attention, Backend, Experts, Norm, Part, Step
+from ..interface import (
+    ALL_IDS,
+    Activation,
+    Attention,
+    Backend,
+    Experts,
+    Norm,
+    PagedCache,
+    Part,
+    Step,
+)
 from ..tape import Recorder
 from ..weights import AdapterWeights, DType, TableChange, Weight
 from . import attention as paged
@@ -152,7 +162,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._issue(partial(rowwise.rotate, self._device, x, angles, head_size), batch, x)
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
+        self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
     ) -> None:
         op = partial(paged.attend, self._device, qkv, attention, cache, out)
         self._issue(op, batch, qkv, out)

@@ -1,4 +1,4 @@
-"""A batch as the kernels read it: one array of int32, sent to the device in one copy."""
+"""A batch as the Triton kernels read it: one array of int32, sent to the device in one copy."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -7,40 +7,44 @@ import numpy as np
 from torch import Tensor
 
 from ..batch import BASE_SLOT, PAGE_SIZE, Batch, Ints
-from .abi import padded, tiles_for
+from .abi import padded
 
-DECODING_TILE, PREFILL_TILE = 16, 64
-"""Tokens in a tile."""
+DECODING_TILE = 16
+"""The most tokens in a tile of a decoding step."""
+PREFILL_TILE = 64
+"""The most tokens in a tile of a step with long chunks."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """All of a batch that its launches depend on. It may be larger than the batch."""
+    """The sizes of a batch that its launches depend on. They may be larger than the batch's."""
 
     rows: int
     decoding: bool
-    """Every chunk has one token."""
+    """Whether every chunk has one token."""
     tiles: int
+    """How many tiles there are. A tile is a few consecutive tokens of one slot."""
     adapter_tiles: int
     query_tiles: int
+    """How many query tiles there are. A query tile is a few consecutive tokens of one chunk."""
     lora_rank: int
-    """The highest."""
+    """The highest rank among the batch's adapters."""
     longest: int
-    """Tokens in the longest sequence."""
+    """The tokens in the longest sequence."""
 
     @staticmethod
     def of(batch: Batch, lora_rank: int) -> "Shape":
-        chunks = batch.chunks.reshape(-1, 4)
-        decoding = len(chunks) == len(batch)
+        _, counts, past, _ = batch.chunks.T
+        decoding = len(counts) == len(batch)
         tiles = _tiles(batch, _tile_rows(len(batch), decoding))
         return Shape(
             rows=len(batch),
             decoding=decoding,
             tiles=len(tiles),
-            adapter_tiles=sum(slot > 0 for slot, *_ in tiles),
-            query_tiles=sum(tiles_for(count, PREFILL_TILE) for count in chunks[:, 1].tolist()),
+            adapter_tiles=sum(1 for tile in tiles if tile[0] > 0),
+            query_tiles=int(_query_tile_counts(counts).sum()),
             lora_rank=lora_rank,
-            longest=int((chunks[:, 1] + chunks[:, 2]).max(initial=0)),
+            longest=int((counts + past).max(initial=0)),
         )
 
     @property
@@ -49,27 +53,30 @@ class Shape:
 
     @property
     def starts(self) -> list[int]:
-        """Of each of `Layout`'s fields. All are multiples of 16 bytes."""
-        sizes = [padded(self.rows, 4)] * 5 + [4 * self.tiles, 4 * self.query_tiles]
-        return list(accumulate(sizes, initial=0))
+        """Where each field of `DeviceBatch` starts in the array, at a multiple of 16 bytes."""
+        return list(accumulate([padded(self.rows, 4)] * 5 + [4 * self.tiles], initial=0))
+
+    @property
+    def size(self) -> int:
+        """The length of the array. Its last field is never empty, since no view may be."""
+        return self.starts[-1] + 4 * max(1, self.query_tiles)
 
 
 @dataclass(frozen=True)
 class DeviceBatch:
-    """Views of that array. A slot is given by its row in the table of slots."""
+    """The fields of a batch, as views of its array. A slot is its row in the table of slots."""
 
     shape: Shape
     token_ids: Tensor
     positions: Tensor
     rotary_sets: Tensor
     slots: Tensor
-    places: Tensor
-    """Where each token's keys go, counted in tokens from 1. Padding has 0, and writes nothing."""
+    page_entries: Tensor
+    """The entry of the block table that has each token's page, counted from 1. Padding has 0."""
     tiles: Tensor
     """[tiles, 4]: slot, first token, tokens. Adapters come before the base, and padding last."""
     query_tiles: Tensor
     """[query_tiles, 4]: like `Batch.chunks`, with long chunks cut up."""
-    pages: Tensor
 
     @staticmethod
     def over(shape: Shape, array: Tensor) -> "DeviceBatch":
@@ -77,28 +84,19 @@ class DeviceBatch:
 
 
 def encode(batch: Batch, shape: Shape) -> Ints:
-    """Zeros are padding in every field."""
-    chunks = batch.chunks.reshape(-1, 4)
-    first_pages = np.repeat(chunks[:, 3], chunks[:, 1])
-    page, offset = np.divmod(batch.positions, PAGE_SIZE)
-    query_tiles = [
-        (start + done, min(PREFILL_TILE, count - done), past + done, first_page)
-        for start, count, past, first_page in chunks.tolist()
-        for done in range(0, count, PREFILL_TILE)
-    ]
+    """The array of a `DeviceBatch`. Zeros are padding in every field."""
+    _, counts, _, table_starts = batch.chunks.T
     fields = (
         batch.token_ids,
         batch.positions,
         batch.rotary_sets,
         np.asarray(batch.slots) - BASE_SLOT,
-        batch.pages[first_pages + page] * PAGE_SIZE + offset + 1,
+        np.repeat(table_starts, counts) + batch.positions // PAGE_SIZE + 1,
         np.ravel(_tiles(batch, shape.tile_rows)),
-        np.ravel(query_tiles),
-        batch.pages,
+        _query_tiles(batch.chunks).ravel(),
     )
-    starts = shape.starts
-    array = np.zeros(starts[-1] + len(batch.pages) + 1, np.int32)  # No view may be empty.
-    for start, field in zip(starts, fields, strict=True):
+    array = np.zeros(shape.size, np.int32)
+    for start, field in zip(shape.starts, fields, strict=True):
         array[start : start + len(field)] = field
     return array
 
@@ -108,8 +106,22 @@ def _tile_rows(rows: int, decoding: bool) -> int:
 
 
 def _tiles(batch: Batch, rows: int) -> list[tuple[int, int, int, int]]:
+    base_last = sorted(batch.segments, key=lambda segment: segment.slot == BASE_SLOT)
     return [
         (slot - BASE_SLOT, first, min(rows, end - first), 0)
-        for slot, start, end in sorted(batch.segments, key=lambda each: each.slot == BASE_SLOT)
+        for slot, start, end in base_last
         for first in range(start, end, rows)
     ]
+
+
+def _query_tile_counts(counts: Ints) -> Ints:
+    return -(-counts // PREFILL_TILE)
+
+
+def _query_tiles(chunks: Ints) -> Ints:
+    """Cut each chunk into pieces of at most PREFILL_TILE tokens."""
+    pieces = _query_tile_counts(chunks[:, 1])
+    starts, counts, past, table_starts = np.repeat(chunks, pieces, axis=0).T
+    before = (np.arange(len(starts)) - np.repeat(pieces.cumsum() - pieces, pieces)) * PREFILL_TILE
+    lengths = np.minimum(counts - before, PREFILL_TILE)
+    return np.column_stack([starts + before, lengths, past + before, table_starts])

@@ -15,16 +15,18 @@ from .device import Device, Work
 from .device_batch import DECODING_TILE, PREFILL_TILE, DeviceBatch, Shape, encode
 
 Op = Callable[[DeviceBatch], None]
-"""It never sees the batch itself, so what a graph has captured of it cannot go stale."""
+"""A recorded op. It sees only views of the device's array, so a graph of it cannot go stale."""
 
 _BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
 _LORA_RANK = 256
-_PAGES = 2**20
 _LONG = 2**31
 
 
 def graph_shapes(most_rows: int) -> list[Shape]:
-    """The cheapest first. The base alone launches no LoRA, and a short context no splits."""
+    """The shapes for which graphs are captured, the cheapest first.
+
+    A batch on the base alone launches no LoRA, and one of short contexts splits none.
+    """
     buckets = [*(rows for rows in _BUCKETS if rows < most_rows), most_rows]
     return [
         Shape(rows, True, rows, rows, rows, _LORA_RANK, longest)
@@ -39,34 +41,35 @@ def _covers(graph: Shape, shape: Shape) -> bool:
     return shape.decoding and all(getattr(graph, size) >= getattr(shape, size) for size in sizes)
 
 
-def _run(ops: Sequence[Op], layout: DeviceBatch) -> None:
+def _run(ops: Sequence[Op], batch: DeviceBatch) -> None:
     for op in ops:
-        op(layout)
+        op(batch)
 
 
 def _works(tape: Tape[Op], shape: Shape, array: Tensor) -> list[Work]:
-    """One for each run of ops."""
-    layout = DeviceBatch.over(shape, array)
-    return [partial(_run, entry, layout) for entry in tape if isinstance(entry, list)]
+    """The launches of each of the tape's runs of ops, on the batch that `array` holds."""
+    batch = DeviceBatch.over(shape, array)
+    return [partial(_run, entry, batch) for entry in tape if isinstance(entry, list)]
 
 
 def warm_up(device: Device, tape: Tape[Op], most_rows: int) -> None:
     """Launch each size of tile once, on nothing but padding."""
-    for rows in {
-        min(each, most_rows) for each in (1, DECODING_TILE + 1, PREFILL_TILE + 1, most_rows)
-    }:
+    sizes = 1, DECODING_TILE + 1, PREFILL_TILE + 1, most_rows
+    for rows in {min(size, most_rows) for size in sizes}:
         shape = Shape(rows, False, 1, 1, 1, 1, SHORT)
-        padding = torch.zeros(shape.starts[-1] + 1, dtype=torch.int32, device=device.place)
+        padding = torch.zeros(shape.size, dtype=torch.int32, device=device.place)
         for work in _works(tape, shape, padding):
             device.warm_up(work)
 
 
 class Recording:
+    """A tape with its graphs, which all read the batch from one array on the device."""
+
     def __init__(self, device: Device, tape: Tape[Op], tokens: int, sequences: int) -> None:
         """`tokens` and `sequences` are the most in a step."""
         self._device, self._tape = device, tape
         shapes = graph_shapes(min(tokens, sequences))
-        size = max(shape.starts[-1] for shape in shapes) + _PAGES
+        size = max(shape.size for shape in shapes)
         self._array = torch.zeros(size, dtype=torch.int32, device=device.place)
         # The array holds only padding now, so none of this writes to a KV page.
         self._graphs = {
@@ -76,8 +79,8 @@ class Recording:
         warm_up(device, tape, tokens)
 
     def run(self, batch: Batch, shape: Shape) -> None:
-        graph = next((each for each in self._graphs if _covers(each, shape)), None)
-        if graph and len(batch.pages) < _PAGES:
+        graph = next((graph for graph in self._graphs if _covers(graph, shape)), None)
+        if graph:
             array = encode(batch, graph)
             self._device.upload(array, self._array[: len(array)])
             works = iter(self._graphs[graph])

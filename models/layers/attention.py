@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import AnyBackend, Attention, Norm
+from ...kernels.interface import AnyBackend, Attention, Norm, PagedCache
 from .block import Block, Linear, Loader, SiteSpec
 from .rope import Rope
 from .splits import KVHeads, QueryHeads, TensorRank
@@ -89,7 +89,7 @@ class _LoadedAttention:
     attended: Tensor
 
     def run(
-        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Tensor | None, out: Tensor
+        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor
     ) -> None:
         assert cache is not None
         shape, qkv = self.shape, self.projected

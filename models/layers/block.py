@@ -20,7 +20,7 @@ from typing import Any, Literal, Protocol
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import AnyBackend, Norm, Part, Stack
+from ...kernels.interface import AnyBackend, Norm, PagedCache, Part, Stack
 from .rope import Rope
 from .splits import Split, TensorRank
 from .state import State
@@ -83,7 +83,7 @@ class LoadedBlock(Protocol):
     """One rank's part of a block, with its weights in a back end."""
 
     def run(
-        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Tensor | None, out: Tensor
+        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor
     ) -> None:
         """Write this rank's term of the block's output. x, out: [tokens, hidden].
 
@@ -102,7 +102,7 @@ class Block(ABC):
         """Every weight of the block."""
 
     def state(self, rank: TensorRank) -> State | None:
-        """What `rank` keeps of each sequence between steps, if anything."""
+        """What a mixer keeps of each sequence between steps on `rank`, if anything."""
         return None
 
     @abstractmethod

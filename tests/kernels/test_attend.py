@@ -2,10 +2,10 @@ from functools import partial
 
 import pytest
 import torch
-from kernel_cases import Pair, assert_only_wrote, buffer, filled, open_backend
+from kernel_cases import Chunk, Pair, assert_only_wrote, attend_chunks, buffer, open_backend
 from torch.nn.functional import scaled_dot_product_attention
 
-from lorafleet.kernels.batch import PAGE_SIZE, Batch, Chunk
+from lorafleet.kernels.batch import PAGE_SIZE
 from lorafleet.kernels.interface import Attention
 
 PAGES = 32
@@ -35,7 +35,7 @@ def stale_cache(backend, shape):
 
 def step(backend, shape, cache, chunks, qkv):
     out = buffer(len(qkv), shape.heads * shape.head_size)
-    backend.attend(filled(qkv), shape, cache, Batch.of(chunks), out)
+    attend_chunks(backend, qkv, shape, cache, chunks, out)
     assert_only_wrote(out, len(qkv))
     return out[: len(qkv)]
 
@@ -45,10 +45,16 @@ def attend(backend, shape, inputs, steps=STEPS):
     cache = stale_cache(backend, shape)
     scattered = torch.randperm(PAGES, generator=torch.Generator().manual_seed(1)).tolist()
     pages = [scattered[:19], scattered[19:22], scattered[22:23]]
+
+    def visible(table, past):
+        """Pages behind the window have been freed, and their entries name a page of NaN."""
+        freed = max(0, past + 1 - shape.window) // PAGE_SIZE if shape.window else 0
+        return [scattered[-1]] * freed + table[freed:]
+
     outputs = [torch.empty(0, shape.heads * shape.head_size)] * len(inputs)
     for counts in steps:
         active = [(i, len(outputs[i]), count) for i, count in enumerate(counts) if count]
-        chunks = [Chunk([0] * count, past, pages[i]) for i, past, count in active]
+        chunks = [Chunk([0] * count, past, visible(pages[i], past)) for i, past, count in active]
         qkv = torch.cat([inputs[i][past : past + count] for i, past, count in active])
         for i, rows in enumerate(step(backend, shape, cache, chunks, qkv).split(counts)):
             outputs[i] = torch.cat([outputs[i], rows])

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from kernel_cases import assert_only_wrote, buffer, filled, install
+from kernel_cases import Chunk, assert_only_wrote, batch_of, buffer, filled, install
 
-from lorafleet.kernels.batch import Batch, Chunk
+from lorafleet.kernels.batch import Batch
 from lorafleet.kernels.interface import Norm
 from lorafleet.kernels.weights import AdapterWeights, Update
 
@@ -36,7 +36,7 @@ def test_normalizing_matches_the_reference(pair, size, runs, in_place):
 
 def test_angles_match_the_reference_at_far_positions(pair):
     frequencies = torch.rand(2, 11)
-    batch = Batch.of([Chunk([0] * 9, 0, [0]), Chunk([0] * 5, 130_000, range(8200), rotary_set=1)])
+    batch = batch_of([Chunk([0] * 9), Chunk([0] * 5, 130_000, rotary_set=1)])
 
     def run(backend):
         out = buffer(len(batch), 22)

@@ -1,11 +1,12 @@
 from random import Random
 
+import numpy as np
 import pytest
 import torch
 from kernel_cases import filled, open_backend
 
 from lorafleet.kernels.cpu.library import usable_instruction_sets
-from lorafleet.kernels.sampling import Pick, filtered
+from lorafleet.kernels.sampling import PICK, filtered
 
 TRITON = pytest.param("triton", marks=pytest.mark.triton)
 
@@ -20,8 +21,9 @@ def ops(request):
 def random_picks(count, width):
     random = Random(width)
     options = [0, 0.3, 1, 5, 1e30], [0, 0, 0, 0.1, 1], [0, 0, 1, 7, width - 1], [1, 0, 0.5, 0.95]
-    picks = (Pick(*map(random.choice, options), random.random()) for _ in range(count))
-    return [pick._replace(top_k=pick.top_k % width) for pick in picks]
+    picks = np.array([(*map(random.choice, options), random.random()) for _ in range(count)], PICK)
+    picks["top_k"] %= width
+    return picks
 
 
 def on_device(ops, logits):
@@ -53,5 +55,5 @@ def test_the_likeliest_is_the_first_of_equals_or_the_first_nan(ops, width):
     tokens, peaks = ops.likeliest(on_device(ops, logits))
     torch.testing.assert_close(peaks.cpu(), logits.amax(-1), equal_nan=True)
     assert tokens.tolist() == logits.numpy().argmax(-1).tolist()
-    drawn = ops.sample(on_device(ops, logits), [Pick(1, 0, 2, 0.9, 0.5)] * 40)
+    drawn = ops.sample(on_device(ops, logits), np.array([(1, 0, 2, 0.9, 0.5)] * 40, PICK))
     assert drawn.min() >= 0 and drawn.max() < width

@@ -4,10 +4,21 @@ from functools import partial
 
 import pytest
 import torch
-from kernel_cases import Pair, assert_only_wrote, buffer, filled, install, low_rank, tokens, weight
+from kernel_cases import (
+    Chunk,
+    Pair,
+    assert_only_wrote,
+    attend_chunks,
+    buffer,
+    filled,
+    install,
+    low_rank,
+    tokens,
+    weight,
+)
 
 from benchmarks.random_model import packed
-from lorafleet.kernels.batch import PAGE_SIZE, Batch, Chunk
+from lorafleet.kernels.batch import PAGE_SIZE, Batch
 from lorafleet.kernels.interface import Attention, Part
 from lorafleet.kernels.triton.device import Copy
 from lorafleet.kernels.weights import AdapterWeights
@@ -93,14 +104,14 @@ def test_a_fused_mixed_batch_takes_three_launches_and_the_base_only_one(triton_p
 def test_a_split_context_matches_the_reference(triton_pair, monkeypatch, window, count):
     shape, seen = Attention(3, 1, 24, 0.3, window, 5.0), launches(triton_pair, monkeypatch)
     history, pages = torch.randn(45, 2, 1, PAGE_SIZE, 24), torch.randperm(45).tolist()
-    batch = Batch.of([Chunk([0] * count, 600, pages[:40]), Chunk([0], 2, pages[40:])])
-    qkv = torch.randn(len(batch), 5 * 24)
+    chunks = [Chunk([0] * count, 600, pages[:40]), Chunk([0], 2, pages[40:])]
+    qkv = torch.randn(count + 1, 5 * 24)
 
     def run(backend):
-        cache, out = backend.new_cache(shape, 45), buffer(len(batch), 3 * 24)
+        cache, out = backend.new_cache(shape, 45), buffer(count + 1, 3 * 24)
         by_token = history.permute(0, 3, 1, 2, 4).flatten(0, 1)
         cache.copy_(by_token if backend.name == "reference" else history)
-        backend.attend(filled(qkv), shape, cache, batch, out)
+        attend_chunks(backend, qkv, shape, cache, chunks, out)
         return out._base
 
     triton_pair.agree(run)
@@ -138,8 +149,8 @@ def test_pages_past_two_billion_elements_are_addressed_rightly():
 
     def run(backend):
         pages = [0, 1] if backend.name == "reference" else [last, last - 1]
-        out, batch = buffer(20, 128), Batch.of([Chunk([0] * 20, 0, pages)])
-        backend.attend(filled(qkv), shape, backend.new_cache(shape, max(pages) + 1), batch, out)
+        out, cache = buffer(20, 128), backend.new_cache(shape, max(pages) + 1)
+        attend_chunks(backend, qkv, shape, cache, [Chunk([0] * 20, 0, pages)], out)
         return out._base
 
     pair.agree(run)

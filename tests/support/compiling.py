@@ -102,7 +102,8 @@ def compile_step(device, base, dtype):
     """Recording goes through every shape of step, as it does when a replica starts."""
     backend = TritonBackend(device, dtype, 1, len(base.layout.sites), 2048, 32)
     decoder = Decoder(base, backend, "none", 2048, Parallelism().shard(base.spec, 0), None)
-    decoder.bind(4096)
+    groups = len(decoder.kv_groups.windows)
+    decoder.bind(4096, torch.zeros(groups, 4096, dtype=torch.int32, device=backend.device))
     device.ready = True
     backend.install(0, backend.pack_adapter(base.adapter(16, ["head"])))
     for rows in (2, 40, 128):

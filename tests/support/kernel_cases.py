@@ -2,11 +2,13 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from lorafleet.kernels.batch import Batch, Chunk
-from lorafleet.kernels.interface import ALL_IDS
+from lorafleet.kernels.batch import BASE_SLOT, Batch
+from lorafleet.kernels.interface import ALL_IDS, PagedCache
 from lorafleet.kernels.quantize import quantize
 from lorafleet.kernels.select import Sizes, choose_backend
 from lorafleet.kernels.weights import Update
@@ -48,8 +50,36 @@ def assert_only_wrote(view, rows):
     assert (whole == UNTOUCHED).all()
 
 
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence, after `past` earlier ones."""
+
+    token_ids: list
+    past: int = 0
+    pages: list = ()
+    slot: int = BASE_SLOT
+    rotary_set: int = 0
+
+
+def batch_of(chunks):
+    """Its block table is the chunks' pages, end to end."""
+    tokens, table, entries = [], [], 0
+    for chunk in chunks:
+        table.append((len(tokens), len(chunk.token_ids), chunk.past, entries))
+        entries += len(chunk.pages)
+        for position, token in enumerate(chunk.token_ids, chunk.past):
+            tokens.append((chunk.slot, token, position, chunk.rotary_set))
+    slots, *columns = np.array(tokens, np.int32).T.copy()
+    return Batch(slots.tolist(), *columns, np.array(table, np.int32))
+
+
+def attend_chunks(backend, qkv, shape, cache, chunks, out):
+    pages = [page for chunk in chunks for page in chunk.pages]
+    block_table = torch.tensor(pages, dtype=torch.int32, device=backend.device)
+    backend.attend(filled(qkv), shape, PagedCache(cache, block_table), batch_of(chunks), out)
+
+
 def tokens(ids, slots):
-    return Batch.of([Chunk([each], 0, [0], slot) for each, slot in zip(ids, slots, strict=True)])
+    return batch_of([Chunk([token], slot=slot) for token, slot in zip(ids, slots, strict=True)])
 
 
 def open_backend(isa, dtype, threads=2):

@@ -1,60 +1,97 @@
-"""The real scheduler, pages and slots around a model that only remembers who wrote what."""
+"""The real scheduler and input batch, around a model that only remembers who wrote which page."""
 
+import pickle
 import zlib
 from collections import Counter, defaultdict
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 from engines import make_request
 
 from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE
+from lorafleet.kernels.reference import ReferenceBackend
 from lorafleet.kernels.weights import Footprint
-from lorafleet.worker.engine.request import AdapterRef, Score
-from lorafleet.worker.scheduler.pages import Pages
-from lorafleet.worker.scheduler.plan import Result
+from lorafleet.worker.engine.request import AdapterRef, GenerationError, Output, Score, digest_of
+from lorafleet.worker.runner.input_batch import InputBatch
+from lorafleet.worker.runner.runner import NOT_FINITE
+from lorafleet.worker.scheduler.kv_cache import KvCache
 from lorafleet.worker.scheduler.scheduler import Scheduler, StepLimits
 from lorafleet.worker.scheduler.slots import Capacity, Slots
+from lorafleet.worker.structured.token_mask import Constraints
 
 PLAIN = {name: Footprint(10) for name in "abcd"}
 HEADS = {name: Footprint(5, {table: 20}) for name, table in zip("xyz", "TTU", strict=True)}
 ADAPTERS = PLAIN | HEADS | {"large": Footprint(40)}
 OVERFLOWS = 999
 """A token that makes its whole chunk's keys NaN, as 0 * inf does in attention."""
+CONSTRAINED = Constraints(np.full(125, 255, np.uint8), {}, "allowed_token_ids")
 
 
 def ref(digest, file_bytes=1):
     return AdapterRef(digest, Path(digest), 1000, file_bytes)
 
 
-def digest_of(request):
-    return request.adapter.digest if request.adapter else ""
-
-
 def states(request, tokens, rotary_set):
     """For each token, a number that stands for it and for all that its keys depend on."""
-    state = zlib.crc32(f"{digest_of(request)} {request.options.cache_salt} {rotary_set}".encode())
+    salt = request.options.cache_salt
+    state = zlib.crc32(f"{digest_of(request.adapter)} {salt} {rotary_set}".encode())
     return [state := hash((state, token)) for token in tokens]
 
 
+class Chunk(NamedTuple):
+    """One sequence's part of a step, as the kernels would see it."""
+
+    request_id: int
+    slot: int
+    rotary_set: int
+    past: int
+    token_ids: list
+    block_tables: list
+
+
+class Masks:
+    """Stands in for the grammar workers. A test says whose masks are late, or are not bits."""
+
+    def __init__(self):
+        self.late, self.given, self.held, self.fetches = set(), {}, set(), 0
+
+    def fetch(self, queries):
+        self.fetches += 1
+        asked = {query.request_id for query in queries}
+        self.held |= asked
+        return {own: self.given.get(own, CONSTRAINED.permitted) for own in asked - self.late}
+
+    def release(self, request_id):
+        self.held.discard(request_id)
+
+
 class Simulation:
+    """Each step checks every page that is read, every slot and every limit."""
+
     def __init__(
         self,
         footprints=(),
         *,
         pages=64,
+        windows=(None,),
         slots=4,
         heads=4,
         size=100,
         long_after=10**6,
         copying=None,
+        tokens_a_draw=1,
         **limits,
     ):
         self.loaded, self.capacity = dict(footprints), Capacity(slots, heads, size)
         self.rotary_set = lambda length: int(length > long_after)
-        self.limits = StepLimits(**limits)
-        self.scheduler = Scheduler(
-            Pages(pages), Slots(self.capacity, copying), self.limits, self.rotary_set
-        )
+        self.limits, self.masks = StepLimits(**limits), Masks()
+        cache, slots = KvCache(pages, windows, self.limits.tokens), Slots(self.capacity, copying)
+        self.scheduler = Scheduler(cache, slots, self.masks, self.limits, self.rotary_set)
+        ops = ReferenceBackend("float32", 0)
+        self._inputs = InputBatch(ops, self.limits.sequences, len(windows), max_length=4096)
+        self._windows, self._tokens_a_draw = windows, tokens_a_draw
         self._copies, self._has_tenants = copying is not None, False
         self.open, self.outputs, self.device = {}, defaultdict(list), {}
         self._footprints, self._ids, self._memory = dict(footprints), count(), {}
@@ -77,18 +114,36 @@ class Simulation:
     def tokens(self, request):
         return [token for output in self.outputs[request.id] for token in output.tokens]
 
-    def step(self):
-        plan = self.scheduler.plan(self.loaded)
+    def step(self, meanwhile=lambda: None):
+        """Run a step, and return its chunks. `meanwhile` is called while it is in flight."""
+        self.plan = plan = self.scheduler.plan(self.loaded)
         self.device = {slot: d for slot, d in (self.device | dict(plan.installs)).items() if d}
-        self._check(plan)
-        written = [self._write(task) for task in plan.tasks]
-        results = [self._read(*pair) for pair in zip(plan.tasks, written, strict=True)]
-        self._take(self.scheduler.apply(plan, results))
-        return plan
+        chunks = self._chunks(plan)
+        self._check(chunks)
+        written = [self._write(chunk) for chunk in chunks]
+        outputs = [self._read(index, chunks[index], own) for index, own in enumerate(written)]
+        meanwhile()
+        self._take(self.scheduler.apply(outputs))
+        return chunks
 
     def drain(self):
         while self.open:
-            assert self.step().tasks, "requests wait, and nothing runs"
+            assert self.step(), "requests wait, and nothing runs"
+
+    def _chunks(self, plan):
+        """Built from what a follower would get, so the plan must say every change."""
+        sent = pickle.loads(pickle.dumps(plan.for_followers()))
+        self._inputs.update(sent)
+        batch, tables = self._inputs.next_batch(sent), self._inputs.block_tables.flatten(1).numpy()
+        chunks = []
+        for request_id, entry in zip(plan.request_ids, batch.chunks.tolist(), strict=True):
+            start, length, past, first = entry
+            assert batch.positions[start:][:length].tolist() == list(range(past, past + length))
+            tokens = batch.token_ids[start:][:length].tolist()
+            pages = tables[:, first : first + (past + length - 1) // PAGE_SIZE + 1].tolist()
+            slot, rotary_set = batch.slots[start], batch.rotary_sets[start]
+            chunks.append(Chunk(request_id, slot, rotary_set, past, tokens, pages))
+        return chunks
 
     def _take(self, outputs):
         for output in outputs:
@@ -97,50 +152,69 @@ class Simulation:
             if output.finish or output.error:
                 del self.open[output.request_id]
 
-    def _check(self, plan):
-        running, capacity = self.scheduler.running, self.capacity
+    def _check(self, chunks):
+        running, capacity, pool = self.scheduler.running, self.capacity, self.scheduler.cache.pool
         held = [self._footprints[digest] for digest in self.device.values()]
         assert set(self.device) <= set(range(capacity.slots))
         assert len(set(self.device.values())) == len(held)
-        assert sum(bool(each.table_bytes) for each in held) <= capacity.heads
+        assert sum(bool(footprint.table_bytes) for footprint in held) <= capacity.heads
         assert Footprint.total(held) <= capacity.bytes
-        for each in running:
-            assert self.device[each.slot] == each.digest if each.digest else each.slot == BASE_SLOT
-        users = Counter(each.digest for each in running)
+        for sequence in running:
+            assert self.device.get(sequence.slot, "") == sequence.digest
+            assert sequence.digest or sequence.slot == BASE_SLOT
+            assert sequence.held_pages <= self.scheduler.cache.most_pages(sequence)
+        users = Counter(sequence.digest for sequence in running)
         assert all(r.users == users[d] for d, r in self.scheduler.slots.residents.items())
-        pages = {page for each in running for page in each.pages}
-        assert len(pages) == self.scheduler.pages.used
-        assert all(0 <= page < self.scheduler.pages.total for page in pages)
-        assert sum(len(task.chunk.token_ids) for task in plan.tasks) <= self.limits.tokens
-        assert len(plan.tasks) <= len(running) <= self.limits.sequences
-        # Only a copy, or another tenant's turn at reading prompts, makes a sequence sit out a step.
-        planned = {task.request_id for task in plan.tasks}
-        idle = [each for each in running if each.request.id not in planned]
-        assert not idle or self._copies or self._has_tenants
-        assert self._copies or not any(each.generated and each.decoding for each in idle)
-        slots = [task.chunk.slot for task in plan.tasks]
+        pages = {page for one in running for table in one.block_tables for page in table.pages}
+        assert len(pages) == pool.used
+        assert all(0 <= page < pool.total for page in pages)
+        assert self.masks.held <= {sequence.request.id for sequence in running}
+        assert sum(len(chunk.token_ids) for chunk in chunks) <= self.limits.tokens
+        assert len(chunks) <= len({one.row for one in running}) == len(running)
+        assert len(running) <= self.limits.sequences
+        slots = [chunk.slot for chunk in chunks]
         assert slots == sorted(slots)
+        if self._copies or self._tokens_a_draw > 1:
+            return
+        # Only a late mask, or another tenant's turn at prompts, makes a sequence sit out a step.
+        excused = {chunk.request_id for chunk in chunks} | self.masks.late
+        idle = [sequence for sequence in running if sequence.request.id not in excused]
+        assert not idle or self._has_tenants or self.masks.late
+        assert not any(sequence.generated and sequence.decoding for sequence in idle)
 
-    def _write(self, task):
-        request, chunk = self.open[task.request_id], task.chunk
+    def _write(self, chunk):
+        request = self.open[chunk.request_id]
         tokens, end = [*request.prompt, *self.tokens(request)], chunk.past + len(chunk.token_ids)
-        assert list(chunk.token_ids) == tokens[chunk.past : end] != []
+        assert chunk.token_ids == tokens[chunk.past : end] != []
         assert chunk.rotary_set == self.rotary_set(len(tokens))
-        assert self.device.get(chunk.slot, "") == digest_of(request)
+        assert self.device.get(chunk.slot, "") == digest_of(request.adapter)
         expected = states(request, tokens[:end], chunk.rotary_set)
-        for position in range(chunk.past, end):
-            state = None if OVERFLOWS in chunk.token_ids else expected[position]
-            self._memory[_place(chunk, position)] = state
+        for group, table in enumerate(chunk.block_tables):
+            for position in range(chunk.past, end):
+                state = None if OVERFLOWS in chunk.token_ids else (group, expected[position])
+                self._memory[_place(table, position)] = state
         return expected
 
-    def _read(self, task, expected):
-        found = [self._memory[_place(task.chunk, position)] for position in range(len(expected))]
-        if None in found:
-            return Result(finite=not (task.draw or task.targets))
-        assert found == expected, "a page holds another prefix"
-        token = expected[-1] % 7 if task.draw else None
-        return Result(token, None, tuple(Score(target, ()) for target in task.targets))
+    def _read(self, index, chunk, expected):
+        output = Output(chunk.request_id)
+        targets = [token for run in self.plan.scored if run.chunk == index for token in run.targets]
+        draws = index in self.plan.drawing
+        for group, (window, table) in enumerate(
+            zip(self._windows, chunk.block_tables, strict=True)
+        ):
+            visible = range(max(0, chunk.past + 1 - window) if window else 0, len(expected))
+            found = [self._memory[_place(table, position)] for position in visible]
+            if None in found:
+                output.error = GenerationError(NOT_FINITE) if draws or targets else None
+                return output
+            assert found == [(group, expected[at]) for at in visible], "a page holds another prefix"
+        if draws:
+            output.tokens = tuple((expected[-1] + more) % 7 for more in range(self._tokens_a_draw))
+            is_constrained = self.open[chunk.request_id].constraints is not None
+            assert (self.plan.rows[index] in self.plan.masks) == is_constrained
+        output.prompt_scores = tuple(Score(target, ()) for target in targets)
+        return output
 
 
-def _place(chunk, position):
-    return chunk.pages[position // PAGE_SIZE], position % PAGE_SIZE
+def _place(table, position):
+    return table[position // PAGE_SIZE], position % PAGE_SIZE

@@ -1,7 +1,13 @@
-"""The engine: each step is plan, run, apply."""
+"""The engine: one replica's scheduler, runner and adapter cache, and the step that joins them.
+
+One thread drives an engine, with `execute` and `step`. Commands go in and outputs come out as plain
+data. Other threads may only read: `check`, `failure`, `memory`, `status`, `vocab_size`, the stats'
+events, and the adapter cache's methods for the event loop.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from typing import assert_never
 
 import torch
 
@@ -9,6 +15,7 @@ from ...models.checkpoint.base import BaseCheckpoint
 from ...models.checkpoint.fingerprint import fingerprint_files
 from ...models.collectives import Collectives
 from ...models.errors import RequestError
+from ...models.kv_groups import KvGroups
 from ...models.media.tower import Tower
 from ...models.text.tokenizer import Tokenizers
 from ..adapters.cache import AdapterCache
@@ -18,22 +25,31 @@ from ..adapters.tokenizers import TokenizerCache
 from ..adapters.weights import WeightReader
 from ..runner.leader import Followers, StartRank
 from ..runner.protocol import RankConfig
-from ..runner.rank import Rank
+from ..runner.rank import CacheSize, Rank
 from ..runner.runner import Runner
-from ..scheduler.pages import Pages
+from ..scheduler.kv_cache import KvCache
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.slots import Slots
 from ..scratch import short_temporary_folder
 from ..settings import EngineSettings
+from ..structured.token_mask import TokenMasks
+from .commands import (
+    AbortRequests,
+    AddRequests,
+    ApplyPlacement,
+    Command,
+    ForgetAdapter,
+    PreloadAdapter,
+)
 from .media_encoder import MediaQueue
 from .memory_plan import MemoryPlan, available_memory, plan_memory
 from .request import AdapterRef, Output, Request, require_known
-from .stats import EngineStats, Timing
+from .stats import EngineStats
 from .status import EngineStatus
 
 
 class Engine:
-    """One thread drives it. Others may call `check`, `failure`, `vocab_size` and `status`."""
+    """Turns requests into tokens, on one base with any number of adapters."""
 
     def __init__(
         self,
@@ -44,23 +60,20 @@ class Engine:
         source: AdapterSource | None = None,
         tokenizers: Tokenizers | None = None,
     ) -> None:
-        """This process is rank 0, and `start_rank` starts each of the others.
+        """Load the base. This process is rank 0, and `start_rank` starts each of the others.
 
         `wake` is called, on another thread, when a stalled engine should step again. `source`
         has the adapters' files. With `tokenizers`, each adapter's is loaded beside its weights.
         """
-        self.meter = EngineStats()
+        self.stats = EngineStats()
         with ExitStack() as stack:
             self._base, self._backend = base, stack.enter_context(closing(settings.backend(base)))
             self._followers = stack.enter_context(closing(Followers(wake)))
             self.memory, self._rank = self._join_ranks(settings, start_rank, stack)
-            encoder = MediaQueue(self._open_tower(), settings.threads, wake)
-            self._encoder = stack.enter_context(closing(encoder))
-
-            capacity = self.memory.capacity
-            copying = self._backend.is_filling if self._backend.queues else None
-            pages, slots = Pages(self.memory.pages), Slots(capacity, copying)
-            self._scheduler = Scheduler(pages, slots, settings.step, base.spec.rotary_set)
+            media = MediaQueue(self._open_tower(), settings.threads, wake)
+            self._media = stack.enter_context(closing(media))
+            masks = stack.enter_context(closing(TokenMasks(wake)))
+            self._scheduler = self._open_scheduler(settings, masks)
             adapters = self._open_adapters(source or AdapterSource(), tokenizers, wake)
             self.adapters = stack.enter_context(closing(adapters))
             self._runner = Runner(
@@ -71,9 +84,8 @@ class Engine:
             )
             stack.callback(self._followers.dismiss)  # First, or a load might wait for a rank.
             self._resources = stack.pop_all()
-        self._steps = 0
         self.stalled = True
-        """The last step found nothing to do."""
+        """Whether the last step found nothing to do, so that only a command or `wake` helps."""
 
     def _join_ranks(
         self, settings: EngineSettings, start_rank: StartRank | None, stack: ExitStack
@@ -83,32 +95,40 @@ class Engine:
         shard = settings.parallelism.shard(base.spec, 0)
         others = range(1, settings.parallelism.ranks)
         if not others:
-            memory = self._plan(settings)
-            return memory, Rank(base, backend, settings, shard, None, memory.pages)
+            memory = self._plan_memory(settings)
+            cache_size = CacheSize(memory.pages, memory.max_model_len)
+            return memory, Rank(base, backend, settings, shard, None, cache_size)
         if start_rank is None:
             raise ValueError("An engine with several ranks needs start_rank.")
         with short_temporary_folder() as folder:
             files = fingerprint_files(base)
-            invitations = [RankConfig(n, base.folder, files, settings, folder) for n in others]
-            self._followers.start(invitations, start_rank)
-            memory = self._plan(settings)
-            self._followers.allot(memory.pages)
-            peers = stack.enter_context(closing(Collectives(shard, folder, backend.device)))
-            self._followers.abort = peers.abort
-            rank = Rank(base, backend, settings, shard, peers, memory.pages)
+            configs = [RankConfig(n, base.folder, files, settings, folder) for n in others]
+            self._followers.start(configs, start_rank)
+            memory = self._plan_memory(settings)
+            cache_size = CacheSize(memory.pages, memory.max_model_len)
+            self._followers.load_base(cache_size)
+            collectives = stack.enter_context(closing(Collectives(shard, folder, backend.device)))
+            self._followers.abort = collectives.abort
+            rank = Rank(base, backend, settings, shard, collectives, cache_size)
             self._followers.await_base()
         return memory, rank
 
-    def _plan(self, settings: EngineSettings) -> MemoryPlan:
+    def _plan_memory(self, settings: EngineSettings) -> MemoryPlan:
         devices = (self._backend.free_bytes(), *self._followers.free_bytes)
         fullest = min((free for free in devices if free is not None), default=None)
         return plan_memory(self._base, self._backend, settings, available_memory(), fullest)
 
     def _open_tower(self) -> Tower | None:
-        """On rank 0 alone. Most processors multiply 16-bit floats slowly."""
+        """The base's image or audio encoder, if any. On the CPU, float32 is fastest."""
         device, fast = self._backend.device, self._backend.cache_dtype
         dtype = torch.float32 if device.type == "cpu" else fast
         return Tower(self._base, device, dtype) if self._base.spec.tower else None
+
+    def _open_scheduler(self, settings: EngineSettings, masks: TokenMasks) -> Scheduler:
+        spec, backend = self._base.spec, self._backend
+        cache = KvCache(self.memory.pages, KvGroups.of(spec).windows, settings.step.tokens)
+        slots = Slots(self.memory.capacity, backend.is_filling if backend.queues else None)
+        return Scheduler(cache, slots, masks, settings.step, spec.rotary_set)
 
     def _open_adapters(
         self, source: AdapterSource, tokenizers: Tokenizers | None, wake: Callable[[], None]
@@ -121,24 +141,64 @@ class Engine:
             self._followers,
         )
         tokenizer_cache = TokenizerCache(tokenizers) if tokenizers else None
-        loader = AdapterLoader(source, reader.read, tokenizer_cache, self.meter, wake)
-        slots, queues = self._scheduler.slots, (self._encoder, self._scheduler)
-        return AdapterCache(loader, self.memory.host_bytes, slots, queues, self.meter)
+        loader = AdapterLoader(source, reader.read, tokenizer_cache, self.stats, wake)
+        slots, queues = self._scheduler.slots, (self._media, self._scheduler)
+        return AdapterCache(loader, self.memory.host_bytes, slots, queues, self.stats)
 
     def step(self) -> list[Output]:
-        failures = self.adapters.update()
-        failures += self._encoder.update(self.adapters.loaded, self._scheduler.add)
+        """Plan one step, run it, and return what it gave each request."""
+        failures = self._update_queues()
         plan = self._scheduler.plan(self.adapters.footprints)
-        self.meter.planned(plan, self._scheduler.preemptions)
-        results = self._runner.run(plan)
-        self._steps += bool(results)
-        self.stalled = not (results or failures)
-        outputs = failures + self._scheduler.apply(plan, results)
-        if self._base.spec.tower:
-            for output in outputs:
-                self._encoder.remove(output.request_id)
-        self.meter.produced(outputs)
+        self.stats.planned(plan, self._scheduler.preemptions)
+        in_flight = self._runner.launch(plan)
+        outputs = failures + self._scheduler.apply(self._runner.collect(in_flight))
+        self._note_outputs(outputs)
+        self.stalled = not (plan.request_ids or failures)
         return outputs
+
+    def _update_queues(self) -> list[Output]:
+        """Take in the adapters and media that other threads have finished. Returns the failures."""
+        failures = self.adapters.update()
+        return failures + self._media.update(self.adapters.loaded, self._scheduler.add)
+
+    def _note_outputs(self, outputs: list[Output]) -> None:
+        if self._base.spec.tower:
+            for output in outputs:  # Its prompt has been computed, so others' media may follow.
+                self._media.remove(output.request_id)
+        self.stats.produced(outputs)
+
+    def execute(self, command: Command) -> None:
+        """Carry out one of the front end's commands, between two steps."""
+        match command:
+            case AddRequests(requests):
+                for request in requests:
+                    self.add(request)
+            case AbortRequests(request_ids):
+                for request_id in request_ids:
+                    self.abort(request_id)
+            case PreloadAdapter(adapter):
+                self.adapters.preload(adapter)
+            case ForgetAdapter(digest):
+                self.adapters.forget(digest)
+            case ApplyPlacement(pinned, kept):
+                self.adapters.apply_placement(pinned, kept)
+            case _:
+                assert_never(command)
+
+    def add(self, request: Request) -> None:
+        """Queue a request that has passed `check`."""
+        if request.media:
+            self._media.add(request)
+        else:
+            self._scheduler.add(request)
+        if request.adapter:
+            self.adapters.use(request.adapter)
+
+    def abort(self, request_id: int) -> None:
+        """End a request wherever it is. One that has already ended is ignored."""
+        self._media.remove(request_id)
+        self._scheduler.remove(request_id)
+        self.stats.forget(request_id)
 
     @property
     def failure(self) -> Exception | None:
@@ -146,7 +206,7 @@ class Engine:
         return self._followers.failure
 
     def vocab_size(self, adapter: AdapterRef | None) -> int:
-        """How many logits it has, which need not be how many tokens its tokenizer has."""
+        """How many logits an adapter or the base has. Its tokenizer may have fewer tokens."""
         return (adapter or self._base.spec).vocab_size
 
     def check(self, request: Request, field: str = "prompt") -> None:
@@ -163,44 +223,23 @@ class Engine:
         vocab_size = self.vocab_size(request.adapter)
         require_known(request.prompt, vocab_size, field)
         require_known(request.options.logit_bias, vocab_size, "logit_bias")
-        if (
-            request.options.min_tokens
-            and sum(0 <= each < vocab_size for each in request.end_ids) == vocab_size
-        ):
-            raise RequestError(
-                "Every token is a stop token, so min_tokens cannot be met.", "min_tokens"
-            )
-
-    def add(self, request: Request, timing: Timing | None = None) -> None:
-        """It must have passed `check`."""
-        self.meter.arrived(request.id, timing or Timing())
-        (self._encoder if request.media else self._scheduler).add(request)
-        if request.adapter:
-            self.adapters.use(request.adapter)
-
-    def abort(self, request_id: int) -> None:
-        self._encoder.remove(request_id)
-        self._scheduler.remove(request_id)
-        self.meter.left(request_id)
-
-    def pause(self, request_id: int) -> None:
-        self._scheduler.pause(request_id)
-
-    def resume(self, request_id: int) -> None:
-        self._scheduler.resume(request_id)
+        end_ids = [token for token in request.end_ids if 0 <= token < vocab_size]
+        if request.options.min_tokens and len(end_ids) == vocab_size:
+            message = "Every token is a stop token, so min_tokens cannot be met."
+            raise RequestError(message, "min_tokens")
 
     def status(self, since: int | None = None) -> EngineStatus:
-        """`since` is the revision of an earlier status, whose adapters need no repeating."""
+        """A snapshot. Given an earlier one's revision, it leaves out unchanged adapters."""
         scheduler = self._scheduler
         return EngineStatus(
             kernels=self._backend.name,
             rank_pids=self._followers.pids,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(scheduler.paused) + len(self._encoder),
-            pages_used=scheduler.pages.used,
-            pages_total=scheduler.pages.total,
+            waiting=len(scheduler.waiting) + len(self._media),
+            pages_used=scheduler.cache.pool.used,
+            pages_total=scheduler.cache.pool.total,
             preemptions=scheduler.preemptions,
-            steps=self._steps,
+            steps=self.stats.steps,
             **self.adapters.status(since)._asdict(),
         )
 

@@ -5,6 +5,7 @@ adapters have a fair share, and the default context is the longest that leaves i
 may take from that share, but must leave room for one ordinary adapter.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,9 +16,10 @@ from ...kernels.interface import AnyBackend
 from ...models.checkpoint.base import Architecture, BaseCheckpoint
 from ...models.checkpoint.load import least_weight_bytes, weight_bytes
 from ...models.errors import ModelError
+from ...models.kv_groups import KvGroups
 from ...models.media.tower import tower_bytes
 from ...models.spec import DecoderSpec
-from ..scheduler.pages import pages_for
+from ..scheduler.kv_cache import most_pages
 from ..scheduler.slots import Capacity
 from ..settings import EngineSettings
 from ..sizes import GIB, size
@@ -32,7 +34,7 @@ _HEADROOM = 2  # Adapters fill half of their host memory. The rest is for those 
 _PINNED_ROUNDING = 2  # torch rounds a pinned allocation up to a power of two.
 _ORDINARY_RANK = 16
 _DEVICE_RESERVE = GIB // 2  # For graphs and the kernels' scratch, and half as much for each peer.
-_SAMPLING_BYTES = 56  # For each logit, with its sorted copy and two float64 sums.
+_SAMPLING_BYTES = 60  # For each logit, with its sorted copy, two float64 sums and a token count.
 
 _Holder = Literal["replica", "GPU"]
 
@@ -50,6 +52,27 @@ class MemoryPlan:
     """The host cache's budget. `capacity.bytes` is the slots'."""
     model_limit: int
     """The longest context that the model allows."""
+    kv_groups: int = 1
+    """How many groups of layers need a page each for the same tokens."""
+
+    @property
+    def kv_tokens(self) -> int:
+        """The tokens that the KV cache holds in every layer. Sliding windows let it serve more."""
+        return self.pages // self.kv_groups * PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class _Pages:
+    """What a sequence costs of the KV cache."""
+
+    bytes: int
+    """The size of one page."""
+    groups: KvGroups
+    settings: EngineSettings
+
+    def bytes_for(self, length: int) -> int:
+        """The most that one sequence of that many tokens holds at a time."""
+        return self.bytes * most_pages(self.groups.windows, self.settings.step.tokens, length)
 
 
 @dataclass(frozen=True)
@@ -85,17 +108,23 @@ def plan_memory(
     spec = base.spec
     shards = settings.parallelism.shards(spec)
     weights = [weight_bytes(base, settings.quantization, settings.dtype, shard) for shard in shards]
-    pages = [
-        sum(backend.page_bytes(state.attention) for state in shard.states()) for shard in shards
+    groups = KvGroups.of(spec)
+    page_bytes = [
+        sum(backend.page_bytes(column.shape) for column in set(groups.columns(shard).values()))
+        for shard in shards
     ]
     host = _usable_on_host(settings, available)
     if spec.tower:
         weights[0] += tower_bytes(base)
         host -= 3 * CACHE_BYTES
     if device_free is None:
-        return _on_host(base, settings, sum(weights), sum(pages), host)
+        return _on_host(
+            base, settings, sum(weights), _Pages(sum(page_bytes), groups, settings), host
+        )
     usable = _usable_on_device(spec, settings, device_free)
-    return _on_devices(base, settings, max(weights), max(pages), usable, host)
+    return _on_devices(
+        base, settings, max(weights), _Pages(max(page_bytes), groups, settings), usable, host
+    )
 
 
 def describe_context(memory: MemoryPlan, settings: EngineSettings) -> str:
@@ -128,7 +157,7 @@ def _usable_on_device(spec: DecoderSpec, settings: EngineSettings, free: int) ->
 
 
 def _on_host(
-    base: BaseCheckpoint, settings: EngineSettings, weights: int, page_bytes: int, usable: int
+    base: BaseCheckpoint, settings: EngineSettings, weights: int, pages: _Pages, usable: int
 ) -> MemoryPlan:
     """The plan of a replica whose ranks all share the host's memory."""
     left = _beside_weights(weights, usable, "replica")
@@ -138,20 +167,21 @@ def _on_host(
     if settings.adapter_cache_bytes:
         share = min(cost * settings.adapter_cache_bytes, int(left * (1 - _KV_SHARE)))
     room = _Room("replica", left, share, cost * _ordinary_adapter_bytes(base, settings))
-    length = _context(base.spec, settings, room, page_bytes)
+    length = _context(base.spec, settings, room, pages)
 
-    one_request = pages_for(length) * page_bytes
+    one_request = pages.bytes_for(length)
     usual = min(int(left * _KV_SHARE), _KV_MOST, one_request * settings.step.sequences * 4)
     kv_bytes = settings.kv_cache_bytes or max(usual, one_request)
     adapter_bytes = settings.adapter_cache_bytes or (left - kv_bytes) // cost
     return MemoryPlan(
         max_model_len=length,
         weight_bytes=weights,
-        pages=kv_bytes // page_bytes,
-        page_bytes=page_bytes,
+        pages=kv_bytes // pages.bytes,
+        page_bytes=pages.bytes,
         capacity=Capacity(settings.max_loras, settings.max_heads, adapter_bytes),
         host_bytes=adapter_bytes,
         model_limit=base.spec.max_length,
+        kv_groups=len(pages.groups.windows),
     )
 
 
@@ -159,7 +189,7 @@ def _on_devices(
     base: BaseCheckpoint,
     settings: EngineSettings,
     weights: int,
-    page_bytes: int,
+    pages: _Pages,
     usable: int,
     host: int,
 ) -> MemoryPlan:
@@ -170,9 +200,9 @@ def _on_devices(
     if settings.adapter_cache_bytes:
         share = min(share, widened * settings.adapter_cache_bytes)
     room = _Room("GPU", left, share, _ordinary_adapter_bytes(base, settings))
-    length = _context(base.spec, settings, room, page_bytes)
+    length = _context(base.spec, settings, room, pages)
 
-    kv_bytes = settings.kv_cache_bytes or max(left - share, pages_for(length) * page_bytes)
+    kv_bytes = settings.kv_cache_bytes or max(left - share, pages.bytes_for(length))
     cost = _HEADROOM * _PINNED_ROUNDING * widened * settings.parallelism.ranks
     host_bytes = settings.adapter_cache_bytes or max(host, 0) // cost
     capacity = Capacity(settings.max_loras, settings.max_heads, host_bytes)
@@ -182,11 +212,12 @@ def _on_devices(
     return MemoryPlan(
         max_model_len=length,
         weight_bytes=weights,
-        pages=kv_bytes // page_bytes,
-        page_bytes=page_bytes,
+        pages=kv_bytes // pages.bytes,
+        page_bytes=pages.bytes,
         capacity=capacity,
         host_bytes=host_bytes,
         model_limit=base.spec.max_length,
+        kv_groups=len(pages.groups.windows),
     )
 
 
@@ -219,20 +250,20 @@ def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
     return usable - weights
 
 
-def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, page_bytes: int) -> int:
+def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, pages: _Pages) -> int:
     """The context length to serve. Raises ModelError unless the KV cache can hold that much."""
     fair, most = _kv_limits(settings, room)
-    fits = min(fair // page_bytes * PAGE_SIZE, spec.max_length)
+    fits = bisect_right(range(1, spec.max_length + 1), fair, key=pages.bytes_for)
     if not fits:
         remedy = "raise --kv-cache-gib" if settings.kv_cache_bytes else "quantize the weights"
         raise ModelError(
-            f"One page of the KV cache needs {size(page_bytes)}, and each {room.holder} has "
-            f"{size(fair)} for the cache; {remedy}."
+            f"One page of the KV cache needs {size(pages.bytes_for(1))}, and each {room.holder} "
+            f"has {size(fair)} for the cache; {remedy}."
         )
     length = settings.max_model_len or fits
     if settings.agree_on_context and not settings.max_model_len:
         length = settings.agree_on_context(fits)
-    if (one_request := pages_for(length) * page_bytes) > most:
+    if (one_request := pages.bytes_for(length)) > most:
         whose = "" if settings.max_model_len else ", which the first replica chose as the context,"
         raise ModelError(
             f"One request of {length} tokens{whose} needs {size(one_request)} of KV cache, and "

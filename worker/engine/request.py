@@ -47,7 +47,7 @@ class AdapterRef:
 
 
 def digest_of(adapter: AdapterRef | None) -> str:
-    """Empty for the base."""
+    """The adapter's digest. The base's is empty."""
     return adapter.digest if adapter else ""
 
 
@@ -96,10 +96,15 @@ class Output:
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
     error: GenerationError | RequestError | None = None
+    admitted_at: float = 0
+    """When the request joined the batch, on the monotonic clock. Only a first output has it."""
 
 
 def require_known(ids: Collection[int], vocab_size: int, param: str) -> None:
-    for token in (min(ids), max(ids)) if ids else ():
+    """Refuse token ids that are outside the vocabulary. `param` is the field that has them."""
+    if not ids:
+        return
+    for token in (min(ids), max(ids)):
         if not 0 <= token < vocab_size:
             message = f"Token id {token} is outside this model's vocabulary of {vocab_size}."
             raise RequestError(message, param)

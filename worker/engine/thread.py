@@ -4,23 +4,32 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from queue import Empty, SimpleQueue
+from enum import Enum, auto
+from functools import partial
+from queue import SimpleQueue
 
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.text.tokenizer import Tokenizers
 from ..adapters.source import AdapterSource
 from ..runner.leader import StartRank
 from ..settings import EngineSettings
+from .commands import Command
 from .engine import Engine
 from .request import Output
 
 logger = logging.getLogger(__name__)
 
-Change = Callable[[Engine], None]
+
+class _Signal(Enum):
+    """What the inbox holds besides commands."""
+
+    WAKE = auto()
+    STOP = auto()
 
 
 class EngineThread:
+    """An engine, and the thread that steps it. The thread sleeps while there is no work."""
+
     def __init__(
         self,
         base: BaseCheckpoint,
@@ -29,10 +38,9 @@ class EngineThread:
         source: AdapterSource | None,
         tokenizers: Tokenizers,
     ) -> None:
-        inbox = self._inbox = SimpleQueue[Change | None]()
-        self.engine = Engine(
-            base, settings, lambda: inbox.put(lambda _: None), start_rank, source, tokenizers
-        )
+        self._inbox = SimpleQueue[Command | _Signal]()
+        wake = partial(self._inbox.put, _Signal.WAKE)
+        self.engine = Engine(base, settings, wake, start_rank, source, tokenizers)
         self._thread: threading.Thread | None = None
         self._step_began: float | None = None
 
@@ -49,11 +57,11 @@ class EngineThread:
     def start(
         self, deliver: Callable[[list[Output]], None], fail: Callable[[Exception], None]
     ) -> None:
-        """Both callbacks run on the engine's thread. `fail` is the last, even after `close`."""
+        """Start the thread. It calls `deliver` with each step's outputs, and `fail` as it ends."""
 
         def run() -> None:
             try:
-                while self._apply_changes():
+                while self._execute_commands():
                     self._step_began = time.monotonic()
                     outputs = self.engine.step()
                     self._step_began = None
@@ -69,21 +77,24 @@ class EngineThread:
         self._thread = threading.Thread(target=run, name="engine", daemon=True)
         self._thread.start()
 
-    def send(self, change: Change) -> None:
-        """Have `change` called before the next step."""
-        self._inbox.put(change)
+    def send(self, command: Command) -> None:
+        """Have the command carried out before the next step. Any thread may call this."""
+        self._inbox.put(command)
 
-    def _apply_changes(self) -> bool:
-        block = self.engine.stalled
-        with suppress(Empty):
-            while change := self._inbox.get(block):
-                change(self.engine)
-                block = False
-            return False
+    def _execute_commands(self) -> bool:
+        """Empty the inbox, after waiting for it if the engine is stalled. False means to stop."""
+        must_wait = self.engine.stalled
+        while must_wait or not self._inbox.empty():
+            message = self._inbox.get()
+            must_wait = False
+            if message is _Signal.STOP:
+                return False
+            if message is not _Signal.WAKE:
+                self.engine.execute(message)
         return True
 
     def close(self) -> None:
-        self._inbox.put(None)
+        self._inbox.put(_Signal.STOP)
         if self._thread:
             self._thread.join()
         self.engine.close()

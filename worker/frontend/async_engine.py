@@ -10,7 +10,13 @@ from typing import TypeVar
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.text.tokenizer import Tokenizer, Tokenizers
 from ..adapters.source import AdapterSource
-from ..engine.engine import Engine
+from ..engine.commands import (
+    AbortRequests,
+    AddRequests,
+    ApplyPlacement,
+    ForgetAdapter,
+    PreloadAdapter,
+)
 from ..engine.memory_plan import MemoryPlan
 from ..engine.request import (
     AdapterRef,
@@ -49,7 +55,7 @@ class AsyncEngine:
         self._thread = EngineThread(base, settings, start_rank, source, tokenizers)
         self._intake = Preprocessor(self._thread.engine, base.medium, settings.max_image_tokens)
         self._detokenizing = Turns(2)
-        self._choices: dict[int, tuple[Choice, OutputStream, Ticket]] = {}
+        self._choices: dict[int, tuple[Choice, OutputStream, Ticket, Timing | None]] = {}
         self._failure: Exception | None = None
 
     @property
@@ -117,19 +123,16 @@ class AsyncEngine:
         tokenizer = await self.tokenizer(job.adapter, job.tenant)
         choices, release = await self._intake.choices(job, tokenizer)
         requests = [choice.request for choice in choices]
-
-        def add(engine: Engine) -> None:
-            for request in requests:
-                engine.add(request, timing)
-
         ids = [request.id for request in requests]
         outbox = OutputStream(job, len(choices), partial(self._end, ids, release))
         try:
             if self.failure:
                 raise Overloaded("This replica is restarting.")
             place.add_prompts(requests)
-            self._choices.update((choice.request.id, (choice, outbox, place)) for choice in choices)
-            self._thread.send(add)
+            self._choices.update(
+                (choice.request.id, (choice, outbox, place, timing)) for choice in choices
+            )
+            self._thread.send(AddRequests(tuple(requests)))
             while outbox.has_more:
                 deltas = await outbox.take()
                 if deltas:
@@ -143,7 +146,9 @@ class AsyncEngine:
         for output in outputs:
             if output.request_id not in self._choices:
                 continue
-            choice, outbox, _ = self._choices[output.request_id]
+            choice, outbox, _, timing = self._choices[output.request_id]
+            if timing:
+                timing.note_output(output)
             if output.error:
                 outbox.fail(output.error)
                 continue
@@ -166,34 +171,27 @@ class AsyncEngine:
         if running := [each for each in request_ids if each in self._choices]:
             for request_id in running:
                 self._close(request_id)
-            self._send_each(Engine.abort, running)
+            self._thread.send(AbortRequests(tuple(running)))
 
     def _close(self, request_id: int) -> None:
-        choice, _, place = self._choices.pop(request_id)
+        choice, _, place, _ = self._choices.pop(request_id)
         place.remove(choice.request)
-
-    def _send_each(self, change: Callable[[Engine, int], None], request_ids: list[int]) -> None:
-        def change_all(engine: Engine) -> None:
-            for request_id in request_ids:
-                change(engine, request_id)
-
-        self._thread.send(change_all)
 
     def _fail(self, error: Exception) -> None:
         self._failure = error
-        for outbox in {outbox for _, outbox, _ in self._choices.values()}:
+        for outbox in {outbox for _, outbox, *_ in self._choices.values()}:
             outbox.fail(GenerationError(f"The engine stopped: {error}"))
 
     def preload(self, ref: AdapterRef) -> None:
         """Do in the background all that an adapter's first request would wait for."""
         self._start()
-        self._thread.send(lambda engine: engine.adapters.preload(ref))
+        self._thread.send(PreloadAdapter(ref))
 
     def steer(self, pinned: Collection[str], kept: Collection[str]) -> None:
-        self._thread.send(lambda engine: engine.adapters.apply_placement(pinned, kept))
+        self._thread.send(ApplyPlacement(pinned, kept))
 
     def forget(self, digest: str) -> None:
-        self._thread.send(lambda engine: engine.adapters.forget(digest))
+        self._thread.send(ForgetAdapter(digest))
 
     def open_choices(self) -> Counter[AdapterRef | None]:
         return self._queue.by_adapter.copy()
@@ -203,7 +201,7 @@ class AsyncEngine:
         return self._thread.engine.memory
 
     def take_events(self) -> Counter[Event]:
-        return self._thread.engine.meter.take()
+        return self._thread.engine.stats.take()
 
     def status(self, since: int | None = None) -> EngineStatus:
         return self._thread.engine.status(since)

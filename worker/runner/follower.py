@@ -1,4 +1,4 @@
-"""The life of a rank other than 0: it does what rank 0 says, until the link closes."""
+"""The life of a rank other than 0: it does what rank 0 says, until their socket closes."""
 
 import os
 import socket
@@ -17,43 +17,44 @@ from ..scheduler.plan import Plan
 from .protocol import (
     LOADING,
     OPENING,
-    Allotment,
     Done,
-    Drop,
+    DropAdapter,
+    FreeMemory,
     Heartbeat,
     RankConfig,
     RankSocket,
-    Room,
 )
-from .rank import Rank
+from .rank import CacheSize, Rank
 
 HEARTBEAT_SECONDS = 1.0
 
 
-def follow(invitation: RankConfig) -> None:
-    """Run this in the rank's own process. It frees everything before it returns."""
+def follow(config: RankConfig) -> None:
+    """Be one follower, in its own process, until rank 0 hangs up. Then free everything."""
     with ExitStack() as stack:
         connected = stack.enter_context(socket.socket(socket.AF_UNIX))
-        connected.connect(invitation.address)
+        connected.connect(config.address)
         link = stack.enter_context(closing(RankSocket(connected)))
         ended = threading.Event()
         stack.callback(ended.set)
         threading.Thread(target=_beat, args=(link, ended), daemon=True).start()
 
-        settings, base = invitation.settings, BaseCheckpoint(invitation.model)
-        require_fingerprint(base, invitation.fingerprint)
-        shard = settings.parallelism.shard(base.spec, invitation.rank)
-        backend = stack.enter_context(closing(settings.backend(base, invitation.rank)))
-        link.send(Room(backend.free_bytes()))
+        settings, base = config.settings, BaseCheckpoint(config.model)
+        require_fingerprint(base, config.fingerprint)
+        shard = settings.parallelism.shard(base.spec, config.rank)
+        backend = stack.enter_context(closing(settings.backend(base, config.rank)))
+        link.send(FreeMemory(backend.free_bytes()))
         link.send(Done(OPENING))
-        allotment = link.receive()
-        assert isinstance(allotment, Allotment)
-        peers = stack.enter_context(
-            closing(Collectives(shard, invitation.rendezvous, backend.device))
+        cache_size = link.receive()
+        assert isinstance(cache_size, CacheSize)
+        collectives = stack.enter_context(
+            closing(Collectives(shard, config.rendezvous, backend.device))
         )
-        rank = Rank(base, backend, settings, shard, peers, allotment.pages)
+        rank = Rank(base, backend, settings, shard, collectives, cache_size)
         link.send(Done(LOADING))
-        _obey(link, base, rank, stack.enter_context(ThreadPoolExecutor(LOADERS, "adapter-loader")))
+        _serve_orders(
+            link, base, rank, stack.enter_context(ThreadPoolExecutor(LOADERS, "adapter-loader"))
+        )
 
 
 def _beat(link: RankSocket, ended: threading.Event) -> None:
@@ -62,7 +63,9 @@ def _beat(link: RankSocket, ended: threading.Event) -> None:
         link.send(Heartbeat(os.getpid()))
 
 
-def _obey(link: RankSocket, base: BaseCheckpoint, rank: Rank, loaders: ThreadPoolExecutor) -> None:
+def _serve_orders(
+    link: RankSocket, base: BaseCheckpoint, rank: Rank, loaders: ThreadPoolExecutor
+) -> None:
     adapters: dict[str, Any] = {}
 
     def load(ref: AdapterRef) -> None:
@@ -77,9 +80,8 @@ def _obey(link: RankSocket, base: BaseCheckpoint, rank: Rank, loaders: ThreadPoo
         while True:
             match link.receive():
                 case Plan() as plan:
-                    for _ in rank.run(plan, adapters.__getitem__):
-                        pass
+                    rank.follow(plan, adapters.__getitem__)
                 case AdapterRef() as ref:
                     loaders.submit(load, ref)
-                case Drop(digest):
+                case DropAdapter(digest):
                     adapters.pop(digest, None)

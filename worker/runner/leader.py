@@ -1,4 +1,12 @@
-"""Rank 0's side of its other ranks: it starts them, gives them orders and notices their end."""
+"""Rank 0's side of its other ranks, the followers: it starts them, gives orders and watches them.
+
+A thread for each follower reads its socket. Invariants:
+
+- Followers run plans in the order in which rank 0 does, so their collectives match.
+- An adapter is loaded on all ranks or on none.
+- If one follower ends or falls silent, all are killed. That breaks any collective in which rank 0
+  waits, and the engine stops for good with `failure`.
+"""
 
 import socket
 import threading
@@ -11,22 +19,22 @@ from typing import Any
 
 import psutil
 
-from ...models import collectives as peers
+from ...models import collectives
 from ...models.errors import AdapterError
 from ..engine.request import AdapterRef
 from ..scheduler.plan import Plan
 from .protocol import (
     LOADING,
     OPENING,
-    Allotment,
     Done,
-    Drop,
+    DropAdapter,
+    FreeMemory,
     Heartbeat,
     Order,
     RankConfig,
     RankSocket,
-    Room,
 )
+from .rank import CacheSize
 
 StartRank = Callable[[RankConfig], Future[Any]]
 """Runs `follower.follow` somewhere on this machine. The future ends when that call does."""
@@ -38,11 +46,11 @@ _NOTICE_SECONDS = 3.0
 
 
 class RankFailed(RuntimeError):
-    pass
+    """A follower has ended or hangs, so the engine cannot go on."""
 
 
 class Followers:
-    """With one rank there are none, and every method does nothing."""
+    """The ranks other than 0. With one rank there are none, and every method does nothing."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.failure: RankFailed | None = None
@@ -52,8 +60,9 @@ class Followers:
         """What each rank's device had free when it started."""
         self._wake = wake
         self._failed = threading.Event()
-        self._links: list[RankSocket] = []
+        self._sockets: list[RankSocket] = []
         self._lives: list[Future[Any]] = []
+        """For each follower, the future that ends when it does."""
         self._watchers: list[threading.Thread] = []
         self._processes: dict[int, psutil.Process] = {}
         self._answers: dict[str, SimpleQueue[Done]] = {
@@ -66,69 +75,76 @@ class Followers:
     def pids(self) -> tuple[int, ...]:
         return tuple(process.pid for _, process in sorted(self._processes.items()))
 
-    def start(self, invitations: list[RankConfig], start_rank: StartRank) -> None:
+    def start(self, configs: list[RankConfig], start_rank: StartRank) -> None:
+        """Start the followers, and wait until each has reported its free memory."""
         listeners = [
-            socket.create_server(each.address, family=socket.AF_UNIX) for each in invitations
+            socket.create_server(config.address, family=socket.AF_UNIX) for config in configs
         ]
         try:
-            self._lives = [start_rank(each) for each in invitations]
-            for each, listener, life in zip(invitations, listeners, self._lives, strict=True):
-                self._links.append(_accept(each.rank, listener, life))
-                arguments = each.rank, self._links[-1], life
-                self._watchers.append(
-                    threading.Thread(target=self._watch, args=arguments, daemon=True)
-                )
-                self._watchers[-1].start()
+            self._lives = [start_rank(config) for config in configs]
+            for config, listener, life in zip(configs, listeners, self._lives, strict=True):
+                link = _accept(config.rank, listener, life)
+                self._sockets.append(link)
+                arguments = config.rank, link, life
+                watcher = threading.Thread(target=self._watch, args=arguments, daemon=True)
+                self._watchers.append(watcher)
+                watcher.start()
         finally:
             for listener in listeners:
                 listener.close()
         self._await(OPENING, _START_SECONDS)
         self.check()
 
-    def allot(self, pages: int) -> None:
-        """Let the ranks load the base, with that many KV pages."""
-        self._send(Allotment(pages))
+    def load_base(self, cache: CacheSize) -> None:
+        """Have the followers begin to load the base, with a KV cache of that size."""
+        self._send(cache)
 
     def await_base(self) -> None:
         self._await(LOADING, None)
         self.check()
 
     def check(self) -> None:
+        """Raise RankFailed if a follower is known to have failed."""
         if self.failure:
             raise self.failure
 
-    @contextmanager
-    def running(self, plan: Plan) -> Iterator[None]:
-        """The others run a plan while the block does. Raises RankFailed if one ended meanwhile.
+    def send_plan(self, plan: Plan) -> None:
+        """Have the followers start a step."""
+        if self._sockets:
+            self._send(plan.for_followers())
 
-        A broken collective need not raise: on a GPU it returns whatever was in its buffers. So
-        the block must include the wait for the device, and nothing of it counts until it is left.
-        """
-        self.check()
-        if self._links and (plan.tasks or plan.installs):
-            self._send(plan.without_sampling())
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        """Raise RankFailed in place of an error that a follower's end has caused in the block."""
         try:
             yield
         except Exception:
             # A rank's end breaks the collectives a moment before its watcher knows the reason.
-            if self._links and self._failed.wait(_NOTICE_SECONDS):
+            if self._sockets and self._failed.wait(_NOTICE_SECONDS):
                 self.check()
             raise
-        if not self._closing and any(link.is_hung_up() for link in self._links):
+
+    def confirm_step(self) -> None:
+        """Raise RankFailed if a follower has ended. Call it after the wait for the device.
+
+        A broken collective need not raise: on a GPU it returns whatever was in its buffers. So no
+        result of a step counts until this has passed.
+        """
+        if not self._closing and any(link.is_hung_up() for link in self._sockets):
             self._failed.wait(_NOTICE_SECONDS)
             raise self.failure or RankFailed("A rank has stopped.")
         self.check()
 
     @contextmanager
     def loading(self, ref: AdapterRef) -> Iterator[None]:
-        """The others load an adapter while the block does. In the end all hold it, or none."""
+        """Have the followers load an adapter while the block does. All get it, or none."""
         self._answers[ref.digest] = SimpleQueue()
         self._send(ref)
         try:
             try:
                 yield
             finally:
-                error = self._await(ref.digest, peers.TIMEOUT.total_seconds())
+                error = self._await(ref.digest, collectives.TIMEOUT.total_seconds())
             if error:
                 raise AdapterError(error)
         except BaseException:
@@ -136,18 +152,20 @@ class Followers:
             raise
 
     def drop(self, digest: str) -> None:
-        self._send(Drop(digest))
+        self._send(DropAdapter(digest))
 
     def _send(self, order: Order) -> None:
-        for link in self._links:
+        for link in self._sockets:
             link.send(order)
 
     def _await(self, task: str, seconds: float | None) -> str | None:
         """Wait for every rank's answer, and return the first error."""
         errors = []
-        for _ in self._links:
+        for _ in self._sockets:
+            if self.failure:
+                break
             try:
-                errors += [] if self.failure else [self._answers[task].get(timeout=seconds).error]
+                errors.append(self._answers[task].get(timeout=seconds).error)
             except Empty:
                 self._fail(f"A rank has not answered for {seconds:g} s.")
         del self._answers[task]
@@ -159,17 +177,19 @@ class Followers:
                 match link.receive(SILENCE_SECONDS):
                     case Heartbeat(pid) if rank not in self._processes:
                         self._processes[rank] = psutil.Process(pid)
-                    case Room(free_bytes):
+                    case FreeMemory(free_bytes):
                         self.free_bytes.append(free_bytes)
-                    case Done() as done if answers := self._answers.get(done.task):
-                        answers.put(done)
+                    case Done() as done:
+                        answers = self._answers.get(done.task)
+                        if answers:
+                            answers.put(done)
         except TimeoutError:
             self._fail(f"Rank {rank} has been silent for {SILENCE_SECONDS:g} s.")
         except (EOFError, psutil.Error):
             self._fail(f"Rank {rank} has stopped{'.' if self._closing else _reason(life)}")
 
     def _fail(self, message: str) -> None:
-        """Ending the other ranks breaks any collective that this one is waiting in."""
+        """Note the failure, and kill the followers to break any collective that rank 0 waits in."""
         self.failure = self.failure or RankFailed(message)
         self._failed.set()
         for answers in list(self._answers.values()):
@@ -180,7 +200,7 @@ class Followers:
             self._wake()
 
     def _kill(self) -> None:
-        for link in self._links:
+        for link in self._sockets:
             link.hang_up()
         for process in list(self._processes.values()):
             with suppress(psutil.Error):
@@ -190,7 +210,7 @@ class Followers:
     def dismiss(self) -> None:
         """Tell the ranks to end, which also releases every thread that waits for one."""
         self._closing = True
-        for link in self._links:
+        for link in self._sockets:
             link.hang_up()
 
     def close(self) -> None:
@@ -199,7 +219,7 @@ class Followers:
             self._kill()
         for watcher in self._watchers:
             watcher.join()
-        for link in self._links:
+        for link in self._sockets:
             link.close()
 
 

@@ -1,68 +1,91 @@
-"""What a request does to its logits before the draw: biases, penalties, bans and masks."""
+"""Repetition, presence and frequency penalties, from token counts that stay on the device.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+Each penalized row keeps a list of the tokens that it has seen, and how often its answer has each
+token of the vocabulary. A step appends the drawn token to both without reading it on the host, and
+touches only the logits of listed tokens, which are far fewer than the vocabulary's.
+
+A list may name a token many times, and is padded with its first token. That is harmless, because
+every mention of a token computes the same new logit.
+"""
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from ...kernels.sampling import Upload
-from ..scheduler.plan import Draw, Tokens
-from ..structured.token_mask import Bits
+from ...kernels.batch import Ints
+from ...kernels.interface import AnyBackend
+from ..engine.request import Request
+
+_LARGEST_LOGIT = 1e30  # An extreme penalty must not make a logit infinite.
 
 
-def adjust(logits: Tensor, draws: Sequence[Draw], upload: Upload) -> Tensor:
-    """In place, with a row for each draw. It never waits for the device."""
-    flat, width = logits.view(-1), logits.shape[1]
-    given = [draw.sampling for draw in draws]
+class Penalties:
+    """The penalties and token counts of every row. Its tensors grow as requests need them."""
 
-    def add(places: NDArray[np.int64], values: NDArray[Any]) -> None:
-        flat.index_add_(0, upload(places), upload(values.astype(np.float32)))
+    def __init__(self, ops: AnyBackend, rows: int) -> None:
+        self._ops = ops
+        self._penalties = np.zeros((rows, 3))
+        """Each row's repetition, presence and frequency penalty."""
+        self._listed = np.zeros(rows, np.int64)
+        """The length of each row's list. It is 0 for a row without penalties."""
+        self._lists = torch.zeros(rows, 1, dtype=torch.int32, device=ops.device)
+        self._counts = torch.zeros(rows, 1, dtype=torch.int32, device=ops.device)
 
-    if any(biases := [list(each.logit_bias) for each in given]):
-        values = [value for each in given for value in each.logit_bias.values()]
-        add(_places(biases, width), np.array(values))
-    if any(repeats := [each.repetition_penalty != 1 for each in given]):
-        prompts = [d.prompt if own else () for d, own in zip(draws, repeats, strict=True)]
-        answers = [d.generated if own else () for d, own in zip(draws, repeats, strict=True)]
-        places = np.append(_places(prompts, width), _places(answers, width))
-        penalties = upload(
-            np.array([each.repetition_penalty for each in given], float)[places // width]
-        )
-        raw = flat[index := upload(places)].double()
-        flat[index] = (
-            torch.where(raw > 0, raw / penalties, raw * penalties).clamp_(-1e30, 1e30).float()
-        )
-    fines = [(each.presence_penalty, each.frequency_penalty) for each in given]
-    if any(seen := [d.generated if any(own) else () for d, own in zip(draws, fines, strict=True)]):
-        places, counts = np.unique(_places(seen, width), return_counts=True)
-        presence, frequency = np.array(fines)[places // width].T
-        add(places, -presence - frequency * counts)
-    if any(banned := [[token for token in d.banned if 0 <= token < width] for d in draws]):
-        places = _places(banned, width)
-        add(places, np.full(len(places), -np.inf))
-    if masks := {row: draw.allowed() for row, draw in enumerate(draws) if draw.allowed}:
-        _mask(logits, masks, upload)
-    return logits
+    def set_row(self, row: int, request: Request) -> None:
+        options = request.options
+        if not options.penalizes:
+            self._listed[row] = 0
+            return
+        repetition = options.repetition_penalty
+        self._penalties[row] = repetition, options.presence_penalty, options.frequency_penalty
+        # The prompt matters only to the repetition penalty, but a list may not be empty.
+        prompt = request.prompt if repetition != 1 else request.prompt[:1]
+        seen = np.unique(prompt + request.generated)
+        self._listed[row] = len(seen)
+        self._grow(len(seen), int(seen[-1]) + 1)
+        self._lists[row].fill_(int(seen[0]))
+        self._lists[row, : len(seen)] = self._ops.upload(seen)
+        self._counts[row].zero_()
+        if request.generated:
+            counts = np.bincount(request.generated)
+            self._counts[row, : len(counts)] = self._ops.upload(counts)
 
+    def apply(self, logits: Tensor, rows: Ints) -> bool:
+        """Penalize `logits[i]` for `rows[i]`, in place. Returns whether any row has penalties."""
+        draws = np.flatnonzero(self._listed[rows])
+        if not len(draws):
+            return False
+        rows = rows[draws]
+        longest = int(self._listed[rows].max())
+        self._grow(longest + 1, logits.shape[1])  # With room for the token that `count` adds.
+        draw_index, row_index = self._ops.upload(np.stack([draws, rows]))
+        repetition, presence, frequency = self._ops.upload(self._penalties[rows]).split(1, 1)
+        tokens = self._lists[row_index, :longest].long()
+        counts = self._counts[row_index[:, None], tokens]
+        raw = logits[draw_index[:, None], tokens].double()
+        repeated = torch.where(raw > 0, raw / repetition, raw * repetition)
+        fines = presence * (counts > 0) + frequency * counts
+        repeated = repeated.clamp_(-_LARGEST_LOGIT, _LARGEST_LOGIT).float()
+        logits[draw_index[:, None], tokens] = repeated - fines.float()
+        return True
 
-def _mask(logits: Tensor, masks: Mapping[int, Bits], upload: Upload) -> None:
-    """Bits are unpacked on the device. A batch's logits may be wider than an adapter's own."""
-    width = logits.shape[1]
-    packed = np.zeros((len(masks), -(-width // 8)), np.uint8)
-    for target, bits in zip(packed, masks.values(), strict=True):
-        target[: len(bits)] = bits[: len(target)]
-    unpacked = upload(packed)[:, :, None] & upload(1 << np.arange(8, dtype=np.uint8))
-    rows = upload(np.array(list(masks)))
-    possible = logits[rows].clamp_(min=-1e30)  # So that some token can always be drawn.
-    logits[rows] = possible.masked_fill_(unpacked.flatten(1)[:, :width] == 0, -torch.inf)
+    def count(self, rows: Ints, tokens: Tensor) -> None:
+        """Add the token that each row has drawn from the logits that `apply` penalized."""
+        draws = np.flatnonzero(self._listed[rows])
+        if not len(draws):
+            return
+        rows = rows[draws]
+        draw_index, row_index, ends = self._ops.upload(np.stack([draws, rows, self._listed[rows]]))
+        self._listed[rows] += 1
+        drawn = tokens[draw_index]
+        self._lists[row_index, ends] = drawn.int()
+        self._counts[row_index, drawn] += 1
 
-
-def _places(rows: Sequence[Tokens], width: int) -> NDArray[np.int64]:
-    """Where each row's tokens are in the flat logits."""
-    starts = np.repeat(np.arange(len(rows)) * width, [len(tokens) for tokens in rows])
-    flat = np.concatenate([np.asarray(tokens, np.int64) for tokens in rows])
-    flat += starts
-    return flat
+    def _grow(self, listed: int, vocab_size: int) -> None:
+        """Make room for lists of that length, and for the counts of that many tokens."""
+        if listed > self._lists.shape[1]:
+            padding = self._lists[:, :1].expand(-1, 2 * listed - self._lists.shape[1])
+            self._lists = torch.cat([self._lists, padding], 1)
+        if vocab_size > self._counts.shape[1]:
+            more = vocab_size - self._counts.shape[1]
+            self._counts = torch.nn.functional.pad(self._counts, (0, more))

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ...models import collectives as peers
+from ...models import collectives
 from ...models.checkpoint.fingerprint import Fingerprint
 from ..engine.request import AdapterRef
 from ..scheduler.plan import Plan
 from ..settings import EngineSettings
+from .rank import CacheSize
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class RankConfig:
     fingerprint: Fingerprint
     settings: EngineSettings
     rendezvous: Path
+    """The private folder that holds the ranks' sockets."""
 
     @property
     def address(self) -> str:
@@ -35,26 +37,23 @@ class RankConfig:
 
 
 @dataclass(frozen=True)
-class Room:
-    """The free bytes of a rank's device, if that has memory of its own."""
+class FreeMemory:
+    """A follower's report of the free bytes on its device, or None if that is the CPU."""
 
     free_bytes: int | None
 
 
 @dataclass(frozen=True)
-class Allotment:
-    """Rank 0's answer to the ranks' room: the KV pages that each of them holds."""
+class DropAdapter:
+    """An order to free an adapter's weights."""
 
-    pages: int
-
-
-@dataclass(frozen=True)
-class Drop:
     digest: str
 
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """A follower's sign of life, once a second."""
+
     pid: int
 
 
@@ -68,24 +67,24 @@ class Done:
 
 OPENING, LOADING = "opening the base", "loading the base"
 
-Order = Allotment | Plan | AdapterRef | Drop
-"""From rank 0: load the base, run a plan, load an adapter, or drop one."""
+Order = CacheSize | Plan | AdapterRef | DropAdapter
+"""What rank 0 may ask: load the base with that cache, run a plan, load an adapter, or drop one."""
 
 
 class RankSocket:
-    """Any thread may send, and one receives."""
+    """One end of the socket between rank 0 and a follower. Any thread may send; one receives."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(True)
         # A rank that has stopped reading must not hold up the sender for ever.
-        limit = struct.pack("ll", int(peers.TIMEOUT.total_seconds()), 0)
+        limit = struct.pack("ll", int(collectives.TIMEOUT.total_seconds()), 0)
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
         self._socket = connected
         self._connection = Connection(connected.dup().detach())
         self._sending = threading.Lock()
 
-    def send(self, message: Order | Heartbeat | Room | Done) -> None:
-        """A broken link is for the receiving thread to notice."""
+    def send(self, message: Order | Heartbeat | FreeMemory | Done) -> None:
+        """Send a message. If the socket is broken, the receiving thread finds out."""
         with self._sending:
             try:
                 self._connection.send(message)
@@ -93,7 +92,7 @@ class RankSocket:
                 self.hang_up()
 
     def receive(self, timeout: float | None = None) -> object:
-        """Raises TimeoutError, or EOFError once either side has hung up."""
+        """The next message. Raises TimeoutError, or EOFError once either side has hung up."""
         try:
             if timeout is None or self._connection.poll(timeout):
                 return self._connection.recv()
@@ -108,7 +107,7 @@ class RankSocket:
         return bool(poll.poll(0))
 
     def hang_up(self) -> None:
-        """Wakes whoever is sending or receiving, on both sides."""
+        """Break the connection, which wakes whoever sends or receives on either side."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

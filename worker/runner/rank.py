@@ -3,8 +3,7 @@
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,60 +16,91 @@ from ...models.checkpoint.base import BaseCheckpoint
 from ...models.collectives import Collectives
 from ...models.decoder import Decoder
 from ...models.parallel import Shard
-from ..scheduler.plan import Plan
+from ..scheduler.plan import Plan, ScoredRun
 from ..settings import EngineSettings
+from .input_batch import InputBatch
 
-SCORED_ROWS = 32
-"""A prompt's logits exist only this many rows at a time."""
+SCORED_TOKENS = 32
+"""The most tokens of a scored prompt whose logits exist at one time."""
+
+PackedAdapters = Callable[[str], Any]
+"""Gives the packed weights of a loaded adapter, by its digest."""
+
+
+class CacheSize(NamedTuple):
+    """The size of the KV cache, on which all ranks agree."""
+
+    pages: int
+    max_length: int
+    """The longest sequence, which sets the width of the block tables."""
 
 
 class Rank:
+    """One process's shard of the weights, its part of the KV cache, and its copy of the batch.
+
+    Logits take a collective, so all ranks of the last stage must ask for the same ones in the same
+    order. Only rank 0 gets them whole.
+    """
+
     def __init__(
         self,
         base: BaseCheckpoint,
         backend: AnyBackend,
         settings: EngineSettings,
         shard: Shard,
-        peers: Collectives | None,
-        pages: int,
+        collectives: Collectives | None,
+        cache: CacheSize,
     ) -> None:
         self._base, self.backend, self._shard = base, backend, shard
         torch.set_num_threads(settings.threads)
         self._decoder = Decoder(
-            base, backend, settings.quantization, settings.step.tokens, shard, peers
+            base, backend, settings.quantization, settings.step.tokens, shard, collectives
         )
         torch.set_num_threads(backend.torch_threads(settings.threads))
-        self._forward = self._decoder.bind(pages)
+        groups = len(self._decoder.kv_groups.windows)
+        self.inputs = InputBatch(backend, settings.step.sequences, groups, cache.max_length)
+        self._forward = self._decoder.bind(cache.pages, self.inputs.block_tables)
         _return_freed_memory()
 
     def pack(self, weights: AdapterWeights) -> Any:
+        """Lay out this rank's part of an adapter for the back end. Any thread may call it."""
         packed = self.backend.pack_adapter(shard_adapter(weights, self._base, self._shard))
         _return_freed_memory()
         return packed
 
-    def run(self, plan: Plan, packed: Callable[[str], Any]) -> Iterator[Tensor]:
-        """Yield the logits of the tasks that draw, if any do, and then each task's for its targets.
-
-        Every rank must run this to its end. Only rank 0 gets whole logits.
-        """
+    def forward(self, plan: Plan, packed: PackedAdapters) -> Batch:
+        """Make the plan's changes, and run its chunks through this rank's layers."""
         for slot, digest in plan.installs:
             self.backend.install(slot, packed(digest) if digest else None)
-        if not plan.tasks:
-            return
-        batch = Batch.of([task.chunk for task in plan.tasks])
-        self._forward(batch)
+        self.inputs.update(plan)
+        batch = self.inputs.next_batch(plan)
+        if len(batch):
+            self._forward(batch)
+        return batch
+
+    def draw_logits(self, plan: Plan, batch: Batch) -> Tensor:
+        """The logits after each chunk that draws a token."""
+        return self._decoder.logits(batch, plan.last_tokens())
+
+    def prompt_logits(self, run: ScoredRun, batch: Batch) -> Iterator[Tensor]:
+        """The logits before each of a run's targets, a few tokens at a time."""
+        end = run.first + len(run.targets)
+        for first in range(run.first, end, SCORED_TOKENS):
+            yield self._decoder.logits(batch, list(range(first, min(first + SCORED_TOKENS, end))))
+
+    def follow(self, plan: Plan, packed: PackedAdapters) -> None:
+        """Do the share of a step that falls to a rank other than 0."""
+        batch = self.forward(plan, packed)
         if not self._shard.is_last:
             return
-        bounds = list(accumulate((len(task.chunk.token_ids) for task in plan.tasks), initial=0))
-        if rows := [end - 1 for task, end in zip(plan.tasks, bounds[1:], strict=True) if task.draw]:
-            yield self._decoder.logits(batch, rows)
-        for task, start in zip(plan.tasks, bounds, strict=False):
-            for first in range(0, len(task.targets), SCORED_ROWS):
-                last = min(first + SCORED_ROWS, len(task.targets))
-                yield self._decoder.logits(batch, list(range(start + first, start + last)))
+        if len(plan.drawing):
+            self.draw_logits(plan, batch)
+        for run in plan.scored:
+            for _ in self.prompt_logits(run, batch):
+                pass
 
 
 def _return_freed_memory() -> None:
-    """glibc would keep what loading has freed, for each thread that has loaded."""
-    with suppress(AttributeError):
+    """Give the system what loading has freed. glibc would keep it, for each loading thread."""
+    with suppress(AttributeError):  # musl has no such call.
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,91 +1,123 @@
-"""Runs a plan on every rank, and turns the logits into results, with one wait for the device."""
+"""Runs a plan on every rank, and turns its logits into outputs.
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+`launch` queues all of a step's work and never waits for the device. `collect` waits once, for one
+array that holds all results. On the CPU nothing is queued, so `launch` does the work itself.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..engine.request import LogprobsMode, Score
-from ..scheduler.plan import Plan, Result, Task
-from . import logprobs as scores
-from . import sampler as sampling
+from ...kernels.batch import Batch
+from ..engine.request import GenerationError, LogprobsMode, Output
+from ..scheduler.plan import Plan, ScoredRun
+from . import logprobs
 from .leader import Followers
-from .rank import Rank
+from .rank import PackedAdapters, Rank
+from .sampler import Sampler
 
-Tables = Iterator[NDArray[Any]]
+NOT_FINITE = "The model's output is not finite: its weights overflow. Try the dtype float32."
+
+
+class InFlight(NamedTuple):
+    """A step that has been launched."""
+
+    plan: Plan
+    results: Tensor | None
+    """The step's tables on the device, end to end. A step in the middle of a prompt has none."""
+    shapes: list[torch.Size]
+    """The tables' shapes: the draws' if there are any, then one for each scored run."""
+    reported: dict[int, int]
+    """The draws whose scores are reported, each with how many of the likeliest tokens."""
 
 
 class Runner:
+    """Rank 0's driver of a step. It alone samples."""
+
     def __init__(
-        self, rank: Rank, followers: Followers, packed: Callable[[str], Any], mode: LogprobsMode
+        self, rank: Rank, followers: Followers, packed: PackedAdapters, mode: LogprobsMode
     ) -> None:
         self._rank, self._ops, self._followers, self._packed = rank, rank.backend, followers, packed
-        self._processed, self._normalize = mode.startswith("processed"), mode.endswith("logprobs")
+        self._sampler = Sampler(rank.backend, len(rank.inputs.lengths), mode)
+        self._normalize = mode.endswith("logprobs")
 
-    def run(self, plan: Plan) -> list[Result]:
-        with self._followers.running(plan):
-            logits = self._rank.run(plan, self._packed)
-            drawing = [task for task in plan.tasks if task.draw]
-            tables = self._draw(drawing, next(logits)) if drawing else []
-            tables += [self._score_prompt(task, logits) for task in plan.tasks if task.targets]
-            next(logits, None)  # A step that needs no logits has not begun yet.
+    def launch(self, plan: Plan) -> InFlight:
+        """Start a step: the forward pass, the logits and the sampling."""
+        self._followers.check()
+        if plan.is_empty:
+            return InFlight(plan, None, [], {})
+        self._followers.send_plan(plan)
+        for row, request in plan.new_requests.items():
+            self._sampler.set_row(row, request)
+        tables: list[Tensor] = []
+        reported: dict[int, int] = {}
+        with self._followers.explaining_errors():
+            batch = self._rank.forward(plan, self._packed)
+            if len(plan.drawing):
+                rows = plan.rows[plan.drawing]
+                logits = self._rank.draw_logits(plan, batch)
+                draws = self._sampler.draw(
+                    logits, rows, self._rank.inputs.lengths[rows], plan.masks
+                )
+                tables += [draws.tokens, draws.peaks]
+                if draws.scores is not None:
+                    tables.append(draws.scores)
+                    reported = draws.reported
+            tables += [self._score_prompt(run, batch) for run in plan.scored]
+        results = torch.cat([table.flatten().double() for table in tables]) if tables else None
+        return InFlight(plan, results, [table.shape for table in tables], reported)
 
-            fetched = self._fetch(tables)  # Lazy: a step in the middle of a prompt need not wait.
-            drawn = iter(_read_draws(drawing, fetched) if drawing else ())
-            results = [next(drawn) if task.draw else Result() for task in plan.tasks]
-            return [
-                _with_targets(result, task, next(fetched)) if task.targets else result
-                for task, result in zip(plan.tasks, results, strict=True)
-            ]
-
-    def _draw(self, tasks: Sequence[Task], logits: Tensor) -> list[Tensor]:
-        """The tokens, the largest logits, and the scores if any task wants them."""
-        ops, draws = self._ops, [task.draw for task in tasks if task.draw]
-        counts = {row: task.logprobs for row, task in enumerate(tasks) if task.logprobs is not None}
-        if not counts:
-            return list(sampling.choose_rows(ops, logits, draws))
-        rows = ops.upload(np.array(list(counts)))
-        scored = logits[rows]  # A copy, since choosing changes them.
-        tokens, peaks = sampling.choose_rows(ops, logits, draws)
-        if self._processed:
-            scored = sampling.processed(ops, scored, [draws[row] for row in counts], tokens[rows])
-        table = scores.tabulate(scored, tokens[rows], max(counts.values()), self._normalize)
-        return [tokens, peaks, table]
-
-    def _score_prompt(self, task: Task, batches: Iterator[Tensor]) -> Tensor:
-        targets, tables = self._ops.upload(np.array(task.targets)), []
-        while len(targets):
-            logits = next(batches)
-            own, targets = targets[: len(logits)], targets[len(logits) :]
-            tables.append(scores.tabulate(logits, own, task.target_logprobs, self._normalize))
+    def _score_prompt(self, run: ScoredRun, batch: Batch) -> Tensor:
+        targets, tables, done = self._ops.upload(np.array(run.targets)), [], 0
+        for logits in self._rank.prompt_logits(run, batch):
+            tokens = targets[done : done + len(logits)]
+            tables.append(logprobs.tabulate(logits, tokens, run.likeliest, self._normalize))
+            done += len(logits)
         return torch.cat(tables)
 
-    def _fetch(self, tables: list[Tensor]) -> Tables:
-        values = self._ops.download(torch.cat([table.flatten().double() for table in tables]))
-        for table in tables:
-            yield values[: table.numel()].reshape(table.shape)
-            values = values[table.numel() :]
+    def collect(self, step: InFlight) -> list[Output]:
+        """Wait for a step, and return an output for each of its chunks."""
+        plan = step.plan
+        with self._followers.explaining_errors():
+            values = np.empty(0) if step.results is None else self._ops.download(step.results)
+        self._followers.confirm_step()
+        tables = _split(values, step.shapes)
+        outputs = [Output(request_id) for request_id in plan.request_ids]
+        if len(plan.drawing):
+            _read_draws([outputs[chunk] for chunk in plan.drawing.tolist()], step.reported, tables)
+        for run, table in zip(plan.scored, tables, strict=True):
+            if logprobs.are_finite(table):
+                scores = tuple(logprobs.read(row, run.likeliest) for row in table)
+                outputs[run.chunk].prompt_scores = scores
+            else:
+                _fail(outputs[run.chunk])
+        return outputs
 
 
-def _read_draws(tasks: Sequence[Task], tables: Tables) -> list[Result]:
-    tokens, peaks = next(tables).tolist(), next(tables).tolist()
-    rows = iter(next(tables) if any(task.logprobs is not None for task in tasks) else ())
-
-    def score(task: Task) -> Score | None:
-        return None if task.logprobs is None else scores.read(next(rows), task.logprobs)
-
-    return [
-        Result(int(token), own) if math.isfinite(peak) else Result(finite=False)
-        for token, peak, own in zip(tokens, peaks, map(score, tasks), strict=True)
-    ]
+def _split(values: NDArray[Any], shapes: list[torch.Size]) -> Iterator[NDArray[Any]]:
+    start = 0
+    for shape in shapes:
+        yield values[start : start + shape.numel()].reshape(shape)
+        start += shape.numel()
 
 
-def _with_targets(result: Result, task: Task, table: NDArray[Any]) -> Result:
-    target_scores = tuple(scores.read(row, task.target_logprobs) for row in table)
-    finite = result.finite and all(math.isfinite(each.logprob) for each in target_scores)
-    return replace(result, target_scores=target_scores, finite=finite)
+def _read_draws(
+    outputs: list[Output], reported: dict[int, int], tables: Iterator[NDArray[Any]]
+) -> None:
+    """Put each draw's token and score into its output."""
+    tokens, finite = next(tables).astype(np.int64), np.isfinite(next(tables))
+    for output, token in zip(outputs, tokens.tolist(), strict=True):
+        output.tokens = (token,)
+    if reported:
+        for (draw, likeliest), row in zip(reported.items(), next(tables), strict=True):
+            outputs[draw].scores = (logprobs.read(row, likeliest),)
+    for draw in np.flatnonzero(~finite).tolist():
+        _fail(outputs[draw])
+
+
+def _fail(output: Output) -> None:
+    output.tokens, output.scores, output.error = (), (), GenerationError(NOT_FINITE)

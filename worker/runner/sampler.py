@@ -1,51 +1,182 @@
-"""Chooses the next tokens: a request's settings, as the back end's picks."""
+"""Draws the next tokens from a step's logits, with each row's sampling options.
+
+The options apply in vLLM's order: logit bias, penalties, the ban on ending before `min_tokens`,
+the constraints' mask, and then temperature, min-p, top-k and top-p, which the back end applies as
+it draws. A new option is read in `set_row` and applied in `_adjust`. Invariants:
+
+- Nothing here waits for the device.
+- A draw depends only on its own logits, options, seed, choice and position. So an answer is the
+  same in any batch, after a preemption, and on another replica.
+"""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ...kernels.batch import Ints
 from ...kernels.interface import AnyBackend
-from ...kernels.sampling import GREEDY, Pick, filtered
-from ..scheduler.plan import Draw
-from .penalties import adjust
+from ...kernels.sampling import PICK, Picks, filtered
+from ..engine.request import LogprobsMode, Request
+from ..structured.token_mask import Bits
+from . import logprobs
+from .penalties import Penalties
 
-GREEDY_BELOW = 1e-5
-HOTTEST = 1e30  # One that float32 rounds to infinity would turn impossible tokens into NaN.
-
-
-def choose_rows(ops: AnyBackend, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor]:
-    """Each row's token, and its largest logit before `logits` were adjusted in place."""
-    tokens, peaks = ops.likeliest(logits)
-    if all(map(_is_plain_greedy, draws)):
-        return tokens, peaks
-    return ops.sample(adjust(logits, draws, ops.upload), _picks(logits, draws)), peaks
+_GREEDY_BELOW = 1e-5
+_HOTTEST = 1e30  # A temperature that float32 rounds to infinity would turn -inf into NaN.
+_BEYOND_ANY_VOCABULARY = 2**31
+_UNREPORTED = -1
 
 
-def processed(ops: AnyBackend, logits: Tensor, draws: Sequence[Draw], tokens: Tensor) -> Tensor:
-    """In place: the logits that `tokens` were drawn from. A greedy draw filters none."""
-    return filtered(adjust(logits, draws, ops.upload), _picks(logits, draws), tokens, ops.upload)
+class Draws(NamedTuple):
+    """A step's draws, still on the device."""
+
+    tokens: Tensor
+    peaks: Tensor
+    """Each draw's largest logit before any adjustment, which shows an overflow."""
+    reported: dict[int, int]
+    """The draws whose scores are reported, each with how many of the likeliest tokens."""
+    scores: Tensor | None
+    """A row of `logprobs.tabulate` for each of those."""
 
 
-def uniform(draw: Draw) -> float:
-    """In [0, 1). It depends only on seed, choice and position, whatever shares the batch."""
-    key = f"{draw.sampling.seed} {draw.choice} {draw.position}".encode()
-    return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48
+class _Bias(NamedTuple):
+    """Values that are added to some tokens' logits."""
+
+    tokens: NDArray[np.int64]
+    values: NDArray[np.float32]
 
 
-def _is_plain_greedy(draw: Draw) -> bool:
-    sampling = draw.sampling
-    adjusted = sampling.penalizes or sampling.logit_bias or draw.banned or draw.allowed
-    return sampling.temperature < GREEDY_BELOW and not adjusted
+def uniform(stream: bytes, position: int) -> float:
+    """The random number in [0, 1) for the token at `position`. `stream` names seed and choice."""
+    digest = hashlib.blake2b(b"%s %d" % (stream, position), digest_size=6).digest()
+    return int.from_bytes(digest) / 2**48
 
 
-def _picks(logits: Tensor, draws: Sequence[Draw]) -> list[Pick]:
-    def pick(draw: Draw) -> Pick:
-        given = draw.sampling
-        if given.temperature < GREEDY_BELOW:
-            return GREEDY
-        top_k = given.top_k if 0 < given.top_k < logits.shape[1] else 0
-        temperature = min(given.temperature, HOTTEST)
-        return Pick(temperature, given.min_p, top_k, given.top_p, uniform(draw))
+class Sampler:
+    """The running sequences' sampling options, in arrays by row."""
 
-    return list(map(pick, draws))
+    def __init__(self, ops: AnyBackend, rows: int, mode: LogprobsMode) -> None:
+        self._ops = ops
+        self._reports_processed = mode.startswith("processed")
+        self._normalize = mode.endswith("logprobs")
+        self._picks: Picks = np.zeros(rows, PICK)
+        self._streams = [b""] * rows
+        self._logprobs = np.full(rows, _UNREPORTED)
+        self._biases: dict[int, _Bias] = {}
+        self._end_bans: dict[int, _Bias] = {}
+        self._may_end_from = np.zeros(rows, np.int64)
+        """The first position at which each row's answer has `min_tokens`."""
+        self._penalties = Penalties(ops, rows)
+
+    def set_row(self, row: int, request: Request) -> None:
+        """Give a row to a request, in place of whatever it had."""
+        options = request.options
+        if options.temperature < _GREEDY_BELOW:
+            self._picks[row] = (0, 0, 0, 1, 0)
+        else:
+            temperature = min(options.temperature, _HOTTEST)
+            top_k = min(max(options.top_k, 0), _BEYOND_ANY_VOCABULARY)
+            self._picks[row] = (temperature, options.min_p, top_k, options.top_p, 0)
+        self._streams[row] = f"{options.seed} {request.choice}".encode()
+        self._logprobs[row] = _UNREPORTED if options.logprobs is None else options.logprobs
+        self._biases.pop(row, None)
+        if options.logit_bias:
+            self._biases[row] = _bias(options.logit_bias)
+        self._end_bans.pop(row, None)
+        if options.min_tokens:
+            self._end_bans[row] = _bias(dict.fromkeys(request.end_ids, -np.inf))
+            self._may_end_from[row] = len(request.prompt) + options.min_tokens
+        self._penalties.set_row(row, request)
+
+    def draw(self, logits: Tensor, rows: Ints, positions: Ints, masks: Mapping[int, Bits]) -> Draws:
+        """Draw the token at `positions[i]` of `rows[i]` from `logits[i]`, which it may change."""
+        ops = self._ops
+        tokens, peaks = ops.likeliest(logits)
+        picks = self._step_picks(rows, positions, logits.shape[1])
+        wanted = self._logprobs[rows]
+        reported = np.flatnonzero(wanted != _UNREPORTED)
+        index = ops.upload(reported) if len(reported) else None
+        if index is not None and not self._reports_processed:
+            scored = logits[index]
+        adjusted = self._adjust(logits, rows, positions, masks)
+        if index is not None and self._reports_processed:
+            scored = logits[index]
+        if adjusted or picks["temperature"].any():
+            tokens = ops.sample(logits, picks)
+        self._penalties.count(rows, tokens)
+        if index is None:
+            return Draws(tokens, peaks, {}, None)
+
+        if self._reports_processed:
+            scored = filtered(scored, picks[reported], tokens[index], ops.upload)
+        table = logprobs.tabulate(scored, tokens[index], int(wanted.max()), self._normalize)
+        counts = dict(zip(reported.tolist(), wanted[reported].tolist(), strict=True))
+        return Draws(tokens, peaks, counts, table)
+
+    def _step_picks(self, rows: Ints, positions: Ints, width: int) -> Picks:
+        picks = self._picks[rows]
+        random = np.flatnonzero(picks["temperature"])
+        if len(random):
+            picks["top_k"][picks["top_k"] >= width] = 0
+            places = zip(rows[random].tolist(), positions[random].tolist(), strict=True)
+            picks["uniform"][random] = [uniform(self._streams[row], at) for row, at in places]
+        return picks
+
+    def _adjust(
+        self, logits: Tensor, rows: Ints, positions: Ints, masks: Mapping[int, Bits]
+    ) -> bool:
+        """Apply biases, penalties, bans and masks in place. Returns whether any row had one."""
+        biases = _by_draw(rows, self._biases)
+        self._add(logits, biases)
+        penalized = self._penalties.apply(logits, rows)
+        bans = _by_draw(rows, self._end_bans)
+        bans = {
+            draw: ban
+            for draw, ban in bans.items()
+            if positions[draw] < self._may_end_from[rows[draw]]
+        }
+        self._add(logits, bans)
+        if masks:
+            self._mask(logits, _by_draw(rows, masks))
+        return bool(biases or penalized or bans or masks)
+
+    def _add(self, logits: Tensor, biases: Mapping[int, _Bias]) -> None:
+        if not biases:
+            return
+        width = logits.shape[1]
+        tokens = np.concatenate([bias.tokens for bias in biases.values()])
+        values = np.concatenate([bias.values for bias in biases.values()])
+        draws = np.repeat(list(biases), [len(bias.tokens) for bias in biases.values()])
+        known = tokens < width
+        places = (draws * width + tokens)[known]
+        logits.view(-1).index_add_(0, self._ops.upload(places), self._ops.upload(values[known]))
+
+    def _mask(self, logits: Tensor, masks: Mapping[int, Bits]) -> None:
+        """Rule out the tokens that masks forbid. A mask may be narrower than the batch's logits."""
+        upload, width = self._ops.upload, logits.shape[1]
+        packed = np.zeros((len(masks), -(-width // 8)), np.uint8)
+        for target, bits in zip(packed, masks.values(), strict=True):
+            target[: len(bits)] = bits[: len(target)]
+        unpacked = upload(packed)[:, :, None] & upload(1 << np.arange(8, dtype=np.uint8))
+        draws = upload(np.array(list(masks)))
+        possible = logits[draws].clamp_(min=-1e30)  # So that some token can always be drawn.
+        logits[draws] = possible.masked_fill_(unpacked.flatten(1)[:, :width] == 0, -torch.inf)
+
+
+def _bias(values: Mapping[int, float]) -> _Bias:
+    """Leaves out ids that no token can have, since a stop token may be any number."""
+    tokens = [token for token in values if 0 <= token < _BEYOND_ANY_VOCABULARY]
+    amounts = [values[token] for token in tokens]
+    return _Bias(np.array(tokens, np.int64), np.array(amounts, np.float32))
+
+
+def _by_draw(rows: Ints, by_row: Mapping[int, Any]) -> dict[int, Any]:
+    """The values of the rows that draw in this step, by their index among the draws."""
+    if not by_row:
+        return {}
+    return {draw: by_row[row] for draw, row in enumerate(rows.tolist()) if row in by_row}

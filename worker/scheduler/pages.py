@@ -1,103 +1,110 @@
-"""Which KV pages are in use, and which still hold a prefix worth reusing."""
+"""The pool of KV pages: which are in use, and which still hold a prefix worth reusing.
 
-import hashlib
-from array import array
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+A page is in one of three states. It is *used* while any sequence holds it. When the last one lets
+go, it becomes *idle* if it has been published under a key, and *free* otherwise. An idle page is
+still found by its key, until the pool runs out of free pages and takes the oldest idle one.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...kernels.batch import PAGE_SIZE
 
 
 class PageKey(NamedTuple):
-    """Stands for a full page and every token before it, under one adapter's digest."""
+    """Identifies the content of a full page in the prefix cache."""
 
-    owner: str
-    chain: bytes
-
-    @staticmethod
-    def root(owner: str, salt: str) -> "PageKey":
-        return PageKey(owner, hashlib.sha256(salt.encode(errors="surrogatepass")).digest())
-
-    def next(self, tokens: Sequence[int], media: str = "") -> "PageKey":
-        """`media` tells apart the images or clips that begin among equal tokens."""
-        content = self.chain + array("i", tokens).tobytes() + media.encode()
-        return PageKey(self.owner, hashlib.sha256(content).digest())
+    digest: str
+    """The adapter that computed it. It is empty for the base."""
+    group: int
+    """The group of layers whose keys and values the page holds."""
+    prefix_hash: bytes
+    """The hash of the page's tokens and of all tokens before them."""
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-class Pages:
-    """A new page is a freed one, else an untouched one, else the least recently used prefix."""
+class PagePool:
+    """Hands out page numbers, counts their users, and finds published pages by their keys."""
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self._users: Counter[int] = Counter()
-        self._freed: list[int] = []
+        self._users: dict[int, int] = {}
+        self._free: list[int] = []
+        # Pages from here on have never been used. They come after freed ones, since the
+        # operating system gives a page memory only when it is first written.
         self._untouched = 0
-        self._idle = OrderedDict[int, None]()  # Cached and unused, oldest first.
-        self._cached: dict[str, dict[bytes, int]] = {}  # By owner, then chain.
+        self._idle = OrderedDict[int, None]()  # The least recently used is first.
+        self._published: dict[str, dict[PageKey, int]] = {}  # By digest, for `forget`.
         self._keys: dict[int, PageKey] = {}
 
     @property
     def used(self) -> int:
         return len(self._users)
 
-    def find(self, keys: Iterable[PageKey]) -> list[int]:
-        """The pages of the longest cached prefix."""
-        found = []
-        for key in keys:
-            if (page := self._cached.get(key.owner, {}).get(key.chain)) is None:
-                break
-            found.append(page)
-        return found
+    def find(self, key: PageKey) -> int | None:
+        pages = self._published.get(key.digest)
+        return pages.get(key) if pages else None
 
-    def can_take(self, fresh: int, cached: Sequence[int] = ()) -> bool:
+    def can_take(self, fresh: int, cached: Iterable[int] = ()) -> bool:
+        """Whether there is room to share the `cached` pages and to take `fresh` new ones."""
         return fresh + sum(page in self._idle for page in cached) <= self.total - self.used
 
-    def take(self, fresh: int, cached: Sequence[int] = ()) -> list[int]:
-        for page in cached:
+    def share(self, pages: Iterable[int]) -> None:
+        """Add a user to pages that `find` gave."""
+        for page in pages:
             self._idle.pop(page, None)
-        pages = [*cached, *(self._fresh() for _ in range(fresh))]
-        self._users.update(pages)
-        return pages
+            self._users[page] = self._users.get(page, 0) + 1
 
-    def _fresh(self) -> int:
-        if self._freed:
-            return self._freed.pop()
-        if self._untouched < self.total:
+    def take(self) -> int:
+        """A new page with one user. `can_take` must have allowed it."""
+        if self._free:
+            page = self._free.pop()
+        elif self._untouched < self.total:
+            page = self._untouched
             self._untouched += 1
-            return self._untouched - 1
-        page, _ = self._idle.popitem(last=False)
-        self.retract([page])
+        else:
+            page, _ = self._idle.popitem(last=False)
+            self._unpublish(page)
+        self._users[page] = 1
         return page
 
-    def publish(self, page: int, key: PageKey) -> None:
-        if self._cached.setdefault(key.owner, {}).setdefault(key.chain, page) == page:
-            self._keys[page] = key
-
-    def retract(self, pages: Sequence[int]) -> None:
-        """Stop offering pages. None of them is idle."""
+    def release(self, pages: Iterable[int]) -> None:
+        """Take a user from each page. Of those that turn idle, the first is evicted first."""
         for page in pages:
-            if key := self._keys.pop(page, None):
-                del self._cached[key.owner][key.chain]
-                if not self._cached[key.owner]:
-                    del self._cached[key.owner]
-
-    def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # So that a prefix loses its end first.
             self._users[page] -= 1
             if self._users[page] == 0:
                 del self._users[page]
                 if page in self._keys:
                     self._idle[page] = None
                 else:
-                    self._freed.append(page)
+                    self._free.append(page)
 
-    def forget(self, owner: str) -> None:
-        """No sequence of that owner is running."""
-        for page in self._cached.pop(owner, {}).values():
-            del self._idle[page], self._keys[page]
-            self._freed.append(page)
+    def publish(self, page: int, key: PageKey) -> None:
+        """Offer a used page to later sequences, unless another page has that key already."""
+        if self._published.setdefault(key.digest, {}).setdefault(key, page) == page:
+            self._keys[page] = key
+
+    def retract(self, key: PageKey) -> None:
+        """Stop offering the page with that key, if there is one. Its users keep it."""
+        page = self.find(key)
+        if page is None:
+            return
+        self._unpublish(page)
+        if page in self._idle:
+            del self._idle[page]
+            self._free.append(page)
+
+    def forget(self, digest: str) -> None:
+        """Retract all pages of an adapter."""
+        for key in list(self._published.get(digest, ())):
+            self.retract(key)
+
+    def _unpublish(self, page: int) -> None:
+        key = self._keys.pop(page)
+        del self._published[key.digest][key]
+        if not self._published[key.digest]:
+            del self._published[key.digest]

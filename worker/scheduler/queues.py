@@ -9,6 +9,8 @@ from ..engine.request import AdapterRef, Request, digest_of
 
 
 class _Queued(Protocol):
+    """Anything that stands for a request."""
+
     request: Request
 
 
@@ -20,7 +22,7 @@ class Queues(Generic[T]):
 
     def __init__(self) -> None:
         self.tenants: OrderedDict[str, OrderedDict[str, deque[T]]] = OrderedDict()
-        """By tenant, then digest. At both levels, the one whose turn is longest ago is first."""
+        """The queues by tenant, then by digest. Whoever's last turn is longest ago comes first."""
         self._digests, self._count = Counter[str](), 0
 
     def __len__(self) -> int:
@@ -30,9 +32,9 @@ class Queues(Generic[T]):
         return digest in self._digests
 
     def add(self, item: T) -> None:
-        self._make_place(item).append(item)
+        self._enter(item).append(item)
 
-    def _make_place(self, item: T) -> deque[T]:
+    def _enter(self, item: T) -> deque[T]:
         """Count an item, and return the queue that it must go into."""
         tenant, digest = _key(item)
         self._digests[digest] += 1
@@ -64,7 +66,7 @@ class Queues(Generic[T]):
         return queues[digest][0] if queues and digest in queues else None
 
     def heads(self) -> Iterator[T]:
-        """The first of every queue, in the order of their turns."""
+        """The first item of every queue, in the order of their turns."""
         rounds = zip_longest(*(queues.values() for queues in self.tenants.values()))
         return (queue[0] for queue in chain.from_iterable(rounds) if queue)
 

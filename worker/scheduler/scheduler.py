@@ -1,339 +1,364 @@
-"""Decides what each step runs. It is plain data in and out: no tensors, threads or clocks.
+"""Decides what each step runs: `plan` before the step, and `apply` after it.
 
-Tenants divide the batch and the pages by weight, as holdings.py describes. They get new slots in
-turn, whatever their weight, and they take turns at the steps that read prompts.
+There is one mode. Decoding is a chunk of one token, and a step mixes such chunks with chunks of
+prompts, up to a budget of tokens. Invariants:
+
+- A sequence either waits and holds nothing, or runs and holds a row, its adapter's slot and its
+  pages. It is admitted only when it can take all three together, so nothing deadlocks.
+- A preempted sequence keeps its tokens, waits again, and later recomputes what is no longer cached.
+- `plan` and `apply` alternate. Requests may be added and removed between the two.
+- Sequences that decode come before prompts, so a long prompt never stops a stream.
+- Tenants divide rows and pages by weight (running.py), get new slots in turn (slot_turns.py), and
+  take turns at the steps that compute prompts.
 """
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
 
-from ...kernels.batch import PAGE_SIZE
-from ...kernels.weights import Footprint
+import numpy as np
+
+from ...kernels.batch import PAGE_SIZE, Overlay
+from ...models.media.placeholders import overlay
 from ..engine.request import AdapterRef, GenerationError, Output, Request
-from .holdings import Holdings
-from .pages import Pages, pages_for
-from .plan import Plan, Result, Task
-from .sequence import Sequence
-from .slots import Claim, Slots
+from ..structured.token_mask import Bits, TokenMasks
+from .kv_cache import KvCache, Prefix
+from .plan import NewRow, Plan, ScoredRun
+from .running import Running
+from .sequence import NO_ROW, Sequence
+from .slot_turns import Loaded, SlotTurns
+from .slots import Slots
 from .waiting import Waiting
 
-NOT_FINITE = "The model's output is not finite: its weights overflow. Try --dtype float32."
-_MOST_COST = 4  # Smaller chunks would spend their time on reading the weights.
-_last_read = attrgetter("last_read")
+_MOST_TOKEN_COST = 4  # Smaller chunks would spend their time on reading the weights.
+
+_Starts = dict[Sequence, int]
+"""A step's chunks. Each runs from this position to its sequence's `computed`."""
 
 
 @dataclass(frozen=True)
 class StepLimits:
+    """How much one step may do. The defaults are the CPU's."""
+
     tokens: int = 256
-    """A step's budget. Prompts are as fast in chunks of this size, and streams pause for less."""
+    """The budget of tokens. Larger chunks make prompts no faster, and streams pause for longer."""
     sequences: int = 64
     context: int = 1024
-    """While streams wait for the step, each such stretch behind a token adds one to its cost."""
-
-
-class _Reservation(NamedTuple):
-    """The waiter whose adapter gets the next slot."""
-
-    waiter: Sequence
-    claim: Claim
+    """The context that makes a prompt's token cost one more of the budget, while streams wait."""
 
 
 class Scheduler:
+    """Holds an engine's requests, and turns them into plans."""
+
     def __init__(
-        self, pages: Pages, slots: Slots, limits: StepLimits, rotary_set: Callable[[int], int]
+        self,
+        cache: KvCache,
+        slots: Slots,
+        masks: TokenMasks,
+        limits: StepLimits,
+        rotary_set: Callable[[int], int],
     ) -> None:
-        self.pages, self.slots, self._limits, self._rotary_set = pages, slots, limits, rotary_set
+        """`rotary_set` says which rotary frequencies a sequence of some length uses."""
+        self.cache, self.slots = cache, slots
         self.waiting = Waiting()
-        self.running: list[Sequence] = []
-        """In order of admission."""
+        self.running = Running(limits.sequences, cache)
         self.preemptions = 0
+        self._masks, self._limits, self._rotary_set = masks, limits, rotary_set
+        self._slot_turns = SlotTurns(slots, self.waiting, self.running, self._preempt)
         self._sequences: dict[int, Sequence] = {}
-        self.paused: dict[int, Sequence] = {}
-        self._arrivals = self._step = self._last_admission = 0
-        self._held = Holdings(limits.sequences, pages.total)
-        self._last_seated = Counter[str]()
-        """By tenant: the last step in which an adapter turned busy for it."""
-        self._reserved: _Reservation | None = None
-        """Only while several tenants compete."""
+        self._arrivals = 0
+        self._step = 0
+        self._last_admission = 0
+        self._new_rows: list[NewRow] = []
+        self._new_requests: dict[int, Request] = {}
 
     def add(self, request: Request) -> None:
         self._arrivals += 1
-        sequence = Sequence(request, self._arrivals, [*request.prompt, *request.generated])
+        sequence = Sequence(request, self._arrivals)
         self._sequences[request.id] = sequence
         self.waiting.add(sequence)
 
     def remove(self, request_id: int) -> None:
-        """End a request wherever it is. One that has already ended is ignored."""
-        self.pause(request_id)
-        self.paused.pop(request_id, None)
-
-    def pause(self, request_id: int) -> None:
-        """Free its pages and its slot, and run it no more until it is resumed."""
-        if sequence := self._sequences.pop(request_id, None):
-            if sequence.pages:
-                self._stop(sequence)
-            else:
-                self.waiting.remove(sequence)
-            self.paused[request_id] = sequence
-
-    def resume(self, request_id: int) -> None:
-        if sequence := self.paused.pop(request_id, None):
-            self._sequences[request_id] = sequence
-            self.waiting.put_back(sequence)
+        """End a request, whether it runs or waits. One that has already ended is ignored."""
+        sequence = self._sequences.pop(request_id, None)
+        if sequence is None:
+            return
+        if sequence.row == NO_ROW:
+            self.waiting.remove(sequence)
+        else:
+            self._stop(sequence)
 
     def wanted(self) -> Iterator[AdapterRef]:
         """The waiting requests' adapters, the most urgent first."""
         return self.waiting.wanted()
 
     def fail_waiting(self, digest: str, error: GenerationError) -> list[Output]:
-        failed = [each.request.id for each in self.waiting.of_adapter(digest)]
+        """End the requests that wait for an adapter, and return their last outputs."""
+        failed = [sequence.request.id for sequence in self.waiting.of_adapter(digest)]
         for request_id in failed:
             self.remove(request_id)
         return [Output(request_id, error=error) for request_id in failed]
 
     def forget(self, digest: str) -> bool:
-        """Free an adapter's slot and cached pages, unless a request still needs it."""
-        if digest in self._held.digests or digest in self.waiting:
-            return False
-        if any(each.digest == digest for each in self.paused.values()):
+        """Free an adapter's slot and cached pages. Returns False if a request still needs it."""
+        if digest in self.running.digests or digest in self.waiting:
             return False
         self.slots.remove(digest)
-        self.pages.forget(digest)
+        self.cache.forget(digest)
         return True
 
-    def plan(self, loaded: Mapping[str, Footprint]) -> Plan:
-        """`loaded` holds the adapters that are in the host cache."""
+    # Before a step.
+
+    def plan(self, loaded: Loaded) -> Plan:
+        """Choose the next step's work. Only adapters that are `loaded` can get a slot."""
         self._step += 1
-        self._make_room()
-        self._share_slots(loaded)
-        self._share_room(loaded)
-        tasks: list[Task] = []
-        budget, streams = self._limits.tokens, False
-        for sequence in self._running_then_admitted(loaded):
-            if tasks and self.slots.is_filling(sequence.digest):
-                continue  # The whole step would wait for its copy.
-            cost = 1
-            if sequence.decoding:
-                streams = True
-            else:
-                sequence.last_read = self._step
-                if streams:
-                    cost = min(1 + sequence.computed // self._limits.context, _MOST_COST)
-            tasks.append(self._schedule(sequence, max(1, budget // cost)))
-            budget -= cost * len(tasks[-1].chunk.token_ids)
-            if budget < cost:
-                break
-        self.slots.seat_pins(loaded)
-        tasks.sort(key=lambda task: task.chunk.slot)
-        return Plan(tuple(tasks), self.slots.take_installs())
+        self._extend_running()
+        self._slot_turns.reserve(loaded, self._can_start)
+        self._preempt_for_fairness(loaded)
+        starts, constrained = self._choose_chunks(loaded)
+        masks = self._fetch_masks(constrained)
+        self.slots.install_pins(loaded)
+        return self._write_plan(starts, masks)
 
-    def apply(self, plan: Plan, results: list[Result]) -> list[Output]:
-        outputs = []
-        for task, result in zip(plan.tasks, results, strict=True):
-            sequence = self._sequences[task.request_id]
-            output = sequence.advance(task, result) if result.finite else self._overflow(sequence)
-            if output:
-                outputs.append(output)
-                if output.finish or output.error:
-                    self.remove(task.request_id)
-        return outputs
-
-    def _overflow(self, sequence: Sequence) -> Output | None:
-        """Attention weighs later tokens by 0, and 0 * inf is NaN: one token spoils its chunk."""
-        self.pages.retract(sequence.pages)
-        if not sequence.reused_pages:
-            return Output(sequence.request.id, error=GenerationError(NOT_FINITE))
-        # The fault may lie with the request that wrote them, so this one starts over by itself.
-        sequence.trusts_cache, sequence.cached_tokens = False, 0
-        self._preempt(sequence)
-        return None
-
-    def _make_room(self) -> None:
-        """Give every running sequence the page for its next token."""
+    def _extend_running(self) -> None:
+        """Give every running sequence the pages for its next chunk, preempting if need be."""
         for sequence in list(self.running):
-            if sequence.pages and self._rotary_set(len(sequence.tokens)) != sequence.rotary_set:
+            length = len(sequence.tokens)
+            if sequence.row != NO_ROW and self._rotary_set(length) != sequence.rotary_set:
                 self._preempt(sequence)  # LongRoPE has switched, so every cached key is stale.
-            while sequence.pages and len(sequence.pages) < pages_for(len(sequence.tokens)):
-                if self.pages.can_take(1):
-                    sequence.pages += self.pages.take(1)
-                else:
-                    self._preempt(self._held.expendable())
+            while length > sequence.capacity and sequence.row != NO_ROW:
+                if self.cache.extend(sequence):
+                    break
+                self._preempt(self.running.victim_for_pages())
 
-    def _share_room(self, loaded: Mapping[str, Footprint]) -> None:
-        """Whoever fills the batch or the pages gives way to the first waiter that holds less."""
+    def _preempt_for_fairness(self, loaded: Loaded) -> None:
+        """Make room for the first waiter, at the cost of whoever holds much more than it does."""
         if not (self.waiting and self.running):
             return
-        if first := next(self._in_turn(loaded, self._reading_tenants()), None):
-            while (victim := self._held.gives_way_to(first)) and self._room_for(first) is None:
-                self._preempt(victim)
-
-    def _share_slots(self, loaded: Mapping[str, Footprint]) -> None:
-        """Reserve the next slot for the tenant whose turn it is.
-
-        One that holds fewer goes first if it can take a slot from a tenant that hoards them, or
-        if a slot is free that the first cannot use yet.
-        """
-        held, tenants, self._reserved = self._held, self.waiting.tenants, None
-        if len(tenants) <= 1 and all(map(held.is_alone, tenants)):
+        first = next(self._waiters_in_turn(loaded, self._prefilling_tenants()), None)
+        if first is None:
             return
-        waiters = self._without_slots(loaded)
-        if (first := next(waiters, None)) is None:
-            return
-        self._reserved = _Reservation(first, self._claim(first, loaded))
-        if self._take_slots(self._reserved.claim, first.tenant):
-            return
-        fewer_than = 0 if self._can_start(first) else held.slots(first.tenant)
-        most = max(held.most_slots() - 1, fewer_than)
-        for waiter in waiters:
-            if (own := held.slots(waiter.tenant)) < most:
-                claim = self._claim(waiter, loaded)
-                passes = own < fewer_than and not claim.victims
-                if passes or self._take_slots(claim, waiter.tenant):
-                    self._reserved = _Reservation(waiter, claim)
-                    return
+        while (victim := self.running.victim_for(first)) and self._find_room(first) is None:
+            self._preempt(victim)
 
-    def _without_slots(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
-        """Each tenant's first waiter that needs a slot, in the order of their turns."""
-        tenants, busy = self.waiting.tenants, self._held.digests
-        for tenant in sorted(tenants, key=self._last_seated.__getitem__):
-            queues = tenants[tenant]
-            if digest := next((d for d in queues if d not in busy and d in loaded), None):
-                yield queues[digest][0]
+    def _choose_chunks(self, loaded: Loaded) -> tuple[_Starts, list[Sequence]]:
+        """Spend the step's budget, and advance each chosen sequence's `computed`.
 
-    def _can_start(self, waiter: Sequence) -> bool:
-        return waiter.tenant not in self._reading_tenants() and self._room_for(waiter) is not None
-
-    def _reading_tenants(self) -> set[str]:
-        return {sequence.tenant for sequence in self.running if not sequence.decoding}
-
-    def _take_slots(self, claim: Claim, tenant: str) -> bool:
-        """Preempt the victims that give way to the tenant, and say whether any did."""
-        before = self.preemptions
-        for victim in sorted(claim.victims):
-            if self._held.gives_slot_to(victim, tenant):
-                for sequence in [each for each in self.running if each.digest == victim]:
-                    self._preempt(sequence)
-        return self.preemptions > before
-
-    def _claim(self, waiter: Sequence, loaded: Mapping[str, Footprint]) -> Claim:
-        order = partial(self._held.in_order_of_draining, waiter.tenant, self.waiting.tenants)
-        return self.slots.claim(loaded[waiter.digest], order)
-
-    def _in_turn(
-        self, loaded: Mapping[str, Footprint], passed_over: Collection[str] = ()
-    ) -> Iterator[Sequence]:
-        """The waiting sequences that can have a slot.
-
-        Unless a slot is reserved, the first that cannot have one claims one.
+        Also returns the sequences whose last token waits for a mask, and is not yet counted.
         """
-        busy = self._held.digests
-        own_claim: Claim | None = None
+        starts: _Starts = {}
+        constrained = []
+        budget, streams_wait = self._limits.tokens, False
+        slots = self.slots
+        for sequence in self._candidates(loaded):
+            if slots.are_copies and starts and slots.is_filling(sequence.digest):
+                continue  # The whole step would wait for its adapter's copy to the device.
+            start, length = sequence.computed, len(sequence.tokens)
+            if length - start == 1:
+                end, cost, streams_wait = length, 1, True
+            else:
+                cost = self._token_cost(start) if streams_wait else 1
+                end = min(length, start + max(1, budget // cost))
+                sequence.last_prefill = self._step
+            budget -= cost * (end - start)
+            if sequence.request.constraints and end == length < sequence.final_length:
+                constrained.append(sequence)
+                end -= 1
+            starts[sequence] = start
+            self._compute_to(sequence, end)
+            if budget < cost:
+                break
+        return starts, constrained
 
-        def eligible(sequence: Sequence) -> bool:
-            nonlocal own_claim
-            digest, claim = sequence.digest, own_claim
-            if (footprint := loaded.get(digest)) is None:
-                return not digest
-            if digest in busy and self.slots.is_filling(digest):
-                return False  # The one that was admitted may be about to read the same prompt.
-            if self._reserved:
-                claim = None if self._reserved.waiter.digest == digest else self._reserved.claim
-            if claim and digest not in busy and self._holds_every_slot():
-                return False  # As `admits` would say, which is slow for a thousand waiters.
-            batch = self._limits.sequences
-            if self.slots.admits(digest, footprint, sequence.arrival, claim, batch):
-                return True
-            if not (claim or self._reserved):
-                own_claim = self._claim(sequence, loaded)
-            return False
+    def _token_cost(self, context: int) -> int:
+        """What a prompt's token costs of the budget. Attention makes later tokens dearer."""
+        return min(1 + context // self._limits.context, _MOST_TOKEN_COST)
 
-        return self.waiting.in_turn(self._held, eligible, passed_over)
+    def _compute_to(self, sequence: Sequence, end: int) -> None:
+        sequence.computed = end
+        if end // PAGE_SIZE > sequence.published_pages:
+            self.cache.publish(sequence)
 
-    def _holds_every_slot(self) -> bool:
-        busy = self._held.digests
-        return len(busy) - ("" in busy) >= self.slots.capacity.slots
+    def _fetch_masks(self, sequences: list[Sequence]) -> dict[int, Bits]:
+        """Fetch all of a step's masks at once, and return them by row.
 
-    def _running_then_admitted(self, loaded: Mapping[str, Footprint]) -> Iterator[Sequence]:
-        """Decoding comes first. A request is admitted only when the step asks for more.
-
-        Prompts that have been begun take turns with each other, and with the waiters of the
-        tenants that have none. So one tenant's long prompt does not hold up another's.
+        A sequence whose mask is late keeps its last token for a later step.
         """
-        reading: list[Sequence] = []
+        if not sequences:
+            return {}
+        fetched = self._masks.fetch([sequence.mask_query() for sequence in sequences])
+        masks = {}
+        for sequence in sequences:
+            mask = fetched.get(sequence.request.id)
+            if mask is None:
+                continue
+            self._compute_to(sequence, len(sequence.tokens))
+            if isinstance(mask, np.ndarray):
+                masks[sequence.row] = mask
+            else:
+                sequence.constraint_end = mask
+        return masks
+
+    def _write_plan(self, starts: _Starts, masks: dict[int, Bits]) -> Plan:
+        rows: list[int] = []
+        counts, drawing, request_ids, scored = [], [], [], []
+        token_ids: list[int] = []
+        overlays: list[tuple[int, Overlay]] = []
+        for sequence in sorted(starts, key=attrgetter("slot")):
+            request, start, end = sequence.request, starts[sequence], sequence.computed
+            if start == end:
+                continue
+            chunk, first = len(rows), len(token_ids)
+            rows.append(sequence.row)
+            counts.append(end - start)
+            request_ids.append(request.id)
+            token_ids += sequence.tokens[start:end]
+            if end == len(sequence.tokens) < sequence.final_length and not sequence.constraint_end:
+                drawing.append(chunk)
+            if start + 1 < len(request.prompt) and sequence.scoring:
+                targets = request.prompt[start + 1 : end + 1]
+                scored.append(
+                    ScoredRun(chunk, first, targets, request.options.prompt_logprobs or 0)
+                )
+            if request.media and (media := overlay(request.media, start, end)):
+                overlays.append((first, media))
+        new_rows, self._new_rows = self._new_rows, []
+        new_requests, self._new_requests = self._new_requests, {}
+        return Plan(
+            rows=np.array(rows, np.int32),
+            counts=np.array(counts, np.int32),
+            token_ids=np.array(token_ids, np.int32),
+            drawing=np.array(drawing, np.int32),
+            scored=scored,
+            overlays=overlays,
+            installs=self.slots.take_installs(),
+            new_rows=new_rows,
+            page_writes=self.cache.take_writes(),
+            request_ids=request_ids,
+            new_requests=new_requests,
+            masks=masks,
+        )
+
+    # Admission.
+
+    def _candidates(self, loaded: Loaded) -> Iterator[Sequence]:
+        """The sequences that may run, in order. A waiter is admitted only when it is asked for.
+
+        Decoding comes first. Prompts that have been begun take turns with each other, and with
+        the waiters of tenants that have none. So one tenant's long prompt holds up no other's.
+        """
+        prefilling = []
         for sequence in self.running:
             if sequence.decoding:
                 yield sequence
             else:
-                reading.append(sequence)
-        if reading:
-            reading.sort(key=_last_read)
-            due = bisect_right(reading, self._last_admission, key=_last_read)
-            yield from reading[:due]
-            yield from self._admitted(loaded, {sequence.tenant for sequence in reading})
-            yield from reading[due:]
-        yield from self._admitted(loaded)
+                prefilling.append(sequence)
+        if prefilling:
+            last_prefill = attrgetter("last_prefill")
+            prefilling.sort(key=last_prefill)
+            due = bisect_right(prefilling, self._last_admission, key=last_prefill)
+            yield from prefilling[:due]
+            yield from self._admit_waiters(loaded, {sequence.tenant for sequence in prefilling})
+            yield from prefilling[due:]
+        yield from self._admit_waiters(loaded)
 
-    def _admitted(
-        self, loaded: Mapping[str, Footprint], passed_over: Collection[str] = ()
+    def _admit_waiters(
+        self, loaded: Loaded, skipped_tenants: Collection[str] = ()
     ) -> Iterator[Sequence]:
-        if not self.waiting or len(self.running) >= self._limits.sequences:
+        if not self.waiting or self.running.is_full:
             return
-        for sequence in self._in_turn(loaded, passed_over):
-            if (cached := self._room_for(sequence)) is None:
+        for sequence in self._waiters_in_turn(loaded, skipped_tenants):
+            prefix = self._find_room(sequence)
+            if prefix is None:
                 return  # Letting smaller requests pass could starve this one.
-            self._admit(sequence, cached, loaded.get(sequence.digest))
+            self._admit(sequence, prefix, loaded)
             yield sequence
 
-    def _room_for(self, sequence: Sequence) -> list[int] | None:
-        """The cached pages that it would start from, or None if the batch or the pages are full."""
-        if len(self.running) >= self._limits.sequences:
+    def _waiters_in_turn(
+        self, loaded: Loaded, skipped_tenants: Collection[str]
+    ) -> Iterator[Sequence]:
+        """The waiting sequences that can have a slot, in the order of their turns."""
+        is_eligible = self._slot_turns.eligibility(loaded)
+        return self.waiting.in_turn(self.running, is_eligible, skipped_tenants)
+
+    def _prefilling_tenants(self) -> set[str]:
+        return {sequence.tenant for sequence in self.running if not sequence.decoding}
+
+    def _can_start(self, waiter: Sequence) -> bool:
+        """Whether a waiter would be admitted in this step if it had a slot."""
+        is_its_turn = waiter.tenant not in self._prefilling_tenants()
+        return is_its_turn and self._find_room(waiter) is not None
+
+    def _find_room(self, waiter: Sequence) -> Prefix | None:
+        """The cached prefix that a waiter would start from, or None if rows or pages are short."""
+        if self.running.is_full:
             return None
-        sequence.use_rotary_set(self._rotary_set(len(sequence.tokens)))
-        cached = self.pages.find(sequence.reusable_keys())
-        fresh = pages_for(len(sequence.tokens)) - len(cached)
-        return cached if self.pages.can_take(fresh, cached) else None
+        waiter.use_rotary_set(self._rotary_set(len(waiter.tokens)))
+        return self.cache.match(waiter)
 
-    def _admit(self, sequence: Sequence, cached: list[int], footprint: Footprint | None) -> None:
-        fresh = pages_for(len(sequence.tokens)) - len(cached)
-        sequence.pages, sequence.computed = self.pages.take(fresh, cached), len(cached) * PAGE_SIZE
-        sequence.reused_pages = bool(cached)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
-        if footprint:
+    def _admit(self, sequence: Sequence, prefix: Prefix, loaded: Loaded) -> None:
+        if sequence.digest:
+            footprint = loaded[sequence.digest]
             sequence.slot = self.slots.acquire(sequence.digest, footprint, self._arrivals)
-            if sequence.digest not in self._held.digests:
-                self._last_seated[sequence.tenant] = self._step
-            if self._reserved and self._reserved.waiter.digest == sequence.digest:
-                # Its turn is used, even if another tenant's sequence is the first on that adapter.
-                self._last_seated[self._reserved.waiter.tenant] = self._step
-                self._reserved = None
+            self._slot_turns.note_admission(sequence, self._step)
         self.waiting.take_turn(sequence)
-        self.running.append(sequence)
-        self._held.add(sequence)
+        self.running.add(sequence)
+        self.cache.allocate(sequence, prefix)
+        sequence.reused_prefix = prefix.length > 0
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = prefix.length
         self._last_admission = self._step
-
-    def _schedule(self, sequence: Sequence, budget: int) -> Task:
-        task = sequence.task(budget)
-        # Published before they are computed, so that `n` answers read their prompt only once.
-        end = sequence.computed + len(task.chunk.token_ids)
-        for page in range(sequence.computed // PAGE_SIZE, end // PAGE_SIZE):
-            self.pages.publish(sequence.pages[page], sequence.key(page))
-        return task
+        self._new_rows.append(
+            NewRow(sequence.row, sequence.slot, sequence.rotary_set, prefix.length)
+        )
+        self._new_requests[sequence.row] = sequence.request_so_far()
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)
+        sequence.prompt_scores.clear()
         self.waiting.put_back(sequence)
         self.preemptions += 1
 
     def _stop(self, sequence: Sequence) -> None:
+        """Take back all that a running sequence holds."""
         self.running.remove(sequence)
-        self._held.remove(sequence)
-        self.pages.release(sequence.pages)
-        sequence.pages, sequence.guide = [], None
+        self.cache.free(sequence)
         if sequence.digest:
             self.slots.release(sequence.digest)
+        if sequence.request.constraints:
+            self._masks.release(sequence.request.id)
+            sequence.constraint_end = None
+
+    # After a step.
+
+    def apply(self, outputs: list[Output]) -> list[Output]:
+        """Take in the runner's output for each chunk, and return those that callers should get."""
+        reported = []
+        for output in outputs:
+            sequence = self._sequences.get(output.request_id)
+            if sequence is None:
+                continue  # It was removed while the step ran.
+            if output.error:
+                if self._retry_after_overflow(sequence):
+                    continue
+            elif not sequence.advance(output):
+                continue
+            reported.append(output)
+            if output.finish or output.error:
+                self.remove(output.request_id)
+        return reported
+
+    def _retry_after_overflow(self, sequence: Sequence) -> bool:
+        """Withdraw the pages of a sequence whose logits are not finite. Returns if it runs again.
+
+        Attention weighs later tokens by 0, and 0 * inf is NaN, so one token spoils its whole
+        chunk. If the sequence began from cached pages, the fault may lie with the request that
+        wrote them, and it starts over without them.
+        """
+        self.cache.retract(sequence)
+        if not sequence.reused_prefix:
+            return False
+        sequence.trusts_cache, sequence.cached_tokens = False, 0
+        self._preempt(sequence)
+        return True

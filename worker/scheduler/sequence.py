@@ -1,130 +1,165 @@
-"""One request's progress."""
+"""A request's progress through the engine."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+import hashlib
+from array import array
+from dataclasses import dataclass, replace
 
-import numpy as np
+from ...kernels.batch import BASE_SLOT, PAGE_SIZE
+from ...models.errors import RequestError
+from ..engine.request import Output, Request, Score, digest_of
+from ..structured.token_mask import COMPLETE, Complete, MaskQuery
 
-from ...kernels.batch import BASE_SLOT, PAGE_SIZE, Chunk
-from ...models.media.placeholders import overlay
-from ..engine.request import FinishReason, Output, Request, Score, digest_of
-from ..structured.token_mask import TokenMask
-from .pages import PageKey
-from .plan import Draw, Result, Task, Tokens
+NO_ROW = -1
 
 
-@dataclass(eq=False)
+@dataclass(slots=True)
+class BlockTable:
+    """The pages that hold a sequence's keys and values for one group of layers."""
+
+    first: int
+    """The index of the first page that is held. Earlier ones have left the sliding window."""
+    pages: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+    def drop_before(self, index: int) -> list[int]:
+        """Remove the pages before that index, and return them."""
+        dropped = self.pages[: index - self.first]
+        del self.pages[: index - self.first]
+        self.first = index
+        return dropped
+
+
 class Sequence:
-    request: Request
-    arrival: int
-    tokens: list[int]
-    computed: int = 0
-    """Tokens whose keys and values are in `pages`."""
-    pages: list[int] = field(default_factory=list)
-    slot: int = BASE_SLOT
-    rotary_set: int = 0
-    cached_tokens: int | None = None
-    reused_pages: bool = False
-    """Whether some of `pages` came from the cache."""
-    trusts_cache: bool = True
-    prompt_scores: list[Score] = field(default_factory=list)
-    guide: TokenMask | None = None
-    """Only while it runs, since a matcher is large."""
-    last_read: int = 0
-    """The last step that read a chunk of its prompt."""
-    _keys: list[PageKey] = field(default_factory=list)
+    """A request's tokens so far, and what it holds while it runs."""
 
-    def __post_init__(self) -> None:
-        self.digest, self.tenant = digest_of(self.request.adapter), self.request.tenant
+    def __init__(self, request: Request, arrival: int) -> None:
+        self.request = request
+        self.arrival = arrival
+        """The request's number in the order of arrival."""
+        self.digest = digest_of(request.adapter)
+        self.tenant = request.tenant
+        self.tokens = [*request.prompt, *request.generated]
+        self.final_length = len(request.prompt) + request.options.max_tokens
+        """The length at which the answer has reached `max_tokens`."""
+
+        # The scheduler sets these each time that it admits the sequence.
+        self.row = NO_ROW
+        """The sequence's row in the runner's arrays. It is NO_ROW while the sequence waits."""
+        self.slot = BASE_SLOT
+        self.rotary_set = 0
+        self.computed = 0
+        """How many tokens are in the KV cache once the step that was last planned has run."""
+        self.last_prefill = 0
+        """The last step that computed a chunk of the prompt."""
+        self.reused_prefix = False
+
+        # The KV cache keeps these.
+        self.block_tables: list[BlockTable] = []
+        self.capacity = 0
+        """The length up to which the block tables need no new page."""
+        self.held_pages = 0
+        self.published_pages = 0
+
+        self.cached_tokens: int | None = None
+        """How many tokens came from the prefix cache at the first admission."""
+        self.trusts_cache = True
+        """False once a cached prefix has given the sequence an overflow."""
+        self.constraint_end: Complete | RequestError | None = None
+        """Why the request's constraints allow no further token, once they allow none."""
+        self.prompt_scores: list[Score] = []
+        self._hashes: list[bytes] = []
 
     @property
     def generated(self) -> int:
+        """The length of the answer so far."""
         return len(self.tokens) - len(self.request.prompt)
 
     @property
     def decoding(self) -> bool:
+        """Whether only the newest token is left to compute."""
         return len(self.tokens) - self.computed == 1
 
     @property
     def scoring(self) -> bool:
+        """Whether the log-probabilities of the prompt's tokens are still to be reported."""
         return self.request.options.prompt_logprobs is not None and not self.generated
+
+    @property
+    def reusable_tokens(self) -> int:
+        """How many tokens may come from the prefix cache.
+
+        The last token is always computed, for its logits, and scoring needs those of every token.
+        """
+        return len(self.tokens) - 1 if self.trusts_cache and not self.scoring else 0
 
     def use_rotary_set(self, rotary_set: int) -> None:
         if rotary_set != self.rotary_set:
-            self.rotary_set, self._keys = rotary_set, []
+            self.rotary_set, self._hashes = rotary_set, []
 
-    def key(self, page: int) -> PageKey:
-        if not self._keys:
-            self._keys = [
-                PageKey.root(self.digest, f"{self.rotary_set} {self.request.options.cache_salt}")
-            ]
-        while len(self._keys) <= page + 1:
-            start = (len(self._keys) - 1) * PAGE_SIZE
-            own = (span for span in self.request.media if 0 <= span.start - start < PAGE_SIZE)
-            media = "".join(f"{span.start} {span.item.digest} " for span in own)
-            self._keys.append(self._keys[-1].next(self.tokens[start : start + PAGE_SIZE], media))
-        return self._keys[page + 1]
+    def prefix_hash(self, page: int) -> bytes:
+        """A hash of everything, bar the adapter, that a full page's keys and values depend on."""
+        if not self._hashes:
+            root = f"{self.rotary_set} {self.request.options.cache_salt}"
+            self._hashes = [hashlib.sha256(root.encode(errors="surrogatepass")).digest()]
+        while len(self._hashes) <= page + 1:
+            start = (len(self._hashes) - 1) * PAGE_SIZE
+            content = (
+                self._hashes[-1] + array("i", self.tokens[start : start + PAGE_SIZE]).tobytes()
+            )
+            for span in self.request.media:  # Different images have the same placeholder tokens.
+                if start <= span.start < start + PAGE_SIZE:
+                    content += f"{span.start} {span.item.digest} ".encode()
+            self._hashes.append(hashlib.sha256(content).digest())
+        return self._hashes[page + 1]
 
-    def reusable_keys(self) -> Iterator[PageKey]:
-        """The last token always runs, for its logits. Scoring needs every token's."""
-        reusable = len(self.tokens) - 1 if self.trusts_cache and not self.scoring else 0
-        return map(self.key, range(reusable // PAGE_SIZE))
+    def request_so_far(self) -> Request:
+        """The request, with the tokens that were generated before a preemption."""
+        if self.generated == len(self.request.generated):
+            return self.request
+        return replace(self.request, generated=tuple(self.tokens[len(self.request.prompt) :]))
 
-    def task(self, budget: int) -> Task:
-        request, start = self.request, self.computed
-        end = min(len(self.tokens), start + budget)
-        media = overlay(request.media, start, end) if request.media else None
-        tokens, pages = self.tokens[start:end], tuple(self.pages)
-        chunk = Chunk(tokens, start, pages, self.slot, self.rotary_set, media)
-        draw = self._draw() if end == len(self.tokens) and request.options.max_tokens else None
-        targets = request.prompt[start + 1 : end + 1] if self.scoring else ()
-        return Task(
-            request.id,
-            chunk,
-            draw,
-            request.options.logprobs,
-            targets,
-            request.options.prompt_logprobs or 0,
+    def mask_query(self) -> MaskQuery:
+        """Asks which tokens the request's constraints allow next."""
+        request = self.request
+        assert request.constraints is not None
+        banned = request.end_ids if self.generated < request.options.min_tokens else frozenset()
+        start = len(request.prompt)
+        return MaskQuery(
+            request.id, request.constraints, request.end_ids, self.tokens, start, banned
         )
 
-    def _draw(self) -> Draw:
-        request = self.request
-        banned = request.end_ids if self.generated < request.options.min_tokens else frozenset()
-        if not (request.options.penalizes or request.constraints):
-            return Draw(request.options, len(self.tokens), banned, choice=request.choice)
-        if request.constraints and not self.guide:
-            self.guide = TokenMask(request.constraints, request.end_ids, self._answer())
-        history = (self._prompt_tokens, self._answer()) if request.options.penalizes else ((), ())
-        allowed = partial(self.guide.allowed, banned) if self.guide else None
-        return Draw(request.options, len(self.tokens), banned, *history, allowed, request.choice)
+    def advance(self, output: Output) -> bool:
+        """Take in the runner's output and complete it. Returns whether the caller should get it.
 
-    @cached_property
-    def _prompt_tokens(self) -> Tokens:
-        return np.unique(self.request.prompt)
-
-    def _answer(self) -> tuple[int, ...]:
-        return tuple(self.tokens[len(self.request.prompt) :])
-
-    def advance(self, task: Task, result: Result) -> Output | None:
-        """Take in a step's result. Nothing comes out until the prompt has been read."""
-        request = self.request
-        self.computed += len(task.chunk.token_ids)
-        self.prompt_scores[task.chunk.past :] = result.target_scores
+        Nothing comes out until the whole prompt has been computed.
+        """
+        if output.prompt_scores:
+            self.prompt_scores += output.prompt_scores
         if self.computed < len(self.tokens):
-            return None
-        if (guide := self.guide) and result.token is not None and not guide.take(result.token):
-            result = Result()
-        if guide and guide.error:
-            return Output(request.id, error=guide.error)
-        if result.token is not None:
-            self.tokens.append(result.token)
-        finish: FinishReason | None = None
-        if result.token in request.end_ids or (guide and guide.complete):
-            finish = "stop"
-        elif self.generated == request.options.max_tokens:
-            finish = "length"
-        scores, self.prompt_scores = tuple(self.prompt_scores), []
-        tokens = () if result.token is None else (result.token,)
-        drawn = (result.score,) if result.score else ()
-        return Output(request.id, tokens, drawn, finish, scores, self.cached_tokens or 0)
+            return False
+        if self.prompt_scores:
+            output.prompt_scores, self.prompt_scores = tuple(self.prompt_scores), []
+        output.cached_tokens = self.cached_tokens or 0
+        if output.tokens:
+            self._append(output)
+        elif isinstance(self.constraint_end, RequestError):
+            output.error = self.constraint_end
+        else:
+            output.finish = "stop" if self.constraint_end is COMPLETE else "length"
+        return True
+
+    def _append(self, output: Output) -> None:
+        """Append the output's tokens, and cut off any that come after the answer's end."""
+        for count, token in enumerate(output.tokens, 1):
+            self.tokens.append(token)
+            if token in self.request.end_ids:
+                output.finish = "stop"
+            elif len(self.tokens) >= self.final_length:
+                output.finish = "length"
+            else:
+                continue
+            output.tokens, output.scores = output.tokens[:count], output.scores[:count]
+            return

@@ -1,4 +1,15 @@
-"""Which adapter sits in which device slot. Only one that no request holds is ever evicted."""
+"""Which adapter sits in which device slot.
+
+An adapter in a slot is *resident*, and is *busy* while a running sequence uses it. Room is limited
+in three ways at once: by slots, by the slots that may carry a whole head or embedding, and by
+bytes. Invariants:
+
+- The residents always fit the `Capacity`.
+- A busy adapter is never evicted. Of the others, the least recently used goes first.
+- A pinned adapter is evicted only for one that could never fit beside it.
+- An adapter that a `Claim` names admits no new requests, so the claimant cannot starve. The
+  exception is the requests that were already waiting when it turned busy, up to one batch of them.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -6,21 +17,25 @@ from dataclasses import dataclass
 from ...kernels.weights import Footprint
 from ...models.errors import AdapterError, AdapterTooLarge
 from ..sizes import size
+from .plan import Installs
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The room that a replica's device has for adapters."""
+
     slots: int
     heads: int
-    """How many of the slots may carry whole tables."""
+    """How many of the slots may carry a whole head or embedding."""
     bytes: int
     remedy: str = "raise --adapter-cache-gib"
-    """The way to more bytes."""
+    """How to get more bytes, for the message that refuses an adapter."""
 
     def holds_tables(self, adapters: Collection[Footprint]) -> bool:
-        return sum(bool(adapter.table_bytes) for adapter in adapters) <= self.heads
+        return sum(1 for adapter in adapters if adapter.table_bytes) <= self.heads
 
     def holds(self, adapters: Collection[Footprint]) -> bool:
+        """Whether the adapters fit in slots together."""
         fit = len(adapters) <= self.slots and Footprint.total(adapters) <= self.bytes
         return fit and self.holds_tables(adapters)
 
@@ -37,120 +52,150 @@ class Capacity:
 
 @dataclass
 class Resident:
+    """An adapter in a slot."""
+
     slot: int
     footprint: Footprint
     users: int = 0
-    gate: int = 0
-    """The last arrival that was already waiting when this adapter turned busy."""
+    """The running sequences that use the adapter."""
+    admit_until: int = 0
+    """The newest request that had arrived when the adapter turned busy.
+
+    Requests up to this one may join it even against a claim. Otherwise two adapters that compete
+    for one slot would take turns with batches of one request.
+    """
     admitted: int = 0
-    """Requests since then."""
+    """How many requests it has admitted since it turned busy."""
 
 
 @dataclass(frozen=True)
 class Claim:
-    """One waiter's hold on room that is still in use: its victims admit nothing new."""
+    """A waiter's hold on room that busy adapters still take."""
 
     footprint: Footprint
     victims: frozenset[str]
+    """The adapters that must drain to make that room."""
 
 
 class Slots:
+    """The table of residents. It records the changes, and the runner makes them on the device."""
+
     def __init__(self, capacity: Capacity, copying: Callable[[int], bool] | None = None) -> None:
-        """`copying` tells whether a slot's copy is under way, where a slot is a copy."""
+        """`copying` tells if a slot's copy is under way, on a device with memory of its own."""
         self.capacity, self._copying = capacity, copying
+        self.are_copies = copying is not None
+        """Whether filling a slot takes time. On the CPU a slot only points into the host cache."""
         self.residents: dict[str, Resident] = {}
-        """By digest, the least recently used first."""
+        """The residents by digest, the least recently used first."""
         self.pinned: Collection[str] = ()
-        """These give way only to an adapter that could never fit beside them."""
         self.evictions = 0
         self.on_evict: Callable[[str], None] = lambda digest: None
         self._free = list(reversed(range(capacity.slots)))
         self._installs: dict[int, str | None] = {}
 
     def is_filling(self, digest: str) -> bool:
-        if not (self._copying and (resident := self.residents.get(digest))):
+        """Whether a step that used the adapter now would wait for its copy to the device."""
+        resident = self.residents.get(digest)
+        if self._copying is None or resident is None:
             return False
         return resident.slot in self._installs or self._copying(resident.slot)
 
+    def _footprints(self, wanted: Callable[[str, Resident], object]) -> dict[str, Footprint]:
+        residents = self.residents.items()
+        return {digest: held.footprint for digest, held in residents if wanted(digest, held)}
+
     def _busy(self) -> dict[str, Footprint]:
-        return {digest: each.footprint for digest, each in self.residents.items() if each.users}
+        return self._footprints(lambda _, resident: resident.users)
 
     def _pins_beside(self, newcomer: Footprint) -> dict[str, Footprint]:
+        """The pinned residents that can stay if the newcomer comes."""
+        if not self.pinned:
+            return {}
+        pins = self._footprints(lambda digest, _: digest in self.pinned)
+        if self.capacity.holds([*pins.values(), newcomer]):
+            return pins
         staying: dict[str, Footprint] = {}
-        if self.pinned:
-            pins = {d: each.footprint for d, each in self.residents.items() if d in self.pinned}
-            if self.capacity.holds([*pins.values(), newcomer]):
-                return pins
-            for digest in sorted(pins):
-                if self.capacity.holds([*staying.values(), pins[digest], newcomer]):
-                    staying[digest] = pins[digest]
+        for digest in sorted(pins):
+            if self.capacity.holds([*staying.values(), pins[digest], newcomer]):
+                staying[digest] = pins[digest]
         return staying
 
     def admits(
         self, digest: str, footprint: Footprint, arrival: int, claim: Claim | None, batch: int
     ) -> bool:
+        """Whether a request can have its adapter's slot now, and leave room for the claim.
+
+        `arrival` is the request's number, and `batch` the most sequences in a step.
+        """
         resident = self.residents.get(digest)
         if resident and resident.users:
-            # Requests that waited together run together, or one slot would mean batches of one.
-            together = arrival <= resident.gate and resident.admitted < batch
-            return claim is None or digest not in claim.victims or together
+            waited_together = arrival <= resident.admit_until and resident.admitted < batch
+            return claim is None or digest not in claim.victims or waited_together
         if not resident:
             staying = self._busy() | self._pins_beside(footprint)
             if not self.capacity.holds([*staying.values(), footprint]):
                 return False
         if claim is None:
             return True
-        staying = {
-            other: each for other, each in self._busy().items() if other not in claim.victims
-        }
+        staying = self._footprints(lambda other, held: held.users and other not in claim.victims)
         staying |= self._pins_beside(claim.footprint) | {digest: footprint}
         return self.capacity.holds([*staying.values(), claim.footprint])
 
     def claim(self, footprint: Footprint, order: Callable[[Iterable[str]], list[str]]) -> Claim:
-        """`order` gets the busy adapters, the least recently used first, and says who drains."""
+        """Choose the busy adapters that must drain for a newcomer.
+
+        `order` gets them with the least recently used first, and sorts them by who goes first.
+        """
         busy, pins = self._busy(), self._pins_beside(footprint)
         unpinned = order(digest for digest in busy if digest not in pins)
-        return Claim(footprint, frozenset(self._choose(busy | pins, unpinned, footprint)))
+        return Claim(footprint, frozenset(self._victims(busy | pins, unpinned, footprint)))
 
-    def _choose(
+    def _victims(
         self, present: dict[str, Footprint], candidates: Iterable[str], newcomer: Footprint
     ) -> list[str]:
-        """The first of `candidates` whose leaving makes room for the newcomer."""
-        staying, left, chosen = dict(present), list(candidates), []
-        while not self.capacity.holds(together := [*staying.values(), newcomer]):
-            anyone = self.capacity.holds_tables(together)  # Else only one with tables makes room.
-            digest = next(each for each in left if anyone or staying[each].table_bytes)
-            left.remove(digest)
-            del staying[digest]
-            chosen.append(digest)
-        return chosen
+        """The first of `candidates` that must leave `present` to make room for the newcomer."""
+        staying, remaining, victims = dict(present), list(candidates), []
+        while not self.capacity.holds([*staying.values(), newcomer]):
+            if self.capacity.holds_tables([*staying.values(), newcomer]):
+                victim = remaining[0]
+            else:
+                victim = next(digest for digest in remaining if staying[digest].table_bytes)
+            remaining.remove(victim)
+            del staying[victim]
+            victims.append(victim)
+        return victims
 
     def acquire(self, digest: str, footprint: Footprint, last_arrival: int) -> int:
-        """Hold a slot for one request, which `admits` has allowed."""
+        """Hold the adapter's slot for one sequence, which `admits` has allowed, and return it."""
         resident = self.residents.pop(digest, None) or self._install(digest, footprint)
         if not resident.users:
-            resident.gate, resident.admitted = last_arrival, 0
+            resident.admit_until, resident.admitted = last_arrival, 0
         resident.users += 1
         resident.admitted += 1
         self.residents[digest] = resident
         return resident.slot
 
-    def seat_pins(self, loaded: Mapping[str, Footprint]) -> None:
+    def release(self, digest: str) -> None:
+        """End one sequence's hold on the adapter's slot."""
+        resident = self.residents[digest]
+        resident.users -= 1
+        if not resident.users:
+            self.residents[digest] = self.residents.pop(digest)  # Now the most recently used.
+
+    def install_pins(self, loaded: Mapping[str, Footprint]) -> None:
         """Give pinned adapters their slots without waiting for a request, where there is room."""
         for digest in self.pinned:
-            if digest not in self.residents and (footprint := loaded.get(digest)):
-                residents = self.residents.items()
-                staying = [
-                    each.footprint for d, each in residents if each.users or d in self.pinned
-                ]
-                if self.capacity.holds([*staying, footprint]):
-                    self.residents[digest] = self._install(digest, footprint)
+            if digest in loaded and digest not in self.residents:
+                staying = self._footprints(lambda other, held: held.users or other in self.pinned)
+                if self.capacity.holds([*staying.values(), loaded[digest]]):
+                    self.residents[digest] = self._install(digest, loaded[digest])
 
     def _install(self, digest: str, footprint: Footprint) -> Resident:
-        present = {other: each.footprint for other, each in self.residents.items()}
+        """Evict idle adapters until this one fits, and give it a slot."""
+        present = {other: resident.footprint for other, resident in self.residents.items()}
         pins = self._pins_beside(footprint)
-        idle = [d for d, each in self.residents.items() if not (each.users or d in pins)]
-        for victim in self._choose(present, idle, footprint):
+        idle = self._footprints(lambda other, held: not held.users and other not in pins)
+        for victim in self._victims(present, idle, footprint):
             self.on_evict(victim)
             self.remove(victim)
             self.evictions += 1
@@ -158,18 +203,15 @@ class Slots:
         self._installs[slot] = digest
         return Resident(slot, footprint)
 
-    def release(self, digest: str) -> None:
-        resident = self.residents[digest]
-        resident.users -= 1
-        if not resident.users:
-            self.residents[digest] = self.residents.pop(digest)
-
     def remove(self, digest: str) -> None:
-        if resident := self.residents.pop(digest, None):
+        """Empty the slot of an adapter that is not busy, if it has one."""
+        resident = self.residents.pop(digest, None)
+        if resident:
             assert not resident.users
             self._free.append(resident.slot)
             self._installs[resident.slot] = None
 
-    def take_installs(self) -> tuple[tuple[int, str | None], ...]:
+    def take_installs(self) -> Installs:
+        """The slots that have changed since the last call."""
         installs, self._installs = tuple(self._installs.items()), {}
         return installs

@@ -4,55 +4,58 @@ import heapq
 from bisect import insort
 from collections.abc import Callable, Collection, Iterator
 from itertools import count
+from operator import attrgetter
 
-from .holdings import Holdings
 from .queues import Queues
+from .running import Running
 from .sequence import Sequence
 
 Eligible = Callable[[Sequence], bool]
+"""Tells whether a waiting sequence can have its adapter's slot now."""
 
 
 class Waiting(Queues[Sequence]):
+    """The waiting sequences. Whoever runs the least is admitted first: by tenant, then adapter."""
+
     def put_back(self, sequence: Sequence) -> None:
-        """A sequence that was preempted goes before those of its tenant that came after it."""
-        insort(self._make_place(sequence), sequence, key=_arrival)
+        """Queue a preempted sequence ahead of its tenant's later arrivals."""
+        insort(self._enter(sequence), sequence, key=attrgetter("arrival"))
         self.tenants[sequence.tenant].move_to_end(sequence.digest, last=False)
 
     def in_turn(
-        self, held: Holdings, eligible: Eligible, passed_over: Collection[str]
+        self, running: Running, is_eligible: Eligible, skipped_tenants: Collection[str]
     ) -> Iterator[Sequence]:
-        """Always the next sequence of the tenant whose running ones weigh least.
+        """Yield eligible sequences, each from the tenant that then has the least load.
 
-        The caller admits each one before it asks for another.
+        The caller must admit each one before it asks for another.
         """
-        tenants = [tenant for tenant in self.tenants if tenant not in passed_over]
+        tenants = [tenant for tenant in self.tenants if tenant not in skipped_tenants]
         if len(tenants) == 1:  # There is nobody to weigh it against.
-            yield from self._of_tenant(tenants[0], held, eligible)
+            yield from self._of_tenant(tenants[0], running, is_eligible)
             return
-        turns = count()
-        line = [
-            (held.load(tenant), next(turns), self._of_tenant(tenant, held, eligible))
+        turns = count()  # Breaks ties.
+        heap = [
+            (running.load(tenant), next(turns), self._of_tenant(tenant, running, is_eligible))
             for tenant in tenants
         ]
-        heapq.heapify(line)
-        while line:
-            load, _, own = heapq.heappop(line)
-            if sequence := next(own, None):
+        heapq.heapify(heap)
+        while heap:
+            load, _, waiters = heapq.heappop(heap)
+            sequence = next(waiters, None)
+            if sequence is not None:
                 yield sequence
-                heapq.heappush(line, (load + held.weight(sequence), next(turns), own))
+                heapq.heappush(heap, (load + running.weight(sequence), next(turns), waiters))
 
-    def _of_tenant(self, tenant: str, held: Holdings, eligible: Eligible) -> Iterator[Sequence]:
-        """Always the next sequence of the adapter on which the tenant runs the fewest."""
-        queues, running, turns = self.tenants[tenant], held.adapters(tenant), count()
-        line = [(running.get(digest, 0), next(turns), digest) for digest in queues]
-        heapq.heapify(line)
-        while line:
-            share, _, digest = heapq.heappop(line)
-            if eligible(queues[digest][0]):
+    def _of_tenant(
+        self, tenant: str, running: Running, is_eligible: Eligible
+    ) -> Iterator[Sequence]:
+        """Yield a tenant's eligible sequences, each from the adapter on which it runs fewest."""
+        queues, counts, turns = self.tenants[tenant], running.adapters(tenant), count()
+        heap = [(counts.get(digest, 0), next(turns), digest) for digest in queues]
+        heapq.heapify(heap)
+        while heap:
+            admitted, _, digest = heapq.heappop(heap)
+            if is_eligible(queues[digest][0]):
                 yield queues[digest][0]
                 if digest in queues:
-                    heapq.heappush(line, (share + 1, next(turns), digest))
-
-
-def _arrival(sequence: Sequence) -> int:
-    return sequence.arrival
+                    heapq.heappush(heap, (admitted + 1, next(turns), digest))

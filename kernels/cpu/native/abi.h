@@ -71,7 +71,8 @@ struct Segment {
 };
 
 struct Chunk {
-  int32_t start, count, past, first_page;
+  int32_t start, count, past;  // The chunk's first token, its length, and its sequence's earlier tokens.
+  int32_t table_start;         // Where the sequence's pages start in a block table.
 };
 
 struct Batch {
@@ -79,7 +80,6 @@ struct Batch {
   const int32_t *token_ids, *positions, *rotary_sets;
   const Segment* segments;
   const Chunk* chunks;
-  const int32_t* pages;
   const Slot* slots;
 };
 
@@ -123,6 +123,7 @@ struct Rotate {
 struct Attend {
   Rows qkv, out;
   uint8_t* cache;
+  const int32_t* block_table;
   int32_t format, heads, kv_heads, head_size, window;
   float scale, soft_cap;
 };

@@ -17,7 +17,7 @@ class Attender {
       const Chunk& chunk = batch.chunks[c];
       for (int first = (chunk.count - 1) / step * step; first >= 0; first -= step) {  // Longest first.
         int count = std::min(step, chunk.count - first);
-        tasks_.push_back({chunk.start + first, count, chunk.past + first, chunk.first_page});
+        tasks_.push_back({chunk.start + first, count, chunk.past + first, chunk.table_start});
       }
     }
     size_t floats = size_t(step) * group * (2 * round_up(op.head_size, PANEL) + KEYS + LANES);
@@ -25,7 +25,7 @@ class Attender {
     with_type(op.format, op.cache, [&](auto* cache) {
       using T = std::decay_t<decltype(*cache)>;
       auto head_of = [&](int task) {
-        const int32_t* pages = batch.pages + tasks_[task / op.kv_heads].first_page;
+        const int32_t* pages = op.block_table + tasks_[task / op.kv_heads].table_start;
         return Head<T>{op, const_cast<T*>(cache), pages, task % op.kv_heads};
       };
       int count = int(tasks_.size()) * op.kv_heads;
@@ -43,8 +43,9 @@ class Attender {
   }
 
  private:
-  static constexpr int QUERIES = 48, KEYS = 128;  // Taken at a time.
+  static constexpr int QUERIES = 48, KEYS = 128;  // How many of each a task takes at a time.
 
+  // One KV head of one sequence, in a cache of type T.
   template <class T>
   struct Head {
     const Attend& op;
@@ -76,10 +77,10 @@ class Attender {
       return op.window > 0 ? std::max(0, position + 1 - op.window) : 0;
     }
 
-    // A row is one query head of one token.
+    // Writes the outputs of a chunk's queries. A row is one query head of one token.
     void attend(const Chunk& chunk, float* memory) const {
       int rows = chunk.count * group, end = chunk.past + chunk.count;
-      int first = first_visible(chunk.past) / KEYS * KEYS;
+      int oldest = first_visible(chunk.past), first = oldest / KEYS * KEYS;
       Rows queries{memory, padded, size}, sums{queries[rows], padded, size};
       Rows scores{sums[rows], KEYS, KEYS};
       float *peaks = scores[rows], *totals = peaks + rows;
@@ -98,11 +99,11 @@ class Attender {
         score(queries, rows, block, end - 1, scores);
         for (int row = 0; row < rows; row++) {
           int position = chunk.past + row / group;
-          float shrink = soften(scores[row], count, first_visible(position) - block,
-                                position - block, peaks[row], totals[row]);
+          float shrink = softmax(scores[row], count, first_visible(position) - block,
+                                 position - block, peaks[row], totals[row]);
           for (int d = 0; d < padded; d += LANES) store(sums[row] + d, load(sums[row] + d) * shrink);
         }
-        mix(scores, rows, block, count, sums);
+        mix(scores, rows, block, std::max(0, oldest / PAGE * PAGE - block), count, sums);
       }
       for (int row = 0; row < rows; row++) {
         float* out = op.out[chunk.start + row / group] + column(row);
@@ -110,6 +111,7 @@ class Attender {
       }
     }
 
+    // Multiplies the queries by one block of keys, up to the key at `last`.
     void score(const Rows& queries, int rows, int block, int last, const Rows& scores) const {
       int count = std::min(KEYS, last + 1 - block);
       for (int key = 0; key < count; key += PANEL) {
@@ -139,7 +141,7 @@ class Attender {
 
     // One block of a running softmax, over the keys from `first` to `last`. Turns scores into
     // weights, and returns the factor by which the earlier blocks' sums shrink.
-    float soften(float* scores, int count, int first, int last, float& peak, float& total) const {
+    float softmax(float* scores, int count, int first, int last, float& peak, float& total) const {
       Ints lanes = lane_numbers();
       Floats highest = splat(peak), added{};
       for (int key = 0; key < count; key += LANES) {
@@ -164,13 +166,15 @@ class Attender {
       return shrink;
     }
 
-    void mix(const Rows& weights, int rows, int block, int count, const Rows& sums) const {
+    // Adds the weighted values of a block's keys from `first` to `count`. Earlier pages are behind
+    // the window. They may hold another sequence's NaN by now, which even a zero weight would spread.
+    void mix(const Rows& weights, int rows, int block, int first, int count, const Rows& sums) const {
       for (int d = 0; d < padded; d += PANEL) {
         for_tiles<FLOAT_ROWS>(rows, [&](auto tile, int row) {
           constexpr int R = decltype(tile)::value;
           Pair mixed[R];
           UNROLL for (int r = 0; r < R; r++) mixed[r] = load_pair(sums[row + r] + d);
-          for (int key = 0; key < count; key += PAGE) {
+          for (int key = first; key < count; key += PAGE) {
             const T* page = values(block + key) + d;
             float_tile(mixed, weights[row] + key, KEYS, std::min(PAGE, count - key),
                        [&](int k) LAMBDA { return load_pair(page + k * padded); });

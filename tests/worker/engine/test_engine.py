@@ -1,3 +1,4 @@
+import pickle
 import shutil
 import threading
 from collections import Counter
@@ -7,11 +8,13 @@ from random import Random
 import psutil
 import pytest
 import tiny
+import torch
 from engines import driving, eventually, page_bytes
 from safetensors.torch import load_file, save_file
 
 from lorafleet.models.errors import RequestError
 from lorafleet.worker.adapters import weights
+from lorafleet.worker.engine.commands import AddRequests
 from lorafleet.worker.engine.request import LoadError
 from lorafleet.worker.engine.stats import Event
 from lorafleet.worker.scheduler.scheduler import StepLimits
@@ -86,7 +89,7 @@ def test_answers_are_the_same_after_preemption(base, adapters, mode, alone):
     with driving(base, **mode, max_model_len=80, kv_cache_bytes=room) as driver:
         assert_same(driver.run(mixed(driver, adapters)), alone)
         status = driver.engine.status()
-        events = driver.engine.meter.take()
+        events = driver.engine.stats.take()
     assert status.preemptions and not status.pages_used
     assert events[Event("preemption")] == status.preemptions
 
@@ -100,8 +103,8 @@ def test_answers_are_the_same_after_eviction_and_reloading(base, adapters, mode,
         for _ in range(2):
             assert_same(driver.run(requests), alone)
         status = driver.engine.status()
-        kinds = Counter(event.kind for event in driver.engine.meter.take().elements())
-        assert not driver.engine.meter.take()
+        kinds = Counter(event.kind for event in driver.engine.stats.take().elements())
+        assert not driver.engine.stats.take()
     assert status.adapter_evictions > 4 and status.adapter_loads > 4
     assert (kinds["device_eviction"], kinds["step"]) == (status.adapter_evictions, status.steps)
     assert kinds["load"] >= status.adapter_loads == kinds["host_eviction"] + status.cached_adapters
@@ -220,3 +223,30 @@ def test_closing_ends_the_engines_threads(base, adapters):
         started = threads() - before
     assert len(started) >= 3
     eventually(lambda: not started & threads())
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize(("family", "pages"), [("mistral", 4), ("gemma2", 18)])
+def test_sliding_layers_serve_transformers_answer_from_less_than_its_length(
+    tmp_path, kernels, family, pages
+):
+    """The answer's 190 tokens would take 12 pages in each group of layers."""
+    base = tiny.make_base(tmp_path, family, head_dim=16, sliding_window=20)
+    settings = {"kernels": kernels, "threads": 1, "step": StepLimits(tokens=16)}
+    room = pages * page_bytes(base, **settings)
+    prompts = [(PROMPT * 2)[first : first + 130] for first in (0, 0, 3)]
+    with driving(base, **settings, max_model_len=190, kv_cache_bytes=room) as driver:
+        answers = driver.run([driver.request(prompt, 60) for prompt in prompts])
+    oracle = tiny.oracle(base)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = oracle(torch.tensor([prompt + answer.tokens])).logits[0, 129:-1]
+        assert answer.tokens == logits.argmax(-1).tolist()
+
+
+def test_commands_and_outputs_can_cross_to_another_process(driver, adapters):
+    ref = driver.ref(adapters["plain"])
+    request = driver.request(PROMPT, 1, ref, temperature=1, logit_bias={3: 1.0})
+    (expected,) = driver.run([request])
+    driver.engine.execute(pickle.loads(pickle.dumps(AddRequests((request,)))))
+    (output,) = pickle.loads(pickle.dumps(driver.engine.step()))
+    assert (list(output.tokens), output.finish) == (expected.tokens, "length")

@@ -125,7 +125,7 @@ def queue(driver, requests, adapter=None):
         files = [towers.some_file("qwen2_vl", seed) for seed in seeds]
         driver.engine.add(towers.request(driver, [5, MEDIA] * len(files), files, 1, adapter))
     driver.engine.step()
-    while encoding := driver.engine._encoder._encoding:
+    while encoding := driver.engine._media._encoding:
         encoding.embeddings.result(20)
         driver.engine.step()
 
@@ -141,7 +141,7 @@ def test_a_backlog_is_not_made_far_ahead_and_stops_no_other_adapter(blocked, roo
     blocked.engine.abort(0)
     finished = []
     eventually(lambda: finished.extend(blocked.engine.step()) or len(finished) == 13)
-    assert len(tower.runs) == 16 and blocked.engine._encoder._cache.held_bytes == 0
+    assert len(tower.runs) == 16 and blocked.engine._media._cache.held_bytes == 0
 
 
 def test_a_queue_of_requests_for_one_image_leaves_the_tower_free(blocked, tower):
@@ -151,7 +151,7 @@ def test_a_queue_of_requests_for_one_image_leaves_the_tower_free(blocked, tower)
 
 def test_answers_share_embeddings_that_are_too_many_for_the_cache(blocked, tower):
     queue(blocked, [range(5)] * 4)
-    assert len(tower.runs) == 5 and not len(blocked.engine._encoder)
+    assert len(tower.runs) == 5 and not len(blocked.engine._media)
 
 
 def test_a_failure_in_the_tower_or_in_a_load_fails_those_requests_alone(driver, root, tmp_path):

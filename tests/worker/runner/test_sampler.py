@@ -1,17 +1,17 @@
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from engines import make_request
 from kernel_cases import open_backend
 
 from lorafleet.kernels.cpu.library import usable_instruction_sets
-from lorafleet.worker.options import GenerationOptions
-from lorafleet.worker.runner import logprobs as scores
-from lorafleet.worker.runner import sampler as sampling
-from lorafleet.worker.scheduler.plan import Draw
+from lorafleet.worker.runner import logprobs, sampler
+from lorafleet.worker.runner.sampler import Sampler
 
 LOGITS = 2 * torch.randn(40, generator=torch.Generator().manual_seed(0))
 BEST = LOGITS.argsort(descending=True).tolist()
@@ -23,13 +23,26 @@ def ops(request):
     return open_backend(request.param, "auto")
 
 
-def Sampling(**fields):
-    return GenerationOptions(seed=0).replace(**fields)
+def request(banned=(), generated=GENERATED, **fields):
+    """A sampled request, which may not yet draw the `banned` tokens."""
+    usual = {"temperature": 1, "logprobs": None, "generated": generated}
+    if banned:
+        usual |= {"end_ids": frozenset(banned), "min_tokens": 10**6}
+    return make_request(0, PROMPT, 10**6, **usual | fields)
 
 
-def choose(ops, logits=LOGITS, position=0, banned=(), choice=0, **fields):
-    draw = Draw(Sampling(**fields), position, frozenset(banned), PROMPT, GENERATED, choice=choice)
-    return int(sampling.choose_rows(ops, logits[None].clone(), [draw])[0])
+def draw(ops, logits, requests, positions=None, masks=(), mode="raw_logprobs"):
+    """One step, with a row for each request."""
+    drawer, rows = Sampler(ops, len(requests), mode), np.arange(len(requests))
+    for row, one in enumerate(requests):
+        drawer.set_row(row, one)
+    return drawer.draw(
+        logits, rows, rows if positions is None else np.array(positions), dict(masks)
+    )
+
+
+def choose(ops, logits=LOGITS, position=0, **fields):
+    return int(draw(ops, logits[None].clone(), [request(**fields)], [position]).tokens)
 
 
 @pytest.fixture
@@ -37,9 +50,9 @@ def shares(ops, monkeypatch):
     """Each token's share of evenly spread draws: its probability, to within 1 / steps."""
 
     def measure(logits=LOGITS, steps=400, **fields):
-        monkeypatch.setattr(sampling, "uniform", lambda draw: (draw.position + 0.5) / steps)
-        tokens = [choose(ops, logits, position, **fields) for position in range(steps)]
-        return torch.bincount(torch.tensor(tokens), minlength=len(logits)) / steps
+        monkeypatch.setattr(sampler, "uniform", lambda _, position: (position + 0.5) / steps)
+        tokens = draw(ops, logits.repeat(steps, 1), [request(**fields)] * steps).tokens
+        return torch.bincount(tokens, minlength=len(logits)) / steps
 
     return measure
 
@@ -106,7 +119,7 @@ def test_the_narrowest_settings_are_greedy(shares, fields):
     assert shares(steps=10, **fields)[BEST[0]] == 1
 
 
-@pytest.mark.parametrize("draw", [0, 1 - 2**-48])
+@pytest.mark.parametrize("number", [0, 1 - 2**-48])
 @pytest.mark.parametrize(
     "fields",
     [
@@ -118,8 +131,8 @@ def test_the_narrowest_settings_are_greedy(shares, fields):
     ],
     ids=str,
 )
-def test_extreme_settings_never_choose_an_impossible_token(ops, monkeypatch, draw, fields):
-    monkeypatch.setattr(sampling, "uniform", lambda _: draw)
+def test_extreme_settings_never_choose_an_impossible_token(ops, monkeypatch, number, fields):
+    monkeypatch.setattr(sampler, "uniform", lambda *_: number)
     padded = torch.cat([LOGITS, torch.full((5,), -torch.inf)])
     for scale in (1, 1e37):
         assert 0 < choose(ops, padded * scale, banned=[0, -1, 10**6], **fields) < len(LOGITS)
@@ -133,8 +146,8 @@ def test_draws_are_repeatable_and_evenly_spread(ops, varied):
 
 
 def test_scores_leave_out_tokens_that_the_adapter_does_not_have():
-    table = scores.tabulate(torch.tensor([[0.25, 0.75, 0.0]]).log() + 3, torch.tensor([0]), 20)
-    score = scores.read(table[0].numpy(), 20)
+    table = logprobs.tabulate(torch.tensor([[0.25, 0.75, 0.0]]).log() + 3, torch.tensor([0]), 20)
+    score = logprobs.read(table[0].numpy(), 20)
     assert torch.tensor(score.logprob).exp() == pytest.approx(0.25)
     assert [token for token, _ in score.likeliest] == [1, 0]
 
@@ -153,46 +166,64 @@ def test_a_draw_is_the_same_in_any_batch(ops):
     for size in [30] * 10:
         logits = 2 * torch.randn(size, 45, generator=torch_random)
         logits[:, 40:] = -torch.inf
-        samplings = [Sampling(**{k: pick(v) for k, v in options.items()}) for _ in range(size)]
-        draws = [
-            Draw(each, pick(range(999)), frozenset(pick([(), (0, 70)])), PROMPT, GENERATED)
-            for each in samplings
-        ]
-        rows = zip(logits.clone().split(1), draws, strict=True)
-        alone = [int(sampling.choose_rows(ops, row, [draw])[0]) for row, draw in rows]
-        assert sampling.choose_rows(ops, logits, draws)[0].tolist() == alone
+        options["banned"] = [(), (0, 70)]
+        requests = [request(**{k: pick(v) for k, v in options.items()}) for _ in range(size)]
+        positions = [pick(range(999)) for _ in requests]
+        cases = zip(logits.clone().split(1), requests, positions, strict=True)
+        alone = [int(draw(ops, row, [one], [position]).tokens) for row, one, position in cases]
+        assert draw(ops, logits, requests, positions).tokens.tolist() == alone
+
+
+def test_token_counts_that_last_give_the_draws_of_counts_made_afresh(ops):
+    """Rows change hands, sit out steps and outgrow their lists, and the logits change width."""
+    random, torch_random = Random(0), torch.Generator().manual_seed(1)
+    kinds = [{}, {"repetition_penalty": 1.5}, {"presence_penalty": 2}, {"frequency_penalty": -0.4}]
+    kinds += [{"repetition_penalty": 0.7, "frequency_penalty": 1, "logit_bias": {3: 4.0}}]
+    lasting, running = Sampler(ops, 4, "raw_logprobs"), {}
+    for step in range(150):
+        if step < 4 or random.random() < 0.1:
+            begun = tuple(random.choices(range(40), k=random.randrange(5)))
+            running[step % 4] = request(generated=begun, seed=step, **random.choice(kinds))
+            lasting.set_row(step % 4, running[step % 4])
+        rows = random.sample(sorted(running), random.randint(1, len(running)))
+        logits = torch.randn(len(rows), 40 + step // 30, generator=torch_random)
+        requests, positions = [running[row] for row in rows], np.full(len(rows), step)
+        afresh = draw(ops, logits.clone(), requests, positions).tokens.tolist()
+        assert lasting.draw(logits, np.array(rows), positions, {}).tokens.tolist() == afresh
+        for row, token in zip(rows, afresh, strict=True):
+            running[row] = replace(running[row], generated=(*running[row].generated, token))
+
+
+def test_a_seed_gives_the_random_numbers_that_it_always_gave():
+    assert sampler.uniform(b"5 1", 70) == 0xC9D144F2C4DD / 2**48
 
 
 def test_the_first_of_equals_is_chosen_and_a_nan_is_reported(ops):
     logits = torch.tensor([[1.0, 3.0, 3.0, -torch.inf], [9.0, 0.0, torch.nan, torch.inf]])
-    draws = [Draw(Sampling(temperature=t), 0) for t in (0, 1)]
-    tokens, peaks = sampling.choose_rows(ops, logits, draws)
-    assert (tokens[0], str(peaks.tolist())) == (1, "[3.0, nan]")
-    assert 0 <= tokens[1] < 4
+    draws = draw(ops, logits, [request(temperature=0), request(temperature=1)])
+    assert (draws.tokens[0], str(draws.peaks.tolist())) == (1, "[3.0, nan]")
+    assert 0 <= draws.tokens[1] < 4
 
 
 def allowing(tokens, size):
-    return lambda: np.packbits(np.isin(np.arange(size), tokens), bitorder="little")
+    return np.packbits(np.isin(np.arange(size), tokens), bitorder="little")
 
 
 def test_a_mask_holds_whatever_the_width_of_the_batch_and_the_settings(ops):
     logits = torch.cat([LOGITS, torch.full((5,), 9.0)]).repeat(60, 1)
     logits[40:, [7, 8, 32]] = -torch.inf
     settings = [{"temperature": 0}, {"temperature": 1e300}, {"top_p": 0.5, "logit_bias": {0: 100}}]
-    draws = [
-        Draw(Sampling(**settings[row % 3]), row, allowed=allowing([7, 8, 32], 33) if row else None)
-        for row in range(60)
-    ]
-    first, *others = sampling.choose_rows(ops, logits, draws)[0].tolist()
+    requests = [request(**settings[row % 3]) for row in range(60)]
+    masks = dict.fromkeys(range(1, 60), allowing([7, 8, 32], 33))
+    first, *others = draw(ops, logits, requests, masks=masks).tokens.tolist()
     assert (first, set(others)) == (40, {7, 8, 32})
 
 
-def test_masks_and_processed_scores_never_wait_for_the_device():
+def test_masks_penalties_and_processed_scores_never_wait_for_the_device():
     """Meta tensors have no values to wait for."""
     ops = open_backend("reference", "auto")
-    ops.upload = lambda values: torch.from_numpy(values).to("meta")
+    ops.device, ops.upload = "meta", lambda values: torch.from_numpy(values).to("meta")
     logits = torch.empty(2, 45, device="meta")
-    draws = [Draw(Sampling(top_p=0.5), 0, allowed=allowing([3], 40)), Draw(Sampling(), 0)]
-    tokens, _ = sampling.choose_rows(ops, logits, draws)
-    processed = sampling.processed(ops, logits, draws, tokens)
-    assert scores.tabulate(processed, tokens, 3).is_meta
+    requests = [request(top_p=0.5, logprobs=3), request(repetition_penalty=2, logprobs=0)]
+    draws = draw(ops, logits, requests, masks={0: allowing([3], 40)}, mode="processed_logprobs")
+    assert draws.scores.is_meta

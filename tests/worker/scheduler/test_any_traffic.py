@@ -16,21 +16,23 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from simulation import ADAPTERS, Simulation, digest_of
+from simulation import ADAPTERS, CONSTRAINED, Simulation
 
-from lorafleet.worker.engine.request import LoadError
+from lorafleet.worker.engine.request import LoadError, digest_of
+from lorafleet.worker.scheduler.kv_cache import most_pages
 
 STEMS = [Random(seed).choices(range(7), k=60) for seed in range(2)]
 digests = st.sampled_from(list(ADAPTERS))
 limits = st.fixed_dictionaries(
     {
-        "pages": st.sampled_from([6, 9, 30]),
+        "windows": st.sampled_from([[None], [None], [5], [None, 20], [1, 33, None]]),
+        "tokens_a_draw": st.sampled_from([1, 1, 3]),
         "slots": st.integers(1, 4),
         "heads": st.integers(1, 2),
         "size": st.sampled_from([40, 55, 200]),
         "long_after": st.sampled_from([40, 1000]),
-        "tokens": st.sampled_from([7, 16, 100]),
-        "sequences": st.sampled_from([2, 10]),
+        "tokens": st.sampled_from([7, 16, 100, 2048]),
+        "sequences": st.sampled_from([2, 10, 128]),
         "context": st.sampled_from([16, 1024]),
     }
 )
@@ -41,6 +43,7 @@ requests = st.fixed_dictionaries(
         "digest": st.just("") | digests,
         "tenant": st.sampled_from(["", "acme", "bolt"]),
         "cache_salt": st.sampled_from(["", "salt"]),
+        "constraints": st.sampled_from([None, None, CONSTRAINED]),
         "score_prompt": st.booleans(),
         "end_ids": st.sampled_from([frozenset(), frozenset([3])]),
     }
@@ -56,10 +59,11 @@ class Traffic(RuleBasedStateMachine):
     def some_open(self, index):
         return list(self.world.open)[index % len(self.world.open)]
 
-    @initialize(limits=limits, copies=st.booleans())
-    def start(self, limits, copies):
+    @initialize(limits=limits, spare_pages=st.sampled_from([0, 3, 24]), copies=st.booleans())
+    def start(self, limits, spare_pages, copies):
         copying = self.filling.__contains__ if copies else None
-        self.world = Simulation(ADAPTERS, copying=copying, **limits)
+        pages = most_pages(limits["windows"], limits["tokens"], 60 + 36) + spare_pages
+        self.world = Simulation(ADAPTERS, pages=pages, copying=copying, **limits)
         self.scheduler = self.world.scheduler
 
     @rule(arrivals=st.lists(requests, min_size=1, max_size=5))
@@ -71,8 +75,9 @@ class Traffic(RuleBasedStateMachine):
     @rule(count=st.integers(1, 12))
     def step(self, count):
         for _ in range(count):
-            plan = self.world.step()
-            assert self.scheduler.paused.keys().isdisjoint(task.request_id for task in plan.tasks)
+            self.world.step()
+            tables = [table for one in self.scheduler.running for table in one.block_tables]
+            self.seen["slid"] += any(table.first for table in tables)
 
     @while_open
     @rule(index=st.integers(0, 20))
@@ -81,14 +86,21 @@ class Traffic(RuleBasedStateMachine):
 
     @while_open
     @rule(index=st.integers(0, 20))
-    def pause_or_resume(self, index):
-        paused = (request_id := self.some_open(index)) in self.scheduler.paused
-        (self.scheduler.resume if paused else self.scheduler.pause)(request_id)
-        self.seen["paused"] += 1
+    def abort_while_a_step_runs(self, index):
+        request = self.requests.pop(self.some_open(index))
+        chunks = self.world.step(meanwhile=lambda: self.world.abort(request.id))
+        self.seen["aborted in flight"] += any(chunk.request_id == request.id for chunk in chunks)
+
+    @while_open
+    @rule(index=st.integers(0, 20))
+    def delay_or_deliver_masks(self, index):
+        request = self.world.open[self.some_open(index)]
+        if request.constraints:
+            self.world.masks.late ^= {request.id}
 
     @rule(digest=digests)
     def forget(self, digest):
-        needed = digest in map(digest_of, self.world.open.values())
+        needed = digest in (digest_of(request.adapter) for request in self.world.open.values())
         assert self.scheduler.forget(digest) != needed
 
     @rule(pinned=st.sets(digests, max_size=2))
@@ -107,7 +119,7 @@ class Traffic(RuleBasedStateMachine):
     @while_open
     @rule(index=st.integers(0, 20))
     def fail_to_load(self, index):
-        digest = digest_of(self.world.open[self.some_open(index)])
+        digest = digest_of(self.world.open[self.some_open(index)].adapter)
         if digest and digest not in self.scheduler.slots.residents:
             self.world.loaded.pop(digest, None)
             self.world.fail(digest, LoadError())
@@ -119,8 +131,7 @@ class Traffic(RuleBasedStateMachine):
     def teardown(self):
         if world := self.world:
             world.loaded = dict(ADAPTERS)
-            for request_id in list(self.scheduler.paused):
-                self.scheduler.resume(request_id)
+            world.masks.late.clear()
             world.drain()
             for request in self.requests.values():
                 self.assert_ended_rightly(request)
@@ -142,17 +153,17 @@ class Traffic(RuleBasedStateMachine):
         self.seen["cached"] += bool(outputs[0].cached_tokens)
 
     def assert_nothing_leaks(self):
-        world, scheduler, pages = self.world, self.scheduler, self.scheduler.pages
+        world, scheduler, pages = self.world, self.scheduler, self.scheduler.cache.pool
         self.seen.update(preempted=scheduler.preemptions, evicted=scheduler.slots.evictions)
         scheduler.slots.pinned = ()
         assert all(scheduler.forget(digest) for digest in ADAPTERS)
-        assert not (world.step().tasks or world.device or scheduler.waiting or pages.used)
-        assert sorted(pages.take(pages.total)) == list(range(pages.total))
+        assert not (world.step() or world.device or scheduler.waiting or pages.used)
+        assert sorted(pages.take() for _ in range(pages.total)) == list(range(pages.total))
 
 
 @pytest.mark.fuzz
 def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks():
     seen = Counter()
     run_state_machine_as_test(lambda: Traffic(seen), settings=settings(stateful_step_count=60))
-    events = "failed", "cached", "preempted", "evicted", "paused"
+    events = "failed", "cached", "preempted", "evicted", "slid", "aborted in flight"
     assert all(seen[event] > 5 for event in events), seen

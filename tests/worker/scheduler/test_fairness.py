@@ -85,7 +85,7 @@ def test_nobody_starves_and_little_is_recomputed_while_every_tenant_floods(seed)
                 prompt = some_prompt(random, random.randint(1, longest))
                 fields = random.randint(1, 9), random.choice(digests)
                 added.append((step, world.add(prompt, *fields, tenant=tenant)))
-        assert world.step().tasks
+        assert world.step()
     assert not [request for step, request in added if step < 200 and request.id in world.open]
     assert world.scheduler.preemptions < len(added)
 
@@ -118,8 +118,8 @@ def test_one_long_prompt_and_many_short_ones_are_read_at_about_the_same_rate():
         world.add(some_prompt(random, 10), tenant="short")
     tenants, read = {number: each.tenant for number, each in world.open.items()}, Counter()
     for _ in range(20):
-        for task in world.step().tasks:
-            read[tenants[task.request_id]] += len(task.chunk.token_ids)
+        for chunk in world.step():
+            read[tenants[chunk.request_id]] += len(chunk.token_ids)
     assert read == {"long": 400, "short": 400}
 
 

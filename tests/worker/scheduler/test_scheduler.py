@@ -2,10 +2,11 @@ from collections import Counter
 from random import Random
 
 import pytest
-from simulation import ADAPTERS, HEADS, OVERFLOWS, PLAIN, Simulation
+from simulation import ADAPTERS, CONSTRAINED, HEADS, OVERFLOWS, PLAIN, Simulation
 
-from lorafleet.models.errors import AdapterError, AdapterTooLarge
+from lorafleet.models.errors import AdapterError, AdapterTooLarge, RequestError
 from lorafleet.worker.scheduler.slots import Capacity
+from lorafleet.worker.structured.token_mask import COMPLETE
 
 
 @pytest.mark.parametrize(
@@ -59,8 +60,8 @@ def test_two_floods_share_the_batch_evenly_whichever_came_first():
         for _ in range(requests):
             world.add([1], 100, digest)
         for _ in range(10):
-            plan = world.step()
-    assert Counter(world.device[task.chunk.slot] for task in plan.tasks) == {"a": 4, "b": 4}
+            chunks = world.step()
+    assert Counter(world.device[chunk.slot] for chunk in chunks) == {"a": 4, "b": 4}
     assert world.scheduler.preemptions == 4
 
 
@@ -74,7 +75,7 @@ def test_a_pin_takes_a_slot_unasked_and_keeps_it(limits, pin, others):
     for digest in others * 2:
         world.add([1], 2, digest)
     while world.open:
-        assert pin in world.device.values() and world.step().tasks
+        assert pin in world.device.values() and world.step()
     assert pin in world.device.values() and world.scheduler.slots.evictions
 
 
@@ -92,14 +93,14 @@ def test_with_one_slot_requests_that_waited_together_run_together():
     world = Simulation(ADAPTERS, slots=1)
     for digest in "ababab":
         world.add([1], 1, digest)
-    assert [[t.request_id for t in world.step().tasks] for _ in "ab"] == [[0, 2, 4], [1, 3, 5]]
+    assert [[t.request_id for t in world.step()] for _ in "ab"] == [[0, 2, 4], [1, 3, 5]]
 
 
 def test_a_waiter_for_the_head_place_holds_up_no_adapter_without_one():
     world = Simulation(ADAPTERS, heads=1)
     for digest in ("a", "x", "z", "a", "b", ""):
         world.add([1], 9, digest)
-    assert {task.request_id for task in world.step().tasks} == {0, 1, 3, 4, 5}
+    assert {chunk.request_id for chunk in world.step()} == {0, 1, 3, 4, 5}
 
 
 def test_a_request_whose_adapter_is_still_loading_holds_up_nobody():
@@ -107,7 +108,7 @@ def test_a_request_whose_adapter_is_still_loading_holds_up_nobody():
     del world.loaded["a"]
     world.add([1], 1, "a")
     other = world.add([1], 1, "b")
-    assert [task.request_id for task in world.step().tasks] == [other.id]
+    assert [chunk.request_id for chunk in world.step()] == [other.id]
 
 
 @pytest.mark.parametrize(
@@ -129,9 +130,9 @@ def test_decoding_goes_on_while_a_slot_is_filled_and_its_prompt_is_read_once():
     stream = world.add([1], 9)
     world.step()
     twins = [world.add([2] * 40, 1, "a") for _ in "12"]
-    assert [[task.request_id for task in world.step().tasks] for _ in "12"] == [[stream.id]] * 2
+    assert [[chunk.request_id for chunk in world.step()] for _ in "12"] == [[stream.id]] * 2
     copying.clear()
-    assert len(world.step().tasks) == 3
+    assert len(world.step()) == 3
     assert [world.outputs[each.id][0].cached_tokens for each in twins] == [0, 32]
 
 
@@ -140,7 +141,7 @@ def test_decoding_goes_on_while_a_long_prompt_is_read():
     world.add([1], 20)
     world.add(range(100))
     for _ in range(10):
-        assert [len(task.chunk.token_ids) for task in world.step().tasks] == [1, 9]
+        assert [len(chunk.token_ids) for chunk in world.step()] == [1, 9]
 
 
 @pytest.mark.parametrize(
@@ -151,7 +152,7 @@ def test_chunks_shrink_with_their_context_only_while_streams_wait(streams, chunk
     for _ in range(streams):
         world.add([1], 20)
     world.add(range(100))
-    assert [len(world.step().tasks[-1].chunk.token_ids) for _ in chunks] == chunks
+    assert [len(world.step()[-1].token_ids) for _ in chunks] == chunks
 
 
 def cached_tokens(world, prompt, digest=""):
@@ -178,7 +179,7 @@ def test_freed_pages_are_reused_before_untouched_ones():
     world = Simulation()
     for token in range(3):
         world.add([token])
-        assert world.step().tasks[0].chunk.pages == (0,)
+        assert world.step()[0].block_tables == [[0]]
 
 
 def test_an_overflow_leaves_no_spoiled_prefix_in_the_cache():
@@ -216,3 +217,52 @@ def test_an_adapter_that_could_never_fit_is_refused_with_the_flag_to_change():
         Capacity(1, 1, 24).require_room(HEADS["x"])
     with pytest.raises(AdapterError, match="--max-heads"):
         Capacity(1, 0, 25).require_room(HEADS["x"])
+
+
+def test_a_late_mask_holds_up_only_its_own_sequence():
+    world = Simulation()
+    late, *others = (world.add(range(16), 5, constraints=CONSTRAINED) for _ in range(3))
+    world.masks.late.add(late.id)
+    for _ in range(3):
+        world.step()
+    assert [len(world.tokens(request)) for request in (late, *others)] == [0, 3, 3]
+    assert world.masks.fetches == 3
+    world.masks.late.clear()
+    world.drain()
+    assert world.tokens(late) == world.tokens(others[0])
+
+
+def test_a_page_whose_last_token_waits_for_its_mask_is_not_yet_in_the_cache():
+    world = Simulation()
+    world.masks.late.add(world.add(range(32), constraints=CONSTRAINED).id)
+    longer = world.add(range(40))
+    world.step()
+    assert world.outputs[longer.id][0].cached_tokens == 16
+
+
+@pytest.mark.parametrize("end", [COMPLETE, RequestError("No token may follow.")])
+def test_constraints_that_allow_no_token_end_the_answer_without_one(end):
+    world = Simulation()
+    request = world.add([1], 9, constraints=CONSTRAINED)
+    world.step()
+    world.masks.given[request.id] = end
+    world.drain()
+    last = world.outputs[request.id][-1]
+    assert (len(world.tokens(request)), last.tokens) == (1, ())
+    assert (last.finish, last.error) == (("stop", None) if end is COMPLETE else (None, end))
+
+
+def test_a_request_that_is_aborted_while_its_step_runs_gets_no_output():
+    world = Simulation()
+    aborted, other = world.add([1], 2), world.add([2], 2)
+    world.step(meanwhile=lambda: world.abort(aborted.id))
+    world.drain()
+    assert (world.outputs[aborted.id], len(world.tokens(other))) == ([], 2)
+
+
+def test_several_tokens_from_one_step_are_cut_at_the_first_end_token():
+    world = Simulation(tokens_a_draw=7)
+    request = world.add([1], 100, end_ids=frozenset([3]))
+    world.drain()
+    (output,) = world.outputs[request.id]
+    assert (output.tokens.index(3), output.finish) == (len(output.tokens) - 1, "stop")

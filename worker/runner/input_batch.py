@@ -1,0 +1,54 @@
+"""The batch that lasts from step to step. Every rank keeps one, and updates it from each plan."""
+
+import numpy as np
+import torch
+
+from ...kernels.batch import Batch
+from ...kernels.interface import AnyBackend
+from ..scheduler.pages import pages_for
+from ..scheduler.plan import Plan
+
+
+class InputBatch:
+    """What the forward pass must know of the running sequences, in arrays by row.
+
+    A row's values mean nothing once its sequence has stopped, and nothing clears them.
+    """
+
+    def __init__(self, ops: AnyBackend, rows: int, groups: int, max_length: int) -> None:
+        self._ops = ops
+        self.lengths = np.zeros(rows, np.int32)
+        """The tokens that each row has in the KV cache, once the last batch has run."""
+        self._slots = np.zeros(rows, np.int32)
+        self._rotary_sets = np.zeros(rows, np.int32)
+        shape = (groups, rows, pages_for(max_length))
+        self.block_tables = torch.zeros(shape, dtype=torch.int32, device=ops.device)
+        """Each row's pages, for each group of layers. It stays on the device, in one place."""
+
+    def update(self, plan: Plan) -> None:
+        """Write what the plan says has changed."""
+        for row, slot, rotary_set, length in plan.new_rows:
+            self._slots[row] = slot
+            self._rotary_sets[row] = rotary_set
+            self.lengths[row] = length
+        if plan.page_writes:
+            _, rows, width = self.block_tables.shape
+            entries = [(group * rows + row) * width + i for group, row, i in plan.page_writes]
+            writes = self._ops.upload(np.array([entries, list(plan.page_writes.values())]))
+            self.block_tables.view(-1).index_copy_(0, writes[0], writes[1].int())
+
+    def next_batch(self, plan: Plan) -> Batch:
+        """The plan's chunks as the kernels read them. Each row's length grows by its chunk."""
+        rows, counts = plan.rows, plan.counts
+        past = self.lengths[rows]
+        self.lengths[rows] = past + counts
+        starts = np.cumsum(counts, dtype=np.int32) - counts
+        return Batch(
+            slots=np.repeat(self._slots[rows], counts).tolist(),
+            token_ids=plan.token_ids,
+            positions=np.arange(len(plan.token_ids), dtype=np.int32)
+            + np.repeat(past - starts, counts),
+            rotary_sets=np.repeat(self._rotary_sets[rows], counts),
+            chunks=np.column_stack([starts, counts, past, rows * self.block_tables.shape[2]]),
+            overlays=plan.overlays,
+        )

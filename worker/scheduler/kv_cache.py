@@ -1,0 +1,184 @@
+"""The scheduler's one interface to what the model remembers of a sequence.
+
+The scheduler calls `match` and `allocate` to admit a sequence, `extend` as it grows, `publish` as
+it is computed, and `free` when it stops. It never sees a page, so another kind of state, such as
+a recurrent layer's, changes only this module: it is kept by the sequence's row, and limits the
+lengths that `match` may resume from.
+
+Layers are divided into groups (models/kv_groups.py), which all draw on one pool of pages. A running
+sequence has a block table for each group. Invariants:
+
+- After `allocate` or `extend`, every table covers all that the sequence's next chunk reads and
+  writes. A group with a sliding window holds little more, however long the sequence is.
+- A page is published only when all of its tokens are known, and are computed by the step being
+  planned or by an earlier one. Sequences later in the same step may read it, because attention
+  writes all keys before it reads any. So `n` answers compute their prompt once.
+- A published page is never written again.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ...kernels.batch import PAGE_SIZE
+from .pages import PageKey, PagePool, pages_for
+from .plan import PageWrites
+from .sequence import BlockTable, Sequence
+
+Window = int | None
+"""How many tokens a group's layers attend to, the newest included. None is all of them."""
+
+
+class Prefix(NamedTuple):
+    """The cached start of a sequence."""
+
+    length: int
+    """The tokens that need not be computed again."""
+    pages: list[list[int]]
+    """For each group, the prefix's pages that later tokens can see."""
+
+
+def most_pages(windows: Iterable[Window], step_tokens: int, length: int) -> int:
+    """The most pages that one sequence of `length` tokens ever holds at once."""
+    return sum(len(_needed_pages(window, step_tokens, 0, length)) for window in windows)
+
+
+def _first_visible_page(window: Window, position: int) -> int:
+    return 0 if window is None else max(0, position + 1 - window) // PAGE_SIZE
+
+
+def _needed_pages(window: Window, step_tokens: int, computed: int, length: int) -> range:
+    """The entries of a block table that a chunk after `computed` tokens may read or write."""
+    first, end = _first_visible_page(window, computed), pages_for(length)
+    if window is not None:
+        # The extra page is for a window that starts in the middle of its first page.
+        end = min(end, first + pages_for(window - 1 + step_tokens) + 1)
+    return range(first, end)
+
+
+class KvCache:
+    """Gives sequences their pages, and reuses the pages of prefixes that were computed before."""
+
+    def __init__(self, pages: int, windows: Iterable[Window], step_tokens: int) -> None:
+        """`windows` has one entry for each group. `step_tokens` is the longest chunk."""
+        self.pool = PagePool(pages)
+        self._windows, self._step_tokens = tuple(windows), step_tokens
+        self._writes: PageWrites = {}
+
+    def most_pages(self, sequence: Sequence) -> int:
+        return most_pages(self._windows, self._step_tokens, len(sequence.tokens))
+
+    def match(self, sequence: Sequence) -> Prefix | None:
+        """The longest prefix that a waiting sequence can resume from, or None if it has no room."""
+        prefix = self._longest_prefix(sequence)
+        cached = [page for pages in prefix.pages for page in pages]
+        needed = sum(map(len, self._needs(prefix.length, len(sequence.tokens))))
+        return prefix if self.pool.can_take(needed - len(cached), cached) else None
+
+    def _longest_prefix(self, sequence: Sequence) -> Prefix:
+        """Lengths count pages here. One will do if every group has all that it would then see."""
+        lengths = set(range(sequence.reusable_tokens // PAGE_SIZE + 1))
+        found = []
+        for group, window in enumerate(self._windows):
+            pages, possible = self._cached_pages(sequence, group, window, max(lengths))
+            found.append(pages)
+            lengths &= possible
+        end = max(lengths)
+        visible = [
+            [pages[index] for index in range(_first_visible_page(window, end * PAGE_SIZE), end)]
+            for window, pages in zip(self._windows, found, strict=True)
+        ]
+        return Prefix(end * PAGE_SIZE, visible)
+
+    def _cached_pages(
+        self, sequence: Sequence, group: int, window: Window, limit: int
+    ) -> tuple[dict[int, int], set[int]]:
+        """One group's cached pages by their index, and the lengths at which they let it resume."""
+        pages, lengths, last_miss = {}, {0}, -1
+        for index in range(limit):
+            page = self.pool.find(_key(sequence, group, index))
+            if page is not None:
+                pages[index] = page
+            elif window is None:
+                break
+            else:
+                last_miss = index
+            if last_miss < _first_visible_page(window, (index + 1) * PAGE_SIZE):
+                lengths.add(index + 1)
+        return pages, lengths
+
+    def allocate(self, sequence: Sequence, prefix: Prefix) -> None:
+        """Give a sequence, which has its row, the prefix that `match` just found, and new pages."""
+        needs = self._needs(prefix.length, len(sequence.tokens))
+        sequence.computed, sequence.published_pages = prefix.length, prefix.length // PAGE_SIZE
+        for group, (pages, needed) in enumerate(zip(prefix.pages, needs, strict=True)):
+            self.pool.share(pages)
+            sequence.block_tables.append(BlockTable(needed.start, pages))
+            for index, page in enumerate(pages, needed.start):
+                self._writes[group, sequence.row, index] = page
+        self._fill(sequence, needs)
+
+    def extend(self, sequence: Sequence) -> bool:
+        """Free the pages that have left their windows, and take those of the next chunk.
+
+        Returns False, having taken none, if there are too few.
+        """
+        needs, missing = self._needs(sequence.computed, len(sequence.tokens)), 0
+        for table, needed in zip(sequence.block_tables, needs, strict=True):
+            if needed.start > table.first:
+                self.pool.release(table.drop_before(needed.start))
+            missing += needed.stop - table.end
+        if not self.pool.can_take(missing):
+            return False
+        self._fill(sequence, needs)
+        return True
+
+    def _needs(self, computed: int, length: int) -> list[range]:
+        return [
+            _needed_pages(window, self._step_tokens, computed, length) for window in self._windows
+        ]
+
+    def _fill(self, sequence: Sequence, needs: list[range]) -> None:
+        for group, (table, needed) in enumerate(zip(sequence.block_tables, needs, strict=True)):
+            for index in range(table.end, needed.stop):
+                page = self.pool.take()
+                table.pages.append(page)
+                self._writes[group, sequence.row, index] = page
+        sequence.capacity = min(needed.stop for needed in needs) * PAGE_SIZE
+        sequence.held_pages = sum(map(len, needs))
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer the pages that the sequence's `computed` tokens fill to other sequences."""
+        end = sequence.computed // PAGE_SIZE
+        for index in range(sequence.published_pages, end):
+            for group, table in enumerate(sequence.block_tables):
+                self.pool.publish(table.pages[index - table.first], _key(sequence, group, index))
+        sequence.published_pages = end
+
+    def retract(self, sequence: Sequence) -> None:
+        """Stop offering any prefix of a sequence whose keys and values may be spoiled."""
+        for index in range(sequence.published_pages):
+            for group in range(len(self._windows)):
+                self.pool.retract(_key(sequence, group, index))
+
+    def free(self, sequence: Sequence) -> None:
+        """Take back a sequence's pages. Its last pages will be the first to leave the cache."""
+        by_index = sorted(
+            (index, page)
+            for table in sequence.block_tables
+            for index, page in enumerate(table.pages, table.first)
+        )
+        self.pool.release(page for _, page in reversed(by_index))
+        sequence.block_tables = []
+
+    def forget(self, digest: str) -> None:
+        """Drop the cached prefixes of an adapter."""
+        self.pool.forget(digest)
+
+    def take_writes(self) -> PageWrites:
+        """The block tables' entries that have changed since the last call."""
+        writes, self._writes = self._writes, {}
+        return writes
+
+
+def _key(sequence: Sequence, group: int, index: int) -> PageKey:
+    return PageKey(sequence.digest, group, sequence.prefix_hash(index))
