@@ -145,7 +145,8 @@ def tower_modules(network: nn.Module) -> Iterator[Module]:
     """The modules of a tower's torch network."""
     kinds: dict[type, Kind] = {nn.Linear: "linear", nn.Embedding: "embedding"}
     for name, module in network.named_modules():
-        if parameters := dict(module.named_parameters(recurse=False)):
+        parameters = dict(module.named_parameters(recurse=False))
+        if parameters:
             shape = tuple(parameters["weight"].shape)
             kind = kinds.get(type(module), "norm" if len(shape) == 1 else "convolution")
             yield Module(name, kind, shape, "bias" in parameters)

@@ -102,7 +102,8 @@ def _parse(key: str) -> tuple[str, Field]:
     path = _PREFIX.sub("", without_wrappers(key))
     path = _OUTER_COPY.sub(r"\3.\1\4", path)
     for pattern, name in _KEYS:
-        if match := pattern.fullmatch(path):
+        match = pattern.fullmatch(path)
+        if match:
             return match["module"], name
     raise AdapterError(f"{key} is an unknown kind of tensor: it matches nothing that LoRA saves.")
 

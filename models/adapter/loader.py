@@ -71,8 +71,10 @@ def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpo
     embedding, head = unread.pop(layout.embedding.name, None), unread.pop(layout.head.name, None)
     tower = {}
     for name, module in base.tower.items():
-        if name in unread and (change := read_change(unread.pop(name), module, config, base)):
-            tower[name] = change
+        if name in unread:
+            change = read_change(unread.pop(name), module, config, base)
+            if change:
+                tower[name] = change
     packings = read_packings(unread, config, base)
     updates, expert_updates = _read_layers(unread, packings, config, base)
     tables = read_tables(embedding, head, config, base)

@@ -62,7 +62,8 @@ def inspect_adapter(
     template = folder / TEMPLATE_FILES[0]
     if template.is_file() and not read_text(template, AdapterError):
         warnings.append(f"Its {template.name} is empty, so the base's template is used.")
-    if unapplied := _unapplied_settings(folder / GENERATION_FILE):
+    unapplied = _unapplied_settings(folder / GENERATION_FILE)
+    if unapplied:
         warnings.append(
             f"Its {GENERATION_FILE} sets {', '.join(unapplied)}, which is not applied here, so its "
             "answers can differ from those of transformers' generate."

@@ -32,12 +32,14 @@ def shard_adapter(weights: AdapterWeights, base: BaseCheckpoint, shard: Shard) -
     for site in base.layout.sites.values():
         if not shard.holds(site) or (site.spec.kind in ("embedding", "head") and not ids):
             continue
-        if update := weights.updates.get(site.number):
+        update = weights.updates.get(site.number)
+        if update:
             outputs, inputs = site_cut(base, shard, site)
             if site.spec.kind == "embedding":  # As a linear layer, its inputs are the vocabulary.
                 outputs, inputs = inputs, outputs
             updates[site.number] = _cut(update, outputs, inputs, shard.adds_bias(site))
-        if stacks := weights.expert_updates.get(site.number):
+        stacks = weights.expert_updates.get(site.number)
+        if stacks:
             expert_updates[site.number] = _cut_stacks(stacks, site, base, shard)
     embedding = _cut_table(weights.embedding, ids) if shard.is_first else TableChange()
     head = _cut_table(weights.head, ids) if shard.is_last else TableChange()

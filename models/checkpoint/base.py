@@ -126,7 +126,8 @@ class BaseCheckpoint(Architecture):
 
     def stored(self, module: Module) -> Weight:
         """The weight as the checkpoint has it, dense or quantized."""
-        if self._format and (stored := self._quantized(module)):
+        stored = self._quantized(module)
+        if self._format and stored:
             return self._format.read(stored)
         return self.checkpoint.read(module.weight_name)
 

@@ -81,7 +81,8 @@ def fingerprint_files(base: "BaseCheckpoint") -> Fingerprint:
 def require_fingerprint(base: "BaseCheckpoint", wanted: Fingerprint) -> None:
     """Raise ModelError unless `base` is the one that the server started with."""
     found = fingerprint_files(base)
-    if changed := sorted({name for name, _ in found.items() ^ wanted.items()}):
+    changed = sorted({name for name, _ in found.items() ^ wanted.items()})
+    if changed:
         more = f" and {len(changed) - 1} more" if len(changed) > 1 else ""
         raise ModelError(
             f"{base.folder} on {socket.gethostname()} holds another base model than the server "

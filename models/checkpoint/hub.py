@@ -33,7 +33,8 @@ def locate_model(
     model: str, revision: str | None = None, check: Callable[[Path], object] = check_configs
 ) -> Path:
     """The folder with the whole model. `check` may refuse it before any weights are downloaded."""
-    if folder := _local_folder(model, revision):
+    folder = _local_folder(model, revision)
+    if folder:
         return folder
     unreachable = _try_hub(model, revision)
     folder = _download(model, revision, _CONFIGS, unreachable)
@@ -46,7 +47,8 @@ def locate_model(
 
 def locate_configs(model: str, revision: str | None = None) -> Path:
     """The folder with a model's configs and tokenizer, for which no weights are downloaded."""
-    if folder := _local_folder(model, revision):
+    folder = _local_folder(model, revision)
+    if folder:
         return folder
     return _download(model, revision, _CONFIGS, _try_hub(model, revision))
 

@@ -81,7 +81,8 @@ def zeros_start(path: Path) -> int:
     with path.open("rb") as file:
         for end in range(path.stat().st_size, 0, -_SCAN_BYTES):
             start = file.seek(max(0, end - _SCAN_BYTES))
-            if kept := file.read(end - start).rstrip(b"\0"):
+            kept = file.read(end - start).rstrip(b"\0")
+            if kept:
                 return start + len(kept)
     return 0
 

@@ -58,7 +58,8 @@ class Modality(ABC):
     @classmethod
     def for_base(cls, spec: TowerSpec, folder: Path) -> Self:
         """The Modality with the processor that is saved in the base's folder."""
-        if saved := cls._read_processor(folder, ModelError):
+        saved = cls._read_processor(folder, ModelError)
+        if saved:
             return cls(spec, saved)
         raise ModelError(
             f"The {spec.kind} processor's settings are in neither {' nor '.join(PROCESSOR_FILES)}."
@@ -72,7 +73,8 @@ class Modality(ABC):
         try:
             self._require_known_class(saved.fields)
             adapted = type(self)(self.spec, saved, self)
-            if known := self._shared.get(adapted._settings):
+            known = self._shared.get(adapted._settings)
+            if known:
                 return known
             adapted._require_fit()
         except Misfit as cause:

@@ -46,7 +46,8 @@ class Span:
 
 def expand(ids: Sequence[int], placeholder: int, items: Sequence[Item]) -> tuple[int, ...]:
     """Repeat each placeholder for its item's tokens."""
-    if (found := ids.count(placeholder)) != len(items):
+    found = ids.count(placeholder)
+    if found != len(items):
         raise RequestError(
             f"The messages have {len(items)} media parts, but their prompt has {found} "
             "placeholders: the chat template leaves parts out, or a text holds that token.",

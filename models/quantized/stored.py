@@ -51,10 +51,12 @@ class Stored:
         return scales
 
     def _saved_groups(self) -> Tensor | None:
+        """Each input's group, if the checkpoint saves that index."""
         for suffix in ("g_idx", "weight_g_idx"):
-            # compressed-tensors fills an index that it does not use with -1.
-            if self.dtype(suffix) and (groups := self.read(suffix, self.inputs).long()).max() >= 0:
-                return groups
+            if self.dtype(suffix):
+                groups = self.read(suffix, self.inputs).long()
+                if groups.max() >= 0:  # compressed-tensors fills an unused index with -1.
+                    return groups
         return None
 
     def input_order(self) -> Tensor | None:

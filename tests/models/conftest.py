@@ -1,3 +1,5 @@
+"""Tiny bases and a plain adapter, which the tests of models share."""
+
 import shutil
 
 import pytest

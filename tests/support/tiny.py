@@ -51,7 +51,10 @@ def make_tokenizer():
 
 @torch.no_grad()
 def make_base(folder, family="llama", *, seed=0, dtype=torch.bfloat16, shard=None, **fields):
-    """Weights are large enough that a dropped or misplaced one moves the answer far."""
+    """Save a random base of that family, with a tokenizer. `fields` go into its config.
+
+    Its weights are large enough that a dropped or misplaced one moves the answer far.
+    """
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES | fields))
     for weight in model.parameters():
@@ -75,7 +78,7 @@ def load_model(base, vocab_size=None):
 
 @torch.no_grad()
 def make_adapter(folder, base, *, seed=0, vocab_size=None, noise=0.06, **options):
-    """Every weight that PEFT would train gets noise. `options` go to LoraConfig."""
+    """Save an adapter with noise in every weight that PEFT trains. `options` go to LoraConfig."""
     torch.manual_seed(seed)
     defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     model = get_peft_model(load_model(base, vocab_size), LoraConfig(**defaults | options))
@@ -102,6 +105,7 @@ def logprobs(model, ids):
 
 @torch.no_grad()
 def greedy(model, ids, count):
+    """The next `count` tokens that the model finds likeliest."""
     ids = list(ids)
     for _ in range(count):
         ids.append(int(model(input_ids=torch.tensor([ids])).logits[0, -1].argmax()))
@@ -109,15 +113,16 @@ def greedy(model, ids, count):
 
 
 def edit_json(path, *dropped, **fields):
+    """Rewrite a JSON file without the `dropped` keys, and with `fields` set."""
     kept = {k: v for k, v in json.loads(path.read_text()).items() if k not in dropped}
     path.write_text(json.dumps(kept | fields))
 
 
 def edit_tensors(folder, edit, name="adapter_model.safetensors"):
-    """`edit` takes the file's tensors by key, and returns those to save in their place."""
+    """Rewrite a safetensors file. `edit` takes its tensors by key, and returns the new ones."""
     tensors = edit(load((folder / name).read_bytes()))
-    own = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-    save_file(own, folder / name, {"format": "pt"})
+    copies = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
+    save_file(copies, folder / name, {"format": "pt"})
 
 
 def deviations(driver, cases, length=21, count=4):

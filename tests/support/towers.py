@@ -53,7 +53,7 @@ def _class(config):
 
 @torch.no_grad()
 def make_base(folder, family, **fields):
-    """It hears two seconds, or sees up to 40 tokens."""
+    """Save a random base that hears two seconds, or sees up to 40 tokens."""
     torch.manual_seed(0)
     config = _config(family, **fields)
     model = _class(config)(config)
@@ -72,7 +72,7 @@ def make_base(folder, family, **fields):
 
 
 def save_processor(folder, family, **fields):
-    """The base's, but for those fields."""
+    """Save the base's processor in `folder`, with `fields` changed."""
     if family == "qwen2_audio":
         kind, usual = transformers.WhisperFeatureExtractor, {"feature_size": 40, "chunk_length": 2}
     else:
@@ -83,7 +83,7 @@ def save_processor(folder, family, **fields):
 
 
 def oracle(base, adapter=None, processor=None):
-    """`processor` is the folder whose processor reads the files, if not the base's."""
+    """The model in transformers and PEFT. `processor` is a folder with another processor."""
     kind = _class(transformers.AutoConfig.from_pretrained(base))
     model = kind.from_pretrained(base, dtype=torch.float32, attn_implementation="eager")
     model = (PeftModel.from_pretrained(model, adapter) if adapter else model).eval()
@@ -125,13 +125,14 @@ def recorded(samples, rate=16000, form="WAV", **options):
 
 
 def some_file(family, seed, size=0):
-    """The sizes are wide, tall and past the limit, and tiny."""
+    """A clip or an image. `size` 0 is ordinary, 1 is at or past the limit, and 2 is tiny."""
     if family == "qwen2_audio":
         return recorded(tones(seed, (0.507, 2, 0.03)[size]))
     return saved(picture(seed, *((140, 62), (190, 400), (9, 20))[size]))
 
 
 def part(data):
+    """The part of a chat message that carries the file."""
     text = base64.b64encode(data).decode()
     if data.startswith(b"RIFF") and data[8:12] == b"WAVE":
         return {"type": "input_audio", "input_audio": {"data": text, "format": "wav"}}
@@ -139,7 +140,7 @@ def part(data):
 
 
 def request(driver, ids, files, count=5, adapter=None, **fields):
-    """`ids` has one placeholder for each file."""
+    """An engine request for the prompt `ids`, which has one placeholder for each file."""
     items = [driver.base.medium.inspect(data, None) for data in files]
     prompt = expand(ids, PLACEHOLDER, items)
     media = locate(prompt, PLACEHOLDER, items)
@@ -163,9 +164,11 @@ def _inputs(base, files):
 
 @torch.no_grad()
 def logprobs(model, ids, files, answer):
-    """Of the answer's tokens."""
+    """The log-probability of each of the answer's tokens, after that prompt and its files."""
     inputs, counts = _inputs(model.folder, files) if files else ({}, [])
-    prompt = [each for t in ids for each in [t] * (counts.pop(0) if t == PLACEHOLDER else 1)]
+    prompt = []
+    for token in ids:
+        prompt += [token] * (counts.pop(0) if token == PLACEHOLDER else 1)
     tokens = torch.tensor([prompt + list(answer)])
     if "pixel_values" in inputs:
         inputs["mm_token_type_ids"] = (tokens == PLACEHOLDER).int()

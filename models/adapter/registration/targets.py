@@ -129,7 +129,8 @@ def _dropped_by(
     if "a" not in saved.tensors:
         return None
     name = base.layout.canonical(saved.name)
-    if packing := adapter.packings.get(name):
+    packing = adapter.packings.get(name)
+    if packing:
         return _fused_dropped_by(saved.name, packing.parameter, targets)
     if any(map(targets.names_parameter, _as_parameters(saved.name, base))):
         return None
@@ -160,7 +161,8 @@ def _as_parameters(saved_name: str, base: BaseCheckpoint) -> Iterator[str]:
     """The names under which target_parameters can reach a router, or one expert's module."""
     yield f"{saved_name}.weight"
     module = base.layout.modules.get(base.layout.canonical(saved_name))
-    if module and (fused := base.spec.fused_names.get(module.sites[0].spec.role)):
+    fused = base.spec.fused_names.get(module.sites[0].spec.role) if module else None
+    if fused:
         holder, _expert, _name = saved_name.rsplit(".", 2)
         yield f"{holder}.{fused.rpartition('.')[2]}"
 

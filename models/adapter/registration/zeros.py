@@ -29,7 +29,8 @@ _SCAN = 2**20  # How many values are searched at a time.
 def refuse_zeroed(path: Path, tensors: Mapping[str, Tensor], norm_offset: float) -> None:
     """Refuse the safetensors file at `path`, which holds `tensors`, if a copy left zeros in it."""
     entries = [e for e in list_entries(path) if e.dtype in _FLOATS and e.shape and e.nbytes]
-    if damaged := _cut_in_a_row(entries, tensors) or _zeroed_tail(entries, tensors, norm_offset):
+    damaged = _cut_in_a_row(entries, tensors) or _zeroed_tail(entries, tensors, norm_offset)
+    if damaged:
         raise AdapterError(
             f"{path.name} is incomplete: from {damaged.key} on, it holds zeros where an "
             "interrupted copy would leave them. Copy or download it again. If the zeros are meant, "
@@ -96,7 +97,8 @@ def _is_never_zero(entry: Entry, tensor: Tensor, norm_offset: float) -> bool:
 
 def _kind(entry: Entry) -> str:
     """The tensor's part in LoRA, such as `lora_B`, or else `matrix`, `norm` or `bias`."""
-    if lora := [part for part in entry.key.split(".") if part.startswith("lora_")]:
+    lora = [part for part in entry.key.split(".") if part.startswith("lora_")]
+    if lora:
         return lora[-1]
     if len(entry.shape) > 1:
         return "matrix"

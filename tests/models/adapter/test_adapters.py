@@ -167,7 +167,7 @@ def test_equal_tables_are_held_once_whatever_their_type(tmp_path, folder, untied
     table = torch.randn(tiny.VOCAB_SIZE, tiny.SIZES["hidden_size"]).bfloat16()
     other = add_tables(shutil.copytree(folder, tmp_path / "other"), head=table.float())
     add_tables(folder, embedding=table, head=table)
-    footprints = [inspect(each, untied_base).footprint for each in (folder, other)]
+    footprints = [inspect(path, untied_base).footprint for path in (folder, other)]
     assert Footprint.total(footprints) == 2 * plain + table.nbytes
 
 

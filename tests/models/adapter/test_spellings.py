@@ -20,9 +20,9 @@ FAULTS = [math.nan, math.inf, "N/A", "1,024"]
 
 def respelled(value, spell):
     if isinstance(value, dict):
-        return {key: respelled(each, spell) for key, each in value.items()}
+        return {key: respelled(item, spell) for key, item in value.items()}
     if isinstance(value, list):
-        return [respelled(each, spell) for each in value]
+        return [respelled(item, spell) for item in value]
     return spell(value) if type(value) in (int, float) else value
 
 

@@ -116,4 +116,4 @@ def test_an_image_that_is_cut_off_is_refused_unless_it_has_every_pixel(form, opt
     for end in {*range(0, len(whole), 13), *range(len(whole) - 40, len(whole))}:
         with suppress(RequestError):
             accepted.append(np.asarray(as_rgb(decode_image(whole[:end]))))
-    assert all(np.array_equal(each, pixels) for each in accepted)
+    assert all(np.array_equal(decoded, pixels) for decoded in accepted)

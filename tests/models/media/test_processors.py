@@ -62,34 +62,34 @@ def features(root, folder):
 @pytest.mark.parametrize("family", OWN)
 def test_each_adapter_gets_its_own_reading_of_one_file(roots, family, tmp_path):
     root, data = roots[family], towers.some_file(family, 0, 1 if family == IMAGE else 0)
-    own = [saving(root, tmp_path / name, **fields) for name, fields in OWN[family].items()]
+    adapters = [saving(root, tmp_path / name, **fields) for name, fields in OWN[family].items()]
     model, answers = towers.oracle(root / "base", root / "plain"), set()
     sampling = {"temperature": 0, "logit_bias": {MEDIA: -100, 319: -100}}
     with serving(root / "base") as jobs:
-        for folder in (root / "plain", *own):
+        for folder in (root / "plain", *adapters):
             fields = {"media": (data,), "max_tokens": 3, "logprobs": 0}
             [said] = jobs.run(job_of(IDS, adapter=jobs.ref(folder), **sampling, **fields))
-            model.folder = folder if folder in own else root / "base"
+            model.folder = folder if folder in adapters else root / "base"
             answer = [score.chosen.logprob for score in said.scores]
             expected = towers.logprobs(model, IDS, [data], said.tokens)
             assert answer == pytest.approx(expected, abs=2e-4), folder.name
             answers.add(round(sum(answer), 3))
-    assert len(answers) == 1 + len(own)
+    assert len(answers) == 1 + len(adapters)
 
 
 @pytest.mark.parametrize("family", OWN)
 def test_only_a_processor_that_differs_from_the_bases_is_a_feature(roots, family, tmp_path):
     root, changed = roots[family], next(iter(OWN[family].values()))
-    copy, own = saving(root, tmp_path / "copy"), saving(root, tmp_path / "own", **changed)
+    copy, custom = saving(root, tmp_path / "copy"), saving(root, tmp_path / "own", **changed)
     tiny.edit_json(copy / APART, processor_class="Another", note="Changes nothing.")
-    assert own / APART in adapter_files(own)
-    assert ["processor" in features(root, each) for each in (copy, own)] == [False, True]
+    assert custom / APART in adapter_files(custom)
+    assert ["processor" in features(root, folder) for folder in (copy, custom)] == [False, True]
 
     # transformers 5 nests the settings, and reads those first.
     key = "image_processor" if family == IMAGE else "feature_extractor"
-    (copy / TOGETHER).write_text(json.dumps({key: json.loads((own / APART).read_text())}))
-    (own / TOGETHER).write_text(json.dumps({"processor_class": "Another"}))
-    assert all("processor" in features(root, each) for each in (copy, own))
+    (copy / TOGETHER).write_text(json.dumps({key: json.loads((custom / APART).read_text())}))
+    (custom / TOGETHER).write_text(json.dumps({"processor_class": "Another"}))
+    assert all("processor" in features(root, folder) for folder in (copy, custom))
 
 
 def test_a_template_in_the_processors_file_comes_first(roots, tmp_path):
@@ -97,8 +97,8 @@ def test_a_template_in_the_processors_file_comes_first(roots, tmp_path):
     (tmp_path / "chat_template.jinja").write_text("The tokenizer's")
     (tmp_path / TOGETHER).write_text(json.dumps({"chat_template": "The processor's"}))
     saved, _ = transformers.ProcessorMixin.get_processor_dict(tmp_path)
-    own = Tokenizers(base.folder, medium=base.medium).for_adapter(tmp_path)
-    assert own.chat_template == saved["chat_template"] == "The processor's"
+    custom = Tokenizers(base.folder, medium=base.medium).for_adapter(tmp_path)
+    assert custom.chat_template == saved["chat_template"] == "The processor's"
 
 
 def test_the_operators_bound_lowers_an_adapters_and_never_raises_it(roots, tmp_path):
@@ -106,8 +106,8 @@ def test_the_operators_bound_lowers_an_adapters_and_never_raises_it(roots, tmp_p
         BaseCheckpoint(roots[IMAGE] / "base").medium,
         towers.saved(towers.picture(0, 280, 280)),
     )
-    own = base.for_adapter(towers.save_processor(tmp_path, IMAGE, max_pixels=16 * 784))
-    assert [own.inspect(data, most).tokens for most in (None, 9, 64)] == [16, 9, 16]
+    custom = base.for_adapter(towers.save_processor(tmp_path, IMAGE, max_pixels=16 * 784))
+    assert [custom.inspect(data, most).tokens for most in (None, 9, 64)] == [16, 9, 16]
     assert base.inspect(data, 64).tokens == 64
 
 
@@ -132,8 +132,8 @@ def test_a_processor_that_cannot_feed_the_tower_is_refused(roots, family, fields
 
 def test_llm_checks_a_processor_as_registration_does(roots, tmp_path):
     root = roots[IMAGE]
-    own = saving(root, tmp_path / "own", max_pixels=6 * 784)
-    with LLM(root / "base", {"own": own}, kv_cache_gib=0.01, threads=1) as llm:
+    custom = saving(root, tmp_path / "own", max_pixels=6 * 784)
+    with LLM(root / "base", {"own": custom}, kv_cache_gib=0.01, threads=1) as llm:
         assert llm.generate("Hello", "own", max_tokens=1)[0].token_ids
         with pytest.raises(ValueError, match="merge_size is 1"):
             llm.add_adapter("misfit", saving(root, tmp_path / "misfit", merge_size=1))

@@ -64,14 +64,14 @@ def deviation(root, family, models, base=None, count=6, **settings):
     with driving(base or root / "base", **{"threads": 1} | settings) as driver:
         refs = {name: name and driver.ref(root / name) for name in models}
         requests = [
-            towers.request(driver, ids, own, count, refs[name], logit_bias=NO_PLACEHOLDER)
-            for name, ids, own in cases
+            towers.request(driver, ids, sent, count, refs[name], logit_bias=NO_PLACEHOLDER)
+            for name, ids, sent in cases
         ]
         answers, preemptions = driver.run(requests), driver.engine.status().preemptions
     far = []
-    for (name, ids, own), answer in zip(cases, answers, strict=True):
+    for (name, ids, sent), answer in zip(cases, answers, strict=True):
         assert len(answer.tokens) == count, answer.error
-        expected = towers.logprobs(models[name], ids, own, answer.tokens)
+        expected = towers.logprobs(models[name], ids, sent, answer.tokens)
         far.append(torch.tensor(answer.logprobs) - torch.tensor(expected))
     return torch.cat(far).abs().max().item(), preemptions
 

@@ -1,3 +1,5 @@
+"""Quantized checkpoints keep exactly their values, or are refused by name."""
+
 import json
 import shutil
 from pathlib import Path
@@ -72,24 +74,24 @@ def test_every_format_gives_pefts_answer_with_adapters_on_one_rank_or_three(name
         tiny.make_adapter(tmp_path / "tables", twin, modules_to_save=tiny.TABLES, bias="all"),
     ]
     expected = [tiny.logprobs(tiny.oracle(twin, adapter), PROMPT) for adapter in adapters]
-    runs = [(each, 1e-3) for each in (*BACK_ENDS, {"parallelism": Parallelism(tensor=3)})]
-    runs += [({"dtype": "auto", **each}, 0.3) for each, _ in runs[1:]]
+    runs = [(settings, 1e-3) for settings in (*BACK_ENDS, {"parallelism": Parallelism(tensor=3)})]
+    runs += [({"dtype": "auto", **settings}, 0.3) for settings, _ in runs[1:]]
     for settings, worst in runs:
         with driving(model, threads=1, **settings) as driver:
             refs = [adapter and driver.ref(adapter) for adapter in adapters]
             answers = driver.run(
                 [driver.request(PROMPT, 0, ref, score_prompt=True) for ref in refs]
             )
-        for answer, own in zip(answers, expected, strict=True):
-            assert errors(answer.logprobs, own).max() < worst, settings
+        for answer, wanted in zip(answers, expected, strict=True):
+            assert errors(answer.logprobs, wanted).max() < worst, settings
 
 
 def test_the_config_need_not_say_which_modules_are_dense(dense, tmp_path):
     model = quantizers.write(dense, tmp_path / "model", FORMATS["awq"], twin=tmp_path / "twin")
-    tensors, plain = (load_file(each / "model.safetensors") for each in (model, tmp_path / "twin"))
+    tensors, plain = (load_file(path / "model.safetensors") for path in (model, tmp_path / "twin"))
     key = "model.layers.1.self_attn.k_proj"  # One part of a fused projection.
-    mixed = {name: each for name, each in tensors.items() if not name.startswith(key)}
-    mixed |= {name: each for name, each in plain.items() if name.startswith(key)}
+    mixed = {name: values for name, values in tensors.items() if not name.startswith(key)}
+    mixed |= {name: values for name, values in plain.items() if name.startswith(key)}
     save_file(mixed, tmp_path / "mixed")
     shutil.move(tmp_path / "mixed", model / "model.safetensors")
     with driving(model) as driver:
@@ -116,8 +118,8 @@ def test_tensor_ranks_get_whole_act_order_groups_of_an_mlp(tmp_path):
     )
     weight = base.stored(base.layout.modules["model.layers.0.mlp.down_proj"])
     for shard in Parallelism(tensor=4).shards(base.spec):
-        own = weight[site_cut(base, shard, base.layout.sites[SiteKey("down", 0)])]
-        assert own.groups.bincount().tolist() == [32] * 4
+        held = weight[site_cut(base, shard, base.layout.sites[SiteKey("down", 0)])]
+        assert held.groups.bincount().tolist() == [32] * 4
 
 
 def test_older_spellings_of_a_checkpoint_give_the_same_weights(dense, tmp_path):
@@ -134,7 +136,9 @@ def test_older_spellings_of_a_checkpoint_give_the_same_weights(dense, tmp_path):
 
     packed = quantizers.write(dense, tmp_path / "packed", FORMATS["w4a16"])
     expected = values(packed)
-    tensors = {name: each.clone() for name, each in load_file(packed / "model.safetensors").items()}
+    tensors = {
+        name: values.clone() for name, values in load_file(packed / "model.safetensors").items()
+    }
     tensors["model.layers.0.mlp.up_proj.weight_g_idx"] = torch.full((72,), -1, dtype=torch.int32)
     save_file(tensors, packed / "model.safetensors")
     assert torch.equal(values(packed), expected)
@@ -183,7 +187,7 @@ def test_a_format_that_is_not_read_is_refused_by_name(settings, words, dense, tm
 )
 def test_a_damaged_module_stops_the_start_with_its_name(suffix, damage, words, dense, tmp_path):
     file = quantizers.write(dense, tmp_path / "model", FORMATS["gptq-4"]) / "model.safetensors"
-    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    tensors = {name: values.clone() for name, values in load_file(file).items()}
     original = tensors.pop(key := f"model.layers.1.mlp.down_proj.{suffix}")
     save_file(tensors | ({key: damage(original).contiguous()} if damage else {}), file)
     with pytest.raises(ModelError, match=f"layers.1.mlp.down_proj.*{words}"), driving(file.parent):

@@ -1,3 +1,5 @@
+"""The memory limits of containers and of systemd, under both versions of cgroups."""
+
 import pytest
 
 from lorafleet.worker.engine import cgroups
