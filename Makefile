@@ -4,20 +4,26 @@ MINUTES ?= 30
 BIN := .venv/bin
 SOURCES := cluster worker models kernels
 NATIVE := $(wildcard kernels/cpu/native/*)
+# tests/conftest.py forms the groups, and puts them in order.
+GROUPED := --dist loadgroup --no-loadscope-reorder
+
+# Without cached bytecode, each process that a test starts would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test exhaustive quick lint bench soak fuzz sanitize aarch64 gpu
 
 demo: .venv/.installed
 	$(BIN)/python -m examples.demo $(ARGS)
 
+# Three processes suit two cores, since real clusters spend much of their time waiting.
 test: .venv/.installed
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not exhaustive" $(ARGS)
+	$(BIN)/pytest -n 3 $(GROUPED) -m "not exhaustive" $(ARGS)
 
 exhaustive: .venv/.installed
-	$(BIN)/pytest -n 2 --dist loadgroup -m exhaustive $(ARGS)
+	$(BIN)/pytest -n 2 $(GROUPED) -m exhaustive $(ARGS)
 
 quick: .venv/.installed
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 $(GROUPED) -m "not slow" $(ARGS)
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,18 +1,27 @@
+"""What all tests share: a quiet environment, hypothesis's profiles, and the order of files."""
+
+import gc
 import os
 import signal
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 import torch
 
 import benchmarks  # noqa: F401 (it finds the source in a checkout that is not installed)
 
+FIRST_CLUSTERS = {"test_nodes", "test_lifecycle", "test_install"}
+"""The files of one group of real clusters. The other group has all the rest."""
+LONG_FOLDERS = {"device", "kernels", "runner"}
+"""Folders with files that take a minute, which must not be the last to start."""
+
 # Set before any test imports a library that reads them.
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+torch.set_num_threads(1)  # Tiny models are faster without a pool of threads that spin.
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,20 +35,44 @@ with suppress(ImportError):  # `make gpu` does without it.
     settings.load_profile("fixed")
 
 
-def group_of(path):
-    """The tests of a group run in one process.
+@pytest.fixture(scope="session", autouse=True)
+def private_state(tmp_path_factory):
+    """Keep servers from remembering the tests' data folders in the user's home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
-    The cluster's tests share servers and often wait, so the rest run beside them. Long files that
-    start their own servers go to whichever process is free first.
-    """
-    if path.stem in {"test_autoscaling", "test_parallel", "test_replicas", "test_soak"}:
-        return path.stem
-    return "cluster" if path.is_relative_to(Path(__file__).with_name("cluster")) else "rest"
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cluster: starts Ray; it implies slow")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Mark what is slow, give each test its group for xdist, and put the longest groups first."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group_of(item.path)))
-        if item.get_closest_marker("triton"):
+        if item.get_closest_marker("triton") or item.get_closest_marker("cluster"):
             item.add_marker(pytest.mark.slow)
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: (not item.get_closest_marker("cluster"), is_short(item)))
+
+
+def group_of(item):
+    """The name of the tests that run with `item`, in order and in one process.
+
+    Real clusters form two groups of about equal length, so that at most two run at once. They
+    often wait, and the third process uses that time. Every other file is a group of its own.
+    """
+    if not item.get_closest_marker("cluster"):
+        return item.nodeid.partition("::")[0]
+    return "clusters-1" if item.path.stem in FIRST_CLUSTERS else "clusters-2"
+
+
+def is_short(item):
+    return item.path.parent.name not in LONG_FOLDERS
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through torch and transformers.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # At exit, Triton would print what is frozen as leaks.

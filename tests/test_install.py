@@ -7,12 +7,13 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import clusters
+import in_process
 import psutil
 import pytest
-import servers
 import tiny
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.cluster
 
 CHECKOUT = Path(__file__).parents[1]
 
@@ -23,15 +24,21 @@ def run(*command, **options):
     return result.stdout
 
 
-def install(folder, **env):
-    """Returns a new environment that borrows this one's libraries, but not its lorafleet."""
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """A new environment with the wheel. It borrows this one's libraries, but not its lorafleet."""
+    folder = tmp_path_factory.mktemp("install")
+    # Optimizing takes minutes, and the other tests run on an optimized build.
+    compiler = folder / "compiler"
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
     source, venv = folder / "source", folder / "venv"
     for name in run("git", "ls-files", "-z", cwd=CHECKOUT).split("\0"):
         if (CHECKOUT / name).is_file():
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(CHECKOUT / name, source / name)
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
-    run(*build, cwd=folder, env=os.environ | env)
+    run(*build, cwd=folder, env=os.environ | {"CC": str(compiler), "CXX": str(compiler)})
     shutil.rmtree(source)
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     pip = [sys.executable, "-m", "pip", "--python", venv / "bin/python"]
@@ -42,24 +49,40 @@ def install(folder, **env):
     return venv
 
 
-@pytest.mark.parametrize("native", [True, False], ids=["native", "without-a-compiler"])
-def test_installed_wheel_serves_and_names_its_kernels(tmp_path, native):
-    compiler, kernels = tmp_path / "compiler", "cpu" if native else "reference (slow"
-    if native:  # Optimizing takes minutes, and the other tests run on an optimized build.
-        compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
-        compiler.chmod(0o755)
-    venv = install(tmp_path, CC=str(compiler), CXX=str(compiler))
+@pytest.fixture
+def tuned(tmp_path):
+    """A base, the flag that registers an adapter as `a`, and PEFT's answer for that."""
+    base = tiny.make_base(tmp_path / "base")
+    adapter = tiny.make_adapter(tmp_path / "adapter", base, modules_to_save=tiny.TABLES)
+    return base, f"--adapter=a={adapter}", tiny.greedy(tiny.oracle(base, adapter), [1, 50, 60], 6)
+
+
+def test_an_installed_wheel_serves_on_its_own_native_kernels(venv, tuned, tmp_path):
     where = "import lorafleet.cluster as package; print(package.__file__)"
     assert Path(run(venv / "bin/python", "-c", where, cwd=tmp_path).strip()).is_relative_to(venv)
 
-    base = tiny.make_base(tmp_path / "base")
-    adapter = tiny.make_adapter(tmp_path / "adapter", base, modules_to_save=tiny.TABLES)
+    base, flag, wanted = tuned
     program = [venv / "bin/lorafleet"]
-    with servers.serving(base, tmp_path / "data", f"--adapter=a={adapter}", program=program) as up:
-        assert up.tokens("a") == tiny.greedy(tiny.oracle(base, adapter), [1, 50, 60], 6)
-        (replica,) = up.replicas()
-        assert replica["kernels"].startswith(kernels) and f"Kernels:  {kernels}" in up.log
+    with clusters.serving(base, tmp_path / "data", flag, program=program) as server:
+        assert server.tokens("a") == wanted
+        (replica,) = server.replicas()
+        assert replica["kernels"].startswith("cpu") and "Kernels:  cpu" in server.log
         if sys.platform == "linux":
-            mapped = (each.path for each in psutil.Process(replica["pids"][0]).memory_maps())
-            folders = {Path(path).parent for path in mapped if "/kernels/cpu/_" in path}
-            assert [each.is_relative_to(venv) for each in folders] == ([True] if native else [])
+            mapped = (region.path for region in psutil.Process(replica["pids"][0]).memory_maps())
+            (folder,) = {Path(path).parent for path in mapped if "/kernels/cpu/_" in path}
+            assert folder.is_relative_to(venv)
+
+
+def test_without_a_compiler_the_build_succeeds_and_the_reference_serves(venv, tuned, tmp_path):
+    missing, built = str(tmp_path / "no-compiler"), tmp_path / "built"
+    build = [sys.executable, "setup.py", "build_ext", "--build-lib", built, "--build-temp", built]
+    run(*build, cwd=CHECKOUT, env=os.environ | {"CC": missing, "CXX": missing})
+    assert list(built.rglob("*.so")) == []
+
+    # A wheel from that build would be this one without its libraries.
+    bare = shutil.copytree(venv, tmp_path / "bare", True, shutil.ignore_patterns("*.so"))
+    base, flag, wanted = tuned
+    program = [bare / "bin/python", in_process.__file__]
+    with clusters.serving(base, tmp_path / "data", flag, program=program) as server:
+        assert server.tokens("a") == wanted
+        assert server.replicas()[0]["kernels"].startswith("reference (slow")

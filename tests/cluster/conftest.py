@@ -1,8 +1,9 @@
-"""One server with two slots, shared by the tests that leave it as they found it."""
+"""A tiny base and its adapters, an in-process server for them, and Redis and S3 on loopback."""
 
 import uuid
 from itertools import count
 
+import in_process
 import pytest
 import servers
 import services
@@ -19,6 +20,7 @@ def base(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def root(tmp_path_factory):
+    """The folder from which servers may register adapters."""
     return tmp_path_factory.mktemp("root")
 
 
@@ -41,11 +43,17 @@ def expected(base):
 
 
 @pytest.fixture(scope="session")
-def server(base, root, new_adapter, tmp_path_factory):
+def startup_adapters(new_adapter):
+    return {name: new_adapter() for name in ("first", "second", "third")}
+
+
+@pytest.fixture(scope="module")
+def server(base, root, startup_adapters, tmp_path_factory):
+    """One replica with two slots. A file's tests share it, and leave it as they found it."""
     flags = ["--max-loras", "2", "--max-heads", "1", "--adapter-root", root]
     flags += ["--auto-register", root / "auto"]
-    flags += [f"--adapter={name}={new_adapter()}" for name in ("first", "second", "third")]
-    with servers.serving(base, tmp_path_factory.mktemp("server") / "data", *flags) as running:
+    flags += [f"--adapter={name}={folder}" for name, folder in startup_adapters.items()]
+    with in_process.serving(base, tmp_path_factory.mktemp("server") / "data", *flags) as running:
         yield running
         assert "Traceback" not in running.log, running.log
 
@@ -67,7 +75,7 @@ def s3_files(tmp_path_factory):
 
 @pytest.fixture
 def s3_url(s3_files):
-    """An empty prefix."""
+    """An empty prefix in the local S3."""
     return f"s3://{services.BUCKET}/{uuid.uuid4().hex}"
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import httpx
 import yaml
-from servers import PATIENCE, Server, wait_for
+from clusters import Cluster, wait_for
+from servers import PATIENCE
 from services import Service, free_ports
 
 from lorafleet.cluster.start.programs import installed
@@ -20,7 +21,7 @@ DEPLOY = Path(__file__).parents[2] / "deploy"
 BIN = Path(sys.executable).parent
 
 
-class Deployment(Server):
+class Deployment(Cluster):
     """A Ray that has Serve's defaults, and only the settings that keep it on this machine."""
 
     def __init__(self, folder, private, env):
@@ -54,15 +55,15 @@ class Deployment(Server):
     @property
     def log(self):
         files = self.temporary.glob("session_latest/logs/worker-*.err")
-        return "".join(each.read_text() for each in files)
+        return "".join(file.read_text() for file in files)
 
     def deploy(self, args, **replicas):
-        """deploy/serve.yaml with these `args`, and these numbers of replicas, until all run."""
+        """Deploy deploy/serve.yaml with these `args` and replica counts, and wait until all run."""
         config = yaml.safe_load((DEPLOY / "serve.yaml").read_text())
         config["http_options"]["port"] = self.port
         (app,) = config["applications"]
         app["args"] |= args
-        listed = {each["name"]: each for each in app["deployments"]}
+        listed = {entry["name"]: entry for entry in app["deployments"]}
         app["deployments"] = [
             listed.get(name, {"name": name}) | {"num_replicas": n} for name, n in replicas.items()
         ]
@@ -81,7 +82,7 @@ class Deployment(Server):
         url = f"{self._dashboard}/api/serve/applications/"
         (app,) = httpx.get(url, timeout=PATIENCE, **self._options).json()["applications"].values()
         assert app["status"] != "DEPLOY_FAILED", (app["message"], app["deployments"])
-        counts = {name: len(each["replicas"]) for name, each in app["deployments"].items()}
+        counts = {name: len(entry["replicas"]) for name, entry in app["deployments"].items()}
         return app["status"] == "RUNNING" and counts
 
 
@@ -97,7 +98,7 @@ def ray_cluster(folder, **env):
 
 @contextmanager
 def prometheus(folder, target_port, key):
-    """Yields a function that calls its API."""
+    """Run a Prometheus that scrapes `target_port`. Yields a function that calls its API."""
     config = shutil.copytree(DEPLOY / "prometheus", folder / "config") / "prometheus.yml"
     text = config.read_text().replace("_interval: 15s", "_interval: 2s")
     config.write_text(text.replace("lorafleet:8000", f"127.0.0.1:{target_port}"))

@@ -11,8 +11,6 @@ import pytest
 import tiny
 from servers import wait_for
 
-pytestmark = pytest.mark.slow
-
 
 def show(server, name):
     return server.http.get(f"/v1/adapters/{name}").json()

@@ -10,8 +10,6 @@ from safetensors.torch import load_file, save_file
 
 from lorafleet.cluster.api.openai.requests import ChatRequest, CompletionRequest
 
-pytestmark = pytest.mark.slow
-
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 SOUND = {"model": "first", "prompt": "hi", "messages": [{"role": "user", "content": "hi"}]}
 SOUND |= {"max_tokens": 2, "temperature": 0}

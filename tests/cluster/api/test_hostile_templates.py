@@ -2,10 +2,6 @@
 
 from concurrent.futures import ThreadPoolExecutor, wait
 
-import pytest
-
-pytestmark = pytest.mark.slow
-
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 

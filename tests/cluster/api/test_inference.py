@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 TEXT = "the user asks"
 MESSAGES = [{"role": "system", "content": "one base"}, {"role": "user", "content": "héllo ☃"}]

@@ -6,10 +6,10 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import in_process
 import numpy as np
 import openai
 import pytest
-import servers
 import towers
 from PIL import Image
 from transformers import AutoTokenizer
@@ -141,7 +141,6 @@ def chat(server, *parts, model="tuned"):
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen2_audio"])
 def test_the_openai_client_gets_pefts_answer_or_the_cause(family, tmp_path):
     base = towers.make_base(tmp_path / "base", family)
@@ -160,7 +159,7 @@ def test_the_openai_client_gets_pefts_answer_or_the_cause(family, tmp_path):
             parts += [image(f"http://{host}/photo"), towers.part(data[-1])]
             faults = {"broken": PNG[:-200], "200 times": towers.saved(towers.picture(0, 402, 2))}
         flags = f"--adapter=tuned={adapter}", f"--media-host={host}"
-        with servers.serving(base, tmp_path / "data", *flags) as server:
+        with in_process.serving(base, tmp_path / "data", *flags) as server:
             for cause, file in faults.items():
                 with pytest.raises(openai.BadRequestError, match=cause):
                     chat(server, parts[0], towers.part(file))

@@ -31,8 +31,6 @@ from lorafleet.models.errors import AdapterError
 from lorafleet.worker.engine.request import Overloaded
 from lorafleet.worker.frontend.delta import Delta
 
-pytestmark = pytest.mark.slow
-
 MIB = 2**20
 
 

@@ -1,7 +1,9 @@
 """The OpenAPI page is true, and no request that schemathesis draws from it is a server error."""
 
 import os
+from unittest.mock import patch
 
+import in_process
 import pytest
 import schemathesis
 import servers
@@ -10,8 +12,6 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
-
-pytestmark = pytest.mark.slow
 
 EXAMPLES = int(os.environ.get("SCHEMATHESIS_EXAMPLES", 8))
 KEY = {"authorization": "Bearer key"}
@@ -31,7 +31,10 @@ def fuzzed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fuzzed")
     base = tiny.make_base(folder / "base", max_position_embeddings=96)
     flags = ["--api-key", "key", "--adapter-root", tiny.make_adapter(folder / "root", base)]
-    with servers.serving(base, folder / "data", *flags, env={"HF_HUB_OFFLINE": "1"}) as server:
+    with (
+        patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        in_process.serving(base, folder / "data", *flags) as server,
+    ):
         server.http.headers.update(KEY)
         server.root = str(folder / "root")
         yield server

@@ -1,19 +1,13 @@
 """What operators see of a running server."""
 
-import ipaddress
-import re
-import shlex
 import signal
 import socket
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 from servers import ENDLESS, PATIENCE, PROGRAM, wait_for
-
-pytestmark = pytest.mark.slow
 
 
 def test_health_and_ready_are_200(server):
@@ -26,7 +20,6 @@ def test_cluster_shows_what_each_replica_holds_and_runs(server, slots_taken):
         wait_for(lambda: "third" in (each["name"] for each in server.replicas()[0]["adapters"]))
         (replica,) = server.replicas()
     assert replica["node"] and replica["kernels"].startswith("cpu")
-    assert set(replica["pids"]) < {process.pid for process in server.processes()}
     assert replica["slots"] == {"used": 2, "total": 2}
     assert {"name": "first", "version": 1, "tier": "device", "in_use": True} in replica["adapters"]
     assert {"name": "third", "version": 1, "tier": "host", "in_use": False} in replica["adapters"]
@@ -64,15 +57,11 @@ def test_hanging_up_at_once_leaves_nothing_running(server):
 
 
 def test_requests_wait_out_a_stalled_replica(server, expected):
-    replica = psutil.Process(server.replicas()[0]["pids"][0])
-    with ThreadPoolExecutor(1) as pool:
-        replica.suspend()
-        try:
-            assert server.replicas() == []
-            assert server.http.get("/ready").status_code == 503
-            answer = pool.submit(server.tokens, "base")
-        finally:
-            replica.resume()
+    (replica,) = server.replicas()
+    with ThreadPoolExecutor(1) as pool, server.frozen(replica["id"]):
+        assert server.replicas() == []
+        assert server.http.get("/ready").status_code == 503
+        answer = pool.submit(server.tokens, "base")
     assert answer.result() == expected()
 
 
@@ -167,14 +156,6 @@ def test_a_caller_who_leaves_within_the_body_is_logged_as_aborted(server):
     assert [line["outcome"] for line in wait_for(lambda: lines_of(server, "cut"))] == ["aborted"]
 
 
-def test_the_start_ends_with_a_block_whose_curl_line_works(server):
-    block = re.search(r"lorafleet: Ready at .*\n(  .*\n)+", server.log)
-    assert all(line.startswith("lorafleet: ") for line in server.log[: block.start()].splitlines())
-    assert re.search(r"Kernels: +cpu.*Weights: .*KV cache: .*Adapters: ", block[0], re.S)
-    _, url, _, _, _, body = shlex.split(block[0].splitlines()[-1])
-    assert server.http.post(url, content=body).json()["usage"]["completion_tokens"] > 0
-
-
 def test_status_shows_replicas_and_slots_and_watches_until_ctrl_c(server, slots_taken):
     (replica,) = server.replicas()
     command = [*PROGRAM, "status", "--url", str(server.http.base_url)]
@@ -190,12 +171,3 @@ def test_status_shows_replicas_and_slots_and_watches_until_ctrl_c(server, slots_
             watch.send_signal(signal.SIGINT)
         watch.communicate()
     assert watch.returncode == 0
-
-
-def test_every_listener_is_on_loopback(server):
-    sockets = [each for process in server.processes() for each in process.net_connections()]
-    listeners = [each.laddr for each in sockets if each.status == psutil.CONN_LISTEN]
-    assert len(listeners) > 3
-    for listener in listeners:
-        address = ipaddress.ip_address(listener.ip)
-        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, listener

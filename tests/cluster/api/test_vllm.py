@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 TEXT = "the user asks"
 ASK = [{"role": "user", "content": "héllo"}]

@@ -11,8 +11,6 @@ from contextlib import suppress
 import pytest
 import servers
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def command(server):

@@ -14,22 +14,26 @@ import sys
 import tempfile
 from pathlib import Path
 
+import in_process
 import pytest
 import tiny
 import towers
-from servers import serving, wait_for
+from servers import wait_for
 
 from lorafleet.cluster.start.programs import installed
-
-pytestmark = pytest.mark.slow
 
 STORED = Path(__file__).parents[2] / "stored"
 
 
+@contextlib.contextmanager
 def serving_in(folder):
     """A server on the folder, with the installed Redis, since one on the PATH may be too old."""
     path = f"{installed('redis-server', 'redis-server').parent}:{os.environ['PATH']}"
-    return serving("base", folder / "data", "--keep-versions=3", env={"PATH": path})
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setenv("PATH", path)
+        patches.chdir(folder)
+        with in_process.serving("base", folder / "data", "--keep-versions=3") as server:
+            yield server
 
 
 def upload(server, name, folder, **query):

@@ -1,46 +1,60 @@
-"""A fleet that grows from one replica to two under load, and shrinks again."""
+"""A real fleet that grows from one replica to two under load, shrinks again, and loses its GCS."""
 
 from contextlib import ExitStack
 
+import clusters
 import pytest
 import servers
+from clusters import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore:deprecated")]
+
+
+@pytest.fixture(scope="module")
+def fleet(base, startup_adapters, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("autoscaling")
+    flags = ["--max-replicas=2", "--target-ongoing-requests=4", "--downscale-delay=0"]
+    flags += ["--max-loras=1", *(f"--adapter={n}={path}" for n, path in startup_adapters.items())]
+    with (
+        clusters.serving(base, folder / "data", *flags, env=clusters.braked(folder)) as cluster,
+        cluster.slowly(),
+    ):
+        yield cluster
 
 
 def test_the_fleet_grows_under_load_and_drains_a_replica_before_it_stops(
-    base, new_adapter, expected, tmp_path
+    fleet, startup_adapters, expected
 ):
-    flags = ["--max-replicas", "2", "--target-ongoing-requests", "4", "--downscale-delay", "0"]
-    flags += ["--adapter", f"busy={(adapter := new_adapter())}"]
-    with (
-        servers.serving(base, tmp_path / "data", *flags, env=servers.braked(tmp_path)) as server,
-        ExitStack() as staying,
-    ):
-        (tmp_path / "slow").touch()
-        (first,) = server.replicas()
-        staying.enter_context(server.send("busy"))
+    (first,) = fleet.replicas()
+    with ExitStack() as staying:
+        staying.enter_context(fleet.send("first"))
         with ExitStack() as crowd:
             for _ in range(7):
-                crowd.enter_context(server.send("busy"))
-            servers.wait_for(lambda: len(server.replicas()) == 2)
-            servers.wait_for(lambda: all(each["adapters"] for each in server.replicas()))
-            (second,) = (each for each in server.replicas() if each["id"] != first["id"])
-            stream = server.openai.completions.create(
-                model="busy", prompt="hi", stream=True, extra_body=servers.ENDLESS
+                crowd.enter_context(fleet.send("first"))
+            wait_for(lambda: len(fleet.replicas()) == 2)
+            wait_for(lambda: all(replica["adapters"] for replica in fleet.replicas()))
+            (second,) = (replica for replica in fleet.replicas() if replica["id"] != first["id"])
+            stream = fleet.openai.completions.create(
+                model="first", prompt="hi", stream=True, extra_body=servers.ENDLESS
             )
+            staying.enter_context(stream)
             assert stream.response.headers["x-lorafleet-replica"] == second["id"]
 
         # Each replica has one request now, so whichever goes has something to finish.
-        servers.wait_for(lambda: len(server.replicas()) == 1)
+        wait_for(lambda: len(fleet.replicas()) == 1)
         pids = {first["pids"][0], second["pids"][0]}
-        assert server.tokens("busy") == expected(adapter)
-        steps = server.metric("steps_total")  # For longer than an idle replica takes to stop.
-        servers.wait_for(lambda: server.metric("steps_total") > steps + 80)
-        assert pids <= {each.pid for each in server.processes()}
-        assert server.metric("request_moves_total") == 0
-        assert server.metric("requests_total", outcome="server_error") == 0
-        stream.close()
-        staying.close()
-        servers.wait_for(lambda: len(pids & {each.pid for each in server.processes()}) == 1)
-        assert "Traceback" not in server.log, server.log
+        assert fleet.tokens("first") == expected(startup_adapters["first"])
+        steps = fleet.metric("steps_total")  # For longer than an idle replica takes to stop.
+        wait_for(lambda: fleet.metric("steps_total") > steps + 80)
+        assert pids <= fleet.pids()
+        assert fleet.metric("request_moves_total") == 0
+        assert fleet.metric("requests_total", outcome="server_error") == 0
+    wait_for(lambda: len(pids & fleet.pids()) == 1)
+    assert "Traceback" not in fleet.log, fleet.log
+
+
+def test_a_dead_gcs_drains_the_server_and_ends_it(fleet, startup_adapters, expected):
+    wanted = expected(startup_adapters["second"])
+    fleet.assert_drains(lambda: fleet.kill_one("gcs_server"), "first", "second", wanted)
+    fleet.assert_exit(1)
+    assert "lorafleet: Ray's GCS has died" in fleet.log

@@ -1,20 +1,29 @@
-"""One replica of two tensor ranks, on a GPTQ base."""
+"""One real replica of two pipeline ranks on a GPTQ base, with keys and a Redis password.
+
+The soak has tensor ranks. The last test ends the server.
+"""
 
 import os
 import signal
 import time
+from contextlib import suppress
 
+import clusters
 import openai
 import psutil
 import pytest
+import redis
 import servers
 import tiny
+from clusters import wait_for
 
 from benchmarks import quantizers
+from lorafleet.cluster.start.local_redis import local_redis
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore:deprecated")]
 
 PROMPT = [1, 50, 60, 300]
+SECRETS = ADMIN, USER, PASSWORD = [f"sk-{n}c41d9e7f" for n in range(3)]
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +38,15 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def split(folder):
-    flags = ["--tensor-parallel-size", "2", "--adapter", f"tuned={folder / 'adapter'}"]
-    with servers.serving(folder / "gptq", folder / "data", *flags) as running:
-        yield running
+    flags = ["--pipeline-parallel-size=2", f"--adapter=tuned={folder / 'adapter'}"]
+    flags += ["--admin-key", ADMIN]
+    with local_redis(folder / "redis") as url:
+        with redis.from_url(url) as client:
+            client.config_set("requirepass", PASSWORD)
+        env = {"LORAFLEET_API_KEY": USER, "LORAFLEET_REDIS_URL": f"{url}?password={PASSWORD}"}
+        data = folder / "data"
+        with clusters.serving(folder / "gptq", data, *flags, env=env, key=ADMIN) as cluster:
+            yield cluster
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +54,10 @@ def wanted(folder):
     return tiny.greedy(tiny.oracle(folder / "twin", folder / "adapter"), PROMPT, 6)
 
 
-def replaced(server, old):
-    servers.wait_for(lambda: [each for each in server.replicas() if each["id"] != old["id"]])
-    return not {process.pid for process in server.processes()} & set(old["pids"])
+def wait_until_replaced(server, old):
+    """Wait until another replica runs, and none of the old one's ranks does."""
+    wait_for(lambda: [replica for replica in server.replicas() if replica["id"] != old["id"]])
+    wait_for(lambda: not server.pids() & set(old["pids"]))
 
 
 def test_a_dead_ranks_replica_is_replaced_but_never_on_other_weights(split, folder, wanted):
@@ -57,8 +73,8 @@ def test_a_dead_ranks_replica_is_replaced_but_never_on_other_weights(split, fold
     assert split.complete("tuned").status_code == 503
 
     weights.write_bytes(original)
-    servers.wait_for(lambda: replaced(split, replica))
-    servers.wait_for(lambda: split.http.get("/ready").json() == {"status": "ready"})
+    wait_until_replaced(split, replica)
+    wait_for(lambda: split.http.get("/ready").json() == {"status": "ready"})
     assert split.tokens("tuned", PROMPT) == wanted
 
 
@@ -67,21 +83,34 @@ def test_ready_is_503_while_the_only_replica_is_frozen(split, wanted):
     process, began = psutil.Process(replica["pids"][0]), time.monotonic()
     process.suspend()
     try:
-        servers.wait_for(lambda: split.http.get("/ready").status_code == 503)
+        wait_for(lambda: split.http.get("/ready").status_code == 503)
         assert time.monotonic() - began < 25  # Before Serve's health checks give it up.
     finally:
         process.resume()
-    servers.wait_for(lambda: split.http.get("/ready").status_code == 200)
+    wait_for(lambda: split.http.get("/ready").status_code == 200)
     assert split.tokens("tuned", PROMPT) == wanted
 
 
 def test_ranks_listen_only_on_loopback(split):
     (replica,) = split.replicas()
-    sockets = [each for pid in replica["pids"] for each in psutil.Process(pid).net_connections()]
-    addresses = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
-    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert len(split.pids() & set(replica["pids"])) == 2
+    split.assert_listens_only_on_loopback()
 
 
+def test_no_secret_reaches_a_log_or_a_child(split, wanted):
+    with split.using(USER) as user, split.using(f"{ADMIN}x") as stranger:
+        assert user.tokens("tuned", PROMPT) == wanted
+        assert stranger.complete("tuned").status_code == 401
+    texts = [split.log]
+    for child in psutil.Process(split.process.pid).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            texts.append(f"{child.cmdline()} {child.environ()}")
+    assert any("raylet" in text for text in texts)
+    assert [text for text in texts if any(secret in text for secret in SECRETS)] == []
+    assert split.files_with(*SECRETS) == []
+
+
+@pytest.mark.exhaustive  # tests/worker has the hang, and the first test here has the replacement.
 def test_a_rank_that_hangs_fails_its_requests_and_has_its_replica_replaced(split, wanted):
     (replica,) = split.replicas()
     stream = split.openai.completions.create(
@@ -90,10 +119,11 @@ def test_a_rank_that_hangs_fails_its_requests_and_has_its_replica_replaced(split
     os.kill(replica["pids"][1], signal.SIGSTOP)
     with pytest.raises(openai.APIError, match="Rank 1 has been silent"):
         list(stream)
-    servers.wait_for(lambda: replaced(split, replica))
+    wait_until_replaced(split, replica)
     assert split.tokens("tuned", PROMPT) == wanted
 
 
-def test_stopping_the_server_leaves_no_rank(split):
-    split.process.terminate()
-    split.assert_clean_exit()
+def test_a_dead_raylet_ends_the_server_and_leaves_no_rank(split):
+    split.kill_one("raylet")
+    split.assert_exit(1)
+    assert "lorafleet: Ray's raylet has died" in split.log

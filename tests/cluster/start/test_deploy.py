@@ -11,10 +11,10 @@ from itertools import cycle
 
 import deployments
 import pytest
+from clusters import wait_for
 from deployments import DEPLOY
-from servers import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.cluster
 
 NAMES = ["a", "b", "c", "d"]
 ADMIN, TENANT = "admin-6d1f0c", "tenant-93be27"
@@ -54,16 +54,16 @@ def fleet(args, tmp_path_factory):
 @pytest.fixture(scope="module")
 def answers(fleet, new_adapter, expected):
     folders = {name: new_adapter() for name in NAMES}
-    assert [fleet.put(*each).status_code for each in folders.items()] == [201] * len(NAMES)
+    assert [fleet.put(*pair).status_code for pair in folders.items()] == [201] * len(NAMES)
     return {name: expected(folder) for name, folder in folders.items()} | {"base": expected()}
 
 
 def panel_queries():
-    """By dashboard and title."""
+    """Each panel's PromQL queries, by dashboard and title."""
     found = {}
     for file in (DEPLOY / "grafana").rglob("*.json"):
         for panel in json.loads(file.read_text())["panels"]:
-            queries = (each["expr"] for each in panel.get("targets", ()))
+            queries = (target["expr"] for target in panel.get("targets", ()))
             found[file.stem, panel["title"]] = [
                 q.replace("$__rate_interval", "9m") for q in queries
             ]
@@ -74,7 +74,9 @@ def test_every_series_of_the_dashboards_and_alerts_exists_from_the_start(fleet):
     texts = [*map(str, panel_queries().values()), (DEPLOY / "prometheus/alerts.yml").read_text()]
     used = set(re.findall(r"lorafleet_\w+", " ".join(texts)))
     assert len(used) >= 12
-    assert used - {each.name for each in fleet.metric_samples()} == {"lorafleet_adapter_resident"}
+    assert used - {sample.name for sample in fleet.metric_samples()} == {
+        "lorafleet_adapter_resident"
+    }
 
 
 def test_the_monitoring_page_lists_every_series(fleet):
@@ -86,12 +88,12 @@ def test_the_monitoring_page_lists_every_series(fleet):
 def test_request_id_comes_back_once_and_a_hang_up_frees_the_engine(fleet, answers):
     reply = fleet.http.get("/v1/models", headers={"x-request-id": "mine"})
     assert reply.headers.get_list("x-request-id") == ["mine"]
-    assert {each["id"] for each in reply.json()["data"]} == {*answers, "early"}
+    assert {model["id"] for model in reply.json()["data"]} == {*answers, "early"}
     for stream in (False, True):
         with fleet.send("early", stream=stream):
             fleet.wait_for_load(running=1)
         fleet.wait_for_load(running=0)
-    assert [each["outcome"] for each in fleet.logged_requests()] == ["aborted"] * 2
+    assert [line["outcome"] for line in fleet.logged_requests()] == ["aborted"] * 2
 
 
 def test_a_gateway_inspects_adapters_with_weights_that_a_replica_lends(fleet, new_adapter):
@@ -121,7 +123,7 @@ def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
             reply = fleet.complete(name, stream=stream)
             assert reply.status_code == 200, reply.text
             bodies = re.findall(r"data: ({.*)", reply.text) if stream else [reply.text]
-            tokens = [t for each in bodies for t in json.loads(each)["choices"][0]["token_ids"]]
+            tokens = [t for body in bodies for t in json.loads(body)["choices"][0]["token_ids"]]
             assert tokens == answers[name]
             sent.append((reply.headers["x-request-id"], name, reply.headers["x-lorafleet-replica"]))
 
@@ -129,19 +131,23 @@ def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
 
         def values(query):
             found = api("query", query=query, **moment)["result"]
-            return [float(each["value"][1]) for each in found]
+            return [float(series["value"][1]) for series in found]
 
         wait_for(lambda: values("count_over_time(lorafleet_replicas[9m]) > 0"))
         clients = [pool.submit(client, stream) for stream in (False, True)]
         try:
             fleet.deploy(args, Replica=2, Gateway=2)
-            wait_for(lambda: len({each[2] for each in sent}) == 2 or any(c.done() for c in clients))
-            assert first["pids"] in [each["pids"] for each in fleet.replicas()]
+            wait_for(
+                lambda: (
+                    len({replica for *_, replica in sent}) == 2 or any(c.done() for c in clients)
+                )
+            )
+            assert first["pids"] in [replica["pids"] for replica in fleet.replicas()]
             fleet.deploy(args, Replica=1, Gateway=2)
         finally:
             done.set()
-        for each in clients:
-            each.result()
+        for caller in clients:
+            caller.result()
 
         logged = fleet.logged_requests()
         new = [(e["request_id"], e["model"], e["replica"]) for e in logged if e not in earlier]
@@ -149,17 +155,17 @@ def test_deploying_again_loses_nothing_and_the_dashboards_show_the_load(
         queries, ended = panel_queries(), time.time()
         (scraped,) = wait_for(lambda: values(f"timestamp(lorafleet_replicas) > {ended}"))
         moment["time"] = scraped + 0.01  # On a busy machine, a later scrape may time out.
-        for panel, own in queries.items():
-            for query in own:
+        for panel, expressions in queries.items():
+            for query in expressions:
                 assert (found := values(query)) and not any(map(math.isnan, found)), (panel, query)
 
         def total(board, title):
             return sum(values(*queries[board, f"{title} since the start"]))
 
         assert total("fleet", "Requests") == total("adapters", "Requests") == len(earlier + sent)
-        for title, field, each in (("Prompt", "prompt", 3), ("Generated", "completion", 6)):
+        for title, field, tokens in (("Prompt", "prompt", 3), ("Generated", "completion", 6)):
             before = sum(line[f"{field}_tokens"] for line in earlier)
-            assert total("fleet", f"{title} tokens") == before + each * len(sent)
+            assert total("fleet", f"{title} tokens") == before + tokens * len(sent)
         assert len(values('lorafleet_requests_total{outcome="ok"} > 0')) == 2  # Both gateways.
         assert set(values("resets(lorafleet_steps_total[9m])")) == {0}
         (group,) = api("rules")["groups"]
@@ -170,7 +176,7 @@ def test_keys_are_checked_and_reach_no_log_of_rays(fleet, answers):
     with fleet.using("wrong") as stranger, fleet.using(TENANT) as tenant:
         assert stranger.complete("b").status_code == 401
         assert stranger.http.get("/ready").status_code == 200
-        assert [each.id for each in tenant.openai.models.list()] == ["base", "b"]
+        assert [model.id for model in tenant.openai.models.list()] == ["base", "b"]
         assert tenant.complete("a").status_code == 404
         assert tenant.http.get("/metrics").status_code == 401
     assert fleet.files_with(ADMIN, TENANT) == []

@@ -1,284 +1,169 @@
-"""Starting, stopping and restarting a server, and the commands that need none."""
+"""The real `lorafleet serve` with one replica: its start, a kill, a restart and a stop.
 
-import json
+The tests run in order, since they share a server that the last of its tests kills.
+"""
+
 import os
+import re
+import shlex
 import signal
-import socket
-import subprocess
-from concurrent.futures import ThreadPoolExecutor
+import time
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
 from itertools import count
 
+import clusters
 import httpx
+import in_process
 import psutil
 import pytest
 import servers
-import tiny
-from servers import serving, starting, wait_for
+from clusters import wait_for
 
-from lorafleet.cluster.start.processes import kill
-from lorafleet.cluster.store.store import locate_store
-from lorafleet.models.checkpoint.base import BaseCheckpoint
-
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.cluster
 
 
-def refuses_connections(server):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", server.port)) != 0
+@pytest.fixture(scope="module")
+def start(base, root, startup_adapters, tmp_path_factory):
+    """Starts a server with one slot, each time on the same data folder."""
+    flags = ["--max-loras=1", f"--adapter-root={root}"]
+    flags += [f"--adapter={name}={folder}" for name, folder in startup_adapters.items()]
+    return partial(clusters.serving, base, tmp_path_factory.mktemp("lifecycle") / "data", *flags)
 
 
-def assert_drains(server, stop, model, wanted):
-    """With the only slot held, a request waits until after the signal, and is still answered."""
-    with ThreadPoolExecutor(1) as pool:
-        with server.send("holder"):
-            server.wait_for_load(running=1)
-            accepted = pool.submit(server.tokens, model)
-            server.wait_for_load(running=1, waiting=1)
-            stop()
-            wait_for(lambda: refuses_connections(server))
-        assert accepted.result() == wanted
+@pytest.fixture(scope="module")
+def server(start):
+    with start() as cluster:
+        yield cluster
 
 
-def kill_one(server, name):
-    (process,) = (each for each in server.processes() if each.name() == name)
-    process.kill()
-
-
-def assert_ends_for_want_of(server, part):
-    assert server.process.wait(servers.PATIENCE) == 1
-    assert f"lorafleet: Ray's {part} has died" in server.log and "Traceback" not in server.log
-    assert server.processes() == [] and list(server.temporary.glob("lorafleet*")) == []
-
-
-@pytest.mark.parametrize(
-    "number",
-    [pytest.param(signal.SIGINT, marks=pytest.mark.exhaustive), signal.SIGTERM],
-    ids=lambda each: each.name,
-)
-def test_a_stop_signal_to_the_whole_process_group_drains_and_sighup_stops_nothing(
-    base, new_adapter, expected, tmp_path, number
-):
-    folder = new_adapter()
-    flags = ["--max-loras=1", f"--adapter=holder={new_adapter()}", f"--adapter=last={folder}"]
-    with serving(base, tmp_path / "data", *flags) as server:
-        group = server.process.pid
-        # A short drain may end before a signalled Ray has, so its success alone would prove little.
-        assert [each.pid for each in server.processes() if os.getpgid(each.pid) == group] == [group]
-        replicas = [each["pids"] for each in server.replicas()]
-        for process in server.processes():
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGHUP)
-        assert server.tokens("last") == expected(folder)
-        assert [each["pids"] for each in server.replicas()] == replicas
-        assert_drains(server, lambda: os.killpg(group, number), "last", expected(folder))
-        server.assert_clean_exit()
+def test_the_start_ends_with_a_block_whose_curl_line_works(server):
+    block = re.search(r"lorafleet: Ready at .*\n(  .*\n)+", server.log)
+    assert all(line.startswith("lorafleet: ") for line in server.log[: block.start()].splitlines())
+    assert re.search(r"Kernels: +cpu.*Weights: .*KV cache: .*Adapters: ", block[0], re.S)
+    _, url, _, _, _, body = shlex.split(block[0].splitlines()[-1])
+    assert server.http.post(url, content=body).json()["usage"]["completion_tokens"] > 0
 
 
 def test_a_server_names_its_data_folder_and_no_other_user_can_open_its_folders(server):
     assert f"The data folder is {server.data}." in server.log
     assert any(server.temporary.glob("*/ray/session_latest/logs"))
     folders = [server.data, *server.temporary.glob("lorafleet*")]
-    assert {each.stat().st_mode & 0o777 for each in folders} == {0o700}
+    assert {folder.stat().st_mode & 0o777 for folder in folders} == {0o700}
 
 
-def test_adapters_and_a_rollback_outlast_a_kill_and_a_dead_gcs_drains(
-    base, root, new_adapter, expected, tmp_path
-):
-    data, old, new = tmp_path / "data", new_adapter(), new_adapter()
-    flags = ["--max-loras=1", f"--adapter-root={root}", f"--adapter=kept={new}"]
-    with serving(base, data, *flags) as server:
-        server.put("kept", old), server.put("holder", new_adapter()), server.put("gone", old)
-        server.http.delete("/v1/adapters/gone")
-        before = server.http.get("/v1/adapters").json()
-        server.process.kill()
-        wait_for(lambda: not server.processes())
-        assert list(server.temporary.glob("lorafleet*/ray/session*")) == []
-
-    with serving(base, data, *flags) as server:
-        assert server.http.get("/v1/adapters").json() == before
-        assert server.tokens("kept@1") == expected(new)
-        assert server.put("gone", old).json()["version"] == 2
-        assert_drains(server, lambda: kill_one(server, "gcs_server"), "kept", expected(old))
-        assert_ends_for_want_of(server, "GCS")
-
-    assert '"kept"' in refusal(tmp_path, base, "--served-model-name=kept")
+def test_a_replica_is_a_process_of_the_server_and_all_listen_on_loopback(server):
+    (replica,) = server.replicas()
+    assert replica["node"] and set(replica["pids"]) < server.pids() - {server.process.pid}
+    server.assert_listens_only_on_loopback()
 
 
-def test_killing_everything_keeps_what_was_acknowledged_and_nothing_of_the_rest(
-    base, root, new_adapter, tmp_path
-):
-    data, folders, acknowledged = tmp_path / "data", [new_adapter() for _ in range(8)], []
+def test_hanging_up_while_serve_hands_a_call_over_leaves_nothing_running(server):
+    earlier = server.metric("requests_total")
+    for number in range(200):
+        with server.send("first", stream=number % 2 == 0):
+            time.sleep(number % 20 / 5000)  # To land on each step of the way to a replica.
+    wait_for(lambda: server.metric("requests_total") == earlier + 200)
+    server.wait_for_load(running=0)
+    assert "Traceback" not in server.log, server.log
+
+
+def test_serve_carries_a_job_and_a_reply_of_many_megabytes(server):
+    messages = [{"role": "user", "content": "hi", "name": "x" * 2**23}]
+    body = {"model": "first", "messages": messages, "max_tokens": 1}
+    assert server.http.post("/v1/chat/completions", json=body).status_code == 200
+    reply = server.complete("first", [list(range(300))] * 48, echo=True, logprobs=20, max_tokens=0)
+    assert len(reply.json()["choices"]) == 48
+
+
+def kill_while_registering(server, folders):
+    """Kill the server amid registrations and an upload. Returns the replies that it had given."""
+    acknowledged, numbers = [], count()
 
     def register(folder):
         with suppress(httpx.TransportError):
-            for number in count():
-                acknowledged.append(server.put(f"{folder.name}/{number}", folder).json())
+            acknowledged.append(server.put(f"{folder.name}/{next(numbers)}", folder).json())
 
-    with (
-        serving(base, data, f"--adapter-root={root}") as server,
-        server.upload("cut-off", 2**20),
-        ThreadPoolExecutor(8) as pool,
-    ):
-        processes = server.processes()
-        pool.map(register, folders)
+    requests = [partial(register, folder) for folder in folders]
+    with server.upload("cut-off", 2**20), servers.repeating(requests):
         wait_for(lambda: len(acknowledged) > 20)
-        kill(processes)
-
-    with serving(base, data, "--quantization=int8") as server:
-        listed = server.http.get("/v1/adapters", params={"limit": 1000}).json()["data"]
-        as_replies = [each | {"dropped": []} for each in listed]
-        assert [each for each in acknowledged if each not in as_replies] == []
-        assert {server.complete(each["name"]).status_code for each in listed} == {200}
-        assert server.tokens(acknowledged[0]["name"]) != server.tokens("base")
-        assert server.complete("cut-off").status_code == 404
-        assert list(data.glob("store/staging/*/*/*")) == []
-        for each in listed:
-            server.http.delete(f"/v1/adapters/{each['name']}")
-        wait_for(lambda: not any(data.glob("store/adapters/*")))
-        kill_one(server, "raylet")
-        assert_ends_for_want_of(server, "raylet")
+        server.process.kill()
+    return acknowledged
 
 
-def ray_is_starting(server):
-    return len(server.processes()) > 2  # More than itself and Redis.
+def assert_only_a_stop_signal_stops(server, number, wanted):
+    """SIGHUP changes nothing, and signal `number` to the whole process group drains the server."""
+    group = server.process.pid
+    # A short drain may end before a signalled Ray has, so its success alone would prove little.
+    assert [pid for pid in server.pids() if os.getpgid(pid) == group] == [group]
+    before = [replica["pids"] for replica in server.replicas()]
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGHUP)
+    assert server.tokens("third") == wanted
+    assert [replica["pids"] for replica in server.replicas()] == before
+    server.assert_drains(lambda: os.killpg(group, number), "second", "third", wanted)
+    server.assert_clean_exit()
+
+
+def test_a_kill_leaves_no_process_and_loses_nothing_acknowledged_and_sigterm_drains(
+    server, start, base, new_adapter, startup_adapters, expected
+):
+    newer = new_adapter()
+    server.put("first", newer).raise_for_status()
+    server.put("gone", newer).raise_for_status()
+    server.http.delete("/v1/adapters/gone").raise_for_status()
+    before = server.http.get("/v1/adapters").json()["data"]
+    acknowledged = kill_while_registering(server, [new_adapter() for _ in range(8)])
+    wait_for(lambda: not server.processes())
+    assert list(server.temporary.glob("lorafleet*/ray/session*")) == []
+
+    with start() as restarted:
+        listed = restarted.http.get("/v1/adapters", params={"limit": 1000}).json()["data"]
+        assert [record for record in listed if "/" not in record["name"]] == before
+        as_replies = [record | {"dropped": []} for record in listed]
+        assert [reply for reply in acknowledged if reply not in as_replies] == []
+        assert {restarted.complete(record["name"]).status_code for record in listed} == {200}
+        assert restarted.tokens("first") == expected(newer)  # Although --adapter names version 1.
+        assert restarted.tokens("first@1") == expected(startup_adapters["first"])
+        assert restarted.put("gone", newer).json()["version"] == 2
+        assert restarted.complete("cut-off").status_code == 404
+        assert list(server.data.glob("store/staging/*/*/*")) == []
+        wanted = expected(startup_adapters["third"])
+        assert_only_a_stop_signal_stops(restarted, signal.SIGTERM, wanted)
+
+    # The folder also opens under another quantization, and the kill has orphaned no stored file.
+    with in_process.serving(base, server.data, "--quantization=int8") as quantized:
+        assert quantized.tokens(acknowledged[0]["name"]) != quantized.tokens("base")
+        for name in ("gone", *(record["name"] for record in listed)):
+            quantized.http.delete(f"/v1/adapters/{name}").raise_for_status()
+        wait_for(lambda: not any(server.data.glob("store/adapters/*")))
+
+
+@pytest.mark.exhaustive
+def test_ctrl_c_drains_as_sigterm_does(base, startup_adapters, expected, tmp_path):
+    flags = [f"--adapter={name}={folder}" for name, folder in startup_adapters.items()]
+    with clusters.serving(base, tmp_path / "data", "--max-loras=1", *flags) as server:
+        assert_only_a_stop_signal_stops(server, signal.SIGINT, expected(startup_adapters["third"]))
+
+
+MOMENTS = {
+    "reading": lambda server: "Reading" in server.log,
+    "starting-ray": lambda server: len(server.processes()) > 2,  # More than itself and Redis.
+    "loading": lambda server: "Loading the model" in server.log,
+}
 
 
 @pytest.mark.parametrize(
     "moment",
-    [lambda s: "Reading" in s.log, ray_is_starting, lambda s: "Loading the model" in s.log],
-    ids=["reading", "starting-ray", "loading"],
-)
-def test_sigterm_during_the_start_exits_cleanly(base, tmp_path, moment):
-    with starting(base, tmp_path / "data", *servers.SMALL) as server:
-        wait_for(lambda: moment(server))
-        server.process.terminate()
-        server.assert_clean_exit()
-
-
-def refusal(tmp_path, model, *flags):
-    with starting(model, tmp_path / "data", *flags) as server:
-        assert server.process.wait(servers.PATIENCE) == 1
-        assert server.processes() == [] and list(server.temporary.glob("lorafleet*")) == []
-        lines = server.log.splitlines()
-    assert all(line.startswith("lorafleet: ") for line in lines), lines
-    return lines[-1]
-
-
-def one_sentence(tmp_path, model, *flags):
-    line = refusal(tmp_path, model, *flags)
-    assert line.endswith(".") and ". " not in line, line
-    return line
-
-
-def test_busy_port_is_refused(base, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        port = busy.getsockname()[1]
-        assert f"port {port}" in one_sentence(tmp_path, base, "--port", port)
-
-
-def test_data_folder_in_use_is_refused(server, base, tmp_path):
-    assert "in use by another server" in one_sentence(tmp_path, base, "--data-dir", server.data)
-    assert server.tokens("first")
-
-
-def test_data_folder_of_another_base_is_refused(base, tmp_path):
-    locate_store(str(tmp_path / "data" / "store")).open(BaseCheckpoint(base).fingerprint)
-    assert "another base" in refusal(tmp_path, tiny.make_base(tmp_path / "other", seed=1))
-
-
-def test_a_key_that_no_header_could_carry_is_refused_unquoted(base, tmp_path, monkeypatch):
-    monkeypatch.setenv("LORAFLEET_API_KEY", "sec\nret")
-    said = one_sentence(tmp_path, base)
-    assert "--api-key: a key has" in said and "sec" not in said
-
-
-def test_missing_model_is_refused(tmp_path):
-    assert "neither a folder nor" in one_sentence(tmp_path, tmp_path / "missing")
-
-
-class GatedHub(BaseHTTPRequestHandler):
-    """As on the hub, anybody may list the files, and not read them."""
-
-    def do_GET(self):
-        listing = self.path.startswith("/api/models/")
-        tree = [{"type": "file", "path": "config.json", "size": 2, "oid": "b" * 40}]
-        about = {"id": "org/gated", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
-        body = json.dumps(tree if "/tree/" in self.path else about).encode()
-        self.send_response(200 if listing else 401)
-        self.send_header("x-error-code", "" if listing else "GatedRepo")
-        self.end_headers()
-        self.wfile.write(body if listing else b"")
-
-    do_HEAD = do_GET
-
-
-def test_gated_model_is_refused(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), GatedHub) as hub, ThreadPoolExecutor(1) as pool:
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for name in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_HUB_OFFLINE", "HF_TOKEN"):
-            monkeypatch.delenv(name, raising=False)
-        pool.submit(hub.serve_forever)
-        try:
-            assert "org/gated is gated" in one_sentence(tmp_path, "org/gated")
-        finally:
-            hub.shutdown()
-
-
-def test_unreachable_redis_is_refused_before_the_model_is_read(tmp_path):
-    with socket.socket() as silent:
-        silent.bind(("127.0.0.1", 0))
-        url = f"redis://:secret@127.0.0.1:{silent.getsockname()[1]}"
-        line = one_sentence(tmp_path, tmp_path / "missing", "--redis-url", url)
-    assert "Redis cannot be reached" in line and "secret" not in line
-
-
-@pytest.mark.parametrize(
-    ("flag", "reason"),
-    [(f"--replicas={10**9}", "weights need"), ("--kv-cache-gib=1e6", "leaves no room")],
-)
-def test_too_little_memory_is_refused(base, tmp_path, flag, reason):
-    assert reason in one_sentence(tmp_path, base, flag)
-
-
-def test_more_processes_than_the_memory_holds_are_refused(base, tmp_path):
-    replicas = psutil.virtual_memory().total // 2**27
-    flags = f"--replicas={replicas}", "--max-model-len=16"
-    # A bad adapter would end the start too, so that a fault here cannot exhaust the machine.
-    assert "processes need" in one_sentence(tmp_path, base, *flags, "--adapter=a=/no/such/folder")
-
-
-@pytest.mark.parametrize(
-    ("flag", "reason"),
     [
-        ("--adapter=nameless", "NAME=SOURCE"),
-        ("--adapter=a b=folder", "not a valid adapter name"),
-        ("--adapter=lost=/no/such/folder", 'Adapter "lost" is refused'),
-        ("--max-model-len=999999", "the model's limit is 262144"),
-        ("--replicas=0", "--replicas"),
-        ("--ray-address=head", "HOST:PORT"),
+        pytest.param("reading", marks=pytest.mark.exhaustive),
+        "starting-ray",
+        pytest.param("loading", marks=pytest.mark.exhaustive),
     ],
 )
-def test_bad_flag_is_refused(base, tmp_path, flag, reason):
-    assert reason in refusal(tmp_path, base, flag)
-
-
-def check(*arguments):
-    command = [*servers.PROGRAM, "check", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=servers.PATIENCE)
-
-
-def test_check_says_what_an_adapter_holds(base, new_adapter):
-    result = check(base, new_adapter(modules_to_save=["lm_head"]))
-    assert result.returncode == 0, result.stderr
-    assert "Holds: lora, whole_head" in result.stdout and "--max-heads place" in result.stdout
-
-
-def test_check_exits_1_with_the_reason(new_adapter, tmp_path):
-    result = check(tiny.make_base(tmp_path, hidden_size=32), new_adapter())
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert "made for another base" in line
+def test_sigterm_during_the_start_exits_cleanly(base, tmp_path, moment):
+    with clusters.starting(base, tmp_path / "data", *servers.SMALL) as server:
+        wait_for(lambda: MOMENTS[moment](server))
+        server.process.terminate()
+        server.assert_clean_exit()

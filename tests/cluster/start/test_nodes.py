@@ -1,17 +1,22 @@
-"""Two replicas on two nodes of a running Ray, with an S3 store and an external Valkey."""
+"""Two replicas on two nodes of a running Ray, with an S3 store and an external Valkey.
+
+The last tests break real replicas, which Serve must report and replace.
+"""
 
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import suppress
 
+import clusters
+import psutil
 import pytest
 import servers
 import services
-from servers import wait_for
+from clusters import wait_for
+from failover import continuing, replica_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.cluster, pytest.mark.filterwarnings("ignore:deprecated")]
 
 KEEP = 2
 STORE, ROOT = f"s3://{services.BUCKET}/store", f"s3://{services.BUCKET}/root"
@@ -24,25 +29,30 @@ def valkey(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def nodes(s3_files, tmp_path_factory):
+def braked(tmp_path_factory):
+    return clusters.braked(tmp_path_factory.mktemp("brakes"))
+
+
+@pytest.fixture(scope="module")
+def nodes(s3_files, braked, tmp_path_factory):
     with services.ray_nodes(tmp_path_factory.mktemp("ray")) as running:
-        running.ask("add")
+        running.ask("add", **braked)
         yield running
 
 
 @pytest.fixture(scope="module")
-def start(base, root, nodes, valkey, tmp_path_factory):
+def start(base, root, nodes, valkey, braked, tmp_path_factory):
     flags = [*servers.EXACT, *servers.SMALL, "--replicas=2", f"--keep-versions={KEEP}"]
-    flags += [f"--ray-address={nodes.address}", f"--store-url={STORE}"]
+    flags += [f"--ray-address={nodes.address}", f"--store-url={STORE}", "--step-timeout=8"]
     flags += [f"--adapter-root={ROOT}", f"--adapter-root={root}"]
     data = tmp_path_factory.mktemp("gateway") / "data"
-    env = nodes.credentials | {"LORAFLEET_REDIS_URL": valkey.url}
-    return lambda: servers.starting(base, data, *flags, env=env)
+    env = nodes.credentials | braked | {"LORAFLEET_REDIS_URL": valkey.url}
+    return lambda: clusters.starting(base, data, *flags, env=env)
 
 
 @pytest.fixture(scope="module")
-def fleet(start, nodes):
-    nodes.ask("add")
+def fleet(start, nodes, braked):
+    nodes.ask("add", **braked)
     with start() as server:
         server.connect()
         yield server
@@ -67,32 +77,8 @@ def test_node_that_cannot_see_the_store_ends_the_start(start, nodes, tmp_path, d
     assert f"cannot see the store in {STORE}" in last and "credentials" in last
 
 
-def holders(server, name, version):
-    wanted = {"name": name, "version": version}.items()
-    return [r["id"] for r in server.replicas() if any(wanted <= a.items() for a in r["adapters"])]
-
-
 def stored(s3_files):
     return {path.split("/")[-2].partition("-")[0] for path in s3_files.find(f"{STORE}/adapters")}
-
-
-@contextmanager
-def clients(count, request):
-    """Each repeats `request` until the end. What one raises is raised here."""
-    done = threading.Event()
-
-    def repeat():
-        while not done.is_set():
-            request()
-
-    with ThreadPoolExecutor(count) as pool:
-        running = [pool.submit(repeat) for _ in range(count)]
-        try:
-            yield
-        finally:
-            done.set()
-    for client in running:
-        client.result()
 
 
 def test_adapter_from_s3_is_served_on_both_nodes_after_its_source_has_gone(
@@ -104,7 +90,7 @@ def test_adapter_from_s3_is_served_on_both_nodes_after_its_source_has_gone(
     assert fleet.put("outside", STORE).status_code == 403
     assert len({replica["node"] for replica in fleet.replicas()}) == 2
     fleet.http.patch("/v1/adapters/far", json={"min_replicas": 2})
-    wait_for(lambda: len(holders(fleet, "far", 1)) == 2)
+    wait_for(lambda: len(fleet.holders("far")) == 2)
     with fleet.send("far"):
         fleet.wait_for_load(running=1)
         (idle,) = (replica["id"] for replica in fleet.replicas() if not replica["running"])
@@ -112,7 +98,7 @@ def test_adapter_from_s3_is_served_on_both_nodes_after_its_source_has_gone(
     assert reply.headers["x-lorafleet-replica"] == idle
     assert reply.json()["choices"][0]["token_ids"] == fleet.tokens("far") == expected(folder)
     fleet.http.delete("/v1/adapters/far")
-    wait_for(lambda: not stored(s3_files) and not holders(fleet, "far", 1))
+    wait_for(lambda: not stored(s3_files) and not fleet.holders("far"))
 
 
 def test_training_loop_under_load_fails_no_request_and_keeps_the_store_bounded(
@@ -134,11 +120,11 @@ def test_training_loop_under_load_fails_no_request_and_keeps_the_store_bounded(
 
     with fleet.send("loop") as oldest:
         fleet.wait_for_load(running=1)
-        with clients(6, request):
+        with servers.repeating([request] * 6):
             for number, folder in folders.items():
                 acknowledged.append(fleet.put("loop", folder).json())
                 wait_for(lambda n=number: sum(v == f"loop@{n}" for v, _ in list(seen)) == 2)
-        digests = [each["digest"] for each in acknowledged]
+        digests = [reply["digest"] for reply in acknowledged]
         wait_for(lambda: stored(s3_files) == {digests[0], *digests[-KEEP:]})
         fleet.wait_for_load(running=1)
         oldest.setblocking(False)
@@ -178,7 +164,7 @@ def test_while_redis_is_away_known_adapters_serve_and_changes_get_503(
     def request():
         assert fleet.tokens(fault) == fleet.tokens(f"{fault}@1") == wanted
 
-    with clients(2, request):
+    with servers.repeating([request] * 2):
         if fault == "killed":
             valkey.service.kill()
         else:
@@ -199,3 +185,48 @@ def test_while_redis_is_away_known_adapters_serve_and_changes_get_503(
         wait_for(lambda: fleet.http.get(path).status_code == 200)
     assert not fleet.http.get(path).json()["pinned"]
     assert fleet.put(fault, new).json()["version"] == 2 and fleet.tokens(fault) == expected(new)
+
+
+@pytest.fixture
+def pair(fleet, startup_adapters):
+    """The fleet with three adapters, once it has two idle replicas again."""
+    for name, folder in startup_adapters.items():
+        fleet.put(name, folder).raise_for_status()
+    wait_for(lambda: len(fleet.replicas()) == 2)
+    fleet.wait_for_load(running=0)
+    return fleet
+
+
+def test_a_killed_replica_loses_no_request_and_its_successor_is_warmed(pair, startup_adapters):
+    wanted = {name: pair.tokens(name) for name in startup_adapters}
+    before = {replica["id"] for replica in pair.replicas()}
+
+    def request():
+        assert {name: pair.tokens(name) for name in wanted} == wanted
+
+    with servers.repeating([request] * 4), continuing(pair, "first") as victim:
+        os.kill(victim["pids"][0], signal.SIGKILL)
+    assert victim["id"] not in [replica["id"] for replica in pair.replicas()]
+    wait_for(lambda: [r for r in pair.replicas() if r["id"] not in before and r["adapters"]])
+
+
+def test_a_hung_engine_fails_its_health_check_and_its_stream_goes_on(pair):
+    with continuing(pair, "second") as hung:
+        (pair.brakes / str(hung["pids"][0])).touch()
+    assert "stuck in one step" in pair.wait_for_log("It will be replaced: .*")[0]
+    wait_for(lambda: not psutil.pid_exists(hung["pids"][0]))
+
+
+def test_a_frozen_replica_loses_its_requests_to_the_other(pair, startup_adapters):
+    frozen = None
+    try:
+        with continuing(pair, "third") as frozen:
+            os.kill(frozen["pids"][0], signal.SIGSTOP)
+            with ThreadPoolExecutor(12) as pool:
+                names = list(startup_adapters) * 4
+                (sound,) = set(pool.map(lambda name: replica_of(pair, name), names))
+            assert [replica["id"] for replica in pair.replicas()] == [sound] != [frozen["id"]]
+    finally:
+        with suppress(ProcessLookupError):  # Serve may have ended it already.
+            if frozen:
+                os.kill(frozen["pids"][0], signal.SIGCONT)

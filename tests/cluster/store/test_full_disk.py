@@ -5,6 +5,8 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+import clusters
+import in_process
 import pytest
 import servers
 
@@ -30,8 +32,8 @@ def test_a_full_disk_refuses_registrations_and_loses_nothing(
         pytest.skip("This machine lets no user mount a file system.")
     old, new = new_adapter(), new_adapter(r=32)
     archive = Path(shutil.make_archive(str(tmp_path / "new"), "zip", new)).read_bytes()
-    program = *MOUNTED, data, *servers.PROGRAM
-    with servers.serving(base, data, f"--adapter-root={root}", program=program) as server:
+    program = *MOUNTED, data, *in_process.PROGRAM
+    with clusters.serving(base, data, f"--adapter-root={root}", program=program) as server:
         disk = Path(f"/proc/{server.process.pid}/root{data}")
         server.put("kept", old).raise_for_status()
         before = server.http.get("/v1/adapters/kept").json()
