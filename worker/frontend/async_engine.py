@@ -121,10 +121,10 @@ class AsyncEngine:
         if timing and job.adapter:
             timing.tier = self._thread.engine.adapters.tier(job.adapter.digest)
         tokenizer = await self.tokenizer(job.adapter, job.tenant)
-        choices, release = await self._intake.choices(job, tokenizer)
+        choices = await self._intake.choices(job, tokenizer)
         requests = [choice.request for choice in choices]
         ids = [request.id for request in requests]
-        outbox = OutputStream(job, len(choices), partial(self._end, ids, release))
+        outbox = OutputStream(job, len(choices), partial(self._abort, ids))
         try:
             if self.failure:
                 raise Overloaded("This replica is restarting.")
@@ -162,10 +162,6 @@ class AsyncEngine:
             elif deltas[-1].finish:
                 self._abort([output.request_id])
             outbox.put(deltas, interval)
-
-    def _end(self, request_ids: list[int], release: Callable[[], None]) -> None:
-        self._abort(request_ids)
-        release()
 
     def _abort(self, request_ids: Iterable[int]) -> None:
         if running := [each for each in request_ids if each in self._choices]:

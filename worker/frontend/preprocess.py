@@ -12,8 +12,9 @@ that one tenant's backlog delays no other.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import cast
 
@@ -24,10 +25,10 @@ from ...models.text.tokenizer import Tokenizer
 from ..chat.answer_format import AnswerFormat, answer_format
 from ..chat.template import render_chat
 from ..engine.engine import Engine
-from ..engine.request import Request, digest_of, require_known
+from ..engine.request import Request, require_known
 from ..shares import Turns
-from ..structured.matchers import Grammars, Matchers
-from ..structured.token_mask import Constraints, word_rules
+from ..structured.checker import GrammarChecker
+from ..structured.token_mask import word_constraints
 from .choice import Choice
 from .job import Job, TokenIds
 from .long_texts import LongTexts
@@ -54,29 +55,27 @@ class Preprocessor:
         self._max_model_len = engine.memory.max_model_len
         self._placeholder = medium.spec.placeholder if medium else -1
         self._decoding, self._tokenizing = Turns(_DECODING_THREADS), Turns(_TOKENIZING_THREADS)
-        self._grammars, self._long_texts = Grammars(), LongTexts(self._max_model_len)
+        self._grammars, self._long_texts = GrammarChecker(), LongTexts(self._max_model_len)
         self._request_ids = count()
 
-    async def choices(
-        self, job: Job, tokenizer: Tokenizer
-    ) -> tuple[list[Choice], Callable[[], None]]:
-        """The job's unfinished choices, and a function to call once they have ended."""
+    async def choices(self, job: Job, tokenizer: Tokenizer) -> list[Choice]:
+        """The job's unfinished choices."""
         prompts, form = await self._render(job, tokenizer)
         items = await self._measure(job, prompts, tokenizer)
-        given = job, prompts, items, form, tokenizer
-        if not form.grammar:
-            choices = await self._tokenizing.in_thread(job.tenant, self._choices, *given, None)
-            return choices, lambda: None
-        digest, size = digest_of(job.adapter), self._engine.vocab_size(job.adapter)
-        matchers = await self._grammars.open(form.grammar, job.tenant, digest, tokenizer, size)
-        try:
-            choices = await self._tokenizing.in_thread(job.tenant, self._choices, *given, matchers)
-            async with self._grammars.compiling.turn(job.tenant):
-                await matchers.compile()
-        except BaseException:
-            matchers.close()
-            raise
-        return choices, matchers.close
+        in_thread = partial(self._tokenizing.in_thread, job.tenant)
+
+        def constrained_requests() -> list[Request]:
+            requests = self._requests(job, prompts, items, tokenizer)
+            return self._constrain(job, form, requests, tokenizer)
+
+        if not form.grammar:  # The common case takes one turn on a thread.
+            return await in_thread(
+                lambda: self._choices(job, constrained_requests(), form, tokenizer)
+            )
+        requests = await in_thread(constrained_requests)
+        size = self._engine.vocab_size(job.adapter)
+        requests = await self._grammars.bind(form.grammar, requests, tokenizer, size)
+        return await in_thread(self._choices, job, requests, form, tokenizer)
 
     async def check(self, job: Job, tokenizer: Tokenizer) -> None:
         """Raise RequestError if one of the job's prompts cannot run. These are steps 1 to 3."""
@@ -115,17 +114,9 @@ class Preprocessor:
         return items
 
     def _choices(
-        self,
-        job: Job,
-        prompts: Prompts,
-        items: list[Item],
-        form: AnswerFormat,
-        tokenizer: Tokenizer,
-        matchers: Matchers | None,
+        self, job: Job, requests: list[Request], form: AnswerFormat, tokenizer: Tokenizer
     ) -> list[Choice]:
         """A choice for each answer that is not finished yet."""
-        requests = self._requests(job, prompts, items, tokenizer)
-        constraints = self._constraints(job, form, requests, tokenizer, matchers)
         choices = []
         for index in range(len(requests) * job.n):
             number, answer = divmod(index, job.n)
@@ -137,7 +128,6 @@ class Preprocessor:
                 id=next(self._request_ids),
                 choice=answer,
                 generated=progress.tokens if progress else (),
-                constraints=constraints[number],
             )
             choices.append(Choice(index, job, request, tokenizer, form))
         return choices
@@ -198,25 +188,17 @@ class Preprocessor:
             0, ids, options, job.adapter, end_ids=end_ids, media=media, tenant=job.tenant
         )
 
-    def _constraints(
-        self,
-        job: Job,
-        form: AnswerFormat,
-        requests: list[Request],
-        tokenizer: Tokenizer,
-        matchers: Matchers | None,
-    ) -> list[Constraints | None]:
-        """The limits on the tokens of each prompt's answers."""
+    def _constrain(
+        self, job: Job, form: AnswerFormat, requests: list[Request], tokenizer: Tokenizer
+    ) -> list[Request]:
+        """The requests with the job's allowed tokens and bad words, to which a grammar is added."""
         allowed, bad_words = job.options.allowed_token_ids, job.options.bad_words
         if not (form.grammar or bad_words or allowed is not None):
-            return [None] * len(requests)
+            return requests
         size = self._engine.vocab_size(job.adapter)
         require_known(allowed or (), size, "allowed_token_ids")
-        rules = word_rules(allowed, bad_words, tokenizer, size)
-        if not (form.grammar and matchers):
-            return [rules] * len(requests)
-        rules = replace(rules, param=form.grammar.param)
-        return [replace(rules, new_matcher=matchers.after(r.prompt, tokenizer)) for r in requests]
+        constraints = word_constraints(allowed, bad_words, tokenizer, size)
+        return [replace(request, constraints=constraints) for request in requests]
 
     def close(self) -> None:
         self._grammars.close()

@@ -1,4 +1,4 @@
-"""The form that an answer must take. It is plain data, and knows no tokenizer."""
+"""The form that an answer must take. A grammar is plain data, and knows no tokenizer."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -9,10 +9,12 @@ from typing import Any, Literal, NamedTuple, Self
 from ...models.errors import RequestError
 
 Schema = Mapping[str, Any] | bool
+"""A JSON schema."""
 
 # One space or one indented line between two parts of JSON, so that a model cannot idle in them.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n\x20{0,16}|\n\t{1,8}"}
 _EXACT = 2**53  # llguidance reads every number as a double, which rounds the integers past this.
+# The direction in which each bound moves when its range gets narrower.
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 
 
@@ -25,13 +27,15 @@ class Thinking(NamedTuple):
 
 @dataclass(frozen=True)
 class Grammar:
+    """A JSON schema, pattern, list of choices or grammar, as a request gives it."""
+
     kind: Literal["json", "regex", "choice", "lark"]
     text: str
     """A schema or a list of choices as JSON, a pattern, or a grammar in Lark or GBNF."""
     param: str = "response_format"
     """The request's field that an error names."""
     thinking: Thinking | None = None
-    """Leaves that section free, unless the prompt ends by closing it."""
+    """The marks of a section that is left free, unless the prompt ends by closing it."""
 
     @classmethod
     def json_schema(cls, schema: Schema, param: str = "response_format") -> Self:
@@ -51,7 +55,7 @@ class Grammar:
 
     @classmethod
     def lark(cls, text: str, param: str = "structured_outputs") -> Self:
-        """Or GBNF, which is told from Lark by its `::=`."""
+        """A grammar in Lark, or in GBNF, which is told from Lark by its `::=`."""
         return cls("lark", text, param)
 
 
@@ -61,7 +65,7 @@ def lark_json(schema: Schema, param: str = "tools") -> str:
 
 
 def _with_options(schema: Schema, param: str) -> str:
-    """A schema's own options are dropped, since some of them switch its keywords off."""
+    """The schema as JSON, with our llguidance options. Its own could switch keywords off."""
     fields = {"allOf": [schema]} if isinstance(schema, bool) else schema
     unrounded = partial(_unrounded, param=param)
     fields = json.loads(json.dumps(dict(fields)), parse_float=_number, object_hook=unrounded)
@@ -69,15 +73,19 @@ def _with_options(schema: Schema, param: str) -> str:
 
 
 def _number(text: str) -> float:
-    """To JSON Schema 3.0 is an integer, but llguidance refuses it as a length."""
+    """A JSON number, as an int if it is whole: llguidance refuses 3.0 as a length."""
     value = float(text)
     return int(value) if value.is_integer() and abs(value) < _EXACT else value
 
 
 def _unrounded(fields: dict[str, Any], param: str) -> dict[str, Any]:
-    """Huge bounds move inward by more than they are rounded. A huge constant is refused."""
+    """The fields with huge bounds moved inward by more than their rounding error.
+
+    A huge constant cannot be moved, and is refused.
+    """
     for key in fields.keys() & _INWARD.keys():
-        if type(bound := fields[key]) is int and abs(bound) > _EXACT:
+        bound = fields[key]
+        if type(bound) is int and abs(bound) > _EXACT:
             fields[key] += _INWARD[key] * (abs(bound) >> 50)
     if _has_huge_integer(fields.get("const")) or _has_huge_integer(fields.get("enum")):
         message = f"The schema in {param} cannot be enforced: a const or enum is beyond {_EXACT}."

@@ -1,190 +1,257 @@
-"""The script of the processes that run llguidance. Of our code it imports only schemas.py.
+"""The sandboxed program that holds the matchers of running sequences, for one vocabulary.
 
-A grammar can overflow llguidance's stack, compile without end or grow slower with each token, and
-a thread cannot be stopped. So one process holds an alphabet, and forks another for each job.
+llguidance compiles and masks without the GIL, so threads keep one grammar from delaying others:
+
+- One thread works through a step's queries. While some still wait, another joins it at each tick.
+- A grammar whose masks have been slow runs on a few threads apart, and so do heavy compilations.
+  That bounds how much of the machine they take from the model.
+- Each sequence has a credit of processor time. A mask that overdraws it fails that sequence.
+- A thread cannot be stopped, so if such a mask also does not return, the whole process ends.
+
+The first frame's data are the vocabulary. Each later frame is a list of commands, which are named
+after the methods of `_Matchers`. Every `advance` gets one `Answer`, in any order, unless its
+sequence is released. A frame of answers may be empty, to show that the process is not frozen.
 """
 
-import gc
-import importlib
-import json
 import os
-import re
 import resource
-import signal
-import socket
 import sys
+import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
-from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import llguidance
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
-# Processor time. A job's masks may take a burst at once, and then so much each on average.
-_COMPILE_SECONDS = 3.0
-_BURST_SECONDS = 1.0
-_MASK_SECONDS = 0.02
-_REPLAYED_TOKEN_SECONDS = 0.0001
-_MEMORY_BYTES = 2**30
-_LONGEST_ERROR = 500
-
-# A token's name or the start of a schema, unless it lies in a string, a comment or a pattern.
-_LARK_PARTS = re.compile(
-    r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/'
-    r"|(?P<token><[^<>\s]+>)|(?P<schema>%json\s*(?=\{))"
+from ...models.sandbox import Channel, Frame, set_limits
+from .compiler import Compiler, advance, explain
+from .trial_process import (
+    BURST_SECONDS,
+    COMPILE_SECONDS,
+    REPLAYED_TOKEN_SECONDS,
+    STACK_BYTES,
+    TOO_COSTLY,
 )
-_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
-# llguidance's own advice names options that would leave these keywords unenforced.
-_WAYS_OUT = {
-    "oneOf constraints": "a value may fit several branches of a oneOf; use anyOf",
-    '["uniqueItems"]': (
-        "Unimplemented: uniqueItems on more than a few enum values; use a list, not a set, and "
-        "remove repeats afterwards"
-    ),
-}
 
-Narrow = Callable[[Any], Any]
+MASK_SECONDS = 0.02
+"""Most processor time for a sequence's masks, on average."""
+MEMORY_BYTES = 2**32
+"""Most memory of the process."""
+
+_GRACE_SECONDS = 1.0  # How long a mask may run past its credit before the process ends.
+_TICK_SECONDS = 0.002
+_HEARTBEAT_SECONDS = 1.0
+_QUICK_THREADS = 32
+_SLOW_THREADS = max(2, len(os.sched_getaffinity(0)) // 4)
+# What a grammar's masks take beyond a quick one's time adds up as debt, which makes it slow.
+_QUICK_MASK_SECONDS = 0.004
+_SLOW_DEBT_SECONDS = 0.1
 
 
-class _Alphabet:
-    """A tokenizer as llguidance takes one. Its end token is made up, and lies past the logits."""
+class Answer(NamedTuple):
+    """The reply to one `advance`. The bits of a frame's answers lie in its data, in order."""
 
-    bos_token_id = None
+    sequence: int
+    length: int
+    """The number of bytes that its bits take."""
+    accepting: bool
+    slow: bool
+    """Whether the grammar's recent masks have been slow."""
+    error: str | None = None
 
-    def __init__(
-        self, narrow: Narrow, tokens: list[bytes], special: list[int], added: dict[str, int]
-    ) -> None:
-        self._narrow = narrow
-        self.tokens, self.eos_token_id = [*tokens, b"<end>"], len(tokens)
-        self.special_token_ids, self._added = [*special, self.eos_token_id], added
-        self._trie = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
 
-    def __call__(self, text: bytes) -> list[int]:
-        return []  # It is needed only to force tokens.
+@dataclass
+class _Grammar:
+    """A grammar that sequences share."""
 
-    def compile(self, kind: str, text: str, start: str) -> LLMatcher:
-        """`start` is the body of the first rule, in which `@answer` is the grammar."""
-        text.encode()  # It may have a lone surrogate.
-        if kind == "json":
-            answer = {"json_schema": self._narrow(json.loads(text))}
+    compiled: Future[LLMatcher]
+    debt: float = 0.0
+    """How much longer than quick masks its recent masks have taken, in seconds."""
+
+    @property
+    def slow(self) -> bool:
+        return self.debt > _SLOW_DEBT_SECONDS
+
+
+@dataclass
+class _Sequence:
+    """One answer's place in its grammar."""
+
+    id: int
+    grammar: _Grammar
+    matcher: LLMatcher | None = None
+    credit: float = BURST_SECONDS
+    """The processor time that its next mask may take."""
+    released: bool = False
+
+
+class _Query(NamedTuple):
+    """Asks for the mask after some more tokens of a sequence."""
+
+    sequence: _Sequence
+    tokens: list[int]
+
+
+class _Call(NamedTuple):
+    """A call into llguidance that is running."""
+
+    deadline: float
+    """On the processor clock of its thread."""
+    sequence: _Sequence | None
+
+
+class _Matchers:
+    """The state of the process. The main thread runs the commands, and never calls llguidance."""
+
+    def __init__(self, channel: Channel, compiler: Compiler) -> None:
+        self._channel, self._compiler = channel, compiler
+        self._grammars: dict[str, _Grammar] = {}
+        self._sequences: dict[int, _Sequence] = {}
+        self._ready: deque[_Query] = deque()
+        self._calls: dict[int, _Call] = {}
+        """By the id of the thread's processor clock."""
+        self._answers: deque[tuple[Answer, bytes]] = deque()
+        self._sending = threading.Lock()
+        self._busy = threading.Event()
+        self._quick_threads = ThreadPoolExecutor(_QUICK_THREADS)
+        self._slow_threads = ThreadPoolExecutor(_SLOW_THREADS)
+        self._heavy_compile_threads = ThreadPoolExecutor(_SLOW_THREADS)
+
+    def serve(self) -> None:
+        threading.Thread(target=self._supervise, daemon=True).start()
+        commands = {f.__name__: f for f in (self.compile, self.drop, self.advance, self.release)}
+        while True:
+            for name, *arguments in self._channel.receive().fields:
+                commands[name](*arguments)
+            if self._ready:
+                self._quick_threads.submit(self._drain)
+                self._busy.set()
+
+    def compile(self, key: str, source: str, heavy: bool) -> None:
+        """Start to compile a grammar, which `advance` may then name by its key."""
+        threads = self._heavy_compile_threads if heavy else self._quick_threads
+        self._grammars[key] = _Grammar(threads.submit(self._compile, source))
+
+    def drop(self, key: str) -> None:
+        """Forget a grammar whose last sequence has been released."""
+        self._grammars.pop(key).compiled.cancel()
+
+    def advance(self, sequence_id: int, key: str, tokens: list[int]) -> None:
+        """Ask for a sequence's mask after more tokens. An unknown id starts a new sequence."""
+        if sequence_id not in self._sequences:
+            self._sequences[sequence_id] = _Sequence(sequence_id, self._grammars[key])
+        query = _Query(self._sequences[sequence_id], tokens)
+        compiled = query.sequence.grammar.compiled
+        if compiled.done():
+            self._ready.append(query)
         else:
-            answer = {"lark_grammar": self._rewrite(_as_lark(kind, text))}
-        # Forcing allows one spelling of fixed text, which an adapter may not have been trained on.
-        outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: {start}'}
-        grammars = json.dumps({"grammars": [outer, {"name": "answer", **answer}]})
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._trie, grammars, log_level=0, limits=limits)
-        if not matcher.is_error() and (warnings := matcher.get_grammar_warnings()):
-            raise ValueError(warnings[0])  # Each is about a part that would be ignored.
-        _fit(matcher)
-        return matcher
+            compiled.add_done_callback(lambda _: self._queue_after_compiling(query))
 
-    def _rewrite(self, lark: str) -> str:
-        """The grammar with its tokens numbered, and its schemas narrowed."""
-        pieces, at = [], 0
-        while part := _LARK_PARTS.search(lark, at):
-            pieces += [lark[at : part.start()], self._number(part[0]) if part["token"] else part[0]]
-            at = part.end()
-            if part["schema"]:
-                schema, at = json.JSONDecoder().raw_decode(lark, at)
-                pieces.append(json.dumps(self._narrow(schema), ensure_ascii=False))
-        return "".join(pieces) + lark[at:]
+    def release(self, sequence_id: int) -> None:
+        self._sequences.pop(sequence_id).released = True
 
-    def _number(self, name: str) -> str:
-        """llguidance knows only special tokens by name."""
-        if name.startswith("<["):
-            return name
-        if name not in self._added:
-            raise ValueError(f"this model has no token {name}")
-        return f"<[{self._added[name]}]>"
+    def _compile(self, source: str) -> LLMatcher:
+        with self._watched(2 * COMPILE_SECONDS, None):
+            return self._compiler.compile(source)
 
+    def _queue_after_compiling(self, query: _Query) -> None:
+        self._ready.append(query)
+        self._busy.set()
 
-def _as_lark(kind: str, text: str) -> str:
-    if kind == "regex":
-        pattern = llguidance.regex_to_lark(text, "dw")  # Those classes are ASCII, as in a schema.
-        return f"start: /{pattern}/" if pattern else 'start: ""'
-    if kind == "choice":
-        if not (choices := json.loads(text)):
-            raise ValueError("it has no choices")
-        words = " | ".join(json.dumps(each, ensure_ascii=False) for each in choices)
-        return f"start: CHOICE\nCHOICE: {words}"
-    return gbnf_to_lark(text) if _GBNF_RULE.search(text) else text
+    def _drain(self) -> None:
+        """Answer queries until none is ready. Several threads may do so at once."""
+        with suppress(IndexError):
+            while True:
+                query = self._ready.popleft()
+                if query.sequence.grammar.slow:
+                    self._slow_threads.submit(self._answer_and_send, query)
+                else:
+                    self._answer(query)
+        self._send_answers()
 
+    def _answer_and_send(self, query: _Query) -> None:
+        self._answer(query)
+        self._send_answers()
 
-def _fit(matcher: LLMatcher) -> tuple[bytes, bool]:
-    """A bit for each token that may come next, and whether the answer may end here."""
-    bits = matcher.compute_bitmask()
-    if error := matcher.get_error():
-        raise ValueError("no text matches it" if error.startswith("NoExtension") else error)
-    return bits, matcher.is_accepting()
+    def _answer(self, query: _Query) -> None:
+        sequence, grammar = query.sequence, query.sequence.grammar
+        if sequence.released:
+            return
+        replay_seconds = len(query.tokens) * REPLAYED_TOKEN_SECONDS
+        began = time.thread_time()
+        try:
+            with self._watched(sequence.credit + replay_seconds + _GRACE_SECONDS, sequence):
+                if sequence.matcher is None:
+                    sequence.matcher = grammar.compiled.result().deep_copy()
+                bits, accepting = advance(sequence.matcher, query.tokens)
+        except BaseException as error:  # As which a panic in Rust arrives.
+            self._fail(sequence, explain(error))
+            return
+        spent = max(0.0, time.thread_time() - began - replay_seconds)
+        # The cap lets a grammar that has turned quick again recover soon.
+        debt = grammar.debt + spent - _QUICK_MASK_SECONDS
+        grammar.debt = min(max(0.0, debt), 2 * _SLOW_DEBT_SECONDS)
+        if spent > sequence.credit:
+            self._fail(sequence, TOO_COSTLY)
+            return
+        sequence.credit = min(sequence.credit - spent + MASK_SECONDS, BURST_SECONDS)
+        self._answers.append((Answer(sequence.id, len(bits), accepting, grammar.slow), bits))
 
+    def _fail(self, sequence: _Sequence, cause: str) -> None:
+        self._answers.append((Answer(sequence.id, 0, False, False, cause), b""))
 
-def _follow(alphabet: _Alphabet, link: Connection) -> None:
-    """One job. The timer's signal ends the process."""
-    link.send(None)
-    kind, text, starts = link.recv()
-    signal.setitimer(signal.ITIMER_PROF, _COMPILE_SECONDS)
-    fresh = {start: alphabet.compile(kind, text, start) for start in starts}
-    link.send(None)
-    matchers: dict[int, LLMatcher] = {}
-    credit = _BURST_SECONDS
-    while True:
-        key, start, tokens, ended = link.recv()
-        credit = min(credit + _MASK_SECONDS, _BURST_SECONDS) + len(tokens) * _REPLAYED_TOKEN_SECONDS
-        deadline = time.process_time() + credit
-        signal.setitimer(signal.ITIMER_PROF, credit)
-        for each in ended:
-            matchers.pop(each, None)
-        if key not in matchers:
-            matchers[key] = fresh[start].deep_copy()
-        if tokens:
-            matchers[key].consume_tokens(tokens)
-        link.send(_fit(matchers[key]))
-        credit = max(0.0, deadline - time.process_time())
+    @contextmanager
+    def _watched(self, seconds: float, sequence: _Sequence | None) -> Iterator[None]:
+        """End the process, and blame the sequence, if the body needs more processor time."""
+        clock = time.pthread_getcpuclockid(threading.get_ident())
+        self._calls[clock] = _Call(time.clock_gettime(clock) + seconds, sequence)
+        self._busy.set()
+        try:
+            yield
+        finally:
+            del self._calls[clock]
 
+    def _send_answers(self, even_if_none: bool = False) -> None:
+        with self._sending:
+            taken = [self._answers.popleft() for _ in range(len(self._answers))]
+            if taken or even_if_none:
+                answers = [answer for answer, _ in taken]
+                self._channel.send(Frame(answers, b"".join(bits for _, bits in taken)))
 
-def _serve(alphabet: _Alphabet, link: Connection) -> None:
-    with suppress(OSError):  # When the machine is out of memory, this goes first.
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    try:
-        _follow(alphabet, link)
-    except BaseException as error:  # As which a panic in Rust arrives.
-        cause = str(error).partition("<non-verbose/>")[0].strip() or type(error).__name__
-        cause = next((way for sign, way in _WAYS_OUT.items() if sign in cause), cause)
-        half = _LONGEST_ERROR // 2  # The middle of a long one only quotes the grammar.
-        link.send(cause if len(cause) <= _LONGEST_ERROR else f"{cause[:half]} ... {cause[-half:]}")
+    def _supervise(self) -> None:
+        """Tick while there is work, and send heartbeats while there is none."""
+        try:
+            while True:
+                if self._busy.wait(_HEARTBEAT_SECONDS):
+                    time.sleep(_TICK_SECONDS)
+                    self._tick()
+                else:
+                    self._send_answers(even_if_none=True)
+        finally:
+            os._exit(1)
 
-
-def _import_narrow() -> Narrow:
-    """A script has no package, and runs without the hooks through which ours may be installed."""
-    sys.path.insert(0, str(Path(__file__).parents[2]))
-    narrow: Narrow = importlib.import_module("worker.structured.schemas").narrow
-    return narrow
-
-
-def _main(door: socket.socket) -> None:
-    for kind, limit in ((resource.RLIMIT_DATA, _MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
-        with suppress(ValueError):  # It is lower already.
-            resource.setrlimit(kind, (limit, limit))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that the kernel reaps the forks.
-    with Connection(os.dup(door.fileno())) as link:
-        alphabet = _Alphabet(_import_narrow(), *link.recv())
-    gc.freeze()  # Or each fork would copy the pages that a collection touches.
-    while descriptors := socket.recv_fds(door, 1, 1)[1]:
-        with Connection(descriptors[0]) as link, suppress(OSError):
-            if not os.fork():
-                try:
-                    door.close()
-                    _serve(alphabet, link)
-                finally:
-                    os._exit(0)
-    with suppress(ChildProcessError):
-        os.wait()  # It returns only when every fork has ended.
+    def _tick(self) -> None:
+        """Add a thread if queries wait, send what is done, and end the process on a runaway."""
+        self._busy.clear()
+        if self._ready:
+            self._quick_threads.submit(self._drain)
+        if self._ready or self._calls:
+            self._busy.set()
+        for clock, call in self._calls.copy().items():
+            if time.clock_gettime(clock) > call.deadline:
+                if call.sequence:
+                    self._fail(call.sequence, TOO_COSTLY)
+                self._send_answers()
+                os._exit(1)
+        self._send_answers()
 
 
-if __name__ == "__main__":
-    _main(socket.socket(fileno=sys.stdin.fileno()))
+def main(channel: Channel) -> None:
+    set_limits({resource.RLIMIT_DATA: MEMORY_BYTES})
+    sys.setswitchinterval(_TICK_SECONDS / 4)  # A long replay would hold the GIL for 5 ms at a time.
+    threading.stack_size(2 * STACK_BYTES)  # Whatever has passed its trial then fits here too.
+    _Matchers(channel, Compiler(channel.receive().data)).serve()

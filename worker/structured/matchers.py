@@ -1,141 +1,262 @@
-"""A job's grammar, compiled and followed in a process of its own: see matcher_process.py."""
+"""The engine's side of the matcher processes: see matcher_process.py for the other side.
 
-import asyncio
-import os
-import socket
+- Each vocabulary in use has one process, which gets one frame for each step. Matchers that prove
+  slow move to a second one, since they would hold the first one's GIL while they consume a token.
+- The engine's thread never reads, writes or starts a process. It queues commands, and then waits
+  `WAIT_SECONDS` at most. Each process has a thread that writes to it and one that reads from it.
+- A matcher's tokens are kept here, so a process holds nothing that cannot be replayed.
+- When a process dies, any grammar that it owed an answer may be the cause. Each of those is
+  replayed alone, in a trial process, and fails only if it fails there. The others lose nothing:
+  their next query starts a new process, and replays their tokens in it.
+- One lock guards all of this state, and is never held while a process is called.
+"""
+
 import threading
-import weakref
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from multiprocessing.connection import Connection
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
-from ...models.errors import RequestError
-from ...models.text.tokenizer import Tokenizer
-from ..engine.request import GenerationError
-from ..shares import Turns
-from .grammar import Grammar
-from .token_mask import Fit, Matcher, Unfollowable
-from .vocabulary import GrammarVocabularies, GrammarVocabulary
+from ...models.sandbox import Frame, Sandbox, SandboxEnded, SandboxPool
+from . import matcher_process, trial_process
+from .matcher_process import Answer
+from .trial_process import TOO_COSTLY, select_vocabulary
+from .vocabulary import CheckedGrammar, GrammarVocabulary
 
-MAX_GRAMMAR_CHARACTERS = 2**20
-MAX_PROCESSES = 192
-"""Further jobs wait, unless their tenant holds few: see shares.py."""
-_ONE_ADAPTERS_PROCESSES = 160  # So that a flood leaves the same tenant's other adapters some.
-_COMPILING = 8
-_SILENT_SECONDS = 30.0  # The process bounds its own time. This is for one that is frozen.
-_PROMPT_END = 16  # Tokens, which is enough to spell a thinking mark and the white space after it.
-_TOO_COSTLY = "it is nested too deeply, or needs too much time or memory"
-_NOUNS = {"json": "schema", "regex": "regex", "choice": "choice", "lark": "grammar"}
+WAIT_SECONDS = 0.005
+"""How long a step waits for its masks."""
+KEPT_PROCESSES = 8
+"""Most matcher processes, unless more than this hold running sequences."""
+IDLE_SECONDS = 600.0
+"""How long a matcher process outlives its last sequence."""
+
+_Command = tuple[Any, ...]
+
+
+class Allowed(NamedTuple):
+    """What a grammar allows next."""
+
+    bits: bytes
+    """A bit for each token. No end token is among them."""
+    accepting: bool
+    """Whether the answer may end here."""
+
+
+@dataclass(eq=False)
+class Matcher:
+    """One answer's place in its grammar."""
+
+    id: int
+    grammar: CheckedGrammar
+    tokens: list[int] = field(default_factory=list)
+    """The answer so far. The owner appends to it only while no query is open."""
+    reply: Allowed | str | None = None
+    """What may follow `tokens`, or why the grammar has failed, or None while the query is open."""
+    slow: bool = False
+    """Whether its masks have been too slow to wait for."""
+    process: "_Process | None" = None
+    """The process that holds it, which has been sent the first `sent` tokens."""
+    sent: int = 0
+    trial: Future[Allowed | str] | None = None
+    """Its replay in a trial process, after a crash."""
+
+
+@dataclass(eq=False)
+class _Process:
+    """One matcher process, and what it holds."""
+
+    vocabulary: GrammarVocabulary
+    slow: bool
+    """Whether it is the vocabulary's process for slow matchers."""
+    outbox: SimpleQueue[list[_Command] | None] = field(default_factory=SimpleQueue)
+    """The frames to write. None ends the process."""
+    matchers: dict[int, Matcher] = field(default_factory=dict)
+    grammars: Counter[str] = field(default_factory=Counter)
+    """The number of matchers that use each grammar, by its key."""
+    last_use: float = field(default_factory=time.monotonic)
+    sandbox: Sandbox | None = None
 
 
 class Matchers:
-    """The event loop compiles and closes it. In between, only the engine's thread uses it."""
+    """The matchers of an engine's sequences. Only the engine's thread may call it."""
 
-    def __init__(self, grammar: Grammar, alphabet: GrammarVocabulary, held: ExitStack) -> None:
-        self._grammar, self._alphabet, self.close = grammar, alphabet, held.close
-        self._link, self._in_use = alphabet.fork(), threading.Lock()
-        held.callback(_hang_up, self._link, self._in_use)
-        self._starts: set[str] = set()
-        self._keys, self._ended = count(), list[int]()
-        self._failure: str | None = None
+    def __init__(self, wake: Callable[[], None]) -> None:
+        """`wake` is called from another thread when a reply comes that `advance` did not await."""
+        self._wake = wake
+        self._ids = count()
+        self._lock = threading.Condition()
+        self._processes: dict[tuple[str, bool], _Process] = {}
+        """By their vocabulary's digest, and by `slow`."""
+        self._awaited: set[Matcher] = set()
+        self._readers: list[threading.Thread] = []
+        self._trials = SandboxPool(trial_process.__name__, "grammar")
 
-    def after(self, prompt: Sequence[int], tokenizer: Tokenizer) -> Callable[[], Matcher]:
-        """What makes the matchers of that prompt's answers. This comes before `compile`."""
-        start = "@answer"
-        if thinking := self._grammar.thinking:
-            end = tokenizer.decode(prompt[-_PROMPT_END:], False).rstrip()
-            start = self._alphabet.after_thinking(thinking, end)
-        self._starts.add(start)
-        return partial(self._matcher, start)
+    def open(self, grammar: CheckedGrammar) -> Matcher:
+        return Matcher(next(self._ids), grammar)
 
-    async def compile(self) -> None:
-        try:
-            await self._reply()
-        except (EOFError, OSError) as cause:
-            raise GenerationError("The process for the grammar did not start.") from cause
-        try:
-            self._link.send((self._grammar.kind, self._grammar.text, self._starts))
-            failure = await self._reply()
-        except (EOFError, OSError):
-            failure = _TOO_COSTLY
-        if failure:
-            raise _refusal(self._grammar, failure)
+    def advance(self, matchers: Sequence[Matcher]) -> None:
+        """Ask what may follow each matcher's tokens, and wait briefly for the replies."""
+        with self._lock:
+            frames: dict[_Process, list[_Command]] = {}
+            for matcher in matchers:
+                if matcher.slow and matcher.process and not matcher.process.slow:
+                    self._remove(matcher)
+                process = matcher.process or self._process_for(matcher)
+                frames.setdefault(process, []).extend(self._query(matcher, process))
+            for process, commands in frames.items():
+                process.outbox.put(commands)
+            self._awaited = {matcher for matcher in matchers if not matcher.slow}
+            self._lock.wait_for(lambda: not self._awaited, WAIT_SECONDS)
+            self._awaited = set()
 
-    async def _reply(self) -> Any:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._link.fileno(), readable.set)
-        try:
-            await asyncio.wait_for(readable.wait(), _SILENT_SECONDS)
-        finally:
-            loop.remove_reader(self._link.fileno())
-            os.set_blocking(self._link.fileno(), True)  # uvloop's readers switch that off.
-        return self._link.recv()
-
-    def _matcher(self, start: str) -> Matcher:
-        key = next(self._keys)
-        matcher = partial(self._advance, key, start)
-        weakref.finalize(matcher, self._ended.append, key)
-        return matcher
-
-    def _advance(self, key: int, start: str, tokens: list[int]) -> Fit:
-        if self._failure is None:
-            ended = [self._ended.pop() for _ in range(len(self._ended))]
-            reply = _TOO_COSTLY
-            with self._in_use, suppress(EOFError, OSError):
-                self._link.send((key, start, tokens, ended))
-                if self._link.poll(_SILENT_SECONDS):
-                    reply = self._link.recv()
-            if not isinstance(reply, str):
-                return Fit(*reply)
-            self._failure = reply
-        raise Unfollowable(self._failure)
-
-
-def _hang_up(link: Connection, in_use: threading.Lock) -> None:
-    """The engine may be waiting on it, which the shutdown ends at once."""
-    with socket.socket(fileno=os.dup(link.fileno())) as copy:
-        copy.shutdown(socket.SHUT_RDWR)
-    with in_use:
-        link.close()
-
-
-def _refusal(grammar: Grammar, cause: str) -> RequestError:
-    message = f"The {_NOUNS[grammar.kind]} in {grammar.param} cannot be enforced: {cause}"
-    return RequestError(message.removesuffix(".") + ".", grammar.param)
-
-
-class Grammars:
-    """Gives jobs their processes, with tenants in turn. It lives on an event loop."""
-
-    def __init__(self) -> None:
-        self._alphabets, self._spelling = GrammarVocabularies(), Turns(1)
-        self._processes = Turns(MAX_PROCESSES)
-        self._shares = weakref.WeakValueDictionary[tuple[str, str], asyncio.Semaphore]()
-        self.compiling = Turns(_COMPILING)
-
-    async def open(
-        self, grammar: Grammar, tenant: str, digest: str, tokenizer: Tokenizer, vocab_size: int
-    ) -> Matchers:
-        """The caller compiles it, and closes it."""
-        if len(grammar.text) > MAX_GRAMMAR_CHARACTERS:
-            raise _refusal(grammar, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
-        share = asyncio.Semaphore(_ONE_ADAPTERS_PROCESSES)
-        share = self._shares.setdefault((tenant, digest), share)
-        held = ExitStack()
-        try:
-            await share.acquire()
-            held.callback(share.release)
-            await self._processes.acquire(tenant)
-            held.callback(self._processes.release, tenant)
-            async with self._spelling.turn(tenant):
-                alphabet = await self._alphabets.get(tokenizer, vocab_size)
-            return Matchers(grammar, alphabet, held)
-        except BaseException:
-            held.close()
-            raise
+    def release(self, matcher: Matcher) -> None:
+        with self._lock:
+            self._remove(matcher)
+        if matcher.trial:
+            matcher.trial.cancel()
 
     def close(self) -> None:
-        self._alphabets.close()
+        with self._lock:
+            for process in list(self._processes.values()):
+                self._retire(process)
+                if process.sandbox:
+                    process.sandbox.kill()  # Its writer may be stuck, if it is frozen.
+        for reader in self._readers:
+            reader.join()
+        self._trials.close()
+
+    def _query(self, matcher: Matcher, process: _Process) -> list[_Command]:
+        """The commands that bring a matcher up to date in a process, which may not hold it yet."""
+        grammar = matcher.grammar
+        commands: list[_Command] = []
+        if matcher.process is None:
+            if grammar.key not in process.grammars:
+                commands.append(("compile", grammar.key, grammar.source, grammar.heavy))
+            process.grammars[grammar.key] += 1
+            process.matchers[matcher.id] = matcher
+            matcher.process, matcher.sent = process, 0
+        commands.append(("advance", matcher.id, grammar.key, matcher.tokens[matcher.sent :]))
+        matcher.sent, matcher.reply = len(matcher.tokens), None
+        return commands
+
+    def _remove(self, matcher: Matcher) -> None:
+        """Take a matcher out of its process, with its grammar if no other uses that."""
+        process, key = matcher.process, matcher.grammar.key
+        if process is None:
+            return
+        commands: list[_Command] = [("release", matcher.id)]
+        del process.matchers[matcher.id]
+        process.grammars[key] -= 1
+        if not process.grammars[key]:
+            del process.grammars[key]
+            commands.append(("drop", key))
+        process.outbox.put(commands)
+        process.last_use = time.monotonic()
+        matcher.process = None
+
+    def _process_for(self, matcher: Matcher) -> _Process:
+        """The process for a matcher. A new one takes the place of those that have idled longest."""
+        vocabulary = matcher.grammar.vocabulary
+        key = vocabulary.digest, matcher.slow
+        if key not in self._processes:
+            idle = [process for process in self._processes.values() if not process.matchers]
+            idle.sort(key=lambda process: process.last_use, reverse=True)
+            while idle and len(self._processes) >= KEPT_PROCESSES:
+                self._retire(idle.pop())
+            process = self._processes[key] = _Process(vocabulary, matcher.slow)
+            reader = threading.Thread(None, self._run, "grammar-reader", [process], daemon=True)
+            self._readers = [*filter(threading.Thread.is_alive, self._readers), reader]
+            reader.start()
+        return self._processes[key]
+
+    def _retire(self, process: _Process) -> list[Matcher]:
+        """End a process and give it no more work. Returns the matchers that it owed a reply."""
+        key = process.vocabulary.digest, process.slow
+        if self._processes.get(key) is process:
+            del self._processes[key]
+        process.outbox.put(None)
+        matchers, process.matchers = process.matchers.values(), {}
+        for matcher in matchers:
+            matcher.process = None
+        return [matcher for matcher in matchers if matcher.reply is None]
+
+    # The methods below run on other threads than the engine's.
+
+    def _run(self, process: _Process) -> None:
+        """A process's whole life: start it, read from it until it ends, and recover."""
+        try:
+            with suppress(OSError, SandboxEnded):
+                self._read(process)
+        finally:
+            with self._lock:
+                suspects = self._retire(process)
+            for matcher in suspects:
+                self._start_trial(matcher)
+
+    def _read(self, process: _Process) -> None:
+        sandbox = process.sandbox = Sandbox(matcher_process.__name__)
+        writer = threading.Thread(None, _write, "grammar-writer", [process, sandbox], daemon=True)
+        writer.start()
+        try:
+            while True:
+                self._take_answers(process, sandbox.receive())
+        finally:
+            sandbox.kill()
+            process.outbox.put(None)
+            writer.join()
+            sandbox.close()
+
+    def _take_answers(self, process: _Process, frame: Frame) -> None:
+        late, start = False, 0
+        with self._lock:
+            for answer in map(Answer._make, frame.fields):
+                bits = frame.data[start : start + answer.length]
+                start += answer.length
+                matcher = process.matchers.get(answer.sequence)
+                if matcher:  # Or else it has been released meanwhile.
+                    matcher.slow = answer.slow
+                    matcher.reply = answer.error or Allowed(bits, answer.accepting)
+                    late = late or matcher not in self._awaited
+                    self._awaited.discard(matcher)
+            if not self._awaited:
+                self._lock.notify()
+            if not process.matchers and time.monotonic() - process.last_use > IDLE_SECONDS:
+                self._retire(process)
+        if late:
+            self._wake()
+
+    def _start_trial(self, matcher: Matcher) -> None:
+        grammar = matcher.grammar
+        replay = partial(_replay, grammar, list(matcher.tokens))
+        matcher.trial = self._trials.submit(grammar.tenant, grammar.key, replay)
+        matcher.trial.add_done_callback(partial(self._end_trial, matcher))
+
+    def _end_trial(self, matcher: Matcher, trial: Future[Allowed | str]) -> None:
+        if not trial.cancelled():
+            error = trial.exception()
+            matcher.reply = f"its process failed: {error}" if error else trial.result()
+            self._wake()
+
+
+def _write(process: _Process, sandbox: Sandbox) -> None:
+    with suppress(SandboxEnded):
+        sandbox.send(Frame(None, process.vocabulary.data))
+        for commands in iter(process.outbox.get, None):
+            sandbox.send(Frame(commands))
+    sandbox.kill()
+
+
+def _replay(grammar: CheckedGrammar, tokens: list[int], sandbox: Sandbox) -> Allowed | str:
+    """What may follow the tokens, or why nothing can, from a process that runs nothing else."""
+    select_vocabulary(sandbox, grammar.vocabulary.digest, grammar.vocabulary.data)
+    try:
+        fields, bits = sandbox.call(Frame(["replay", grammar.source, tokens]))
+    except SandboxEnded:
+        return TOO_COSTLY
+    return fields.get("error") or Allowed(bits, fields["accepting"])

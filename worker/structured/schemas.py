@@ -1,7 +1,7 @@
 """Rewrites what pydantic puts in a JSON schema into keywords that llguidance enforces.
 
 A rewrite only ever narrows: every answer that fits the new schema fits the caller's. What cannot be
-rewritten stays as it is, and llguidance refuses it by name. This runs in a grammar's own process,
+rewritten stays as it is, and llguidance refuses it by name. This runs in a sandbox,
 whose limits bound a schema that is deep, circular or explosive.
 """
 
@@ -19,7 +19,7 @@ Node = dict[str, Any]
 _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "type"}
-_OWN_KEYS = {"properties", "required"}
+_KEY_KEYWORDS = {"properties", "required"}  # The keywords that name an object's keys.
 _MOST_ORDERINGS = 512  # Each is an alternative that the parser follows.
 # pydantic 2.12 starts the pattern of a Decimal's text so. llguidance has no look-ahead.
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"
@@ -37,7 +37,7 @@ def narrow(root: Any) -> Any:
             _tagged_union(node, root)
         _string_format(node)
         _decimal(node)
-        if closable and "patternProperties" in node and not node.keys() & _OWN_KEYS:
+        if closable and "patternProperties" in node and not node.keys() & _KEY_KEYWORDS:
             node.setdefault("additionalProperties", False)
         _typed_keys(node, root)
         _unique_items(node, root)
@@ -50,13 +50,13 @@ def narrow(root: Any) -> Any:
 def _nodes(schema: Any) -> Iterator[Node]:
     """A schema and those within it, but not the data of `const`, `default` and the like."""
     if isinstance(schema, list):
-        for each in schema:
-            yield from _nodes(each)
+        for item in schema:
+            yield from _nodes(item)
     elif isinstance(schema, dict):
         yield schema
         for key in _NAMED_CHILDREN:
-            if isinstance(named := schema.get(key), dict):
-                yield from _nodes(list(named.values()))
+            if isinstance(schema.get(key), dict):
+                yield from _nodes(list(schema[key].values()))
         for key in (*_CHILDREN, "oneOf"):
             yield from _nodes(schema.get(key))
 
@@ -65,7 +65,8 @@ def _resolve(schema: Any, root: Node) -> Node:
     """The schema that a bare `$ref` leads to. It is empty if that is no object in this document."""
     seen = set()
     while isinstance(schema, dict) and _is_reference(schema) and schema["$ref"] not in seen:
-        seen.add(reference := schema["$ref"])
+        reference = schema["$ref"]
+        seen.add(reference)
         schema = root
         for step in unquote(reference).split("/")[1:]:
             key = step.replace("~1", "/").replace("~0", "~")
@@ -74,6 +75,7 @@ def _resolve(schema: Any, root: Node) -> Node:
 
 
 def _is_reference(schema: Node) -> bool:
+    """Whether the schema is a `$ref` into this document, and adds no rule to it."""
     reference = schema.get("$ref")
     local = isinstance(reference, str) and f"{reference}/".startswith("#/")
     return local and schema.keys() <= {"$ref", "$defs", "x-guidance", *_ANNOTATIONS}
@@ -83,13 +85,13 @@ def _constants(schema: Any, root: Node) -> list[Any] | None:
     """The distinct values that a schema allows, if it lists them and none is a list or object."""
     node = _resolve(schema, root)
     values = [node["const"]] if "const" in node else node.get("enum")
-    if not isinstance(values, list) or any(isinstance(each, dict | list) for each in values):
+    if not isinstance(values, list) or any(isinstance(value, dict | list) for value in values):
         return None
     return list(dict.fromkeys(values))
 
 
 def _tagged_union(node: Node, root: Node) -> None:
-    """A oneOf is an anyOf once no value can fit two branches. For that, a tag must be required.
+    """Turn a oneOf into an anyOf if no value can fit two branches once their tag is required.
 
     pydantic leaves a tag with a default optional, although it cannot read the union without it.
     """
@@ -112,21 +114,23 @@ def _tagged_union(node: Node, root: Node) -> None:
 def _leaves(schema: Any, root: Node) -> list[Node]:
     """The alternatives of a schema that is itself a union, or else that schema."""
     node = _resolve(schema, root)
-    if isinstance(branches := node.get("oneOf", node.get("anyOf")), list):
+    branches = node.get("oneOf", node.get("anyOf"))
+    if isinstance(branches, list):
         return [leaf for branch in branches for leaf in _leaves(branch, root)]
     return [node]
 
 
 def _possible_tags(node: Node, objects: list[Node]) -> Iterator[str | None]:
-    """The property that the union names, else none if types suffice, else any property."""
-    if isinstance(named := node.get("discriminator"), dict):
-        yield str(named.get("propertyName"))
+    """The tags to try: the union's discriminator, None for types alone, then each property."""
+    if isinstance(node.get("discriminator"), dict):
+        yield str(node["discriminator"].get("propertyName"))
     yield None
-    if objects and isinstance(properties := objects[0].get("properties"), dict):
-        yield from properties
+    if objects and isinstance(objects[0].get("properties"), dict):
+        yield from objects[0]["properties"]
 
 
 def _tag_values(leaf: Node, tag: str | None, root: Node) -> list[Any] | None:
+    """The values that an object's schema lists for its property `tag`."""
     properties = leaf.get("properties")
     return _constants(properties.get(tag), root) if isinstance(properties, dict) else None
 
@@ -135,24 +139,27 @@ def _are_disjoint(branches: list[list[Node]], tag: str | None, root: Node) -> bo
     """Whether each branch has types of its own, or objects with values of its own in `tag`."""
     taken: set[Any] = set()
     for leaves in branches:
-        own: set[Any] = set()
+        claimed: set[Any] = set()
         for leaf in leaves:
-            if not isinstance(kind := leaf.get("type"), str):
+            kind = leaf.get("type")
+            if not isinstance(kind, str):
                 return False
             if kind != "object" or tag is None:
-                own.add(("type", "number" if kind == "integer" else kind))
+                claimed.add(("type", "number" if kind == "integer" else kind))
             elif values := _tag_values(leaf, tag, root):
-                own.update(values)
+                claimed.update(values)
             else:
                 return False
-        if not taken.isdisjoint(own):
+        if not taken.isdisjoint(claimed):
             return False
-        taken |= own
+        taken |= claimed
     return True
 
 
 def _string_format(node: Node) -> None:
-    if not isinstance(name := node.get("format"), str):
+    """Replace a `format` that llguidance lacks, or reads too loosely, with a pattern."""
+    name = node.get("format")
+    if not isinstance(name, str):
         return
     if name in FREE_TEXT:
         del node["format"]
@@ -167,7 +174,7 @@ def _string_format(node: Node) -> None:
 
 
 def _decimal(node: Node) -> None:
-    """A Decimal may be a number or its text, so the number alone is left."""
+    """Leave only the number of a Decimal, whose other form is text with a look-ahead."""
     match node.get("anyOf"):
         case [{"type": "number"} as number, {"pattern": str(pattern)}, *others]:
             if pattern.startswith(_DECIMAL_PATTERN):
@@ -175,15 +182,18 @@ def _decimal(node: Node) -> None:
 
 
 def _combines(node: Node) -> bool:
-    """Whether it applies more than one schema to an object."""
-    own = bool(node.keys() & {*_OWN_KEYS, "patternProperties"})
-    parts = node["allOf"] if isinstance(node.get("allOf"), list) else []
-    return own + len(parts) + len(node.keys() & {"$ref", "anyOf", "oneOf"}) > 1
+    """Whether the node applies more than one schema to an object."""
+    schemas = len(node.keys() & {"$ref", "anyOf", "oneOf"})
+    if node.keys() & {*_KEY_KEYWORDS, "patternProperties"}:
+        schemas += 1
+    if isinstance(node.get("allOf"), list):
+        schemas += len(node["allOf"])
+    return schemas > 1
 
 
 def _typed_keys(node: Node, root: Node) -> None:
-    """A dictionary with typed keys gets those keys, and no others."""
-    if "propertyNames" not in node or node.keys() & {*_OWN_KEYS, "patternProperties"}:
+    """Replace `propertyNames` with the keys that it lists, or with a pattern for them."""
+    if "propertyNames" not in node or node.keys() & {*_KEY_KEYWORDS, "patternProperties"}:
         return
     keys, value = _resolve(node["propertyNames"], root), node.get("additionalProperties", {})
     rules = {key: rule for key, rule in keys.items() if key not in _ANNOTATIONS}
@@ -200,6 +210,7 @@ def _typed_keys(node: Node, root: Node) -> None:
 
 
 def _key_pattern(rules: Node) -> Any:
+    """The pattern for the keys that the rules of `propertyNames` allow, if there is one."""
     if rules.keys() == {"pattern"}:
         return rules["pattern"]
     if rules.keys() == {"format"}:
@@ -210,7 +221,7 @@ def _key_pattern(rules: Node) -> Any:
 
 
 def _unique_items(node: Node, root: Node) -> None:
-    """A set of a few constants is a choice between their orderings. No grammar holds others."""
+    """Turn a set of a few constants into an enum of their orderings. Other sets stay refused."""
     if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
         node.pop("uniqueItems", None)
     if not node.get("uniqueItems") or node.keys() & {"enum", "prefixItems"}:
@@ -220,5 +231,5 @@ def _unique_items(node: Node, root: Node) -> None:
         return
     lengths = range(int(min(len(values), most)) + 1)
     if all(math.perm(len(values), length) <= _MOST_ORDERINGS for length in lengths):
-        node["enum"] = [list(each) for length in lengths for each in permutations(values, length)]
+        node["enum"] = [list(order) for length in lengths for order in permutations(values, length)]
         del node["uniqueItems"]

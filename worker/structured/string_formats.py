@@ -16,6 +16,7 @@ def _either(patterns: Iterable[str]) -> str:
 
 
 _HEX = "[0-9a-fA-F]"
+# Two digits that are a multiple of four, for leap years.
 _FOURS = "(?:0[48]|[2468][048]|[13579][26])"
 _DAY = _either(
     (
@@ -43,6 +44,7 @@ _GROUP = f"{_HEX}{{1,4}}"
 
 
 def _groups(most: int) -> str:
+    """The pattern for up to so many groups of an IPv6 address."""
     return f"(?:{_GROUP}(?::{_GROUP}){{0,{most - 1}}})?" if most else ""
 
 
@@ -54,7 +56,7 @@ _IPV6_INTERFACE = rf"{_IPV6}(?:/(?:12[0-8]|1[01]\d|[1-9]?\d))?"
 
 
 def _ipv4_network() -> str:
-    """An address whose bits after the prefix are zero."""
+    """The pattern for an IPv4 address whose bits after the prefix are zero."""
     networks = [f"{_IPV4}(?:/32)?"]
     for prefix in range(32):
         whole, bits = divmod(prefix, 8)
@@ -64,7 +66,7 @@ def _ipv4_network() -> str:
 
 
 def _ipv6_network() -> str:
-    """An address whose bits after the prefix are zero, with `::` for its last zero groups."""
+    """The pattern for an IPv6 address whose bits after the prefix are zero, ending in `::`."""
     networks = [f"{_IPV6}(?:/128)?"]
     for prefix in range(128):
         whole, bits = divmod(prefix, 16)
@@ -103,6 +105,7 @@ _PATTERNS = {
     "base64url": _base64("_-"),
     "fraction": r"-?\d+(?:\.\d+|/[1-9]\d*)?",
 }
+# These take time to build, so they are built only for a schema that has them.
 _LONG_PATTERNS: dict[str, Callable[[], str]] = {
     "ipv4network": _ipv4_network,
     "ipv6network": _ipv6_network,

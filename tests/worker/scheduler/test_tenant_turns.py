@@ -14,7 +14,7 @@ from lorafleet.worker.engine.request import Overloaded
 from lorafleet.worker.frontend import admission as queue_limits
 from lorafleet.worker.frontend import preprocess as intake
 from lorafleet.worker.frontend.preprocess import Preprocessor
-from lorafleet.worker.structured import matchers
+from lorafleet.worker.structured.checker import GrammarChecker
 from lorafleet.worker.structured.grammar import Grammar
 
 JOB = job_of((5, 6), max_tokens=1, tenant="loud")
@@ -71,26 +71,6 @@ def test_a_backlog_of_prompts_to_tokenize_delays_no_other_tenant(jobs, monkeypat
     assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda _, j, *__: not j.tenant) < 40
 
 
-def test_a_tenant_that_holds_every_process_for_grammars_keeps_no_other_waiting(folder, monkeypatch):
-    monkeypatch.setattr(matchers, "MAX_PROCESSES", 3)
-    monkeypatch.setattr(matchers, "_ONE_ADAPTERS_PROCESSES", 3)
-
-    async def beside_a_flood(grammars, tokenizer):
-        def opening(tenant):
-            return grammars.open(DIGITS, tenant, "", tokenizer, 320)
-
-        held = [await opening("loud") for _ in range(3)]
-        waiting = asyncio.create_task(opening("loud"))
-        (await opening("quiet")).close()
-        assert not waiting.done()
-        for each in held:
-            each.close()
-        (await waiting).close()
-
-    with serving(folder) as jobs:
-        jobs.wait(beside_a_flood(jobs.generator._intake._grammars, jobs.tokenizer))
-
-
 def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkeypatch):
     monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 8)
     flood = jobs.generator.generate(vary(JOB, prompts=((5,), (6,)), n=3, max_tokens=99))
@@ -109,7 +89,7 @@ def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkey
         with monkeypatch.context() as patch, pytest.raises(Overloaded):
             patch.setattr(Tokenizer, "submit", pytest.fail)
             patch.setattr(intake, "inspect_media", pytest.fail)
-            patch.setattr(matchers.Grammars, "open", pytest.fail)
+            patch.setattr(GrammarChecker, "bind", pytest.fail)
             await jobs.deltas(vary(IMAGE, grammar=DIGITS))
         answer = await jobs.deltas(vary(JOB, tenant="quiet"))
         go.set()

@@ -21,11 +21,11 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from lorafleet.cluster.routing.failover import Transcript
+from lorafleet.models import sandbox
 from lorafleet.models.errors import RequestError
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.frontend.job import Progress
-from lorafleet.worker.structured import matchers
-from lorafleet.worker.structured import vocabulary as alphabet
+from lorafleet.worker.structured import matcher_process, matchers, trial_process
 from lorafleet.worker.structured.grammar import Grammar, Thinking, lark_json
 
 pytestmark = pytest.mark.slow  # They start processes.
@@ -274,6 +274,7 @@ BAD = {
     "no choices": Grammar.choice([]),
     "unknown name": Grammar.lark("start: missing"),
     "no token <yes>": Grammar.lark("start: <yes>"),
+    r"no token <\?>": Grammar.lark("start: <\ud800>"),
     "9999": Grammar.lark("start: <[9999]>"),
     "Expected token": Grammar.lark("root is neither"),
     "No 'root' rule": Grammar.lark('start ::= "a"'),
@@ -288,6 +289,22 @@ def test_a_bad_grammar_is_refused_with_its_cause_before_it_reaches_the_engine(jo
         assert re.search(cause, str(error)) and len(str(error)) < 700, str(error)
         assert error.param == grammar.param
     assert jobs.generator.status().steps == steps
+
+
+def test_a_flood_of_endless_compilations_keeps_no_other_tenant_or_adapter_waiting(base, folders):
+    async def beside_a_flood(others):
+        hostile = vary(JOB, grammar=BAD["too much time"], tenant="loud")
+        flood = [asyncio.create_task(jobs.deltas(hostile)) for _ in range(12)]
+        for job in others:
+            assert await jobs.deltas(job)
+        assert sum(task.done() for task in flood) < 4
+        for task in flood:
+            task.cancel()
+
+    with serving(base) as jobs:
+        sound = vary(JOB, grammar=Grammar.regex("ab"), n=1)
+        sibling = vary(sound, tenant="loud", adapter=jobs.ref(folders["added"]))
+        jobs.wait(beside_a_flood([vary(sound, tenant="quiet"), sibling]))
 
 
 def test_a_token_that_the_logits_lack_cannot_be_named(jobs, folders):
@@ -338,44 +355,58 @@ def test_an_answer_is_the_same_preempted_or_sharded(jobs, base, how):
         assert how == "sharded" or other.generator.status().preemptions
 
 
-def grammar_processes():
-    def runs_the_script(process):
+def running(program):
+    """This process's children that run that module."""
+    found = set()
+    for process in psutil.Process().children():
         with suppress(psutil.Error):
-            return any(each.endswith("matcher_process.py") for each in process.cmdline())
+            if program.__name__ in process.cmdline():
+                found.add(process)
+    return found
 
-    gc.collect()
-    return set(filter(runs_the_script, psutil.Process().children(recursive=True)))
 
+def test_processes_are_shared_bounded_replaced_and_end_with_the_engine(base, folders, monkeypatch):
+    def grammar_processes():
+        return running(matcher_process) | running(trial_process)
 
-def test_alphabets_are_bounded_and_go_with_their_adapters(base, folders, monkeypatch):
-    def settle_at(count):
-        eventually(lambda: len(grammar_processes() - before) == count)
-
-    monkeypatch.setattr(alphabet, "KEPT_ALPHABETS", 2)
+    monkeypatch.setattr(matchers, "KEPT_PROCESSES", 2)
     before = grammar_processes()
     with serving(base) as jobs:
         refs = [jobs.ref(folders[name]) for name in ("added", "sentencepiece")]
         for ref, count in ((None, 1), (refs[0], 2), (refs[0], 2), (refs[1], 2)):
             jobs.run(vary(JOB, adapter=ref, grammar=DIGITS))
-            settle_at(count)
-        jobs.generator.forget(refs[0].digest)
-        jobs.generator._tokenizers._loaded.clear()  # It keeps the last few files parsed.
-        settle_at(1)
-
-        (last,) = grammar_processes() - before
-        last.kill()
-        eventually(lambda: last.status() == psutil.STATUS_ZOMBIE)
-        assert texts(jobs.run(vary(JOB, adapter=refs[1], grammar=DIGITS)))
+            eventually(lambda count=count: len(running(matcher_process) - before) == count)
+        for process in grammar_processes() - before:
+            process.kill()
+        eventually(lambda: grammar_processes() == before)
+        assert texts(jobs.run(vary(JOB, adapter=refs[1], grammar=Grammar.regex("ab"))))
     assert not grammar_processes() - before
 
 
+def test_a_frozen_grammar_process_holds_up_no_job_without_a_grammar(base):
+    async def beside_the_frozen(process):
+        process.suspend()
+        waiting = asyncio.create_task(jobs.deltas(constrained))
+        plain = await jobs.deltas(vary(JOB, n=1, max_tokens=40, ignore_eos=True))
+        assert len(by_choice(plain)[0].tokens) == 40 and not waiting.done()
+        process.resume()
+        return by_choice(await waiting)
+
+    before, constrained = running(matcher_process), vary(JOB, grammar=DIGITS)
+    with serving(base) as jobs:
+        expected = texts(jobs.run(constrained))
+        [process] = running(matcher_process) - before
+        assert texts(jobs.wait(beside_the_frozen(process))) == expected
+
+
 def test_jobs_take_turns_with_the_processes_however_the_earlier_ones_end(base, monkeypatch):
-    monkeypatch.setattr(matchers, "MAX_PROCESSES", 1)
+    monkeypatch.setattr(sandbox, "POOL_PROCESSES", 1)
     job = vary(JOB, grammar=DIGITS, n=1)
 
     async def cancelled(seconds):
         with suppress(TimeoutError):
-            await asyncio.wait_for(jobs.deltas(vary(job, grammar=Grammar.regex("a{999}"))), seconds)
+            grammar = Grammar.regex(f"{seconds}a{{999}}")
+            await asyncio.wait_for(jobs.deltas(vary(job, grammar=grammar)), seconds)
 
     with serving(base) as jobs:
         bad = [vary(job, grammar=Grammar.regex("(")), vary(job, prompts=((),))]
@@ -393,13 +424,17 @@ def test_masks_and_grammars_larger_than_one_write_pass_under_a_replicas_event_lo
         assert texts(jobs.run(job)) == ['"yes"'] * JOB.n
 
 
+def descriptors_beside_the_pools():
+    return psutil.Process().num_fds() - len(running(trial_process))
+
+
 def test_an_ended_job_keeps_no_descriptor_until_a_collection(jobs):
     jobs.run(vary(JOB, grammar=DIGITS))
     gc.collect()
-    before = psutil.Process().num_fds()
+    before = descriptors_beside_the_pools()
     errors = jobs.together([vary(JOB, grammar=Grammar.regex("("))] * 8)
     assert all(error.__traceback__ for error in errors)  # Which holds the jobs' objects.
-    assert psutil.Process().num_fds() <= before
+    assert descriptors_beside_the_pools() <= before
 
 
 def test_integers_that_a_double_rounds_are_enforced_or_refused(jobs):

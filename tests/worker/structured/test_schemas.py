@@ -21,11 +21,11 @@ from jobs import job_of, serving
 from pydantic import BaseModel, Discriminator, Field, Tag, WithJsonSchema
 
 from lorafleet.cluster.api.openai.tools import Function
+from lorafleet.worker.structured.compiler import Compiler, advance
 from lorafleet.worker.structured.grammar import Grammar, lark_json
-from lorafleet.worker.structured.matcher_process import _Alphabet, _fit
 from lorafleet.worker.structured.schemas import narrow
 
-BYTES = _Alphabet(narrow, [bytes([byte]) for byte in range(256)], [], {})
+BYTES = Compiler(json.dumps({"tokens": list(map(chr, range(256))), "added": {}}).encode())
 ODDS = np.array([8 if chr(byte) in '",}]' else 1 if byte < 128 else 0.02 for byte in range(256)])
 ODDS[list(b"eE")] = 1e-6  # A long exponent is valid JSON, and infinite in Python.
 
@@ -113,14 +113,14 @@ TYPES = {
 
 
 def compiled(schema):
-    return BYTES.compile("json", Grammar.json_schema(schema).text, "@answer")
+    return BYTES.compile(BYTES.translate("json", Grammar.json_schema(schema).text))
 
 
 def random_answers(schema, count=12):
     start, rng = compiled(schema), np.random.default_rng(0)
     for _ in range(count):
         matcher, answer = start.deep_copy(), bytearray()
-        while not (fit := _fit(matcher))[1]:
+        while not (fit := advance(matcher, []))[1]:
             odds = np.unpackbits(np.frombuffer(fit[0], np.uint8), bitorder="little")[:256] * ODDS
             answer.append(rng.choice(256, p=odds / odds.sum()))
             matcher.consume_token(answer[-1])
@@ -134,7 +134,7 @@ def allows(schema, text):
 
 def as_strict_tool(model):
     function = openai.pydantic_function_tool(model)["function"]
-    return Function(name="f", parameters=function["parameters"]).enforced()
+    return Function(name="f", parameters=function["parameters"]).enforced_schema()
 
 
 @pytest.mark.parametrize("name", TYPES)

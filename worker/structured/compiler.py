@@ -1,0 +1,163 @@
+"""Turns a request's grammar into an llguidance matcher. This runs only in a sandbox."""
+
+import json
+import re
+
+import llguidance
+from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from .schemas import narrow
+
+MAX_SOURCE_CHARACTERS = 2**23
+"""Most characters in a grammar after its schemas have been rewritten."""
+
+_LONGEST_ERROR = 500
+
+# A token's name or the start of a schema, unless it lies in a string, a comment or a pattern.
+_LARK_PARTS = re.compile(
+    r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/'
+    r"|(?P<token><[^<>\s]+>)|(?P<schema>%json\s*(?=\{))"
+)
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+# llguidance's own advice names options that would leave these keywords unenforced.
+_WAYS_OUT = {
+    "oneOf constraints": "a value may fit several branches of a oneOf; use anyOf",
+    '["uniqueItems"]': (
+        "Unimplemented: uniqueItems on more than a few enum values; use a list, not a set, and "
+        "remove repeats afterwards"
+    ),
+}
+
+Thought = tuple[str, str, bool]
+"""The two marks of a free section before the answer, and whether the prompt has opened it."""
+
+
+class _Tokens:
+    """A vocabulary as llguidance's wrapper takes one. Its end token lies past the logits."""
+
+    bos_token_id = None
+
+    def __init__(self, spellings: list[str | None]) -> None:
+        self.eos_token_id = len(spellings)
+        self.tokens: list[bytes] = []
+        self.special_token_ids: list[int] = []
+        for token, spelling in enumerate([*spellings, None]):
+            if spelling is None:
+                self.special_token_ids.append(token)
+                self.tokens.append(b"<[%d]>" % token)
+            else:
+                self.tokens.append(spelling.encode("latin-1"))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # Tokenizing is needed only to force tokens.
+
+
+class Compiler:
+    """Compiles grammars for one vocabulary."""
+
+    def __init__(self, vocabulary: bytes) -> None:
+        """`vocabulary` is the data of a `GrammarVocabulary`."""
+        fields = json.loads(vocabulary)
+        tokens = _Tokens(fields["tokens"])
+        self._added: dict[str, int] = fields["added"]
+        self._special = frozenset(tokens.special_token_ids)
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(tokens))
+
+    def translate(self, kind: str, text: str, thought: Thought | None = None) -> str:
+        """A `Grammar` in llguidance's own format, as the source for `compile`."""
+        if kind == "json":
+            answer = {"json_schema": narrow(json.loads(text))}
+        else:
+            answer = {"lark_grammar": self._rewrite(_as_lark(kind, text))}
+        start = self._after_thought(*thought) if thought else "@answer"
+        # Forcing allows one spelling of fixed text, which an adapter may not have been trained on.
+        outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: {start}'}
+        source = json.dumps({"grammars": [outer, {"name": "answer", **answer}]}, ensure_ascii=False)
+        source.encode()  # Refuses a lone surrogate, which an escape in the grammar may spell.
+        if len(source) > MAX_SOURCE_CHARACTERS:
+            raise ValueError(f"it expands to more than {MAX_SOURCE_CHARACTERS} characters")
+        return source
+
+    def compile(self, source: str) -> LLMatcher:
+        """A matcher at the start of an answer. Most of the work is done without the GIL."""
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        if not matcher.is_error() and (warnings := matcher.get_grammar_warnings()):
+            raise ValueError(warnings[0])  # Each is about a part that would be ignored.
+        advance(matcher, [])
+        return matcher
+
+    def _after_thought(self, opening: str, closing: str, opened: bool) -> str:
+        """The first rule's body, for an answer that follows a free section between two marks."""
+        before, body, after = "", ["/(?s:.*)/"], ""
+        if not opened:
+            if opening in self._added:
+                before = f"<[{self._added[opening]}]>"
+            else:
+                body.insert(0, json.dumps(opening))
+        if self._added.get(closing) in self._special:
+            after = f"<[{self._added[closing]}]>"
+        else:
+            body.append(json.dumps(closing))
+        optional = "" if opened else "?"
+        lazy = "" if after else "[lazy]"
+        return (
+            f"({before} thought {after} /\\n{{1,2}}/?){optional} @answer\n"
+            f"thought{lazy}: {' '.join(body)}"
+        )
+
+    def _rewrite(self, lark: str) -> str:
+        """The grammar with its tokens numbered, and its schemas narrowed."""
+        pieces, at = [], 0
+        while part := _LARK_PARTS.search(lark, at):
+            pieces += [lark[at : part.start()], self._number(part[0]) if part["token"] else part[0]]
+            at = part.end()
+            if part["schema"]:
+                schema, at = json.JSONDecoder().raw_decode(lark, at)
+                pieces.append(json.dumps(narrow(schema), ensure_ascii=False))
+        return "".join(pieces) + lark[at:]
+
+    def _number(self, name: str) -> str:
+        """A token's name as its id, since llguidance knows only special tokens by name."""
+        if name.startswith("<["):
+            return name
+        if name not in self._added:
+            raise ValueError(f"this model has no token {name}")
+        return f"<[{self._added[name]}]>"
+
+
+def advance(matcher: LLMatcher, tokens: list[int]) -> tuple[bytes, bool]:
+    """Consume the tokens. Returns a bit for each token that may follow, and whether the end may."""
+    for token in tokens:  # One by one, since llguidance holds the GIL while it consumes.
+        matcher.consume_token(token)
+    bits = matcher.compute_bitmask()
+    if error := matcher.get_error():
+        raise ValueError("no text matches it" if error.startswith("NoExtension") else error)
+    return bits, matcher.is_accepting()
+
+
+def explain(error: BaseException) -> str:
+    """Why a grammar failed, in a short phrase for its author."""
+    cause = str(error).partition("<non-verbose/>")[0].strip() or type(error).__name__
+    cause = cause.encode(errors="replace").decode()  # It may quote a lone surrogate.
+    for sign, way_out in _WAYS_OUT.items():
+        if sign in cause:
+            return way_out
+    if len(cause) <= _LONGEST_ERROR:
+        return cause
+    half = _LONGEST_ERROR // 2  # The middle of a long one only quotes the grammar.
+    return f"{cause[:half]} ... {cause[-half:]}"
+
+
+def _as_lark(kind: str, text: str) -> str:
+    if kind == "regex":
+        pattern = llguidance.regex_to_lark(text, "dw")  # Those classes are ASCII, as in a schema.
+        return f"start: /{pattern}/" if pattern else 'start: ""'
+    if kind == "choice":
+        choices = json.loads(text)
+        if not choices:
+            raise ValueError("it has no choices")
+        words = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+        return f"start: CHOICE\nCHOICE: {words}"
+    return gbnf_to_lark(text) if _GBNF_RULE.search(text) else text

@@ -1,0 +1,90 @@
+"""The sandboxed program that runs one grammar at a time, so that a crash has one possible cause.
+
+Each grammar is tried here before the engine sees it, and again if it was running when a matcher
+process crashed. A request's fields are the name of a method of `_Trials` and its arguments. A
+reply's fields have either `error` or the method's result.
+"""
+
+import resource
+
+from ...models.sandbox import Channel, Frame, Sandbox, limit_time, serve, set_limits
+from .compiler import Compiler, Thought, advance, explain
+
+COMPILE_SECONDS = 3.0
+"""Most processor time for compiling a grammar."""
+BURST_SECONDS = 1.0
+"""Most processor time for one mask."""
+REPLAYED_TOKEN_SECONDS = 0.0001
+"""Further processor time for each token that a matcher must catch up on."""
+MEMORY_BYTES = 2**30
+"""Most memory of the process."""
+STACK_BYTES = 2**23
+"""Most stack of the process, which bounds how deeply a grammar nests."""
+
+TOO_COSTLY = "it is nested too deeply, or needs too much time or memory"
+
+_LOAD_SECONDS = 20.0
+_KEPT_VOCABULARIES = 2
+
+
+def select_vocabulary(sandbox: Sandbox, digest: str, data: bytes) -> None:
+    """In the parent: choose the vocabulary of the next call, and send it if the child lacks it."""
+    if not sandbox.call(Frame(["select", digest])).fields.get("selected"):
+        sandbox.call(Frame(["select", digest], data))
+
+
+class _Trials:
+    """The calls that the parent may make."""
+
+    def __init__(self) -> None:
+        self._compilers: dict[str, Compiler] = {}
+        """By the vocabulary's digest, the least recently selected first."""
+        self._selected = ""
+
+    def answer(self, request: Frame) -> Frame:
+        try:
+            match request.fields:
+                case ["select", digest]:
+                    return self.select(digest, request.data)
+                case ["check", kind, text, thought]:
+                    return self.check(kind, text, thought)
+                case ["replay", source, tokens]:
+                    return self.replay(source, tokens)
+            raise ValueError("the call is unknown")
+        except BaseException as error:  # As which a panic in Rust arrives.
+            return Frame({"error": explain(error)})
+
+    def select(self, digest: str, vocabulary: bytes) -> Frame:
+        """Use that vocabulary from now on. Without its data, this works only if it is kept."""
+        limit_time(_LOAD_SECONDS)
+        self._selected = digest
+        if digest in self._compilers:
+            self._compilers[digest] = self._compilers.pop(digest)
+        elif vocabulary:
+            self._compilers[digest] = Compiler(vocabulary)
+        else:
+            return Frame({"selected": False})
+        if len(self._compilers) > _KEPT_VOCABULARIES:
+            del self._compilers[next(iter(self._compilers))]
+        return Frame({"selected": True})
+
+    def check(self, kind: str, text: str, thought: Thought | None) -> Frame:
+        """Compile a request's grammar, and return its source in llguidance's format."""
+        limit_time(COMPILE_SECONDS)
+        compiler = self._compilers[self._selected]
+        source = compiler.translate(kind, text, thought)
+        compiler.compile(source)
+        return Frame({"source": source})
+
+    def replay(self, source: str, tokens: list[int]) -> Frame:
+        """The mask after a whole answer so far, with its bits as the reply's data."""
+        limit_time(2 * COMPILE_SECONDS)  # It has passed its check, and must not fail by chance.
+        matcher = self._compilers[self._selected].compile(source)
+        limit_time(BURST_SECONDS + len(tokens) * REPLAYED_TOKEN_SECONDS)
+        bits, accepting = advance(matcher, tokens)
+        return Frame({"accepting": accepting}, bits)
+
+
+def main(channel: Channel) -> None:
+    set_limits({resource.RLIMIT_DATA: MEMORY_BYTES, resource.RLIMIT_STACK: STACK_BYTES})
+    serve(channel, _Trials().answer)
