@@ -29,10 +29,11 @@ from .media_encoder import CACHE_BYTES
 _USABLE = 0.9  # The share of the host's free memory that is planned. The rest is for the processes.
 _HOST_SHARE = 0.5  # The adapters' fair share of a replica's memory beside the weights.
 _DEVICE_SHARE = 0.3  # The adapters' fair share of a GPU's memory beside the weights.
-_KV_SHARE, _KV_MOST = 0.3, 4 * GIB  # The host's KV cache, unless one request needs more.
+_KV_SHARE = 0.3  # The KV cache's default share of a replica's memory beside the weights.
+_KV_MOST = 4 * GIB  # The cap on that default, unless one request needs more.
 _HEADROOM = 2  # Adapters fill half of their host memory. The rest is for those being loaded.
 _PINNED_ROUNDING = 2  # torch rounds a pinned allocation up to a power of two.
-_ORDINARY_RANK = 16
+_ORDINARY_RANK = 16  # The LoRA rank of the adapter for which there must always be room.
 _DEVICE_RESERVE = GIB // 2  # For graphs and the kernels' scratch, and half as much for each peer.
 _SAMPLING_BYTES = 60  # For each logit, with its sorted copy, two float64 sums and a token count.
 
@@ -206,7 +207,8 @@ def _on_devices(
     cost = _HEADROOM * _PINNED_ROUNDING * widened * settings.parallelism.ranks
     host_bytes = settings.adapter_cache_bytes or max(host, 0) // cost
     capacity = Capacity(settings.max_loras, settings.max_heads, host_bytes)
-    if (on_device := (left - kv_bytes) // widened) < host_bytes:  # A slot's adapter is in both.
+    on_device = (left - kv_bytes) // widened
+    if on_device < host_bytes:  # A slot's adapter is in both.
         remedy = f"set --kv-cache-gib below {kv_bytes / GIB:.3g}"
         capacity = replace(capacity, bytes=on_device, remedy=remedy)
     return MemoryPlan(
@@ -245,7 +247,7 @@ def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
         remedy = "raise --tensor-parallel-size" if holder == "GPU" else "run fewer replicas"
         raise ModelError(
             f"The model's weights need at least {size(weights)}, and each {holder} has "
-            f"{size(max(usable, 0))}; quantize them, or {remedy}."
+            f"{size(max(usable, 0))}; quantize them. A server can also {remedy}."
         )
     return usable - weights
 
@@ -263,7 +265,8 @@ def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, pages: _P
     length = settings.max_model_len or fits
     if settings.agree_on_context and not settings.max_model_len:
         length = settings.agree_on_context(fits)
-    if (one_request := pages.bytes_for(length)) > most:
+    one_request = pages.bytes_for(length)
+    if one_request > most:
         whose = "" if settings.max_model_len else ", which the first replica chose as the context,"
         raise ModelError(
             f"One request of {length} tokens{whose} needs {size(one_request)} of KV cache, and "

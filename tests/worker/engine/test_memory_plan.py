@@ -1,3 +1,5 @@
+"""A memory plan fits the memory and holds one request, or its refusal gives a way out."""
+
 import re
 import threading
 from pathlib import Path
@@ -92,7 +94,7 @@ def test_weights_that_do_not_fit_are_refused_and_quantizing_helps(plan):
     assert plan(200_000, max_model_len=16, quantization="int4").pages
 
 
-@pytest.mark.parametrize("fixture", [None, *(each.name for each in FIXTURES.iterdir())])
+@pytest.mark.parametrize("fixture", [None, *(folder.name for folder in FIXTURES.iterdir())])
 def test_the_configs_alone_refuse_weights_that_are_far_too_large_and_none_that_fit(base, fixture):
     folder = FIXTURES / fixture / "model" if fixture else base
     model, settings = BaseCheckpoint(folder), EngineSettings(kernels="reference")
