@@ -9,8 +9,8 @@ from ...kernels.batch import Batch
 from ...kernels.interface import AnyBackend, Attention, Norm, PagedCache
 from .block import Block, Linear, Loader, SiteSpec
 from .rope import Rope
-from .splits import KVHeads, QueryHeads, TensorRank
-from .state import PagedKV
+from .splits import KvHeads, QueryHeads, TensorRank
+from .state import PagedKv
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class SelfAttention(Block):
 
     def sites(self) -> Iterator[SiteSpec]:
         by_query = QueryHeads(self.heads, self.kv_heads, self.head_size)
-        by_key = KVHeads(self.heads, self.kv_heads, self.head_size)
+        by_key = KvHeads(self.heads, self.kv_heads, self.head_size)
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         for role, outputs, split in (
             ("q", queries, by_query),
@@ -55,10 +55,10 @@ class SelfAttention(Block):
         shape = self.hidden_size, queries
         yield SiteSpec("o", "linear", shape, self.o_bias, split_inputs=by_query)
 
-    def state(self, rank: TensorRank) -> PagedKV:
+    def state(self, rank: TensorRank) -> PagedKv:
         heads, kv_heads = QueryHeads(self.heads, self.kv_heads, self.head_size).heads(rank)
         shape = len(heads), len(kv_heads), self.head_size
-        return PagedKV(Attention(*shape, self.scale, self.window, self.soft_cap))
+        return PagedKv(Attention(*shape, self.scale, self.window, self.soft_cap))
 
     def workspace_width(self) -> int:
         return 4 * self.heads * self.head_size

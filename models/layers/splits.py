@@ -86,7 +86,7 @@ class QueryHeads(Split):
 
 
 @dataclass(frozen=True)
-class KVHeads(QueryHeads):
+class KvHeads(QueryHeads):
     """The KV heads that each rank's query heads read. Several ranks may hold the same one."""
 
     def part(self, rank: TensorRank) -> range:

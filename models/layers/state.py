@@ -12,7 +12,7 @@ from ...kernels.interface import Attention
 
 
 @dataclass(frozen=True)
-class PagedKV:
+class PagedKv:
     """The keys and values of a sequence's tokens, in pages of the KV cache."""
 
     attention: Attention
@@ -24,5 +24,5 @@ class PagedKV:
         return self.attention.window
 
 
-State = PagedKV
+State = PagedKv
 """Every kind of state."""
