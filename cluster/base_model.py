@@ -31,7 +31,7 @@ class ServedModel:
     @staticmethod
     def of(settings: Settings, base: BaseCheckpoint) -> "ServedModel":
         """Add the tokenizers to a base that is already open."""
-        tokenizers = Tokenizers(base.folder, read_chat_template(settings), base.medium)
+        tokenizers = Tokenizers(base.folder, read_chat_template(settings), base.modality)
         return ServedModel(settings, base, tokenizers)
 
     def layers_fingerprint(self) -> str | None:

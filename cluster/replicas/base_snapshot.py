@@ -47,7 +47,7 @@ class BaseSnapshot:
     def open(self, settings: Settings) -> ServedModel:
         """Open this node's copy of the base. Raises ModelError if its files differ."""
         base = BaseCheckpoint(self._locate(settings.model))
-        tokenizers = Tokenizers(base.folder, self.chat_template, base.medium)
+        tokenizers = Tokenizers(base.folder, self.chat_template, base.modality)
         require_fingerprint(base, self.fingerprint)  # Last, so that it covers all that was read.
         return ServedModel(settings, base, tokenizers)
 

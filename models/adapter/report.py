@@ -122,7 +122,7 @@ def _features(
         "chat_template": tokenizer.templates != original.templates,
         "end_tokens": tokenizer.end_ids != original.end_ids,
         "sampling_defaults": tokenizer.defaults != original.defaults,
-        "processor": tokenizer.medium is not original.medium,
+        "processor": tokenizer.modality is not original.modality,
     }
     return (feature for feature, present in held.items() if present)
 

@@ -36,13 +36,13 @@ class Architecture:
         self._format = recognise(folder, self.config)
         self.spec = read_spec(self.config)
         self.layout = SiteMap(self.spec)
-        self.medium = _open_modality(self.spec.tower, folder) if self.spec.tower else None
+        self.modality = _open_modality(self.spec.tower, folder) if self.spec.tower else None
         """How the base reads images or audio, or None if it reads only text."""
         self.tower: dict[str, Module] = {}
         """The modules of the tower and the projector, by name."""
-        if self.medium:
+        if self.modality:
             with torch.device("meta"):
-                network = self.medium.network()
+                network = self.modality.network()
             self.tower = {module.name: module for module in tower_modules(network)}
 
     @property

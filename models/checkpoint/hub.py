@@ -25,7 +25,7 @@ _HUB_TIMEOUT_SECONDS = 20.0
 def check_configs(folder: Path, chat_template: str | None = None) -> Architecture:
     """Raise every ModelError that a model's files other than its weights can cause."""
     architecture = Architecture(folder)
-    Tokenizers(folder, chat_template, architecture.medium)
+    Tokenizers(folder, chat_template, architecture.modality)
     return architecture
 
 

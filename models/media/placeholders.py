@@ -23,7 +23,7 @@ class Item:
     digest: str
     """The hash of the file and of its processor's settings."""
     data: bytes = field(repr=False, compare=False)
-    medium: "Modality" = field(repr=False, compare=False)
+    modality: "Modality" = field(repr=False, compare=False)
     tokens: int
     """How many tokens of the prompt stand for it."""
     grid: tuple[int, int] | None = None

@@ -99,10 +99,10 @@ class Tower:
 
     def __init__(self, base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> None:
         """Load the weights onto `device`. The tower computes in `dtype`."""
-        assert base.medium is not None
+        assert base.modality is not None
         self._run = _Run(device, dtype, {}, lambda: False)
         with torch.device("meta"):
-            self._network = base.medium.network().eval()
+            self._network = base.modality.network().eval()
         self._restore_buffers(device)
         for module in base.tower.values():
             self._load(base, module)
@@ -141,6 +141,6 @@ class Tower:
         self._run.changes, self._run.cancelled = changes, cancelled
         try:
             with torch.no_grad():
-                return item.medium.embed(self._network, item).float().cpu().numpy()
+                return item.modality.embed(self._network, item).float().cpu().numpy()
         finally:
             self._run.changes = {}

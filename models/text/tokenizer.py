@@ -101,7 +101,7 @@ class Tokenizer:
     renderer: Renderer
     settings: Mapping[str, Any]
     """The plain values of tokenizer_config.json."""
-    medium: Modality | None = None
+    modality: Modality | None = None
     """Turns the model's images or clips into tokens, if it takes any."""
     sampling: Mapping[str, float] = field(default_factory=dict)
     """The saved sampling settings, by their names in a request."""
@@ -213,7 +213,7 @@ class Tokenizers:
     """The base's tokenizer, and its adapters', which share all that they can with it."""
 
     def __init__(
-        self, folder: Path, chat_template: str | None = None, medium: Modality | None = None
+        self, folder: Path, chat_template: str | None = None, modality: Modality | None = None
     ) -> None:
         """`chat_template` is the operator's, and takes the place of the base's templates."""
         self._files = BaseTokenizerFiles(folder)
@@ -225,9 +225,9 @@ class Tokenizers:
 
         bare = self._wrap(self._files.loaded, ModelError)
         configured = bare.templates
-        if medium:
-            configured = configured._replace(default=medium.chat_template(bare.chat_template))
-        shipped = read_templates(folder, configured, medium is not None, ModelError)
+        if modality:
+            configured = configured._replace(default=modality.chat_template(bare.chat_template))
+        shipped = read_templates(folder, configured, modality is not None, ModelError)
         self._shipped_tool_template = shipped.tool_use
         self._shipped_templates = [shipped.default]
         if not (folder / TEMPLATE_FILES[0]).exists():  # A saved tokenizer lacks a processor's.
@@ -237,7 +237,7 @@ class Tokenizers:
         generation = folder / GENERATION_FILE
         if not generation.exists():  # transformers then takes the end tokens from config.json.
             generation = folder / "config.json"
-        tokenizer = replace(bare, templates=templates, medium=medium)
+        tokenizer = replace(bare, templates=templates, modality=modality)
         self.base = _with_generation(tokenizer, generation, ModelError)
         _check_syntax(templates)
 
@@ -252,11 +252,11 @@ class Tokenizers:
         if changed:
             new_vocabulary = not changed.isdisjoint(VOCABULARY_FILES)
             tokenizer = self._load_once(tuple(sorted(hashes.items())), files, new_vocabulary)
-        medium = self.base.medium.for_adapter(folder) if self.base.medium else None
-        templates = read_templates(folder, tokenizer.templates, medium is not None, AdapterError)
+        modality = self.base.modality.for_adapter(folder) if self.base.modality else None
+        templates = read_templates(folder, tokenizer.templates, modality is not None, AdapterError)
         tokenizer = replace(
             tokenizer,
-            medium=medium,
+            modality=modality,
             special_tokens=tokenizer.special_tokens or self.base.special_tokens,
             templates=self._inherit(templates),
             end_ids=tokenizer.end_ids | self.base.end_ids,

@@ -92,7 +92,7 @@ def serving(folder, loop_factory=None, **settings):
     base, settings = BaseCheckpoint(folder), EngineSettings(**defaults | settings)
     with (
         asyncio.Runner(loop_factory=loop_factory) as runner,
-        closing(Tokenizers(folder, medium=base.medium)) as tokenizers,
+        closing(Tokenizers(folder, modality=base.modality)) as tokenizers,
         closing(AsyncEngine(base, tokenizers, settings, rank_on_thread)) as generator,
     ):
         yield Jobs(base, tokenizers, generator, runner)

@@ -141,7 +141,7 @@ def part(data):
 
 def request(driver, ids, files, count=5, adapter=None, **fields):
     """An engine request for the prompt `ids`, which has one placeholder for each file."""
-    items = [driver.base.medium.inspect(data, None) for data in files]
+    items = [driver.base.modality.inspect(data, None) for data in files]
     prompt = expand(ids, PLACEHOLDER, items)
     media = locate(prompt, PLACEHOLDER, items)
     return driver.request(prompt, count, adapter, media=media, **fields)

@@ -53,7 +53,7 @@ class AsyncEngine:
         self._queue = Admission()
         self._tokenizers = tokenizers
         self._thread = EngineThread(base, settings, start_rank, source, tokenizers)
-        self._intake = Preprocessor(self._thread.engine, base.medium, settings.max_image_tokens)
+        self._intake = Preprocessor(self._thread.engine, base.modality, settings.max_image_tokens)
         self._detokenizing = Turns(2)
         self._choices: dict[int, tuple[Choice, OutputStream, Ticket, Timing | None]] = {}
         self._failure: Exception | None = None

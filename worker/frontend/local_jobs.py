@@ -57,7 +57,7 @@ class LocalJobs:
     ) -> None:
         """Load the base from `folder`. Whatever must be closed is added to `resources`."""
         self._model, self._dtype, self._base = model, settings.dtype, BaseCheckpoint(folder)
-        self._tokenizers = Tokenizers(folder, medium=self._base.medium)
+        self._tokenizers = Tokenizers(folder, modality=self._base.modality)
         resources.callback(self._tokenizers.close)
         self._folders, self._adapters = WatchedFolders(), dict[str, AdapterRef]()
         self.engine = AsyncEngine(self._base, self._tokenizers, settings, source=self._folders)

@@ -49,11 +49,11 @@ Prompts = Sequence[str | TokenIds]
 class Preprocessor:
     """The steps between a job and the engine. Its methods are called on one event loop."""
 
-    def __init__(self, engine: Engine, medium: Modality | None, image_tokens: int | None) -> None:
+    def __init__(self, engine: Engine, modality: Modality | None, image_tokens: int | None) -> None:
         """`image_tokens` is the most tokens that one image may take, if the operator limits it."""
         self._engine, self._image_tokens = engine, image_tokens
         self._max_model_len = engine.memory.max_model_len
-        self._placeholder = medium.spec.placeholder if medium else -1
+        self._placeholder = modality.spec.placeholder if modality else -1
         self._decoding, self._tokenizing = Turns(_DECODING_THREADS), Turns(_TOKENIZING_THREADS)
         self._grammars, self._long_texts = GrammarChecker(), LongTexts(self._max_model_len)
         self._request_ids = count()
@@ -106,8 +106,8 @@ class Preprocessor:
         """The job's media, measured in tokens. Media and texts that are far too long raise."""
         items = []
         if job.media:
-            assert tokenizer.medium is not None
-            given = job, tokenizer.medium, self._image_tokens, self._max_model_len
+            assert tokenizer.modality is not None
+            given = job, tokenizer.modality, self._image_tokens, self._max_model_len
             items = await self._decoding.in_thread(job.tenant, inspect_media, *given)
         must_fit = must_fit and job.options.truncate_prompt_tokens is None
         await self._long_texts.require_bounded(job, prompts, tokenizer, must_fit)
@@ -204,12 +204,12 @@ class Preprocessor:
         self._grammars.close()
 
 
-def inspect_media(job: Job, medium: Modality, image_tokens: int | None, limit: int) -> list[Item]:
+def inspect_media(job: Job, modality: Modality, image_tokens: int | None, limit: int) -> list[Item]:
     """Decode and measure the job's files. Decoding stops once they take over `limit` tokens."""
     items, tokens = list[Item](), 0
     for number, data in enumerate(job.media, 1):
         try:
-            items.append(medium.inspect(data, image_tokens))
+            items.append(modality.inspect(data, image_tokens))
         except RequestError as error:
             raise RequestError(f"Media part {number}: {error}", "messages") from error
         tokens += items[-1].tokens

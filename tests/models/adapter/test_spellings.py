@@ -77,11 +77,11 @@ def test_generation_config(tmp_path, untied_base):
 @torch.no_grad()
 def test_processor_config(tmp_path, family, fields):
     base, data = towers.make_base(tmp_path, family), towers.some_file(family, 0, 1)
-    network = BaseCheckpoint(base).medium.network().eval()
+    network = BaseCheckpoint(base).modality.network().eval()
 
     def read():
-        medium = BaseCheckpoint(base).medium
-        return medium.embed(network, medium.inspect(data, None)).tolist()
+        modality = BaseCheckpoint(base).modality
+        return modality.embed(network, modality.inspect(data, None)).tolist()
 
     check(base / "preprocessor_config.json", read, fields.split())
 

@@ -55,7 +55,7 @@ def saving(root, folder, **fields):
 
 def features(root, folder):
     base = BaseCheckpoint(root / "base")
-    tokenizers = Tokenizers(base.folder, medium=base.medium)
+    tokenizers = Tokenizers(base.folder, modality=base.modality)
     return inspect_adapter(folder, base, "base", tokenizers, "float32").features
 
 
@@ -97,13 +97,13 @@ def test_a_template_in_the_processors_file_comes_first(roots, tmp_path):
     (tmp_path / "chat_template.jinja").write_text("The tokenizer's")
     (tmp_path / TOGETHER).write_text(json.dumps({"chat_template": "The processor's"}))
     saved, _ = transformers.ProcessorMixin.get_processor_dict(tmp_path)
-    custom = Tokenizers(base.folder, medium=base.medium).for_adapter(tmp_path)
+    custom = Tokenizers(base.folder, modality=base.modality).for_adapter(tmp_path)
     assert custom.chat_template == saved["chat_template"] == "The processor's"
 
 
 def test_the_operators_bound_lowers_an_adapters_and_never_raises_it(roots, tmp_path):
     base, data = (
-        BaseCheckpoint(roots[IMAGE] / "base").medium,
+        BaseCheckpoint(roots[IMAGE] / "base").modality,
         towers.saved(towers.picture(0, 280, 280)),
     )
     custom = base.for_adapter(towers.save_processor(tmp_path, IMAGE, max_pixels=16 * 784))
@@ -127,7 +127,7 @@ def test_the_operators_bound_lowers_an_adapters_and_never_raises_it(roots, tmp_p
 def test_a_processor_that_cannot_feed_the_tower_is_refused(roots, family, fields, cause, tmp_path):
     tiny.edit_json(towers.save_processor(tmp_path, family) / APART, **fields)
     with pytest.raises(AdapterError, match=cause):
-        BaseCheckpoint(roots[family] / "base").medium.for_adapter(tmp_path)
+        BaseCheckpoint(roots[family] / "base").modality.for_adapter(tmp_path)
 
 
 def test_llm_checks_a_processor_as_registration_does(roots, tmp_path):

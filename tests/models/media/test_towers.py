@@ -173,9 +173,9 @@ def test_processor_settings_are_read_from_either_file_and_never_guessed(root, fa
     with pytest.raises(ModelError, match=r"preprocessor_config\.json"):
         BaseCheckpoint(base)
     (base / "processor_config.json").write_text(nested, "utf-8-sig", newline="\r\n")
-    assert BaseCheckpoint(base).medium.inspect(data, None) == BaseCheckpoint(
+    assert BaseCheckpoint(base).modality.inspect(data, None) == BaseCheckpoint(
         root / "base"
-    ).medium.inspect(data, None)
+    ).modality.inspect(data, None)
 
 
 @pytest.mark.parametrize("family", ["qwen2_audio"], indirect=True)
@@ -198,8 +198,8 @@ def test_a_tokenizers_template_for_text_never_hides_the_processors(root, tmp_pat
 def test_every_spelling_of_the_bound_on_pixels_scales_an_image_alike(root, family, tmp_path):
     base, data = shutil.copytree(root / "base", tmp_path / "base"), towers.some_file(family, 0, 1)
     bounds = {"min_pixels": 784, "max_pixels": 8 * 784}
-    grids = [BaseCheckpoint(base).medium.inspect(data, 8).grid]
+    grids = [BaseCheckpoint(base).modality.inspect(data, 8).grid]
     for fields in (bounds, {"size": bounds}):
         (base / "preprocessor_config.json").write_text(json.dumps(fields))
-        grids.append(BaseCheckpoint(base).medium.inspect(data, None).grid)
+        grids.append(BaseCheckpoint(base).modality.inspect(data, None).grid)
     assert grids == [(4, 1)] * 3

@@ -62,7 +62,7 @@ def tower(monkeypatch):
 
 def generator_for(folder, settings):
     base = BaseCheckpoint(folder)
-    return AsyncEngine(base, Tokenizers(folder, medium=base.medium), settings)
+    return AsyncEngine(base, Tokenizers(folder, modality=base.modality), settings)
 
 
 def ask(driver, data, adapter=None, **fields):
