@@ -31,46 +31,80 @@ from ..registry.records import Origin
 from .limits import require_within
 
 SNIFF_BYTES = 512
+"""How much of an upload's start `is_archive` needs."""
 MAX_ENTRIES = 10_000
+"""Most files, folders and links in one archive."""
 _MAX_PATH = 4096
 _MAX_READ = 4 * 2**20  # Python reads a header, or a zip's table of contents, in one piece.
 _MAX_HEADER_BYTES = 32 * 2**20
-_ZIP = (b"PK\x03\x04", b"PK\x05\x06", b"PK\x07\x08")
-_COMPRESSIONS: dict[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
+_PIECE_BYTES = 2**20
+_MAGIC = {
+    b"PK\x03\x04": "zip",
+    b"PK\x05\x06": "zip",
+    b"PK\x07\x08": "zip",
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ\0": "xz",
+    # Known only so that their sender is told what to send, and not that its JSON is invalid.
+    b"\x28\xb5\x2f\xfd": "Zstandard",
+    b"7z\xbc\xaf": "7z",
+    b"Rar!": "RAR",
 }
-_UNREAD = {b"\x28\xb5\x2f\xfd": "Zstandard", b"7z\xbc\xaf": "7z", b"Rar!": "RAR"}
+_OPENERS: dict[str, Callable[[Path, str], Any]] = {
+    "zip": open,
+    "tar": open,
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+}
 _BROKEN = (
-    *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError),
-    *(ValueError, IndexError, OverflowError, RecursionError, NotImplementedError),
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    ValueError,
+    IndexError,
+    OverflowError,
+    RecursionError,
+    NotImplementedError,
 )
+"""All that Python's archive modules raise for a damaged file."""
 
 
 def is_archive(start: bytes) -> bool:
-    """By its first SNIFF_BYTES, since curl calls every body a form."""
+    """Whether a body is an archive, by its first bytes, since curl calls every body a form."""
+    return _format_of(start) is not None
+
+
+def _format_of(start: bytes) -> str | None:
+    for magic, name in _MAGIC.items():
+        if start.startswith(magic):
+            return name
     # A tar's header has NULs beside its magic, which JSON in UTF-8 cannot.
-    tar = start[257:265] in (b"ustar\x0000", b"ustar  \0")
-    return tar or start.startswith((*_ZIP, *_COMPRESSIONS, *_UNREAD))
+    return "tar" if start[257:265] in (b"ustar\x0000", b"ustar  \0") else None
 
 
 @dataclass(frozen=True)
 class _Entry:
+    """A file, folder or link in a zip or a tar."""
+
     name: str
     size: int
     open: Callable[[], Any] | None
-    """None for whatever is not an ordinary file."""
+    """Opens its contents. None for whatever is not an ordinary file."""
     link: str | None = None
-    """Where it leads, from the top of the archive."""
+    """A link's target, from the top of the archive."""
 
 
 class _Bounded:
-    """Keeps the archive modules from reading past the limit, or much into memory."""
+    """A file that keeps the archive modules from reading past the limit, or much into memory."""
 
     def __init__(self, file: IO[bytes], limit: int) -> None:
         self._file, self._limit = file, limit
         self.header_bytes: float = _MAX_HEADER_BYTES
+        """The bytes that may still be read. The bound is lifted once the entries are listed."""
         self.tell, self.seekable = file.tell, file.seekable
 
     def read(self, count: int = -1) -> bytes:
@@ -95,24 +129,23 @@ def _too_large(limit: int) -> AdapterTooLarge:
 
 
 def unpack(archive: Path, target: Path, limit: int) -> Origin:
+    """Write an archive's one adapter into `target`. Raises AdapterError if it is refused.
+
+    The archive may expand to `limit` bytes.
+    """
     with archive.open("rb") as file:
-        start = file.read(SNIFF_BYTES)
-    for magic, kind in _UNREAD.items():
-        if start.startswith(magic):
-            raise AdapterError(f"{kind} is not read; send a zip, or a tar with gzip, bzip2 or xz.")
-    opener = next((o for magic, o in _COMPRESSIONS.items() if start.startswith(magic)), None)
+        kind = _format_of(file.read(SNIFF_BYTES)) or "tar"  # The oldest tars have no magic.
+    if kind not in _OPENERS:
+        raise AdapterError(f"{kind} is not read; send a zip, or a tar with gzip, bzip2 or xz.")
     try:
         with ExitStack() as stack:
-            bounded = _Bounded(stack.enter_context((opener or _open_plain)(archive)), limit)
-            entries = _zip_entries if start.startswith(_ZIP) else _tar_entries
+            bounded = _Bounded(stack.enter_context(_OPENERS[kind](archive, "rb")), limit)
+            entries = _zip_entries if kind == "zip" else _tar_entries
             files = _choose(_index(entries(bounded, stack), limit), limit)
             bounded.header_bytes = float("inf")
             for name, open_entry in files.items():
                 with open_entry() as source, (target / name).open("wb") as copy:
-                    shutil.copyfileobj(source, copy, 2**20)
-            # gzip and the like check their sums only at the end.
-            while opener and bounded.read(2**20):
-                pass
+                    shutil.copyfileobj(source, copy, _PIECE_BYTES)
     except AdapterError:
         raise
     except _BROKEN as cause:
@@ -122,10 +155,6 @@ def unpack(archive: Path, target: Path, limit: int) -> Origin:
             f"The upload is cut off, damaged, or neither a zip nor a tar: {shorten(str(cause))}."
         ) from cause
     return Origin("upload")
-
-
-def _open_plain(path: Path) -> IO[bytes]:
-    return path.open("rb")
 
 
 def _zip_entries(file: Any, stack: ExitStack) -> Iterator[_Entry]:
@@ -168,24 +197,31 @@ def _tar_entries(file: Any, stack: ExitStack) -> Iterator[_Entry]:
             yield _Entry(
                 name, info.size, partial(archive.extractfile, info) if info.isreg() else None
             )
-    # tarfile takes a damaged header for the end, and the files after it would be missed.
+    # tarfile takes a damaged or zeroed header for the end, and would miss the files after it.
+    # Reading to the last byte also makes gzip and the like check their sums.
     file.seek(archive.offset)
     if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise EOFError("its end mark is missing")
+    while padding := file.read(_PIECE_BYTES):
+        if padding.strip(b"\0"):
+            raise ValueError("it goes on after its end mark")
 
 
 def _leaves(path: str) -> bool:
+    """Whether a path is absolute, or climbs out of where it starts."""
     return bool(re.match(r"/|[A-Za-z]:/|\.\.(/|$)", posixpath.normpath(path)))
 
 
 def _index(entries: Iterable[_Entry], limit: int) -> dict[PurePosixPath, _Entry]:
+    """The archive's files and links by path, after checking every entry's size and name."""
     found, total = {}, 0
     for count, entry in enumerate(entries, 1):
         if count > MAX_ENTRIES:
             raise AdapterTooLarge(f"The archive has more than {MAX_ENTRIES} entries.")
         if entry.size < 0 or len(entry.name) > _MAX_PATH:
             raise ValueError("an entry has an impossible size or name")
-        if (total := total + entry.size) > limit:
+        total += entry.size
+        if total > limit:
             raise _too_large(limit)
         path = PurePosixPath(entry.name)
         if _leaves(entry.name) or ".." in path.parts or _leaves(entry.link or "."):
@@ -196,7 +232,10 @@ def _index(entries: Iterable[_Entry], limit: int) -> dict[PurePosixPath, _Entry]
 
 
 def _choose(entries: dict[PurePosixPath, _Entry], limit: int) -> dict[str, Callable[[], Any]]:
-    """In the archive's order, since a compressed one can only be read forwards."""
+    """How to open each of the adapter's files, by name.
+
+    They are in the archive's order, since a compressed one can only be read forwards.
+    """
     configured = [str(path.parent) for path in entries if path.name == CONFIG_FILE]
     top = PurePosixPath(posixpath.commonpath(configured) if configured else "")
     inside = {p.relative_to(top): entry for p, entry in entries.items() if top in p.parents}

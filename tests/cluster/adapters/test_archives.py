@@ -1,6 +1,7 @@
 """Uploads, as the usual programs pack them and as nobody should."""
 
 import io
+import math
 import random
 import stat
 import tarfile
@@ -151,18 +152,34 @@ def test_cut_off_archive_is_refused_or_whole(unpacked, packer):
 @pytest.mark.fuzz
 @pytest.mark.parametrize("packer", PACKERS)
 @given(damages)
+@example(Damage([]))
 @example(Damage([(1536, 512, b""), (1537, 512, b"")]))
 @example(Damage([(2560, None, b"x")]))
+@example(Damage([(2560, None, bytes(tarfile.BLOCKSIZE))]))
 def test_damage_gives_the_same_files_or_a_refusal(unpacked, packer, damage):
-    with suppress(AdapterError):
-        found = unpacked(damage.to(PACKERS[packer](FILES)))
-        if packer not in ("tar", "tar-gnu"):
-            assert found == FILES
-        elif any(length == tarfile.BLOCKSIZE for _, length, _ in damage.splices):
-            # Without some of its blocks, a plain tar can be a sound one of fewer files.
-            assert {CONFIG, WEIGHTS} <= found.keys() <= FILES.keys()
-        else:  # Only its headers have checksums.
-            assert found.keys() == FILES.keys()
+    sound = PACKERS[packer](FILES)
+    data = damage.to(sound)
+    try:
+        found = unpacked(data)
+    except AdapterError:
+        assert data != sound
+        return
+    if found != FILES:
+        # Only a plain tar's headers have checksums, so damage can leave a sound tar of other files.
+        assert packer in ("tar", "tar-gnu") and {CONFIG, WEIGHTS} <= found.keys() <= FILES.keys()
+        assert is_tar_of_only(data, {name: found[name] for name in FILES if name in found})
+
+
+def is_tar_of_only(data, files):
+    """Whether it holds these files at their right sizes, in order, and then nothing but zeros."""
+    block, name_to_size = tarfile.BLOCKSIZE, slice(0, 136)
+    for name, contents in files.items():
+        if data[name_to_size] != as_tar({name: FILES[name]})[name_to_size]:
+            return False
+        if data[block : block + len(FILES[name])] != contents:
+            return False
+        data = data[block * (1 + math.ceil(len(contents) / block)) :]
+    return len(data) >= block and not any(data)
 
 
 parts = st.sampled_from(["", ".", "..", "a", "C:", "__MACOSX", "é", "a" * 300, *FILES])
@@ -175,7 +192,7 @@ paths = st.builds(str.join, st.sampled_from("/\\"), st.lists(parts, min_size=1, 
 def test_any_names_and_links_give_only_an_adapters_files(unpacked, tmp_path, pack, others, folder):
     with suppress(AdapterError):
         assert unpacked(pack(under(f"{folder}/") | others)).keys() <= FILES.keys()
-    assert [each.name for each in tmp_path.iterdir()] == ["upload"]
+    assert [path.name for path in tmp_path.iterdir()] == ["upload"]
 
 
 def test_unread_formats_are_named(unpacked):
