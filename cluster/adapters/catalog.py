@@ -1,4 +1,4 @@
-"""The way of an adapter: checked against the base, copied to the store, then published."""
+"""A gateway's adapters. Each is checked against the base, copied to the store, then published."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ from ...models.errors import AdapterAbsent, AdapterError, refusing
 from ...worker.engine.request import AdapterRef, LoadError
 from ..errors import NotFound, Unavailable
 from ..names import parse_model, shorten, unknown
-from ..registry.records import Change, Content, Flag, Record, Version
+from ..registry.records import Change, Content, Flag, Record, Version, storable
 from ..registry.registry import Registry
 from ..registry.rules import Mode, Steering, has_had
 from ..settings import Settings
@@ -27,21 +27,33 @@ from .staging import Copy, Staging
 logger = logging.getLogger(__name__)
 
 Warn = Callable[[Sequence[str]], None]
+"""Receives a registration's warnings."""
 
 
 class Replicas(Protocol):
-    async def forget(self, digests: Collection[str]) -> None: ...
-    def replaced(self, old: str, new: AdapterRef, /) -> None: ...
-    def steered(self) -> None: ...
+    """What the catalog tells the replicas. The gateway's replica client implements it."""
+
+    async def forget(self, digests: Collection[str]) -> None:
+        """Drop these adapters, which no version has any more."""
+
+    def replaced(self, old: str, new: AdapterRef, /) -> None:
+        """Preload a name's new version wherever the digest `old` is held."""
+
+    def steered(self) -> None:
+        """Run placement soon, since a name's pin or min_replicas may have changed."""
 
 
 class Registration(NamedTuple):
+    """What a registration did."""
+
     version: Version
     """The version that has the registered content."""
     change: Change
 
 
 class Catalog:
+    """Registers, changes and deletes adapters, and resolves each request's `model` to one."""
+
     def __init__(
         self,
         settings: Settings,
@@ -52,17 +64,24 @@ class Catalog:
         holder: str,
     ) -> None:
         """`holder` names this gateway in leases."""
-        self.staging, self.registry, self.holder = staging, registry, holder
-        self._base_name, self._store, self._replicas = settings.base_name, store, replicas
-        self._lookups = NameCache(registry)
-        self.collector = GarbageCollector(registry, self._lookups, store, holder, replicas.forget)
+        self.staging = staging
+        self.registry = registry
+        self.holder = holder
+        self._base_name = settings.base_name
+        self._store = store
+        self._replicas = replicas
+        self._names = NameCache(registry)
+        self.collector = GarbageCollector(registry, self._names, store, holder, replicas.forget)
         self._automatic = Sources([settings.auto_register]) if settings.auto_register else None
         self._first_uses: dict[str, asyncio.Task[None]] = {}
 
     async def register(
         self, name: str, fetch: CopyFrom, mode: Mode, note: str | None = None, tenant: str = ""
     ) -> Registration | None:
-        """Returns None if `mode` refuses. The name must be valid."""
+        """Copy, check, store and publish an adapter under a valid name.
+
+        Returns None if `mode` refuses. Raises AdapterError if the adapter is refused.
+        """
         with refusing(shorten(name)):
             async with self.staging.copied(fetch, tenant) as copy:
                 content = await self.staging.check(copy)
@@ -73,12 +92,14 @@ class Catalog:
     async def _publish(
         self, name: str, copy: Copy, content: Content, mode: Mode
     ) -> Registration | None:
+        """Commit a checked copy to the store, and then make it a version of the name."""
         with self.collector.holding(content.digest):
             place = await self.registry.reserve(content.digest)
             await self.staging.copying(self._store.commit, copy.folder, place)
             content = content.model_copy(update={"place": place})
-            if (change := await self.registry.publish(name, content, mode)) is None:
-                return None
+            change = await self.registry.publish(name, content, mode)
+        if change is None:
+            return None
         self._apply(change)
         version = change.after.version(change.after.number_of(content.digest) or 0)
         assert version is not None
@@ -89,11 +110,16 @@ class Catalog:
         return Registration(version, change)
 
     async def register_at_start(self, name: str, source: str) -> None:
-        """Register, unless the name has ever had this content, or had it from a lost source."""
-        record, noted = await self.registry.record(name), source.encode(errors="replace").decode()
+        """Register an `--adapter` flag, unless the name has ever had this content.
+
+        A source that an earlier start registered may be missing, which is only a warning.
+        """
+        record = await self.registry.record(name)
+        noted = storable(source)
         try:
             with refusing(shorten(name)):
-                async with self.staging.copied(Sources(None).fetch(source, True)) as copy:
+                fetch = Sources(None).fetch(source, bare_hub_names=True)
+                async with self.staging.copied(fetch) as copy:
                     digest = await self._publish_once(record, copy)
         except (AdapterAbsent, Unavailable) as error:
             if record.flag is None or record.flag.source != noted:
@@ -102,14 +128,17 @@ class Catalog:
             logger.warning('Adapter "%s" stays as it is: %s', name, why)
         else:
             await self.registry.note_flag(name, Flag(source=noted, digest=digest))
-        await self._lookups.resolve(name)  # It is known from now on, should Redis go away.
+        await self._names.resolve(name)  # Into the cache, should Redis go away.
 
     async def _publish_once(self, record: Record, copy: Copy) -> str:
-        """Returns the copy's digest. Content that the name has had is never refused."""
-        earlier = None
+        """Publish the copy if the name has never had it, and return its digest.
+
+        Content that the name has had is not refused, even if today's checks would refuse it.
+        """
+        old_digest = None
         if record.flag and record.flag.digest is None:  # Format 1 kept no processor files.
-            earlier = await self.staging.digest(copy, without=PROCESSOR_FILES)
-        known = earlier is not None and has_had(record, earlier)
+            old_digest = await self.staging.digest(copy, without=PROCESSOR_FILES)
+        known = old_digest is not None and has_had(record, old_digest)
         try:
             content = await self.staging.check(copy)
         except AdapterError as refusal:
@@ -119,16 +148,19 @@ class Catalog:
             message = 'Adapter "%s" stays as it is, though it would be refused today: %s'
             logger.warning(message, record.name, refusal)
             return digest
-        serving = record.active is not None and record.active.content.digest == earlier
+        serving = record.active is not None and record.active.content.digest == old_digest
         if not known or (serving and "processor" in content.features):
             await self._publish(record.name, copy, content, "once")
         return content.digest
 
     async def learn_names_forever(self) -> None:
-        await self._lookups.learn_forever()
+        """Keep reading names, so that they go on serving while Redis is away."""
+        await self._names.learn_forever()
 
     async def steer(self, name: str, steering: Steering) -> Record:
-        self._apply(change := await self.registry.steer(name, steering))
+        """Apply a PATCH to a name, and return its new record."""
+        change = await self.registry.steer(name, steering)
+        self._apply(change)
         self._replicas.steered()
         return change.after
 
@@ -137,23 +169,25 @@ class Catalog:
         self._apply(await self.registry.delete(name, number))
 
     def _apply(self, change: Change) -> None:
-        self._lookups.changed(change.after)
+        """Tell the name cache, the garbage collector and the replicas of a change."""
+        self._names.changed(change.after)
         if change.dropped:
             self.collector.wake()
         if change.replaced and change.after.active:
             self._replicas.replaced(change.replaced, self.ref(change.after.active))
 
     async def resolve(self, model: str) -> Version | None:
-        """The version that a request's `model` names. None is the base."""
+        """The version that a request's `model` names, or None for the base. Raises NotFound."""
         if model == self._base_name:
             return None
-        if (parsed := parse_model(model)) is None:
-            raise unknown(model)
-        if (version := await self._lookups.resolve(*parsed)) is None:
+        parsed = parse_model(model)
+        version = await self._names.resolve(*parsed) if parsed else None
+        if version is None:
             raise unknown(model)
         return version
 
     async def _resolve_or_register(self, model: str, warn: Warn, tenant: str) -> Version | None:
+        """Resolve `model`, after registering it from --auto-register if it is unknown."""
         try:
             return await self.resolve(model)
         except NotFound:
@@ -165,7 +199,7 @@ class Catalog:
         return version
 
     async def _register_first_use(self, name: str, sources: Sources, tenant: str) -> None:
-        """Once for all the requests that come together, and whether or not they hang up."""
+        """Register a name once for all requests that come together, even if they hang up."""
 
         async def register() -> None:
             try:
@@ -174,13 +208,16 @@ class Catalog:
             finally:
                 del self._first_uses[name]
 
-        if (task := self._first_uses.get(name)) is None:
+        task = self._first_uses.get(name)
+        if task is None:
             task = self._first_uses[name] = asyncio.create_task(register())
+            # Read its error, which asyncio would log if every request had hung up.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
         await asyncio.wait([task])
         task.result()
 
     def ref(self, version: Version) -> AdapterRef:
+        """What a replica needs to load a version."""
         content = version.content
         return AdapterRef(
             digest=content.digest,
@@ -189,7 +226,7 @@ class Catalog:
             file_bytes=content.bytes,
             name=version.name,
             version=version.number,
-            footprint=content.footprint(self.registry.exact),
+            footprint=content.footprint(self.registry.float32),
         )
 
     @asynccontextmanager
@@ -201,7 +238,8 @@ class Catalog:
         If this first use registers the adapter, that takes a turn of `tenant`, and `warn` gets
         the registration's warnings.
         """
-        if (version := await self._resolve_or_register(model, warn, tenant)) is None:
+        version = await self._resolve_or_register(model, warn, tenant)
+        if version is None:
             yield None
             return
         try:

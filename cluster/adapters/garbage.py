@@ -1,8 +1,14 @@
-"""Removes files that no version has and that no gateway uses.
+"""Removes from the store the files that no version has and that no gateway uses.
 
-Each gateway counts its own requests and registrations, so a request writes nothing to Redis. It
-keeps a lease that says how far it has seen the garbage, and which of that it still uses.
-Files go once every lease has given them up or has run out, and the store's journal agrees.
+Content is first garbage, when no version has it; then doomed, when every gateway has given it up;
+and then removed. Garbage can be published again, but a doomed folder is never used again.
+
+- Each gateway counts its own requests and registrations, so a request writes nothing to Redis.
+- It keeps a lease that says how far it has seen the garbage, and which of that it still uses.
+  Garbage is doomed only when every lease has given it up or has run out.
+- A lookup under way may return what has just become garbage, so a round waits for lookups first.
+- Before files go, an empty change to the journal shuts out any earlier publication of them.
+- Only folders that the registry has recorded are ever removed.
 """
 
 import asyncio
@@ -23,34 +29,48 @@ from .name_cache import NameCache
 logger = logging.getLogger(__name__)
 
 LEASE_SECONDS = 30.0
+"""How long a killed gateway's lease keeps files from being removed."""
 _ROUND_SECONDS = 1.0
-_RETRY_SECONDS = 0.25  # It is also these rounds that notice when Redis is back.
+_RETRY_SECONDS = 0.25  # These retries are also what notices that Redis is back.
 
 
 class GarbageCollector:
+    """One gateway's lease on the files that it uses, and its part in removing the others."""
+
     def __init__(
         self,
         registry: Registry,
-        lookups: NameCache,
+        names: NameCache,
         store: Store,
         holder: str,
         forget: Callable[[Collection[str]], Awaitable[None]],
     ) -> None:
-        """`forget` tells the replicas to drop those digests."""
-        self._registry, self._lookups, self._store = registry, lookups, store
-        self._holder, self._forget = holder, forget
+        """`holder` names this gateway. `forget` tells the replicas to drop some digests."""
+        self._registry = registry
+        self._names = names
+        self._store = store
+        self._holder = holder
+        self._forget = forget
         self._held = Counter[str]()
+        """By digest, this gateway's open requests and registrations."""
         self._used: set[str] = set()
         """The garbage that was held in the last round."""
         self._given_up: dict[str, int] = {}
+        """The rest of the last round's garbage, with its stamps."""
         self._to_forget: set[str] = set()
         self._to_remove: list[str] = []
-        self._renewed, self._unfinished = -math.inf, False
-        self._round_due, self._sweep_due = asyncio.Event(), asyncio.Event()
+        self._renewed_at = -math.inf
+        self._has_doomed = False
+        self._round_due = asyncio.Event()
+        self._sweep_due = asyncio.Event()
 
     @contextmanager
     def holding(self, digest: str) -> Iterator[None]:
-        """Enter it before reserving a digest, or straight after resolving one, with no `await`."""
+        """Keep a digest's files for as long as the block lasts.
+
+        Enter it before reserving the digest, or straight after resolving it, with no `await`
+        between.
+        """
         self._held[digest] += 1
         try:
             yield
@@ -62,29 +82,34 @@ class GarbageCollector:
                     self.wake()
 
     def wake(self) -> None:
+        """Run the next round now."""
         self._round_due.set()
 
     async def renew(self) -> None:
+        """Run one round: read the garbage, and give up what this gateway does not use of it."""
         garbage = await self._registry.garbage()
         if garbage:  # A name may have been resolved to it just before it became garbage.
-            await self._lookups.settled()
+            await self._names.settled()
         self._used = garbage.keys() & self._held.keys()
         given_up = {digest: stamp for digest, stamp in garbage.items() if digest not in self._used}
         self._to_forget |= {digest for digest, _ in given_up.items() - self._given_up.items()}
         self._given_up = given_up
         seen = max(garbage.values(), default=0)
         now = time.monotonic()
-        if garbage or self._unfinished or now > self._renewed + LEASE_SECONDS / 3:
-            # Only then, since Redis syncs each write to its disk, and lookups wait for that.
+        # Renew only when needed, because each write is an fsync that lookups wait for.
+        if garbage or self._has_doomed or now > self._renewed_at + LEASE_SECONDS / 3:
             self._to_remove = await self._registry.renew(
                 self._holder, LEASE_SECONDS, seen, self._used
             )
-            self._renewed, self._unfinished = now, bool(self._to_remove)
+            self._renewed_at = now
+            self._has_doomed = bool(self._to_remove)
         if self._to_forget or self._to_remove:
             self._sweep_due.set()
 
     async def sweep(self) -> None:
-        digests, self._to_forget = self._to_forget - self._held.keys(), set()
+        """Have the replicas forget what was given up, and remove the doomed folders."""
+        digests = self._to_forget - self._held.keys()
+        self._to_forget = set()
         await self._forget(digests)
         places, self._to_remove = self._to_remove, []
         if places:
@@ -105,8 +130,11 @@ class GarbageCollector:
 
     @asynccontextmanager
     async def leased(self) -> AsyncIterator[asyncio.Task[None]]:
-        """Hold the lease, collect and repair, in a task that ends early only with a fault."""
-        self._renewed = -math.inf
+        """Hold the lease, collect garbage and repair Redis, for as long as the block lasts.
+
+        Yields the task that does so, which ends early only with a fault.
+        """
+        self._renewed_at = -math.inf
         with suppress(RedisError):
             await self.renew()
         task = asyncio.create_task(self._run_forever())
@@ -121,7 +149,7 @@ class GarbageCollector:
             task.result()
 
     async def _run_forever(self) -> None:
-        """In separate tasks, so that a slow store or replica never makes the lease run out."""
+        """Run each chore in its own task, so that no slow store or replica delays the lease."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._renew_forever())
             tasks.create_task(self._sweep_forever())

@@ -33,11 +33,12 @@ _URL = re.compile(
 
 
 def is_repository(text: str) -> bool:
+    """Whether the text has the form `org/repo`."""
     return bool(re.fullmatch(_REPOSITORY, text, re.ASCII))
 
 
 def scope(root: str) -> str:
-    """The start of each `org/repo/` below a root. The hub's names ignore case."""
+    """The prefix that `org/repo/` has below a root, in lower case, as the hub ignores case."""
     path = root.removeprefix(SCHEME).removesuffix("/").lower()
     if not (is_repository(path) or is_repository(f"{path}/any")):
         raise StartError("A source on the hub must look like hf://ORG or hf://ORG/REPO.")
@@ -45,7 +46,7 @@ def scope(root: str) -> str:
 
 
 def parse_url(url: str) -> tuple[str, str | None, PurePosixPath]:
-    """The repository, the revision and the folder."""
+    """Split an `hf://` source into its repository, its revision and its folder."""
     match = _URL.fullmatch(url) if url.isprintable() else None
     if not match or ".." in unquote(url).split("/") or ".." in unquote(match[2] or ""):
         raise AdapterError(f'"{shorten(url)}" must look like hf://ORG/REPO[@REVISION][/FOLDER].')
@@ -54,7 +55,7 @@ def parse_url(url: str) -> tuple[str, str | None, PurePosixPath]:
 
 
 def download(url: str, target: Path, limit: int) -> Origin:
-    """All files come from one commit, and none stays in the hub's cache."""
+    """Copy an adapter's files into `target`, all from one commit. None stays in the hub's cache."""
     repository, revision, folder = parse_url(url)
     with _asking(url):
         commit, sizes, cached = _list(repository, revision, folder)
@@ -69,11 +70,11 @@ def download(url: str, target: Path, limit: int) -> Origin:
                 file = (cached / path).open("rb")
             with file, (target / path.name).open("wb") as copy:
                 shutil.copyfileobj(file, copy)
-            continue
-        with _asking(url):
+        else:
             scratch = target.with_name("hub")
-            got = hf_hub_download(repository, str(path), revision=commit, local_dir=scratch)
-        Path(got).rename(target / path.name)
+            with _asking(url):
+                got = hf_hub_download(repository, str(path), revision=commit, local_dir=scratch)
+            Path(got).rename(target / path.name)
     return Origin(url, cached.name if cached else commit)
 
 
@@ -87,24 +88,26 @@ def _list(
         cached = _cached(repository, revision, folder)
         files = (path for path in cached.rglob("*") if path.is_file())
         return None, {PurePosixPath(p.relative_to(cached)): p.stat().st_size for p in files}, cached
-    sizes = {PurePosixPath(each.rfilename): each.size or 0 for each in info.siblings or ()}
+    sizes = {PurePosixPath(file.rfilename): file.size or 0 for file in info.siblings or ()}
     return info.sha or revision, sizes, None
 
 
 def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Path:
-    """The cache must hold each of the repository's files that could change the answer."""
+    """The repository's folder in the hub's cache, which must hold every file that matters."""
     names = CONFIG_FILE, WEIGHT_FILES[0], *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS
 
     def require(parent: str) -> Path:
         patterns = [str(PurePosixPath(parent, name)) for name in names]
         return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
-    cached = require(own := glob.escape(str(folder)))
-    return cached if (cached / folder / CONFIG_FILE).is_file() else require(f"{own}/*")
+    pattern = glob.escape(str(folder))
+    cached = require(pattern)
+    return cached if (cached / folder / CONFIG_FILE).is_file() else require(f"{pattern}/*")
 
 
 @contextmanager
 def _asking(url: str) -> Iterator[None]:
+    """Turn the hub client's errors into a refusal, or into Unavailable if a retry may work."""
     url = shorten(url)
     try:
         yield

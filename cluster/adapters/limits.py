@@ -9,20 +9,26 @@ from ...models.errors import AdapterTooLarge
 from ...worker.scheduler.slots import Capacity
 from ...worker.sizes import GIB, size
 
-MAX_TEXT_BYTES = GIB // 8  # The largest tokenizers take a quarter of it.
+MAX_TEXT_BYTES = GIB // 8
+"""Most bytes in any file but the weights. The largest tokenizers take a quarter of it."""
 
 
 def file_limit(base: BaseCheckpoint, capacity: Capacity) -> int:
-    """A file may hold each table three times over, in twice the width that is served."""
+    """The most bytes that an adapter's files may take together.
+
+    A file may hold each table three times over, in twice the width that is served.
+    """
     parameters = sum(math.prod(module.shape) for module in base.layout.modules.values())
     return 6 * min(capacity.bytes, 2 * parameters) + GIB // 4
 
 
 def require_within(sizes: Mapping[str, int], limit: int) -> None:
-    if (total := sum(sizes.values())) > limit:
+    """Raise AdapterTooLarge unless files of these sizes, by name, are within the limits."""
+    total = sum(sizes.values())
+    if total > limit:
         raise AdapterTooLarge(f"Its files take {size(total)}, and the limit is {size(limit)}.")
-    for name, own in sizes.items():
-        if name not in WEIGHT_FILES and own > MAX_TEXT_BYTES:
+    for name, length in sizes.items():
+        if name not in WEIGHT_FILES and length > MAX_TEXT_BYTES:
             raise AdapterTooLarge(
-                f"{name} takes {size(own)}, and the limit is {size(MAX_TEXT_BYTES)}."
+                f"{name} takes {size(length)}, and the limit is {size(MAX_TEXT_BYTES)}."
             )

@@ -2,52 +2,61 @@
 
 import asyncio
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from redis import RedisError
 
+from ..registry.connection import CALL_SECONDS
 from ..registry.records import Record, Version
 from ..registry.registry import Registry
 
 _MAX_NAMES = 100_000
-_MAX_LEARNED, _PAGE = 10_000, 200
-_PATIENCE_SECONDS = 1.0  # With Redis, when there is a last answer to use in its place.
+"""Most names whose last answers are kept."""
+_MAX_LEARNED = 10_000
+"""Most names that are read ahead of any request for them."""
+_PAGE = 200
+_PATIENCE_SECONDS = 1.0
+"""Longest wait for Redis when there is a last answer to use in its place."""
 
 
 @dataclass(eq=False)
-class _Lookup:
-    name: str
-    overtaken: bool = False
-    """Its name has changed meanwhile, so its answer may be older than the one that is known."""
+class _Read:
+    """A read from Redis that is under way."""
+
+    changed: set[str] = field(default_factory=set)
+    """The names that this gateway has changed meanwhile, for which its answer may be stale."""
 
 
 class NameCache:
+    """The last version that this gateway has seen of each name."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._known = OrderedDict[str, dict[int | None, Version]]()
         """By name, the least recently used first, and then by number. None is the active one."""
-        self._open: set[_Lookup] = set()
-        self._changed: set[str] | None = None
-        """The names that have changed while a page is under way."""
+        self._reads: set[_Read] = set()
 
     async def resolve(self, name: str, number: int | None = None) -> Version | None:
-        if self._registry.link.silent and (last := self._last(name, number)):
+        """A name's active version, or the one with that `number`. None if there is none.
+
+        Raises RedisError if Redis is away and there is no last answer.
+        """
+        last = self._last(name, number)
+        if last and self._registry.connection.silent:
             return last
-        self._open.add(lookup := _Lookup(name))
+        seconds = _PATIENCE_SECONDS if last else CALL_SECONDS
         try:
-            if self._last(name, number):
-                version = await self._registry.resolve(name, number, _PATIENCE_SECONDS)
-            else:
-                version = await self._registry.resolve(name, number)
+            with self._reading() as read:
+                version = await self._registry.resolve(name, number, seconds)
         except RedisError:
             if last := self._last(name, number):
                 return last
             raise
-        finally:
-            self._open.remove(lookup)
-        if lookup.overtaken:
-            pass
-        elif version:
+        if name in read.changed:
+            return version
+        if version:
             self._remember(version, active=number is None)
         elif number is None:
             self._known.pop(name, None)
@@ -55,8 +64,17 @@ class NameCache:
             self._known.get(name, {}).pop(number, None)
         return version
 
+    @contextmanager
+    def _reading(self) -> Iterator[_Read]:
+        read = _Read()
+        self._reads.add(read)
+        try:
+            yield read
+        finally:
+            self._reads.remove(read)
+
     async def learn_forever(self) -> None:
-        """So that names outlast Redis though nobody has asked for them since the start."""
+        """Read names at intervals, so that even those not asked for yet outlast Redis."""
         while True:
             try:
                 await self._learn()
@@ -66,22 +84,23 @@ class NameCache:
                 await asyncio.sleep(300)
 
     async def _learn(self) -> None:
-        """The first names, and all that are pinned or have min_replicas."""
-        after: str | None = ""
-        for number in range(_MAX_LEARNED // _PAGE + 1):
-            self._changed = changed = set[str]()
-            try:
-                if number == 0:
-                    versions = await self._registry.steered()
-                elif after is not None:
-                    versions, after = await self._registry.page(after, _PAGE)
-                else:
-                    return
-            finally:
-                self._changed = None
-            for version in versions:
-                if version.name not in changed:
-                    self._remember(version, active=True)
+        """Read the names that are pinned or have min_replicas, and the first of the others."""
+        with self._reading() as read:
+            versions = await self._registry.steered()
+        self._remember_active(versions, read)
+        after = ""
+        for _ in range(_MAX_LEARNED // _PAGE):
+            with self._reading() as read:
+                versions, more_after = await self._registry.page(after, _PAGE)
+            self._remember_active(versions, read)
+            if more_after is None:
+                return
+            after = more_after
+
+    def _remember_active(self, versions: list[Version], read: _Read) -> None:
+        for version in versions:
+            if version.name not in read.changed:
+                self._remember(version, active=True)
 
     def _last(self, name: str, number: int | None) -> Version | None:
         return self._known.get(name, {}).get(number)
@@ -98,20 +117,16 @@ class NameCache:
             self._known.popitem(last=False)
 
     def changed(self, record: Record) -> None:
-        self._overtake(record.name)
+        """Take in a record that this gateway has just written."""
+        for read in self._reads:
+            read.changed.add(record.name)
         self._known.pop(record.name, None)
         for number in record.versions:
             if version := record.version(number):
                 self._remember(version, active=number == record.activations[-1])
 
-    def _overtake(self, name: str) -> None:
-        if self._changed is not None:
-            self._changed.add(name)
-        for lookup in self._open:
-            lookup.overtaken |= lookup.name == name
-
     async def settled(self) -> None:
-        """Wait for the lookups that are under way now."""
-        earlier = set(self._open)
-        while earlier := earlier & self._open:
+        """Wait for the reads that are under way now."""
+        earlier = set(self._reads)
+        while earlier & self._reads:
             await asyncio.sleep(0.01)

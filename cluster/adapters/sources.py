@@ -1,9 +1,9 @@
-"""Where adapters come from, and which of those places an HTTP caller may name."""
+"""Where adapters come from, and which of those sources an HTTP caller may name."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,7 +16,7 @@ from ..store import s3
 from . import hub
 from .limits import require_within
 
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a pipe would wait for a writer.
 
 CopyFrom = Callable[[Path, int], Origin]
@@ -27,11 +27,13 @@ It blocks, and may use the folder's parent for scratch.
 
 
 class Sources:
+    """The folders, S3 prefixes and hub repositories that one kind of caller may register from."""
+
     def __init__(self, roots: Sequence[str] | None) -> None:
-        """Without `roots`, as for the operator's own flags, any place may be read."""
+        """`roots` are the allowed folders and S3 prefixes. None allows all, for the operator."""
         self._anywhere = roots is None
         self._repositories: list[str] | None = None
-        """Of a tenant: the starts of the `org/repo/` that it may read with the server's token."""
+        """The prefixes of `org/repo/` that a tenant may read. None allows the whole hub."""
         self._folders: list[Path] = []
         self._prefixes: list[tuple[str, ...]] = []
         for root in roots or ():
@@ -42,13 +44,14 @@ class Sources:
                     "An adapter root must be a folder, or look like s3://BUCKET/PREFIX."
                 )
             else:
-                self._folders.append(folder := Path(root).expanduser().resolve())
+                folder = Path(root).expanduser().resolve()
+                self._folders.append(folder)
                 if folder.exists() and not folder.is_dir():
                     raise StartError(f"The adapter root {folder} is not a folder.")
 
     @staticmethod
     def of_tenant(roots: Sequence[str]) -> "Sources":
-        """A tenant reads only below roots of its own, which may be on the hub too."""
+        """A tenant's sources: only what lies below its own roots, which may be on the hub too."""
         sources = Sources([root for root in roots if not root.startswith(hub.SCHEME)])
         sources._repositories = [hub.scope(root) for root in roots if root.startswith(hub.SCHEME)]
         return sources
@@ -58,37 +61,39 @@ class Sources:
         return s3.filesystem()
 
     def fetch(self, source: str, bare_hub_names: bool = False) -> CopyFrom:
-        """With `bare_hub_names`, as in vLLM, `org/repo` is on the hub unless it is a folder."""
+        """A function that copies the source's files. Nothing is checked until it is called.
 
-        def copy(target: Path, limit: int) -> Origin:
-            if "\0" in source:
-                raise AdapterError("The source holds a NUL character.")
-            if source.startswith(hub.SCHEME):
-                return hub.download(self._allowed_repository(source), target, limit)
-            if source.startswith(s3.SCHEME):
-                return self._download(self._allowed_prefix(source), target, limit)
-            if "://" in source:
-                raise AdapterError("A source is a folder, or starts with hf:// or s3://.")
-            with _reading(source):
-                found = self._find(source)
-            if found is None:
-                if bare_hub_names and hub.is_repository(source):
-                    return self.fetch(hub.SCHEME + source)(target, limit)
-                if self._anywhere or self._prefixes_of(source) or self._places(source):
-                    raise SourceMissing(f'"{shorten(source)}" does not exist.')
-                raise self._forbidden(source)
-            if isinstance(found, Path):
-                return self._copy(found, target, limit)
+        With `bare_hub_names`, as in vLLM, `org/repo` is on the hub unless it is a folder.
+        """
+        return partial(self._copy_source, source, bare_hub_names)
+
+    def _copy_source(self, source: str, bare_hub_names: bool, target: Path, limit: int) -> Origin:
+        if "\0" in source:
+            raise AdapterError("The source holds a NUL character.")
+        if source.startswith(hub.SCHEME):
+            return hub.download(self._allowed_repository(source), target, limit)
+        if source.startswith(s3.SCHEME):
+            return self._download(self._allowed_prefix(source), target, limit)
+        if "://" in source:
+            raise AdapterError("A source is a folder, or starts with hf:// or s3://.")
+        with _reading(source):
+            found = self._find(source)
+        if isinstance(found, Path):
+            return self._copy(found, target, limit)
+        if found is not None:
             return self._download(found, target, limit)
-
-        return copy
+        if bare_hub_names and hub.is_repository(source):
+            return hub.download(self._allowed_repository(hub.SCHEME + source), target, limit)
+        if self._anywhere or self._prefixes_of(source) or self._folders_of(source):
+            raise SourceMissing(f'"{shorten(source)}" does not exist.')
+        raise self._forbidden(source)
 
     def has(self, name: str) -> bool:
         """Whether `name` is the plain path from a root to an adapter's own folder. It blocks."""
         if {"", ".", ".."} & set(name.split("/")):
             return False
         configs = (root / name / CONFIG_FILE for root in self._folders)
-        if any(self._holds(config.parent) and os.path.isfile(config) for config in configs):
+        if any(self._allows(config.parent) and os.path.isfile(config) for config in configs):
             return True
         for parts in self._prefixes_of(name):
             with _reaching(parts):
@@ -97,32 +102,36 @@ class Sources:
         return False
 
     def _find(self, source: str) -> Path | tuple[str, ...] | None:
-        """A relative source is looked for under each root."""
-        for place in self._places(source):
-            if place.exists():
-                return place
+        """The first allowed folder or S3 prefix that a source names and that exists."""
+        for folder in self._folders_of(source):
+            if folder.exists():
+                return folder
         for parts in self._prefixes_of(source):
             with _reaching(parts):
                 if self._s3.exists("/".join(parts)):
                     return parts
         return None
 
-    def _places(self, source: str) -> list[Path]:
+    def _folders_of(self, source: str) -> list[Path]:
+        """The allowed folders that a source may name: below each root, or as it stands."""
         if self._anywhere:
             return [Path(os.path.expanduser(source))]
-        places = [*(root / source for root in self._folders), Path(source)]
-        # Or a way out and back in would tell which folders exist outside.
-        direct = (Path(os.path.realpath(p)) if ".." in p.parts else p for p in places)
-        return [place for place in direct if self._holds(place)]
+        folders = [*(root / source for root in self._folders), Path(source)]
+        # Resolve `..` first, or a way out and back in would tell which folders exist outside.
+        direct = (Path(os.path.realpath(p)) if ".." in p.parts else p for p in folders)
+        return [folder for folder in direct if self._allows(folder)]
 
     def _prefixes_of(self, source: str) -> list[tuple[str, ...]]:
+        """The S3 prefixes that a relative source may name, one below each root."""
         urls = ("/".join((*root, source)) for root in self._prefixes)
         return [parts for url in urls if (parts := s3.parse_url(url))]
 
-    def _holds(self, path: Path) -> bool:
+    def _allows(self, path: Path) -> bool:
+        """Whether a path lies within the roots, once its links are followed."""
         return self._within(Path(os.path.realpath(path)))
 
     def _within(self, real: Path) -> bool:
+        """Whether a path that has no links lies within the roots."""
         return self._anywhere or any(real.is_relative_to(root) for root in self._folders)
 
     def _allowed_prefix(self, url: str) -> tuple[str, ...]:
@@ -153,6 +162,7 @@ class Sources:
         return Forbidden(f'"{shorten(source)}" lies outside every --adapter-root.')
 
     def _copy(self, folder: Path, target: Path, limit: int) -> Origin:
+        """Copy an adapter's files from a local folder."""
         with _reading(str(folder)):
             self._require_configs_inside(folder)
             files = adapter_files(folder)
@@ -165,16 +175,17 @@ class Sources:
         return Origin(str(files[0].parent.absolute()))
 
     def _require_configs_inside(self, folder: Path) -> None:
-        """A refusal may list the adapters that the folder holds, and so those behind a link."""
+        """Refuse links out of the roots, since another refusal might list what lies behind them."""
         if not (folder / CONFIG_FILE).is_file():
             for depth in range(1, MAX_DEPTH + 1):
-                if not all(self._holds(p.parent) for p in folder.glob("*/" * depth + CONFIG_FILE)):
+                if not all(self._allows(p.parent) for p in folder.glob("*/" * depth + CONFIG_FILE)):
                     raise Forbidden(f"A link in {folder} leads out of the allowed folders.")
 
     def _open(self, path: Path) -> BinaryIO:
-        """A link may lead out of the roots, and whoever writes there may swap one in at any time.
+        """Open a file within the roots.
 
-        So the path that was checked is opened step by step, following no link.
+        A link may lead out of them, and whoever writes there may swap one in at any time. So the
+        path that was checked is opened step by step, following no link.
         """
         real = Path(os.path.realpath(path))
         if not self._within(real):
@@ -183,12 +194,14 @@ class Sources:
             parent = None
             try:
                 for part in real.parent.parts:
-                    stack.callback(os.close, parent := os.open(part, _FOLDER, dir_fd=parent))
+                    parent = os.open(part, _FOLDER, dir_fd=parent)
+                    stack.callback(os.close, parent)
                 return os.fdopen(os.open(real.name, _FILE, dir_fd=parent), "rb")
             except OSError as cause:
                 raise AdapterError(f"{path} cannot be read: {reason(cause)}.") from cause
 
     def _download(self, parts: tuple[str, ...], target: Path, limit: int) -> Origin:
+        """Copy an adapter's files from an S3 prefix."""
         prefix = "/".join(parts)
         with _reaching(parts):
             sizes = s3.list_adapters(self._s3, prefix)
@@ -203,7 +216,7 @@ class Sources:
 
 
 def _copy_start(file: BinaryIO, count: int, target: Path) -> None:
-    """No more than was measured, since the file may be growing."""
+    """Copy no more than the `count` bytes that were measured, since the file may be growing."""
     with target.open("wb") as copy:
         while True:
             try:
@@ -217,6 +230,7 @@ def _copy_start(file: BinaryIO, count: int, target: Path) -> None:
 
 @contextmanager
 def _reading(source: str) -> Iterator[None]:
+    """Turn a failure to look into a local source into a refusal."""
     try:
         yield
     except (UnicodeError, OSError) as cause:
@@ -225,6 +239,7 @@ def _reading(source: str) -> Iterator[None]:
 
 @contextmanager
 def _reaching(parts: Sequence[str]) -> Iterator[None]:
+    """Turn S3's errors into a refusal, or into Unavailable if a retry may work."""
     url = shorten(s3.SCHEME + "/".join(parts))
     try:
         with s3.as_os_errors():

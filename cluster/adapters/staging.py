@@ -16,12 +16,13 @@ from ...worker.shares import Turns
 from ..base_model import ServedModel
 from ..budget import Budget
 from ..errors import StoreUnavailable, reason
-from ..registry.records import Content, Origin
+from ..registry.records import Content, Origin, storable
 from ..store.store import Store, digest_files
 from .limits import file_limit, require_within
 from .sources import CopyFrom
 
 _FETCHES = 32
+"""Most registrations that copy or unpack at once. A tenant that is alone gets half of them."""
 
 T = TypeVar("T")
 
@@ -34,45 +35,58 @@ class Copy(NamedTuple):
 
 
 class Staging:
+    """The scratch folders and the threads that registrations use before they reach the store."""
+
     def __init__(
         self, served: ServedModel, room: Callable[[], Capacity], store: Store, folder: Path
     ) -> None:
         """`room()` is what the replicas have for adapters. `folder` may lie in the store."""
         self.limit = file_limit(served.base, room())
+        """Most bytes that an adapter's files or an upload may take."""
         self.uploads = Budget("disk space for uploads", 8 * self.limit)
-        self._unpacked = Turns(_FETCHES // 2)  # A small archive can expand to the limit.
-        self._served, self._room, self._store, self._folder = served, room, store, folder
-        # Apart, so that slow downloads hold up no check, and checks' memory stays bounded.
+        self._turns = Turns(_FETCHES // 2)  # A small archive can expand to the limit.
+        self._served = served
+        self._room = room
+        self._store = store
+        self._folder = folder
+        # Two pools, so that slow downloads hold up no check, and checks' memory stays bounded.
         self._copiers = ThreadPoolExecutor(2 * _FETCHES, "copier")  # Half stay free for writes.
         self._checkers = ThreadPoolExecutor(4, "checker")
 
     async def copying(self, call: Callable[..., T], *arguments: object) -> T:
+        """Run blocking file work on a thread, and give up if the store hangs."""
         return await _outcome(self._copiers.submit(self._store.bounded, call, *arguments))
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
-        """Every write of a registration happens within one, so a full disk is reported here."""
+        """A folder that is removed after the block.
+
+        Every write of a registration happens within one, so a full disk is reported here.
+        """
         folder = self._folder / secrets.token_hex(8)
         try:
             try:
                 await self.copying(partial(folder.mkdir, parents=True))
                 yield folder
             finally:
-                await self.copying(shutil.rmtree, folder, True)
+                await self.copying(partial(shutil.rmtree, folder, ignore_errors=True))
         except OSError as cause:
             raise StoreUnavailable(f"The store cannot be written: {reason(cause)}.") from cause
 
     @asynccontextmanager
     async def copied(self, fetch: CopyFrom, tenant: str = "") -> AsyncIterator[Copy]:
-        async with self._unpacked.turn(tenant), self.scratch() as folder:
-            await self.copying((staged := folder / "adapter").mkdir)
+        """Copy an adapter into a scratch folder, in its tenant's turn."""
+        async with self._turns.turn(tenant), self.scratch() as folder:
+            staged = folder / "adapter"
+            await self.copying(staged.mkdir)
             yield Copy(staged, await self.copying(fetch, staged, self.limit))
 
     async def check(self, copy: Copy) -> Content:
-        """Raises AdapterError if the adapter is refused."""
+        """Check a copy against the base, and describe it. Raises AdapterError if it is refused."""
         return await _outcome(self._checkers.submit(self._store.bounded, self._check, copy))
 
     async def digest(self, copy: Copy, without: Collection[str] = ()) -> str:
+        """The digest of a copy's files, leaving out those named in `without`."""
         return await self.copying(
             lambda: digest_files(
                 [path for path in copy.folder.iterdir() if path.name not in without]
@@ -86,32 +100,28 @@ class Staging:
         require_within(sizes, self.limit)
         report = self._served.inspect(staged)
         self._room().require_room(report.footprint)
-        narrow, exact = report.both_footprints
+        half, full = report.both_footprints
+        tables = half.table_bytes.items()
         return Content(
             digest=digest_files(files),
             place="",
             bytes=sum(sizes.values()),
-            own_bytes=(narrow.own_bytes, exact.own_bytes),
-            tables=tuple((d, (n, exact.table_bytes[d])) for d, n in narrow.table_bytes.items()),
+            own_bytes=(half.own_bytes, full.own_bytes),
+            tables=tuple((table, (size, full.table_bytes[table])) for table, size in tables),
             vocab_size=report.vocab_size,
             features=report.features,
-            warnings=tuple(map(_storable, report.warnings)),
-            source=_storable(origin.source),
+            warnings=tuple(map(storable, report.warnings)),
+            source=storable(origin.source),
             commit=origin.commit,
             created=int(time.time()),
         )
 
 
 async def _outcome(work: Future[T]) -> T:
-    """If the caller hangs up, its folder and its lease must still outlast the thread."""
+    """Await a thread's work, even when cancelled, so that its folder and lease outlast it."""
     try:
         return await asyncio.wrap_future(work)
     finally:
         if not work.done():
             with suppress(Exception):
                 await asyncio.wrap_future(work)
-
-
-def _storable(text: str) -> str:
-    """Paths and JSON can hold lone surrogates, which UTF-8 cannot."""
-    return text.encode(errors="replace").decode()

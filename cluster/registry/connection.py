@@ -16,8 +16,9 @@ from ..errors import StartError
 logger = logging.getLogger(__name__)
 
 CALL_SECONDS = 5.0
+"""Longest wait for one call, after which Redis counts as away."""
 _PING_SECONDS = 1.0
-# It quotes nothing, since any part of a URL that does not parse may be the password.
+# This message quotes nothing, since any part of a URL that does not parse may be the password.
 _BAD_URL = (
     "--redis-url must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], rediss://... for TLS, "
     "or unix:///PATH, with only options that redis-py knows. Percent-encode the password."
@@ -25,7 +26,10 @@ _BAD_URL = (
 
 
 class RedisConnection:
+    """A pool of connections to one Redis, which tracks whether that Redis answers."""
+
     def __init__(self, url: str) -> None:
+        """Checks the URL, and does not connect yet. Raises StartError."""
         url = re.sub("^valkey", "redis", url)
         try:
             parts = urlsplit(url)
@@ -45,12 +49,15 @@ class RedisConnection:
             raise StartError(_BAD_URL) from None
         self.client: Any = Redis.from_pool(pool)  # Its annotations cover the blocking client too.
         self.down = False
+        """Whether the last call failed to reach Redis."""
         self.silent = False
-        """It is down, and asking it would take long."""
+        """Whether it is down by a timeout, so that asking it again would take long."""
         self.on_error: Callable[[], None] = lambda: None
+        """Called for each call that fails, so that metrics can count it."""
         self._opened = False
 
     async def reach(self) -> None:
+        """Raise StartError unless Redis answers."""
         try:
             async with self.calling():
                 await self.client.ping()
@@ -59,12 +66,16 @@ class RedisConnection:
             raise StartError(f"Redis cannot be reached: {why}.") from None
 
     async def open(self) -> None:
+        """Reach Redis, and from then on log when it goes away."""
         await self.reach()
         self._opened = True
 
     @asynccontextmanager
     async def calling(self, seconds: float = CALL_SECONDS) -> AsyncIterator[None]:
-        """Raises RedisError, quickly once Redis is known to be away."""
+        """The deadline around every use of `client`. Raises RedisError.
+
+        While Redis is down, a short ping comes first, so that callers fail quickly.
+        """
         try:
             if self.down:
                 async with asyncio.timeout(min(seconds, _PING_SECONDS)):
@@ -73,8 +84,9 @@ class RedisConnection:
             async with asyncio.timeout(seconds):
                 yield
         except TimeoutError:
-            self._mark(error := redis.TimeoutError("Redis does not answer."))
-            raise error from None
+            timeout = redis.TimeoutError("Redis does not answer.")
+            self._mark(timeout)
+            raise timeout from None
         except (redis.ConnectionError, redis.TimeoutError) as error:
             self._mark(error)
             raise
@@ -85,6 +97,7 @@ class RedisConnection:
             raise
 
     def _mark(self, error: Exception | None) -> None:
+        """Note whether Redis answered, and log when that changes."""
         was_down, self.down = self.down, error is not None
         self.silent = isinstance(error, redis.TimeoutError)
         if self.down:

@@ -25,22 +25,27 @@ _READ_SECONDS = 60.0  # One reply may hold every name.
 
 @dataclass
 class Contents:
+    """All that a registry of format 1 holds, in today's form."""
+
     records: dict[str, str] = field(default_factory=dict)
     """Each name's record, as JSON."""
     errors: dict[str, str] = field(default_factory=dict)
+    """Each name's last load error."""
 
 
 class Format1:
-    def __init__(self, link: RedisConnection, fleet: str) -> None:
-        self._link, self._prefix = link, f"lorafleet:{{{fleet}}}:"
+    """A fleet's keys of format 1 in Redis, if it has any."""
+
+    def __init__(self, connection: RedisConnection, fleet: str) -> None:
+        self._connection, self._prefix = connection, f"lorafleet:{{{fleet}}}:"
         self._about, self._frozen = f"{self._prefix}about", f"{self._prefix}frozen"
 
     async def _call(self, command: str, *arguments: object, **options: object) -> Any:
-        async with self._link.calling(_READ_SECONDS):
-            return await getattr(self._link.client, command)(*arguments, **options)
+        async with self._connection.calling(_READ_SECONDS):
+            return await getattr(self._connection.client, command)(*arguments, **options)
 
     async def about(self) -> dict[str, str]:
-        """Empty if Redis has no such registry."""
+        """The registry's format and fingerprints. Empty if Redis has no such registry."""
         fields = await self._call("hgetall", self._about)
         return dict(fields or await self._call("hgetall", self._frozen))
 
@@ -53,6 +58,7 @@ class Format1:
             await asyncio.sleep(CALL_SECONDS)
 
     async def in_use(self) -> bool:
+        """Whether a gateway of format 1 still holds a lease."""
         now, _ = await self._call("time")
         leases = await self._call("hvals", f"{self._prefix}leases")
         return any(json.loads(lease)["ends"] > now for lease in leases)
@@ -62,11 +68,12 @@ class Format1:
         listed = await self._call("zrange", f"{self._prefix}names", 0, -1)
         names, contents = sorted({*counters, *listed}), Contents()
         for start in range(0, len(names), _BATCH):
-            pipeline = self._link.client.pipeline(transaction=False)
-            for name in (some := names[start : start + _BATCH]):
+            pipeline = self._connection.client.pipeline(transaction=False)
+            some = names[start : start + _BATCH]
+            for name in some:
                 pipeline.hgetall(f"{self._prefix}adapter:{name}")
                 pipeline.smembers(f"{self._prefix}dropped:{name}")
-            async with self._link.calling(_READ_SECONDS):
+            async with self._connection.calling(_READ_SECONDS):
                 found = await pipeline.execute()
             for name, fields, dropped in zip(some, found[::2], found[1::2], strict=True):
                 record = _record(name, int(counters.get(name, 0)), fields)
@@ -76,24 +83,28 @@ class Format1:
         return contents
 
     async def delete(self) -> None:
+        """Delete the fleet's keys of format 1, and none of format 2."""
         cursor = None
         while cursor != 0:
             cursor, keys = await self._call("scan", cursor or 0, f"{self._prefix}[^2]*", _BATCH)
-            if keys := [key for key in keys if key != self._frozen]:
+            keys = [key for key in keys if key != self._frozen]
+            if keys:
                 await self._call("unlink", *keys)
         await self._call("unlink", self._frozen)  # Last, so that a later start finishes the job.
 
 
 def _record(name: str, last: int, fields: Mapping[str, str]) -> Record:
+    """Today's record for a name's hash. `last` is its counter."""
     if not fields:
         return Record(name=name, last=last)
     numbers = sorted(int(key[2:]) for key in fields if key.startswith("v:"))
-    active, staged = int(fields["active"]), tuple(n for n in numbers if f"s:{n}" in fields)
+    active = int(fields["active"])
+    staged = tuple(n for n in numbers if f"s:{n}" in fields)
     return Record(
         name=name,
         last=max(last, *numbers),
         versions={n: Content.model_validate_json(fields[f"v:{n}"]) for n in numbers},
-        # It kept no order of activations. Later versions that served were rolled back from.
+        # Format 1 kept no order of activations. Later versions that served were rolled back from.
         activations=(*(n for n in numbers if n < active and n not in staged), active),
         staged=staged,
         pinned=fields.get("pinned") == "1",

@@ -26,16 +26,21 @@ _SNAPSHOTS, _CHANGES = "registry/snapshots", "registry/changes"
 
 
 class JournalDamaged(OSError):
-    pass
+    """A file of the journal is missing, or fails its checksum."""
 
 
 class Extent(NamedTuple):
+    """How far the journal reaches."""
+
     snapshot: int
+    """The number of the last change that the newest snapshot includes."""
     last: int
     """The number of the last change, or else the snapshot's."""
 
 
 class Journal:
+    """Reads and writes the registry's files in a store."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
 
@@ -47,7 +52,7 @@ class Journal:
         self.store.create(_path(_SNAPSHOTS, 0), _encode(records))
 
     def append(self, number: int, records: Records) -> bool:
-        """Returns False if another change has that number."""
+        """Write the change with this number. Returns False if another change has it."""
         if not self.store.create(_path(_CHANGES, number), _encode(records)):
             return False
         if self._covered(number):  # The number may have been free only because of that.
@@ -62,7 +67,7 @@ class Journal:
         return None if self._covered(number + 1) else changes
 
     def extent(self) -> Extent:
-        """Raises JournalDamaged if a file is missing."""
+        """Find the newest snapshot and the last change. Raises JournalDamaged if a file is gone."""
         changes, snapshots = self._numbers(_CHANGES), self._numbers(_SNAPSHOTS)
         if not snapshots:
             self.store.require_marker()
@@ -75,7 +80,10 @@ class Journal:
         return Extent(snapshot, last)
 
     def load(self, until: int | None = None) -> tuple[int, list[Records]]:
-        """The snapshot followed by the changes since, and the number of the last of them."""
+        """The number of the last change, and the snapshot followed by the changes since.
+
+        With `until`, later changes are left out, unless the snapshot already has them.
+        """
         while True:
             snapshot, last = self.extent()
             last = last if until is None else max(snapshot, min(last, until))
@@ -89,15 +97,18 @@ class Journal:
                     raise
 
     def compact(self, until: int) -> None:
+        """Replace the changes up to that one with a snapshot."""
         number, parts = self.load(until)
         self.write_snapshot(number, merged(parts))
 
     def discard(self) -> None:
+        """Delete the whole journal."""
         for folder in (_SNAPSHOTS, _CHANGES):
             for number in self._numbers(folder):
                 self.store.delete(_path(folder, number))
 
     def write_snapshot(self, number: int, records: Records) -> None:
+        """Write the records as of that change, and delete the files that this replaces."""
         self.store.replace(_path(_SNAPSHOTS, number), _encode(records))
         for folder, newest in ((_SNAPSHOTS, number - 1), (_CHANGES, number)):
             for old in self._numbers(folder):
@@ -105,6 +116,7 @@ class Journal:
                     self.store.delete(_path(folder, old))
 
     def _covered(self, number: int) -> bool:
+        """Whether a snapshot includes that change, whose own file may therefore be gone."""
         return any(snapshot >= number for snapshot in self._numbers(_SNAPSHOTS))
 
     def _numbers(self, folder: str) -> set[int]:
@@ -112,12 +124,15 @@ class Journal:
         return {int(match[1]) for match in matches if match}
 
     def _require(self, folder: str, number: int) -> Records:
-        if (records := self._read(folder, number)) is None:
+        records = self._read(folder, number)
+        if records is None:
             raise JournalDamaged(f"it has lost {_path(folder, number)}")
         return records
 
     def _read(self, folder: str, number: int) -> Records | None:
-        if (data := self.store.read(path := _path(folder, number))) is None:
+        path = _path(folder, number)
+        data = self.store.read(path)
+        if data is None:
             return None
         try:
             lines = zlib.decompress(data, wbits=31).decode().split("\n")

@@ -18,7 +18,12 @@ Every key starts with `lorafleet:{<fleet id>}:2:`.
     writer      the gateway that may write, and in `writer:next` the one whose turn is next
     leader:<app>  the gateway that places adapters on a Serve application's replicas
 
-No call answers from a mirror that is empty, damaged, or behind what this gateway has seen.
+- No call answers from a mirror that is empty, damaged, or behind what this gateway has seen. It
+  raises MirrorOutOfSync, and replay.py repairs the mirror.
+- Damage shows in the keys' sizes: each script records them, and the next one compares.
+- Records change only in `apply`, which moves `position` in the same script, and only from the
+  position that its caller expects. While a repair is under way, `position` is not a number.
+- The writer's lock only spares conflicts. The journal alone decides the order of changes.
 """
 
 import asyncio
@@ -36,57 +41,69 @@ from .connection import CALL_SECONDS, RedisConnection
 from .records import Record, Version
 
 LOCK_SECONDS = 10.0
+"""How long the writer's lock outlasts a gateway that dies with it."""
 _FIELDS_AT_ONCE = 1000
 _VERSION = TypeAdapter(Version)
 
 
-class Unsound(RedisError):
+class MirrorOutOfSync(RedisError):
+    """The mirror is empty, damaged or behind, and cannot answer until it is repaired."""
+
     def __init__(self) -> None:
         super().__init__("Redis has lost data, and is being rebuilt from the store.")
 
 
 class Mirror:
-    def __init__(self, link: RedisConnection, fleet: str) -> None:
-        self.link, self._prefix = link, f"lorafleet:{{{fleet}}}:2:"
+    """One gateway's access to a fleet's keys in Redis."""
+
+    def __init__(self, connection: RedisConnection, fleet: str) -> None:
+        self.connection = connection
+        self._prefix = f"lorafleet:{{{fleet}}}:2:"
         self.seen = 0
         """The highest position that is known to exist."""
         self.suspect = asyncio.Event()
-        """Set when a call has found the mirror unsound."""
+        """Set when a call has found the mirror out of sync."""
         self._keys = [self._prefix + key for key in scripts.KEYS]
         self._scripts: dict[str, Any] = {}
-        self._writer, self._own_turn = secrets.token_hex(8), asyncio.Lock()
+        self._writer = secrets.token_hex(8)
+        self._local_lock = asyncio.Lock()
 
     async def _evaluate(
         self, script: str, keys: Sequence[str], *arguments: object, seconds: float = CALL_SECONDS
     ) -> Any:
         if script not in self._scripts:
-            self._scripts[script] = self.link.client.register_script(script)
-        async with self.link.calling(seconds):
+            self._scripts[script] = self.connection.client.register_script(script)
+        async with self.connection.calling(seconds):
             return await self._scripts[script](keys, arguments)
 
     async def run(self, script: str, *arguments: object, seconds: float = CALL_SECONDS) -> Any:
+        """Run one of the checked scripts, and return its result."""
         reply = await self._evaluate(script, self._keys, self.seen, *arguments, seconds=seconds)
         if not reply:
-            raise self._unsound()
+            raise self._out_of_sync()
         self.seen = max(self.seen, reply[0])
         return reply[1]
 
-    def _unsound(self) -> Unsound:
+    def _out_of_sync(self) -> MirrorOutOfSync:
+        """Ask for a repair, and return the error to raise."""
         self.suspect.set()
-        self.link.on_error()
-        return Unsound()
+        self.connection.on_error()
+        return MirrorOutOfSync()
 
     async def read(
         self, command: str, key: str, *arguments: object, seconds: float = CALL_SECONDS
     ) -> Any:
+        """Run a Redis command that reads one of the mirror's keys."""
         return await self.run(scripts.READ, command, _index(key), *arguments, seconds=seconds)
 
     async def write(self, command: str, key: str, *arguments: object) -> None:
+        """Run a Redis command that changes one of the mirror's keys."""
         await self.run(scripts.WRITE, command, _index(key), *arguments)
 
     async def fields(
         self, key: str, names: Sequence[str], seconds: float = CALL_SECONDS
     ) -> list[str | None]:
+        """The values of these fields of a hash, with None for those that it lacks."""
         found = []
         for start in range(0, len(names), _FIELDS_AT_ONCE):
             some = names[start : start + _FIELDS_AT_ONCE]
@@ -94,7 +111,7 @@ class Mirror:
         return found
 
     async def records(self, names: Sequence[str], seconds: float = CALL_SECONDS) -> list[Record]:
-        """One for each name. An unknown name's is empty."""
+        """The record of each name. An unknown name's record is empty."""
         texts = await self.fields("records", names, seconds)
         async with self._parsing():
             return [
@@ -111,8 +128,9 @@ class Mirror:
     async def everything(self) -> tuple[int, dict[str, str]]:
         """The position, and every record as of that position."""
         arguments = self.seen, "HGETALL", _index("records")
-        if not (reply := await self._evaluate(scripts.READ, self._keys, *arguments, seconds=60)):
-            raise self._unsound()
+        reply = await self._evaluate(scripts.READ, self._keys, *arguments, seconds=60)
+        if not reply:
+            raise self._out_of_sync()
         position, pairs = reply
         async with self._parsing():
             await asyncio.to_thread(_validate_all, pairs[1::2])
@@ -120,11 +138,12 @@ class Mirror:
 
     @asynccontextmanager
     async def _parsing(self) -> AsyncIterator[None]:
+        """Mark the mirror as damaged if the block finds a value that does not parse."""
         try:
             yield
         except ValidationError:
             await self.write("HDEL", "about", "position")
-            raise self._unsound() from None
+            raise self._out_of_sync() from None
 
     async def position(self) -> int | None:
         """The position even if it is behind, or None if the mirror is empty or damaged."""
@@ -143,9 +162,10 @@ class Mirror:
         released: Mapping[str, str] | None = None,
         quiet_seconds: float = 0,
     ) -> bool:
-        """Move from one position to the next. Returns False if the mirror is not at `old`.
+        """Replace records, and move from position `old` to `new`. Returns False if not at `old`.
 
-        `released` has the places of digests that are garbage unless a version has them.
+        `released` has the folders, by digest, of contents that are garbage unless a version has
+        them. For `quiet_seconds`, no garbage is doomed.
         """
         arguments: list[object] = [old, new, quiet_seconds, json.dumps(released or {})]
         for record in records:
@@ -153,17 +173,21 @@ class Mirror:
             arguments += record.name, record.as_json(), _VERSION.dump_json(active) if active else ""
         return bool(await self._evaluate(scripts.APPLY, self._keys, *arguments))
 
-    async def take(self, holder: str, seconds: float, *keys: str) -> bool:
+    async def take_lock(self, holder: str, seconds: float, *keys: str) -> bool:
         """Take or keep a lock, unless another holder has it. A second key holds the next turn."""
-        named, milliseconds = [self._prefix + key for key in keys], max(1, int(seconds * 1000))
+        named = [self._prefix + key for key in keys]
+        milliseconds = max(1, int(seconds * 1000))
         return bool(await self._evaluate(scripts.TAKE, named, holder, milliseconds))
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
-        """Be the only writer. Should Redis lose the lock, the journal still refuses a second."""
+        """Hold the writer's lock, which gateways get in turn.
+
+        Should Redis lose the lock, the journal still refuses a second writer.
+        """
 
         async def take() -> bool:
-            return await self.take(self._writer, LOCK_SECONDS, "writer", "writer:next")
+            return await self.take_lock(self._writer, LOCK_SECONDS, "writer", "writer:next")
 
         async def keep() -> None:
             while True:
@@ -171,7 +195,7 @@ class Mirror:
                 with suppress(RedisError):
                     await take()
 
-        async with self._own_turn:
+        async with self._local_lock:
             while not await take():
                 await asyncio.sleep(0.01)
             keeping = asyncio.create_task(keep())
@@ -184,6 +208,7 @@ class Mirror:
 
 
 def _index(key: str) -> int:
+    """A key's index in a script's KEYS. Lua counts from 1."""
     return scripts.KEYS.index(key) + 1
 
 

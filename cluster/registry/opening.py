@@ -1,4 +1,4 @@
-"""Opens the registry at a gateway's start: checks its base, migrates it, and levels Redis."""
+"""Opens the registry at a gateway's start: checks its base, migrates it, and updates Redis."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -17,30 +17,40 @@ _OTHER_BASE = "The registry belongs to another base model; use another --data-di
 
 
 async def open_registry(registry: Registry, rounded: Sequence[str], layers: str | None) -> None:
-    """`layers` tells dense bases apart; a quantized one has none. Raises StartError."""
-    store, in_store = registry.journal.store, registry.replay.in_store
-    old = Format1(registry.link, registry.fleet)
+    """Make the registry ready for use. Raises StartError.
+
+    `rounded` and `layers` are the base's fingerprints, which must agree with the stored ones. A
+    quantized checkpoint has no `layers`.
+    """
+    store, call_store = registry.journal.store, registry.replay.call_store
+    old = Format1(registry.connection, registry.fleet)
     async with registry.mirror.locked():
-        marker, about = await in_store(store.require_marker), await old.about()
+        marker = await call_store(store.require_marker)
+        about = await old.about()
         known = about if marker["format"] == 1 else marker
         _require_same_base(known, rounded, layers)
         if marker["format"] == 1 and about:  # After a downgrade, these are out of date.
-            await in_store(registry.journal.discard)
+            await call_store(registry.journal.discard)
             await registry.mirror.clear("migrating")
+
         mirrored = await registry.mirror.position() is not None
-        begun = mirrored or await in_store(registry.journal.exists)
-        if not (begun or about) and await in_store(store.has_adapters):
+        begun = mirrored or await call_store(registry.journal.exists)
+        if not (begun or about) and await call_store(store.has_adapters):
             raise StartError(_no_registry(store.url, marker["format"]))
         if "rounded" not in marker:  # First, so that no gateway of format 1 can start from now on.
-            base = {"rounded": known.get("rounded", " ".join(rounded))}
-            base["layers"] = known.get("layers")
-            await in_store(store.update_marker, {"format": FORMAT, **base})
+            fields = {
+                "format": FORMAT,
+                "rounded": known.get("rounded", " ".join(rounded)),
+                "layers": known.get("layers"),
+            }
+            await call_store(store.update_marker, fields)
+
         migrated = await _migrate(old) if about and not begun else Contents()
         if not begun:
-            await in_store(registry.journal.begin, migrated.records)
+            await call_store(registry.journal.begin, migrated.records)
         if migrated.records:
             await registry.replay.rebuild("in format 1")
-        await registry.replay.level()
+        await registry.replay.synchronize()
     await registry.replay.audit(contents=True)
     for name, error in migrated.errors.items():
         await registry.mirror.run(scripts.NOTE_ERROR, name, error)
@@ -68,16 +78,18 @@ def _require_same_base(
 
 
 async def _adopt_layers(registry: Registry, layers: str) -> None:
+    """Tie a registry that knows no `layers` fingerprint to this one, if it holds no adapters."""
     if await registry.count():
         logger.warning(
             "The adapters were registered on a quantized checkpoint, so a fine-tune that is "
             "merged into this base's layers would go unnoticed."
         )
     else:
-        await registry.replay.in_store(registry.journal.store.update_marker, {"layers": layers})
+        await registry.replay.call_store(registry.journal.store.update_marker, {"layers": layers})
 
 
 async def _migrate(old: Format1) -> Contents:
+    """Stop gateways of format 1 from changing their registry, and read it."""
     await old.freeze()
     contents = await old.read()
     logger.info("Migrating %d names from format 1 to format %d.", len(contents.records), FORMAT)
@@ -85,6 +97,7 @@ async def _migrate(old: Format1) -> Contents:
 
 
 def _no_registry(url: str, store_format: int) -> str:
+    """The error for a store that holds adapters' files and no names for them."""
     if store_format == 1:
         fault = "whose names only its own Redis has; start with that --redis-url or --data-dir"
     else:

@@ -1,4 +1,4 @@
-"""What the registry knows about adapters."""
+"""What the registry knows about adapters. `Record` and its parts are stored as JSON."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -9,6 +9,8 @@ from ...kernels.weights import Footprint
 
 
 class Origin(NamedTuple):
+    """Where an adapter's files were copied from."""
+
     source: str
     commit: str | None = None
 
@@ -18,33 +20,40 @@ class Content(BaseModel, frozen=True):
 
     digest: str
     place: str
-    """Its folder in the store."""
+    """The name of its folder in the store."""
     bytes: int
+    """The size of its files."""
     own_bytes: tuple[int, int]
-    """In memory: with a 16-bit --dtype, and with float32."""
+    """Its size in memory without whole tables: with a 16-bit --dtype, and with float32."""
     tables: tuple[tuple[str, tuple[int, int]], ...]
-    """The digest and the bytes of each whole table."""
+    """The digest of each whole embedding or head, and its size in the same two types."""
     vocab_size: int
     features: tuple[str, ...]
     warnings: tuple[str, ...]
     source: str
     commit: str | None = None
-    """Of a source on the hub."""
+    """The commit that was read, if the source is on the hub."""
     created: int
+    """The time of its registration, in seconds since 1970."""
     note: str | None = None
 
-    def footprint(self, exact: bool) -> Footprint:
-        return Footprint(self.own_bytes[exact], {key: both[exact] for key, both in self.tables})
+    def footprint(self, float32: bool) -> Footprint:
+        """What it takes of a replica's memory, with or without --dtype float32."""
+        width = 1 if float32 else 0
+        tables = {digest: sizes[width] for digest, sizes in self.tables}
+        return Footprint(self.own_bytes[width], tables)
 
 
 @dataclass(frozen=True)
 class Version:
+    """One numbered version of a name, as a request resolves it."""
+
     name: str
     number: int
     content: Content
     pinned: bool = False
     min_replicas: int = 0
-    """Like `pinned`, it belongs to the name, and applies to whichever version is active."""
+    """A setting of the name, like `pinned`, which applies to whichever version is active."""
 
 
 class Flag(BaseModel, frozen=True):
@@ -52,7 +61,7 @@ class Flag(BaseModel, frozen=True):
 
     source: str
     digest: str | None
-    """None if format 1 noted the flag."""
+    """The digest of what the source held. None if format 1 noted the flag."""
 
 
 class Record(BaseModel, frozen=True):
@@ -63,7 +72,7 @@ class Record(BaseModel, frozen=True):
     """The highest number that a version has ever had."""
     versions: dict[int, Content] = {}
     activations: tuple[int, ...] = ()
-    """The way back: the active version is last, and a rollback goes to the one before it."""
+    """The versions that have served, in order. The last is active, and rollbacks go backwards."""
     staged: tuple[int, ...] = ()
     """The versions that have never been active."""
     pinned: bool = False
@@ -78,17 +87,20 @@ class Record(BaseModel, frozen=True):
 
     @property
     def rollback_target(self) -> int | None:
+        """The version that a rollback without a number would activate."""
         return self.activations[-2] if len(self.activations) > 1 else None
 
     def version(self, number: int) -> Version | None:
-        if (content := self.versions.get(number)) is None:
+        if number not in self.versions:
             return None
-        return Version(self.name, number, content, self.pinned, self.min_replicas)
+        return Version(self.name, number, self.versions[number], self.pinned, self.min_replicas)
 
     def number_of(self, digest: str) -> int | None:
+        """The number of the kept version that has this content, if one does."""
         return next((n for n, content in self.versions.items() if content.digest == digest), None)
 
     def but(self, **fields: object) -> Self:
+        """A copy with these fields changed."""
         return self.model_copy(update=fields)
 
     def as_json(self) -> str:
@@ -108,6 +120,7 @@ class Change:
 
     @property
     def dropped(self) -> list[int]:
+        """The numbers of the versions that the change removed."""
         return sorted(self.before.versions.keys() - self.after.versions.keys())
 
     @property
@@ -117,3 +130,8 @@ class Change:
         if old and new and old.content.digest != new.content.digest:
             return old.content.digest
         return None
+
+
+def storable(text: str) -> str:
+    """Text that UTF-8 can hold. A path, or a quote from a JSON file, may have lone surrogates."""
+    return text.encode(errors="replace").decode()

@@ -12,11 +12,18 @@ from ..names import unknown
 from .records import Content, Record, Version
 
 Mode = Literal["activate", "stage", "create", "once"]
-"""What publishing does to a name that exists: switch to the content, only add it, do nothing, or
-switch to it unless the name has had it."""
+"""What publishing content does to a name that exists.
+
+    activate  switches to the content
+    stage     adds it as a version, and leaves the active one
+    create    does nothing
+    once      switches to it, unless the name has ever had it
+"""
 
 DIGEST_START = 16
+"""Characters of a dropped version's digest that its name remembers."""
 MOST_DROPPED = 1000
+"""Most dropped versions that a name remembers."""
 
 
 @dataclass(frozen=True)
@@ -31,21 +38,29 @@ class Steering:
 
 
 def has_had(record: Record, digest: str) -> bool:
+    """Whether the name has this content now, or had it in a version that has been dropped."""
     if record.flag and record.flag.digest == digest:
         return True
     return record.number_of(digest) is not None or digest[:DIGEST_START] in record.dropped
 
 
 def refuses(record: Record, digest: str, mode: Mode) -> bool:
+    """Whether publishing this content in this mode leaves the record as it is."""
     if mode == "once":
         return has_had(record, digest)
     return mode == "create" and bool(record.versions)
 
 
 def publish(record: Record, content: Content, mode: Mode, keep: int) -> Record:
+    """Add content as the next version, or reuse the version that has it, and keep `keep` versions.
+
+    Versions that never served are dropped first, and then the oldest. This one, the active one and
+    the rollback's target always stay.
+    """
     if refuses(record, content.digest, mode):
         return record
-    if (number := record.number_of(content.digest)) is None:
+    number = record.number_of(content.digest)
+    if number is None:
         number = record.last + 1
         record = record.but(last=number, staged=(*record.staged, number))
     else:
@@ -56,11 +71,13 @@ def publish(record: Record, content: Content, mode: Mode, keep: int) -> Record:
     if mode != "stage" or not record.activations:
         record = _activate(record, number)
     spared = {number, *record.activations[-2:]}
-    first_to_go = sorted(record.versions.keys() - spared, key=lambda n: (n not in record.staged, n))
+    others = record.versions.keys() - spared
+    first_to_go = [*sorted(others & set(record.staged)), *sorted(others - set(record.staged))]
     return _without(record, first_to_go[: max(0, len(record.versions) - keep)])
 
 
 def steer(record: Record, steering: Steering) -> Record:
+    """Activate or roll back a version, and set the name's placement."""
     _require(record, steering.version)
     if steering.rollback:
         record = _roll_back(record, steering.version)
@@ -87,6 +104,7 @@ def delete(record: Record, number: int | None) -> Record:
 
 
 def _require(record: Record, number: int | None) -> None:
+    """Raise NotFound unless the name exists, and that version of it."""
     if not record.versions or (number is not None and number not in record.versions):
         raise unknown(record.name if number is None else f"{record.name}@{number}")
 
@@ -99,9 +117,10 @@ def _activate(record: Record, number: int) -> Record:
 
 
 def _roll_back(record: Record, number: int | None) -> Record:
-    """Versions that a rollback leaves or passes are no longer on the way back."""
+    """Activate an earlier version. Later rollbacks skip the versions that this leaves or passes."""
     way_back, active = record.activations, record.activations[-1]
-    if (target := number or record.rollback_target) is None:
+    target = number or record.rollback_target
+    if target is None:
         raise Conflict(
             f'Adapter "{record.name}" keeps no version that served before {active} and has not '
             "been rolled back from; name the version to activate."
@@ -114,6 +133,7 @@ def _roll_back(record: Record, number: int | None) -> Record:
 
 
 def _without(record: Record, numbers: Sequence[int]) -> Record:
+    """Drop versions, and remember their digests for `has_had`."""
     if not numbers:
         return record
     gone = [record.versions[number].digest[:DIGEST_START] for number in numbers]
@@ -126,28 +146,29 @@ def _without(record: Record, numbers: Sequence[int]) -> Record:
 
 
 def require_room_to_pin(
-    old: Version | None, new: Version, others: Sequence[Version], room: Capacity, exact: bool
+    old: Version | None, new: Version, others: Sequence[Version], room: Capacity, float32: bool
 ) -> None:
-    """Pins leave a slot and a place for whole tables, and fit the memory.
+    """Raise NoRoomToPin unless the pins fit the memory and leave a slot and a place for tables.
 
-    They count as slots do: by content, whatever its names, and a shared table once. Pins that
-    already take too much, as after a restart with fewer slots, stay unless they grow.
+    A name's active version changes from `old` to `new`, beside the `others`. Pins count as slots
+    do: by content, whatever its names, and a shared table once. Pins that already take too much,
+    as after a restart with fewer slots, stay unless they grow.
     """
     limits = (
         (room.slots - 1, f"no unpinned slot: --max-loras is {room.slots}"),
         (room.heads - 1, f"no unpinned place for whole tables: --max-heads is {room.heads}"),
         (room.bytes, f"no memory for adapters, which have {size(room.bytes)}; {room.remedy}"),
     )
-    before, after = _pinned_use([*others, old], exact), _pinned_use([*others, new], exact)
+    before, after = _pinned_use([*others, old], float32), _pinned_use([*others, new], float32)
     for (limit, lacking), had, wants in zip(limits, before, after, strict=True):
         if wants > had and wants > limit:
             raise NoRoomToPin(f'The pin of "{new.name}" would leave {lacking}.')
 
 
-def _pinned_use(versions: Sequence[Version | None], exact: bool) -> tuple[int, int, int]:
+def _pinned_use(versions: Sequence[Version | None], float32: bool) -> tuple[int, int, int]:
     """The slots, the places for whole tables and the bytes that the pinned versions take."""
     footprints = {
-        version.content.digest: version.content.footprint(exact)
+        version.content.digest: version.content.footprint(float32)
         for version in versions
         if version and version.pinned
     }.values()

@@ -1,13 +1,23 @@
 """The Lua scripts behind the mirror. Redis runs each alone. mirror.py describes the keys.
 
-A script that touches the mirror first checks that it is whole, and at least at the position in
-its first argument. It returns `{position, result}`, or `{}` if the check fails.
+A script that starts with _CHECKED first checks that the mirror is whole, and at least at the
+position in its first argument. It returns `{position, result}`, or `{}` if the check fails.
 """
 
 KEYS = (
-    *("about", "records", "active", "names", "steered", "errors"),
-    *("references", "places", "garbage", "doomed", "leases"),
+    "about",
+    "records",
+    "active",
+    "names",
+    "steered",
+    "errors",
+    "references",
+    "places",
+    "garbage",
+    "doomed",
+    "leases",
 )
+"""The mirror's keys, in the order in which a script gets them."""
 
 _PRELUDE = f"""
 local {", ".join(KEYS)} = unpack(KEYS)
@@ -43,6 +53,7 @@ local function clock()
   return time[1] + time[2] / 1e6
 end
 """
+"""Names the keys, and sets `position`, which is false if the mirror is empty or damaged."""
 
 _CHECKED = (
     _PRELUDE
@@ -52,9 +63,11 @@ position = tonumber(position or '')
 if not position or position < least then return {} end
 """
 )
+"""The prelude, and the check against the position in the first argument."""
 
 
 def _writing(body: str) -> str:
+    """A checked script whose body may change keys. It records their new sizes afterwards."""
     return (
         f"{_CHECKED}local result = (function()\n{body}end)()\nseal()\nreturn {{position, result}}"
     )
@@ -62,7 +75,9 @@ def _writing(body: str) -> str:
 
 _COMMAND = "redis.call(ARGV[1], KEYS[tonumber(ARGV[2])], unpack(ARGV, 3))"
 READ = f"{_CHECKED}return {{position, {_COMMAND}}}"
+"""Runs one command that reads a key. Arguments: the command, the key's index, and the rest."""
 WRITE = _writing(f"return {_COMMAND}\n")
+"""Runs one command that changes a key, with the same arguments as READ."""
 
 CLEAR = (
     _PRELUDE
@@ -71,6 +86,7 @@ redis.call('UNLINK', unpack(KEYS))
 redis.call('HSET', about, 'position', ARGV[1], 'sizes', sizes(), 'stamp', 0)
 """
 )
+"""Empties the mirror, and sets its position to the argument."""
 
 APPLY = (
     _PRELUDE
@@ -120,6 +136,7 @@ seal()
 return 1
 """
 )
+"""Replaces records, and moves the position on. `Mirror.apply` describes the arguments."""
 
 RESERVE = _writing("""
 local digest, place = unpack(ARGV)
@@ -127,6 +144,7 @@ redis.call('HSETNX', places, digest, place)
 if redis.call('HEXISTS', references, digest) == 0 then discard(digest) end
 return redis.call('HGET', places, digest)
 """)
+"""Returns a digest's folder, or gives it the one proposed. Until published, it is garbage."""
 
 RENEW = _writing("""
 local holder, seconds, lease = ARGV[1], tonumber(ARGV[2]), cjson.decode(ARGV[3])
@@ -161,6 +179,7 @@ for _, digest in ipairs(redis.call('ZRANGEBYSCORE', garbage, 0, seen)) do
 end
 return redis.call('SRANDMEMBER', doomed, 1000)
 """)
+"""Renews a lease, dooms the garbage that every lease has given up, and returns doomed folders."""
 
 NOTE_ERROR = _writing("""
 local name, message = unpack(ARGV)
@@ -170,6 +189,7 @@ if redis.call('HGET', errors, name) ~= message and redis.call('HEXISTS', active,
 end
 return 1
 """)
+"""Keeps a name's last load error, unless the name has been deleted."""
 
 TAKE = """
 local lock, next_turn, holder, milliseconds = KEYS[1], KEYS[2], unpack(ARGV)
@@ -192,7 +212,9 @@ set(lock, milliseconds)
 if waiting == holder then redis.call('DEL', next_turn) end
 return 1
 """
+"""Takes or extends a lock, and returns 1 if it did. A second key holds who is next in line."""
 
 RELEASE = """
 if redis.pcall('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end
 """
+"""Frees a lock, if the argument is its holder."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 @contextmanager
 def claimed_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """A new folder that this process keeps locked until the block ends, and then removes."""
     remove_abandoned(parent, prefix)
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
@@ -23,6 +24,7 @@ def claimed_folder(parent: Path, prefix: str) -> Iterator[Path]:
 
 
 def remove_abandoned(parent: Path, prefix: str) -> None:
+    """Remove the folders with this prefix whose processes have ended."""
     for folder in parent.glob(f"{prefix}*"):
         with suppress(OSError), (folder / "claim").open("r+") as claim:
             fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)

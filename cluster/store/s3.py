@@ -16,6 +16,7 @@ SCHEME = "s3://"
 PART_BYTES = 8 * 2**20
 """The size of an upload's parts, which are small enough to meet the client's deadline."""
 _MOST_FOLDERS = 200
+"""Most folders that are searched below an S3 source."""
 _TEMPLATES = PurePosixPath(TOOL_TEMPLATE_FILES[0]).parent.name
 
 
@@ -32,6 +33,7 @@ def parse_url(url: str) -> tuple[str, ...] | None:
 
 
 def filesystem() -> Any:
+    """A new fsspec file system for S3, which caches no listings."""
     from .s3_client import Client  # s3fs takes half a second to import.
 
     system = Client(
@@ -40,7 +42,7 @@ def filesystem() -> Any:
         config_kwargs={"retries": {"mode": "standard", "total_max_attempts": 3}},
         max_concurrency=1,  # Or s3fs buffers 500 MiB of a large file, and never resumes it.
     )
-    system.retries = 2  # Its own cover broken replies, and botocore's the server's faults.
+    system.retries = 2  # s3fs's retries cover broken replies, and botocore's the server's faults.
     return system
 
 
@@ -54,7 +56,8 @@ def list_adapters(system: Any, prefix: str) -> dict[PurePosixPath, int]:
         if len(folders) > _MOST_FOLDERS:
             raise AdapterError(f"The source holds over {_MOST_FOLDERS} folders; name one adapter.")
         below = []
-        for entry in system.ls(here := str(prefix / folder), detail=True):
+        here = str(prefix / folder)
+        for entry in system.ls(here, detail=True):
             parent, _, name = entry["name"].rpartition("/")
             if parent != here or not name or not parse_url(entry["name"]):
                 continue
@@ -64,13 +67,13 @@ def list_adapters(system: Any, prefix: str) -> dict[PurePosixPath, int]:
                 sizes[folder / name] = entry["size"]
         deeper = len(folder.parts) < MAX_DEPTH and PurePosixPath(CONFIG_FILE) not in sizes
         templates = folder / _TEMPLATES if folder / CONFIG_FILE in sizes else None
-        folders += [each for each in below if deeper or each == templates]
+        folders += [child for child in below if deeper or child == templates]
     return sizes
 
 
 @contextmanager
 def as_os_errors() -> Iterator[None]:
-    """s3fs turns a server's refusals into OSErrors, but lets its libraries' own errors through."""
+    """Turn every error of s3fs and the libraries below it into an OSError."""
     try:
         yield
     except BotoCoreError as cause:  # Its timeouts are OSErrors, but no ConnectionErrors.

@@ -8,12 +8,13 @@ from typing import Any
 from s3fs import S3FileSystem
 
 REQUEST_SECONDS = 17.0
-"""For one request with all its retries. A download may first stall for `read_timeout`."""
+"""The deadline of one request with its retries. A download may first stall for `read_timeout`."""
 _PAUSE_SECONDS = 2.0
+"""How long requests fail at once after the server has been found silent."""
 
 
 class Client(S3FileSystem):  # type: ignore[misc]
-    """Once the server has fallen silent, calls that were queued behind that one fail at once."""
+    """An S3 file system whose requests time out, and fail at once behind one that has."""
 
     read_timeout = 8
     _answered_at = _silent_until = -math.inf

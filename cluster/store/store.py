@@ -1,12 +1,12 @@
-"""The adapters' own files, by content. A better loader can so be applied to old data.
+"""The store: a folder or S3 prefix with adapters' own files, so a better loader suits old data.
 
 fleet.json                  the format, the fleet's id and its base's fingerprints
 adapters/<digest>-<token>/  one adapter's files, as they were given
 registry/                   every name's record, as journal.py describes
 staging/                    in a folder store: copies that are still being checked
 
-The registry draws the token. Content that returns after its collection gets a new one, so a slow
-removal can never hit files that were written since.
+An adapter's folder name is called its place, and the registry draws the token in it. Content that
+returns after its collection gets a new one, so a slow removal can never hit newer files.
 """
 
 import hashlib
@@ -27,6 +27,7 @@ from . import s3
 from .watchdog import Watchdog
 
 FORMAT = 2
+"""The newest layout of a store that this release reads, and the one that it writes."""
 _MARKER = "fleet.json"
 
 T = TypeVar("T")
@@ -44,15 +45,20 @@ def digest_files(files: Sequence[Path]) -> str:
 
 
 class Store(ABC):
-    """Every call blocks. Those that say nothing else raise OSError."""
+    """What a folder and S3 have in common. Every call blocks, and by default raises OSError."""
 
     def __init__(self, url: str, files: Any, root: str) -> None:
+        """`files` is an fsspec file system, and `root` is the store's path in it."""
         self.url, self._files, self._root = url, files, root
 
     def open(self, base: str) -> str:
-        """Returns the fleet's id, which is new in an empty store. Raises StartError."""
+        """Check that the store suits the base with this fingerprint, and return its fleet's id.
+
+        An empty store becomes a new fleet. Raises StartError.
+        """
         try:
-            if (fields := self.marker()) is None:
+            fields = self.marker()
+            if fields is None:
                 fields = self._mark(base)
         except OSError as cause:
             raise StartError(
@@ -75,6 +81,7 @@ class Store(ABC):
         return str(fields["fleet"])
 
     def _mark(self, base: str) -> dict[str, Any]:
+        """Write a new fleet's marker, and return the one that won if gateways raced."""
         used = self.has_adapters() or self.listing("registry")
         if used and self.marker() is None:  # A new id would disown them all.
             raise StartError(f"The store in {self.url} has lost its {_MARKER}; restore it.")
@@ -83,20 +90,25 @@ class Store(ABC):
         return self.marker() or {}
 
     def marker(self) -> dict[str, Any] | None:
-        if (text := self.read(_MARKER)) is None:
+        """The fields of fleet.json: None if it is missing, and empty if it is damaged."""
+        text = self.read(_MARKER)
+        if text is None:
             return None
         with suppress(ValueError):
-            if isinstance(fields := json.loads(text), dict):
+            fields = json.loads(text)
+            if isinstance(fields, dict):
                 return fields
         return {}
 
     def require_marker(self) -> dict[str, Any]:
         """The marker's fields. A folder without a marker may be a bare mount point."""
-        if not (fields := self.marker()):
+        fields = self.marker()
+        if not fields:
             raise OSError(f"its {_MARKER} is missing or damaged")
         return fields
 
     def update_marker(self, fields: dict[str, Any]) -> None:
+        """Add or replace fields of fleet.json."""
         self.replace(_MARKER, json.dumps(self.require_marker() | fields).encode())
 
     def read(self, name: str) -> bytes | None:
@@ -122,7 +134,8 @@ class Store(ABC):
             self._write(name, data, exclusive=True)
         except OSError:
             # S3 servers differ in how they refuse, and a retried write is refused by its first try.
-            if (found := self.read(name)) is None:
+            found = self.read(name)
+            if found is None:
                 raise
             return found == data
         return True
@@ -140,16 +153,19 @@ class Store(ABC):
             return bool(self._files.find(f"{self._root}/adapters"))
 
     def folder(self, place: str) -> str:
+        """The path of a place, in the store's file system."""
         return f"{self._root}/adapters/{place}"
 
     def remove(self, place: str) -> None:
+        """Delete a place and its files, if it exists."""
         with suppress(FileNotFoundError), s3.as_os_errors():
             self._files.rm(self.folder(place), recursive=True)
             if self._files.find(self.folder(place)):  # s3fs ignores each key's refusal.
                 raise PermissionError("it refuses to delete them")
 
     @abstractmethod
-    def _write(self, name: str, data: bytes, exclusive: bool) -> None: ...
+    def _write(self, name: str, data: bytes, exclusive: bool) -> None:
+        """Write a whole file durably. If `exclusive`, fail where the file exists."""
 
     @abstractmethod
     def bounded(self, call: Callable[..., T], *arguments: object) -> T:
@@ -161,11 +177,11 @@ class Store(ABC):
 
     @abstractmethod
     def commit(self, staged: Path, place: str) -> None:
-        """Once this returns, the files outlast a power cut. A damaged earlier copy is replaced."""
+        """Move or copy a staged adapter to its place, durably. A damaged copy there is replaced."""
 
 
 class FolderStore(Store):
-    """fsspec has no way to make a write durable, so writes go past it."""
+    """A store in a local or mounted folder. Writes bypass fsspec, which cannot sync them."""
 
     def __init__(self, root: Path) -> None:
         super().__init__(str(root), LocalFileSystem(), str(root))
@@ -210,13 +226,15 @@ class FolderStore(Store):
         except OSError:
             if not target.is_dir():
                 raise
-            for name in names:
+            for name in names:  # A repair: the folder stays, since loads may be reading it.
                 (staged / name).replace(target / name)
         _sync(target)
         _sync(target.parent)
 
 
 class S3Store(Store):
+    """A store below a prefix of an S3 bucket."""
+
     def __init__(self, parts: Sequence[str]) -> None:
         super().__init__(s3.SCHEME + "/".join(parts), s3.filesystem(), "/".join(parts))
 
@@ -238,15 +256,18 @@ class S3Store(Store):
                 self._files.put_file(str(path), key, chunksize=s3.PART_BYTES)
 
     def download(self, place: str, target: Path) -> None:
+        """Copy a place's files into a local folder."""
         with s3.as_os_errors():
             for path in self._files.find(self.folder(place)):
                 self._files.get_file(path, str(target / path.rpartition("/")[2]))
 
 
 def locate_store(url: str) -> Store:
+    """The store that --store-url names, without touching it. Raises StartError for a bad URL."""
     if url.startswith(s3.SCHEME) and (parts := s3.parse_url(url)):
         return S3Store(parts)
-    if "://" in (path := url.removeprefix("file://")):  # Not quoted: it may hold a secret.
+    path = url.removeprefix("file://")
+    if "://" in path:  # The error does not quote it, since it may hold a secret.
         raise StartError("--store-url must be a folder, or look like s3://BUCKET/PREFIX.")
     return FolderStore(Path(path).expanduser().absolute())
 
@@ -260,6 +281,7 @@ def _make_private(folder: Path) -> None:
 
 
 def _rename_exclusively(draft: Path, target: Path) -> None:
+    """Give a file its final name, or raise OSError if that name is taken."""
     try:
         os.link(draft, target)  # Unlike a rename, it never replaces.
     except OSError:
@@ -269,6 +291,7 @@ def _rename_exclusively(draft: Path, target: Path) -> None:
 
 
 def _sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -12,12 +12,16 @@ from concurrent.futures import Future, wait
 from typing import TypeVar
 
 PROBE_EVERY_SECONDS = 1.0
+"""How often the file system is probed while a call is slow."""
 SILENCE_SECONDS = 20.0
+"""A file system that leaves a probe unanswered for this long counts as hung."""
 
 T = TypeVar("T")
 
 
 class Watchdog:
+    """Runs calls to one file system, and fails them all while it hangs."""
+
     def __init__(self, probe: Callable[[], object]) -> None:
         """`probe` is a call that returns quickly unless the file system hangs."""
         self._probe, self._lock = probe, threading.Lock()
@@ -25,6 +29,7 @@ class Watchdog:
         self._probed_at = -math.inf
 
     def run(self, call: Callable[..., T], *arguments: object) -> T:
+        """Return the call's result, or raise ConnectionAbortedError if the file system hangs."""
         self._require_answering()
         work = _in_thread(call, *arguments)
         while not wait([work], PROBE_EVERY_SECONDS).done:
@@ -45,7 +50,7 @@ class Watchdog:
 
 
 def _in_thread(call: Callable[..., T], *arguments: object) -> Future[T]:
-    """Unlike an executor's threads, this one does not keep the process from ending."""
+    """Run a call on a new thread that, unlike an executor's, lets the process end without it."""
     outcome = Future[T]()
 
     def run() -> None:

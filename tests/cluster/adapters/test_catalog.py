@@ -277,7 +277,7 @@ def test_after_a_refused_connection_the_next_request_asks_redis_again(gateways, 
         async with gateways(2) as (changer, reader):
             await put(reader, "a", folders[0]), await put(changer, "a", folders[1])
             with suppress(redis.ConnectionError):
-                async with reader.registry.link.calling():
+                async with reader.registry.connection.calling():
                     raise redis.ConnectionError
             assert (await reader.resolve("a")).number == 2
 
@@ -301,7 +301,7 @@ def test_until_redis_is_rebuilt_learned_names_serve_and_all_else_is_refused(
             for name in "abcd":
                 await put(earlier, name, folders[0])
             await earlier.registry.steer("d", Steering(pinned=True))
-            await restarted._lookups._learn()
+            await restarted._names._learn()
             (tmp_path / "registry").rename(tmp_path / "away")
             lose(redis_url, registry := restarted.registry)
             assert [(await restarted.resolve(name)).number for name in "abd"] == [1, 1, 1]
