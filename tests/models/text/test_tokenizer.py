@@ -33,11 +33,11 @@ def tokenizers(base):
 
 
 def with_tool_token(base, folder):
-    own = AutoTokenizer.from_pretrained(base)
-    own.add_special_tokens({"eos_token": "<tool>"})
-    own.chat_template = "{{ bos_token }}Q: {{ messages[0].content }}{{ eos_token }}"
-    own.save_pretrained(folder)
-    return own
+    saved = AutoTokenizer.from_pretrained(base)
+    saved.add_special_tokens({"eos_token": "<tool>"})
+    saved.chat_template = "{{ bos_token }}Q: {{ messages[0].content }}{{ eos_token }}"
+    saved.save_pretrained(folder)
+    return saved
 
 
 def render(tokenizer):
@@ -53,14 +53,14 @@ def expected_ids(tokenizer):
 
 
 def test_adapters_tokens_template_and_settings_apply_to_it_alone(tmp_path, base, tokenizers):
-    own = with_tool_token(base, tmp_path)
+    saved = with_tool_token(base, tmp_path)
     (tmp_path / GENERATION).write_text('{"eos_token_id": 9, "temperature": 0.1, "top_k": null}')
     adapter = tokenizers.for_adapter(tmp_path)
-    assert chat_ids(adapter) == expected_ids(own)
-    assert adapter.end_ids == {tiny.EOS, 7, 9, own.eos_token_id}
+    assert chat_ids(adapter) == expected_ids(saved)
+    assert adapter.end_ids == {tiny.EOS, 7, 9, saved.eos_token_id}
     assert adapter.defaults == {"temperature": 0.1, "top_k": 20}
     assert chat_ids(tokenizers.base) == expected_ids(AutoTokenizer.from_pretrained(base))
-    assert own.eos_token_id not in chat_ids(tokenizers.base)
+    assert saved.eos_token_id not in chat_ids(tokenizers.base)
     assert tokenizers.base.end_ids == {tiny.EOS, 7}
     assert tokenizers.base.defaults == {"temperature": 0.7, "top_k": 20}
 
@@ -75,11 +75,11 @@ def test_copy_of_the_bases_tokenizer_shares_its_vocabulary(tmp_path, base, famil
         for name in ("tokenizer.json", SETTINGS, TEMPLATE):
             shutil.copy(base / name, folder)
     elif copy != "none":
-        own = AutoTokenizer.from_pretrained(base)
+        saved = AutoTokenizer.from_pretrained(base)
         if copy == "after-training":
-            own.pad_token = own.eos_token
-            own("the user", truncation=True, padding="max_length", max_length=3)
-        own.save_pretrained(folder)
+            saved.pad_token = saved.eos_token
+            saved("the user", truncation=True, padding="max_length", max_length=3)
+        saved.save_pretrained(folder)
     tokenizers = Tokenizers(base)
     adapter = tokenizers.for_adapter(folder)
     assert adapter.vocabulary is tokenizers.base.vocabulary
@@ -154,18 +154,18 @@ def test_resaved_llama_tokenizer_keeps_the_bases_space_after_special_tokens(tmp_
 @pytest.mark.parametrize("change", ["normalizer", "split_special_tokens"])
 def test_adapter_that_changed_the_pipeline_keeps_its_own(tmp_path, base, change):
     base, folder = shutil.copytree(base, tmp_path / "base"), tmp_path / "adapter"
-    own = tiny.make_tokenizer()
+    saved = tiny.make_tokenizer()
     if change == "normalizer":
         tiny.edit_json(base / "config.json", model_type="qwen2")
-        own.backend_tokenizer.normalizer = normalizers.Lowercase()
-    own.save_pretrained(folder)
+        saved.backend_tokenizer.normalizer = normalizers.Lowercase()
+    saved.save_pretrained(folder)
     tiny.edit_json(folder / SETTINGS, split_special_tokens=change == "split_special_tokens")
     tokenizers, ids = Tokenizers(base), AutoTokenizer.from_pretrained(folder).encode(PROSE)
     assert tokenizers.for_adapter(folder).encode(PROSE) == ids != tokenizers.base.encode(PROSE)
 
 
 @pytest.mark.parametrize(
-    ("bases", "own", "temperatures"),
+    ("bases", "saved", "temperatures"),
     [
         (True, {"do_sample": False}, (0.7, 0)),
         (True, {"do_sample": False, "temperature": 0.5}, (0.7, 0)),
@@ -176,25 +176,25 @@ def test_adapter_that_changed_the_pipeline_keeps_its_own(tmp_path, base, change)
         (False, {"temperature": 0.5}, (0, 0.5)),
     ],
 )
-def test_do_sample_false_makes_the_default_greedy(tmp_path, base, bases, own, temperatures):
+def test_do_sample_false_makes_the_default_greedy(tmp_path, base, bases, saved, temperatures):
     base = shutil.copytree(base, tmp_path / "base")
     tiny.edit_json(base / GENERATION, do_sample=bases)
-    (tmp_path / GENERATION).write_text(json.dumps(own))
+    (tmp_path / GENERATION).write_text(json.dumps(saved))
     tokenizers = Tokenizers(base)
-    found = [each.defaults for each in (tokenizers.base, tokenizers.for_adapter(tmp_path))]
-    assert found == [{"temperature": each, "top_k": 20} for each in temperatures]
+    found = [model.defaults for model in (tokenizers.base, tokenizers.for_adapter(tmp_path))]
+    assert found == [{"temperature": value, "top_k": 20} for value in temperatures]
 
 
 def test_the_bases_older_token_map_does_not_undo_an_adapters_end_token(tmp_path, base):
     model = shutil.copytree(base, tmp_path / "model")
     (model / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
-    own = AutoTokenizer.from_pretrained(model)
-    own.eos_token = "<turn>"
-    own.save_pretrained(tmp_path / "adapter")
+    saved = AutoTokenizer.from_pretrained(model)
+    saved.eos_token = "<turn>"
+    saved.save_pretrained(tmp_path / "adapter")
     (tmp_path / "adapter/tokenizer.json").unlink()
     adapter = Tokenizers(model).for_adapter(tmp_path / "adapter")
-    assert own.eos_token_id in adapter.end_ids
-    assert chat_ids(adapter) == expected_ids(own)
+    assert saved.eos_token_id in adapter.end_ids
+    assert chat_ids(adapter) == expected_ids(saved)
 
 
 def test_spare_rows_are_spelled_apart(tokenizers):
@@ -253,12 +253,12 @@ def test_servers_template_replaces_copies_of_the_bases_but_no_other(tmp_path, ba
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_tokenizer_code_never_runs(tmp_path, base, tokenizers, listed):
-    own = with_tool_token(base, tmp_path)
+    saved = with_tool_token(base, tmp_path)
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     classes = ["own.Slow", "own.Fast"]
     code = classes if listed else {"AutoTokenizer": classes}
     tiny.edit_json(tmp_path / SETTINGS, tokenizer_class="Slow", auto_map=code)
-    assert chat_ids(tokenizers.for_adapter(tmp_path)) == expected_ids(own)
+    assert chat_ids(tokenizers.for_adapter(tmp_path)) == expected_ids(saved)
     assert not (tmp_path / "ran").exists()
 
 
@@ -285,7 +285,7 @@ def test_added_token_without_saved_rows_warns(folder, untied_base):
     name, tokenizers = untied_base.name, Tokenizers(untied_base)
     report = inspect_adapter(folder, BaseCheckpoint(untied_base), name, tokenizers, "auto")
     assert {"added_tokens", "chat_template", "end_tokens"} <= set(report.features)
-    assert ['1 added tokens, such as "<tool>"' in each for each in report.warnings] == [True]
+    assert ['1 added tokens, such as "<tool>"' in warning for warning in report.warnings] == [True]
 
 
 def test_bad_text_and_refused_messages_are_the_requests_fault(base):
@@ -310,9 +310,9 @@ def sentencepiece_style():
     ("make", "marker"), [(tiny.make_tokenizer, "<begin▁of▁text>"), (sentencepiece_style, "<go>")]
 )
 def test_bytes_of_the_tokens_join_into_the_text(tmp_path, tokenizers, make, marker):
-    own = make()
-    own.add_tokens([marker], special_tokens=True)
-    own.save_pretrained(tmp_path)
+    saved = make()
+    saved.add_tokens([marker], special_tokens=True)
+    saved.save_pretrained(tmp_path)
     tokenizer, text = tokenizers.for_adapter(tmp_path), f" a b  the é😀\n\ufffd{marker}a"
     ids = tokenizer.encode(text, add_special_tokens=False)
     assert b"".join(map(tokenizer.token_bytes, ids)) == text.encode()

@@ -67,7 +67,7 @@ def folders(adapters, tmp_path_factory):
     added.add_tokens(
         [f"filler{n}" * 3**n for n in range(tiny.VOCAB_SIZE - len(added))] + TEXT_TOKENS
     )
-    added.add_tokens([AddedToken(each, special=True) for each in SPECIAL_TOKENS])
+    added.add_tokens([AddedToken(text, special=True) for text in SPECIAL_TOKENS])
     make("added", "wide", added, eos_token_id=[tiny.EOS, added.convert_tokens_to_ids("<|end|>")])
     make("narrow", "plain", added)  # It has tokens that the logits lack.
 
@@ -99,8 +99,8 @@ def added(jobs, folders):
 
 
 def texts(choices):
-    assert {each.finish for each in choices} == {"stop"}
-    return [each.text for each in choices]
+    assert {said.finish for said in choices} == {"stop"}
+    return [said.text for said in choices]
 
 
 def favouring(jobs, text, bias=100.0):
@@ -165,7 +165,7 @@ def test_special_tokens_come_only_where_they_are_named(jobs, added):
     grammar = Grammar.lark("start: /.{4}/ <|call|> <yes> /.{4}/")
     for said in jobs.run(added(grammar, biases, skip_special_tokens=False)):
         assert re.fullmatch(r".{4}<\|call\|><yes>.{4}", said.text)
-        assert {added.find(each) for each in biases} & set(said.tokens[:-1]) == {
+        assert {added.find(text) for text in biases} & set(said.tokens[:-1]) == {
             added.find("<|call|>")
         }
 
@@ -226,11 +226,11 @@ def test_thinking_is_free_and_the_answer_after_it_is_not(jobs, added, marks):
         f"a{opening}\n\n{closing}\n\n": ["x1"],
     }
     wrong = [f"{opening}{thought}11", f"{thought}\n\n\n1", f"{thought}{thought}1", thought]
-    answers = {answer for each in cases.values() for answer in each} | set(wrong)
+    answers = {answer for case in cases.values() for answer in case} | set(wrong)
 
     def fits(prompt, text):
         """As a job that has moved, and lacks only its end token."""
-        ids = [tuple(tokenizer.encode(each, False)) for each in (prompt, text)]
+        ids = [tuple(tokenizer.encode(part, False)) for part in (prompt, text)]
         moved = vary(job, prompts=(prompt,), n=1, progress={0: Progress(*ids, False)})
         (result,) = jobs.together([vary(moved, max_tokens=len(ids[1]) + 1)])
         return not isinstance(result, RequestError) and result[0].tokens == [tiny.EOS]
@@ -325,7 +325,7 @@ def test_a_grammar_that_fails_midway_fails_alone(jobs):
         vary(JOB, grammar=Grammar.lark(ambiguous), n=1, bad_words=("\0",)),
     ]
     *errors, beside = jobs.together([*failing, sound])
-    assert [type(each) for each in errors] == [RequestError] * 3
+    assert [type(error) for error in errors] == [RequestError] * 3
     assert re.search("after [1-9].* cannot be followed", str(errors[2]))
     assert "cannot be followed" in str(errors[0]) and "allow no next token" in str(errors[1])
     assert texts(beside) == texts(jobs.run(sound))
@@ -351,7 +351,7 @@ def test_an_answer_is_the_same_preempted_or_sharded(jobs, base, how):
     else:
         settings = {"parallelism": Parallelism(tensor=2)}
     with serving(base, **settings) as other:
-        assert [each.text for each in other.run(job)] == [each.text for each in jobs.run(job)]
+        assert [said.text for said in other.run(job)] == [said.text for said in jobs.run(job)]
         assert how == "sharded" or other.generator.status().preemptions
 
 
@@ -411,7 +411,7 @@ def test_jobs_take_turns_with_the_processes_however_the_earlier_ones_end(base, m
     with serving(base) as jobs:
         bad = [vary(job, grammar=Grammar.regex("(")), vary(job, prompts=((),))]
         first, *errors, last = jobs.together([job, *bad, job])
-        assert first == last and [type(each) for each in errors] == [RequestError] * 2
+        assert first == last and [type(error) for error in errors] == [RequestError] * 2
         for seconds in (0.0003, 0.001, 0.003, 0.01, 0.03):
             jobs.wait(cancelled(seconds))
         assert jobs.run(job) == first
