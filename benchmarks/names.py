@@ -70,7 +70,7 @@ def write_data(workdir: Path, names: int, data: Path) -> None:
         pass
     last, parts = (journal := Journal(locate_store(str(data / "store")))).load()
     record = Record.model_validate_json(merged(parts)[name(0)])
-    records = {each: record.but(name=each).as_json() for each in map(name, range(names))}
+    records = {each: record.updated(name=each).as_json() for each in map(name, range(names))}
     journal.write_snapshot(last + 1, records)
 
 

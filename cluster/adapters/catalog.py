@@ -39,7 +39,7 @@ class Replicas(Protocol):
     def replaced(self, old: str, new: AdapterRef, /) -> None:
         """Preload a name's new version wherever the digest `old` is held."""
 
-    def steered(self) -> None:
+    def placement_changed(self) -> None:
         """Run placement soon, since a name's pin or min_replicas may have changed."""
 
 
@@ -159,9 +159,9 @@ class Catalog:
 
     async def steer(self, name: str, steering: Steering) -> Record:
         """Apply a PATCH to a name, and return its new record."""
-        change = await self.registry.steer(name, steering)
+        change = await self.registry.patch(name, steering)
         self._apply(change)
-        self._replicas.steered()
+        self._replicas.placement_changed()
         return change.after
 
     async def delete(self, name: str, number: int | None = None) -> None:

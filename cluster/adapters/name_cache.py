@@ -86,7 +86,7 @@ class NameCache:
     async def _learn(self) -> None:
         """Read the names that are pinned or have min_replicas, and the first of the others."""
         with self._reading() as read:
-            versions = await self._registry.steered()
+            versions = await self._registry.with_placement_settings()
         self._remember_active(versions, read)
         after = ""
         for _ in range(_MAX_LEARNED // _PAGE):

@@ -77,7 +77,7 @@ class Format1:
                 found = await pipeline.execute()
             for name, fields, dropped in zip(some, found[::2], found[1::2], strict=True):
                 record = _record(name, int(counters.get(name, 0)), fields)
-                contents.records[name] = record.but(dropped=tuple(sorted(dropped))).as_json()
+                contents.records[name] = record.updated(dropped=tuple(sorted(dropped))).as_json()
                 if "error" in fields:
                     contents.errors[name] = fields["error"]
         return contents

@@ -99,7 +99,7 @@ class Record(BaseModel, frozen=True):
         """The number of the kept version that has this content, if one does."""
         return next((n for n, content in self.versions.items() if content.digest == digest), None)
 
-    def but(self, **fields: object) -> Self:
+    def updated(self, **fields: object) -> Self:
         """A copy with these fields changed."""
         return self.model_copy(update=fields)
 

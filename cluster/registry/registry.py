@@ -76,9 +76,9 @@ class Registry:
         change = await self._writer.change(name, edit)
         return None if rules.refuses(change.before, content.digest, mode) else change
 
-    async def steer(self, name: str, steering: rules.Steering) -> Change:
+    async def patch(self, name: str, settings: rules.Steering) -> Change:
         """Apply a PATCH to a name. Raises NotFound or Conflict."""
-        return await self._change(name, lambda record: rules.steer(record, steering))
+        return await self._change(name, lambda record: rules.patch(record, settings))
 
     async def delete(self, name: str, number: int | None = None) -> Change:
         """Delete one version, or the whole name."""
@@ -86,7 +86,9 @@ class Registry:
 
     async def note_flag(self, name: str, flag: Flag) -> None:
         """Remember what `--adapter` gave for a name, if that name exists."""
-        await self._change(name, lambda record: record.but(flag=flag) if record.active else record)
+        await self._change(
+            name, lambda record: record.updated(flag=flag) if record.active else record
+        )
 
     async def _change(self, name: str, rule: Callable[[Record], Record]) -> Change:
         return await self._writer.change(
@@ -98,7 +100,7 @@ class Registry:
     ) -> Record:
         """Returns `after`, or raises NoRoomToPin. `changed` has records that Redis lacks yet."""
         if after.pinned and after.active:
-            placed = await self.steered()
+            placed = await self.with_placement_settings()
             active: dict[str, Version | None] = {version.name: version for version in placed}
             active |= {name: record.active for name, record in changed.items()}
             others = [version for name, version in active.items() if version and name != after.name]
@@ -146,7 +148,7 @@ class Registry:
         more_after = names[limit - 1] if len(names) > limit else None
         return await self.mirror.active(names[:limit]), more_after
 
-    async def steered(self) -> list[Version]:
+    async def with_placement_settings(self) -> list[Version]:
         """The active versions of the names that are pinned or have min_replicas."""
         return await self.mirror.active(sorted(await self.mirror.read("SMEMBERS", "steered")))
 

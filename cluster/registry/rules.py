@@ -62,12 +62,12 @@ def publish(record: Record, content: Content, mode: Mode, keep: int) -> Record:
     number = record.number_of(content.digest)
     if number is None:
         number = record.last + 1
-        record = record.but(last=number, staged=(*record.staged, number))
+        record = record.updated(last=number, staged=(*record.staged, number))
     else:
         known = record.versions[number]
         note = known.note if content.note is None else content.note
         content = known.model_copy(update={"note": note, "warnings": content.warnings})
-    record = record.but(versions=record.versions | {number: content})
+    record = record.updated(versions=record.versions | {number: content})
     if mode != "stage" or not record.activations:
         record = _activate(record, number)
     spared = {number, *record.activations[-2:]}
@@ -76,17 +76,17 @@ def publish(record: Record, content: Content, mode: Mode, keep: int) -> Record:
     return _without(record, first_to_go[: max(0, len(record.versions) - keep)])
 
 
-def steer(record: Record, steering: Steering) -> Record:
+def patch(record: Record, settings: Steering) -> Record:
     """Activate or roll back a version, and set the name's placement."""
-    _require(record, steering.version)
-    if steering.rollback:
-        record = _roll_back(record, steering.version)
-    elif steering.version is not None:
-        record = _activate(record, steering.version)
-    if steering.pinned is not None:
-        record = record.but(pinned=steering.pinned)
-    if steering.min_replicas is not None:
-        record = record.but(min_replicas=steering.min_replicas)
+    _require(record, settings.version)
+    if settings.rollback:
+        record = _roll_back(record, settings.version)
+    elif settings.version is not None:
+        record = _activate(record, settings.version)
+    if settings.pinned is not None:
+        record = record.updated(pinned=settings.pinned)
+    if settings.min_replicas is not None:
+        record = record.updated(min_replicas=settings.min_replicas)
     return record
 
 
@@ -110,7 +110,7 @@ def _require(record: Record, number: int | None) -> None:
 
 
 def _activate(record: Record, number: int) -> Record:
-    return record.but(
+    return record.updated(
         activations=(*(other for other in record.activations if other != number), number),
         staged=tuple(other for other in record.staged if other != number),
     )
@@ -129,7 +129,7 @@ def _roll_back(record: Record, number: int | None) -> Record:
         way_back = way_back[: way_back.index(target)]
     elif target < active:
         way_back = way_back[:-1]
-    return _activate(record.but(activations=way_back), target)
+    return _activate(record.updated(activations=way_back), target)
 
 
 def _without(record: Record, numbers: Sequence[int]) -> Record:
@@ -137,7 +137,7 @@ def _without(record: Record, numbers: Sequence[int]) -> Record:
     if not numbers:
         return record
     gone = [record.versions[number].digest[:DIGEST_START] for number in numbers]
-    return record.but(
+    return record.updated(
         versions={n: content for n, content in record.versions.items() if n not in numbers},
         activations=tuple(n for n in record.activations if n not in numbers),
         staged=tuple(n for n in record.staged if n not in numbers),

@@ -179,9 +179,9 @@ class ReplicaClient:
     def replaced(self, old_digest: str, new: AdapterRef) -> None:
         """Have the holders of a name's last active version preload its new one."""
         self.send_orders(self.view.replaced(old_digest, new, time.monotonic()))
-        self.steered()
+        self.placement_changed()
 
-    def steered(self) -> None:
+    def placement_changed(self) -> None:
         """Ask for a round of placement now, since a pin or a `min_replicas` may have changed."""
         self.placement_due.set()
 

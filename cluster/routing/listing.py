@@ -29,7 +29,7 @@ async def list_adapters(
     for held in all_held:
         labels[held.digest] |= {(held.name, held.version), *view.labels.get(held.digest, ())}
     with suppress(RedisError):  # Then a name that has just been deleted may still show.
-        kept = await registry.steered()
+        kept = await registry.with_placement_settings()
         live = await registry.existing([label for names in labels.values() for label in names])
         referenced = set(await registry.referenced(list(labels)))
         for held in all_held:

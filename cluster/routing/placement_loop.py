@@ -33,7 +33,7 @@ async def place_forever(catalog: Catalog, replicas: ReplicaClient) -> None:
                 leading = await catalog.registry.lead(catalog.holder, _LEASE_SECONDS)
                 renew_at = now + _LEASE_SECONDS / 2
             if leading:
-                kept = await catalog.registry.steered()
+                kept = await catalog.registry.with_placement_settings()
         if leading:
             _run_round(kept, catalog, replicas)
 

@@ -41,8 +41,8 @@ class Blocking:
     def put(self, *arguments, **fields):
         return self.run(put(self.own, *arguments, **fields))
 
-    def steer(self, name, *arguments, **fields):
-        return self.run(self.own.steer(name, Steering(*arguments, **fields))).after
+    def patch(self, name, *arguments, **fields):
+        return self.run(self.own.patch(name, Steering(*arguments, **fields))).after
 
     def collected(self, holder="gateway", uses=(), seconds=30):
         places = self.renew(holder, seconds, max(self.garbage().values(), default=0), uses)

@@ -228,7 +228,7 @@ class AdapterCache:
         self._preloads.pop(digest, None)
         self._forgotten.add(digest)
 
-    def apply_placement(self, pinned: Collection[str], kept: Collection[str]) -> None:
+    def set_retention(self, pinned: Collection[str], kept: Collection[str]) -> None:
         """Once loaded, `pinned` stay in slots, and `kept` leave the cache only if no other can."""
         self._slots.pinned = pinned
         self._kept = kept

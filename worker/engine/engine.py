@@ -181,7 +181,7 @@ class Engine:
             case ForgetAdapter(digest):
                 self.adapters.forget(digest)
             case ApplyPlacement(pinned, kept):
-                self.adapters.apply_placement(pinned, kept)
+                self.adapters.set_retention(pinned, kept)
             case _:
                 assert_never(command)
 

@@ -300,7 +300,7 @@ def test_until_redis_is_rebuilt_learned_names_serve_and_all_else_is_refused(
         async with gateways(2) as (earlier, restarted):
             for name in "abcd":
                 await put(earlier, name, folders[0])
-            await earlier.registry.steer("d", Steering(pinned=True))
+            await earlier.registry.patch("d", Steering(pinned=True))
             await restarted._names._learn()
             (tmp_path / "registry").rename(tmp_path / "away")
             lose(redis_url, registry := restarted.registry)

@@ -62,7 +62,7 @@ def fill(registry):
     """Gives every key of the mirror something to lose."""
     for digest in "wxyz":
         registry.put("a", digest, "stage" if digest == "z" else "activate")
-    registry.steer("a", rollback=True, pinned=True, min_replicas=2)
+    registry.patch("a", rollback=True, pinned=True, min_replicas=2)
     registry.put("gone", "g"), registry.delete("gone"), registry.put("b", "x")
     registry.note_load_error("b", 1, "lost")
     assert registry.renew("gateway", 30, seen=max(registry.garbage().values()), uses=["g"])
@@ -70,7 +70,12 @@ def fill(registry):
 
 def state(registry):
     records = [registry.record(name) for name in ("a", "b", "gone")]
-    return records, registry.page("", 10), registry.steered(), registry.referenced(list("gwxyz"))
+    return (
+        records,
+        registry.page("", 10),
+        registry.with_placement_settings(),
+        registry.referenced(list("gwxyz")),
+    )
 
 
 def test_a_start_on_an_empty_redis_finds_everything(redis_url, any_store, client, caplog):

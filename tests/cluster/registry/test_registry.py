@@ -51,14 +51,16 @@ def test_lookups_listings_and_garbage_follow_any_run_of_changes(registry, seed):
                 stored.add(digest := draw.choice("stuvwxyz"))
                 registry.put(name, digest, draw.choice(["activate", "stage", "create", "once"]))
             elif step < 0.75:
-                registry.steer(name, number, min_replicas=draw.randrange(2))
+                registry.patch(name, number, min_replicas=draw.randrange(2))
             elif step < 0.85:
                 registry.delete(name, draw.choice([None, number]))
         records = [registry.record(name) for name in "ab"]
         active = [record.active for record in records if record.active]
         assert [registry.resolve(name) for name in "ab"] == [record.active for record in records]
         assert registry.page("", 10)[0] == active
-        assert registry.steered() == [version for version in active if version.min_replicas]
+        assert registry.with_placement_settings() == [
+            version for version in active if version.min_replicas
+        ]
         if step >= 0.85:
             stored -= registry.collected()
             assert stored == {own.digest for each in records for own in each.versions.values()}
@@ -106,22 +108,22 @@ def test_pins_leave_a_slot_a_head_place_and_memory(registry):
     registry.put("large", "l", own_bytes=(95, 190))
     for name in "abc":
         registry.put(name, name)
-    assert registry.steer("head", pinned=True).active.pinned
+    assert registry.patch("head", pinned=True).active.pinned
     for name, flag in {"head-2": "--max-heads", "large": "--adapter-cache-gib"}.items():
         with pytest.raises(Conflict, match=flag):
-            registry.steer(name, pinned=True)
+            registry.patch(name, pinned=True)
     for name in "aba":
-        registry.steer(name, pinned=True)
+        registry.patch(name, pinned=True)
     with pytest.raises(Conflict, match="--max-loras"):
-        registry.steer("c", pinned=True, min_replicas=2)
+        registry.patch("c", pinned=True, min_replicas=2)
     with pytest.raises(Conflict, match="--max-heads"):
         registry.put("a", "grown", **table)
-    assert [each.name for each in registry.steered()] == ["a", "b", "head"]
+    assert [each.name for each in registry.with_placement_settings()] == ["a", "b", "head"]
     assert registry.resolve("a").number == 1 and registry.put("a", "next").after.active.pinned
 
-    registry.delete("a"), registry.steer("head", pinned=False, min_replicas=2)
-    registry.steer("c", pinned=True), registry.steer("head-2", pinned=True)
-    assert [each.min_replicas for each in registry.steered()] == [0, 0, 2, 0]
+    registry.delete("a"), registry.patch("head", pinned=False, min_replicas=2)
+    registry.patch("c", pinned=True), registry.patch("head-2", pinned=True)
+    assert [each.min_replicas for each in registry.with_placement_settings()] == [0, 0, 2, 0]
 
 
 def test_one_gateway_at_a_time_places_adapters(registry):
@@ -164,10 +166,10 @@ def test_pins_count_for_their_size_in_the_present_dtype(redis_url, store):
     with connected(redis_url, store) as narrow, connected(redis_url, store, True) as exact:
         for name in "ab":
             narrow.put(name, name, own_bytes=(20, 40), tables=[(name, (10, 20))])
-        narrow.put("b", "plain", own_bytes=(30, 60)), narrow.steer("a", pinned=True)
+        narrow.put("b", "plain", own_bytes=(30, 60)), narrow.patch("a", pinned=True)
         with pytest.raises(Conflict, match="--adapter-cache-gib"):
-            exact.steer("b", pinned=True)
-        assert narrow.steer("b", pinned=True).active.content.footprint(True).own_bytes == 60
+            exact.patch("b", pinned=True)
+        assert narrow.patch("b", pinned=True).active.content.footprint(True).own_bytes == 60
 
 
 def test_killed_embedded_redis_returns_with_every_acknowledged_change(tmp_path, store):

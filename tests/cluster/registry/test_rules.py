@@ -27,14 +27,14 @@ def way_back(record):
     """The versions that one rollback after another would serve."""
     numbers = []
     while record.rollback_target:
-        numbers.append((record := rules.steer(record, ROLLBACK)).active.number)
+        numbers.append((record := rules.patch(record, ROLLBACK)).active.number)
     with pytest.raises(Conflict, match="keeps no version that served before"):
-        rules.steer(record, ROLLBACK)
+        rules.patch(record, ROLLBACK)
     return numbers
 
 
 def test_rollback_passes_over_staged_versions_and_those_rolled_back_from():
-    record = rules.steer(having("good", "STAGED", "bad"), ROLLBACK)
+    record = rules.patch(having("good", "STAGED", "bad"), ROLLBACK)
     assert record.active.number == 1
     assert way_back(rules.publish(record, content("worse"), "activate", 10)) == [1]
 
@@ -42,17 +42,17 @@ def test_rollback_passes_over_staged_versions_and_those_rolled_back_from():
 def test_rollback_follows_the_order_of_serving_and_not_of_numbers():
     record = having("a", "B", "C")
     for number in (3, 2):
-        record = rules.steer(record, Steering(number))
+        record = rules.patch(record, Steering(number))
     assert way_back(record) == [3, 1]
 
 
 def test_rollback_to_a_number_leaves_every_version_that_it_passes():
-    record = rules.steer(having("a", "b", "c", "d"), Steering(2, rollback=True))
+    record = rules.patch(having("a", "b", "c", "d"), Steering(2, rollback=True))
     assert (record.active.number, way_back(record)) == (2, [1])
 
 
 def test_rollback_to_a_later_staged_version_can_be_undone():
-    assert way_back(rules.steer(having("a", "B"), Steering(2, rollback=True))) == [1]
+    assert way_back(rules.patch(having("a", "B"), Steering(2, rollback=True))) == [1]
 
 
 def test_staged_versions_are_dropped_before_any_that_served():
@@ -100,9 +100,9 @@ def test_any_run_of_changes_keeps_the_promises(seed):
             if (before.versions.keys() - record.versions.keys()) & served:
                 assert record.versions.keys() - served <= {own}
         elif step < 0.65:
-            record = rules.steer(record, Steering(number))
+            record = rules.patch(record, Steering(number))
         elif step < 0.85 and record.rollback_target:
-            record = rules.steer(record, ROLLBACK)
+            record = rules.patch(record, ROLLBACK)
             assert record.active.number in served - left
             left.add(before.active.number)
         elif step < 0.97 and number != record.active.number:

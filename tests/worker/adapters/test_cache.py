@@ -119,7 +119,7 @@ def test_adapters_in_slots_stay_and_the_budget_holds_again_once_they_leave(shelf
 
 
 def test_kept_adapters_leave_last_but_never_break_the_budget(shelf):
-    shelf.cache.apply_placement(pinned=(), kept=set("abfgh"))
+    shelf.cache.set_retention(pinned=(), kept=set("abfgh"))
     shelf.load_each("abcde")
     assert set(shelf.cache.loaded) == set("abde")
     shelf.load_each("fgh")
