@@ -103,7 +103,7 @@ class RunningGateway:
         for name, _ in self.gateway.settings.startup_adapters:
             if version := await registry.resolve(name):
                 with refusing(name):
-                    room.require_room(version.content.footprint(registry.exact))
+                    room.require_room(version.content.footprint(registry.float32))
 
 
 @asynccontextmanager

@@ -52,12 +52,12 @@ class Blocking:
 
 
 @contextmanager
-def connected(url, store_url, exact=False, base="base", opened=True):
+def connected(url, store_url, float32=False, base="base", opened=True):
     with asyncio.Runner() as loop:
         link, store = RedisConnection(url), locate_store(str(store_url))
         try:
             loop.run(link.open())
-            own = Registry(link, store, store.open(base), lambda: ROOM, KEEP, "app", exact)
+            own = Registry(link, store, store.open(base), lambda: ROOM, KEEP, "app", float32)
             registry = Blocking(loop, own)
             if opened:
                 registry.open()
