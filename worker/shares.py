@@ -72,7 +72,7 @@ class Turns:
         left. Callers that hang up therefore cannot pile up work.
         """
         await self.acquire(tenant)
-        running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+        running = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
         running.add_done_callback(lambda _: self.release(tenant))
         return await asyncio.shield(running)
 

@@ -130,7 +130,7 @@ class Replica:
         if order.replica != self.id:  # That one is gone, and this was picked in its place.
             return
         if order.retention:
-            self._engine.steer(order.retention.pinned, order.retention.kept)
+            self._engine.set_retention(order.retention.pinned, order.retention.kept)
             self._retention_key = order.retention.key
         for digest in order.unloads:
             self._engine.forget(digest)

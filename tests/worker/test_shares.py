@@ -1,6 +1,7 @@
 """The rule by which tenants divide whatever is limited."""
 
 import asyncio
+import threading
 from collections import deque
 from random import Random
 
@@ -81,3 +82,26 @@ def test_a_cancelled_waiter_passes_its_turn_on(granted):
         return gone.cancelled()
 
     assert asyncio.run(cancel())
+
+
+def test_a_turn_on_a_thread_lasts_until_its_work_ends_though_the_caller_has_left():
+    async def hang_up_and_ask_again():
+        turns, began, may_end = Turns(1), asyncio.Event(), threading.Event()
+        loop = asyncio.get_running_loop()
+
+        def slow():
+            loop.call_soon_threadsafe(began.set)
+            may_end.wait(20)
+
+        first = asyncio.create_task(turns.in_thread("loud", slow))
+        await began.wait()
+        first.cancel()
+        await asyncio.wait([first])
+        second = asyncio.create_task(turns.acquire("loud"))
+        await asyncio.sleep(0)
+        overlapped = second.done()
+        may_end.set()
+        await second
+        return overlapped
+
+    assert not asyncio.run(hang_up_and_ask_again())

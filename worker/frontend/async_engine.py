@@ -1,11 +1,22 @@
-"""Serves jobs from an event loop: tokenizes them, feeds the engine and streams the answers."""
+"""Serves jobs from an event loop: preprocesses them, feeds the engine and streams the answers.
+
+A job's way is in `generate`: admission, its adapter's tokenizer, preprocessing, and then the
+engine, which runs on a thread of its own. Commands go to that thread, and outputs come back.
+
+- All state here belongs to one event loop, the first that calls. So none of it needs a lock.
+- A choice is in `_open` from when it is sent to the engine until it finishes or is aborted. The
+  engine may be a step ahead, so an output for a choice that is no longer there is dropped.
+- However a job ends, its requests are aborted and its ticket is given back.
+- A fault in one job's output fails only that job. Once the engine has stopped, every open job
+  fails, and new ones are refused as overloaded, so that they go to another replica.
+"""
 
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
-from contextlib import aclosing, closing, suppress
+from contextlib import closing, suppress
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.text.tokenizer import Tokenizer, Tokenizers
@@ -34,14 +45,27 @@ from ..shares import Turns
 from .admission import Admission, Ticket
 from .choice import Choice
 from .delta import Delta
-from .job import Job
+from .job import Job, TokenIds
 from .preprocess import Preprocessor
 from .stream import OutputStream
 
 T = TypeVar("T")
 
+_DETOKENIZING_THREADS = 2
+
+
+class _OpenChoice(NamedTuple):
+    """A choice that the engine is working on, with what it shares with the rest of its job."""
+
+    choice: Choice
+    stream: OutputStream
+    ticket: Ticket
+    timing: Timing | None
+
 
 class AsyncEngine:
+    """An engine with text in and text out. A replica has one, and so has each `LLM`."""
+
     def __init__(
         self,
         base: BaseCheckpoint,
@@ -50,26 +74,108 @@ class AsyncEngine:
         start_rank: StartRank | None = None,
         source: AdapterSource | None = None,
     ) -> None:
-        self._queue = Admission()
+        """Load the model. `start_rank` starts the other ranks, and `source` finds adapters."""
         self._tokenizers = tokenizers
         self._thread = EngineThread(base, settings, start_rank, source, tokenizers)
-        self._intake = Preprocessor(self._thread.engine, base.modality, settings.max_image_tokens)
-        self._detokenizing = Turns(2)
-        self._choices: dict[int, tuple[Choice, OutputStream, Ticket, Timing | None]] = {}
+        self._engine = self._thread.engine
+        self._admission = Admission()
+        self._preprocessor = Preprocessor(self._engine, base.modality, settings.max_image_tokens)
+        self._detokenizing = Turns(_DETOKENIZING_THREADS)
+        self._open: dict[int, _OpenChoice] = {}
+        """The open choices, by the ids of their requests."""
         self._failure: Exception | None = None
+
+    async def generate(
+        self, job: Job, timing: Timing | None = None
+    ) -> AsyncGenerator[list[Delta], None]:
+        """Run a job, and yield its deltas in batches. Closing the generator aborts the job.
+
+        `timing` is filled in with how long the job has waited. Raises Overloaded if there is no
+        room for the job, RequestError if it is unsound, and GenerationError if it fails.
+        """
+        self._require_running()
+        with closing(Ticket(self._admission, job)) as ticket:
+            if timing and job.adapter:
+                timing.tier = self._engine.adapters.tier(job.adapter.digest)
+            tokenizer = await self.tokenizer(job.adapter, job.tenant)
+            choices = await self._preprocessor.choices(job, tokenizer)
+            with closing(self._submit(job, choices, ticket, timing)) as stream:
+                while stream.has_more:
+                    deltas = await stream.take()
+                    if deltas:
+                        yield deltas
+
+    async def check(self, job: Job) -> None:
+        """Raise the RequestError that `generate` would raise for the job's prompts, if any."""
+        await self._preprocessor.check(job, await self.tokenizer(job.adapter, job.tenant))
+
+    async def tokenizer(self, adapter: AdapterRef | None, tenant: str = "") -> Tokenizer:
+        """The adapter's tokenizer, or the base's for None. A cold adapter begins to load."""
+        self._start()
+        if adapter is None:
+            return self._tokenizers.base
+        return await self._engine.adapters.tokenizer(adapter, tenant)
+
+    async def tokenize(self, job: Job) -> TokenIds:
+        """The job's first prompt as the model would read it, even if it is too long to run."""
+        return await self._preprocessor.tokenize(job, await self.tokenizer(job.adapter, job.tenant))
+
+    async def detokenize(
+        self, adapter: AdapterRef | None, ids: Sequence[int], tenant: str = ""
+    ) -> str:
+        """The text of token ids, with special tokens spelled out."""
+        tokenizer = await self.tokenizer(adapter, tenant)
+        # A model may have spare rows past its tokenizer's tokens, or lack some of those.
+        size = max(self._engine.vocab_size(adapter), tokenizer.vocabulary.core.get_vocab_size())
+        require_known(ids, size, "tokens")
+        return await self._detokenizing.in_thread(tenant, tokenizer.decode, ids, False)
+
+    def preload(self, adapter: AdapterRef) -> None:
+        """Do in the background all that an adapter's first request would wait for."""
+        self._start()
+        self._thread.send(PreloadAdapter(adapter))
+
+    def set_retention(self, pinned: Collection[str], kept: Collection[str]) -> None:
+        """Name the digests that stay once loaded: `pinned` in slots, `kept` in the host cache."""
+        self._thread.send(ApplyPlacement(pinned, kept))
+
+    def forget(self, digest: str) -> None:
+        """Free an adapter's memory and cached pages, once its requests have ended."""
+        self._thread.send(ForgetAdapter(digest))
+
+    @property
+    def memory(self) -> MemoryPlan:
+        return self._engine.memory
 
     @property
     def failure(self) -> Exception | None:
         """Why the engine stopped, if it has."""
-        return self._thread.engine.failure or self._failure
+        return self._engine.failure or self._failure
 
     def check_progress(self, seconds: float) -> None:
         """Give up on an engine that has been in one step for so long, and fail its jobs."""
         if self._thread.step_seconds > seconds and not self.failure:
             self._fail(TimeoutError(f"The engine has been stuck in one step for {seconds:g} s."))
 
+    def open_choices(self) -> Counter[AdapterRef | None]:
+        """How many choices each adapter has here, from their admission until they end."""
+        return self._admission.by_adapter.copy()
+
+    def take_events(self) -> Counter[Event]:
+        """How often each event has happened since the last call, for the metrics."""
+        return self._engine.stats.take()
+
+    def status(self, since: int | None = None) -> EngineStatus:
+        """The engine's state. `since` is the revision of the host cache that the caller knows."""
+        return self._engine.status(since)
+
+    def close(self) -> None:
+        """Stop the engine, which fails all open jobs, and end its threads and processes."""
+        self._thread.close()
+        self._preprocessor.close()
+
     def _start(self) -> None:
-        """The first call decides which event loop the engine reports to."""
+        """Start the engine's thread, if need be. It reports to the event loop that calls this."""
         if self._thread.started:
             return
         loop = asyncio.get_running_loop()
@@ -80,128 +186,63 @@ class AsyncEngine:
 
         self._thread.start(partial(post, self._dispatch), partial(post, self._fail))
 
-    async def generate(
-        self, job: Job, timing: Timing | None = None
-    ) -> AsyncGenerator[list[Delta], None]:
-        """Each message holds all that is new. Closing the stream frees what the job holds."""
-        with closing(Ticket(self._queue, job)) as place:
-            async with aclosing(self._generate(job, place, timing)) as messages:
-                async for deltas in messages:
-                    yield deltas
+    def _require_running(self) -> None:
+        if self.failure:
+            raise Overloaded("This replica is restarting.")
 
-    async def tokenizer(self, adapter: AdapterRef | None, tenant: str = "") -> Tokenizer:
-        self._start()
-        if adapter is None:
-            return self._tokenizers.base
-        return await self._thread.engine.adapters.tokenizer(adapter, tenant)
-
-    async def check(self, job: Job) -> None:
-        """Raise the RequestError that `generate` would raise for the job's prompts, if any."""
-        await self._intake.check(job, await self.tokenizer(job.adapter, job.tenant))
-
-    async def tokenize(self, job: Job) -> tuple[int, ...]:
-        """The job's first prompt as the model would read it, even if it is too long to run."""
-        return await self._intake.tokenize(job, await self.tokenizer(job.adapter, job.tenant))
-
-    async def detokenize(
-        self, adapter: AdapterRef | None, ids: Sequence[int], tenant: str = ""
-    ) -> str:
-        """Special tokens are spelled out."""
-        tokenizer = await self.tokenizer(adapter, tenant)
-        size = max(
-            self._thread.engine.vocab_size(adapter), tokenizer.vocabulary.core.get_vocab_size()
-        )
-        require_known(ids, size, "tokens")
-        return await self._detokenizing.in_thread(tenant, tokenizer.decode, ids, False)
-
-    async def _generate(
-        self, job: Job, place: Ticket, timing: Timing | None
-    ) -> AsyncGenerator[list[Delta], None]:
-        self._start()
-        if timing and job.adapter:
-            timing.tier = self._thread.engine.adapters.tier(job.adapter.digest)
-        tokenizer = await self.tokenizer(job.adapter, job.tenant)
-        choices = await self._intake.choices(job, tokenizer)
-        requests = [choice.request for choice in choices]
-        ids = [request.id for request in requests]
-        outbox = OutputStream(job, len(choices), partial(self._abort, ids))
-        try:
-            if self.failure:
-                raise Overloaded("This replica is restarting.")
-            place.add_prompts(requests)
-            self._choices.update(
-                (choice.request.id, (choice, outbox, place, timing)) for choice in choices
-            )
-            self._thread.send(AddRequests(tuple(requests)))
-            while outbox.has_more:
-                deltas = await outbox.take()
-                if deltas:
-                    yield deltas
-        finally:
-            outbox.close()
+    def _submit(
+        self, job: Job, choices: list[Choice], ticket: Ticket, timing: Timing | None
+    ) -> OutputStream:
+        """Send a job's choices to the engine. Closing the stream that is returned aborts them."""
+        self._require_running()  # The engine may have stopped while the job was preprocessed.
+        requests = tuple(choice.request for choice in choices)
+        ticket.add_prompts(requests)
+        abort = partial(self._abort, [request.id for request in requests])
+        stream = OutputStream(job, len(choices), abort)
+        for choice in choices:
+            self._open[choice.request.id] = _OpenChoice(choice, stream, ticket, timing)
+        self._thread.send(AddRequests(requests))
+        return stream
 
     def _dispatch(self, outputs: list[Output]) -> None:
-        # Streams are paced, more so when there are many, to leave the cores to the model.
-        interval = min(0.1, 0.036 + 0.004 * len(self._choices))
+        """Turn one step's outputs into deltas, and hand those to their jobs' streams."""
+        # A message costs more processor time than a small model's token. So streams are paced,
+        # from 40 ms between messages for one choice to 100 ms for many.
+        interval = min(0.1, 0.036 + 0.004 * len(self._open))
         for output in outputs:
-            if output.request_id not in self._choices:
+            if output.request_id not in self._open:
                 continue
-            choice, outbox, _, timing = self._choices[output.request_id]
+            choice, stream, _, timing = self._open[output.request_id]
             if timing:
                 timing.note_output(output)
             if output.error:
-                outbox.fail(output.error)
+                stream.fail(output.error)
                 continue
             try:
                 deltas = list(choice.take(output))
             except Exception as error:  # An adapter's tokenizer must not fail the others' outputs.
-                outbox.fail(GenerationError(f"The answer could not be decoded: {error}"))
+                stream.fail(GenerationError(f"The answer could not be decoded: {error}"))
                 continue
             if output.finish:
-                self._close(output.request_id)
-            elif deltas[-1].finish:
+                self._remove(output.request_id)
+            elif deltas[-1].finish:  # A stop string has ended it, and the engine knows none.
                 self._abort([output.request_id])
-            outbox.put(deltas, interval)
+            stream.put(deltas, interval)
 
     def _abort(self, request_ids: Iterable[int]) -> None:
-        if running := [each for each in request_ids if each in self._choices]:
-            for request_id in running:
-                self._close(request_id)
-            self._thread.send(AbortRequests(tuple(running)))
+        """End those of the requests that are still open."""
+        running = tuple(request_id for request_id in request_ids if request_id in self._open)
+        for request_id in running:
+            self._remove(request_id)
+        if running:
+            self._thread.send(AbortRequests(running))
 
-    def _close(self, request_id: int) -> None:
-        choice, _, place, _ = self._choices.pop(request_id)
-        place.remove(choice.request)
+    def _remove(self, request_id: int) -> None:
+        ended = self._open.pop(request_id)
+        ended.ticket.remove(ended.choice.request)
 
     def _fail(self, error: Exception) -> None:
+        """Note that the engine has stopped, and fail every open job."""
         self._failure = error
-        for outbox in {outbox for _, outbox, *_ in self._choices.values()}:
-            outbox.fail(GenerationError(f"The engine stopped: {error}"))
-
-    def preload(self, ref: AdapterRef) -> None:
-        """Do in the background all that an adapter's first request would wait for."""
-        self._start()
-        self._thread.send(PreloadAdapter(ref))
-
-    def steer(self, pinned: Collection[str], kept: Collection[str]) -> None:
-        self._thread.send(ApplyPlacement(pinned, kept))
-
-    def forget(self, digest: str) -> None:
-        self._thread.send(ForgetAdapter(digest))
-
-    def open_choices(self) -> Counter[AdapterRef | None]:
-        return self._queue.by_adapter.copy()
-
-    @property
-    def memory(self) -> MemoryPlan:
-        return self._thread.engine.memory
-
-    def take_events(self) -> Counter[Event]:
-        return self._thread.engine.stats.take()
-
-    def status(self, since: int | None = None) -> EngineStatus:
-        return self._thread.engine.status(since)
-
-    def close(self) -> None:
-        self._thread.close()
-        self._intake.close()
+        for stream in {open_choice.stream for open_choice in self._open.values()}:
+            stream.fail(GenerationError(f"The engine stopped: {error}"))

@@ -23,6 +23,7 @@ from ...models.media.modality import Modality
 from ...models.media.placeholders import Item, expand, locate
 from ...models.text.tokenizer import Tokenizer
 from ..chat.answer_format import AnswerFormat, answer_format
+from ..chat.messages import Chat
 from ..chat.template import render_chat
 from ..engine.engine import Engine
 from ..engine.request import Request, require_known
@@ -59,7 +60,7 @@ class Preprocessor:
         self._request_ids = count()
 
     async def choices(self, job: Job, tokenizer: Tokenizer) -> list[Choice]:
-        """The job's unfinished choices."""
+        """Take the job through all four steps, and return its unfinished choices."""
         prompts, form = await self._render(job, tokenizer)
         items = await self._measure(job, prompts, tokenizer)
         in_thread = partial(self._tokenizing.in_thread, job.tenant)
@@ -68,10 +69,11 @@ class Preprocessor:
             requests = self._requests(job, prompts, items, tokenizer)
             return self._constrain(job, form, requests, tokenizer)
 
-        if not form.grammar:  # The common case takes one turn on a thread.
-            return await in_thread(
-                lambda: self._choices(job, constrained_requests(), form, tokenizer)
-            )
+        def plain_choices() -> list[Choice]:
+            return self._choices(job, constrained_requests(), form, tokenizer)
+
+        if not form.grammar:  # The common case takes only one turn on a thread.
+            return await in_thread(plain_choices)
         requests = await in_thread(constrained_requests)
         size = self._engine.vocab_size(job.adapter)
         requests = await self._grammars.bind(form.grammar, requests, tokenizer, size)
@@ -85,9 +87,11 @@ class Preprocessor:
 
     async def tokenize(self, job: Job, tokenizer: Tokenizer) -> TokenIds:
         """The tokens of the job's first prompt, even if they are too many to run."""
-        prompts, _ = await self._render(job, tokenizer)
-        items = await self._measure(job, prompts, tokenizer, must_fit=False)
-        given = job, prompts[0], items, tokenizer
+        prompt = job.prompts[0]
+        if isinstance(prompt, Chat):
+            prompt, _ = await render_chat(prompt, tokenizer, job.tenant)
+        items = await self._measure(job, [prompt], tokenizer, must_fit=False)
+        given = job, prompt, items, tokenizer
         return await self._tokenizing.in_thread(job.tenant, self._encode, *given)
 
     async def _render(self, job: Job, tokenizer: Tokenizer) -> tuple[Prompts, AnswerFormat]:
@@ -103,7 +107,7 @@ class Preprocessor:
     async def _measure(
         self, job: Job, prompts: Prompts, tokenizer: Tokenizer, must_fit: bool = True
     ) -> list[Item]:
-        """The job's media, measured in tokens. Media and texts that are far too long raise."""
+        """Measure the job's media in tokens, and refuse media and texts that are far too long."""
         items = []
         if job.media:
             assert tokenizer.modality is not None

@@ -1,3 +1,5 @@
+"""`AsyncEngine` streams whole jobs, and frees what they hold however they end."""
+
 import asyncio
 import threading
 from contextlib import aclosing
@@ -9,10 +11,10 @@ from jobs import job_of, vary
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import RequestError
-from lorafleet.models.text.tokenizer import Tokenizers
+from lorafleet.models.text.tokenizer import Tokenizer, Tokenizers
 from lorafleet.worker.engine.engine import Engine
 from lorafleet.worker.engine.request import AdapterRef, GenerationError, LoadError, Overloaded
-from lorafleet.worker.frontend import admission as queue_limits
+from lorafleet.worker.frontend import admission
 from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.settings import EngineSettings
 
@@ -33,14 +35,14 @@ def run():
 
 
 @pytest.fixture
-def generator(base, tokenizers, run):
-    generator = AsyncEngine(BaseCheckpoint(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
-    yield generator
-    generator.close()
+def engine(base, tokenizers, run):
+    engine = AsyncEngine(BaseCheckpoint(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
+    yield engine
+    engine.close()
 
 
 @pytest.fixture
-def steps(monkeypatch, generator):
+def steps(monkeypatch, engine):
     """The engine takes one step for each release, once it has work."""
     allowed, step = threading.Semaphore(0), Engine.step
 
@@ -63,13 +65,13 @@ def text_of(deltas, choice=0):
     return "".join(delta.text for delta in deltas if delta.choice == choice)
 
 
-def assert_freed_early(generator):
-    eventually(lambda: not (generator.status().running or generator.status().pages_used))
-    assert generator.status().steps < 10
+def assert_freed_early(engine):
+    eventually(lambda: not (engine.status().running or engine.status().pages_used))
+    assert engine.status().steps < 10
 
 
-def test_a_stream_sends_each_token_before_the_next_and_adds_up(generator, run, steps, tokenizers):
-    messages, streamed = generator.generate(vary(JOB, max_tokens=4, stream=True)), []
+def test_a_stream_sends_each_token_before_the_next_and_adds_up(engine, run, steps, tokenizers):
+    messages, streamed = engine.generate(vary(JOB, max_tokens=4, stream=True)), []
     for count in range(1, 5):
         steps.release()
         streamed += run(anext(messages))
@@ -78,13 +80,13 @@ def test_a_stream_sends_each_token_before_the_next_and_adds_up(generator, run, s
     assert [delta.finish for delta in streamed] == [None, None, None, "length"]
     assert text_of(streamed) == tokenizers.base.decode([delta.token for delta in streamed])
     steps.release(4)
-    assert run(collect(generator.generate(vary(JOB, max_tokens=4)))) == streamed
+    assert run(collect(engine.generate(vary(JOB, max_tokens=4)))) == streamed
 
 
-def test_each_choice_of_each_prompt_has_its_own_index_usage_and_finish(generator, run, tokenizers):
+def test_each_choice_of_each_prompt_has_its_own_index_usage_and_finish(engine, run, tokenizers):
     job = vary(JOB, prompts=("one", (5, 6), "<s>hi"), n=2, add_special_tokens=False)
-    deltas = run(collect(generator.generate(job)))
-    prompts = sorted((each.choice, each.usage.prompt_ids) for each in deltas if each.usage)
+    deltas = run(collect(engine.generate(job)))
+    prompts = sorted((delta.choice, delta.usage.prompt_ids) for delta in deltas if delta.usage)
     texts = ["one", tokenizers.base.decode([5, 6]), "<s>hi"]
     decoded = [tokenizers.base.decode(ids, False) for _, ids in prompts]
     assert decoded == [text for text in texts for _ in range(2)]
@@ -92,9 +94,9 @@ def test_each_choice_of_each_prompt_has_its_own_index_usage_and_finish(generator
     assert len({text_of(deltas, choice) for choice in range(6)}) == 6
 
 
-def test_an_echo_scores_every_prompt_token_but_the_first(generator, run):
+def test_an_echo_scores_every_prompt_token_but_the_first(engine, run):
     job = vary(JOB, echo=True, logprobs=2, max_tokens=0)
-    echo, end = run(collect(generator.generate(job)))
+    echo, end = run(collect(engine.generate(job)))
     first, *others = echo.scores
     assert (echo.text, end.token, end.finish) == ("the user asks", None, "length")
     assert b"".join(score.chosen.token for score in echo.scores) == b"<s>the user asks"
@@ -109,77 +111,77 @@ def repeating(tokenizers, **fields):
 
 @pytest.mark.parametrize(("min_tokens", "text"), [(0, ""), (3, "aa")])
 def test_a_stop_string_ends_the_answer_and_frees_the_engine(
-    generator, run, steps, tokenizers, min_tokens, text
+    engine, run, steps, tokenizers, min_tokens, text
 ):
     steps.release(5)
     job = repeating(tokenizers, stop=("aa",), min_tokens=min_tokens)
-    deltas = run(collect(generator.generate(job)))
+    deltas = run(collect(engine.generate(job)))
     assert (text_of(deltas), deltas[-1].finish) == (text, "stop")
     steps.release(1000)
-    assert_freed_early(generator)
+    assert_freed_early(engine)
 
 
-def test_closing_a_stream_frees_the_engine(generator, run, steps):
+def test_closing_a_stream_frees_the_engine(engine, run, steps):
     async def leave_early():
-        async with aclosing(generator.generate(vary(LONG, n=3))) as messages:
+        async with aclosing(engine.generate(vary(LONG, n=3))) as messages:
             await anext(messages)
 
     steps.release()
     run(leave_early())
     steps.release(1000)
-    assert_freed_early(generator)
+    assert_freed_early(engine)
 
 
-def test_cancelling_a_caller_frees_the_engine(generator, run, steps):
+def test_cancelling_a_caller_frees_the_engine(engine, run, steps):
     async def cancel():
-        task = asyncio.create_task(collect(generator.generate(vary(LONG, stream=False))))
-        await asyncio.to_thread(eventually, lambda: generator.status().running)
+        task = asyncio.create_task(collect(engine.generate(vary(LONG, stream=False))))
+        await asyncio.to_thread(eventually, lambda: engine.status().running)
         task.cancel()
         await asyncio.wait([task])
 
     steps.release()
     run(cancel())
     steps.release(1000)
-    assert_freed_early(generator)
+    assert_freed_early(engine)
 
 
-def test_a_full_queue_refuses_jobs_until_it_has_room(generator, run, steps, monkeypatch):
-    monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 3)
-    first, second = generator.generate(vary(LONG, n=2)), vary(JOB, n=2)
+def test_a_full_queue_refuses_jobs_until_it_has_room(engine, run, steps, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_OPEN_CHOICES", 3)
+    first, second = engine.generate(vary(LONG, n=2)), vary(JOB, n=2)
     steps.release()
     run(anext(first))
     with pytest.raises(Overloaded, match="queue is full"):
-        run(collect(generator.generate(second)))
+        run(collect(engine.generate(second)))
     run(first.aclose())
     steps.release(1000)
-    assert len(run(collect(generator.generate(second)))) == 2 * JOB.options.max_tokens
+    assert len(run(collect(engine.generate(second)))) == 2 * JOB.options.max_tokens
 
 
-def test_long_prompts_fill_the_queue_sooner(generator, run, steps, monkeypatch):
-    monkeypatch.setattr(queue_limits, "MAX_OPEN_PROMPT_TOKENS", 400)
+def test_long_prompts_fill_the_queue_sooner(engine, run, steps, monkeypatch):
+    monkeypatch.setattr(admission, "MAX_OPEN_PROMPT_TOKENS", 400)
     job = vary(LONG, prompts=((5,) * 100,), n=2, max_tokens=9)
-    first = generator.generate(job)
+    first = engine.generate(job)
     steps.release()
     run(anext(first))
     with pytest.raises(Overloaded, match="long prompts"):
-        run(collect(generator.generate(job)))
+        run(collect(engine.generate(job)))
     run(first.aclose())
     steps.release(1000)
-    assert len(run(collect(generator.generate(job)))) == 18
+    assert len(run(collect(engine.generate(job)))) == 18
 
 
-def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypatch, adapters):
-    monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 4)
-    flood = generator.generate(vary(LONG, n=3))
+def test_one_adapter_cannot_fill_the_whole_queue(engine, run, steps, monkeypatch, adapters):
+    monkeypatch.setattr(admission, "MAX_OPEN_CHOICES", 4)
+    flood = engine.generate(vary(LONG, n=3))
     steps.release()
     run(anext(flood))
     with pytest.raises(Overloaded):
-        run(collect(generator.generate(JOB)))
+        run(collect(engine.generate(JOB)))
     other = vary(JOB, adapter=AdapterRef("plain", adapters["plain"], 320, 1), max_tokens=1)
 
     async def beside_the_flood():
-        task = asyncio.create_task(collect(generator.generate(other)))
-        while generator.open_choices().total() < 4 and not task.done():
+        task = asyncio.create_task(collect(engine.generate(other)))
+        while engine.open_choices().total() < 4 and not task.done():
             await asyncio.sleep(0.001)
         steps.release(10_000)
         return await task
@@ -198,45 +200,45 @@ def test_one_adapter_cannot_fill_the_whole_queue(generator, run, steps, monkeypa
     ],
     ids=["echo", "penalties", "end tokens", "stop strings"],
 )
-def test_a_job_goes_on_from_any_token_with_nothing_lost_or_repeated(generator, run, fields):
+def test_a_job_goes_on_from_any_token_with_nothing_lost_or_repeated(engine, run, fields):
     """Random bytes are mostly parts of characters, so text is often held back at the cut."""
 
     def comparable(deltas):
         return sorted(
             ((d.choice, d.text, d.token, d.finish, bool(d.usage), len(d.scores)) for d in deltas),
-            key=lambda each: each[0],
+            key=lambda fields: fields[0],
         )
 
     job = vary(JOB, max_tokens=12, **fields)
-    whole = run(collect(generator.generate(job)))
+    whole = run(collect(engine.generate(job)))
     assert "stop" not in fields or any(delta.finish == "stop" for delta in whole)
     for cut in range(1, len(whole)):
         if whole[cut - 1].token is None:
             continue  # An echo always comes in one message with the first token.
         transcript = Transcript(job)
         transcript.record(whole[:cut])
-        rest = run(collect(generator.generate(transcript.rest())))
+        rest = run(collect(engine.generate(transcript.rest())))
         assert comparable(whole[:cut] + rest) == comparable(whole)
 
 
-def test_an_engine_that_is_stuck_in_a_step_fails_and_an_idle_one_does_not(generator, run, steps):
+def test_an_engine_that_is_stuck_in_a_step_fails_and_an_idle_one_does_not(engine, run, steps):
     async def wait_in_vain():
-        task = asyncio.create_task(collect(generator.generate(JOB)))
-        while not generator.failure:
+        task = asyncio.create_task(collect(engine.generate(JOB)))
+        while not engine.failure:
             await asyncio.sleep(0.01)
-            generator.check_progress(0.2)
+            engine.check_progress(0.2)
         await task
 
     steps.release(JOB.options.max_tokens)
-    run(collect(generator.generate(JOB)))
+    run(collect(engine.generate(JOB)))
     run(asyncio.sleep(0.3))
-    generator.check_progress(0.2)
-    assert not generator.failure
+    engine.check_progress(0.2)
+    assert not engine.failure
     with pytest.raises(GenerationError, match="stuck in one step"):
         run(wait_in_vain())
 
 
-def test_a_bad_job_runs_none_of_its_prompts_and_harms_no_other(generator, run, tmp_path):
+def test_a_bad_job_runs_none_of_its_prompts_and_harms_no_other(engine, run, tmp_path):
     faults = [
         (RequestError, {"prompts": ("fine", (10**6,))}),
         (RequestError, {"prompts": ("x" * 10**6,)}),
@@ -246,44 +248,43 @@ def test_a_bad_job_runs_none_of_its_prompts_and_harms_no_other(generator, run, t
     ]
     for error, fields in faults:
         with pytest.raises(error):
-            run(collect(generator.generate(vary(JOB, **fields))))
-    assert generator.status().steps == 0
-    assert run(collect(generator.generate(JOB)))[-1].finish == "length"
+            run(collect(engine.generate(vary(JOB, **fields))))
+    assert engine.status().steps == 0
+    assert run(collect(engine.generate(JOB)))[-1].finish == "length"
 
 
-def test_without_max_tokens_an_answer_fills_the_context(generator, run):
+def test_without_max_tokens_an_answer_fills_the_context(engine, run):
     job = job_of((5,) * 500, ignore_eos=True)
-    assert len(run(collect(generator.generate(job)))) == 12
+    assert len(run(collect(engine.generate(job)))) == 12
 
 
-def test_an_engine_failure_reaches_its_callers_and_turns_later_ones_away(
-    generator, run, monkeypatch
-):
+def test_an_engine_failure_reaches_its_callers_and_turns_later_ones_away(engine, run, monkeypatch):
     def step(_):
         raise MemoryError("no memory")
 
     monkeypatch.setattr(Engine, "step", step)
     with pytest.raises(GenerationError, match="no memory"):
-        run(collect(generator.generate(JOB)))
-    assert isinstance(generator.failure, MemoryError)
+        run(collect(engine.generate(JOB)))
+    assert isinstance(engine.failure, MemoryError)
+    monkeypatch.setattr(Tokenizer, "encode", pytest.fail)  # A refused job costs no work.
     with pytest.raises(Overloaded):
-        run(collect(generator.generate(JOB)))
+        run(collect(engine.generate(JOB)))
 
 
 def test_closing_leaves_no_caller_waiting_and_no_thread(base, tokenizers, run, monkeypatch):
     monkeypatch.setattr(Engine, "add", lambda *_: None)  # So that the job can never finish.
     before = set(threading.enumerate())
-    generator = AsyncEngine(BaseCheckpoint(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
+    engine = AsyncEngine(BaseCheckpoint(base), tokenizers, EngineSettings(kv_cache_bytes=2**22))
 
     async def close_meanwhile():
-        task = asyncio.create_task(collect(generator.generate(JOB)))
-        while not generator._choices:
+        task = asyncio.create_task(collect(engine.generate(JOB)))
+        while not engine._open:
             await asyncio.sleep(0)
-        generator.close()
+        engine.close()
         await task
 
     with pytest.raises(GenerationError, match="closed"):
         run(close_meanwhile())
     with pytest.raises(Overloaded):
-        run(collect(generator.generate(JOB)))
+        run(collect(engine.generate(JOB)))
     assert "engine" not in [thread.name for thread in set(threading.enumerate()) - before]
