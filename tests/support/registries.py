@@ -30,19 +30,19 @@ class Blocking:
     """No task runs between calls, so nothing is repaired until a test asks for it."""
 
     def __init__(self, loop, registry):
-        self.run, self.own = loop.run, registry
+        self.run, self.wrapped = loop.run, registry
 
     def __getattr__(self, name):
-        return lambda *args, **named: self.run(getattr(self.own, name)(*args, **named))
+        return lambda *args, **named: self.run(getattr(self.wrapped, name)(*args, **named))
 
     def open(self, rounded=("r",), layers=None):
-        self.run(open_registry(self.own, rounded, layers))
+        self.run(open_registry(self.wrapped, rounded, layers))
 
     def put(self, *arguments, **fields):
-        return self.run(put(self.own, *arguments, **fields))
+        return self.run(put(self.wrapped, *arguments, **fields))
 
     def patch(self, name, *arguments, **fields):
-        return self.run(self.own.patch(name, Steering(*arguments, **fields))).after
+        return self.run(self.wrapped.patch(name, Steering(*arguments, **fields))).after
 
     def collected(self, holder="gateway", uses=(), seconds=30):
         places = self.renew(holder, seconds, max(self.garbage().values(), default=0), uses)
@@ -57,8 +57,8 @@ def connected(url, store_url, float32=False, base="base", opened=True):
         link, store = RedisConnection(url), locate_store(str(store_url))
         try:
             loop.run(link.open())
-            own = Registry(link, store, store.open(base), lambda: ROOM, KEEP, "app", float32)
-            registry = Blocking(loop, own)
+            wrapped = Registry(link, store, store.open(base), lambda: ROOM, KEEP, "app", float32)
+            registry = Blocking(loop, wrapped)
             if opened:
                 registry.open()
             yield registry

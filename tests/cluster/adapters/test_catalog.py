@@ -115,7 +115,7 @@ def test_collection_beside_registrations_takes_only_and_all_that_is_unused(
             assert all(await asyncio.gather(*(act(catalogs, random.Random(n)) for n in range(4))))
             await put(catalogs[0], "a", folders[0])
             records = [await catalogs[1].registry.record(name) for name in "ab"]
-            kept = {each.place for record in records for each in record.versions.values()}
+            kept = {content.place for record in records for content in record.versions.values()}
             await until_stored(tmp_path, kept)
 
     asyncio.run(run())

@@ -41,7 +41,7 @@ def client(redis_url):
 
 
 def keys(client, registry):
-    return client.keys(f"lorafleet:{{{registry.own.fleet}}}:*")
+    return client.keys(f"lorafleet:{{{registry.wrapped.fleet}}}:*")
 
 
 def snapshot(client, registry):
@@ -98,12 +98,12 @@ def test_an_older_snapshot_neither_serves_nor_gives_a_number_again(
         restore = snapshot(client, registry)
         registry.put("a", "y")
         if compacted:
-            registry.own.journal.compact(2)
+            registry.wrapped.journal.compact(2)
         restore()
         with pytest.raises(redis.RedisError, match="lost data"):
             registry.resolve("a")
         assert unaware.put("a", "z").after.active.number == 3
-        assert [each.digest for each in registry.record("a").versions.values()] == list("xyz")
+        assert [kept.digest for kept in registry.record("a").versions.values()] == list("xyz")
 
 
 def test_an_idle_gateway_notices_an_older_snapshot_that_lacks_anothers_change(
@@ -116,11 +116,11 @@ def test_an_idle_gateway_notices_an_older_snapshot_that_lacks_anothers_change(
     restore()
 
     async def until_repaired():
-        repairing = asyncio.create_task(registry.own.replay.maintain_forever())
+        repairing = asyncio.create_task(registry.wrapped.replay.maintain_forever())
         async with asyncio.timeout(60):
             while True:
                 with suppress(redis.RedisError):
-                    if await registry.own.resolve("a"):
+                    if await registry.wrapped.resolve("a"):
                         return repairing.cancel()
 
     assert registry.run(until_repaired())
@@ -143,9 +143,9 @@ def test_the_loss_of_any_one_key_stops_collection_and_is_repaired(registry, clie
 
 def test_a_redis_that_evicts_every_rebuild_is_named_as_the_cause(tmp_path, caplog):
     async def until_logged(registry):
-        repairing = asyncio.create_task(registry.own.replay.maintain_forever())
+        repairing = asyncio.create_task(registry.wrapped.replay.maintain_forever())
         with suppress(redis.RedisError):
-            await registry.own.count()
+            await registry.wrapped.count()
         async with asyncio.timeout(60):
             while "cannot be rebuilt" not in caplog.text:
                 await asyncio.sleep(0.01)
@@ -161,7 +161,7 @@ def test_a_redis_that_evicts_every_rebuild_is_named_as_the_cause(tmp_path, caplo
 
 def test_a_record_that_does_not_parse_is_repaired(registry, client):
     registry.put("a", "x")
-    client.hset(f"lorafleet:{{{registry.own.fleet}}}:2:active", "a", '{"name')
+    client.hset(f"lorafleet:{{{registry.wrapped.fleet}}}:2:active", "a", '{"name')
     with pytest.raises(redis.RedisError, match="lost data"):
         registry.resolve("a")
     registry.open()
@@ -173,7 +173,7 @@ def test_garbage_of_an_older_snapshot_that_has_become_a_version_is_never_removed
     restore = snapshot(client, registry)
     registry.put("b", "x")
     restore()
-    registry.own.mirror.seen = 0  # As a gateway that never saw the change.
+    registry.wrapped.mirror.seen = 0  # As a gateway that never saw the change.
     assert registry.collected() == set() and registry.resolve("b")
 
 
@@ -199,7 +199,7 @@ def test_gateways_lose_no_acknowledged_change_while_redis_keeps_losing_data(
                         gateway.put(name, "x")
                         change = gateway.put("counter", name)
                         acknowledged[name] = change.after.active.number
-                        gateway.run(gateway.own.replay.audit())
+                        gateway.run(gateway.wrapped.replay.audit())
                     except (redis.RedisError, Unavailable):
                         with suppress(redis.RedisError, Unavailable):
                             gateway.open()
@@ -214,12 +214,12 @@ def test_gateways_lose_no_acknowledged_change_while_redis_keeps_losing_data(
         await working
 
     with connected(redis_url, any_store) as registry:
-        registry.run(put(registry.own, "counter", "first"))
+        registry.run(put(registry.wrapped, "counter", "first"))
         registry.run(run(registry))
         client.delete("none", *keys(client, registry)), registry.open()
         assert len(set(acknowledged.values())) == 24 and registry.count() == 25
         assert registry.record("counter").last == max(acknowledged.values())
-        assert registry.own.journal.extent().snapshot > 0
+        assert registry.wrapped.journal.extent().snapshot > 0
 
 
 def test_a_long_journal_becomes_one_snapshot(registry, client, tmp_path, monkeypatch):

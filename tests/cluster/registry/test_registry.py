@@ -63,17 +63,19 @@ def test_lookups_listings_and_garbage_follow_any_run_of_changes(registry, seed):
         ]
         if step >= 0.85:
             stored -= registry.collected()
-            assert stored == {own.digest for each in records for own in each.versions.values()}
+            assert stored == {
+                kept.digest for record in records for kept in record.versions.values()
+            }
 
 
 def test_changes_that_come_together_share_a_write_and_each_get_their_own_answer(registry):
     async def together():
-        calls = [put(registry.own, "a", digest) for digest in "uvwxyz"]
-        return await asyncio.gather(*calls, registry.own.delete("b"), return_exceptions=True)
+        calls = [put(registry.wrapped, "a", digest) for digest in "uvwxyz"]
+        return await asyncio.gather(*calls, registry.wrapped.delete("b"), return_exceptions=True)
 
     *changes, refusal = registry.run(together())
     assert sorted(change.after.last for change in changes) == [1, 2, 3, 4, 5, 6]
-    assert isinstance(refusal, NotFound) and registry.own.journal.extent().last < 6
+    assert isinstance(refusal, NotFound) and registry.wrapped.journal.extent().last < 6
 
 
 def test_garbage_stays_until_every_lease_has_given_it_up(registry):
@@ -118,12 +120,12 @@ def test_pins_leave_a_slot_a_head_place_and_memory(registry):
         registry.patch("c", pinned=True, min_replicas=2)
     with pytest.raises(Conflict, match="--max-heads"):
         registry.put("a", "grown", **table)
-    assert [each.name for each in registry.with_placement_settings()] == ["a", "b", "head"]
+    assert [version.name for version in registry.with_placement_settings()] == ["a", "b", "head"]
     assert registry.resolve("a").number == 1 and registry.put("a", "next").after.active.pinned
 
     registry.delete("a"), registry.patch("head", pinned=False, min_replicas=2)
     registry.patch("c", pinned=True), registry.patch("head-2", pinned=True)
-    assert [each.min_replicas for each in registry.with_placement_settings()] == [0, 0, 2, 0]
+    assert [version.min_replicas for version in registry.with_placement_settings()] == [0, 0, 2, 0]
 
 
 def test_one_gateway_at_a_time_places_adapters(registry):
@@ -150,7 +152,7 @@ def test_another_base_is_refused_even_by_an_empty_redis(redis_url, store):
     with connected(redis_url, store, opened=False) as registry:
         registry.open(["half", "bfloat"]), registry.open(["twice rounded", "bfloat"], "layers")
         registry.open(["half"])
-        registry.run(registry.own.mirror.clear("lost"))
+        registry.run(registry.wrapped.mirror.clear("lost"))
         for other in (["x"], None), (["half"], "merged"):
             with pytest.raises(StartError, match="another base"):
                 registry.open(*other)
@@ -196,7 +198,7 @@ def test_change_that_a_frozen_redis_refused_is_not_applied_when_it_wakes(redis_u
 
 def test_a_call_to_redis_can_be_cancelled_at_any_moment(registry):
     async def cancel_after(turns):
-        call = asyncio.create_task(registry.own.count())
+        call = asyncio.create_task(registry.wrapped.count())
         for _ in range(turns):
             await asyncio.sleep(0)
         in_time = call.cancel()

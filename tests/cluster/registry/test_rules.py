@@ -89,8 +89,8 @@ def test_any_run_of_changes_keeps_the_promises(seed):
         if step < 0.5 or number is None:
             digest, mode = draw.choice("pqrstuvwxyz"), draw.choice(["activate", "stage"])
             record = rules.publish(record, content(digest), mode, keep)
-            own = record.number_of(digest)
-            spared = {own, record.active.number, record.rollback_target} - {None}
+            published = record.number_of(digest)
+            spared = {published, record.active.number, record.rollback_target} - {None}
             assert len(record.versions) <= max(keep, len(spared))
             if before.active and mode == "stage":
                 assert record.active == before.active

@@ -56,7 +56,7 @@ def test_a_full_disk_refuses_registrations_and_loses_nothing(
         (disk / "filler").unlink()
         servers.wait_for(lambda: server.http.get("/v1/adapters/kept").is_success)
         after = server.http.get("/v1/adapters/kept").json()
-        assert after in (before | {"min_replicas": each} for each in (acknowledged, count))
+        assert after in (before | {"min_replicas": copies} for copies in (acknowledged, count))
         assert server.put("kept", new).json()["version"] == 2
         assert server.tokens("kept") == expected(new)
         assert len(list(disk.glob("store/adapters/*"))) == 2

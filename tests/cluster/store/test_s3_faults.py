@@ -28,8 +28,8 @@ def replies():
     class Scripted(BaseHTTPRequestHandler):
         def do_GET(self):
             self.rfile.read(int(self.headers.get("content-length", 0)))
-            own = given[self.command]
-            status, body = own.pop(0) if len(own) > 1 else own[0]
+            script = given[self.command]
+            status, body = script.pop(0) if len(script) > 1 else script[0]
             self.send_response(status)
             self.send_header("content-length", len(body))
             self.end_headers()

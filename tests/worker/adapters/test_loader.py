@@ -30,21 +30,21 @@ def answers(base):
         source = AdapterSource()
         vars(source).update(methods)
         settings = EngineSettings(kv_cache_bytes=2**22)
-        generator = AsyncEngine(BaseCheckpoint(base), Tokenizers(base), settings, source=source)
+        engine = AsyncEngine(BaseCheckpoint(base), Tokenizers(base), settings, source=source)
 
         async def tokens(folder):
             ref = AdapterRef(folder.name, folder, 320, 1)
             job = job_of((5, 6), adapter=ref, max_tokens=8, temperature=0)
-            return [each.token async for deltas in generator.generate(job) for each in deltas]
+            return [delta.token async for deltas in engine.generate(job) for delta in deltas]
 
         async def together():
             asked = asyncio.gather(*map(tokens, folders), return_exceptions=True)
             return await asyncio.wait_for(asked, 20)
 
         try:
-            return asyncio.run(together()), [each.name for each in generator.status().adapters]
+            return asyncio.run(together()), [held.name for held in engine.status().adapters]
         finally:
-            generator.close()
+            engine.close()
 
     return ask
 

@@ -60,7 +60,7 @@ def tower(monkeypatch):
     return watched
 
 
-def generator_for(folder, settings):
+def async_engine_for(folder, settings):
     base = BaseCheckpoint(folder)
     return AsyncEngine(base, Tokenizers(folder, modality=base.modality), settings)
 
@@ -72,7 +72,7 @@ def ask(driver, data, adapter=None, **fields):
 def test_the_prefix_cache_shares_only_the_text_before_another_image(driver):
     first, second, again = (ask(driver, data) for data in (FIRST, SECOND, FIRST))
     bare = driver.run([driver.request(towers.request(driver, IDS, [FIRST]).prompt, 3)])[0]
-    assert [each.cached_tokens for each in (first, second, again, bare)] == [0, 16, 48, 16]
+    assert [answer.cached_tokens for answer in (first, second, again, bare)] == [0, 16, 48, 16]
     assert second.logprobs != pytest.approx(first.logprobs, abs=1e-3)
     assert again.logprobs == pytest.approx(first.logprobs, abs=1e-5)
     assert ask(driver, SECOND, cache_salt="apart").logprobs == pytest.approx(second.logprobs, 1e-4)
@@ -172,11 +172,11 @@ def test_a_job_with_images_goes_on_after_a_move(root):
 
     async def answer(job):
         settings = EngineSettings(dtype="float32", kv_cache_bytes=2**22)
-        generator = generator_for(root / "base", settings)
+        engine = async_engine_for(root / "base", settings)
         try:
-            deltas = [delta async for deltas in generator.generate(job) for delta in deltas]
+            deltas = [delta async for deltas in engine.generate(job) for delta in deltas]
         finally:
-            generator.close()
+            engine.close()
         return sorted(deltas, key=lambda delta: delta.choice)
 
     whole, transcript = asyncio.run(answer(job)), Transcript(job)
@@ -189,16 +189,16 @@ def test_open_requests_media_are_limited(root, monkeypatch):
     chat = Chat(({"role": "user", "content": [{"type": "image"}]},))
     job = job_of(chat, media=(FIRST,), max_tokens=1)
 
-    async def three(generator):
-        await anext(first := generator.generate(job))
+    async def three(engine):
+        await anext(first := engine.generate(job))
         with pytest.raises(Overloaded, match="media"):
-            await anext(generator.generate(job))
+            await anext(engine.generate(job))
         await first.aclose()
-        return [deltas async for deltas in generator.generate(job)]
+        return [deltas async for deltas in engine.generate(job)]
 
     settings = EngineSettings(kv_cache_bytes=2**22)
-    with closing(generator_for(root / "base", settings)) as generator:
-        assert asyncio.run(three(generator))
+    with closing(async_engine_for(root / "base", settings)) as engine:
+        assert asyncio.run(three(engine))
 
 
 def test_a_flood_of_images_on_several_adapters_does_not_starve_another_tenant(driver, root, tower):
