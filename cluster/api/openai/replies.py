@@ -9,10 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ....worker.chat.calls import AnswerParser, Piece
 from ....worker.chat.formats import PLAIN, Dialect
 from ....worker.chat.template import CALL_ID_LENGTH
 from ....worker.frontend.delta import Delta, Scored
-from ..events import AnswerParser, Piece
 from . import logprobs
 from .requests import ChatRequest, GenerationRequest
 from .tools import NamedTool, is_forced

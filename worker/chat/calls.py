@@ -6,9 +6,9 @@ from collections.abc import Collection
 from functools import partial
 from typing import Literal, NamedTuple
 
-from ...worker.chat.formats import CallFormat, Dialect
-from ...worker.chat.thinking import END_THINK, THINK
+from .formats import CallFormat, Dialect
 from .scanner import Reading, Scanner
+from .thinking import END_THINK, THINK
 
 Kind = Literal["reasoning", "content", "name", "arguments"]
 

@@ -8,8 +8,8 @@ from fuzzing import damages, json_values
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorafleet.cluster.api.events import AnswerParser
 from lorafleet.models.text.template_process import outline
+from lorafleet.worker.chat.calls import AnswerParser
 from lorafleet.worker.chat.formats import BARE, HERMES, LLAMA, Dialect, call_format
 from lorafleet.worker.chat.thinking import thinking_after
 
