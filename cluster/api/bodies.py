@@ -11,27 +11,33 @@ from pydantic import BaseModel, ValidationError, ValidationInfo, field_validator
 from starlette.requests import ClientDisconnect
 
 from ...models.errors import RequestError
+from ...models.spec import MediaKind
 from ..errors import TooLarge
 from ..names import shorten
 
 MAX_BODY_BYTES = 16 * 2**20
+"""The largest JSON body."""
 MAX_MEDIA_BODY_BYTES = 64 * 2**20
-MAX_DEPTH = 64  # Far below what would overflow the stack on the way to a replica.
-# Python's JSON parser keeps every other thread waiting, for a time that these two bound.
+"""The largest JSON body that can carry images or audio."""
+MAX_DEPTH = 64
+"""The most levels of JSON, which is far below what would overflow the stack on the way onward."""
 MAX_COMMAS = 2**22
+"""The most commas in a body. They bound the time for which Python's JSON parser holds the GIL."""
 MAX_BRACKETS = 2**19
-_QUICK_BYTES = 2**16
+"""The most opening brackets and braces in a body. Each costs the parser more than a comma does."""
+_SMALL_BODY_BYTES = 2**16
+"""A smaller body is parsed on the event loop, and any other on a thread."""
 
 
 class Body(BaseModel, allow_inf_nan=False):
-    """A null is the same as leaving the field out. Unknown fields are ignored."""
+    """A JSON body, or an object in one. Nulls count as left out, and unknown fields are ignored."""
 
     unserved: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """Known fields that would change the answer, each with the values that do not."""
 
     @model_validator(mode="before")
     @classmethod
-    def _sift(cls, fields: Any) -> Any:
+    def _drop_nulls_and_refuse_unserved(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
@@ -43,20 +49,28 @@ class Body(BaseModel, allow_inf_nan=False):
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        kind = cls.model_fields[str(info.field_name)].annotation if type(value) is bool else bool
-        if bool not in (kind, *get_args(kind)):
-            raise ValueError("it cannot be true or false")
+        if type(value) is bool:
+            kind = cls.model_fields[str(info.field_name)].annotation
+            if bool not in (kind, *get_args(kind)):
+                raise ValueError("it cannot be true or false")
         return value
 
 
 B = TypeVar("B", bound=Body)
 
 
+def body_limit(media: MediaKind | None) -> int:
+    """The largest body of a route that takes chats, for a base that takes such media."""
+    return MAX_MEDIA_BODY_BYTES if media else MAX_BODY_BYTES
+
+
 async def read_body(request: Request, kind: type[B], limit: int = MAX_BODY_BYTES) -> B:
+    """A request's body as that type. Raises RequestError or TooLarge, with the cause."""
     return await parse_body(request.stream(), kind, limit)
 
 
 async def parse_body(pieces: AsyncIterator[bytes], kind: type[B], limit: int = MAX_BODY_BYTES) -> B:
+    """The body that a stream of bytes holds, read no further than `limit`."""
     data = bytearray()
     try:
         async for piece in pieces:
@@ -65,24 +79,23 @@ async def parse_body(pieces: AsyncIterator[bytes], kind: type[B], limit: int = M
                 raise TooLarge(f"The body is larger than {limit // 2**20} MiB.")
     except ClientDisconnect as cause:
         raise RequestError("The body was cut off.") from cause
-    if len(data) < _QUICK_BYTES:
+    if len(data) < _SMALL_BODY_BYTES:
         return _validated(data, kind)
     return await asyncio.to_thread(_validated, data, kind)
 
 
 def parse_json(text: str | bytearray, subject: str, param: str | None = None) -> dict[str, Any]:
-    """`subject` starts the sentence of an error."""
+    """A JSON object, within the limits above. `subject` names the text in errors."""
+
+    def count(mark: str) -> int:
+        return text.count(mark) if isinstance(text, str) else text.count(mark.encode())
+
+    if count(",") > MAX_COMMAS or count("[") + count("{") > MAX_BRACKETS:
+        raise TooLarge(
+            f"{subject} has more than {MAX_COMMAS:,} commas or {MAX_BRACKETS:,} opening brackets."
+        )
     try:
-        if not isinstance(text, str):
-            text = text.decode(json.detect_encoding(text), "surrogatepass")
-        if text.count(",") > MAX_COMMAS or text.count("[") + text.count("{") > MAX_BRACKETS:
-            raise TooLarge(
-                f"{subject} has more than {MAX_COMMAS:,} commas or {MAX_BRACKETS:,} opening "
-                "brackets."
-            )
-        fields = json.loads(text)
-    except TooLarge:
-        raise
+        fields = json.loads(text)  # It takes bytes in UTF-8, UTF-16 and UTF-32.
     except RecursionError:
         raise _too_deep(subject, param) from None
     except ValueError as cause:
@@ -92,7 +105,8 @@ def parse_json(text: str | bytearray, subject: str, param: str | None = None) ->
     level: list[Any] = [fields]
     for _ in range(MAX_DEPTH):
         inside = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)
-        if not (level := [value for value in inside if type(value) in (dict, list)]):
+        level = [value for value in inside if type(value) in (dict, list)]
+        if not level:
             return fields
     raise _too_deep(subject, param)
 
@@ -102,6 +116,7 @@ def _too_deep(subject: str, param: str | None) -> RequestError:
 
 
 def _validated(data: bytearray, kind: type[B]) -> B:
+    """Parse and check a body. Of pydantic's faults, the error tells only the first field's."""
     try:
         return kind.model_validate(parse_json(data, "The body"))
     except ValidationError as cause:
@@ -110,7 +125,8 @@ def _validated(data: bytearray, kind: type[B]) -> B:
         field = faults[0]["loc"][:1]
         fault = max((f for f in faults if f["loc"][:1] == field), key=lambda f: len(f["loc"]))
         param = shorten(str(field[0])) if field else None
-        if isinstance(own := fault.get("ctx", {}).get("error"), RequestError):
-            raise RequestError(str(own), param or own.param) from None
+        raised = fault.get("ctx", {}).get("error")  # By one of our validators.
+        if isinstance(raised, RequestError):
+            raise RequestError(str(raised), param or raised.param) from None
         place = shorten(".".join(map(str, fault["loc"])))
-        raise RequestError(f"{place}: {own or fault['msg']}.", param) from cause
+        raise RequestError(f"{place}: {raised or fault['msg']}.", param) from cause

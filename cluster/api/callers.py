@@ -9,24 +9,32 @@ from ..names import EVERY_NAME, shorten, unknown
 
 @dataclass(frozen=True)
 class Caller:
+    """The rights of one key."""
+
     base_name: str
     sources: Sources
-    """The places from which it may register."""
+    """The places from which the caller may register adapters."""
     uses: tuple[str, ...] = EVERY_NAME
-    """Prefixes, which include those of `changes`."""
+    """The prefixes of the names that the caller may use. They include those of `changes`."""
     changes: tuple[str, ...] = ()
+    """The prefixes of the names that the caller may register, change and delete."""
     admin: bool = False
-    """It may see the whole cluster, and spend its slots on pins."""
+    """Whether the caller may see the whole cluster, and spend its slots on pins."""
     tenant: str | None = None
     max_requests: int | None = None
+    """The key is refused while its tenant has so many requests open."""
 
     def require_use(self, model: str) -> str:
-        """Call it before any lookup, so that not even the time taken tells that a name exists."""
+        """Return the name if the caller may use it, and else raise as for an unknown one.
+
+        Call this before any lookup, so that not even the time taken tells that a name exists.
+        """
         if model != self.base_name and not model.startswith(self.uses):
             raise unknown(model)
         return model
 
     def require_change(self, name: str) -> str:
+        """Return the name if the caller may change it. One that it may not even use is unknown."""
         if not name.startswith(self.uses):
             raise unknown(name)
         if not name.startswith(self.changes):
@@ -34,5 +42,8 @@ class Caller:
         return name
 
     def salted(self, cache_salt: str) -> str:
-        """No tenant's name is empty or has a line break, so no salt reaches another's cache."""
+        """The caller's cache salt, made distinct from every salt of every other tenant.
+
+        That holds because no tenant's name is empty or has a line break.
+        """
         return f"{self.tenant or ''}\n{cache_salt}"

@@ -1,10 +1,8 @@
-"""Every failure as an HTTP status and OpenAI's error body."""
+"""What each exception means in HTTP, and OpenAI's error body, which routes use by default."""
 
-import json
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from redis import RedisError
 from starlette.exceptions import HTTPException
@@ -23,11 +21,12 @@ from ..errors import (
     Unauthorized,
     Unavailable,
 )
+from .shapes import Shape
 
 logger = logging.getLogger(__name__)
 
 _INVALID, _SERVER = "invalid_request_error", "server_error"
-# The first class that fits gives the status, the type and the code.
+# The first class that an error is an instance of gives its status, its type and its code.
 _KINDS: dict[type[Exception], tuple[int, str, str | None]] = {
     RequestError: (400, _INVALID, None),
     AdapterTooLarge: (413, _INVALID, "too_large"),
@@ -48,41 +47,59 @@ _KINDS: dict[type[Exception], tuple[int, str, str | None]] = {
     GenerationError: (500, _SERVER, "generation_failed"),
     OSError: (500, _SERVER, "storage_failed"),
 }
+KNOWN_ERRORS = (*_KINDS, RequestValidationError, HTTPException)
+"""The exceptions whose messages a caller may see. Any other is a fault of ours, and is logged."""
 
 
 class Failure(NamedTuple):
-    status: int
-    body: dict[str, Any]
+    """Why a request failed, before any protocol has given that a shape."""
 
-    def response(self) -> Response:
-        headers = {"retry-after": "1"} if self.status in (429, 503) else None
-        # Escaped to ASCII, since a message may quote text that is not valid Unicode.
-        return Response(json.dumps(self.body), self.status, headers, "application/json")
+    status: int
+    message: str
+    type: str
+    code: str | None = None
+    param: str | None = None
+    """The field of the request that is at fault."""
 
 
 def describe(error: Exception) -> Failure:
-    if isinstance(error, RequestValidationError):
-        fault = error.errors()[0]
-        error = RequestError(f"{fault['loc'][-1]}: {fault['msg']}.", str(fault["loc"][-1]))
-    message = (
-        f"The registry is unavailable: {error}" if isinstance(error, RedisError) else str(error)
-    )
-    known = next((kind for cause, kind in _KINDS.items() if isinstance(error, cause)), None)
+    """The failure to report for an exception."""
     if isinstance(error, HTTPException):
-        message, known = error.detail, (error.status_code, _INVALID, None)
-    if known is None:
-        logger.error("A request failed unexpectedly.", exc_info=error)
-        message, known = "Internal error; the server's log has the details.", (500, _SERVER, None)
-    status, kind, code = known
-    param = error.param if isinstance(error, RequestError) else None
-    return Failure(
-        status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
-    )
+        return Failure(error.status_code, error.detail, _INVALID)
+    if isinstance(error, RequestValidationError):  # FastAPI's, about a query parameter.
+        fault = error.errors()[0]
+        name = str(fault["loc"][-1])
+        return Failure(400, f"{name}: {fault['msg']}.", _INVALID, param=name)
+    for cause, (status, kind, code) in _KINDS.items():
+        if isinstance(error, cause):
+            message = f"The registry is unavailable: {error}" if cause is RedisError else str(error)
+            param = error.param if isinstance(error, RequestError) else None
+            return Failure(status, message, kind, code, param)
+    logger.error("A request failed unexpectedly.", exc_info=error)
+    return Failure(500, "Internal error; the server's log has the details.", _SERVER)
 
 
-def install_error_handlers(api: FastAPI) -> None:
-    async def handle(_: Request, error: Exception) -> Response:
-        return describe(error).response()
+class Fault(Shape):
+    """What went wrong, and in which field of the request."""
 
-    for kind in (*_KINDS, RequestValidationError, HTTPException, Exception):
-        api.add_exception_handler(kind, handle)
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(Shape):
+    """The body of an error, or the event that ends a stream which has failed."""
+
+    error: Fault
+
+
+def error_body(failure: Failure) -> Error:
+    return {
+        "error": {
+            "message": failure.message,
+            "type": failure.type,
+            "param": failure.param,
+            "code": failure.code,
+        }
+    }

@@ -19,9 +19,11 @@ from .middleware.keys import Keys
 
 @dataclass(frozen=True)
 class Gateway:
+    """The parts of one gateway process, which every route's handler can reach."""
+
     settings: Settings
     plan: Callable[[], MemoryPlan]
-    """That of the replica with the least room for adapters."""
+    """Gives the memory plan of the replica with the least room for adapters."""
     keys: Keys
     catalog: Catalog
     fleet: ReplicaClient
@@ -30,6 +32,7 @@ class Gateway:
     media: MediaKind | None
     """What the base takes beside text."""
     started: int = field(default_factory=lambda: int(time.time()))
+    """When the gateway started, in Unix seconds."""
     _open_choices: Tally = field(default_factory=Tally)
 
     @contextmanager
@@ -39,7 +42,7 @@ class Gateway:
         """Hold a request's places in the fleet's queues, or raise Overloaded.
 
         A replica would refuse it too, but only after its media had been fetched and sent there.
-        The function that it gives frees the places of so many choices that have ended.
+        Yields a function that frees the places of so many choices, once those have ended.
         """
         held, replicas = self._open_choices, max(len(self.fleet.view.replicas), 1)
         owner = tenant, digest_of(adapter)

@@ -1,9 +1,15 @@
-"""One completion or chat request, from its body to its last byte and its line in the log."""
+"""The life of one generating request in any protocol, from its body to its line in the log.
+
+- The request is read, its model is resolved, and it is admitted. Only then are its media fetched
+  and its job sent to a replica.
+- A stream starts only with its first token, so that a failure before that still gets its status.
+- All of this runs in one task. A caller that hangs up cancels the task, which frees everything.
+- However it ends, a request is counted and logged exactly once, and before its last bytes are sent.
+"""
 
 import asyncio
-import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -15,42 +21,78 @@ from ...worker.engine.stats import Waits
 from ...worker.frontend.delta import Delta
 from ...worker.frontend.job import Job
 from ..metrics.request_log import RequestRecord, log_request
-from .bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
+from .bodies import body_limit, read_body
 from .errors import describe
 from .gateway import Gateway
 from .headers import reply_headers
 from .middleware.auth import caller, tenant
-from .middleware.memory_limit import flow
+from .middleware.memory_limit import request_memory
 from .middleware.request_id import request_id
-from .openai.replies import Json, Replies
-from .openai.requests import GenerationRequest
+from .routes import INFERENCE_FAULTS, Access, Route, Router, error_response
+from .shapes import to_json, to_json_in_slices
+from .translator import GenerationBody, Translator
 
-_BYTES_EACH = 256  # Of a delta or a candidate.
-_QUICK_WEIGHT = 2**21
-_SLICE = 256
+_TOKEN_BYTES = 256
+"""Estimated bytes for each token or log-probability that is held for an unstreamed reply."""
+_SMALL_REPLY_BYTES = 2**21
+"""An unstreamed reply that holds less is encoded on the event loop, and any other on a thread."""
+_STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+
+
+def add_generation_route(
+    router: Router,
+    gateway: Gateway,
+    path: str,
+    summary: str,
+    translator: type[Translator[Any]],
+    example: Mapping[str, Any],
+) -> None:
+    """Add a route that generates, in the protocol of that translator."""
+    route = Route(
+        "POST",
+        path,
+        summary,
+        Access.USE,
+        INFERENCE_FAULTS,
+        body=translator.body_type,
+        example=example,
+        reply=translator.reply_shape,
+        event=translator.event_shape,
+        successes={200: translator.reply_note},
+        error_body=translator.error_body,
+        logged=True,
+    )
+
+    @router.add(route)
+    async def generate(request: Request) -> Response:
+        return GenerationResponse(gateway, request, translator)
 
 
 class GenerationResponse(Response):
-    """It all happens in one task, so that a caller who hangs up frees everything at once."""
+    """A response that does all of a request's work while it is being sent."""
 
     def __init__(
-        self, gateway: Gateway, request: Request, body: type[GenerationRequest], form: type[Replies]
+        self, gateway: Gateway, request: Request, translator_type: type[Translator[Any]]
     ) -> None:
         super().__init__()
-        self._gateway, self._request, self._body, self._form = gateway, request, body, form
-        self._caller, self._began = caller(request), time.monotonic()
-        self._receipt = RequestRecord(request_id(request.scope), self._caller.tenant)
-        self._replies: Replies | None = None
+        self._gateway = gateway
+        self._request = request
+        self._translator_type = translator_type
+        self._began = time.monotonic()
+        self._record = RequestRecord(request_id(request.scope), caller(request).tenant)
+        self._is_logged = False
         self._warnings: list[str] = []
         self._body_read = asyncio.Event()
-        self._streaming = self._recorded = False
+        self._streaming: Translator[Any] | None = None
+        """The request's translator, from when its stream has started."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A library can swallow a cancellation that races with its own timeout, hence the loops.
         async def cancel_on_hangup() -> None:
             await self._body_read.wait()
             while (await receive())["type"] != "http.disconnect":
                 pass
-            while answer.cancel():  # The Redis client can swallow a cancellation.
+            while answer.cancel():
                 await asyncio.sleep(0.05)
 
         answer = asyncio.create_task(self._answer(scope, receive, send))
@@ -59,135 +101,136 @@ class GenerationResponse(Response):
             await asyncio.wait([answer])
         finally:
             watch.cancel()
-            self._record()
-            while answer.cancel():  # Under Serve, a hang-up cancels this task.
+            self._log_once()
+            while answer.cancel():  # Under Serve, a hang-up cancels this task and not the answer.
                 await asyncio.wait([answer], timeout=0.05)
         if not answer.cancelled():
             answer.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        receipt, closing = self._receipt, list[Json]()
-        limit = MAX_MEDIA_BODY_BYTES if self._gateway.media else MAX_BODY_BYTES
+        """Send the reply or the error. `ending` is a stream's last frames, or a whole response."""
+        ending: bytes | Response
         try:
-            replies = self._replies = self._form(await read_body(self._request, self._body, limit))
-            self._body_read.set()
-            deltas = await self._generate(replies, send)
+            translator = await self._read()
+            deltas = await self._generate(translator, send)
             if self._streaming:
-                closing += replies.closing_chunks()
+                ending = translator.closing_frames()
             else:
-                response = Response(await _whole(replies, deltas), media_type="application/json")
-            receipt.outcome, receipt.status = "ok", 200
+                ending = Response(await _encode(translator, deltas), media_type="application/json")
+            self._record.outcome, self._record.status = "ok", 200
         except Exception as error:
             if isinstance(error.__cause__, ClientDisconnect):  # In the middle of its body.
                 return
             failure = describe(error)
-            receipt.outcome = "client_error" if failure.status < 500 else "server_error"
-            receipt.status, closing, response = failure.status, [failure.body], failure.response()
-        self._record()  # First, so that whoever has the answer finds it counted.
-        if self._streaming:
-            return await _send_events(send, closing, last=True)
-        response.headers.update(self._routed())
-        await response(scope, receive, send)
+            self._record.outcome = "client_error" if failure.status < 500 else "server_error"
+            self._record.status = failure.status
+            if self._streaming:
+                ending = self._streaming.error_frames(failure)
+            else:
+                ending = error_response(scope, failure)
+        self._log_once()
+        if isinstance(ending, Response):
+            ending.headers.update(self._reply_headers())
+            await ending(scope, receive, send)
+        else:
+            await send({"type": "http.response.body", "body": ending, "more_body": False})
 
-    async def _generate(self, replies: Replies, send: Send) -> list[Delta]:
-        gateway, request, receipt = self._gateway, replies.request, self._receipt
-        model, who = self._caller.require_use(request.model), tenant(self._request.scope)
-        async with gateway.catalog.using(model, self._warnings.extend, who) as adapter:
-            receipt.model, receipt.adapter = adapter.name if adapter else request.model, adapter
-            with gateway.admitted(who, adapter, request.choices) as free:
-                hosts, memory = gateway.settings.media_host, flow(self._request).memory
-                media = await request.read_media(gateway.media, hosts, memory)
-                job = request.job(adapter, who, self._caller.salted(request.cache_salt), media)
-                return await self._relay(job, replies, send, free)
+    async def _read(self) -> Translator[Any]:
+        """Read the body, and make the translator for it."""
+        limit = body_limit(self._gateway.media)
+        body = await read_body(self._request, self._translator_type.body_type, limit)
+        self._body_read.set()
+        translator = self._translator_type(body, self._record)
+        self._record.completion_id = translator.id
+        return translator
+
+    async def _generate(self, translator: Translator[Any], send: Send) -> list[Delta]:
+        """Resolve the model, take places in the queue, and run the job."""
+        gateway, who = self._gateway, caller(self._request)
+        body: GenerationBody = translator.body
+        model, tenant_name = who.require_use(body.model), tenant(self._request.scope)
+        async with gateway.catalog.using(model, self._warnings.extend, tenant_name) as adapter:
+            self._record.model = adapter.name if adapter else model
+            self._record.adapter = adapter
+            with gateway.admitted(tenant_name, adapter, body.choices) as free_places:
+                memory = request_memory(self._request).share
+                media = await body.read_media(gateway.media, gateway.settings.media_host, memory)
+                job = body.job(adapter, tenant_name, who.salted(body.cache_salt), media)
+                return await self._relay(job, translator, send, free_places)
 
     async def _relay(
-        self, job: Job, replies: Replies, send: Send, free: Callable[[int], None]
+        self, job: Job, translator: Translator[Any], send: Send, free_places: Callable[[int], None]
     ) -> list[Delta]:
-        """A stream starts only with its first token, so that a failure still gets its status."""
-        receipt, memory, kept = self._receipt, flow(self._request).memory, list[Delta]()
-        async with aclosing(self._gateway.fleet.generate(job, self._note_move)) as stream:
-            async for reply in stream:
-                receipt.replica = reply.replica
+        """Stream the job's deltas as they come or, if it is not streamed, return them all."""
+        kept: list[Delta] = []
+        async with aclosing(self._gateway.fleet.generate(job, self._note_move)) as replies:
+            async for reply in replies:
+                self._record.replica = reply.replica
                 if reply.error:
                     raise reply.error
-                if reply.waits and receipt.first_token_seconds is None:
+                if reply.waits and self._record.first_token_seconds is None:
                     self._note_first_token(reply.waits)
-                free(sum(delta.finish is not None for delta in reply.deltas))
-                deltas = _counted(replies, reply.deltas)
-                if not job.stream:
-                    memory.take(_weight(reply.deltas))
-                    kept += deltas
-                    continue
-                if not self._streaming:
-                    await self._start_stream(send)
-                await _send_events(send, (c for d in deltas for c in replies.chunks(d)))
+                free_places(sum(1 for delta in reply.deltas if delta.finish))
+                if job.stream:
+                    await self._stream(reply.deltas, job, translator, send)
+                else:
+                    request_memory(self._request).share.take(_held_bytes(reply.deltas))
+                    for delta in reply.deltas:
+                        self._count(delta, job)
+                    kept += reply.deltas
         return kept
 
-    def _routed(self) -> dict[str, str]:
-        return reply_headers(self._receipt.version, self._receipt.replica, self._warnings)
+    async def _stream(
+        self, deltas: list[Delta], job: Job, translator: Translator[Any], send: Send
+    ) -> None:
+        if not self._streaming:
+            self._streaming = translator
+            headers = _STREAM_HEADERS | self._reply_headers()
+            raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+            await send({"type": "http.response.start", "status": 200, "headers": raw})
+        frames = []
+        for delta in deltas:
+            self._count(delta, job)
+            frames.append(translator.frames(delta))
+        await send({"type": "http.response.body", "body": b"".join(frames), "more_body": True})
 
-    async def _start_stream(self, send: Send) -> None:
-        self._streaming = True
-        headers = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-        raw = [(name.encode(), text.encode()) for name, text in (headers | self._routed()).items()]
-        await send({"type": "http.response.start", "status": 200, "headers": raw})
+    def _count(self, delta: Delta, job: Job) -> None:
+        """Count a delta's tokens. A prompt counts once, with the first of its `n` choices."""
+        if delta.token is not None:
+            self._record.completion_tokens += 1
+        if delta.usage and delta.choice % job.n == 0:
+            self._record.prompt_tokens += len(delta.usage.prompt_ids)
+            self._record.cached_tokens += delta.usage.cached_tokens
+
+    def _reply_headers(self) -> dict[str, str]:
+        return reply_headers(self._record.adapter, self._record.replica, self._warnings)
 
     def _note_move(self) -> None:
-        self._receipt.moves += 1
+        self._record.moves += 1
         self._gateway.counts.moves.inc()
 
     def _note_first_token(self, waits: Waits) -> None:
         seconds = time.monotonic() - self._began - waits.held
-        self._receipt.first_token_seconds, self._receipt.queue_seconds = seconds, waits.queued
+        self._record.first_token_seconds = seconds
+        self._record.queue_seconds = waits.queued
         self._gateway.counts.first_token(seconds, waits.queued, waits.tier)
 
-    def _record(self) -> None:
-        if self._recorded:
+    def _log_once(self) -> None:
+        if self._is_logged:
             return
-        self._recorded, receipt = True, self._receipt
-        receipt.seconds = time.monotonic() - self._began
-        if replies := self._replies:
-            receipt.completion_id, receipt.completion_tokens = replies.id, replies.completion_tokens
-            receipt.prompt_tokens = replies.prompt_tokens
-            receipt.cached_tokens = replies.cached_tokens
-        self._gateway.counts.request(receipt)
-        log_request(receipt)
+        self._is_logged = True
+        self._record.seconds = time.monotonic() - self._began
+        self._gateway.counts.request(self._record)
+        log_request(self._record)
 
 
-def _counted(replies: Replies, deltas: list[Delta]) -> Iterator[Delta]:
-    for delta in deltas:
-        replies.count(delta)
-        yield delta
+def _held_bytes(deltas: list[Delta]) -> int:
+    """About the memory that deltas take until their unstreamed reply has been written."""
+    return _TOKEN_BYTES * sum(1 + delta.candidates for delta in deltas)
 
 
-def _weight(deltas: list[Delta]) -> int:
-    """About the bytes that they take until the reply has been written."""
-    return _BYTES_EACH * sum(1 + delta.candidates for delta in deltas)
-
-
-async def _whole(replies: Replies, deltas: list[Delta]) -> str:
-    if _weight(deltas) < _QUICK_WEIGHT:
-        return _compact(replies.whole(deltas))
-    return await asyncio.to_thread(lambda: _in_slices(replies.whole(deltas)))
-
-
-def _in_slices(value: Any, key: str = "") -> str:
-    """As `_compact`. Other requests get a turn only between two calls of the encoder."""
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_compact(k)}:{_in_slices(v, k)}" for k, v in value.items()) + "}"
-    if not isinstance(value, list):
-        return _compact(value)
-    if key == "choices":
-        return f"[{','.join(map(_in_slices, value))}]"
-    slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
-    return f"[{','.join(_compact(each)[1:-1] for each in slices)}]"
-
-
-def _compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
-
-
-async def _send_events(send: Send, events: Iterable[Json], last: bool = False) -> None:
-    lines = [*map(_compact, events), *(["[DONE]"] if last else [])]
-    body = "".join(f"data: {line}\n\n" for line in lines).encode()
-    await send({"type": "http.response.body", "body": body, "more_body": not last})
+async def _encode(translator: Translator[Any], deltas: list[Delta]) -> str:
+    """An unstreamed reply as JSON. A large one is written without holding up other requests."""
+    if _held_bytes(deltas) < _SMALL_REPLY_BYTES:
+        return to_json(translator.whole(deltas))
+    return await asyncio.to_thread(lambda: to_json_in_slices(translator.whole(deltas)))

@@ -1,22 +1,24 @@
-"""The OpenAPI page. The routes read their own bodies, so FastAPI knows only their parameters."""
+"""The OpenAPI page, made from each route's declaration.
 
-from collections.abc import Mapping
+Handlers read their own bodies, so FastAPI knows only their parameters. The rest is added here.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, get_type_hints
 
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
+from fastapi.routing import APIRoute
+from pydantic import TypeAdapter
+from starlette.routing import BaseRoute
 
-from . import shapes
-from .admin.adapters import Load, Steering, Unload
-from .admin.uploads import Source
-from .openai.replies import Json
-from .openai.requests import ChatRequest, CompletionRequest
-from .openai.tokenizer_routes import DetokenizeRequest, TokenizeRequest
+from .routes import Access, Route
 
-_REF = "#/components/schemas/{model}"
+Json = dict[str, Any]
+SchemaOf = Callable[[type], Json]
+"""Gives the reference to a type's schema among the page's components."""
+
 _FAULTS = {
     400: "An invalid request, or a refused adapter.",
     401: "The key is missing or wrong.",
@@ -29,117 +31,80 @@ _FAULTS = {
     500: "The adapter's files are damaged, or its numbers overflow.",
     503: "A part of the cluster cannot be reached. Has `Retry-After`.",
 }
-_KEYED = (401, 429)
-_LOOKUP = (*_KEYED, 400, 404, 503)
-_INFERENCE = (*_LOOKUP, 408, 413, 500)
-_CHANGE = (*_INFERENCE, 403, 409)
+_KEY = {"type": "http", "scheme": "bearer", "description": "Needed if the server has keys."}
 
 
-class _Route(NamedTuple):
-    summary: str
-    reply: type[BaseModel] | None
-    """None is plain text."""
-    faults: tuple[int, ...]
-    body: type[BaseModel] | None = None
-    event: type[BaseModel] | None = None
+def install_openapi(api: FastAPI, table: Sequence[tuple[BaseRoute, Route]]) -> None:
+    """Replace FastAPI's own page. `table` pairs its routes with their declarations."""
+    listed = [(served, route) for served, route in table if isinstance(served, APIRoute)]
+    api.openapi = cache(lambda: _document(api, listed))  # type: ignore[method-assign]
 
 
-_GROUPS: Mapping[str, Mapping[str, _Route]] = {
-    "Inference": {
-        "post /v1/completions": _Route(
-            "Continue prompts", shapes.Completion, _INFERENCE, CompletionRequest, shapes.Completion
-        ),
-        "post /v1/chat/completions": _Route(
-            "Answer a chat", shapes.ChatCompletion, _INFERENCE, ChatRequest, shapes.ChatChunk
-        ),
-        "get /v1/models": _Route("List the base and its adapters", shapes.Cards, (*_KEYED, 503)),
-        "get /v1/models/{model}": _Route("Show one model", shapes.Card, _LOOKUP),
-        "post /tokenize": _Route("Text or chat to ids", shapes.Tokens, _INFERENCE, TokenizeRequest),
-        "post /detokenize": _Route("Ids to text", shapes.Text, _INFERENCE, DetokenizeRequest),
-        "get /tokenizer_info": _Route("Describe a tokenizer", shapes.TokenizerInfo, _INFERENCE),
-    },
-    "Adapters": {
-        "get /v1/adapters": _Route("List adapters", shapes.Adapters, (*_KEYED, 400, 503)),
-        "put /v1/adapters/{name}": _Route(
-            "Register a version", shapes.Registration, _CHANGE, Source
-        ),
-        "get /v1/adapters/{name}": _Route("Show an adapter", shapes.AdapterHistory, _LOOKUP),
-        "patch /v1/adapters/{name}": _Route(
-            "Activate, roll back or steer placement", shapes.AdapterHistory, _CHANGE, Steering
-        ),
-        "delete /v1/adapters/{name}": _Route(
-            "Delete an adapter, or NAME@N", shapes.Deletion, _CHANGE
-        ),
-        "post /v1/load_lora_adapter": _Route("Register, as in vLLM", None, _CHANGE, Load),
-        "post /v1/unload_lora_adapter": _Route("Delete, as in vLLM", None, _CHANGE, Unload),
-    },
-    "Operation": {
-        "get /health": _Route("Whether the gateway is alive", shapes.Status, ()),
-        "get /ready": _Route("Whether a replica can generate", shapes.Status, (429, 503)),
-        "get /v1/cluster": _Route("Describe the replicas", shapes.Cluster, (*_KEYED, 503)),
-        "get /metrics": _Route("Prometheus series; open unless there are tenants", None, _KEYED),
-        "get /version": _Route("The release of lorafleet", shapes.Release, _KEYED),
-        "get /ping": _Route("As /health, with a key", shapes.Status, _KEYED),
-        "post /ping": _Route("As /health, with a key", shapes.Status, _KEYED),
-    },
-}
+def _document(api: FastAPI, listed: Sequence[tuple[APIRoute, Route]]) -> Json:
+    # All schemas are made in one call, so that two types of one name get different references.
+    types = dict.fromkeys(kind for served, route in listed for kind in _types(served, route))
+    references, schemas = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in types],
+        ref_template="#/components/schemas/{model}",
+    )
 
+    def schema_of(kind: type) -> Json:
+        return references[kind, "validation"]
 
-def install_openapi(api: FastAPI, base_name: str) -> None:
-    vars(api)["openapi"] = cache(lambda: _document(api, base_name))
-
-
-def _document(api: FastAPI, base_name: str) -> Json:
     document = get_openapi(title=api.title, version=api.version, routes=api.routes)
-    routes = {key: (tag, each) for tag, group in _GROUPS.items() for key, each in group.items()}
-    chat = {"messages": [{"role": "user", "content": "Where do fish live?"}], "max_tokens": 32}
-    examples: Mapping[Any, Json] = {
-        ChatRequest: {"model": base_name, **chat},
-        CompletionRequest: {"model": base_name, "prompt": "Fish live in"},
-        TokenizeRequest: {"model": base_name, "prompt": "Fish live in"},
-    }
-    for path, operations in document["paths"].items():
-        for method, operation in operations.items():
-            tag, route = routes[f"{method} {path}"]
-            operation |= {"summary": route.summary, "tags": [tag], "responses": _responses(route)}
-            operation["security"] = [{"key": []}] if 401 in route.faults else []
-            if route.body:
-                content = _json(route.body)
-                if route.body in examples:
-                    content["application/json"]["example"] = examples[route.body]
-                operation["requestBody"] = {"required": True, "content": content}
-    _add_uploads(document["paths"]["/v1/adapters/{name}"]["put"])
-    used = [kind for _, r in routes.values() for kind in (r.reply, r.body, r.event) if kind]
-    used.append(shapes.Error)
-    _, schemas = models_json_schema([(kind, "validation") for kind in used], ref_template=_REF)
-    key = {"type": "http", "scheme": "bearer", "description": "Needed if the server has keys."}
-    document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": key}}
+    document["components"] = {"schemas": schemas["$defs"], "securitySchemes": {"key": _KEY}}
+    for served, route in listed:
+        operation = document["paths"][served.path_format][route.method.lower()]
+        operation["summary"] = route.summary
+        operation["security"] = [] if route.access is Access.OPEN else [{"key": []}]
+        operation["responses"] = _successes(served, route, schema_of) | _faults(route, schema_of)
+        if route.body:
+            content = _request_content(route, schema_of(route.body))
+            operation["requestBody"] = {"required": True, "content": content}
     return document
 
 
-def _responses(route: _Route) -> Json:
-    content = _json(route.reply) if route.reply else {"text/plain": {"schema": {"type": "string"}}}
-    description = "The reply."
+def _types(served: APIRoute, route: Route) -> Iterator[type]:
+    """Every type that a route's part of the page refers to."""
+    return filter(None, (route.body, _reply_type(served, route), route.event, _error_type(route)))
+
+
+def _reply_type(served: APIRoute, route: Route) -> type | None:
+    """The shape that the route declares or its handler returns. None stands for plain text."""
+    return route.reply or served.response_model
+
+
+def _error_type(route: Route) -> type:
+    shape: type = get_type_hints(route.error_body)["return"]
+    return shape
+
+
+def _request_content(route: Route, schema: Json) -> Json:
+    as_json = {"schema": schema}
+    if route.example:
+        as_json["example"] = dict(route.example)
+    as_file = {"schema": {"type": "string", "format": "binary"}}
+    return {"application/json": as_json} | dict.fromkeys(route.uploads, as_file)
+
+
+def _successes(served: APIRoute, route: Route, schema_of: SchemaOf) -> Json:
+    content: Json = {"text/plain": {"schema": {"type": "string"}}}
+    if reply := _reply_type(served, route):
+        content = {"application/json": {"schema": schema_of(reply)}}
     if route.event:
         content["text/event-stream"] = {}
-        description += (
-            f" With `stream`, each event's data is a `{route.event.__name__}` or an `Error`, and "
-            "the last is `[DONE]`."
-        )
-    faults = {
-        str(status): {"description": _FAULTS[status], "content": _json(shapes.Error)}
-        for status in sorted(route.faults)
+    return {
+        str(status): {"description": meaning, "content": content}
+        for status, meaning in route.successes.items()
     }
-    return {"200": {"description": description, "content": content}, **faults}
 
 
-def _add_uploads(operation: Json) -> None:
-    archive = {"schema": {"type": "string", "format": "binary"}}
-    kinds = ("application/zip", "application/x-tar")
-    operation["requestBody"]["content"] |= dict.fromkeys(kinds, archive)
-    responses = operation["responses"]
-    responses["201"] = responses["200"] | {"description": "The name is new."}
-
-
-def _json(kind: type[BaseModel]) -> Json:
-    return {"application/json": {"schema": {"$ref": _REF.format(model=kind.__name__)}}}
+def _faults(route: Route, schema_of: SchemaOf) -> Json:
+    statuses = set(route.faults)
+    if route.access is not Access.OPEN:
+        statuses |= {401, 429}
+    content = {"application/json": {"schema": schema_of(_error_type(route))}}
+    return {
+        str(status): {"description": _FAULTS[status], "content": content}
+        for status in sorted(statuses)
+    }

@@ -1,255 +1,40 @@
-"""The shapes of replies, for the OpenAPI page. The routes write plain dictionaries, for speed."""
+"""What all JSON replies have in common: the base of their types, and their encoder."""
 
-from typing import Literal
+import json
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict  # pydantic cannot read typing's before Python 3.12.
 
+_SLICE = 256
+"""How many items of a list `to_json_in_slices` gives the encoder at once."""
 
-class Shape(BaseModel, extra="forbid"):
-    """Closed, so that the tests notice a field that the page lacks."""
 
+@with_config(ConfigDict(extra="forbid"))
+class Shape(TypedDict):
+    """The base of every reply's type.
 
-class Fault(Shape):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
+    A reply is a plain dictionary at run time. mypy checks the code that builds it against its
+    shape, and the OpenAPI page is made from the same shape.
+    """
 
 
-class Error(Shape):
-    error: Fault
+to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+"""Compact JSON. It is escaped to ASCII, since a text may hold a lone surrogate."""
 
 
-class PromptDetails(Shape):
-    cached_tokens: int
+def to_json_in_slices(value: Any, key: str = "") -> str:
+    """The same text as `to_json` gives, for a large reply that is encoded on another thread.
 
-
-class Usage(Shape):
-    prompt_tokens: int
-    completion_tokens: int
-    total_tokens: int
-    prompt_tokens_details: PromptDetails
-
-
-class RankedToken(Shape):
-    logprob: float
-    rank: int
-    decoded_token: str
-
-
-PromptLogprobs = list[dict[str, RankedToken] | None]
-
-
-class Choice(Shape):
-    index: int
-    finish_reason: Literal["stop", "length", "tool_calls"] | None
-    stop_reason: str | int | None
-    token_ids: list[int] = []
-    prompt_token_ids: list[int] = []
-
-
-class Generation(Shape):
-    id: str
-    created: int
-    model: str
-    usage: Usage | None = None
-
-
-class CompletionLogprobs(Shape):
-    tokens: list[str]
-    token_logprobs: list[float | None]
-    top_logprobs: list[dict[str, float] | None]
-    text_offset: list[int]
-
-
-class CompletionChoice(Choice):
-    text: str
-    logprobs: CompletionLogprobs | None
-    prompt_logprobs: PromptLogprobs = []
-
-
-class Completion(Generation):
-    """A stream's events have this shape too."""
-
-    object: Literal["text_completion"]
-    choices: list[CompletionChoice]
-
-
-class Token(Shape):
-    token: str
-    logprob: float
-    bytes: list[int]
-
-
-class ChosenToken(Token):
-    top_logprobs: list[Token]
-
-
-class ChatLogprobs(Shape):
-    content: list[ChosenToken]
-
-
-class CalledFunction(Shape):
-    name: str = ""
-    arguments: str
-
-
-class Call(Shape):
-    """In a stream, a call's later pieces have only its `index` and more arguments."""
-
-    index: int = 0
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class Answer(Shape):
-    role: Literal["assistant"] = "assistant"
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Call] = []
-
-
-class ChatChoice(Choice):
-    message: Answer
-    logprobs: ChatLogprobs | None
-
-
-class ChatChunkChoice(Choice):
-    delta: Answer
-    logprobs: ChatLogprobs | None
-
-
-class ChatGeneration(Generation):
-    prompt_token_ids: list[int] = []
-    prompt_logprobs: PromptLogprobs = []
-
-
-class ChatCompletion(ChatGeneration):
-    object: Literal["chat.completion"]
-    choices: list[ChatChoice]
-
-
-class ChatChunk(ChatGeneration):
-    object: Literal["chat.completion.chunk"]
-    choices: list[ChatChunkChoice]
-
-
-class Card(Shape):
-    id: str
-    object: Literal["model"]
-    created: int
-    owned_by: str
-    root: str
-    parent: str | None
-    max_model_len: int
-
-
-class Cards(Shape):
-    object: Literal["list"]
-    data: list[Card]
-
-
-class Tokens(Shape):
-    count: int
-    max_model_len: int
-    tokens: list[int]
-    token_strs: list[str] | None
-
-
-class Text(Shape):
-    prompt: str
-
-
-class TokenizerInfo(Shape, extra="allow"):
-    """With the special tokens, and the plain values of tokenizer_config.json."""
-
-    tokenizer_class: str
-    chat_template: str | None
-
-
-class Version(Shape):
-    name: str
-    version: int
-    digest: str
-    bytes: int
-    features: list[str]
-    warnings: list[str]
-    source: str
-    commit: str | None
-    created: int
-    note: str | None
-
-
-class KeptVersion(Version):
-    staged: bool
-
-
-class Adapter(Version):
-    pinned: bool
-    min_replicas: int
-
-
-class Registration(Adapter):
-    dropped: list[int]
-
-
-class AdapterHistory(Adapter):
-    versions: list[KeptVersion]
-    rollback_version: int | None
-    last_load_error: str | None
-
-
-class Adapters(Shape):
-    object: Literal["list"]
-    data: list[Adapter]
-    has_more: bool
-    last_id: str | None
-
-
-class Deletion(Shape):
-    name: str
-    deleted: bool
-    version: int | None = None
-
-
-class Occupancy(Shape):
-    used: int
-    total: int
-
-
-class HeldAdapter(Shape):
-    name: str
-    version: int
-    tier: Literal["device", "host"]
-    in_use: bool
-
-
-class Replica(Shape):
-    id: str
-    node: str
-    pids: list[int]
-    kernels: str
-    running: int
-    waiting: int
-    slots: Occupancy
-    pages: Occupancy
-    steps: int
-    preemptions: int
-    loads: int
-    evictions: int
-    adapters: list[HeldAdapter]
-
-
-class Cluster(Shape):
-    replicas: list[Replica]
-
-
-class Status(Shape):
-    status: str
-    warning: str | None = None
-
-
-class Release(Shape):
-    version: str
+    Python's encoder holds the GIL until it returns, so one call would stall every stream. Here it
+    gets long lists in slices. `key` is the one under which `value` stands.
+    """
+    if isinstance(value, dict):
+        members = (f"{to_json(name)}:{to_json_in_slices(value[name], name)}" for name in value)
+        return "{" + ",".join(members) + "}"
+    if not isinstance(value, list):
+        return to_json(value)
+    if key == "choices":  # Each of them can hold long lists of its own.
+        return f"[{','.join(map(to_json_in_slices, value))}]"
+    slices = (value[start : start + _SLICE] for start in range(0, len(value), _SLICE))
+    return f"[{','.join(to_json(items)[1:-1] for items in slices)}]"

@@ -1,4 +1,9 @@
-"""Moves a request off a lost replica, with what its caller has been given so far."""
+"""Moves a request off a lost replica, with what its caller has been given so far.
+
+The gateway keeps each choice's prompt and tokens. The next replica recomputes them, replays them
+through its detokenizer and parser without sending anything, and generates from there. A draw
+depends only on the seed, the choice and the position, so the caller sees no seam.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,10 +15,12 @@ from ..errors import Unavailable
 from .view import FleetView, ReplicaView
 
 MAX_MOVES = 2
-"""A request that kills its replica must not go on to kill them all."""
+"""How often one request may move. One that kills its replica must not go on to kill them all."""
 
 
 class Transcript:
+    """The tokens of one job that have reached the gateway."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._prompts: dict[int, tuple[int, ...]] = {}
@@ -23,7 +30,8 @@ class Transcript:
     def record(self, deltas: Iterable[Delta]) -> None:
         for delta in deltas:
             if delta.usage:
-                self._prompts[delta.choice], self._tokens[delta.choice] = delta.usage.prompt_ids, []
+                self._prompts[delta.choice] = delta.usage.prompt_ids
+                self._tokens[delta.choice] = []
             if delta.token is not None:
                 self._tokens[delta.choice].append(delta.token)
             if delta.finish:
@@ -43,14 +51,16 @@ class Transcript:
 
 
 class Moves:
-    """The replicas that one request tries."""
+    """Picks the replicas that one request tries, and remembers those that it has lost."""
 
     def __init__(self, view: FleetView, adapter: AdapterRef | None) -> None:
         self.lost: list[str] = []
-        self._view, self._adapter, self._cause = view, adapter, ""
+        self._view = view
+        self._adapter = adapter
+        self._cause = ""
 
     def next(self) -> ReplicaView:
-        """Raises Unavailable once there is none to try."""
+        """The replica to try next. Raises Unavailable once there is none."""
         may_move = len(self.lost) <= MAX_MOVES
         if may_move and (replica := self._view.route(self._adapter, self.lost)):
             return replica
@@ -60,6 +70,7 @@ class Moves:
         raise Unavailable(f"The replica that had this request failed ({self._cause}), and {why}.")
 
     def lose(self, name: str, cause: str) -> None:
+        """Give up on a replica, and keep other requests from it until it answers a poll."""
         self._view.remove(name)
         self.lost.append(name)
         self._cause = cause.rstrip(".")

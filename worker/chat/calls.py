@@ -1,179 +1,214 @@
-"""Splits a chat's answer into thinking, content and tool calls, as its text arrives."""
+"""Reads the tool calls in a model's text, as that text arrives.
+
+- A call that a grammar forces is known to be sound, so its arguments are passed on as they come.
+- Any other call is held back until it is whole. If it is malformed, it stays text, as written.
+- Arguments keep the model's own spelling, so no number is rounded.
+- A marker inside one of a call's strings does not end the call.
+
+transformers' `ResponseParser` keeps none of these promises, which is why it is not used.
+"""
 
 import json
 import re
+import secrets
+import string
 from collections.abc import Collection
-from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from .formats import CallFormat, Dialect
-from .scanner import Reading, Scanner
-from .thinking import END_THINK, THINK
-
-Kind = Literal["reasoning", "content", "name", "arguments"]
+from .formats import CallFormat
+from .scanner import WHITESPACE, Reading, Scanner, Sink
+from .template import CALL_ID_LENGTH
+from .tool_grammar import ToolUse
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = {"name", "type", "id", *_ARGUMENT_KEYS}
-_BETWEEN_CALLS = " \t\r\n;"
+_BETWEEN_CALLS = WHITESPACE + ";"
 _BETWEEN_MEMBERS = re.compile(r"[\s,:]*")
 
 
-class Piece(NamedTuple):
-    """A name starts a call, and the arguments after it are that call's."""
+class CallDelta(NamedTuple):
+    """The start of a tool call, with its name and id, or else more of its arguments."""
 
-    kind: Kind
-    text: str
+    number: int
+    """Which of the answer's calls it belongs to, from 0."""
+    arguments: str
+    """A piece of the text of a JSON object."""
+    name: str = ""
+    id: str = ""
 
 
-class AnswerParser:
-    def __init__(self, dialect: Dialect, names: Collection[str] = (), forced: bool = False) -> None:
-        """`names` are the tools on offer. With `forced`, a grammar allows nothing but calls."""
+class _Call(NamedTuple):
+    name: str
+    arguments: str
+
+
+class CallReader:
+    """Finds the calls of one answer. Its `read` methods are parsers for a `Scanner`."""
+
+    def __init__(self, form: CallFormat, tools: ToolUse) -> None:
         self.called = False
-        """Whether there is a call, and none was cut off."""
-        self._text, self._names, self._pieces = Scanner(), names, list[Piece]()
-        self._content = partial(self._emit, "content")
-        self._reasoning = partial(self._emit, "reasoning")
-        self._reading = self._read(dialect, forced)
+        """Whether the answer has a call, and none that was cut off."""
+        self._form = form
+        self._tools = tools
+        self._started = 0
+        self._new: list[CallDelta] = []
 
-    def add(self, text: str, last: bool = False) -> list[Piece]:
-        self._text.unread += text
-        self._text.ended = last
-        next(self._reading, None)
-        pieces, self._pieces = self._pieces, []
-        return pieces
+    def take(self) -> tuple[CallDelta, ...]:
+        """What has been found since the last time, with at most one entry for each call."""
+        new = tuple(self._new)
+        self._new.clear()
+        return new
 
-    def _emit(self, kind: Kind, text: str) -> None:
-        if text:
-            self._pieces.append(Piece(kind, text))
+    def read_answer(self, scanner: Scanner, on_text: Sink) -> Reading[None]:
+        """Read an answer to its end. All that is not a call goes to `on_text`."""
+        if self._tools.forced:
+            return self._read_forced(scanner, on_text)
+        return self._read_free(scanner, on_text)
 
-    def _read(self, dialect: Dialect, forced: bool) -> Reading[None]:
-        if dialect.thinking != "never":
-            yield from self._thinking(dialect)
-        if dialect.calls is None:
-            yield from self._text.until(self._content)
-        elif forced:
-            yield from self._forced_calls(dialect.calls)
-        else:
-            yield from self._free_calls(dialect.calls)
+    def read_thinking(self, scanner: Scanner, on_thought: Sink, closer: str) -> Reading[None]:
+        """Read thinking up to its closer, which a model can forget to write before it calls a tool.
 
-    def _thinking(self, dialect: Dialect) -> Reading[None]:
-        text = self._text
-        gap = yield from text.gap()
-        if not (yield from text.skips(THINK)):
-            text.unread = gap + text.unread
-            if dialect.thinking != "begun":
-                return
-        if dialect.calls and not dialect.constrained:  # No grammar vouches for a call in there.
-            yield from self._thinking_or_calls(dialect.calls)
-        else:
-            yield from text.until(self._reasoning, END_THINK)
-        yield from text.skips(END_THINK)
-        for _ in range(2 if dialect.constrained else 0):  # They are no part of what was asked for.
-            yield from text.skips("\n")
+        So whole calls at the very end of unclosed thinking count as calls. All else, including a
+        call that the closer or more thinking follows, goes to `on_thought`.
+        """
+        held: list[str] = []
+        calls: list[_Call] = []
 
-    def _thinking_or_calls(self, form: CallFormat) -> Reading[None]:
-        """Read thinking that may end in calls, since a model can forget to close it before them."""
-        thought, held, calls = Scanner(), list[str](), list[Piece]()
-        reading = self._last_calls(thought, form, held, calls)
+        def release() -> None:
+            on_thought("".join(held))
+            held.clear()
+            calls.clear()
+
+        def hold_last_calls(thought: Scanner) -> Reading[None]:
+            while (yield from thought.has_more()):
+                call = None
+                if (yield from thought.sees(*self._form.starts)):
+                    call = yield from self._read_whole_call(thought, held)
+                if call and held[-1].endswith(self._form.closer):
+                    calls.append(call)
+                    held.append((yield from thought.gap(_BETWEEN_CALLS)))
+                else:
+                    release()
+                    yield from thought.until(on_thought, *self._form.starts)
+
+        thought = Scanner(hold_last_calls)
 
         def think(text: str) -> None:
-            thought.unread += text
-            next(reading, None)
+            thought.feed(text)
 
-        closed = yield from self._text.until(think, END_THINK)
-        thought.ended = True
-        next(reading, None)
+        closed = yield from scanner.until(think, closer)
+        thought.feed("", last=True)
         if closed or not calls:
-            self._reasoning("".join(held))
-        else:
-            self._pieces += calls
-            self.called = True
+            release()
+        for call in calls:
+            self._add_whole(call)
 
-    def _last_calls(
-        self, thought: Scanner, form: CallFormat, held: list[str], calls: list[Piece]
-    ) -> Reading[None]:
-        """Pass on all but the whole calls that nothing follows. `held` gets their text."""
-        while (yield from thought.has_more()):
-            call = None
-            if (yield from thought.sees(*form.starts)):
-                call = yield from self._free_call(thought, form, held)
-            if call and held[-1].endswith(form.closer):
-                calls += call
-                held.append((yield from thought.gap(_BETWEEN_CALLS)))
-            else:
-                self._reasoning("".join(held))
-                held.clear()
-                calls.clear()
-                yield from thought.until(self._reasoning, *form.starts)
-
-    def _forced_calls(self, form: CallFormat) -> Reading[None]:
-        """The grammar vouches for each call, so its arguments can leave as they come."""
-        text, key = self._text, f', "{form.arguments_key}": '
-        while (yield from text.has_more()):
-            head = list[str]()
-            whole = yield from text.until(head.append, key)
-            if not (whole and (name := _name_in("".join(head), form))):
+    def _read_forced(self, scanner: Scanner, on_text: Sink) -> Reading[None]:
+        """Read calls that are spelled exactly as tool_grammar.py has them."""
+        form = self._form
+        key = f', "{form.arguments_key}": '
+        while (yield from scanner.has_more()):
+            head: list[str] = []
+            has_arguments = yield from scanner.until(head.append, key)
+            name = _name_in("".join(head), form) if has_arguments else None
+            if not name:  # The answer was cut off before this call had a name.
                 self.called = False
-                self._content("".join(head))
-                yield from text.until(self._content)
+                on_text("".join(head))
+                yield from scanner.until(on_text)
                 return
-            text.take(len(key))
-            self._emit("name", name)
-            self.called = yield from text.braces(partial(self._emit, "arguments"))
-            yield from text.gap("} \n")
-            if not (yield from text.skips(form.closer)) and form.closer.startswith(text.unread):
-                text.take(len(form.closer))
-            yield from text.gap()
+            scanner.take(len(key))
+            self._start(name)
+            self.called = yield from scanner.json_object(self._add_arguments)
+            yield from scanner.gap("} \n")
+            closed = yield from scanner.skips(form.closer)
+            if not closed and form.closer.startswith(scanner.unread):  # It ended in the closer.
+                scanner.take(len(form.closer))
+            yield from scanner.gap()
 
-    def _free_calls(self, form: CallFormat) -> Reading[None]:
-        """Each call is held back until it is whole, since a malformed one must become content."""
-        text, bare = self._text, not form.closer
+    def _read_free(self, scanner: Scanner, on_text: Sink) -> Reading[None]:
+        """Read text that may have calls in it. Whitespace that only separates calls is dropped."""
+        form = self._form
+        # Where a call needs no marker, any object that comes first may be one.
+        first_starts = (form.opener,) if form.closer else (form.opener, "{")
         while True:
-            gap = yield from text.gap(_BETWEEN_CALLS if self.called else " \t\r\n")
-            if self.called and not (yield from text.has_more()):
+            gap = yield from scanner.gap(_BETWEEN_CALLS if self.called else WHITESPACE)
+            if self.called and not (yield from scanner.has_more()):
                 return
-            if not (yield from text.sees(form.opener, "{" if bare else form.opener)):
-                self._content(gap)
+            if not (yield from scanner.sees(*first_starts)):
+                on_text(gap)
                 gap = ""
-                if not (yield from text.until(self._content, *form.starts)):
+                if not (yield from scanner.until(on_text, *form.starts)):
                     return
             taken = [gap]
-            if call := (yield from self._free_call(text, form, taken)):
-                self._pieces += call
-                self.called = True
+            call = yield from self._read_whole_call(scanner, taken)
+            if call:
+                self._add_whole(call)
             else:
-                self._content("".join(taken))
+                on_text("".join(taken))
 
-    def _free_call(
-        self, text: Scanner, form: CallFormat, taken: list[str]
-    ) -> Reading[list[Piece] | None]:
-        """The call that comes next, if it is sound. All that is read goes to `taken`."""
+    def _read_whole_call(self, scanner: Scanner, taken: list[str]) -> Reading[_Call | None]:
+        """The call that comes next, or None if it is malformed. All that is read joins `taken`."""
+        form = self._form
+        marked = yield from scanner.skips(form.opener)
+        if marked:
+            taken.append(form.opener)
+            taken.append((yield from scanner.gap()))
         start = len(taken)
-        if marked := (yield from text.skips(form.opener)):
-            taken += form.opener, (yield from text.gap())
-            start = len(taken)
-        if not ((yield from text.sees("{")) and (yield from text.braces(taken.append))):
+        if not ((yield from scanner.sees("{")) and (yield from scanner.json_object(taken.append))):
             return None
-        call = _as_call("".join(taken[start:]), None if marked else self._names)
+        call = _as_call("".join(taken[start:]), None if marked else self._tools.schemas)
         if call and form.closer:
-            taken.append((yield from text.gap()))
-            if (yield from text.skips(form.closer)):
+            taken.append((yield from scanner.gap()))
+            if (yield from scanner.skips(form.closer)):
                 taken.append(form.closer)
-            elif (yield from text.has_more()):
+            elif (yield from scanner.has_more()):
                 return None
         return call
 
+    def _add_whole(self, call: _Call) -> None:
+        self._start(call.name)
+        self._add_arguments(call.arguments)
+        self.called = True
+
+    @property
+    def _is_wanted(self) -> bool:
+        """Whether the latest call is passed on. A caller may have asked for only one."""
+        return self._tools.parallel or self._started == 1
+
+    def _start(self, name: str) -> None:
+        self._started += 1
+        if self._is_wanted:
+            self._new.append(CallDelta(self._started - 1, "", name, _new_call_id()))
+
+    def _add_arguments(self, text: str) -> None:
+        if not (text and self._is_wanted):
+            return
+        if self._new:
+            self._new[-1] = self._new[-1]._replace(arguments=self._new[-1].arguments + text)
+        else:
+            self._new.append(CallDelta(self._started - 1, text))
+
+
+def _new_call_id() -> str:
+    """A random id. It is sent only once, so a request that moves need not repeat it."""
+    characters = string.ascii_letters + string.digits
+    return "".join(secrets.choice(characters) for _ in range(CALL_ID_LENGTH))
+
 
 def _name_in(head: str, form: CallFormat) -> str | None:
-    """`head` is what comes before a call's arguments."""
+    """The tool's name in the part of a forced call that comes before its arguments."""
     try:
         return str(_DECODER.decode(head.strip().removeprefix(form.opener) + "}")["name"])
     except (ValueError, KeyError, RecursionError):
         return None
 
 
-def _as_call(text: str, names: Collection[str] | None) -> list[Piece] | None:
-    """Without a marker, only a known name and arguments tell a call from an answer in JSON."""
+def _as_call(text: str, names: Collection[str] | None) -> _Call | None:
+    """The call that a JSON object stands for, or None if it is not one.
+
+    `names` are given if no marker came before the object. Then only one of those names, together
+    with arguments, tells a call from an answer in JSON.
+    """
     try:
         members = _members(text)
         name = json.loads(members.get("name", "null"))
@@ -188,11 +223,11 @@ def _as_call(text: str, names: Collection[str] | None) -> list[Piece] | None:
         return None
     if names is not None and not (given and name in names):
         return None
-    return [Piece("name", name), Piece("arguments", arguments)]
+    return _Call(name, arguments)
 
 
 def _members(text: str) -> dict[str, str]:
-    """An object's values as they were written, so that no number is rounded."""
+    """A JSON object's values as they were written. Raises ValueError if it is invalid."""
     _DECODER.decode(text)
     tokens, end = [], 1
     while (gap := _BETWEEN_MEMBERS.match(text, end)) and text[gap.end()] != "}":

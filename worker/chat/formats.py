@@ -1,10 +1,12 @@
-"""How a model marks its thinking and its tool calls, as its chat template shows."""
+"""The ways in which models write tool calls, and how a chat template shows which is its model's.
+
+A format is data. calls.py reads calls by it, and tool_grammar.py writes a grammar from it.
+"""
 
 import re
 from typing import NamedTuple
 
 from ...models.text.template_process import Outline
-from .thinking import ThinkingStart
 
 BARE_START = '{"name"'
 """How a call starts that has no marker."""
@@ -20,17 +22,19 @@ _OTHER_CALLS = re.compile(
 
 
 class CallFormat(NamedTuple):
-    """A call is a JSON object with a name and arguments, between two markers."""
+    """How a model writes a call: a JSON object with a name and arguments, between two markers."""
 
     opener: str
     closer: str
-    """Without one, the opener may be left out too."""
+    """The marker that ends a call. If there is none, a model may leave out the opener too."""
     arguments_key: str
+    """The key of the call's arguments, as the model was trained to write it."""
     several: bool
     """Whether a grammar allows more than one call in an answer."""
 
     @property
     def markers(self) -> tuple[str, ...]:
+        """The opener and the closer, as far as the format has them."""
         return tuple(filter(None, (self.opener, self.closer)))
 
     @property
@@ -40,24 +44,18 @@ class CallFormat(NamedTuple):
 
 
 HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments", several=True)
+"""The format of Hermes, Qwen2.5 and Qwen3."""
 LLAMA = CallFormat("<|python_tag|>", "", "parameters", several=False)
-"""Its templates refuse a turn with several calls, so the next request would fail."""
+"""The format of Llama 3.1 to 3.3, whose templates refuse an earlier turn with several calls."""
 BARE = CallFormat("", "", "arguments", several=False)
-"""What a grammar makes a model write whose own format is unknown."""
-
-
-class Dialect(NamedTuple):
-    thinking: ThinkingStart
-    calls: CallFormat | None
-    constrained: bool = False
-    """A grammar shapes what follows the thinking."""
-
-
-PLAIN = Dialect("never", None)
+"""The format that a grammar imposes on a model whose own format is unknown."""
 
 
 def call_format(template: Outline) -> CallFormat | None:
-    """The format whose markers a template writes, or else declares in a comment."""
+    """The format whose markers a template writes, or else declares in a comment.
+
+    Returns None if the template takes no tools, or writes calls in a way that cannot be read.
+    """
     if "tools" not in template.variables:
         return None
     for text in (template.literals, template.comments):

@@ -1,7 +1,8 @@
 """Reads text that arrives in pieces, with the same result wherever it was cut.
 
-Each method is a generator that yields when it needs more text, so that a parser which calls them
-reads from top to bottom.
+A parser is written as a generator that calls the scanner's methods with `yield from`. Each method
+yields whenever it needs more text, and `feed` resumes it. So the parser reads from top to bottom as
+if it had the whole text, and needs no state machine.
 """
 
 import re
@@ -10,65 +11,88 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+"""A step of a parser, which yields while it waits for text and then returns a `T`."""
 Sink = Callable[[str], None]
+"""Receives the text that a step passes on. It may be called with an empty text."""
 
+WHITESPACE = " \t\r\n"
 _NOTABLE_IN_JSON = re.compile(r'[{}"\\<]')
 
 
 class Scanner:
-    def __init__(self) -> None:
+    """The text that has arrived and is not read yet, and the parser that waits for more."""
+
+    def __init__(self, parser: Callable[["Scanner"], Reading[None]]) -> None:
         self.unread = ""
-        self.ended = False
+        self._ended = False
+        self._reading = parser(self)
+
+    def feed(self, text: str, last: bool = False) -> bool:
+        """Let the parser read as far as it can. Returns whether it has finished."""
+        self.unread += text
+        self._ended = last
+        return next(self._reading, True) is not None
 
     def take(self, count: int) -> str:
         text, self.unread = self.unread[:count], self.unread[count:]
         return text
 
+    def put_back(self, text: str) -> None:
+        self.unread = text + self.unread
+
     def has_more(self) -> Reading[bool]:
-        while not (self.unread or self.ended):
+        """Whether any text is left before the end."""
+        while not (self.unread or self._ended):
             yield
         return bool(self.unread)
 
-    def gap(self, characters: str = " \t\r\n") -> Reading[str]:
-        """Take all of those characters that come next."""
+    def gap(self, characters: str = WHITESPACE) -> Reading[str]:
+        """Take the run of those characters that comes next."""
         found = []
-        while not self.unread.lstrip(characters) and not self.ended:
-            found.append(self.take(len(self.unread)))
+        while True:
+            found.append(self.take(len(self.unread) - len(self.unread.lstrip(characters))))
+            if self.unread or self._ended:
+                return "".join(found)
             yield
-        return "".join(found) + self.take(len(self.unread) - len(self.unread.lstrip(characters)))
 
     def sees(self, *markers: str) -> Reading[bool]:
-        """Whether one of them comes next. It takes nothing."""
+        """Whether one of the markers comes next. Nothing is taken."""
         while not self.unread.startswith(markers):
-            if self.ended or not any(each.startswith(self.unread) for each in markers):
+            if self._ended or not any(marker.startswith(self.unread) for marker in markers):
                 return False
             yield
         return True
 
     def skips(self, marker: str) -> Reading[bool]:
-        if found := (yield from self.sees(marker)):
+        """Take the marker if it comes next, and return whether it did."""
+        found = yield from self.sees(marker)
+        if found:
             self.take(len(marker))
         return found
 
     def until(self, sink: Sink, *markers: str) -> Reading[bool]:
-        """Pass on the text before the first marker. Returns False if none comes."""
+        """Pass on the text before the first marker. Returns False if the end comes first."""
+        first_characters = {marker[0] for marker in markers}
         while True:
-            starts = [start for each in markers if (start := self.unread.find(each)) >= 0]
-            if starts or self.ended:
-                sink(self.take(min(starts, default=len(self.unread))))
-                return bool(starts)
-            sink(self.take(min(map(self._start_of_partial, markers), default=len(self.unread))))
+            if first_characters.isdisjoint(self.unread):  # As with nearly every token.
+                sink(self.unread)
+                self.unread = ""
+            elif starts := [self.unread.find(m) for m in markers if m in self.unread]:
+                sink(self.take(min(starts)))
+                return True
+            elif self._ended:
+                sink(self.take(len(self.unread)))
+            else:
+                sink(self.take(min(start_of_partial(self.unread, m) for m in markers)))
+            if self._ended:
+                return False
             yield
 
-    def _start_of_partial(self, marker: str) -> int:
-        text = self.unread
-        start = text.find(marker[0], max(0, len(text) + 1 - len(marker)))
-        while start >= 0 and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1)
-        return len(text) if start < 0 else start
+    def json_object(self, sink: Sink) -> Reading[bool]:
+        """Pass on the JSON object that comes next. Returns False if a tag or the end cuts it off.
 
-    def braces(self, sink: Sink) -> Reading[bool]:
-        """Pass on the JSON object that comes next. Returns False if a tag or the end cuts it."""
+        Only its braces and strings are followed, so the object need not be valid.
+        """
         depth, quoted, position = 0, False, 0
         while True:
             while found := _NOTABLE_IN_JSON.search(self.unread, position):
@@ -76,15 +100,29 @@ class Scanner:
                 if character == '"':
                     quoted = not quoted
                 elif quoted:
-                    position += character == "\\"
+                    if character == "\\":
+                        position += 1
                 elif character == "<":
                     sink(self.take(found.start()))
                     return False
-                elif (depth := depth + (character == "{") - (character == "}")) == 0:
-                    sink(self.take(position))
-                    return True
+                else:
+                    if character == "{":
+                        depth += 1
+                    elif character == "}":
+                        depth -= 1
+                    if depth == 0:
+                        sink(self.take(position))
+                        return True
             position = max(0, position - len(self.unread))  # An escape may reach the next piece.
             sink(self.take(len(self.unread)))
-            if self.ended:
+            if self._ended:
                 return False
             yield
+
+
+def start_of_partial(text: str, marker: str) -> int:
+    """Where the text's end could be the beginning of a marker. Its length if it could not."""
+    start = text.find(marker[0], max(0, len(text) + 1 - len(marker)))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start

@@ -8,7 +8,11 @@ from ...models.text.template_process import Outline
 THINK, END_THINK = "<think>", "</think>"
 
 ThinkingStart = Literal["never", "maybe", "begun"]
-"""Whether an answer starts with thinking. It has begun if the prompt holds the opening marker."""
+"""Whether an answer starts with thinking.
+
+With "maybe" it does if the model writes the opening marker first. With "begun" the prompt already
+holds that marker.
+"""
 
 _MARKER_IN_SENTENCE = re.compile(r"""\w ["'`]?</?think>["'`]?(?: \w|[.,;!?])""")
 
@@ -28,7 +32,12 @@ def thinks(template: Outline) -> bool:
 
 
 def thinking_after(prompt: str, continued: str) -> ThinkingStart:
-    """`continued` is what the prompt already holds of the answer."""
+    """Whether the answer to a rendered chat starts with thinking, for a model that can think.
+
+    `continued` is what the prompt already holds of the answer.
+    """
     if prompt.rstrip().endswith(THINK) or continued.rfind(THINK) > continued.rfind(END_THINK):
         return "begun"
-    return "never" if continued.strip() or prompt.rstrip().endswith(END_THINK) else "maybe"
+    if continued.strip() or prompt.rstrip().endswith(END_THINK):
+        return "never"
+    return "maybe"

@@ -12,19 +12,26 @@ from .formats import BARE_START, CallFormat
 
 @dataclass(frozen=True)
 class ToolUse:
+    """Which tools an answer may call, and how strictly it is held to them."""
+
     schemas: Mapping[str, Mapping[str, Any]]
-    """The arguments of each tool that may be called, by its name."""
+    """The JSON schema of each tool's arguments, by the tool's name."""
     forced: bool
-    """The answer must be a call."""
+    """Whether the answer must be a call."""
     guarded: bool
-    """If the answer has a call, it must fit its schema."""
+    """Whether a call that the model chooses to make must fit its tool's schema."""
     parallel: bool
+    """Whether the answer may have several calls."""
 
 
 def tool_grammar(
     use: ToolUse, form: CallFormat, special: Collection[str], answer: Grammar | None
 ) -> Grammar:
-    """`special` are the markers that are special tokens. `answer` is the JSON to give otherwise."""
+    """The grammar of an answer whose calls all fit their schemas.
+
+    `special` are the markers that are special tokens, which a grammar names without quotes.
+    `answer` is the JSON that the model must give if it calls no tool. Without it, that is any text.
+    """
 
     def marker(text: str) -> str:
         return text if text in special else _literal(text)
@@ -40,17 +47,18 @@ def tool_grammar(
     else:
         rules["marked"] = f"{marker(form.opener)}? call" if form.opener in special else "call"
     more = r' ("\n" marked)*' if use.parallel and form.several else ""
+    # From here on, `marked` is one call with its markers.
     if use.forced:
         rules["start"] = f"marked{more}"
     elif answer:
         rules |= {"start": f"marked{more} | answer", "answer": f"%json {answer.text}"}
-    elif form.closer:
+    elif form.closer:  # Text is free until the opener, and only calls may follow that.
         rules |= {"start": f"PROSE? | lead rest{more}", "PROSE": _without(form.opener)}
         if form.opener in special:
             rules["lead"] = f"PROSE? {form.opener}"
         else:
             rules["lead[lazy]"] = f"/(?s:.*)/ {_literal(form.opener)}"
-    else:
+    else:  # A call needs no marker, so text must not look like the start of one.
         prose = rf"{_without(form.opener, BARE_START)} & ~/\s*\{{(?s:.*)/"
         rules |= {"start": "PROSE? | marked", "PROSE": prose}
     return Grammar.lark("\n".join(f"{name}: {body}" for name, body in rules.items()), "tools")
@@ -61,4 +69,5 @@ def _literal(text: str) -> str:
 
 
 def _without(*markers: str) -> str:
+    """The terminal for any text that has none of the markers."""
     return f"/(?s:.+)/ & ~/(?s:.*)({'|'.join(map(re.escape, markers))})(?s:.*)/"

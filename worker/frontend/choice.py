@@ -1,100 +1,103 @@
-"""One answer of a job: the engine's outputs for it, as text."""
+"""One answer of a job: turns the engine's outputs for it into deltas."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from itertools import zip_longest
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from ...models.text.tokenizer import Tokenizer
 from ..chat.answer_format import AnswerFormat
-from ..chat.formats import Dialect
 from ..engine.request import FinishReason, Output, Request, Score
-from .delta import Delta, ScoredPrompt, Usage, scored
-from .detokenize import AnswerStopFilter, Detokenizer, SpaceCleaner
+from .delta import Delta, ScoredPrompt, Scores, Usage, scored
+from .detokenize import Detokenizer, SpaceCleaner, StopFilter
 from .job import Job
+from .parser import AnswerParser
 
 
 class Choice:
+    """Detokenizes and parses the tokens of one engine request."""
+
     def __init__(
         self, index: int, job: Job, request: Request, tokenizer: Tokenizer, form: AnswerFormat
     ) -> None:
         self.request = request
-        self._index, self._job, self._tokenizer = index, job, tokenizer
+        self._index = index
+        self._job = job
+        self._tokenizer = tokenizer
+        options = job.options
         context = () if form.decoded_alone else request.prompt
-        self._text = Detokenizer(_decoder(job, form, tokenizer), context)
+        self._detokenizer = Detokenizer(_decoder(job, form, tokenizer), context)
         cleans = form.decoded_alone and tokenizer.cleans_up_spaces and not form.grammar
         self._cleaner = SpaceCleaner() if cleans else None
-        self._stops = AnswerStopFilter(
-            job.options.stop, job.options.include_stop_str_in_output, form.thinking
-        )
-        self._dialect = None
-        if form.calls or form.thinking != "never":
-            self._dialect = Dialect(form.thinking, form.calls, form.grammar is not None)
-        self._outputs = 0
-        for token in request.generated:  # So that the same text is held back as before the move.
-            self._say(token, False)
+        self._stops = StopFilter(options.stop, options.include_stop_str_in_output)
+        self._parser = AnswerParser(form, self._stops, job.split_answer)
+        self._min_tokens = options.min_tokens
+        self._tokens_seen = 0
+        # A job that has moved here replays the tokens that its caller already has. That restores
+        # what was held back, whether the model is thinking, and the number of calls so far.
+        for token in request.generated:
+            self._delta(token, None, None)
 
-    def take(self, output: Output) -> Iterator[Delta]:
-        opening = None if self._outputs else self._opening(output)
-        if opening and self._job.echo:
-            yield opening
-            opening = None
-        steps = list(zip_longest(output.tokens, output.scores)) or [(None, None)]
-        for number, (token, score) in enumerate(steps, 1):
-            delta = self._delta(token, score, output.finish if number == len(steps) else None)
-            if opening and number == 1:
-                delta = delta._replace(
-                    usage=opening.usage, prompt_scores=opening.prompt_scores, dialect=self._dialect
-                )
-            yield delta
-            if delta.finish:
-                return
+    def take(self, output: Output) -> list[Delta]:
+        """A delta for each of the output's tokens, up to one that completes a stop string."""
+        is_first = self._tokens_seen == 0
+        deltas = []
+        for position, token in enumerate(output.tokens):
+            score = output.scores[position] if output.scores else None
+            finish = output.finish if position == len(output.tokens) - 1 else None
+            deltas.append(self._delta(token, score, finish))
+            if self._stops.stopped:
+                break
+        if not deltas:  # The prompt was only scored.
+            deltas.append(self._delta(None, None, output.finish))
+        return self._with_prompt(deltas, output) if is_first else deltas
 
     def _delta(self, token: int | None, score: Score | None, finish: FinishReason | None) -> Delta:
-        text, spell = self._say(token, finish is not None), self._tokenizer.token_bytes
-        scores = () if token is None or not score else (scored(token, score, spell),)
-        delta = Delta(self._index, text, token, scores, finish)
-        if self._stops.stopped:
-            return delta._replace(finish="stop", stop_reason=self._stops.stopped)
-        if finish and token in self._job.options.stop_token_ids:
-            return delta._replace(stop_reason=token)
+        self._tokens_seen += 1
+        last = finish is not None
+        armed = self._tokens_seen > self._min_tokens
+        reasoning, text, calls = self._parser.add(self._text_of(token, last), armed, last)
+        scores: Scores = ()
+        if score and token is not None:
+            scores = (scored(token, score, self._tokenizer.token_bytes),)
+        delta = Delta(self._index, text, token, reasoning, calls, scores)
+        if stopped := self._stops.stopped:
+            return delta._replace(finish="stop", stop_reason=stopped, called=self._parser.called)
+        if finish:
+            stop_token = token if token in self._job.options.stop_token_ids else None
+            return delta._replace(finish=finish, stop_reason=stop_token, called=self._parser.called)
         return delta
 
-    def _say(self, token: int | None, last: bool) -> str:
-        self._outputs += 1
-        silent = (
-            last
-            and token in self.request.end_ids
-            and not self._job.options.include_stop_str_in_output
-        )
-        text = "" if token is None or silent else self._text.add(token)
+    def _text_of(self, token: int | None, last: bool) -> str:
+        """The text that a token completes. The last also brings all that was held back."""
+        is_end_token = last and token in self.request.end_ids
+        text = ""
+        if token is not None and (not is_end_token or self._job.options.include_stop_str_in_output):
+            text = self._detokenizer.add(token)
         if last:
-            text += self._text.rest()
-        if self._cleaner:
-            text = self._cleaner.add(text, last)
-        armed = self._outputs > self.request.options.min_tokens
-        return self._stops.add(text, armed=armed, last=last)
+            text += self._detokenizer.rest()
+        return self._cleaner.add(text, last) if self._cleaner else text
 
-    def _opening(self, output: Output) -> Delta:
-        """All that is said about the prompt."""
-        job, ids = self._job, self.request.prompt
-        delta = Delta(self._index, "", usage=Usage(ids, output.cached_tokens))
-        if job.options.prompt_logprobs is not None:
-            delta = delta._replace(
-                prompt_scores=self._scored_prompt(output, job.options.prompt_logprobs)
-            )
-        if not job.echo:
-            return delta
-        given = job.prompts[self._index // job.n]
-        if not isinstance(given, str) or job.options.truncate_prompt_tokens is not None:
-            given = self._tokenizer.decode(ids, isinstance(given, str))
-        scores = (
-            ()
-            if job.options.logprobs is None
-            else self._scored_prompt(output, job.options.logprobs)
+    def _with_prompt(self, deltas: list[Delta], output: Output) -> list[Delta]:
+        """The first output's deltas, with all that is reported about the prompt."""
+        if self._job.echo:
+            scores = self._scored_prompt(output, self._job.options.logprobs)
+            deltas = [Delta(self._index, self._echo(), scores=scores), *deltas]
+        first = deltas[0]._replace(
+            usage=Usage(self.request.prompt, output.cached_tokens),
+            prompt_scores=self._scored_prompt(output, self._job.options.prompt_logprobs),
         )
-        return delta._replace(text=given, scores=scores)
+        return [first, *deltas[1:]]
 
-    def _scored_prompt(self, output: Output, count: int) -> ScoredPrompt:
+    def _echo(self) -> str:
+        """The prompt as the caller wrote it or, if it was given as ids or truncated, decoded."""
+        given = self._job.prompts[self._index // self._job.n]
+        if isinstance(given, str) and self._job.options.truncate_prompt_tokens is None:
+            return given
+        return self._tokenizer.decode(self.request.prompt, isinstance(given, str))
+
+    def _scored_prompt(self, output: Output, count: int | None) -> Scores:
+        """The prompt's scores with `count` likeliest tokens each, or none if `count` is None."""
+        if count is None:
+            return ()
         ids, scores = self.request.prompt, output.prompt_scores
         shown = {token for score in scores for token, _ in score.likeliest[:count]}.union(ids)
         spellings = {token: self._tokenizer.token_bytes(token) for token in shown}
@@ -102,11 +105,14 @@ class Choice:
 
 
 def _decoder(job: Job, form: AnswerFormat, tokenizer: Tokenizer) -> Callable[[Sequence[int]], str]:
-    if not (job.options.skip_special_tokens and form.shown_tokens):
-        return partial(tokenizer.decode, skip_special_tokens=job.options.skip_special_tokens)
+    """Decodes ids as the job asks, but never skips a marker that the parser has to see."""
+    skip = job.options.skip_special_tokens
+    if not (skip and form.shown_tokens):
+        return partial(tokenizer.decode, skip_special_tokens=skip)
+    special, shown = tokenizer.special_ids, form.shown_tokens
 
-    @cache
-    def is_shown(token: int) -> bool:
-        return token in form.shown_tokens or bool(tokenizer.decode([token, token]))
+    def decode(ids: Sequence[int]) -> str:
+        kept = [token for token in ids if token not in special or token in shown]
+        return tokenizer.decode(kept, skip_special_tokens=False)
 
-    return lambda ids: tokenizer.decode(list(filter(is_shown, ids)), False)
+    return decode

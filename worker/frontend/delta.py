@@ -1,14 +1,20 @@
-"""The pieces in which a job's answer is sent."""
+"""The pieces in which a job's answers are sent. They know no protocol.
+
+A choice sends one `Delta` for each token. Joining each field over its deltas gives the whole
+answer, so a streamed reply and an unstreamed one are written from the same data.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..chat.formats import Dialect
+from ..chat.calls import CallDelta
 from ..engine.request import FinishReason, Score
 
 
 class Candidate(NamedTuple):
+    """A token with its bytes, and how likely it was at one position."""
+
     token: bytes
     logprob: float | None
     """None for the first token of a prompt."""
@@ -18,11 +24,14 @@ class Candidate(NamedTuple):
 
 
 class Scored(NamedTuple):
+    """One position's token, and the likeliest tokens at that position."""
+
     chosen: Candidate
     likeliest: tuple[Candidate, ...]
 
 
 def scored(token: int, score: Score, spell: Callable[[int], bytes]) -> Scored:
+    """The engine's score of a token, with the bytes that `spell` gives for each id in it."""
     likeliest = tuple(
         Candidate(spell(other), logprob, other, rank)
         for rank, (other, logprob) in enumerate(score.likeliest, 1)
@@ -32,14 +41,18 @@ def scored(token: int, score: Score, spell: Callable[[int], bytes]) -> Scored:
 
 @dataclass(frozen=True)
 class ScoredPrompt:
-    """Its entries are made as they are read. To build and pickle them would stall an event loop."""
+    """A `Scored` for each token of a prompt.
+
+    They are made only as they are read, since to build and pickle them would stall an event loop.
+    """
 
     ids: tuple[int, ...]
     scores: tuple[Score, ...]
-    """From the second token on."""
+    """The score of each token from the second on."""
     count: int
-    """How many of each score's likeliest are shown."""
+    """How many of each score's likeliest tokens are shown."""
     spellings: Mapping[int, bytes]
+    """The bytes of every token that is shown."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -55,35 +68,50 @@ Scores = tuple[Scored, ...] | ScoredPrompt
 
 
 class Usage(NamedTuple):
+    """A choice's prompt, and how many of its tokens were found in the prefix cache."""
+
     prompt_ids: tuple[int, ...]
     cached_tokens: int
 
 
 class Delta(NamedTuple):
-    """One token's worth of one choice, or its echoed prompt."""
+    """What one token adds to one choice. With `echo`, a choice's first delta is its prompt.
+
+    A delta may add nothing, while text is held back. If it adds several things, they count in the
+    order `reasoning`, `text`, `calls`.
+    """
 
     choice: int
-    """The prompt's index times `n`, plus the answer's."""
+    """The choice's index: its prompt's index times `n`, plus its number among that prompt's."""
     text: str
+    """New text of the answer itself."""
     token: int | None = None
+    reasoning: str = ""
+    """New text of the thinking."""
+    calls: tuple[CallDelta, ...] = ()
+    """Tool calls that start, and new arguments of the one that is open."""
     scores: Scores = ()
+    """The token's log-probabilities, or those of an echoed prompt, if the job has `logprobs`."""
     finish: FinishReason | None = None
-    usage: Usage | None = None
-    """In the choice's first delta."""
-    prompt_scores: Scores = ()
-    """Beside `usage`, if the job has `prompt_logprobs`: one for each of the prompt's tokens."""
+    """Why the choice ended, in its last delta."""
     stop_reason: str | int | None = None
-    """Beside `finish`: which of the job's stop strings or stop tokens ended the choice."""
-    dialect: Dialect | None = None
-    """How the answer marks its thinking and its calls. Only a choice's first delta has it."""
+    """In the last delta, which of the job's stop strings or stop tokens ended the choice."""
+    called: bool = False
+    """In the last delta, whether the answer has a tool call, and none that was cut off."""
+    usage: Usage | None = None
+    """The prompt, in the choice's first delta and in no other."""
+    prompt_scores: Scores = ()
+    """In the first delta, the prompt's log-probabilities, if the job has `prompt_logprobs`."""
 
     @property
     def candidates(self) -> int:
-        """How many its scores hold."""
+        """How many tokens its log-probabilities name."""
         return _candidates(self.scores) + _candidates(self.prompt_scores)
 
 
 def _candidates(scores: Scores) -> int:
+    if not scores:
+        return 0
     if isinstance(scores, ScoredPrompt):
         return len(scores) * (1 + scores.count)
-    return sum(1 + len(each.likeliest) for each in scores)
+    return sum(1 + len(score.likeliest) for score in scores)

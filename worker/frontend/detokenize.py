@@ -1,54 +1,69 @@
-"""Turns a stream of tokens into text that never has to be taken back."""
+"""Turns a stream of tokens into text that never has to be taken back.
+
+Each class holds back only what later tokens could still change: part of a character, a space that
+may be cleaned up, or the start of a stop string. The pieces that it returns join to exactly what
+it would make of the whole.
+"""
 
 from collections.abc import Callable, Sequence
 
-from ..chat.thinking import END_THINK, THINK, ThinkingStart
+from ..chat.scanner import start_of_partial
 
 _UNFINISHED = "\ufffd"
-_LONGEST_CONTEXT = 16  # Tokens, as is the next.
-_LONGEST_WAIT = 64  # Each token decodes all that are held back again, so their number is bounded.
+"""What a tokenizer decodes part of a character to."""
+_LONGEST_CONTEXT = 16
+"""The most earlier tokens that are decoded with a new one."""
+_LONGEST_WAIT = 64
+"""The most tokens that are held back, since each new token decodes all of them again."""
 _STRAY_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 class Detokenizer:
-    """Decodes each token behind the ones before it, since a token's text depends on them."""
+    """Decodes each token behind the ones before it, since a token's text depends on them.
+
+    The tokenizers library's `DecodeStream` is no substitute. Under SentencePiece's byte fallback it
+    raises for good after a cut-off character, it repeats a prompt that ends in U+FFFD, and a run of
+    invalid bytes or of skipped tokens takes it quadratic time.
+    """
 
     def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._pending: list[int] = []
-        self._context, self._known = self._tail(list(prompt[-_LONGEST_CONTEXT:]))
+        self._held: list[int] = []
+        self._set_context(list(prompt[-_LONGEST_CONTEXT:]))
 
-    def _tail(self, tokens: list[int]) -> tuple[list[int], str]:
-        """The fewest last tokens that end in a whole character, with their text."""
-        tail, text = tokens, ""
+    def _set_context(self, tokens: list[int]) -> None:
+        """Keep the fewest last tokens that decode to text which ends in a whole character."""
+        self._context, self._context_text = tokens, ""
         for count in range(1, min(len(tokens), _LONGEST_CONTEXT) + 1):
-            tail = tokens[-count:]
-            if _ends_whole(text := self._decode(tail)):
+            self._context = tokens[-count:]
+            self._context_text = self._decode(self._context)
+            if _ends_whole(self._context_text):
                 break
-        return tail, text
 
     def add(self, token: int) -> str:
-        self._pending.append(token)
-        if _ends_whole(text := self.rest()):
-            self._context, self._known = self._tail(self._context + self._pending)
-        elif not self._decode([token, token]):
-            self._pending.pop()  # A skipped special token is no context for the next.
+        """The text that this token completes, which may be none."""
+        self._held.append(token)
+        text = self.rest()
+        if _ends_whole(text):
+            self._set_context(self._context + self._held)
+        elif not self._decode([token, token]):  # Twice, since a text's first space may be dropped.
+            self._held.pop()  # It has no text, as a skipped special token has none.
             return ""
-        elif len(self._pending) < _LONGEST_WAIT:
+        elif len(self._held) < _LONGEST_WAIT:
             return ""
         else:  # Only the last character can still be completed.
-            self._context = self._pending[-_LONGEST_CONTEXT:]
-            self._known = self._decode(self._context).removesuffix(_UNFINISHED)
+            self._context = self._held[-_LONGEST_CONTEXT:]
+            self._context_text = self._decode(self._context).removesuffix(_UNFINISHED)
             text = text.removesuffix(_UNFINISHED)
-        self._pending = []
+        self._held = []
         return text
 
     def rest(self) -> str:
         """The text of the tokens held back, with U+FFFD for a character that was cut off."""
-        text = self._decode(self._context + self._pending)
-        if text.startswith(self._known):
-            return text[len(self._known) :]
-        return self._decode(self._pending)  # With byte fallback, one bad byte spoils its whole run.
+        text = self._decode(self._context + self._held)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        return self._decode(self._held)  # With byte fallback, one bad byte spoils its whole run.
 
 
 def _ends_whole(text: str) -> bool:
@@ -56,88 +71,47 @@ def _ends_whole(text: str) -> bool:
 
 
 class SpaceCleaner:
-    """transformers' `clean_up_tokenization` for a stream: each replacement in turn."""
+    """Removes spaces before punctuation, as transformers' `clean_up_tokenization` does."""
 
     def __init__(self) -> None:
         self._held = dict.fromkeys(_STRAY_SPACES, "")
 
     def add(self, text: str, last: bool) -> str:
+        """Pass the text through each replacement in turn. Each holds back its own partial match."""
         for stray, held in self._held.items():
             *done, rest = (held + text).split(stray)
-            cut = len(rest) if last else _start_of_partial(rest, stray)
-            text, self._held[stray] = stray.strip().join([*done, rest[:cut]]), rest[cut:]
+            cut = len(rest) if last else start_of_partial(rest, stray)
+            text = stray.strip().join([*done, rest[:cut]])
+            self._held[stray] = rest[cut:]
         return text
 
 
 class StopFilter:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
 
-    def __init__(self, stops: Sequence[str], inclusive: bool = False) -> None:
+    def __init__(self, strings: Sequence[str], inclusive: bool = False) -> None:
         """With `inclusive`, the stop string is passed on too."""
-        self._stops, self._inclusive = stops, inclusive
-        self._held = ""
+        self.strings = strings
         self.stopped: str | None = None
         """The stop string that was found."""
+        self._inclusive = inclusive
+        self._held = ""
 
     def add(self, text: str, *, armed: bool = True, last: bool = False) -> str:
-        """Unless `armed`, a stop string that this text completes is ordinary text."""
-        if not self._stops:
+        """The text that is safe to send. Unless `armed`, a stop string is ordinary text."""
+        if not self.strings:
             return text
-        old, text = len(self._held), self._held + text
-        ends = [
-            (start + len(stop), start)
-            for stop in (self._stops if armed else ())
-            if (start := text.find(stop, max(0, old + 1 - len(stop)))) >= 0
-        ]
-        if ends:
-            end, start = min(ends)
+        seen, text = len(self._held), self._held + text
+        found = []
+        if armed:
+            for stop in self.strings:
+                start = text.find(stop, max(0, seen + 1 - len(stop)))  # It must end in new text.
+                if start >= 0:
+                    found.append((start + len(stop), start))
+        if found:
+            end, start = min(found)
             self.stopped = text[start:end]
             return text[: end if self._inclusive else start]
-        cut = len(text) if last else min(_start_of_partial(text, stop) for stop in self._stops)
+        cut = len(text) if last else min(start_of_partial(text, stop) for stop in self.strings)
         self._held = text[cut:]
         return text[:cut]
-
-
-class AnswerStopFilter(StopFilter):
-    """A stop filter that lets the thinking pass, which it tells as the gateway's parser does.
-
-    Line breaks part the thinking from the answer. If they hold a stop string they are left out, or
-    else a stop at the first line's end would leave no answer at all.
-    """
-
-    def __init__(self, stops: Sequence[str], inclusive: bool, thinking: ThinkingStart) -> None:
-        super().__init__(stops, inclusive)
-        self._place = {"maybe": "start", "begun": "thinking", "never": "answer"}[thinking]
-        self._undecided = ""
-
-    def add(self, text: str, *, armed: bool = True, last: bool = False) -> str:
-        if not self._stops:
-            return text
-        thought, text, self._undecided = "", self._undecided + text, ""
-        if self._place == "start":
-            start = text.lstrip(" \t\r\n")
-            if start.startswith(THINK):
-                self._place = "thinking"
-            elif last or not THINK.startswith(start):
-                self._place = "answer"
-        if self._place == "thinking":
-            if END_THINK in text:
-                cut, self._place = text.index(END_THINK) + len(END_THINK), "gap"
-            else:
-                cut = len(text) if last else _start_of_partial(text, END_THINK)
-            thought, text = text[:cut], text[cut:]
-        if self._place == "gap" and ((answer := text.lstrip("\n")) or last):
-            gap, self._place = text.removesuffix(answer), "answer"
-            if any(stop in gap for stop in self._stops):
-                text = answer
-        if self._place != "answer":
-            self._undecided = text
-            return thought
-        return thought + super().add(text, armed=armed, last=last)
-
-
-def _start_of_partial(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(0, len(text) + 1 - len(stop)))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start

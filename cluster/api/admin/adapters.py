@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field, model_validator
 
@@ -13,14 +13,18 @@ from ...registry import rules
 from ...registry.records import Record, Version
 from ..gateway import Gateway
 from ..middleware.auth import caller, tenant
-from ..openai.replies import Json
+from ..routes import INFERENCE_FAULTS, LOOKUP_FAULTS, Access, Route, Router
+from . import shapes
 from .changes import ChangeBody, read_change, require_known_query
-from .uploads import MAX_NOTE_LENGTH, Options, receiving
+from .uploads import MAX_NOTE_LENGTH, UPLOAD_TYPES, Options, Source, receiving
 
-_SHOWN = {"digest", "bytes", "features", "warnings", "source", "commit", "created", "note"}
+_ONE_ADAPTER = "/v1/adapters/{name:path}"
+_CHANGE_FAULTS = (*INFERENCE_FAULTS, 403, 409)
 
 
-class Steering(ChangeBody):
+class AdapterChange(ChangeBody):
+    """Which version of an adapter is to be active, or where the adapter is to be held."""
+
     version: int | None = Field(None, ge=1)
     rollback: bool = False
     rollback_to: int | None = Field(None, ge=1)
@@ -32,14 +36,14 @@ class Steering(ChangeBody):
         targets = [name for name in ("version", "rollback", "rollback_to") if getattr(self, name)]
         if len(targets) > 1:
             raise RequestError(f"Set either {targets[0]} or {targets[1]}.", targets[1])
-        if not (targets or self.places):
+        if not (targets or self.sets_placement):
             raise RequestError(
                 "The body must set version, rollback, rollback_to, pinned or min_replicas."
             )
         return self
 
     @property
-    def places(self) -> bool:
+    def sets_placement(self) -> bool:
         return self.pinned is not None or self.min_replicas is not None
 
     def rule(self) -> rules.Steering:
@@ -49,7 +53,7 @@ class Steering(ChangeBody):
 
 
 class Unload(ChangeBody):
-    """Beside `lora_name`, it takes what vLLM's clients send, which changes nothing here."""
+    """vLLM's body for deleting an adapter. No field but `lora_name` changes anything here."""
 
     lora_name: str
     lora_int_id: int | None = None
@@ -57,7 +61,10 @@ class Unload(ChangeBody):
 
 
 class Load(ChangeBody):
-    """The last two fields are hints from vLLM's clients. The adapter's own files tell both."""
+    """vLLM's body for registering an adapter.
+
+    `base_model_name` and `is_3d_lora_weight` are ignored, since the adapter's files tell both.
+    """
 
     lora_name: str
     lora_path: str = Field(min_length=1)
@@ -66,27 +73,42 @@ class Load(ChangeBody):
     is_3d_lora_weight: bool | None = None
 
 
-def _describe_version(version: Version) -> Json:
-    content = version.content.model_dump(include=_SHOWN)
-    return {"name": version.name, "version": version.number, **content}
+def _describe_version(version: Version) -> shapes.Version:
+    content = version.content
+    return {
+        "name": version.name,
+        "version": version.number,
+        "digest": content.digest,
+        "bytes": content.bytes,
+        "features": list(content.features),
+        "warnings": list(content.warnings),
+        "source": content.source,
+        "commit": content.commit,
+        "created": content.created,
+        "note": content.note,
+    }
 
 
-def _describe(version: Version) -> Json:
-    steering = {"pinned": version.pinned, "min_replicas": version.min_replicas}
-    return _describe_version(version) | steering
+def _describe(version: Version) -> shapes.Adapter:
+    return {
+        **_describe_version(version),
+        "pinned": version.pinned,
+        "min_replicas": version.min_replicas,
+    }
 
 
-def routes(gateway: Gateway) -> APIRouter:
-    router, catalog, registry = APIRouter(), gateway.catalog, gateway.catalog.registry
+def routes(gateway: Gateway) -> Router:
+    router = Router("Adapters")
+    catalog, registry = gateway.catalog, gateway.catalog.registry
 
     def require_valid(name: str) -> None:
         if fault := name_fault(name, gateway.settings.base_name):
             raise RequestError(fault, "name")
 
-    @router.get("/v1/adapters")
+    @router.add(Route("GET", "/v1/adapters", "List adapters", Access.USE, (400, 503)))
     async def list_adapters(
         request: Request, limit: Annotated[int, Query(ge=1, le=1000)] = 100, after: str = ""
-    ) -> Json:
+    ) -> shapes.Adapters:
         versions, more_after = await registry.page(after, limit, caller(request).uses)
         return {
             "object": "list",
@@ -95,28 +117,43 @@ def routes(gateway: Gateway) -> APIRouter:
             "last_id": more_after or (versions[-1].name if versions else None),
         }
 
-    async def describe_history(record: Record) -> Json:
+    async def describe_history(record: Record) -> shapes.AdapterHistory:
         if record.active is None:
             raise unknown(record.name)
-        versions = [
-            _describe_version(Version(record.name, number, content))
-            | {"staged": number in record.staged}
-            for number, content in sorted(record.versions.items())
-        ]
-        return _describe(record.active) | {
+        versions: list[shapes.KeptVersion] = []
+        for number, content in sorted(record.versions.items()):
+            described = _describe_version(Version(record.name, number, content))
+            versions.append({**described, "staged": number in record.staged})
+        return {
+            **_describe(record.active),
             "versions": versions,
             "rollback_version": record.rollback_target,
             "last_load_error": await registry.load_error(record),
         }
 
-    @router.put("/v1/adapters/{name:path}")
+    @router.add(Route("GET", _ONE_ADAPTER, "Show an adapter", Access.USE, LOOKUP_FAULTS))
+    async def show_adapter(name: str, request: Request) -> shapes.AdapterHistory:
+        return await describe_history(await registry.record(caller(request).require_use(name)))
+
+    @router.add(
+        Route(
+            "PUT",
+            _ONE_ADAPTER,
+            "Register a version",
+            Access.CHANGE,
+            _CHANGE_FAULTS,
+            body=Source,
+            uploads=UPLOAD_TYPES,
+            successes={200: "The name existed.", 201: "The name is new."},
+        )
+    )
     async def put_adapter(
         name: str,
         request: Request,
         response: Response,
         activate: bool | None = None,
         note: Annotated[str | None, Query(max_length=MAX_NOTE_LENGTH)] = None,
-    ) -> Json:
+    ) -> shapes.Registration:
         require_valid(caller(request).require_change(name))
         require_known_query(request, "activate", "note")
         in_query = Options(activate=activate, note=note)
@@ -128,32 +165,53 @@ def routes(gateway: Gateway) -> APIRouter:
             )
         assert registration is not None
         response.status_code = 201 if registration.change.created else 200
-        return _describe(registration.version) | {"dropped": registration.change.dropped}
+        return {**_describe(registration.version), "dropped": list(registration.change.dropped)}
 
-    @router.get("/v1/adapters/{name:path}")
-    async def show_adapter(name: str, request: Request) -> Json:
-        return await describe_history(await registry.record(caller(request).require_use(name)))
-
-    @router.patch("/v1/adapters/{name:path}")
-    async def change_adapter(name: str, request: Request) -> Json:
+    @router.add(
+        Route(
+            "PATCH",
+            _ONE_ADAPTER,
+            "Activate a version, roll back or set placement",
+            Access.CHANGE,
+            _CHANGE_FAULTS,
+            body=AdapterChange,
+        )
+    )
+    async def change_adapter(name: str, request: Request) -> shapes.AdapterHistory:
         caller(request).require_change(name)
-        body = await read_change(request, Steering)
-        if body.places and not caller(request).admin:
+        body = await read_change(request, AdapterChange)
+        if body.sets_placement and not caller(request).admin:
             raise Denied("pinned and min_replicas need the admin key, since all share the slots.")
         return await describe_history(await catalog.steer(name, body.rule()))
 
-    @router.delete("/v1/adapters/{name:path}")
-    async def delete_adapter(name: str, request: Request) -> Json:
-        if (parsed := parse_model(caller(request).require_change(name))) is None:
+    @router.add(
+        Route("DELETE", _ONE_ADAPTER, "Delete an adapter, or NAME@N", Access.CHANGE, _CHANGE_FAULTS)
+    )
+    async def delete_adapter(name: str, request: Request) -> shapes.Deletion:
+        parsed = parse_model(caller(request).require_change(name))
+        if parsed is None:
             raise unknown(name)
         await read_change(request, ChangeBody)
-        await catalog.delete(*parsed)
-        return {"name": parsed[0], "deleted": True} | ({"version": parsed[1]} if parsed[1] else {})
+        bare_name, number = parsed
+        await catalog.delete(bare_name, number)
+        if number:
+            return {"name": bare_name, "deleted": True, "version": number}
+        return {"name": bare_name, "deleted": True}
 
-    @router.post("/v1/load_lora_adapter")
+    @router.add(
+        Route(
+            "POST",
+            "/v1/load_lora_adapter",
+            "Register, as in vLLM",
+            Access.CHANGE,
+            _CHANGE_FAULTS,
+            body=Load,
+        )
+    )
     async def load_adapter(request: Request) -> Response:
         body = await read_change(request, Load)
-        require_valid(name := caller(request).require_change(body.lora_name))
+        name = caller(request).require_change(body.lora_name)
+        require_valid(name)
         mode: rules.Mode = "activate" if body.load_inplace else "create"
         fetch = caller(request).sources.fetch(body.lora_path, bare_hub_names=True)
         registration = await catalog.register(name, fetch, mode, tenant=tenant(request.scope))
@@ -166,7 +224,16 @@ def routes(gateway: Gateway) -> APIRouter:
         success = f"Success: LoRA adapter '{name}' added successfully."
         return PlainTextResponse(success + "".join(warnings))
 
-    @router.post("/v1/unload_lora_adapter")
+    @router.add(
+        Route(
+            "POST",
+            "/v1/unload_lora_adapter",
+            "Delete, as in vLLM",
+            Access.CHANGE,
+            _CHANGE_FAULTS,
+            body=Unload,
+        )
+    )
     async def unload_adapter(request: Request) -> Response:
         name = caller(request).require_change((await read_change(request, Unload)).lora_name)
         if name_fault(name, ""):

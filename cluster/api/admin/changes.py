@@ -39,6 +39,7 @@ def _unknown(kind: str, name: str, *known: str) -> RequestError:
 
 
 def require_known_query(request: Request, *known: str) -> None:
+    """Refuse a query with any other parameter, or with two values for one."""
     for name in request.query_params:
         if name not in known:
             raise _unknown("query parameter", name, *known)
@@ -62,7 +63,7 @@ async def read_change(request: Request, kind: type[B]) -> B:
 
 
 async def verified_stream(request: Request) -> AsyncIterator[bytes]:
-    """The body's pieces. At their end, a Content-Digest that they do not match is an error."""
+    """Yield the body's pieces. At their end, raise if they do not match its Content-Digest."""
     claims = [(hashlib.new(name), claimed) for name, claimed in _claimed_digests(request)]
     async for piece in request.stream():
         for digest, _ in claims:
@@ -76,8 +77,9 @@ async def verified_stream(request: Request) -> AsyncIterator[bytes]:
 
 
 def _claimed_digests(request: Request) -> list[tuple[str, str]]:
-    """hashlib's name and the unpadded base64 of each digest in RFC 9530's header."""
-    if not (headers := request.headers.getlist("content-digest")):
+    """The digests in `Content-Digest` (RFC 9530), each as hashlib's name and unpadded base64."""
+    headers = request.headers.getlist("content-digest")
+    if not headers:
         return []
     claims: list[tuple[str, str]] = []
     for member in ",".join(headers).split(","):

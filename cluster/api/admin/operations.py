@@ -1,6 +1,6 @@
 """Routes for operators and their tools."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from ....worker.engine.status import HeldAdapter
@@ -8,16 +8,64 @@ from ...errors import Unavailable
 from ...replicas.messages import ReplicaStatus
 from ...routing.listing import list_adapters
 from ..gateway import Gateway
-from ..middleware.auth import is_known
-from ..openai.replies import Json
+from ..middleware.auth import optional_caller
+from ..routes import Access, Route, Router
+from . import shapes
 
 
-def _describe(status: ReplicaStatus, adapters: list[HeldAdapter]) -> Json:
+def routes(gateway: Gateway) -> Router:
+    router = Router("Operation")
+
+    @router.add(Route("GET", "/ping", "As /health, with a key", Access.USE))
+    @router.add(Route("POST", "/ping", "As /health, with a key", Access.USE))
+    @router.add(
+        Route("GET", "/health", "Whether the gateway is alive", Access.OPEN, budgeted=False)
+    )
+    async def health() -> shapes.Status:
+        return {"status": "alive"}
+
+    @router.add(Route("GET", "/ready", "Whether a replica can generate", Access.OPEN, (429, 503)))
+    async def ready(request: Request) -> shapes.Status:
+        fault = _start_fault(gateway, request)
+        if not gateway.fleet.ready:
+            raise Unavailable(f"No replica is ready. {fault}" if fault else "No replica is ready.")
+        return {"status": "ready", "warning": fault} if fault else {"status": "ready"}
+
+    @router.add(Route("GET", "/version", "The release of lorafleet", Access.USE))
+    async def show_version(request: Request) -> shapes.Release:
+        return {"version": request.app.version}
+
+    @router.add(Route("GET", "/v1/cluster", "Describe the replicas", Access.CLUSTER, (503,)))
+    async def cluster() -> shapes.Cluster:
+        statuses = await gateway.fleet.statuses(listing=True)
+        held = await list_adapters(statuses, gateway.fleet.view, gateway.catalog.registry)
+        return {"replicas": [_describe(status, held[status.id]) for status in statuses]}
+
+    @router.add(
+        Route("GET", "/metrics", "Prometheus series; open unless there are tenants", Access.SCRAPE)
+    )
+    async def metrics(request: Request) -> Response:
+        text = await gateway.scraper.text(names=optional_caller(request.scope) is not None)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router
+
+
+def _start_fault(gateway: Gateway, request: Request) -> str | None:
+    """Why a replica cannot start. The cause may quote anything, so only an operator sees it."""
+    fault = gateway.fleet.start_fault
+    caller = optional_caller(request.scope)
+    if fault is None or (caller and caller.admin):
+        return fault
+    return "A replica could not start; the log has the cause, as has /ready with the admin key."
+
+
+def _describe(status: ReplicaStatus, adapters: list[HeldAdapter]) -> shapes.Replica:
     engine = status.engine
     return {
         "id": status.id,
         "node": status.node,
-        "pids": status.pids,
+        "pids": list(status.pids),
         "kernels": engine.kernels,
         "running": engine.running,
         "waiting": engine.waiting,
@@ -28,55 +76,7 @@ def _describe(status: ReplicaStatus, adapters: list[HeldAdapter]) -> Json:
         "loads": engine.adapter_loads,
         "evictions": engine.adapter_evictions,
         "adapters": [
-            {"name": each.name, "version": each.version, "tier": each.tier, "in_use": each.in_use}
-            for each in adapters
+            {"name": held.name, "version": held.version, "tier": held.tier, "in_use": held.in_use}
+            for held in adapters
         ],
     }
-
-
-def _start_fault(gateway: Gateway, request: Request) -> str | None:
-    """`/ready` needs no key, but the cause may quote anything, so only an operator sees it."""
-    if (fault := gateway.fleet.start_fault) is None:
-        return None
-    scheme, _, key = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-    who = gateway.keys.find(key.strip() if scheme.lower() == b"bearer" else b"")
-    if who is None or not who.admin:
-        return "A replica could not start; the log has the cause, as has /ready with the admin key."
-    return fault
-
-
-def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
-
-    @router.get("/health")
-    async def health() -> Json:
-        return {"status": "alive"}
-
-    @router.get("/ping")
-    @router.post("/ping")
-    async def ping() -> Json:
-        return await health()
-
-    @router.get("/version")
-    async def show_version(request: Request) -> Json:
-        return {"version": request.app.version}
-
-    @router.get("/ready")
-    async def ready(request: Request) -> Json:
-        fault = _start_fault(gateway, request)
-        if not gateway.fleet.ready:
-            raise Unavailable(f"No replica is ready. {fault}" if fault else "No replica is ready.")
-        return {"status": "ready", "warning": fault} if fault else {"status": "ready"}
-
-    @router.get("/v1/cluster")
-    async def cluster() -> Json:
-        statuses = await gateway.fleet.statuses(listing=True)
-        rows = await list_adapters(statuses, gateway.fleet.view, gateway.catalog.registry)
-        return {"replicas": [_describe(status, rows[status.id]) for status in statuses]}
-
-    @router.get("/metrics")
-    async def metrics(request: Request) -> Response:
-        text = await gateway.scraper.text(names=is_known(request))
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    return router

@@ -18,11 +18,15 @@ from ...budget import Share
 from ...errors import TooLarge
 from ..bodies import parse_body
 from ..middleware.auth import tenant
-from ..middleware.memory_limit import flow
+from ..middleware.memory_limit import request_memory
 from .changes import ChangeBody, verified_stream
 
 MAX_NOTE_LENGTH = 1000
+"""The most characters in the note that is kept with a version."""
+UPLOAD_TYPES = ("application/zip", "application/x-tar")
+"""The media types that the OpenAPI page offers for an archive."""
 _WRITE_BYTES = 2**20
+"""How much of an upload is gathered in memory before it is written."""
 
 
 class Options(ChangeBody):
@@ -32,6 +36,7 @@ class Options(ChangeBody):
     note: str | None = Field(default=None, max_length=MAX_NOTE_LENGTH)
 
     def joined(self, other: "Options") -> "Options":
+        """The settings of both, which must not disagree."""
         fields = self.model_dump(exclude_none=True)
         for name, value in other.model_dump(include={*Options.model_fields}).items():
             if value is not None and fields.setdefault(name, value) != value:
@@ -40,6 +45,8 @@ class Options(ChangeBody):
 
 
 class Source(Options):
+    """The JSON body of a registration: where the adapter's files are."""
+
     source: str = Field(min_length=1)
 
 
@@ -47,35 +54,52 @@ class Source(Options):
 async def receiving(
     request: Request, sources: Sources, staging: Staging
 ) -> AsyncIterator[tuple[CopyFrom, Options]]:
-    kind = request.headers.get("content-type", "").lower()
-    if kind.startswith("multipart/"):
+    """Read a registration's body. Yields what copies the adapter's files, and the body's options.
+
+    An archive is told by its first bytes, since curl calls every body a form. Its content type
+    counts too, so that a damaged archive is reported as one and not as bad JSON. It stays on disk
+    until the caller leaves this context.
+    """
+    content_type = request.headers.get("content-type", "").lower()
+    if content_type.startswith("multipart/"):
         raise RequestError("Send the zip or tar as the body itself, as `curl -T FILE` does.")
-    rest, start = verified_stream(request), b""
     try:
-        while len(start) < SNIFF_BYTES and (piece := await anext(rest, None)) is not None:
-            start += piece
-
-        async def pieces() -> AsyncIterator[bytes]:
-            yield start
-            async for piece in rest:
-                yield piece
-
-        if not (is_archive(start) or "zip" in kind or "tar" in kind):
-            body = await parse_body(pieces(), Source)
+        start, pieces = await _peek(verified_stream(request), SNIFF_BYTES)
+        if not (is_archive(start) or "zip" in content_type or "tar" in content_type):
+            body = await parse_body(pieces, Source)
             yield sources.fetch(body.source), body
             return
         _require_within(int(request.headers.get("content-length", 0)), staging.limit)
-        flow(request).keeps_body = False  # It goes to disk, through a buffer.
-        flow(request).memory.take(2 * _WRITE_BYTES)
+        memory = request_memory(request)
+        memory.keeps_body = False  # It goes to disk, through a buffer.
+        memory.share.take(2 * _WRITE_BYTES)
         with staging.uploads.share(tenant(request.scope)) as disk:
             async with staging.scratch() as folder:
-                await _save(pieces(), folder / "upload", staging, disk)
+                await _save(pieces, folder / "upload", staging, disk)
                 yield partial(unpack, folder / "upload"), Options()
     except ClientDisconnect as cause:
         raise RequestError("The upload was cut off.") from cause
 
 
+async def _peek(pieces: AsyncIterator[bytes], count: int) -> tuple[bytes, AsyncIterator[bytes]]:
+    """A stream's first `count` bytes or more, and the whole stream again."""
+    start = b""
+    async for piece in pieces:
+        start += piece
+        if len(start) >= count:
+            break
+
+    async def whole() -> AsyncIterator[bytes]:
+        yield start
+        async for piece in pieces:
+            yield piece
+
+    return start, whole()
+
+
 async def _save(pieces: AsyncIterator[bytes], path: Path, staging: Staging, disk: Share) -> None:
+    """Write an upload to a file, within the limit on its size and its share of the disk."""
+
     def append(data: bytearray) -> None:
         with path.open("ab") as file:
             file.write(data)

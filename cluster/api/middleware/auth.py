@@ -1,11 +1,10 @@
-"""Lets a request in by its key, before its body is read. A route is closed unless named here."""
+"""Lets a request in by its key and its route's `Access`, before its body is read."""
 
 import base64
 from collections import Counter
 from contextlib import suppress
 
 from fastapi import FastAPI, Request
-from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ....worker.engine.request import Overloaded
@@ -14,114 +13,119 @@ from ...metrics.request_log import RequestRecord, log_request
 from ..callers import Caller
 from ..errors import describe
 from ..gateway import Gateway
+from ..routes import Access, Route, error_response, route_of
 from .request_id import request_id
 
-_PROBES = {"/health", "/ready"}
-_NAMING_ALL = {"/metrics", "/v1/cluster"}
-_CHANGING = {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
-_GENERATING = {"/v1/completions", "/v1/chat/completions"}
-_PAGES = {"/docs", "/redoc", "/openapi.json"}
-_CALLER = "lorafleet.caller"
+_SCOPE_KEY = "lorafleet.caller"
 
 
 def caller(request: Request) -> Caller:
-    found: Caller = request.scope[_CALLER]
+    """Who sent a request, on a route that needs a key."""
+    found: Caller = request.scope[_SCOPE_KEY]
     return found
 
 
-def is_known(request: Request) -> bool:
-    """Whether the caller of an open route has a key, or needs none."""
-    return _CALLER in request.scope
+def optional_caller(scope: Scope) -> Caller | None:
+    """Who sent a request on an open route. None if the server has keys and it sent no valid one."""
+    return scope.get(_SCOPE_KEY)
 
 
 def tenant(scope: Scope) -> str:
-    """Whose share the request takes. All callers that are no tenant count as one."""
-    who: Caller | None = scope.get(_CALLER)
-    return (who.tenant if who else None) or ""
+    """The tenant whose share a request takes. All callers that are no tenant count as ""."""
+    who = optional_caller(scope)
+    return who.tenant if who and who.tenant else ""
 
 
-def changes_adapters(method: str | None, path: str) -> bool:
-    return method not in ("GET", "HEAD", "OPTIONS", "POST") or path in _CHANGING
+def install_auth(api: FastAPI, gateway: Gateway) -> None:
+    api.add_middleware(_Auth, gateway)
 
 
-def install_access(api: FastAPI, gateway: Gateway) -> None:
-    api.add_middleware(_Door, gateway)
+class _Auth:
+    """Middleware that checks each request's key, and counts each tenant's open requests."""
 
-
-class _Door:
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
-        self._app, self._keys, self._counts = app, gateway.keys, gateway.counts
-        self._requests = Counter[str]()
+        self._app = app
+        self._keys = gateway.keys
+        self._counts = gateway.counts
+        self._open_requests = Counter[str]()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or (path := get_route_path(scope)) in _PROBES:
+        if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        who = self._keys.find(key := _key(scope, path))
-        if path == "/metrics" and not (who or key or self._keys.has_tenants):
-            return await self._app(scope, receive, send)  # It names no adapter to a stranger.
+        route = route_of(scope)
+        key = _key(scope, route)
+        who = scope[_SCOPE_KEY] = self._keys.find(key)
+        keyless_scrape = route.access is Access.SCRAPE and not (key or self._keys.has_tenants)
+        if route.access is Access.OPEN or keyless_scrape:
+            return await self._app(scope, receive, send)
         try:
-            who = scope[_CALLER] = self._admitted(who, scope.get("method"), path)
+            self._require_access(who, route)
         except (Unauthorized, Overloaded) as error:
-            return await self._refuse(error, who, scope, receive, send)
-        if who.tenant is None:
-            return await self._app(scope, receive, send)
-        await self._counted(who.tenant, scope, receive, send)
+            return await self._refuse(error, scope, receive, send)
+        if name := tenant(scope):
+            return await self._serve_counted(name, scope, receive, send)
+        await self._app(scope, receive, send)
 
-    def _admitted(self, who: Caller | None, method: str | None, path: str) -> Caller:
+    def _require_access(self, who: Caller | None, route: Route) -> None:
         if who is None:
             raise Unauthorized("The key is missing or wrong; send `Authorization: Bearer KEY`.")
-        if path in _NAMING_ALL and self._keys.has_tenants and not who.admin:
-            raise Unauthorized(f"{path} needs the admin key.")
-        # A tenant's answer depends on the name.
-        if changes_adapters(method, path) and not (who.changes or who.tenant):
+        names_all = route.access in (Access.CLUSTER, Access.SCRAPE)
+        if names_all and self._keys.has_tenants and not who.admin:
+            raise Unauthorized(f"{route.path} needs the admin key.")
+        # A tenant passes, since whether it gets a 403 or a 404 depends on the adapter's name.
+        if route.access is Access.CHANGE and not (who.changes or who.tenant):
             raise Unauthorized("Changing adapters needs the admin key.")
-        if who.tenant and who.max_requests and self._requests[who.tenant] >= who.max_requests:
+        if who.tenant and who.max_requests and self._open_requests[who.tenant] >= who.max_requests:
             raise Overloaded(f"This tenant is at its limit of {who.max_requests} open requests.")
-        return who
 
-    async def _counted(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
-        held = 1
+    async def _serve_counted(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve a tenant's request, which counts as open until its last bytes are about to leave.
+
+        So a caller that has the whole reply may ask again at once, without passing its limit.
+        """
+        is_open = True
 
         def release() -> None:
-            nonlocal held
-            self._requests[name] -= held
-            held = 0
+            nonlocal is_open
+            if is_open:
+                self._open_requests[name] -= 1
+                is_open = False
 
-        async def releasing(message: Message) -> None:
-            # First, so that whoever has the whole answer may ask again at once.
+        async def release_and_send(message: Message) -> None:
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 release()
             await send(message)
 
-        self._requests[name] += held
+        self._open_requests[name] += 1
         try:
-            await self._app(scope, receive, releasing)
+            await self._app(scope, receive, release_and_send)
         finally:
             release()
 
-    async def _refuse(
-        self, error: Exception, who: Caller | None, scope: Scope, receive: Receive, send: Send
-    ) -> None:
-        failure, path = describe(error), get_route_path(scope)
-        if path in _GENERATING:
-            receipt = RequestRecord(
-                request_id(scope), outcome="client_error", status=failure.status
+    async def _refuse(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
+        failure, route = describe(error), route_of(scope)
+        if route.logged:
+            record = RequestRecord(
+                request_id(scope),
+                tenant(scope) or None,
+                outcome="client_error",
+                status=failure.status,
             )
-            receipt.tenant = who.tenant if who else None
-            self._counts.request(receipt)
-            log_request(receipt)
-        response = failure.response()
+            self._counts.request(record)
+            log_request(record)
+        response = error_response(scope, failure)
         if failure.status == 401:
-            challenge = 'Basic realm="lorafleet"' if path in _PAGES else "Bearer"
+            challenge = 'Basic realm="lorafleet"' if route.access is Access.DOCS else "Bearer"
             response.headers["www-authenticate"] = challenge
         await response(scope, receive, send)
 
 
-def _key(scope: Scope, path: str) -> bytes:
+def _key(scope: Scope, route: Route) -> bytes:
+    """The key in a request's `Authorization` header, or nothing."""
     header: bytes = next((v for name, v in scope["headers"] if name == b"authorization"), b"")
     scheme, _, key = header.partition(b" ")
     # A browser can give only a password, and then sends it unasked. So it opens only the docs.
-    if scheme.lower() == b"basic" and path in _PAGES:
+    if scheme.lower() == b"basic" and route.access is Access.DOCS:
         with suppress(ValueError):
             return base64.b64decode(key).partition(b":")[2]
     return key.strip() if scheme.lower() == b"bearer" else b""

@@ -6,65 +6,74 @@ from collections import deque
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 MAX_HEAD_BYTES = 2**16
+"""The most bytes in a request's first line and headers."""
 MAX_PIPELINED = 64
+"""The most unanswered requests on one connection."""
 STALL_SECONDS = 120.0
-"""For a request's head to arrive, or for a caller to read a piece of its answer."""
+"""How long a request's head may take to arrive, or a caller to read a piece of its reply."""
 
 
 class Connection(HttpToolsProtocol):
+    """uvicorn's HTTP/1.1 connection, which is dropped once it passes one of the limits above."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._open = deque[RequestResponseCycle]()
+        self._unanswered = deque[RequestResponseCycle]()
         self._head_bytes = 0
         self._stall: asyncio.TimerHandle | None = None
-        self._watch()
+        self._update_stall_timer()
 
     def data_received(self, data: bytes) -> None:
-        """In pieces, or a head that ends within one read could be as large as that."""
+        """Parse in pieces, or a head that ends within one read could pass the limit unseen."""
         while data and not self.transport.is_closing():
-            if not (room := MAX_HEAD_BYTES - self._head_bytes):
+            room = MAX_HEAD_BYTES - self._head_bytes
+            if not room:
                 message = f"The headers are larger than {MAX_HEAD_BYTES // 1024} KiB."
                 return self.send_400_response(message)
             piece, data = data[:room], data[room:]
             self._head_bytes += len(piece)
             super().data_received(piece)
-            if len(self._open) > MAX_PIPELINED:
+            if len(self._unanswered) > MAX_PIPELINED:
                 self.transport.abort()
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
-        self._open.append(self.cycle)
+        self._unanswered.append(self.cycle)
         self._head_bytes = 0
-        self._watch()
+        self._update_stall_timer()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0  # Trailers count as a head does.
         super().on_body(body)
 
     def on_response_complete(self) -> None:
-        self._open.popleft()
+        self._unanswered.popleft()
         super().on_response_complete()
-        self._watch()
+        self._update_stall_timer()
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._watch()
+        self._update_stall_timer()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._watch()
+        self._update_stall_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for cycle in self._open:  # uvicorn tells only the last, while it is the first that runs.
+        # uvicorn tells only the last pipelined request, while it is the first that runs.
+        for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
         if self._stall:
             self._stall.cancel()
 
-    def _watch(self) -> None:
-        """The clock runs while it is the caller's turn. Closing would wait for it to read."""
-        if self.flow.write_paused or not self._open:
+    def _update_stall_timer(self) -> None:
+        """Run the timer while the server waits for the caller, to send a request or to read.
+
+        The timer aborts the connection, since closing it would wait for the caller to read.
+        """
+        if self.flow.write_paused or not self._unanswered:
             self._stall = self._stall or self.loop.call_later(STALL_SECONDS, self.transport.abort)
         elif self._stall:
             self._stall.cancel()

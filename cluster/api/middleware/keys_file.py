@@ -1,4 +1,10 @@
-"""Reads `--keys-file`. No message quotes the file, since a key may stand in the wrong place."""
+"""Reads `--keys-file`.
+
+No message quotes the file, since a key may stand in the wrong place.
+
+Operators keep remarks in the file, so unknown fields are ignored. But one that was meant as a right
+or a limit must stop the start, or a key would silently be allowed more or less than was meant.
+"""
 
 import json
 import re
@@ -23,6 +29,7 @@ from ...settings import Key
 
 _REQUIRED = {"key", "tenant"}
 _REMARK = ("_", "$", "#", "//", "x-")
+"""A field whose name starts with one of these is always a remark."""
 _WAY_OUT = 'Correct it or, if it is a remark, start its name with "_".'
 _ORDINARY = {"user", "changed", "changed_at", "changed_by", "changelog"}
 """Remarks that happen to resemble a field."""
@@ -34,7 +41,10 @@ _LIMITING = {
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else [] if value is None else value
+    """One text stands for a list of one, and null for an empty list."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 def _prefix(text: str) -> str:
@@ -43,38 +53,46 @@ def _prefix(text: str) -> str:
     return text.removesuffix("*")
 
 
-def _plain(text: str) -> str:
+def _refuse_control_characters(text: str) -> str:
     if re.search(r"[\0-\x1f\x7f-\x9f]", text):
         raise ValueError("it holds a line break or another control character")
     return text
 
 
-def _number(value: Any) -> Any:
+def _refuse_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
 
 
 Text = Annotated[
-    str, StringConstraints(strip_whitespace=True, min_length=1), AfterValidator(_plain)
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1),
+    AfterValidator(_refuse_control_characters),
 ]
 Prefixes = Annotated[list[Annotated[Text, AfterValidator(_prefix)]], BeforeValidator(_listed)]
 
 
 class Entry(BaseModel, frozen=True, hide_input_in_errors=True):
+    """One key, its tenant and its rights. docs/security.md describes the fields."""
+
     key: Key = Field(repr=False)
     tenant: Text
     use: Prefixes = []
     change: Prefixes = []
     sources: Annotated[list[Text], BeforeValidator(_listed)] = []
-    max_concurrent_requests: Annotated[int | None, BeforeValidator(_number)] = Field(None, ge=1)
+    max_concurrent_requests: Annotated[int | None, BeforeValidator(_refuse_boolean)] = Field(
+        None, ge=1
+    )
 
 
 def read_keys_file(path: Path | None) -> list[Entry]:
     if path is None:
         return []
     try:
-        found = json.loads(read_text(path.expanduser(), ValueError), object_pairs_hook=_once_each)
+        found = json.loads(
+            read_text(path.expanduser(), ValueError), object_pairs_hook=_refuse_repeated_fields
+        )
     except (json.JSONDecodeError, RecursionError) as cause:
         raise StartError(f"--keys-file is not valid JSON: {cause}.") from None
     except ValueError as cause:
@@ -86,7 +104,7 @@ def read_keys_file(path: Path | None) -> list[Entry]:
     return [_entry(number, fields) for number, fields in enumerate(found["keys"], 1)]
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_repeated_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     names = [name for name, _ in pairs]
     for name in ("keys", *Entry.model_fields):
         if names.count(name) > 1:
@@ -110,8 +128,8 @@ def _entry(number: int, fields: Any) -> Entry:
 
 
 def _misleading(unknown: Collection[str], known: Collection[str]) -> str | None:
-    """Describes a field that cannot be ignored, since a right or a limit may have been meant."""
-    for name in sorted(each for each in unknown if not each.startswith(_REMARK)):
+    """Describe the first unknown field that may have been meant as a right or a limit."""
+    for name in sorted(name for name in unknown if not name.startswith(_REMARK)):
         words = [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
         if meant := _resembled(words, known):
             return f'a field that looks like "{meant}". {_WAY_OUT}'
@@ -124,11 +142,12 @@ def _misleading(unknown: Collection[str], known: Collection[str]) -> str | None:
 
 
 def _resembled(words: list[str], known: Collection[str]) -> str | None:
+    """The known field that a name of these words may be a misspelling of."""
     joined = "_".join(words)
     if joined in _ORDINARY:
         return None
     for field in sorted(known):
-        swapped = sorted(field) == sorted(joined)  # Too much of a short name for a close match.
+        swapped = sorted(field) == sorted(joined)  # difflib misses swaps in short names.
         if swapped or field in words or get_close_matches(joined, [field], cutoff=0.75):
             return field
     return None

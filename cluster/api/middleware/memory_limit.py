@@ -1,4 +1,11 @@
-"""Bounds the gateway's memory, however many callers there are and however slow they are."""
+"""Bounds the gateway's memory, however many callers there are and however slow they are.
+
+- Every request holds a share of one budget: a fixed amount, its body, and its unsent reply.
+- The body is counted as it arrives, so one that does not fit is refused before it is parsed.
+- A stream's `send` never waits for the caller. It buffers here, so the gateway keeps reading from
+  its replicas and no backlog forms on them. This is the server's only back-pressure.
+- A caller that sends or reads too slowly is cut off, so that it cannot hold its share for long.
+"""
 
 import asyncio
 import time
@@ -11,63 +18,84 @@ from ....worker.sizes import GIB, size
 from ...budget import Budget, Share
 from ...errors import TooSlow
 from ..errors import describe
+from ..routes import error_response, route_of
 from .auth import tenant
 
 MEMORY_BYTES = GIB
+"""The memory for all open requests of one gateway."""
 MEDIA_MEMORY_BYTES = 4 * GIB
+"""The memory for all open requests, if the base takes images or audio."""
+LEAST_BYTES_PER_SECOND = 4096
+"""The slowest that a body may arrive."""
 BODY_SECONDS = 60.0
-"""How far a body may fall behind `_LEAST_BYTES_PER_SECOND`."""
+"""How far a body may fall behind `LEAST_BYTES_PER_SECOND`."""
 MAX_UNREAD_BYTES = 16 * 2**20
+"""The most of a stream that may wait for its caller to read it."""
 UNREAD_SECONDS = 10.0
-"""A stream may pass that for so long, since one message can be larger."""
+"""How long a stream may stay above `MAX_UNREAD_BYTES`, since one message can be larger."""
 
-_LEAST_BYTES_PER_SECOND = 4096
-_REQUEST_BYTES = 2**15  # Its tasks, buffers and call.
-_BODY_COPIES = 4  # As bytes, parsed, as a job, and on the way to a replica.
-# Parsed, a number, a string or a container takes far more than its text.
-_MARK_BYTES = {b",": 32, b'"': 32, b"[": 128, b"{": 256}
+_REQUEST_BYTES = 2**15
+"""Estimated bytes of any request's tasks, buffers and call to a replica."""
+_BODY_COPIES = 4
+"""A body is held as bytes, parsed, as a job, and on its way to a replica."""
+_VALUE_BYTES = {b",": 32, b'"': 32, b"[": 128, b"{": 256}
+"""Estimated bytes of the Python objects that each of these characters in a body stands for.
+
+Parsed, `[{},{},...]` takes dozens of times its size and an image in base64 only its own, so no one
+factor would both bound the first and admit the second.
+"""
 _PIECE_BYTES = 2**18
-_FLOW = "lorafleet.flow"
+"""The most of a reply that is handed to the HTTP server at once."""
+_SCOPE_KEY = "lorafleet.memory"
 
 
-def flow(request: Request) -> "RequestMemory":
-    found: RequestMemory = request.scope[_FLOW]
+def request_memory(request: Request) -> "RequestMemory":
+    found: RequestMemory = request.scope[_SCOPE_KEY]
     return found
 
 
-def install_flow(api: FastAPI, media: bool) -> None:
+def install_memory_limit(api: FastAPI, media: bool) -> None:
     limit = MEDIA_MEMORY_BYTES if media else MEMORY_BYTES
-    api.add_middleware(_Flows, Budget("memory for open requests", limit, small=_PIECE_BYTES))
+    api.add_middleware(_MemoryLimit, Budget("memory for open requests", limit, small=_PIECE_BYTES))
 
 
-class _Flows:
-    def __init__(self, app: ASGIApp, memory: Budget) -> None:
-        self._app, self._memory = app, memory
+class _MemoryLimit:
+    """Middleware that gives each request its `RequestMemory`, or a 429."""
+
+    def __init__(self, app: ASGIApp, budget: Budget) -> None:
+        self._app = app
+        self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] == f"{scope.get('root_path', '')}/health":
+        if scope["type"] != "http" or not route_of(scope).budgeted:
             return await self._app(scope, receive, send)
-        with self._memory.share(tenant(scope)) as share:
+        with self._budget.share(tenant(scope)) as share:
             try:
                 share.take(_REQUEST_BYTES)
             except Overloaded as error:
-                return await describe(error).response()(scope, receive, send)
-            own = scope[_FLOW] = RequestMemory(share, receive, send)
+                return await error_response(scope, describe(error))(scope, receive, send)
+            memory = scope[_SCOPE_KEY] = RequestMemory(share, receive, send)
             try:
-                await self._app(scope, own.receive, own.send)
+                await self._app(scope, memory.receive, memory.send)
             finally:
-                own.close()
+                memory.close()
 
 
 class RequestMemory:
-    """One request's bytes. A stream's `send` never waits, so no backlog forms on a replica."""
+    """Wraps one request's ASGI `receive` and `send`, and counts what passes against its share."""
 
     def __init__(self, share: Share, receive: Receive, send: Send) -> None:
-        self.memory, self._receive, self._send = share, receive, send
+        self.share = share
         self.keeps_body = True
-        self._patience, self._body_open = BODY_SECONDS, True
-        self._unread, self._unread_since, self._ended = bytearray(), 0.0, False
-        self._more = asyncio.Event()
+        """Whether the body counts as memory. A handler that writes it to disk turns this off."""
+        self._receive = receive
+        self._send = send
+        self._body_open = True
+        self._seconds_left = BODY_SECONDS
+        self._unread = bytearray()
+        self._unread_since = 0.0
+        self._reply_ended = False
+        self._more_to_write = asyncio.Event()
         self._writer: asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
@@ -75,27 +103,29 @@ class RequestMemory:
             return await self._receive()
         began = time.monotonic()
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._seconds_left):
                 message = await self._receive()
         except TimeoutError:
             raise TooSlow("The body arrives too slowly, or is shorter than it claims.") from None
-        body, self._body_open = message.get("body", b""), message.get("more_body", False)
-        earned = len(body) / _LEAST_BYTES_PER_SECOND - (time.monotonic() - began)
-        self._patience = min(self._patience + earned, BODY_SECONDS)
+        body = message.get("body", b"")
+        self._body_open = message.get("more_body", False)
+        earned = len(body) / LEAST_BYTES_PER_SECOND - (time.monotonic() - began)
+        self._seconds_left = min(self._seconds_left + earned, BODY_SECONDS)
         if self.keeps_body:
-            self._keep(body)
+            self._count_body(body)
         return message
 
-    def _keep(self, body: bytes) -> None:
-        parsed = sum(body.count(mark) * each for mark, each in _MARK_BYTES.items())
+    def _count_body(self, body: bytes) -> None:
+        parsed = sum(body.count(mark) * cost for mark, cost in _VALUE_BYTES.items())
         try:
-            self.memory.take(len(body) * _BODY_COPIES + parsed)
+            self.share.take(len(body) * _BODY_COPIES + parsed)
         except Overloaded:
-            # At once, or bodies that arrive side by side would all be refused.
-            self.memory.count(-self.memory.held)
+            # Free its share at once, or bodies that arrive side by side would all be refused.
+            self.share.count(-self.share.held)
             raise
 
     async def send(self, message: Message) -> None:
+        """Send a short whole reply directly, and buffer any other. Only the last message waits."""
         body, more = message.get("body", b""), message.get("more_body", False)
         if self._writer is None:
             if not more and len(body) <= _PIECE_BYTES:
@@ -107,12 +137,12 @@ class RequestMemory:
             self._unread_since = time.monotonic()
         if more and len(self._unread) > _PIECE_BYTES:
             self._require_reader()
-            self.memory.take(len(body))
-        else:
-            self.memory.count(len(body))
+            self.share.take(len(body))
+        else:  # A caller that keeps up is never refused, and nor is a reply's last message.
+            self.share.count(len(body))
         self._unread += body
-        self._ended = not more
-        self._more.set()
+        self._reply_ended = not more
+        self._more_to_write.set()
         if not more:
             await self._writer
 
@@ -122,19 +152,22 @@ class RequestMemory:
             raise TooSlow(f"The stream ends here: over {size(MAX_UNREAD_BYTES)} of it lay unread.")
 
     async def _write(self) -> None:
-        """In pieces, since the server would take any amount at once and hold it uncounted."""
+        """Hand the buffer to the HTTP server in pieces, as it would hold any amount uncounted."""
         more = True
         while more:
-            if not (self._unread or self._ended):
-                self._more.clear()
-                await self._more.wait()
+            if not (self._unread or self._reply_ended):
+                self._more_to_write.clear()
+                await self._more_to_write.wait()
             piece = bytes(self._unread[:_PIECE_BYTES])
             del self._unread[:_PIECE_BYTES]
-            more = bool(self._unread) or not self._ended
+            more = bool(self._unread) or not self._reply_ended
             await self._send({"type": "http.response.body", "body": piece, "more_body": more})
-            self.memory.count(-len(piece))
+            self.share.count(-len(piece))
 
     def close(self) -> None:
-        if self._writer and not self._writer.cancel() and not self._writer.cancelled():
+        """Stop writing, and drop what the caller has not read."""
+        if self._writer and not self._writer.done():
+            self._writer.cancel()
+        elif self._writer and not self._writer.cancelled():
             self._writer.exception()  # The connection has gone, and nobody is left to tell.
         self._unread.clear()

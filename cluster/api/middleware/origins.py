@@ -14,7 +14,6 @@ from urllib.parse import urlsplit
 from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import get_route_path  # type: ignore[attr-defined]
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...errors import Denied
@@ -22,11 +21,12 @@ from ...names import shorten
 from ...settings import Settings
 from ..errors import describe
 from ..gateway import Gateway
-from .auth import changes_adapters
+from ..routes import Access, error_response, route_of
 from .keys import is_loopback
 
 
-def install_origins(api: FastAPI, gateway: Gateway) -> None:
+def install_origin_checks(api: FastAPI, gateway: Gateway) -> None:
+    """Give allowed pages their CORS headers and, on a server without keys, refuse all others."""
     if origins := gateway.settings.allowed_origin:
         api.add_middleware(
             CORSMiddleware,
@@ -40,8 +40,11 @@ def install_origins(api: FastAPI, gateway: Gateway) -> None:
 
 
 class _KeylessGuard:
+    """Middleware that answers a foreign web page's request with a 403."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._settings = app, settings
+        self._app = app
+        self._settings = settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
@@ -49,14 +52,15 @@ class _KeylessGuard:
             try:
                 _require_own_host(headers, self._settings)
                 _require_allowed_page(headers, self._settings.allowed_origin)
-                if changes_adapters(scope.get("method"), get_route_path(scope)):
+                if route_of(scope).access is Access.CHANGE:
                     _require_known_page(headers, self._settings)
             except Denied as error:
-                return await describe(error).response()(scope, receive, send)
+                return await error_response(scope, describe(error))(scope, receive, send)
         await self._app(scope, receive, send)
 
 
 def _require_own_host(headers: Headers, settings: Settings) -> None:
+    """Refuse a `Host` that does not name this machine, as after DNS rebinding."""
     for host in headers.getlist("host"):
         if not (settings.allow_keyless or _is_this_machine(host, settings.host)):
             raise Denied(
@@ -78,7 +82,10 @@ def _is_this_machine(host: str, listening_on: str) -> bool:
 
 
 def _require_known_page(headers: Headers, settings: Settings) -> None:
-    """A page that is not listed has the server's own origin here, so its name is the `Host`."""
+    """Refuse an unlisted page whose name somebody else could have pointed at this server.
+
+    An unlisted page that gets this far has the server's own origin, so its name is the `Host`.
+    """
     origin, host = headers.get("origin"), headers.get("host", "")
     if origin is None or {"*", origin.lower()}.intersection(settings.allowed_origin):
         return
@@ -99,12 +106,13 @@ def _is_numeric(host: str) -> bool:
 
 
 def _require_allowed_page(headers: Headers, allowed: list[str]) -> None:
+    """Refuse a page that is neither the server's own nor listed with `--allowed-origin`."""
     if "*" in allowed:
         return
     host = headers.get("host", "").lower()
-    own = f"http://{host.removesuffix(':80')}", f"https://{host.removesuffix(':443')}"
+    own_origins = f"http://{host.removesuffix(':80')}", f"https://{host.removesuffix(':443')}"
     for origin in headers.getlist("origin"):
-        if origin.lower() not in (*own, *allowed):
+        if origin.lower() not in (*own_origins, *allowed):
             raise Denied(
                 f'This server has no key, so it refuses the web page at "{shorten(origin)}". '
                 "Start it with --allowed-origin for that page's origin."

@@ -1,4 +1,4 @@
-"""`x-request-id`: the caller's own, or a new one."""
+"""The `x-request-id` header of each request and its reply: the caller's own, or a new one."""
 
 import uuid
 
@@ -14,11 +14,12 @@ def _given(scope: Scope) -> bytes:
 
 
 def request_id(scope: Scope) -> str:
+    """A request's id, as the log shows it."""
     return shorten(_given(scope).decode(errors="backslashreplace"))
 
 
 def with_request_ids(api: ASGIApp) -> ASGIApp:
-    """Every request has one, and so has its reply. Ray Serve's proxy does this by itself."""
+    """Give every request an id, and repeat it in the reply, as Ray Serve's proxy would."""
 
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
         header = _HEADER, _given(scope) or str(uuid.uuid4()).encode()

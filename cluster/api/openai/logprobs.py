@@ -1,18 +1,19 @@
 """Log-probabilities in the three shapes that OpenAI's and vLLM's replies give them."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from ....worker.frontend.delta import Candidate, Scored
+from . import shapes
 
 Spelling = Callable[[Candidate], str]
+"""Gives the name under which a reply shows a token."""
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _ID_PREFIX = "token_id:"
 
 
 def as_text(candidate: Candidate) -> str:
-    """Part of a character is spelled as OpenAI does, so that different tokens stay apart."""
+    """A token's text. Part of a character is spelled in bytes, as OpenAI does."""
     try:
         return candidate.token.decode()
     except UnicodeDecodeError:
@@ -38,45 +39,59 @@ def _names(score: Scored, spell: Spelling) -> dict[int, str]:
     return names
 
 
-def for_completion(scores: Sequence[Scored], spell: Spelling) -> dict[str, Any]:
-    tokens, likeliest = [], list[dict[str, float | None] | None]()
+def for_completion(
+    scores: Sequence[Scored], spell: Spelling, offsets: list[int]
+) -> shapes.CompletionLogprobs:
+    """A completion's `logprobs`. The first token of an echoed prompt has nulls."""
+    found: shapes.CompletionLogprobs = {
+        "tokens": [],
+        "token_logprobs": [],
+        "top_logprobs": [],
+        "text_offset": offsets,
+    }
     for score in scores:
         names = _names(score, spell)
-        tokens.append(names[score.chosen.id])
+        found["tokens"].append(names[score.chosen.id])
         if score.chosen.logprob is None:
-            likeliest.append(None)
+            found["token_logprobs"].append(None)
+            found["top_logprobs"].append(None)
         else:
-            likeliest.append({names[c.id]: _logprob(c) for c in (*score.likeliest, score.chosen)})
-    return {
-        "tokens": tokens,
-        "token_logprobs": [_logprob(score.chosen) for score in scores],
-        "top_logprobs": likeliest,
-    }
+            shown = *score.likeliest, score.chosen
+            found["token_logprobs"].append(_logprob(score.chosen))
+            found["top_logprobs"].append({names[token.id]: _logprob(token) for token in shown})
+    return found
 
 
-def for_chat(scores: Sequence[Scored], spell: Spelling) -> dict[str, Any]:
-    def position(score: Scored) -> dict[str, Any]:
+def for_chat(scores: Iterable[Scored], spell: Spelling) -> shapes.ChatLogprobs:
+    """A chat's `logprobs`."""
+
+    def position(score: Scored) -> shapes.ChosenToken:
         names = _names(score, spell)
-        chosen, *likeliest = (
-            {"token": names[c.id], "logprob": _logprob(c), "bytes": list(c.token)}
-            for c in (score.chosen, *score.likeliest)
-        )
-        return chosen | {"top_logprobs": likeliest}
+        tokens: list[shapes.Token] = [
+            {"token": names[token.id], "logprob": _logprob(token), "bytes": list(token.token)}
+            for token in (score.chosen, *score.likeliest)
+        ]
+        return {**tokens[0], "top_logprobs": tokens[1:]}
 
     return {"content": list(map(position, scores))}
 
 
-def for_prompt(scores: Iterable[Scored]) -> list[dict[str, Any] | None]:
-    """By token id, with the prompt's own token first."""
+def for_prompt(scores: Iterable[Scored]) -> shapes.PromptLogprobs:
+    """vLLM's `prompt_logprobs`: each position's tokens by id, with the prompt's own token first."""
 
-    def by_id(score: Scored) -> dict[str, Any]:
+    def by_id(score: Scored) -> dict[str, shapes.RankedToken]:
         return {
-            str(c.id): {"logprob": _logprob(c), "rank": c.rank, "decoded_token": as_text(c)}
-            for c in (score.chosen, *score.likeliest)
+            str(token.id): {
+                "logprob": _logprob(token),
+                "rank": token.rank,
+                "decoded_token": as_text(token),
+            }
+            for token in (score.chosen, *score.likeliest)
         }
 
     return [None if score.chosen.logprob is None else by_id(score) for score in scores]
 
 
-def _logprob(candidate: Candidate) -> float | None:
-    return None if candidate.logprob is None else max(candidate.logprob, _LEAST_LOGPROB)
+def _logprob(candidate: Candidate) -> float:
+    assert candidate.logprob is not None
+    return max(candidate.logprob, _LEAST_LOGPROB)

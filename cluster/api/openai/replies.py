@@ -1,204 +1,280 @@
-"""Deltas as OpenAI's replies. A stream's chunks join to exactly the unstreamed reply."""
+"""Deltas as OpenAI's completions and chat completions.
 
-import secrets
-import string
+A stream's chunks join to exactly the unstreamed reply. A chat's stream has one chunk for each
+token, even while its text is held back, so a long tool call does not look like a dead connection.
+"""
+
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import ClassVar, TypeVar
 
-from ....worker.chat.calls import AnswerParser, Piece
-from ....worker.chat.formats import PLAIN, Dialect
-from ....worker.chat.template import CALL_ID_LENGTH
+from fastapi.sse import format_sse_event
+
+from ....worker.chat.calls import CallDelta
 from ....worker.frontend.delta import Delta, Scored
-from . import logprobs
-from .requests import ChatRequest, GenerationRequest
-from .tools import NamedTool, is_forced
+from ...metrics.request_log import RequestRecord
+from ..errors import Error, Failure, error_body
+from ..shapes import Shape, to_json
+from ..translator import Translator
+from . import logprobs, shapes
+from .requests import ChatRequest, CompletionRequest, GenerationRequest
+from .tools import NamedTool
 
-Json = dict[str, Any]
+R = TypeVar("R", bound=GenerationRequest)
+
+_DONE = format_sse_event(data_str="[DONE]")
+_NOTE = (
+    "The reply. With `stream`, each event's data is a `{}` or an `Error`, and the last is `[DONE]`."
+)
 
 
-class Replies(ABC):
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+def _frame(event: Shape) -> bytes:
+    return format_sse_event(data_str=to_json(event))
 
-    def __init__(self, request: GenerationRequest) -> None:
-        self.request = request
-        self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
-        self.dialect: Dialect = PLAIN
-        self.id = f"{self.id_prefix}-{request.request_id or uuid.uuid4().hex}"
-        self._spell = logprobs.as_id if request.return_tokens_as_token_ids else logprobs.as_text
-        self._head = {"id": self.id, "created": int(time.time()), "model": request.model}
 
-    def count(self, delta: Delta) -> None:
-        """Call this once for each delta, before it is written."""
-        self.completion_tokens += delta.token is not None
-        if delta.usage and delta.choice % self.request.n == 0:
-            self.prompt_tokens += len(delta.usage.prompt_ids)
-            self.cached_tokens += delta.usage.cached_tokens
+class _OpenAITranslator(Translator[R]):
+    """What completions and chats have in common: ids, usage, errors and the end of a stream."""
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
-        by_choice: defaultdict[int, list[Delta]] = defaultdict(list)
-        for delta in deltas:
-            by_choice[delta.choice].append(delta)
-        choices = [self._choice(by_choice[index]) for index in sorted(by_choice)]
+    id_prefix: ClassVar[str]
+
+    def __init__(self, body: R, record: RequestRecord) -> None:
+        super().__init__(body, record)
+        self.id = f"{self.id_prefix}-{body.request_id or uuid.uuid4().hex}"
+        self._spell = logprobs.as_id if body.return_tokens_as_token_ids else logprobs.as_text
+        self._created = int(time.time())
+
+    @abstractmethod
+    def _empty_chunk(self) -> shapes.Generation:
+        """A chunk with no choices."""
+
+    def closing_frames(self) -> bytes:
+        if not self.body.stream_options.include_usage:
+            return _DONE
+        chunk = self._empty_chunk()
+        chunk["usage"] = self._usage()
+        return _frame(chunk) + _DONE
+
+    def error_frames(self, failure: Failure) -> bytes:
+        return _frame(error_body(failure)) + _DONE
+
+    @staticmethod
+    def error_body(failure: Failure) -> Error:
+        return error_body(failure)
+
+    def _chunk_frame(self, chunk: shapes.Generation) -> bytes:
+        """A chunk as an event, with the usage that `stream_options` asks for."""
+        options = self.body.stream_options
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return _frame(chunk)
+
+    def _usage(self) -> shapes.Usage:
+        record = self.record
         return {
-            **self._head,
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": self._usage(),
-            **self._of_prompt(deltas[0]),
+            "prompt_tokens": record.prompt_tokens,
+            "completion_tokens": record.completion_tokens,
+            "total_tokens": record.prompt_tokens + record.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
         }
 
-    def chunks(self, delta: Delta) -> Iterator[Json]:
-        if (
-            delta.text
-            or delta.scores
-            or delta.finish
-            or delta.usage
-            or self.request.return_token_ids
-        ):
-            chunk = self._chunk(self._choice([delta]))
-            yield chunk | self._of_prompt(delta) if delta.usage else chunk
-
-    def closing_chunks(self) -> Iterator[Json]:
-        if self.request.stream_options.include_usage:
-            yield self._chunk() | {"usage": self._usage()}
-
-    def _chunk(self, *choices: Json) -> Json:
-        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
-        if (options := self.request.stream_options).include_usage:
-            return chunk | {"usage": self._usage() if options.continuous_usage_stats else None}
-        return chunk
-
-    def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
-        }
-
-    def _choice(self, deltas: Sequence[Delta]) -> Json:
-        first, scores = deltas[0], [score for delta in deltas for score in delta.scores]
-        choice = {
-            "index": first.choice,
-            "logprobs": self._logprobs(first.choice, scores) if scores else None,
-            "finish_reason": deltas[-1].finish,
-            "stop_reason": deltas[-1].stop_reason,
-            **self._content("".join(delta.text for delta in deltas), first, deltas[-1]),
-        }
-        if self.request.return_token_ids:
+    def _add_token_ids(self, choice: shapes.Choice, deltas: Sequence[Delta]) -> None:
+        """Add the ids of those deltas' tokens and of their prompt, if the caller asked for them."""
+        if self.body.return_token_ids:
             choice["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
-            if first.usage:
-                choice["prompt_token_ids"] = first.usage.prompt_ids
+            if usage := deltas[0].usage:
+                choice["prompt_token_ids"] = list(usage.prompt_ids)
+
+
+class CompletionTranslator(_OpenAITranslator[CompletionRequest]):
+    """Writes the reply of `/v1/completions`."""
+
+    body_type = CompletionRequest
+    reply_shape = event_shape = shapes.Completion
+    reply_note = _NOTE.format(shapes.Completion.__name__)
+    id_prefix = "cmpl"
+
+    def __init__(self, body: CompletionRequest, record: RequestRecord) -> None:
+        super().__init__(body, record)
+        self._characters = Counter[int]()
+        """For each choice, the characters in the tokens whose scores have been written."""
+
+    def whole(self, deltas: Sequence[Delta]) -> shapes.Completion:
+        reply = self._empty_chunk()
+        reply["choices"] = list(map(self._completion_choice, _by_choice(deltas)))
+        reply["usage"] = self._usage()
+        return reply
+
+    def frames(self, delta: Delta) -> bytes:
+        says_something = delta.text or delta.scores or delta.finish or delta.usage
+        if not (says_something or self.body.return_token_ids):
+            return b""
+        chunk = self._empty_chunk()
+        chunk["choices"].append(self._completion_choice([delta]))
+        return self._chunk_frame(chunk)
+
+    def _empty_chunk(self) -> shapes.Completion:
+        return {
+            "id": self.id,
+            "created": self._created,
+            "model": self.body.model,
+            "object": "text_completion",
+            "choices": [],
+        }
+
+    def _completion_choice(self, deltas: Sequence[Delta]) -> shapes.CompletionChoice:
+        """One choice, from all of its deltas or, in a stream, from one."""
+        first, last, scores = deltas[0], deltas[-1], _scores(deltas)
+        choice: shapes.CompletionChoice = {
+            "index": first.choice,
+            "text": "".join([delta.text for delta in deltas]),
+            "logprobs": self._logprobs(first.choice, scores) if scores else None,
+            "finish_reason": last.finish,
+            "stop_reason": last.stop_reason,
+        }
+        self._add_token_ids(choice, deltas)
+        if first.prompt_scores:
+            choice["prompt_logprobs"] = logprobs.for_prompt(first.prompt_scores)
         return choice
 
-    def _of_prompt(self, first: Delta) -> Json:
-        """What stands beside the choices."""
-        return {}
-
-    @abstractmethod
-    def _content(self, text: str, first: Delta, last: Delta) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, choice: int, scores: Sequence[Scored]) -> Json: ...
-
-
-class CompletionReplies(Replies):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, request: GenerationRequest) -> None:
-        super().__init__(request)
-        self._offsets = Counter[int]()
-
-    def _content(self, text: str, first: Delta, last: Delta) -> Json:
-        if first.prompt_scores:
-            return {"text": text, "prompt_logprobs": logprobs.for_prompt(first.prompt_scores)}
-        return {"text": text}
-
-    def _logprobs(self, choice: int, scores: Sequence[Scored]) -> Json:
+    def _logprobs(self, choice: int, scores: Sequence[Scored]) -> shapes.CompletionLogprobs:
         offsets = []
         for score in scores:
-            offsets.append(self._offsets[choice])
+            offsets.append(self._characters[choice])
             # UTF-8's continuation bytes start no character.
-            self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in score.chosen.token)
-        return logprobs.for_completion(scores, self._spell) | {"text_offset": offsets}
+            self._characters[choice] += sum(1 for byte in score.chosen.token if byte & 0xC0 != 0x80)
+        return logprobs.for_completion(scores, self._spell, offsets)
 
 
-class ChatReplies(Replies):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-    request: ChatRequest
+class ChatTranslator(_OpenAITranslator[ChatRequest]):
+    """Writes the reply of `/v1/chat/completions`."""
 
-    def __init__(self, request: ChatRequest) -> None:
-        super().__init__(request)
-        self._parsers: dict[int, AnswerParser] = {}
-        self._calls = Counter[int]()
+    body_type = ChatRequest
+    reply_shape = shapes.ChatCompletion
+    event_shape = shapes.ChatChunk
+    reply_note = _NOTE.format(shapes.ChatChunk.__name__)
+    id_prefix = "chatcmpl"
 
-    def _of_prompt(self, first: Delta) -> Json:
-        found: Json = {}
-        if first.usage and self.request.return_token_ids:
-            found["prompt_token_ids"] = first.usage.prompt_ids
-        if first.prompt_scores:
-            found["prompt_logprobs"] = logprobs.for_prompt(first.prompt_scores)
-        return found
+    def whole(self, deltas: Sequence[Delta]) -> shapes.ChatCompletion:
+        reply: shapes.ChatCompletion = {
+            "id": self.id,
+            "created": self._created,
+            "model": self.body.model,
+            "object": "chat.completion",
+            "choices": list(map(self._whole_choice, _by_choice(deltas))),
+            "usage": self._usage(),
+        }
+        self._add_prompt(reply, deltas[0])
+        return reply
 
-    def _content(self, text: str, first: Delta, last: Delta) -> Json:
-        request, found = self.request, Json()
-        self.dialect = first.dialect or self.dialect
-        if self.dialect == PLAIN:
-            message: Json = {"content": text}
-        else:
-            if first.usage:
-                names = {tool.function.name for tool in request.tools}
-                forced = is_forced(request.tool_choice)
-                self._parsers[first.choice] = AnswerParser(self.dialect, names, forced)
-            parser = self._parsers[first.choice]
-            message = self._message(first.choice, parser.add(text, last.finish is not None))
+    def frames(self, delta: Delta) -> bytes:
+        choice: shapes.ChatChunkChoice = {
+            "index": delta.choice,
+            "delta": self._message_delta(delta),
+            "logprobs": logprobs.for_chat(delta.scores, self._spell) if delta.scores else None,
+            "finish_reason": self._finish_reason(delta),
+            "stop_reason": delta.stop_reason,
+        }
+        self._add_token_ids(choice, [delta])
+        chunk = self._empty_chunk()
+        chunk["choices"].append(choice)
+        if delta.usage:
+            self._add_prompt(chunk, delta)
+        return self._chunk_frame(chunk)
+
+    def _empty_chunk(self) -> shapes.ChatChunk:
+        return {
+            "id": self.id,
+            "created": self._created,
+            "model": self.body.model,
+            "object": "chat.completion.chunk",
+            "choices": [],
+        }
+
+    def _whole_choice(self, deltas: Sequence[Delta]) -> shapes.ChatChoice:
+        last, scores = deltas[-1], _scores(deltas)
+        choice: shapes.ChatChoice = {
+            "index": last.choice,
+            "message": self._message(deltas),
+            "logprobs": logprobs.for_chat(scores, self._spell) if scores else None,
+            "finish_reason": self._finish_reason(last),
+            "stop_reason": last.stop_reason,
+        }
+        self._add_token_ids(choice, deltas)
+        return choice
+
+    def _finish_reason(self, delta: Delta) -> shapes.FinishReason | None:
+        if delta.finish == "stop" and delta.called:
             # OpenAI and vLLM both say "stop" after the call of a named tool.
-            named = isinstance(request.tool_choice, NamedTool)
-            if last.finish == "stop" and parser.called and not named:
-                found["finish_reason"] = "tool_calls"
-        if first.usage:
-            content = request.echoed() + message.get("content", "")
-            message = {"role": "assistant", **message, "content": content}
-        if request.stream:
-            return found | {"delta": message}
-        if not message["content"] and message.keys() & {"reasoning", "tool_calls"}:
-            message["content"] = None
-        thinking = message.get("reasoning")
-        return found | {"message": message | {"reasoning": thinking, "reasoning_content": thinking}}
+            return "stop" if isinstance(self.body.tool_choice, NamedTool) else "tool_calls"
+        return delta.finish
 
-    def _message(self, choice: int, pieces: Sequence[Piece]) -> Json:
-        request, texts, calls = self.request, defaultdict[str, str](str), dict[int, Json]()
-        for kind, text in pieces:
-            self._calls[choice] += kind == "name"
-            index = self._calls[choice] - 1
-            if kind in ("content", "reasoning"):
-                texts[kind] += text
-            elif index and not request.parallel_tool_calls:
-                continue
-            elif kind == "name":
-                head = {"id": _new_call_id(), "type": "function"}
-                calls[index] = head | {"function": {"name": text, "arguments": ""}}
-            else:
-                call = calls.setdefault(index, {"function": {"arguments": ""}})
-                call["function"]["arguments"] += text
-        message: Json = {"content": texts["content"]} if texts["content"] else {}
-        if texts["reasoning"] and request.include_reasoning:
-            message["reasoning"] = message["reasoning_content"] = texts["reasoning"]
+    def _message(self, deltas: Sequence[Delta]) -> shapes.Answer:
+        """One choice's whole message. Its content is null if it has only thinking or calls."""
+        content = self.body.echoed() + "".join([delta.text for delta in deltas])
+        reasoning = None
+        if self.body.include_reasoning:
+            reasoning = "".join([delta.reasoning for delta in deltas]) or None
+        calls = _whole_calls(deltas)
+        message: shapes.Answer = {
+            "role": "assistant",
+            "content": None if not content and (reasoning or calls) else content,
+            "reasoning": reasoning,
+            "reasoning_content": reasoning,
+        }
         if calls:
-            numbered = ({"index": index, **call} for index, call in calls.items())
-            message["tool_calls"] = list(numbered if request.stream else calls.values())
+            message["tool_calls"] = calls
         return message
 
-    def _logprobs(self, choice: int, scores: Sequence[Scored]) -> Json:
-        return logprobs.for_chat(scores, self._spell)
+    def _message_delta(self, delta: Delta) -> shapes.Answer:
+        """What one delta adds to a message. If that is nothing, it is an empty content."""
+        message: shapes.Answer = {}
+        if delta.reasoning and self.body.include_reasoning:
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = [{"index": call.number, **_call(call)} for call in delta.calls]
+        if delta.usage:
+            return {"role": "assistant", **message, "content": self.body.echoed() + delta.text}
+        if delta.text or not message:
+            message["content"] = delta.text
+        return message
+
+    def _add_prompt(self, reply: shapes.ChatGeneration, first: Delta) -> None:
+        """Add what the caller asked to know about the prompt, from a choice's first delta."""
+        if first.usage and self.body.return_token_ids:
+            reply["prompt_token_ids"] = list(first.usage.prompt_ids)
+        if first.prompt_scores:
+            reply["prompt_logprobs"] = logprobs.for_prompt(first.prompt_scores)
 
 
-def _new_call_id() -> str:
-    characters = string.ascii_letters + string.digits
-    return "".join(secrets.choice(characters) for _ in range(CALL_ID_LENGTH))
+def _by_choice(deltas: Sequence[Delta]) -> list[list[Delta]]:
+    """Each choice's deltas, in the order of the choices."""
+    grouped: defaultdict[int, list[Delta]] = defaultdict(list)
+    for delta in deltas:
+        grouped[delta.choice].append(delta)
+    return [grouped[index] for index in sorted(grouped)]
+
+
+def _scores(deltas: Sequence[Delta]) -> list[Scored]:
+    return [score for delta in deltas for score in delta.scores]
+
+
+def _call(call: CallDelta) -> shapes.Call:
+    if not call.name:
+        return {"function": {"arguments": call.arguments}}
+    function: shapes.CalledFunction = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _whole_calls(deltas: Sequence[Delta]) -> list[shapes.Call]:
+    """One choice's calls, each with all the pieces of its arguments."""
+    pieces: defaultdict[int, list[CallDelta]] = defaultdict(list)
+    for delta in deltas:
+        for call in delta.calls:
+            pieces[call.number].append(call)
+    return [
+        _call(call[0]._replace(arguments="".join(piece.arguments for piece in call)))
+        for call in pieces.values()
+    ]

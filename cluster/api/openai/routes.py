@@ -1,29 +1,34 @@
-"""OpenAI's routes."""
+"""OpenAI's routes: completions, chats and the list of models."""
 
-import json
-
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from ...registry.records import Version
 from ..gateway import Gateway
-from ..generation import GenerationResponse
+from ..generation import add_generation_route
 from ..middleware.auth import caller
-from .replies import ChatReplies, CompletionReplies, Json
-from .requests import ChatRequest, CompletionRequest
+from ..routes import LOOKUP_FAULTS, Access, Route, Router
+from ..shapes import to_json
+from .replies import ChatTranslator, CompletionTranslator
+from .shapes import Card, Cards
+
+_PAGE = 1000
+"""How many models are read and encoded at once. Streams get their turns between two pages."""
 
 
-def routes(gateway: Gateway) -> APIRouter:
-    router, base_name = APIRouter(), gateway.settings.base_name
+def routes(gateway: Gateway) -> Router:
+    router, base_name = Router("Inference"), gateway.settings.base_name
 
-    @router.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return GenerationResponse(gateway, request, CompletionRequest, CompletionReplies)
+    example = {"model": base_name, "prompt": "Fish live in"}
+    add_generation_route(
+        router, gateway, "/v1/completions", "Continue prompts", CompletionTranslator, example
+    )
+    question = {"role": "user", "content": "Where do fish live?"}
+    chat_example = {"model": base_name, "messages": [question], "max_tokens": 32}
+    add_generation_route(
+        router, gateway, "/v1/chat/completions", "Answer a chat", ChatTranslator, chat_example
+    )
 
-    @router.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return GenerationResponse(gateway, request, ChatRequest, ChatReplies)
-
-    def card(name: str, version: Version | None) -> Json:
+    def card(name: str, version: Version | None) -> Card:
         return {
             "id": name,
             "object": "model",
@@ -34,18 +39,25 @@ def routes(gateway: Gateway) -> APIRouter:
             "max_model_len": gateway.plan().max_model_len,
         }
 
-    @router.get("/v1/models")
+    @router.add(
+        Route(
+            "GET", "/v1/models", "List the base and its adapters", Access.USE, (503,), reply=Cards
+        )
+    )
     async def list_models(request: Request) -> Response:
-        cards = [json.dumps(card(base_name, None))]
+        registry, prefixes = gateway.catalog.registry, caller(request).uses
+        cards = [to_json(card(base_name, None))]
         after: str | None = ""
-        while after is not None:  # Encoded page by page, so that streams get their turns.
-            versions, after = await gateway.catalog.registry.page(after, 1000, caller(request).uses)
-            cards += (json.dumps(card(version.name, version)) for version in versions)
-        body = f'{{"object": "list", "data": [{", ".join(cards)}]}}'
+        while after is not None:
+            versions, after = await registry.page(after, _PAGE, prefixes)
+            cards += (to_json(card(version.name, version)) for version in versions)
+        body = f'{{"object":"list","data":[{",".join(cards)}]}}'
         return Response(body, media_type="application/json")
 
-    @router.get("/v1/models/{model:path}")
-    async def show_model(model: str, request: Request) -> Json:
+    @router.add(
+        Route("GET", "/v1/models/{model:path}", "Show one model", Access.USE, LOOKUP_FAULTS)
+    )
+    async def show_model(model: str, request: Request) -> Card:
         return card(model, await gateway.catalog.resolve(caller(request).require_use(model)))
 
     return router

@@ -1,11 +1,10 @@
 """vLLM's routes to a model's tokenizer."""
 
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Self
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import Field, model_validator
 
 from ....models.errors import RequestError
@@ -13,11 +12,14 @@ from ....worker.chat.tokenizer_calls import Describe, Detokenize, Question, Toke
 from ....worker.engine.request import AdapterRef
 from ....worker.frontend.job import Job
 from ....worker.frontend.long_texts import MAX_TOKENS
-from ..bodies import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, Body, read_body
+from ..bodies import Body, body_limit, read_body
 from ..gateway import Gateway
 from ..headers import reply_headers
 from ..middleware.auth import caller, tenant
-from ..middleware.memory_limit import flow
+from ..middleware.memory_limit import request_memory
+from ..routes import INFERENCE_FAULTS, Access, Route, Router
+from ..shapes import to_json
+from . import shapes
 from .chats import MAX_MESSAGES, ChatFields, Message
 
 
@@ -58,9 +60,9 @@ class DetokenizeRequest(Body):
     tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
 
 
-def routes(gateway: Gateway) -> APIRouter:
+def routes(gateway: Gateway) -> Router:
     """The routes. Each asks a replica, since only replicas open an adapter's tokenizer."""
-    router, settings = APIRouter(), gateway.settings
+    router, settings = Router("Inference"), gateway.settings
 
     @asynccontextmanager
     async def asking(
@@ -71,31 +73,60 @@ def routes(gateway: Gateway) -> APIRouter:
 
         async def ask(question: Question) -> Response:
             replica, value = await gateway.fleet.ask(question)
-            version = f"{adapter.name}@{adapter.version}" if adapter else None
-            headers = reply_headers(version, replica, warnings)
-            return Response(json.dumps(value), headers=headers, media_type="application/json")
+            headers = reply_headers(adapter, replica, warnings)
+            return Response(to_json(value), headers=headers, media_type="application/json")
 
         name, who = caller(request).require_use(name), tenant(request.scope)
         async with gateway.catalog.using(name, warnings.extend, who) as adapter:
             with gateway.admitted(who, adapter, 1):
                 yield adapter, ask
 
-    @router.post("/tokenize")
+    @router.add(
+        Route(
+            "POST",
+            "/tokenize",
+            "Text or chat to ids",
+            Access.USE,
+            INFERENCE_FAULTS,
+            body=TokenizeRequest,
+            example={"model": settings.base_name, "prompt": "Fish live in"},
+            reply=shapes.Tokens,
+        )
+    )
     async def tokenize(request: Request) -> Response:
-        limit = MAX_MEDIA_BODY_BYTES if gateway.media else MAX_BODY_BYTES
-        body = await read_body(request, TokenizeRequest, limit)
+        body = await read_body(request, TokenizeRequest, body_limit(gateway.media))
         async with asking(request, body.model) as (adapter, ask):
-            media = await body.read_media(gateway.media, settings.media_host, flow(request).memory)
+            memory = request_memory(request).share
+            media = await body.read_media(gateway.media, settings.media_host, memory)
             job = body.job(adapter, tenant(request.scope), media)
             return await ask(Tokenize(job, body.return_token_strs))
 
-    @router.post("/detokenize")
+    @router.add(
+        Route(
+            "POST",
+            "/detokenize",
+            "Ids to text",
+            Access.USE,
+            INFERENCE_FAULTS,
+            body=DetokenizeRequest,
+            reply=shapes.Text,
+        )
+    )
     async def detokenize(request: Request) -> Response:
         body = await read_body(request, DetokenizeRequest)
         async with asking(request, body.model) as (adapter, ask):
             return await ask(Detokenize(adapter, body.tokens, tenant(request.scope)))
 
-    @router.get("/tokenizer_info")
+    @router.add(
+        Route(
+            "GET",
+            "/tokenizer_info",
+            "Describe a tokenizer",
+            Access.USE,
+            INFERENCE_FAULTS,
+            reply=shapes.TokenizerInfo,
+        )
+    )
     async def tokenizer_info(request: Request, model: str | None = None) -> Response:
         async with asking(request, model) as (adapter, ask):
             return await ask(Describe(adapter, tenant(request.scope)))

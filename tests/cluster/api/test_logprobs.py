@@ -16,13 +16,13 @@ SCORES = [Scored(LIKELIEST[1], LIKELIEST)]
 
 
 def test_completion_has_an_entry_for_each_token_and_the_chosen_one_keeps_its_text():
-    found = for_completion(SCORES, as_text)
+    found = for_completion(SCORES, as_text, [0])
     assert (found["tokens"], found["token_logprobs"]) == (["A"], [-2])
     assert found["top_logprobs"] == [dict(zip(NAMES, range(-1, -7, -1), strict=True))]
 
 
 def test_chosen_token_outside_the_likeliest_takes_no_others_entry():
-    found = for_completion([Scored(LIKELIEST[1], LIKELIEST[:1])], as_text)
+    found = for_completion([Scored(LIKELIEST[1], LIKELIEST[:1])], as_text, [0])
     assert found["top_logprobs"] == [{"token_id:68": -1, "A": -2}]
 
 

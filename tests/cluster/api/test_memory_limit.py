@@ -16,12 +16,10 @@ from fastapi import FastAPI, Request, Response
 from fastapi.testclient import TestClient
 from servers import wait_for
 
-from lorafleet.cluster.adapters import staging as staging
-from lorafleet.cluster.api.errors import install_error_handlers
-from lorafleet.cluster.api.middleware import connection_limits as connections
-from lorafleet.cluster.api.middleware import memory_limit as flow
+from lorafleet.cluster.adapters import staging
+from lorafleet.cluster.api.middleware import connection_limits, memory_limit
 from lorafleet.cluster.api.middleware.keys import Keys
-from lorafleet.cluster.api.server import create_api
+from lorafleet.cluster.api.server import create_api, install_error_handlers
 from lorafleet.cluster.budget import Budget, Share
 from lorafleet.cluster.errors import TooSlow
 from lorafleet.cluster.replicas.messages import Reply
@@ -40,11 +38,12 @@ def numbered(number):
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(flow, "MEMORY_BYTES", 32 * MIB)
-    monkeypatch.setattr(flow, "MAX_UNREAD_BYTES", MIB)
-    monkeypatch.setattr(flow, "UNREAD_SECONDS", 0)
+    monkeypatch.setattr(memory_limit, "MEMORY_BYTES", 32 * MIB)
+    monkeypatch.setattr(memory_limit, "MAX_UNREAD_BYTES", MIB)
+    monkeypatch.setattr(memory_limit, "UNREAD_SECONDS", 0)
     api, seen = FastAPI(), []
-    install_error_handlers(api), flow.install_flow(api, media=False)
+    install_error_handlers(api)
+    memory_limit.install_memory_limit(api, media=False)
 
     class Endless(Response):
         async def __call__(self, scope, receive, send):
@@ -72,7 +71,7 @@ def small(monkeypatch):
             pass
         seen.append("gone")
 
-    config = uvicorn.Config(api, http=connections.Connection, ws="none", log_config=None)
+    config = uvicorn.Config(api, http=connection_limits.Connection, ws="none", log_config=None)
     server, (memory,) = uvicorn.Server(config), api.user_middleware[0].args
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
         address = listener.getsockname()
@@ -116,7 +115,7 @@ def test_an_unread_stream_ends_early_and_has_no_gap(small):
 def test_an_unread_reply_is_counted_until_its_connection_is_dropped(small, monkeypatch):
     assert reply(small.send("GET /large")).read() == bytes(20 * MIB)
     wait_for(lambda: small.memory.used == 0)
-    monkeypatch.setattr(connections, "STALL_SECONDS", 1)
+    monkeypatch.setattr(connection_limits, "STALL_SECONDS", 1)
     connection = small.send("GET /large")
     wait_for(lambda: small.memory.used > 10 * MIB), wait_for(lambda: small.memory.used == 0)
     with pytest.raises((http.client.IncompleteRead, ConnectionError)):
@@ -134,32 +133,32 @@ def test_unfinished_bodies_turn_away_large_requests_but_not_small_ones(small):
     assert reply(small.send("POST /count", MIB, bytes(MIB))).status == 200
 
 
-@pytest.mark.parametrize(("value", "each"), [(b"5,", 40), (b'"ab",', 116), (b"{},", 300)])
-def test_a_body_counts_for_what_it_takes_once_parsed(small, value, each):
+@pytest.mark.parametrize(("value", "cost"), [(b"5,", 40), (b'"ab",', 116), (b"{},", 300)])
+def test_a_body_counts_for_what_it_takes_once_parsed(small, value, cost):
     small.send("POST /count", MIB, value * 50_000)
-    wait_for(lambda: small.memory.used == 2**15 + 50_000 * each)
+    wait_for(lambda: small.memory.used == 2**15 + 50_000 * cost)
 
 
 def test_of_bodies_that_fill_the_memory_side_by_side_the_others_go_on():
     async def receive():
         return {"body": bytes(100), "more_body": True}
 
-    async def read_in_turns(*flows):
-        for each in flows:
-            await each.receive()
+    async def read_in_turns(*requests):
+        for request in requests:
+            await request.receive()
         with pytest.raises(Overloaded):
-            await flows[0].receive()
-        await flows[1].receive()
+            await requests[0].receive()
+        await requests[1].receive()
 
     memory = Budget("memory", 1000)
     asyncio.run(
-        read_in_turns(*(flow.RequestMemory(Share(memory), receive, None) for _ in range(2)))
+        read_in_turns(*(memory_limit.RequestMemory(Share(memory), receive, None) for _ in range(2)))
     )
     assert memory.used == 800
 
 
 def test_a_body_that_trickles_is_408_and_one_that_keeps_up_is_read(small, monkeypatch):
-    monkeypatch.setattr(flow, "BODY_SECONDS", 1)
+    monkeypatch.setattr(memory_limit, "BODY_SECONDS", 1)
     slow, steady = small.send("POST /count", 1000), small.send("POST /count", 15 * 4096)
     for _ in range(15):
         slow.sendall(b"x"), steady.sendall(bytes(4096)), time.sleep(0.1)
@@ -167,7 +166,7 @@ def test_a_body_that_trickles_is_408_and_one_that_keeps_up_is_read(small, monkey
 
 
 def test_only_a_connection_that_owes_a_request_is_dropped(small, monkeypatch):
-    monkeypatch.setattr(connections, "STALL_SECONDS", 1)
+    monkeypatch.setattr(connection_limits, "STALL_SECONDS", 1)
     small.send("GET /wait")
     refused = small.send("POST /unknown", MIB)
     assert reply(refused).status == 404
@@ -211,7 +210,7 @@ def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt,
             await asyncio.sleep(0)
             yield Reply("replica", [Delta(0, "a", 5)] * 100)
 
-    monkeypatch.setattr(flow, "MEMORY_BYTES", MIB)
+    monkeypatch.setattr(memory_limit, "MEMORY_BYTES", MIB)
     settings = Settings(model="base")
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
     gateway.catalog.using, gateway.fleet.generate = lambda *_: nullcontext(), generate
@@ -227,11 +226,11 @@ def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt,
 def test_an_upload_is_429_while_others_fill_their_disk_space(monkeypatch, tmp_path):
     monkeypatch.setattr(staging, "file_limit", lambda *_: 1000)
     settings, store = Settings(model="base"), locate_store(str(tmp_path))
-    own = staging.Staging(MagicMock(), MagicMock(), store, tmp_path)
+    staged = staging.Staging(MagicMock(), MagicMock(), store, tmp_path)
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
-    gateway.catalog.staging, gateway.catalog.register = own, AsyncMock(side_effect=AdapterError)
+    gateway.catalog.staging, gateway.catalog.register = staged, AsyncMock(side_effect=AdapterError)
     client, body = TestClient(create_api(gateway), "http://localhost"), b"PK\x03\x04".ljust(900)
-    with own.uploads.share() as others:
+    with staged.uploads.share() as others:
         others.take(7500)
         assert client.put("/v1/adapters/a", content=body).status_code == 429
     assert {client.put("/v1/adapters/a", content=body).status_code for _ in range(10)} == {400}

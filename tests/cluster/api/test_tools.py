@@ -14,8 +14,9 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from tokenizers import AddedToken, decoders
 from transformers import AutoTokenizer
 
-from lorafleet.cluster.api.openai.replies import ChatReplies
+from lorafleet.cluster.api.openai.replies import ChatTranslator
 from lorafleet.cluster.api.openai.requests import ChatRequest
+from lorafleet.cluster.metrics.request_log import RequestRecord
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.text.tokenizer import Tokenizers
@@ -23,7 +24,7 @@ from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.local import LLM
 from lorafleet.worker.settings import EngineSettings
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 QWEN = (
     "{% if tools %}<turn>system\n{{ tools | tojson }}</s>{% endif %}"
@@ -354,20 +355,24 @@ def test_a_stream_that_moves_at_any_token_joins_to_the_same_calls(base):
     generator = AsyncEngine(BaseCheckpoint(base), tokenizers, settings)
 
     async def run(move_at):
-        job, replies, chunks = request.job(None), ChatReplies(request), []
+        job, translator, chunks = request.job(None), ChatTranslator(request, RequestRecord("")), []
         transcript = Transcript(job)
         for most in (move_at, None):
             async with aclosing(generator.generate(transcript.rest())) as news:
                 deltas = [delta async for message in news for delta in message][:most]
             transcript.record(deltas)
-            chunks += (chunk["choices"][0] for delta in deltas for chunk in replies.chunks(delta))
-        calls = [call["function"] for c in chunks for call in c["delta"].get("tool_calls", ())]
-        return calls, [each["finish_reason"] for each in chunks]
+            events = (translator.frames(delta).removeprefix(b"data: ") for delta in deltas)
+            chunks += (json.loads(event)["choices"][0] for event in events)
+        calls = [call for chunk in chunks for call in chunk["delta"].get("tool_calls", ())]
+        ids = [call.pop("id") for call in calls if "id" in call]
+        assert len(ids) == 1
+        return chunks
 
     async def run_all():
-        calls, finishes = unmoved = await run(0)
-        assert_valid([(calls[0]["name"], "".join(each["arguments"] for each in calls))])
-        for move_at in range(1, len(finishes), 5):
+        unmoved = await run(0)
+        calls = [call["function"] for c in unmoved for call in c["delta"].get("tool_calls", ())]
+        assert_valid([(calls[0]["name"], "".join(call["arguments"] for call in calls))])
+        for move_at in range(1, len(unmoved), 5):
             assert await run(move_at) == unmoved
 
     try:

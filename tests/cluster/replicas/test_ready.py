@@ -2,15 +2,13 @@
 
 import time
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
-from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
-from lorafleet.cluster.api.admin.operations import routes
-from lorafleet.cluster.api.errors import install_error_handlers
 from lorafleet.cluster.api.middleware.keys import Keys
-from lorafleet.cluster.api.shapes import Status
+from lorafleet.cluster.api.server import create_api
 from lorafleet.cluster.replicas.serve_status import unplaced_start
 from lorafleet.cluster.settings import Settings
 
@@ -19,14 +17,13 @@ CAUSE = "A replica could not start: /private/path is gone."
 
 @pytest.mark.parametrize("other_replica", [False, True])
 def test_only_the_admin_key_sees_why_a_replica_cannot_start(other_replica):
-    keys = Keys(Settings(model="base", api_key="user", admin_key="admin"))
-    fleet, api = SimpleNamespace(ready=other_replica, start_fault=CAUSE), FastAPI()
-    api.include_router(routes(SimpleNamespace(keys=keys, fleet=fleet)))
-    install_error_handlers(api)
+    settings = Settings(model="base", api_key="user", admin_key="admin")
+    replicas = SimpleNamespace(ready=other_replica, start_fault=CAUSE)
+    api = create_api(MagicMock(settings=settings, keys=Keys(settings), fleet=replicas))
     for key in ("wrong", "user", "admin"):
         reply = TestClient(api).get("/ready", headers={"authorization": f"Bearer {key}"})
         assert reply.status_code == (200 if other_replica else 503)
-        said = Status(**reply.json()).warning if other_replica else reply.json()["error"]["message"]
+        said = reply.json()["warning"] if other_replica else reply.json()["error"]["message"]
         assert "A replica could not start" in said and (CAUSE in said) == (key == "admin")
 
 

@@ -7,7 +7,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lorafleet.worker.frontend.detokenize import (
-    AnswerStopFilter,
     Detokenizer,
     SpaceCleaner,
     StopFilter,
@@ -130,27 +129,3 @@ def test_a_stream_loses_the_spaces_that_transformers_cleans_up(pieces):
     sent = "".join(cleaner.add(piece, False) for piece in pieces) + cleaner.add("", True)
     oracle = PreTrainedTokenizerFast(tokenizer_object=byte_level())
     assert sent == oracle.clean_up_tokenization("".join(pieces))
-
-
-@pytest.mark.parametrize(
-    ("thinking", "text", "stop", "wanted"),
-    [
-        ("maybe", "<think>a.b</think>\n\nc.d", ".", "<think>a.b</think>\n\nc"),
-        ("maybe", " <think>a\n</think>\n\nb\nc", "\n", " <think>a\n</think>b"),
-        ("maybe", "<think>a</think>b>c", ">", "<think>a</think>b"),
-        ("maybe", "<think>a</think>b", ">b", None),
-        ("maybe", "<think>a.b</thi", ".", None),
-        ("maybe", "a<think>b.c", ".", "a<think>b"),
-        ("maybe", "<thi.nk>", ".", "<thi"),
-        ("begun", "a.b</think>c.d", ".", "a.b</think>c"),
-        ("never", "<think>a.b", ".", "<think>a"),
-    ],
-)
-def test_stop_strings_end_the_answer_and_never_the_thinking(thinking, text, stop, wanted):
-    for pieces in ([text], list(text)):
-        stopper, sent = AnswerStopFilter([stop], False, thinking), ""
-        for number, piece in enumerate(pieces, 1):
-            sent += stopper.add(piece, last=number == len(pieces))
-            if stopper.stopped:
-                break
-        assert (sent, stopper.stopped) == ((wanted, stop) if wanted else (text, None))

@@ -1,6 +1,7 @@
 """The parser of thinking and tool calls gives one result, wherever the text is cut."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -9,9 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lorafleet.models.text.template_process import outline
-from lorafleet.worker.chat.calls import AnswerParser
-from lorafleet.worker.chat.formats import BARE, HERMES, LLAMA, Dialect, call_format
+from lorafleet.worker.chat.answer_format import AnswerFormat
+from lorafleet.worker.chat.formats import BARE, HERMES, LLAMA, call_format
 from lorafleet.worker.chat.thinking import thinking_after
+from lorafleet.worker.chat.tool_grammar import ToolUse
+from lorafleet.worker.frontend.detokenize import StopFilter
+from lorafleet.worker.frontend.parser import AnswerParser
+from lorafleet.worker.structured.grammar import Grammar
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'
 F = [("name", "f"), ("arguments", '{"a": 1}')]
@@ -22,37 +27,72 @@ FRAGMENTS = [
 ]
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=14).map("".join)
 cuts = st.sets(st.integers(0, 150))
-dialects = st.builds(
-    Dialect,
+
+
+def answer(thinking, calls, constrained=False):
+    """The format of an answer that may call the one tool `f`."""
+    tools = ToolUse({"f": {}}, forced=False, guarded=False, parallel=True) if calls else None
+    return AnswerFormat(Grammar.regex(".*") if constrained else None, thinking, tools, calls)
+
+
+def forcing(form):
+    return replace(form, tools=form.tools and replace(form.tools, forced=True))
+
+
+formats = st.builds(
+    answer,
     st.sampled_from(["never", "maybe", "begun"]),
     st.sampled_from([None, HERMES, LLAMA, BARE]),
     st.booleans(),
 )
 
 
-def parse(text, dialect, at=(), forced=False):
-    """The pieces, with neighbours of one kind joined."""
-    parser, found = AnswerParser(dialect, {"f"}, forced), []
-    edges = [0, *sorted(each for each in at if each <= len(text)), len(text)]
+def parse(text, form, at=(), forced=False, stops=(), split=True):
+    """All that is found in a text that is cut `at` those places, as a list of kinds and texts.
+
+    Texts of one kind are joined. They come in the order of a delta's fields.
+    """
+    stopper = StopFilter(stops)
+    parser = AnswerParser(forcing(form) if forced else form, stopper, split)
+    edges = [0, *sorted(edge for edge in at if edge <= len(text)), len(text)]
+    thought, said, names, arguments = "", "", [], []
     for number, (start, end) in enumerate(pairwise(edges), 2):
-        for kind, part in parser.add(text[start:end], last=number == len(edges)):
-            joins = found and found[-1][0] == kind != "name"
-            found.append((kind, found.pop()[1] + part if joins else part))
-    return found
+        reasoning, content, calls = parser.add(text[start:end], last=number == len(edges))
+        assert not reasoning or not (said or names)
+        assert len({call.number for call in calls}) == len(calls)
+        thought, said = thought + reasoning, said + content
+        for call in calls:
+            assert bool(call.name) == bool(call.id) == (call.number == len(names))
+            if call.name:
+                names.append(call.name), arguments.append("")
+            arguments[call.number] += call.arguments
+        if stopper.stopped:
+            break
+    found = [("reasoning", thought), ("content", said)]
+    for name, written in zip(names, arguments, strict=True):
+        found += ("name", name), ("arguments", written)
+    return [(kind, part) for kind, part in found if part]
 
 
 @pytest.mark.fuzz
-@given(texts, dialects, cuts, st.booleans())
-def test_any_cuts_give_the_same_pieces(text, dialect, at, forced):
-    forced |= dialect.calls == BARE
-    whole = parse(text, dialect, forced=forced)
-    assert parse(text, dialect, at, forced) == whole == parse(text, dialect, range(999), forced)
+@given(texts, formats, cuts, st.booleans(), st.lists(st.sampled_from(FRAGMENTS), max_size=1))
+def test_any_cuts_give_the_same_pieces(text, form, at, forced, stops):
+    forced |= form.calls == BARE
+    whole = parse(text, form, (), forced, stops)
+    assert parse(text, form, at, forced, stops) == whole
+    assert parse(text, form, range(999), forced, stops) == whole
+
+
+@pytest.mark.fuzz
+@given(texts, formats, cuts)
+def test_an_answer_that_is_not_split_stays_as_it_was_written(text, form, at):
+    assert parse(text, form, at, split=False) == [("content", text)][: len(text)]
 
 
 @pytest.mark.fuzz
 @given(texts, st.sampled_from([HERMES, LLAMA]), cuts)
 def test_text_without_a_sound_call_is_all_content(text, form, at):
-    pieces = parse(text, Dialect("never", form), at)
+    pieces = parse(text, answer("never", form), at)
     assert "name" in dict(pieces) or pieces == [("content", text)][: len(text)]
 
 
@@ -68,7 +108,7 @@ def test_calls_come_back_whatever_their_arguments_hold(calls, data):
     written = [json.dumps({"name": "f", form.arguments_key: each}) for each in calls]
     text = "\n".join(f"{form.opener}\n{each}\n{form.closer}" for each in written)
     wanted = [p for each in calls for p in (("name", "f"), ("arguments", json.dumps(each)))]
-    assert parse(text, Dialect("never", form), data.draw(cuts), forced) == wanted
+    assert parse(text, answer("never", form), data.draw(cuts), forced) == wanted
 
 
 @pytest.mark.fuzz
@@ -77,7 +117,7 @@ def test_whatever_comes_out_as_a_call_has_a_name_and_an_object(form, name, argum
     written = [{"name": each, form.arguments_key: arguments} for each in (name, "f")]
     text = "".join(f"{form.opener}{json.dumps(each)}{form.closer}" for each in written)
     text = damage.to(text.encode()).decode(errors="replace") if damage else text
-    pieces = parse(text, Dialect("never", form), at)
+    pieces = parse(text, answer("never", form), at)
     for (kind, part), following in pairwise([*pieces, None]):
         if kind == "name":
             assert part and following[0] == "arguments"
@@ -88,7 +128,7 @@ def test_whatever_comes_out_as_a_call_has_a_name_and_an_object(form, name, argum
     ("form", "text", "wanted"),
     [
         (HERMES, f"Sure.\n<tool_call>\n{CALL}\n</tool_call>\n", [("content", "Sure.\n"), *F]),
-        (HERMES, f"\n\n<tool_call>{CALL}</tool_call> Done", [*F, ("content", " Done")]),
+        (HERMES, f"\n\n<tool_call>{CALL}</tool_call> Done", [("content", " Done"), *F]),
         (HERMES, f"<tool_call>{CALL}", F),
         (HERMES, '<tool_call>{"arguments":{"a": 1},"name":"f"}</tool_call>', F),
         (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', F),
@@ -108,7 +148,7 @@ def test_whatever_comes_out_as_a_call_has_a_name_and_an_object(form, name, argum
     ],
 )
 def test_calls_are_read_as_models_write_them(form, text, wanted):
-    assert parse(text, Dialect("never", form), range(999)) == wanted
+    assert parse(text, answer("never", form), range(999)) == wanted
 
 
 @pytest.mark.parametrize(
@@ -129,11 +169,11 @@ def test_calls_are_read_as_models_write_them(form, text, wanted):
     ids=lambda each: each[:60] if isinstance(each, str) else "",
 )
 def test_malformed_call_stays_content(form, text):
-    assert parse(text, Dialect("never", form)) == [("content", text)]
+    assert parse(text, answer("never", form)) == [("content", text)]
 
 
 @pytest.mark.parametrize(
-    ("dialect", "text", "wanted"),
+    ("form", "text", "wanted"),
     [
         (("maybe", None), "<think>\na\n</think>\n\nb", {"reasoning": "\na\n", "content": "\n\nb"}),
         (("maybe", None, True), "<think>a</think>\n\nb", {"reasoning": "a", "content": "b"}),
@@ -144,8 +184,8 @@ def test_malformed_call_stays_content(form, text):
         (("begun", HERMES), f"<tool_call>{CALL}", {"reasoning": f"<tool_call>{CALL}"}),
     ],
 )
-def test_leading_thinking_is_split_off(dialect, text, wanted):
-    assert dict(parse(text, Dialect(*dialect), range(999))) == wanted
+def test_leading_thinking_is_split_off(form, text, wanted):
+    assert dict(parse(text, answer(*form), range(999))) == wanted
 
 
 WHOLE = f"<tool_call>\n{CALL}\n</tool_call>"
@@ -167,22 +207,70 @@ WHOLE = f"<tool_call>\n{CALL}\n</tool_call>"
 )
 def test_whole_calls_that_end_unclosed_thinking_are_calls(form, thought, calls):
     wanted = [("reasoning", thought)] * bool(thought) + F * calls.count(CALL)
-    assert parse(f"<think>{thought}{calls}", Dialect("maybe", form), range(999)) == wanted
-    assert parse(thought + calls, Dialect("begun", form)) == wanted
+    assert parse(f"<think>{thought}{calls}", answer("maybe", form), range(999)) == wanted
+    assert parse(thought + calls, answer("begun", form)) == wanted
 
 
 def test_a_call_within_closed_thinking_is_only_thought_of():
-    found = parse(f"{WHOLE}\n</think>No.", Dialect("begun", HERMES), range(999))
+    found = parse(f"{WHOLE}\n</think>No.", answer("begun", HERMES), range(999))
     assert found == [("reasoning", f"{WHOLE}\n"), ("content", "No.")]
 
 
 def test_only_what_may_be_a_marker_or_an_unproven_call_is_held_back():
-    assert AnswerParser(Dialect("maybe", HERMES)).add("a <tool") == [("content", "a ")]
+    def parser(form):
+        return AnswerParser(form, StopFilter(()))
+
+    assert parser(answer("maybe", HERMES)).add("a <tool") == ("", "a ", ())
     start = '<tool_call>\n{"name": "f", "arguments": {"a'
-    assert AnswerParser(Dialect("never", HERMES)).add(start) == []
-    forced = AnswerParser(Dialect("never", HERMES), forced=True)
-    assert forced.add(start) == [("name", "f"), ("arguments", '{"a')]
-    assert forced.add("", last=True) == [] and not forced.called
+    assert parser(answer("never", HERMES)).add(start) == ("", "", ())
+    forced = parser(forcing(answer("never", HERMES)))
+    _, _, (call,) = forced.add(start)
+    assert (call.name, call.arguments) == ("f", '{"a')
+    assert forced.add("", last=True) == ("", "", ()) and not forced.called
+
+
+def test_text_and_calls_come_out_in_the_order_in_which_they_were_written():
+    parser = AnswerParser(answer("never", HERMES), StopFilter(()))
+    found = [parser.add(character) for character in f"So {WHOLE} Done"]
+    assert "".join(text + "(f)" * len(calls) for _, text, calls in found) == "So (f) Done"
+
+
+def test_without_parallel_calls_only_the_first_is_passed_on():
+    form = answer("never", HERMES)
+    form = replace(form, tools=replace(form.tools, parallel=False))
+    for forced in (False, True):
+        assert parse(f"{WHOLE}\n{WHOLE.replace('1', '2')}", form, range(999), forced) == F
+
+
+def test_a_stop_string_ends_the_answer_and_lets_out_what_was_held_for_a_call():
+    text = f"{WHOLE}<tool_call>{{. and more"
+    found = parse(text, answer("never", HERMES), range(999), stops=["."])
+    assert found == [("content", "<tool_call>{"), *F]
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "stop", "wanted"),
+    [
+        ("maybe", "<think>a.b</think>\n\nc.d", ".", "<think>a.b</think>\n\nc"),
+        ("maybe", " <think>a\n</think>\n\nb\nc", "\n", " <think>a\n</think>b"),
+        ("maybe", "<think>a</think>b>c", ">", "<think>a</think>b"),
+        ("maybe", "<think>a</think>b", ">b", None),
+        ("maybe", "<think>a.b</thi", ".", None),
+        ("maybe", "a<think>b.c", ".", "a<think>b"),
+        ("maybe", "<thi.nk>", ".", "<thi"),
+        ("begun", "a.b</think>c.d", ".", "a.b</think>c"),
+        ("never", "<think>a.b", ".", "<think>a"),
+    ],
+)
+def test_stop_strings_end_the_answer_and_never_the_thinking(thinking, text, stop, wanted):
+    for pieces in ([text], list(text)):
+        stopper, sent = StopFilter([stop]), ""
+        parser = AnswerParser(answer(thinking, None), stopper, split=False)
+        for number, piece in enumerate(pieces, 1):
+            sent += parser.add(piece, last=number == len(pieces))[1]
+            if stopper.stopped:
+                break
+        assert (sent, stopper.stopped) == ((wanted, stop) if wanted else (text, None))
 
 
 @pytest.mark.parametrize(
