@@ -26,7 +26,7 @@ class Gateway:
     """Gives the memory plan of the replica with the least room for adapters."""
     keys: Keys
     catalog: Catalog
-    fleet: ReplicaClient
+    replicas: ReplicaClient
     counts: Counts
     scraper: Scraper
     media: MediaKind | None
@@ -44,9 +44,10 @@ class Gateway:
         A replica would refuse it too, but only after its media had been fetched and sent there.
         Yields a function that frees the places of so many choices, once those have ended.
         """
-        held, replicas = self._open_choices, max(len(self.fleet.view.replicas), 1)
+        held = self._open_choices
+        limit = MAX_OPEN_CHOICES * max(len(self.replicas.view.replicas), 1)
         owner = tenant, digest_of(adapter)
-        if not held.admits(owner, choices, MAX_OPEN_CHOICES * replicas):
+        if not held.admits(owner, choices, limit):
             raise Overloaded(f"The queue is full, with {held.total} choices.")
 
         def free(ended: int) -> None:

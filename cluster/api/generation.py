@@ -163,7 +163,7 @@ class GenerationResponse(Response):
     ) -> list[Delta]:
         """Stream the job's deltas as they come or, if it is not streamed, return them all."""
         kept: list[Delta] = []
-        async with aclosing(self._gateway.fleet.generate(job, self._note_move)) as replies:
+        async with aclosing(self._gateway.replicas.generate(job, self._note_move)) as replies:
             async for reply in replies:
                 self._record.replica = reply.replica
                 if reply.error:

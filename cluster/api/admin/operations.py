@@ -27,7 +27,7 @@ def routes(gateway: Gateway) -> Router:
     @router.add(Route("GET", "/ready", "Whether a replica can generate", Access.OPEN, (429, 503)))
     async def ready(request: Request) -> shapes.Status:
         fault = _start_fault(gateway, request)
-        if not gateway.fleet.ready:
+        if not gateway.replicas.ready:
             raise Unavailable(f"No replica is ready. {fault}" if fault else "No replica is ready.")
         return {"status": "ready", "warning": fault} if fault else {"status": "ready"}
 
@@ -37,8 +37,8 @@ def routes(gateway: Gateway) -> Router:
 
     @router.add(Route("GET", "/v1/cluster", "Describe the replicas", Access.CLUSTER, (503,)))
     async def cluster() -> shapes.Cluster:
-        statuses = await gateway.fleet.statuses(listing=True)
-        held = await list_adapters(statuses, gateway.fleet.view, gateway.catalog.registry)
+        statuses = await gateway.replicas.statuses(listing=True)
+        held = await list_adapters(statuses, gateway.replicas.view, gateway.catalog.registry)
         return {"replicas": [_describe(status, held[status.id]) for status in statuses]}
 
     @router.add(
@@ -53,7 +53,7 @@ def routes(gateway: Gateway) -> Router:
 
 def _start_fault(gateway: Gateway, request: Request) -> str | None:
     """Why a replica cannot start. The cause may quote anything, so only an operator sees it."""
-    fault = gateway.fleet.start_fault
+    fault = gateway.replicas.start_fault
     caller = optional_caller(request.scope)
     if fault is None or (caller and caller.admin):
         return fault

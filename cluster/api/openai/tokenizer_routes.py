@@ -72,7 +72,7 @@ def routes(gateway: Gateway) -> Router:
         name, warnings = settings.base_name if model is None else model, list[str]()
 
         async def ask(question: Question) -> Response:
-            replica, value = await gateway.fleet.ask(question)
+            replica, value = await gateway.replicas.ask(question)
             headers = reply_headers(adapter, replica, warnings)
             return Response(to_json(value), headers=headers, media_type="application/json")
 

@@ -13,8 +13,8 @@ from lorafleet.worker.frontend.admission import MAX_OPEN_CHOICES
 
 
 def test_a_flood_on_one_adapter_leaves_room_for_the_same_tenants_others():
-    parts = {each.name: Mock() for each in fields(Gateway) if not each.name.startswith("_")}
-    gateway = Gateway(**parts | {"fleet": Mock(view=Mock(replicas={"one": None}))})
+    parts = {part.name: Mock() for part in fields(Gateway) if not part.name.startswith("_")}
+    gateway = Gateway(**parts | {"replicas": Mock(view=Mock(replicas={"one": None}))})
     flooded, quarter = AdapterRef("flooded", Path(), 1, 1), MAX_OPEN_CHOICES // 4
     with ExitStack() as held:
         for _ in range(3):

@@ -121,8 +121,8 @@ def test_once_there_is_a_key_metrics_name_adapters_only_to_a_caller_with_one(key
     idle = engine_status(0, (), (), 0, 1, complete=True)
     engine = replace(idle, adapters=(held,), slots_total=1, pages_total=1)
     status = ReplicaStatus("one", "", (), engine, False, (), {ref: 1})
-    fleet = MagicMock(statuses=AsyncMock(return_value=[status]))
-    scraper = Scraper(counts, fleet, MagicMock(count=AsyncMock(return_value=1)), "base", None)
+    replicas = MagicMock(statuses=AsyncMock(return_value=[status]))
+    scraper = Scraper(counts, replicas, MagicMock(count=AsyncMock(return_value=1)), "base", None)
     settings = Settings(model="m", **keys)
     api = create_api(MagicMock(settings=settings, keys=Keys(settings), scraper=scraper))
 

@@ -213,7 +213,7 @@ def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt,
     monkeypatch.setattr(memory_limit, "MEMORY_BYTES", MIB)
     settings = Settings(model="base")
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
-    gateway.catalog.using, gateway.fleet.generate = lambda *_: nullcontext(), generate
+    gateway.catalog.using, gateway.replicas.generate = lambda *_: nullcontext(), generate
     body = {"model": "base", "prompt": prompt, "stream": stream}
     assert (
         TestClient(create_api(gateway), "http://localhost")

@@ -84,7 +84,7 @@ def http():
     settings = Settings(model="base", api_key="user", admin_key="admin")
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
     gateway.catalog.using = lambda *_: nullcontext()
-    gateway.fleet.generate = generate
+    gateway.replicas.generate = generate
     router = Router("Asking")
     add_generation_route(router, gateway, "/ask", "Ask", AskTranslator, {"text": "hi"})
 
@@ -148,3 +148,9 @@ def test_a_reply_that_is_encoded_in_slices_is_the_same_text():
     choice = {"text": "é\ud800", "logprobs": {"tokens": [{"a": [n]} for n in range(600)]}}
     reply = {"choices": [choice, {"token_ids": []}], "usage": None}
     assert to_json_in_slices(reply) == to_json(reply)
+
+
+def test_under_a_path_prefix_each_route_keeps_its_access_rule(http):
+    prefixed = TestClient(http.app, "http://localhost", root_path="/fleet")
+    assert prefixed.post("/fleet/ask", json={"text": "hi"}, headers=USER).status_code == 200
+    assert prefixed.post("/fleet/reset", headers=USER).status_code == 401

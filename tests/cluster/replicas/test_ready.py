@@ -19,7 +19,7 @@ CAUSE = "A replica could not start: /private/path is gone."
 def test_only_the_admin_key_sees_why_a_replica_cannot_start(other_replica):
     settings = Settings(model="base", api_key="user", admin_key="admin")
     replicas = SimpleNamespace(ready=other_replica, start_fault=CAUSE)
-    api = create_api(MagicMock(settings=settings, keys=Keys(settings), fleet=replicas))
+    api = create_api(MagicMock(settings=settings, keys=Keys(settings), replicas=replicas))
     for key in ("wrong", "user", "admin"):
         reply = TestClient(api).get("/ready", headers={"authorization": f"Bearer {key}"})
         assert reply.status_code == (200 if other_replica else 503)
