@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import aclosing
 
 from ...models.errors import RequestError
-from ...worker.chat.tokenizer_calls import Question
 from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import GenerationError, Overloaded
 from ...worker.engine.stats import Timing
 from ...worker.frontend.async_engine import AsyncEngine
 from ...worker.frontend.job import Job
+from ...worker.frontend.tokenizer_calls import Question
 from ...worker.runner.leader import StartRank
 from ...worker.settings import EngineSettings
 from ..base_model import ServedModel

@@ -22,12 +22,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection,
 from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any, NamedTuple
 
-from ...worker.chat.tokenizer_calls import Question
 from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import AdapterRef, Overloaded
 from ...worker.engine.stats import Event
 from ...worker.frontend.admission import MAX_OPEN_CHOICES
 from ...worker.frontend.job import Job
+from ...worker.frontend.tokenizer_calls import Question
 from ...worker.shares import Shares, Turns
 from ..errors import Unavailable
 from ..replicas.messages import PlacementOrder, ReplicaStatus, Reply, Retention, TokenizerReply

@@ -8,10 +8,10 @@ from fastapi import Request, Response
 from pydantic import Field, model_validator
 
 from ....models.errors import RequestError
-from ....worker.chat.tokenizer_calls import Describe, Detokenize, Question, Tokenize
 from ....worker.engine.request import AdapterRef
 from ....worker.frontend.job import Job
 from ....worker.frontend.long_texts import MAX_TOKENS
+from ....worker.frontend.tokenizer_calls import Describe, Detokenize, Question, Tokenize
 from ..bodies import Body, body_limit, read_body
 from ..gateway import Gateway
 from ..headers import reply_headers

@@ -12,9 +12,9 @@ from pydantic import model_validator
 from ...models.errors import RequestError
 from ..chat.messages import Chat
 from ..engine.request import AdapterRef
+from ..frontend.job import Job, Prompt
 from ..options import GenerationOptions
 from ..structured.grammar import Grammar
-from .job import Job, Prompt
 
 
 class LocalOptions(GenerationOptions, title="the options"):

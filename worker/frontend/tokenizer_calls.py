@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..engine.request import AdapterRef
-from ..frontend.async_engine import AsyncEngine
-from ..frontend.job import Job
+from .async_engine import AsyncEngine
+from .job import Job
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ from ..engine.request import (
     GenerationError,
     Overloaded,
 )
+from ..frontend.async_engine import AsyncEngine
+from ..frontend.job import Job, Prompt
 from ..settings import EngineSettings
-from .async_engine import AsyncEngine
-from .job import Job, Prompt
-from .local_arguments import LocalOptions
+from .arguments import LocalOptions
 
 T = TypeVar("T")
 

@@ -1,7 +1,6 @@
-"""`LLM`, the engine in the caller's own process, for batch jobs and notebooks.
+"""`LLM`: blocking calls on top of an `AsyncEngine`, which runs on a background event loop.
 
-It takes the server's generation options and sends its prompts the server's way, through
-`AsyncEngine`. `LLM` and `Answer` are public, and docs/python.md describes them.
+It takes the server's generation options, and its prompts go the server's way.
 """
 
 import gc
@@ -21,20 +20,18 @@ from typing import Annotated, Any, Self, TypeVar
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, validate_call
 
-from ..kernels.select import uses_gpu
-from ..kernels.weights import DType
-from ..models.checkpoint.hub import check_configs, locate_model
-from ..models.checkpoint.load import Quantization
-from ..models.errors import AdapterError, ModelError, RequestError
-from .engine.memory_plan import describe_context
-from .engine.request import GenerationError
-from .frontend.background import BackgroundLoop
-from .frontend.job import Prompt
-from .frontend.local_arguments import LocalOptions, as_chat, as_prompt
-from .frontend.local_jobs import Answer, LocalJobs
-from .settings import EngineSettings
-
-__all__ = ["LLM", "Answer"]
+from ...kernels.select import uses_gpu
+from ...kernels.weights import DType
+from ...models.checkpoint.hub import check_configs, locate_model
+from ...models.checkpoint.load import Quantization
+from ...models.errors import AdapterError, ModelError, RequestError
+from ..engine.memory_plan import describe_context
+from ..engine.request import GenerationError
+from ..frontend.job import Prompt
+from ..settings import EngineSettings
+from .arguments import LocalOptions, as_chat, as_prompt
+from .background import BackgroundLoop
+from .jobs import Answer, LocalJobs
 
 logger = logging.getLogger(__name__)
 

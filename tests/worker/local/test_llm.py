@@ -234,7 +234,7 @@ def test_closing_ends_another_threads_batch(root):
 def test_the_documented_example_runs_alone_and_gives_its_memory_back(root, tmp_path):
     big = tiny.make_base(tmp_path / "base", hidden_size=1024, intermediate_size=16384)
     adapter = tiny.make_adapter(tmp_path / "adapter", big)
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/python.md").read_text()
     example = re.search("```python\n(.*?)```", page, re.S)[1]
     example = re.sub(
         r'"\./\w+"', repr(str(adapter)), re.sub('"Hugging.*?"', repr(str(big)), example)
