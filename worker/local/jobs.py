@@ -154,7 +154,7 @@ class LocalJobs:
         assert first.usage and last.finish
         scores = [score.chosen.logprob or 0.0 for delta in deltas for score in delta.scores]
         text = "".join(delta.text for delta in deltas)
-        if job.chat and job.options.skip_special_tokens:
+        if job.chat and not job.split_answer and job.options.skip_special_tokens:
             # Special tokens around the thinking were spelled out only so that its end is found.
             tokenizer = await self.engine.tokenizer(job.adapter)
             for marker in special_ids((THINK, END_THINK), tokenizer):
@@ -166,4 +166,5 @@ class LocalJobs:
             last.finish,
             None if job.options.logprobs is None else scores,
             [score.chosen.logprob for score in first.prompt_scores] or None,
+            "".join(delta.reasoning for delta in deltas) or None,
         )

@@ -129,11 +129,6 @@ class ToolCall(Body):
     function: FunctionCall
 
 
-def is_forced(choice: ToolChoice) -> bool:
-    mode = choice.allowed_tools.mode if isinstance(choice, SomeTools) else choice
-    return mode not in ("none", "auto")
-
-
 def tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> ToolUse | None:
     """Which calls an answer may or must make, or None if it can make none."""
     functions = {tool.function.name: tool.function for tool in tools}
