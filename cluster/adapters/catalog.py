@@ -16,7 +16,7 @@ from ..errors import NotFound, Unavailable
 from ..names import parse_model, shorten, unknown
 from ..registry.records import Change, Content, Flag, Record, Version, storable
 from ..registry.registry import Registry
-from ..registry.rules import Mode, Steering, has_had
+from ..registry.rules import Mode, Patch, has_had
 from ..settings import Settings
 from ..store.store import Store
 from .garbage import GarbageCollector
@@ -95,7 +95,7 @@ class Catalog:
         """Commit a checked copy to the store, and then make it a version of the name."""
         with self.collector.holding(content.digest):
             place = await self.registry.reserve(content.digest)
-            await self.staging.copying(self._store.commit, copy.folder, place)
+            await self.staging.on_thread(self._store.commit, copy.folder, place)
             content = content.model_copy(update={"place": place})
             change = await self.registry.publish(name, content, mode)
         if change is None:
@@ -157,9 +157,9 @@ class Catalog:
         """Keep reading names, so that they go on serving while Redis is away."""
         await self._names.learn_forever()
 
-    async def steer(self, name: str, steering: Steering) -> Record:
+    async def patch(self, name: str, settings: Patch) -> Record:
         """Apply a PATCH to a name, and return its new record."""
-        change = await self.registry.patch(name, steering)
+        change = await self.registry.patch(name, settings)
         self._apply(change)
         self._replicas.placement_changed()
         return change.after
@@ -203,7 +203,7 @@ class Catalog:
 
         async def register() -> None:
             try:
-                if await self.staging.copying(sources.has, name):
+                if await self.staging.on_thread(sources.has, name):
                     await self.register(name, sources.fetch(name), "create", tenant=tenant)
             finally:
                 del self._first_uses[name]

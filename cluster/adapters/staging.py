@@ -53,7 +53,7 @@ class Staging:
         self._copiers = ThreadPoolExecutor(2 * _FETCHES, "copier")  # Half stay free for writes.
         self._checkers = ThreadPoolExecutor(4, "checker")
 
-    async def copying(self, call: Callable[..., T], *arguments: object) -> T:
+    async def on_thread(self, call: Callable[..., T], *arguments: object) -> T:
         """Run blocking file work on a thread, and give up if the store hangs."""
         return await _outcome(self._copiers.submit(self._store.bounded, call, *arguments))
 
@@ -66,10 +66,10 @@ class Staging:
         folder = self._folder / secrets.token_hex(8)
         try:
             try:
-                await self.copying(partial(folder.mkdir, parents=True))
+                await self.on_thread(partial(folder.mkdir, parents=True))
                 yield folder
             finally:
-                await self.copying(partial(shutil.rmtree, folder, ignore_errors=True))
+                await self.on_thread(partial(shutil.rmtree, folder, ignore_errors=True))
         except OSError as cause:
             raise StoreUnavailable(f"The store cannot be written: {reason(cause)}.") from cause
 
@@ -78,8 +78,8 @@ class Staging:
         """Copy an adapter into a scratch folder, in its tenant's turn."""
         async with self._turns.turn(tenant), self.scratch() as folder:
             staged = folder / "adapter"
-            await self.copying(staged.mkdir)
-            yield Copy(staged, await self.copying(fetch, staged, self.limit))
+            await self.on_thread(staged.mkdir)
+            yield Copy(staged, await self.on_thread(fetch, staged, self.limit))
 
     async def check(self, copy: Copy) -> Content:
         """Check a copy against the base, and describe it. Raises AdapterError if it is refused."""
@@ -87,7 +87,7 @@ class Staging:
 
     async def digest(self, copy: Copy, without: Collection[str] = ()) -> str:
         """The digest of a copy's files, leaving out those named in `without`."""
-        return await self.copying(
+        return await self.on_thread(
             lambda: digest_files(
                 [path for path in copy.folder.iterdir() if path.name not in without]
             )

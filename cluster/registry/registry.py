@@ -76,7 +76,7 @@ class Registry:
         change = await self._writer.change(name, edit)
         return None if rules.refuses(change.before, content.digest, mode) else change
 
-    async def patch(self, name: str, settings: rules.Steering) -> Change:
+    async def patch(self, name: str, settings: rules.Patch) -> Change:
         """Apply a PATCH to a name. Raises NotFound or Conflict."""
         return await self._change(name, lambda record: rules.patch(record, settings))
 

@@ -27,7 +27,7 @@ MOST_DROPPED = 1000
 
 
 @dataclass(frozen=True)
-class Steering:
+class Patch:
     """The settings of one PATCH, which apply together or not at all."""
 
     version: int | None = None
@@ -76,7 +76,7 @@ def publish(record: Record, content: Content, mode: Mode, keep: int) -> Record:
     return _without(record, first_to_go[: max(0, len(record.versions) - keep)])
 
 
-def patch(record: Record, settings: Steering) -> Record:
+def patch(record: Record, settings: Patch) -> Record:
     """Activate or roll back a version, and set the name's placement."""
     _require(record, settings.version)
     if settings.rollback:

@@ -7,7 +7,7 @@ from lorafleet.cluster.registry.connection import RedisConnection
 from lorafleet.cluster.registry.opening import open_registry
 from lorafleet.cluster.registry.records import Content
 from lorafleet.cluster.registry.registry import Registry
-from lorafleet.cluster.registry.rules import Steering
+from lorafleet.cluster.registry.rules import Patch
 from lorafleet.cluster.store.store import locate_store
 from lorafleet.worker.scheduler.slots import Capacity
 
@@ -42,7 +42,7 @@ class Blocking:
         return self.run(put(self.wrapped, *arguments, **fields))
 
     def patch(self, name, *arguments, **fields):
-        return self.run(self.wrapped.patch(name, Steering(*arguments, **fields))).after
+        return self.run(self.wrapped.patch(name, Patch(*arguments, **fields))).after
 
     def collected(self, holder="gateway", uses=(), seconds=30):
         places = self.renew(holder, seconds, max(self.garbage().values(), default=0), uses)

@@ -46,10 +46,10 @@ class AdapterChange(ChangeBody):
     def sets_placement(self) -> bool:
         return self.pinned is not None or self.min_replicas is not None
 
-    def rule(self) -> rules.Steering:
+    def rule(self) -> rules.Patch:
         rollback = self.rollback or self.rollback_to is not None
         version = self.version or self.rollback_to
-        return rules.Steering(version, rollback, self.pinned, self.min_replicas)
+        return rules.Patch(version, rollback, self.pinned, self.min_replicas)
 
 
 class Unload(ChangeBody):
@@ -182,7 +182,7 @@ def routes(gateway: Gateway) -> Router:
         body = await read_change(request, AdapterChange)
         if body.sets_placement and not caller(request).admin:
             raise Denied("pinned and min_replicas need the admin key, since all share the slots.")
-        return await describe_history(await catalog.steer(name, body.rule()))
+        return await describe_history(await catalog.patch(name, body.rule()))
 
     @router.add(
         Route("DELETE", _ONE_ADAPTER, "Delete an adapter, or NAME@N", Access.CHANGE, _CHANGE_FAULTS)

@@ -110,9 +110,9 @@ async def _save(pieces: AsyncIterator[bytes], path: Path, staging: Staging, disk
         disk.take(len(piece))
         pending += piece
         if len(pending) >= _WRITE_BYTES:
-            await staging.copying(append, pending)
+            await staging.on_thread(append, pending)
             pending = bytearray()
-    await staging.copying(append, pending)
+    await staging.on_thread(append, pending)
 
 
 def _require_within(count: int, limit: int) -> None:

@@ -24,7 +24,7 @@ from lorafleet.cluster.registry import replay
 from lorafleet.cluster.registry.connection import RedisConnection
 from lorafleet.cluster.registry.opening import open_registry
 from lorafleet.cluster.registry.registry import Registry
-from lorafleet.cluster.registry.rules import Steering
+from lorafleet.cluster.registry.rules import Patch
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.start.data_folder import note_store
 from lorafleet.cluster.store.reader import FolderReader
@@ -300,7 +300,7 @@ def test_until_redis_is_rebuilt_learned_names_serve_and_all_else_is_refused(
         async with gateways(2) as (earlier, restarted):
             for name in "abcd":
                 await put(earlier, name, folders[0])
-            await earlier.registry.patch("d", Steering(pinned=True))
+            await earlier.registry.patch("d", Patch(pinned=True))
             await restarted._names._learn()
             (tmp_path / "registry").rename(tmp_path / "away")
             lose(redis_url, registry := restarted.registry)

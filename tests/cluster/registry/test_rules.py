@@ -8,10 +8,10 @@ from registries import content
 from lorafleet.cluster.errors import Conflict, NotFound
 from lorafleet.cluster.registry import rules
 from lorafleet.cluster.registry.records import Record, Version
-from lorafleet.cluster.registry.rules import Steering
+from lorafleet.cluster.registry.rules import Patch
 from lorafleet.worker.scheduler.slots import Capacity
 
-ROLLBACK = Steering(rollback=True)
+ROLLBACK = Patch(rollback=True)
 
 
 def having(*digests, keep=10):
@@ -42,17 +42,17 @@ def test_rollback_passes_over_staged_versions_and_those_rolled_back_from():
 def test_rollback_follows_the_order_of_serving_and_not_of_numbers():
     record = having("a", "B", "C")
     for number in (3, 2):
-        record = rules.patch(record, Steering(number))
+        record = rules.patch(record, Patch(number))
     assert way_back(record) == [3, 1]
 
 
 def test_rollback_to_a_number_leaves_every_version_that_it_passes():
-    record = rules.patch(having("a", "b", "c", "d"), Steering(2, rollback=True))
+    record = rules.patch(having("a", "b", "c", "d"), Patch(2, rollback=True))
     assert (record.active.number, way_back(record)) == (2, [1])
 
 
 def test_rollback_to_a_later_staged_version_can_be_undone():
-    assert way_back(rules.patch(having("a", "B"), Steering(2, rollback=True))) == [1]
+    assert way_back(rules.patch(having("a", "B"), Patch(2, rollback=True))) == [1]
 
 
 def test_staged_versions_are_dropped_before_any_that_served():
@@ -95,12 +95,15 @@ def test_any_run_of_changes_keeps_the_promises(seed):
             if before.active and mode == "stage":
                 assert record.active == before.active
                 assert record.rollback_target == before.rollback_target
-            elif before.active and own != before.active.number:
-                assert (record.active.number, record.rollback_target) == (own, before.active.number)
+            elif before.active and published != before.active.number:
+                assert (record.active.number, record.rollback_target) == (
+                    published,
+                    before.active.number,
+                )
             if (before.versions.keys() - record.versions.keys()) & served:
-                assert record.versions.keys() - served <= {own}
+                assert record.versions.keys() - served <= {published}
         elif step < 0.65:
-            record = rules.patch(record, Steering(number))
+            record = rules.patch(record, Patch(number))
         elif step < 0.85 and record.rollback_target:
             record = rules.patch(record, ROLLBACK)
             assert record.active.number in served - left
