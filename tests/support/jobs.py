@@ -1,4 +1,4 @@
-"""Runs whole jobs through a generator in this process."""
+"""Runs whole jobs through an `AsyncEngine` in this process."""
 
 import asyncio
 from contextlib import closing, contextmanager
@@ -29,7 +29,7 @@ def job_of(*prompts, **fields):
 
 @dataclass
 class Said:
-    """One choice."""
+    """What one choice has said, from its deltas."""
 
     deltas: list = field(default_factory=list)
 
@@ -58,8 +58,10 @@ def by_choice(deltas):
 
 
 class Jobs:
-    def __init__(self, base, tokenizers, generator, runner):
-        self.base, self.tokenizer, self.generator = base, tokenizers.base, generator
+    """Blocking calls to an engine, for tests."""
+
+    def __init__(self, base, tokenizers, engine, runner):
+        self.base, self.tokenizer, self.engine = base, tokenizers.base, engine
         self._runner = runner
 
     def wait(self, work):
@@ -71,7 +73,7 @@ class Jobs:
         return AdapterRef(str(folder), folder, size, 1, folder.name, 1)
 
     async def deltas(self, job):
-        return [delta async for deltas in self.generator.generate(job) for delta in deltas]
+        return [delta async for deltas in self.engine.generate(job) for delta in deltas]
 
     def run(self, job):
         return by_choice(self.wait(self.deltas(job)))
@@ -83,7 +85,7 @@ class Jobs:
             return await asyncio.gather(*map(self.deltas, jobs), return_exceptions=True)
 
         ends = self.wait(gather())
-        return [each if isinstance(each, Exception) else by_choice(each) for each in ends]
+        return [end if isinstance(end, Exception) else by_choice(end) for end in ends]
 
 
 @contextmanager
@@ -93,6 +95,6 @@ def serving(folder, loop_factory=None, **settings):
     with (
         asyncio.Runner(loop_factory=loop_factory) as runner,
         closing(Tokenizers(folder, modality=base.modality)) as tokenizers,
-        closing(AsyncEngine(base, tokenizers, settings, rank_on_thread)) as generator,
+        closing(AsyncEngine(base, tokenizers, settings, rank_on_thread)) as engine,
     ):
-        yield Jobs(base, tokenizers, generator, runner)
+        yield Jobs(base, tokenizers, engine, runner)

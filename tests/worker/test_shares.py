@@ -38,7 +38,7 @@ def test_tenants_that_keep_asking_end_with_equal_parts_however_often_they_ask(se
         ended = queue[index := random.randrange(len(queue))]
         del queue[index]
         shares.add(ended, -16)
-    assert all(abs(shares[each] - LIMIT / len(tenants)) < LIMIT / 20 for each in tenants)
+    assert all(abs(shares[tenant] - LIMIT / len(tenants)) < LIMIT / 20 for tenant in tenants)
 
 
 def test_turns_alternate_between_tenants_and_each_ones_come_in_order():

@@ -14,7 +14,7 @@ from jobs import job_of, serving, vary
 from lorafleet.models.errors import RequestError
 from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.engine.request import GenerationError
-from lorafleet.worker.frontend import preprocess as intake
+from lorafleet.worker.frontend import preprocess
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
 PROMPT = tuple(range(5, 45))
@@ -42,9 +42,9 @@ def assert_scored(scored, token, expected, count):
     rank = int((expected > expected[token]).sum()) + 1
     wanted = [(token, rank), *zip(best.indices.tolist(), range(1, count + 1), strict=False)]
     found = scored.chosen, *scored.likeliest
-    assert [(each.id, each.rank) for each in found] == wanted
+    assert [(candidate.id, candidate.rank) for candidate in found] == wanted
     values = [float(expected[token]), *best.values.tolist()]
-    assert [each.logprob for each in found] == pytest.approx(values, abs=1e-3)
+    assert [candidate.logprob for candidate in found] == pytest.approx(values, abs=1e-3)
 
 
 @pytest.mark.parametrize("echo", [False, True])
@@ -57,7 +57,7 @@ def test_prompt_logprobs_have_their_own_count_and_ranks(jobs, model, echo):
             assert_scored(scored, token, row, 3)
         assert not any(delta.prompt_scores for delta in said.deltas[1:])
         assert len(said.scores) == JOB.options.max_tokens + echo * len(PROMPT)
-        assert {len(each.likeliest) for each in said.scores[1:]} == {1}
+        assert {len(score.likeliest) for score in said.scores[1:]} == {1}
 
 
 @pytest.mark.parametrize("mode", ["processed_logprobs", "raw_logits", "processed_logits"])
@@ -66,7 +66,7 @@ def test_each_logprobs_mode_reports_what_transformers_computes(base, model, mode
     warpers = [hf.MinPLogitsWarper(0.05), hf.TopKLogitsWarper(9), hf.TopPLogitsWarper(0.8)]
     job = vary(JOB, logprobs=20, prompt_logprobs=2, allowed_token_ids=frozenset(range(200)))
     with serving(base, logprobs_mode=mode) as jobs:
-        asked = [vary(job, **shared, temperature=each) for each in (0, 0.7)]
+        asked = [vary(job, **shared, temperature=heat) for heat in (0, 0.7)]
         (greedy,), _, (drawn,) = jobs.together([asked[0], JOB, asked[1]])
     for said, more in ((greedy, []), (drawn, [hf.TemperatureLogitsWarper(0.7), *warpers])):
         ids = [*PROMPT, *said.tokens]
@@ -81,7 +81,7 @@ def test_each_logprobs_mode_reports_what_transformers_computes(base, model, mode
 
 
 def test_only_allowed_tokens_come_and_bad_words_never_do(jobs, model):
-    allowed = [jobs.tokenizer.encode(each, False)[0] for each in "xyz "]
+    allowed = [jobs.tokenizer.encode(letter, False)[0] for letter in "xyz "]
     words = ("xx", " yzy", "z ")
     job = vary(GREEDY, max_tokens=30, allowed_token_ids=frozenset(allowed))
     ids = [jobs.tokenizer.encode(s + word.lstrip(), False) for word in words for s in ("", " ")]
@@ -94,8 +94,10 @@ def test_only_allowed_tokens_come_and_bad_words_never_do(jobs, model):
     assert jobs.run(vary(job, bad_words=words))[0].tokens == expected[0, len(PROMPT) :].tolist()
     for word in ("xx", "yzy", "z "):
         free, held = (
-            "|".join(said.text for said in jobs.run(vary(job, n=16, temperature=9, bad_words=each)))
-            for each in ((), words)
+            "|".join(
+                said.text for said in jobs.run(vary(job, n=16, temperature=9, bad_words=banned))
+            )
+            for banned in ((), words)
         )
         assert word in free and word not in held
 
@@ -148,17 +150,17 @@ def test_the_generation_config_gives_the_defaults(jobs, adapters, tmp_path):
     folder = shutil.copytree(adapters["plain"], tmp_path / "configured")
     config = {"top_k": 1, "repetition_penalty": 1.5, "max_new_tokens": 5, "do_sample": False}
     (folder / "generation_config.json").write_text(json.dumps(config))
-    own, bare = (vary(JOB, adapter=jobs.ref(each)) for each in (folder, adapters["plain"]))
+    configured, bare = (vary(JOB, adapter=jobs.ref(path)) for path in (folder, adapters["plain"]))
 
     def tokens(job, **fields):
         return jobs.run(vary(job, **fields))[0].tokens
 
     explicit = tokens(bare, top_k=1, repetition_penalty=1.5)
-    unbounded = job_of(PROMPT, adapter=own.adapter, ignore_eos=True)
-    assert (tokens(own), tokens(unbounded)) == (explicit, explicit[:5])
+    unbounded = job_of(PROMPT, adapter=configured.adapter, ignore_eos=True)
+    assert (tokens(configured), tokens(unbounded)) == (explicit, explicit[:5])
     unfiltered = {"top_k": 0, "repetition_penalty": 1}
-    assert tokens(own, **unfiltered) == tokens(bare, temperature=0)
-    assert tokens(own, **unfiltered, temperature=1) == tokens(bare) != explicit
+    assert tokens(configured, **unfiltered) == tokens(bare, temperature=0)
+    assert tokens(configured, **unfiltered, temperature=1) == tokens(bare) != explicit
 
 
 def test_a_seeded_job_is_the_same_beside_any_others_even_failing_ones(jobs, adapters):
@@ -185,11 +187,11 @@ def test_tokenizing_needs_no_room_in_the_context(jobs, base):
     )
     job = vary(JOB, prompts=(Chat(tuple(messages)),), add_special_tokens=False)
     text = theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    ids = jobs.wait(jobs.generator.tokenize(job))
+    ids = jobs.wait(jobs.engine.tokenize(job))
     assert list(ids) == theirs.encode(text, add_special_tokens=False)
-    assert jobs.wait(jobs.generator.detokenize(None, ids)) == text
+    assert jobs.wait(jobs.engine.detokenize(None, ids)) == text
     with pytest.raises(RequestError, match="outside"):
-        jobs.wait(jobs.generator.detokenize(None, [2**40]))
+        jobs.wait(jobs.engine.detokenize(None, [2**40]))
 
 
 @pytest.mark.parametrize(
@@ -208,8 +210,10 @@ def test_tokenizing_needs_no_room_in_the_context(jobs, base):
     ],
 )
 def test_what_cannot_be_done_is_refused_before_any_choice_is_made(jobs, monkeypatch, param, fields):
-    monkeypatch.setattr(intake, "Choice", None)
-    monkeypatch.setattr(intake, "MAX_PROMPT_TOKENS", 2**20)  # So that a job that fits can pass it.
+    monkeypatch.setattr(preprocess, "Choice", None)
+    monkeypatch.setattr(
+        preprocess, "MAX_PROMPT_TOKENS", 2**20
+    )  # So that a job that fits can pass it.
     with pytest.raises(RequestError) as refusal:
         jobs.run(vary(JOB, **fields))
     assert refusal.value.param == param

@@ -19,9 +19,9 @@ def jobs(base):
 
 async def read_late(jobs, job):
     """Read one message, and the rest only once the engine has let go of the job."""
-    messages = jobs.generator.generate(job)
+    messages = jobs.engine.generate(job)
     deltas = await anext(messages)
-    while jobs.generator.open_choices() or jobs.generator.status().pages_used:
+    while jobs.engine.open_choices() or jobs.engine.status().pages_used:
         await asyncio.sleep(0.01)
     return by_choice(deltas + [delta async for message in messages for delta in message])
 

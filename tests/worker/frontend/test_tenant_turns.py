@@ -11,8 +11,7 @@ from jobs import job_of, serving, vary
 from lorafleet.models.text.tokenizer import Tokenizer
 from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.engine.request import Overloaded
-from lorafleet.worker.frontend import admission as queue_limits
-from lorafleet.worker.frontend import preprocess as intake
+from lorafleet.worker.frontend import admission, preprocess
 from lorafleet.worker.frontend.preprocess import Preprocessor
 from lorafleet.worker.structured.checker import GrammarChecker
 from lorafleet.worker.structured.grammar import Grammar
@@ -62,7 +61,7 @@ def place_behind_a_backlog(jobs, monkeypatch, owner, name, backlog, quiet, is_qu
 
 def test_a_backlog_of_media_to_decode_delays_no_other_tenant(jobs, monkeypatch):
     image = vary(IMAGE, prompts=("Rendered.",))
-    stage = intake, "inspect_media", [image] * 40, vary(image, tenant="")
+    stage = preprocess, "inspect_media", [image] * 40, vary(image, tenant="")
     assert place_behind_a_backlog(jobs, monkeypatch, *stage, lambda job, *_: not job.tenant) < 10
 
 
@@ -72,8 +71,8 @@ def test_a_backlog_of_prompts_to_tokenize_delays_no_other_tenant(jobs, monkeypat
 
 
 def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkeypatch):
-    monkeypatch.setattr(queue_limits, "MAX_OPEN_CHOICES", 8)
-    flood = jobs.generator.generate(vary(JOB, prompts=((5,), (6,)), n=3, max_tokens=99))
+    monkeypatch.setattr(admission, "MAX_OPEN_CHOICES", 8)
+    flood = jobs.engine.generate(vary(JOB, prompts=((5,), (6,)), n=3, max_tokens=99))
     blocked, go = threading.Event(), threading.Event()
     prepare = Preprocessor._choices
 
@@ -88,7 +87,7 @@ def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkey
         await asyncio.to_thread(blocked.wait, 20)
         with monkeypatch.context() as patch, pytest.raises(Overloaded):
             patch.setattr(Tokenizer, "submit", pytest.fail)
-            patch.setattr(intake, "inspect_media", pytest.fail)
+            patch.setattr(preprocess, "inspect_media", pytest.fail)
             patch.setattr(GrammarChecker, "bind", pytest.fail)
             await jobs.deltas(vary(IMAGE, grammar=DIGITS))
         answer = await jobs.deltas(vary(JOB, tenant="quiet"))
@@ -98,4 +97,4 @@ def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkey
         return answer
 
     monkeypatch.setattr(Preprocessor, "_choices", slow_for_the_flood)
-    assert jobs.wait(beside_the_flood()) and not jobs.generator.open_choices()
+    assert jobs.wait(beside_the_flood()) and not jobs.engine.open_choices()

@@ -168,7 +168,7 @@ def test_saving_over_an_adapter_never_changes_it_until_it_is_added_again(
         llm.add_adapter(name, folder)
     old = llm.generate([[1] * 40], "used", logprobs=True, **GREEDY)
     newer = shutil.copytree(folder, tmp_path / "newer")
-    tiny.edit_tensors(newer, lambda tensors: {key: -2 * each for key, each in tensors.items()})
+    tiny.edit_tensors(newer, lambda tensors: {key: -2 * value for key, value in tensors.items()})
     shutil.copytree(newer, folder, dirs_exist_ok=True)
 
     assert llm.generate([[1] * 40], "used", logprobs=True, **GREEDY) == old

@@ -218,7 +218,7 @@ def test_thinking_is_free_and_the_answer_after_it_is_not(jobs, added, marks):
     """The answer's pattern could also match the start of a thought."""
     grammar = replace(Grammar.regex(r"[^\d\n]{0,9}\d"), thinking=marks)
     job, (opening, closing) = added(grammar, {"</s>": 100.0}), marks
-    tokenizer = jobs.wait(jobs.generator.tokenizer(job.adapter))
+    tokenizer = jobs.wait(jobs.engine.tokenizer(job.adapter))
     thought = f"any 12 text\n{{é{closing}"
     cases = {
         f"{opening} is a tag": ["x1", f"{opening}{thought}\n\nx1", f"{opening}{closing}1"],
@@ -282,13 +282,13 @@ BAD = {
 
 
 def test_a_bad_grammar_is_refused_with_its_cause_before_it_reaches_the_engine(jobs):
-    steps = jobs.generator.status().steps
+    steps = jobs.engine.status().steps
     errors = jobs.together([vary(JOB, grammar=grammar) for grammar in BAD.values()])
     for (cause, grammar), error in zip(BAD.items(), errors, strict=True):
         assert isinstance(error, RequestError), cause
         assert re.search(cause, str(error)) and len(str(error)) < 700, str(error)
         assert error.param == grammar.param
-    assert jobs.generator.status().steps == steps
+    assert jobs.engine.status().steps == steps
 
 
 def test_a_flood_of_endless_compilations_keeps_no_other_tenant_or_adapter_waiting(base, folders):
@@ -352,7 +352,7 @@ def test_an_answer_is_the_same_preempted_or_sharded(jobs, base, how):
         settings = {"parallelism": Parallelism(tensor=2)}
     with serving(base, **settings) as other:
         assert [said.text for said in other.run(job)] == [said.text for said in jobs.run(job)]
-        assert how == "sharded" or other.generator.status().preemptions
+        assert how == "sharded" or other.engine.status().preemptions
 
 
 def running(program):
