@@ -22,7 +22,7 @@ def stored(server, reply):
 
 
 def held(server):
-    return {each["name"] for replica in server.replicas() for each in replica["adapters"]}
+    return {held["name"] for replica in server.replicas() for held in replica["adapters"]}
 
 
 def test_registration_describes_the_adapter_and_serves_it_at_once(server, new_adapter, expected):
@@ -92,7 +92,7 @@ def test_versions_are_staged_noted_rolled_back_and_deleted_one_by_one(server, ne
     server.http.put(path, json={"source": str(new_adapter()), "activate": False, "note": "new"})
     record = show(server, "steps")
     assert (record["version"], record["rollback_version"]) == (2, 1)
-    assert [each["note"] for each in record["versions"]] == ["<b>good</b>", None, "new"]
+    assert [version["note"] for version in record["versions"]] == ["<b>good</b>", None, "new"]
 
     assert server.http.patch(path, json={"rollback": True}).json()["version"] == 1
     assert server.http.patch(path, json={"rollback": True}).status_code == 409
@@ -101,7 +101,7 @@ def test_versions_are_staged_noted_rolled_back_and_deleted_one_by_one(server, ne
 
     statuses = [server.http.delete(f"{path}@{n}").status_code for n in (1, 2, 2, 0, "x", "")]
     assert statuses == [409, 200, 404, 404, 404, 404]
-    assert [each["version"] for each in show(server, "steps")["versions"]] == [1, 3]
+    assert [version["version"] for version in show(server, "steps")["versions"]] == [1, 3]
     assert server.complete("steps@2").status_code == 404
 
 
@@ -156,7 +156,7 @@ def test_pages_list_every_adapter_once(server):
     while page["has_more"]:
         page = server.http.get("/v1/adapters", params={"limit": 2, "after": page["last_id"]}).json()
         assert 1 <= len(page["data"]) <= 2 and page["last_id"] == page["data"][-1]["name"]
-        names += [each["name"] for each in page["data"]]
+        names += [adapter["name"] for adapter in page["data"]]
     assert names == sorted(card.id for card in server.openai.models.list() if card.parent)
 
 
@@ -184,9 +184,9 @@ def test_delete_lets_accepted_requests_finish_and_then_frees_everything(
 def test_delete_spares_content_that_another_name_has(server, new_adapter, expected):
     shared = new_adapter()
     server.put("twin-a", shared), server.put("twin-b", shared)
-    own = stored(server, server.put("twin-a", new_adapter()))
+    files = stored(server, server.put("twin-a", new_adapter()))
     server.http.delete("/v1/adapters/twin-a")
-    wait_for(lambda: not own.exists())
+    wait_for(lambda: not files.exists())
     assert server.tokens("twin-b") == expected(shared)
 
 

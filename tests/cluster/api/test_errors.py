@@ -105,7 +105,7 @@ def test_field_that_cannot_be_honoured_is_400_but_nulls_and_strangers_pass(serve
         assert error(post(server, route, **{param: value}), 400)["param"] == param
     nulls = dict.fromkeys({*UNSERVED, *ChatRequest.model_fields} - SOUND.keys())
     harmless = {"user": "u", "metadata": {}, "priority": 0, "tools": [], "never_heard_of": [1]}
-    answers = [post(server, route, **each).json()["choices"] for each in ({}, nulls, harmless)]
+    answers = [post(server, route, **fields).json()["choices"] for fields in ({}, nulls, harmless)]
     assert answers[0] == answers[1] == answers[2]
 
 
@@ -206,11 +206,11 @@ def test_no_value_in_any_field_is_a_server_error(server, route):
         shapes += [{"chat_template_kwargs": {key: "@"}} for key in ("x", "bos_token", "tools")]
         function = {"name": "f", "parameters": {"properties": {"a": {"const": 1}}}}
         schemas = [{key: "@"} for key in ("type", "properties", "required")]
-        odd = [{key: "@"} for key in function] + [{"parameters": each} for each in schemas]
+        odd = [{key: "@"} for key in function] + [{"parameters": schema} for schema in schemas]
         shapes += [{"tools": [{"function": function | o}], "tool_choice": "required"} for o in odd]
         calls = [{"function": {"name": "f", "arguments": "@"}}]
         shapes += [
-            {"messages": [{"role": "assistant", "tool_calls": each}]} for each in ("@", calls)
+            {"messages": [{"role": "assistant", "tool_calls": given}]} for given in ("@", calls)
         ]
     shapes += [{"structured_outputs": {key: "@"}} for key in ("json", "regex", "choice", "grammar")]
     failures = []

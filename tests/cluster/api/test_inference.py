@@ -67,9 +67,9 @@ def test_chat_is_what_transformers_generates_from_the_template(chat, model, toke
     assert choice.message.content == tokenizer.decode(choice.token_ids, skip_special_tokens=True)
     scores = choice.logprobs.content
     wanted = tiny.logprobs(model, ids + choice.token_ids)[-12:]
-    assert [each.logprob for each in scores] == pytest.approx(wanted, abs=1e-3)
-    assert all(len(each.top_logprobs) == 3 for each in scores)
-    assert all(each.top_logprobs[0].bytes == each.bytes for each in scores)
+    assert [score.logprob for score in scores] == pytest.approx(wanted, abs=1e-3)
+    assert all(len(score.top_logprobs) == 3 for score in scores)
+    assert all(score.top_logprobs[0].bytes == score.bytes for score in scores)
 
 
 def test_content_parts_are_read_as_their_text(chat):
@@ -87,8 +87,8 @@ def test_completion_stream_joins_to_the_unstreamed_reply(complete, fields):
     for choice in whole.choices:
         pieces = [c for chunk in chunks for c in chunk.choices if c.index == choice.index]
         assert "".join(piece.text for piece in pieces) == choice.text
-        assert [each for piece in pieces for each in piece.token_ids] == choice.token_ids
-        offsets = [each for piece in pieces for each in piece.logprobs.text_offset]
+        assert [token for piece in pieces for token in piece.token_ids] == choice.token_ids
+        offsets = [offset for piece in pieces for offset in piece.logprobs.text_offset]
         assert offsets == choice.logprobs.text_offset
         assert [p.finish_reason for p in pieces] == [None] * (len(pieces) - 1) + ["length"]
     assert (last.choices, last.usage) == ([], whole.usage)
@@ -144,7 +144,9 @@ def test_logprobs_are_the_models_own_whatever_the_sampling(complete, model):
 
 def test_seed_fixes_the_draws_and_choices_differ(complete):
     def draws(**fields):
-        return [tuple(each.token_ids) for each in complete(temperature=1, n=3, **fields).choices]
+        return [
+            tuple(choice.token_ids) for choice in complete(temperature=1, n=3, **fields).choices
+        ]
 
     assert draws(seed=7) == draws(seed=7) != draws(seed=8)
     assert len({*draws(), *draws(), *draws(seed=-1), *draws(seed=-1)}) == 12
@@ -245,11 +247,11 @@ def test_mixed_batch_with_fewer_slots_than_adapters_equals_peft(
 
 
 def test_adapters_own_tokenizer_template_and_end_token_apply(chat, complete, base, added):
-    folder, own = added
-    ids, done = chat_ids(own), len(own) - 1
+    folder, tokenizer = added
+    ids, done = chat_ids(tokenizer), len(tokenizer) - 1
     (choice,) = chat(model="added").choices
     assert choice.prompt_token_ids == ids and done in ids
-    assert choice.token_ids == tiny.greedy(tiny.oracle(base, folder, len(own)), ids, 12)
+    assert choice.token_ids == tiny.greedy(tiny.oracle(base, folder, len(tokenizer)), ids, 12)
     (choice,) = complete(model="added", logit_bias={done: 100}, extra={"ignore_eos": False}).choices
     assert (choice.token_ids, choice.finish_reason) == ([done], "stop")
 

@@ -151,7 +151,7 @@ def test_no_salt_reaches_another_tenants_cache(file):
         )
     )
     callers = [keys.find(key.encode()) for key in (*names, "user")]
-    salts = {"", "a", " a", "\n", "a\n", *(each.salted("") for each in callers)}
+    salts = {"", "a", " a", "\n", "a\n", *(caller.salted("") for caller in callers)}
     assert len({c.salted(s) for c in callers for s in salts}) == len(callers) * len(salts)
 
 

@@ -29,6 +29,6 @@ def test_chosen_token_outside_the_likeliest_takes_no_others_entry():
 def test_chat_names_them_alike_and_keeps_their_bytes():
     [found] = for_chat(SCORES, as_text)["content"]
     assert found["token"] == "A"
-    assert [(each["token"], bytes(each["bytes"])) for each in found["top_logprobs"]] == [
+    assert [(token["token"], bytes(token["bytes"])) for token in found["top_logprobs"]] == [
         (name, candidate.token) for name, candidate in zip(NAMES, LIKELIEST, strict=True)
     ]

@@ -175,4 +175,4 @@ def test_the_openai_client_gets_pefts_answer_or_the_cause(family, tmp_path):
     ids = tokenizer.apply_chat_template([{"role": "user", "content": content}]).input_ids
     model = towers.oracle(base, adapter, processor=adapter)
     expected = towers.logprobs(model, ids, data, choice.token_ids)
-    assert [each.logprob for each in choice.logprobs.content] == pytest.approx(expected, abs=3e-4)
+    assert [score.logprob for score in choice.logprobs.content] == pytest.approx(expected, abs=3e-4)

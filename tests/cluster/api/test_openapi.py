@@ -75,10 +75,10 @@ def test_every_sound_reply_has_the_shape_on_the_page(fuzzed, schema):
         "POST /v1/load_lora_adapter": {"lora_name": "b", "lora_path": fuzzed.root},
         "POST /v1/unload_lora_adapter": {"lora_name": "b"},
     }
-    operations = [each.ok() for each in schema.get_all_operations()]
+    operations = [result.ok() for result in schema.get_all_operations()]
     order = ["put", "post", "patch", "get", "delete"]
-    for operation in sorted(operations, key=lambda each: order.index(each.method)):
-        names = {each.name: "a" for each in operation.path_parameters}
+    for operation in sorted(operations, key=lambda listed: order.index(listed.method)):
+        names = {parameter.name: "a" for parameter in operation.path_parameters}
         body = bodies.get(operation.label)
         sent = {"body": body, "media_type": "application/json"} if body else {}
         case = operation.Case(path_parameters=names, **sent)
@@ -87,8 +87,10 @@ def test_every_sound_reply_has_the_shape_on_the_page(fuzzed, schema):
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 def test_drawn_requests_get_only_the_replies_on_the_page(fuzzed, schema, mode):
-    drawn = [each.ok() for each in schema.get_all_operations()]
-    for operation in (each for each in drawn if each.body or each.path_parameters or each.query):
+    drawn = [result.ok() for result in schema.get_all_operations()]
+    for operation in (
+        listed for listed in drawn if listed.body or listed.path_parameters or listed.query
+    ):
 
         @seed(EXAMPLES)
         @settings(

@@ -17,7 +17,7 @@ def test_health_and_ready_are_200(server):
 def test_cluster_shows_what_each_replica_holds_and_runs(server, slots_taken):
     with server.send("third"):
         server.wait_for_load(running=2, waiting=1)
-        wait_for(lambda: "third" in (each["name"] for each in server.replicas()[0]["adapters"]))
+        wait_for(lambda: "third" in (held["name"] for held in server.replicas()[0]["adapters"]))
         (replica,) = server.replicas()
     assert replica["node"] and replica["kernels"].startswith("cpu")
     assert replica["slots"] == {"used": 2, "total": 2}
@@ -79,7 +79,9 @@ def test_metrics_add_up_to_the_load(server):
     assert added == [103, cached, 24, 3, 2, 3]
     assert server.metric("adapters") == len(server.openai.models.list().data) - 1
     assert (server.metric("replicas"), server.metric("slots")) == (1, 2)
-    assert all(each.name.startswith(("lorafleet_", "vllm:")) for each in server.metric_samples())
+    assert all(
+        sample.name.startswith(("lorafleet_", "vllm:")) for sample in server.metric_samples()
+    )
 
 
 def test_latencies_and_batches_are_counted_for_streams_and_whole_answers(server):
@@ -106,7 +108,7 @@ def test_inference_gateways_find_vllms_series(server, slots_taken):
 
 
 def lines_of(server, request_id):
-    return [each for each in server.logged_requests() if each["request_id"] == request_id]
+    return [line for line in server.logged_requests() if line["request_id"] == request_id]
 
 
 @pytest.mark.parametrize("request_id", ["trace-7", 'a b="c" outcome=ok %s \\', "zo\u00eb\u2028x"])

@@ -110,9 +110,9 @@ def test_an_allowed_page_passes_its_preflight_and_reads_the_reply(allowed, key):
     asked = http.options("/v1/adapters/a", headers=PREFLIGHT)
     assert "authorization" in asked.headers["access-control-allow-headers"]
     reply = http.post("/ping", headers={"origin": PAGE, "authorization": "Bearer k"})
-    for each in (asked, reply):
-        assert each.status_code == 200
-        assert each.headers["access-control-allow-origin"] in (PAGE, allowed)
+    for response in (asked, reply):
+        assert response.status_code == 200
+        assert response.headers["access-control-allow-origin"] in (PAGE, allowed)
     assert http.post("/ping", headers={"origin": PAGE}).status_code == (401 if key else 200)
 
 

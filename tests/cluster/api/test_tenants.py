@@ -108,16 +108,19 @@ def test_anothers_name_is_exactly_like_an_unknown_one(admin, acme, route):
     assert unknown[0] == 404
     for name in ("bolt/1", "bolt/1@1", "bolt/1@9", "bolt/none", "bolt/auto", "acme0"):
         assert ask(acme, route, name) == unknown
-    assert [each["name"] for each in admin.http.get("/v1/adapters").json()["data"]] == NAMES
+    assert [adapter["name"] for adapter in admin.http.get("/v1/adapters").json()["data"]] == NAMES
 
 
 def test_lists_and_their_pages_hold_only_a_tenants_names(acme):
-    own = ["acme/1", "acme/2", "shared/1", "shared/2"]
-    assert [each.id for each in acme.openai.models.list()] == ["base", *own]
+    usable = ["acme/1", "acme/2", "shared/1", "shared/2"]
+    assert [card.id for card in acme.openai.models.list()] == ["base", *usable]
     for after in ("", "acme/", "b", "é", *NAMES):
         for limit in (1, 2, 3, 4):
             page = acme.http.get("/v1/adapters", params={"after": after, "limit": limit}).json()
-            names, rest = [each["name"] for each in page["data"]], [n for n in own if n > after]
+            names, rest = (
+                [adapter["name"] for adapter in page["data"]],
+                [n for n in usable if n > after],
+            )
             assert names == rest[:limit] and page["has_more"] == (len(rest) > limit)
             assert page["last_id"] == (names[-1] if names else None)
 
@@ -177,7 +180,7 @@ def test_a_tenants_keys_share_a_limit_that_a_hang_up_frees(admin, acme, bolt):
         assert_full_until_closed(second)
         assert {acme.complete(name).status_code for name in ["base", "none"] * 10} == {200, 404}
     admin.wait_for_load(running=0)
-    lines = {(each["tenant"], each["status"]) for each in admin.logged_requests()}
+    lines = {(line["tenant"], line["status"]) for line in admin.logged_requests()}
     assert {("Acme Ltd", 429), ("Acme Ltd", 200), ("bolt", 200)} <= lines
 
 

@@ -62,7 +62,7 @@ ASK = [{"role": "user", "content": "Umbrella?"}]
 def recite(folder, script, template, special, **settings):
     """Edit the tables so that a line break starts the script, and each token calls for the next."""
     tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens([AddedToken(each, special=special and each in MARKERS) for each in script])
+    tokenizer.add_tokens([AddedToken(word, special=special and word in MARKERS) for word in script])
     tokenizer.chat_template = template
     # As SentencePiece does, it drops the space at the start of a text.
     steps = [decoders.ByteLevel(), decoders.Strip(" ", 1, 0)]
@@ -106,7 +106,7 @@ def tokenizers(server, new_adapter):
 
 def gist(choice):
     message = choice.message
-    calls = [(each.function.name, each.function.arguments) for each in message.tool_calls or ()]
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
     thinking = getattr(message, "reasoning", None)
     assert getattr(message, "reasoning_content", None) == thinking
     return thinking, message.content or None, calls, choice.finish_reason
@@ -133,7 +133,7 @@ SPOKEN = "\n\nLet me look.<tool_call>" + "".join(CALL) + "</tool_call>"
 
 
 def assert_valid(calls):
-    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
     assert calls
     for name, arguments in calls:
         jsonschema.validate(json.loads(arguments), schemas[name])
@@ -202,7 +202,9 @@ def test_required_may_make_several_calls_each_with_its_own_id(server, chat):
     )
     ids = [call.id for call in reply.choices[0].message.tool_calls]
     assert len(set(ids)) == len(ids) > 1
-    assert all(len(each) == 9 and each.isalnum() for each in ids)  # As Mistral's templates ask.
+    assert all(
+        len(call_id) == 9 and call_id.isalnum() for call_id in ids
+    )  # As Mistral's templates ask.
 
 
 @pytest.mark.parametrize("model", ["qwen", "special", "llama"])

@@ -99,10 +99,10 @@ def test_a_large_reply_is_written_in_slices_that_join_to_the_same_json(server, b
     for choice in choices:
         ranked, echoed = choice["prompt_logprobs"][1:], choice["logprobs"]
         pairs = zip(ranked, prompt[1:], strict=True)
-        assert [each[str(token)]["logprob"] for each, token in pairs] == wanted
+        assert [position[str(token)]["logprob"] for position, token in pairs] == wanted
         assert echoed["token_logprobs"][1:] == wanted
-        assert {len(each) for each in ranked} <= {20, 21}
-        assert {len(each) for each in echoed["top_logprobs"][1:]} <= {3, 4}
+        assert {len(position) for position in ranked} <= {20, 21}
+        assert {len(position) for position in echoed["top_logprobs"][1:]} <= {3, 4}
 
 
 def test_stop_reason_names_the_stop_and_its_text_can_be_kept(complete):
@@ -116,10 +116,10 @@ def test_stop_reason_names_the_stop_and_its_text_can_be_kept(complete):
 
 def test_tokens_can_be_named_by_id(complete, chat):
     choice = complete(logprobs=1, return_tokens_as_token_ids=True)
-    assert choice.logprobs.tokens == [f"token_id:{each}" for each in choice.token_ids]
+    assert choice.logprobs.tokens == [f"token_id:{token}" for token in choice.token_ids]
     (choice,) = chat(logprobs=True, top_logprobs=1, return_tokens_as_token_ids=True).choices
-    names = [each.top_logprobs[0].token for each in choice.logprobs.content]
-    assert names == [f"token_id:{each}" for each in choice.token_ids]
+    names = [score.top_logprobs[0].token for score in choice.logprobs.content]
+    assert names == [f"token_id:{token}" for token in choice.token_ids]
 
 
 def test_tokens_and_words_can_be_ruled_out(complete, tokenizer):
@@ -151,7 +151,7 @@ def test_request_id_ends_the_replys_id(chat):
 
 
 @pytest.fixture(scope="module")
-def own(server, new_adapter):
+def added_tokenizer(server, new_adapter):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<ask>"]})
     tokenizer.chat_template = "{% for m in messages %}<ask>{{ m.content }}{{ mood }}{% endfor %}"
@@ -170,7 +170,7 @@ def through(request, server):
         url = server.openai.base_url
         async with openai.AsyncOpenAI(base_url=url, api_key="unused", http_client=http) as client:
             result = await use(client)
-            return [each async for each in result] if hasattr(result, "__aiter__") else result
+            return [item async for item in result] if hasattr(result, "__aiter__") else result
 
     def with_sync(use):
         result = use(server.openai)
@@ -189,24 +189,24 @@ def call(server, through):
     return send
 
 
-def test_client_generates_and_lists(through, own):
+def test_client_generates_and_lists(through, added_tokenizer):
     fields = {"model": "team/own", "max_tokens": 8, "temperature": 0}
     whole = through(lambda c: c.completions.create(prompt=TEXT, **fields))
     chunks = through(lambda c: c.completions.create(prompt=TEXT, stream=True, **fields))
-    assert "".join(each.choices[0].text for each in chunks) == whole.choices[0].text != ""
+    assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text != ""
     whole = through(lambda c: c.chat.completions.create(messages=ASK, **fields))
     options = {"include_usage": True, "continuous_usage_stats": True}
     fields |= {"stream": True, "stream_options": options}
     *chunks, last = through(lambda c: c.chat.completions.create(messages=ASK, **fields))
     assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
-    counts = [each.usage.completion_tokens for each in chunks]
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
     assert counts == sorted(set(counts)) and counts[-1] == last.usage.completion_tokens
     card = through(lambda client: client.models.retrieve("team/own"))
     assert card.id == "team/own" and card in through(lambda client: client.models.list())
 
 
-def test_client_tokenizes_with_the_models_own_tokenizer(call, own, tokenizer):
-    for model, oracle in {None: tokenizer, "first": tokenizer, "team/own": own}.items():
+def test_client_tokenizes_with_the_models_own_tokenizer(call, added_tokenizer, tokenizer):
+    for model, oracle in {None: tokenizer, "first": tokenizer, "team/own": added_tokenizer}.items():
         ids = oracle.encode("<ask>é ☃")
         found = call("post", "/tokenize", model=model, prompt="<ask>é ☃", return_token_strs=True)
         pieces = oracle.convert_ids_to_tokens(ids)
@@ -244,7 +244,7 @@ def test_client_loads_and_unloads_and_probes(call, new_adapter):
         ("/tokenize", {"prompt": "a", "messages": ASK}),
         ("/tokenize", {"prompt": "\ud800"}),
         ("/tokenize", {"messages": ASK, "chat_template": "{{ 1 }}"}),
-        *(("/detokenize", {"tokens": [each]}) for each in (-1, tiny.VOCAB_SIZE, 10**30, "a")),
+        *(("/detokenize", {"tokens": [token]}) for token in (-1, tiny.VOCAB_SIZE, 10**30, "a")),
     ],
 )
 def test_what_cannot_be_tokenized_is_400(server, path, body):

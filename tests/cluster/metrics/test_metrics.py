@@ -24,10 +24,12 @@ def samples(counts, names=True):
 
 
 def requests(counts, names=True):
-    own = (
-        each for each in samples(counts, names) if each.name == "lorafleet_adapter_requests_total"
+    found = (
+        sample
+        for sample in samples(counts, names)
+        if sample.name == "lorafleet_adapter_requests_total"
     )
-    return {each.labels["adapter"]: each.value for each in own}
+    return {sample.labels["adapter"]: sample.value for sample in found}
 
 
 def test_thousands_of_adapters_add_no_series_and_a_busy_newcomer_gets_its_own():

@@ -63,7 +63,7 @@ WORDS = st.lists(st.sampled_from(["▁", "▁▁", "▁a", "b", "\n", "é", "你
 @example([], [SPECIAL, "▁", "▁a"], True)
 def test_a_sentencepiece_stream_is_the_text_that_follows_its_prompt(prompt, answer, skip):
     core, prompt, answer = sentencepiece(), ids(*prompt), ids(*answer)
-    before, whole = (core.decode(each, skip) for each in (prompt, prompt + answer))
+    before, whole = (core.decode(tokens, skip) for tokens in (prompt, prompt + answer))
     assert before + "".join(stream(core, prompt, answer, skip)) == whole
 
 

@@ -105,17 +105,17 @@ values = st.recursive(
 @given(st.lists(st.dictionaries(texts, values, max_size=2), min_size=1, max_size=3), st.data())
 def test_calls_come_back_whatever_their_arguments_hold(calls, data):
     form, forced = data.draw(st.sampled_from([HERMES, LLAMA])), data.draw(st.booleans())
-    written = [json.dumps({"name": "f", form.arguments_key: each}) for each in calls]
-    text = "\n".join(f"{form.opener}\n{each}\n{form.closer}" for each in written)
-    wanted = [p for each in calls for p in (("name", "f"), ("arguments", json.dumps(each)))]
+    written = [json.dumps({"name": "f", form.arguments_key: call}) for call in calls]
+    text = "\n".join(f"{form.opener}\n{call}\n{form.closer}" for call in written)
+    wanted = [p for call in calls for p in (("name", "f"), ("arguments", json.dumps(call)))]
     assert parse(text, answer("never", form), data.draw(cuts), forced) == wanted
 
 
 @pytest.mark.fuzz
 @given(st.sampled_from([HERMES, LLAMA]), json_values, json_values, st.none() | damages, cuts)
 def test_whatever_comes_out_as_a_call_has_a_name_and_an_object(form, name, arguments, damage, at):
-    written = [{"name": each, form.arguments_key: arguments} for each in (name, "f")]
-    text = "".join(f"{form.opener}{json.dumps(each)}{form.closer}" for each in written)
+    written = [{"name": given_name, form.arguments_key: arguments} for given_name in (name, "f")]
+    text = "".join(f"{form.opener}{json.dumps(call)}{form.closer}" for call in written)
     text = damage.to(text.encode()).decode(errors="replace") if damage else text
     pieces = parse(text, answer("never", form), at)
     for (kind, part), following in pairwise([*pieces, None]):
@@ -166,7 +166,7 @@ def test_calls_are_read_as_models_write_them(form, text, wanted):
         (LLAMA, '{"name": "f"}'),
         (LLAMA, "<|python_tag|>print({1})"),
     ],
-    ids=lambda each: each[:60] if isinstance(each, str) else "",
+    ids=lambda case: case[:60] if isinstance(case, str) else "",
 )
 def test_malformed_call_stays_content(form, text):
     assert parse(text, answer("never", form)) == [("content", text)]
