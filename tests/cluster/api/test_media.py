@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import ssl
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -116,6 +117,15 @@ def test_only_allowed_hosts_are_asked_even_through_redirects():
             with pytest.raises(RequestError, match=cause):
                 files(image(url), hosts=hosts)
         assert never_asked == []
+
+
+def test_the_trusted_certificates_are_not_loaded_for_each_url(monkeypatch):
+    with hosting() as (host, _):
+        photo = image(f"http://{host}/photo")
+        files(photo, hosts=[host])
+        loads = []
+        monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *_: loads.append(1))
+        assert files(photo, photo, hosts=[host]) == (PNG, PNG) and not loads
 
 
 def test_a_download_is_limited_in_size_and_time(monkeypatch):
