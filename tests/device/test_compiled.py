@@ -22,7 +22,7 @@ OTHER_KERNELS |= {"join_splits", "reorder"}
 
 @pytest.fixture(
     scope="module",
-    params=[("sm_90", "gfx942"), pytest.param(("sm_80", "sm_100"), marks=pytest.mark.exhaustive)],
+    params=[("sm_90",), pytest.param(("gfx942", "sm_80", "sm_100"), marks=pytest.mark.exhaustive)],
     ids=" and ".join,
 )
 def targets(request):
@@ -31,6 +31,8 @@ def targets(request):
 
 @pytest.fixture(scope="module")
 def compiled(targets):
+    """The facts that tests/support/compiling.py prints, one dict for each compiled kernel."""
+
     def run(target):
         path = os.pathsep.join([str(ROOT), *sys.path])
         env = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": path}
@@ -38,8 +40,7 @@ def compiled(targets):
         return [json.loads(line) for line in output.splitlines()]
 
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, targets)
-    return first + second
+        return [kernel for kernels in pool.map(run, targets) for kernel in kernels]
 
 
 def test_every_kernel_compiles_in_every_type(compiled, targets):
@@ -52,13 +53,15 @@ def test_matrix_kernels_use_tensor_cores_unless_those_would_round_float32(compil
     def expected(kernel):
         return kernel["dtype"] != "float32" or kernel["target"] == "gfx942"
 
-    matrix_kernels = [each for each in compiled if each["kernel"] in MATRIX_KERNELS]
-    assert [each for each in matrix_kernels if each["tensor_cores"] != expected(each)] == []
+    matrix_kernels = [kernel for kernel in compiled if kernel["kernel"] in MATRIX_KERNELS]
+    assert [k for k in matrix_kernels if k["tensor_cores"] != expected(k)] == []
 
 
 def test_nothing_spills_registers(compiled):
-    assert [each for each in compiled if each["spilled"]] == []
+    assert [kernel for kernel in compiled if kernel["spilled"]] == []
 
 
 def test_shared_memory_fits_the_device(compiled):
-    assert [each for each in compiled if each["shared"] > SHARED_KIB[each["target"]] * 1024] == []
+    assert [
+        kernel for kernel in compiled if kernel["shared"] > SHARED_KIB[kernel["target"]] * 1024
+    ] == []

@@ -11,12 +11,16 @@ ADAPTERS = {
     "table-dora": {"target_modules": ["v_proj", *tiny.TABLES], "use_dora": True},
     "tables": {"modules_to_save": tiny.TABLES, "vocab_size": GROWN},
     "rows": {"trainable_token_indices": {"embed_tokens": [9, 5], "lm_head": [200]}},
+    "experts": {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]},
 }
 GEMMA = {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 20}
 MODELS = {
-    "qwen2": ({"tie_word_embeddings": False}, ADAPTERS),
+    "qwen2": ({"tie_word_embeddings": False}, ["dora", "table-dora", "tables", "rows"]),
     "gemma2": (GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, ["dora"]),
-    "qwen3_moe": ({"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24}, []),
+    "qwen3_moe": (
+        {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
+        ["experts"],
+    ),
 }
 
 

@@ -14,10 +14,7 @@ from kernel_cases import (
     open_backend,
     weight,
 )
-from transformers import Qwen3MoeConfig
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from benchmarks.random_model import packed
 from lorafleet.kernels.batch import Batch
 from lorafleet.kernels.interface import Experts, Part, Routing
 from lorafleet.kernels.weights import AdapterWeights, StackedUpdate, Update, stack_updates
@@ -30,9 +27,9 @@ MIXED = [-1] * 3 + [0] * 90 + [1] * 12 + [2] * 9 + [3] + [-1] + [1] * 4
 FEW = [-1] + [0] * 5 + [1] * 5 + [2] * 5 + [3]
 
 PACKED = {
-    "act-order": partial(packed, code="int4", group=32, zeros=True, shuffled=True),
-    "fp8": partial(packed, code="fp8", group=9999),
-    "nf4": partial(packed, code="table4", group=64),
+    "act-order": {"code": "int4", "group": 32, "zeros": True, "shuffled": True},
+    "fp8": {"code": "fp8", "group": 9999},
+    "nf4": {"code": "table4", "group": 64},
 }
 
 
@@ -47,7 +44,7 @@ def inputs(tokens):
 
 
 def adapters():
-    """One that adapts every expert alike, two with something else for each, and one with none."""
+    """Four adapters: one on every expert alike, two that differ by expert, and an empty one."""
 
     def everywhere(outputs, inputs):
         a = weight(COUNT * 3, inputs, "bfloat16").unflatten(0, (COUNT, 3))
@@ -92,7 +89,8 @@ def adapted_layer(form):
 
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_the_reference_equals_transformers_with_each_adapter_merged(renormalize):
-    config = Qwen3MoeConfig(
+    qwen = pytest.importorskip("transformers.models.qwen3_moe.modeling_qwen3_moe")
+    config = qwen.Qwen3MoeConfig(
         hidden_size=HIDDEN,
         moe_intermediate_size=SIZE,
         num_experts=COUNT,
@@ -100,7 +98,7 @@ def test_the_reference_equals_transformers_with_each_adapter_merged(renormalize)
         norm_topk_prob=renormalize,
         experts_implementation="eager",
     )
-    block = Qwen3MoeSparseMoeBlock(config).requires_grad_(False)
+    block = qwen.Qwen3MoeSparseMoeBlock(config).requires_grad_(False)
     stacks, adapter, x = stacks_of(weight), adapters()[0], torch.randn(9, HIDDEN)
     merged = {}
     for site, (stack,) in adapter.expert_updates.items():
@@ -139,9 +137,11 @@ def test_mixed_adapters_on_biased_experts_match_the_reference(pair):
 @pytest.mark.parametrize("name", PACKED)
 def test_experts_in_a_checkpoints_format_match_the_reference(pair, name):
     """Each expert has an act-order of its own."""
+    packed = pytest.importorskip("benchmarks.random_model", exc_type=ModuleNotFoundError).packed
+    stacks = stacks_of(partial(packed, **PACKED[name]))
     x, scores = inputs(3)
     x = x / (100 if name == "fp8" else 2)
-    run = partial(mix, x=x, scores=scores, stacks=stacks_of(PACKED[name]), slots=[-1] * 3)
+    run = partial(mix, x=x, scores=scores, stacks=stacks, slots=[-1] * 3)
     pair.agree(run, "int4" if name == "act-order" else "float32")
 
 

@@ -1,6 +1,6 @@
 """Compiles what the back end launches for GPUs that are not here, and prints a JSON line for each.
 
-It is a program of its own, since Triton decides at import whether to interpret.
+This is a program of its own, since Triton decides at import whether to interpret.
 """
 
 import json
@@ -13,6 +13,7 @@ from itertools import product
 import torch
 import triton
 from devices import Meta
+from kernel_cases import Chunk, batch_of
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.random_model import FORMATS, MISTRAL_7B, RandomBase
@@ -32,20 +33,24 @@ TARGETS = {
 MISTRAL = MISTRAL_7B | {"num_hidden_layers": 1, "intermediate_size": 1024, "vocab_size": 1024}
 GEMMA = MISTRAL | {"model_type": "gemma2", "hidden_size": 3584, "head_dim": 256}
 GEMMA |= {"num_attention_heads": 16, "sliding_window": 4096}
+EXPERTS = MISTRAL | {"model_type": "qwen3_moe", "num_experts": 16, "num_experts_per_tok": 1}
+EXPERTS |= {"moe_intermediate_size": 1024, "head_dim": 128}
 MODELS = [
     *((MISTRAL, form, "bfloat16") for form in FORMATS),
     (GEMMA, "dense", "bfloat16"),
+    (EXPERTS, "dense", "bfloat16"),
     (MISTRAL, "gptq-4", "float16"),
     (MISTRAL, "gptq-4", "float32"),
 ]
 
 
 class Compiler(Meta):
-    """Also stands in for Triton's driver."""
+    """A device that compiles each launch and runs none. It also stands in for Triton's driver."""
 
     ready = False
 
     def __init__(self, name):
+        super().__init__()
         self.name, self.target, self.seen = name, TARGETS[name], set()
 
     def get_current_target(self):
@@ -99,15 +104,17 @@ def amd(asm):
 
 
 def compile_step(device, base, dtype):
-    """Recording goes through every shape of step, as it does when a replica starts."""
+    """Start as a replica does, and then check that the head and the experts compile no more."""
     backend = TritonBackend(device, dtype, 1, len(base.layout.sites), 2048, 32)
     decoder = Decoder(base, backend, "none", 2048, Parallelism().shard(base.spec, 0), None)
     groups = len(decoder.kv_groups.windows)
-    decoder.bind(4096, torch.zeros(groups, 4096, dtype=torch.int32, device=backend.device))
+    block_tables = torch.zeros(groups, 4096, dtype=torch.int32, device=backend.device)
+    forward = decoder.bind(4096, block_tables)
     device.ready = True
-    backend.install(0, backend.pack_adapter(base.adapter(16, ["head"])))
+    backend.install(0, backend.pack_adapter(base.adapter(16, ["head", "expert_up"])))
     for rows in (2, 40, 128):
         decoder.logits(Batch([-1] + [0] * (rows - 1)), list(range(rows)))
+        forward(batch_of([Chunk([0], 0, [0]), Chunk([0] * (rows - 1), 0, range(1, 9), slot=0)]))
     device.ready = False
 
 
