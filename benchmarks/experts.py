@@ -30,11 +30,13 @@ from lorafleet.worker.options import GenerationOptions
 
 from . import machine
 from .in_process import Driver
+from .servers import CONTEXT
 
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE = 2048, 32, 4, 128
 EXPERTS, CHOSEN, EXPERT_SIZE = 128, 8, 768
 LAYERS, VOCAB_SIZE = 4, 2048
 STREAMS, LORA_RANK, PROMPT_TOKENS = 16, 8, 4
+MOST_TOKENS = CONTEXT - PROMPT_TOKENS
 
 CONFIG = {
     "model_type": "qwen3_moe",
@@ -197,11 +199,15 @@ class CountingBackend(CpuBackend):
 
 def decode(driver: Driver, models: list[str], steps: int) -> list[tuple[float, int]]:
     """Run one stream for each of `models`, and return the seconds and bytes of decoding steps."""
+    for model in set(models) - {"base"}:  # Load each adapter, so that all streams start together.
+        driver.add(model, [0], 1)
+        while not driver.step():
+            pass
     requests = []
     for seed, model in enumerate(models):
         prompt = random.Random(seed).choices(range(VOCAB_SIZE), k=PROMPT_TOKENS)
-        requests.append(driver.add(model, prompt, steps + 400, GenerationOptions(seed=seed)))
-    while len(driver.step()) < len(models):  # Adapters load, and prompts are read.
+        requests.append(driver.add(model, prompt, MOST_TOKENS, GenerationOptions(seed=seed)))
+    while len(driver.step()) < len(models):
         pass
     pair_bytes = adapter_bytes() * sum(model != "base" for model in models)
     measured = []
@@ -216,30 +222,27 @@ def decode(driver: Driver, models: list[str], steps: int) -> list[tuple[float, i
     return measured
 
 
-def measure(model: Path, adapters: list[Path], ceiling: float, steps: int) -> None:
-    """Print the table's rows for one checkpoint."""
+def measure(model: Path, adapters: list[Path], steps: int) -> dict[str, list[tuple[float, int]]]:
+    """Load one checkpoint, and return what `decode` measures for each kind of batch."""
     with patch.object(select, "CpuBackend", CountingBackend):
         driver = Driver(model, "none", adapters)
     names = [folder.name for folder in adapters]
-    scenarios = {
-        "1 stream, base": ["base"],
-        "1 stream, adapter": names[:1],
-        f"{STREAMS} streams, base": ["base"] * STREAMS,
-        f"{STREAMS} streams, {STREAMS} adapters": names,
+    measured = {
+        "1 stream, base": decode(driver, ["base"], 4 * steps),
+        "1 stream, adapter": decode(driver, names[:1], 4 * steps),
+        f"{STREAMS} streams, base": decode(driver, ["base"] * STREAMS, steps),
+        f"{STREAMS} streams, {STREAMS} adapters": decode(driver, names, steps),
     }
-    for name, models in scenarios.items():
-        measured = decode(driver, models, steps if len(models) > 1 else 4 * steps)
-        seconds, size = (statistics.median(column) for column in zip(*measured, strict=True))
-        shares = [read / took / ceiling for took, read in measured]
-        print_row(
-            model.name,
-            name,
-            f"{size / 1e6:.0f}",
-            f"{seconds * 1e3:.2f}",
-            f"{statistics.median(shares):.0%}",
-            f"{max(shares):.0%}",
-        )
     driver.close()
+    return measured
+
+
+def read_ceiling(workdir: Path) -> float:
+    """The bytes that all cores can read in a second."""
+    ceilings = machine.ceilings(workdir)
+    if ceilings is None:
+        raise SystemExit("The memory's ceiling is measured only on processors with AVX2.")
+    return ceilings.bytes_read
 
 
 def print_row(*cells: str) -> None:
@@ -253,6 +256,8 @@ def main() -> None:
     add("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="default: both")
     add("--steps", type=int, default=40, help="timed with 16 streams, and 4 times as many with 1")
     args = parser.parse_args()
+    if not 0 < 4 * args.steps < MOST_TOKENS:
+        parser.error(f"--steps must be from 1 to {(MOST_TOKENS - 1) // 4}")
     folder = args.workdir.resolve() / "experts"
     adapters = [folder / "adapters" / f"adapter-{number}" for number in range(STREAMS)]
     if not adapters[0].exists():
@@ -261,15 +266,22 @@ def main() -> None:
         if not (folder / form / "config.json").exists():
             write_model(folder / form, form)
 
-    ceilings = machine.ceilings(folder)
-    if ceilings is None:
-        parser.exit(1, "The memory's ceiling is measured only on processors with AVX2.\n")
-    print(f"{machine.describe()}: reads {ceilings.bytes_read / 1e9:.1f} GB/s\n")
-    print_row("Weights", "Batch", "MB a step", "ms a step", "Of the ceiling, median", "Best step")
-    print_row(*["---"] * 6)
+    # The ceiling is the highest of several, so that a slow moment cannot flatter the shares.
+    ceiling, results = read_ceiling(folder), {}
     for form in args.formats:  # Each has a process of its own, so that its memory is returned.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            pool.submit(measure, folder / form, adapters, ceilings.bytes_read, args.steps).result()
+            results[form] = pool.submit(measure, folder / form, adapters, args.steps).result()
+        ceiling = max(ceiling, read_ceiling(folder))
+
+    print(f"{machine.describe()}: reads {ceiling / 1e9:.1f} GB/s\n")
+    print_row("Weights", "Batch", "MB a step", "ms a step", "Of the ceiling, median", "Best step")
+    print_row(*["---"] * 6)
+    for form, batches in results.items():
+        for name, measured in batches.items():
+            seconds, size = (statistics.median(column) for column in zip(*measured, strict=True))
+            shares = [read / took / ceiling for took, read in measured]
+            cost = f"{size / 1e6:.0f}", f"{seconds * 1e3:.2f}"
+            print_row(form, name, *cost, f"{statistics.median(shares):.0%}", f"{max(shares):.0%}")
 
 
 if __name__ == "__main__":
