@@ -1,7 +1,7 @@
 """Memory and decoding speed of each checkpoint format, beside --quantization of the same width.
 
 Each engine runs in a new process, with no HTTP. Memory is what that process gains by loading the
-model, before any KV page is touched. Needs Linux.
+model, before any KV page is touched.
 """
 
 import argparse
@@ -42,11 +42,13 @@ MB = 10**6
 
 @dataclass(frozen=True)
 class Figures:
+    """What one engine measured. Memory is in bytes."""
+
     resident: list[int]
-    """For each rank."""
+    """The memory that each rank gained by loading the model."""
     peak: int
     tokens_per_second: list[float]
-    """With 1 stream, and with 16."""
+    """The decoding speed with 1 stream, and with 16."""
 
 
 def _memory(field: str, pid: int | str = "self") -> int:
@@ -89,10 +91,10 @@ def _measure(model: Path, fields: dict[str, Any]) -> Figures:
         settings = EngineSettings(threads=threads, max_model_len=512, **fields)
         idle = _memory("VmRSS")
         engine = Engine(
-            BaseCheckpoint(model), settings, start_rank=lambda each: other.submit(follow, each)
+            BaseCheckpoint(model), settings, start_rank=lambda rank: other.submit(follow, rank)
         )
         peak, pids = _memory("VmHWM") - idle, [os.getpid(), *engine.status().rank_pids]
-        resident = [_memory("RssAnon", pid) - own for pid, own in zip(pids, before, strict=True)]
+        resident = [_memory("RssAnon", pid) - old for pid, old in zip(pids, before, strict=True)]
         speeds = [_decode(engine, streams, 64) for streams in (1, 16)]
         engine.close()
     return Figures(resident, peak, speeds)
@@ -118,10 +120,13 @@ def main() -> None:
     _row("Weights", "Disk, MB", "Resident, MB", "Peak, MB", "1 stream, tokens/s", "16 streams")
     _row(*["---"] * 6)
     for bits in (4, 8):
-        own = measure(model, quantization=f"int{bits}")
-        memory = (f"{each / MB:.0f}" for each in (own.resident[0], own.peak))
+        plain = measure(model, quantization=f"int{bits}")
+        memory = (f"{size / MB:.0f}" for size in (plain.resident[0], plain.peak))
         _row(
-            f"`--quantization int{bits}`", "", *memory, *(f"{x:.0f}" for x in own.tokens_per_second)
+            f"`--quantization int{bits}`",
+            "",
+            *memory,
+            *(f"{x:.0f}" for x in plain.tokens_per_second),
         )
         for name, format_ in FORMATS.items():
             if format_.bits != bits:
@@ -130,7 +135,7 @@ def main() -> None:
             disk = (quantizers.write(model, packed, format_) / "model.safetensors").stat().st_size
             got = measure(packed)
             resident = f"{got.resident[0] / MB:.0f} ({got.resident[0] / disk:.2f})"
-            pairs = zip(got.tokens_per_second, own.tokens_per_second, strict=True)
+            pairs = zip(got.tokens_per_second, plain.tokens_per_second, strict=True)
             speeds = (f"{speed:.0f} ({speed / ours:.2f})" for speed, ours in pairs)
             _row(name, f"{disk / MB:.0f}", resident, f"{got.peak / MB:.0f}", *speeds)
 
@@ -141,7 +146,7 @@ def main() -> None:
     _row(*["---"] * 4)
     for name, ranks in {"1": (1, 1), "2, tensor": (2, 1), "2, pipeline": (1, 2)}.items():
         got = measure(packed, parallelism=Parallelism(*ranks))
-        resident = ", ".join(f"{each / MB:.0f}" for each in got.resident)
+        resident = ", ".join(f"{size / MB:.0f}" for size in got.resident)
         _row(name, resident, *(f"{speed:.0f}" for speed in got.tokens_per_second))
     shutil.rmtree(packed)
 

@@ -37,11 +37,18 @@ class Watched(TritonBackend):
     def project(self, x, parts, batch, out):
         for weight in (part.weight for part in parts):
             held = (weight.codes, weight.scales, weight.zeros)
-            self.weight_bytes += sum(each.nbytes for each in held if each is not None)
+            self.weight_bytes += sum(array.nbytes for array in held if array is not None)
         super().project(x, parts, batch, out)
 
 
+def call_all(calls):
+    for call in calls:
+        call()
+
+
 class Bench:
+    """A decoder on a device, with `clients` sequences that have `context` tokens each."""
+
     def __init__(self, device, base, clients, context, repeats):
         self.device, self.base, self.repeats = device, base, repeats
         self.clients, self.context = clients, context
@@ -83,7 +90,7 @@ class Bench:
         return self.clients / self.seconds(partial(self.step, self.batch(slots)))
 
     def install(self, adapter):
-        """Every slot gets its own copy on the device."""
+        """Put a copy of the adapter in every slot."""
         packed = self.backend.pack_adapter(adapter)
         for slot in range(self.clients):
             self.backend.install(slot, packed)
@@ -99,8 +106,8 @@ class Bench:
         with patch.object(self.device, "launch", keep):
             self.backend.eager(batch)
         return {
-            name: self.seconds(self.device.capture(lambda own=own: [each() for each in own]))
-            for name, own in launches.items()
+            name: self.seconds(self.device.capture(partial(call_all, calls)))
+            for name, calls in launches.items()
         }
 
     def least_bytes(self, adapter):
@@ -112,8 +119,8 @@ class Bench:
         keys = attention.kv_heads * attention.head_size
         return {
             "multiply": self.backend.weight_bytes,
-            "shrink": self.clients * sum(each.a.nbytes for each in updates),
-            "expand": self.clients * sum(each.b.nbytes for each in updates),
+            "shrink": self.clients * sum(update.a.nbytes for update in updates),
+            "expand": self.clients * sum(update.b.nbytes for update in updates),
             "attend_pages": rows * 2 * keys * self.context,
             "write_pages": rows * 4 * keys,
             "normalize_rows": rows * 8 * spec.hidden_size,
@@ -129,7 +136,8 @@ def report(bench, lora_rank, copy_bytes=2**30):
     print(f"{bench.device.name}: a copy moves {peak / 1e9:.0f} GB/s, which counts as the peak")
     print(f"{clients} sequences of {bench.context} tokens, base only: {base_only:.0f} tokens/s")
     for name, roles in TARGETS.items():
-        bench.install(adapter := bench.base.adapter(lora_rank, roles))
+        adapter = bench.base.adapter(lora_rank, roles)
+        bench.install(adapter)
         share = bench.throughput(range(clients)) / base_only
         print(f"{clients} distinct rank-{lora_rank} adapters on {name}: {share:.1%} of that")
     seconds, sizes = bench.kernel_seconds(bench.batch(range(clients))), bench.least_bytes(adapter)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Ceilings(NamedTuple):
-    """For a second, on all cores."""
+    """The most that all cores together can do in a second."""
 
     bytes_read: float
     int8_products: float
@@ -18,21 +18,22 @@ class Ceilings(NamedTuple):
 
 
 def ceilings(workdir: Path) -> Ceilings | None:
-    """None on a processor without AVX2."""
+    """Build and run limits.c in `workdir`. Returns None on a processor without AVX2."""
     if not has("avx2"):
         return None
     program, source = workdir / "limits", Path(__file__).with_name("limits.c")
     subprocess.run(["cc", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
     figures = re.findall(r"([\d.]+) G", subprocess.check_output(program, text=True))
-    return Ceilings(*(1e9 * float(each) for each in figures))
+    return Ceilings(*(1e9 * float(figure) for figure in figures))
 
 
 def has(flag: str) -> bool:
+    """Whether the processor has a flag of /proc/cpuinfo."""
     return flag in _facts().get("flags", "").split()
 
 
 def describe() -> str:
-    """Virtual machines blur the processor's name, so its family and model follow."""
+    """The processor's name, with its family and model, since virtual machines blur the name."""
     name = platform.processor() or platform.machine()
     with suppress(KeyError):
         name = "{model name} (family {cpu family}, model {model})".format_map(_facts())

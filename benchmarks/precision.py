@@ -43,11 +43,13 @@ def write_adapter(base: Path, folder: Path) -> None:
 def computed(
     base: Path, adapter: Path | None, ids: torch.Tensor, dtype: torch.dtype
 ) -> torch.Tensor:
+    """The log-probabilities of the passages, from transformers and PEFT."""
     model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
     return scores(PeftModel.from_pretrained(model, adapter) if adapter else model, ids)
 
 
 def served(base: Path, adapter: Path, ids: torch.Tensor, settings: dict[str, Any]) -> torch.Tensor:
+    """The log-probabilities of the passages, from lorafleet."""
     with LLM(base, {"tuned": adapter}, max_model_len=2 * LENGTH, **settings) as llm:
         answers = llm.generate(ids.tolist(), "tuned", max_tokens=1, prompt_logprobs=True)
     return torch.tensor([(answer.prompt_logprobs or [])[1:] for answer in answers]).flatten()

@@ -32,6 +32,7 @@ FORMATS = {
 
 
 def packed(outputs, inputs, code, group, zeros=False, shuffled=False, scale_type=torch.float16):
+    """A QuantizedWeight of random codes. `shuffled` gives it an act-order."""
     levels = 16 if code.endswith("4") else 256
     codes = torch.randint(levels, (outputs, inputs), dtype=torch.uint8)
     if code == "fp8":
@@ -50,7 +51,7 @@ def dense(outputs, inputs):
 
 
 class RandomBase(BaseCheckpoint):
-    """Modules of one shape share their values on the host, but each is packed by itself."""
+    """A base with no files. Modules of one shape share their values until they are packed."""
 
     def __init__(self, config, form="dense"):
         self.spec, self.tied = read_spec(config), False
@@ -72,7 +73,8 @@ class RandomBase(BaseCheckpoint):
                 continue
             outputs, inputs = site.spec.shape
             a, b = dense(lora_rank, inputs), dense(outputs, lora_rank)
-            if count := site.spec.experts:
+            count = site.spec.experts
+            if count:
                 a, b = a.expand(count, -1, -1), b.expand(count, -1, -1)
                 stacks[site.number] = (StackedUpdate(tuple(range(count)), a, b),)
             else:

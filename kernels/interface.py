@@ -2,6 +2,10 @@
 
 Ops write into buffers that the caller owns. A buffer may have more rows than the batch has tokens,
 and only the first `len(batch)` count. So a step can be recorded once and replayed for any batch.
+
+A site is the number that the model gives to one of its weights, and a slot holds one installed
+adapter. Each op looks up what the token's slot does at the weight's site while it runs, so a
+recording stays valid when adapters come and go.
 """
 
 from abc import ABC, abstractmethod
@@ -22,6 +26,7 @@ from .weights import AdapterWeights, DType, Table, Weight
 Activation = Literal["silu", "gelu_tanh"]
 
 ALL_IDS = range(2**31 - 1)
+"""Every token id: what `embed` covers unless ranks share the vocabulary."""
 
 M = TypeVar("M")  # A back end's packed matrix.
 A = TypeVar("A")  # A back end's packed adapter.
@@ -75,6 +80,8 @@ class Experts(Generic[M]):
 
 @dataclass(frozen=True)
 class Norm:
+    """An RMSNorm. An adapter may replace its weight."""
+
     weight: Tensor
     site: int
     epsilon: float
@@ -82,12 +89,17 @@ class Norm:
 
 @dataclass(frozen=True)
 class Attention:
+    """The shape and options of one layer's attention, on one rank."""
+
     heads: int
     kv_heads: int
     head_size: int
     scale: float
+    """The factor of q @ K.T."""
     window: int | None = None
+    """The most tokens that a query sees, itself included, in a sliding-window layer."""
     soft_cap: float | None = None
+    """The c with which scores become c * tanh(score / c)."""
 
 
 @dataclass(frozen=True)
@@ -104,9 +116,11 @@ class PagedCache:
 
 
 class Backend(ABC, Generic[M, A]):
+    """One way to run a model's ops. It packs weights, holds the slots, and records steps."""
+
     name: str
     device = torch.device("cpu")
-    """Where buffers are, and where norms, biases and frequencies must be."""
+    """The device on which buffers are, and on which norms, biases and frequencies must be."""
     queues = False
     """Whether ops and copies into slots return before they have run. Then only `download` waits."""
 
@@ -122,17 +136,19 @@ class Backend(ABC, Generic[M, A]):
         return cores
 
     def free_bytes(self) -> int | None:
-        """On the device. None where it has no memory of its own."""
+        """The device's free memory, or None where it has no memory of its own."""
         return None
 
     def buffer(self, rows: int, width: int, exact: bool = False) -> Tensor:
-        """For activations, in the type that the back end computes in, or in float32 if `exact`."""
+        """A zeroed buffer for activations, in the back end's type, or in float32 if `exact`."""
         return torch.zeros(rows, width)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
+        """Put values on the device, without waiting. On the CPU the result shares their memory."""
         return torch.from_numpy(values)
 
     def download(self, values: Tensor) -> NDArray[Any]:
+        """Bring values to the host, once every op before this call has run."""
         return values.numpy()
 
     # Weights. Packing is safe on any thread, beside a running step.
@@ -149,7 +165,8 @@ class Backend(ABC, Generic[M, A]):
         return tuple(self.pack(weight) for weight in weights)
 
     @abstractmethod
-    def pack_adapter(self, weights: AdapterWeights) -> A: ...
+    def pack_adapter(self, weights: AdapterWeights) -> A:
+        """Lay out an adapter in host memory, ready for `install`."""
 
     def _shared(self, table: Table, pack: Callable[[Tensor], M]) -> M:
         """Return the one packed copy of a table, which lives while any adapter holds it."""
@@ -174,25 +191,24 @@ class Backend(ABC, Generic[M, A]):
         """The size of one KV page of one layer."""
 
     @abstractmethod
-    def new_cache(self, attention: Attention, pages: int) -> Tensor: ...
+    def new_cache(self, attention: Attention, pages: int) -> Tensor:
+        """Allocate one layer's KV pages. Their contents are arbitrary."""
 
     # Running.
 
     def record(self, step: Step) -> Step:
-        """Return an equal of `step` that may be faster. Its ops must not depend on the batch."""
+        """Return a faster replay of `step`, which must issue the same ops for every batch."""
         return step
 
     def warm_up(self, step: Step, rows: int) -> None:
         """Compile ops that no recording holds, for up to `rows` tokens, so no request waits."""
-
-    def rehearse(self, step: Step, rows: int) -> None:
-        self.warm_up(step, rows)
 
     def call(self, step: Step, batch: Batch) -> None:
         """Run `step` afresh each time, even in a recording: the place for data-dependent code."""
         step(batch)
 
     def close(self) -> None:
+        """Give back the adapters, the threads and the device's memory. No op may follow."""
         self._adapters = [None] * len(self._adapters)
 
     # Ops. In each, s is token t's slot, and an adapter acts as `Update` and `TableChange` say.
@@ -279,7 +295,7 @@ class Backend(ABC, Generic[M, A]):
         return tokens, peaks
 
     def sample(self, logits: Tensor, picks: Picks) -> Tensor:
-        """A token from each row. One whose largest logit is not finite gives any of its tokens."""
+        """Draw a token from each row. A row whose largest logit is not finite gives any token."""
         return sample(logits, picks, self.upload)
 
 

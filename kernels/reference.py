@@ -27,6 +27,8 @@ U = TypeVar("U", Update, StackedUpdate)
 
 @dataclass(frozen=True)
 class _Adapter:
+    """An adapter in its stored types, with its whole tables apart so that they can be shared."""
+
     weights: AdapterWeights
     embedding: Weight | None
     head: Weight | None
@@ -42,6 +44,7 @@ def _finish(y: Tensor, shrunk: Tensor | None, update: Update) -> Tensor:
 
 
 def _adapt(x: Tensor, y: Tensor, update: Update) -> Tensor:
+    """Apply an update to `y`, the base product of x."""
     return _finish(y, None if update.a is None else x @ update.a.float().T, update)
 
 
@@ -52,6 +55,8 @@ def _gated(x: Tensor, activation: Activation) -> Tensor:
 
 
 class ReferenceBackend(Backend[Weight, _Adapter]):
+    """Runs each op at once in float32, and unpacks quantized weights anew each time."""
+
     name = "reference"
 
     def pack(self, weight: Weight) -> Weight:
@@ -98,14 +103,18 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         self, table: Part[Weight], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
     ) -> None:
         for tokens, adapter, update in self._runs(batch, table.site):
-            own = torch.from_numpy(batch.token_ids[tokens]).long() - ids.start
-            held = (own >= 0) & (own < len(ids))
+            rows = torch.from_numpy(batch.token_ids[tokens]).long() - ids.start
+            held = (rows >= 0) & (rows < len(ids))
+            rows = torch.where(held, rows, 0)
             weight = table.weight if not adapter or adapter.embedding is None else adapter.embedding
-            y = floats(weight, own.clamp(0, weight.shape[0] - 1))  # Later ids are in `rows`.
-            y = _finish(y, None if update.a is None else update.a.T[own * held].float(), update)
-            if adapter and len((change := adapter.weights.embedding).row_ids):
-                token, row = (own[:, None] == change.row_ids).nonzero().T
-                y[token] = change.rows[row]
+            y = floats(
+                weight, rows.clamp(max=weight.shape[0] - 1)
+            )  # Later rows are replaced below.
+            y = _finish(y, None if update.a is None else update.a.T[rows].float(), update)
+            change = adapter.weights.embedding if adapter else TableChange()
+            if len(change.row_ids):
+                token, replaced = (rows[:, None] == change.row_ids).nonzero().T
+                y[token] = change.rows[replaced]
             out[tokens] = torch.where(held[:, None], scale * y, 0)
 
     def normalize(
@@ -189,8 +198,8 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         out = torch.full((len(batch), width), -torch.inf)
         base = x @ floats(head.weight).T
         for tokens, adapter, update in runs:
-            own = None if adapter is None else adapter.head
-            y = base[tokens] if own is None else x[tokens] @ floats(own).T
+            table = None if adapter is None else adapter.head
+            y = base[tokens] if table is None else x[tokens] @ floats(table).T
             out[tokens, : y.shape[1]] = _adapt(x[tokens], y, update)
             if adapter:
                 adapter.weights.head.overwrite(x[tokens], out[tokens])

@@ -22,7 +22,7 @@ Picks = NDArray[np.void]
 
 
 def sample(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
-    """Each row's token."""
+    """Draw each row's token as its pick says. This is `Backend.sample`."""
     tokens = logits.argmax(-1)
     random = np.flatnonzero(picks["temperature"])
     if len(random):
@@ -32,6 +32,7 @@ def sample(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
 
 
 def _draw(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
+    """Find each row's uniform number in its running sum of weights. `logits` is overwritten."""
     temperature, *filters, uniforms = _columns(picks, upload)
     weights = _weights(logits.sub_(logits.amax(-1, keepdim=True)), temperature)
     totals = weights.mul_(weights >= _least(weights, picks, *filters)).cumsum(1, dtype=torch.double)
@@ -55,6 +56,7 @@ def _columns(picks: Picks, upload: Upload) -> Sequence[Tensor]:
 
 
 def _divisor(temperature: Tensor) -> Tensor:
+    """The temperatures, with 1 for a greedy row."""
     return temperature.float().masked_fill(temperature == 0, 1)
 
 

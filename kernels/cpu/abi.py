@@ -11,7 +11,7 @@ ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 
 
 def _struct(*fields: tuple[str, Any]) -> type[Structure]:
-    """Each field is a type with the names, separated by spaces, that have it."""
+    """A ctypes struct. Each argument is some field names, separated by spaces, and their type."""
     members = [(name, kind) for names, kind in fields for name in names.split()]
     return type("Struct", (Structure,), {"_fields_": members})
 
@@ -61,11 +61,13 @@ MixExperts = _struct(
 )
 Sample = _struct(("logits", Rows), ("picks tokens peaks", c_void_p))
 
+# The structs of arguments, in the order of `enum Op`.
 _IN_ORDER = Embed, Normalize, Project, Angles, Rotate, Attend, Activate, MixExperts, Sample
 OPS = {arguments: op for op, arguments in enumerate(_IN_ORDER)}
 
 
 def rows(tensor: torch.Tensor | None) -> Structure:
+    """The `Rows` of a buffer of activations, or null rows for None."""
     if tensor is None:
         return Rows()
     if tensor.dtype != torch.float32 or (tensor.stride(1) != 1 and tensor.shape[1] > 1):
@@ -74,6 +76,7 @@ def rows(tensor: torch.Tensor | None) -> Structure:
 
 
 def floats(tensor: torch.Tensor | None) -> int | None:
+    """The address of a float32 tensor, or None for None."""
     if tensor is None:
         return None
     if tensor.dtype != torch.float32 or not tensor.is_contiguous():

@@ -1,4 +1,11 @@
-"""Turns ops into commands for the native library, and replays a recorded step in one call."""
+"""Turns ops into commands for the native library, and replays a recorded step in one call.
+
+The library gets raw addresses and owns none of them. So:
+
+- A command is kept together with every tensor and struct that it points to.
+- A slot's struct points into its adapter and its table of sites, which are held until it changes.
+- Slots change only between steps, and only one thread runs steps.
+"""
 
 import weakref
 from collections.abc import Sequence
@@ -38,6 +45,8 @@ def _native_part(part: Part[Matrix]) -> Structure:
 
 
 class CpuBackend(Backend[Matrix, PackedAdapter]):
+    """The native CPU kernels, on a pool of threads of their own. Activations are float32."""
+
     def __init__(
         self, library: Library, dtype: DType, *, slots: int, sites: int, threads: int
     ) -> None:
@@ -57,7 +66,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
     def close(self) -> None:
         super().close()
         self._stop()
-        self._arena = Arena()  # Its unused rest keeps the last block of weights alive.
+        self._arena = Arena()  # The old one keeps the last block of weights alive.
 
     def torch_threads(self, cores: int) -> int:
         return 1  # OpenMP's threads would spin against ours after each torch call.
@@ -97,8 +106,8 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         steps = [self._compile(entry) if isinstance(entry, list) else entry for entry in tape]
 
         def replay(batch: Batch) -> None:
-            for each in steps:
-                each(batch)
+            for run in steps:
+                run(batch)
 
         return replay
 
@@ -113,7 +122,8 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
             self._compile([(arguments, keep)])(batch)
 
     def _compile(self, commands: list[_Command]) -> Step:
-        entries = (abi.Command(abi.OPS[type(each)], addressof(each)) for each, _ in commands)
+        """Return a step that runs all of `commands` in one call to the library."""
+        entries = (abi.Command(abi.OPS[type(op)], addressof(op)) for op, _ in commands)
         program = (abi.Command * len(commands))(*entries)
 
         def run(batch: Batch) -> None:
@@ -202,11 +212,11 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self._issue(arguments, batch, x, scores, experts, native, out)
 
     def logits(self, x: Tensor, head: Part[Matrix], batch: Batch) -> Tensor:
-        def own(slot: int) -> OwnHead[Matrix] | None:
+        def head_of(slot: int) -> OwnHead[Matrix] | None:
             held = self._adapter(slot)
             return OwnHead(held.vocab_size, held.head, held.head_rows) if held else None
 
-        return grouped_logits(self, x, head, head.weight.outputs, batch, own)
+        return grouped_logits(self, x, head, head.weight.outputs, batch, head_of)
 
     def likeliest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return self._choose(logits, None)
@@ -215,6 +225,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         return self._choose(logits, picks.ctypes.data)[0]
 
     def _choose(self, logits: Tensor, picks: int | None) -> tuple[Tensor, Tensor]:
+        """Each row's token and largest logit. `picks` is their address, or None for greedy."""
         tokens, peaks = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
         arguments = abi.Sample(abi.rows(logits), picks, tokens.data_ptr(), peaks.data_ptr())
         self._issue(arguments, Batch([BASE_SLOT] * len(logits)))

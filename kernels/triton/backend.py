@@ -37,16 +37,19 @@ from .slots import DeviceSlots
 
 
 class TritonBackend(Backend[Matrix, PackedAdapter]):
+    """The Triton kernels, on a GPU or in the interpreter. Activations have the KV cache's type."""
+
     queues = True
 
     def __init__(
         self, device: Device, dtype: DType, slots: int, sites: int, tokens: int, sequences: int
     ) -> None:
-        """`tokens` and `sequences` are the most in a step."""
+        """Open the back end for steps of at most `tokens` tokens and `sequences` sequences."""
         super().__init__(dtype, slots)
         self.name, self.device = f"triton ({device.name})", device.place
-        self.cache_dtype = device.fast_dtype if dtype == "auto" else self.cache_dtype
-        if self.cache_dtype == torch.bfloat16 != device.fast_dtype:
+        if dtype == "auto":
+            self.cache_dtype = device.fast_dtype
+        if self.cache_dtype == torch.bfloat16 and device.fast_dtype != torch.bfloat16:
             raise KernelsUnavailable("Triton's interpreter cannot multiply bfloat16; use float16")
         self._device, self._sites, self._limits = device, sites, (tokens, sequences)
         self._packer = Packer(self.cache_dtype, device.place, device.tiling(self.cache_dtype))
@@ -119,13 +122,15 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._recorder.call(step, batch)
 
     def _shape(self, batch: Batch) -> Shape:
+        """The batch's shape. Later launches also wait for the copies of the batch's adapters."""
         if self._closed:
             raise RuntimeError("The back end is closed.")
         return Shape.of(batch, self._slots.use(batch))
 
     def _issue(self, op: Op, batch: Batch, *activations: Tensor | None) -> None:
-        for each in activations:
-            if each is not None and (each.dtype != self.cache_dtype or each.stride(1) != 1):
+        """Record an op or launch it now, after checking its buffers."""
+        for buffer in activations:
+            if buffer is not None and (buffer.dtype != self.cache_dtype or buffer.stride(1) != 1):
                 name = str(self.cache_dtype).removeprefix("torch.")
                 raise ValueError(f"Activations must be {name}, with contiguous rows.")
         if self._recorder.is_recording:
@@ -134,6 +139,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
             op(self._layout(batch))
 
     def _layout(self, batch: Batch) -> DeviceBatch:
+        """The batch on the device. Consecutive ops on one batch share one upload."""
         if not (self._laid_out and self._laid_out[0] is batch):
             shape = self._shape(batch)
             self._laid_out = batch, DeviceBatch.over(shape, self.upload(encode(batch, shape)))
@@ -173,7 +179,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
     def mix_experts(
         self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor
     ) -> None:
-        """A loop on the host, which cuts a recording in two."""
+        """Loop over the chosen experts on the host, between two runs of a recording."""
         size = experts.gate.weight[0].outputs
 
         @cache
@@ -192,13 +198,13 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         def loop(batch: Batch) -> None:
             loop_over_experts(self, x, scores, experts.routing, run_expert, batch, out)
 
-        if self._recorder.is_recording:
+        if self._recorder.is_recording:  # No graph holds these kernels, so compile them now.
             self.warm_up(lambda batch: run_expert(0, x, batch, out), len(x))
         self.call(loop, batch)
 
     def logits(self, x: Tensor, head: Part[Matrix], batch: Batch) -> Tensor:
-        def own(slot: int) -> OwnHead[Matrix] | None:
+        def head_of(slot: int) -> OwnHead[Matrix] | None:
             held = self._slots.residents.get(slot)
             return OwnHead(held.packed.vocab_size, held.head, held.head_rows) if held else None
 
-        return grouped_logits(self, x, head, head.weight.outputs, batch, own)
+        return grouped_logits(self, x, head, head.weight.outputs, batch, head_of)

@@ -79,6 +79,7 @@ class Packer:
         """Pack one of the base's weights, and put it on the device."""
         if isinstance(weight, QuantizedWeight):
             return self._quantized(weight)
+        # A float32 run widens 16-bit weights in the kernel, so they take no more memory.
         exact = self._compute == torch.float32 and weight.dtype.itemsize == 2
         host = self.table(weight, dtype=weight.dtype if exact else self._compute)
         return replace(host, codes=host.codes.to(self._place))

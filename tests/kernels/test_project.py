@@ -23,8 +23,8 @@ MIXED = [-1] * 3 + [0] * 35 + [1] + [2] * 9 + [3] * 2 + [-1] + [0] * 19
 
 
 def project(backend, x, weights, slots, biases=(None, None, None)):
-    parts = [Part(backend.pack(each), site, biases[site]) for site, each in enumerate(weights)]
-    out = buffer(len(slots), sum(each.shape[0] for each in weights))
+    parts = [Part(backend.pack(w), site, biases[site]) for site, w in enumerate(weights)]
+    out = buffer(len(slots), sum(w.shape[0] for w in weights))
     backend.project(filled(x), parts, Batch(slots), out)
     assert_only_wrote(out, len(slots))
     return out[: len(slots)]
@@ -43,7 +43,7 @@ def fused_layer(form):
     biases = [torch.randn(q), None, torch.randn(v)]
 
     def run(backend, x, slots=MIXED):
-        install(backend, [AdapterWeights(each, 1) for each in updates])
+        install(backend, [AdapterWeights(by_site, 1) for by_site in updates])
         return project(backend, x, weights, slots, biases)
 
     return run

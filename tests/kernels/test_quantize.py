@@ -44,5 +44,5 @@ def test_some_rows_decode_as_they_do_in_the_whole(bits):
 def test_a_packed_weight_takes_at_most_one_more_bit_than_its_codes(pair, bits):
     packed = pair.native.pack(quantize(torch.randn(256, 576), bits))
     held = (getattr(packed, field.name) for field in fields(packed))
-    size = sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+    size = sum(value.nbytes for value in held if isinstance(value, torch.Tensor))
     assert bits <= 8 * size / (256 * 576) <= bits + 1

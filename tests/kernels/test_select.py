@@ -107,4 +107,4 @@ def test_a_driver_that_torch_cannot_use_is_one_sentence_and_the_default_takes_th
         chosen("triton")
     (said,) = caplog.messages
     assert "on the CPU" in said and "too old (found version 12020)" in said and ". " not in said
-    assert not [each for each in recwarn if "NVIDIA" in str(each.message)]
+    assert not [warning for warning in recwarn if "NVIDIA" in str(warning.message)]

@@ -36,8 +36,8 @@ PACKED = {
 
 def project(backend, x, weights, slots, adapters=(), bias=None):
     install(backend, adapters)
-    parts = [Part(backend.pack(each), site, bias) for site, each in enumerate(weights)]
-    out = buffer(len(slots), sum(each.shape[0] for each in weights))
+    parts = [Part(backend.pack(w), site, bias) for site, w in enumerate(weights)]
+    out = buffer(len(slots), sum(w.shape[0] for w in weights))
     backend.project(filled(x), parts, Batch(slots), out)
     assert_only_wrote(out, len(slots))
     return out

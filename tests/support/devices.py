@@ -7,6 +7,8 @@ from lorafleet.kernels.triton.device import Device
 
 
 class Meta(Device):
+    """Notes launches and downloads in place of running them. Every download gives ones."""
+
     place = torch.device("meta")
     fast_dtype = torch.bfloat16
 
@@ -14,8 +16,8 @@ class Meta(Device):
         self.launches, self.downloads = [], 0
 
     def launch(self, kernel, grid, *arguments, **named):
-        tensors = [each for each in (*arguments, *named.values()) if torch.is_tensor(each)]
-        assert all(each.is_meta for each in tensors), kernel.fn.__name__
+        tensors = list(filter(torch.is_tensor, (*arguments, *named.values())))
+        assert all(tensor.is_meta for tensor in tensors), kernel.fn.__name__
         assert min(grid) > 0 and max(grid[1:], default=0) < 2**16, "CUDA refuses such a grid"
         self.launches.append((kernel.fn.__name__, grid))
 

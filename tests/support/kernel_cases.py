@@ -21,6 +21,7 @@ TRITON_DTYPES = list(ROUNDING)[: 3 if torch.cuda.is_available() else 2]
 
 
 def weight(outputs, inputs, form="float32"):
+    """A random weight in one of FORMATS, scaled so that its products are near 1."""
     values = torch.randn(outputs, inputs) * inputs**-0.5
     if form.startswith("int"):
         return quantize(values, int(form[3:]))
@@ -83,7 +84,7 @@ def tokens(ids, slots):
 
 
 def open_backend(isa, dtype, threads=2):
-    """`isa` is a CPU instruction set, or the name of another back end."""
+    """Open a small back end. `isa` is a CPU instruction set, "reference" or "triton"."""
     kernels, isa = (isa, "auto") if isa in ("reference", "triton") else ("cpu", isa)
     if kernels == "triton" and not torch.cuda.is_available():
         return _interpreted(dtype)
@@ -91,7 +92,7 @@ def open_backend(isa, dtype, threads=2):
 
 
 def _interpreted(dtype):
-    """The CPU kernels' tests also run where there is no Triton."""
+    """Triton's interpreter with a GPU's tiles. It imports late, since Triton may be absent."""
     from lorafleet.kernels.triton.backend import TritonBackend
     from lorafleet.kernels.triton.device import Device
     from lorafleet.kernels.triton.tiling import gpu_tiling
@@ -115,8 +116,8 @@ class OnDevice:
     @contextmanager
     def _twins(self, *views, exact=False):
         dtype = torch.float32 if exact else self.cache_dtype
-        wholes = {id(each): each for each in (_whole(v) for v in views if v is not None)}
-        twins = {key: each.to(self.device, dtype, copy=True) for key, each in wholes.items()}
+        wholes = {id(_whole(view)): _whole(view) for view in views if view is not None}
+        twins = {key: host.to(self.device, dtype, copy=True) for key, host in wholes.items()}
         yield [
             v if v is None else twins[id(_whole(v))].as_strided(v.shape, v.stride(), _offset(v))
             for v in views
@@ -182,6 +183,8 @@ def install(backend, adapters):
 
 
 class Pair:
+    """A back end under test, and the reference at the same precision."""
+
     def __init__(self, isa, dtype):
         self.isa, self.dtype = isa, dtype
         self.backend, self.reference = open_backend(isa, dtype), open_backend("reference", dtype)
@@ -189,7 +192,8 @@ class Pair:
         self.rounding = ROUNDING[dtype] if isa == "triton" else 0
 
     def agree(self, run, form="float32", tolerance=2e-5):
-        """On the CPU, only the fast mode with integer weights rounds activations."""
+        """Assert that run(backend) gives the same on both, within what the back end rounds."""
+        # On the CPU, only the fast mode with integer weights rounds activations.
         if self.dtype == "auto" and form.startswith("int"):
             tolerance = 0.04
         tolerance = max(tolerance, self.rounding)

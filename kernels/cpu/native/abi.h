@@ -9,20 +9,22 @@ constexpr int PAGE = 16;   // Tokens in a KV page.
 
 enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
 enum Activation : int32_t { SILU, GELU_TANH };
-enum Op : int32_t { EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, MIX_EXPERTS, SAMPLE };
+enum Op : int32_t {
+  EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, MIX_EXPERTS, SAMPLE
+};
 
 // How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
 struct Grouping {
-  const int32_t* block_groups;
+  const int32_t* block_groups;  // The group of each block.
   const int32_t* order;  // The input at each place, or -1 for padding. Null if they are in order.
   const float* levels;   // The 16 values of TABLE4's codes.
   int32_t blocks, scale_format, zeros_offset, codes_offset;  // Offsets within a panel; 0 for none.
 };
 
-// A weight. It lies in panels (see panels.h), except for an Update's `a`, which is row-major.
+// A weight, in panels (see panels.h), except for an Update's `a`, which is row-major.
 struct Matrix {
   const uint8_t* data;
-  const Grouping* grouping;
+  const Grouping* grouping;  // Null for a dense weight.
   int32_t format, outputs, inputs;
 };
 
@@ -66,15 +68,18 @@ struct Slot {
   int32_t row_count;
 };
 
+// Consecutive tokens that share a slot.
 struct Segment {
   int32_t slot, start, end;  // The base's slot is negative.
 };
 
+// The consecutive tokens of one sequence in this step.
 struct Chunk {
-  int32_t start, count, past;  // The chunk's first token, its length, and its sequence's earlier tokens.
+  int32_t start, count, past;  // The first token, the length, and the sequence's earlier tokens.
   int32_t table_start;         // Where the sequence's pages start in a block table.
 };
 
+// One step's tokens, as in kernels/batch.py, and the adapters that they can use.
 struct Batch {
   int32_t tokens, segment_count, chunk_count;
   const int32_t *token_ids, *positions, *rotary_sets;
@@ -83,11 +88,14 @@ struct Batch {
   const Slot* slots;
 };
 
+// One of the weights that a fused projection applies to the same input.
 struct Part {
   Matrix weight;
   const float* bias;
   int32_t site;
 };
+
+// The arguments of each op follow. kernels/interface.py gives their equations.
 
 struct Embed {
   Matrix table;
@@ -106,7 +114,8 @@ struct Normalize {
 struct Project {
   Rows x, out;
   const Part* parts;
-  int32_t part_count, exact;
+  int32_t part_count;
+  int32_t exact;  // Whether activations stay floats, even for weights with integer codes.
 };
 
 struct Angles {
@@ -133,6 +142,7 @@ struct Activate {
   int32_t activation;
 };
 
+// The weights of one expert.
 struct Expert {
   Part gate_up[2], down;
 };
@@ -144,6 +154,7 @@ struct MixExperts {
   int32_t activation, chosen, renormalize, exact;
 };
 
+// How to draw from one row: PICK in kernels/sampling.py.
 struct Pick {
   double temperature, min_p, top_k, top_p, uniform;
 };
@@ -152,9 +163,10 @@ struct Sample {
   Rows logits;
   const Pick* picks;  // Null takes each row's likeliest token.
   int64_t* tokens;
-  float* peaks;
+  float* peaks;  // Each row's largest logit.
 };
 
+// One op of a recording, and a pointer to the struct of its arguments.
 struct Command {
   int32_t op;
   const void* arguments;

@@ -24,6 +24,8 @@ struct Dot {
 
 #else
 
+// Without VNNI the dot product takes two steps. `pairs` multiplies bytes and adds each two
+// neighbours in 16 bits, and `add_neighbours` adds each two of those in 32.
 using Shorts = uint16_t __attribute__((vector_size(4 * LANES)));
 
 #if defined(__AVX512F__)
@@ -57,8 +59,11 @@ INLINE Ints add_neighbours(Shorts x) { return (Ints(Words(x) << 16) >> 16) + (In
 
 template <int BITS>
 struct Dot {
-  static constexpr bool PAIRED = BITS == 8;  // With 4 bits a whole block fits: 16 * 15 * 127 < 2^15.
-  static INLINE Words start(int32_t offset) { return PAIRED ? uint32_t(offset) + Words{} : Words{}; }
+  // With 4 bits the sums of a whole block fit in 16 bits: 16 * 15 * 127 < 2^15.
+  static constexpr bool PAIRED = BITS == 8;
+  static INLINE Words start(int32_t offset) {
+    return PAIRED ? uint32_t(offset) + Words{} : Words{};
+  }
   static INLINE Words add(Words sum, Words codes, Words x) {
     Shorts products = pairs(codes, x);
     return PAIRED ? sum + Words(add_neighbours(products)) : Words(Shorts(sum) + products);

@@ -14,6 +14,7 @@
 #include "project.h"
 #include "rowwise.h"
 
+// Runs MixExperts. It keeps its lists and its scratch memory from call to call.
 class ExpertMixer {
  public:
   // `upcoming` is the projection that follows, as Projector::run takes it.
@@ -46,7 +47,7 @@ class ExpertMixer {
   struct Choice {
     int expert;
     float share;  // The weight of the expert's output in the token's sum.
-    int row;
+    int row;      // Where the choice lies in the scratch buffers.
   };
 
   static Rows scratch_rows(Scratch& memory, int rows, int width) {
@@ -57,6 +58,7 @@ class ExpertMixer {
   // Writes a token's choices, the best first. Of equal scores the lower expert wins.
   static void route(const MixExperts& op, int token, Choice* choices) {
     const float* scores = op.scores[token];
+    // An insertion sort that keeps only the best.
     for (int expert = 0; expert < op.scores.width; expert++) {
       int place = std::min(expert, op.chosen);
       for (; place > 0 && scores[expert] > scores[choices[place - 1].expert]; place--) {
@@ -65,7 +67,7 @@ class ExpertMixer {
       if (place < op.chosen) choices[place].expert = expert;
     }
     float peak = scores[choices[0].expert], total = 0, chosen_total = 0;
-    for (int expert = 0; expert < op.scores.width; expert++) total += std::exp(scores[expert] - peak);
+    for (int e = 0; e < op.scores.width; e++) total += std::exp(scores[e] - peak);
     for (int k = 0; k < op.chosen; k++) {
       choices[k].share = std::exp(scores[choices[k].expert] - peak) / total;
       chosen_total += choices[k].share;
@@ -129,7 +131,8 @@ class ExpertMixer {
 
   std::vector<Choice> choices_;  // [token][chosen]
   std::vector<int> starts_;      // Each expert's first row, and then the number of rows.
-  std::vector<int> next_rows_, row_slots_;
+  std::vector<int> next_rows_;   // Each expert's next free row, while sorting.
+  std::vector<int> row_slots_;
   std::vector<Segment> segments_;
   std::vector<Product> gate_ups_, downs_;
   Scratch gathered_memory_, expanded_memory_, activated_memory_;

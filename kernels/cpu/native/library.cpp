@@ -1,4 +1,4 @@
-// The library's entry points. It holds no model: it runs the list of commands that it is given.
+// The library's entry points. The library holds no model: it runs the commands that it is given.
 #include <exception>
 
 #include "attend.h"
@@ -9,10 +9,12 @@
 
 namespace {
 
+// The threads and the scratch memory of one back end.
 class Machine {
  public:
   explicit Machine(int threads) : pool_(threads) {}
 
+  // Runs the commands in order. Returns false if memory ran out.
   bool run(const Command* commands, int count, const Batch& batch) {
     pool_.set_busy(true);
     bool ran = true;
@@ -23,7 +25,9 @@ class Machine {
         const Slot* slot = segment.slot < 0 ? nullptr : batch.slots + segment.slot;
         std::fill(slots_.begin() + segment.start, slots_.begin() + segment.end, slot);
       }
-      for (int i = 0; i < count && batch.tokens > 0; i++) run(commands + i, commands + count, batch);
+      if (batch.tokens > 0) {
+        for (int i = 0; i < count; i++) run(commands + i, commands + count, batch);
+      }
     } catch (const std::exception&) {
       ran = false;
     }
@@ -33,8 +37,8 @@ class Machine {
 
  private:
   static Product product_of(const Project& op, const Batch& batch) {
-    return {op.x,           op.out,         batch.tokens,        op.parts,
-            op.part_count,  batch.segments, batch.segment_count, NO_EXPERT};
+    return {op.x, op.out, batch.tokens, op.parts, op.part_count,
+            batch.segments, batch.segment_count, NO_EXPERT};
   }
 
   // The first projection among the commands, if there is one, so that its As can be prefetched.
@@ -67,6 +71,7 @@ class Machine {
     }
   }
 
+  // Runs one of the ops of rowwise.h.
   template <class T>
   void for_tokens(const void* arguments, const Batch& batch) {
     const T& op = *static_cast<const T*>(arguments);
@@ -75,24 +80,26 @@ class Machine {
 
   Pool pool_;
   Projector projector_;
-  Product next_{};
+  Product next_{};  // What next_projection returns a view of.
   ExpertMixer mixer_;
   Attender attender_;
   Sampler sampler_;
-  std::vector<const Slot*> slots_;  // By token.
+  std::vector<const Slot*> slots_;  // Each token's adapter, or null for the base.
 };
 
 }  // namespace
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// 0: portable only, 1: AVX2, 2: AVX-512, 3: with VNNI. Safe anywhere in the portable library.
+// What the processor has: 0 for only the portable kernels, 1 AVX2, 2 AVX-512, 3 also VNNI.
+// Call it in the portable library, which runs anywhere.
 EXPORT int lf_processor_level() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
   bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
               __builtin_cpu_supports("avx512vl");
-  return !wide ? 1 : __builtin_cpu_supports("avx512vnni") ? 3 : 2;
+  if (!wide) return 1;
+  return __builtin_cpu_supports("avx512vnni") ? 3 : 2;
 #else
   return 0;
 #endif

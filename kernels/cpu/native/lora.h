@@ -5,7 +5,7 @@
 
 #include "tiles.h"
 
-constexpr int SHRINK_TOKENS = 24, SHRINK_RANKS = 16;
+constexpr int SHRINK_TOKENS = 24, SHRINK_RANKS = 16;  // The size of one task of x @ A.T.
 
 constexpr int NO_EXPERT = -1;
 
@@ -14,8 +14,10 @@ inline Update find_update(const Site& site, int expert) {
   if (expert == NO_EXPERT) return site.update;
   for (int s = 0; s < site.stack_count; s++) {
     const StackedUpdate& stack = site.stacks[s];
-    ptrdiff_t index = std::lower_bound(stack.experts, stack.experts + stack.count, expert) - stack.experts;
-    if (index == stack.count || stack.experts[index] != expert) continue;
+    const int32_t* end = stack.experts + stack.count;
+    const int32_t* found = std::lower_bound(stack.experts, end, expert);
+    if (found == end || *found != expert) continue;
+    ptrdiff_t index = found - stack.experts;
     Update update = stack.first;
     if (update.a.data) {
       update.a.data += index * stack.a_bytes;
@@ -31,7 +33,7 @@ inline Update find_update(const Site& site, int expert) {
 // One adapter's update of one part, for its tokens.
 struct Patch {
   Update update;
-  int start, count;
+  int start, count;  // The tokens.
   float* shrunk;  // scale * x @ A.T, as [count][rank].
 };
 
@@ -77,6 +79,7 @@ inline void shrink(const Rows& x, const Patch& patch, int first_token, int first
   });
 }
 
+// out[token] = apply(out[token], values), over one panel of `count` tokens.
 template <class F>
 void combine(const Rows& out, int start, int count, const float* values, F apply) {
   Pair v = load_pair(values, out.width);
@@ -109,10 +112,13 @@ INLINE void expand(const Patch& patch, int panel, const Rows& out) {
       });
     });
   }
-  if (update.gain) combine(out, patch.start, patch.count, update.gain + output, std::multiplies<>());
+  if (update.gain) {
+    combine(out, patch.start, patch.count, update.gain + output, std::multiplies<>());
+  }
   if (update.bias) combine(out, patch.start, patch.count, update.bias + output, std::plus<>());
 }
 
+// Memory that is still to be prefetched.
 struct Bytes {
   const uint8_t *start = nullptr, *end = nullptr;
 
@@ -124,20 +130,27 @@ struct Bytes {
   }
 };
 
+// The size of some outputs of a dense weight.
 inline size_t dense_bytes(const Matrix& weight, int outputs) {
   return size_t(outputs) * weight.inputs * (weight.format == F32 ? 4 : 2);
 }
 
-// Fetches adapters a few lines at a time, behind the base's arithmetic: first each B's share of the
+// Fetches adapters a few lines at a time, during the base's arithmetic: first each B's share of the
 // panel at hand, and in the time that is left, some As of the projection that comes next.
 class Prefetcher {
  public:
+  // The arguments are the upcoming As that fall to this task.
   Prefetcher(const Bytes* first, const Bytes* last) : next_a_(first), last_a_(last) {}
 
+  // Starts on a new panel, to which these patches will be applied.
   void begin(const Patch* first, const Patch* last, int panel) {
-    next_ = first, last_ = last, panel_ = panel, b_ = {};
+    next_ = first;
+    last_ = last;
+    panel_ = panel;
+    b_ = {};
   }
 
+  // Fetches the next few lines.
   INLINE void advance() {
     if (b_.empty() && next_ != last_) {
       const Matrix& b = next_++->update.b;

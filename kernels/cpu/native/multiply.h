@@ -8,22 +8,24 @@ constexpr int AHEAD = LANES > 8 ? 8192 : 2048;
 
 // A part's activations, in the order and the form that its weight takes.
 struct Input {
-  const int32_t* order;
+  const int32_t* order;  // As in Grouping.
   int blocks;  // Zero for a dense weight, which reads the caller's rows.
-  int bits;    // Of the weight's codes, if the activations are rounded to integers; else zero.
+  int bits;    // The width of the weight's codes if activations are rounded to integers, or 0.
   int tokens;
-  Rows floats;
-  Block* ints = nullptr;
+  Rows floats;            // The activations, if they stay floats.
+  Block* ints = nullptr;  // The activations, if they are rounded.
 
   // Whether so many tiles read each 4-bit panel that it is worth unpacking first.
   bool unpacks() const { return bits == 4 && tokens >= UNPACK_TOKENS; }
 
   // The memory that the prepared activations take, in whole cache lines.
   size_t bytes() const {
-    size_t size = bits ? round_up(tokens, INT_ROWS) * sizeof(Block) : tokens * BLOCK * sizeof(float);
-    return (size * blocks + LINE - 1) / LINE * LINE;
+    size_t per_block = tokens * BLOCK * sizeof(float);
+    if (bits) per_block = round_up(tokens, INT_ROWS) * sizeof(Block);
+    return (per_block * blocks + LINE - 1) / LINE * LINE;
   }
 
+  // Puts the prepared activations in `memory`, which has `bytes()`.
   void place(uint8_t* memory) {
     if (bits) {
       ints = reinterpret_cast<Block*>(memory);
@@ -32,7 +34,7 @@ struct Input {
     }
   }
 
-  // Fills in one tile of tokens.
+  // Reorders, pads and rounds one tile of tokens.
   void prepare(const Rows& x, int first) const {
     for (int token = first; token < std::min(first + INT_ROWS, tokens); token++) {
       for (int block = 0; block < blocks; block++) {
@@ -42,11 +44,16 @@ struct Input {
         if (order) {
           const int32_t* inputs = order + block * BLOCK;
           for (int k = 0; k < BLOCK; k++) gathered[k] = inputs[k] < 0 ? 0 : x[token][inputs[k]];
-          values = gathered, count = BLOCK;
+          values = gathered;
+          count = BLOCK;
         }
         if (bits) {
           Block& rounded = ints[size_t(first) * blocks + block * INT_ROWS + token - first];
-          bits == 4 ? quantize<4>(values, count, rounded) : quantize<8>(values, count, rounded);
+          if (bits == 4) {
+            quantize<4>(values, count, rounded);
+          } else {
+            quantize<8>(values, count, rounded);
+          }
           continue;
         }
         for (int k = 0; k < BLOCK; k += LANES) {
@@ -68,6 +75,7 @@ INLINE void for_output_tiles(int tokens, const Rows& out, F fill) {
   });
 }
 
+// out = x @ W.T for one panel of a dense weight.
 template <class T>
 void multiply(const Input& x, const T* weights, const Rows& out, Prefetcher&, Unpacked::Codes*) {
   for_output_tiles<FLOAT_ROWS>(x.tokens, out, [&](auto& sums, int token) LAMBDA {
@@ -78,6 +86,7 @@ void multiply(const Input& x, const T* weights, const Rows& out, Prefetcher&, Un
   });
 }
 
+// out = x @ W.T for one panel of a quantized weight. `room` is for unpacking it.
 template <Format FORMAT>
 void multiply(const Input& x, const Quantized<FORMAT>& weights, const Rows& out,
               Prefetcher& prefetcher, Unpacked::Codes* room) {

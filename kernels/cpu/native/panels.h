@@ -9,6 +9,7 @@
 
 constexpr int PANEL = 2 * LANES;
 
+// One value for each output of a panel.
 struct Pair {
   Floats low, high;
 };
@@ -18,7 +19,7 @@ INLINE Pair load_pair(const T* source) {
   return {load(source), load(source + LANES)};
 }
 
-// One input of a dense panel.
+// Reads the weights of one input of a dense panel.
 template <class T>
 INLINE Pair load_weights(const T* source) {
   return load_pair(source);
@@ -38,13 +39,15 @@ INLINE void store_pair(float* target, Pair x, int count = PANEL) {
   store(target + LANES, x.high, count - LANES);
 }
 
-// One block. An 8-bit step holds four consecutive inputs of each output. A 4-bit step holds them in
-// its low nibbles, and the four that lie half a block further on in its high nibbles.
+// The codes of one block of a panel, in steps of one 32-bit word for each output. An 8-bit step
+// holds four consecutive inputs. A 4-bit step holds them in its low nibbles, and in its high
+// nibbles the four that lie half a block further on.
 template <int BITS>
 struct Codes {
   uint32_t steps[BITS][PANEL];
 };
 
+// The levels that the lowest four bits of each lane name.
 INLINE Floats look_up(const float* levels, Words codes) {
 #if defined(__AVX512F__)
   return _mm512_permutexvar_ps(__m512i(codes), load(levels));
@@ -58,10 +61,11 @@ INLINE Floats look_up(const float* levels, Words codes) {
 #endif
 }
 
+// A view of one panel of a quantized weight.
 template <Format FORMAT>
 struct Quantized {
   static constexpr int BITS = FORMAT == INT4 || FORMAT == TABLE4 ? 4 : 8;
-  static constexpr float MIDDLE = 1 << (BITS - 1);
+  static constexpr float MIDDLE = 1 << (BITS - 1);  // The zero point, by default.
 
   const Grouping grouping;
   const uint8_t* start;
@@ -143,7 +147,8 @@ struct Unpacked : Quantized<INT4> {
     for (int block = 0; block < blocks(); block++, room++) {
       room->scales = packed.scales(block);
       packed.for_bytes(block, [&](int place, Words low, Words high) LAMBDA {
-        room->steps[place / 4][0] = low, room->steps[place / 4][1] = high;
+        room->steps[place / 4][0] = low;
+        room->steps[place / 4][1] = high;
       });
     }
   }
@@ -153,7 +158,9 @@ struct Unpacked : Quantized<INT4> {
   template <class F>
   INLINE void for_bytes(int block, F use) const {
     auto& steps = memory[block].steps;
-    UNROLL for (int step = 0; step < BLOCK / 4; step++) use(4 * step, steps[step][0], steps[step][1]);
+    UNROLL for (int step = 0; step < BLOCK / 4; step++) {
+      use(4 * step, steps[step][0], steps[step][1]);
+    }
   }
 };
 
@@ -180,7 +187,8 @@ template <Format FORMAT, class F>
 INLINE void for_inputs(const Quantized<FORMAT>& panel, int inputs, F use) {
   for (int block = 0; block < panel.grouping.blocks; block++) {
     panel.decode(block, [&](int k, Pair weights) LAMBDA {
-      int place = block * BLOCK + k, input = panel.grouping.order ? panel.grouping.order[place] : place;
+      int place = block * BLOCK + k;
+      int input = panel.grouping.order ? panel.grouping.order[place] : place;
       if (input >= 0 && input < inputs) use(input, weights);
     });
   }

@@ -1,6 +1,11 @@
-// Threads that share a loop's tasks. Each starts on a run of its own, so that it reads memory front
-// to back, and then takes from the end of the others' runs, because the HTTP processes use the same
-// cores and may hold any thread up. They sleep between steps to leave those cores free.
+// A pool of threads for parallel loops, with work stealing.
+//
+// - One thread calls `run`, takes part as thread 0, and returns when every task has ended.
+// - Each thread starts on a run of consecutive tasks, so that it reads memory front to back.
+// - Then it steals from the ends of the others' runs, because the HTTP processes use the same cores
+//   and may hold any thread up. So which thread runs a task must not change its result.
+// - Within a step an idle thread spins briefly. Between steps it sleeps, to leave those cores free.
+// - A task must not throw, so its memory is reserved before the loop.
 #pragma once
 
 #include <atomic>
@@ -15,12 +20,12 @@
 class Pool {
  public:
   explicit Pool(int threads) : runs_(threads) {
-    for (int i = 1; i < threads; i++) workers_.emplace_back([this, i] { serve(i); });
+    for (int i = 1; i < threads; i++) workers_.emplace_back([this, i] { work(i); });
   }
 
   ~Pool() {
     stopping_ = true;
-    work_.ring();
+    work_.notify();
     for (std::thread& worker : workers_) worker.join();
   }
 
@@ -40,10 +45,11 @@ class Pool {
     call_ = [](void* body, int task, int thread) { (*static_cast<F*>(body))(task, thread); };
     unfinished_.store(count, std::memory_order_relaxed);
     for (int64_t i = 0, n = size(); i < n; i++) {
-      runs_[i].tasks.store(Tasks{int(count * i / n), int(count * (i + 1) / n)}, std::memory_order_release);
+      Tasks share{int(count * i / n), int(count * (i + 1) / n)};
+      runs_[i].tasks.store(share, std::memory_order_release);
     }
     loops_++;
-    work_.ring();
+    work_.notify();
     take_tasks(0);
     wait(done_, [this] { return unfinished_ == 0; });
   }
@@ -58,12 +64,13 @@ class Pool {
   }
 
  private:
-  struct alignas(LINE) Bell {
+  // A condition variable that costs no system call while nobody sleeps on it.
+  struct alignas(LINE) Signal {
     std::atomic<int> sleepers{0};
     std::mutex mutex;
     std::condition_variable condition;
 
-    void ring() {
+    void notify() {
       if (sleepers == 0) return;
       { std::lock_guard<std::mutex> lock(mutex); }
       condition.notify_all();
@@ -73,13 +80,14 @@ class Pool {
   struct alignas(8) Tasks {
     int first, end;
   };
+  // One thread's remaining tasks.
   struct alignas(LINE) Run {
     std::atomic<Tasks> tasks{Tasks{0, 0}};
 
     // Returns a task, or -1 if none is left.
     int take(bool from_front) {
       for (Tasks left = tasks.load(); left.first < left.end;) {
-        Tasks rest{left.first + from_front, left.end - !from_front};
+        Tasks rest = from_front ? Tasks{left.first + 1, left.end} : Tasks{left.first, left.end - 1};
         if (tasks.compare_exchange_weak(left, rest)) return from_front ? left.first : rest.end;
       }
       return -1;
@@ -96,8 +104,9 @@ class Pool {
 #endif
   }
 
+  // Returns once ready() holds. While the pool is busy it spins for SPIN before it sleeps.
   template <class F>
-  void wait(Bell& bell, F ready) {
+  void wait(Signal& signal, F ready) {
     std::chrono::steady_clock::time_point deadline;
     for (int spins = 1; busy_.load(std::memory_order_relaxed); spins++) {
       if (ready()) return;
@@ -107,23 +116,25 @@ class Pool {
       if (spins == 64) deadline = now + SPIN;
       if (now > deadline) break;
     }
-    std::unique_lock<std::mutex> lock(bell.mutex);
-    bell.sleepers++;
-    bell.condition.wait(lock, ready);
-    bell.sleepers--;
+    std::unique_lock<std::mutex> lock(signal.mutex);
+    signal.sleepers++;
+    signal.condition.wait(lock, ready);
+    signal.sleepers--;
   }
 
-  // A thread reads the loop's description only while it holds one of that loop's tasks.
+  // Runs the thread's own tasks and then steals, until none is left. A thread reads the loop's
+  // body only while it holds one of that loop's tasks, so the body is still alive.
   void take_tasks(int thread) {
     int finished = 0;
     for (int i = 0; i < size(); i++) {
       Run& run = runs_[(thread + i) % size()];
       for (int task; (task = run.take(i == 0)) >= 0; finished++) call_(body_, task, thread);
     }
-    if (finished > 0 && unfinished_.fetch_sub(finished) == finished) done_.ring();
+    if (finished > 0 && unfinished_.fetch_sub(finished) == finished) done_.notify();
   }
 
-  void serve(int thread) {
+  // The life of a worker thread.
+  void work(int thread) {
     for (unsigned seen = 0; !stopping_;) {
       wait(work_, [&] { return loops_ != seen || stopping_; });
       seen = loops_;
@@ -132,17 +143,17 @@ class Pool {
   }
 
   std::vector<Run> runs_;  // By thread.
-  alignas(LINE) std::atomic<unsigned> loops_{0};
+  alignas(LINE) std::atomic<unsigned> loops_{0};  // The number of loops that have begun.
   void (*call_)(void*, int, int) = nullptr;
   void* body_ = nullptr;
   alignas(LINE) std::atomic<int> unfinished_{0};
   alignas(LINE) std::atomic<bool> busy_{false};
   std::atomic<bool> stopping_{false};
-  Bell work_, done_;
+  Signal work_, done_;
   std::vector<std::thread> workers_;
 };
 
-// Memory that an op reuses from call to call. It is aligned, and only grows.
+// Aligned memory that an op reuses from call to call. It only grows, and growing moves it.
 class Scratch {
  public:
   template <class T>

@@ -30,9 +30,11 @@ struct Products {
   const Product* end() const { return first + count; }
 };
 
+// Plans and runs products. It keeps its lists and its scratch memory from call to call.
 class Projector {
  public:
-  // The As of the `upcoming` products are prefetched meanwhile. If `exact`, activations stay floats.
+  // Computes the products, and meanwhile prefetches the As of those that are `upcoming`.
+  // If `exact`, activations are not rounded to integers.
   void run(Products products, Products upcoming, const Slot* slots, bool exact, Pool& pool) {
     plan(products, slots, exact, pool.size());
     plan_prefetches(upcoming, slots);
@@ -190,7 +192,8 @@ class Projector {
     const Span& span = spans_[index];
     const Product& product = *span.product;
     const Part& part = *span.part;
-    const Patch *first = patches_.data() + span.first_patch, *end = patches_.data() + span.end_patch;
+    const Patch* first = patches_.data() + span.first_patch;
+    const Patch* end = patches_.data() + span.end_patch;
     auto share = [&](int i) { return prefetches_.data() + prefetches_.size() * i / spans_.size(); };
     Prefetcher prefetcher(share(index), share(index + 1));
     Unpacked::Codes* room = unpacked_ + thread * unpacked_blocks_;
@@ -213,7 +216,7 @@ class Projector {
   std::vector<Shrink> shrinks_;
   std::vector<Span> spans_;
   std::vector<Bytes> prefetches_;
-  Unpacked::Codes* unpacked_ = nullptr;  // Room for one panel of `unpacked_blocks_` for each thread.
-  int unpacked_blocks_ = 0;
+  Unpacked::Codes* unpacked_ = nullptr;  // Room for each thread to unpack one panel.
+  int unpacked_blocks_ = 0;              // The size of one thread's room.
   Scratch input_memory_, unpacked_memory_, shrunk_memory_;
 };

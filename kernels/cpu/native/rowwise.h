@@ -6,8 +6,11 @@
 inline void apply(const Embed& op, const Batch& batch, int token, const Slot* slot) {
   int id = batch.token_ids[token] - op.first_id, width = op.out.width;
   float* out = op.out[token];
-  if (id < 0 || id >= op.end_id - op.first_id) return void(std::fill_n(out, width, 0.0f));
-  if (slot) {
+  if (id < 0 || id >= op.end_id - op.first_id) {  // Another rank holds this token.
+    std::fill_n(out, width, 0.0f);
+    return;
+  }
+  if (slot) {  // A row that the adapter replaces is final.
     const int32_t* end = slot->row_ids + slot->row_count;
     const int32_t* found = std::lower_bound(slot->row_ids, end, id);
     if (found != end && *found == id) {
@@ -23,6 +26,7 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
       out[i] = half[id % LANES];
     });
   });
+  // The token is one-hot, so x @ A.T is one column of A.
   const Update update = slot ? slot->sites[op.site].update : Update{};
   for (int j = 0; j < update.a.outputs; j++) {
     float shrunk = 0;
@@ -95,7 +99,8 @@ inline void apply(const Activate& op, const Batch&, int token, const Slot*) {
   for (int i = 0; i < width; i += LANES) {
     Floats gate = load(x + i, width - i), up = load(x + width + i, width - i);
     // (1 + tanh(z)) / 2 is sigmoid(2z), so both activations are x * sigmoid(something).
-    Floats z = op.activation == SILU ? gate : 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
+    Floats z = gate;
+    if (op.activation == GELU_TANH) z = 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
     store(op.out[token] + i, gate * sigmoid(z) * up, width - i);
   }
 }

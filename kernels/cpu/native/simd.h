@@ -23,10 +23,11 @@
 #define KEEP_IN_REGISTERS(a, b)
 #endif
 
-// The rows of each kind of tile are as many as keep its sums in registers.
+// LANES is the floats in a vector. Each kind of tile has as many rows as keep its sums in
+// registers. From UNPACK_TOKENS tokens on, a 4-bit panel is unpacked once for all tiles.
 #if defined(__AVX512F__)
 constexpr int LANES = 16, INT_ROWS = 6, FLOAT_ROWS = 8, SHRINK_ROWS = 6;
-constexpr int UNPACK_TOKENS = INT32_MAX;  // Never: unpacking runs on units that are idle anyway.
+constexpr int UNPACK_TOKENS = INT32_MAX;  // Never: here unpacking in the tile costs nothing.
 #elif defined(__AVX2__)
 constexpr int LANES = 8, INT_ROWS = 4, FLOAT_ROWS = 6, SHRINK_ROWS = 3;
 constexpr int UNPACK_TOKENS = 32;
@@ -41,12 +42,14 @@ using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
 using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
 
+// The two 16-bit floats, as they lie in memory.
 struct Half { uint16_t bits; };
 struct Bf16 { uint16_t bits; };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
+// Reads a T from memory of any type and alignment.
 template <class T>
 INLINE T read(const void* source) {
   T value;
@@ -64,6 +67,7 @@ INLINE Ints lane_numbers() {
   return numbers;
 }
 
+// Reads LANES 16-bit values, each into the low half of a lane.
 INLINE Words widen(const void* halves) {
 #if defined(__AVX512F__)
   return Words(_mm512_cvtepu16_epi32(read<__m256i>(halves)));
@@ -74,6 +78,7 @@ INLINE Words widen(const void* halves) {
 #endif
 }
 
+// Each `load` reads LANES values as floats.
 INLINE Floats load(const float* source) { return read<Floats>(source); }
 INLINE Floats load(const Bf16* source) { return Floats(widen(source) << 16); }
 
@@ -109,6 +114,7 @@ INLINE Floats load(const T* source, int count) {
   return load(padded);
 }
 
+// Writes the first `count` lanes, at most a vector of them.
 INLINE void store(float* target, Floats x, int count = LANES) {
   if (__builtin_expect(count >= LANES, 1)) {
     std::memcpy(target, &x, sizeof x);
@@ -117,6 +123,7 @@ INLINE void store(float* target, Floats x, int count = LANES) {
   }
 }
 
+// Writes one block of integers as int8.
 INLINE void store_bytes(int8_t* target, const Ints (&x)[BLOCK / LANES]) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(__m256i(x[0]), __m256i(x[1])),
@@ -132,6 +139,7 @@ INLINE void store_bytes(int8_t* target, const Ints (&x)[BLOCK / LANES]) {
 #endif
 }
 
+// Each `narrow` rounds a float to the target's type, to the nearest even.
 INLINE void narrow(float x, float* target) { *target = x; }
 
 INLINE void narrow(float x, Bf16* target) {
@@ -214,6 +222,7 @@ INLINE void with_type(int format, const void* data, F body) {
 template <int N>
 using Count = std::integral_constant<int, N>;
 
+// Calls body(Count<count>), which makes a count from 1 to N known to the compiler.
 template <int N, class F>
 INLINE void with_count(int count, F body) {
   if (count == N) return body(Count<N>{});

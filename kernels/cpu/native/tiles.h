@@ -25,10 +25,11 @@ INLINE void float_tile(Pair (&sums)[R], const float* x, ptrdiff_t stride, int co
 // One block of one token's activations, rounded to int8. They lie as [tile][block][INT_ROWS].
 struct Block {
   int8_t values[BLOCK];
-  float scale, sum;
+  float scale, sum;  // The size of one step, and the sum of the values.
   int32_t offset;  // As Dot takes it.
 };
 
+// Rounds one block of activations, for a weight whose codes have BITS bits.
 template <int BITS>
 INLINE void quantize(const float* x, int count, Block& block) {
   Floats values[BLOCK / LANES];
@@ -39,16 +40,23 @@ INLINE void quantize(const float* x, int count, Block& block) {
   };
   UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
     using Longs = uint64_t __attribute__((vector_size(4 * LANES)));
-    cover(values[i] = load(x + i * LANES, count - i * LANES));
+    values[i] = load(x + i * LANES, count - i * LANES);
+    cover(values[i]);
+    // With PAIRED, the sum of two neighbours must fit as well.
     if (Dot<BITS>::PAIRED) cover(values[i] + Floats(Longs(values[i]) >> 32));
   }
   int32_t bits = max_lanes(largest);
   float limit = read<float>(&bits), inverse = limit > 1e-30f ? 127.0f / limit : 0.0f;
   Words total{};
-  UNROLL for (int i = 0; i < BLOCK / LANES; i++) total += Words(rounded[i] = nearest(values[i] * inverse));
+  UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+    rounded[i] = nearest(values[i] * inverse);
+    total += Words(rounded[i]);
+  }
   store_bytes(block.values, rounded);
   uint32_t sum = sum_lanes(total);
-  block.scale = limit * (1.0f / 127), block.sum = int32_t(sum), block.offset = -(sum << (BITS - 1));
+  block.scale = limit * (1.0f / 127);
+  block.sum = int32_t(sum);
+  block.offset = -(sum << (BITS - 1));
 }
 
 // sums[r] += x[r] . panel, for an integer Quantized or an Unpacked. `idle` is called once a block.
