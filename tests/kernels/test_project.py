@@ -85,6 +85,15 @@ def test_a_row_has_the_same_bits_in_a_batch_of_any_size(cpu_pair, form):
         assert torch.equal(run(cpu_pair.native, x[-count:], MIXED[-count:]), whole[-count:])
 
 
+@pytest.mark.parametrize("form", ["float32", "bfloat16", "float16"])
+def test_an_adapters_row_has_the_same_bits_in_any_tile_when_inputs_end_within_a_vector(isa, form):
+    backend, weights, x = open_backend(isa, "float32"), [weight(83, 41)], torch.randn(10, 41)
+    install(backend, [AdapterWeights({0: low_rank(83, 41, 32, form)}, 1)])
+    alone = torch.cat([project(backend, row[None], weights, [0]) for row in x])
+    for count in range(2, len(x) + 1):
+        assert torch.equal(project(backend, x[:count], weights, [0] * count), alone[:count])
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_integer_sums_are_exact_at_the_extremes(cpu_pair, bits):
     signs = torch.cat([torch.ones(1, 96), -torch.ones(1, 96), torch.randn(5, 96).sign()])

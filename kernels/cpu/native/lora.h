@@ -44,7 +44,9 @@ INLINE void shrink_tile(Floats (&sums)[R][4], const Rows& x, int token,
   auto add = [&](int k, int count) LAMBDA {
     UNROLL for (int j = 0; j < 4; j++) {
       Floats w = load(a[j] + k, count);
-      UNROLL for (int r = 0; r < R; r++) sums[r][j] += load(x[token + r] + k, count) * w;
+      UNROLL for (int r = 0; r < R; r++) {
+        sums[r][j] = multiply_add(load(x[token + r] + k, count), w, sums[r][j]);
+      }
     }
   };
   int k = 0;

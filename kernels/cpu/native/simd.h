@@ -61,6 +61,18 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+// a * b + c. On x86 it is rounded once if the processor can, wherever the compiler inlines it. The
+// plain expression is not always fused behind a branch, so its last bit can differ between tiles.
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 INLINE Ints lane_numbers() {
   Ints numbers;
   for (int i = 0; i < LANES; i++) numbers[i] = i;
