@@ -52,7 +52,7 @@ class Bench:
     def __init__(self, device, base, clients, context, repeats):
         self.device, self.base, self.repeats = device, base, repeats
         self.clients, self.context = clients, context
-        self.backend = Watched(device, "auto", clients, len(base.layout.sites), clients, clients)
+        self.backend = Watched(device, "auto", clients, len(base.site_map.sites), clients, clients)
         shard = Parallelism().shard(base.spec, 0)
         self.decoder = Decoder(base, self.backend, "none", clients, shard, None)
         self.pages = context // PAGE_SIZE + 1

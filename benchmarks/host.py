@@ -68,7 +68,7 @@ class IdleBackend(TritonBackend):
 @dataclass(frozen=True)
 class IdleSettings(EngineSettings):
     def backend(self, base, rank=0):
-        sites, step = len(base.layout.sites), self.step
+        sites, step = len(base.site_map.sites), self.step
         return IdleBackend(IdleDevice(), "auto", ADAPTERS, sites, step.tokens, step.sequences)
 
 

@@ -55,7 +55,7 @@ class RandomBase(BaseCheckpoint):
 
     def __init__(self, config, form="dense"):
         self.spec, self.tied = read_spec(config), False
-        self.layout = SiteMap(self.spec)
+        self.site_map = SiteMap(self.spec)
         self._linear = (
             cache(lambda *shape: packed(*shape, **FORMATS[form])) if FORMATS[form] else dense
         )
@@ -68,7 +68,7 @@ class RandomBase(BaseCheckpoint):
     def adapter(self, lora_rank, roles):
         """Random pairs on the sites of those roles, for every expert where a site has experts."""
         updates, stacks = {}, {}
-        for site in self.layout.sites.values():
+        for site in self.site_map.sites.values():
             if site.spec.role not in roles:
                 continue
             outputs, inputs = site.spec.shape

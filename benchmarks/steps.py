@@ -39,7 +39,9 @@ Case = tuple[Driver, Sequence[str], GenerationOptions]
 
 def values(base: BaseCheckpoint, kind: str) -> int:
     """How many the base's modules of one kind hold."""
-    return sum(math.prod(each.shape) for each in base.layout.modules.values() if each.kind == kind)
+    return sum(
+        math.prod(each.shape) for each in base.site_map.modules.values() if each.kind == kind
+    )
 
 
 def step_seconds(*cases: Case) -> list[float]:

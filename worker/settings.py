@@ -79,7 +79,7 @@ class EngineSettings:
         quantized_bits(base, self.quantization)
 
     def backend(self, base: BaseCheckpoint, rank: int = 0) -> AnyBackend:
-        sites, step = len(base.layout.sites), self.step
+        sites, step = len(base.site_map.sites), self.step
         sizes = Sizes(self.max_loras, sites, self.threads, step.tokens, step.sequences)
         try:
             return choose_backend(

@@ -18,7 +18,7 @@ def file_limit(base: BaseCheckpoint, capacity: Capacity) -> int:
 
     A file may hold each table three times over, in twice the width that is served.
     """
-    parameters = sum(math.prod(module.shape) for module in base.layout.modules.values())
+    parameters = sum(math.prod(module.shape) for module in base.site_map.modules.values())
     return 6 * min(capacity.bytes, 2 * parameters) + GIB // 4
 
 

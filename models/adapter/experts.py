@@ -93,7 +93,7 @@ def read_fused_pair(
 def _parameters_by_module(base: BaseCheckpoint) -> dict[str, list[FusedParameter]]:
     """The modules under which PEFT saves fused pairs, each with the parameters that it may mean."""
     found: dict[str, list[FusedParameter]] = {}
-    for parameter in base.layout.fused.values():
+    for parameter in base.site_map.fused.values():
         module = parameter.name.rpartition(".")[0]
         for nesting in ("", ".base_layer"):  # A second adapted parameter wraps the first.
             found.setdefault(module + nesting, []).append(parameter)

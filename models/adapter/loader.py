@@ -59,16 +59,19 @@ def read_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
 
 def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpoint) -> Adapter:
     """`read_adapter`, from a config and tensors that are already read."""
-    layout = base.layout
-    if config.target_parameters and not layout.fused:
+    site_map = base.site_map
+    if config.target_parameters and not site_map.fused:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
     unread: dict[str, Saved] = {}
     for saved in modules:
-        twin = unread.setdefault(layout.canonical(saved.name), saved)
+        twin = unread.setdefault(site_map.canonical(saved.name), saved)
         if twin is not saved:
             raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
 
-    embedding, head = unread.pop(layout.embedding.name, None), unread.pop(layout.head.name, None)
+    embedding, head = (
+        unread.pop(site_map.embedding.name, None),
+        unread.pop(site_map.head.name, None),
+    )
     tower = {}
     for name, module in base.tower.items():
         if name in unread:
@@ -96,7 +99,7 @@ def _read_layers(
     for name, saved in modules.items():
         if name in packings:
             continue
-        module = base.layout.modules.get(name)
+        module = base.site_map.modules.get(name)
         if module is None:
             _refuse_unless_idle(name, saved, base)
             continue

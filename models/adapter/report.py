@@ -101,7 +101,7 @@ def _features(
     added: dict[int, str],
 ) -> Iterator[str]:
     """The names of the kinds of change that the adapter holds. `original` is the base's."""
-    weights, layout = adapter.weights, base.layout
+    weights, site_map = adapter.weights, base.site_map
     updates = weights.all_updates
     held = {
         "lora": any(u.a is not None for u in updates),
@@ -111,10 +111,10 @@ def _features(
         "norms": any(u.a is None and u.gain is not None for u in updates),
         "expert_lora": bool(weights.expert_updates),
         "tower": bool(adapter.tower),
-        "embedding_lora": layout.embedding.sites[0].number in weights.updates,
+        "embedding_lora": site_map.embedding.sites[0].number in weights.updates,
         "embedding_rows": len(weights.embedding.row_ids) > 0,
         "whole_embedding": weights.embedding.whole is not None,
-        "head_lora": layout.head.sites[0].number in weights.updates,
+        "head_lora": site_map.head.sites[0].number in weights.updates,
         "head_rows": len(weights.head.row_ids) > 0,
         "whole_head": weights.head.whole is not None,
         "resized_vocabulary": weights.vocab_size != base.spec.vocab_size,
@@ -146,7 +146,7 @@ def _warnings(
         )
     if not config.use_dora and any("magnitude" in saved.tensors for saved in adapter.modules):
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
-    if any(base.layout.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
+    if any(base.site_map.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
         yield "Its pairs on the vision tower are untrained, and change nothing."
     yield from _assumptions(adapter)
     if any(u.a is not None and not u.scale for u in weights.all_updates):

@@ -29,7 +29,7 @@ def shard_adapter(weights: AdapterWeights, base: BaseCheckpoint, shard: Shard) -
     # This is empty if the adapter's shrunken vocabulary ends before this rank's part begins.
     ids = range(shard.ids.start, min(shard.ids.stop, weights.vocab_size))
     updates, expert_updates = {}, {}
-    for site in base.layout.sites.values():
+    for site in base.site_map.sites.values():
         if not shard.holds(site) or (site.spec.kind in ("embedding", "head") and not ids):
             continue
         update = weights.updates.get(site.number)

@@ -73,10 +73,10 @@ def read_tables(
     embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: BaseCheckpoint
 ) -> Tables:
     """Combine what was saved for the two tables. None stands for one with no saved tensor."""
-    first = _read_side(embedding, base.layout.embedding, config, base, [])
+    first = _read_side(embedding, base.site_map.embedding, config, base, [])
     # A tied head's rows may be saved again, though the config lists them for the embedding only.
     shared = config.trained_tokens(first.saved.name) if base.tied else []
-    second = _read_side(head, base.layout.head, config, base, shared)
+    second = _read_side(head, base.site_map.head, config, base, shared)
     first.saved.allow_only("a", "b", "magnitude", "rows", "weight")
     second.saved.allow_only("a", "b", "b_bias", "magnitude", "rows", "weight")
     if base.tied:

@@ -35,7 +35,7 @@ class Architecture:
         self.config = read_json(folder / "config.json", ModelError)
         self._format = recognise(folder, self.config)
         self.spec = read_spec(self.config)
-        self.layout = SiteMap(self.spec)
+        self.site_map = SiteMap(self.spec)
         self.modality = _open_modality(self.spec.tower, folder) if self.spec.tower else None
         """How the base reads images or audio, or None if it reads only text."""
         self.tower: dict[str, Module] = {}
@@ -56,13 +56,13 @@ class BaseCheckpoint(Architecture):
     def __init__(self, folder: Path, checkpoint: Checkpoint | None = None) -> None:
         """Open the weights in `folder`, unless `checkpoint` gives them."""
         super().__init__(folder)
-        self.checkpoint = checkpoint or Checkpoint(folder, self.layout.canonical)
+        self.checkpoint = checkpoint or Checkpoint(folder, self.site_map.canonical)
         self._orders: dict[str, Tensor | None] = {}
-        for parameter in self.layout.fused.values():
+        for parameter in self.site_map.fused.values():
             self._unfuse(parameter)
         self.tied = self._tie_tables()
         """Whether the head is the embedding."""
-        for module in (*self.layout.modules.values(), *self.tower.values()):
+        for module in (*self.site_map.modules.values(), *self.tower.values()):
             if not self._quantized(module):
                 self._expect(module.weight_name, module.shape)
             if module.has_bias:
@@ -77,7 +77,7 @@ class BaseCheckpoint(Architecture):
 
     def _unfuse(self, parameter: FusedParameter) -> None:
         """If the files hold this parameter, list each expert's modules as parts of its bytes."""
-        entries, modules = self.checkpoint.entries, self.layout.modules
+        entries, modules = self.checkpoint.entries, self.site_map.modules
         first = modules[parameter.sites[0].modules[0]]
         if parameter.name not in entries or self._is_saved(first):
             return
@@ -94,7 +94,7 @@ class BaseCheckpoint(Architecture):
 
     def _tie_tables(self) -> bool:
         """Decide whether the head is the embedding, and if so list its tensors under both names."""
-        embedding, head = self.layout.embedding, self.layout.head
+        embedding, head = self.site_map.embedding, self.site_map.head
         saved = [table for table in (embedding, head) if self._is_saved(table)]
         if not (self.spec.tied and saved):
             return False
@@ -158,7 +158,7 @@ class BaseCheckpoint(Architecture):
         for name, entry in self.checkpoint.entries.items():
             # bitsandbytes keeps its scales under `weight.`, and a bare parameter has no suffix.
             module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
-            sizes[name if name in self.layout.modules else module] += entry.nbytes
+            sizes[name if name in self.site_map.modules else module] += entry.nbytes
         return sizes
 
     def bias(self, module: Module) -> Tensor | None:

@@ -41,7 +41,7 @@ def base_fingerprint(base: "BaseCheckpoint") -> str:
 
 def rounded_fingerprints(base: "BaseCheckpoint") -> list[str]:
     """Digests of the final norm and some embedding rows, rounded to each 16-bit type."""
-    norm = base.weight(base.layout.final_norm)
+    norm = base.weight(base.site_map.final_norm)
     values = torch.cat([norm.float(), _embedding_rows(base, 16).float().flatten()])
     return [
         _digest(values.to(dtype).float().numpy().tobytes())
@@ -56,7 +56,7 @@ def layers_fingerprint(base: "BaseCheckpoint") -> str | None:
     """
     if base.is_quantized:
         return None
-    linear = [module for module in base.layout.modules.values() if module.kind == "linear"]
+    linear = [module for module in base.site_map.modules.values() if module.kind == "linear"]
     # The sample is by position. In a layer, each expert's modules follow all those of no expert.
     linear.sort(key=lambda m: (m.sites[0].layer, -1 if m.expert is None else m.expert))
     sample = *linear[:8], *linear[8:-8][:: len(linear) // 16 + 1], *linear[-8:]
@@ -93,7 +93,7 @@ def require_fingerprint(base: "BaseCheckpoint", wanted: Fingerprint) -> None:
 
 def _embedding_rows(base: "BaseCheckpoint", count: int) -> Tensor:
     """About `count` rows, evenly spaced."""
-    return base.weight(base.layout.embedding)[:: max(1, base.spec.vocab_size // count)]
+    return base.weight(base.site_map.embedding)[:: max(1, base.spec.vocab_size // count)]
 
 
 def _signs(values: Tensor) -> bytes:

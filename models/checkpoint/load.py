@@ -40,9 +40,9 @@ def quantized_bits(base: Architecture, quantization: Quantization) -> int | None
 def least_weight_bytes(base: Architecture, quantization: Quantization) -> int:
     """The least that all ranks' weights can take together, as far as the configs tell."""
     bits = quantized_bits(base, quantization) or (4 if base.is_quantized else 16)
-    values = sum(math.prod(module.shape) for module in base.layout.modules.values())
+    values = sum(math.prod(module.shape) for module in base.site_map.modules.values())
     if base.spec.tied:
-        values -= math.prod(base.layout.head.shape)
+        values -= math.prod(base.site_map.head.shape)
     return values * bits // 8
 
 
@@ -51,7 +51,7 @@ def weight_bytes(
 ) -> int:
     """About how much memory a rank's part of the loaded base takes."""
     linear_bits, total = quantized_bits(base, quantization), 0.0
-    for site in base.layout.sites.values():
+    for site in base.site_map.sites.values():
         shares_embedding = site.spec.kind == "head" and base.tied and shard.is_first
         if not shard.holds(site) or shares_embedding:
             continue
@@ -63,7 +63,7 @@ def weight_bytes(
             if bits:
                 total += values * (bits + _SCALE_BITS) / 8
             else:
-                module = base.layout.modules[name]
+                module = base.site_map.modules[name]
                 stored = base.stored_bytes(module) / math.prod(module.shape)
                 total += values * min(stored, 4 if dtype == "float32" else 2)
     return int(total)
@@ -81,8 +81,8 @@ def site_cut(
     split = site.spec.split_outputs or site.spec.split_inputs
     if shard.sizes.tensor == 1 or not isinstance(split, Channels):
         return outputs, inputs
-    reader = base.layout.sites[SiteKey(split.read_by, site.layer)]
-    order = base.input_order(base.layout.modules[reader.modules[expert]])
+    reader = base.site_map.sites[SiteKey(split.read_by, site.layer)]
+    order = base.input_order(base.site_map.modules[reader.modules[expert]])
     if order is None:
         return outputs, inputs
     if site.spec.split_outputs:
@@ -114,11 +114,11 @@ class WeightLoader:
 
     def tables(self) -> tuple[Part[Any] | None, Part[Any] | None]:
         """The embedding and the head, each None if this rank's stage does not have it."""
-        layout = self.base.layout
-        embedding = self._part(layout.embedding.sites[0]) if self.shard.is_first else None
+        site_map = self.base.site_map
+        embedding = self._part(site_map.embedding.sites[0]) if self.shard.is_first else None
         if not self.shard.is_last:
             return embedding, None
-        head = layout.head.sites[0]
+        head = site_map.head.sites[0]
         if embedding and self.base.tied:
             return embedding, Part(embedding.weight, head.number)
         return embedding, self._part(head)
@@ -156,10 +156,10 @@ class WeightLoader:
         return self.rotary_angles[rope].values
 
     def _site(self, role: str) -> Site:
-        return self.base.layout.sites[SiteKey(role, self.layer)]
+        return self.base.site_map.sites[SiteKey(role, self.layer)]
 
     def _module(self, site: Site, expert: int = 0) -> Module:
-        return self.base.layout.modules[site.modules[expert]]
+        return self.base.site_map.modules[site.modules[expert]]
 
     def _part(self, site: Site) -> Part[Any]:
         bias = self._bias(site) if self._has_bias(site) else None

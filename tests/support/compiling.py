@@ -105,7 +105,7 @@ def amd(asm):
 
 def compile_step(device, base, dtype):
     """Start as a replica does, and then check that the head and the experts compile no more."""
-    backend = TritonBackend(device, dtype, 1, len(base.layout.sites), 2048, 32)
+    backend = TritonBackend(device, dtype, 1, len(base.site_map.sites), 2048, 32)
     decoder = Decoder(base, backend, "none", 2048, Parallelism().shard(base.spec, 0), None)
     groups = len(decoder.kv_groups.windows)
     block_tables = torch.zeros(groups, 4096, dtype=torch.int32, device=backend.device)

@@ -236,7 +236,7 @@ def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
 
 def _ordinary_adapter_bytes(base: BaseCheckpoint, settings: EngineSettings) -> int:
     """The size of an adapter with a common rank on every linear layer."""
-    modules = base.layout.modules.values()
+    modules = base.site_map.modules.values()
     values = sum(_ORDINARY_RANK * sum(m.shape) for m in modules if m.kind == "linear")
     return values * (4 if settings.dtype == "float32" else 2)
 

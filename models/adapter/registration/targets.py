@@ -128,17 +128,17 @@ def _dropped_by(
     """The config's field by which PEFT would drop the module's pair, or None if it keeps it."""
     if "a" not in saved.tensors:
         return None
-    name = base.layout.canonical(saved.name)
+    name = base.site_map.canonical(saved.name)
     packing = adapter.packings.get(name)
     if packing:
         return _fused_dropped_by(saved.name, packing.parameter, targets)
     if any(map(targets.names_parameter, _as_parameters(saved.name, base))):
         return None
     names = [saved.name, _name_in_memory(name, base)]
-    tables = [base.layout.embedding.name, base.layout.head.name]
+    tables = [base.site_map.embedding.name, base.site_map.head.name]
     if name in tables and base.tied and adapter.config.ensure_weight_tying:
         names += [_name_in_memory(table, base) for table in tables]  # Naming one adapts both.
-    module = base.layout.modules.get(name) or base.tower.get(name)
+    module = base.site_map.modules.get(name) or base.tower.get(name)
     is_linear = module is None or module.kind == "linear"
     fields = [targets.leaves_out(spelling, is_linear) for spelling in names]
     return fields[0] if all(fields) else None
@@ -160,7 +160,7 @@ def _fused_dropped_by(module: str, parameter: FusedParameter, targets: Targets) 
 def _as_parameters(saved_name: str, base: BaseCheckpoint) -> Iterator[str]:
     """The names under which target_parameters can reach a router, or one expert's module."""
     yield f"{saved_name}.weight"
-    module = base.layout.modules.get(base.layout.canonical(saved_name))
+    module = base.site_map.modules.get(base.site_map.canonical(saved_name))
     fused = base.spec.fused_names.get(module.sites[0].spec.role) if module else None
     if fused:
         holder, _expert, _name = saved_name.rsplit(".", 2)
@@ -178,8 +178,8 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
     if not targets.modules_to_save:
         return
     wholes = (saved.name for saved in adapter.modules if "weight" in saved.tensors)
-    held = entries_for(map(base.layout.canonical, wholes))
-    existing = entries_for((*base.layout.modules, *base.tower))
+    held = entries_for(map(base.site_map.canonical, wholes))
+    existing = entries_for((*base.site_map.modules, *base.tower))
     for entry in targets.modules_to_save:
         if entry in existing and entry not in held:
             raise AdapterError(f"Its modules_to_save name {entry}, but its weight is missing.")

@@ -65,7 +65,7 @@ def test_an_adapter_of_a_vision_tower_gets_the_same_report(tmp_path):
 @pytest.mark.parametrize("folder", QUANTIZED, ids=lambda each: each.parent.name)
 def test_a_quantized_bases_weights_arrive_unchanged(folder, tmp_path):
     own, other = BaseCheckpoint(folder), borrowed(folder, tmp_path)
-    for module in own.layout.modules.values():
+    for module in own.site_map.modules.values():
         assert torch.equal(other.weight(module), own.weight(module))
 
 

@@ -94,7 +94,7 @@ def test_fusing_a_checkpoint_keeps_its_fingerprints(apart, fused):
 
 def test_reading_one_expert_of_a_fused_checkpoint_takes_only_its_bytes(fused):
     base = BaseCheckpoint(fused)
-    weight = base.stored(base.layout.modules["model.layers.1.mlp.experts.2.up_proj"])
+    weight = base.stored(base.site_map.modules["model.layers.1.mlp.experts.2.up_proj"])
     assert weight.untyped_storage().nbytes() == weight.nbytes
     assert torch.equal(weight, load_file(fused / CHECKPOINT)[GATE_UP][2, 96:])
 
@@ -141,7 +141,7 @@ def test_quantizing_at_load_rounds_fused_and_separate_experts_alike(apart, fused
 
 def test_the_sites_that_each_packed_adapter_lists_do_not_grow_with_the_experts(tmp_path, apart):
     many = tiny.make_base(tmp_path, "qwen3_moe", **EXPERTS | {"num_experts": 16})
-    assert len(BaseCheckpoint(many).layout.sites) == len(BaseCheckpoint(apart).layout.sites)
+    assert len(BaseCheckpoint(many).site_map.sites) == len(BaseCheckpoint(apart).site_map.sites)
 
 
 def test_the_report_sees_into_single_experts(tmp_path, apart):

@@ -106,7 +106,7 @@ def test_weights_stay_packed(name, tmp_path):
     source = tiny.make_base(tmp_path / "dense", hidden_size=256, intermediate_size=512)
     with driving(quantizers.write(source, tmp_path / "model", FORMATS[name])) as driver:
         base, backend = driver.base, driver.engine._backend
-        module = base.layout.modules["model.layers.0.mlp.down_proj"]
+        module = base.site_map.modules["model.layers.0.mlp.down_proj"]
         memory = backend.pack(base.stored(module)).memory
         assert 0.9 < memory.nbytes / base.stored_bytes(module) < 1.15
 
@@ -116,16 +116,16 @@ def test_tensor_ranks_get_whole_act_order_groups_of_an_mlp(tmp_path):
     base = BaseCheckpoint(
         quantizers.write(source, tmp_path / "model", quantizers.gptq(4, 32, act_order=True))
     )
-    weight = base.stored(base.layout.modules["model.layers.0.mlp.down_proj"])
+    weight = base.stored(base.site_map.modules["model.layers.0.mlp.down_proj"])
     for shard in Parallelism(tensor=4).shards(base.spec):
-        held = weight[site_cut(base, shard, base.layout.sites[SiteKey("down", 0)])]
+        held = weight[site_cut(base, shard, base.site_map.sites[SiteKey("down", 0)])]
         assert held.groups.bincount().tolist() == [32] * 4
 
 
 def test_older_spellings_of_a_checkpoint_give_the_same_weights(dense, tmp_path):
     def values(folder):
         base = BaseCheckpoint(folder)
-        return base.weight(base.layout.modules["model.layers.0.mlp.up_proj"])
+        return base.weight(base.site_map.modules["model.layers.0.mlp.up_proj"])
 
     gptq = quantizers.write(dense, tmp_path / "gptq", FORMATS["gptq-4"])
     expected, config = values(gptq), json.loads((gptq / "config.json").read_text())

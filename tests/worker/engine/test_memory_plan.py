@@ -41,7 +41,7 @@ LLAMA_8B = {
 def plan_8b(available=64 * GIB, device_free=None, **fields):
     """The plan for Llama 3.1 8B in 16 bits, from its shapes alone."""
     spec = read_spec(LLAMA_8B)
-    base = SimpleNamespace(spec=spec, layout=SiteMap(spec), tied=False, is_quantized=False)
+    base = SimpleNamespace(spec=spec, site_map=SiteMap(spec), tied=False, is_quantized=False)
     base.stored_bytes = lambda module: 2 * torch.Size(module.shape).numel()
     fields = {"step": GPU_STEP} | fields if device_free else fields
     settings = EngineSettings(kernels="reference", **fields)
