@@ -10,7 +10,7 @@ import torch
 
 import benchmarks  # noqa: F401 (it finds the source in a checkout that is not installed)
 
-FIRST_CLUSTERS = {"test_nodes", "test_lifecycle", "test_install"}
+FIRST_CLUSTERS = {"test_nodes", "test_lifecycle"}
 """The files of one group of real clusters. The other group has all the rest."""
 LONG_FOLDERS = {"device", "kernels", "runner"}
 """Folders with files that take a minute, which must not be the last to start."""
@@ -39,10 +39,6 @@ with suppress(ImportError):  # `make gpu` does without it.
 def private_state(tmp_path_factory):
     """Keep servers from remembering the tests' data folders in the user's home."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cluster: starts Ray; it implies slow")
 
 
 @pytest.hookimpl(tryfirst=True)

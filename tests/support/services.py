@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 import psutil
 import redis
-from servers import wait_for
+from servers import PATIENCE, wait_for
 
 from lorafleet.cluster.start import ray_environment
 from lorafleet.cluster.start.processes import dying_with_us, kill
@@ -31,6 +31,8 @@ def free_ports(count):
 
 
 class Service:
+    """A program that runs in `folder`, writes to the file `log` there, and dies with the tests."""
+
     def __init__(self, folder, *command, **options):
         self.log = folder / "log"
         with self.log.open("ab") as log:
@@ -39,13 +41,15 @@ class Service:
             self.process = subprocess.Popen(command, cwd=folder, **options)
 
     def wait_until(self, call, *errors):
+        """Wait until `call()` raises none of `errors`. The program must not end meanwhile."""
+
         def works():
             assert self.process.poll() is None, self.log.read_text()
             with suppress(*errors):
                 call()
                 return True
 
-        wait_for(works)
+        wait_for(works, seconds=PATIENCE)
 
     def kill(self):
         with suppress(psutil.NoSuchProcess):
@@ -59,6 +63,7 @@ def _without_aws():
 
 
 def s3_clients_at(port, secret):
+    """A context in which the environment leads every S3 client to that port on loopback."""
     environment = {
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
@@ -74,7 +79,7 @@ def s3_clients_at(port, secret):
 
 @contextmanager
 def seaweedfs(folder):
-    """Meanwhile the environment leads every S3 client to it, and BUCKET exists."""
+    """Run an S3 server that has BUCKET, lead every S3 client to it, and yield its file system."""
     keys = {"accessKey": "test", "secretKey": secrets.token_hex(8)}
     identity = {"name": "test", "credentials": [keys], "actions": ["Admin"]}
     (folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
@@ -109,7 +114,7 @@ def seaweedfs(folder):
 
 
 class Valkey:
-    """With a password, and reached by TLS alone."""
+    """A Valkey server that needs a password and speaks only TLS."""
 
     PASSWORD = "p@ss/word#1"
 
@@ -143,6 +148,7 @@ def valkey(folder):
 
 
 def redis_pid(url):
+    """The process id of the server at `url`, or None while it does not answer."""
     with suppress(redis.ConnectionError), redis.Redis.from_url(url) as client:
         return client.ping() and client.info()["process_id"]
 
@@ -179,6 +185,7 @@ def ray_nodes(folder):
 
 
 def _run_nodes():
+    """Carry out the lines that `RayNodes.ask` writes to this process."""
     from ray.cluster_utils import Cluster
 
     cluster, nodes = Cluster(), []

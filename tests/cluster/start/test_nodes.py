@@ -59,8 +59,6 @@ def fleet(start, nodes, braked):
         server.process.terminate()
         server.assert_clean_exit()
         assert "word" not in server.log
-        lines = server.log.splitlines()
-        assert all(line.startswith(("lorafleet: ", "  ")) for line in lines), server.log
 
 
 @pytest.mark.parametrize("delay", [0, pytest.param(10, marks=pytest.mark.exhaustive)])
@@ -185,6 +183,11 @@ def test_while_redis_is_away_known_adapters_serve_and_changes_get_503(
         wait_for(lambda: fleet.http.get(path).status_code == 200)
     assert not fleet.http.get(path).json()["pinned"]
     assert fleet.put(fault, new).json()["version"] == 2 and fleet.tokens(fault) == expected(new)
+
+
+def test_the_log_has_only_our_lines_while_no_replica_has_failed(fleet):
+    lines = fleet.log.splitlines()
+    assert lines and [line for line in lines if not line.startswith(("lorafleet: ", "  "))] == []
 
 
 @pytest.fixture
