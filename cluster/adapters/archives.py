@@ -28,7 +28,7 @@ from ...models.errors import AdapterError, AdapterTooLarge
 from ...worker.sizes import size
 from ..names import shorten
 from ..registry.records import Origin
-from .limits import require_within
+from .file_sizes import require_within
 
 SNIFF_BYTES = 512
 """How much of an upload's start `is_archive` needs."""

@@ -22,7 +22,7 @@ from ...models.errors import AdapterError
 from ..errors import SourceMissing, StartError, Unavailable
 from ..names import shorten
 from ..registry.records import Origin
-from .limits import require_within
+from .file_sizes import require_within
 
 SCHEME = "hf://"
 _REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"

@@ -14,7 +14,7 @@ from ..names import shorten
 from ..registry.records import Origin
 from ..store import s3
 from . import hub
-from .limits import require_within
+from .file_sizes import require_within
 
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a pipe would wait for a writer.

@@ -18,7 +18,7 @@ from ..budget import Budget
 from ..errors import StoreUnavailable, reason
 from ..registry.records import Content, Origin, storable
 from ..store.store import Store, digest_files
-from .limits import file_limit, require_within
+from .file_sizes import file_limit, require_within
 from .sources import CopyFrom
 
 _FETCHES = 32
