@@ -11,8 +11,9 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from ..kernels.select import wants_gpu
+from ..models.limits import LIMITS
 from .errors import first_fault
-from .replicas.deployment import DRAIN_SECONDS, replica_deployment
+from .replicas.deployment import replica_deployment
 from .settings import SECRETS, Settings
 from .start.deployed import DeployedGateway, DeployedReplica
 
@@ -48,7 +49,7 @@ def build(args: dict[str, Any]) -> Any:
         name="Gateway",
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=100_000,  # Engines limit admission, and answer with a 429.
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        graceful_shutdown_timeout_s=LIMITS.shutdown.replica_drain_seconds,
         logging_config={"enable_access_log": False},
     )
     replicas = replica_deployment(DeployedReplica, settings, cores, _asks_for_gpus(settings))

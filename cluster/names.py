@@ -2,11 +2,12 @@
 
 import re
 
+from ..models.limits import LIMITS
 from .errors import NotFound
 
 EVERY_NAME = ("",)
 """The list of name prefixes that matches every name."""
-_NAME = r"[A-Za-z0-9._/:-]{1,200}"
+_NAME = rf"[A-Za-z0-9._/:-]{{1,{LIMITS.adapter.name_characters}}}"
 _VERSIONED = re.compile(rf"({_NAME})(?:@([0-9]{{1,12}}))?")
 
 
@@ -14,8 +15,8 @@ def name_fault(name: str, base_name: str) -> str | None:
     """A sentence that says why an adapter cannot have this name, or None if it can."""
     if not re.fullmatch(_NAME, name):
         return (
-            f'"{shorten(name)}" is not a valid adapter name: use 1 to 200 ASCII letters, digits '
-            "and the characters ._-/:"
+            f'"{shorten(name)}" is not a valid adapter name: use 1 to '
+            f"{LIMITS.adapter.name_characters} ASCII letters, digits and the characters ._-/:"
         )
     if name == base_name:
         return f'"{name}" is the name of the base model.'

@@ -12,6 +12,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
+from ..models.limits import LIMITS
 from .names import name_fault
 
 SECRETS = {
@@ -30,8 +31,9 @@ def take_secrets() -> dict[str, str]:
 def _key(text: str) -> str:
     """Check a key, and strip the line break that one from a file often ends in."""
     key = text.strip()
-    if not re.fullmatch(r"[ -~]{1,4096}", key):
-        raise ValueError("a key has 1 to 4,096 printable ASCII characters.")
+    longest = LIMITS.gateway.key_characters
+    if len(key) > longest or not re.fullmatch(r"[ -~]+", key):
+        raise ValueError(f"a key has 1 to {longest:,} printable ASCII characters.")
     return key
 
 

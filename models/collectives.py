@@ -12,10 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .limits import LIMITS
 from .parallel import Shard
-
-TIMEOUT = timedelta(minutes=2)
-"""The longest that one collective may take, which includes the wait for all earlier stages."""
 
 
 class Collectives:
@@ -92,14 +90,16 @@ def _join(file: Path, rank: int, size: int, device: torch.device) -> Any:
         return None
     backends: Any = dist  # Which of them exist depends on torch's build.
     store = backends.FileStore(str(file), size)
-    store.set_timeout(TIMEOUT)
+    # A collective's time includes the wait for all earlier stages.
+    timeout = timedelta(seconds=LIMITS.process.collective_seconds)
+    store.set_timeout(timeout)
     if device.type == "cuda":
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = "0"  # It would poll the store, which is gone.
         options = backends.ProcessGroupNCCL.Options()
-        options._timeout = TIMEOUT
+        options._timeout = timeout
         return backends.ProcessGroupNCCL(store, rank, size, options)
     options = backends.ProcessGroupGloo._Options()
-    options._timeout, options._threads = TIMEOUT, 1
+    options._timeout, options._threads = timeout, 1
     options._devices = [backends.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
     return backends.ProcessGroupGloo(store, rank, size, options)

@@ -5,7 +5,7 @@ A thread can neither be stopped nor survive a stack overflow, so such work runs 
 - The child has none of our environment's secrets, and its output goes nowhere.
 - The two sides exchange frames of JSON and raw bytes over one socket. Nothing is unpickled.
 - The kernel enforces the limits on memory and processor time, wherever the child is.
-- A child that stays silent for `SILENT_SECONDS` counts as frozen, and is killed.
+- A child that stays silent for too long counts as frozen, and is killed.
 - A child ends when its socket closes, so it also ends when its parent is killed.
 
 `Sandbox` is one child and `SandboxPool` shares a few between tenants. A child's program is a module
@@ -35,8 +35,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-SILENT_SECONDS = 30.0
-"""How long a child may keep its parent waiting. Children bound their own processor time."""
 POOL_PROCESSES = 4
 """Most children in one pool."""
 SLOW_SECONDS = 0.25
@@ -101,6 +99,8 @@ class Sandbox:
 
     def __init__(self, program: str) -> None:
         """Start the child and wait until it is ready. Raises OSError if it does not start."""
+        from .limits import LIMITS  # Not at the top: a child runs this file outside its package.
+
         environment = {k: v for k, v in os.environ.items() if k in _INHERITED_VARIABLES}
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
         ours, theirs = socket.socketpair()
@@ -113,7 +113,7 @@ class Sandbox:
                 env=environment,
                 process_group=0,  # Out of the reach of Ctrl-C.
             )
-        ours.settimeout(SILENT_SECONDS)
+        ours.settimeout(LIMITS.process.sandbox_silence_seconds)
         self._channel = Channel(ours)
         self.close = weakref.finalize(self, _close, self._process, self._channel)
         self.seconds = 0.0

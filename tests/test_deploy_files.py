@@ -16,9 +16,9 @@ from deploy.grafana.generate import dashboards
 from lorafleet.cluster.api.middleware.keys import Keys, require_key_beyond_loopback
 from lorafleet.cluster.app import build
 from lorafleet.cluster.cli import cli
-from lorafleet.cluster.replicas.deployment import DRAIN_SECONDS
 from lorafleet.cluster.settings import SECRETS, Settings
 from lorafleet.cluster.start.programs import installed
+from lorafleet.models.limits import LIMITS
 
 
 def read(name):
@@ -62,7 +62,7 @@ def test_the_rayservice_scales_its_pods_with_its_replicas_and_outlasts_a_drain(m
     )
     overrides = {each["name"]: each for each in config["applications"][0]["deployments"]}
     assert "num_replicas" not in overrides["Replica"]
-    assert spec["rayClusterDeletionDelaySeconds"] > DRAIN_SECONDS
+    assert spec["rayClusterDeletionDelaySeconds"] > LIMITS.shutdown.replica_drain_seconds
 
 
 def test_each_build_has_its_own_agreement_on_the_commit_and_the_context():

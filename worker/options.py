@@ -16,21 +16,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ..models.errors import RequestError
-
-MAX_LOGPROBS = 20
-"""The most alternatives that are reported beside one token."""
-MAX_STOPS = 64
-"""The most stop strings in one request."""
-MAX_STOP_CHARACTERS = 1024
-"""The length of the longest stop string."""
-MAX_STOP_TOKEN_IDS = 1024
-"""The most stop tokens in one request."""
-MAX_BIASES = 4096
-"""The most entries in `logit_bias`."""
-MAX_ALLOWED_TOKEN_IDS = 2**19
-"""The most entries in `allowed_token_ids`, which is more than any vocabulary has."""
-MAX_SALT_CHARACTERS = 1024
-"""The length of the longest `cache_salt`."""
+from ..models.limits import LIMITS
 
 
 def random_seed() -> int:
@@ -49,8 +35,8 @@ def _stop_strings(stop: Any) -> Any:
 
 def _few_biases(biases: Any) -> Any:
     """Count the entries first, since pydantic would do so only after describing every fault."""
-    if isinstance(biases, dict) and len(biases) > MAX_BIASES:
-        raise ValueError(f"it may have at most {MAX_BIASES} entries")
+    if isinstance(biases, dict) and len(biases) > LIMITS.request.logit_biases:
+        raise ValueError(f"it may have at most {LIMITS.request.logit_biases} entries")
     return biases
 
 
@@ -88,7 +74,7 @@ class GenerationOptions(BaseModel):
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
     ] = {}
     allowed_token_ids: list[int] | None = Field(
-        default=None, max_length=MAX_ALLOWED_TOKEN_IDS, fail_fast=True
+        default=None, max_length=LIMITS.request.allowed_token_ids, fail_fast=True
     )
     bad_words: list[Annotated[str, Field(min_length=1)]] = Field(default=[], fail_fast=True)
 
@@ -97,25 +83,25 @@ class GenerationOptions(BaseModel):
     """With 0 the prompt is only scored."""
     min_tokens: int = Field(default=0, ge=0)
     stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]],
-        Field(max_length=MAX_STOPS),
+        list[Annotated[str, Field(max_length=LIMITS.request.stop_string_characters)]],
+        Field(max_length=LIMITS.request.stop_strings),
         BeforeValidator(_stop_strings, json_schema_input_type=str | list[str]),
     ] = []
-    stop_token_ids: list[int] = Field(default=[], max_length=MAX_STOP_TOKEN_IDS)
+    stop_token_ids: list[int] = Field(default=[], max_length=LIMITS.request.stop_token_ids)
     ignore_eos: bool = False
 
     # What is reported.
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0, le=LIMITS.request.top_logprobs)
     """How many of the likeliest tokens to report beside each chosen one. None reports no scores."""
-    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=LIMITS.request.top_logprobs)
     """How many of the likeliest tokens to report beside each of the prompt's. None scores none."""
 
     # How the prompt is read.
     truncate_prompt_tokens: Annotated[int | None, Field(ge=-1), AfterValidator(_not_zero)] = None
     """How many of a prompt's last tokens to keep. -1 keeps as many as leave room for the answer."""
-    cache_salt: str = Field(default="", max_length=MAX_SALT_CHARACTERS)
+    cache_salt: str = Field(default="", max_length=LIMITS.request.cache_salt_characters)
     """Requests share cached prefixes only if their salts are equal."""
 
     @property

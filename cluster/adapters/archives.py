@@ -25,6 +25,7 @@ from typing import IO, Any
 
 from ...models.adapter.folder import CONFIG_FILE, choose_files
 from ...models.errors import AdapterError, AdapterTooLarge
+from ...models.limits import LIMITS
 from ...worker.sizes import size
 from ..names import shorten
 from ..registry.records import Origin
@@ -32,11 +33,6 @@ from .file_sizes import require_within
 
 SNIFF_BYTES = 512
 """How much of an upload's start `is_archive` needs."""
-MAX_ENTRIES = 10_000
-"""Most files, folders and links in one archive."""
-_MAX_PATH = 4096
-_MAX_READ = 4 * 2**20  # Python reads a header, or a zip's table of contents, in one piece.
-_MAX_HEADER_BYTES = 32 * 2**20
 _PIECE_BYTES = 2**20
 _MAGIC = {
     b"PK\x03\x04": "zip",
@@ -103,14 +99,16 @@ class _Bounded:
 
     def __init__(self, file: IO[bytes], limit: int) -> None:
         self._file, self._limit = file, limit
-        self.header_bytes: float = _MAX_HEADER_BYTES
+        self.header_bytes: float = LIMITS.upload.all_headers_bytes
         """The bytes that may still be read. The bound is lifted once the entries are listed."""
         self.tell, self.seekable = file.tell, file.seekable
 
     def read(self, count: int = -1) -> bytes:
-        data = self._file.read(count if 0 <= count <= _MAX_READ else _MAX_READ + 1)
+        data = self._file.read(
+            count if 0 <= count <= LIMITS.upload.header_bytes else LIMITS.upload.header_bytes + 1
+        )
         self.header_bytes -= len(data)
-        if len(data) > _MAX_READ or self.header_bytes < 0:
+        if len(data) > LIMITS.upload.header_bytes or self.header_bytes < 0:
             raise AdapterTooLarge("The archive's headers are too large.")
         self._check(self.tell())
         return data
@@ -179,7 +177,7 @@ def _zip_entries(file: Any, stack: ExitStack) -> Iterator[_Entry]:
             yield _Entry(name, 0, None)
         elif stat.S_ISLNK(info.external_attr >> 16):
             with open_entry(info) as link:
-                leads = link.read(_MAX_PATH).decode(errors="replace")
+                leads = link.read(LIMITS.upload.path_characters).decode(errors="replace")
             yield _Entry(name, 0, None, posixpath.join(posixpath.dirname(name), leads))
         else:
             yield _Entry(name, info.file_size, partial(open_entry, info))
@@ -216,9 +214,11 @@ def _index(entries: Iterable[_Entry], limit: int) -> dict[PurePosixPath, _Entry]
     """The archive's files and links by path, after checking every entry's size and name."""
     found, total = {}, 0
     for count, entry in enumerate(entries, 1):
-        if count > MAX_ENTRIES:
-            raise AdapterTooLarge(f"The archive has more than {MAX_ENTRIES} entries.")
-        if entry.size < 0 or len(entry.name) > _MAX_PATH:
+        if count > LIMITS.upload.archive_entries:
+            raise AdapterTooLarge(
+                f"The archive has more than {LIMITS.upload.archive_entries} entries."
+            )
+        if entry.size < 0 or len(entry.name) > LIMITS.upload.path_characters:
             raise ValueError("an entry has an impossible size or name")
         total += entry.size
         if total > limit:

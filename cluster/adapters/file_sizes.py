@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from ...models.adapter.folder import WEIGHT_FILES
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterTooLarge
+from ...models.limits import LIMITS
 from ...worker.scheduler.slots import Capacity
-from ...worker.sizes import GIB, size
-
-MAX_TEXT_BYTES = GIB // 8
-"""Most bytes in any file but the weights. The largest tokenizers take a quarter of it."""
+from ...worker.sizes import size
 
 
 def file_limit(base: BaseCheckpoint, capacity: Capacity) -> int:
@@ -19,7 +17,8 @@ def file_limit(base: BaseCheckpoint, capacity: Capacity) -> int:
     A file may hold each table three times over, in twice the width that is served.
     """
     parameters = sum(math.prod(module.shape) for module in base.site_map.modules.values())
-    return 6 * min(capacity.bytes, 2 * parameters) + GIB // 4
+    weight_bytes = min(capacity.bytes, 2 * parameters)
+    return LIMITS.adapter.files_factor * weight_bytes + LIMITS.adapter.files_extra_bytes
 
 
 def require_within(sizes: Mapping[str, int], limit: int) -> None:
@@ -27,8 +26,7 @@ def require_within(sizes: Mapping[str, int], limit: int) -> None:
     total = sum(sizes.values())
     if total > limit:
         raise AdapterTooLarge(f"Its files take {size(total)}, and the limit is {size(limit)}.")
+    longest = LIMITS.adapter.text_file_bytes
     for name, length in sizes.items():
-        if name not in WEIGHT_FILES and length > MAX_TEXT_BYTES:
-            raise AdapterTooLarge(
-                f"{name} takes {size(length)}, and the limit is {size(MAX_TEXT_BYTES)}."
-            )
+        if name not in WEIGHT_FILES and length > longest:
+            raise AdapterTooLarge(f"{name} takes {size(length)}, and the limit is {size(longest)}.")

@@ -19,6 +19,7 @@ from ...models.adapter.folder import (
     choose_files,
 )
 from ...models.errors import AdapterError
+from ...models.limits import LIMITS
 from ..errors import SourceMissing, StartError, Unavailable
 from ..names import shorten
 from ..registry.records import Origin
@@ -83,7 +84,12 @@ def _list(
 ) -> tuple[str | None, dict[PurePosixPath, int], Path | None]:
     """The commit, its files' sizes and, with HF_HUB_OFFLINE, its folder in the hub's cache."""
     try:
-        info = HfApi().model_info(repository, revision=revision, files_metadata=True, timeout=30)
+        info = HfApi().model_info(
+            repository,
+            revision=revision,
+            files_metadata=True,
+            timeout=LIMITS.storage.hub_adapter_seconds,
+        )
     except errors.OfflineModeIsEnabled:
         cached = _cached(repository, revision, folder)
         files = (path for path in cached.rglob("*") if path.is_file())

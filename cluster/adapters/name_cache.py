@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from redis import RedisError
 
-from ..registry.connection import CALL_SECONDS
+from ...models.limits import LIMITS
 from ..registry.records import Record, Version
 from ..registry.registry import Registry
 
@@ -46,7 +46,7 @@ class NameCache:
         last = self._last(name, number)
         if last and self._registry.connection.silent:
             return last
-        seconds = _PATIENCE_SECONDS if last else CALL_SECONDS
+        seconds = _PATIENCE_SECONDS if last else LIMITS.storage.redis_call_seconds
         try:
             with self._reading() as read:
                 version = await self._registry.resolve(name, number, seconds)

@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ...models.adapter.folder import CONFIG_FILE, MAX_DEPTH, adapter_files, choose_files
+from ...models.adapter.folder import CONFIG_FILE, adapter_files, choose_files
 from ...models.errors import AdapterError
+from ...models.limits import LIMITS
 from ..errors import Forbidden, SourceMissing, StartError, Unavailable, reason
 from ..names import shorten
 from ..registry.records import Origin
@@ -177,7 +178,7 @@ class Sources:
     def _require_configs_inside(self, folder: Path) -> None:
         """Refuse links out of the roots, since another refusal might list what lies behind them."""
         if not (folder / CONFIG_FILE).is_file():
-            for depth in range(1, MAX_DEPTH + 1):
+            for depth in range(1, LIMITS.adapter.folder_depth + 1):
                 if not all(self._allows(p.parent) for p in folder.glob("*/" * depth + CONFIG_FILE)):
                     raise Forbidden(f"A link in {folder} leads out of the allowed folders.")
 

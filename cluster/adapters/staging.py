@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from ...models.limits import LIMITS
 from ...worker.scheduler.slots import Capacity
 from ...worker.shares import Turns
 from ..base_model import ServedModel
@@ -20,9 +21,6 @@ from ..registry.records import Content, Origin, storable
 from ..store.store import Store, digest_files
 from .file_sizes import file_limit, require_within
 from .sources import CopyFrom
-
-_FETCHES = 32
-"""Most registrations that copy or unpack at once. A tenant that is alone gets half of them."""
 
 T = TypeVar("T")
 
@@ -43,14 +41,15 @@ class Staging:
         """`room()` is what the replicas have for adapters. `folder` may lie in the store."""
         self.limit = file_limit(served.base, room())
         """Most bytes that an adapter's files or an upload may take."""
-        self.uploads = Budget("disk space for uploads", 8 * self.limit)
-        self._turns = Turns(_FETCHES // 2)  # A small archive can expand to the limit.
+        self.uploads = Budget("disk space for uploads", LIMITS.upload.disk_factor * self.limit)
+        copies = LIMITS.upload.concurrent_copies
+        self._turns = Turns(copies // 2)  # A small archive can expand to the limit.
         self._served = served
         self._room = room
         self._store = store
         self._folder = folder
         # Two pools, so that slow downloads hold up no check, and checks' memory stays bounded.
-        self._copiers = ThreadPoolExecutor(2 * _FETCHES, "copier")  # Half stay free for writes.
+        self._copiers = ThreadPoolExecutor(2 * copies, "copier")  # Half stay free for writes.
         self._checkers = ThreadPoolExecutor(4, "checker")
 
     async def on_thread(self, call: Callable[..., T], *arguments: object) -> T:

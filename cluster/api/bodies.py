@@ -11,20 +11,11 @@ from pydantic import BaseModel, ValidationError, ValidationInfo, field_validator
 from starlette.requests import ClientDisconnect
 
 from ...models.errors import RequestError
+from ...models.limits import LIMITS
 from ...models.spec import MediaKind
 from ..errors import TooLarge
 from ..names import shorten
 
-MAX_BODY_BYTES = 16 * 2**20
-"""The largest JSON body."""
-MAX_MEDIA_BODY_BYTES = 64 * 2**20
-"""The largest JSON body that can carry images or audio."""
-MAX_DEPTH = 64
-"""The most levels of JSON, which is far below what would overflow the stack on the way onward."""
-MAX_COMMAS = 2**22
-"""The most commas in a body. They bound the time for which Python's JSON parser holds the GIL."""
-MAX_BRACKETS = 2**19
-"""The most opening brackets and braces in a body. Each costs the parser more than a comma does."""
 _SMALL_BODY_BYTES = 2**16
 """A smaller body is parsed on the event loop, and any other on a thread."""
 
@@ -61,16 +52,21 @@ B = TypeVar("B", bound=Body)
 
 def body_limit(media: MediaKind | None) -> int:
     """The largest body of a route that takes chats, for a base that takes such media."""
-    return MAX_MEDIA_BODY_BYTES if media else MAX_BODY_BYTES
+    return LIMITS.media.body_bytes if media else LIMITS.request.body_bytes
 
 
-async def read_body(request: Request, kind: type[B], limit: int = MAX_BODY_BYTES) -> B:
+async def read_body(request: Request, kind: type[B], limit: int | None = None) -> B:
     """A request's body as that type. Raises RequestError or TooLarge, with the cause."""
     return await parse_body(request.stream(), kind, limit)
 
 
-async def parse_body(pieces: AsyncIterator[bytes], kind: type[B], limit: int = MAX_BODY_BYTES) -> B:
-    """The body that a stream of bytes holds, read no further than `limit`."""
+async def parse_body(pieces: AsyncIterator[bytes], kind: type[B], limit: int | None = None) -> B:
+    """The body that a stream of bytes holds, read no further than `limit`.
+
+    The default is the limit of a body without media.
+    """
+    if limit is None:
+        limit = LIMITS.request.body_bytes
     data = bytearray()
     try:
         async for piece in pieces:
@@ -90,9 +86,10 @@ def parse_json(text: str | bytearray, subject: str, param: str | None = None) ->
     def count(mark: str) -> int:
         return text.count(mark) if isinstance(text, str) else text.count(mark.encode())
 
-    if count(",") > MAX_COMMAS or count("[") + count("{") > MAX_BRACKETS:
+    commas, brackets = LIMITS.request.body_commas, LIMITS.request.body_brackets
+    if count(",") > commas or count("[") + count("{") > brackets:
         raise TooLarge(
-            f"{subject} has more than {MAX_COMMAS:,} commas or {MAX_BRACKETS:,} opening brackets."
+            f"{subject} has more than {commas:,} commas or {brackets:,} opening brackets."
         )
     try:
         fields = json.loads(text)  # It takes bytes in UTF-8, UTF-16 and UTF-32.
@@ -103,7 +100,7 @@ def parse_json(text: str | bytearray, subject: str, param: str | None = None) ->
     if not isinstance(fields, dict):
         raise RequestError(f"{subject} must be a JSON object.", param)
     level: list[Any] = [fields]
-    for _ in range(MAX_DEPTH):
+    for _ in range(LIMITS.request.json_depth):
         inside = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)
         level = [value for value in inside if type(value) in (dict, list)]
         if not level:
@@ -112,7 +109,9 @@ def parse_json(text: str | bytearray, subject: str, param: str | None = None) ->
 
 
 def _too_deep(subject: str, param: str | None) -> RequestError:
-    return RequestError(f"{subject} is nested more than {MAX_DEPTH} levels deep.", param)
+    return RequestError(
+        f"{subject} is nested more than {LIMITS.request.json_depth} levels deep.", param
+    )
 
 
 def _validated(data: bytearray, kind: type[B]) -> B:

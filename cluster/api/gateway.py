@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from ...models.limits import LIMITS
 from ...models.spec import MediaKind
 from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import AdapterRef, Overloaded, digest_of
-from ...worker.frontend.admission import MAX_OPEN_CHOICES, Tally
+from ...worker.frontend.admission import Tally
 from ..adapters.catalog import Catalog
 from ..metrics.counts import Counts
 from ..metrics.scrape import Scraper
@@ -45,7 +46,7 @@ class Gateway:
         Yields a function that frees the places of so many choices, once those have ended.
         """
         held = self._open_choices
-        limit = MAX_OPEN_CHOICES * max(len(self.replicas.view.replicas), 1)
+        limit = LIMITS.queue.choices * max(len(self.replicas.view.replicas), 1)
         owner = tenant, digest_of(adapter)
         if not held.admits(owner, choices, limit):
             raise Overloaded(f"The queue is full, with {held.total} choices.")

@@ -4,10 +4,9 @@ import string
 from collections.abc import Sequence
 from urllib.parse import quote
 
+from ...models.limits import LIMITS
 from ...worker.engine.request import AdapterRef
 
-MAX_WARNING_BYTES = 2000
-"""Where `x-lorafleet-warning` is cut, since proxies refuse headers that take over 4 KiB in all."""
 _UNESCAPED = string.punctuation.replace("%", "") + " "
 
 
@@ -15,9 +14,10 @@ def reply_headers(
     adapter: AdapterRef | None, replica: str | None, warnings: Sequence[str]
 ) -> dict[str, str]:
     """The `x-lorafleet-` headers of a reply. One that would be empty is left out."""
+    warning = quote(" ".join(warnings), _UNESCAPED)
     known = {
         "adapter": f"{adapter.name}@{adapter.version}" if adapter else None,
         "replica": replica,
-        "warning": quote(" ".join(warnings), _UNESCAPED)[:MAX_WARNING_BYTES].strip(),
+        "warning": warning[: LIMITS.gateway.warning_header_bytes].strip(),
     }
     return {f"x-lorafleet-{name}": value for name, value in known.items() if value}

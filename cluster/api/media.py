@@ -10,16 +10,10 @@ from urllib.parse import unquote_to_bytes
 import httpx
 
 from ...models.errors import RequestError
+from ...models.limits import LIMITS
 from ..budget import Share
 from ..errors import TooLarge
 from ..names import shorten
-
-MAX_MEDIA_BYTES = 48 * 2**20
-"""The most bytes in all the files of one request."""
-FETCH_SECONDS = 15.0
-"""The most time that fetching all the files of one request may take."""
-MAX_REDIRECTS = 3
-"""The most redirects that are followed from one URL."""
 
 
 def from_base64(text: str | bytes) -> bytes:
@@ -55,15 +49,17 @@ class Downloads:
     def __init__(self, hosts: Collection[str], memory: Share) -> None:
         """`hosts` are those that may be asked, each as HOST:PORT, or HOST for the usual ports."""
         self._hosts = {host.lower() for host in hosts}
-        self._room = MAX_MEDIA_BYTES
+        self._room = LIMITS.media.total_bytes
         self._memory = memory
-        self._deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
+        self._deadline = asyncio.get_running_loop().time() + LIMITS.media.fetch_seconds
 
     def count(self, size: int) -> None:
         """Count bytes against the request's limit, whether they were fetched or in its body."""
         self._room -= size
         if self._room < 0:
-            raise TooLarge(f"The request's media are larger than {MAX_MEDIA_BYTES // 2**20} MiB.")
+            raise TooLarge(
+                f"The request's media are larger than {LIMITS.media.total_bytes // 2**20} MiB."
+            )
 
     async def get(self, url: str) -> bytes:
         try:
@@ -74,7 +70,9 @@ class Downloads:
             async with client, asyncio.timeout_at(self._deadline):
                 return await self._follow(client, allowed)
         except TimeoutError as cause:
-            raise RequestError(f"Fetching took more than {FETCH_SECONDS:g} seconds.") from cause
+            raise RequestError(
+                f"Fetching took more than {LIMITS.media.fetch_seconds:g} seconds."
+            ) from cause
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as cause:
             reason = shorten(str(cause) or type(cause).__name__).rstrip(".")
             raise RequestError(f"Its URL cannot be fetched: {reason}.") from cause
@@ -92,12 +90,12 @@ class Downloads:
 
     async def _follow(self, client: httpx.AsyncClient, url: httpx.URL) -> bytes:
         """Follow redirects one at a time, so that each host is checked before it is asked."""
-        for _ in range(MAX_REDIRECTS + 1):
+        for _ in range(LIMITS.media.redirects + 1):
             async with client.stream("GET", url, headers={"accept-encoding": "identity"}) as reply:
                 if not reply.next_request:
                     return await self._read(reply)
                 url = self._allowed(reply.next_request.url)
-        raise RequestError(f"Its URL redirects more than {MAX_REDIRECTS} times.")
+        raise RequestError(f"Its URL redirects more than {LIMITS.media.redirects} times.")
 
     async def _read(self, reply: httpx.Response) -> bytes:
         if reply.status_code != 200:

@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import httpx
 
+from ...models.limits import LIMITS
 from ..errors import CommandError, reason
 
 _PIECE_BYTES = 2**20
@@ -71,7 +72,8 @@ class Client:
         """Every adapter, page by page."""
         page: dict[str, Any] = {"has_more": True, "last_id": ""}
         while page["has_more"]:
-            page = self.call("GET", "v1/adapters", params={"limit": 1000, "after": page["last_id"]})
+            params = {"limit": LIMITS.adapter.page_entries, "after": page["last_id"]}
+            page = self.call("GET", "v1/adapters", params=params)
             yield from page["data"]
 
 

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from ...models.limits import LIMITS
 from ..errors import CommandError
 from .client import Client
 from .terminal import LOCAL, AsJson, Key, Url, table
 
-_PATIENCE_SECONDS = 30
 _REFRESH_SECONDS = 1
 
 
@@ -29,7 +29,7 @@ def status(
     client = Client(url, key)
 
     def read() -> str:
-        cluster = client.call("GET", "v1/cluster", timeout=_PATIENCE_SECONDS)
+        cluster = client.call("GET", "v1/cluster", timeout=LIMITS.process.status_command_seconds)
         return json.dumps(cluster) if as_json else _tables(cluster["replicas"])
 
     if not watch:

@@ -3,14 +3,14 @@
 from collections import OrderedDict
 from typing import NamedTuple
 
+from ...models.limits import LIMITS
+
 # No adapter's name has parentheses, so none can be taken for these three labels.
 BASE = "(base)"
 OTHER = "(other)"
 """The label of the adapters that have no series of their own."""
 HIDDEN = "(hidden)"
 """The label of all adapters together, for a caller who may not know their names."""
-MAX_NAMED = 50
-"""The most adapters that have series of their own."""
 
 _HALF_LIFE_SECONDS = 300
 _REMEMBERED = 4096
@@ -47,7 +47,7 @@ class Labels:
         earlier = self._named.get(name) or self._others.pop(name, _RecentUses())
         recent = _RecentUses(earlier.at(now) + 1, now)
         displaced = None
-        if name not in self._named and len(self._named) >= MAX_NAMED:
+        if name not in self._named and len(self._named) >= LIMITS.gateway.adapters_in_metrics:
             displaced = self._least_used_below((recent.uses - _MARGIN) / 2, now)
             if displaced is None:
                 self._others[name] = recent

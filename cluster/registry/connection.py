@@ -11,12 +11,11 @@ from urllib.parse import urlsplit
 import redis
 from redis.asyncio import BlockingConnectionPool, Redis
 
+from ...models.limits import LIMITS
 from ..errors import StartError
 
 logger = logging.getLogger(__name__)
 
-CALL_SECONDS = 5.0
-"""Longest wait for one call, after which Redis counts as away."""
 _PING_SECONDS = 1.0
 # This message quotes nothing, since any part of a URL that does not parse may be the password.
 _BAD_URL = (
@@ -39,7 +38,7 @@ class RedisConnection:
                 url,
                 decode_responses=True,
                 protocol=2,  # A server that lacks HELLO would echo the password in its error.
-                socket_connect_timeout=CALL_SECONDS,
+                socket_connect_timeout=LIMITS.storage.redis_call_seconds,
             )
             # `calling` has the deadlines. With one of its own, redis-py would send through
             # `asyncio.wait_for`, which can swallow a cancellation on Python 3.11.
@@ -71,11 +70,13 @@ class RedisConnection:
         self._opened = True
 
     @asynccontextmanager
-    async def calling(self, seconds: float = CALL_SECONDS) -> AsyncIterator[None]:
+    async def calling(self, seconds: float | None = None) -> AsyncIterator[None]:
         """The deadline around every use of `client`. Raises RedisError.
 
         While Redis is down, a short ping comes first, so that callers fail quickly.
         """
+        if seconds is None:
+            seconds = LIMITS.storage.redis_call_seconds
         try:
             if self.down:
                 async with asyncio.timeout(min(seconds, _PING_SECONDS)):

@@ -16,10 +16,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .connection import CALL_SECONDS, RedisConnection
+from .connection import RedisConnection
 from .records import Content, Flag, Record
 
 _BATCH = 1000
+_OLD_CALL_SECONDS = 5.0  # How long a gateway of format 1 waits for Redis.
 _READ_SECONDS = 60.0  # One reply may hold every name.
 
 
@@ -55,7 +56,7 @@ class Format1:
             await self._call("hset", self._frozen, mapping=about)
             await self._call("delete", self._about)
         if await self.in_use():
-            await asyncio.sleep(CALL_SECONDS)
+            await asyncio.sleep(_OLD_CALL_SECONDS)
 
     async def in_use(self) -> bool:
         """Whether a gateway of format 1 still holds a lease."""

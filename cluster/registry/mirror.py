@@ -37,7 +37,7 @@ from pydantic import TypeAdapter, ValidationError
 from redis import RedisError
 
 from . import scripts
-from .connection import CALL_SECONDS, RedisConnection
+from .connection import RedisConnection
 from .records import Record, Version
 
 LOCK_SECONDS = 10.0
@@ -69,14 +69,14 @@ class Mirror:
         self._local_lock = asyncio.Lock()
 
     async def _evaluate(
-        self, script: str, keys: Sequence[str], *arguments: object, seconds: float = CALL_SECONDS
+        self, script: str, keys: Sequence[str], *arguments: object, seconds: float | None = None
     ) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self.connection.client.register_script(script)
         async with self.connection.calling(seconds):
             return await self._scripts[script](keys, arguments)
 
-    async def run(self, script: str, *arguments: object, seconds: float = CALL_SECONDS) -> Any:
+    async def run(self, script: str, *arguments: object, seconds: float | None = None) -> Any:
         """Run one of the checked scripts, and return its result."""
         reply = await self._evaluate(script, self._keys, self.seen, *arguments, seconds=seconds)
         if not reply:
@@ -91,7 +91,7 @@ class Mirror:
         return MirrorOutOfSync()
 
     async def read(
-        self, command: str, key: str, *arguments: object, seconds: float = CALL_SECONDS
+        self, command: str, key: str, *arguments: object, seconds: float | None = None
     ) -> Any:
         """Run a Redis command that reads one of the mirror's keys."""
         return await self.run(scripts.READ, command, _index(key), *arguments, seconds=seconds)
@@ -101,7 +101,7 @@ class Mirror:
         await self.run(scripts.WRITE, command, _index(key), *arguments)
 
     async def fields(
-        self, key: str, names: Sequence[str], seconds: float = CALL_SECONDS
+        self, key: str, names: Sequence[str], seconds: float | None = None
     ) -> list[str | None]:
         """The values of these fields of a hash, with None for those that it lacks."""
         found = []
@@ -110,7 +110,7 @@ class Mirror:
             found += await self.read("HMGET", key, *some, seconds=seconds)
         return found
 
-    async def records(self, names: Sequence[str], seconds: float = CALL_SECONDS) -> list[Record]:
+    async def records(self, names: Sequence[str], seconds: float | None = None) -> list[Record]:
         """The record of each name. An unknown name's record is empty."""
         texts = await self.fields("records", names, seconds)
         async with self._parsing():
@@ -119,7 +119,7 @@ class Mirror:
                 for name, text in zip(names, texts, strict=True)
             ]
 
-    async def active(self, names: Sequence[str], seconds: float = CALL_SECONDS) -> list[Version]:
+    async def active(self, names: Sequence[str], seconds: float | None = None) -> list[Version]:
         """The active versions of those of the names that exist."""
         texts = await self.fields("active", names, seconds)
         async with self._parsing():

@@ -14,7 +14,7 @@ from ..errors import Unavailable
 from ..names import EVERY_NAME
 from ..store.store import Store
 from . import rules, scripts
-from .connection import CALL_SECONDS, RedisConnection
+from .connection import RedisConnection
 from .journal import Journal
 from .mirror import Mirror
 from .records import Change, Content, Flag, Record, Version, storable
@@ -117,12 +117,12 @@ class Registry:
         error: str | None = await self.mirror.read("HGET", "errors", record.name)
         return error if any(_is_about(error, number) for number in record.versions) else None
 
-    async def record(self, name: str, seconds: float = CALL_SECONDS) -> Record:
+    async def record(self, name: str, seconds: float | None = None) -> Record:
         """A name's record. An unknown name's record has no versions."""
         return (await self.mirror.records([name], seconds))[0]
 
     async def resolve(
-        self, name: str, number: int | None = None, seconds: float = CALL_SECONDS
+        self, name: str, number: int | None = None, seconds: float | None = None
     ) -> Version | None:
         """A name's active version, or the one with that `number`. None if there is none."""
         if number is not None:

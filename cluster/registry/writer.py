@@ -13,14 +13,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ...models.limits import LIMITS
 from ..errors import Conflict, NotFound, StoreUnavailable, Unavailable
 from .journal import Journal
 from .mirror import Mirror, MirrorOutOfSync
 from .records import Change, Record
 from .replay import Replay
 
-PATIENCE_SECONDS = 25.0
-"""Longest that a caller waits for its change to be written."""
 _MOST_AT_ONCE = 200
 
 Edit = Callable[[Record, Mapping[str, Record]], Awaitable[Record]]
@@ -56,7 +55,7 @@ class Writer:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._write_all())
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(LIMITS.storage.change_seconds):
                 return await pending.outcome
         except TimeoutError:
             raise StoreUnavailable("The store has not taken the change in time.") from None

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from ...worker.frontend.admission import MAX_OPEN_CHOICES
+from ...models.limits import LIMITS
 from .. import ray_compat
 from ..settings import Settings
 from ..store.reader import StoreAddress
@@ -22,9 +22,6 @@ from .replica import Replica
 from .serve_router import ChosenReplicaRouter
 from .sizing import sized_engine
 from .transport import ANY_REPLICA
-
-DRAIN_SECONDS = 120
-"""How long a replica that is scaled away may finish its requests. What still runs then moves."""
 
 # Serve makes its gRPC server after it has imported this module, and before it builds the class.
 ray_compat.lift_message_limit()
@@ -112,11 +109,11 @@ def replica_deployment(
         name="Replica",
         ray_actor_options={"num_cpus": cpus, "num_gpus": 1 if gpus else 0},
         # Above the engine's limit and its reserve, or polls would be held up too.
-        max_ongoing_requests=3 * MAX_OPEN_CHOICES,
+        max_ongoing_requests=3 * LIMITS.queue.choices,
         request_router_config={"request_router_class": ChosenReplicaRouter},
         health_check_period_s=2,
-        health_check_timeout_s=10,  # Serve replaces a replica after three in a row.
-        graceful_shutdown_timeout_s=DRAIN_SECONDS,
+        health_check_timeout_s=LIMITS.process.replica_health_seconds,
+        graceful_shutdown_timeout_s=LIMITS.shutdown.replica_drain_seconds,
         max_constructor_retry_count=starts,
         logging_config={"enable_access_log": False},
         **options,

@@ -21,12 +21,12 @@ from torch import Tensor
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.checkpoint.files import Checkpoint
 from ...models.checkpoint.tensorfile import Entry, list_entries
+from ...models.limits import LIMITS
 from ..errors import Unavailable
 from ..settings import Settings
 from .transport import ANY_REPLICA, ReplicaLost, Transport
 
 _PIECE_BYTES = 4 * 2**20  # A replica's answers wait while it sends one.
-_PATIENCE_SECONDS = 30.0
 
 ReadPiece = Callable[[str, int], bytes]
 """Takes a tensor's name and a byte offset, and returns some of its bytes from there on."""
@@ -109,7 +109,9 @@ class Lenders:
 
     def read_piece(self, name: str, start: int) -> bytes:
         """The borrower's side of `ReadPiece`. It blocks, so the event loop must not call it."""
-        asking = asyncio.wait_for(self._ask("read_piece", name, start), _PATIENCE_SECONDS)
+        asking = asyncio.wait_for(
+            self._ask("read_piece", name, start), LIMITS.process.base_weights_seconds
+        )
         try:
             piece: bytes = asyncio.run_coroutine_threadsafe(asking, self._loop).result()
         except TimeoutError:

@@ -10,9 +10,10 @@ from grpc import RpcError  # type: ignore[import-untyped]
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from ...models.limits import LIMITS
 from .. import ray_compat
 from .serve_status import start_fault
-from .transport import CALL_SECONDS, ReplicaLost
+from .transport import ReplicaLost
 
 T = TypeVar("T")
 
@@ -71,11 +72,11 @@ async def broadcast(handle: Any, method: str, *arguments: object) -> list[object
     """Call every replica of any deployment, and return each one's result or exception."""
 
     async def answer(call: Awaitable[Any]) -> object:
-        async with asyncio.timeout(CALL_SECONDS):
+        async with asyncio.timeout(LIMITS.process.replica_poll_seconds):
             return await call
 
     try:
-        async with asyncio.timeout(CALL_SECONDS):
+        async with asyncio.timeout(LIMITS.process.replica_poll_seconds):
             response = handle.broadcast(method, *arguments)
             calls = await _unless_lost(ray_compat.broadcast_calls(response))
     except (ReplicaLost, TimeoutError) as error:

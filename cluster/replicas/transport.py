@@ -4,9 +4,6 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-CALL_SECONDS = 5.0
-"""How long a replica may take to answer a poll or an order."""
-
 ANY_REPLICA = ""
 """The replica id for a call that any replica may take."""
 
@@ -36,7 +33,7 @@ class Transport(Protocol):
     async def broadcast(self, method: str, *arguments: object) -> list[object]:
         """Call a coroutine on every replica, and return each one's result or exception.
 
-        A replica that stays silent for CALL_SECONDS is listed as a TimeoutError.
+        A replica that stays silent for too long is listed as a TimeoutError.
         """
 
     async def start_fault(self) -> str | None:

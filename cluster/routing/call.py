@@ -5,11 +5,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from typing import Any, TypeVar
 
+from ...models.limits import LIMITS
 from ...worker.shares import Turns
 from ..replicas.transport import ReplicaLost
-
-ACCEPT_SECONDS = 30.0
-"""How long a call may wait to be accepted. With no replica left, Serve would wait forever."""
 
 T = TypeVar("T")
 Send = Callable[[], AbstractAsyncContextManager[AsyncIterator[Any]]]
@@ -33,7 +31,9 @@ class Call:
         async with AsyncExitStack() as stack:
             await self._wait(self._turns.acquire(self._tenant))
             try:
-                stream = await self._wait(stack.enter_async_context(self._send()), ACCEPT_SECONDS)
+                stream = await self._wait(
+                    stack.enter_async_context(self._send()), LIMITS.process.replica_accept_seconds
+                )
             finally:
                 self._turns.release(self._tenant)
             self.accepted = True

@@ -22,16 +22,16 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection,
 from contextlib import AbstractAsyncContextManager, aclosing
 from typing import Any, NamedTuple
 
+from ...models.limits import LIMITS
 from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import AdapterRef, Overloaded
 from ...worker.engine.stats import Event
-from ...worker.frontend.admission import MAX_OPEN_CHOICES
 from ...worker.frontend.job import Job
 from ...worker.frontend.tokenizer_calls import Question
 from ...worker.shares import Shares, Turns
 from ..errors import Unavailable
 from ..replicas.messages import PlacementOrder, ReplicaStatus, Reply, Retention, TokenizerReply
-from ..replicas.transport import CALL_SECONDS, ReplicaLost, Transport
+from ..replicas.transport import ReplicaLost, Transport
 from .call import Call
 from .failover import Moves, Transcript
 from .placement import Action, Preload, Unload
@@ -41,8 +41,6 @@ logger = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
 """The pause between two polls of the replicas."""
-MISSED_POLLS = 3
-"""Polls that a frozen or cut-off replica may miss before its requests move to the others."""
 MAX_UNACCEPTED = 128
 """Calls that may be sent and not yet accepted.
 
@@ -115,7 +113,7 @@ class ReplicaClient:
             self._missed_polls = Counter({name: self._missed_polls[name] + 1 for name in silent})
             for call in self._calls:
                 # An unaccepted call loses nothing by moving, and holds up Serve's router.
-                patience = MISSED_POLLS if call.accepted else 1
+                patience = LIMITS.process.replica_missed_polls if call.accepted else 1
                 gone = call.replica not in self.view.replicas
                 if gone and self._missed_polls[call.replica] >= patience:
                     call.abandon()
@@ -206,7 +204,7 @@ class ReplicaClient:
     async def _send_order(self, order: PlacementOrder) -> None:
         assert self._transport is not None
         try:
-            async with asyncio.timeout(CALL_SECONDS):
+            async with asyncio.timeout(LIMITS.process.replica_poll_seconds):
                 await self._transport.call(order.replica, "apply_placement", order)
         except (ReplicaLost, TimeoutError):
             pass  # A later round repeats what is still needed.
@@ -284,7 +282,7 @@ class ReplicaClient:
 
     def _require_room(self, tenant: str) -> None:
         """Refuse now what the replicas would refuse only after it had waited for its turn."""
-        limit = MAX_OPEN_CHOICES * len(self.view.replicas)
+        limit = LIMITS.queue.choices * len(self.view.replicas)
         if limit and not self._calls_by_tenant.admits(tenant, 1, limit):
             raise Overloaded(f"The queue is full, with {len(self._calls)} requests.")
 

@@ -8,14 +8,12 @@ depends only on the seed, the choice and the position, so the caller sees no sea
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ...models.limits import LIMITS
 from ...worker.engine.request import AdapterRef
 from ...worker.frontend.delta import Delta
 from ...worker.frontend.job import Job, Progress
 from ..errors import Unavailable
 from .view import FleetView, ReplicaView
-
-MAX_MOVES = 2
-"""How often one request may move. One that kills its replica must not go on to kill them all."""
 
 
 class Transcript:
@@ -61,12 +59,16 @@ class Moves:
 
     def next(self) -> ReplicaView:
         """The replica to try next. Raises Unavailable once there is none."""
-        may_move = len(self.lost) <= MAX_MOVES
+        may_move = len(self.lost) <= LIMITS.gateway.request_moves
         if may_move and (replica := self._view.route(self._adapter, self.lost)):
             return replica
         if not self.lost:
             raise Unavailable("No replica is ready.")
-        why = "no other replica is ready" if may_move else f"it has moved {MAX_MOVES} times"
+        why = (
+            "no other replica is ready"
+            if may_move
+            else f"it has moved {LIMITS.gateway.request_moves} times"
+        )
         raise Unavailable(f"The replica that had this request failed ({self._cause}), and {why}.")
 
     def lose(self, name: str, cause: str) -> None:

@@ -5,14 +5,12 @@ import socket
 import uvicorn
 from fastapi import FastAPI
 
+from ...models.limits import LIMITS
 from ..api.middleware.connection_limits import Connection
 from ..api.middleware.keys import Keys, require_key_beyond_loopback
 from ..api.middleware.request_id import with_request_ids
 from ..errors import StartError
 from ..settings import Settings
-
-DRAIN_SECONDS = 25
-"""How long open requests may go on after a stop signal."""
 
 
 def listen(settings: Settings, keys: Keys) -> socket.socket:
@@ -43,6 +41,7 @@ def uvicorn_config(app: FastAPI) -> uvicorn.Config:
         log_config=None,
         access_log=False,
         lifespan="off",
-        timeout_keep_alive=75,  # Longer than clients keep a connection, so that they close first.
-        timeout_graceful_shutdown=DRAIN_SECONDS,
+        # Longer than clients keep a connection, so that they close first.
+        timeout_keep_alive=LIMITS.connection.idle_seconds,
+        timeout_graceful_shutdown=LIMITS.shutdown.server_drain_seconds,
     )

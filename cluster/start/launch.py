@@ -22,6 +22,7 @@ import uvloop
 from ray import serve
 from redis import RedisError
 
+from ...models.limits import LIMITS
 from ...worker.sizes import size
 from ..replicas.deployment import ReplicaDeployment, replica_deployment
 from ..replicas.messages import ReplicaProfile
@@ -30,7 +31,7 @@ from ..replicas.serve_transport import ServeTransport
 from ..settings import Settings
 from ..store.reader import remove_abandoned_copies
 from .gateway import RunningGateway, describe_model, running_gateway
-from .http_server import DRAIN_SECONDS, listening_url, uvicorn_config
+from .http_server import listening_url, uvicorn_config
 from .preflight import Cluster, Prepared, prepare
 from .ray_cluster import joined_ray, private_ray
 from .ray_watch import RayWatch
@@ -151,7 +152,9 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.config.timeout_graceful_shutdown = int(self._watch.stop_begins(DRAIN_SECONDS))
+        self.config.timeout_graceful_shutdown = int(
+            self._watch.stop_begins(LIMITS.shutdown.server_drain_seconds)
+        )
         super().handle_exit(sig, frame)
 
     @contextmanager

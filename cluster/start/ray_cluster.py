@@ -17,6 +17,7 @@ import ray
 from ray import serve
 
 from ...kernels.select import NO_GPU
+from ...models.limits import LIMITS
 from ...worker.scratch import short_temporary_folder
 from .. import ray_compat
 from ..errors import StartError
@@ -26,7 +27,6 @@ from .ray_environment import SERVE_VARIABLES
 from .ray_watch import RayWatch
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # Close to the least that Ray accepts. Requests do not use it.
-_GPU_PROBE_SECONDS = 120
 
 
 @contextmanager
@@ -94,7 +94,7 @@ class JoinedCluster:
             return Gpus(0, fault=NO_GPU)
         try:
             probe = ray.remote(num_gpus=1)(local_gpus).remote(1)
-            found: Gpus = ray.get(probe, timeout=_GPU_PROBE_SECONDS)
+            found: Gpus = ray.get(probe, timeout=LIMITS.process.gpu_probe_seconds)
         except ray.exceptions.GetTimeoutError:
             raise StartError(f"The Ray cluster at {self.address} has no free GPU.") from None
         return found._replace(number=number)

@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 import psutil
 from ray.exceptions import RayError
 
+from ...models.limits import LIMITS
 from ..ray_compat import LocalNode
 from .processes import descendants
 
@@ -29,8 +30,6 @@ _PAUSE_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0
 _LISTING_PROBES = 5  # Our descendants are listed at every fifth probe.
 _SILENT_PROBES = 5  # Counted and not timed, so that a stall of the whole machine is only one.
-_DRAIN_SECONDS = 20.0  # From Ray's last sign of life until open requests are cut off.
-_EXIT_SECONDS = 28.0  # From Ray's last sign of life until the process ends, whatever it is doing.
 
 
 class RayWatch:
@@ -61,7 +60,10 @@ class RayWatch:
         if self.fault is None:  # A supervisor may signal Ray's processes too, which is no failure.
             self._exit_status = 0
             return drain_seconds
-        return min(drain_seconds, max(0, self._alive_at + _DRAIN_SECONDS - time.monotonic()))
+        return min(
+            drain_seconds,
+            max(0, self._alive_at + LIMITS.shutdown.lost_ray_drain_seconds - time.monotonic()),
+        )
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -107,7 +109,9 @@ class RayWatch:
         self.fault = fault
         logger.error("%s, so the server is stopping; start it again.", fault)
         # In case the main thread is caught in a call to Ray. Its processes end as after `kill -9`.
-        last_resort = threading.Timer(self._alive_at + _EXIT_SECONDS - time.monotonic(), self._exit)
+        last_resort = threading.Timer(
+            self._alive_at + LIMITS.shutdown.lost_ray_exit_seconds - time.monotonic(), self._exit
+        )
         last_resort.daemon = True
         last_resort.start()
 

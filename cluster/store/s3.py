@@ -8,15 +8,14 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError
 
-from ...models.adapter.folder import CONFIG_FILE, MAX_DEPTH, TOOL_TEMPLATE_FILES
+from ...models.adapter.folder import CONFIG_FILE, TOOL_TEMPLATE_FILES
 from ...models.errors import AdapterError
+from ...models.limits import LIMITS
 from ..errors import reason
 
 SCHEME = "s3://"
 PART_BYTES = 8 * 2**20
 """The size of an upload's parts, which are small enough to meet the client's deadline."""
-_MOST_FOLDERS = 200
-"""Most folders that are searched below an S3 source."""
 _TEMPLATES = PurePosixPath(TOOL_TEMPLATE_FILES[0]).parent.name
 
 
@@ -53,8 +52,10 @@ def list_adapters(system: Any, prefix: str) -> dict[PurePosixPath, int]:
     """
     sizes, folders = {}, [PurePosixPath()]
     for folder in folders:
-        if len(folders) > _MOST_FOLDERS:
-            raise AdapterError(f"The source holds over {_MOST_FOLDERS} folders; name one adapter.")
+        if len(folders) > LIMITS.adapter.s3_folders:
+            raise AdapterError(
+                f"The source holds over {LIMITS.adapter.s3_folders} folders; name one adapter."
+            )
         below = []
         here = str(prefix / folder)
         for entry in system.ls(here, detail=True):
@@ -65,7 +66,10 @@ def list_adapters(system: Any, prefix: str) -> dict[PurePosixPath, int]:
                 below.append(folder / name)
             else:
                 sizes[folder / name] = entry["size"]
-        deeper = len(folder.parts) < MAX_DEPTH and PurePosixPath(CONFIG_FILE) not in sizes
+        deeper = (
+            len(folder.parts) < LIMITS.adapter.folder_depth
+            and PurePosixPath(CONFIG_FILE) not in sizes
+        )
         templates = folder / _TEMPLATES if folder / CONFIG_FILE in sizes else None
         folders += [child for child in below if deeper or child == templates]
     return sizes

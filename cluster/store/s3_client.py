@@ -7,8 +7,8 @@ from typing import Any
 
 from s3fs import S3FileSystem
 
-REQUEST_SECONDS = 17.0
-"""The deadline of one request with its retries. A download may first stall for `read_timeout`."""
+from ...models.limits import LIMITS
+
 _PAUSE_SECONDS = 2.0
 """How long requests fail at once after the server has been found silent."""
 
@@ -24,10 +24,10 @@ class Client(S3FileSystem):  # type: ignore[misc]
         if began < self._silent_until:
             raise ConnectionAbortedError("S3 does not answer")
         try:
-            async with asyncio.timeout(REQUEST_SECONDS):
+            async with asyncio.timeout(LIMITS.storage.s3_request_seconds):
                 reply = await super()._call_s3(*arguments, **options)
         except TimeoutError:
-            if self._answered_at < time.monotonic() - REQUEST_SECONDS / 2:
+            if self._answered_at < time.monotonic() - LIMITS.storage.s3_request_seconds / 2:
                 self._silent_until = time.monotonic() + _PAUSE_SECONDS
             # Not a TimeoutError, which s3fs would retry.
             raise ConnectionAbortedError("S3 does not answer") from None

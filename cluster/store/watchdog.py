@@ -11,10 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from ...models.limits import LIMITS
+
 PROBE_EVERY_SECONDS = 1.0
 """How often the file system is probed while a call is slow."""
-SILENCE_SECONDS = 20.0
-"""A file system that leaves a probe unanswered for this long counts as hung."""
 
 T = TypeVar("T")
 
@@ -40,7 +40,10 @@ class Watchdog:
     def _require_answering(self) -> None:
         with self._lock:
             unanswered = self._probing is not None and not self._probing.done()
-            if unanswered and time.monotonic() > self._probed_at + SILENCE_SECONDS:
+            if (
+                unanswered
+                and time.monotonic() > self._probed_at + LIMITS.storage.file_system_seconds
+            ):
                 raise ConnectionAbortedError("its file system does not answer")
 
     def _start_probe(self) -> None:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 
 from ..checkpoint.textfiles import read_json, validate
 from ..errors import AdapterError
+from ..limits import LIMITS
 from .files import read_tensors
 from .folder import CONFIG_FILE
 
@@ -72,7 +73,7 @@ class Pattern:
 
     def fullmatch(self, name: str) -> Any:
         try:
-            return self._compiled.fullmatch(name, timeout=1)
+            return self._compiled.fullmatch(name, timeout=LIMITS.adapter.pattern_seconds)
         except TimeoutError as cause:
             raise AdapterError(
                 f'The pattern "{self._text}" in {CONFIG_FILE} is too slow to match.'

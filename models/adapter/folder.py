@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 from ..errors import AdapterAbsent, AdapterError
+from ..limits import LIMITS
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -38,9 +39,6 @@ MLX_REFUSAL = (
     "lists the modules that have pairs."
 )
 
-MAX_DEPTH = 2
-"""How many levels down a folder's only adapter may lie."""
-
 
 def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
     """The files of `listing` that are read. Optimizer states and the like are left out.
@@ -61,7 +59,7 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
 
 def _choose_folder(listing: Collection[PurePosixPath]) -> PurePosixPath:
     """The folder that has the adapter: the top one if it has a config, or else the only one."""
-    near = [path for path in listing if len(path.parent.parts) <= MAX_DEPTH]
+    near = [path for path in listing if len(path.parent.parts) <= LIMITS.adapter.folder_depth]
     found = sorted({path.parent for path in near if path.name == CONFIG_FILE})
     if not found:
         raise _lacking(CONFIG_FILE, {path.name for path in near})
@@ -102,7 +100,7 @@ def adapter_files(source: Path) -> list[Path]:
         )
     configs = [source / CONFIG_FILE]
     if not configs[0].is_file():
-        depths = range(1, MAX_DEPTH + 1)
+        depths = range(1, LIMITS.adapter.folder_depth + 1)
         configs = [path for depth in depths for path in source.glob("*/" * depth + CONFIG_FILE)]
     names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS)
     folders = [config.parent for config in configs] or [source]

@@ -12,6 +12,7 @@ from huggingface_hub.errors import (
 )
 
 from ..errors import ModelError
+from ..limits import LIMITS
 from ..text.tokenizer import Tokenizers
 from .base import Architecture
 from .files import has_weights
@@ -19,7 +20,6 @@ from .files import has_weights
 _CONFIGS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHTS = ["*model*.safetensors"]
 _UNWANTED = ["*/*.json", "*/*.safetensors"]
-_HUB_TIMEOUT_SECONDS = 20.0
 
 
 def check_configs(folder: Path, chat_template: str | None = None) -> Architecture:
@@ -100,7 +100,7 @@ def _try_hub(model: str, revision: str | None) -> Exception | None:
     This call comes first because `snapshot_download` has no timeout, even for a cached model.
     """
     try:
-        HfApi().model_info(model, revision=revision, timeout=_HUB_TIMEOUT_SECONDS)
+        HfApi().model_info(model, revision=revision, timeout=LIMITS.storage.hub_base_seconds)
     except (HfHubHTTPError, HFValidationError):
         pass
     except Exception as error:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from ...kernels.batch import Floats
 from ..errors import RequestError
+from ..limits import LIMITS
 from ..text.template_process import outline
-from .decoding import MIN_RATE, decode_audio
+from .decoding import decode_audio
 from .modality import Misfit, Modality
 from .placeholders import Item
 
@@ -25,7 +26,7 @@ class _Fields(BaseModel, allow_inf_nan=False):
     """
 
     feature_size: int = Field(80, gt=0, le=512)
-    sampling_rate: int = Field(16000, ge=MIN_RATE, le=96_000)
+    sampling_rate: int = Field(16000, ge=LIMITS.media.lowest_audio_hertz, le=96_000)
     hop_length: PositiveInt = 160
     chunk_length: int = Field(30, gt=0, le=120)
     n_fft: int = Field(400, gt=1, le=4096)

@@ -11,16 +11,8 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ...kernels.batch import Floats
 from ..errors import RequestError
+from ..limits import LIMITS
 from .containers import is_cut_off
-
-MAX_PIXELS = 2**26
-"""The most pixels that an image may have."""
-MIN_RATE = 4000
-"""The lowest sampling rate that a clip may have, in hertz."""
-MAX_RATE = 384_000
-"""The highest sampling rate that a clip may have, in hertz."""
-MAX_CHANNELS = 8
-"""The most channels that a clip may have."""
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 # FFmpeg knows playlists too, which name other files.
@@ -38,10 +30,10 @@ _UPRIGHT = {
 
 def decode_image(data: bytes) -> Image.Image:
     """The image, turned upright by its EXIF tag. An animation gives its first frame."""
-    too_large = f"The image has more than {MAX_PIXELS:,} pixels."
+    too_large = f"The image has more than {LIMITS.media.image_pixels:,} pixels."
     try:
         image = Image.open(BytesIO(data), formats=_IMAGE_FORMATS)
-        fits = image.width * image.height <= MAX_PIXELS
+        fits = image.width * image.height <= LIMITS.media.image_pixels
         if fits:
             image.load()
     except Image.DecompressionBombError as cause:
@@ -112,8 +104,10 @@ def _resampled(data: bytes, rate: int) -> Iterator[Floats]:
 
 
 def _check_format(channels: int, rate: int) -> None:
-    if channels > MAX_CHANNELS or not MIN_RATE <= rate <= MAX_RATE:
+    most_channels = LIMITS.media.audio_channels
+    lowest, highest = LIMITS.media.lowest_audio_hertz, LIMITS.media.highest_audio_hertz
+    if channels > most_channels or not lowest <= rate <= highest:
         raise RequestError(
-            f"The audio has {channels} channels at {rate:,} Hz. Up to {MAX_CHANNELS} are read, "
-            f"at {MIN_RATE:,} to {MAX_RATE:,} Hz."
+            f"The audio has {channels} channels at {rate:,} Hz. Up to {most_channels} are read, "
+            f"at {lowest:,} to {highest:,} Hz."
         )

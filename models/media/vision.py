@@ -10,12 +10,11 @@ from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..errors import RequestError
-from .decoding import MAX_PIXELS, as_rgb, decode_image
+from ..limits import LIMITS
+from .decoding import as_rgb, decode_image
 from .modality import Misfit, Modality
 from .placeholders import Item
 
-_MAX_ASPECT = 200
-"""How many times longer than the other one side of an image may be, as the processor demands."""
 _MAX_VALUE = 2**15
 """The bound on a normalized pixel, since the tower may compute in float16."""
 
@@ -72,8 +71,10 @@ class Vision(Modality):
             saved = getattr(processor, name)
             if saved != value:
                 raise Misfit(f"its {name} is {saved}, and the tower takes {value}")
-        if processor.size.shortest_edge > MAX_PIXELS:
-            raise Misfit(f"its min_pixels is above the {MAX_PIXELS:,} that an image may have")
+        if processor.size.shortest_edge > LIMITS.media.image_pixels:
+            raise Misfit(
+                f"its min_pixels is above the {LIMITS.media.image_pixels:,} that an image may have"
+            )
         for colour in ("black", "white"):
             with np.errstate(all="ignore"):
                 inputs = self._inputs(Image.new("RGB", (self._cell, self._cell), colour))
@@ -103,10 +104,10 @@ class Vision(Modality):
 
         width, height = decode_image(data).size
         cell, areas = self._cell, self._processor.size
-        if max(width, height) > _MAX_ASPECT * min(width, height):
+        if max(width, height) > LIMITS.media.image_aspect_ratio * min(width, height):
             raise RequestError(
                 f"The image is {width} by {height} pixels, and one side may be at most "
-                f"{_MAX_ASPECT} times the other."
+                f"{LIMITS.media.image_aspect_ratio} times the other."
             )
         least, most = areas.shortest_edge, areas.longest_edge
         # Without do_resize, transformers fails on any other size. Scaling those serves them too.

@@ -7,18 +7,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from ..limits import LIMITS
 from ..sandbox import Frame, Sandbox, SandboxEnded, SandboxPool
 from . import template_process
 from .template_process import Outline, Reply, Task
-
-MAX_SECONDS = 2.0
-"""Most processor time for one rendering. A real template takes about a millisecond."""
-MAX_TEMPLATE_CHARACTERS = 2**18
-"""Most characters in a template."""
-MAX_TEXT_CHARACTERS = 2**25
-"""Most characters that a template may write, however large the chat is."""
-MAX_WAIT_SECONDS = 10.0
-"""How long a chat may wait for its turn before it is refused as overload."""
 
 # A chat past either size queues apart, since it can make any template slow.
 _LARGE_CHAT_BYTES = 2**18
@@ -43,21 +35,23 @@ class Renderer:
         data = json.dumps(variables).encode()
         large = len(data) > _LARGE_CHAT_BYTES or data.count(b"{") > _LARGE_CHAT_OBJECTS
         work = partial(_run, template, data)
-        return self._pool.submit(tenant, (template, large), work, MAX_WAIT_SECONDS)
+        return self._pool.submit(tenant, (template, large), work, LIMITS.template.wait_seconds)
 
     def close(self) -> None:
         self._pool.close()
 
 
 def _run(template: str, variables: bytes, sandbox: Sandbox) -> Reply:
-    if len(template) > MAX_TEMPLATE_CHARACTERS:
-        return Reply("unsound", f"is over {MAX_TEMPLATE_CHARACTERS} characters long")
+    if len(template) > LIMITS.template.source_characters:
+        return Reply("unsound", f"is over {LIMITS.template.source_characters} characters long")
     # Tokenizing is slow too, so the text stays in proportion to what the caller sent.
-    characters = min(2**18 + len(template) + 16 * len(variables), MAX_TEXT_CHARACTERS)
+    grown = len(template) + LIMITS.template.growth_factor * len(variables)
+    characters = min(grown + LIMITS.template.added_characters, LIMITS.template.output_characters)
+    seconds = LIMITS.template.render_seconds
     try:
-        reply = sandbox.call(Frame(Task(template, MAX_SECONDS, characters), variables))
+        reply = sandbox.call(Frame(Task(template, seconds, characters), variables))
     except SandboxEnded as ended:
         if ended.timed_out:
-            return Reply("unsound", f"runs for more than {MAX_SECONDS:g} seconds")
+            return Reply("unsound", f"runs for more than {seconds:g} seconds")
         return Reply("unsound", f"ended the process that ran it ({ended})")
     return Reply(*reply.fields)

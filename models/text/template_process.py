@@ -26,10 +26,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from ..limits import LIMITS
 from ..sandbox import Channel, Frame, limit_time, serve, set_limits
 
-MEMORY_BYTES = 2**29
-"""Most memory of the process."""
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 """The names under which a message may hold the model's reasoning."""
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "  # transformers' own, since a template may measure it.
@@ -306,7 +305,9 @@ def _answer(request: Frame) -> Frame:
             return Frame(_run(task, request.data))
         _compile.cache_clear()
         gc.collect()
-    return Frame(Reply("unsound", f"needs more than {MEMORY_BYTES >> 20} MiB of memory"))
+    return Frame(
+        Reply("unsound", f"needs more than {LIMITS.template.memory_bytes >> 20} MiB of memory")
+    )
 
 
 def main(channel: Channel) -> None:
@@ -314,5 +315,5 @@ def main(channel: Channel) -> None:
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
     forbidden = resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC
-    set_limits(dict.fromkeys(forbidden, 0) | {resource.RLIMIT_AS: MEMORY_BYTES})
+    set_limits(dict.fromkeys(forbidden, 0) | {resource.RLIMIT_AS: LIMITS.template.memory_bytes})
     serve(channel, _answer)

@@ -9,6 +9,7 @@ import pytest
 from engines import eventually
 
 from lorafleet.models import sandbox
+from lorafleet.models.limits import LIMITS
 from lorafleet.models.sandbox import Frame, Sandbox, SandboxEnded, SandboxPool
 from lorafleet.models.text import template_process
 from lorafleet.models.text.template_process import Task
@@ -66,7 +67,7 @@ def test_slow_queues_together_leave_the_quick_ones_a_process(pool):
 
 
 def test_a_frozen_child_is_killed(monkeypatch):
-    monkeypatch.setattr(sandbox, "SILENT_SECONDS", 2)
+    monkeypatch.setattr(LIMITS.process, "sandbox_silence_seconds", 2)
     others = set(psutil.Process().children())
     with closing(Sandbox(PROGRAM)) as child:
         [process] = set(psutil.Process().children()) - others

@@ -13,18 +13,10 @@ Three things are limited: choices, prompt tokens and bytes of media.
 from collections import Counter
 from collections.abc import Sequence
 
+from ...models.limits import LIMITS
 from ..engine.request import AdapterRef, Overloaded, Request, digest_of
 from ..shares import Shares
 from .job import Job
-
-MAX_OPEN_CHOICES = 4096
-"""The most choices that are waiting or running on one replica."""
-MAX_OPEN_PROMPT_TOKENS = 2**25
-"""The most prompt tokens in a replica's open choices together."""
-MAX_OPEN_MEDIA_BYTES = 2**30
-"""The most bytes of images or audio in a replica's open jobs together."""
-_LEAST_FILE_BYTES = 2**17  # A tiny file counts as this, since it can be as slow to decode.
-_ONE_ADAPTERS_SHARE = 0.75
 
 Owner = tuple[str, str]
 """A tenant, and the digest of an adapter that it calls."""
@@ -44,7 +36,7 @@ class Tally:
     def admits(self, owner: Owner, more: int, limit: int) -> bool:
         """Whether `more` fits in both the adapter's and the tenant's share of the limit."""
         tenant, _ = owner
-        if self._by_owner[owner] + more > _ONE_ADAPTERS_SHARE * limit:
+        if self._by_owner[owner] + more > LIMITS.queue.adapter_share * limit:
             return False
         return self._by_tenant.admits(tenant, more, limit)
 
@@ -75,7 +67,7 @@ class Ticket:
         self._admission, self._job = admission, job
         self._owner = (job.tenant, digest_of(job.adapter))
         self._choices = self._tokens = 0
-        self._media_bytes = sum(max(len(data), _LEAST_FILE_BYTES) for data in job.media)
+        self._media_bytes = sum(max(len(data), LIMITS.queue.least_file_bytes) for data in job.media)
         finished = [progress for progress in job.progress.values() if progress.finished]
         choices = len(job.prompts) * job.n - len(finished)
         if not job.progress:
@@ -101,14 +93,15 @@ class Ticket:
 
     def _require_room(self, choices: int) -> None:
         admission, size = self._admission, self._media_bytes
-        if not admission.choices.admits(self._owner, choices, MAX_OPEN_CHOICES):
+        if not admission.choices.admits(self._owner, choices, LIMITS.queue.choices):
             raise Overloaded(f"The queue is full, with {admission.choices.total} choices.")
-        if size and not admission.media_bytes.admits(self._job.tenant, size, MAX_OPEN_MEDIA_BYTES):
+        most_media = LIMITS.queue.media_bytes
+        if size and not admission.media_bytes.admits(self._job.tenant, size, most_media):
             raise Overloaded("The queue is full of media.")
         self._require_room_for_tokens(choices)  # Every prompt will have at least one.
 
     def _require_room_for_tokens(self, tokens: int) -> None:
-        if not self._admission.tokens.admits(self._owner, tokens, MAX_OPEN_PROMPT_TOKENS):
+        if not self._admission.tokens.admits(self._owner, tokens, LIMITS.queue.prompt_tokens):
             raise Overloaded("The queue is full of long prompts.")
 
     def _count(self, choices: int, tokens: int) -> None:

@@ -8,15 +8,11 @@ import asyncio
 from collections.abc import Sequence
 
 from ...models.errors import RequestError
+from ...models.limits import LIMITS
 from ...models.text.tokenizer import Tokenizer
 from ..shares import Turns
 from .job import Job, Prompt
 
-MAX_TOKENS = 2**20
-"""The most tokens in a text that need not fit the context, unless twice the context is more."""
-MAX_CHARACTERS = 2**22
-"""The most characters in one text, unless the context can hold more."""
-_CHARACTERS_PER_TOKEN = 8  # Generous, for the estimate of what the context can hold.
 _SHORT_CHARACTERS = 2**18  # A job with no more text than this is tokenized without a count.
 _SLICE_CHARACTERS = 2**16
 
@@ -26,7 +22,9 @@ class LongTexts:
 
     def __init__(self, max_model_len: int) -> None:
         self._max_model_len = max_model_len
-        self._max_characters = max(MAX_CHARACTERS, _CHARACTERS_PER_TOKEN * max_model_len)
+        self._max_characters = max(
+            LIMITS.request.text_characters, LIMITS.request.text_characters_per_token * max_model_len
+        )
         # Counting takes about as long as tokenizing, so turns here spread that out too.
         self._turns = Turns(1)
 
@@ -44,7 +42,7 @@ class LongTexts:
             return
         if max(map(len, texts)) > self._max_characters:
             raise self._refusal(f"{self._max_characters} characters", job)
-        most = max(2 * self._max_model_len, 0 if must_fit else MAX_TOKENS)
+        most = max(2 * self._max_model_len, 0 if must_fit else LIMITS.request.text_tokens)
         async with self._turns.turn(job.tenant):
             for text in texts:
                 if await _has_more_tokens(text, most, tokenizer):

@@ -19,6 +19,7 @@ from itertools import count
 from typing import cast
 
 from ...models.errors import RequestError
+from ...models.limits import LIMITS
 from ...models.media.modality import Modality
 from ...models.media.placeholders import Item, expand, locate
 from ...models.text.tokenizer import Tokenizer
@@ -33,11 +34,6 @@ from ..structured.token_mask import word_constraints
 from .choice import Choice
 from .job import Job, TokenIds
 from .long_texts import LongTexts
-
-MAX_PROMPT_TOKENS = 2**24
-"""The most prompt tokens in one job, over all of its choices."""
-MAX_PROMPT_SCORES = 2**21
-"""The most log-probabilities of prompt tokens in one job, over all of its choices."""
 
 # Together these stay within the event loop's own threads, so that a turn seldom waits for one.
 _DECODING_THREADS = 2
@@ -228,12 +224,13 @@ def inspect_media(job: Job, modality: Modality, image_tokens: int | None, limit:
 
 def _require_bounded(job: Job, tokens: int, likeliest: int | None) -> None:
     """Refuse too many prompt tokens, or too many scores at `likeliest` alternatives for each."""
-    if tokens > MAX_PROMPT_TOKENS:
-        message = f"The prompts' tokens times n must be at most {MAX_PROMPT_TOKENS}."
+    if tokens > LIMITS.request.prompt_tokens:
+        message = f"The prompts' tokens times n must be at most {LIMITS.request.prompt_tokens}."
         raise RequestError(message, job.prompt_field)
-    if likeliest is not None and tokens * (1 + likeliest) > MAX_PROMPT_SCORES:
+    if likeliest is not None and tokens * (1 + likeliest) > LIMITS.request.prompt_scores:
         param = "logprobs" if job.options.prompt_logprobs is None else "prompt_logprobs"
         raise RequestError(
-            f"The prompts' tokens times n times (1 + {param}) must be at most {MAX_PROMPT_SCORES}.",
+            f"The prompts' tokens times n times (1 + {param}) must be at most "
+            f"{LIMITS.request.prompt_scores}.",
             param,
         )

@@ -3,18 +3,17 @@
 Sending a message costs more than making a token does, so deltas are gathered and handed over at
 intervals. The engine never waits for a reader. The gateway reads as fast as it can, and buffers for
 slow callers within its own budget, so deltas pile up here only if the gateway has stalled. Past
-`MAX_UNREAD` the job fails.
+`LIMITS.queue.unread_tokens` the job fails.
 """
 
 import asyncio
 from collections.abc import Callable
 
+from ...models.limits import LIMITS
 from ..engine.request import GenerationError
 from .delta import Delta
 from .job import Job
 
-MAX_UNREAD = 2**20
-"""The most tokens and log-probabilities of one job that may wait for its reader."""
 _FULL_MESSAGE = 2**14
 """So many tokens and log-probabilities are handed over at once, without waiting for the timer."""
 _UNSTREAMED_SECONDS = 1.0
@@ -51,10 +50,10 @@ class OutputStream:
         if not self._open_choices:
             self.close()  # Now, since the reader may be slow.
             self._ready.set()
-        elif unread > MAX_UNREAD:
+        elif unread > LIMITS.queue.unread_tokens:
             self.fail(
                 GenerationError(
-                    f"The answer was not read: over {MAX_UNREAD} of its tokens and "
+                    f"The answer was not read: over {LIMITS.queue.unread_tokens} of its tokens and "
                     "log-probabilities were waiting."
                 )
             )

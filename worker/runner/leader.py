@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
-from ...models import collectives
 from ...models.errors import AdapterError
+from ...models.limits import LIMITS
 from ..engine.request import AdapterRef
 from ..scheduler.plan import Plan
 from .protocol import (
@@ -39,9 +39,6 @@ from .rank import CacheSize
 StartRank = Callable[[RankConfig], Future[Any]]
 """Runs `follower.follow` somewhere on this machine. The future ends when that call does."""
 
-SILENCE_SECONDS = 15.0
-"""A rank whose heartbeat stays away for this long is killed."""
-_START_SECONDS = 300.0
 _NOTICE_SECONDS = 3.0
 
 
@@ -92,7 +89,7 @@ class Followers:
         finally:
             for listener in listeners:
                 listener.close()
-        self._await(OPENING, _START_SECONDS)
+        self._await(OPENING, LIMITS.process.rank_start_seconds)
         self.check()
 
     def load_base(self, cache: CacheSize) -> None:
@@ -144,7 +141,7 @@ class Followers:
             try:
                 yield
             finally:
-                error = self._await(ref.digest, collectives.TIMEOUT.total_seconds())
+                error = self._await(ref.digest, LIMITS.process.collective_seconds)
             if error:
                 raise AdapterError(error)
         except BaseException:
@@ -174,7 +171,7 @@ class Followers:
     def _watch(self, rank: int, link: RankSocket, life: Future[Any]) -> None:
         try:
             while True:
-                match link.receive(SILENCE_SECONDS):
+                match link.receive(LIMITS.process.rank_silence_seconds):
                     case Heartbeat(pid) if rank not in self._processes:
                         self._processes[rank] = psutil.Process(pid)
                     case FreeMemory(free_bytes):
@@ -184,7 +181,9 @@ class Followers:
                         if answers:
                             answers.put(done)
         except TimeoutError:
-            self._fail(f"Rank {rank} has been silent for {SILENCE_SECONDS:g} s.")
+            self._fail(
+                f"Rank {rank} has been silent for {LIMITS.process.rank_silence_seconds:g} s."
+            )
         except (EOFError, psutil.Error):
             self._fail(f"Rank {rank} has stopped{'.' if self._closing else _reason(life)}")
 
@@ -215,7 +214,7 @@ class Followers:
 
     def close(self) -> None:
         self.dismiss()
-        if wait(self._lives, SILENCE_SECONDS).not_done:
+        if wait(self._lives, LIMITS.process.rank_silence_seconds).not_done:
             self._kill()
         for watcher in self._watchers:
             watcher.join()
@@ -225,7 +224,7 @@ class Followers:
 
 def _accept(rank: int, listener: socket.socket, life: Future[Any]) -> RankSocket:
     listener.settimeout(0.2)
-    deadline = time.monotonic() + _START_SECONDS
+    deadline = time.monotonic() + LIMITS.process.rank_start_seconds
     while not life.done() and time.monotonic() < deadline:
         with suppress(TimeoutError):
             return RankSocket(listener.accept()[0])

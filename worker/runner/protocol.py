@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from ...models import collectives
 from ...models.checkpoint.fingerprint import Fingerprint
+from ...models.limits import LIMITS
 from ..engine.request import AdapterRef
 from ..scheduler.plan import Plan
 from ..settings import EngineSettings
@@ -77,7 +77,7 @@ class RankSocket:
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(True)
         # A rank that has stopped reading must not hold up the sender for ever.
-        limit = struct.pack("ll", int(collectives.TIMEOUT.total_seconds()), 0)
+        limit = struct.pack("ll", int(LIMITS.process.collective_seconds), 0)
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
         self._socket = connected
         self._connection = Connection(connected.dup().detach())

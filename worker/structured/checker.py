@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Generic, TypeVar
 
 from ...models.errors import RequestError
+from ...models.limits import LIMITS
 from ...models.sandbox import Frame, Sandbox, SandboxEnded, SandboxPool
 from ...models.text.tokenizer import Tokenizer
 from ..engine.request import GenerationError, Request, digest_of
@@ -19,9 +20,6 @@ from .compiler import Thought
 from .grammar import Grammar
 from .trial_process import TOO_COSTLY, select_vocabulary
 from .vocabulary import CheckedGrammar, GrammarVocabulary
-
-MAX_GRAMMAR_CHARACTERS = 2**20
-"""Most characters in a schema, pattern or grammar."""
 
 _KEPT_VOCABULARIES = 8
 _KEPT_GRAMMARS = 32
@@ -66,8 +64,10 @@ class GrammarChecker:
         self, grammar: Grammar, requests: Sequence[Request], tokenizer: Tokenizer, vocab_size: int
     ) -> list[Request]:
         """A job's requests, with the grammar added to their constraints. Raises RequestError."""
-        if len(grammar.text) > MAX_GRAMMAR_CHARACTERS:
-            raise _refusal(grammar, f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
+        if len(grammar.text) > LIMITS.grammar.source_characters:
+            raise _refusal(
+                grammar, f"it has more than {LIMITS.grammar.source_characters} characters"
+            )
         checked: dict[Thought | None, CheckedGrammar] = {}
         bound = []
         for request in requests:

@@ -7,10 +7,8 @@ import llguidance
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from ...models.limits import LIMITS
 from .schemas import narrow
-
-MAX_SOURCE_CHARACTERS = 2**23
-"""Most characters in a grammar after its schemas have been rewritten."""
 
 _LONGEST_ERROR = 500
 
@@ -75,8 +73,10 @@ class Compiler:
         outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: {start}'}
         source = json.dumps({"grammars": [outer, {"name": "answer", **answer}]}, ensure_ascii=False)
         source.encode()  # Refuses a lone surrogate, which an escape in the grammar may spell.
-        if len(source) > MAX_SOURCE_CHARACTERS:
-            raise ValueError(f"it expands to more than {MAX_SOURCE_CHARACTERS} characters")
+        if len(source) > LIMITS.grammar.expanded_characters:
+            raise ValueError(
+                f"it expands to more than {LIMITS.grammar.expanded_characters} characters"
+            )
         return source
 
     def compile(self, source: str) -> LLMatcher:

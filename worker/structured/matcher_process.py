@@ -22,25 +22,15 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from llguidance import LLMatcher
 
+from ...models.limits import LIMITS
 from ...models.sandbox import Channel, Frame, set_limits
 from .compiler import Compiler, advance, explain
-from .trial_process import (
-    BURST_SECONDS,
-    COMPILE_SECONDS,
-    REPLAYED_TOKEN_SECONDS,
-    STACK_BYTES,
-    TOO_COSTLY,
-)
-
-MASK_SECONDS = 0.02
-"""Most processor time for a sequence's masks, on average."""
-MEMORY_BYTES = 2**32
-"""Most memory of the process."""
+from .trial_process import TOO_COSTLY
 
 _GRACE_SECONDS = 1.0  # How long a mask may run past its credit before the process ends.
 _TICK_SECONDS = 0.002
@@ -84,7 +74,7 @@ class _Sequence:
     id: int
     grammar: _Grammar
     matcher: LLMatcher | None = None
-    credit: float = BURST_SECONDS
+    credit: float = field(default_factory=lambda: LIMITS.grammar.mask_seconds)
     """The processor time that its next mask may take."""
     released: bool = False
 
@@ -155,7 +145,7 @@ class _Matchers:
         self._sequences.pop(sequence_id).released = True
 
     def _compile(self, source: str) -> LLMatcher:
-        with self._watched(2 * COMPILE_SECONDS, None):
+        with self._watched(2 * LIMITS.grammar.compile_seconds, None):
             return self._compiler.compile(source)
 
     def _queue_after_compiling(self, query: _Query) -> None:
@@ -181,7 +171,7 @@ class _Matchers:
         sequence, grammar = query.sequence, query.sequence.grammar
         if sequence.released:
             return
-        replay_seconds = len(query.tokens) * REPLAYED_TOKEN_SECONDS
+        replay_seconds = len(query.tokens) * LIMITS.grammar.replayed_token_seconds
         began = time.thread_time()
         try:
             with self._watched(sequence.credit + replay_seconds + _GRACE_SECONDS, sequence):
@@ -198,7 +188,9 @@ class _Matchers:
         if spent > sequence.credit:
             self._fail(sequence, TOO_COSTLY)
             return
-        sequence.credit = min(sequence.credit - spent + MASK_SECONDS, BURST_SECONDS)
+        sequence.credit = min(
+            sequence.credit - spent + LIMITS.grammar.mean_mask_seconds, LIMITS.grammar.mask_seconds
+        )
         self._answers.append((Answer(sequence.id, len(bits), accepting, grammar.slow), bits))
 
     def _fail(self, sequence: _Sequence, cause: str) -> None:
@@ -251,7 +243,8 @@ class _Matchers:
 
 
 def main(channel: Channel) -> None:
-    set_limits({resource.RLIMIT_DATA: MEMORY_BYTES})
+    set_limits({resource.RLIMIT_DATA: LIMITS.grammar.matcher_memory_bytes})
     sys.setswitchinterval(_TICK_SECONDS / 4)  # A long replay would hold the GIL for 5 ms at a time.
-    threading.stack_size(2 * STACK_BYTES)  # Whatever has passed its trial then fits here too.
+    # Whatever has passed its trial then fits here too.
+    threading.stack_size(2 * LIMITS.grammar.compile_stack_bytes)
     _Matchers(channel, Compiler(channel.receive().data)).serve()

@@ -12,6 +12,7 @@ from itertools import permutations
 from typing import Any
 from urllib.parse import unquote
 
+from ...models.limits import LIMITS
 from .string_formats import FREE_TEXT, format_pattern
 
 Node = dict[str, Any]
@@ -20,7 +21,6 @@ _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "type"}
 _KEY_KEYWORDS = {"properties", "required"}  # The keywords that name an object's keys.
-_MOST_ORDERINGS = 512  # Each is an alternative that the parser follows.
 # pydantic 2.12 starts the pattern of a Decimal's text so. llguidance has no look-ahead.
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"
 
@@ -230,6 +230,6 @@ def _unique_items(node: Node, root: Node) -> None:
     if values is None or not isinstance(most, int | float):
         return
     lengths = range(int(min(len(values), most)) + 1)
-    if all(math.perm(len(values), length) <= _MOST_ORDERINGS for length in lengths):
+    if all(math.perm(len(values), length) <= LIMITS.grammar.set_orderings for length in lengths):
         node["enum"] = [list(order) for length in lengths for order in permutations(values, length)]
         del node["uniqueItems"]

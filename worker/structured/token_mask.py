@@ -10,14 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...models.errors import RequestError
+from ...models.limits import LIMITS
 from ...models.text.tokenizer import Tokenizer
 from .matchers import Allowed, Matcher, Matchers
 from .vocabulary import CheckedGrammar
-
-MAX_BAD_WORDS = 1024
-"""Most words in `bad_words`."""
-MAX_BAD_WORD_CHARACTERS = 256
-"""Most characters in one of `bad_words`."""
 
 Bits = NDArray[np.uint8]
 """A bit for each token, from the lowest bit of the first byte on."""
@@ -40,12 +36,12 @@ def word_constraints(
     allowed: Collection[int] | None, bad_words: Sequence[str], tokenizer: Tokenizer, vocab_size: int
 ) -> Constraints:
     """The constraints for a request's `allowed_token_ids` and `bad_words`."""
-    if len(bad_words) > MAX_BAD_WORDS or not all(
-        word.strip() and len(word) <= MAX_BAD_WORD_CHARACTERS for word in bad_words
+    most, longest = LIMITS.request.bad_words, LIMITS.request.bad_word_characters
+    if len(bad_words) > most or not all(
+        word.strip() and len(word) <= longest for word in bad_words
     ):
         raise RequestError(
-            f"bad_words may have {MAX_BAD_WORDS} words, none blank or longer than "
-            f"{MAX_BAD_WORD_CHARACTERS} characters.",
+            f"bad_words may have {most} words, none blank or longer than {longest} characters.",
             "bad_words",
         )
     permitted = np.full(vocab_size, allowed is None)

@@ -7,23 +7,12 @@ reply's fields have either `error` or the method's result.
 
 import resource
 
+from ...models.limits import LIMITS
 from ...models.sandbox import Channel, Frame, Sandbox, limit_time, serve, set_limits
 from .compiler import Compiler, Thought, advance, explain
 
-COMPILE_SECONDS = 3.0
-"""Most processor time for compiling a grammar."""
-BURST_SECONDS = 1.0
-"""Most processor time for one mask."""
-REPLAYED_TOKEN_SECONDS = 0.0001
-"""Further processor time for each token that a matcher must catch up on."""
-MEMORY_BYTES = 2**30
-"""Most memory of the process."""
-STACK_BYTES = 2**23
-"""Most stack of the process, which bounds how deeply a grammar nests."""
-
 TOO_COSTLY = "it is nested too deeply, or needs too much time or memory"
 
-_LOAD_SECONDS = 20.0
 _KEPT_VOCABULARIES = 2
 
 
@@ -56,7 +45,7 @@ class _Trials:
 
     def select(self, digest: str, vocabulary: bytes) -> Frame:
         """Use that vocabulary from now on. Without its data, this works only if it is kept."""
-        limit_time(_LOAD_SECONDS)
+        limit_time(LIMITS.grammar.vocabulary_seconds)
         self._selected = digest
         if digest in self._compilers:
             self._compilers[digest] = self._compilers.pop(digest)
@@ -70,7 +59,7 @@ class _Trials:
 
     def check(self, kind: str, text: str, thought: Thought | None) -> Frame:
         """Compile a request's grammar, and return its source in llguidance's format."""
-        limit_time(COMPILE_SECONDS)
+        limit_time(LIMITS.grammar.compile_seconds)
         compiler = self._compilers[self._selected]
         source = compiler.translate(kind, text, thought)
         compiler.compile(source)
@@ -78,13 +67,21 @@ class _Trials:
 
     def replay(self, source: str, tokens: list[int]) -> Frame:
         """The mask after a whole answer so far, with its bits as the reply's data."""
-        limit_time(2 * COMPILE_SECONDS)  # It has passed its check, and must not fail by chance.
+        # It has passed its check, and must not fail by chance.
+        limit_time(2 * LIMITS.grammar.compile_seconds)
         matcher = self._compilers[self._selected].compile(source)
-        limit_time(BURST_SECONDS + len(tokens) * REPLAYED_TOKEN_SECONDS)
+        limit_time(
+            LIMITS.grammar.mask_seconds + len(tokens) * LIMITS.grammar.replayed_token_seconds
+        )
         bits, accepting = advance(matcher, tokens)
         return Frame({"accepting": accepting}, bits)
 
 
 def main(channel: Channel) -> None:
-    set_limits({resource.RLIMIT_DATA: MEMORY_BYTES, resource.RLIMIT_STACK: STACK_BYTES})
+    set_limits(
+        {
+            resource.RLIMIT_DATA: LIMITS.grammar.compile_memory_bytes,
+            resource.RLIMIT_STACK: LIMITS.grammar.compile_stack_bytes,
+        }
+    )
     serve(channel, _Trials().answer)

@@ -5,9 +5,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Self
 
+from ...models.limits import LIMITS
 from ...models.text.tokenizer import Tokenizer
-
-_LONGEST_TOKEN = 1000  # Bytes. llguidance has a limit too.
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class GrammarVocabulary:
         tokens: list[str | None] = [None] * size
         for token in set(range(size)) - tokenizer.special_ids - tokenizer.end_ids:
             spelling = vocabulary.spell(token)
-            if 0 < len(spelling) <= _LONGEST_TOKEN:
+            if 0 < len(spelling) <= LIMITS.grammar.token_bytes:
                 tokens[token] = spelling.decode("latin-1")
         entries = vocabulary.core.get_added_tokens_decoder()
         added = {entries[token].content: token for token in sorted(entries) if token < size}

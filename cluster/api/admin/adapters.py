@@ -7,6 +7,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field, model_validator
 
 from ....models.errors import RequestError
+from ....models.limits import LIMITS
 from ...errors import Denied
 from ...names import name_fault, parse_model, unknown
 from ...registry import rules
@@ -16,7 +17,7 @@ from ..middleware.auth import caller, tenant
 from ..routes import INFERENCE_FAULTS, LOOKUP_FAULTS, Access, Route, Router
 from . import shapes
 from .changes import ChangeBody, read_change, require_known_query
-from .uploads import MAX_NOTE_LENGTH, UPLOAD_TYPES, Options, Source, receiving
+from .uploads import UPLOAD_TYPES, Options, Source, receiving
 
 _ONE_ADAPTER = "/v1/adapters/{name:path}"
 _CHANGE_FAULTS = (*INFERENCE_FAULTS, 403, 409)
@@ -29,7 +30,7 @@ class AdapterChange(ChangeBody):
     rollback: bool = False
     rollback_to: int | None = Field(None, ge=1)
     pinned: bool | None = None
-    min_replicas: int | None = Field(None, ge=0, le=10_000)
+    min_replicas: int | None = Field(None, ge=0, le=LIMITS.adapter.min_replicas)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -107,7 +108,9 @@ def routes(gateway: Gateway) -> Router:
 
     @router.add(Route("GET", "/v1/adapters", "List adapters", Access.USE, (400, 503)))
     async def list_adapters(
-        request: Request, limit: Annotated[int, Query(ge=1, le=1000)] = 100, after: str = ""
+        request: Request,
+        limit: Annotated[int, Query(ge=1, le=LIMITS.adapter.page_entries)] = 100,
+        after: str = "",
     ) -> shapes.Adapters:
         versions, more_after = await registry.page(after, limit, caller(request).uses)
         return {
@@ -152,7 +155,7 @@ def routes(gateway: Gateway) -> Router:
         request: Request,
         response: Response,
         activate: bool | None = None,
-        note: Annotated[str | None, Query(max_length=MAX_NOTE_LENGTH)] = None,
+        note: Annotated[str | None, Query(max_length=LIMITS.adapter.note_characters)] = None,
     ) -> shapes.Registration:
         require_valid(caller(request).require_change(name))
         require_known_query(request, "activate", "note")

@@ -10,6 +10,7 @@ from pydantic import Field
 from starlette.requests import ClientDisconnect
 
 from ....models.errors import RequestError
+from ....models.limits import LIMITS
 from ....worker.sizes import size
 from ...adapters.archives import SNIFF_BYTES, is_archive, unpack
 from ...adapters.sources import CopyFrom, Sources
@@ -21,8 +22,6 @@ from ..middleware.auth import tenant
 from ..middleware.memory_limit import request_memory
 from .changes import ChangeBody, verified_stream
 
-MAX_NOTE_LENGTH = 1000
-"""The most characters in the note that is kept with a version."""
 UPLOAD_TYPES = ("application/zip", "application/x-tar")
 """The media types that the OpenAPI page offers for an archive."""
 _WRITE_BYTES = 2**20
@@ -33,7 +32,7 @@ class Options(ChangeBody):
     """A registration's settings, which the query or a JSON body may give."""
 
     activate: bool | None = None
-    note: str | None = Field(default=None, max_length=MAX_NOTE_LENGTH)
+    note: str | None = Field(default=None, max_length=LIMITS.adapter.note_characters)
 
     def joined(self, other: "Options") -> "Options":
         """The settings of both, which must not disagree."""

@@ -5,16 +5,11 @@ from collections import deque
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-MAX_HEAD_BYTES = 2**16
-"""The most bytes in a request's first line and headers."""
-MAX_PIPELINED = 64
-"""The most unanswered requests on one connection."""
-STALL_SECONDS = 120.0
-"""How long a request's head may take to arrive, or a caller to read a piece of its reply."""
+from ....models.limits import LIMITS
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's HTTP/1.1 connection, which is dropped once it passes one of the limits above."""
+    """uvicorn's HTTP/1.1 connection, which is dropped once it passes one of `LIMITS.connection`."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -26,14 +21,14 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         """Parse in pieces, or a head that ends within one read could pass the limit unseen."""
         while data and not self.transport.is_closing():
-            room = MAX_HEAD_BYTES - self._head_bytes
+            room = LIMITS.connection.head_bytes - self._head_bytes
             if not room:
-                message = f"The headers are larger than {MAX_HEAD_BYTES // 1024} KiB."
+                message = f"The headers are larger than {LIMITS.connection.head_bytes // 1024} KiB."
                 return self.send_400_response(message)
             piece, data = data[:room], data[room:]
             self._head_bytes += len(piece)
             super().data_received(piece)
-            if len(self._unanswered) > MAX_PIPELINED:
+            if len(self._unanswered) > LIMITS.connection.pipelined_requests:
                 self.transport.abort()
 
     def on_headers_complete(self) -> None:
@@ -74,7 +69,9 @@ class Connection(HttpToolsProtocol):
         The timer aborts the connection, since closing it would wait for the caller to read.
         """
         if self.flow.write_paused or not self._unanswered:
-            self._stall = self._stall or self.loop.call_later(STALL_SECONDS, self.transport.abort)
+            self._stall = self._stall or self.loop.call_later(
+                LIMITS.connection.stall_seconds, self.transport.abort
+            )
         elif self._stall:
             self._stall.cancel()
             self._stall = None

@@ -13,26 +13,14 @@ import time
 from fastapi import FastAPI, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ....models.limits import LIMITS
 from ....worker.engine.request import Overloaded
-from ....worker.sizes import GIB, size
+from ....worker.sizes import size
 from ...budget import Budget, Share
 from ...errors import TooSlow
 from ..errors import describe
 from ..routes import error_response, route_of
 from .auth import tenant
-
-MEMORY_BYTES = GIB
-"""The memory for all open requests of one gateway."""
-MEDIA_MEMORY_BYTES = 4 * GIB
-"""The memory for all open requests, if the base takes images or audio."""
-LEAST_BYTES_PER_SECOND = 4096
-"""The slowest that a body may arrive."""
-BODY_SECONDS = 60.0
-"""How far a body may fall behind `LEAST_BYTES_PER_SECOND`."""
-MAX_UNREAD_BYTES = 16 * 2**20
-"""The most of a stream that may wait for its caller to read it."""
-UNREAD_SECONDS = 10.0
-"""How long a stream may stay above `MAX_UNREAD_BYTES`, since one message can be larger."""
 
 _REQUEST_BYTES = 2**15
 """Estimated bytes of any request's tasks, buffers and call to a replica."""
@@ -55,7 +43,7 @@ def request_memory(request: Request) -> "RequestMemory":
 
 
 def install_memory_limit(api: FastAPI, media: bool) -> None:
-    limit = MEDIA_MEMORY_BYTES if media else MEMORY_BYTES
+    limit = LIMITS.gateway.memory_with_media_bytes if media else LIMITS.gateway.memory_bytes
     api.add_middleware(_MemoryLimit, Budget("memory for open requests", limit, small=_PIECE_BYTES))
 
 
@@ -91,7 +79,7 @@ class RequestMemory:
         self._receive = receive
         self._send = send
         self._body_open = True
-        self._seconds_left = BODY_SECONDS
+        self._seconds_left = LIMITS.connection.body_lag_seconds
         self._unread = bytearray()
         self._unread_since = 0.0
         self._reply_ended = False
@@ -109,8 +97,9 @@ class RequestMemory:
             raise TooSlow("The body arrives too slowly, or is shorter than it claims.") from None
         body = message.get("body", b"")
         self._body_open = message.get("more_body", False)
-        earned = len(body) / LEAST_BYTES_PER_SECOND - (time.monotonic() - began)
-        self._seconds_left = min(self._seconds_left + earned, BODY_SECONDS)
+        waited = time.monotonic() - began
+        earned = len(body) / LIMITS.connection.least_body_bytes_per_second - waited
+        self._seconds_left = min(self._seconds_left + earned, LIMITS.connection.body_lag_seconds)
         if self.keeps_body:
             self._count_body(body)
         return message
@@ -148,8 +137,9 @@ class RequestMemory:
 
     def _require_reader(self) -> None:
         waited = time.monotonic() - self._unread_since
-        if len(self._unread) > MAX_UNREAD_BYTES and waited > UNREAD_SECONDS:
-            raise TooSlow(f"The stream ends here: over {size(MAX_UNREAD_BYTES)} of it lay unread.")
+        most = LIMITS.connection.unread_bytes
+        if len(self._unread) > most and waited > LIMITS.connection.unread_seconds:
+            raise TooSlow(f"The stream ends here: over {size(most)} of it lay unread.")
 
     async def _write(self) -> None:
         """Hand the buffer to the HTTP server in pieces, as it would hold any amount uncounted."""

@@ -6,18 +6,14 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ....models.errors import RequestError
+from ....models.limits import LIMITS
 from ....models.spec import MediaKind
 from ....worker.chat.messages import Chat
 from ....worker.chat.tool_grammar import ToolUse
 from ...budget import Share
 from ..bodies import Body
 from .parts import read_files, template_content
-from .tools import MAX_TOOLS, Tool, ToolCall
-
-MAX_MESSAGES = 16384
-"""The most messages in one chat, and also the most documents."""
-MAX_PARTS = 2**15
-"""The most content parts and tool calls in all of a chat's messages together."""
+from .tools import Tool, ToolCall
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -47,9 +43,11 @@ class Message(Body, extra="allow"):
 class ChatFields(Body):
     """A chat's messages, and the options of its template."""
 
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    documents: list[dict[str, Any]] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[Message] = Field(
+        min_length=1, max_length=LIMITS.request.messages, fail_fast=True
+    )
+    tools: list[Tool] = Field([], max_length=LIMITS.request.tools, fail_fast=True)
+    documents: list[dict[str, Any]] = Field([], max_length=LIMITS.request.messages, fail_fast=True)
     reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -63,12 +61,14 @@ class ChatFields(Body):
         if not isinstance(messages, list):
             return messages
         count = 0
-        for message in messages[:MAX_MESSAGES]:
+        for message in messages[: LIMITS.request.messages]:
             if isinstance(message, dict):
                 fields = message.get("content"), message.get("tool_calls")
                 count += sum(len(field) for field in fields if isinstance(field, list))
-        if count > MAX_PARTS:
-            raise RequestError(f"The messages have more than {MAX_PARTS} parts and tool calls.")
+        if count > LIMITS.request.message_parts:
+            raise RequestError(
+                f"The messages have more than {LIMITS.request.message_parts} parts and tool calls."
+            )
         return messages
 
     async def read_media(

@@ -5,13 +5,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from ....models.errors import RequestError
+from ....models.limits import LIMITS
 from ....models.spec import MediaKind
 from ...budget import Share
 from ...names import shorten
 from ..media import Downloads, from_base64, from_data_url, is_data_url
-
-MAX_MEDIA_PARTS = 32
-"""The most images or audio clips in one chat."""
 
 Content = str | list[Any]
 """A message's content as the caller sent it: a text, or parts that have not been checked."""
@@ -34,8 +32,10 @@ async def read_files(
     `kind` is what the model takes beside text. Any other part is refused before a file is read.
     """
     parts = [part for content in contents for part in _media_parts(content, kind)]
-    if len(parts) > MAX_MEDIA_PARTS:
-        message = f"The messages have {len(parts)} media parts, and the most is {MAX_MEDIA_PARTS}."
+    if len(parts) > LIMITS.media.parts:
+        message = (
+            f"The messages have {len(parts)} media parts, and the most is {LIMITS.media.parts}."
+        )
         raise RequestError(message, "messages")
     downloads, files = Downloads(hosts, memory), list[bytes]()
     for number, part in enumerate(parts, 1):

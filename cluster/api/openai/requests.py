@@ -11,21 +11,17 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from ....models.errors import RequestError
+from ....models.limits import LIMITS
 from ....models.spec import MediaKind
 from ....worker.engine.request import AdapterRef
 from ....worker.frontend.job import Job, Prompt
-from ....worker.options import MAX_LOGPROBS, GenerationOptions
+from ....worker.options import GenerationOptions
 from ...budget import Share
 from ..bodies import Body
 from .chats import ChatFields
 from .constraints import StructuredOutputFields
 from .parts import part_text
 from .tools import ToolChoice, tool_use
-
-MAX_N = 128
-"""The most answers to one prompt."""
-MAX_CHOICES = 1024
-"""The most answers in one request, which is its prompts times `n`."""
 
 # Fields of OpenAI's or vLLM's that are not implemented, and so must be empty or left out.
 _UNSERVED_UNLESS_EMPTY = """
@@ -41,8 +37,8 @@ def _prompts(value: Any) -> tuple[Prompt, ...]:
     several = isinstance(value, list) and value and isinstance(value[0], str | list)
     if not several:
         return (_prompt(value),)
-    if len(value) > MAX_CHOICES:
-        raise RequestError(f"A request may have at most {MAX_CHOICES} prompts.")
+    if len(value) > LIMITS.request.choices:
+        raise RequestError(f"A request may have at most {LIMITS.request.choices} prompts.")
     return tuple(map(_prompt, value))
 
 
@@ -84,14 +80,16 @@ class GenerationRequest(StructuredOutputFields, GenerationOptions, extra="ignore
     } | dict.fromkeys(_UNSERVED_UNLESS_EMPTY.split(), (False, "", [], {}))
 
     model: str = Field(description="The base's name, an adapter's name, or `name@3`.")
-    n: int = Field(1, ge=1, le=MAX_N)
+    n: int = Field(1, ge=1, le=LIMITS.request.choices_per_prompt)
     max_completion_tokens: int | None = Field(None, ge=1, description="It overrides `max_tokens`.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    request_id: str = Field("", max_length=256, description="The reply's id ends with it.")
+    request_id: str = Field(
+        "", max_length=LIMITS.request.id_characters, description="The reply's id ends with it."
+    )
     best_of: int | None = Field(None, description="It must equal `n`.")
 
     @model_validator(mode="after")
@@ -100,8 +98,10 @@ class GenerationRequest(StructuredOutputFields, GenerationOptions, extra="ignore
             raise RequestError("best_of is not supported, unless it equals n.", "best_of")
         if self.prompt_logprobs and self.stream:
             raise RequestError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
-        if self.choices > MAX_CHOICES:
-            raise RequestError(f"The prompts times n must be at most {MAX_CHOICES}.", "n")
+        if self.choices > LIMITS.request.choices:
+            raise RequestError(
+                f"The prompts times n must be at most {LIMITS.request.choices}.", "n"
+            )
         return self
 
     @property
@@ -183,7 +183,7 @@ class ChatRequest(ChatFields, GenerationRequest):
     include_reasoning: bool = True
     max_tokens: int | None = Field(None, ge=1)  # type: ignore[assignment]
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=LIMITS.request.top_logprobs)
 
     def job(
         self,

@@ -8,9 +8,9 @@ from fastapi import Request, Response
 from pydantic import Field, model_validator
 
 from ....models.errors import RequestError
+from ....models.limits import LIMITS
 from ....worker.engine.request import AdapterRef
 from ....worker.frontend.job import Job
-from ....worker.frontend.long_texts import MAX_TOKENS
 from ....worker.frontend.tokenizer_calls import Describe, Detokenize, Question, Tokenize
 from ..bodies import Body, body_limit, read_body
 from ..gateway import Gateway
@@ -20,7 +20,7 @@ from ..middleware.memory_limit import request_memory
 from ..routes import INFERENCE_FAULTS, Access, Route, Router
 from ..shapes import to_json
 from . import shapes
-from .chats import MAX_MESSAGES, ChatFields, Message
+from .chats import ChatFields, Message
 
 
 class TokenizeRequest(ChatFields):
@@ -30,7 +30,7 @@ class TokenizeRequest(ChatFields):
 
     model: str | None = Field(None, description="By default, the base.")
     prompt: str | None = None
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[Message] = Field([], max_length=LIMITS.request.messages, fail_fast=True)
     add_special_tokens: bool = Field(False, description="For a `prompt`, the default is true.")
     return_token_strs: bool = False
 
@@ -57,7 +57,7 @@ class DetokenizeRequest(Body):
     """A request for the text of token ids."""
 
     model: str | None = Field(None, description="By default, the base.")
-    tokens: list[int] = Field(max_length=MAX_TOKENS, fail_fast=True)
+    tokens: list[int] = Field(max_length=LIMITS.request.text_tokens, fail_fast=True)
 
 
 def routes(gateway: Gateway) -> Router:

@@ -6,14 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_validator, model_validator
 
 from ....models.errors import RequestError
+from ....models.limits import LIMITS
 from ....worker.chat.tool_grammar import ToolUse
 from ...names import shorten
 from ..bodies import Body, parse_json
 
-MAX_TOOLS = 1024
-"""The most tools in one request."""
-
-Name = Annotated[str, Field(min_length=1, max_length=256)]
+Name = Annotated[str, Field(min_length=1, max_length=LIMITS.request.tool_name_characters)]
 # Keywords by which a schema can allow properties that it does not list.
 _OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
 
@@ -93,7 +91,7 @@ class AllowedTools(Body):
     """The tools that may be called, and whether one of them must be."""
 
     mode: Literal["auto", "required"]
-    tools: list[NamedTool] = Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[NamedTool] = Field(min_length=1, max_length=LIMITS.request.tools, fail_fast=True)
 
 
 class SomeTools(Body):

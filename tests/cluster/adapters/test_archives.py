@@ -16,10 +16,11 @@ from fuzzing import Damage, damages
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lorafleet.cluster.adapters.archives import MAX_ENTRIES, SNIFF_BYTES, is_archive, unpack
+from lorafleet.cluster.adapters.archives import SNIFF_BYTES, is_archive, unpack
 from lorafleet.cluster.commands.client import Upload
 from lorafleet.cluster.errors import CommandError
 from lorafleet.models.errors import AdapterError, AdapterTooLarge
+from lorafleet.models.limits import LIMITS
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 FILES = {CONFIG: b"{}", WEIGHTS: random.Random(0).randbytes(700), "chat_template.jinja": b"{{x}}"}
@@ -134,8 +135,9 @@ def test_absolute_path_is_never_written(unpacked, tmp_path):
 def test_archive_cannot_expand_past_the_limits(unpacked, packer):
     with pytest.raises(AdapterTooLarge, match="expands"):
         unpacked(PACKERS[packer](FILES | {WEIGHTS: bytes(2**21)}), limit=2**20)
+    filler = dict.fromkeys(map(str, range(LIMITS.upload.archive_entries)), b"")
     with pytest.raises(AdapterTooLarge, match="entries"):
-        unpacked(PACKERS[packer](FILES | dict.fromkeys(map(str, range(MAX_ENTRIES)), b"")))
+        unpacked(PACKERS[packer](FILES | filler))
 
 
 @pytest.mark.parametrize("packer", PACKERS)

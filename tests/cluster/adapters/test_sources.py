@@ -17,6 +17,7 @@ from lorafleet.cluster.adapters.sources import Sources
 from lorafleet.cluster.errors import Forbidden, SourceMissing, StartError, Unavailable
 from lorafleet.models.checkpoint.hub import locate_model
 from lorafleet.models.errors import AdapterAbsent, AdapterError, AdapterTooLarge, ModelError
+from lorafleet.models.limits import LIMITS
 
 FILES = ["adapter_config.json", "adapter_model.safetensors"]
 SAVED = [*FILES, "optimizer.pt"]
@@ -159,7 +160,7 @@ def test_s3_brings_the_template_that_lies_in_a_subfolder(s3_files, s3_url, tmp_p
 
 @pytest.mark.slow
 def test_s3_is_searched_through_a_bounded_number_of_folders(fetched, s3_files, s3_url, monkeypatch):
-    monkeypatch.setattr("lorafleet.cluster.store.s3._MOST_FOLDERS", 3)
+    monkeypatch.setattr(LIMITS.adapter, "s3_folders", 3)
     for number in range(4):
         s3_files.pipe_file(f"{s3_url}/checkpoint-{number}/optimizer.pt", b"x")
     with pytest.raises(AdapterError, match="over 3 folders"):
@@ -314,7 +315,7 @@ def test_offline_a_partly_cached_adapter_is_refused(fetched, hub, monkeypatch, b
 
 def test_a_silent_hub_holds_up_no_start(hub, tmp_path, monkeypatch):
     cached = locate_model("org/repo")
-    monkeypatch.setattr("lorafleet.models.checkpoint.hub._PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(LIMITS.storage, "hub_base_seconds", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert locate_model("org/repo") == cached

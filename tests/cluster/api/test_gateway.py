@@ -8,14 +8,14 @@ from unittest.mock import Mock
 import pytest
 
 from lorafleet.cluster.api.gateway import Gateway
+from lorafleet.models.limits import LIMITS
 from lorafleet.worker.engine.request import AdapterRef, Overloaded
-from lorafleet.worker.frontend.admission import MAX_OPEN_CHOICES
 
 
 def test_a_flood_on_one_adapter_leaves_room_for_the_same_tenants_others():
     parts = {part.name: Mock() for part in fields(Gateway) if not part.name.startswith("_")}
     gateway = Gateway(**parts | {"replicas": Mock(view=Mock(replicas={"one": None}))})
-    flooded, quarter = AdapterRef("flooded", Path(), 1, 1), MAX_OPEN_CHOICES // 4
+    flooded, quarter = AdapterRef("flooded", Path(), 1, 1), LIMITS.queue.choices // 4
     with ExitStack() as held:
         for _ in range(3):
             free = held.enter_context(gateway.admitted("", flooded, quarter))

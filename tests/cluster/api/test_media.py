@@ -15,11 +15,11 @@ import towers
 from PIL import Image
 from transformers import AutoTokenizer
 
-from lorafleet.cluster.api import media
 from lorafleet.cluster.api.openai.parts import read_files, template_content
 from lorafleet.cluster.budget import Budget, Share
 from lorafleet.cluster.errors import TooLarge
 from lorafleet.models.errors import RequestError
+from lorafleet.models.limits import LIMITS
 
 PNG = towers.some_file("qwen2_vl", 0)
 TEXT = base64.b64encode(PNG).decode()
@@ -134,7 +134,7 @@ def test_a_download_is_limited_in_size_and_time(monkeypatch):
             files(image(f"http://{host}/endless"), hosts=[host])
         with pytest.raises(TooLarge, match="memory for open requests"):
             files(image(f"http://{host}/endless"), hosts=[host], limit=2**22)
-        monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
+        monkeypatch.setattr(LIMITS.media, "fetch_seconds", 0.3)
         with pytest.raises(RequestError, match=r"more than 0\.3 seconds"):
             files(image(f"http://{host}/slow"), hosts=[host])
 

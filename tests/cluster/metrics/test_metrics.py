@@ -7,8 +7,9 @@ import prometheus_client
 
 from lorafleet.cluster.metrics.counts import Counts, shown
 from lorafleet.cluster.metrics.histogram import Histogram
-from lorafleet.cluster.metrics.labels import BASE, HIDDEN, MAX_NAMED, OTHER, Labels
+from lorafleet.cluster.metrics.labels import BASE, HIDDEN, OTHER, Labels
 from lorafleet.cluster.metrics.request_log import RequestRecord, log_request
+from lorafleet.models.limits import LIMITS
 from lorafleet.worker.engine.request import AdapterRef
 from lorafleet.worker.engine.stats import Event
 
@@ -33,33 +34,36 @@ def requests(counts, names=True):
 
 
 def test_thousands_of_adapters_add_no_series_and_a_busy_newcomer_gets_its_own():
+    named = LIMITS.gateway.adapters_in_metrics
     counts = Counts()
-    for number in range(MAX_NAMED):
+    for number in range(named):
         serve(counts, f"a{number}")
     full = len(samples(counts))
     for number in range(5000):
         serve(counts, f"b{number}")
     assert len(samples(counts)) == full
-    assert sum(requests(counts).values()) == MAX_NAMED + 5000 and requests(counts)[OTHER] == 5000
+    assert sum(requests(counts).values()) == named + 5000 and requests(counts)[OTHER] == 5000
     for _ in range(20):
         serve(counts, "late")
     assert len(samples(counts)) == full and requests(counts)["late"] > 10
 
 
 def test_equally_busy_adapters_keep_their_places_until_they_fall_idle():
-    labels, names = Labels(), [f"a{number}" for number in range(2 * MAX_NAMED)]
+    named = LIMITS.gateway.adapters_in_metrics
+    labels, names = Labels(), [f"a{number}" for number in range(2 * named)]
     assert {labels.use(name, "", now) for now in range(300) for name in names} == {None}
-    losers = {labels.use(name, "", now) for now in range(300, 900) for name in names[MAX_NAMED:]}
-    assert losers == {None, *names[:MAX_NAMED]} and set(labels.digests) == set(names[MAX_NAMED:])
+    losers = {labels.use(name, "", now) for now in range(300, 900) for name in names[named:]}
+    assert losers == {None, *names[:named]} and set(labels.digests) == set(names[named:])
 
 
 def test_without_names_adapters_count_together_and_their_total_never_falls():
+    named = LIMITS.gateway.adapters_in_metrics
     counts = Counts()
     counts.request(RequestRecord("", model="base", outcome="ok"))
-    for name in (*(f"secret{number}" for number in range(MAX_NAMED)), *["secret"] * 20):
+    for name in (*(f"secret{number}" for number in range(named)), *["secret"] * 20):
         serve(counts, name)
-    assert sum(requests(counts).values()) < 1 + MAX_NAMED + 20  # One has lost its series.
-    assert requests(counts, names=False) == {BASE: 1, HIDDEN: MAX_NAMED + 20}
+    assert sum(requests(counts).values()) < 1 + named + 20  # One has lost its series.
+    assert requests(counts, names=False) == {BASE: 1, HIDDEN: named + 20}
     assert "secret" not in str(samples(counts, names=False))
     assert {s.name for s in samples(counts, names=False)} == {s.name for s in samples(counts)}
 

@@ -60,7 +60,7 @@ def test_after_the_migration_the_store_alone_has_every_record(old, caplog):
 
 
 def test_a_running_old_cluster_keeps_what_it_reads_and_loses_what_lets_it_write(old, monkeypatch):
-    monkeypatch.setattr(format_1, "CALL_SECONDS", 0.01)
+    monkeypatch.setattr(format_1, "_OLD_CALL_SECONDS", 0.01)
     old.client.hset(f"{old.prefix}leases", "old", json.dumps({"ends": time.time() + 600}))
     before, records = old.keys(), old.start()
     assert old.keys() == before - {"about"} | {"frozen"}
@@ -69,7 +69,7 @@ def test_a_running_old_cluster_keeps_what_it_reads_and_loses_what_lets_it_write(
 
 
 def test_an_upgrade_that_was_undone_is_migrated_anew(old, monkeypatch):
-    monkeypatch.setattr(format_1, "CALL_SECONDS", 0.01)
+    monkeypatch.setattr(format_1, "_OLD_CALL_SECONDS", 0.01)
     old.client.hset(f"{old.prefix}leases", "old", json.dumps({"ends": time.time() + 600}))
     old.start()
     (old.store / "fleet.json").write_text(json.dumps(old.marker))

@@ -19,6 +19,7 @@ from lorafleet.cluster.replicas.lending import BaseOutline, BorrowedBase, Lender
 from lorafleet.cluster.replicas.transport import ReplicaLost
 from lorafleet.cluster.settings import Settings
 from lorafleet.models.checkpoint.base import BaseCheckpoint
+from lorafleet.models.limits import LIMITS
 
 SETTINGS = Settings(model="base")
 QUANTIZED = sorted((Path(__file__).parents[2] / "fixtures").glob("*/model"))
@@ -89,6 +90,6 @@ def test_a_lost_replica_and_one_of_another_deployment_are_passed_over():
 
 
 def test_without_a_lender_the_caller_is_told_to_try_again(monkeypatch):
-    monkeypatch.setattr(lending, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(LIMITS.process, "base_weights_seconds", 0.05)
     with pytest.raises(Unavailable, match="try again"):
         read_from([])

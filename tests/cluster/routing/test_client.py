@@ -15,6 +15,7 @@ from lorafleet.cluster.routing import client as client_module
 from lorafleet.cluster.routing.client import ReplicaClient
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.errors import RequestError
+from lorafleet.models.limits import LIMITS
 from lorafleet.worker.engine.request import Overloaded
 from lorafleet.worker.frontend.job import Job
 
@@ -106,7 +107,7 @@ def test_a_burst_waits_for_its_turns_or_is_overloaded_and_keeps_no_other_tenant_
         return answers.result()
 
     monkeypatch.setattr(client_module, "MAX_UNACCEPTED", 3)
-    monkeypatch.setattr(client_module, "MAX_OPEN_CHOICES", 10)
+    monkeypatch.setattr(LIMITS.queue, "choices", 10)
     answers = asyncio.run(burst())
     assert answers[:10] == [["It arrived."]] * 10
     assert list(map(type, answers[10:12])) == [Overloaded] * 2

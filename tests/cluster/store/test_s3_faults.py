@@ -8,9 +8,9 @@ import pytest
 import services
 
 from lorafleet.cluster.adapters.sources import Sources
-from lorafleet.cluster.store import s3_client
 from lorafleet.cluster.store.store import locate_store
 from lorafleet.models.errors import AdapterError
+from lorafleet.models.limits import LIMITS
 
 LISTING = """<ListBucketResult><IsTruncated>false</IsTruncated><KeyCount>1</KeyCount>
 <Contents><Key>adapters/place/file</Key><Size>1</Size></Contents></ListBucketResult>"""
@@ -58,7 +58,7 @@ def test_a_prefix_that_may_not_be_listed_is_not_called_missing(replies, tmp_path
 
 
 def test_a_server_that_hangs_fails_the_call_and_those_behind_it(monkeypatch):
-    monkeypatch.setattr(s3_client, "REQUEST_SECONDS", 0.3)
+    monkeypatch.setattr(LIMITS.storage, "s3_request_seconds", 0.3)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         services.s3_clients_at(silent.getsockname()[1], "secret"),

@@ -23,6 +23,7 @@ from lorafleet.cluster.store import watchdog
 from lorafleet.cluster.store.claims import claimed_folder
 from lorafleet.cluster.store.reader import S3Reader, StoreAddress
 from lorafleet.cluster.store.store import digest_files, locate_store
+from lorafleet.models.limits import LIMITS
 from lorafleet.worker.engine.request import AdapterRef, LoadError
 
 WEIGHTS, TEMPLATE = "adapter_model.safetensors", "chat_template.jinja"
@@ -94,7 +95,7 @@ def test_of_writers_that_race_for_a_file_one_wins(place):
 
 def test_folder_that_hangs_fails_each_call_and_one_that_is_slow_does_not(tmp_path, monkeypatch):
     monkeypatch.setattr(watchdog, "PROBE_EVERY_SECONDS", 0.02)
-    monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr(LIMITS.storage, "file_system_seconds", 0.5)
     (store := locate_store(str(tmp_path))).open("base")
     store.bounded(time.sleep, 0.7)
     data = (marker := tmp_path / "fleet.json").read_bytes()
@@ -114,7 +115,7 @@ def test_folder_that_hangs_fails_each_call_and_one_that_is_slow_does_not(tmp_pat
 
 def test_folder_that_answers_only_reads_counts_as_hanging(tmp_path, monkeypatch):
     monkeypatch.setattr(watchdog, "PROBE_EVERY_SECONDS", 0.02)
-    monkeypatch.setattr(watchdog, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(LIMITS.storage, "file_system_seconds", 0.1)
     (store := locate_store(str(tmp_path))).open("base")
     thawed = threading.Event()
     for write in ("mkdir", "utime"):

@@ -18,7 +18,7 @@ from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, RequestError
-from lorafleet.models.text import chat_template
+from lorafleet.models.limits import LIMITS
 from lorafleet.models.text.template_files import Templates
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.chat.messages import Chat
@@ -148,7 +148,7 @@ def test_only_a_copy_of_the_bases_template_inherits_its_tool_use_template(tmp_pa
 @pytest.mark.slow
 @pytest.mark.parametrize(("template", "cause"), HOSTILE.values(), ids=HOSTILE)
 def test_hostile_template_is_refused_and_the_next_one_renders(shared, monkeypatch, template, cause):
-    monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.3 if "seconds" in cause else 2)
+    monkeypatch.setattr(LIMITS.template, "render_seconds", 0.3 if "seconds" in cause else 2)
     with pytest.raises(AdapterError, match=cause):
         shared.try_templates(using(shared, template))
     with pytest.raises(RequestError, match=cause):
@@ -180,7 +180,7 @@ def test_a_refusal_is_short_and_can_be_sent(shared):
 
 @pytest.mark.slow
 def test_one_templates_constants_never_take_anothers_memory(shared, monkeypatch):
-    monkeypatch.setattr(chat_template, "MAX_SECONDS", 20)
+    monkeypatch.setattr(LIMITS.template, "render_seconds", 20)
     for index in range(3):
         hoard = f"{{% set x = 'x' * 30000000 %}}{index}"
         assert render(using(shared, hoard), [USER], {}) == str(index)
@@ -190,7 +190,7 @@ def test_one_templates_constants_never_take_anothers_memory(shared, monkeypatch)
 
 @pytest.mark.slow
 def test_a_flood_on_slow_templates_delays_no_other_and_ends(fresh, monkeypatch):
-    monkeypatch.setattr(chat_template, "MAX_WAIT_SECONDS", 4)
+    monkeypatch.setattr(LIMITS.template, "wait_seconds", 4)
     slow = [using(fresh, ENDLESS + str(index % 2)) for index in range(100)]
 
     async def flood():

@@ -14,12 +14,12 @@ from towers import PLACEHOLDER as MEDIA
 
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.checkpoint.base import BaseCheckpoint
+from lorafleet.models.limits import LIMITS
 from lorafleet.models.media.tower import Tower
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.engine import media_encoder
 from lorafleet.worker.engine.request import LoadError, Overloaded
-from lorafleet.worker.frontend import admission
 from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.scheduler.scheduler import StepLimits
 from lorafleet.worker.settings import EngineSettings
@@ -185,7 +185,7 @@ def test_a_job_with_images_goes_on_after_a_move(root):
 
 
 def test_open_requests_media_are_limited(root, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_OPEN_MEDIA_BYTES", 2**17)
+    monkeypatch.setattr(LIMITS.queue, "media_bytes", 2**17)
     chat = Chat(({"role": "user", "content": [{"type": "image"}]},))
     job = job_of(chat, media=(FIRST,), max_tokens=1)
 

@@ -11,10 +11,10 @@ from jobs import job_of, vary
 from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import RequestError
+from lorafleet.models.limits import LIMITS
 from lorafleet.models.text.tokenizer import Tokenizer, Tokenizers
 from lorafleet.worker.engine.engine import Engine
 from lorafleet.worker.engine.request import AdapterRef, GenerationError, LoadError, Overloaded
-from lorafleet.worker.frontend import admission
 from lorafleet.worker.frontend.async_engine import AsyncEngine
 from lorafleet.worker.settings import EngineSettings
 
@@ -146,7 +146,7 @@ def test_cancelling_a_caller_frees_the_engine(engine, run, steps):
 
 
 def test_a_full_queue_refuses_jobs_until_it_has_room(engine, run, steps, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_OPEN_CHOICES", 3)
+    monkeypatch.setattr(LIMITS.queue, "choices", 3)
     first, second = engine.generate(vary(LONG, n=2)), vary(JOB, n=2)
     steps.release()
     run(anext(first))
@@ -158,7 +158,7 @@ def test_a_full_queue_refuses_jobs_until_it_has_room(engine, run, steps, monkeyp
 
 
 def test_long_prompts_fill_the_queue_sooner(engine, run, steps, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_OPEN_PROMPT_TOKENS", 400)
+    monkeypatch.setattr(LIMITS.queue, "prompt_tokens", 400)
     job = vary(LONG, prompts=((5,) * 100,), n=2, max_tokens=9)
     first = engine.generate(job)
     steps.release()
@@ -171,7 +171,7 @@ def test_long_prompts_fill_the_queue_sooner(engine, run, steps, monkeypatch):
 
 
 def test_one_adapter_cannot_fill_the_whole_queue(engine, run, steps, monkeypatch, adapters):
-    monkeypatch.setattr(admission, "MAX_OPEN_CHOICES", 4)
+    monkeypatch.setattr(LIMITS.queue, "choices", 4)
     flood = engine.generate(vary(LONG, n=3))
     steps.release()
     run(anext(flood))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from jobs import job_of, serving, vary
 
 from lorafleet.models.errors import RequestError
+from lorafleet.models.limits import LIMITS
 from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.engine.request import GenerationError
 from lorafleet.worker.frontend import preprocess
@@ -211,9 +212,8 @@ def test_tokenizing_needs_no_room_in_the_context(jobs, base):
 )
 def test_what_cannot_be_done_is_refused_before_any_choice_is_made(jobs, monkeypatch, param, fields):
     monkeypatch.setattr(preprocess, "Choice", None)
-    monkeypatch.setattr(
-        preprocess, "MAX_PROMPT_TOKENS", 2**20
-    )  # So that a job that fits can pass it.
+    # Low enough that a job that fits the context can pass it.
+    monkeypatch.setattr(LIMITS.request, "prompt_tokens", 2**20)
     with pytest.raises(RequestError) as refusal:
         jobs.run(vary(JOB, **fields))
     assert refusal.value.param == param

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from jobs import by_choice, job_of, serving, vary
 
+from lorafleet.models.limits import LIMITS
 from lorafleet.worker.engine.request import GenerationError
-from lorafleet.worker.frontend import stream
 
 JOB = job_of(tuple(range(5, 45)), n=4, max_tokens=400, ignore_eos=True, stream=True)
 
@@ -35,6 +35,6 @@ def test_a_late_reader_gets_the_whole_answer_and_holds_no_pages_meanwhile(jobs):
 
 
 def test_a_job_that_is_unread_beyond_the_bound_fails_and_gives_up_its_places(jobs, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_UNREAD", 400)
+    monkeypatch.setattr(LIMITS.queue, "unread_tokens", 400)
     with pytest.raises(GenerationError, match="not read"):
         jobs.wait(read_late(jobs, JOB))

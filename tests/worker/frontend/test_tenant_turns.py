@@ -8,10 +8,11 @@ import pytest
 import towers
 from jobs import job_of, serving, vary
 
+from lorafleet.models.limits import LIMITS
 from lorafleet.models.text.tokenizer import Tokenizer
 from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.engine.request import Overloaded
-from lorafleet.worker.frontend import admission, preprocess
+from lorafleet.worker.frontend import preprocess
 from lorafleet.worker.frontend.preprocess import Preprocessor
 from lorafleet.worker.structured.checker import GrammarChecker
 from lorafleet.worker.structured.grammar import Grammar
@@ -71,7 +72,7 @@ def test_a_backlog_of_prompts_to_tokenize_delays_no_other_tenant(jobs, monkeypat
 
 
 def test_every_choice_takes_a_place_and_a_refused_job_costs_no_work(jobs, monkeypatch):
-    monkeypatch.setattr(admission, "MAX_OPEN_CHOICES", 8)
+    monkeypatch.setattr(LIMITS.queue, "choices", 8)
     flood = jobs.engine.generate(vary(JOB, prompts=((5,), (6,)), n=3, max_tokens=99))
     blocked, go = threading.Event(), threading.Event()
     prepare = Preprocessor._choices

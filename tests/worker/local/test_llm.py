@@ -20,7 +20,7 @@ import torch
 from engines import eventually
 from transformers import AutoTokenizer
 
-from lorafleet.worker.frontend import admission
+from lorafleet.models.limits import LIMITS
 from lorafleet.worker.local import LLM
 
 pytestmark = pytest.mark.slow
@@ -121,7 +121,7 @@ def test_errors_name_its_own_arguments_and_their_advice_works(root):
 
 
 def test_a_batch_may_be_larger_than_the_queue(llm):
-    prompts = [[1, 10 + index % 7] for index in range(admission.MAX_OPEN_CHOICES + 100)]
+    prompts = [[1, 10 + index % 7] for index in range(LIMITS.queue.choices + 100)]
     answers = llm.generate(prompts, "plain", temperature=0, max_tokens=1)
     assert [answer.prompt_token_ids for answer in answers] == prompts
     assert answers[7:] == answers[:-7]

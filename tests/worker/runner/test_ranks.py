@@ -5,7 +5,6 @@ import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
 
 import psutil
@@ -14,8 +13,8 @@ import tiny
 from engines import driving, rank_on_thread
 
 from benchmarks import quantizers
-from lorafleet.models import collectives as peers
 from lorafleet.models.errors import ModelError
+from lorafleet.models.limits import LIMITS
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.runner import follower
 from lorafleet.worker.runner import leader as followers
@@ -130,7 +129,7 @@ def test_a_rank_that_never_finishes_a_load_stops_the_engine(fleet, monkeypatch):
     release = threading.Event()
     with driving(fleet / "gptq", parallelism=Parallelism(2)) as driver:
         monkeypatch.setattr(follower, "read_adapter", lambda *_: release.wait())
-        monkeypatch.setattr(peers, "TIMEOUT", timedelta(seconds=0.1))
+        monkeypatch.setattr(LIMITS.process, "collective_seconds", 0.1)
         try:
             with pytest.raises(followers.RankFailed, match="has not answered"):
                 driver.run([driver.request(PROMPT, 2, driver.ref(fleet / "dora"))])
@@ -207,7 +206,7 @@ def test_ten_engines_leave_no_memory_thread_socket_or_file_behind(tmp_path, size
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
 def test_a_rank_that_dies_or_hangs_stops_the_engine(fleet, fault, monkeypatch):
-    monkeypatch.setattr(followers, "SILENCE_SECONDS", 8)
+    monkeypatch.setattr(LIMITS.process, "rank_silence_seconds", 8)
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
         driving(

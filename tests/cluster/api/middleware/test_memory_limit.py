@@ -26,6 +26,7 @@ from lorafleet.cluster.replicas.messages import Reply
 from lorafleet.cluster.settings import Settings
 from lorafleet.cluster.store.store import locate_store
 from lorafleet.models.errors import AdapterError
+from lorafleet.models.limits import LIMITS
 from lorafleet.worker.engine.request import Overloaded
 from lorafleet.worker.frontend.delta import Delta
 
@@ -38,9 +39,9 @@ def numbered(number):
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(memory_limit, "MEMORY_BYTES", 32 * MIB)
-    monkeypatch.setattr(memory_limit, "MAX_UNREAD_BYTES", MIB)
-    monkeypatch.setattr(memory_limit, "UNREAD_SECONDS", 0)
+    monkeypatch.setattr(LIMITS.gateway, "memory_bytes", 32 * MIB)
+    monkeypatch.setattr(LIMITS.connection, "unread_bytes", MIB)
+    monkeypatch.setattr(LIMITS.connection, "unread_seconds", 0)
     api, seen = FastAPI(), []
     install_error_handlers(api)
     memory_limit.install_memory_limit(api, media=False)
@@ -115,7 +116,7 @@ def test_an_unread_stream_ends_early_and_has_no_gap(small):
 def test_an_unread_reply_is_counted_until_its_connection_is_dropped(small, monkeypatch):
     assert reply(small.send("GET /large")).read() == bytes(20 * MIB)
     wait_for(lambda: small.memory.used == 0)
-    monkeypatch.setattr(connection_limits, "STALL_SECONDS", 1)
+    monkeypatch.setattr(LIMITS.connection, "stall_seconds", 1)
     connection = small.send("GET /large")
     wait_for(lambda: small.memory.used > 10 * MIB), wait_for(lambda: small.memory.used == 0)
     with pytest.raises((http.client.IncompleteRead, ConnectionError)):
@@ -158,7 +159,7 @@ def test_of_bodies_that_fill_the_memory_side_by_side_the_others_go_on():
 
 
 def test_a_body_that_trickles_is_408_and_one_that_keeps_up_is_read(small, monkeypatch):
-    monkeypatch.setattr(memory_limit, "BODY_SECONDS", 1)
+    monkeypatch.setattr(LIMITS.connection, "body_lag_seconds", 1)
     slow, steady = small.send("POST /count", 1000), small.send("POST /count", 15 * 4096)
     for _ in range(15):
         slow.sendall(b"x"), steady.sendall(bytes(4096)), time.sleep(0.1)
@@ -166,7 +167,7 @@ def test_a_body_that_trickles_is_408_and_one_that_keeps_up_is_read(small, monkey
 
 
 def test_only_a_connection_that_owes_a_request_is_dropped(small, monkeypatch):
-    monkeypatch.setattr(connection_limits, "STALL_SECONDS", 1)
+    monkeypatch.setattr(LIMITS.connection, "stall_seconds", 1)
     small.send("GET /wait")
     refused = small.send("POST /unknown", MIB)
     assert reply(refused).status == 404
@@ -210,7 +211,7 @@ def test_token_ids_and_an_unstreamed_answer_count_as_memory(monkeypatch, prompt,
             await asyncio.sleep(0)
             yield Reply("replica", [Delta(0, "a", 5)] * 100)
 
-    monkeypatch.setattr(memory_limit, "MEMORY_BYTES", MIB)
+    monkeypatch.setattr(LIMITS.gateway, "memory_bytes", MIB)
     settings = Settings(model="base")
     gateway = MagicMock(settings=settings, keys=Keys(settings), media=None)
     gateway.catalog.using, gateway.replicas.generate = lambda *_: nullcontext(), generate
