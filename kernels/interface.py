@@ -247,7 +247,7 @@ class Backend(ABC, Generic[M, A]):
 
     @abstractmethod
     def rotate(self, x: Tensor, angles: Tensor, head_size: int, batch: Batch) -> None:
-        """In each head, turn the pair (x[i], x[n + i]) by angle i, in place.
+        """Apply RoPE in place: turn each head's pair (x[i], x[n + i]) by angle i.
 
         x: [tokens, heads * head_size]. angles: [tokens, 2 * n], with 2 * n <= head_size.
         """

@@ -1,3 +1,5 @@
+"""Fixtures that give a test each instruction set, or each back end beside the reference."""
+
 import pytest
 import torch
 from kernel_cases import TRITON_DTYPES, Pair

@@ -1,3 +1,5 @@
+"""Linear layers in every format, with mixed adapters, against the reference."""
+
 from functools import partial
 
 import pytest

@@ -1,3 +1,5 @@
+"""Rounding of dense weights to int8 and int4: its error, and the memory of the result."""
+
 from dataclasses import fields
 
 import pytest

@@ -1,3 +1,5 @@
+"""Norms, rotary angles and activations, against the reference."""
+
 import pytest
 import torch
 from kernel_cases import Chunk, assert_only_wrote, batch_of, buffer, filled, install

@@ -1,3 +1,5 @@
+"""Each back end's choice of tokens, against the reference."""
+
 from random import Random
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Which back end the settings give, and the reason that is given when it cannot run."""
+
 import warnings
 
 import pytest

@@ -1,3 +1,5 @@
+"""Embeddings and heads, where adapters bring whole tables or single rows."""
+
 import weakref
 
 import pytest

@@ -120,7 +120,7 @@ def test_a_split_context_matches_the_reference(triton_pair, monkeypatch, window,
 
 def test_a_slot_is_read_only_behind_its_copy(triton_pair, monkeypatch):
     class Late(Copy):
-        """It happens at the last moment that is allowed."""
+        """A copy that happens at the last moment that is allowed."""
 
         def __init__(self, pairs):
             self.pairs = pairs

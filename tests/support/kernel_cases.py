@@ -62,7 +62,7 @@ class Chunk(NamedTuple):
 
 
 def batch_of(chunks):
-    """Its block table is the chunks' pages, end to end."""
+    """The batch of some chunks, for a block table that holds their pages end to end."""
     tokens, table, entries = [], [], 0
     for chunk in chunks:
         table.append((len(tokens), len(chunk.token_ids), chunk.past, entries))
@@ -98,6 +98,8 @@ def _interpreted(dtype):
     from lorafleet.kernels.triton.tiling import gpu_tiling
 
     class WithGpuTiles(Device):
+        """The interpreter, with the sizes of tiles that a GPU would take."""
+
         def tiling(self, dtype):
             return gpu_tiling(dtype.itemsize)
 
