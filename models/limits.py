@@ -34,9 +34,7 @@ class RequestLimits:
         "A JSON body with more commas is a 413, since parsing it would hold up other requests.",
     )
     body_brackets: int = _limit(
-        2**19,
-        "A JSON body with more opening brackets and braces is a 413, for the same reason as with "
-        "commas.",
+        2**19, "A JSON body with more opening brackets and braces is a 413."
     )
     json_depth: int = _limit(64, "JSON that is nested more levels deep is a 400.")
     choices_per_prompt: int = _limit(128, "A larger `n` is a 400.")
@@ -56,8 +54,8 @@ class RequestLimits:
     )
     text_tokens: int = _limit(
         2**20,
-        "More tokens are a 400 in `/detokenize`. So they are in a text for `/tokenize` or "
-        "`truncate_prompt_tokens`, unless twice `--max-model-len` is more.",
+        "A `/detokenize` of more tokens is a 400. So is a longer text with `/tokenize` or "
+        "`truncate_prompt_tokens`, unless it fits in twice `--max-model-len`.",
     )
     messages: int = _limit(16_384, "A chat with more `messages`, or more `documents`, is a 400.")
     message_parts: int = _limit(
@@ -101,7 +99,8 @@ class ConnectionLimits:
         75, "A connection that stays idle for longer after a reply is closed."
     )
     least_body_bytes_per_second: int = _limit(
-        4 * _KIB, "A body that arrives more slowly falls behind, until `body_lag_seconds` ends it."
+        4 * _KIB,
+        "A body that arrives more slowly falls behind, and `body_lag_seconds` says how far it may.",
     )
     body_lag_seconds: float = _limit(
         60.0, "A body that falls further behind `least_body_bytes_per_second` is a 408."
@@ -184,8 +183,8 @@ class MediaLimits:
     total_bytes: int = _limit(48 * _MIB, "A request whose files are larger together is a 413.")
     body_bytes: int = _limit(
         64 * _MIB,
-        "If the base takes images or audio, a chat's body may be this large, and a larger one is "
-        "a 413.",
+        "If the base takes images or audio, this takes the place of a request's `body_bytes` in "
+        "completions, chats and `/tokenize`.",
     )
     fetch_seconds: float = _limit(15.0, "A request whose downloads take longer together is a 400.")
     redirects: int = _limit(3, "A URL that redirects more often is a 400.")

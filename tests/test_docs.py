@@ -1,20 +1,27 @@
 """The manual agrees with the code, and its links lead somewhere.
 
-`python tests/test_docs.py` rewrites the table in docs/settings.md.
+`python tests/test_docs.py` rewrites the tables in docs/settings.md and docs/limits.md.
 """
 
+import ast
 import re
+from dataclasses import fields
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from lorafleet.cluster.settings import Settings
 from lorafleet.models.families import FAMILIES
 from lorafleet.models.layers.rope import ROPE_TYPES
+from lorafleet.models.limits import LIMITS
 from lorafleet.models.quantized.formats import FORMATS
+from lorafleet.worker.sizes import size
 
 ROOT = Path(__file__).parents[1]
 SETTINGS_PAGE = ROOT / "docs/settings.md"
 TABLE = re.compile(r"\| Flag \| Default \| Meaning \|\n(\|.*\n)*")
+LIMITS_PAGE = ROOT / "docs/limits.md"
+LIMITS_TABLE = re.compile(r"<!-- LIMITS\.(\w+) -->\n(\n(\|.*\n)+)?")
+GROUPS = {group.name: getattr(LIMITS, group.name) for group in fields(LIMITS)}
 
 
 def settings_table():
@@ -27,6 +34,40 @@ def settings_table():
             default = "" if field.default in (None, []) or field.default is False else field.default
             rows.append(f"| {flag} | {default} | {field.description} |")
     return "\n".join(rows) + "\n"
+
+
+def with_unit(name, value):
+    """A limit's value as the page shows it. The end of its name gives the unit."""
+    if name.endswith("bytes"):
+        return size(value).replace(".0 ", " ") if value % 1024 == 0 else f"{value:,} bytes"
+    if name.endswith("bytes_per_second"):
+        return f"{size(value)}/s"
+    if name.endswith("seconds"):
+        return f"{value:g} s" if value >= 1 else f"{1000 * value:g} ms"
+    return f"{value:,}"
+
+
+def limits_table(group):
+    rows = [f"<!-- LIMITS.{group} -->", "", "| Limit | Value | Meaning |", "|---|---|---|"]
+    for entry in fields(GROUPS[group]):
+        value = with_unit(entry.name, entry.default)
+        rows.append(f"| `{entry.name}` | {value} | {entry.metadata['meaning']} |")
+    return "\n".join(rows) + "\n"
+
+
+def test_the_limits_page_is_what_the_table_of_limits_gives():
+    tables = [match[0] for match in LIMITS_TABLE.finditer(LIMITS_PAGE.read_text())]
+    assert tables == [limits_table(group) for group in GROUPS]
+
+
+def test_the_source_reads_every_limit_that_the_page_promises():
+    read = set()
+    for folder in ("cluster", "worker", "models"):
+        for file in (ROOT / folder).rglob("*.py"):
+            nodes = ast.walk(ast.parse(file.read_text()))
+            read |= {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
+    for group, limits in GROUPS.items():
+        assert {f"LIMITS.{group}.{entry.name}" for entry in fields(limits)} - read == set()
 
 
 def test_the_settings_page_is_what_the_settings_model_gives():
@@ -48,3 +89,5 @@ def test_every_link_between_pages_leads_somewhere():
 
 if __name__ == "__main__":
     SETTINGS_PAGE.write_text(TABLE.sub(lambda _: settings_table(), SETTINGS_PAGE.read_text()))
+    page = LIMITS_PAGE.read_text()
+    LIMITS_PAGE.write_text(LIMITS_TABLE.sub(lambda match: limits_table(match[1]), page))
