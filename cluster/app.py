@@ -19,7 +19,7 @@ from .start.deployed import DeployedGateway, DeployedReplica
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_CORES = 0.25
+_DEFAULT_CORES = 0.25
 """The cores that a rank reserves by default. They are few, so more replicas always find room."""
 
 
@@ -41,7 +41,7 @@ def build(args: dict[str, Any]) -> Any:
     for name in ("api_key", "admin_key"):
         if args.get(name):
             logger.warning("Serve shows and logs args; move %s to %s.", name, SECRETS[name])
-    cores = DEFAULT_CORES
+    cores = _DEFAULT_CORES
     if settings.cores:
         cores = settings.cores / (settings.most_replicas * settings.ranks)
     gateway = serve.deployment(

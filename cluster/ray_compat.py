@@ -27,7 +27,7 @@ from ray.serve._private.utils import asyncio_grpc_exception_handler
 from ray.serve.context import _get_global_client
 from ray.serve.schema import DeploymentDetails
 
-MAX_MESSAGE_BYTES = 2**30
+_MAX_MESSAGE_BYTES = 2**30
 """The largest job or reply that may pass between a gateway and a replica."""
 
 _KV_NAMESPACE = "lorafleet"
@@ -153,7 +153,7 @@ def most_replicas() -> int:
 def lift_message_limit() -> None:
     """Raise Serve's limit of 4 MiB, past which a job or a reply would look like a lost replica."""
     for module in (replica, replica_wrapper):
-        _replace(module, "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", MAX_MESSAGE_BYTES)
+        _replace(module, "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", _MAX_MESSAGE_BYTES)
 
 
 def bind_grpc_to_node_address() -> None:

@@ -37,9 +37,9 @@ from typing import Any, NamedTuple, TypeVar
 
 POOL_PROCESSES = 4
 """Most children in one pool."""
-SLOW_SECONDS = 0.25
+_SLOW_SECONDS = 0.25
 """A task that needs more processor time than this marks its queue as slow."""
-SLOW_MARK_SECONDS = 60.0
+_SLOW_MARK_SECONDS = 60.0
 """How long a queue stays marked as slow."""
 
 _INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "TZ")  # The others may hold keys.
@@ -300,10 +300,10 @@ class SandboxPool:
         return sandbox
 
     def _record_time(self, queue: _Queue, seconds: float) -> None:
-        if seconds > SLOW_SECONDS:
+        if seconds > _SLOW_SECONDS:
             now = time.monotonic()
             self._slow_until = {key: end for key, end in self._slow_until.items() if end > now}
-            self._slow_until[queue.tenant, queue.key] = now + SLOW_MARK_SECONDS
+            self._slow_until[queue.tenant, queue.key] = now + _SLOW_MARK_SECONDS
         queue.proved_quick = not self._is_slow(queue)
 
     def _end_turn(self, queue: _Queue) -> None:

@@ -28,7 +28,7 @@ from .name_cache import NameCache
 
 logger = logging.getLogger(__name__)
 
-LEASE_SECONDS = 30.0
+_LEASE_SECONDS = 30.0
 """How long a killed gateway's lease keeps files from being removed."""
 _ROUND_SECONDS = 1.0
 _RETRY_SECONDS = 0.25  # These retries are also what notices that Redis is back.
@@ -97,9 +97,9 @@ class GarbageCollector:
         seen = max(garbage.values(), default=0)
         now = time.monotonic()
         # Renew only when needed, because each write is an fsync that lookups wait for.
-        if garbage or self._has_doomed or now > self._renewed_at + LEASE_SECONDS / 3:
+        if garbage or self._has_doomed or now > self._renewed_at + _LEASE_SECONDS / 3:
             self._to_remove = await self._registry.renew(
-                self._holder, LEASE_SECONDS, seen, self._used
+                self._holder, _LEASE_SECONDS, seen, self._used
             )
             self._renewed_at = now
             self._has_doomed = bool(self._to_remove)

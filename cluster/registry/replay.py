@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 CHECK_SECONDS = 2.0
 """How often the mirror is compared with the journal."""
-AUDIT_SECONDS = 60.0
+_AUDIT_SECONDS = 60.0
 """How often the journal is searched for lost files."""
 CHANGES_PER_SNAPSHOT = 500
 """After this many changes, the journal is compacted."""
@@ -190,7 +190,7 @@ class Replay:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             busy = self._mirror.seen >= audited + CHANGES_PER_SNAPSHOT
-            if busy or time.monotonic() > audited_at + AUDIT_SECONDS:
+            if busy or time.monotonic() > audited_at + _AUDIT_SECONDS:
                 audited_at, audited = time.monotonic(), self._mirror.seen
                 try:
                     await self.audit()

@@ -20,9 +20,9 @@ Mode = Literal["activate", "stage", "create", "once"]
     once      switches to it, unless the name has ever had it
 """
 
-DIGEST_START = 16
+_DIGEST_START = 16
 """Characters of a dropped version's digest that its name remembers."""
-MOST_DROPPED = 1000
+_MOST_DROPPED = 1000
 """Most dropped versions that a name remembers."""
 
 
@@ -41,7 +41,7 @@ def has_had(record: Record, digest: str) -> bool:
     """Whether the name has this content now, or had it in a version that has been dropped."""
     if record.flag and record.flag.digest == digest:
         return True
-    return record.number_of(digest) is not None or digest[:DIGEST_START] in record.dropped
+    return record.number_of(digest) is not None or digest[:_DIGEST_START] in record.dropped
 
 
 def refuses(record: Record, digest: str, mode: Mode) -> bool:
@@ -136,12 +136,12 @@ def _without(record: Record, numbers: Sequence[int]) -> Record:
     """Drop versions, and remember their digests for `has_had`."""
     if not numbers:
         return record
-    gone = [record.versions[number].digest[:DIGEST_START] for number in numbers]
+    gone = [record.versions[number].digest[:_DIGEST_START] for number in numbers]
     return record.updated(
         versions={n: content for n, content in record.versions.items() if n not in numbers},
         activations=tuple(n for n in record.activations if n not in numbers),
         staged=tuple(n for n in record.staged if n not in numbers),
-        dropped=(*record.dropped, *gone)[-MOST_DROPPED:],
+        dropped=(*record.dropped, *gone)[-_MOST_DROPPED:],
     )
 
 

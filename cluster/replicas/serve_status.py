@@ -14,7 +14,7 @@ from ..errors import StartError
 
 logger = logging.getLogger(__name__)
 
-PLACING_SECONDS = 60
+_PLACING_SECONDS = 60
 """How long a replica may wait for a node before that is reported."""
 
 _PROGRESS_SECONDS = 20
@@ -65,9 +65,9 @@ def unplaced_start(details: DeploymentDetails) -> str | None:
     """A sentence about a replica that Ray has found no node for, if there is one."""
     for replica in details.replicas:
         waiting = replica.state == "STARTING" and replica.node_id is None
-        if waiting and 0 < replica.start_time_s < time.time() - PLACING_SECONDS:
+        if waiting and 0 < replica.start_time_s < time.time() - _PLACING_SECONDS:
             return (
-                f"A replica has waited more than {PLACING_SECONDS} s for a node with the CPUs "
+                f"A replica has waited more than {_PLACING_SECONDS} s for a node with the CPUs "
                 "and GPUs that it reserves; add one, or see `ray status`."
             )
     return None

@@ -8,7 +8,7 @@ Invariants of a round:
 - Its actions are hints, which are safe to lose or to repeat.
 - Each action counts as done when the next is chosen, so no replica gets one adapter twice.
 - The last copy of an adapter is never unloaded, nor one that a kept adapter needs.
-- A copy is made above REQUESTS_PER_COPY and unloaded only below half of that, and never within
+- A copy is made above _REQUESTS_PER_COPY and unloaded only below half of that, and never within
   HOLD_SECONDS of a new one. So steady demand causes no actions.
 - A replica gets a copy for demand or for keeping only if it would fit its cache together with the
   kept adapters there. Otherwise they would evict each other without end.
@@ -24,15 +24,15 @@ from typing import NamedTuple
 from ...worker.adapters.adapter_bytes import AdapterBytes
 from ...worker.engine.request import AdapterRef
 
-REQUESTS_PER_COPY = 16
+_REQUESTS_PER_COPY = 16
 """Open requests for each copy above which an adapter gains another."""
-HALF_LIFE_SECONDS = 5.0
+_HALF_LIFE_SECONDS = 5.0
 """The time in which a peak of demand fades to half."""
 HOLD_SECONDS = 10.0
 """The time after an adapter has gained a copy in which it loses none."""
-MAX_PRELOADS = 16
+_MAX_PRELOADS = 16
 """The most adapters that one round has a replica preload."""
-MAX_WARM_UP_PRELOADS = 64
+_MAX_WARM_UP_PRELOADS = 64
 """The most adapters that a new replica preloads in its first round."""
 
 _BUSY_DEMAND = 0.5  # With less, an adapter that has a holder is not copied to a new replica.
@@ -47,7 +47,7 @@ class Demand:
 
     def at(self, now: float) -> float:
         """What is left of the peak at that time."""
-        return self.peak * math.exp2(-max(0.0, now - self.when) / HALF_LIFE_SECONDS)
+        return self.peak * math.exp2(-max(0.0, now - self.when) / _HALF_LIFE_SECONDS)
 
     def seeing(self, requests: float, now: float) -> "Demand":
         """The demand after so many requests were seen open at once."""
@@ -143,14 +143,14 @@ class _Round:
         holders, demand = self._holders[adapter.ref.digest], adapter.demand.at(self._now)
         wanted = adapter.least_copies
         if holders:  # Demand alone does not bring back an adapter that every cache has evicted.
-            wanted = max(wanted, math.ceil(demand / REQUESTS_PER_COPY))
+            wanted = max(wanted, math.ceil(demand / _REQUESTS_PER_COPY))
         while len(holders) < min(wanted, len(self._replicas)):
             name = self._best_replica(adapter)
             if name is None:
                 break
             yield self._preload(adapter, name)
         if self._now - adapter.last_copied >= HOLD_SECONDS:
-            most = max(1, adapter.least_copies, math.ceil(2 * demand / REQUESTS_PER_COPY))
+            most = max(1, adapter.least_copies, math.ceil(2 * demand / _REQUESTS_PER_COPY))
             while len(holders) > most:
                 busiest = max(holders, key=lambda name: (self._requests[name], -self._free(name)))
                 holders.remove(busiest)
@@ -169,13 +169,13 @@ class _Round:
             candidates = [
                 name
                 for name, taken in demand_taken.items()
-                if self._preloads[name] < MAX_WARM_UP_PRELOADS
+                if self._preloads[name] < _MAX_WARM_UP_PRELOADS
                 and self._has_room(name, adapter)
                 and (not holders or taken < share)
             ]
             if candidates:
                 chosen = min(candidates, key=lambda name: (demand_taken[name], -self._free(name)))
-                demand_taken[chosen] += min(demand, REQUESTS_PER_COPY)
+                demand_taken[chosen] += min(demand, _REQUESTS_PER_COPY)
                 yield self._preload(adapter, chosen)
 
     def _best_replica(self, adapter: AdapterState) -> str | None:
@@ -183,7 +183,7 @@ class _Round:
         holders = self._holders[adapter.ref.digest]
 
         def may_take(name: str) -> bool:
-            if name in holders or self._preloads[name] >= MAX_PRELOADS:
+            if name in holders or self._preloads[name] >= _MAX_PRELOADS:
                 return False
             kept = self._kept[name]
             return kept.bytes + kept.cost(adapter.ref.footprint) <= self._replicas[name].cache_bytes

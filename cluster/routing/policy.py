@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-SPILL_FACTOR = 1.25
+_SPILL_FACTOR = 1.25
 """How many times the idlest replica's requests a holder may have, before SPILL_MARGIN is added."""
 SPILL_MARGIN = 16
 """Requests by which a holder must lead the idlest replica before another copy is worth loading.
@@ -41,5 +41,5 @@ def route(digest: str | None, loads: Sequence[ReplicaLoad]) -> str:
     if digest is None:
         return idlest.replica
     holder = min((load for load in loads if digest in load.holds), key=_busyness, default=idlest)
-    lead = holder.in_flight + holder.by_digest[digest] - SPILL_FACTOR * idlest.in_flight
+    lead = holder.in_flight + holder.by_digest[digest] - _SPILL_FACTOR * idlest.in_flight
     return idlest.replica if lead > SPILL_MARGIN else holder.replica

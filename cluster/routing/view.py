@@ -29,9 +29,9 @@ from ..replicas.messages import ReplicaStatus
 from .placement import Action, AdapterState, Demand, FleetSnapshot, Preload, ReplicaState, Unload
 from .policy import ReplicaLoad, route
 
-MAX_RECENT_ADAPTERS = 4096
+_MAX_RECENT_ADAPTERS = 4096
 """The most adapters whose demand a gateway remembers."""
-MAX_LABELS = 64
+_MAX_LABELS = 64
 """The most names and versions that a gateway remembers for one digest."""
 
 _HINT_SECONDS = 30.0  # How long an action is trusted to take effect, before it may be repeated.
@@ -123,7 +123,7 @@ class FleetView:
     def _note_demand(self, ref: AdapterRef, requests: float, now: float) -> None:
         _, demand = self._recent.pop(ref.digest, (ref, Demand()))
         self._recent[ref.digest] = ref, demand.seeing(requests, now)
-        if len(self._recent) > MAX_RECENT_ADAPTERS:
+        if len(self._recent) > _MAX_RECENT_ADAPTERS:
             self._recent.popitem(last=False)
 
     # Beliefs.
@@ -138,7 +138,7 @@ class FleetView:
         self._reindex(replica, ref.digest, now)
         known, label = self.labels.get(ref.digest, ()), (ref.name, ref.version)
         if label not in known and ref.digest in self._holders:
-            self.labels[ref.digest] = (*known, label)[-MAX_LABELS:]
+            self.labels[ref.digest] = (*known, label)[-_MAX_LABELS:]
 
     def _expect_gone(self, replica: ReplicaView, digest: str, now: float) -> None:
         """Believe that the replica no longer holds an adapter."""

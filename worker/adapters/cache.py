@@ -36,7 +36,7 @@ from .weights import LoadedAdapter
 
 logger = logging.getLogger(__name__)
 
-MAX_ADAPTERS = 20_000
+_MAX_ADAPTERS = 20_000
 """Most adapters in the cache. Each has a memory map of its own, and Linux allows 65,530."""
 _EARLY_LOADERS = 2
 """Weights that no queued request needs yet are loaded only while fewer loads than this run."""
@@ -303,7 +303,7 @@ class AdapterCache:
         return sum(load.with_weights for load in self._loads.values())
 
     def _evict(self) -> None:
-        while self._used.bytes > self._budget or len(self.loaded) > MAX_ADAPTERS:
+        while self._used.bytes > self._budget or len(self.loaded) > _MAX_ADAPTERS:
             victim = self._oldest_idle(sparing=self._kept) or self._oldest_idle(sparing=())
             if victim is None:
                 return

@@ -10,7 +10,7 @@ from collections import Counter, OrderedDict
 from ...models.text.tokenizer import Tokenizer, Tokenizers, Vocabulary
 from ..engine.request import AdapterRef
 
-MAX_TOKENIZERS = 20_000
+_MAX_TOKENIZERS = 20_000
 """Most adapters whose tokenizers are kept."""
 MAX_VOCABULARIES = 128
 """Most different vocabularies among them. The vocabulary is the large part of a tokenizer."""
@@ -47,7 +47,7 @@ class TokenizerCache:
             self._remove(digest)
 
     def _evict(self) -> None:
-        if len(self._by_digest) > MAX_TOKENIZERS:
+        if len(self._by_digest) > _MAX_TOKENIZERS:
             self._remove(next(iter(self._by_digest)))
         shared = self._tokenizers.base.vocabulary
         while len(self._vocabularies) > MAX_VOCABULARIES:

@@ -26,7 +26,7 @@ from .protocol import (
 )
 from .rank import CacheSize, Rank
 
-HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 1.0
 
 
 def follow(config: RankConfig) -> None:
@@ -59,7 +59,7 @@ def follow(config: RankConfig) -> None:
 
 def _beat(link: RankSocket, ended: threading.Event) -> None:
     link.send(Heartbeat(os.getpid()))
-    while not ended.wait(HEARTBEAT_SECONDS):
+    while not ended.wait(_HEARTBEAT_SECONDS):
         link.send(Heartbeat(os.getpid()))
 
 

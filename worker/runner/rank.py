@@ -20,7 +20,7 @@ from ..scheduler.plan import Plan, ScoredRun
 from ..settings import EngineSettings
 from .input_batch import InputBatch
 
-SCORED_TOKENS = 32
+_SCORED_TOKENS = 32
 """The most tokens of a scored prompt whose logits exist at one time."""
 
 PackedAdapters = Callable[[str], Any]
@@ -85,8 +85,8 @@ class Rank:
     def prompt_logits(self, run: ScoredRun, batch: Batch) -> Iterator[Tensor]:
         """The logits before each of a run's targets, a few tokens at a time."""
         end = run.first + len(run.targets)
-        for first in range(run.first, end, SCORED_TOKENS):
-            yield self._decoder.logits(batch, list(range(first, min(first + SCORED_TOKENS, end))))
+        for first in range(run.first, end, _SCORED_TOKENS):
+            yield self._decoder.logits(batch, list(range(first, min(first + _SCORED_TOKENS, end))))
 
     def follow(self, plan: Plan, packed: PackedAdapters) -> None:
         """Do the share of a step that falls to a rank other than 0."""

@@ -16,8 +16,7 @@ from benchmarks import quantizers
 from lorafleet.models.errors import ModelError
 from lorafleet.models.limits import LIMITS
 from lorafleet.models.parallel import Parallelism
-from lorafleet.worker.runner import follower
-from lorafleet.worker.runner import leader as followers
+from lorafleet.worker.runner import follower, leader
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
 pytestmark = pytest.mark.slow
@@ -131,7 +130,7 @@ def test_a_rank_that_never_finishes_a_load_stops_the_engine(fleet, monkeypatch):
         monkeypatch.setattr(follower, "read_adapter", lambda *_: release.wait())
         monkeypatch.setattr(LIMITS.process, "collective_seconds", 0.1)
         try:
-            with pytest.raises(followers.RankFailed, match="has not answered"):
+            with pytest.raises(leader.RankFailed, match="has not answered"):
                 driver.run([driver.request(PROMPT, 2, driver.ref(fleet / "dora"))])
         finally:
             release.set()
@@ -144,13 +143,13 @@ def test_a_step_in_which_a_rank_ends_gives_no_token_although_no_collective_raise
         download = engine._backend.download
 
         def download_as_the_rank_ends(values):
-            engine._followers._links[0].hang_up()
+            engine._followers._sockets[0].hang_up()
             return download(values)
 
         engine.add(driver.request(PROMPT[:5], 400))
         assert engine.step()
         engine._backend.download = download_as_the_rank_ends
-        with pytest.raises(followers.RankFailed, match="Rank 1 has stopped"):
+        with pytest.raises(leader.RankFailed, match="Rank 1 has stopped"):
             engine.step()
 
 
@@ -160,7 +159,7 @@ def test_a_rank_that_finds_other_weights_than_rank_0_does_not_start(tmp_path):
     def start_elsewhere(invitation):
         return rank_on_thread(replace(invitation, model=other))
 
-    refused = pytest.raises(followers.RankFailed, match="holds another base model")
+    refused = pytest.raises(leader.RankFailed, match="holds another base model")
     with refused, driving(model, start_elsewhere, parallelism=Parallelism(2)):
         pass
 
@@ -169,8 +168,8 @@ def test_a_rank_that_cannot_start_says_why(fleet, monkeypatch):
     def broken(_):
         raise OSError("its disk is gone")
 
-    monkeypatch.setattr(follower, "Base", broken)
-    with pytest.raises(followers.RankFailed, match="its disk is gone"):
+    monkeypatch.setattr(follower, "BaseCheckpoint", broken)
+    with pytest.raises(leader.RankFailed, match="its disk is gone"):
         answers(fleet, parallelism=Parallelism(2))
 
 
@@ -219,7 +218,7 @@ def test_a_rank_that_dies_or_hangs_stops_the_engine(fleet, fault, monkeypatch):
         assert driver.engine.step()
         (pid,) = driver.engine.status().rank_pids
         os.kill(pid, fault)
-        with pytest.raises(followers.RankFailed, match="Rank 1 has"):
+        with pytest.raises(leader.RankFailed, match="Rank 1 has"):
             for _ in range(3):
                 driver.engine.step()
     assert not Path(f"/proc/{pid}").exists()
