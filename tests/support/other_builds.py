@@ -17,6 +17,7 @@ BUILDS = {path.stem: str(path) for path in Path(os.environ["NATIVE_BUILDS"]).glo
 
 def take(arena, size):
     """As in a real arena, the arena or any piece keeps all pieces alive."""
+    vars(arena).pop("_free", None)  # The block that a real arena would cut up.
     piece = memory.allocate(size)
     piece.others = vars(arena).setdefault("pieces", [])
     piece.others.append(piece)
