@@ -6,15 +6,20 @@ from typing import Literal
 
 @dataclass(frozen=True, slots=True)
 class HeldAdapter:
+    """An adapter that an engine has in memory, under the name that it was last asked for by."""
+
     digest: str
     name: str
     version: int
     tier: Literal["device", "host"]
     in_use: bool
+    """Whether a running sequence uses it."""
 
 
 @dataclass(frozen=True)
 class EngineStatus:
+    """An engine's load and memory now, and its counts since it started."""
+
     kernels: str
     rank_pids: tuple[int, ...]
     running: int
@@ -30,12 +35,13 @@ class EngineStatus:
     preemptions: int
     steps: int
     revision: int
-    """Of the host cache. The next status can be asked for only what has changed since."""
+    """The host cache's count of changes. A later status can give only what changed since."""
     complete: bool
-    """Whether `adapters` has all. If not, it has those in slots and those that have changed."""
+    """Whether `adapters` lists all. If not, it lists those in slots and those that have changed."""
     adapters: tuple[HeldAdapter, ...]
     dropped: tuple[str, ...]
+    """The digests of the adapters that have left the host cache since the given revision."""
     cached_adapters: int = 0
-    """In the host cache, which also holds those that are in slots."""
+    """How many adapters are in the host cache, which also holds those that are in slots."""
     slot_bytes_used: int = 0
     slot_bytes: int = 0
