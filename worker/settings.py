@@ -22,27 +22,29 @@ GPU_STEP = StepLimits(tokens=2048, sequences=128, context=16384)
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """All that an engine is told at its start. Most fields are the flags of the same name."""
+
     dtype: DType = "auto"
     quantization: Quantization = "none"
     kernels: Kernels = "auto"
     cpu_isa: InstructionSet = "auto"
     may_use_gpu: bool = True
-    """False where the machine's GPUs, if it has any, belong to others."""
+    """Whether a GPU may be used. It is False where the machine's GPUs belong to others."""
     max_loras: int = 16
     max_heads: int = 4
     max_model_len: int | None = None
-    """By default, the longest that fits beside a fair share for adapters."""
+    """The context. By default it is the longest that fits beside a fair share for adapters."""
     agree_on_context: Callable[[int], int] | None = None
-    """Turns that default into the one that all engines of a fleet share."""
+    """Turns this engine's default context into the one that all replicas share."""
     max_image_tokens: int | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     parallelism: Parallelism = field(default_factory=Parallelism)
     threads: int = 1
-    """For each rank."""
+    """The threads of each rank's CPU kernels."""
     kv_cache_bytes: int | None = None
     adapter_cache_bytes: int | None = None
     memory_share: float = 1.0
-    """Of the machine's free memory, when several engines run on it."""
+    """The engine's share of the machine's free memory, when several engines run there."""
     gpu_memory_utilization: float = 0.9
     step: StepLimits = field(default_factory=StepLimits)
 

@@ -88,7 +88,7 @@ class Simulation:
         self.rotary_set = lambda length: int(length > long_after)
         self.limits, self.masks = StepLimits(**limits), Masks()
         cache, slots = KvCache(pages, windows, self.limits.tokens), Slots(self.capacity, copying)
-        self.scheduler = Scheduler(cache, slots, self.masks, self.limits, self.rotary_set)
+        self.scheduler = Scheduler(cache, slots, self.masks, self.limits, long_after)
         ops = ReferenceBackend("float32", 0)
         self._inputs = InputBatch(ops, self.limits.sequences, len(windows), max_length=4096)
         self._windows, self._tokens_a_draw = windows, tokens_a_draw

@@ -128,7 +128,7 @@ class Engine:
         spec, backend = self._base.spec, self._backend
         cache = KvCache(self.memory.pages, KvGroups.of(spec).windows, settings.step.tokens)
         slots = Slots(self.memory.capacity, backend.is_filling if backend.queues else None)
-        return Scheduler(cache, slots, masks, settings.step, spec.rotary_set)
+        return Scheduler(cache, slots, masks, settings.step, spec.long_rope_after)
 
     def _open_adapters(
         self, source: AdapterSource, tokenizers: Tokenizers | None, wake: Callable[[], None]

@@ -16,7 +16,7 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "proc
 
 
 class GenerationError(RuntimeError):
-    """A sound request failed."""
+    """A failure of the server's in answering a request that was sound."""
 
 
 class LoadError(GenerationError):
@@ -24,11 +24,11 @@ class LoadError(GenerationError):
 
 
 class StoreUnreachable(LoadError):
-    """The adapter may be sound, and the same request may work later."""
+    """The store did not answer, so the same load may work later."""
 
 
 class Overloaded(RuntimeError):
-    """Nothing is wrong with the request, and it may be sent again later."""
+    """A refusal for lack of room. The same request may be sent again later."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class AdapterRef:
 
     digest: str
     folder: Path = field(hash=False)  # Hashing a path is slow.
-    """Where its `AdapterSource` finds the files: a folder, or a key in a remote store."""
+    """Where an `AdapterSource` finds the files: a folder, or a key in a remote store."""
     vocab_size: int
     file_bytes: int
     name: str = ""
     version: int = 0
     footprint: Footprint = field(default=Footprint(0), compare=False)
-    """As measured at registration, for placement. An engine measures it again."""
+    """The adapter's size in memory, as registration measured it. Only placement uses this."""
 
 
 def digest_of(adapter: AdapterRef | None) -> str:

@@ -13,7 +13,7 @@ prompts, up to a budget of tokens. Invariants:
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -57,14 +57,14 @@ class Scheduler:
         slots: Slots,
         masks: TokenMasks,
         limits: StepLimits,
-        rotary_set: Callable[[int], int],
+        long_rope_after: int | None,
     ) -> None:
-        """`rotary_set` says which rotary frequencies a sequence of some length uses."""
+        """`long_rope_after` is the length past which the model uses other rotary frequencies."""
         self.cache, self.slots = cache, slots
         self.waiting = Waiting()
         self.running = Running(limits.sequences, cache)
         self.preemptions = 0
-        self._masks, self._limits, self._rotary_set = masks, limits, rotary_set
+        self._masks, self._limits, self._long_rope_after = masks, limits, long_rope_after
         self._slot_turns = SlotTurns(slots, self.waiting, self.running, self._preempt)
         self._sequences: dict[int, Sequence] = {}
         self._arrivals = 0
@@ -113,6 +113,7 @@ class Scheduler:
     def plan(self, loaded: Loaded) -> Plan:
         """Choose the next step's work. Only adapters that are `loaded` can get a slot."""
         self._step += 1
+        self._restart_stale()
         self._extend_running()
         self._slot_turns.reserve(loaded, self._can_start)
         self._preempt_for_fairness(loaded)
@@ -121,15 +122,24 @@ class Scheduler:
         self.slots.install_pins(loaded)
         return self._write_plan(starts, masks)
 
+    def _restart_stale(self) -> None:
+        """Preempt the sequences for which LongRoPE has switched, as all their keys are stale."""
+        if self._long_rope_after is None:
+            return
+        for sequence in list(self.running):
+            if self._rotary_set(sequence) != sequence.rotary_set:
+                self._preempt(sequence)
+
+    def _rotary_set(self, sequence: Sequence) -> int:
+        """Which rotary frequencies all of a sequence's tokens use, at its present length."""
+        switch = self._long_rope_after
+        return 1 if switch is not None and len(sequence.tokens) > switch else 0
+
     def _extend_running(self) -> None:
         """Give every running sequence the pages for its next chunk, preempting if need be."""
-        for sequence in list(self.running):
-            length = len(sequence.tokens)
-            if sequence.row != NO_ROW and self._rotary_set(length) != sequence.rotary_set:
-                self._preempt(sequence)  # LongRoPE has switched, so every cached key is stale.
-            while length > sequence.capacity and sequence.row != NO_ROW:
-                if self.cache.extend(sequence):
-                    break
+        short = [sequence for sequence in self.running if len(sequence.tokens) > sequence.capacity]
+        for sequence in short:
+            while sequence.row != NO_ROW and not self.cache.extend(sequence):
                 self._preempt(self.running.victim_for_pages())
 
     def _preempt_for_fairness(self, loaded: Loaded) -> None:
@@ -294,7 +304,7 @@ class Scheduler:
         """The cached prefix that a waiter would start from, or None if rows or pages are short."""
         if self.running.is_full:
             return None
-        waiter.use_rotary_set(self._rotary_set(len(waiter.tokens)))
+        waiter.use_rotary_set(self._rotary_set(waiter))
         return self.cache.match(waiter)
 
     def _admit(self, sequence: Sequence, prefix: Prefix, loaded: Loaded) -> None:
