@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import clusters
@@ -45,7 +44,7 @@ def venv(tmp_path_factory):
     run(*pip, "install", "--no-deps", "--no-index", *folder.glob("*.whl"), cwd=folder)
     # Python reads no further .pth files from this folder, so the editable install stays out.
     (site,) = venv.glob("lib/*/site-packages")
-    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "libraries.pth").write_text(str(Path(psutil.__file__).parents[1]))
     return venv
 
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import torch
 from engines import driving
@@ -85,6 +86,9 @@ def make_adapter(folder, base, *, seed=0, vocab_size=None, noise=0.06, **options
     for weight in model.parameters():
         if weight.requires_grad:
             weight += noise * torch.randn_like(weight)
+    # PEFT adds to a model card that exists. A new one takes a quarter of this function's time.
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, "README.md").write_text("---\nlibrary_name: peft\n---\n")
     model.save_pretrained(folder)
     return folder
 
