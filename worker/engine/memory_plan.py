@@ -247,7 +247,7 @@ def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
         remedy = "raise --tensor-parallel-size" if holder == "GPU" else "run fewer replicas"
         raise ModelError(
             f"The model's weights need at least {size(weights)}, and each {holder} has "
-            f"{size(max(usable, 0))}; quantize them. A server can also {remedy}."
+            f"{size(max(usable, 0))}; quantize them, or in a server {remedy}."
         )
     return usable - weights
 
