@@ -66,8 +66,15 @@ def is_short(item):
     return item.path.parent.name not in LONG_FOLDERS
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would walk through torch and transformers.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from walking through torch and transformers again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_sessionfinish():

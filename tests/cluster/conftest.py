@@ -1,6 +1,8 @@
 """A tiny base and its adapters, an in-process server for them, and Redis and S3 on loopback."""
 
+import shutil
 import uuid
+from functools import cache
 from itertools import count
 
 import in_process
@@ -18,20 +20,32 @@ def base(tmp_path_factory):
     return tiny.make_base(folder, max_position_embeddings=servers.LONG_CONTEXT)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def root(tmp_path_factory):
     """The folder from which servers may register adapters."""
     return tmp_path_factory.mktemp("root")
 
 
 @pytest.fixture(scope="session")
-def new_adapter(base, root):
-    """Makes an adapter under the root, with content that no other has."""
+def plain_adapter(base, tmp_path_factory):
+    """Gives the folder of the plain adapter with a seed, which is made once and must not change."""
+    return cache(lambda seed: tiny.make_adapter(tmp_path_factory.mktemp("plain"), base, seed=seed))
+
+
+@pytest.fixture(scope="module")
+def new_adapter(base, root, plain_adapter):
+    """Makes an adapter under the root, with content that no other in the test file has.
+
+    Each file counts its seeds anew, so its adapters do not depend on which files ran before it.
+    """
     seeds = count(1)
 
     def make(**options):
         seed = next(seeds)
-        return tiny.make_adapter(root / f"adapter-{seed}", base, seed=seed, **options)
+        folder = root / f"adapter-{seed}"
+        if options:
+            return tiny.make_adapter(folder, base, seed=seed, **options)
+        return shutil.copytree(plain_adapter(seed), folder)
 
     return make
 
@@ -42,8 +56,9 @@ def expected(base):
     return lambda adapter=None: tiny.greedy(tiny.oracle(base, adapter), [1, 50, 60], 6)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def startup_adapters(new_adapter):
+    """The folders that `server` registers at its start, by name."""
     return {name: new_adapter() for name in ("first", "second", "third")}
 
 

@@ -2,6 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import pytest
+
 ENDLESS = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
@@ -13,6 +15,7 @@ def test_registration_refuses_a_template_that_breaks_a_limit(server, new_adapter
     assert "chat template needs more than 512 MiB" in reply.json()["error"]["message"]
 
 
+@pytest.mark.slow  # Each render spins until its limit.
 def test_a_flood_on_a_template_that_spins_starves_no_other_adapter(server, new_adapter):
     def chat(model, content):
         messages = [{"role": "user", "content": content}]

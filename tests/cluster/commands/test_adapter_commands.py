@@ -28,6 +28,7 @@ def command(server):
     return run
 
 
+@pytest.mark.slow  # It runs the command 14 times.
 def test_an_adapters_life_from_the_command_line(server, command, new_adapter, expected, tmp_path):
     name, (first, staged, third) = "../team/cli:1", [new_adapter() for _ in range(3)]
     local = shutil.copytree(first, tmp_path / "my [adapter]")

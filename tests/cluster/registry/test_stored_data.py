@@ -56,6 +56,7 @@ def within(new, old):
     return new == old
 
 
+@pytest.mark.slow  # Each folder of format 1 takes 10 s.
 @pytest.mark.parametrize("release", sorted(STORED.iterdir()), ids=lambda path: path.name)
 def test_a_released_data_folder_opens_whole(release, tmp_path):
     folder = shutil.copytree(release, tmp_path / "copy")

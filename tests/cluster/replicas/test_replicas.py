@@ -109,6 +109,7 @@ def test_quiet_adapters_spread_and_each_stays_on_its_replica(pair):
         assert pair.holders(name) == [home]
 
 
+@pytest.mark.slow  # A copy is held for 10 s.
 def test_an_adapter_with_32_clients_runs_on_both_at_once_and_then_gives_a_copy_up(pair):
     with pair.slowly(), clients(pair, ["a0"] * 32, max_tokens=20):
         servers.wait_for(lambda: all(r["running"] >= 10 for r in pair.replicas()))
