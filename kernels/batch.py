@@ -74,5 +74,7 @@ class Batch:
         return segments
 
     def select(self, tokens: Sequence[int]) -> "Batch":
-        """A batch of only some tokens, for ops that know nothing of sequences."""
+        """A batch of the tokens at these ascending indices, for ops that know no sequences."""
+        if len(tokens) == len(self):
+            return Batch(self.slots) if len(self.chunks) else self
         return Batch([self.slots[token] for token in tokens])

@@ -1,13 +1,14 @@
 """A batch as the Triton kernels read it: one array of int32, sent to the device in one copy."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
 from torch import Tensor
 
 from ..batch import BASE_SLOT, PAGE_SIZE, Batch, Ints
-from .abi import padded
+from .abi import padded, tiles_for
 
 DECODING_TILE = 16
 """The most tokens in a tile of a decoding step."""
@@ -36,12 +37,13 @@ class Shape:
     def of(batch: Batch, lora_rank: int) -> "Shape":
         _, counts, past, _ = batch.chunks.T
         decoding = len(counts) == len(batch)
-        tiles = _tiles(batch, _tile_rows(len(batch), decoding))
+        tile_rows = _tile_rows(len(batch), decoding)
+        tiles = [(slot, tiles_for(end - start, tile_rows)) for slot, start, end in batch.segments]
         return Shape(
             rows=len(batch),
             decoding=decoding,
-            tiles=len(tiles),
-            adapter_tiles=sum(1 for tile in tiles if tile[0] > 0),
+            tiles=sum(count for _, count in tiles),
+            adapter_tiles=sum(count for slot, count in tiles if slot != BASE_SLOT),
             query_tiles=int(_query_tile_counts(counts).sum()),
             lora_rank=lora_rank,
             longest=int((counts + past).max(initial=0)),
@@ -51,7 +53,7 @@ class Shape:
     def tile_rows(self) -> int:
         return _tile_rows(self.rows, self.decoding)
 
-    @property
+    @cached_property
     def starts(self) -> list[int]:
         """Where each field of `DeviceBatch` starts in the array, at a multiple of 16 bytes."""
         return list(accumulate([padded(self.rows, 4)] * 5 + [4 * self.tiles], initial=0))
@@ -86,13 +88,13 @@ class DeviceBatch:
 def encode(batch: Batch, shape: Shape) -> Ints:
     """The array of a `DeviceBatch`. Zeros are padding in every field."""
     _, counts, _, table_starts = batch.chunks.T
-    fields = (
+    fields: tuple[Ints | list[int], ...] = (
         batch.token_ids,
         batch.positions,
         batch.rotary_sets,
-        np.asarray(batch.slots) - BASE_SLOT,
+        np.array(batch.slots, np.int32) - BASE_SLOT,
         np.repeat(table_starts, counts) + batch.positions // PAGE_SIZE + 1,
-        np.ravel(_tiles(batch, shape.tile_rows)),
+        _tiles(batch, shape.tile_rows),
         _query_tiles(batch.chunks).ravel(),
     )
     array = np.zeros(shape.size, np.int32)
@@ -105,13 +107,15 @@ def _tile_rows(rows: int, decoding: bool) -> int:
     return DECODING_TILE if decoding or rows <= PREFILL_TILE else PREFILL_TILE
 
 
-def _tiles(batch: Batch, rows: int) -> list[tuple[int, int, int, int]]:
-    base_last = sorted(batch.segments, key=lambda segment: segment.slot == BASE_SLOT)
-    return [
-        (slot - BASE_SLOT, first, min(rows, end - first), 0)
-        for slot, start, end in base_last
-        for first in range(start, end, rows)
-    ]
+def _tiles(batch: Batch, rows: int) -> list[int]:
+    """The entries of `DeviceBatch.tiles`, end to end."""
+    adapters: list[int] = []
+    base: list[int] = []
+    for slot, start, end in batch.segments:
+        entries = base if slot == BASE_SLOT else adapters
+        for first in range(start, end, rows):
+            entries += slot - BASE_SLOT, first, min(rows, end - first), 0
+    return adapters + base
 
 
 def _query_tile_counts(counts: Ints) -> Ints:
@@ -120,6 +124,8 @@ def _query_tile_counts(counts: Ints) -> Ints:
 
 def _query_tiles(chunks: Ints) -> Ints:
     """Cut each chunk into pieces of at most PREFILL_TILE tokens."""
+    if chunks[:, 1].max(initial=0) <= PREFILL_TILE:
+        return chunks
     pieces = _query_tile_counts(chunks[:, 1])
     starts, counts, past, table_starts = np.repeat(chunks, pieces, axis=0).T
     before = (np.arange(len(starts)) - np.repeat(pieces.cumsum() - pieces, pieces)) * PREFILL_TILE

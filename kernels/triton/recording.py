@@ -37,8 +37,14 @@ def graph_shapes(most_rows: int) -> list[Shape]:
 
 
 def _covers(graph: Shape, shape: Shape) -> bool:
-    sizes = ("rows", "adapter_tiles", "lora_rank", "longest")
-    return shape.decoding and all(getattr(graph, size) >= getattr(shape, size) for size in sizes)
+    """Whether a graph of that shape can run a batch of this one."""
+    return (
+        graph.rows >= shape.rows
+        and graph.adapter_tiles >= shape.adapter_tiles
+        and graph.lora_rank >= shape.lora_rank
+        and graph.longest >= shape.longest
+        and shape.decoding
+    )
 
 
 def _run(ops: Sequence[Op], batch: DeviceBatch) -> None:

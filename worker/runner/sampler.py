@@ -10,7 +10,7 @@ it draws. A new option is read in `set_row` and applied in `_adjust`. Invariants
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +30,8 @@ _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e30  # A temperature that float32 rounds to infinity would turn -inf into NaN.
 _BEYOND_ANY_VOCABULARY = 2**31
 _UNREPORTED = -1
+_RANDOM_BYTES = 6
+_DIGIT_VALUES = 256.0 ** -np.arange(1, _RANDOM_BYTES + 1)  # Reads bytes as a fraction in base 256.
 
 
 class Draws(NamedTuple):
@@ -51,10 +53,20 @@ class _Bias(NamedTuple):
     values: NDArray[np.float32]
 
 
-def uniform(stream: bytes, position: int) -> float:
-    """The random number in [0, 1) for the token at `position`. `stream` names seed and choice."""
-    digest = hashlib.blake2b(b"%s %d" % (stream, position), digest_size=6).digest()
-    return int.from_bytes(digest) / 2**48
+def random_stream(seed: int, choice: int) -> hashlib.blake2b:
+    """The start of a hash that gives one answer's random numbers, each from its position."""
+    return hashlib.blake2b(f"{seed} {choice} ".encode(), digest_size=_RANDOM_BYTES)
+
+
+def uniforms(streams: Iterable[hashlib.blake2b], positions: Iterable[int]) -> NDArray[np.float64]:
+    """Each stream's random number in [0, 1) for the token at its position."""
+    digests = []
+    for stream, position in zip(streams, positions, strict=True):
+        hasher = stream.copy()
+        hasher.update(b"%d" % position)
+        digests.append(hasher.digest())
+    digits = np.frombuffer(b"".join(digests), np.uint8).reshape(-1, _RANDOM_BYTES)
+    return digits @ _DIGIT_VALUES
 
 
 class Sampler:
@@ -65,7 +77,7 @@ class Sampler:
         self._reports_processed = mode.startswith("processed")
         self._normalize = mode.endswith("logprobs")
         self._picks: Picks = np.zeros(rows, PICK)
-        self._streams = [b""] * rows
+        self._streams = [random_stream(0, 0)] * rows
         self._logprobs = np.full(rows, _UNREPORTED)
         self._biases: dict[int, _Bias] = {}
         self._end_bans: dict[int, _Bias] = {}
@@ -82,7 +94,7 @@ class Sampler:
             temperature = min(options.temperature, _HOTTEST)
             top_k = min(max(options.top_k, 0), _BEYOND_ANY_VOCABULARY)
             self._picks[row] = (temperature, options.min_p, top_k, options.top_p, 0)
-        self._streams[row] = f"{options.seed} {request.choice}".encode()
+        self._streams[row] = random_stream(options.seed, request.choice)
         self._logprobs[row] = _UNREPORTED if options.logprobs is None else options.logprobs
         self._biases.pop(row, None)
         if options.logit_bias:
@@ -123,8 +135,8 @@ class Sampler:
         random = np.flatnonzero(picks["temperature"])
         if len(random):
             picks["top_k"][picks["top_k"] >= width] = 0
-            places = zip(rows[random].tolist(), positions[random].tolist(), strict=True)
-            picks["uniform"][random] = [uniform(self._streams[row], at) for row, at in places]
+            streams = [self._streams[row] for row in rows[random].tolist()]
+            picks["uniform"][random] = uniforms(streams, positions[random].tolist())
         return picks
 
     def _adjust(

@@ -70,6 +70,8 @@ class Scheduler:
         self._arrivals = 0
         self._step = 0
         self._last_admission = 0
+        self._filling: set[str] = set()
+        """The running sequences' adapters whose copies to the device have not yet arrived."""
         self._new_rows: list[NewRow] = []
         self._new_requests: dict[int, Request] = {}
 
@@ -113,6 +115,7 @@ class Scheduler:
     def plan(self, loaded: Loaded) -> Plan:
         """Choose the next step's work. Only adapters that are `loaded` can get a slot."""
         self._step += 1
+        self._filling = set(filter(self.slots.is_filling, self.running.digests))
         self._restart_stale()
         self._extend_running()
         self._slot_turns.reserve(loaded, self._can_start)
@@ -160,9 +163,8 @@ class Scheduler:
         starts: _Starts = {}
         constrained = []
         budget, streams_wait = self._limits.tokens, False
-        slots = self.slots
         for sequence in self._candidates(loaded):
-            if slots.are_copies and starts and slots.is_filling(sequence.digest):
+            if sequence.digest in self._filling and starts:
                 continue  # The whole step would wait for its adapter's copy to the device.
             start, length = sequence.computed, len(sequence.tokens)
             if length - start == 1:
@@ -176,7 +178,9 @@ class Scheduler:
                 constrained.append(sequence)
                 end -= 1
             starts[sequence] = start
-            self._compute_to(sequence, end)
+            sequence.computed = end
+            if end // PAGE_SIZE > sequence.published_pages:
+                self.cache.publish(sequence)
             if budget < cost:
                 break
         return starts, constrained
@@ -184,11 +188,6 @@ class Scheduler:
     def _token_cost(self, context: int) -> int:
         """What a prompt's token costs of the budget. Attention makes later tokens dearer."""
         return min(1 + context // self._limits.context, _MOST_TOKEN_COST)
-
-    def _compute_to(self, sequence: Sequence, end: int) -> None:
-        sequence.computed = end
-        if end // PAGE_SIZE > sequence.published_pages:
-            self.cache.publish(sequence)
 
     def _fetch_masks(self, sequences: list[Sequence]) -> dict[int, Bits]:
         """Fetch all of a step's masks at once, and return them by row.
@@ -203,7 +202,8 @@ class Scheduler:
             mask = fetched.get(sequence.request.id)
             if mask is None:
                 continue
-            self._compute_to(sequence, len(sequence.tokens))
+            sequence.computed += 1
+            self.cache.publish(sequence)
             if isinstance(mask, np.ndarray):
                 masks[sequence.row] = mask
             else:
@@ -312,6 +312,8 @@ class Scheduler:
             footprint = loaded[sequence.digest]
             sequence.slot = self.slots.acquire(sequence.digest, footprint, self._arrivals)
             self._slot_turns.note_admission(sequence, self._step)
+            if self.slots.is_filling(sequence.digest):
+                self._filling.add(sequence.digest)
         self.waiting.take_turn(sequence)
         self.running.add(sequence)
         self.cache.allocate(sequence, prefix)

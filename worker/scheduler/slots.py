@@ -83,8 +83,6 @@ class Slots:
     def __init__(self, capacity: Capacity, copying: Callable[[int], bool] | None = None) -> None:
         """`copying` tells if a slot's copy is under way, on a device with memory of its own."""
         self.capacity, self._copying = capacity, copying
-        self.are_copies = copying is not None
-        """Whether filling a slot takes time. On the CPU a slot only points into the host cache."""
         self.residents: dict[str, Resident] = {}
         """The residents by digest, the least recently used first."""
         self.pinned: Collection[str] = ()

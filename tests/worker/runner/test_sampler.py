@@ -50,7 +50,7 @@ def shares(ops, monkeypatch):
     """Each token's share of evenly spread draws: its probability, to within 1 / steps."""
 
     def measure(logits=LOGITS, steps=400, **fields):
-        monkeypatch.setattr(sampler, "uniform", lambda _, position: (position + 0.5) / steps)
+        monkeypatch.setattr(sampler, "uniforms", lambda _, at: (np.array(at) + 0.5) / steps)
         tokens = draw(ops, logits.repeat(steps, 1), [request(**fields)] * steps).tokens
         return torch.bincount(tokens, minlength=len(logits)) / steps
 
@@ -132,7 +132,7 @@ def test_the_narrowest_settings_are_greedy(shares, fields):
     ids=str,
 )
 def test_extreme_settings_never_choose_an_impossible_token(ops, monkeypatch, number, fields):
-    monkeypatch.setattr(sampler, "uniform", lambda *_: number)
+    monkeypatch.setattr(sampler, "uniforms", lambda *_: number)
     padded = torch.cat([LOGITS, torch.full((5,), -torch.inf)])
     for scale in (1, 1e37):
         assert 0 < choose(ops, padded * scale, banned=[0, -1, 10**6], **fields) < len(LOGITS)
@@ -195,7 +195,7 @@ def test_token_counts_that_last_give_the_draws_of_counts_made_afresh(ops):
 
 
 def test_a_seed_gives_the_random_numbers_that_it_always_gave():
-    assert sampler.uniform(b"5 1", 70) == 0xC9D144F2C4DD / 2**48
+    assert sampler.uniforms([sampler.random_stream(5, 1)], [70])[0] == 0xC9D144F2C4DD / 2**48
 
 
 def test_the_first_of_equals_is_chosen_and_a_nan_is_reported(ops):
