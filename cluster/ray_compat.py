@@ -194,5 +194,9 @@ def cancel(response: Any) -> None:
 
 
 async def broadcast_calls(response: Any) -> list[Awaitable[Any]]:
-    """The calls of a broadcast, one for each replica. `results_async` times out as a whole."""
+    """The calls of a broadcast, one for each replica.
+
+    Each can be awaited under its own timeout, whereas Serve's `results_async` has one timeout for
+    them all.
+    """
     return [call.get_async() for call in await response._fetch_replica_results_async()]

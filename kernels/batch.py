@@ -25,7 +25,10 @@ class Overlay(NamedTuple):
     embeddings: Sequence[tuple[int, Floats]]
     """Runs of tokens whose embeddings are given, each with the index of its first token."""
     axes: Ints | None
-    """[tokens, 3]: rotary positions in time, height and width, in place of the tokens' indices."""
+    """The rotary positions in time, height and width, [tokens, 3].
+
+    They replace the tokens' indices.
+    """
 
 
 class Segment(NamedTuple):
@@ -56,8 +59,11 @@ class Batch:
     rotary_sets: Ints = field(default_factory=_empty)
     """Which of the model's sets of rotary frequencies each token uses."""
     chunks: Ints = field(default_factory=lambda: np.empty((0, 4), np.int32))
-    """[chunks, 4]: the chunk's first token, its length, the sequence's earlier tokens, and where
-    the sequence's pages start in a block table."""
+    """The step's chunks, [chunks, 4].
+
+    Each row has the chunk's first token, its length, the number of the sequence's earlier tokens,
+    and where the sequence's pages start in a block table.
+    """
     overlays: Sequence[tuple[int, Overlay]] = ()
     """The chunks' overlays, each with the index of its chunk's first token."""
 

@@ -36,7 +36,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 POOL_PROCESSES = 4
-"""Most children in one pool."""
+"""The most children in one pool."""
 _SLOW_SECONDS = 0.25
 """A task that needs more processor time than this marks its queue as slow."""
 _SLOW_MARK_SECONDS = 60.0
@@ -136,14 +136,14 @@ class Sandbox:
         return Frame(fields, data)
 
     def send(self, frame: Frame) -> None:
-        """Raises SandboxEnded."""
+        """Send a frame to the child. Raises SandboxEnded if the child is gone."""
         try:
             self._channel.send(frame)
         except OSError as cause:
             raise SandboxEnded(self.kill()) from cause
 
     def receive(self) -> Frame:
-        """Raises SandboxEnded."""
+        """Wait for the child's next frame. Raises SandboxEnded if none can be read."""
         try:
             return self._channel.receive()
         except (EOFError, OSError, ValueError) as cause:

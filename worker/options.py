@@ -61,7 +61,7 @@ class GenerationOptions(BaseModel):
     temperature: float = Field(default=1.0, ge=0, le=1e6, json_schema_extra=_from_model)
     top_p: float = Field(default=1.0, ge=0, le=1, json_schema_extra=_from_model)
     top_k: int = Field(default=0, ge=-1, json_schema_extra=_from_model)
-    """0 and -1 keep every token."""
+    """How many of the likeliest tokens may be drawn. 0 and -1 keep every token."""
     min_p: float = Field(default=0.0, ge=0, le=1, json_schema_extra=_from_model)
     repetition_penalty: float = Field(default=1.0, gt=0, json_schema_extra=_from_model)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
@@ -80,7 +80,7 @@ class GenerationOptions(BaseModel):
 
     # Where the answer ends.
     max_tokens: int = Field(default=sys.maxsize, ge=0, json_schema_extra=_from_model)
-    """With 0 the prompt is only scored."""
+    """The most tokens that an answer may have. With 0 the prompt is only scored."""
     min_tokens: int = Field(default=0, ge=0)
     stop: Annotated[
         list[Annotated[str, Field(max_length=LIMITS.request.stop_string_characters)]],

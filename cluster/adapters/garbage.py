@@ -52,7 +52,7 @@ class GarbageCollector:
         self._holder = holder
         self._forget = forget
         self._held = Counter[str]()
-        """By digest, this gateway's open requests and registrations."""
+        """The number of this gateway's open requests and registrations that use each digest."""
         self._used: set[str] = set()
         """The garbage that was held in the last round."""
         self._given_up: dict[str, int] = {}

@@ -13,9 +13,9 @@ from ..registry.records import Record, Version
 from ..registry.registry import Registry
 
 _MAX_NAMES = 100_000
-"""Most names whose last answers are kept."""
+"""The most names whose last answers are kept."""
 _MAX_LEARNED = 10_000
-"""Most names that are read ahead of any request for them."""
+"""The most names that are read ahead of any request for them."""
 _PAGE = 200
 _PATIENCE_SECONDS = 1.0
 """Longest wait for Redis when there is a last answer to use in its place."""
@@ -35,7 +35,10 @@ class NameCache:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._known = OrderedDict[str, dict[int | None, Version]]()
-        """By name, the least recently used first, and then by number. None is the active one."""
+        """The cached versions, by name and then by number.
+
+        The least recently used name comes first, and the number None stands for the active version.
+        """
         self._reads: set[_Read] = set()
 
     async def resolve(self, name: str, number: int | None = None) -> Version | None:

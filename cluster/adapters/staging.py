@@ -40,7 +40,7 @@ class Staging:
     ) -> None:
         """`room()` is what the replicas have for adapters. `folder` may lie in the store."""
         self.limit = file_limit(served.base, room())
-        """Most bytes that an adapter's files or an upload may take."""
+        """The most bytes that an adapter's files or an upload may take."""
         self.uploads = Budget("disk space for uploads", LIMITS.upload.disk_factor * self.limit)
         copies = LIMITS.upload.concurrent_copies
         self._turns = Turns(copies // 2)  # A small archive can expand to the limit.

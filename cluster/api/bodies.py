@@ -24,7 +24,7 @@ class Body(BaseModel, allow_inf_nan=False):
     """A JSON body, or an object in one. Nulls count as left out, and unknown fields are ignored."""
 
     unserved: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """Known fields that would change the answer, each with the values that do not."""
+    """The fields that are not implemented, each with the harmless values that are not refused."""
 
     @model_validator(mode="before")
     @classmethod

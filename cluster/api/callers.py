@@ -22,7 +22,7 @@ class Caller:
     """Whether the caller may see the whole cluster, and spend its slots on pins."""
     tenant: str | None = None
     max_requests: int | None = None
-    """The key is refused while its tenant has so many requests open."""
+    """The number of its tenant's open requests at which the key is refused."""
 
     def require_use(self, model: str) -> str:
         """Return the name if the caller may use it, and else raise as for an unknown one.

@@ -33,7 +33,7 @@ class Gateway:
     media: MediaKind | None
     """What the base takes beside text."""
     started: int = field(default_factory=lambda: int(time.time()))
-    """When the gateway started, in Unix seconds."""
+    """The time at which the gateway started, in Unix seconds."""
     _open_choices: Tally = field(default_factory=Tally)
 
     @contextmanager

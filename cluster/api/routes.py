@@ -59,7 +59,7 @@ class Route:
     summary: str
     access: Access
     faults: tuple[int, ...] = ()
-    """Its error statuses, beside the 401 and 429 of every route that takes a key."""
+    """The route's error statuses, beside the 401 and 429 of every route that takes a key."""
     body: type[BaseModel] | None = None
     """The type of its JSON body. The handler reads that itself, under the limits of bodies.py."""
     example: Mapping[str, Any] | None = None

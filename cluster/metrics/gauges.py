@@ -60,7 +60,7 @@ def replica_gauges(statuses: Sequence[ReplicaStatus]) -> Iterator[Metric]:
 def residence(
     statuses: Sequence[ReplicaStatus], view: FleetView, named: Mapping[str, str]
 ) -> Metric:
-    """Where adapters are held: every one in a slot, and those of `named` in a host cache.
+    """The gauge of where adapters are: all that are in slots, and the `named` in host caches.
 
     `named` gives the digest of each adapter that has series of its own.
     """

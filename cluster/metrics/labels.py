@@ -34,7 +34,7 @@ class Labels:
 
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}
-        """For each name that has series, the digest with which it was last used."""
+        """The digest with which each name was last used, for the names that have series."""
         self._named: dict[str, _RecentUses] = {}
         self._others = OrderedDict[str, _RecentUses]()
 

@@ -26,7 +26,7 @@ class Scraper:
     registry: Registry
     base_name: str
     all_counts: AllCounts | None
-    """None where this gateway is the only one."""
+    """The function that collects every gateway's counters, or None if this is the only gateway."""
     _adapters: int = 0
     """How many names were registered when Redis last answered."""
 

@@ -52,7 +52,7 @@ class RedisConnection:
         self.silent = False
         """Whether it is down by a timeout, so that asking it again would take long."""
         self.on_error: Callable[[], None] = lambda: None
-        """Called for each call that fails, so that metrics can count it."""
+        """A function that is told of each call that fails, so that metrics can count it."""
         self._opened = False
 
     async def reach(self) -> None:

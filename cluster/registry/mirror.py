@@ -62,7 +62,7 @@ class Mirror:
         self.seen = 0
         """The highest position that is known to exist."""
         self.suspect = asyncio.Event()
-        """Set when a call has found the mirror out of sync."""
+        """An event that is set when a call has found the mirror out of sync."""
         self._keys = [self._prefix + key for key in scripts.KEYS]
         self._scripts: dict[str, Any] = {}
         self._writer = secrets.token_hex(8)

@@ -24,7 +24,7 @@ class Content(BaseModel, frozen=True):
     bytes: int
     """The size of its files."""
     own_bytes: tuple[int, int]
-    """Its size in memory without whole tables: with a 16-bit --dtype, and with float32."""
+    """The adapter's bytes in memory without whole tables: at a 16-bit --dtype, and at float32."""
     tables: tuple[tuple[str, tuple[int, int]], ...]
     """The digest of each whole embedding or head, and its size in the same two types."""
     vocab_size: int
@@ -38,7 +38,7 @@ class Content(BaseModel, frozen=True):
     note: str | None = None
 
     def footprint(self, float32: bool) -> Footprint:
-        """What it takes of a replica's memory, with or without --dtype float32."""
+        """The adapter's size in a replica's memory, with or without --dtype float32."""
         width = 1 if float32 else 0
         tables = {digest: sizes[width] for digest, sizes in self.tables}
         return Footprint(self.own_bytes[width], tables)

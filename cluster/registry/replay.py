@@ -32,7 +32,7 @@ CHECK_SECONDS = 2.0
 _AUDIT_SECONDS = 60.0
 """How often the journal is searched for lost files."""
 CHANGES_PER_SNAPSHOT = 500
-"""After this many changes, the journal is compacted."""
+"""The number of changes after which the journal is compacted."""
 QUIET_SECONDS = 10.0
 """Time after a repair in which nothing is collected, so that gateways can renew lost leases."""
 _BATCH = 500

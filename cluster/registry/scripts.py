@@ -136,7 +136,10 @@ seal()
 return 1
 """
 )
-"""Replaces records, and moves the position on. `Mirror.apply` describes the arguments."""
+"""The script that replaces records, and moves the mirror's position on.
+
+`Mirror.apply` describes the arguments.
+"""
 
 RESERVE = _writing("""
 local digest, place = unpack(ARGV)
@@ -144,7 +147,10 @@ redis.call('HSETNX', places, digest, place)
 if redis.call('HEXISTS', references, digest) == 0 then discard(digest) end
 return redis.call('HGET', places, digest)
 """)
-"""Returns a digest's folder, or gives it the one proposed. Until published, it is garbage."""
+"""The script that returns a digest's folder in the store, or gives it the proposed one.
+
+The folder counts as garbage until a version refers to it.
+"""
 
 RENEW = _writing("""
 local holder, seconds, lease = ARGV[1], tonumber(ARGV[2]), cjson.decode(ARGV[3])
@@ -212,9 +218,12 @@ set(lock, milliseconds)
 if waiting == holder then redis.call('DEL', next_turn) end
 return 1
 """
-"""Takes or extends a lock, and returns 1 if it did. A second key holds who is next in line."""
+"""The script that takes or extends a lock, and returns 1 if it did.
+
+A second key holds who is next in line.
+"""
 
 RELEASE = """
 if redis.pcall('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end
 """
-"""Frees a lock, if the argument is its holder."""
+"""The script that frees a lock, if the holder that it is given still has that lock."""

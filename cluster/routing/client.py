@@ -68,7 +68,7 @@ class ReplicaClient:
         self.memory: MemoryPlan | None = None
         """The plan of the replica with the least room for adapters, once one has answered."""
         self.placement_due = asyncio.Event()
-        """Set when a round of placement should run before its time."""
+        """An event that is set when a round of placement should run before its time."""
         self.start_fault: str | None = None
         """Why a replica that should run does not, if that is known. It may name hosts and paths."""
         self._on_events = on_events

@@ -20,7 +20,7 @@ from .view import FleetView, VersionName
 async def list_adapters(
     statuses: Sequence[ReplicaStatus], view: FleetView, registry: Registry
 ) -> dict[str, list[HeldAdapter]]:
-    """By replica, a row for each held version that was asked for or is kept, and still exists.
+    """Each replica's held versions that were asked for or are kept, and that still exist.
 
     A deleted version stays while its requests run, or until its memory is freed.
     """

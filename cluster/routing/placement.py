@@ -78,7 +78,7 @@ class AdapterState:
     least_copies: int = 0
     """The copies that a kept adapter needs: its `min_replicas`, or 1 for a pin. Otherwise 0."""
     last_copied: float = -math.inf
-    """When the adapter last gained a copy."""
+    """The time at which the adapter last gained a copy."""
 
 
 @dataclass(frozen=True)

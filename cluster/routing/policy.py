@@ -24,7 +24,7 @@ class ReplicaLoad:
     holds: set[str] = field(default_factory=set)
     """The digests of the adapters in its slots or its host cache, or on their way there."""
     held_bytes: int = 0
-    """The size of those adapters."""
+    """The size of the adapters in `holds`."""
     by_digest: Counter[str] = field(default_factory=Counter)
     """Each adapter's share of `in_flight`."""
 

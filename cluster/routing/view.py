@@ -66,7 +66,10 @@ class ReplicaView:
     expected: dict[str, _Expected] = field(default_factory=dict)
     """The digests that a request or a preload is bringing there, and no status has shown yet."""
     leaving: dict[str, float] = field(default_factory=dict)
-    """The digests that it was told to drop, each with the deadline of that belief."""
+    """The digests that the replica was told to drop, each with a time.
+
+    Until then, the gateway counts the adapter as gone.
+    """
 
 
 class FleetView:
@@ -75,7 +78,7 @@ class FleetView:
     def __init__(self) -> None:
         self.replicas: dict[str, ReplicaView] = {}
         self.labels: dict[str, tuple[VersionName, ...]] = {}
-        """By digest of a held adapter, the names and versions under which it was asked for."""
+        """The names and versions under which each held adapter was asked for, by its digest."""
         self._loads: list[ReplicaLoad] = []
         # The loads of replicas that have dropped out. Their open requests keep them alive.
         self._absent = WeakValueDictionary[str, ReplicaLoad]()

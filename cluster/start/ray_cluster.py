@@ -88,7 +88,7 @@ class JoinedCluster:
     cores: float
 
     def gpus(self) -> Gpus:
-        """Count the cluster's GPUs, and look at one of them in a task."""
+        """Count the cluster's GPUs, and run a Ray task on one to learn whether it can be used."""
         number = int(ray.cluster_resources().get("GPU", 0))
         if not number:
             return Gpus(0, fault=NO_GPU)

@@ -105,7 +105,7 @@ class RayWatch:
         return None
 
     def _lose(self, fault: str) -> None:
-        """Record the fault, and set the deadline for this process."""
+        """Record why Ray is lost, and start the timer that ends this process if its stop hangs."""
         self.fault = fault
         logger.error("%s, so the server is stopping; start it again.", fault)
         # In case the main thread is caught in a call to Ray. Its processes end as after `kill -9`.

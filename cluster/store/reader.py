@@ -34,7 +34,10 @@ class StoreAddress:
     """The budget for a replica's local copies from S3."""
 
     def open(self) -> "Reader":
-        """Raises StartError on a node that sees no store there, or another fleet's."""
+        """Open the store for reading.
+
+        Raises StartError if this node finds no store there, or another fleet's.
+        """
         store = locate_store(self.url)
         try:
             found = (store.marker() or {}).get("fleet")

@@ -38,7 +38,10 @@ class Device:
     fast_dtype = torch.float16
     """The type that `auto` means. The interpreter's bfloat16 products are wrong."""
     processors = 132
-    """The number of multiprocessors. With an H100's, the interpreter launches what a GPU would."""
+    """The number of multiprocessors.
+
+    The interpreter takes an H100's number, so that it launches the same grids as a GPU.
+    """
 
     _interpreter = threading.Lock()  # The interpreter keeps a launch's state in globals.
 

@@ -76,9 +76,12 @@ class DeviceBatch:
     page_entries: Tensor
     """The entry of the block table that has each token's page, counted from 1. Padding has 0."""
     tiles: Tensor
-    """[tiles, 4]: slot, first token, tokens. Adapters come before the base, and padding last."""
+    """Each tile's slot, first token and number of tokens, in an array of [tiles, 4].
+
+    Adapters come before the base, and padding last.
+    """
     query_tiles: Tensor
-    """[query_tiles, 4]: like `Batch.chunks`, with long chunks cut up."""
+    """The rows of `Batch.chunks` with long chunks cut up, [query_tiles, 4]."""
 
     @staticmethod
     def over(shape: Shape, array: Tensor) -> "DeviceBatch":

@@ -27,7 +27,7 @@ class Format(NamedTuple):
     """How a matrix is stored, as far as a kernel is compiled for that."""
 
     code: str
-    """`dense`, or a QuantizedWeight's."""
+    """The kind of the matrix's codes: `dense`, or a `QuantizedWeight.code`."""
     block: int
     codes: torch.dtype
     scales: torch.dtype = torch.float32

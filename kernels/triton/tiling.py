@@ -22,7 +22,7 @@ class Tiling:
     dense_block: int
     """The inputs that the base's product takes at a time from a dense weight."""
     packed_blocks: tuple[int, ...]
-    """The inputs that it may take at a time from a quantized weight, the most first."""
+    """The inputs that the product may take at a time from a quantized weight, the most first."""
     products: tuple[tuple[int, Tile], ...]
     """The tiles of the base's product, each after the least number of tokens that takes it."""
     shrink_inputs: int

@@ -139,7 +139,7 @@ def _swapped_by(peft_version: Any) -> bool | None:
 def _order_of_b(
     saved: Saved, parameter: FusedParameter, config: AdapterConfig
 ) -> tuple[str | None, str | None]:
-    """The order of B's columns if the config marks it, and any doubt about that order."""
+    """The order of lora_B's columns if the config states it, and a message if it is in doubt."""
     mapping = _section(config.auto_mapping)
     record = _section(config.unsloth_fused_expert_lora or mapping.get("unsloth_fused_expert_lora"))
     entry = _section(_section(record.get("parameters")).get(parameter.attribute))

@@ -54,7 +54,7 @@ class Saved:
         return next(iter(self.keys.values()))
 
     def expect(self, name: Field, *shape: int) -> Tensor | None:
-        """The tensor of that field, if it was saved. One of another shape refuses the adapter."""
+        """The saved tensor called `name`, or None. Raises AdapterError if it has another shape."""
         tensor = self.tensors.get(name)
         if tensor is not None and tensor.shape != shape:
             raise AdapterError(

@@ -37,7 +37,7 @@ class Adapter:
     """An adapter that has been read, before a back end packs it."""
 
     weights: AdapterWeights
-    """What it changes in the decoder."""
+    """The adapter's changes to the decoder."""
     tower: TowerChanges
     config: AdapterConfig
     modules: list[Saved]
@@ -46,7 +46,7 @@ class Adapter:
     """How its pairs over fused experts were read, by their modules' canonical names."""
 
     def footprint(self, dtype: DType) -> Footprint:
-        """The memory that it takes once it is loaded."""
+        """The memory that the adapter takes once it is loaded."""
         decoder = self.weights.footprint(dtype)
         tower_bytes = sum(change.nbytes for change in self.tower.values())
         return replace(decoder, own_bytes=decoder.own_bytes + tower_bytes)

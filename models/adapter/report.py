@@ -100,7 +100,10 @@ def _features(
     original: Tokenizer,
     added: dict[int, str],
 ) -> Iterator[str]:
-    """The names of the kinds of change that the adapter holds. `original` is the base's."""
+    """The names of the kinds of change that the adapter holds.
+
+    `original` is the base's tokenizer.
+    """
     weights, site_map = adapter.weights, base.site_map
     updates = weights.all_updates
     held = {

@@ -132,7 +132,10 @@ class Modality(ABC):
         """Run the item through `network`. Returns [item.tokens, hidden]."""
 
     def chat_template(self, from_tokenizer: str | None) -> str | None:
-        """The base's template if its folder has no file for one, given the tokenizer's."""
+        """The chat template for a base that has no template file.
+
+        By default it is the tokenizer's.
+        """
         return from_tokenizer
 
 

@@ -84,12 +84,12 @@ class Vision(Modality):
                 )
 
     def network(self) -> nn.ModuleDict:
-        from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as newer
-        from transformers.models.qwen2_vl import modeling_qwen2_vl as older
+        from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl
+        from transformers.models.qwen2_vl import modeling_qwen2_vl
 
         towers = {
-            "qwen2_vl": older.Qwen2VisionTransformerPretrainedModel,
-            "qwen2_5_vl": newer.Qwen2_5_VisionTransformerPretrainedModel,
+            "qwen2_vl": modeling_qwen2_vl.Qwen2VisionTransformerPretrainedModel,
+            "qwen2_5_vl": modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel,
         }
         config = self.spec.config
         return nn.ModuleDict({"visual": towers[config.model_type](config.vision_config)})

@@ -50,9 +50,9 @@ class Task(NamedTuple):
 
     template: str
     seconds: float
-    """Most processor time."""
+    """The most processor time that the template may take."""
     characters: int
-    """Most text that the template may write."""
+    """The most text that the template may write."""
 
 
 class Reply(NamedTuple):
@@ -69,11 +69,11 @@ class Outline:
     """What a template's syntax tree says that it can do. Words in its prose are in no set."""
 
     variables: Collection[str]
-    """The names that it takes from outside, such as `tools`."""
+    """The names that the template takes from outside, such as `tools`."""
     keys: Collection[str]
-    """The fields that it reads or looks for, such as `tool_calls`."""
+    """The fields that the template reads or looks for, such as `tool_calls`."""
     values: Collection[str]
-    """The texts that it compares with or looks up, such as the roles."""
+    """The texts that the template compares with or looks up, such as the roles."""
     literals: str
     """All its fixed text, in order, with NUL between two pieces."""
     comments: str

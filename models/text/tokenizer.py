@@ -215,7 +215,7 @@ class Tokenizers:
     def __init__(
         self, folder: Path, chat_template: str | None = None, modality: Modality | None = None
     ) -> None:
-        """`chat_template` is the operator's, and takes the place of the base's templates."""
+        """`chat_template` is the operator's template, which replaces the base's templates."""
         self._files = BaseTokenizerFiles(folder)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lorafleet.kernels import select as choose
+from lorafleet.kernels import select
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.worker.scheduler.scheduler import StepLimits
 from lorafleet.worker.structured.token_mask import Constraints
@@ -73,7 +73,7 @@ def device(monkeypatch):
     def backend(dtype, sizes, *_):
         return TritonBackend(device, dtype, sizes.slots, sizes.sites, sizes.tokens, sizes.sequences)
 
-    monkeypatch.setattr(choose, "_triton", backend)
+    monkeypatch.setattr(select, "_triton", backend)
     return device
 
 

@@ -37,7 +37,7 @@ from .weights import LoadedAdapter
 logger = logging.getLogger(__name__)
 
 _MAX_ADAPTERS = 20_000
-"""Most adapters in the cache. Each has a memory map of its own, and Linux allows 65,530."""
+"""The most adapters in the cache. Each has a memory map of its own, and Linux allows 65,530."""
 _EARLY_LOADERS = 2
 """Weights that no queued request needs yet are loaded only while fewer loads than this run."""
 _REMEMBERED_CHANGES = 4096
@@ -88,9 +88,9 @@ class AdapterCache:
     ) -> None:
         """`queues` come in the order in which a request passes through them."""
         self.loaded: dict[str, LoadedAdapter] = {}
-        """By digest. Adapters that are in slots are here too."""
+        """The adapters in the cache, by digest. They include the ones that are in slots."""
         self.footprints = OrderedDict[str, Footprint]()
-        """The same adapters' sizes, the least recently used first."""
+        """The loaded adapters' sizes, the least recently used first."""
         self._loader = loader
         self._budget = budget
         self._slots = slots
@@ -106,7 +106,10 @@ class AdapterCache:
         self._turns = Turns(LOADERS)
 
         self._lock = threading.RLock()
-        """Held to change `loaded` or what follows, and by the event loop to read them."""
+        """The lock on `loaded` and the fields below.
+
+        It is held to change them, and by the event loop to read them.
+        """
         self._loads: dict[str, Load] = {}
         self._revision = 0
         self._changed = deque[str](maxlen=_REMEMBERED_CHANGES)
@@ -156,7 +159,10 @@ class AdapterCache:
         return "host" if digest in self.loaded else "store"
 
     def status(self, since: int | None = None) -> CacheStatus:
-        """`since` is the revision of an earlier status, whose adapters need no repeating."""
+        """A snapshot of the cache.
+
+        `since` is the revision of an earlier status, whose adapters need no repeating.
+        """
         residents = self._slots.residents.copy()  # Copies are atomic; iterating is not.
         with self._lock:
             revision = self._revision
@@ -229,7 +235,10 @@ class AdapterCache:
         self._forgotten.add(digest)
 
     def set_retention(self, pinned: Collection[str], kept: Collection[str]) -> None:
-        """Once loaded, `pinned` stay in slots, and `kept` leave the cache only if no other can."""
+        """Name the adapters that stay once loaded.
+
+        The `pinned` keep their slots, and the `kept` leave the cache only if no other can.
+        """
         self._slots.pinned = pinned
         self._kept = kept
 

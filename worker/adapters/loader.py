@@ -25,7 +25,7 @@ from .tokenizers import TokenizerCache
 from .weights import LoadedAdapter
 
 LOADERS = 4
-"""Most adapters whose weights are read at once."""
+"""The most adapters whose weights are read at once."""
 # A load of weights takes two threads, and tenants hold up to twice LOADERS turns for tokenizers.
 _THREADS = 4 * LOADERS
 
@@ -41,7 +41,7 @@ class Load:
     ref: AdapterRef
     with_weights: bool
     tokenizer: Future[Tokenizer | None] = field(default_factory=Future)
-    """None where the engine runs without tokenizers."""
+    """The adapter's tokenizer to come. Its result is None if the engine has no tokenizers."""
     weights: Future[LoadedAdapter | None] = field(default_factory=Future)
     """Done when the whole load has ended. None unless `with_weights`."""
     error: Exception | None = None

@@ -42,7 +42,7 @@ class WatchedFolders(AdapterSource):
         self._stamps: dict[str, Stamp] = {}
 
     def watch(self, folder: Path) -> str:
-        """Returns a new digest for the folder's files as they are now."""
+        """Start to watch a folder, and return a new digest for its files as they are now."""
         digest = secrets.token_hex(32)
         self._stamps[digest] = _stamp(folder)
         return digest

@@ -11,9 +11,12 @@ from ...models.text.tokenizer import Tokenizer, Tokenizers, Vocabulary
 from ..engine.request import AdapterRef
 
 _MAX_TOKENIZERS = 20_000
-"""Most adapters whose tokenizers are kept."""
+"""The most adapters whose tokenizers are kept."""
 MAX_VOCABULARIES = 128
-"""Most different vocabularies among them. The vocabulary is the large part of a tokenizer."""
+"""The most different vocabularies among the kept tokenizers.
+
+The vocabulary is the large part of a tokenizer.
+"""
 
 
 class TokenizerCache:

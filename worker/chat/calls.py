@@ -38,6 +38,8 @@ class CallDelta(NamedTuple):
 
 
 class _Call(NamedTuple):
+    """A whole tool call, with its arguments as JSON text."""
+
     name: str
     arguments: str
 

@@ -17,9 +17,12 @@ from ...models.text.template_process import Outline
 from ...models.text.tokenizer import Message, TemplateRefusal
 
 Render = Callable[..., Awaitable[str]]
-"""Renders messages with the chat's template. Keywords replace the chat's own options."""
+"""A function that renders messages with the chat's template.
+
+Keywords replace the chat's own options.
+"""
 Form = Callable[[Message], Message]
-"""Rewrites a message with the same text in another shape."""
+"""A function that rewrites a message's content into a shape that some templates need."""
 
 # A mark stands for one text in a trial. Digits survive a change of case, and any escaping.
 _MARK = "7305{:07d}5037"

@@ -121,7 +121,7 @@ class Scanner:
 
 
 def start_of_partial(text: str, marker: str) -> int:
-    """Where the text's end could be the beginning of a marker. Its length if it could not."""
+    """The index from which the text's end could begin a marker, or else the text's length."""
     start = text.find(marker[0], max(0, len(text) + 1 - len(marker)))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)

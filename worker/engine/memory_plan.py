@@ -34,7 +34,8 @@ _KV_MOST = 4 * GIB  # The cap on that default, unless one request needs more.
 _HEADROOM = 2  # Adapters fill half of their host memory. The rest is for those being loaded.
 _PINNED_ROUNDING = 2  # torch rounds a pinned allocation up to a power of two.
 _ORDINARY_RANK = 16  # The LoRA rank of the adapter for which there must always be room.
-_DEVICE_RESERVE = GIB // 2  # For graphs and the kernels' scratch, and half as much for each peer.
+_DEVICE_RESERVE = GIB // 2
+"""The GPU memory kept for graphs and the kernels' scratch. Each other rank adds half as much."""
 _SAMPLING_BYTES = 60  # For each logit, with its sorted copy, two float64 sums and a token count.
 
 _Holder = Literal["replica", "GPU"]

@@ -97,7 +97,7 @@ class Output:
     """How many of the prompt's tokens came from the prefix cache."""
     error: GenerationError | RequestError | None = None
     admitted_at: float = 0
-    """When the request joined the batch, on the monotonic clock. Only a first output has it."""
+    """The monotonic time at which the request joined the batch. Only a first output has it."""
 
 
 def require_known(ids: Collection[int], vocab_size: int, param: str) -> None:

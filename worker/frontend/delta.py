@@ -17,10 +17,10 @@ class Candidate(NamedTuple):
 
     token: bytes
     logprob: float | None
-    """None for the first token of a prompt."""
+    """The token's log-probability, or None for the first token of a prompt."""
     id: int = 0
     rank: int = 0
-    """1 for the likeliest token."""
+    """The token's place by likelihood, from 1 for the likeliest."""
 
 
 class Scored(NamedTuple):
@@ -95,13 +95,13 @@ class Delta(NamedTuple):
     finish: FinishReason | None = None
     """Why the choice ended, in its last delta."""
     stop_reason: str | int | None = None
-    """In the last delta, which of the job's stop strings or stop tokens ended the choice."""
+    """The stop string or stop token that ended the choice, in its last delta."""
     called: bool = False
-    """In the last delta, whether the answer has a tool call, and none that was cut off."""
+    """Whether the answer has a tool call, and none that was cut off. The last delta says it."""
     usage: Usage | None = None
     """The prompt, in the choice's first delta and in no other."""
     prompt_scores: Scores = ()
-    """In the first delta, the prompt's log-probabilities, if the job has `prompt_logprobs`."""
+    """The prompt's log-probabilities, in the first delta, if the job has `prompt_logprobs`."""
 
     @property
     def candidates(self) -> int:

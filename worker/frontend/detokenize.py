@@ -90,7 +90,7 @@ class StopFilter:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
 
     def __init__(self, strings: Sequence[str], inclusive: bool = False) -> None:
-        """With `inclusive`, the stop string is passed on too."""
+        """`inclusive` says whether the stop string itself is passed on."""
         self.strings = strings
         self.stopped: str | None = None
         """The stop string that was found."""
@@ -98,7 +98,10 @@ class StopFilter:
         self._held = ""
 
     def add(self, text: str, *, armed: bool = True, last: bool = False) -> str:
-        """The text that is safe to send. Unless `armed`, a stop string is ordinary text."""
+        """Take in new text, and return what can be sent now.
+
+        Stop strings count only if `armed`, and with `last` nothing is held back.
+        """
         if not self.strings:
             return text
         seen, text = len(self._held), self._held + text

@@ -34,7 +34,7 @@ class Job:
     """Texts and lists of token ids, or else a single chat."""
     options: GenerationOptions = field(default_factory=GenerationOptions)
     adapter: AdapterRef | None = None
-    """None is the base model."""
+    """The adapter that answers, or None for the base."""
     n: int = 1
     """The number of answers to each prompt."""
     media: tuple[bytes, ...] = field(default=(), repr=False)

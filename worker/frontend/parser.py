@@ -20,10 +20,13 @@ from .detokenize import StopFilter
 
 
 class AnswerParser:
-    """The three stages for one choice. A completion has only the second."""
+    """Passes one choice's text through this module's three stages.
+
+    A completion has only the second.
+    """
 
     def __init__(self, form: AnswerFormat, stops: StopFilter, split: bool = True) -> None:
-        """Without `split`, thinking and calls stay in the text, with their markers."""
+        """`split` says whether thinking and calls are taken out of the text, with their markers."""
         self._form = form
         self._stops = stops
         self._split = split

@@ -27,7 +27,10 @@ class LocalOptions(GenerationOptions, title="the options"):
     @model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """None leaves an option unset. So does a seed of -1, and each prompt gets its own."""
+        """Drop the options that are None, so that they count as unset.
+
+        A seed of -1 is dropped too, and each prompt then gets its own.
+        """
         unset = {name for name in given.keys() & cls.model_fields.keys() if given[name] is None}
         if given.get("seed") == -1:
             unset.add("seed")

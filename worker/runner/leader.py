@@ -59,7 +59,7 @@ class Followers:
         self._failed = threading.Event()
         self._sockets: list[RankSocket] = []
         self._lives: list[Future[Any]] = []
-        """For each follower, the future that ends when it does."""
+        """The futures, one for each follower, that end when their followers do."""
         self._watchers: list[threading.Thread] = []
         self._processes: dict[int, psutil.Process] = {}
         self._answers: dict[str, SimpleQueue[Done]] = {

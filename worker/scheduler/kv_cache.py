@@ -34,7 +34,7 @@ class Prefix(NamedTuple):
     length: int
     """The tokens that need not be computed again."""
     pages: list[list[int]]
-    """For each group, the prefix's pages that later tokens can see."""
+    """The prefix's pages that later tokens can see, for each group of layers."""
 
 
 def most_pages(windows: Iterable[Window], step_tokens: int, length: int) -> int:

@@ -66,7 +66,10 @@ class Sequence:
         self.cached_tokens: int | None = None
         """How many tokens came from the prefix cache at the first admission."""
         self.trusts_cache = True
-        """False once a cached prefix has given the sequence an overflow."""
+        """Whether the sequence may use the prefix cache.
+
+        It may not after an overflow on cached pages.
+        """
         self.constraint_end: Complete | RequestError | None = None
         """Why the request's constraints allow no further token, once they allow none."""
         self.prompt_scores: list[Score] = []

@@ -45,7 +45,7 @@ class SlotTurns:
     ) -> None:
         self._slots, self._waiting, self._running, self._preempt = slots, waiting, running, preempt
         self._last_turn = Counter[str]()
-        """For each tenant, the last step in which an adapter turned busy for it."""
+        """The last step in which an adapter turned busy for each tenant."""
         self._reserved: _Reservation | None = None
 
     def reserve(self, loaded: Loaded, can_start: Callable[[Sequence], bool]) -> None:

@@ -65,7 +65,7 @@ class Resident:
     for one slot would take turns with batches of one request.
     """
     admitted: int = 0
-    """How many requests it has admitted since it turned busy."""
+    """How many requests have been admitted on the adapter since it turned busy."""
 
 
 @dataclass(frozen=True)

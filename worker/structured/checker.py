@@ -86,7 +86,10 @@ class GrammarChecker:
         self._pool.close()
 
     async def _pass(self, trial: _Trial, adapter: str) -> CheckedGrammar:
-        """The grammar once it has passed. Tenants take turns, and so do each one's adapters."""
+        """Compile a grammar in a trial process, unless it has passed before.
+
+        Tenants take turns, and so do each tenant's adapters.
+        """
         if checked := self._passed.get(trial.key):
             return checked
         try:

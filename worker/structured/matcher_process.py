@@ -90,7 +90,7 @@ class _Call(NamedTuple):
     """A call into llguidance that is running."""
 
     deadline: float
-    """On the processor clock of its thread."""
+    """The time by which the call must end, on its thread's processor clock."""
     sequence: _Sequence | None
 
 
@@ -103,7 +103,7 @@ class _Matchers:
         self._sequences: dict[int, _Sequence] = {}
         self._ready: deque[_Query] = deque()
         self._calls: dict[int, _Call] = {}
-        """By the id of the thread's processor clock."""
+        """The running calls, by the id of their thread's processor clock."""
         self._answers: deque[tuple[Answer, bytes]] = deque()
         self._sending = threading.Lock()
         self._busy = threading.Event()

@@ -27,7 +27,7 @@ class _Trials:
 
     def __init__(self) -> None:
         self._compilers: dict[str, Compiler] = {}
-        """By the vocabulary's digest, the least recently selected first."""
+        """The compilers by their vocabulary's digest, the least recently selected first."""
         self._selected = ""
 
     def answer(self, request: Frame) -> Frame:

@@ -42,7 +42,10 @@ class CheckedGrammar:
     """A grammar that has compiled within the limits, with all that an engine needs to follow it."""
 
     key: str
-    """Names the source and the tenant. Sequences with one key share one compilation."""
+    """A hash of the grammar, its vocabulary and its tenant.
+
+    Sequences with one key share one compilation.
+    """
     tenant: str
     vocabulary: GrammarVocabulary
     source: str = field(repr=False)

@@ -25,7 +25,7 @@ from .auth import tenant
 _REQUEST_BYTES = 2**15
 """Estimated bytes of any request's tasks, buffers and call to a replica."""
 _BODY_COPIES = 4
-"""A body is held as bytes, parsed, as a job, and on its way to a replica."""
+"""How often a body is held: as bytes, as parsed JSON, as a job, and on its way to a replica."""
 _VALUE_BYTES = {b",": 32, b'"': 32, b"[": 128, b"{": 256}
 """Estimated bytes of the Python objects that each of these characters in a body stands for.
 

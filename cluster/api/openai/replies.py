@@ -99,7 +99,7 @@ class CompletionTranslator(_OpenAITranslator[CompletionRequest]):
     def __init__(self, body: CompletionRequest, record: RequestRecord) -> None:
         super().__init__(body, record)
         self._characters = Counter[int]()
-        """For each choice, the characters in the tokens whose scores have been written."""
+        """The number of characters in each choice's tokens whose scores have been written."""
 
     def whole(self, deltas: Sequence[Delta]) -> shapes.Completion:
         reply = self._empty_chunk()

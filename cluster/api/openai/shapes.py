@@ -33,7 +33,10 @@ class RankedToken(Shape):
 
 
 PromptLogprobs = list[dict[str, RankedToken] | None]
-"""For each of a prompt's tokens, it and the likeliest ones by their ids. The first has None."""
+"""The scores at each position of a prompt, by token id.
+
+They cover the prompt's token and the likeliest ones, and the first position has None.
+"""
 
 
 class Generation(Shape):

@@ -71,7 +71,7 @@ def _refuse_guessed_scale(fields: dict[str, Any], config: AdapterConfig) -> None
 
 
 def _foreign_names(fields: dict[str, Any]) -> Iterator[str]:
-    """The names of the fields that are set and are not PEFT's, and of those one level within."""
+    """The names of a config's set fields that PEFT lacks, and of the fields directly in them."""
     for name, value in fields.items():
         if name in AdapterConfig.model_fields or name in IGNORED_FIELDS or value is False:
             continue

@@ -77,8 +77,10 @@ class Targets(BaseModel):
     @cached_property
     def _layer_patterns(self) -> list[Pattern]:
         names = self.layers_pattern or r"[^.]*"
+        if isinstance(names, str):
+            names = [names]
         template = r"(?:.*?\.)??(?:{})\.(?P<layer>\d+)\..*"
-        return [Pattern(name, template) for name in ([names] if isinstance(names, str) else names)]
+        return [Pattern(name, template) for name in names]
 
     @cached_property
     def _modules(self) -> _Names:

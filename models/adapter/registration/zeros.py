@@ -73,8 +73,8 @@ def _zeroed_tail(
     zeros = len(values) - _zeros_start(values)
     at_block = (first.end - zeros * values.element_size()) % _DISK_BLOCK == 0
     # Only other layers show that a B's last rows are not padding, or a fused module's idle part.
-    has_peers = any(_module(entry) == _module(first) for entry in earlier)
-    within_b = _kind(first) == "lora_B" and has_peers and _LEAST_DENSE <= zeros < len(values)
+    in_other_layers = any(_module(entry) == _module(first) for entry in earlier)
+    within_b = _kind(first) == "lora_B" and in_other_layers and _LEAST_DENSE <= zeros < len(values)
     if earlier and (at_block or within_b) and _kind(first) not in zero_ending_kinds:
         return first
     for entry in tail:

@@ -11,7 +11,7 @@ import tiny
 import torch
 from engines import driving
 
-from lorafleet.models.checkpoint import files as checkpoint
+from lorafleet.models.checkpoint import files
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.checkpoint.fingerprint import fingerprint_files, require_fingerprint
 from lorafleet.models.errors import AdapterError, ModelError
@@ -69,10 +69,8 @@ def test_a_change_that_the_stored_fingerprint_misses_is_refused_by_file(
 
 
 def test_a_large_tensor_is_sampled_to_its_end(original, copy, monkeypatch):
-    monkeypatch.setattr(checkpoint, "_BLOCK_BYTES", 16)
-    monkeypatch.setattr(
-        checkpoint, "_SAMPLED_BLOCKS", 8 * len(BaseCheckpoint(copy).checkpoint.entries)
-    )
+    monkeypatch.setattr(files, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(files, "_SAMPLED_BLOCKS", 8 * len(BaseCheckpoint(copy).checkpoint.entries))
     rows = BaseCheckpoint(copy).checkpoint.entries[TENSOR].shape[0]
     nudge(copy, slice(rows * 3 // 4, None))
     assert fingerprint_files(BaseCheckpoint(copy)) != fingerprint_files(BaseCheckpoint(original))
