@@ -274,7 +274,7 @@ FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
     )
 }
 CONFIG_CLASSES = {"internlm2": "llama"}
-"""For a family that is remote code to transformers, the family whose config class reads it."""
+"""The family whose config class reads each family that is remote code to transformers."""
 
 
 def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:

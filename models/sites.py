@@ -69,7 +69,7 @@ class FusedParameter:
 
     name: str
     sites: tuple[Site, ...]
-    """In the order in which they lie along the outputs."""
+    """The sites that it holds, in the order in which they lie along the outputs."""
 
     @property
     def attribute(self) -> str:
@@ -93,7 +93,7 @@ class SiteMap:
     def __init__(self, spec: DecoderSpec) -> None:
         self._spec = spec
         self.sites: dict[SiteKey, Site] = {}
-        """In the order of their numbers."""
+        """Every site, in the order of their numbers."""
         self.modules: dict[str, Module] = {}
         sharing = defaultdict[tuple[str, int | None], list[SiteSpec]](list)
         for layer, site in spec.sites():

@@ -72,7 +72,7 @@ class DecoderSpec:
     names: Mapping[str, str]
     """The module that holds each role. Roles that share a module lie in it one after another."""
     fused_names: Mapping[str, str] = field(default_factory=dict)
-    """For each role of experts, the 3-D parameter in which transformers 5 holds all of them."""
+    """The 3-D parameter in which transformers 5 holds all experts' weights, by role."""
     renames: tuple[tuple[str, str], ...] = ()
     """Other prefixes that files use, each with the one that `names` uses."""
     unserved: tuple[str, ...] = ()
@@ -83,10 +83,10 @@ class DecoderSpec:
     """What is added to every saved norm weight."""
     logit_soft_cap: float | None = None
     long_rope_after: int | None = None
-    """Under LongRoPE, the length past which a sequence uses the second set of frequencies."""
+    """The length past which a sequence uses LongRoPE's second set of frequencies."""
     tower: TowerSpec | None = None
     rotary_axes: tuple[int, ...] = ()
-    """Under M-RoPE, the axis that each frequency follows: time, height or width."""
+    """The axis that each frequency follows under M-RoPE: time, height or width."""
 
     def sites(self) -> Iterator[tuple[int | None, SiteSpec]]:
         """Every site with its layer, if it is in one, in the order in which a step reads them."""

@@ -76,7 +76,7 @@ class BaseCheckpoint(Architecture):
         return stored if self._format.holds(stored) else None
 
     def _unfuse(self, parameter: FusedParameter) -> None:
-        """If the files hold this parameter, list each expert's modules as parts of its bytes."""
+        """List each expert's weights as parts of the parameter's bytes, if the files hold it."""
         entries, modules = self.checkpoint.entries, self.site_map.modules
         first = modules[parameter.sites[0].modules[0]]
         if parameter.name not in entries or self._is_saved(first):

@@ -30,7 +30,7 @@ _SCAN_BYTES = 2**16
 
 @dataclass(frozen=True)
 class Entry:
-    """Where one tensor lies in a safetensors file."""
+    """One tensor's name, shape and position in a safetensors file."""
 
     file: Path
     key: str

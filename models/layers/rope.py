@@ -27,7 +27,7 @@ class Rope:
     gain: float = 1.0
     """The factor on cosines and sines, which transformers calls the attention scaling."""
     long_after: int | None = None
-    """Under LongRoPE, the length past which a sequence uses the long set."""
+    """The length past which a sequence uses LongRoPE's long set."""
     reach: int = 0
     """The length to which the scaling stretches the model, where the config leaves that out."""
 

@@ -40,7 +40,7 @@ def is_cut_off(container: str, data: bytes, samples: int) -> bool:
 
 
 def _after_tags(data: bytes) -> int:
-    """Where the ID3v2 tags end, which may come before MP3 and FLAC."""
+    """The offset after the ID3v2 tags, which may come before MP3 and FLAC."""
     at = 0
     for _ in range(_MOST_TRIES):
         header = data[at : at + 10]

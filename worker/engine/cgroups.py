@@ -8,7 +8,7 @@ _MEMBERSHIP, _MOUNT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class _Version(NamedTuple):
-    """Where one version of cgroups keeps a group's memory limits and use."""
+    """The files in which one version of cgroups keeps a group's memory limits and use."""
 
     folder: str
     limits: tuple[str, ...]
