@@ -97,7 +97,3 @@ class DecoderSpec:
                 yield index, site
         yield None, SiteSpec("norm", "norm", (self.hidden_size,))
         yield None, SiteSpec("head", "head", table, split_outputs=tokens)
-
-    def rotary_set(self, length: int) -> int:
-        """Which rotary frequencies a sequence of this length uses, for all of its tokens."""
-        return int(self.long_rope_after is not None and length > self.long_rope_after)
