@@ -25,7 +25,7 @@ SYSTEMS += ["llama-q8_0", "lorafleet-int8", "vllm", "peft"]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    systems = [each for each in SYSTEMS if machine.has("avx512bw") or "avx2" not in each]
+    systems = [system for system in SYSTEMS if machine.has("avx512bw") or "avx2" not in system]
     dtypes, faster = (
         ["bfloat16", "float32"],
         "bfloat16" if machine.has("avx512_bf16") else "float32",
@@ -74,7 +74,7 @@ def install(peer: str, folder: Path) -> None:
 def set_up(args: argparse.Namespace) -> None:
     quantizer = None
     serves = {"compare", "long"} & set(args.only)
-    if serves and any(each.startswith("llama") for each in args.systems):
+    if serves and any(system.startswith("llama") for system in args.systems):
         args.llama = args.llama or args.workdir / "llama"
         if not has_llama(args.llama):
             install("llama", args.llama)
@@ -97,7 +97,7 @@ def compare_systems(args: argparse.Namespace) -> None:
     report.plot(results, args.scenarios, args.workdir / "speed.svg")
     print(f"\nThe plot is {args.workdir / 'speed.svg'}.\nProcessor: {machine.describe()}")
     if ceilings:
-        read, products, _ = (each / 1e9 for each in ceilings)
+        read, products, _ = (ceiling / 1e9 for ceiling in ceilings)
         print(f"Ceilings: {read:.0f} GB/s read, {products:.0f} G int8 multiply-adds/s")
 
 

@@ -40,7 +40,8 @@ def passages(model: Path) -> torch.Tensor:
 def scores(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
     logits = (model(row[None]).logits[0, :-1].float() for row in ids)
     rows = [
-        own.log_softmax(-1).gather(1, row[1:, None]) for own, row in zip(logits, ids, strict=True)
+        passage.log_softmax(-1).gather(1, row[1:, None])
+        for passage, row in zip(logits, ids, strict=True)
     ]
     return torch.cat(rows).flatten()
 
@@ -53,8 +54,10 @@ def computed(
     model = AutoModelForCausalLM.from_pretrained(workdir / "model", dtype=torch.float32)
     for name, weight in model.named_parameters():
         if kind is not None and weight.ndim == 2:
-            own = kind if ".layers." in name else gguf.GGMLQuantizationType.Q8_0
-            weight.copy_(torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), own), own)))
+            rounding = kind if ".layers." in name else gguf.GGMLQuantizationType.Q8_0
+            weight.copy_(
+                torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), rounding), rounding))
+            )
     base = scores(model, ids)
     adapted = PeftModel.from_pretrained(model, workdir / "adapters" / MODELS[1])
     return torch.stack([base, scores(adapted, ids)])

@@ -28,6 +28,8 @@ class _Clock:
 
 
 class Baseline:
+    """The base with its adapters in transformers and PEFT, with no server."""
+
     def __init__(self, workdir: Path, dtype: str, threads: int, adapters: Sequence[Path]) -> None:
         torch.set_num_threads(threads)
         base = AutoModelForCausalLM.from_pretrained(workdir / "model", dtype=dtype)

@@ -33,7 +33,7 @@ def measure(workdir: Path) -> bool:
         for first in range(WARM_UP, WARM_UP + ADAPTERS, STRETCH):
             sizes.append(_megabytes_after(server, range(first, first + STRETCH)))
         loads = server.status()["loads"]
-    print(f"MB after warm-up, and after each {STRETCH}:", *(f"{each:.0f}" for each in sizes))
+    print(f"MB after warm-up, and after each {STRETCH}:", *(f"{size:.0f}" for size in sizes))
     grown = sizes[-1] - sizes[0]
     print(f"In {loads - WARM_UP:,} loads it grew by {grown:.1f} MB; the limit is {TARGET_MB}.")
     return grown < TARGET_MB

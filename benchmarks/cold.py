@@ -35,6 +35,6 @@ def measure(workdir: Path) -> bool:
         + "|---" * 6
         + "|"
     )
-    times = " | ".join(f"{each:.0f} ms" for each in (cold, warm, short, added, prefill))
+    times = " | ".join(f"{time_ms:.0f} ms" for time_ms in (cold, warm, short, added, prefill))
     print(f"| {times} | {added / prefill:.2f} |")
     return added < prefill

@@ -58,6 +58,6 @@ def compare(args: argparse.Namespace) -> Results:
             runs[system][scenario].append(figures)
             args.output.write_text(json.dumps(runs, indent=2) + "\n")
     return {
-        system: {scenario: medians(each) for scenario, each in scenarios.items()}
+        system: {scenario: medians(turns) for scenario, turns in scenarios.items()}
         for system, scenarios in runs.items()
     }

@@ -61,12 +61,16 @@ class IdleDevice(Device):
 
 
 class IdleBackend(TritonBackend):
+    """The Triton back end on a device that runs no kernels."""
+
     def logits(self, x, head, batch):
         return super().logits(x, head, batch).zero_()  # No kernel has written them.
 
 
 @dataclass(frozen=True)
 class IdleSettings(EngineSettings):
+    """Settings that give an engine an `IdleBackend`."""
+
     def backend(self, base, rank=0):
         sites, step = len(base.site_map.sites), self.step
         return IdleBackend(IdleDevice(), "auto", ADAPTERS, sites, step.tokens, step.sequences)

@@ -19,6 +19,8 @@ GREEDY = GenerationOptions(temperature=0)
 
 
 class Driver:
+    """Steps an engine in this process, with no front end."""
+
     def __init__(self, model: Path, kind: str, adapters: Sequence[Path] = ()) -> None:
         self.base, threads = BaseCheckpoint(model), len(os.sched_getaffinity(0))
         settings = EngineSettings(quantization=kind, max_model_len=CONTEXT, threads=threads)

@@ -51,7 +51,7 @@ def _idle_share() -> float:
     """Of one core, for all the processes below this one."""
 
     def seconds() -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in processes)
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
 
     time.sleep(2)
     processes = psutil.Process().children(recursive=True)
@@ -61,7 +61,7 @@ def _idle_share() -> float:
 
 
 def measure(args: argparse.Namespace) -> None:
-    runs: dict[str, list[Figures]] = {each: [] for each in SYSTEMS if each in args.systems}
+    runs: dict[str, list[Figures]] = {system: [] for system in SYSTEMS if system in args.systems}
     idle = []
     for system in list(runs) * args.repeats:
         with serving(system, args, CONTEXT, slots=2) as (url, server):
@@ -69,8 +69,10 @@ def measure(args: argparse.Namespace) -> None:
             runs[system].append(asyncio.run(asyncio.wait_for(work, args.timeout)))
             if system.startswith("lorafleet"):
                 idle.append(_idle_share())
-    if results := {system: medians(each) for system, each in runs.items()}:
-        rows = [[name, *(f"{x:.1f}" for x in own.values())] for name, own in results.items()]
+    if results := {system: medians(turns) for system, turns in runs.items()}:
+        rows = [
+            [name, *(f"{x:.1f}" for x in figures.values())] for name, figures in results.items()
+        ]
         header = ["System", *next(iter(results.values()))]
         report.table(f"A prompt of {PROMPT} tokens, with an adapter", header, rows)
     if idle:

@@ -70,7 +70,9 @@ def write_data(workdir: Path, names: int, data: Path) -> None:
         pass
     last, parts = (journal := Journal(locate_store(str(data / "store")))).load()
     record = Record.model_validate_json(merged(parts)[name(0)])
-    records = {each: record.updated(name=each).as_json() for each in map(name, range(names))}
+    records = {
+        adapter: record.updated(name=adapter).as_json() for adapter in map(name, range(names))
+    }
     journal.write_snapshot(last + 1, records)
 
 
@@ -113,11 +115,13 @@ def measure(workdir: Path) -> bool:
             times[what][names].append(seconds)
     print(f"| Median | {FEW:,} names | {MANY:,} names | Ratio |\n|---|---|---|---|")
     ratios = []
-    for what, own in times.items():
-        few, many = (statistics.median(own[names]) for names in (FEW, MANY))
+    for what, by_count in times.items():
+        few, many = (statistics.median(by_count[names]) for names in (FEW, MANY))
         if what != REBUILD:
             ratios.append(many / few)
-        shown = (f"{each:.1f} s" if few > 1 else f"{each * 1000:.2f} ms" for each in (few, many))
+        shown = (
+            f"{seconds:.1f} s" if few > 1 else f"{seconds * 1000:.2f} ms" for seconds in (few, many)
+        )
         print(f"| {what} | {' | '.join(shown)} | {many / few:.2f} |")
     print(f"The target is at most {TARGET}, but for a rebuild.")
     return max(ratios) <= TARGET

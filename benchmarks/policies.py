@@ -22,6 +22,8 @@ STYLES = (
 
 
 class Summary(NamedTuple):
+    """One policy's figures over a stretch of the simulation."""
+
     loads: float
     """For 100 requests."""
     p99_wait: float
@@ -39,7 +41,9 @@ def simulate(given: Assumptions) -> dict[str, Outcome]:
 
 def summarize(outcome: Outcome, start: float, end: float) -> Summary:
     """Of the requests that came in that time."""
-    _, waits, runs = np.array([each for each in outcome.requests if start <= each[0] < end]).T
+    _, waits, runs = np.array(
+        [request for request in outcome.requests if start <= request[0] < end]
+    ).T
     loads = sum(start <= when < end for when in outcome.loads)
     return Summary(100 * loads / len(waits), np.percentile(waits, 99), np.mean(waits + runs))
 
@@ -50,8 +54,8 @@ def plot(given: Assumptions, outcomes: dict[str, Outcome], path: Path) -> None:
     starts = range(0, given.seconds, WINDOW)
     for (name, outcome), style in zip(outcomes.items(), STYLES, strict=True):
         points = [summarize(outcome, start, start + WINDOW) for start in starts]
-        loads.plot(starts, [each.loads for each in points], label=name, **style)
-        waits.plot(starts, [each.p99_wait for each in points], **style)
+        loads.plot(starts, [point.loads for point in points], label=name, **style)
+        waits.plot(starts, [point.p99_wait for point in points], **style)
     loads.set(title="Cold loads for 100 requests", xlabel="seconds", ylim=0)
     waits.set(title="p99 wait, seconds", xlabel="seconds", yscale="log")
     waits.yaxis.set_major_formatter("{x:g}")

@@ -62,7 +62,7 @@ def write_own_tables(model: Path, adapters: Path, target: Path) -> None:
 def write_random(config: PretrainedConfig, target: Path) -> None:
     with torch.device("meta"):
         shapes = AutoModelForCausalLM.from_config(config).named_parameters()
-    weights = {name: torch.ones(each.shape, dtype=torch.bfloat16) for name, each in shapes}
+    weights = {name: torch.ones(tensor.shape, dtype=torch.bfloat16) for name, tensor in shapes}
     generator = torch.Generator().manual_seed(0)
     for name, weight in weights.items():
         if "norm" not in name:

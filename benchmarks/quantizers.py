@@ -22,6 +22,8 @@ Encoded = tuple[dict[str, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Format:
+    """One quantizer's layout: its config, and the function that encodes a weight."""
+
     bits: int
     config: Mapping[str, Any]
     encode: Callable[[Tensor], Encoded]
@@ -157,7 +159,9 @@ def write(
             module = name.removesuffix(".weight")
             if module.endswith("_proj") or (head and module == "lm_head"):
                 tensors, weight = format_.encode(weight.float())
-                packed |= {f"{module}.{key}": each.contiguous() for key, each in tensors.items()}
+                packed |= {
+                    f"{module}.{key}": tensor.contiguous() for key, tensor in tensors.items()
+                }
             else:
                 packed[name] = weight
             if twin:

@@ -27,13 +27,23 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> N
 def comparison(results: Results, scenarios: Sequence[str]) -> None:
     for title, name in (("Output tokens a second", SPEED), ("ms to the first token", FIRST_TOKEN)):
         rows = [
-            [system, *(f"{own[each][name]:.1f}" if each in own else "" for each in scenarios)]
-            for system, own in results.items()
+            [
+                system,
+                *(
+                    f"{by_scenario[scenario][name]:.1f}" if scenario in by_scenario else ""
+                    for scenario in scenarios
+                ),
+            ]
+            for system, by_scenario in results.items()
             if name == SPEED or system not in SLOW  # With one round, all their requests queue.
         ]
         for ours, theirs in (pair for pair in PAIRS if set(pair) <= results.keys()):
-            ratios = {s: results[ours][s][name] / own[name] for s, own in results[theirs].items()}
-            cells = (f"{ratios[each]:.2f}" if each in ratios else "" for each in scenarios)
+            ratios = {
+                s: results[ours][s][name] / figures[name] for s, figures in results[theirs].items()
+            }
+            cells = (
+                f"{ratios[scenario]:.2f}" if scenario in ratios else "" for scenario in scenarios
+            )
             rows.append([f"{ours} / {theirs}", *cells])
         table(title, ["System", *scenarios], rows)
 
@@ -41,9 +51,12 @@ def comparison(results: Results, scenarios: Sequence[str]) -> None:
 def shares(results: Results, ceilings: Ceilings | None, products: float) -> None:
     """`products` is how many multiply-adds of the base each output token takes."""
     rows = []
-    for system, own in results.items():
-        if system.startswith("lorafleet") and {"batch-base", "batch-distinct"} <= own.keys():
-            base, distinct = own["batch-base"][SPEED], own["batch-distinct"][SPEED]
+    for system, by_scenario in results.items():
+        if (
+            system.startswith("lorafleet")
+            and {"batch-base", "batch-distinct"} <= by_scenario.keys()
+        ):
+            base, distinct = by_scenario["batch-base"][SPEED], by_scenario["batch-distinct"][SPEED]
             known = ceilings and not system.endswith("avx2")  # The ceiling is AVX-512's.
             ceiling = f"{distinct * products / ceilings.int8_products:.0%}" if known else ""
             rows.append([system, f"{distinct / base:.0%}", ceiling])

@@ -38,6 +38,8 @@ ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Server:
+    """How one server is started, and how a request names its model."""
+
     command: list[str]  # Without --port.
     ready_path: str = "/health"
     fields: Callable[[str], Fields] = lambda model: {"model": model}
@@ -45,7 +47,13 @@ class Server:
 
 def _words(*parts: object) -> list[str]:
     """Split literal options at spaces; keep paths whole."""
-    return [w for p in parts for w in (p.split() if isinstance(p, str) else [str(p)])]
+    words = []
+    for part in parts:
+        if isinstance(part, str):
+            words += part.split()
+        else:
+            words.append(str(part))
+    return words
 
 
 def _named_adapters(workdir: Path) -> list[str]:

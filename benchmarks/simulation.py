@@ -27,6 +27,8 @@ MB = 2**20
 
 @dataclass(frozen=True)
 class Assumptions:
+    """The simulated fleet and its traffic."""
+
     replicas: int = 100
     adapters: int = 100_000
     seconds: int = 600
@@ -49,6 +51,8 @@ class Assumptions:
 
 
 class Arrival(NamedTuple):
+    """One simulated request: when it comes, its adapter, and how long it runs."""
+
     when: float
     ref: AdapterRef
     seconds: float
@@ -56,6 +60,8 @@ class Arrival(NamedTuple):
 
 @dataclass
 class Outcome:
+    """What one simulation has recorded."""
+
     requests: list[tuple[float, float, float]] = field(default_factory=list)
     """Each one's arrival, its wait from then until it runs, and how long it runs."""
     loads: list[float] = field(default_factory=list)
@@ -97,7 +103,7 @@ def traffic(given: Assumptions) -> list[Arrival]:
     for start in range(given.burst_every // 2, given.seconds, given.burst_every):
         ref, burst = rng.choice(ranked), poisson(given.burst_rate, start, given.burst_seconds)
         arrivals += (Arrival(when, ref, seconds) for when, seconds in burst)
-    return sorted(arrivals, key=lambda each: each.when)
+    return sorted(arrivals, key=lambda arrival: arrival.when)
 
 
 def engine_status(
@@ -204,12 +210,12 @@ class Replica:
         self._admit()
 
     def status(self, revision: int) -> ReplicaStatus:
-        for digest in [each for each in self._unwanted if self._is_idle(each)]:
+        for digest in [unwanted for unwanted in self._unwanted if self._is_idle(unwanted)]:
             self._unwanted.remove(digest)
             if digest in self._cache:
                 self._evict(digest)
         changed, self._changed = self._changed, set()
-        held, used = {each for each in changed if each in self._cache}, self._ledger.bytes
+        held, used = {digest for digest in changed if digest in self._cache}, self._ledger.bytes
         engine = engine_status(
             revision, held, changed - held, used, self._given.cache_bytes, complete=not revision
         )
@@ -217,6 +223,8 @@ class Replica:
 
 
 class LeastLoaded:
+    """The policy that sends each request to the replica with the fewest."""
+
     def __init__(self, world: World) -> None:
         self.world, self.replicas = world, list(world.replicas.values())
 
@@ -292,6 +300,8 @@ POLICIES = {
 
 
 class World:
+    """The simulation: its clock, its events, and the replicas under one policy."""
+
     def __init__(self, given: Assumptions, policy: type[LeastLoaded]) -> None:
         self.given, self.now, self.outcome = given, 0.0, Outcome()
         self.replicas = {f"r{n}": Replica(f"r{n}", self) for n in range(given.replicas)}

@@ -40,7 +40,7 @@ Case = tuple[Driver, Sequence[str], GenerationOptions]
 def values(base: BaseCheckpoint, kind: str) -> int:
     """How many the base's modules of one kind hold."""
     return sum(
-        math.prod(each.shape) for each in base.site_map.modules.values() if each.kind == kind
+        math.prod(module.shape) for module in base.site_map.modules.values() if module.kind == kind
     )
 
 
@@ -55,14 +55,14 @@ def step_seconds(*cases: Case) -> list[float]:
             pass
     times: list[list[float]] = [[] for _ in cases]
     for _ in range(STEPS):
-        for own, (driver, models, _) in zip(times, cases, strict=True):
+        for case_times, (driver, models, _) in zip(times, cases, strict=True):
             start = time.perf_counter()
             if len(driver.step()) != len(models):
                 raise load.LoadError("a step left out a stream")
-            own.append(time.perf_counter() - start)
+            case_times.append(time.perf_counter() - start)
     for driver, request_id in requests:
         driver.abort(request_id)
-    return [statistics.median(own) for own in times]
+    return [statistics.median(case_times) for case_times in times]
 
 
 def own_heads(args: argparse.Namespace) -> None:
@@ -87,7 +87,7 @@ def own_heads(args: argparse.Namespace) -> None:
         times = (
             peer.run(batch, work).median_tpot_ms for peer, batch in zip(peers, batches, strict=True)
         )
-        rows.append(["peft", *(f"{each:.1f}" for each in times), ""])
+        rows.append(["peft", *(f"{time_ms:.1f}" for time_ms in times), ""])
     header = ["System", "Without, ms", "With, ms", f"Extra, in reads of {extra / 1e6:.0f} MB"]
     report.table("A step of 16 streams, over 4 adapters with their own heads", header, rows)
 

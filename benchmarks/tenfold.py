@@ -21,6 +21,8 @@ _FOR_A_TOKEN, _FOR_A_PAIR = 106e6, 2 * 576 * 30
 
 
 class Job(NamedTuple):
+    """One kind of work, with its usual size."""
+
     usual: int
     run: Callable[[Watched, int], object]
     work: Callable[[int, float], float] = lambda size, float_cost: size

@@ -13,6 +13,8 @@ from . import prepare, servers, zipf
 
 
 class Watched:
+    """A running server of one replica, whose processes are measured."""
+
     def __init__(self, url: str, http: httpx.Client, model: Path, root: Path) -> None:
         self.url, self.http, self._model, self._root = url, http, model, root
         self._replica = psutil.Process(self.status()["pids"][0])
@@ -24,7 +26,7 @@ class Watched:
     def megabytes(self) -> float:
         """Resident in the replica, with its child processes."""
         family = self._replica, *self._replica.children(recursive=True)
-        return sum(each.memory_info().rss for each in family) / 1e6
+        return sum(process.memory_info().rss for process in family) / 1e6
 
     def register(self, name: str, seed: int, **options: int) -> None:
         """`options` are those of `zipf.write_adapter`."""

@@ -41,11 +41,11 @@ def write_adapter(
             for half, shape in (("A", (lora_rank, hidden)), ("B", (size, lora_rank))):
                 key = f"base_model.model.model.layers.{layer}.self_attn.{module}.lora_{half}.weight"
                 tensors[key] = torch.normal(0, 0.06, shape, generator=generator).bfloat16()
-    for module in ("model.embed_tokens", "lm_head") if tables else ():
-        table = torch.empty(config["vocab_size"], hidden, dtype=torch.bfloat16)
-        tensors[f"base_model.model.{module}.weight"] = table.uniform_(
-            -0.1, 0.1, generator=generator
-        )
+    if tables:
+        for module in ("model.embed_tokens", "lm_head"):
+            table = torch.empty(config["vocab_size"], hidden, dtype=torch.bfloat16)
+            table.uniform_(-0.1, 0.1, generator=generator)
+            tensors[f"base_model.model.{module}.weight"] = table
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     fields = {"r": lora_rank, "lora_alpha": LORA_RANK, "target_modules": list(outputs)}
@@ -99,9 +99,9 @@ def compare(few: str, many: str) -> bool:
             result = load.run(url, [{}] * CLIENTS, work, zipf(adapters, turn + 1))
             speeds[adapters] += [result.tokens_per_second] if turn >= 0 else []
     print("| Adapters | Output tokens a second | Each turn |\n|---|---|---|")
-    for adapters, own in speeds.items():
-        turns = ", ".join(f"{each:.0f}" for each in own)
-        print(f"| {adapters:,} | {statistics.harmonic_mean(own):.1f} | {turns} |")
+    for adapters, measured in speeds.items():
+        turns = ", ".join(f"{speed:.0f}" for speed in measured)
+        print(f"| {adapters:,} | {statistics.harmonic_mean(measured):.1f} | {turns} |")
     ratio = statistics.harmonic_mean(speeds[MANY]) / statistics.harmonic_mean(speeds[FEW])
     print(f"{MANY:,} adapters keep {ratio:.1%} of the throughput; the target is {TARGET:.0%}.")
     return ratio >= TARGET

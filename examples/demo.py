@@ -34,6 +34,8 @@ PROGRAM = Path(sys.executable).with_name("lorafleet")
 
 @dataclass(frozen=True)
 class Server:
+    """The `lorafleet serve` process that the demo has started."""
+
     process: subprocess.Popen[bytes]
     url: str
     log: Path

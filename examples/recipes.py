@@ -39,6 +39,8 @@ FACTS = (  # Topic, question, answer.
 
 @dataclass(frozen=True)
 class Example:
+    """One question, with the answer that an adapter is trained to give."""
+
     question: str
     answer: str
 

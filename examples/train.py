@@ -24,6 +24,8 @@ FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 @dataclass(frozen=True)
 class Tokens:
+    """One training example as token ids."""
+
     prompt: list[int]
     answer: list[int]  # With the end token.
 
@@ -51,10 +53,10 @@ def answer_loss(model: PeftModel, batch: Sequence[Tokens]) -> Tensor:
     ids, positions, owners = batch[0].prompt[:shared], list(range(shared)), [0] * shared
     scored: list[int] = []
     for number, example in enumerate(batch, 1):
-        own = (example.prompt + example.answer)[shared:-1]
-        ids += own
-        positions += range(shared, shared + len(own))
-        owners += [number] * len(own)
+        tail = (example.prompt + example.answer)[shared:-1]
+        ids += tail
+        positions += range(shared, shared + len(tail))
+        owners += [number] * len(tail)
         scored += range(len(ids) - len(example.answer), len(ids))
     owner = torch.tensor(owners)
     visible = ((owner == owner[:, None]) | (owner == 0)).tril()

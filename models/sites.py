@@ -39,7 +39,7 @@ class Site:
     layer: int | None
     spec: SiteSpec
     modules: tuple[str, ...]
-    """The name of the module that holds it, or of each expert's."""
+    """The name of the module that holds the site, or of each expert's module."""
     rows: Index
     """The module's outputs that belong to this site."""
 

@@ -39,7 +39,7 @@ class RotaryAngles:
         self._gain = rope.gain
         self._frequencies = torch.tensor(rope.frequencies).to(ops.device)
         self.values = ops.buffer(max_tokens, 2 * len(rope.frequencies[0]), exact=True)
-        """[tokens, 2 * frequencies], as `ops.rotate` reads them."""
+        """The cosines and sines, [tokens, 2 * frequencies], as `ops.rotate` reads them."""
 
     def compute(self, ops: AnyBackend, batch: Batch) -> None:
         """Fill `values` from the tokens' positions."""
