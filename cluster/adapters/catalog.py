@@ -12,6 +12,7 @@ from redis import RedisError
 from ...models.adapter.folder import PROCESSOR_FILES
 from ...models.errors import AdapterAbsent, AdapterError, refusing
 from ...worker.engine.request import AdapterRef, LoadError
+from ...worker.scheduler.slots import Capacity
 from ..errors import NotFound, Unavailable
 from ..names import parse_model, shorten, unknown
 from ..registry.records import Change, Content, Flag, Record, Version, storable
@@ -74,6 +75,8 @@ class Catalog:
         self.collector = GarbageCollector(registry, self._names, store, holder, replicas.forget)
         self._automatic = Sources([settings.auto_register]) if settings.auto_register else None
         self._first_uses: dict[str, asyncio.Task[None]] = {}
+        self._unconfirmed: list[Registration] = []
+        """The versions that this start's `--adapter` flags have added, until `confirm_start`."""
 
     async def register(
         self, name: str, fetch: CopyFrom, mode: Mode, note: str | None = None, tenant: str = ""
@@ -150,8 +153,29 @@ class Catalog:
             return digest
         serving = record.active is not None and record.active.content.digest == old_digest
         if not known or (serving and "processor" in content.features):
-            await self._publish(record.name, copy, content, "once")
+            added = await self._publish(record.name, copy, content, "once")
+            if added:
+                self._unconfirmed.append(added)
         return content.digest
+
+    async def confirm_start(self, room: Capacity) -> None:
+        """Check the versions that `--adapter` has just added against a replica's real room.
+
+        Any that does not fit is withdrawn, and AdapterError is raised for the first of those.
+        """
+        refusals = []
+        added, self._unconfirmed = self._unconfirmed, []
+        for version, change in added:
+            try:
+                with refusing(shorten(version.name)):
+                    room.require_room(version.content.footprint(self.registry.float32))
+            except AdapterError as refusal:
+                refusals.append(refusal)
+                with suppress(RedisError):
+                    flag = change.before.flag
+                    self._apply(await self.registry.withdraw(version.name, version.number, flag))
+        if refusals:
+            raise refusals[0]
 
     async def learn_names_forever(self) -> None:
         """Keep reading names, so that they go on serving while Redis is away."""

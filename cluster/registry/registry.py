@@ -84,6 +84,14 @@ class Registry:
         """Delete one version, or the whole name."""
         return await self._change(name, lambda record: rules.delete(record, number))
 
+    async def withdraw(self, name: str, number: int, flag: Flag | None) -> Change:
+        """Take back a version that `--adapter` has added, and restore the earlier `flag`."""
+
+        async def edit(record: Record, _: Mapping[str, Record]) -> Record:
+            return rules.withdraw(record, number, flag)
+
+        return await self._writer.change(name, edit)
+
     async def note_flag(self, name: str, flag: Flag) -> None:
         """Remember what `--adapter` gave for a name, if that name exists."""
         await self._change(

@@ -9,7 +9,7 @@ from ...worker.scheduler.slots import Capacity
 from ...worker.sizes import size
 from ..errors import Conflict, NoRoomToPin
 from ..names import unknown
-from .records import Content, Record, Version
+from .records import Content, Flag, Record, Version
 
 Mode = Literal["activate", "stage", "create", "once"]
 """What publishing content does to a name that exists.
@@ -101,6 +101,19 @@ def delete(record: Record, number: int | None) -> Record:
             f'"{record.name}" with all its versions.'
         )
     return _without(record, [number])
+
+
+def withdraw(record: Record, number: int, flag: Flag | None) -> Record:
+    """Take back a version that `--adapter` has added, and restore the `flag` from before it.
+
+    Unlike a deleted version it is not remembered, so a later start registers it again.
+    """
+    if number not in record.versions:
+        return record
+    rest = _without(record, [number])
+    if not rest.activations:
+        return delete(record, None)
+    return rest.updated(dropped=record.dropped, flag=flag)
 
 
 def _require(record: Record, number: int | None) -> None:

@@ -20,7 +20,6 @@ from typing import Any
 from redis import RedisError
 
 from ...models.checkpoint.base import BaseCheckpoint
-from ...models.errors import refusing
 from ...worker.engine.memory_plan import MemoryPlan, describe_context
 from ...worker.scheduler.slots import Capacity
 from ...worker.scratch import make_private_folder
@@ -64,11 +63,10 @@ class RunningGateway:
     async def connect(self, transport: Transport) -> ReplicaProfile:
         """Wait for a replica, and begin to route to all. Returns that replica's profile.
 
-        Raises AdapterError if an `--adapter` does not fit the replicas' memory plan.
+        Raises AdapterError if what an `--adapter` has just added does not fit the replicas' plan.
         """
         profile = await first_profile(transport, self.gateway.settings)
-        with suppress(RedisError):
-            await self._confirm_startup_adapters(profile.memory.capacity)
+        await self.gateway.catalog.confirm_start(profile.memory.capacity)
         self._replicas.memory = profile.memory
         self._replicas.attach(transport)
         await self._replicas.statuses()
@@ -97,13 +95,6 @@ class RunningGateway:
     def cancel_tasks(self) -> None:
         for task in self._tasks:
             task.cancel()
-
-    async def _confirm_startup_adapters(self, room: Capacity) -> None:
-        registry = self.gateway.catalog.registry
-        for name, _ in self.gateway.settings.startup_adapters:
-            if version := await registry.resolve(name):
-                with refusing(name):
-                    room.require_room(version.content.footprint(registry.float32))
 
 
 @asynccontextmanager

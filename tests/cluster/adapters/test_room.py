@@ -1,7 +1,7 @@
 """A gateway judges room by its replicas' plan. Redis is real, and the replicas are stand-ins."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 
 import httpx
@@ -102,5 +102,41 @@ def test_a_startup_adapter_that_fits_only_the_estimate_is_refused(opened, new_ad
             assert (await http.get("/ready")).status_code == 503
             await running.connect(Replicas(running, LARGE))
             assert (await http.get("/ready")).status_code == 200
+
+    asyncio.run(run())
+
+
+def test_a_refused_startup_adapter_is_withdrawn_and_registers_once_there_is_room(
+    opened, new_adapter
+):
+    first, second = (f"early={new_adapter()}" for _ in range(2))
+
+    async def versions_after_start(flag, plan):
+        async with opened(adapter=[flag]) as (running, http):
+            with pytest.raises(AdapterError) if plan is SMALL else nullcontext():
+                await running.connect(Replicas(running, plan))
+            shown = (await http.get("/v1/adapters/early")).json()
+            return shown.get("version"), [kept["version"] for kept in shown.get("versions", ())]
+
+    async def run():
+        assert await versions_after_start(first, SMALL) == (None, [])
+        assert await versions_after_start(first, LARGE) == (2, [2])
+        assert await versions_after_start(second, SMALL) == (2, [2])
+        assert await versions_after_start(second, LARGE) == (4, [2, 4])
+
+    asyncio.run(run())
+
+
+def test_a_restart_with_less_room_is_not_ended_by_an_adapter_of_an_earlier_start(
+    opened, new_adapter
+):
+    flag = f"early={new_adapter()}"
+
+    async def run():
+        for plan in (LARGE, SMALL):
+            async with opened(adapter=[flag]) as (running, http):
+                await running.connect(Replicas(running, plan))
+                assert (await http.get("/ready")).status_code == 200
+                assert (await http.get("/v1/adapters/early")).json()["version"] == 1
 
     asyncio.run(run())
