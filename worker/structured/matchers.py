@@ -8,6 +8,8 @@
 - When a process dies, any grammar that it owed an answer may be the cause. Each of those is
   replayed alone, in a trial process, and fails only if it fails there. The others lose nothing:
   their next query starts a new process, and replays their tokens in it.
+- A tenant whose grammar has proved too costly is quarantined for a while: its matchers get
+  processes of their own, so that it cannot end the shared ones again and again.
 - One lock guards all of this state, and is never held while a process is called.
 """
 
@@ -36,7 +38,20 @@ KEPT_PROCESSES = 8
 IDLE_SECONDS = 600.0
 """How long a matcher process outlives its last sequence."""
 
+QUARANTINE_SECONDS = 600.0
+"""How long a tenant's matchers stay out of the shared processes, after one was too costly."""
+
 _Command = tuple[Any, ...]
+
+
+class _Lane(NamedTuple):
+    """Which matchers share a process."""
+
+    vocabulary: str
+    """The digest of their vocabulary."""
+    slow: bool
+    quarantined: str | None
+    """The one tenant that they belong to, or None if they may be any tenant's."""
 
 
 class Allowed(NamedTuple):
@@ -72,8 +87,7 @@ class _Process:
     """One matcher process, and what it holds."""
 
     vocabulary: GrammarVocabulary
-    slow: bool
-    """Whether it is the vocabulary's process for slow matchers."""
+    lane: _Lane
     outbox: SimpleQueue[list[_Command] | None] = field(default_factory=SimpleQueue)
     """The frames to write. None ends the process."""
     matchers: dict[int, Matcher] = field(default_factory=dict)
@@ -91,8 +105,9 @@ class Matchers:
         self._wake = wake
         self._ids = count()
         self._lock = threading.Condition()
-        self._processes: dict[tuple[str, bool], _Process] = {}
-        """By their vocabulary's digest, and by `slow`."""
+        self._processes: dict[_Lane, _Process] = {}
+        self._quarantined_until: dict[str, float] = {}
+        """By tenant, on the monotonic clock."""
         self._awaited: set[Matcher] = set()
         self._readers: list[threading.Thread] = []
         self._trials = SandboxPool(trial_process.__name__, "grammar")
@@ -105,7 +120,7 @@ class Matchers:
         with self._lock:
             frames: dict[_Process, list[_Command]] = {}
             for matcher in matchers:
-                if matcher.slow and matcher.process and not matcher.process.slow:
+                if self._must_move(matcher):
                     self._remove(matcher)
                 process = matcher.process or self._process_for(matcher)
                 frames.setdefault(process, []).extend(self._query(matcher, process))
@@ -130,6 +145,29 @@ class Matchers:
         for reader in self._readers:
             reader.join()
         self._trials.close()
+
+    def _lane_for(self, matcher: Matcher) -> _Lane:
+        grammar = matcher.grammar
+        quarantined = self._quarantined_until.get(grammar.tenant, 0.0) > time.monotonic()
+        tenant = grammar.tenant if quarantined else None
+        return _Lane(grammar.vocabulary.digest, matcher.slow, tenant)
+
+    def _must_move(self, matcher: Matcher) -> bool:
+        """Whether a matcher has turned slow, or its tenant is quarantined, since it was placed."""
+        if matcher.process is None:
+            return False
+        lane = matcher.process.lane
+        if matcher.slow and not lane.slow:
+            return True
+        if lane.quarantined is None and matcher.grammar.tenant in self._quarantined_until:
+            return self._lane_for(matcher).quarantined is not None
+        return False
+
+    def _settle(self, matcher: Matcher, reply: Allowed | str) -> None:
+        """Close a matcher's query, and quarantine its tenant if the grammar was too costly."""
+        if reply == TOO_COSTLY:
+            self._quarantined_until[matcher.grammar.tenant] = time.monotonic() + QUARANTINE_SECONDS
+        matcher.reply = reply
 
     def _query(self, matcher: Matcher, process: _Process) -> list[_Command]:
         """The commands that bring a matcher up to date in a process, which may not hold it yet."""
@@ -162,24 +200,22 @@ class Matchers:
 
     def _process_for(self, matcher: Matcher) -> _Process:
         """The process for a matcher. A new one takes the place of those that have idled longest."""
-        vocabulary = matcher.grammar.vocabulary
-        key = vocabulary.digest, matcher.slow
-        if key not in self._processes:
+        lane = self._lane_for(matcher)
+        if lane not in self._processes:
             idle = [process for process in self._processes.values() if not process.matchers]
             idle.sort(key=lambda process: process.last_use, reverse=True)
             while idle and len(self._processes) >= KEPT_PROCESSES:
                 self._retire(idle.pop())
-            process = self._processes[key] = _Process(vocabulary, matcher.slow)
+            process = self._processes[lane] = _Process(matcher.grammar.vocabulary, lane)
             reader = threading.Thread(None, self._run, "grammar-reader", [process], daemon=True)
             self._readers = [*filter(threading.Thread.is_alive, self._readers), reader]
             reader.start()
-        return self._processes[key]
+        return self._processes[lane]
 
     def _retire(self, process: _Process) -> list[Matcher]:
         """End a process and give it no more work. Returns the matchers that it owed a reply."""
-        key = process.vocabulary.digest, process.slow
-        if self._processes.get(key) is process:
-            del self._processes[key]
+        if self._processes.get(process.lane) is process:
+            del self._processes[process.lane]
         process.outbox.put(None)
         matchers, process.matchers = process.matchers.values(), {}
         for matcher in matchers:
@@ -221,7 +257,7 @@ class Matchers:
                 matcher = process.matchers.get(answer.sequence)
                 if matcher:  # Or else it has been released meanwhile.
                     matcher.slow = answer.slow
-                    matcher.reply = answer.error or Allowed(bits, answer.accepting)
+                    self._settle(matcher, answer.error or Allowed(bits, answer.accepting))
                     late = late or matcher not in self._awaited
                     self._awaited.discard(matcher)
             if not self._awaited:
@@ -240,7 +276,8 @@ class Matchers:
     def _end_trial(self, matcher: Matcher, trial: Future[Allowed | str]) -> None:
         if not trial.cancelled():
             error = trial.exception()
-            matcher.reply = f"its process failed: {error}" if error else trial.result()
+            with self._lock:
+                self._settle(matcher, f"its process failed: {error}" if error else trial.result())
             self._wake()
 
 

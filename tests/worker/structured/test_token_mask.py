@@ -175,6 +175,20 @@ def test_a_grammar_that_ends_the_process_fails_alone(engine, bind, unchecked, ho
     assert engine.wait_for(engine.query(0, bind(ABC), "abc")) == [{"</s>"}]
 
 
+@pytest.mark.slow
+def test_a_tenant_that_has_ended_the_shared_process_does_not_end_it_again(engine, bind, unchecked):
+    crashing = unchecked(OVERFLOWING)
+    crashing = replace(crashing, grammar=replace(crashing.grammar, tenant="careless"))
+    [error] = engine.wait_for(engine.query(1, crashing))
+    assert isinstance(error, RequestError)
+    engine.wait_for(engine.query(0, bind(ABC), "a"))
+    [shared] = engine.processes()
+    [error] = engine.wait_for(engine.query(2, crashing))
+    assert isinstance(error, RequestError)
+    assert engine.wait_for(engine.query(0, bind(ABC), "ab")) == [{"c"}]
+    assert engine.processes() == {shared}
+
+
 def test_a_heavy_compilation_delays_no_others_masks(engine, bind, unchecked):
     letters, heavy = bind(Grammar.regex("a{99}")), engine.query(1, unchecked(ENDLESS_COMPILE))
     engine.wait_for(engine.query(0, letters))
