@@ -173,6 +173,11 @@ class QueueLimits:
         "A request fails with a 500 when more of its tokens and log-probabilities wait on its "
         "replica for a stalled gateway.",
     )
+    total_unread_tokens: int = _limit(
+        2**23,
+        "When more wait on one replica for all requests together, a request that has over 32,768 "
+        "waiting fails with a 500.",
+    )
 
 
 @dataclass(slots=True)

@@ -47,7 +47,7 @@ from .choice import Choice
 from .delta import Delta
 from .job import Job, TokenIds
 from .preprocess import Preprocessor
-from .stream import OutputStream
+from .stream import Backlog, OutputStream
 
 T = TypeVar("T")
 
@@ -79,6 +79,7 @@ class AsyncEngine:
         self._thread = EngineThread(base, settings, start_rank, source, tokenizers)
         self._engine = self._thread.engine
         self._admission = Admission()
+        self._backlog = Backlog()
         self._preprocessor = Preprocessor(self._engine, base.modality, settings.max_image_tokens)
         self._detokenizing = Turns(_DETOKENIZING_THREADS)
         self._open: dict[int, _OpenChoice] = {}
@@ -198,7 +199,7 @@ class AsyncEngine:
         requests = tuple(choice.request for choice in choices)
         ticket.add_prompts(requests)
         abort = partial(self._abort, [request.id for request in requests])
-        stream = OutputStream(job, len(choices), abort)
+        stream = OutputStream(job, len(choices), abort, self._backlog)
         for choice in choices:
             self._open[choice.request.id] = _OpenChoice(choice, stream, ticket, timing)
         self._thread.send(AddRequests(requests))

@@ -3,11 +3,13 @@
 Sending a message costs more than making a token does, so deltas are gathered and handed over at
 intervals. The engine never waits for a reader. The gateway reads as fast as it can, and buffers for
 slow callers within its own budget, so deltas pile up here only if the gateway has stalled. Past
-`LIMITS.queue.unread_tokens` the job fails.
+`LIMITS.queue.unread_tokens` the job fails. So does one that is behind while all jobs together are
+past `LIMITS.queue.total_unread_tokens`.
 """
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from ...models.limits import LIMITS
 from ..engine.request import GenerationError
@@ -16,19 +18,29 @@ from .job import Job
 
 _FULL_MESSAGE = 2**14
 """So many tokens and log-probabilities are handed over at once, without waiting for the timer."""
+_BEHIND = 2 * _FULL_MESSAGE
+"""With more than this unread, a job's reader has not kept up."""
 _UNSTREAMED_SECONDS = 1.0
 """The interval for a job that is not streamed. If it is aborted or moved, it loses no more."""
+
+
+@dataclass
+class Backlog:
+    """The count of unread tokens and log-probabilities that all of an engine's streams share."""
+
+    unread: int = 0
 
 
 class OutputStream:
     """Gathers one job's deltas into messages, for one reader."""
 
-    def __init__(self, job: Job, choices: int, abort: Callable[[], None]) -> None:
+    def __init__(self, job: Job, choices: int, abort: Callable[[], None], backlog: Backlog) -> None:
         """`abort` ends all of the job's requests, and may be called more than once."""
         self._deltas: list[Delta] = []
         self._open_choices = choices
         self._streamed = job.stream
         self._abort = abort
+        self._backlog = backlog
         self._entries_per_delta = 1 if job.options.logprobs is None else 2 + job.options.logprobs
         self._error: Exception | None = None
         self._ready = asyncio.Event()
@@ -44,17 +56,18 @@ class OutputStream:
     def put(self, deltas: list[Delta], interval: float) -> None:
         """Add one choice's new deltas. A stream's messages are `interval` seconds apart."""
         self._deltas += deltas
+        self._backlog.unread += len(deltas) * self._entries_per_delta
         if deltas[-1].finish:
             self._open_choices -= 1
         unread = len(self._deltas) * self._entries_per_delta
         if not self._open_choices:
-            self.close()  # Now, since the reader may be slow.
+            self._abort()  # Now, since the reader may be slow.
             self._ready.set()
-        elif unread > LIMITS.queue.unread_tokens:
+        elif self._is_too_far_behind(unread):
             self.fail(
                 GenerationError(
-                    f"The answer was not read: over {LIMITS.queue.unread_tokens} of its tokens and "
-                    "log-probabilities were waiting."
+                    f"The answer was not read: {unread} of its tokens and log-probabilities were "
+                    "waiting."
                 )
             )
         elif unread > _FULL_MESSAGE:
@@ -70,17 +83,27 @@ class OutputStream:
         self._ready.clear()
         if self._error:
             raise self._error
-        deltas, self._deltas = self._deltas, []
         self._timer = None
-        return deltas
+        return self._empty()
 
     def fail(self, error: Exception) -> None:
         """End the job now, since its reader may never come, and have `take` raise the error."""
         self._error = error
-        self._deltas = []
         self._ready.set()
         self.close()
 
     def close(self) -> None:
         """Abort whatever still runs, and free what the job holds."""
+        self._empty()
         self._abort()
+
+    def _is_too_far_behind(self, unread: int) -> bool:
+        if unread > LIMITS.queue.unread_tokens:
+            return True
+        return unread > _BEHIND and self._backlog.unread > LIMITS.queue.total_unread_tokens
+
+    def _empty(self) -> list[Delta]:
+        """Remove the unread deltas, and return them."""
+        deltas, self._deltas = self._deltas, []
+        self._backlog.unread -= len(deltas) * self._entries_per_delta
+        return deltas

@@ -1,12 +1,15 @@
 """What happens to a job whose reader falls behind."""
 
 import asyncio
+from functools import partial
 
 import pytest
 from jobs import by_choice, job_of, serving, vary
 
 from lorafleet.models.limits import LIMITS
 from lorafleet.worker.engine.request import GenerationError
+from lorafleet.worker.frontend.delta import Delta
+from lorafleet.worker.frontend.stream import Backlog, OutputStream
 
 JOB = job_of(tuple(range(5, 45)), n=4, max_tokens=400, ignore_eos=True, stream=True)
 
@@ -38,3 +41,23 @@ def test_a_job_that_is_unread_beyond_the_bound_fails_and_gives_up_its_places(job
     monkeypatch.setattr(LIMITS.queue, "unread_tokens", 400)
     with pytest.raises(GenerationError, match="not read"):
         jobs.wait(read_late(jobs, JOB))
+
+
+def test_unread_jobs_are_bounded_together_and_one_that_is_read_goes_on(monkeypatch):
+    monkeypatch.setattr(LIMITS.queue, "total_unread_tokens", 100_000)
+    token, backlog, aborted = Delta(0, "a", 5), Backlog(), set()
+
+    async def run():
+        streams = [OutputStream(JOB, 1, partial(aborted.add, n), backlog) for n in range(4)]
+        for stream in streams[:3]:
+            stream.put([token] * 45_000, 0)
+        streams[3].put([token] * 20_000, 0)
+        assert aborted == {2}
+        with pytest.raises(GenerationError, match="not read"):
+            await streams[2].take()
+        assert len(await streams[3].take()) == 20_000
+        for stream in streams:
+            stream.close()
+        assert backlog.unread == 0
+
+    asyncio.run(run())
