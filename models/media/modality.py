@@ -43,7 +43,7 @@ class Modality(ABC):
 
     def __init__(self, spec: TowerSpec, saved: SavedProcessor, base: Self | None = None) -> None:
         """Open the saved processor. For an adapter's processor, `base` is the base's Modality."""
-        self.spec, self._base = spec, base
+        self.spec, self._saved, self._base = spec, saved, base
         error = AdapterError if base else ModelError
         fields = validate(self.processor_fields, saved.fields, saved.file, error)
         try:
@@ -54,6 +54,10 @@ class Modality(ABC):
             ) from cause
         self._settings = json.dumps(self._effective_settings(), sort_keys=True)
         self._shared = WeakValueDictionary[str, Self]({self._settings: self})
+
+    def __reduce__(self) -> tuple[type[Self], tuple[TowerSpec, SavedProcessor, Self | None]]:
+        """Pickle only the saved settings, so that a request with media is plain data."""
+        return type(self), (self.spec, self._saved, self._base)
 
     @classmethod
     def for_base(cls, spec: TowerSpec, folder: Path) -> Self:

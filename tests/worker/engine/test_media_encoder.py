@@ -1,6 +1,7 @@
 """What is reused between requests with media, and what the tower never holds up."""
 
 import asyncio
+import pickle
 import shutil
 import threading
 from contextlib import closing
@@ -76,6 +77,12 @@ def test_the_prefix_cache_shares_only_the_text_before_another_image(driver):
     assert second.logprobs != pytest.approx(first.logprobs, abs=1e-3)
     assert again.logprobs == pytest.approx(first.logprobs, abs=1e-5)
     assert ask(driver, SECOND, cache_salt="apart").logprobs == pytest.approx(second.logprobs, 1e-4)
+
+
+def test_a_request_with_media_can_cross_to_another_process(driver):
+    sent = towers.request(driver, IDS, [FIRST], 3, cache_salt="sent")
+    (answer,) = driver.run([pickle.loads(pickle.dumps(sent))])
+    assert answer.logprobs == pytest.approx(ask(driver, FIRST).logprobs, abs=1e-5)
 
 
 def test_the_tower_runs_again_only_for_another_file_tower_or_salt(driver, root, tower):
