@@ -23,7 +23,7 @@ class SelfAttention(Block):
     scale: float
     rope: Rope
     window: int | None = None
-    """The sliding window in tokens, or None for full attention."""
+    """The sliding window in tokens. None, or a size below 1, means full attention."""
     soft_cap: float | None = None
     qk_norm: bool = False
     """Whether each head's query and key are normalized before they are rotated."""
@@ -58,7 +58,8 @@ class SelfAttention(Block):
     def state(self, rank: TensorRank) -> PagedKv:
         heads, kv_heads = QueryHeads(self.heads, self.kv_heads, self.head_size).heads(rank)
         shape = len(heads), len(kv_heads), self.head_size
-        return PagedKv(Attention(*shape, self.scale, self.window, self.soft_cap))
+        window = self.window if self.window and self.window > 0 else None
+        return PagedKv(Attention(*shape, self.scale, window, self.soft_cap))
 
     def workspace_width(self) -> int:
         return 4 * self.heads * self.head_size

@@ -243,6 +243,14 @@ def test_sliding_layers_serve_transformers_answer_from_less_than_its_length(
         assert answer.tokens == logits.argmax(-1).tolist()
 
 
+def test_a_sliding_window_of_zero_is_full_attention(tmp_path):
+    base = tiny.make_base(tmp_path, "mistral", head_dim=16, sliding_window=None)
+    expected = tiny.greedy(tiny.oracle(base), PROMPT[:40], 4)
+    tiny.edit_json(base / "config.json", sliding_window=0)
+    with driving(base, threads=1, step=StepLimits(tokens=16)) as driver:
+        assert driver.run([driver.request(PROMPT[:40], 4)])[0].tokens == expected
+
+
 def test_commands_and_outputs_can_cross_to_another_process(driver, adapters):
     ref = driver.ref(adapters["plain"])
     request = driver.request(PROMPT, 1, ref, temperature=1, logit_bias={3: 1.0})
