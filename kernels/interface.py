@@ -109,7 +109,7 @@ class PagedCache:
     pages: Tensor
     """The keys and values, as `Backend.new_cache` lays them out."""
     block_table: Tensor
-    """int32 [entries]: every sequence's page numbers, from the entry that `Batch.chunks` gives.
+    """The page numbers of all sequences, int32 [entries]. `Batch.chunks` has each one's offset.
 
     An entry that is behind the layer's window may name any page, and has no effect.
     """

@@ -35,7 +35,7 @@ class Registry:
         app: str,
         float32: bool = False,
     ) -> None:
-        """`room()` is what a replica has for pins, and `float32` is whether it holds them so.
+        """`room()` is a replica's room for pins. `float32` is whether its adapters are float32.
 
         A name keeps `keep` versions. `app` is the Serve application that this gateway belongs to.
         """
@@ -106,7 +106,10 @@ class Registry:
     async def _with_room_for_pin(
         self, before: Record, after: Record, changed: Mapping[str, Record]
     ) -> Record:
-        """Returns `after`, or raises NoRoomToPin. `changed` has records that Redis lacks yet."""
+        """Check that a pinned record fits beside the other pins, and return it.
+
+        Raises NoRoomToPin if not. `changed` has records that Redis lacks yet.
+        """
         if after.pinned and after.active:
             placed = await self.with_placement_settings()
             active: dict[str, Version | None] = {version.name: version for version in placed}

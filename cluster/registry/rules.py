@@ -23,7 +23,7 @@ Mode = Literal["activate", "stage", "create", "once"]
 _DIGEST_START = 16
 """Characters of a dropped version's digest that its name remembers."""
 _MOST_DROPPED = 1000
-"""Most dropped versions that a name remembers."""
+"""The most dropped versions that a name remembers."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def sized_engine(settings: Settings, threads: int, agreement: Agreement) -> Engi
 
 
 def cores_per_rank(settings: Settings) -> float:
-    """The cores that the calling replica has reserved, or else an even share of its node's."""
+    """The cores that the calling replica has reserved, or else its share of its node's cores."""
     context = ray.get_runtime_context()
     reserved = float(context.get_assigned_resources().get("CPU", 0))
     if reserved >= 1 or settings.cores:

@@ -200,7 +200,7 @@ class AdapterCache:
     # For the engine's thread.
 
     def update(self) -> list[Output]:
-        """Before each step: take in the loads that have ended, start the next ones, and evict.
+        """Take in the loads that have ended, start the next ones, and evict, before each step.
 
         Returns the last outputs of the requests whose adapters could not be loaded.
         """

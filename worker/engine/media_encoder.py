@@ -158,7 +158,7 @@ class MediaQueue:
     def update(
         self, loaded: Mapping[str, LoadedAdapter], release: Callable[[Request], None]
     ) -> list[Output]:
-        """Before each step: release the requests that have their embeddings, and feed the tower.
+        """Release the requests that have their embeddings, and feed the tower, before each step.
 
         `loaded` has the adapters in the host cache. Returns the outputs of requests that failed.
         """

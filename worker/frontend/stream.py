@@ -17,7 +17,7 @@ from .delta import Delta
 from .job import Job
 
 _FULL_MESSAGE = 2**14
-"""So many tokens and log-probabilities are handed over at once, without waiting for the timer."""
+"""The number of tokens and log-probabilities past which a message does not wait for the timer."""
 _BEHIND = 2 * _FULL_MESSAGE
 """With more than this unread, a job's reader has not kept up."""
 _UNSTREAMED_SECONDS = 1.0

@@ -34,7 +34,7 @@ from .vocabulary import CheckedGrammar, GrammarVocabulary
 WAIT_SECONDS = 0.005
 """How long a step waits for its masks."""
 KEPT_PROCESSES = 8
-"""Most matcher processes, unless more than this hold running sequences."""
+"""The most matcher processes, unless more than this hold running sequences."""
 IDLE_SECONDS = 600.0
 """How long a matcher process outlives its last sequence."""
 
@@ -76,10 +76,10 @@ class Matcher:
     slow: bool = False
     """Whether its masks have been too slow to wait for."""
     process: "_Process | None" = None
-    """The process that holds it, which has been sent the first `sent` tokens."""
+    """The process that holds the matcher, which has been sent the first `sent` tokens."""
     sent: int = 0
     trial: Future[Allowed | str] | None = None
-    """Its replay in a trial process, after a crash."""
+    """The matcher's replay in a trial process, after its own process has crashed."""
 
 
 @dataclass(eq=False)
@@ -88,7 +88,7 @@ class _Process:
 
     vocabulary: GrammarVocabulary
     lane: _Lane
-    outbox: SimpleQueue[list[_Command] | None] = field(default_factory=SimpleQueue)
+    send_queue: SimpleQueue[list[_Command] | None] = field(default_factory=SimpleQueue)
     """The frames to write. None ends the process."""
     matchers: dict[int, Matcher] = field(default_factory=dict)
     grammars: Counter[str] = field(default_factory=Counter)
@@ -125,7 +125,7 @@ class Matchers:
                 process = matcher.process or self._process_for(matcher)
                 frames.setdefault(process, []).extend(self._query(matcher, process))
             for process, commands in frames.items():
-                process.outbox.put(commands)
+                process.send_queue.put(commands)
             self._awaited = {matcher for matcher in matchers if not matcher.slow}
             self._lock.wait_for(lambda: not self._awaited, WAIT_SECONDS)
             self._awaited = set()
@@ -194,7 +194,7 @@ class Matchers:
         if not process.grammars[key]:
             del process.grammars[key]
             commands.append(("drop", key))
-        process.outbox.put(commands)
+        process.send_queue.put(commands)
         process.last_use = time.monotonic()
         matcher.process = None
 
@@ -216,7 +216,7 @@ class Matchers:
         """End a process and give it no more work. Returns the matchers that it owed a reply."""
         if self._processes.get(process.lane) is process:
             del self._processes[process.lane]
-        process.outbox.put(None)
+        process.send_queue.put(None)
         matchers, process.matchers = process.matchers.values(), {}
         for matcher in matchers:
             matcher.process = None
@@ -244,7 +244,7 @@ class Matchers:
                 self._take_answers(process, sandbox.receive())
         finally:
             sandbox.kill()
-            process.outbox.put(None)
+            process.send_queue.put(None)
             writer.join()
             sandbox.close()
 
@@ -284,7 +284,7 @@ class Matchers:
 def _write(process: _Process, sandbox: Sandbox) -> None:
     with suppress(SandboxEnded):
         sandbox.send(Frame(None, process.vocabulary.data))
-        for commands in iter(process.outbox.get, None):
+        for commands in iter(process.send_queue.get, None):
             sandbox.send(Frame(commands))
     sandbox.kill()
 

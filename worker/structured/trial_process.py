@@ -17,7 +17,7 @@ _KEPT_VOCABULARIES = 2
 
 
 def select_vocabulary(sandbox: Sandbox, digest: str, data: bytes) -> None:
-    """In the parent: choose the vocabulary of the next call, and send it if the child lacks it."""
+    """Choose the vocabulary of a child's next call, and send it if the child lacks it."""
     if not sandbox.call(Frame(["select", digest])).fields.get("selected"):
         sandbox.call(Frame(["select", digest], data))
 
