@@ -1,4 +1,4 @@
-"""The life of a rank other than 0: it does what rank 0 says, until their socket closes."""
+"""The main loop of a follower rank, which obeys rank 0's orders until their socket closes."""
 
 import os
 import socket
@@ -30,7 +30,7 @@ _HEARTBEAT_SECONDS = 1.0
 
 
 def follow(config: RankConfig) -> None:
-    """Be one follower, in its own process, until rank 0 hangs up. Then free everything."""
+    """Run one follower rank in this process until rank 0 disconnects, and then free everything."""
     with ExitStack() as stack:
         connected = stack.enter_context(socket.socket(socket.AF_UNIX))
         connected.connect(config.address)

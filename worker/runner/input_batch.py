@@ -1,4 +1,4 @@
-"""The batch that lasts from step to step. Every rank keeps one, and updates it from each plan."""
+"""The persistent batch, kept from step to step. Every rank updates its copy from each plan."""
 
 import numpy as np
 import torch
@@ -18,15 +18,18 @@ class InputBatch:
     def __init__(self, ops: AnyBackend, rows: int, groups: int, max_length: int) -> None:
         self._ops = ops
         self.lengths = np.zeros(rows, np.int32)
-        """The tokens that each row has in the KV cache, once the last batch has run."""
+        """How many tokens each row has in the KV cache, once the last batch has run."""
         self._slots = np.zeros(rows, np.int32)
         self._rotary_sets = np.zeros(rows, np.int32)
         shape = (groups, rows, pages_for(max_length))
         self.block_tables = torch.zeros(shape, dtype=torch.int32, device=ops.device)
-        """Each row's pages, for each group of layers. It stays on the device, in one place."""
+        """Each row's page numbers, for each group of layers.
+
+        The tensor stays on the device, and its address never changes.
+        """
 
     def update(self, plan: Plan) -> None:
-        """Write what the plan says has changed."""
+        """Write the plan's new rows and new block table entries into the arrays."""
         for row, slot, rotary_set, length in plan.new_rows:
             self._slots[row] = slot
             self._rotary_sets[row] = rotary_set
@@ -38,7 +41,7 @@ class InputBatch:
             self.block_tables.view(-1).index_copy_(0, writes[0], writes[1].int())
 
     def next_batch(self, plan: Plan) -> Batch:
-        """The plan's chunks as the kernels read them. Each row's length grows by its chunk."""
+        """Build the kernels' `Batch` from the plan, and add each chunk to its row's length."""
         rows, counts = plan.rows, plan.counts
         past = self.lengths[rows]
         self.lengths[rows] = past + counts

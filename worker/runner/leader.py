@@ -1,4 +1,4 @@
-"""Rank 0's side of its other ranks, the followers: it starts them, gives orders and watches them.
+"""Rank 0's control of the other ranks, its followers: it starts, commands and watches them.
 
 A thread for each follower reads its socket. Invariants:
 
@@ -37,24 +37,30 @@ from .protocol import (
 from .rank import CacheSize
 
 StartRank = Callable[[RankConfig], Future[Any]]
-"""Runs `follower.follow` somewhere on this machine. The future ends when that call does."""
+"""A function that runs `follower.follow` somewhere on this machine, and returns its future.
+
+The future completes when `follow` ends.
+"""
 
 _NOTICE_SECONDS = 3.0
 
 
 class RankFailed(RuntimeError):
-    """A follower has ended or hangs, so the engine cannot go on."""
+    """Raised when a follower rank has ended or hangs, so that the engine cannot go on."""
 
 
 class Followers:
-    """The ranks other than 0. With one rank there are none, and every method does nothing."""
+    """Rank 0's handle on the other ranks, to start them, send them orders and detect failures.
+
+    A replica with one rank has no followers, and then every method does nothing.
+    """
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self.failure: RankFailed | None = None
         self.abort: Callable[[], None] = lambda: None
-        """Breaks a collective that the end of the other ranks would not."""
+        """A callback that aborts a collective that killing the followers would not interrupt."""
         self.free_bytes: list[int | None] = []
-        """What each rank's device had free when it started."""
+        """The bytes that each follower's device had free at its start, or None for the CPU."""
         self._wake = wake
         self._failed = threading.Event()
         self._sockets: list[RankSocket] = []
@@ -112,7 +118,7 @@ class Followers:
 
     @contextmanager
     def explaining_errors(self) -> Iterator[None]:
-        """Raise RankFailed in place of an error that a follower's end has caused in the block."""
+        """Turn an error in the `with` block into RankFailed, if a follower's end caused it."""
         try:
             yield
         except Exception:
@@ -122,10 +128,10 @@ class Followers:
             raise
 
     def confirm_step(self) -> None:
-        """Raise RankFailed if a follower has ended. Call it after the wait for the device.
+        """Raise RankFailed if a follower has ended. Call this after waiting for a step's results.
 
         A broken collective need not raise: on a GPU it returns whatever was in its buffers. So no
-        result of a step counts until this has passed.
+        result of a step may be used until this check has passed.
         """
         if not self._closing and any(link.is_hung_up() for link in self._sockets):
             self._failed.wait(_NOTICE_SECONDS)
@@ -134,7 +140,10 @@ class Followers:
 
     @contextmanager
     def loading(self, ref: AdapterRef) -> Iterator[None]:
-        """Have the followers load an adapter while the block does. All get it, or none."""
+        """Have the followers load an adapter, while rank 0 loads it in the `with` block.
+
+        If any rank fails, the followers drop the adapter, so either all ranks have it or none does.
+        """
         self._answers[ref.digest] = SimpleQueue()
         self._send(ref)
         try:
@@ -156,7 +165,7 @@ class Followers:
             link.send(order)
 
     def _await(self, task: str, seconds: float | None) -> str | None:
-        """Wait for every rank's answer, and return the first error."""
+        """Wait for every follower to report that `task` is done, and return the first error."""
         errors = []
         for _ in self._sockets:
             if self.failure:
@@ -207,7 +216,7 @@ class Followers:
                     process.kill()
 
     def dismiss(self) -> None:
-        """Tell the ranks to end, which also releases every thread that waits for one."""
+        """Tell the followers to end, which also releases every thread that waits for a follower."""
         self._closing = True
         for link in self._sockets:
             link.hang_up()
@@ -232,7 +241,10 @@ def _accept(rank: int, listener: socket.socket, life: Future[Any]) -> RankSocket
 
 
 def _reason(life: Future[Any]) -> str:
-    """The end of a sentence, with the last line of what the rank raised, if that comes soon."""
+    """The end of an error message about a follower: why it stopped, or just a full stop.
+
+    The reason is the last line of the follower's exception, if that arrives within half a second.
+    """
     if wait([life], 0.5).done and not life.cancelled() and (error := life.exception()):
         return ": " + (str(error).strip().rpartition("\n")[2] or type(error).__name__)
     return "."

@@ -1,4 +1,4 @@
-"""The log-probabilities that are reported: made on the device, and read on the host."""
+"""Computes the reported log-probabilities on the device, and reads them on the host."""
 
 import math
 from typing import Any
@@ -12,8 +12,10 @@ from ..engine.request import Score
 
 
 def tabulate(logits: Tensor, tokens: Tensor, count: int, normalize: bool = True) -> Tensor:
-    """A table of each row's scores: its token's score and rank, then its `count` likeliest tokens,
-    then their scores.
+    """Build a table that scores each of `tokens` against its row of `logits`.
+
+    A row of the table has the token's score, the token's rank, the ids of the `count` likeliest
+    tokens, and then the scores of those tokens.
 
     A score is a log-probability, or without `normalize` a logit.
     """
@@ -30,7 +32,7 @@ def are_finite(table: NDArray[Any]) -> bool:
 
 
 def read(row: NDArray[Any], count: int) -> Score:
-    """Read one row of such a table, which may hold more than `count` likeliest."""
+    """Convert one row of `tabulate`'s table to a `Score`, with at most `count` likeliest tokens."""
     ids, values = row[2:].reshape(2, len(row) // 2 - 1)[:, :count].tolist()
     pairs = zip(map(int, ids), values, strict=True)
     return Score(float(row[0]), tuple(pair for pair in pairs if pair[1] > -math.inf), int(row[1]))

@@ -20,14 +20,17 @@ _LARGEST_LOGIT = 1e30  # An extreme penalty must not make a logit infinite.
 
 
 class Penalties:
-    """The penalties and token counts of every row. Its tensors grow as requests need them."""
+    """Applies the repetition, presence and frequency penalties, and counts each row's tokens.
+
+    The tensors grow as requests need them.
+    """
 
     def __init__(self, ops: AnyBackend, rows: int) -> None:
         self._ops = ops
         self._penalties = np.zeros((rows, 3))
         """Each row's repetition, presence and frequency penalty."""
         self._listed = np.zeros(rows, np.int64)
-        """The length of each row's list. It is 0 for a row without penalties."""
+        """The length of each row's list of seen tokens. It is 0 for a row without penalties."""
         self._lists = torch.zeros(rows, 1, dtype=torch.int32, device=ops.device)
         self._counts = torch.zeros(rows, 1, dtype=torch.int32, device=ops.device)
 
@@ -70,7 +73,7 @@ class Penalties:
         return True
 
     def count(self, rows: Ints, tokens: Tensor) -> None:
-        """Add the token that each row has drawn from the logits that `apply` penalized."""
+        """Add each row's newly sampled token to its counts. `apply` must have run in this step."""
         draws = np.flatnonzero(self._listed[rows])
         if not len(draws):
             return
@@ -82,7 +85,7 @@ class Penalties:
         self._counts[row_index, drawn] += 1
 
     def _grow(self, listed: int, vocab_size: int) -> None:
-        """Make room for lists of that length, and for the counts of that many tokens."""
+        """Grow the tensors to hold lists of `listed` tokens, and `vocab_size` counts for a row."""
         if listed > self._lists.shape[1]:
             padding = self._lists[:, :1].expand(-1, 2 * listed - self._lists.shape[1])
             self._lists = torch.cat([self._lists, padding], 1)

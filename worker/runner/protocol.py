@@ -1,6 +1,7 @@
-"""The private socket between rank 0 and another rank, and what they say on it.
+"""The private socket between rank 0 and a follower rank, and the messages that it carries.
 
-Plans go this way and not by a collective, so that an idle rank waits outside every timeout.
+Plans travel on this socket and not by a collective, so that no collective's timeout runs while a
+rank is idle.
 """
 
 import select
@@ -45,21 +46,24 @@ class FreeMemory:
 
 @dataclass(frozen=True)
 class DropAdapter:
-    """An order to free an adapter's weights."""
+    """Rank 0's order to a follower to free an adapter's weights."""
 
     digest: str
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """A follower's sign of life, once a second."""
+    """The message that a follower sends once a second, to show that it is alive."""
 
     pid: int
 
 
 @dataclass(frozen=True)
 class Done:
-    """A rank has finished a task: loading the adapter of that digest, or a phase of its start."""
+    """A follower's report that it has finished a task, or has failed at it with `error`.
+
+    `task` is the digest of an adapter to load, or a phase of the start: OPENING or LOADING.
+    """
 
     task: str
     error: str | None = None
@@ -68,7 +72,11 @@ class Done:
 OPENING, LOADING = "opening the base", "loading the base"
 
 Order = CacheSize | Plan | AdapterRef | DropAdapter
-"""What rank 0 may ask: load the base with that cache, run a plan, load an adapter, or drop one."""
+"""A message from rank 0 to a follower.
+
+The four types mean: load the base with this cache, run this plan, load this adapter, and drop this
+adapter.
+"""
 
 
 class RankSocket:

@@ -21,10 +21,10 @@ from ..settings import EngineSettings
 from .input_batch import InputBatch
 
 _SCORED_TOKENS = 32
-"""The most tokens of a scored prompt whose logits exist at one time."""
+"""The most tokens whose logits are held at once, when computing a prompt's log-probabilities."""
 
 PackedAdapters = Callable[[str], Any]
-"""Gives the packed weights of a loaded adapter, by its digest."""
+"""A function from a loaded adapter's digest to its weights, as packed for the back end."""
 
 
 class CacheSize(NamedTuple):
@@ -38,8 +38,8 @@ class CacheSize(NamedTuple):
 class Rank:
     """One process's shard of the weights, its part of the KV cache, and its copy of the batch.
 
-    Logits take a collective, so all ranks of the last stage must ask for the same ones in the same
-    order. Only rank 0 gets them whole.
+    Computing logits takes a collective, so all ranks of the last pipeline stage must ask for the
+    same logits in the same order. Only rank 0 gets them for the whole vocabulary.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Rank:
         return packed
 
     def forward(self, plan: Plan, packed: PackedAdapters) -> Batch:
-        """Make the plan's changes, and run its chunks through this rank's layers."""
+        """Apply the plan's slot and row changes, and run its chunks through this rank's layers."""
         for slot, digest in plan.installs:
             self.backend.install(slot, packed(digest) if digest else None)
         self.inputs.update(plan)
@@ -79,17 +79,17 @@ class Rank:
         return batch
 
     def draw_logits(self, plan: Plan, batch: Batch) -> Tensor:
-        """The logits after each chunk that draws a token."""
+        """Compute the logits at the last token of each chunk that samples a token."""
         return self._decoder.logits(batch, plan.last_tokens())
 
     def prompt_logits(self, run: ScoredRun, batch: Batch) -> Iterator[Tensor]:
-        """The logits before each of a run's targets, a few tokens at a time."""
+        """Yield the logits that score the prompt tokens `run.targets`, a few tokens at a time."""
         end = run.first + len(run.targets)
         for first in range(run.first, end, _SCORED_TOKENS):
             yield self._decoder.logits(batch, list(range(first, min(first + _SCORED_TOKENS, end))))
 
     def follow(self, plan: Plan, packed: PackedAdapters) -> None:
-        """Do the share of a step that falls to a rank other than 0."""
+        """Run a follower's part of a step: the forward pass, and its share of the logits."""
         batch = self.forward(plan, packed)
         if not self._shard.is_last:
             return
@@ -101,6 +101,9 @@ class Rank:
 
 
 def _return_freed_memory() -> None:
-    """Give the system what loading has freed. glibc would keep it, for each loading thread."""
+    """Return the memory that loading has freed to the operating system.
+
+    glibc would otherwise keep that memory, separately for each loading thread.
+    """
     with suppress(AttributeError):  # musl has no such call.
         ctypes.CDLL(None).malloc_trim(0)

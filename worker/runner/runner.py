@@ -29,15 +29,25 @@ class InFlight(NamedTuple):
 
     plan: Plan
     results: Tensor | None
-    """The step's tables on the device, end to end. A step in the middle of a prompt has none."""
+    """The step's result tables, flattened and joined into one tensor on the device.
+
+    It is None if the step samples and scores nothing, as in the middle of a prompt.
+    """
     shapes: list[torch.Size]
-    """The tables' shapes: the draws' if there are any, then one for each scored run."""
+    """The shapes of the tables in `results`.
+
+    The tables of the sampled tokens come first, if there are any, and then one for each
+    `ScoredRun`.
+    """
     reported: dict[int, int]
-    """The draws whose scores are reported, each with how many of the likeliest tokens."""
+    """The number of top log-probabilities to report, by the index of the sampled token.
+
+    Only tokens whose requests ask for log-probabilities have an entry.
+    """
 
 
 class Runner:
-    """Rank 0's driver of a step. It alone samples."""
+    """Runs each step from rank 0: sends the plan to the followers, runs the model, and samples."""
 
     def __init__(
         self, rank: Rank, followers: Followers, packed: PackedAdapters, mode: LogprobsMode
@@ -109,7 +119,7 @@ def _split(values: NDArray[Any], shapes: list[torch.Size]) -> Iterator[NDArray[A
 def _read_draws(
     outputs: list[Output], reported: dict[int, int], tables: Iterator[NDArray[Any]]
 ) -> None:
-    """Put each draw's token and score into its output."""
+    """Put each sampled token and score into its output, or an error if the logits overflowed."""
     tokens, finite = next(tables).astype(np.int64), np.isfinite(next(tables))
     for output, token in zip(outputs, tokens.tolist(), strict=True):
         output.tokens = (token,)

@@ -1,8 +1,9 @@
-"""Draws the next tokens from a step's logits, with each row's sampling options.
+"""Samples the next tokens from a step's logits, with each row's sampling options.
 
-The options apply in vLLM's order: logit bias, penalties, the ban on ending before `min_tokens`,
-the constraints' mask, and then temperature, min-p, top-k and top-p, which the back end applies as
-it draws. A new option is read in `set_row` and applied in `_adjust`. Invariants:
+A *draw* is the sampling of one token for one row. The options apply in vLLM's order: logit bias,
+penalties, the ban on ending before `min_tokens`, the constraints' mask, and then temperature,
+min-p, top-k and top-p, which the back end applies as it draws. A new option is read in `set_row`
+and applied in `_adjust`. Invariants:
 
 - Nothing here waits for the device.
 - A draw depends only on its own logits, options, seed, choice and position. So an answer is the
@@ -35,15 +36,18 @@ _DIGIT_VALUES = 256.0 ** -np.arange(1, _RANDOM_BYTES + 1)  # Reads bytes as a fr
 
 
 class Draws(NamedTuple):
-    """A step's draws, still on the device."""
+    """The tokens that a step has sampled, and their scores, still on the device."""
 
     tokens: Tensor
     peaks: Tensor
-    """Each draw's largest logit before any adjustment, which shows an overflow."""
+    """Each sampled row's largest logit before any adjustment. An overflow makes it not finite."""
     reported: dict[int, int]
-    """The draws whose scores are reported, each with how many of the likeliest tokens."""
+    """The number of top log-probabilities to report, by index in `tokens`.
+
+    Only tokens whose requests ask for log-probabilities have an entry.
+    """
     scores: Tensor | None
-    """A row of `logprobs.tabulate` for each of those."""
+    """The table from `logprobs.tabulate`, with a row for each entry of `reported`."""
 
 
 class _Bias(NamedTuple):
@@ -54,7 +58,10 @@ class _Bias(NamedTuple):
 
 
 def random_stream(seed: int, choice: int) -> hashlib.blake2b:
-    """The start of a hash that gives one answer's random numbers, each from its position."""
+    """Make one answer's random number generator: a hash state seeded with `seed` and `choice`.
+
+    `uniforms` adds a token's position to the hash, to get the random number for that token.
+    """
     return hashlib.blake2b(f"{seed} {choice} ".encode(), digest_size=_RANDOM_BYTES)
 
 
@@ -70,7 +77,7 @@ def uniforms(streams: Iterable[hashlib.blake2b], positions: Iterable[int]) -> ND
 
 
 class Sampler:
-    """The running sequences' sampling options, in arrays by row."""
+    """Samples the next tokens, and keeps each running sequence's sampling options by row."""
 
     def __init__(self, ops: AnyBackend, rows: int, mode: LogprobsMode) -> None:
         self._ops = ops
@@ -86,7 +93,7 @@ class Sampler:
         self._penalties = Penalties(ops, rows)
 
     def set_row(self, row: int, request: Request) -> None:
-        """Give a row to a request, in place of whatever it had."""
+        """Store a request's sampling options in a row, in place of the row's earlier options."""
         options = request.options
         if options.temperature < _GREEDY_BELOW:
             self._picks[row] = (0, 0, 0, 1, 0)
@@ -106,7 +113,11 @@ class Sampler:
         self._penalties.set_row(row, request)
 
     def draw(self, logits: Tensor, rows: Ints, positions: Ints, masks: Mapping[int, Bits]) -> Draws:
-        """Draw the token at `positions[i]` of `rows[i]` from `logits[i]`, which it may change."""
+        """Sample one token from each row of `logits`, which may be changed in place.
+
+        `logits[i]` belongs to the batch's row `rows[i]`, and gives the token at `positions[i]` of
+        that row's sequence.
+        """
         ops = self._ops
         tokens, peaks = ops.likeliest(logits)
         picks = self._step_picks(rows, positions, logits.shape[1])
@@ -181,14 +192,17 @@ class Sampler:
 
 
 def _bias(values: Mapping[int, float]) -> _Bias:
-    """Leaves out ids that no token can have, since a stop token may be any number."""
+    """Convert a map from token id to logit bias into arrays.
+
+    Ids that no token can have are left out, since a stop token may be any number.
+    """
     tokens = [token for token in values if 0 <= token < _BEYOND_ANY_VOCABULARY]
     amounts = [values[token] for token in tokens]
     return _Bias(np.array(tokens, np.int64), np.array(amounts, np.float32))
 
 
 def _by_draw(rows: Ints, by_row: Mapping[int, Any]) -> dict[int, Any]:
-    """The values of the rows that draw in this step, by their index among the draws."""
+    """Re-key `by_row` by each row's index in `rows`, and leave out rows that are not in `rows`."""
     if not by_row:
         return {}
     return {draw: by_row[row] for draw, row in enumerate(rows.tolist()) if row in by_row}

@@ -1,1 +1,1 @@
-"""Decides what each step runs. It holds no tensors, threads or clocks."""
+"""The scheduler, which decides what each step runs. It holds no tensors, threads or clocks."""

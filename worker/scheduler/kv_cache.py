@@ -1,9 +1,9 @@
-"""The scheduler's one interface to what the model remembers of a sequence.
+"""The scheduler's only interface to the KV cache, and to any other state kept for a sequence.
 
-The scheduler calls `match` and `allocate` to admit a sequence, `extend` as it grows, `publish` as
-it is computed, and `free` when it stops. It never sees a page, so another kind of state, such as
-a recurrent layer's, changes only this module: it is kept by the sequence's row, and limits the
-lengths that `match` may resume from.
+The scheduler calls `match` and `allocate` to admit a sequence, `extend` as the sequence grows,
+`publish` as it is computed, and `free` when it stops. The scheduler never sees a page, so another
+kind of state, such as a recurrent layer's, would change only this module. Such state would be kept
+by the sequence's row, and would limit the lengths that `match` may resume from.
 
 Layers are divided into groups (models/kv_groups.py), which all draw on one pool of pages. A running
 sequence has a block table for each group. Invariants:
@@ -25,14 +25,17 @@ from .plan import PageWrites
 from .sequence import BlockTable, Sequence
 
 Window = int | None
-"""How many tokens a group's layers attend to, the newest included. None is all of them."""
+"""The sliding window of a group of layers: how many tokens they attend to, the newest included.
+
+None means full attention.
+"""
 
 
 class Prefix(NamedTuple):
-    """The cached start of a sequence."""
+    """The first tokens of a sequence that the prefix cache holds, and their pages."""
 
     length: int
-    """The tokens that need not be computed again."""
+    """The number of tokens that need not be computed again."""
     pages: list[list[int]]
     """The prefix's pages that later tokens can see, for each group of layers."""
 
@@ -59,7 +62,11 @@ class KvCache:
     """Gives sequences their pages, and reuses the pages of prefixes that were computed before."""
 
     def __init__(self, pages: int, windows: Iterable[Window], step_tokens: int) -> None:
-        """`windows` has one entry for each group. `step_tokens` is the longest chunk."""
+        """Make an empty cache of `pages` pages.
+
+        `windows` has the sliding window of each group of layers. `step_tokens` is the length of the
+        longest chunk.
+        """
         self.pool = PagePool(pages)
         self._windows, self._step_tokens = tuple(windows), step_tokens
         self._writes: PageWrites = {}
@@ -68,14 +75,21 @@ class KvCache:
         return most_pages(self._windows, self._step_tokens, len(sequence.tokens))
 
     def match(self, sequence: Sequence) -> Prefix | None:
-        """The longest prefix that a waiting sequence can resume from, or None if it has no room."""
+        """Find the longest cached prefix that a waiting sequence can resume from.
+
+        Returns None if the pool has too few pages to admit the sequence.
+        """
         prefix = self._longest_prefix(sequence)
         cached = [page for pages in prefix.pages for page in pages]
         needed = sum(map(len, self._needs(prefix.length, len(sequence.tokens))))
         return prefix if self.pool.can_take(needed - len(cached), cached) else None
 
     def _longest_prefix(self, sequence: Sequence) -> Prefix:
-        """Lengths count pages here. One will do if every group has all that it would then see."""
+        """Find the sequence's longest prefix that is cached for every group of layers.
+
+        A group needs only the pages that its window still sees at the end of the prefix. The
+        lengths in this method count pages, not tokens.
+        """
         lengths = set(range(sequence.reusable_tokens // PAGE_SIZE + 1))
         found = []
         for group, window in enumerate(self._windows):
@@ -92,7 +106,11 @@ class KvCache:
     def _cached_pages(
         self, sequence: Sequence, group: int, window: Window, limit: int
     ) -> tuple[dict[int, int], set[int]]:
-        """One group's cached pages by their index, and the lengths at which they let it resume."""
+        """Look up the sequence's first `limit` pages in the prefix cache, for one group of layers.
+
+        Returns the cached pages by their index in the block table, and the prefix lengths, in
+        pages, from which this group could resume.
+        """
         pages, lengths, last_miss = {}, {0}, -1
         for index in range(limit):
             page = self.pool.find(_key(sequence, group, index))
@@ -107,7 +125,10 @@ class KvCache:
         return pages, lengths
 
     def allocate(self, sequence: Sequence, prefix: Prefix) -> None:
-        """Give a sequence, which has its row, the prefix that `match` just found, and new pages."""
+        """Build a sequence's block tables from the prefix that `match` just found, and new pages.
+
+        The sequence must already have its row.
+        """
         needs = self._needs(prefix.length, len(sequence.tokens))
         sequence.computed, sequence.published_pages = prefix.length, prefix.length // PAGE_SIZE
         for group, (pages, needed) in enumerate(zip(prefix.pages, needs, strict=True)):
@@ -118,9 +139,9 @@ class KvCache:
         self._fill(sequence, needs)
 
     def extend(self, sequence: Sequence) -> bool:
-        """Free the pages that have left their windows, and take those of the next chunk.
+        """Take the pages for a sequence's next chunk, and free those behind its sliding windows.
 
-        Returns False, having taken none, if there are too few.
+        Returns False, and takes no page, if the pool has too few.
         """
         needs, missing = self._needs(sequence.computed, len(sequence.tokens)), 0
         for table, needed in zip(sequence.block_tables, needs, strict=True):
@@ -147,7 +168,7 @@ class KvCache:
         sequence.held_pages = sum(map(len, needs))
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer the pages that the sequence's `computed` tokens fill to other sequences."""
+        """Put the pages that the sequence's `computed` tokens fill into the prefix cache."""
         end = sequence.computed // PAGE_SIZE
         for index in range(sequence.published_pages, end):
             for group, table in enumerate(sequence.block_tables):
@@ -155,7 +176,7 @@ class KvCache:
         sequence.published_pages = end
 
     def retract(self, sequence: Sequence) -> None:
-        """Stop offering any prefix of a sequence whose keys and values may be spoiled."""
+        """Remove a sequence's pages from the prefix cache, as they may hold infinities or NaN."""
         for index in range(sequence.published_pages):
             for group in range(len(self._windows)):
                 self.pool.retract(_key(sequence, group, index))
@@ -175,7 +196,7 @@ class KvCache:
         self.pool.forget(digest)
 
     def take_writes(self) -> PageWrites:
-        """The block tables' entries that have changed since the last call."""
+        """Return the block table entries that have changed since the last call."""
         writes, self._writes = self._writes, {}
         return writes
 

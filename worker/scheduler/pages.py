@@ -1,8 +1,9 @@
 """The pool of KV pages: which are in use, and which still hold a prefix worth reusing.
 
-A page is in one of three states. It is *used* while any sequence holds it. When the last one lets
-go, it becomes *idle* if it has been published under a key, and *free* otherwise. An idle page is
-still found by its key, until the pool runs out of free pages and takes the oldest idle one.
+A page is in one of three states. It is *used* while any sequence holds it. When the last sequence
+releases it, the page becomes *idle* if it has been published (entered in the prefix cache under a
+key), and *free* otherwise. An idle page is still found by its key, until the pool runs out of free
+pages and takes the oldest idle one.
 """
 
 from collections import OrderedDict
@@ -16,7 +17,7 @@ class PageKey(NamedTuple):
     """Identifies the content of a full page in the prefix cache."""
 
     digest: str
-    """The adapter that computed it. It is empty for the base."""
+    """The digest of the adapter that computed the page. It is empty for the base."""
     group: int
     """The group of layers whose keys and values the page holds."""
     prefix_hash: bytes
@@ -34,8 +35,8 @@ class PagePool:
         self.total = total
         self._users: dict[int, int] = {}
         self._free: list[int] = []
-        # Pages from here on have never been used. They come after freed ones, since the
-        # operating system gives a page memory only when it is first written.
+        # Pages from this number on have never been used. Freed pages are handed out before them,
+        # since the operating system gives a page memory only when it is first written.
         self._untouched = 0
         self._idle = OrderedDict[int, None]()  # The least recently used is first.
         self._published: dict[str, dict[PageKey, int]] = {}  # By digest, for `forget`.
@@ -54,13 +55,13 @@ class PagePool:
         return fresh + sum(page in self._idle for page in cached) <= self.total - self.used
 
     def share(self, pages: Iterable[int]) -> None:
-        """Add a user to pages that `find` gave."""
+        """Add one to the reference count of each page. The pages must have come from `find`."""
         for page in pages:
             self._idle.pop(page, None)
             self._users[page] = self._users.get(page, 0) + 1
 
     def take(self) -> int:
-        """A new page with one user. `can_take` must have allowed it."""
+        """Allocate a page, with a reference count of one. `can_take` must have allowed it."""
         if self._free:
             page = self._free.pop()
         elif self._untouched < self.total:
@@ -73,7 +74,10 @@ class PagePool:
         return page
 
     def release(self, pages: Iterable[int]) -> None:
-        """Take a user from each page. Of those that turn idle, the first is evicted first."""
+        """Subtract one from the reference count of each page.
+
+        Pages that become unused but stay cached are later evicted in the order of `pages`.
+        """
         for page in pages:
             self._users[page] -= 1
             if self._users[page] == 0:
@@ -84,12 +88,18 @@ class PagePool:
                     self._free.append(page)
 
     def publish(self, page: int, key: PageKey) -> None:
-        """Offer a used page to later sequences, unless another page has that key already."""
+        """Enter a page in the prefix cache, unless another page has that key already.
+
+        The page must be in use by a sequence.
+        """
         if self._published.setdefault(key.digest, {}).setdefault(key, page) == page:
             self._keys[page] = key
 
     def retract(self, key: PageKey) -> None:
-        """Stop offering the page with that key, if there is one. Its users keep it."""
+        """Remove the page with that key, if there is one, from the prefix cache.
+
+        The sequences that use the page keep it.
+        """
         page = self.find(key)
         if page is None:
             return
@@ -99,7 +109,7 @@ class PagePool:
             self._free.append(page)
 
     def forget(self, digest: str) -> None:
-        """Retract all pages of an adapter."""
+        """Remove all pages of an adapter from the prefix cache."""
         for key in list(self._published.get(digest, ())):
             self.retract(key)
 

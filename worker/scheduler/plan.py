@@ -14,7 +14,7 @@ from ..engine.request import Request
 from ..structured.token_mask import Bits
 
 PageWrites = dict[tuple[int, int, int], int]
-"""New entries of the block tables: a page for each group, row and index."""
+"""New entries of the block tables, as a map from (layer group, row, index) to page number."""
 
 Installs = tuple[tuple[int, str | None], ...]
 """Slots that change, each with the digest of its new adapter, or with None to empty it."""
@@ -27,7 +27,7 @@ class NewRow(NamedTuple):
     slot: int
     rotary_set: int
     length: int
-    """The tokens that the prefix cache already holds."""
+    """How many of the sequence's tokens the prefix cache already holds."""
 
 
 class ScoredRun(NamedTuple):
@@ -35,7 +35,7 @@ class ScoredRun(NamedTuple):
 
     chunk: int
     first: int
-    """The index, among the step's tokens, of the token before the first target."""
+    """The index in `Plan.token_ids` of the token whose logits score the first of `targets`."""
     targets: tuple[int, ...]
     likeliest: int
     """How many of the likeliest tokens to report beside each target."""
@@ -43,7 +43,7 @@ class ScoredRun(NamedTuple):
 
 @dataclass
 class Plan:
-    """One step's chunks, sorted by slot, and the changes that come before them.
+    """One step's work: its chunks, sorted by slot, and the changes to make before they run.
 
     A chunk is the consecutive tokens that one sequence computes in the step.
     """
@@ -55,10 +55,13 @@ class Plan:
     token_ids: Ints
     """The tokens of all chunks, end to end."""
     drawing: Ints
-    """The indices of the chunks after which a token is drawn."""
+    """The indices of the chunks after which a token is sampled."""
     scored: list[ScoredRun]
     overlays: list[tuple[int, Overlay]]
-    """What images and audio change in a chunk, with the index of the chunk's first token."""
+    """The changes that images and audio make to chunks, such as embeddings for placeholder tokens.
+
+    Each overlay comes with the index in `token_ids` of its chunk's first token.
+    """
 
     installs: Installs
     new_rows: list[NewRow]
@@ -70,7 +73,7 @@ class Plan:
     new_requests: dict[int, Request] = field(default_factory=dict)
     """The request in each of `new_rows`."""
     masks: dict[int, Bits] = field(default_factory=dict)
-    """The tokens that may be drawn, for the rows that have constraints."""
+    """The bitmask of the tokens that may be sampled, for each row that has a grammar."""
 
     @property
     def is_empty(self) -> bool:
@@ -78,10 +81,10 @@ class Plan:
         return not (len(self.rows) or self.installs or self.new_rows or self.page_writes)
 
     def last_tokens(self) -> list[int]:
-        """The indices, among the step's tokens, of those whose logits are drawn from."""
+        """The indices in `token_ids` of the tokens whose logits are sampled from."""
         ends: list[int] = (np.cumsum(self.counts)[self.drawing] - 1).tolist()
         return ends
 
     def for_followers(self) -> "Plan":
-        """A copy without what only rank 0 needs."""
+        """Copy the plan for the other ranks, without the fields that only rank 0 needs."""
         return replace(self, request_ids=[], new_requests={}, masks={})

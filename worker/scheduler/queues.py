@@ -1,4 +1,4 @@
-"""Queues that take turns: first the tenants, and then each tenant's adapters."""
+"""Round-robin queues of requests: tenants take turns, and so do each tenant's adapters."""
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from ..engine.request import AdapterRef, Request, digest_of
 
 
 class _Queued(Protocol):
-    """Anything that stands for a request."""
+    """An item that `Queues` can hold: any object with a `request` attribute."""
 
     request: Request
 
@@ -18,11 +18,17 @@ T = TypeVar("T", bound=_Queued)
 
 
 class Queues(Generic[T]):
-    """One queue for each adapter of each tenant, in order of arrival. The base counts as one."""
+    """A first-in, first-out queue of requests for each adapter of each tenant.
+
+    The base counts as an adapter.
+    """
 
     def __init__(self) -> None:
         self.tenants: OrderedDict[str, OrderedDict[str, deque[T]]] = OrderedDict()
-        """The queues by tenant, then by digest. Whoever's last turn is longest ago comes first."""
+        """The queues by tenant, then by adapter digest.
+
+        At both levels, the entry that was served longest ago comes first.
+        """
         self._digests, self._count = Counter[str](), 0
 
     def __len__(self) -> int:
@@ -55,7 +61,7 @@ class Queues(Generic[T]):
             del self.tenants[tenant]
 
     def take_turn(self, item: T) -> None:
-        """Remove an item, and send its tenant and its adapter to the back."""
+        """Remove a served item, and move its tenant and adapter to the back of the round robin."""
         tenant, digest = _key(item)
         self.tenants.move_to_end(tenant)
         self.tenants[tenant].move_to_end(digest)
@@ -66,12 +72,12 @@ class Queues(Generic[T]):
         return queues[digest][0] if queues and digest in queues else None
 
     def heads(self) -> Iterator[T]:
-        """The first item of every queue, in the order of their turns."""
+        """The first item of every queue, in round-robin order."""
         rounds = zip_longest(*(queues.values() for queues in self.tenants.values()))
         return (queue[0] for queue in chain.from_iterable(rounds) if queue)
 
     def wanted(self) -> Iterator[AdapterRef]:
-        """The queues' adapters, the most urgent first."""
+        """The adapters that the queued requests need, in the order in which they will be served."""
         return filter(None, (item.request.adapter for item in self.heads()))
 
     def of_adapter(self, digest: str) -> list[T]:

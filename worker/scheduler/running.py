@@ -1,14 +1,15 @@
-"""The running sequences: their rows, what each tenant holds, and who gives way to whom.
+"""The running sequences: their rows, what each tenant holds, and which sequence to preempt.
 
 A sequence's *weight* is its share of the rows or of the pages, whichever is larger, and a tenant's
 *load* is the weight of its running sequences. The tenant with the least load is admitted first. If
-there is no room, the one with the most gives up a sequence for it, but:
+there is no room for its sequence, a sequence of the tenant with the most load is preempted, but:
 
-- only while it outweighs that tenant with the newcomer, so the largest load falls;
-- only while it stays the heavier of the two, so it does not take the room straight back, and it
-  never gives up its last sequence.
+- only if the heavier tenant's load exceeds what the lighter one's will be with the new sequence, so
+  the largest load falls;
+- only if the heavier tenant, without the preempted sequence, still has more load than the lighter
+  one has now. So it does not take the room straight back, and never loses its last sequence.
 
-Within a tenant the same holds between its adapters, with every sequence counted as one.
+The same rules hold between the adapters of one tenant, where every sequence has a weight of one.
 """
 
 from collections import Counter
@@ -78,11 +79,14 @@ class Running:
     # Rows and pages.
 
     def weight(self, sequence: Sequence) -> int:
-        """A sequence's share of the replica, in units of which the replica has rows * pages."""
+        """A sequence's share of the rows or of the KV pages, whichever is larger.
+
+        The share is scaled to an integer: the whole replica weighs rows * pages.
+        """
         return max(self._cache.pool.total, self._cache.most_pages(sequence) * self.rows)
 
     def load(self, tenant: str) -> int:
-        """The weight of a tenant's sequences, by the pages that they hold now."""
+        """The sum of the weights of a tenant's running sequences, by the pages they hold now."""
         rows, one_row, load = self.rows, self._cache.pool.total, 0
         for sequence in self._by_tenant.get(tenant, ()):  # A plain loop, as every step may run it.
             by_pages = sequence.held_pages * rows
@@ -90,14 +94,17 @@ class Running:
         return load
 
     def victim_for_pages(self) -> Sequence:
-        """The sequence to preempt when the running ones have outgrown the pages."""
+        """The sequence to preempt when the running sequences need more pages than are left."""
         several = [tenant for tenant, sequences in self._by_tenant.items() if len(sequences) > 1]
         if several:
             return self._victim_of(max(several, key=self.load))
         return next(reversed(self._by_tenant.values()))[0]
 
     def victim_for(self, waiter: Sequence) -> Sequence | None:
-        """The sequence to preempt for a waiter that finds no room, if any should be."""
+        """The sequence to preempt so that a waiting one gets a row and pages.
+
+        Returns None if no preemption would be fair, by the rules at the top of this module.
+        """
         if not self.is_alone(waiter.tenant):
             loads = {tenant: self.load(tenant) for tenant in self._by_tenant}
             waiters_load = loads.pop(waiter.tenant, 0)
@@ -111,7 +118,7 @@ class Running:
         return None
 
     def _victim_of(self, tenant: str) -> Sequence:
-        """The youngest sequence of the adapter on which the tenant runs the most."""
+        """The tenant's last admitted sequence, on the adapter that has most of its sequences."""
         adapters = self._adapters[tenant]
         most = max(adapters.values())
         youngest_first = reversed(self._by_tenant[tenant])
@@ -135,10 +142,12 @@ class Running:
     def in_order_of_draining(
         self, claimant: str, waiting: Mapping[str, Mapping[str, object]], busy: Iterable[str]
     ) -> list[str]:
-        """Sort busy adapters for a tenant that needs a slot: first those of whoever holds most.
+        """Sort the busy adapters by which should first give up its slot to the tenant `claimant`.
 
-        The claimant counts as holding the slot already, and on a tie it gives up its own. A shared
-        adapter ranks by the poorest tenant that runs it or, according to `waiting`, waits for it.
+        The adapters of the tenant with the most slots come first. The claimant counts as holding
+        the new slot already, and on a tie its own adapters come first. An adapter that tenants
+        share is ranked by the one with the fewest slots, among those that run it or, according to
+        `waiting`, wait for it.
         """
         ranks: dict[str, tuple[int, bool]] = {}
         for tenant, wanted in chain(self._adapters.items(), waiting.items()):
@@ -149,11 +158,14 @@ class Running:
         return sorted(busy, key=ranks.__getitem__, reverse=True)
 
     def gives_slot_to(self, digest: str, claimant: str) -> bool:
-        """Whether every tenant that runs an adapter holds two slots more than the claimant."""
+        """Whether a busy adapter should be preempted, to give its slot to the tenant `claimant`.
+
+        It should if every tenant that runs it holds at least two slots more than the claimant.
+        """
         tenants = (tenant for tenant, adapters in self._adapters.items() if digest in adapters)
         return min(map(self.slots, tenants)) > self.slots(claimant) + 1
 
 
 def _slots_for(digests: Mapping[str, int]) -> int:
-    """The slots that some adapters take. The base, whose digest is empty, takes none."""
+    """Count the slots that these adapters take. The base, whose digest is empty, takes none."""
     return len(digests) - 1 if "" in digests else len(digests)

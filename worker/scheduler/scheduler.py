@@ -1,7 +1,7 @@
 """Decides what each step runs: `plan` before the step, and `apply` after it.
 
-There is one mode. Decoding is a chunk of one token, and a step mixes such chunks with chunks of
-prompts, up to a budget of tokens. Invariants:
+There are no separate prefill and decoding steps. Decoding is a chunk of one token, and a step mixes
+such chunks with chunks of prompts, up to a budget of tokens. Invariants:
 
 - A sequence either waits and holds nothing, or runs and holds a row, its adapter's slot and its
   pages. It is admitted only when it can take all three together, so nothing deadlocks.
@@ -31,10 +31,12 @@ from .slot_turns import Loaded, SlotTurns
 from .slots import Slots
 from .waiting import Waiting
 
-_MOST_TOKEN_COST = 4  # Smaller chunks would spend their time on reading the weights.
+# The most that one prompt token may cost of a step's budget. A higher cost would make chunks so
+# small that a step spent its time on reading the weights.
+_MOST_TOKEN_COST = 4
 
 _Starts = dict[Sequence, int]
-"""A step's chunks. Each runs from this position to its sequence's `computed`."""
+"""The position at which each sequence's chunk starts in a step. The chunk ends at `computed`."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,13 @@ class StepLimits:
     """How much one step may do. The defaults are the CPU's."""
 
     tokens: int = 256
-    """The budget of tokens. Larger chunks make prompts no faster, and streams pause for longer."""
+    """The most tokens in one step. More makes prefill no faster, and pauses streams for longer."""
     sequences: int = 64
     context: int = 1024
-    """The context that makes a prompt's token cost one more of the budget, while streams wait."""
+    """The length of context for which a prompt token costs one more token of the step's budget.
+
+    The extra cost applies only in steps that also decode, where a slow prefill delays streams.
+    """
 
 
 class Scheduler:
@@ -59,7 +64,11 @@ class Scheduler:
         limits: StepLimits,
         long_rope_after: int | None,
     ) -> None:
-        """`long_rope_after` is the length past which the model uses other rotary frequencies."""
+        """Make a scheduler that has no requests yet.
+
+        `long_rope_after` is the sequence length past which the model switches to other rotary
+        frequencies (LongRoPE), or None if it never does.
+        """
         self.cache, self.slots = cache, slots
         self.waiting = Waiting()
         self.running = Running(limits.sequences, cache)
@@ -126,7 +135,10 @@ class Scheduler:
         return self._write_plan(starts, masks)
 
     def _restart_stale(self) -> None:
-        """Preempt the sequences for which LongRoPE has switched, as all their keys are stale."""
+        """Preempt the sequences that have grown past the length where LongRoPE switches.
+
+        All their cached keys were computed with the old rotary frequencies, and are stale.
+        """
         if self._long_rope_after is None:
             return
         for sequence in list(self.running):
@@ -146,7 +158,10 @@ class Scheduler:
                 self._preempt(self.running.victim_for_pages())
 
     def _preempt_for_fairness(self, loaded: Loaded) -> None:
-        """Make room for the first waiter, at the cost of whoever holds much more than it does."""
+        """Preempt sequences to make room for the next waiting one, if the shares are unfair.
+
+        Only a tenant or adapter that holds much more than the waiting sequence's loses any.
+        """
         if not (self.waiting and self.running):
             return
         first = next(self._waiters_in_turn(loaded, self._prefilling_tenants()), None)
@@ -156,9 +171,10 @@ class Scheduler:
             self._preempt(victim)
 
     def _choose_chunks(self, loaded: Loaded) -> tuple[_Starts, list[Sequence]]:
-        """Spend the step's budget, and advance each chosen sequence's `computed`.
+        """Divide the step's token budget among sequences, and advance each one's `computed`.
 
-        Also returns the sequences whose last token waits for a mask, and is not yet counted.
+        Returns where each chunk starts, and the sequences that need a grammar mask before they can
+        sample. The `computed` of those sequences does not yet count their last token.
         """
         starts: _Starts = {}
         constrained = []
@@ -186,11 +202,14 @@ class Scheduler:
         return starts, constrained
 
     def _token_cost(self, context: int) -> int:
-        """What a prompt's token costs of the budget. Attention makes later tokens dearer."""
+        """How much of the step's budget one prompt token costs, after `context` earlier tokens.
+
+        Later tokens cost more, because their attention takes longer.
+        """
         return min(1 + context // self._limits.context, _MOST_TOKEN_COST)
 
     def _fetch_masks(self, sequences: list[Sequence]) -> dict[int, Bits]:
-        """Fetch all of a step's masks at once, and return them by row.
+        """Fetch the grammar masks of all the sequences in one call, and return them by row.
 
         A sequence whose mask is late keeps its last token for a later step.
         """
@@ -253,10 +272,13 @@ class Scheduler:
     # Admission.
 
     def _candidates(self, loaded: Loaded) -> Iterator[Sequence]:
-        """The sequences that may run, in order. A waiter is admitted only when it is asked for.
+        """Yield the sequences that may run in this step, by priority.
 
-        Decoding comes first. Prompts that have been begun take turns with each other, and with
-        the waiters of tenants that have none. So one tenant's long prompt holds up no other's.
+        A waiting sequence is admitted only when the caller advances the iterator to it.
+
+        Decoding sequences come first. Sequences in the middle of their prefill take turns with each
+        other, and with the waiting sequences of tenants that have no prefill under way. So one
+        tenant's long prompt does not hold up another tenant's prompts.
         """
         prefilling = []
         for sequence in self.running:
@@ -296,12 +318,15 @@ class Scheduler:
         return {sequence.tenant for sequence in self.running if not sequence.decoding}
 
     def _can_start(self, waiter: Sequence) -> bool:
-        """Whether a waiter would be admitted in this step if it had a slot."""
+        """Whether a waiting sequence would be admitted in this step if its adapter had a slot."""
         is_its_turn = waiter.tenant not in self._prefilling_tenants()
         return is_its_turn and self._find_room(waiter) is not None
 
     def _find_room(self, waiter: Sequence) -> Prefix | None:
-        """The cached prefix that a waiter would start from, or None if rows or pages are short."""
+        """Check that a row and enough pages are free for a waiting sequence.
+
+        Returns the cached prefix that the sequence would start from, or None if there is no room.
+        """
         if self.running.is_full:
             return None
         waiter.use_rotary_set(self._rotary_set(waiter))
@@ -333,7 +358,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _stop(self, sequence: Sequence) -> None:
-        """Take back all that a running sequence holds."""
+        """Release a running sequence's row, pages, slot and grammar matcher."""
         self.running.remove(sequence)
         self.cache.free(sequence)
         if sequence.digest:
@@ -345,7 +370,7 @@ class Scheduler:
     # After a step.
 
     def apply(self, outputs: list[Output]) -> list[Output]:
-        """Take in the runner's output for each chunk, and return those that callers should get."""
+        """Update the sequences with a step's outputs, and return the outputs that callers get."""
         reported = []
         for output in outputs:
             sequence = self._sequences.get(output.request_id)
@@ -362,11 +387,11 @@ class Scheduler:
         return reported
 
     def _retry_after_overflow(self, sequence: Sequence) -> bool:
-        """Withdraw the pages of a sequence whose logits are not finite. Returns if it runs again.
+        """Handle a sequence whose logits are not finite, and return whether it will run again.
 
-        Attention weighs later tokens by 0, and 0 * inf is NaN, so one token spoils its whole
-        chunk. If the sequence began from cached pages, the fault may lie with the request that
-        wrote them, and it starts over without them.
+        The sequence's pages leave the prefix cache: attention weighs later tokens by 0, and 0 * inf
+        is NaN, so one token spoils its whole chunk. If the sequence began from cached pages, the
+        fault may lie with the request that wrote them, so the sequence starts over without them.
         """
         self.cache.retract(sequence)
         if not sequence.reused_prefix:

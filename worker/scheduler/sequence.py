@@ -33,7 +33,7 @@ class BlockTable:
 
 
 class Sequence:
-    """A request's tokens so far, and what it holds while it runs."""
+    """A request inside the scheduler: its tokens so far, and its row, slot and pages if it runs."""
 
     def __init__(self, request: Request, arrival: int) -> None:
         self.request = request
@@ -43,9 +43,9 @@ class Sequence:
         self.tenant = request.tenant
         self.tokens = [*request.prompt, *request.generated]
         self.final_length = len(request.prompt) + request.options.max_tokens
-        """The length at which the answer has reached `max_tokens`."""
+        """The sequence's length, prompt included, at which its answer reaches `max_tokens`."""
 
-        # The scheduler sets these each time that it admits the sequence.
+        # The scheduler sets the following attributes each time that it admits the sequence.
         self.row = NO_ROW
         """The sequence's row in the runner's arrays. It is NO_ROW while the sequence waits."""
         self.slot = BASE_SLOT
@@ -56,10 +56,10 @@ class Sequence:
         """The last step that computed a chunk of the prompt."""
         self.reused_prefix = False
 
-        # The KV cache keeps these.
+        # `KvCache` maintains the following attributes.
         self.block_tables: list[BlockTable] = []
         self.capacity = 0
-        """The length up to which the block tables need no new page."""
+        """The number of tokens up to which the sequence's block tables need no new page."""
         self.held_pages = 0
         self.published_pages = 0
 
@@ -68,10 +68,13 @@ class Sequence:
         self.trusts_cache = True
         """Whether the sequence may use the prefix cache.
 
-        It may not after an overflow on cached pages.
+        This turns false if the sequence began from cached pages and its logits were not finite.
         """
         self.constraint_end: Complete | RequestError | None = None
-        """Why the request's constraints allow no further token, once they allow none."""
+        """The reason that the request's grammar allows no further token: completion, or an error.
+
+        It is None while the grammar still allows a token.
+        """
         self.prompt_scores: list[Score] = []
         self._hashes: list[bytes] = []
 
@@ -94,7 +97,8 @@ class Sequence:
     def reusable_tokens(self) -> int:
         """How many tokens may come from the prefix cache.
 
-        The last token is always computed, for its logits, and scoring needs those of every token.
+        The last token is always computed, for its logits. A request for the prompt's
+        log-probabilities needs the logits of every token, so it reuses none.
         """
         return len(self.tokens) - 1 if self.trusts_cache and not self.scoring else 0
 
@@ -103,7 +107,10 @@ class Sequence:
             self.rotary_set, self._hashes = rotary_set, []
 
     def prefix_hash(self, page: int) -> bytes:
-        """A hash of everything, bar the adapter, that a full page's keys and values depend on."""
+        """The prefix cache's hash of the sequence's full page at index `page`.
+
+        The hash covers everything that the page's keys and values depend on, except the adapter.
+        """
         if not self._hashes:
             root = f"{self.rotary_set} {self.request.options.cache_salt}"
             self._hashes = [hashlib.sha256(root.encode(errors="surrogatepass")).digest()]
@@ -125,7 +132,7 @@ class Sequence:
         return replace(self.request, generated=tuple(self.tokens[len(self.request.prompt) :]))
 
     def mask_query(self) -> MaskQuery:
-        """Asks which tokens the request's constraints allow next."""
+        """Build the query for the mask of tokens that the request's constraints allow next."""
         request = self.request
         assert request.constraints is not None
         banned = request.end_ids if self.generated < request.options.min_tokens else frozenset()
@@ -135,9 +142,10 @@ class Sequence:
         )
 
     def advance(self, output: Output) -> bool:
-        """Take in the runner's output and complete it. Returns whether the caller should get it.
+        """Append a step's output to the sequence, and return whether the caller should get it.
 
-        Nothing comes out until the whole prompt has been computed.
+        The output's finish reason, prompt scores and count of cached tokens are filled in here. The
+        caller gets no output until the whole prompt has been computed.
         """
         if output.prompt_scores:
             self.prompt_scores += output.prompt_scores

@@ -1,14 +1,16 @@
 """Decides which waiting adapter gets the next slot, when all slots are busy.
 
-A slot frees only when its adapter's last request ends, so a steady stream of requests could keep
-it for ever. To prevent that, one waiter holds a *claim* (slots.py): the busy adapters that it names
-admit no new requests, so they drain, and no other waiter may take the room that they leave.
+A slot frees only when its adapter's last request ends, so a steady stream of requests could keep it
+for ever. To prevent that, one waiting sequence (a *waiter*) holds a *claim* (slots.py). The busy
+adapters that the claim names admit no new requests, so they drain, and no other waiter may take the
+room that they leave.
 
 - With one tenant, the claim belongs to the first waiter in turn that cannot have a slot. It is made
   anew in every step.
-- With several, tenants get new slots in turn, whatever their load: the claim is *reserved* for the
-  tenant whose last new slot is longest ago.
-- Nobody waits for a tenant that holds two slots more than they do. Its adapter is preempted.
+- With several tenants, they get new slots in turn, whatever their load: the claim is *reserved* for
+  the tenant whose last new slot is longest ago.
+- A tenant does not wait for another that holds at least two slots more. The sequences on the other
+  tenant's adapter are preempted instead.
 """
 
 from collections import Counter
@@ -23,18 +25,18 @@ from .slots import Claim, Slots
 from .waiting import Eligible, Waiting
 
 Loaded = Mapping[str, Footprint]
-"""The adapters that are in the host cache, by digest."""
+"""The memory footprints of the adapters that are in the host cache, by digest."""
 
 
 class _Reservation(NamedTuple):
-    """The waiter whose adapter gets the next slot."""
+    """The waiting sequence whose adapter gets the next slot, and its claim on that slot."""
 
     waiter: Sequence
     claim: Claim
 
 
 class SlotTurns:
-    """The scheduler's policy for slots."""
+    """Decides which waiting adapter gets the next slot, so that no tenant or adapter starves."""
 
     def __init__(
         self,
@@ -45,14 +47,15 @@ class SlotTurns:
     ) -> None:
         self._slots, self._waiting, self._running, self._preempt = slots, waiting, running, preempt
         self._last_turn = Counter[str]()
-        """The last step in which an adapter turned busy for each tenant."""
+        """For each tenant, the last step in which it used its turn for a new slot."""
         self._reserved: _Reservation | None = None
 
     def reserve(self, loaded: Loaded, can_start: Callable[[Sequence], bool]) -> None:
         """Reserve the next slot for the tenant whose turn it is, if tenants compete.
 
-        A tenant with fewer slots goes first if it can preempt one that hoards them, or if a slot
-        is free and `can_start` says that the first tenant could not use it yet.
+        A tenant with fewer slots goes ahead of that tenant in two cases: if it can preempt a tenant
+        that holds at least two slots more, or if a slot is free and `can_start` says that the
+        tenant whose turn it is could not use the slot yet.
         """
         running, tenants = self._running, self._waiting.tenants
         self._reserved = None
@@ -77,7 +80,7 @@ class SlotTurns:
                     return
 
     def _waiters_without_slots(self, loaded: Loaded) -> Iterator[Sequence]:
-        """Each tenant's first waiter that needs a slot, in the order of the tenants' turns."""
+        """Each tenant's first waiting sequence that needs a slot, in the order of their turns."""
         tenants, busy = self._waiting.tenants, self._running.digests
         for tenant in sorted(tenants, key=self._last_turn.__getitem__):
             for digest, queue in tenants[tenant].items():
@@ -90,7 +93,10 @@ class SlotTurns:
         return self._slots.claim(loaded[waiter.digest], order)
 
     def _preempt_hoarders(self, claim: Claim, tenant: str) -> bool:
-        """Preempt the claim's victims that give way to the tenant, and say whether any did."""
+        """Preempt the claim's adapters whose tenants hold at least two slots more than `tenant`.
+
+        Returns whether any adapter's sequences were preempted.
+        """
         preempted = False
         for victim in sorted(claim.victims):
             if self._running.gives_slot_to(victim, tenant):
@@ -100,9 +106,10 @@ class SlotTurns:
         return preempted
 
     def eligibility(self, loaded: Loaded) -> Eligible:
-        """A test of whether a waiter can have a slot now, for one pass over the waiters.
+        """Make a function that tells whether a waiting sequence can have its adapter's slot now.
 
-        Unless a slot is reserved, the first waiter that fails the test makes the claim.
+        The function is good for one pass over the waiting sequences. Unless a slot is reserved, the
+        first sequence for which it finds no room makes the claim on the next slot.
         """
         slots, busy = self._slots, self._running.digests
         first_claim: Claim | None = None
@@ -115,7 +122,9 @@ class SlotTurns:
             if digest not in loaded:
                 return False
             if digest in busy and slots.is_filling(digest):
-                return False  # The sequence that was admitted may be about to cache this prompt.
+                # The adapter is still being copied to the device. Wait, because the sequence
+                # already admitted on it may be about to put this same prompt into the prefix cache.
+                return False
             if self._reserved:
                 claim = None if self._reserved.waiter.digest == digest else self._reserved.claim
             if claim and digest not in busy and self._running.busy_slots >= slots.capacity.slots:
@@ -129,7 +138,10 @@ class SlotTurns:
         return is_eligible
 
     def note_admission(self, sequence: Sequence, step: int) -> None:
-        """Count the turn of a sequence that has just got its slot, and is not yet running."""
+        """Record that a tenant has used its turn, if the admitted sequence took a new slot.
+
+        Call this after the sequence has got its slot, and before it is added to `Running`.
+        """
         if sequence.digest not in self._running.digests:
             self._last_turn[sequence.tenant] = step
         if self._reserved and self._reserved.waiter.digest == sequence.digest:

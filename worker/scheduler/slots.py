@@ -1,4 +1,4 @@
-"""Which adapter sits in which device slot.
+"""The table of which adapter is in which device slot, with the rules for eviction.
 
 An adapter in a slot is *resident*, and is *busy* while a running sequence uses it. Room is limited
 in three ways at once: by slots, by the slots that may carry a whole head or embedding, and by
@@ -6,9 +6,10 @@ bytes. Invariants:
 
 - The residents always fit the `Capacity`.
 - A busy adapter is never evicted. Of the others, the least recently used goes first.
-- A pinned adapter is evicted only for one that could never fit beside it.
-- An adapter that a `Claim` names admits no new requests, so the claimant cannot starve. The
-  exception is the requests that were already waiting when it turned busy, up to one batch of them.
+- A pinned adapter is evicted only for an adapter that could never fit beside it.
+- An adapter that a `Claim` names admits no new requests, so the request that made the claim cannot
+  starve. The exception is the requests that were already waiting when the adapter turned busy, up
+  to one batch of them.
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -29,7 +30,7 @@ class Capacity:
     """How many of the slots may carry a whole head or embedding."""
     bytes: int
     remedy: str = "raise --adapter-cache-gib"
-    """How to get more bytes, for the message that refuses an adapter."""
+    """The advice on getting more memory, for the error that refuses an adapter as too large."""
 
     def holds_tables(self, adapters: Collection[Footprint]) -> bool:
         return sum(1 for adapter in adapters if adapter.table_bytes) <= self.heads
@@ -57,12 +58,12 @@ class Resident:
     slot: int
     footprint: Footprint
     users: int = 0
-    """The running sequences that use the adapter."""
+    """The number of running sequences that use the adapter."""
     admit_until: int = 0
-    """The newest request that had arrived when the adapter turned busy.
+    """The arrival number of the newest request at the time when the adapter turned busy.
 
-    Requests up to this one may join it even against a claim. Otherwise two adapters that compete
-    for one slot would take turns with batches of one request.
+    Requests up to this number may be admitted on the adapter even while a `Claim` drains it.
+    Otherwise two adapters that compete for one slot would take turns with batches of one request.
     """
     admitted: int = 0
     """How many requests have been admitted on the adapter since it turned busy."""
@@ -70,21 +71,28 @@ class Resident:
 
 @dataclass(frozen=True)
 class Claim:
-    """A waiter's hold on room that busy adapters still take."""
+    """A waiting request's reservation of room for its adapter, which busy adapters still occupy."""
 
     footprint: Footprint
     victims: frozenset[str]
-    """The adapters that must drain to make that room."""
+    """The digests of the busy adapters that must finish their requests to make room."""
 
 
 class Slots:
-    """The table of residents. It records the changes, and the runner makes them on the device."""
+    """The table of the adapters that are in device slots.
+
+    The table only records changes. The runner makes them on the device.
+    """
 
     def __init__(self, capacity: Capacity, copying: Callable[[int], bool] | None = None) -> None:
-        """`copying` tells if a slot's copy is under way, on a device with memory of its own."""
+        """Make a table of empty slots.
+
+        `copying` tells whether an adapter is still being copied into a given slot. Only a device
+        with memory of its own needs it.
+        """
         self.capacity, self._copying = capacity, copying
         self.residents: dict[str, Resident] = {}
-        """The residents by digest, the least recently used first."""
+        """The adapters that are in slots, by digest, the least recently used first."""
         self.pinned: Collection[str] = ()
         self.evictions = 0
         self.on_evict: Callable[[str], None] = lambda digest: None
@@ -92,7 +100,7 @@ class Slots:
         self._installs: dict[int, str | None] = {}
 
     def is_filling(self, digest: str) -> bool:
-        """Whether a step that used the adapter now would wait for its copy to the device."""
+        """Whether the adapter's copy to the device is unfinished, so a step would wait for it."""
         resident = self.residents.get(digest)
         if self._copying is None or resident is None:
             return False
@@ -106,7 +114,7 @@ class Slots:
         return self._footprints(lambda _, resident: resident.users)
 
     def _pins_beside(self, newcomer: Footprint) -> dict[str, Footprint]:
-        """The pinned residents that can stay if the newcomer comes."""
+        """The pinned adapters in slots that still fit if the adapter `newcomer` gets a slot too."""
         if not self.pinned:
             return {}
         pins = self._footprints(lambda digest, _: digest in self.pinned)
@@ -123,7 +131,8 @@ class Slots:
     ) -> bool:
         """Whether a request can have its adapter's slot now, and leave room for the claim.
 
-        `arrival` is the request's number, and `batch` the most sequences in a step.
+        `arrival` is the request's number in the order of arrival, and `batch` is the most sequences
+        in a step.
         """
         resident = self.residents.get(digest)
         if resident and resident.users:
@@ -140,9 +149,10 @@ class Slots:
         return self.capacity.holds([*staying.values(), claim.footprint])
 
     def claim(self, footprint: Footprint, order: Callable[[Iterable[str]], list[str]]) -> Claim:
-        """Choose the busy adapters that must drain for a newcomer.
+        """Choose the busy adapters that must drain to make room for an adapter of that footprint.
 
-        `order` gets them with the least recently used first, and sorts them by who goes first.
+        `order` gets the busy adapters' digests, the least recently used first, and sorts them so
+        that the first to give up its slot comes first.
         """
         busy, pins = self._busy(), self._pins_beside(footprint)
         unpinned = order(digest for digest in busy if digest not in pins)
@@ -151,7 +161,11 @@ class Slots:
     def _victims(
         self, present: dict[str, Footprint], candidates: Iterable[str], newcomer: Footprint
     ) -> list[str]:
-        """The first of `candidates` that must leave `present` to make room for the newcomer."""
+        """Choose the adapters to evict from `present` so that `newcomer` fits.
+
+        They are taken from `candidates` in order. While too many adapters have a whole head or
+        embedding, only such adapters are taken.
+        """
         staying, remaining, victims = dict(present), list(candidates), []
         while not self.capacity.holds([*staying.values(), newcomer]):
             if self.capacity.holds_tables([*staying.values(), newcomer]):
@@ -164,7 +178,10 @@ class Slots:
         return victims
 
     def acquire(self, digest: str, footprint: Footprint, last_arrival: int) -> int:
-        """Hold the adapter's slot for one sequence, which `admits` has allowed, and return it."""
+        """Hold the adapter's slot for one more sequence, and return the slot's number.
+
+        `admits` must have allowed the sequence.
+        """
         resident = self.residents.pop(digest, None) or self._install(digest, footprint)
         if not resident.users:
             resident.admit_until, resident.admitted = last_arrival, 0
@@ -210,6 +227,6 @@ class Slots:
             self._installs[resident.slot] = None
 
     def take_installs(self) -> Installs:
-        """The slots that have changed since the last call."""
+        """Return the slots that have changed since the last call, each with its new adapter."""
         installs, self._installs = tuple(self._installs.items()), {}
         return installs

@@ -15,7 +15,11 @@ Eligible = Callable[[Sequence], bool]
 
 
 class Waiting(Queues[Sequence]):
-    """The waiting sequences. Whoever runs the least is admitted first: by tenant, then adapter."""
+    """The queues of waiting sequences.
+
+    The tenant with the least running load is admitted first, and within a tenant the adapter with
+    the fewest running sequences.
+    """
 
     def put_back(self, sequence: Sequence) -> None:
         """Queue a preempted sequence ahead of its tenant's later arrivals."""
@@ -27,10 +31,10 @@ class Waiting(Queues[Sequence]):
     ) -> Iterator[Sequence]:
         """Yield eligible sequences, each from the tenant that then has the least load.
 
-        The caller must admit each one before it asks for another.
+        The caller must admit each sequence before it asks for another.
         """
         tenants = [tenant for tenant in self.tenants if tenant not in skipped_tenants]
-        if len(tenants) == 1:  # There is nobody to weigh it against.
+        if len(tenants) == 1:  # With one tenant, there are no loads to compare.
             yield from self._of_tenant(tenants[0], running, is_eligible)
             return
         turns = count()  # Breaks ties.
@@ -49,7 +53,7 @@ class Waiting(Queues[Sequence]):
     def _of_tenant(
         self, tenant: str, running: Running, is_eligible: Eligible
     ) -> Iterator[Sequence]:
-        """Yield a tenant's eligible sequences, each from the adapter on which it runs fewest."""
+        """Yield a tenant's eligible sequences, each from its adapter with the fewest running."""
         queues, counts, turns = self.tenants[tenant], running.adapters(tenant), count()
         heap = [(counts.get(digest, 0), next(turns), digest) for digest in queues]
         heapq.heapify(heap)
