@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SIZE = 16
-"""The tokens in a KV page."""
+"""The number of tokens in a KV page."""
 
 BASE_SLOT = -1
 """The slot of a token that has no adapter."""
@@ -20,19 +20,22 @@ Floats = NDArray[np.float32]
 
 
 class Overlay(NamedTuple):
-    """What images and audio change in a chunk. The decoder applies it, and no kernel reads it."""
+    """The embeddings and rotary positions that images and audio give to a chunk's tokens.
+
+    The decoder applies an overlay, and no kernel reads one.
+    """
 
     embeddings: Sequence[tuple[int, Floats]]
     """Runs of tokens whose embeddings are given, each with the index of its first token."""
     axes: Ints | None
-    """The rotary positions in time, height and width, [tokens, 3].
+    """Each token's rotary position in time, height and width, [tokens, 3].
 
-    They replace the tokens' indices.
+    RoPE uses these positions in place of the tokens' indices in their sequence.
     """
 
 
 class Segment(NamedTuple):
-    """A run of tokens that share a slot."""
+    """A run of consecutive tokens of a batch that use the same adapter slot."""
 
     slot: int
     start: int
@@ -45,10 +48,11 @@ def _empty() -> Ints:
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens of one step, end to end. Ops that know nothing of sequences need only `slots`.
+    """The tokens of one step, concatenated over all sequences.
 
     The tokens come in *chunks*, each a run of one sequence's consecutive tokens. Chunks are best
-    sorted by slot, so that each adapter is read only once.
+    sorted by slot, so that each adapter is read only once. Ops that ignore which sequence a token
+    belongs to, such as `project`, need only `slots`.
     """
 
     slots: Sequence[int]
@@ -80,7 +84,10 @@ class Batch:
         return segments
 
     def select(self, tokens: Sequence[int]) -> "Batch":
-        """A batch of the tokens at these ascending indices, for ops that know no sequences."""
+        """Return a batch of only the tokens at these ascending indices.
+
+        The result has only `slots`, so it suits ops that ignore sequences, such as `project`.
+        """
         if len(tokens) == len(self):
             return Batch(self.slots) if len(self.chunks) else self
         return Batch([self.slots[token] for token in tokens])

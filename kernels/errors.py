@@ -2,4 +2,7 @@
 
 
 class KernelsUnavailable(RuntimeError):
-    """The back end that was asked for cannot run here. The message is a clause that says why."""
+    """Raised when the requested back end cannot run here.
+
+    The message gives the reason as a clause, which the caller can put in its own sentence.
+    """

@@ -10,11 +10,15 @@ from .batch import Batch
 from .interface import AnyBackend, Routing
 
 RunExpert = Callable[[int, Tensor, Batch, Tensor], None]
-"""Takes (expert, x, batch, out), and writes the output of that expert's MLP for x to out."""
+"""A function of (expert, x, batch, out) that runs one expert's MLP on x and writes to out."""
 
 
 def route(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Return the shares of each token's chosen experts, and those experts: [tokens, chosen]."""
+    """Choose each token's experts from the router's scores.
+
+    Returns the chosen experts' weights in the token's output, and their numbers. Both are [tokens,
+    chosen].
+    """
     shares, experts = scores.float().softmax(-1).topk(routing.chosen)
     if routing.renormalize:
         shares /= shares.sum(-1, keepdim=True)
@@ -30,7 +34,10 @@ def loop_over_experts(
     batch: Batch,
     out: Tensor,
 ) -> None:
-    """Run each expert on the tokens that chose it. The host waits once, for those choices."""
+    """Run each expert on the tokens that chose it, and write the weighted sum to `out`.
+
+    The host waits for the device once, to read which experts were chosen.
+    """
     shares, experts = route(scores[: len(batch)], routing)
     out[: len(batch)].zero_()
     choices = ops.download(experts)

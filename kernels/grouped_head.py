@@ -1,4 +1,7 @@
-"""The grouped head: tokens are gathered by table, so that each whole table is read once."""
+"""Computes logits for a batch in which adapters may bring their own LM heads.
+
+Tokens are grouped by the head that they use, so that each head's weight is read once.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +20,10 @@ _NO_ROWS = TableChange()
 
 @dataclass(frozen=True)
 class OwnHead(Generic[M]):
-    """How an adapter's head differs from the base's, besides the update of the head's site."""
+    """An adapter's own vocabulary size, LM head and replaced rows of the head.
+
+    A LoRA update of the head is not in here: `project` applies that, as at any other site.
+    """
 
     vocab_size: int
     table: M | None
@@ -34,7 +40,7 @@ def grouped_logits(
     batch: Batch,
     own_head: Callable[[int], OwnHead[M] | None],
 ) -> Tensor:
-    """`Backend.logits`, by way of `project`.
+    """Implement `Backend.logits` with one `project` call for each distinct head in the batch.
 
     `vocab_size` is the base's. `own_head` gives a slot's head, or None for the base's slot.
     """

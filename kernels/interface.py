@@ -1,4 +1,4 @@
-"""What a back end provides. `reference.py` defines the right answer for each op.
+"""The interface that every back end implements. `reference.py` defines each op's right answer.
 
 Ops write into buffers that the caller owns. A buffer may have more rows than the batch has tokens,
 and only the first `len(batch)` count. So a step can be recorded once and replayed for any batch.
@@ -26,7 +26,7 @@ from .weights import AdapterWeights, DType, Table, Weight
 Activation = Literal["silu", "gelu_tanh"]
 
 ALL_IDS = range(2**31 - 1)
-"""Every token id: what `embed` covers unless ranks share the vocabulary."""
+"""The range of all token ids, which `embed` covers unless the vocabulary is split among ranks."""
 
 M = TypeVar("M")  # A back end's packed matrix.
 A = TypeVar("A")  # A back end's packed adapter.
@@ -47,9 +47,9 @@ Stack = tuple[M, ...]
 
 @dataclass(frozen=True)
 class Routing:
-    """How a token's scores choose its experts, and their shares of its output.
+    """The rule by which a token's router scores choose its experts and weight their outputs.
 
-    The shares are the softmax of the scores, and the `chosen` largest are kept.
+    The experts' weights, or *shares*, are the softmax of the scores. The `chosen` largest are kept.
     """
 
     chosen: int
@@ -59,7 +59,10 @@ class Routing:
 
 @dataclass(frozen=True)
 class Experts(Generic[M]):
-    """A layer's mixture of gated MLPs. Each role has one site, and a bias is [experts, out]."""
+    """One layer's mixture of experts, each of which is a gated MLP.
+
+    `gate`, `up` and `down` each have one site for all experts. A bias is [experts, out].
+    """
 
     gate: Part[Stack[M]]
     up: Part[Stack[M]]
@@ -95,16 +98,19 @@ class Attention:
     kv_heads: int
     head_size: int
     scale: float
-    """The factor of q @ K.T."""
+    """The factor by which the scores q @ K.T are multiplied before the softmax."""
     window: int | None = None
     """The most tokens that a query sees, itself included, in a sliding-window layer."""
     soft_cap: float | None = None
-    """The c with which scores become c * tanh(score / c)."""
+    """The soft cap c on attention scores: each score becomes c * tanh(score / c)."""
 
 
 @dataclass(frozen=True)
 class PagedCache:
-    """One layer's KV cache. Both tensors are on the device, and a recording holds on to them."""
+    """One layer's paged KV cache.
+
+    Both tensors are on the device, and a recorded step keeps references to them.
+    """
 
     pages: Tensor
     """The keys and values, as `Backend.new_cache` lays them out."""
@@ -116,13 +122,16 @@ class PagedCache:
 
 
 class Backend(ABC, Generic[M, A]):
-    """One way to run a model's ops. It packs weights, holds the slots, and records steps."""
+    """An implementation of the ops, which also packs weights, holds slots and records steps."""
 
     name: str
     device = torch.device("cpu")
     """The device on which buffers are, and on which norms, biases and frequencies must be."""
     queues = False
-    """Whether ops and copies into slots return before they have run. Then only `download` waits."""
+    """Whether the back end is asynchronous: ops and copies into slots return before they have run.
+
+    If so, `download` is the only call that waits for the device.
+    """
 
     def __init__(self, dtype: DType, slots: int) -> None:
         self.dtype = dtype
@@ -140,7 +149,7 @@ class Backend(ABC, Generic[M, A]):
         return None
 
     def buffer(self, rows: int, width: int, exact: bool = False) -> Tensor:
-        """A zeroed buffer for activations, in the back end's type, or in float32 if `exact`."""
+        """Allocate a zeroed activation buffer, in the back end's type, or float32 if `exact`."""
         return torch.zeros(rows, width)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
@@ -151,36 +160,43 @@ class Backend(ABC, Generic[M, A]):
         """Bring values to the host, once every op before this call has run."""
         return values.numpy()
 
-    # Weights. Packing is safe on any thread, beside a running step.
+    # Weights. Any thread may pack, even while a step runs.
 
     @abstractmethod
     def pack(self, weight: Weight) -> M:
-        """Lay out one of the base's weights, [out, in]."""
+        """Convert one of the base's weights, [out, in], to this back end's layout."""
 
     def pack_stack(self, weights: Iterable[Weight]) -> Stack[M]:
-        """Lay out one role's weights, [experts, out, in], given as a tensor or expert by expert.
+        """Pack one projection of all experts, [experts, out, in], from a tensor or an iterable.
 
-        A generator need hold only one expert at a time. Each may have its own format and act-order.
+        With a generator, only one expert's weight need be unpacked at a time. Each expert may have
+        its own format and act-order.
         """
         return tuple(self.pack(weight) for weight in weights)
 
     @abstractmethod
     def pack_adapter(self, weights: AdapterWeights) -> A:
-        """Lay out an adapter in host memory, ready for `install`."""
+        """Convert an adapter to this back end's layout, in host memory, ready for `install`."""
 
     def _shared(self, table: Table, pack: Callable[[Tensor], M]) -> M:
-        """Return the one packed copy of a table, which lives while any adapter holds it."""
+        """Pack an embedding or head, or return the packed copy that an equal table already has.
+
+        The copy lives as long as any adapter holds it.
+        """
         packed: M | None = self._tables.get(table.digest)
         if packed is None:
             packed = self._tables.setdefault(table.digest, pack(table.values))
         return packed
 
     def install(self, slot: int, adapter: A | None) -> None:
-        """Fill or empty a slot, between steps."""
+        """Put an adapter in a slot, or empty the slot for None. Call this only between steps."""
         self._adapters[slot] = adapter
 
     def is_filling(self, slot: int) -> bool:
-        """Whether a step that used this slot now would first wait for its copy."""
+        """Whether the slot's adapter is still being copied to the device.
+
+        A step that used the slot now would first wait for that copy.
+        """
         return False
 
     def _adapter(self, slot: int) -> A | None:
@@ -188,7 +204,7 @@ class Backend(ABC, Generic[M, A]):
 
     @abstractmethod
     def page_bytes(self, attention: Attention) -> int:
-        """The size of one KV page of one layer."""
+        """The size in bytes of one KV page of one layer."""
 
     @abstractmethod
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
@@ -197,28 +213,39 @@ class Backend(ABC, Generic[M, A]):
     # Running.
 
     def record(self, step: Step) -> Step:
-        """Return a faster replay of `step`, which must issue the same ops for every batch."""
+        """Record the ops of `step`, and return a function that replays them faster on any batch.
+
+        `step` must issue the same ops for every batch.
+        """
         return step
 
     def warm_up(self, step: Step, rows: int) -> None:
-        """Compile ops that no recording holds, for up to `rows` tokens, so no request waits."""
+        """Compile the kernels of `step` for up to `rows` tokens, so that no request waits for it.
+
+        This is for steps that are not recorded, since `record` compiles its own.
+        """
 
     def call(self, step: Step, batch: Batch) -> None:
-        """Run `step` afresh each time, even in a recording: the place for data-dependent code."""
+        """Run `step` as ordinary Python, which a recording calls again on every replay.
+
+        Use this for code that depends on the data, and so cannot be recorded.
+        """
         step(batch)
 
     def close(self) -> None:
-        """Give back the adapters, the threads and the device's memory. No op may follow."""
+        """Release the adapters, the threads and the device's memory. No op may follow."""
         self._adapters = [None] * len(self._adapters)
 
-    # Ops. In each, s is token t's slot, and an adapter acts as `Update` and `TableChange` say.
+    # Ops. In the equations, t is a token and s is its adapter's slot. `Update` and `TableChange`
+    # define what an adapter does.
 
     @abstractmethod
     def embed(
         self, table: Part[M], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
     ) -> None:
-        """out[t] = scale * E[s][token_ids[t] - ids.start], or zero for a token not in `ids`.
+        """Look up each token's embedding in E[s], the table as the token's adapter changes it.
 
+        out[t] = scale * E[s][token_ids[t] - ids.start], or zero for a token not in `ids`.
         out: [tokens, hidden].
         """
 
@@ -226,22 +253,26 @@ class Backend(ABC, Generic[M, A]):
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
     ) -> None:
-        """x += add; out = x / sqrt(mean(x ** 2) + epsilon) * weight[s].
+        """Add the residual `add` to x in place, if it is given, and then apply RMSNorm.
 
-        x, add, out: [tokens, n * len(weight)], each of the n runs by itself. `out` may be `x`.
+        x += add; out = x / sqrt(mean(x ** 2) + epsilon) * weight[s].
+        x, add, out: [tokens, n * len(weight)]. Each of a row's n groups, such as attention heads,
+        is normalized by itself. `out` may be `x`.
         """
 
     @abstractmethod
     def project(self, x: Tensor, parts: Sequence[Part[M]], batch: Batch, out: Tensor) -> None:
-        """out[t] = x[t] @ W.T + (x[t] @ A[s].T) @ B[s].T * scale[s] + bias, the parts side by side.
+        """Apply linear layers to x, each with the LoRA update of the token's adapter.
 
-        x: [tokens, in]. out: [tokens, the parts' outputs together].
+        For each part, out[t] = x[t] @ W.T + (x[t] @ A[s].T) @ B[s].T * scale[s] + bias.
+        x: [tokens, in]. out: [tokens, the sum of the parts' outputs], with the parts side by side.
         """
 
     @abstractmethod
     def angles(self, frequencies: Tensor, gain: float, batch: Batch, out: Tensor) -> None:
-        """out[t] = gain * [cos(a), sin(a)], where a = positions[t] * frequencies[rotary_sets[t]].
+        """Compute RoPE's cosines and sines for each token's position.
 
+        out[t] = gain * [cos(a), sin(a)], where a = positions[t] * frequencies[rotary_sets[t]].
         frequencies: [sets, n]. out: [tokens, 2 * n].
         """
 
@@ -256,14 +287,15 @@ class Backend(ABC, Generic[M, A]):
     def attend(
         self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
     ) -> None:
-        """Write every chunk's keys and values to its pages; then out = softmax(q @ K.T) @ V.
+        """Run causal, paged attention, after writing every chunk's keys and values to its pages.
 
+        out = softmax(q @ K.T) @ V, with the scale, window and soft cap of `attention`.
         qkv: [tokens, (heads + 2 * kv_heads) * head_size]. out: [tokens, heads * head_size].
         """
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
-        """out = activation(gate) * up, where x = [gate, up].
+        """Apply an MLP's gated activation: out = activation(gate) * up, where x = [gate, up].
 
         x: [tokens, 2 * n]. out: [tokens, n].
         """
@@ -272,25 +304,30 @@ class Backend(ABC, Generic[M, A]):
     def mix_experts(
         self, x: Tensor, scores: Tensor, experts: Experts[M], batch: Batch, out: Tensor
     ) -> None:
-        """out[t] = the sum of share[t, e] * down[e](activation(gate[e](x[t])) * up[e](x[t])).
+        """Run a mixture of experts: send each token through its chosen experts, and sum them.
 
+        out[t] = the sum of share[t, e] * down[e](activation(gate[e](x[t])) * up[e](x[t])).
         The sum is over the experts e that `experts.routing` chooses from scores[t]. Each of the
         three projections acts as in `project`, with what the adapter of s does to that expert.
-
         x, out: [tokens, hidden], two different buffers. scores: [tokens, experts].
         """
 
     @abstractmethod
     def logits(self, x: Tensor, head: Part[M], batch: Batch) -> Tensor:
-        """y[t] = x[t] @ H[s].T, and minus infinity past the vocabulary of s. Never recorded.
+        """Compute each token's logits with H[s], the LM head as the token's adapter changes it.
 
+        y[t] = x[t] @ H[s].T, and minus infinity past the vocabulary of s. This op is never
+        recorded.
         x: [len(batch), hidden]. Returns float32 [len(batch), the largest vocabulary or more].
         """
 
-    # Choosing tokens. These are never recorded either.
+    # Choosing tokens. Like `logits`, these ops are never recorded.
 
     def likeliest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's first largest logit, as its index and its value. A NaN is the largest."""
+        """Return the index and the value of each row's largest logit.
+
+        The first of equal logits wins, and a NaN counts as the largest.
+        """
         peaks, tokens = logits.max(-1)
         return tokens, peaks
 

@@ -7,12 +7,14 @@ from torch.nn.functional import pad
 from .weights import QuantizedWeight
 
 _GROUP = 32
-_CHUNK = 2**17  # Values rounded at a time, so that the search stays in the cache.
-_INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)  # Codes at which a group's largest value is tried.
+# How many values are rounded at a time, so that the search for scales stays in the CPU's cache.
+_CHUNK = 2**17
+# The int4 scales that are tried: each maps a group's largest value to a code of this magnitude.
+_INT4_REACHES = (7.0, 7.5, 8.0, 8.5, 9.0)
 
 
 def quantize(weight: Tensor, bits: int) -> QuantizedWeight:
-    """Round a weight to 4 or 8 bits. With its scales, it takes half a bit more for each value."""
+    """Quantize a weight to 4 or 8 bits. The scales add half a bit for each value."""
     outputs, inputs = weight.shape
     padded = inputs + -inputs % _GROUP
     codes = torch.empty(outputs, padded, dtype=torch.uint8)
@@ -28,7 +30,10 @@ def quantize(weight: Tensor, bits: int) -> QuantizedWeight:
 
 
 def _round(groups: Tensor, scales: Tensor, zero: int) -> Tensor:
-    """The nearest signed codes, from -zero to zero - 1. A group whose scale is zero gets zeros."""
+    """Round each value to the nearest signed code, from -zero to zero - 1.
+
+    A group whose scale is zero gets codes of zero.
+    """
     inverse = scales.reciprocal().nan_to_num_(posinf=0, neginf=0)
     return (groups * inverse[..., None]).round_().clamp_(-zero, zero - 1)
 
@@ -50,7 +55,7 @@ def _search_scales(groups: Tensor) -> Tensor:
         codes = _round(groups, largest / -reach, 8)
         overlap = (codes * groups).sum(-1)
         fitted = overlap / codes.square_().sum(-1).clamp_(min=1)
-        gain = fitted * overlap  # What this fit takes off the squared error.
+        gain = fitted * overlap  # How much this scale reduces the squared error.
         best = torch.where(gain > best_gain, fitted, best)
         best_gain = torch.maximum(gain, best_gain)
     return best

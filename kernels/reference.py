@@ -27,7 +27,10 @@ U = TypeVar("U", Update, StackedUpdate)
 
 @dataclass(frozen=True)
 class _Adapter:
-    """An adapter in its stored types, with its whole tables apart so that they can be shared."""
+    """An adapter as the reference back end holds it, with its tensors in their storage types.
+
+    A whole embedding or head is kept outside `weights`, so that adapters can share an equal one.
+    """
 
     weights: AdapterWeights
     embedding: Weight | None
@@ -35,7 +38,7 @@ class _Adapter:
 
 
 def _finish(y: Tensor, shrunk: Tensor | None, update: Update) -> Tensor:
-    """Apply an update to the base product `y`, given x @ a.T."""
+    """Apply an adapter's update to the base layer's output `y`. `shrunk` is x @ a.T."""
     if shrunk is not None and update.b is not None:
         y = y + update.scale * shrunk @ update.b.float().T
     if update.gain is not None:
@@ -44,7 +47,7 @@ def _finish(y: Tensor, shrunk: Tensor | None, update: Update) -> Tensor:
 
 
 def _adapt(x: Tensor, y: Tensor, update: Update) -> Tensor:
-    """Apply an update to `y`, the base product of x."""
+    """Apply an adapter's update to `y`, which is the base layer's output for x."""
     return _finish(y, None if update.a is None else x @ update.a.float().T, update)
 
 
@@ -55,7 +58,10 @@ def _gated(x: Tensor, activation: Activation) -> Tensor:
 
 
 class ReferenceBackend(Backend[Weight, _Adapter]):
-    """Runs each op at once in float32, and unpacks quantized weights anew each time."""
+    """The plain torch back end, which runs each op eagerly in float32.
+
+    It dequantizes a quantized weight again on every use.
+    """
 
     name = "reference"
 
@@ -93,7 +99,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
     def _runs(
         self, batch: Batch, site: int, expert: int | None = None
     ) -> Iterator[tuple[slice, _Adapter | None, Update]]:
-        """Yield each segment's tokens, its adapter, and what that does at the site."""
+        """Yield each segment's slice of tokens, its adapter, and the adapter's update at `site`."""
         for slot, start, end in batch.segments:
             adapter = self._adapter(slot)
             update = adapter.weights.update_at(site, expert) if adapter else Update()
@@ -109,7 +115,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             weight = table.weight if not adapter or adapter.embedding is None else adapter.embedding
             y = floats(
                 weight, rows.clamp(max=weight.shape[0] - 1)
-            )  # Later rows are replaced below.
+            )  # An id past the table's end gets one of the adapter's own rows below.
             y = _finish(y, None if update.a is None else update.a.T[rows].float(), update)
             change = adapter.weights.embedding if adapter else TableChange()
             if len(change.row_ids):

@@ -11,10 +11,10 @@ from torch import Tensor
 Upload = Callable[[NDArray[Any]], Tensor]
 
 PICK = np.dtype([(name, float) for name in ("temperature", "min_p", "top_k", "top_p", "uniform")])
-"""How to draw from one row. The filters apply in the order of these fields.
+"""The sampling parameters for one row of logits. The filters apply in the order of the fields.
 
 A temperature of 0 takes the first of the likeliest tokens. A `top_k` of 0 keeps every token, and
-any other is less than their number. `uniform` is the random number, in [0, 1).
+any other `top_k` must be less than the row's length. `uniform` is the random number, in [0, 1).
 """
 
 Picks = NDArray[np.void]
@@ -22,7 +22,7 @@ Picks = NDArray[np.void]
 
 
 def sample(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
-    """Draw each row's token as its pick says. This is `Backend.sample`."""
+    """Sample a token from each row of logits, with that row's parameters. See `Backend.sample`."""
     tokens = logits.argmax(-1)
     random = np.flatnonzero(picks["temperature"])
     if len(random):
@@ -32,7 +32,10 @@ def sample(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
 
 
 def _draw(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
-    """Find each row's uniform number in its running sum of weights. `logits` is overwritten."""
+    """Sample each row's token by finding its random number in the cumulative probabilities.
+
+    `logits` is overwritten.
+    """
     temperature, *filters, uniforms = _columns(picks, upload)
     weights = _weights(logits.sub_(logits.amax(-1, keepdim=True)), temperature)
     totals = weights.mul_(weights >= _least(weights, picks, *filters)).cumsum(1, dtype=torch.double)
@@ -41,11 +44,15 @@ def _draw(logits: Tensor, picks: Picks, upload: Upload) -> Tensor:
 
 
 def filtered(logits: Tensor, picks: Picks, tokens: Tensor, upload: Upload) -> Tensor:
-    """Turn `logits`, in place, into those that `tokens` were drawn from. Greedy rows stay whole."""
+    """Apply the temperature and the filters to `logits` in place, as when `tokens` were sampled.
+
+    A token that a filter drops gets minus infinity. Greedy rows are left unchanged.
+    """
     temperature, *filters, _ = _columns(picks, upload)
     weights = _weights(logits - logits.amax(-1, keepdim=True), temperature)
     dropped = (weights < _least(weights, picks, *filters)) & (temperature > 0)
-    dropped.scatter_(1, tokens[:, None], False)  # Another back end's sums may round the other way.
+    # Always keep the sampled token: another back end may round its sums differently at the cutoff.
+    dropped.scatter_(1, tokens[:, None], False)
     return logits.div_(_divisor(temperature)).masked_fill_(dropped, -torch.inf)
 
 
@@ -61,12 +68,15 @@ def _divisor(temperature: Tensor) -> Tensor:
 
 
 def _weights(below_peak: Tensor, temperature: Tensor) -> Tensor:
-    """Each token's probability relative to the likeliest, from its logit less the largest."""
+    """Each token's probability divided by the likeliest token's, at the row's temperature.
+
+    `below_peak` holds the logits minus their row's largest, and is overwritten.
+    """
     return below_peak.div_(_divisor(temperature)).exp_()
 
 
 def _least(weights: Tensor, picks: Picks, min_p: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """The least weight that passes each row's filters."""
+    """Each row's cutoff: the least relative probability that passes min_p, top_k and top_p."""
     width, least = weights.shape[1], min_p.float()
     if picks["top_k"].any() or (picks["top_p"] < 1).any():
         ordered = weights.sort(descending=True).values

@@ -40,7 +40,7 @@ class Sizes:
 
 
 def wants_gpu(kernels: Kernels, isa: InstructionSet) -> bool:
-    """Whether these settings would take a GPU, given one."""
+    """Whether these settings would use a GPU if the machine had one."""
     wants_triton = kernels == "triton" or (kernels == "auto" and isa == "auto")
     if not wants_triton or not find_spec("triton"):
         return False
@@ -50,12 +50,16 @@ def wants_gpu(kernels: Kernels, isa: InstructionSet) -> bool:
 
 
 def gpu_fault() -> str | None:
-    """Why torch cannot use a GPU in this process, or None if it can. It takes no GPU's memory."""
+    """The reason why torch cannot use a GPU in this process, or None if it can.
+
+    The check allocates no GPU memory.
+    """
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's own words are a paragraph, with its source line.
+        # torch's warning is a whole paragraph, with its source line.
+        warnings.simplefilter("ignore")
         if torch.cuda.is_available():
             return None
-        if not torch.cuda.device_count():  # NVML counts them, even under a driver that is too old.
+        if not torch.cuda.device_count():  # NVML counts GPUs even under a driver that is too old.
             return NO_GPU
         try:
             torch.cuda.get_device_properties(0)
@@ -70,7 +74,7 @@ def gpu_fault() -> str | None:
 
 @cache
 def warn_of_cpu(fault: str) -> None:
-    """Say, once, why `auto` passes over a GPU that is there."""
+    """Warn, once, that `auto` runs on the CPU although the machine has a GPU, and say why."""
     if fault != NO_GPU:
         logger.warning("The model runs on the CPU, since %s.", fault)
 

@@ -11,7 +11,7 @@ Step = Callable[[Batch], None]
 Op = TypeVar("Op")  # One op with its arguments, in a back end's own form.
 
 Tape = list[list[Op] | Step]
-"""Runs of consecutive ops, and between them the Python calls that are made afresh in each step."""
+"""A recorded step: lists of consecutive ops, and between them Python calls that run every time."""
 
 
 class Recorder(Generic[Op]):
@@ -25,7 +25,7 @@ class Recorder(Generic[Op]):
         return self._tape is not None
 
     def record(self, step: Step) -> Tape[Op]:
-        """Call `step` with an empty batch, and return what it issued. Recordings may nest."""
+        """Call `step` with an empty batch, and return a tape of its ops. Recordings may nest."""
         tape: Tape[Op] = []
         outer, self._tape = self._tape, tape
         try:

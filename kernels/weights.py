@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-"""The precision that a user asks for. `auto` is the back end's fast one, and float32 is exact."""
+"""The precision that a user asks for. `auto` is the back end's fast type, and float32 is exact."""
 
 
 def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
-    """The type in which a dense weight is held: its own if that has 16 bits, or else `dtype`."""
+    """The type in which a dense weight is stored.
+
+    A 16-bit weight keeps its own type. Any other takes `dtype`, where `auto` means bfloat16.
+    """
     if weight.dtype in (torch.float16, torch.bfloat16):
         return weight.dtype
     chosen: torch.dtype = getattr(torch, "bfloat16" if dtype == "auto" else dtype)
@@ -22,7 +25,7 @@ def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
 
 
 Code = Literal["int4", "int8", "fp8", "table4"]
-"""What a quantized weight's codes mean."""
+"""The number format of a quantized weight's stored values, which are called its *codes*."""
 Index = Tensor | slice
 EVERY = slice(None)
 """The index that keeps all rows, or all columns."""
@@ -57,7 +60,10 @@ class QuantizedWeight:
         return 4 if self.code in ("int4", "table4") else 8
 
     def __getitem__(self, index: tuple[Index, Index]) -> "QuantizedWeight":
-        """Select outputs and inputs. A group that the cut splits keeps its scale on both sides."""
+        """Select some outputs and inputs of the weight.
+
+        If only some inputs of a quantization group are selected, they keep the group's scale.
+        """
         rows, columns = index
         kept, groups = self.groups[columns].unique(return_inverse=True)
         kept = EVERY if len(kept) == self.scales.shape[1] else kept
@@ -66,7 +72,7 @@ class QuantizedWeight:
         return QuantizedWeight(self.code, codes, scales, groups, zeros, self.levels)
 
     def blocks(self, size: int) -> tuple[Tensor, Tensor | None]:
-        """Sort the inputs by group, and pad each group to whole blocks.
+        """Sort the inputs by quantization group, and pad each group to blocks of `size` inputs.
 
         Returns each block's group, and the order: the input at each place, or -1 for padding.
         The order is None if no input has moved.
@@ -84,7 +90,7 @@ class QuantizedWeight:
         return block_groups, order
 
     def decode(self, rows: Index = EVERY) -> Tensor:
-        """The values of some rows, in float32."""
+        """Dequantize some rows of the weight to float32."""
         codes = self.codes[rows]
         if self.levels is not None:
             levels = self.levels[codes.int()]
@@ -113,7 +119,10 @@ class Interner:
         self._copies: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
     def shared(self, values: Tensor) -> Tensor:
-        """The copy of a host vector on the device, which lasts while anything holds it."""
+        """Return a copy of the host vector `values` on the device, shared among equal vectors.
+
+        The copy lasts as long as anything holds it.
+        """
         key = values.dtype, hashlib.sha256(values.numpy().tobytes()).digest()
         copy = self._copies.get(key)
         if copy is None:
@@ -123,7 +132,7 @@ class Interner:
 
 @dataclass(frozen=True)
 class Update:
-    """What an adapter does at one site. Every field is optional.
+    """The change that an adapter makes to one site's output. Every field is optional.
 
     At a linear layer: y = gain * (x @ W.T + scale * (x @ a.T) @ b.T) + bias, and then the base's
     own bias. The embedding is the linear layer of a one-hot token. At a norm, gain is the weight.
@@ -169,7 +178,10 @@ def _tensors(update: Update | StackedUpdate) -> tuple[Tensor | None, ...]:
 
 
 def stack_updates(by_expert: Mapping[int, Update]) -> tuple[StackedUpdate, ...]:
-    """Stack the updates of one site. Those that differ in rank, scale or types go apart."""
+    """Stack the experts' updates at one site.
+
+    Updates that differ in rank, scale or types go into separate stacks.
+    """
     alike: dict[object, list[int]] = {}
     for expert, update in sorted(by_expert.items()):
         forms = tuple(None if t is None else (t.shape, t.dtype) for t in _tensors(update))
@@ -225,10 +237,13 @@ class AdapterWeights:
     embedding: TableChange = field(default_factory=TableChange)
     head: TableChange = field(default_factory=TableChange)
     expert_updates: Mapping[int, Sequence[StackedUpdate]] = field(default_factory=dict)
-    """The updates at sites of experts, by site. An expert is in one stack of a site, or in none."""
+    """The updates of experts' weights, by site. Each expert is in at most one stack of a site."""
 
     def update_at(self, site: int, expert: int | None = None) -> Update:
-        """The adapter's update of a site, or of one expert there. An empty one does nothing."""
+        """The adapter's update of a site, or of one expert at that site.
+
+        Where the adapter changes nothing, the result is an empty `Update`.
+        """
         if expert is None:
             return self.updates.get(site, Update())
         for stack in self.expert_updates.get(site, ()):
@@ -243,15 +258,16 @@ class AdapterWeights:
 
     @property
     def tables(self) -> tuple[Table, ...]:
-        """The adapter's distinct whole tables. A tied embedding and head are one."""
+        """The whole embedding and head that the adapter brings. A tied pair is one table."""
         tables = (self.embedding.whole, self.head.whole)
         return tuple({table.digest: table for table in tables if table}.values())
 
     def footprint(self, dtype: DType) -> "Footprint":
         """The memory that the adapter takes once it is packed.
 
-        A back end adds only padding, and about 100 bytes for each update. Its table with a row for
-        every site belongs to the slot, and is made when the adapter is installed.
+        A back end adds only padding, and about 100 bytes for each update. The back end's table with
+        a row for every site is not counted: it belongs to the slot, and is made when the adapter is
+        installed.
         """
 
         def stored_bytes(weight: Tensor) -> int:
@@ -268,7 +284,10 @@ class AdapterWeights:
 
 @dataclass(frozen=True)
 class Footprint:
-    """The memory of a loaded adapter. Tables are apart, because adapters share equal ones."""
+    """The bytes of memory that a loaded adapter takes.
+
+    Whole embeddings and heads are counted separately, because adapters share equal ones.
+    """
 
     own_bytes: int
     """The bytes that the adapter shares with no other."""

@@ -1,4 +1,4 @@
-"""The structs of native/abi.h, field by field."""
+"""The ctypes copies of the C structs in native/abi.h, which they must match field by field."""
 
 from ctypes import Structure, c_float, c_int32, c_void_p
 from typing import Any
@@ -67,7 +67,7 @@ OPS = {arguments: op for op, arguments in enumerate(_IN_ORDER)}
 
 
 def rows(tensor: torch.Tensor | None) -> Structure:
-    """The `Rows` of a buffer of activations, or null rows for None."""
+    """Describe a buffer of activations as a `Rows` struct. None gives a null pointer."""
     if tensor is None:
         return Rows()
     if tensor.dtype != torch.float32 or (tensor.stride(1) != 1 and tensor.shape[1] > 1):

@@ -1,9 +1,11 @@
-"""Turns ops into commands for the native library, and replays a recorded step in one call.
+"""The CPU back end, which turns ops into commands for the native library.
 
-The library gets raw addresses and owns none of them. So:
+A recorded step is replayed in one call. The library gets raw addresses, and owns none of the memory
+behind them. So:
 
 - A command is kept together with every tensor and struct that it points to.
-- A slot's struct points into its adapter and its table of sites, which are held until it changes.
+- A slot's struct points into its adapter and its table of sites. Both are held until the slot
+  changes.
 - Slots change only between steps, and only one thread runs steps.
 """
 
@@ -37,7 +39,8 @@ from .library import Library
 from .memory import Arena, allocate
 from .packing import Matrix, PackedAdapter, Packer
 
-_Command = tuple[Structure, object]  # An op's arguments, and what they point to.
+# An op's struct of arguments, and the objects that it points to.
+_Command = tuple[Structure, object]
 
 
 def _native_part(part: Part[Matrix]) -> Structure:
@@ -66,7 +69,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
     def close(self) -> None:
         super().close()
         self._stop()
-        self._arena = Arena()  # The old one keeps the last block of weights alive.
+        self._arena = Arena()  # The old arena would keep the last block of weights alive.
 
     def torch_threads(self, cores: int) -> int:
         return 1  # OpenMP's threads would spin against ours after each torch call.
@@ -225,7 +228,10 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         return self._choose(logits, picks.ctypes.data)[0]
 
     def _choose(self, logits: Tensor, picks: int | None) -> tuple[Tensor, Tensor]:
-        """Each row's token and largest logit. `picks` is their address, or None for greedy."""
+        """Choose a token from each row of logits. Returns the tokens and each row's largest logit.
+
+        `picks` is the address of a `Picks` array, or None to choose greedily.
+        """
         tokens, peaks = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
         arguments = abi.Sample(abi.rows(logits), picks, tokens.data_ptr(), peaks.data_ptr())
         self._issue(arguments, Batch([BASE_SLOT] * len(logits)))

@@ -8,7 +8,10 @@ from typing import Literal
 from ..errors import KernelsUnavailable
 
 InstructionSet = Literal["auto", "avx512", "avx512bw", "avx2", "portable"]
-"""A build of the kernels. `avx512` needs VNNI, and `avx512bw` does without."""
+"""The instruction set for which a build of the CPU kernels is compiled.
+
+`avx512` needs the VNNI extension, and `avx512bw` does not.
+"""
 
 _BY_LEVEL: tuple[InstructionSet, ...] = ("portable", "avx2", "avx512bw", "avx512")
 """The instruction sets, indexed by what `lf_processor_level` returns."""
@@ -24,7 +27,7 @@ class Library:
 
     @property
     def panel(self) -> int:
-        """The number of outputs in a panel of a packed weight."""
+        """The number of outputs in a panel: a group of a weight's rows that are packed together."""
         return int(self.functions.lf_panel())
 
 

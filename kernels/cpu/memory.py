@@ -1,4 +1,8 @@
-"""Memory straight from the system: in huge pages, resident once touched, returned when dropped."""
+"""Allocates memory for weights and the KV cache with mmap, in huge pages where possible.
+
+The memory becomes resident when it is first touched, and returns to the system when its tensor is
+dropped.
+"""
 
 import mmap
 import threading
@@ -24,9 +28,10 @@ def allocate(size: int) -> Tensor:
 
 
 class Arena:
-    """Hands out consecutive pieces of large blocks, since a weight may not fill a huge page.
+    """An allocator that hands out consecutive pieces of large blocks of memory.
 
-    A block lives as long as any piece of it, and the latest block as long as the arena too.
+    Weights share blocks because one weight may not fill a huge page. A block is freed once no piece
+    of it is in use. The arena itself also keeps its latest block alive.
     """
 
     def __init__(self, first_block: Tensor | None = None) -> None:

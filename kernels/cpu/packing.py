@@ -1,4 +1,7 @@
-"""Lays weights out as native/panels.h describes."""
+"""Packs weights and adapters into the layout that the CPU kernels read.
+
+A weight is cut into *panels*, each of a fixed number of outputs. native/panels.h describes them.
+"""
 
 import math
 from collections.abc import Callable
@@ -26,7 +29,7 @@ from . import abi
 from .memory import Arena, aligned, allocate
 
 BLOCK = 32
-"""The inputs whose codes lie together, as in native/abi.h."""
+"""The number of inputs whose quantized codes are stored together, as in native/abi.h."""
 _PANELS_AT_ONCE = 64  # Bounds the temporary copies of a large weight.
 
 Take = Callable[[int], Tensor]
@@ -41,12 +44,12 @@ class Matrix:
     outputs: int
     memory: Tensor
     keep: tuple[object, ...] = ()
-    """What else `native` points to."""
+    """The other objects that `native` points to, held here so that they are not freed."""
 
 
 @dataclass(frozen=True)
 class PackedAdapter:
-    """An adapter in the kernels' layout. It holds nothing for the sites that it leaves alone."""
+    """An adapter in the CPU kernels' layout. It stores only the sites that it changes."""
 
     slot: Structure
     """The `abi.Slot` to install, which still lacks its table of sites."""
@@ -57,10 +60,13 @@ class PackedAdapter:
     head: Matrix | None
     head_rows: TableChange
     keep: tuple[object, ...]
-    """What `slot` and `site_rows` point to."""
+    """The objects that `slot` and `site_rows` point to, held here so that they are not freed."""
 
     def site_table(self, sites: int) -> NDArray[np.uint8]:
-        """The `abi.Site` of every site of the model, which only an adapter in a slot needs."""
+        """Build a table with an `abi.Site` for every site of the model, changed or not.
+
+        Only an adapter that is installed in a slot needs this table.
+        """
         table = np.zeros((sites, sizeof(abi.Site)), np.uint8)
         table[self.site_numbers] = self.site_rows
         return table
@@ -90,7 +96,10 @@ class Packer:
         return panels
 
     def _fill_panels(self, panels: Tensor, rows: Tensor, interleave: bool = False) -> None:
-        """Copy [..., out, n] into [..., panels, n, panel]. It may interleave a panel's halves."""
+        """Copy `rows`, [..., out, n], into `panels`, [..., panels, n, panel].
+
+        With `interleave`, the outputs of a panel's first half alternate with those of its second.
+        """
         full, rest = divmod(rows.shape[-2], self.panel)
         if rest:
             last = pad(rows[..., -rest:, :], (0, 0, 0, self.panel - rest))
@@ -106,7 +115,7 @@ class Packer:
         scales, panel = weight.scales, self.panel
         block_groups, order = weight.blocks(BLOCK)
         block_groups = self._interner.shared(block_groups)
-        if order is not None:  # q, k and v mostly have one, and then x is gathered only once.
+        if order is not None:  # q, k and v mostly share an order, and then x is gathered only once.
             order = self._interner.shared(order)
         scales_end = scales.shape[1] * panel * scales.dtype.itemsize
         zeros_end = scales_end + (0 if weight.zeros is None else scales.shape[1] * panel)
@@ -141,7 +150,7 @@ class Packer:
     def adapter(
         self, weights: AdapterWeights, embedding: Matrix | None, head: Matrix | None
     ) -> PackedAdapter:
-        """Put every update in one allocation, in the order in which a step reads them."""
+        """Pack an adapter's updates into one allocation, in the order that a step reads them."""
         arena = Arena(allocate(sum(map(self._update_bytes, weights.all_updates))))
         take = arena.take
         keep: list[object] = [arena, embedding]
@@ -174,7 +183,10 @@ class Packer:
         )
 
     def _update(self, update: Update | StackedUpdate, take: Take) -> Structure:
-        """Copy an update's values, and return its `abi.Update`, or that of a stack's first."""
+        """Copy an update's tensors into memory from `take`, and return its `abi.Update`.
+
+        For a `StackedUpdate`, the result describes the first expert.
+        """
         native = abi.Update(scale=update.scale)
         if update.a is not None and update.b is not None:
             a = _copy(update.a, storage_dtype(update.a, self.dtype), take)
@@ -216,7 +228,7 @@ def _native(values: Tensor, outputs: int, inputs: int) -> Structure:
 
 
 def _steps(codes: Tensor, order: Tensor | None, bits: int) -> Tensor:
-    """Each row's codes as 32-bit words, in the order of `Codes` in native/panels.h."""
+    """Pack each row's quantized codes into 32-bit words, like `Codes` in native/panels.h."""
     codes = pad(codes, (0, -codes.shape[1] % BLOCK)) if order is None else codes[:, order]
     blocks = codes.contiguous().view(len(codes), -1, BLOCK)
     if bits == 4:

@@ -1,6 +1,7 @@
-"""The tables of int64 through which kernels find weights. An address or offset of 0 is absent.
+"""The layout of the int64 tables through which the Triton kernels find weights.
 
-Kernels read them while they run, so a captured graph stays valid when slots change.
+An address or offset of 0 means that the tensor is absent. Kernels read the tables while they run,
+so a captured CUDA graph stays valid when slots change.
 """
 
 import torch
@@ -10,20 +11,22 @@ import triton.language as tl
 FIELDS = tl.constexpr(8)
 """The number of fields in a row of any of the tables."""
 
-# A projection has a row for each part: its site, its first column in the output, how many outputs
-# it has, four addresses, and which expert's weight it is, if it is an expert's.
+# A projection's table has a row for each part. The fields are the part's site, its first column in
+# the output, its number of outputs, the addresses of its bias, codes, scales and zero points, and
+# its expert's number if it belongs to an expert.
 SITE, COLUMN, OUTPUTS, BASE_BIAS, CODES, SCALES, ZEROS, EXPERT = map(tl.constexpr, range(8))
 
-# The table of slots has row 0 for the base, then one for each slot: the address of the adapter's
-# allocation, of its whole embedding with that one's height, and of its replaced embedding rows.
+# The table of slots has row 0 for the base, then a row for each slot. The fields are the address of
+# the adapter's allocation, the address and height of its whole embedding, and the ids, values and
+# number of the embedding rows that it replaces.
 ADAPTER, TABLE, TABLE_HEIGHT, ROW_IDS, ROW_VALUES, ROW_COUNT = map(tl.constexpr, range(6))
 
 # An adapter's allocation starts with its directory: a row for each site, whose offsets are in bytes
 # from that start. A is [lora_rank, A_WIDTH] and B is [lora_rank, out]. SCALE is a float32's bits.
 A, B, LORA_RANK, A_WIDTH, SCALE, GAIN, BIAS = map(tl.constexpr, range(7))
 
-# At a site of experts that row changes nothing itself. It points to a run of further rows of the
-# directory, one for each expert up to the last that the adapter changes.
+# At a site of experts, the site's own row holds no update. It points to a run of further rows of
+# the directory, one for each expert up to the last that the adapter changes.
 FIRST_EXPERT_ROW, EXPERT_ROWS = A, B
 
 ROW_UNIT = tl.constexpr(16)

@@ -16,9 +16,11 @@ from .device import Device
 from .device_batch import PREFILL_TILE, DeviceBatch
 
 SHORT = 512
-"""A context of up to this many tokens is never split."""
+"""The longest context, in tokens, whose attention is never split among several programs."""
 _MOST_SPLITS = 32
-_LONGEST_SHARE = 8192  # Or one long sequence would hold up a batch that fills the device.
+# Contexts of more tokens than this are split even in a batch that fills the device, or else one
+# long sequence would hold up the batch.
+_LONGEST_SHARE = 8192
 _NO_WINDOW = 2**30
 
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -39,7 +41,10 @@ def write_pages(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Copy new keys and values into the cache. Each of a program's ROWS is a head of a token."""
+    """Copy the step's new keys and values into the KV cache.
+
+    A program copies ROWS rows, each of which is one key head or value head of one token.
+    """
     index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     tokens, heads, columns = (
         index // (2 * KV_HEADS),
@@ -78,11 +83,13 @@ def attend_pages(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Attention. The grid is (tiles * ROW_BLOCKS, KV heads, context splits).
+    """Compute attention over the paged KV cache.
 
-    A row is one of a KV head's query heads at one token, so a group reads its keys once. With
-    several splits, each writes partials: [splits, rows, heads, SIZE], and the logarithm of its
-    softmax's total to log_totals: [splits, rows, heads].
+    The grid is (tiles * ROW_BLOCKS, KV heads, context splits). A row is one query head at one
+    token. A program's rows share one KV head, so that its keys are read once for them all.
+
+    If the context is split, each split writes its result to partials: [splits, rows, heads, SIZE],
+    and the logarithm of its softmax's total to log_totals: [splits, rows, heads].
     """
     tile = tiles + tl.program_id(0) // ROW_BLOCKS * 4
     first, count = tl.program_id(0) % ROW_BLOCKS * ROWS, tl.load(tile + 1)
@@ -148,7 +155,10 @@ def join_splits(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Average the splits' means, weighed by their totals. Each of ROWS is a head of a token."""
+    """Combine the partial attention results of a split context, weighted by their softmax totals.
+
+    A program takes ROWS rows, each of which is one head of one token.
+    """
     index = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns, live = tl.arange(0, WIDTH)[None, :], index < rows * HEADS
     peak = tl.full((ROWS, 1), float("-inf"), tl.float32)
@@ -218,7 +228,7 @@ def attend(
 
 
 def _splits(longest: int, programs: int, device: Device) -> int:
-    """Into how many parts to cut each context, so that there are programs to fill the device."""
+    """The number of parts to split each context into, so that enough programs fill the device."""
     if longest <= SHORT:
         return 1
     wanted = max(4 * device.processors // programs, min(4, tiles_for(longest, _LONGEST_SHARE)))

@@ -1,4 +1,4 @@
-"""Turns ops into Triton launches."""
+"""The Triton back end, which turns ops into kernel launches."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -122,7 +122,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._recorder.call(step, batch)
 
     def _shape(self, batch: Batch) -> Shape:
-        """The batch's shape. Later launches also wait for the copies of the batch's adapters."""
+        """Return the batch's `Shape`, and make later kernels wait until its adapters are copied."""
         if self._closed:
             raise RuntimeError("The back end is closed.")
         return Shape.of(batch, self._slots.use(batch))
@@ -139,7 +139,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
             op(self._layout(batch))
 
     def _layout(self, batch: Batch) -> DeviceBatch:
-        """The batch on the device. Consecutive ops on one batch share one upload."""
+        """Upload the batch as a `DeviceBatch`. Consecutive ops on one batch share one upload."""
         if not (self._laid_out and self._laid_out[0] is batch):
             shape = self._shape(batch)
             self._laid_out = batch, DeviceBatch.over(shape, self.upload(encode(batch, shape)))
@@ -179,7 +179,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
     def mix_experts(
         self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor
     ) -> None:
-        """Loop over the chosen experts on the host, between two runs of a recording."""
+        """Run the chosen experts in a loop on the host, which cuts a recording in two."""
         size = experts.gate.weight[0].outputs
 
         @cache

@@ -1,4 +1,7 @@
-"""A real GPU: pinned memory, the side stream and CUDA graphs. ROCm has the same API."""
+"""The `Device` for a real GPU, with pinned memory, a side stream for copies, and CUDA graphs.
+
+ROCm has the same API.
+"""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -14,7 +17,7 @@ from .tiling import Tiling, gpu_tiling
 
 
 class _StreamCopy(Copy):
-    """A copy on the side stream, known by the event that follows it."""
+    """A copy on the side stream, tracked by a CUDA event that is recorded after it."""
 
     def __init__(self, finished: torch.cuda.Event) -> None:
         self._finished = finished
@@ -28,7 +31,10 @@ class _StreamCopy(Copy):
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Pause the garbage collector, which might destroy an old graph. A capture forbids that."""
+    """Pause the garbage collector during the capture of a CUDA graph.
+
+    The collector might destroy an old graph, which is forbidden during a capture.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -72,7 +78,7 @@ class Gpu(Device):
         return torch.cuda.mem_get_info(self.place)[0]
 
     def staging(self, size: int) -> Tensor:
-        """Pinned host bytes. torch reuses them only once the copies that read them are done."""
+        """Allocate pinned host memory. torch reuses it only after the copies from it are done."""
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
 
     def copy_aside(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copy:
@@ -89,7 +95,8 @@ class Gpu(Device):
         work()  # Triton compiles and loads a kernel at its first launch, which a capture forbids.
         graph = torch.cuda.CUDAGraph()
         self._capturing.wait_stream(torch.cuda.current_stream())
-        # Not torch.cuda.graph, which empties every cache each time, and there may be thousands.
+        # torch.cuda.graph is avoided: it empties every cache for each capture, and there may be
+        # thousands of captures.
         with torch.cuda.stream(self._capturing), _no_collection():
             # NCCL's watchdog polls events on its own thread, which the default mode would forbid.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")

@@ -1,6 +1,7 @@
-"""What the back end needs of a device, as Triton's interpreter provides it on host memory.
+"""The device on which the Triton back end runs, implemented for Triton's interpreter.
 
-`cuda.py` overrides this for a GPU. All other code is the same on both.
+The interpreter uses host memory. `cuda.py` subclasses `Device` for a GPU, and all other code is the
+same on both.
 """
 
 import threading
@@ -21,7 +22,10 @@ Work = Callable[[], None]
 
 
 class Copy:
-    """A copy to the device that runs beside the kernels. In the interpreter it is done at once."""
+    """A handle on a copy to the device that runs concurrently with the kernels.
+
+    In the interpreter, a copy is done at once.
+    """
 
     def done(self) -> bool:
         return True
@@ -36,7 +40,7 @@ class Device:
     name = "interpreted"
     place = torch.device("cpu")
     fast_dtype = torch.float16
-    """The type that `auto` means. The interpreter's bfloat16 products are wrong."""
+    """The type that a dtype of `auto` selects. The interpreter multiplies bfloat16 wrongly."""
     processors = 132
     """The number of multiprocessors.
 
@@ -59,7 +63,7 @@ class Device:
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object
     ) -> None:
         with self._interpreter, warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about masked lanes.
+            warnings.simplefilter("ignore", RuntimeWarning)  # NumPy warns about masked lanes.
             kernel[grid](*arguments, **named)
 
     def free_bytes(self) -> int | None:
@@ -67,7 +71,7 @@ class Device:
         return None
 
     def staging(self, size: int) -> Tensor:
-        """Host bytes that the device can read while the host goes on. Safe on any thread."""
+        """Allocate host memory from which the device can copy asynchronously. Thread-safe."""
         return torch.empty(size, dtype=torch.uint8)
 
     def upload(self, values: NDArray[Any], into: Tensor | None = None) -> Tensor:
@@ -82,7 +86,10 @@ class Device:
         return np.asarray(values.cpu())
 
     def copy_aside(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Copy:
-        """Start a copy for each (target, source), while kernels go on. Sources are `staging`."""
+        """Start a copy for each (target, source) pair, which runs concurrently with the kernels.
+
+        The sources must be memory from `staging`.
+        """
         for target, source in pairs:
             target.copy_(source, non_blocking=True)
         return Copy()
@@ -91,8 +98,11 @@ class Device:
         """Compile what `work` launches, so that no request waits for that."""
 
     def capture(self, work: Work) -> Work:
-        """Return a replay of `work`, which must launch the same each time and never wait."""
+        """Return a function that replays `work`. On a GPU, it replays a captured CUDA graph.
+
+        `work` must launch the same kernels each time, and never wait for the device.
+        """
         return work
 
     def close(self) -> None:
-        """Give back the memory of everything that has been dropped."""
+        """Release the device memory of all tensors that have been dropped."""

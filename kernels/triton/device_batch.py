@@ -18,7 +18,10 @@ PREFILL_TILE = 64
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of a batch that its launches depend on. They may be larger than the batch's."""
+    """The sizes of a batch that determine its kernel launches.
+
+    The sizes may be larger than the batch's own, as when it is padded to fit a CUDA graph.
+    """
 
     rows: int
     decoding: bool
@@ -29,9 +32,9 @@ class Shape:
     query_tiles: int
     """How many query tiles there are. A query tile is a few consecutive tokens of one chunk."""
     lora_rank: int
-    """The highest rank among the batch's adapters."""
+    """The highest LoRA rank among the batch's adapters."""
     longest: int
-    """The tokens in the longest sequence."""
+    """The number of tokens in the longest sequence."""
 
     @staticmethod
     def of(batch: Batch, lora_rank: int) -> "Shape":
@@ -60,13 +63,19 @@ class Shape:
 
     @property
     def size(self) -> int:
-        """The length of the array. Its last field is never empty, since no view may be."""
+        """The length of the `DeviceBatch` array.
+
+        The last field has at least one row, because no view of the array may be empty.
+        """
         return self.starts[-1] + 4 * max(1, self.query_tiles)
 
 
 @dataclass(frozen=True)
 class DeviceBatch:
-    """The fields of a batch, as views of its array. A slot is its row in the table of slots."""
+    """A batch on the device, whose fields are views of one int32 array.
+
+    A slot is stored as its row in the table of slots, which is the slot's number plus one.
+    """
 
     shape: Shape
     token_ids: Tensor
@@ -74,14 +83,14 @@ class DeviceBatch:
     rotary_sets: Tensor
     slots: Tensor
     page_entries: Tensor
-    """The entry of the block table that has each token's page, counted from 1. Padding has 0."""
+    """The index of each token's page in the block table, plus one. A padding token has 0."""
     tiles: Tensor
     """Each tile's slot, first token and number of tokens, in an array of [tiles, 4].
 
     Adapters come before the base, and padding last.
     """
     query_tiles: Tensor
-    """The rows of `Batch.chunks` with long chunks cut up, [query_tiles, 4]."""
+    """The rows of `Batch.chunks`, with long chunks cut into several rows, [query_tiles, 4]."""
 
     @staticmethod
     def over(shape: Shape, array: Tensor) -> "DeviceBatch":
@@ -89,7 +98,7 @@ class DeviceBatch:
 
 
 def encode(batch: Batch, shape: Shape) -> Ints:
-    """The array of a `DeviceBatch`. Zeros are padding in every field."""
+    """Build the int32 array of a `DeviceBatch` on the host. Every field is padded with zeros."""
     _, counts, _, table_starts = batch.chunks.T
     fields: tuple[Ints | list[int], ...] = (
         batch.token_ids,

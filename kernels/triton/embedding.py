@@ -1,4 +1,8 @@
-"""Embedding lookup by slot: the base's table or the adapter's, its LoRA, then its own rows."""
+"""The embedding lookup, with each token's adapter applied.
+
+A token's row comes from the base's table, or from the adapter's if it has a whole one. The
+adapter's LoRA update is then added. A row that the adapter replaces overrides both.
+"""
 
 from torch import Tensor
 
@@ -33,7 +37,7 @@ from .packing import Matrix
 
 @triton.jit
 def _row_of(ids: tl.tensor, row_ids: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Each id's place among the sorted `row_ids`, or -1."""
+    """The index of each id in the sorted `row_ids`, or -1 for an id that is not there."""
     place = ids * 0
     while count > 1:
         half = count // 2
@@ -67,9 +71,10 @@ def look_up(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """out = scale * each token's embedding. The grid is (tiles, parts of a tile, columns).
+    """Look up embeddings: out = scale * each token's embedding.
 
-    `places` is where each column lies in a base table with an act-order, and None in any other.
+    The grid is (tiles, parts of a tile, columns). If the base's table has an act-order, `places`
+    gives the index at which each column is stored. Otherwise `places` is None.
     """
     TYPE: tl.constexpr = out.dtype.element_ty
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
@@ -134,7 +139,7 @@ def look_up(
 
 
 class Embedding:
-    """One `embed` op."""
+    """Launches the `embed` op for one embedding table."""
 
     def __init__(self, device: Device, slots: Tensor, table: Part[Matrix]) -> None:
         self._device, self._slots, self._table = device, slots, table

@@ -1,4 +1,7 @@
-"""Every adapter's update of a fused projection, in two launches. A tile has one slot's tokens."""
+"""The LoRA kernels, `shrink` and `expand`, which apply all adapters to a fused projection.
+
+One launch of each serves the whole batch. They work on tiles, each of which has tokens of one slot.
+"""
 
 import triton
 import triton.language as tl
@@ -24,12 +27,12 @@ from .abi import (
 )
 
 RANKS = tl.constexpr(16)
-"""The ranks that a kernel takes at a time. It loops up to each adapter's real rank."""
+"""How many LoRA ranks a kernel handles at a time. It loops up to each adapter's own rank."""
 
 
 @triton.jit
 def _find_update(adapter: tl.tensor, part: tl.tensor, IS_EXPERT: tl.constexpr) -> tl.tensor:
-    """A pointer to the row of the adapter's directory that says what it does to a part."""
+    """A pointer to the adapter's update of one part: a row of its directory (see abi.py)."""
     directory, row = adapter.to(tl.pointer_type(tl.int64)), tl.load(part + SITE)
     if IS_EXPERT:
         site, expert = directory + row * FIELDS, tl.load(part + EXPERT)
@@ -53,7 +56,7 @@ def shrink(
     STEP: tl.constexpr,
     IS_EXPERT: tl.constexpr,
 ) -> None:
-    """shrunk = scale * x @ A.T. The grid is (tiles, parts, splits of the inputs).
+    """Apply LoRA's A: shrunk = scale * x @ A.T. The grid is (tiles, parts, splits of the inputs).
 
     shrunk: float32 [parts, splits, rows, most_ranks]. `expand` adds the splits up, so the sums
     need no atomics and are the same in every run.
@@ -107,10 +110,11 @@ def expand(
     OUTS: tl.constexpr,
     IS_EXPERT: tl.constexpr,
 ) -> None:
-    """out = gain * (base product + shrunk @ B) + biases. The grid is (tiles, parts, outputs).
+    """Apply LoRA's B: out = gain * (base product + shrunk @ B) + biases.
 
-    The base product is in `out`, or in `partials` if it was split. Adding those up here saves a
-    launch, and is all that a tile of the base's tokens does.
+    The grid is (tiles, parts, outputs). The base product is in `out`, or in `partials` if it was
+    split. Summing the partials here saves a launch. For a tile of tokens without an adapter, that
+    sum is all that this kernel does.
     """
     tile, part = tiles + tl.program_id(0) * 4, parts + tl.program_id(1) * FIELDS
     count, first = tl.load(tile + 2), tl.program_id(2) * OUTS
@@ -150,7 +154,7 @@ def expand(
     else:
         y += tl.load(out, live & inside, 0.0).to(tl.float32)
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
-    if gain != 0:  # The base's bias is in y, and takes no gain.
+    if gain != 0:  # y includes the base's bias, which the gain must not scale.
         address, base_bias = tl.load(part + BASE_BIAS), tl.full((1, OUTS), 0, tl.float32)
         if address != 0:
             base_bias = tl.load(address.to(FLOATS) + columns, inside, 0.0)

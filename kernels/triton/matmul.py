@@ -1,4 +1,4 @@
-"""The base's product, straight from packed weights. Tiles are decoded in registers."""
+"""Matrix multiplication by the base's packed weights, which are dequantized in registers."""
 
 import triton
 import triton.language as tl
@@ -10,13 +10,13 @@ from .abi import BASE_BIAS, CODES, COLUMN, FIELDS, OUTPUTS, SCALES, ZEROS
 def decode(
     codes: tl.tensor, scales: tl.tensor, zeros: tl.tensor, levels: tl.tensor, CODE: tl.constexpr
 ) -> tl.tensor:
-    """Turn int32 codes into the checkpoint's exact values, in float32."""
+    """Dequantize int32 codes to the checkpoint's exact values, in float32."""
     if CODE == "table4":
         level = tl.load(levels + codes)
-    elif CODE == "fp8":  # As float16 bits, since not every GPU converts e4m3.
+    elif CODE == "fp8":  # Build float16 bits, since not every GPU converts e4m3.
         bits = ((codes & 127) << 7) | ((codes & 128) << 8)
         level = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-    else:  # As the bits of 2 ** 23 + code, since converting an integer is several times slower.
+    else:  # Build the bits of 2 ** 23 + code: converting an integer is several times slower.
         level = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (zeros + 8388608.0)
     return level * scales
 
@@ -49,7 +49,8 @@ def multiply(
     With several splits, each writes its sums to partials: float32 [splits, rows, width].
     The weight is the left operand, which tensor cores can take from registers.
     """
-    row_tiles = (rows + ROWS - 1) // ROWS  # Neighbours share a tile of weights, in the cache.
+    # Neighbouring programs share a tile of weights, in the cache.
+    row_tiles = (rows + ROWS - 1) // ROWS
     first = tl.program_id(0) // row_tiles * OUTS
     part = parts + tl.program_id(1) * FIELDS
     outputs = tl.multiple_of(tl.load(part + OUTPUTS), ALIGN)
@@ -110,7 +111,10 @@ def reorder(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """out[t, i] = x[t, order[i]], or zero where that is -1. For act-order. out: [rows, width]."""
+    """Permute the columns of x into a quantized weight's act-order.
+
+    out[t, i] = x[t, order[i]], or zero where order[i] is -1. out: [rows, width].
+    """
     tokens = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     sources = tl.load(order + columns, columns < width, -1)

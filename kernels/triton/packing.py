@@ -1,4 +1,4 @@
-"""Lays weights out for the kernels, on the host."""
+"""Packs weights and adapters, on the host, into the layout that the Triton kernels read."""
 
 import math
 from collections.abc import Callable
@@ -17,14 +17,15 @@ from .abi import padded
 from .tiling import Tiling
 
 _ALIGNMENT = 16
-_MOST_PADDING = 1.06  # How much a quantized weight may grow for the sake of longer blocks.
+# The factor by which padding may enlarge a quantized weight, to allow longer blocks.
+_MOST_PADDING = 1.06
 
 Staging = Callable[[int], Tensor]
 """`Device.staging`, which allocates host bytes that the device can copy from."""
 
 
 class Format(NamedTuple):
-    """How a matrix is stored, as far as a kernel is compiled for that."""
+    """The properties of a matrix's storage that a kernel needs at compile time."""
 
     code: str
     """The kind of the matrix's codes: `dense`, or a `QuantizedWeight.code`."""
@@ -47,7 +48,9 @@ class Format(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A weight in blocks of inputs. A block lies in one group, so it has one scale for an output.
+    """A packed weight, whose inputs are cut into blocks.
+
+    A block lies within one quantization group, so it has one scale for each output.
 
     codes: [blocks, height, block], or half as wide for 4 bits: then a byte's low half belongs to
     the block's first half. scales, zeros: [blocks, height].
@@ -64,7 +67,7 @@ class Matrix:
 
     @property
     def height(self) -> int:
-        """The outputs, padded to whole panels."""
+        """The number of outputs, padded to a multiple of `Tiling.panel`."""
         return self.codes.shape[1]
 
 
@@ -118,7 +121,7 @@ class Packer:
         )
 
     def _block(self, weight: QuantizedWeight) -> int:
-        """The longest block of inputs to which the weight's groups are padded at little cost."""
+        """The largest block size to which the weight's groups can be padded at little cost."""
         sizes = weight.groups.bincount()
         for block in self._tiling.packed_blocks:
             if (sizes + -sizes % block).sum() <= _MOST_PADDING * weight.shape[1]:
@@ -126,7 +129,10 @@ class Packer:
         return self._tiling.packed_blocks[-1]
 
     def _shared(self, values: Tensor | None) -> Tensor | None:
-        """One copy of equal orders or levels, since parts that share them share a launch."""
+        """Return the device's shared copy of an act-order or a table of levels.
+
+        Parts of a projection can be multiplied in one launch only if they share these tensors.
+        """
         return None if values is None else self._interner.shared(values)
 
     def _in_blocks(self, rows: Tensor, block: int) -> Tensor:
@@ -136,7 +142,7 @@ class Packer:
 
 
 class Span(NamedTuple):
-    """Where a tensor lies among an adapter's values."""
+    """The byte offset, shape and type of one tensor within `PackedAdapter.values`."""
 
     start: int
     shape: tuple[int, ...]
@@ -156,10 +162,10 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Directory:
-    """The rows of an adapter's directory (see abi.py) that are not empty."""
+    """An adapter's directory of updates (see abi.py), stored as only its non-empty rows."""
 
     length: int
-    """Rows in the whole directory."""
+    """The number of rows in the whole directory."""
     numbers: NDArray[np.int32]
     rows: NDArray[np.int64]
 
@@ -169,7 +175,10 @@ class Directory:
         return _directory_bytes(self.length)
 
     def whole(self, staging: Staging) -> Tensor:
-        """The bytes of the whole directory, which only an adapter in a slot needs."""
+        """Build the whole directory, empty rows included, in `staging` memory.
+
+        Only an adapter that is installed in a slot needs the whole directory.
+        """
         memory = staging(self.nbytes).zero_()
         memory.numpy().view(np.int64).reshape(self.length, -1)[self.numbers] = self.rows
         return memory
@@ -186,7 +195,7 @@ class PackedAdapter:
     values: Tensor
     vocab_size: int
     lora_rank: int
-    """The highest rank of its updates."""
+    """The highest LoRA rank among the adapter's updates."""
     embedding: Matrix | None
     embedding_rows: tuple[Span, Span]
     head: Matrix | None
@@ -201,7 +210,7 @@ class _Values:
     """Plans where an adapter's tensors lie, and then copies them there."""
 
     def __init__(self, compute: torch.dtype, offset: int) -> None:
-        """`offset` is how far the values will lie from the start of the device's allocation."""
+        """Start an empty plan for values that will lie `offset` bytes into the allocation."""
         self._compute, self._offset = compute, offset
         self._contents: list[tuple[Span, Tensor]] = []
         self._end = 0
@@ -215,7 +224,10 @@ class _Values:
         return span
 
     def add_update(self, update: Update | StackedUpdate, count: int = 1) -> NDArray[np.int64]:
-        """Reserve an update's places, and return its row, or the `count` rows of a stack."""
+        """Reserve space for an update's tensors, and return its rows of the directory.
+
+        A plain update has one row. A stack has `count` rows, one for each expert.
+        """
         rows = np.zeros((count, abi.FIELDS.value), np.int64)
         spans = {}
         if update.a is not None and update.b is not None:
@@ -245,7 +257,10 @@ def pack_adapter(
     compute: torch.dtype,
     staging: Staging,
 ) -> PackedAdapter:
-    """Lay out every update at its real rank. `tables` are the packed embedding and head."""
+    """Pack an adapter on the host, with each update at its own LoRA rank.
+
+    `tables` holds the adapter's whole embedding and head, already packed.
+    """
     expert_rows = {
         site: max((stack.experts[-1] + 1 for stack in stacks), default=0)
         for site, stacks in weights.expert_updates.items()

@@ -1,4 +1,4 @@
-"""The launches of one fused projection: the base's product, then shrink and expand."""
+"""Launches a fused projection: the base's matrix product, then LoRA's `shrink` and `expand`."""
 
 from collections.abc import Sequence
 from itertools import accumulate, groupby
@@ -20,7 +20,7 @@ from .tiling import Tile
 # A small product has too few programs to fill a GPU, so its inputs are split among more of them.
 _LEAST_SPLIT = 512  # The fewest inputs in one split.
 _MOST_SPLITS = 8
-_WAVES = 4  # Programs for each processor that keep enough loads in flight.
+_WAVES = 4  # How many programs each multiprocessor needs, to keep enough loads in flight.
 
 
 def _address(values: Tensor | None) -> int:
@@ -28,7 +28,10 @@ def _address(values: Tensor | None) -> int:
 
 
 class Projection:
-    """One `project` op. `expert` is whose weights the parts are, if they are an expert's."""
+    """Launches the `project` op for one list of parts.
+
+    If the parts are an expert's weights, `expert` is that expert's number.
+    """
 
     def __init__(
         self,
@@ -134,7 +137,7 @@ class Projection:
         )
 
     def _fitted(self, outputs: int) -> int:
-        """The outputs of a tile, cut down for a narrow layer such as a router."""
+        """Reduce a tile's number of outputs to suit a narrow layer, such as a router."""
         return min(outputs, max(64, power_of_two(max(self._outputs))))
 
     def _scratch(self, size: int) -> Tensor:
@@ -142,5 +145,5 @@ class Projection:
 
 
 def _splits(x: Tensor, wanted: int) -> int:
-    """The number of splits of the inputs: as many as wanted, within the limits."""
+    """The number of parts to split x's columns into: `wanted`, as far as the limits allow."""
     return max(1, min(wanted, _MOST_SPLITS, x.shape[1] // _LEAST_SPLIT))

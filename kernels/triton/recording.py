@@ -1,4 +1,7 @@
-"""A recorded step. Decoding replays graphs, and a batch that none covers launches op by op."""
+"""Replays a recorded step on the Triton back end.
+
+A decoding batch replays CUDA graphs. A batch that fits no graph launches its ops one by one.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +18,11 @@ from .device import Device, Work
 from .device_batch import DECODING_TILE, PREFILL_TILE, DeviceBatch, Shape, encode
 
 Op = Callable[[DeviceBatch], None]
-"""A recorded op. It sees only views of the device's array, so a graph of it cannot go stale."""
+"""A recorded op, as a function that launches its kernels on a `DeviceBatch`.
+
+The op reads the batch only through views of one array on the device, so a CUDA graph of the op
+stays valid for later batches.
+"""
 
 _BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128)
 _LORA_RANK = 256
@@ -23,9 +30,10 @@ _LONG = 2**31
 
 
 def graph_shapes(most_rows: int) -> list[Shape]:
-    """The shapes for which graphs are captured, the cheapest first.
+    """The shapes for which CUDA graphs are captured, the cheapest first.
 
-    A batch on the base alone launches no LoRA, and one of short contexts splits none.
+    Each batch size has variants. Those for batches without adapters launch no LoRA kernels, and
+    those for short contexts do not split attention.
     """
     buckets = [*(rows for rows in _BUCKETS if rows < most_rows), most_rows]
     return [
@@ -37,7 +45,7 @@ def graph_shapes(most_rows: int) -> list[Shape]:
 
 
 def _covers(graph: Shape, shape: Shape) -> bool:
-    """Whether a graph of that shape can run a batch of this one."""
+    """Whether a CUDA graph that was captured for the shape `graph` can run a batch of `shape`."""
     return (
         graph.rows >= shape.rows
         and graph.adapter_tiles >= shape.adapter_tiles
@@ -53,13 +61,13 @@ def _run(ops: Sequence[Op], batch: DeviceBatch) -> None:
 
 
 def _works(tape: Tape[Op], shape: Shape, array: Tensor) -> list[Work]:
-    """The launches of each of the tape's runs of ops, on the batch that `array` holds."""
+    """For each list of ops on the tape, a function that launches it on the batch in `array`."""
     batch = DeviceBatch.over(shape, array)
     return [partial(_run, entry, batch) for entry in tape if isinstance(entry, list)]
 
 
 def warm_up(device: Device, tape: Tape[Op], most_rows: int) -> None:
-    """Launch each size of tile once, on nothing but padding."""
+    """Compile the tape's kernels for each tile size, by launching them on padding alone."""
     sizes = 1, DECODING_TILE + 1, PREFILL_TILE + 1, most_rows
     for rows in {min(size, most_rows) for size in sizes}:
         shape = Shape(rows, False, 1, 1, 1, 1, SHORT)
@@ -69,10 +77,10 @@ def warm_up(device: Device, tape: Tape[Op], most_rows: int) -> None:
 
 
 class Recording:
-    """A tape with its graphs, which all read the batch from one array on the device."""
+    """A recorded step with its CUDA graphs, which all read the batch from one device array."""
 
     def __init__(self, device: Device, tape: Tape[Op], tokens: int, sequences: int) -> None:
-        """`tokens` and `sequences` are the most in a step."""
+        """Capture the graphs, for steps of at most `tokens` tokens and `sequences` sequences."""
         self._device, self._tape = device, tape
         shapes = graph_shapes(min(tokens, sequences))
         size = max(shape.size for shape in shapes)

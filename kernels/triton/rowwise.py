@@ -11,7 +11,7 @@ from .abi import ADAPTER, FIELDS, GAIN, power_of_two, tiles_for
 from .device import Device
 from .device_batch import DeviceBatch
 
-_VALUES = 1024  # The values that one program takes, as several rows where rows are shorter.
+_VALUES = 1024  # How many values one program handles. It takes several rows if they are shorter.
 
 
 @triton.jit(do_not_specialize=["rows", "site"])
@@ -33,7 +33,10 @@ def normalize_rows(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """`Backend.normalize`. A token has RUNS runs of SIZE values, and a program takes ROWS runs."""
+    """The RMSNorm kernel of `Backend.normalize`.
+
+    A token has RUNS groups of SIZE values, each normalized by itself. A program takes ROWS groups.
+    """
     indices = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     tokens, columns = indices // RUNS, tl.arange(0, WIDTH)[None, :]
     placed, live = indices % RUNS * SIZE + columns, (tokens < rows) & (columns < SIZE)
@@ -76,7 +79,10 @@ def normalize(
 
 
 def angles(frequencies: Tensor, gain: float, out: Tensor, layout: DeviceBatch) -> None:
-    """`Backend.angles`, in torch: it runs once a step, and far positions need an exact sine."""
+    """Compute RoPE's cosines and sines, for `Backend.angles`.
+
+    This uses torch, because it runs only once a step and large positions need an exact sine.
+    """
     rows = layout.shape.rows
     turns = layout.positions[:rows, None] * frequencies[layout.rotary_sets[:rows]]
     out[:rows] = gain * torch.cat([turns.cos(), turns.sin()], 1)
@@ -95,7 +101,10 @@ def rotate_heads(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """`Backend.rotate`. A token has HEADS heads of SIZE values, and a program takes ROWS heads."""
+    """The RoPE kernel of `Backend.rotate`.
+
+    A token has HEADS heads of SIZE values, and a program takes ROWS heads.
+    """
     indices = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     tokens, pairs = indices // HEADS, tl.arange(0, WIDTH)[None, :]
     live = (tokens < rows) & (pairs < PAIRS)
@@ -134,7 +143,7 @@ def activate_gates(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """`Backend.activate`. A program takes WIDTH outputs of ROWS tokens."""
+    """The kernel of `Backend.activate`. A program computes WIDTH outputs for ROWS tokens."""
     tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
     live = (tokens < rows) & (columns < size)

@@ -28,7 +28,7 @@ class InstalledAdapter:
 class DeviceSlots:
     """Copies adapters to the device, and keeps `table`, the table of slots in abi.py, up to date.
 
-    A copy runs beside the kernels. A step waits for it only if that step uses the slot.
+    A copy runs concurrently with the kernels. A step waits for the copy only if it uses that slot.
     """
 
     def __init__(self, device: Device, slots: int, sites: int) -> None:
@@ -43,7 +43,8 @@ class DeviceSlots:
 
     def empty(self, slot: int) -> None:
         """Drop the slot's adapter, if it has one."""
-        self._await(slot)  # Or its memory could be given out again while it is still written.
+        # Otherwise the adapter's memory could be reused while a copy still writes to it.
+        self._await(slot)
         if self.residents.pop(slot, None):
             self._publish(slot, {abi.ADAPTER.value: self._no_adapter.data_ptr()})
 
@@ -55,7 +56,11 @@ class DeviceSlots:
         pairs = [(directory, packed.directory.whole(self._device.staging)), (values, packed.values)]
 
         def on_device(host: Matrix | None) -> Matrix | None:
-            """The one copy of a table. Its holders keep `host` alive, so no id is reused."""
+            """Return the device's copy of an embedding or head, which adapters share.
+
+            Copies are found by `id(host)`. Each adapter that uses a copy keeps `host` alive, so
+            that id is not reused.
+            """
             if host is None:
                 return None
             table = self._tables.get(id(host))
@@ -90,7 +95,10 @@ class DeviceSlots:
         return slot in self._copies and not self._copies[slot].done()
 
     def use(self, batch: Batch) -> int:
-        """Order later kernels behind the copies that `batch` needs. Returns its highest rank."""
+        """Make later kernels wait until the batch's adapters are copied to the device.
+
+        Returns the highest LoRA rank among those adapters.
+        """
         used = {segment.slot for segment in batch.segments} & self.residents.keys()
         for slot in used:
             self._await(slot)

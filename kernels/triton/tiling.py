@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 
 class Tile(NamedTuple):
-    """The tokens and outputs of one program of the base's product, and how it is launched."""
+    """The tile that one program of `multiply` computes, and the program's launch options.
+
+    `rows` is the tile's number of tokens, and `outputs` its number of output columns.
+    """
 
     rows: int
     outputs: int
@@ -20,24 +23,30 @@ class Tiling:
     panel: int
     """The multiple to which a matrix's outputs are padded, which gives its height."""
     dense_block: int
-    """The inputs that the base's product takes at a time from a dense weight."""
+    """The number of inputs that `multiply` reads at a time from a dense weight."""
     packed_blocks: tuple[int, ...]
-    """The inputs that the product may take at a time from a quantized weight, the most first."""
+    """The numbers of inputs that `multiply` may read at a time from a quantized weight.
+
+    The largest comes first.
+    """
     products: tuple[tuple[int, Tile], ...]
-    """The tiles of the base's product, each after the least number of tokens that takes it."""
+    """The tiles of `multiply`, as ascending pairs of (fewest tokens that use the tile, tile)."""
     shrink_inputs: int
-    """The inputs that `shrink` takes at a time."""
+    """The number of inputs that `shrink` reads at a time."""
     expand_outputs: tuple[int, int]
-    """The outputs of one program of `expand`: for short tiles of tokens, and for long ones."""
+    """The number of outputs for one program of `expand`: in short tiles of tokens, and in long."""
     prefill_queries: int
-    """The queries of one program of attention, over a prompt."""
+    """The number of query rows for one program of attention, in a step with prefill."""
     key_values: int
-    """Keys times their width, in one turn of attention. Prefill takes half as many."""
+    """The number of key elements (keys times head width) in one iteration of attention's loop.
+
+    A step with prefill takes half as many.
+    """
     stages: int
     """How deep a kernel may pipeline its loads, which takes shared memory."""
 
     def product(self, rows: int) -> Tile:
-        """The tile of the base's product for so many tokens."""
+        """The tile that `multiply` uses for a batch of `rows` tokens."""
         return [tile for least, tile in self.products if least <= max(rows, 1)][-1]
 
 
@@ -64,7 +73,10 @@ FLOAT32 = Tiling(
     key_values=1024,
     stages=2,
 )
-"""Small tiles, since exact products use no tensor cores and hold their operands in registers."""
+"""The tile sizes for float32 on a GPU.
+
+The tiles are small, since exact products use no tensor cores and hold their operands in registers.
+"""
 
 INTERPRETED = Tiling(
     panel=512,
@@ -77,7 +89,10 @@ INTERPRETED = Tiling(
     key_values=8192,
     stages=1,
 )
-"""Large tiles, since the interpreter pays for each op and hardly for its size."""
+"""The tile sizes for Triton's interpreter.
+
+The tiles are large, since the interpreter's time depends on the number of ops, and hardly on size.
+"""
 
 
 def gpu_tiling(itemsize: int, amd: bool = False) -> Tiling:
