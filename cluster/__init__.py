@@ -1,1 +1,1 @@
-"""Who serves what, and how people reach it."""
+"""The server around the engine: HTTP gateway, adapter registry, routing and Ray replicas."""

@@ -20,11 +20,17 @@ from .start.deployed import DeployedGateway, DeployedReplica
 logger = logging.getLogger(__name__)
 
 _DEFAULT_CORES = 0.25
-"""The cores that a rank reserves by default. They are few, so more replicas always find room."""
+"""The cores that a rank reserves by default.
+
+The number is small, so that Ray can always place more replicas.
+"""
 
 
 class BadArguments(RayServeException, ValueError):
-    """The `args` are wrong. Serve shows a RayServeException as it is, and does not retry."""
+    """The error for invalid `args` in a Serve config.
+
+    It is a RayServeException, which Serve shows unchanged and does not retry.
+    """
 
 
 def build(args: dict[str, Any]) -> Any:

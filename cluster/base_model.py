@@ -1,4 +1,4 @@
-"""The base model as one server's settings describe it. The gateway and each replica open it."""
+"""Finds and opens the base model from a server's settings, for the gateway and each replica."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,10 +46,11 @@ class ServedModel:
 def locate_base(
     settings: Settings, require_room: Callable[[Settings, Architecture], None] | None = None
 ) -> Path:
-    """The base's folder, after downloading it if the model is a hub name.
+    """The base's folder, after downloading the base if the model is a hub name.
 
-    A base that these settings rule out is refused before its weights are downloaded. A caller that
-    knows the replicas' machine passes `require_room`, which may refuse it then too.
+    A base that the settings rule out is refused before its weights are downloaded. A caller that
+    knows the replicas' machine passes `require_room`, which can refuse a base that does not fit,
+    also before the download.
     """
 
     def check(folder: Path) -> None:
@@ -68,7 +69,7 @@ def read_chat_template(settings: Settings) -> str | None:
 
 
 def engine_settings(settings: Settings, threads: int = 1, gpu: bool = False) -> EngineSettings:
-    """The server's settings as one replica's engine takes them."""
+    """Convert the server's settings to the settings of one replica's engine."""
     return EngineSettings.build(
         dtype=settings.dtype,
         quantization=settings.quantization,

@@ -1,4 +1,7 @@
-"""Bytes that open requests may take together. Tenants divide them as in worker/shares.py."""
+"""Limits on the memory or disk space that open requests hold together.
+
+Tenants divide each limit by the rules in worker/shares.py.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +16,10 @@ class Budget:
     """A limit on the bytes of one resource, such as memory or disk, that open requests hold."""
 
     def __init__(self, what: str, limit: int, small: int = 0) -> None:
-        """`what` names the resource in errors.
+        """Create a budget of `limit` bytes for the resource that errors call `what`.
 
-        Shares of up to `small` bytes may pass the limit by half, so that large requests cannot
-        shut small ones out.
+        Requests that hold at most `small` bytes may take the total up to 1.5 times the limit, so
+        that large requests cannot shut small ones out.
         """
         self.what = what
         self.limit = limit
@@ -29,7 +32,7 @@ class Budget:
 
     @contextmanager
     def share(self, tenant: str = "") -> Iterator["Share"]:
-        """An empty share for one request. All that it takes is freed on leaving."""
+        """Yield an empty `Share` for one request, and free all of its bytes after the block."""
         share = Share(self, tenant)
         try:
             yield share
@@ -46,7 +49,10 @@ class Share:
         self.held = 0
 
     def take(self, count: int) -> None:
-        """Hold so many more bytes. Raises Overloaded if they may fit later, and else TooLarge."""
+        """Reserve `count` more bytes, if the budget allows.
+
+        Raises Overloaded if the budget is full now, and TooLarge if the request could never fit.
+        """
         budget, wanted = self._budget, self.held + count
         if wanted > budget.limit:
             raise TooLarge(
@@ -59,6 +65,9 @@ class Share:
         self.count(count)
 
     def count(self, count: int) -> None:
-        """Hold bytes that cannot be refused or, if `count` is negative, free some."""
+        """Add `count` bytes to the share without checking the limit.
+
+        A negative count frees bytes.
+        """
         self.held += count
         self._budget.tenants.add(self._tenant, count)

@@ -37,7 +37,10 @@ Command = Callable[..., None]
 
 
 def _with_settings(*names: str) -> Callable[[Command], Command]:
-    """Register a command that takes MODEL, then its own parameters, and those settings as flags."""
+    """A decorator that registers a command, and adds the named `Settings` fields as its flags.
+
+    The command takes MODEL first, then its own parameters, and then those flags.
+    """
 
     def parameter(name: str) -> inspect.Parameter:
         field = Settings.model_fields[name]

@@ -58,11 +58,14 @@ class SourceMissing(AdapterAbsent):
 
 
 def reason(error: OSError) -> str:
-    """The cause of an error, without a full stop, to end a sentence with."""
+    """An OSError's message without its full stop, for use at the end of a sentence."""
     return (error.strerror or str(error) or type(error).__name__).rstrip(".")
 
 
 def first_fault(error: ValidationError) -> tuple[str, str]:
-    """The field and the message of the first fault. The field is empty if it concerns several."""
+    """The field name and the message of pydantic's first error.
+
+    The name is empty if the error concerns several fields.
+    """
     fault = error.errors()[0]
     return "".join(map(str, fault["loc"][:1])), fault["msg"].removeprefix("Value error, ")

@@ -1,4 +1,7 @@
-"""The log on standard error, as text or as JSON. A record may carry `fields`."""
+"""Sets up logging to standard error, as text or as JSON.
+
+A log record may carry a `fields` dictionary, whose items are added to its line.
+"""
 
 import json
 import logging
@@ -29,7 +32,10 @@ class _Text(logging.Formatter):
 
 
 def _quoted(value: object) -> str:
-    """Quote a value that could pass for other fields or another line, as a request id might."""
+    """Format a field's value, in JSON quotes unless all of its characters are plain.
+
+    Unquoted, a caller's text such as a request id could forge other fields or another line.
+    """
     text = str(value)
     return text if _PLAIN.fullmatch(text) else json.dumps(text)
 
@@ -55,7 +61,10 @@ def configure(form: Literal["text", "json"]) -> None:
 
 
 def include_libraries() -> None:
-    """Give libraries' warnings our form too. Call it after their imports have added handlers."""
+    """Send other libraries' warnings through lorafleet's log handler.
+
+    Call this after importing the libraries, since their imports add handlers of their own.
+    """
     (handler,) = logging.getLogger("lorafleet").handlers
     logging.lastResort = handler
     logging.captureWarnings(True)

@@ -24,7 +24,10 @@ def name_fault(name: str, base_name: str) -> str | None:
 
 
 def parse_model(model: str) -> tuple[str, int | None] | None:
-    """The adapter and version that a request's `model` names, if it can name any."""
+    """Split a request's `model` into an adapter name and a version number, which may be None.
+
+    Returns None if `model` is not a valid `name` or `name@3`.
+    """
     match = _VERSIONED.fullmatch(model)
     if match is None:
         return None
@@ -38,5 +41,5 @@ def unknown(model: str) -> NotFound:
 
 
 def shorten(text: str) -> str:
-    """A caller's text, at a length fit for a message."""
+    """Truncate a caller's text, so that an error message can quote it."""
     return text if len(text) <= 220 else f"{text[:200]}..."

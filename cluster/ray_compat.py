@@ -132,7 +132,10 @@ def proxy_host() -> str | None:
 
 
 async def deployment_details(handle: Any) -> DeploymentDetails | None:
-    """Serve's account of a handle's deployment. The public `serve.status()` blocks the loop."""
+    """Serve's status details for a handle's deployment.
+
+    This asks the controller directly, since the public `serve.status()` blocks the event loop.
+    """
     client: Any = _get_global_client()
     ask = client._controller.get_deployment_details
     details: DeploymentDetails | None = await ask.remote(handle.app_name, handle.deployment_name)
@@ -151,7 +154,10 @@ def most_replicas() -> int:
 
 
 def lift_message_limit() -> None:
-    """Raise Serve's limit of 4 MiB, past which a job or a reply would look like a lost replica."""
+    """Increase Serve's 4 MiB limit on gRPC messages.
+
+    A job or a reply over the limit would fail as if its replica were lost.
+    """
     for module in (replica, replica_wrapper):
         _replace(module, "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH", _MAX_MESSAGE_BYTES)
 
@@ -168,7 +174,10 @@ def bind_grpc_to_node_address() -> None:
 
 
 def grpc_handle(handle: Any) -> Any:
-    """A new handle made to call by gRPC and to route on the running event loop, on any cluster."""
+    """Make an unused Serve handle call by gRPC, and run its router on the current event loop.
+
+    This works whatever environment variables the cluster was started with.
+    """
     lift_message_limit()
     asyncio.get_running_loop().set_exception_handler(asyncio_grpc_exception_handler)
     handle._init(_run_router_in_separate_loop=False)
@@ -181,7 +190,7 @@ def acceptance(response: Any) -> asyncio.Future[Any]:
 
 
 def died_while_accepting(error: Exception) -> bool:
-    """Whether `error` is the plain RuntimeError with which Serve reports such a replica."""
+    """Whether `error` is Serve's plain RuntimeError for a replica that died accepting a call."""
     return type(error) is RuntimeError and str(error).startswith("Unexpected error (")
 
 

@@ -1,1 +1,1 @@
-"""The way of an adapter: from its source, through the checks, to the store and the registry."""
+"""Adapter registration: copy the files from a source, check them, store them and publish them."""

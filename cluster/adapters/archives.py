@@ -32,7 +32,7 @@ from ..registry.records import Origin
 from .file_sizes import require_within
 
 SNIFF_BYTES = 512
-"""How much of an upload's start `is_archive` needs."""
+"""The number of bytes from an upload's start that `is_archive` needs."""
 _PIECE_BYTES = 2**20
 _MAGIC = {
     b"PK\x03\x04": "zip",
@@ -41,7 +41,7 @@ _MAGIC = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bzip2",
     b"\xfd7zXZ\0": "xz",
-    # Known only so that their sender is told what to send, and not that its JSON is invalid.
+    # These formats are recognized but not read, so that the error can say what to send instead.
     b"\x28\xb5\x2f\xfd": "Zstandard",
     b"7z\xbc\xaf": "7z",
     b"Rar!": "RAR",
@@ -66,11 +66,14 @@ _BROKEN = (
     RecursionError,
     NotImplementedError,
 )
-"""All that Python's archive modules raise for a damaged file."""
+"""The exceptions that Python's archive modules raise for a damaged file."""
 
 
 def is_archive(start: bytes) -> bool:
-    """Whether a body is an archive, by its first bytes, since curl calls every body a form."""
+    """Whether a request body is an archive, judged by its first bytes.
+
+    The content type cannot tell, since curl labels every body as a form by default.
+    """
     return _format_of(start) is not None
 
 
@@ -89,18 +92,21 @@ class _Entry:
     name: str
     size: int
     open: Callable[[], Any] | None
-    """Opens its contents. None for whatever is not an ordinary file."""
+    """A function that opens the entry's contents. None if the entry is not an ordinary file."""
     link: str | None = None
-    """A link's target, from the top of the archive."""
+    """A link's target, as a path from the archive's root. None if the entry is not a link."""
 
 
 class _Bounded:
-    """A file that keeps the archive modules from reading past the limit, or much into memory."""
+    """A file wrapper that limits how far, and how much at once, zipfile and tarfile may read."""
 
     def __init__(self, file: IO[bytes], limit: int) -> None:
         self._file, self._limit = file, limit
         self.header_bytes: float = LIMITS.upload.all_headers_bytes
-        """The bytes that may still be read. The bound is lifted once the entries are listed."""
+        """The bytes that may still be read while the archive's entries are listed.
+
+        `unpack` lifts this limit before it copies the files.
+        """
         self.tell, self.seekable = file.tell, file.seekable
 
     def read(self, count: int = -1) -> bytes:
@@ -148,7 +154,7 @@ def unpack(archive: Path, target: Path, limit: int) -> Origin:
         raise
     except _BROKEN as cause:
         if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL):
-            raise  # The fault of our disk, not of their file.
+            raise  # The server's disk has failed, and the upload is not at fault.
         raise AdapterError(
             f"The upload is cut off, damaged, or neither a zip nor a tar: {shorten(str(cause))}."
         ) from cause
@@ -171,7 +177,7 @@ def _zip_entries(file: Any, stack: ExitStack) -> Iterator[_Entry]:
         if b"PK\x01\x02" in info.comment + info.extra:
             raise zipfile.BadZipFile("its table of contents is damaged")
         with suppress(RuntimeError):  # Encrypted or oddly compressed, and perhaps never needed.
-            archive.open(info).close()  # Which compares the name with the entry's own.
+            archive.open(info).close()  # Opening checks the name against the entry's own header.
         name = info.filename.replace("\\", "/")  # As PowerShell and .NET write them.
         if name.endswith("/"):
             yield _Entry(name, 0, None)
@@ -206,7 +212,7 @@ def _tar_entries(file: Any, stack: ExitStack) -> Iterator[_Entry]:
 
 
 def _leaves(path: str) -> bool:
-    """Whether a path is absolute, or climbs out of where it starts."""
+    """Whether a path leads out of the archive: it is absolute, or climbs above the root by `..`."""
     return bool(re.match(r"/|[A-Za-z]:/|\.\.(/|$)", posixpath.normpath(path)))
 
 
@@ -232,9 +238,9 @@ def _index(entries: Iterable[_Entry], limit: int) -> dict[PurePosixPath, _Entry]
 
 
 def _choose(entries: dict[PurePosixPath, _Entry], limit: int) -> dict[str, Callable[[], Any]]:
-    """How to open each of the adapter's files, by name.
+    """Find the adapter's files among the entries, and return an opener for each, by file name.
 
-    They are in the archive's order, since a compressed one can only be read forwards.
+    The files keep the archive's order, since a compressed archive can only be read forwards.
     """
     configured = [str(path.parent) for path in entries if path.name == CONFIG_FILE]
     top = PurePosixPath(posixpath.commonpath(configured) if configured else "")

@@ -1,4 +1,7 @@
-"""A gateway's adapters. Each is checked against the base, copied to the store, then published."""
+"""The catalog, through which a gateway registers, changes and looks up adapters.
+
+A new adapter is checked against the base, copied to the store, and then published in the registry.
+"""
 
 import asyncio
 import logging
@@ -28,24 +31,24 @@ from .staging import Copy, Staging
 logger = logging.getLogger(__name__)
 
 Warn = Callable[[Sequence[str]], None]
-"""Receives a registration's warnings."""
+"""A callback that receives a registration's warnings."""
 
 
 class Replicas(Protocol):
-    """What the catalog tells the replicas. The gateway's replica client implements it."""
+    """The calls by which the catalog notifies the replicas. `ReplicaClient` implements them."""
 
     async def forget(self, digests: Collection[str]) -> None:
-        """Drop these adapters, which no version has any more."""
+        """Tell the replicas to drop the adapters with these digests, which no version refers to."""
 
     def replaced(self, old: str, new: AdapterRef, /) -> None:
-        """Preload a name's new version wherever the digest `old` is held."""
+        """Preload the version `new` on every replica that holds the digest `old`."""
 
     def placement_changed(self) -> None:
         """Run placement soon, since a name's pin or min_replicas may have changed."""
 
 
 class Registration(NamedTuple):
-    """What a registration did."""
+    """The result of a registration: the version, and the change to the adapter's record."""
 
     version: Version
     """The version that has the registered content."""
@@ -64,7 +67,7 @@ class Catalog:
         replicas: Replicas,
         holder: str,
     ) -> None:
-        """`holder` names this gateway in leases."""
+        """Create the catalog of one gateway. `holder` is that gateway's id in leases."""
         self.staging = staging
         self.registry = registry
         self.holder = holder
@@ -76,14 +79,16 @@ class Catalog:
         self._automatic = Sources([settings.auto_register]) if settings.auto_register else None
         self._first_uses: dict[str, asyncio.Task[None]] = {}
         self._unconfirmed: list[Registration] = []
-        """The versions that this start's `--adapter` flags have added, until `confirm_start`."""
+        """The versions that `--adapter` added at this start, and `confirm_start` has yet to check.
+        """
 
     async def register(
         self, name: str, fetch: CopyFrom, mode: Mode, note: str | None = None, tenant: str = ""
     ) -> Registration | None:
-        """Copy, check, store and publish an adapter under a valid name.
+        """Copy, check, store and publish an adapter under `name`, which must already be valid.
 
-        Returns None if `mode` refuses. Raises AdapterError if the adapter is refused.
+        Returns None if `mode` forbids the change, as "create" does for a name that exists. Raises
+        AdapterError if the adapter is refused.
         """
         with refusing(shorten(name)):
             async with self.staging.copied(fetch, tenant) as copy:
@@ -113,9 +118,10 @@ class Catalog:
         return Registration(version, change)
 
     async def register_at_start(self, name: str, source: str) -> None:
-        """Register an `--adapter` flag, unless the name has ever had this content.
+        """Register the adapter of an `--adapter` flag, unless the name has ever had this content.
 
-        A source that an earlier start registered may be missing, which is only a warning.
+        If the source is missing or unreachable, but an earlier start registered it under this name,
+        this only logs a warning.
         """
         record = await self.registry.record(name)
         noted = storable(source)
@@ -131,7 +137,7 @@ class Catalog:
             logger.warning('Adapter "%s" stays as it is: %s', name, why)
         else:
             await self.registry.note_flag(name, Flag(source=noted, digest=digest))
-        await self._names.resolve(name)  # Into the cache, should Redis go away.
+        await self._names.resolve(name)  # Cache the name, in case Redis becomes unreachable.
 
     async def _publish_once(self, record: Record, copy: Copy) -> str:
         """Publish the copy if the name has never had it, and return its digest.
@@ -159,9 +165,10 @@ class Catalog:
         return content.digest
 
     async def confirm_start(self, room: Capacity) -> None:
-        """Check the versions that `--adapter` has just added against a replica's real room.
+        """Check that the versions which `--adapter` has just added fit a replica's real capacity.
 
-        Any that does not fit is withdrawn, and AdapterError is raised for the first of those.
+        Each version that does not fit is withdrawn, and AdapterError is raised for the first of
+        them.
         """
         refusals = []
         added, self._unconfirmed = self._unconfirmed, []
@@ -178,7 +185,7 @@ class Catalog:
             raise refusals[0]
 
     async def learn_names_forever(self) -> None:
-        """Keep reading names, so that they go on serving while Redis is away."""
+        """Refresh the name cache at intervals, so that adapters still resolve if Redis is down."""
         await self._names.learn_forever()
 
     async def patch(self, name: str, settings: Patch) -> Record:
@@ -223,7 +230,11 @@ class Catalog:
         return version
 
     async def _register_first_use(self, name: str, sources: Sources, tenant: str) -> None:
-        """Register a name once for all requests that come together, even if they hang up."""
+        """Register an adapter from --auto-register, when a request first names it.
+
+        Concurrent requests for the name share one registration, which goes on even if they all
+        disconnect.
+        """
 
         async def register() -> None:
             try:
@@ -241,7 +252,7 @@ class Catalog:
         task.result()
 
     def ref(self, version: Version) -> AdapterRef:
-        """What a replica needs to load a version."""
+        """The `AdapterRef` with which a replica can find and load a version."""
         content = version.content
         return AdapterRef(
             digest=content.digest,
@@ -257,10 +268,10 @@ class Catalog:
     async def using(
         self, model: str, warn: Warn = lambda _: None, tenant: str = ""
     ) -> AsyncIterator[AdapterRef | None]:
-        """Resolve `model`, and keep its files until the request ends.
+        """Yield the adapter that `model` names, and keep its files in the store during the block.
 
-        If this first use registers the adapter, that takes a turn of `tenant`, and `warn` gets
-        the registration's warnings.
+        The base yields None. If --auto-register registers the adapter now, the copying counts
+        against `tenant`'s share of concurrent copies, and `warn` gets the registration's warnings.
         """
         version = await self._resolve_or_register(model, warn, tenant)
         if version is None:

@@ -14,7 +14,8 @@ from ...worker.sizes import size
 def file_limit(base: BaseCheckpoint, capacity: Capacity) -> int:
     """The most bytes that an adapter's files may take together.
 
-    A file may hold each table three times over, in twice the width that is served.
+    The limit is a multiple of the size in memory, because a file may hold each embedding or head
+    three times, and in a dtype twice as wide as the served one.
     """
     parameters = sum(math.prod(module.shape) for module in base.site_map.modules.values())
     weight_bytes = min(capacity.bytes, 2 * parameters)

@@ -29,13 +29,17 @@ from .name_cache import NameCache
 logger = logging.getLogger(__name__)
 
 _LEASE_SECONDS = 30.0
-"""How long a killed gateway's lease keeps files from being removed."""
+"""The length of a lease, and so how long a killed gateway can keep files from being removed."""
 _ROUND_SECONDS = 1.0
-_RETRY_SECONDS = 0.25  # These retries are also what notices that Redis is back.
+_RETRY_SECONDS = 0.25  # The pause after a Redis error. These retries also detect Redis's return.
 
 
 class GarbageCollector:
-    """One gateway's lease on the files that it uses, and its part in removing the others."""
+    """One gateway's garbage collector, which removes unused adapter files from the store.
+
+    It also holds the gateway's lease, which keeps all gateways from removing the files that this
+    one uses.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,11 @@ class GarbageCollector:
         holder: str,
         forget: Callable[[Collection[str]], Awaitable[None]],
     ) -> None:
-        """`holder` names this gateway. `forget` tells the replicas to drop some digests."""
+        """Create the collector of one gateway.
+
+        `holder` is that gateway's id in leases, and `forget` tells the replicas to drop the
+        adapters with the given digests.
+        """
         self._registry = registry
         self._names = names
         self._store = store
@@ -54,9 +62,12 @@ class GarbageCollector:
         self._held = Counter[str]()
         """The number of this gateway's open requests and registrations that use each digest."""
         self._used: set[str] = set()
-        """The garbage that was held in the last round."""
+        """The garbage digests that this gateway was still using in the last round."""
         self._given_up: dict[str, int] = {}
-        """The rest of the last round's garbage, with its stamps."""
+        """The garbage digests that this gateway was not using in the last round.
+
+        Each maps to its stamp, a sequence number that tells when the digest became garbage.
+        """
         self._to_forget: set[str] = set()
         self._to_remove: list[str] = []
         self._renewed_at = -math.inf
@@ -66,10 +77,10 @@ class GarbageCollector:
 
     @contextmanager
     def holding(self, digest: str) -> Iterator[None]:
-        """Keep a digest's files for as long as the block lasts.
+        """Keep a digest's files in the store for as long as the block lasts.
 
-        Enter it before reserving the digest, or straight after resolving it, with no `await`
-        between.
+        Enter the block before `Registry.reserve`, or straight after resolving a name to the digest,
+        with no `await` between.
         """
         self._held[digest] += 1
         try:
@@ -82,11 +93,14 @@ class GarbageCollector:
                     self.wake()
 
     def wake(self) -> None:
-        """Run the next round now."""
+        """Make the next round of collection run now, without waiting for its timer."""
         self._round_due.set()
 
     async def renew(self) -> None:
-        """Run one round: read the garbage, and give up what this gateway does not use of it."""
+        """Run one round of collection: read the list of garbage, and renew this gateway's lease.
+
+        The lease tells other gateways which of the garbage this one still uses.
+        """
         garbage = await self._registry.garbage()
         if garbage:  # A name may have been resolved to it just before it became garbage.
             await self._names.settled()
@@ -107,7 +121,9 @@ class GarbageCollector:
             self._sweep_due.set()
 
     async def sweep(self) -> None:
-        """Have the replicas forget what was given up, and remove the doomed folders."""
+        """Tell the replicas to drop unused garbage, and delete the folders that are due for
+        removal.
+        """
         digests = self._to_forget - self._held.keys()
         self._to_forget = set()
         await self._forget(digests)
@@ -132,7 +148,7 @@ class GarbageCollector:
     async def leased(self) -> AsyncIterator[asyncio.Task[None]]:
         """Hold the lease, collect garbage and repair Redis, for as long as the block lasts.
 
-        Yields the task that does so, which ends early only with a fault.
+        Yields the background task that does this work. The task ends early only if it fails.
         """
         self._renewed_at = -math.inf
         with suppress(RedisError):
@@ -149,7 +165,10 @@ class GarbageCollector:
             task.result()
 
     async def _run_forever(self) -> None:
-        """Run each chore in its own task, so that no slow store or replica delays the lease."""
+        """Renew the lease, sweep and maintain the registry, until cancelled.
+
+        Each runs in its own task, so that a slow store or replica cannot delay the lease.
+        """
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._renew_forever())
             tasks.create_task(self._sweep_forever())
@@ -174,7 +193,7 @@ class GarbageCollector:
             try:
                 await self.sweep()
             except RedisError:
-                pass  # They are still doomed in the next round.
+                pass  # The next round returns the same folders again.
             except (OSError, Unavailable) as error:
                 why = f"{reason(error)}." if isinstance(error, OSError) else error
                 logger.warning("Unused files stay in the store for now: %s", why)

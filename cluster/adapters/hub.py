@@ -1,4 +1,4 @@
-"""Adapters on the Hugging Face hub, read with the server's token."""
+"""Downloads adapters from the Hugging Face hub, with the server's own token."""
 
 import glob
 import re
@@ -39,7 +39,10 @@ def is_repository(text: str) -> bool:
 
 
 def scope(root: str) -> str:
-    """The prefix that `org/repo/` has below a root, in lower case, as the hub ignores case."""
+    """Turn an allowed source, hf://ORG or hf://ORG/REPO, into the prefix `org/` or `org/repo/`.
+
+    The prefix is in lower case, since the hub ignores case.
+    """
     path = root.removeprefix(SCHEME).removesuffix("/").lower()
     if not (is_repository(path) or is_repository(f"{path}/any")):
         raise StartError("A source on the hub must look like hf://ORG or hf://ORG/REPO.")
@@ -56,7 +59,10 @@ def parse_url(url: str) -> tuple[str, str | None, PurePosixPath]:
 
 
 def download(url: str, target: Path, limit: int) -> Origin:
-    """Copy an adapter's files into `target`, all from one commit. None stays in the hub's cache."""
+    """Download an adapter's files into `target`, all from one commit.
+
+    The download adds no file to the hub's local cache.
+    """
     repository, revision, folder = parse_url(url)
     with _asking(url):
         commit, sizes, cached = _list(repository, revision, folder)
@@ -82,7 +88,11 @@ def download(url: str, target: Path, limit: int) -> Origin:
 def _list(
     repository: str, revision: str | None, folder: PurePosixPath
 ) -> tuple[str | None, dict[PurePosixPath, int], Path | None]:
-    """The commit, its files' sizes and, with HF_HUB_OFFLINE, its folder in the hub's cache."""
+    """List a repository's files. Returns the commit, each file's size, and a cache folder.
+
+    The folder is None unless HF_HUB_OFFLINE is set. Then the files are listed from that folder of
+    the hub's local cache, and the commit is None.
+    """
     try:
         info = HfApi().model_info(
             repository,
@@ -99,7 +109,7 @@ def _list(
 
 
 def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Path:
-    """The repository's folder in the hub's cache, which must hold every file that matters."""
+    """The repository's folder in the hub's local cache, which must hold the adapter's files."""
     names = CONFIG_FILE, WEIGHT_FILES[0], *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS
 
     def require(parent: str) -> Path:
@@ -113,7 +123,7 @@ def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Pat
 
 @contextmanager
 def _asking(url: str) -> Iterator[None]:
-    """Turn the hub client's errors into a refusal, or into Unavailable if a retry may work."""
+    """Turn the hub client's errors into AdapterError, or into Unavailable if a retry may work."""
     url = shorten(url)
     try:
         yield

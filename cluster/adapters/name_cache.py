@@ -1,4 +1,4 @@
-"""Resolves each request's name in Redis, and uses the last answer only while Redis is away."""
+"""Resolves adapter names in Redis, and falls back on cached answers while Redis is down."""
 
 import asyncio
 from collections import OrderedDict
@@ -13,12 +13,12 @@ from ..registry.records import Record, Version
 from ..registry.registry import Registry
 
 _MAX_NAMES = 100_000
-"""The most names whose last answers are kept."""
+"""The most names that the cache holds."""
 _MAX_LEARNED = 10_000
-"""The most names that are read ahead of any request for them."""
+"""The most names that are read into the cache before any request asks for them."""
 _PAGE = 200
 _PATIENCE_SECONDS = 1.0
-"""Longest wait for Redis when there is a last answer to use in its place."""
+"""The longest wait for Redis when the cache has an answer to fall back on."""
 
 
 @dataclass(eq=False)
@@ -26,11 +26,11 @@ class _Read:
     """A read from Redis that is under way."""
 
     changed: set[str] = field(default_factory=set)
-    """The names that this gateway has changed meanwhile, for which its answer may be stale."""
+    """The names that this gateway changed during the read, whose results may therefore be stale."""
 
 
 class NameCache:
-    """The last version that this gateway has seen of each name."""
+    """A cache of the versions that names last resolved to, for use while Redis is down."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -44,7 +44,7 @@ class NameCache:
     async def resolve(self, name: str, number: int | None = None) -> Version | None:
         """A name's active version, or the one with that `number`. None if there is none.
 
-        Raises RedisError if Redis is away and there is no last answer.
+        Raises RedisError if Redis is down and the version is not cached.
         """
         last = self._last(name, number)
         if last and self._registry.connection.silent:
@@ -77,7 +77,7 @@ class NameCache:
             self._reads.remove(read)
 
     async def learn_forever(self) -> None:
-        """Read names at intervals, so that even those not asked for yet outlast Redis."""
+        """Fill the cache at intervals, so that even unused names resolve if Redis goes down."""
         while True:
             try:
                 await self._learn()
@@ -87,7 +87,8 @@ class NameCache:
                 await asyncio.sleep(300)
 
     async def _learn(self) -> None:
-        """Read the names that are pinned or have min_replicas, and the first of the others."""
+        """Cache the names that are pinned or have min_replicas, and the first `_MAX_LEARNED` names.
+        """
         with self._reading() as read:
             versions = await self._registry.with_placement_settings()
         self._remember_active(versions, read)
@@ -120,7 +121,7 @@ class NameCache:
             self._known.popitem(last=False)
 
     def changed(self, record: Record) -> None:
-        """Take in a record that this gateway has just written."""
+        """Update the cache from a record that this gateway has just written."""
         for read in self._reads:
             read.changed.add(record.name)
         self._known.pop(record.name, None)
@@ -129,7 +130,7 @@ class NameCache:
                 self._remember(version, active=number == record.activations[-1])
 
     async def settled(self) -> None:
-        """Wait for the reads that are under way now."""
+        """Wait until the reads from Redis that are now under way have finished."""
         earlier = set(self._reads)
         while earlier & self._reads:
             await asyncio.sleep(0.01)

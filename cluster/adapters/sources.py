@@ -21,9 +21,10 @@ _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a pipe would wait for a writer.
 
 CopyFrom = Callable[[Path, int], Origin]
-"""Copies an adapter's files into a folder, within a limit in bytes, and says where they came from.
+"""A function that copies an adapter's files into a folder, and returns where they came from.
 
-It blocks, and may use the folder's parent for scratch.
+Its arguments are the folder and a size limit in bytes. It blocks, and may put temporary files in
+the folder's parent.
 """
 
 
@@ -31,10 +32,16 @@ class Sources:
     """The folders, S3 prefixes and hub repositories that one kind of caller may register from."""
 
     def __init__(self, roots: Sequence[str] | None) -> None:
-        """`roots` are the allowed folders and S3 prefixes. None allows all, for the operator."""
+        """Allow the folders and S3 prefixes in `roots`.
+
+        None allows every source, and is for the operator's own `--adapter` flags.
+        """
         self._anywhere = roots is None
         self._repositories: list[str] | None = None
-        """The prefixes of `org/repo/` that a tenant may read. None allows the whole hub."""
+        """The hub repositories that a tenant may read, as prefixes of `org/repo/`.
+
+        None allows the whole hub.
+        """
         self._folders: list[Path] = []
         self._prefixes: list[tuple[str, ...]] = []
         for root in roots or ():
@@ -52,7 +59,8 @@ class Sources:
 
     @staticmethod
     def of_tenant(roots: Sequence[str]) -> "Sources":
-        """A tenant's sources: only what lies below its own roots, which may be on the hub too."""
+        """The sources of a tenant: only what lies below `roots`, which may include `hf://` roots.
+        """
         sources = Sources([root for root in roots if not root.startswith(hub.SCHEME)])
         sources._repositories = [hub.scope(root) for root in roots if root.startswith(hub.SCHEME)]
         return sources
@@ -90,7 +98,10 @@ class Sources:
         raise self._forbidden(source)
 
     def has(self, name: str) -> bool:
-        """Whether `name` is the plain path from a root to an adapter's own folder. It blocks."""
+        """Whether a root has an adapter's folder at the relative path `name`.
+
+        A name with an empty, `.` or `..` part never matches. This call blocks.
+        """
         if {"", ".", ".."} & set(name.split("/")):
             return False
         configs = (root / name / CONFIG_FILE for root in self._folders)
@@ -114,11 +125,12 @@ class Sources:
         return None
 
     def _folders_of(self, source: str) -> list[Path]:
-        """The allowed folders that a source may name: below each root, or as it stands."""
+        """The allowed folders that `source` may mean: a path below a root, or the path as given."""
         if self._anywhere:
             return [Path(os.path.expanduser(source))]
         folders = [*(root / source for root in self._folders), Path(source)]
-        # Resolve `..` first, or a way out and back in would tell which folders exist outside.
+        # Resolve `..` first, or a path that leaves a root and re-enters it would reveal which
+        # folders exist outside.
         direct = (Path(os.path.realpath(p)) if ".." in p.parts else p for p in folders)
         return [folder for folder in direct if self._allows(folder)]
 
@@ -176,17 +188,21 @@ class Sources:
         return Origin(str(files[0].parent.absolute()))
 
     def _require_configs_inside(self, folder: Path) -> None:
-        """Refuse links out of the roots, since another refusal might list what lies behind them."""
+        """Raise Forbidden if a symlink leads to an adapter's subfolder outside the roots.
+
+        This check comes first, since a later error message might list what lies behind the link.
+        """
         if not (folder / CONFIG_FILE).is_file():
             for depth in range(1, LIMITS.adapter.folder_depth + 1):
                 if not all(self._allows(p.parent) for p in folder.glob("*/" * depth + CONFIG_FILE)):
                     raise Forbidden(f"A link in {folder} leads out of the allowed folders.")
 
     def _open(self, path: Path) -> BinaryIO:
-        """Open a file within the roots.
+        """Open a file for reading, if it lies within the roots.
 
-        A link may lead out of them, and whoever writes there may swap one in at any time. So the
-        path that was checked is opened step by step, following no link.
+        A symlink may lead out of the roots, and whoever can write there may swap one in at any
+        time. So the path that was checked is opened one component at a time, without following
+        links.
         """
         real = Path(os.path.realpath(path))
         if not self._within(real):
@@ -217,7 +233,10 @@ class Sources:
 
 
 def _copy_start(file: BinaryIO, count: int, target: Path) -> None:
-    """Copy no more than the `count` bytes that were measured, since the file may be growing."""
+    """Copy a file's first `count` bytes to `target`.
+
+    `count` is the size that was checked against the limit, and the file may have grown since.
+    """
     with target.open("wb") as copy:
         while True:
             try:
@@ -231,7 +250,7 @@ def _copy_start(file: BinaryIO, count: int, target: Path) -> None:
 
 @contextmanager
 def _reading(source: str) -> Iterator[None]:
-    """Turn a failure to look into a local source into a refusal."""
+    """Turn an error from reading a local source into AdapterError."""
     try:
         yield
     except (UnicodeError, OSError) as cause:
@@ -240,7 +259,7 @@ def _reading(source: str) -> Iterator[None]:
 
 @contextmanager
 def _reaching(parts: Sequence[str]) -> Iterator[None]:
-    """Turn S3's errors into a refusal, or into Unavailable if a retry may work."""
+    """Turn S3's errors into AdapterError, or into Unavailable if a retry may work."""
     url = shorten(s3.SCHEME + "/".join(parts))
     try:
         with s3.as_os_errors():

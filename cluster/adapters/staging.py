@@ -33,17 +33,22 @@ class Copy(NamedTuple):
 
 
 class Staging:
-    """The scratch folders and the threads that registrations use before they reach the store."""
+    """Copies and checks new adapters, in scratch folders and on threads, before they are stored."""
 
     def __init__(
         self, served: ServedModel, room: Callable[[], Capacity], store: Store, folder: Path
     ) -> None:
-        """`room()` is what the replicas have for adapters. `folder` may lie in the store."""
+        """Set up the size limits and the thread pools for registrations.
+
+        `room()` returns a replica's capacity for adapters. Scratch folders are made in `folder`,
+        which may lie in the store.
+        """
         self.limit = file_limit(served.base, room())
         """The most bytes that an adapter's files or an upload may take."""
         self.uploads = Budget("disk space for uploads", LIMITS.upload.disk_factor * self.limit)
         copies = LIMITS.upload.concurrent_copies
-        self._turns = Turns(copies // 2)  # A small archive can expand to the limit.
+        # Few copies run at once, since even a small archive can expand to the size limit.
+        self._turns = Turns(copies // 2)
         self._served = served
         self._room = room
         self._store = store
@@ -58,9 +63,10 @@ class Staging:
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
-        """A folder that is removed after the block.
+        """Yield a new scratch folder, and remove it after the block.
 
-        Every write of a registration happens within one, so a full disk is reported here.
+        A registration writes only inside such a block, so this is where an OSError, such as a full
+        disk, becomes StoreUnavailable.
         """
         folder = self._folder / secrets.token_hex(8)
         try:
@@ -74,7 +80,10 @@ class Staging:
 
     @asynccontextmanager
     async def copied(self, fetch: CopyFrom, tenant: str = "") -> AsyncIterator[Copy]:
-        """Copy an adapter into a scratch folder, in its tenant's turn."""
+        """Copy an adapter into a scratch folder, and yield the copy.
+
+        Only a few copies exist at once, so this may first wait for the tenant's turn.
+        """
         async with self._turns.turn(tenant), self.scratch() as folder:
             staged = folder / "adapter"
             await self.on_thread(staged.mkdir)
@@ -117,7 +126,11 @@ class Staging:
 
 
 async def _outcome(work: Future[T]) -> T:
-    """Await a thread's work, even when cancelled, so that its folder and lease outlast it."""
+    """Await a thread's result. If cancelled, still wait for the thread to finish.
+
+    Otherwise the caller would remove the scratch folder and release the lease while the thread uses
+    them.
+    """
     try:
         return await asyncio.wrap_future(work)
     finally:

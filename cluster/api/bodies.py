@@ -17,14 +17,17 @@ from ..errors import TooLarge
 from ..names import shorten
 
 _SMALL_BODY_BYTES = 2**16
-"""A smaller body is parsed on the event loop, and any other on a thread."""
+"""The size from which a body is parsed on a thread, and not on the event loop."""
 
 
 class Body(BaseModel, allow_inf_nan=False):
     """A JSON body, or an object in one. Nulls count as left out, and unknown fields are ignored."""
 
     unserved: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """The fields that are not implemented, each with the harmless values that are not refused."""
+    """The fields that are not implemented, each with the harmless values that it may have.
+
+    Any other value gets the request refused.
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -51,19 +54,22 @@ B = TypeVar("B", bound=Body)
 
 
 def body_limit(media: MediaKind | None) -> int:
-    """The largest body of a route that takes chats, for a base that takes such media."""
+    """The size limit in bytes for a body that may hold a chat.
+
+    The limit is larger if the base takes `media`.
+    """
     return LIMITS.media.body_bytes if media else LIMITS.request.body_bytes
 
 
 async def read_body(request: Request, kind: type[B], limit: int | None = None) -> B:
-    """A request's body as that type. Raises RequestError or TooLarge, with the cause."""
+    """Read a request's JSON body, and validate it as `kind`. Raises RequestError or TooLarge."""
     return await parse_body(request.stream(), kind, limit)
 
 
 async def parse_body(pieces: AsyncIterator[bytes], kind: type[B], limit: int | None = None) -> B:
-    """The body that a stream of bytes holds, read no further than `limit`.
+    """Read a JSON body from a stream of bytes, and validate it as `kind`.
 
-    The default is the limit of a body without media.
+    Raises TooLarge past `limit` bytes, which defaults to the limit for a body without media.
     """
     if limit is None:
         limit = LIMITS.request.body_bytes
@@ -81,7 +87,10 @@ async def parse_body(pieces: AsyncIterator[bytes], kind: type[B], limit: int | N
 
 
 def parse_json(text: str | bytearray, subject: str, param: str | None = None) -> dict[str, Any]:
-    """A JSON object, within the limits above. `subject` names the text in errors."""
+    """Parse a JSON object, within the limits on commas, brackets and depth in `LIMITS.request`.
+
+    Errors call the text `subject`, and name `param` as the field at fault.
+    """
 
     def count(mark: str) -> int:
         return text.count(mark) if isinstance(text, str) else text.count(mark.encode())
@@ -115,11 +124,11 @@ def _too_deep(subject: str, param: str | None) -> RequestError:
 
 
 def _validated(data: bytearray, kind: type[B]) -> B:
-    """Parse and check a body. Of pydantic's faults, the error tells only the first field's."""
+    """Parse and validate a body. If several fields are wrong, the error reports only the first."""
     try:
         return kind.model_validate(parse_json(data, "The body"))
     except ValidationError as cause:
-        # Of a union's faults, the deepest is from the form that the caller meant.
+        # A union has an error for each of its types. The deepest is from the type that was meant.
         faults = cause.errors(include_url=False, include_input=False)
         field = faults[0]["loc"][:1]
         fault = max((f for f in faults if f["loc"][:1] == field), key=lambda f: len(f["loc"]))

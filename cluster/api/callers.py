@@ -1,4 +1,4 @@
-"""Who calls, and which names are theirs."""
+"""The caller behind a key, and the adapter names that the caller may use and change."""
 
 from dataclasses import dataclass
 
@@ -22,19 +22,23 @@ class Caller:
     """Whether the caller may see the whole cluster, and spend its slots on pins."""
     tenant: str | None = None
     max_requests: int | None = None
-    """The number of its tenant's open requests at which the key is refused."""
+    """The limit on the tenant's open requests. At that many, requests with this key are refused."""
 
     def require_use(self, model: str) -> str:
-        """Return the name if the caller may use it, and else raise as for an unknown one.
+        """Return `model` if the caller may use it. Otherwise raise NotFound, as if it did not
+        exist.
 
-        Call this before any lookup, so that not even the time taken tells that a name exists.
+        Call this before any lookup, so that not even the response time reveals that a name exists.
         """
         if model != self.base_name and not model.startswith(self.uses):
             raise unknown(model)
         return model
 
     def require_change(self, name: str) -> str:
-        """Return the name if the caller may change it. One that it may not even use is unknown."""
+        """Return `name` if the caller may change that adapter.
+
+        Raises Denied if the caller may only use the adapter, and NotFound if not even that.
+        """
         if not name.startswith(self.uses):
             raise unknown(name)
         if not name.startswith(self.changes):

@@ -1,4 +1,4 @@
-"""What each exception means in HTTP, and OpenAI's error body, which routes use by default."""
+"""Maps exceptions to HTTP errors, and defines OpenAI's error body, which routes use by default."""
 
 import logging
 from typing import NamedTuple
@@ -52,7 +52,7 @@ KNOWN_ERRORS = (*_KINDS, RequestValidationError, HTTPException)
 
 
 class Failure(NamedTuple):
-    """Why a request failed, before any protocol has given that a shape."""
+    """A request's error, in a form that each protocol turns into its own error body."""
 
     status: int
     message: str

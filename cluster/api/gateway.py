@@ -1,4 +1,4 @@
-"""All that the HTTP routes work with."""
+"""The `Gateway` object, which gives route handlers the catalog, the replicas and the metrics."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -24,14 +24,14 @@ class Gateway:
 
     settings: Settings
     plan: Callable[[], MemoryPlan]
-    """Gives the memory plan of the replica with the least room for adapters."""
+    """A function that returns the memory plan of the replica with the least room for adapters."""
     keys: Keys
     catalog: Catalog
     replicas: ReplicaClient
     counts: Counts
     scraper: Scraper
     media: MediaKind | None
-    """What the base takes beside text."""
+    """The kind of media that the base accepts, or None for a text-only base."""
     started: int = field(default_factory=lambda: int(time.time()))
     """The time at which the gateway started, in Unix seconds."""
     _open_choices: Tally = field(default_factory=Tally)
@@ -40,10 +40,11 @@ class Gateway:
     def admitted(
         self, tenant: str, adapter: AdapterRef | None, choices: int
     ) -> Iterator[Callable[[int], None]]:
-        """Hold a request's places in the fleet's queues, or raise Overloaded.
+        """Count a request's choices against the fleet's queue limit, or raise Overloaded.
 
-        A replica would refuse it too, but only after its media had been fetched and sent there.
-        Yields a function that frees the places of so many choices, once those have ended.
+        A replica would refuse the request too, but only after its media had been fetched and sent
+        there. Yields a function that takes a number of finished choices, and frees their places
+        before the block ends.
         """
         held = self._open_choices
         limit = LIMITS.queue.choices * max(len(self.replicas.view.replicas), 1)

@@ -1,4 +1,4 @@
-"""The life of one generating request in any protocol, from its body to its line in the log.
+"""Runs a generation request in any protocol, from reading its body to writing its log line.
 
 - The request is read, its model is resolved, and it is admitted. Only then are its media fetched
   and its job sent to a replica.
@@ -35,7 +35,7 @@ from .translator import GenerationBody, Translator
 _TOKEN_BYTES = 256
 """Estimated bytes for each token or log-probability that is held for an unstreamed reply."""
 _SMALL_REPLY_BYTES = 2**21
-"""An unstreamed reply that holds less is encoded on the event loop, and any other on a thread."""
+"""The estimated size from which an unstreamed reply is encoded on a thread, off the event loop."""
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
 
 
@@ -84,7 +84,7 @@ class GenerationResponse(Response):
         self._warnings: list[str] = []
         self._body_read = asyncio.Event()
         self._streaming: Translator[Any] | None = None
-        """The request's translator, from when its stream has started."""
+        """The request's translator once the stream has started. Until then it is None."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A library can swallow a cancellation that races with its own timeout, hence the loops.
@@ -108,7 +108,7 @@ class GenerationResponse(Response):
             answer.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Send the reply or the error. `ending` is a stream's last frames, or a whole response."""
+        """Run the request, and send its reply or its error."""
         ending: bytes | Response
         try:
             translator = await self._read()
@@ -119,7 +119,8 @@ class GenerationResponse(Response):
                 ending = Response(await _encode(translator, deltas), media_type="application/json")
             self._record.outcome, self._record.status = "ok", 200
         except Exception as error:
-            if isinstance(error.__cause__, ClientDisconnect):  # In the middle of its body.
+            # The caller left while sending the body.
+            if isinstance(error.__cause__, ClientDisconnect):
                 return
             failure = describe(error)
             self._record.outcome = "client_error" if failure.status < 500 else "server_error"
@@ -145,7 +146,7 @@ class GenerationResponse(Response):
         return translator
 
     async def _generate(self, translator: Translator[Any], send: Send) -> list[Delta]:
-        """Resolve the model, take places in the queue, and run the job."""
+        """Resolve the model, admit the request to the queue, fetch its media, and run the job."""
         gateway, who = self._gateway, caller(self._request)
         body: GenerationBody = translator.body
         model, tenant_name = who.require_use(body.model), tenant(self._request.scope)
@@ -225,12 +226,12 @@ class GenerationResponse(Response):
 
 
 def _held_bytes(deltas: list[Delta]) -> int:
-    """About the memory that deltas take until their unstreamed reply has been written."""
+    """Estimate the bytes that deltas take while they are held for an unstreamed reply."""
     return _TOKEN_BYTES * sum(1 + delta.candidates for delta in deltas)
 
 
 async def _encode(translator: Translator[Any], deltas: list[Delta]) -> str:
-    """An unstreamed reply as JSON. A large one is written without holding up other requests."""
+    """Encode an unstreamed reply as JSON. A large reply is encoded on a thread."""
     if _held_bytes(deltas) < _SMALL_REPLY_BYTES:
         return to_json(translator.whole(deltas))
     return await asyncio.to_thread(lambda: to_json_in_slices(translator.whole(deltas)))

@@ -1,4 +1,4 @@
-"""The headers that say who answered a request, and what its adapter's registration found."""
+"""The reply headers that name the adapter and the replica, and carry registration warnings."""
 
 import string
 from collections.abc import Sequence

@@ -44,10 +44,13 @@ def _tls_context() -> ssl.SSLContext:
 
 
 class Downloads:
-    """Fetches the files of one request, which share one limit of size and one of time."""
+    """Downloads the media files of one request, under one size limit and one deadline for all."""
 
     def __init__(self, hosts: Collection[str], memory: Share) -> None:
-        """`hosts` are those that may be asked, each as HOST:PORT, or HOST for the usual ports."""
+        """Start the deadline for one request's downloads, whose bytes will count against `memory`.
+
+        `hosts` are the allowed hosts, each as HOST:PORT, or as HOST for the ports 80 and 443.
+        """
         self._hosts = {host.lower() for host in hosts}
         self._room = LIMITS.media.total_bytes
         self._memory = memory
@@ -78,7 +81,7 @@ class Downloads:
             raise RequestError(f"Its URL cannot be fetched: {reason}.") from cause
 
     def _allowed(self, url: httpx.URL) -> httpx.URL:
-        """Return the URL if its host may be asked, and else raise."""
+        """Return the URL if --media-host allows its host. Otherwise raise RequestError."""
         if url.scheme not in ("http", "https") or not self._hosts:
             others = ", or an HTTP URL on an allowed host" if self._hosts else ""
             raise RequestError(f"Its URL must be a data: URL{others}; see --media-host.")
@@ -89,7 +92,7 @@ class Downloads:
         return url
 
     async def _follow(self, client: httpx.AsyncClient, url: httpx.URL) -> bytes:
-        """Follow redirects one at a time, so that each host is checked before it is asked."""
+        """Download a URL, and check each redirect's host before following the redirect."""
         for _ in range(LIMITS.media.redirects + 1):
             async with client.stream("GET", url, headers={"accept-encoding": "identity"}) as reply:
                 if not reply.next_request:
@@ -101,7 +104,7 @@ class Downloads:
         if reply.status_code != 200:
             raise RequestError(f"Its URL answered with the status {reply.status_code}.")
         data = bytearray()
-        async for piece in reply.aiter_raw():  # Never inflated, so the limit holds.
+        async for piece in reply.aiter_raw():  # Never decompressed, so the size limit holds.
             self.count(len(piece))
             self._memory.take(2 * len(piece))  # The job carries a copy.
             data += piece

@@ -17,7 +17,7 @@ from .routes import Access, Route
 
 Json = dict[str, Any]
 SchemaOf = Callable[[type], Json]
-"""Gives the reference to a type's schema among the page's components."""
+"""A function that returns the `$ref` to a type's schema in the OpenAPI document."""
 
 _FAULTS = {
     400: "An invalid request, or a refused adapter.",
@@ -35,7 +35,10 @@ _KEY = {"type": "http", "scheme": "bearer", "description": "Needed if the server
 
 
 def install_openapi(api: FastAPI, table: Sequence[tuple[BaseRoute, Route]]) -> None:
-    """Replace FastAPI's own page. `table` pairs its routes with their declarations."""
+    """Replace FastAPI's OpenAPI document with one that is made from the `Route` declarations.
+
+    `table` pairs each FastAPI route with its declaration.
+    """
     listed = [(served, route) for served, route in table if isinstance(served, APIRoute)]
     api.openapi = cache(lambda: _document(api, listed))  # type: ignore[method-assign]
 
@@ -70,7 +73,10 @@ def _types(served: APIRoute, route: Route) -> Iterator[type]:
 
 
 def _reply_type(served: APIRoute, route: Route) -> type | None:
-    """The shape that the route declares or its handler returns. None stands for plain text."""
+    """The type of a route's JSON reply, or None if the reply is plain text.
+
+    The type comes from `Route.reply`, or else from the handler's return annotation.
+    """
     return route.reply or served.response_model
 
 

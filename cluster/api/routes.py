@@ -37,17 +37,23 @@ class Access(Enum):
     """Who may call a route, once the server has keys. middleware/auth.py enforces it."""
 
     OPEN = auto()
-    """Anybody, as the probes of an orchestrator need."""
+    """Anybody may call the route, without a key, as an orchestrator's probes need."""
     USE = auto()
-    """Any key. The handler must still check that the names in the request are the caller's."""
+    """Any key is accepted. The handler must still check that the caller may use the named model."""
     DOCS = auto()
-    """Any key, which a browser may also send as a password."""
+    """Any key is accepted, also as a Basic auth password, which is what a browser can send."""
     CHANGE = auto()
-    """A key that may change adapters, or a tenant's, whose right the handler checks by name."""
+    """Keys that may change adapters are accepted, and so are all tenants' keys.
+
+    The handler checks a tenant's right to the adapter's name.
+    """
     CLUSTER = auto()
-    """Any key, but only the admin key if there are tenants, since the reply names all adapters."""
+    """Any key is accepted, unless there are tenants.
+
+    With tenants, only the admin key is, since the reply names all adapters.
+    """
     SCRAPE = auto()
-    """The keys of `CLUSTER` and, unless there are tenants, a caller that sends no key at all."""
+    """The same keys as for `CLUSTER` are accepted. Without tenants, so is a request with no key."""
 
 
 @dataclass(frozen=True)
@@ -61,23 +67,23 @@ class Route:
     faults: tuple[int, ...] = ()
     """The route's error statuses, beside the 401 and 429 of every route that takes a key."""
     body: type[BaseModel] | None = None
-    """The type of its JSON body. The handler reads that itself, under the limits of bodies.py."""
+    """The type of the route's JSON body. The handler reads the body itself, through bodies.py."""
     example: Mapping[str, Any] | None = None
-    """A body that the page offers to send."""
+    """An example body for the OpenAPI page."""
     uploads: tuple[str, ...] = ()
-    """The media types of files that it takes in place of a JSON body."""
+    """The media types of the files that the route takes in place of a JSON body."""
     reply: type | None = None
-    """The shape of its reply, if the handler returns a `Response` and so does not show it."""
+    """The type of the route's reply, for a handler whose annotation says only `Response`."""
     event: type | None = None
     """The shape of a streamed reply's events."""
     successes: Mapping[int, str] = field(default_factory=lambda: {200: "The reply."})
-    """What each status of a good reply means."""
+    """The OpenAPI description of each success status."""
     error_body: Callable[[Failure], Mapping[str, object]] = error_body
-    """Writes an error as the route's protocol does."""
+    """The function that builds an error's body in the route's protocol."""
     logged: bool = False
-    """Whether each request leaves a line in the request log, even one that its key fails."""
+    """Whether each request gets a line in the request log, even if it is refused for its key."""
     budgeted: bool = True
-    """Whether its requests count as the gateway's memory, and are refused when that is full."""
+    """Whether requests count against the gateway's memory budget, and get a 429 when it is full."""
 
 
 class Router:
@@ -116,7 +122,10 @@ class RouteFinder:
         await self._app(scope, receive, send)
 
     def _find(self, scope: Scope) -> Route:
-        """A request with a wrong method falls under the first route that has its path."""
+        """The `Route` that matches a request, or `_UNKNOWN` if none has its path.
+
+        A request with the wrong method gets the first route that has its path.
+        """
         same_path = None
         for matcher, route in self._table:
             match, _ = matcher.matches(scope)

@@ -20,14 +20,17 @@ class Shape(TypedDict):
 
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-"""Compact JSON. It is escaped to ASCII, since a text may hold a lone surrogate."""
+"""Encodes a value as compact JSON.
+
+The output is escaped to ASCII, since a text may hold a lone surrogate.
+"""
 
 
 def to_json_in_slices(value: Any, key: str = "") -> str:
-    """The same text as `to_json` gives, for a large reply that is encoded on another thread.
+    """Encode a large reply as `to_json` does, but in slices, so that other threads can run.
 
-    Python's encoder holds the GIL until it returns, so one call would stall every stream. Here it
-    gets long lists in slices. `key` is the one under which `value` stands.
+    Python's encoder holds the GIL until it returns, so one large call would stall every stream,
+    even from another thread. `key` is the key of `value` in its parent object.
     """
     if isinstance(value, dict):
         members = (f"{to_json(name)}:{to_json_in_slices(value[name], name)}" for name in value)

@@ -1,4 +1,4 @@
-"""What an HTTP protocol must supply so that its requests can generate.
+"""The interfaces that an HTTP protocol, such as OpenAI's, implements in order to generate.
 
 generation.py runs every such request: keys, limits, admission, moves, hang-ups, metrics and the
 log. A protocol adds only a body that makes a `Job`, and a `Translator` that writes deltas and
@@ -37,12 +37,12 @@ class GenerationBody(Protocol):
     async def read_media(
         self, kind: MediaKind | None, hosts: Collection[str], memory: Share
     ) -> tuple[bytes, ...]:
-        """The files that the request holds or links to. This is called only once it is admitted."""
+        """Decode or download the request's media files. This is called only after admission."""
 
     def job(
         self, adapter: AdapterRef | None, tenant: str, cache_salt: str, media: tuple[bytes, ...]
     ) -> Job:
-        """The job for a replica. `cache_salt` takes the place of the caller's own."""
+        """Build the job that a replica runs. `cache_salt` replaces the body's own salt."""
 
 
 B = TypeVar("B", bound=GenerationBody)
@@ -65,7 +65,11 @@ class Translator(ABC, Generic[B]):
     """The reply's id, which the request log repeats."""
 
     def __init__(self, body: B, record: RequestRecord) -> None:
-        """`record` has the counts of tokens, up to the delta that is being written."""
+        """Create the translator for one request's `body`.
+
+        `record` holds the request's token counts, up to and including the delta that is being
+        written.
+        """
         self.body = body
         self.record = record
 
@@ -88,4 +92,7 @@ class Translator(ABC, Generic[B]):
     @staticmethod
     @abstractmethod
     def error_body(failure: Failure) -> Mapping[str, object]:
-        """The body of any other error, even of one that comes before the request's body is read."""
+        """The JSON body of an error that is sent before any stream has started.
+
+        This is static, since an error may come before the request's body is read.
+        """

@@ -1,4 +1,7 @@
-"""`lorafleet check`: registration's verdict without a server, and so without its memory limits."""
+"""`lorafleet check`: runs registration's checks on an adapter, without a server.
+
+A server's memory limits are therefore not checked.
+"""
 
 from pathlib import Path
 

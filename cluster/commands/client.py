@@ -1,4 +1,4 @@
-"""The command line's side of the HTTP API."""
+"""The HTTP client with which the commands call a running server."""
 
 import base64
 import hashlib
@@ -31,7 +31,7 @@ class Client:
         key = (key or "").strip()
         if not (key.isascii() and key.isprintable()):  # httpx would quote it in its error.
             raise CommandError("A key has only printable ASCII characters.")
-        # People have the base URL of their OpenAI client at hand.
+        # Accept a URL that ends in /v1, as the base URL of an OpenAI client does.
         root = parsed.copy_with(path=parsed.path.rstrip("/").removesuffix("/v1") + "/")
         self._shown = str(root.copy_with(userinfo=b"")).rstrip("/")
         self._http = httpx.Client(
@@ -63,7 +63,7 @@ class Client:
         raise CommandError(message)
 
     def adapter(self, method: str, name: str, **options: Any) -> dict[str, Any]:
-        """Call the route of one adapter."""
+        """Send a request to `/v1/adapters/NAME`, and return its JSON reply."""
         # Clients and proxies would resolve the dots and slashes of a name such as `../a`.
         path = quote(os.fsencode(name), safe="").replace(".", "%2E")
         return self.call(method, f"v1/adapters/{path}", **options)
@@ -78,7 +78,7 @@ class Client:
 
 
 def content_digest(body: Iterable[bytes]) -> dict[str, str]:
-    """RFC 9530's header, by which the server refuses a body that changed on its way."""
+    """The `Content-Digest` header (RFC 9530), by which the server detects a corrupted body."""
     digest = hashlib.sha256()
     for piece in body:
         digest.update(piece)
@@ -86,10 +86,10 @@ def content_digest(body: Iterable[bytes]) -> dict[str, str]:
 
 
 class Upload:
-    """A body that is read while it is sent: an archive as it is, or a tar of some files."""
+    """A request body that is streamed from disk: an existing archive, or a tar of some files."""
 
     def __init__(self, parts: Sequence[bytes | tuple[Path, int]]) -> None:
-        """Each part is bytes to send, or a file to send with its size."""
+        """Create a body from `parts`, each of which is literal bytes, or a file's path and size."""
         self._parts = parts
         self.size = sum(len(part) if isinstance(part, bytes) else part[1] for part in parts)
 
@@ -99,7 +99,10 @@ class Upload:
 
     @staticmethod
     def of_files(paths: Sequence[Path]) -> "Upload":
-        """A tar of those files. It follows links, of which the Hugging Face cache is made."""
+        """A body that is a tar of these files.
+
+        Symlinks are followed, since the Hugging Face cache consists of them.
+        """
         parts: list[bytes | tuple[Path, int]] = []
         for path in paths:
             header = tarfile.TarInfo(path.name)

@@ -40,7 +40,11 @@ def status(
 
 
 def _watch(read: Callable[[], str], end: str) -> None:
-    """Show `read()` again and again, through errors. In a pipe, each reading follows the last."""
+    """Show the result of `read()` every second, and keep going after errors.
+
+    A terminal is redrawn in place. In a pipe, each result is printed after the last, followed by
+    `end`.
+    """
     console = Console()
     with ExitStack() as stack:
         live = stack.enter_context(Live(auto_refresh=False)) if console.is_terminal else None

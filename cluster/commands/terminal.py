@@ -22,7 +22,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """Align rows in columns. Rich cuts names short in a pipe, and is slow over 100,000 rows."""
+    """Format rows as aligned columns.
+
+    Rich's tables are not used, since they truncate names in a pipe, and are slow for 100,000 rows.
+    """
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

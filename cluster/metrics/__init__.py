@@ -1,1 +1,1 @@
-"""What `/metrics` says. No label's value comes from a caller."""
+"""The Prometheus series of `/metrics`, and the request log. No label holds a caller's raw text."""

@@ -1,8 +1,9 @@
-"""Counters and histograms. They live in the gateway, so they do not fall when a replica ends.
+"""Prometheus counters and histograms. The gateway keeps them, so they survive a replica's end.
 
-A counter with an `adapter` label counts each adapter twice: under its own name or `(other)`, and
-again under `(hidden)`. A scrape shows one of the two, depending on whether its caller may see
-names. `(hidden)` cannot be a sum of the others, which falls when an adapter loses its series.
+A counter with an `adapter` label counts each event twice: under the adapter's own name or
+`(other)`, and again under `(hidden)`. A scrape shows one of the two, depending on whether its
+caller may see names. `(hidden)` is not computed as the sum of the others, since that sum would fall
+when an adapter lost its own series.
 """
 
 import time
@@ -81,7 +82,10 @@ class Counts:
             counter.labels(*values)
 
     def _label_after_use(self, ref: AdapterRef) -> str:
-        """Note one use of an adapter, which may win it series of its own, and return its label."""
+        """Record one use of an adapter, and return the label to count it under.
+
+        The use may give the adapter its own series, and remove those of a less used adapter.
+        """
         was_named = ref.name in self.labels.digests
         if displaced := self.labels.use(ref.name, ref.digest, time.monotonic()):
             for counter, values in self._series_of(displaced):
@@ -133,12 +137,16 @@ class Counts:
                     _count(self._evictions, times, self.labels.of(ref.name), tier)
 
     def families(self) -> list[Metric]:
-        """Every series. Adapters count twice in them, until `shown` has picked one way."""
+        """All metric families, with each adapter counted twice. `shown` drops one of the two."""
         return list(self._registry.collect())
 
 
 def shown(families: list[Metric], names: bool) -> list[Metric]:
-    """Keep the series of each adapter or, without `names`, those of all adapters together."""
+    """Filter the `adapter` series for one scrape.
+
+    With `names`, each adapter's series are kept. Without, only `(hidden)`, the total of all
+    adapters, is. The base's series always stay.
+    """
 
     def is_shown(label: str) -> bool:
         if names:

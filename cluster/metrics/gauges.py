@@ -1,4 +1,4 @@
-"""The state of the cluster, read from the replicas at each scrape."""
+"""Prometheus gauges of the cluster's state, which are read from the replicas at each scrape."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -60,9 +60,10 @@ def replica_gauges(statuses: Sequence[ReplicaStatus]) -> Iterator[Metric]:
 def residence(
     statuses: Sequence[ReplicaStatus], view: FleetView, named: Mapping[str, str]
 ) -> Metric:
-    """The gauge of where adapters are: all that are in slots, and the `named` in host caches.
+    """The gauge that shows which replica holds which adapter, and in which tier.
 
-    `named` gives the digest of each adapter that has series of its own.
+    It lists every adapter in a slot, but from the host caches only those in `named`. `named` maps
+    the name of each adapter that has its own series to its digest.
     """
     labels = ["adapter", "replica", "tier"]
     family = GaugeMetricFamily(
@@ -84,7 +85,10 @@ def residence(
 
 
 def vllm_gauges(statuses: Sequence[ReplicaStatus], model: str, names: bool) -> Iterator[Metric]:
-    """The cluster as one vLLM server, since an inference gateway reads one series of each name."""
+    """vLLM's gauges, with the whole cluster reported as one vLLM server.
+
+    An inference gateway in front of the cluster reads only one series of each name.
+    """
     running = sum(status.engine.running for status in statuses)
     waiting = sum(status.engine.waiting for status in statuses)
     used = sum(status.engine.pages_used for status in statuses)

@@ -18,7 +18,10 @@ class Histogram(Collector):
     """One histogram without labels. It has no lock, so use it from one thread."""
 
     def __init__(self, name: str, help_text: str, bounds: Sequence[float]) -> None:
-        """`bounds` are the buckets' upper ends, in rising order and without infinity."""
+        """Create an empty histogram.
+
+        `bounds` are the buckets' upper ends, in rising order and without infinity.
+        """
         self._name = name
         self._help_text = help_text
         self._bounds = (*bounds, INF)

@@ -1,4 +1,7 @@
-"""Which adapters have series of their own. This is plain data, with time passed in."""
+"""Chooses the limited number of adapters that get Prometheus series under their own names.
+
+This module reads no clock: callers pass the time in.
+"""
 
 from collections import OrderedDict
 from typing import NamedTuple
@@ -16,7 +19,10 @@ _HALF_LIFE_SECONDS = 300
 _REMEMBERED = 4096
 """The most adapters without series whose recent uses are kept track of."""
 _MARGIN = 10
-"""A newcomer needs twice a named adapter's recent uses, and this many more, to displace it."""
+"""The lead in recent uses that an adapter needs in order to take over another's series.
+
+The adapter must exceed twice the other's recent uses by more than this number.
+"""
 
 
 class _RecentUses(NamedTuple):
@@ -30,7 +36,11 @@ class _RecentUses(NamedTuple):
 
 
 class Labels:
-    """The adapters that have series: the first to be used, until another is clearly busier."""
+    """Tracks which adapters have their own series.
+
+    The first adapters to be used get them, and each keeps its series until another adapter is
+    clearly busier.
+    """
 
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}
@@ -43,7 +53,10 @@ class Labels:
         return name if name in self._named else OTHER
 
     def use(self, name: str, digest: str, now: float) -> str | None:
-        """Note one use of an adapter. Returns the name that lost its series to it, if any did."""
+        """Record one use of an adapter.
+
+        Returns the name of the adapter that it displaced, if any.
+        """
         earlier = self._named.get(name) or self._others.pop(name, _RecentUses())
         recent = _RecentUses(earlier.at(now) + 1, now)
         displaced = None

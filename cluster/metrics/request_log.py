@@ -14,13 +14,16 @@ Outcome = Literal["ok", "client_error", "server_error", "aborted"]
 
 @dataclass(slots=True)
 class RequestRecord:
-    """What became of one request. The log and the metrics are both made from it, so they agree."""
+    """The outcome, token counts and timings of one request.
+
+    The log and the metrics are both made from this record, so they agree.
+    """
 
     request_id: str
     tenant: str | None = None
     completion_id: str | None = None
     model: str | None = None
-    """The model's name, set once it is resolved, since until then it is a caller's own text."""
+    """The model's name. It is None until resolved, so that no unchecked text is logged."""
     adapter: AdapterRef | None = None
     outcome: Outcome = "aborted"
     status: int | None = None
@@ -41,7 +44,10 @@ class RequestRecord:
 
 
 def log_request(record: RequestRecord) -> None:
-    """Write the request's line. A caller can choose its other ids, but not its `line_id`."""
+    """Write a request's line to the log.
+
+    The line gets a random `line_id`, since a caller can choose the other ids.
+    """
     line = {}
     for field in fields(record):
         value = getattr(record, field.name)

@@ -1,4 +1,4 @@
-"""One answer to Prometheus, for the whole cluster, from whichever gateway is asked."""
+"""Builds the `/metrics` page, which covers the whole cluster whichever gateway serves it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -14,7 +14,7 @@ from . import gauges
 from .counts import Counts, shown
 
 AllCounts = Callable[[], Awaitable[Mapping[str, list[Metric]]]]
-"""Asks every gateway for its counters and histograms, and returns them by the gateway's id."""
+"""A function that returns every gateway's counters and histograms, by gateway id."""
 
 
 @dataclass
@@ -58,10 +58,10 @@ class Scraper:
 
 
 def _merged(by_gateway: Mapping[str, list[Metric]]) -> list[Metric]:
-    """All gateways' series, told apart by a `gateway` label.
+    """Merge all gateways' series, and tell them apart by a `gateway` label.
 
-    They are not added up, since the sum would fall when one gateway ended, and Prometheus would
-    take that for a restart of all.
+    The series are not added up, since the sum would fall when one gateway ended, and Prometheus
+    would take that for a counter reset.
     """
     merged: dict[str, Metric] = {}
     for gateway, families in by_gateway.items():
@@ -76,7 +76,7 @@ def _merged(by_gateway: Mapping[str, list[Metric]]) -> list[Metric]:
 
 @dataclass
 class _Collected(Collector):
-    """Ready families, in the form that `generate_latest` takes."""
+    """A collector of metric families that are already built, for `generate_latest`."""
 
     families: list[Metric]
 

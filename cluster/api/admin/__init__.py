@@ -1,1 +1,1 @@
-"""Routes that change adapters, and those for operators."""
+"""The routes that manage adapters, and the routes for health, metrics and cluster status."""

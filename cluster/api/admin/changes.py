@@ -1,4 +1,4 @@
-"""Reads a request that changes adapters, and refuses one that is not understood whole."""
+"""Reads requests that change adapters, and refuses any unknown field or query parameter."""
 
 import base64
 import hashlib
@@ -39,7 +39,7 @@ def _unknown(kind: str, name: str, *known: str) -> RequestError:
 
 
 def require_known_query(request: Request, *known: str) -> None:
-    """Refuse a query with any other parameter, or with two values for one."""
+    """Refuse a query with a parameter that is not in `known`, or with two values for one."""
     for name in request.query_params:
         if name not in known:
             raise _unknown("query parameter", name, *known)
@@ -48,7 +48,10 @@ def require_known_query(request: Request, *known: str) -> None:
 
 
 async def read_change(request: Request, kind: type[B]) -> B:
-    """The body of a route that takes no query. An empty body is an empty object."""
+    """Read and validate the JSON body of a change, and refuse any query parameter.
+
+    An empty body counts as `{}`.
+    """
     require_known_query(request)
 
     async def pieces() -> AsyncIterator[bytes]:

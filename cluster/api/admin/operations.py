@@ -1,4 +1,4 @@
-"""Routes for operators and their tools."""
+"""The routes for operators and monitoring: health, readiness, version, cluster and metrics."""
 
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -52,7 +52,10 @@ def routes(gateway: Gateway) -> Router:
 
 
 def _start_fault(gateway: Gateway, request: Request) -> str | None:
-    """Why a replica cannot start. The cause may quote anything, so only an operator sees it."""
+    """The message that says why a replica cannot start, or None if no start has failed.
+
+    Only the admin gets the real cause, which may quote sensitive text.
+    """
     fault = gateway.replicas.start_fault
     caller = optional_caller(request.scope)
     if fault is None or (caller and caller.admin):

@@ -1,4 +1,4 @@
-"""The body of a registration: JSON that names a source, or an archive of any size."""
+"""Reads the body of a registration, which is JSON that names a source, or an uploaded archive."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -35,7 +35,7 @@ class Options(ChangeBody):
     note: str | None = Field(default=None, max_length=LIMITS.adapter.note_characters)
 
     def joined(self, other: "Options") -> "Options":
-        """The settings of both, which must not disagree."""
+        """Merge the query's options with the body's. Raises RequestError if they disagree."""
         fields = self.model_dump(exclude_none=True)
         for name, value in other.model_dump(include={*Options.model_fields}).items():
             if value is not None and fields.setdefault(name, value) != value:
@@ -53,11 +53,11 @@ class Source(Options):
 async def receiving(
     request: Request, sources: Sources, staging: Staging
 ) -> AsyncIterator[tuple[CopyFrom, Options]]:
-    """Read a registration's body. Yields what copies the adapter's files, and the body's options.
+    """Read a registration's body, and yield a function that copies the files, and the options.
 
-    An archive is told by its first bytes, since curl calls every body a form. Its content type
-    counts too, so that a damaged archive is reported as one and not as bad JSON. It stays on disk
-    until the caller leaves this context.
+    An archive is recognized by its first bytes, since curl labels every body as a form by default.
+    The content type counts too, so that a damaged archive is not reported as bad JSON. The archive
+    stays on disk until the block ends.
     """
     content_type = request.headers.get("content-type", "").lower()
     if content_type.startswith("multipart/"):
@@ -70,7 +70,7 @@ async def receiving(
             return
         _require_within(int(request.headers.get("content-length", 0)), staging.limit)
         memory = request_memory(request)
-        memory.keeps_body = False  # It goes to disk, through a buffer.
+        memory.keeps_body = False  # The upload goes to disk, through a buffer.
         memory.share.take(2 * _WRITE_BYTES)
         with staging.uploads.share(tenant(request.scope)) as disk:
             async with staging.scratch() as folder:
@@ -81,7 +81,7 @@ async def receiving(
 
 
 async def _peek(pieces: AsyncIterator[bytes], count: int) -> tuple[bytes, AsyncIterator[bytes]]:
-    """A stream's first `count` bytes or more, and the whole stream again."""
+    """Read a stream's first `count` bytes or more. Returns them, and the stream from its start."""
     start = b""
     async for piece in pieces:
         start += piece

@@ -1,1 +1,1 @@
-"""What every request passes before its route: its id, origin, key and memory limit."""
+"""The middleware in front of every route: request ids, origin checks, keys and memory limits."""

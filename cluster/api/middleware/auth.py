@@ -1,4 +1,4 @@
-"""Lets a request in by its key and its route's `Access`, before its body is read."""
+"""Checks a request's key against its route's `Access`, before the body is read."""
 
 import base64
 from collections import Counter
@@ -20,18 +20,18 @@ _SCOPE_KEY = "lorafleet.caller"
 
 
 def caller(request: Request) -> Caller:
-    """Who sent a request, on a route that needs a key."""
+    """The caller who sent a request. Use this only on a route that needs a key."""
     found: Caller = request.scope[_SCOPE_KEY]
     return found
 
 
 def optional_caller(scope: Scope) -> Caller | None:
-    """Who sent a request on an open route. None if the server has keys and it sent no valid one."""
+    """The caller who sent a request, or None if the server has keys and no valid one was sent."""
     return scope.get(_SCOPE_KEY)
 
 
 def tenant(scope: Scope) -> str:
-    """The tenant whose share a request takes. All callers that are no tenant count as ""."""
+    """The name of the tenant that a request counts against, or "" if the caller has no tenant."""
     who = optional_caller(scope)
     return who.tenant if who and who.tenant else ""
 
@@ -79,9 +79,10 @@ class _Auth:
             raise Overloaded(f"This tenant is at its limit of {who.max_requests} open requests.")
 
     async def _serve_counted(self, name: str, scope: Scope, receive: Receive, send: Send) -> None:
-        """Serve a tenant's request, which counts as open until its last bytes are about to leave.
+        """Serve a tenant's request, and count it among the tenant's open requests meanwhile.
 
-        So a caller that has the whole reply may ask again at once, without passing its limit.
+        The count drops just before the last bytes are sent. So a caller that has the whole reply
+        may send its next request at once, without exceeding its limit.
         """
         is_open = True
 
@@ -121,10 +122,11 @@ class _Auth:
 
 
 def _key(scope: Scope, route: Route) -> bytes:
-    """The key in a request's `Authorization` header, or nothing."""
+    """The key in a request's `Authorization` header, or b"" if there is none."""
     header: bytes = next((v for name, v in scope["headers"] if name == b"authorization"), b"")
     scheme, _, key = header.partition(b" ")
-    # A browser can give only a password, and then sends it unasked. So it opens only the docs.
+    # A browser can send a key only by Basic auth, and then repeats it on any request by itself. So
+    # Basic auth is accepted only for the docs.
     if scheme.lower() == b"basic" and route.access is Access.DOCS:
         with suppress(ValueError):
             return base64.b64decode(key).partition(b":")[2]

@@ -1,4 +1,4 @@
-"""HTTP connections with the limits that uvicorn lacks. They apply before any key is seen."""
+"""Adds the connection limits that uvicorn lacks. The limits apply before any key is checked."""
 
 import asyncio
 from collections import deque
@@ -9,7 +9,8 @@ from ....models.limits import LIMITS
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's HTTP/1.1 connection, which is dropped once it passes one of `LIMITS.connection`."""
+    """uvicorn's HTTP/1.1 connection, changed to close when it exceeds one of `LIMITS.connection`.
+    """
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -19,7 +20,11 @@ class Connection(HttpToolsProtocol):
         self._update_stall_timer()
 
     def data_received(self, data: bytes) -> None:
-        """Parse in pieces, or a head that ends within one read could pass the limit unseen."""
+        """Parse incoming bytes, and enforce the limits on header size and pipelined requests.
+
+        The bytes are parsed in pieces, or oversized headers that end within one read would go
+        unnoticed.
+        """
         while data and not self.transport.is_closing():
             room = LIMITS.connection.head_bytes - self._head_bytes
             if not room:
@@ -38,7 +43,7 @@ class Connection(HttpToolsProtocol):
         self._update_stall_timer()
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0  # Trailers count as a head does.
+        self._head_bytes = 0  # Trailers have the same size limit as headers.
         super().on_body(body)
 
     def on_response_complete(self) -> None:
@@ -55,7 +60,8 @@ class Connection(HttpToolsProtocol):
         self._update_stall_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # uvicorn tells only the last pipelined request, while it is the first that runs.
+        # uvicorn reports the disconnect only to the last pipelined request, but the first is
+        # running.
         for cycle in self._unanswered:
             cycle.disconnected = True
             cycle.message_event.set()

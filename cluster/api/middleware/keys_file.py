@@ -29,19 +29,22 @@ from ...settings import Key
 
 _REQUIRED = {"key", "tenant"}
 _REMARK = ("_", "$", "#", "//", "x-")
-"""A field whose name starts with one of these is always a remark."""
+"""The prefixes that mark a field of the keys file as a comment, which is always ignored."""
 _WAY_OUT = 'Correct it or, if it is a remark, start its name with "_".'
 _ORDINARY = {"user", "changed", "changed_at", "changed_by", "changelog"}
-"""Remarks that happen to resemble a field."""
+"""Field names that resemble a real field, but are accepted as comments and not taken for typos."""
 _LIMITING = {
     *("max", "limit", "limits", "quota", "rate", "concurrency", "concurrent", "deny"),
     *("expires", "expiry", "expiration", "disabled", "enabled", "active", "revoked"),
 }
-"""Whoever writes a field with one of these words counts on it to hold a key back."""
+"""Words that suggest that an unknown field was meant to restrict a key.
+
+Such a field stops the start, since the restriction would not be enforced.
+"""
 
 
 def _listed(value: Any) -> Any:
-    """One text stands for a list of one, and null for an empty list."""
+    """Turn a single string into a list of one, and null into an empty list."""
     if value is None:
         return []
     return [value] if isinstance(value, str) else value
@@ -116,7 +119,7 @@ def _entry(number: int, fields: Any) -> Entry:
     place = f"--keys-file: entry {number}"
     if not isinstance(fields, dict):
         raise StartError(f"{place} must be a JSON object.")
-    # Beside a `key` or `tenant`, a field such as `key_id` takes nothing away.
+    # If the entry has its `key` or `tenant`, a similar field such as `key_id` is no typo for it.
     at_risk = Entry.model_fields.keys() - (fields.keys() & _REQUIRED)
     if fault := _misleading(fields.keys() - Entry.model_fields.keys(), at_risk):
         raise StartError(f"{place} has {fault}")
@@ -142,7 +145,7 @@ def _misleading(unknown: Collection[str], known: Collection[str]) -> str | None:
 
 
 def _resembled(words: list[str], known: Collection[str]) -> str | None:
-    """The known field that a name of these words may be a misspelling of."""
+    """The known field of which an unknown name, split into `words`, may be a misspelling."""
     joined = "_".join(words)
     if joined in _ORDINARY:
         return None

@@ -25,15 +25,15 @@ from .auth import tenant
 _REQUEST_BYTES = 2**15
 """Estimated bytes of any request's tasks, buffers and call to a replica."""
 _BODY_COPIES = 4
-"""How often a body is held: as bytes, as parsed JSON, as a job, and on its way to a replica."""
+"""The number of copies of a body in memory: bytes, parsed JSON, job, and message to a replica."""
 _VALUE_BYTES = {b",": 32, b'"': 32, b"[": 128, b"{": 256}
-"""Estimated bytes of the Python objects that each of these characters in a body stands for.
+"""Estimated bytes of Python objects that parsing creates for each of these JSON characters.
 
-Parsed, `[{},{},...]` takes dozens of times its size and an image in base64 only its own, so no one
-factor would both bound the first and admit the second.
+Once parsed, `[{},{},...]` takes dozens of times its size, but an image in base64 only its own size.
+So no single factor could both bound the first and admit the second.
 """
 _PIECE_BYTES = 2**18
-"""The most of a reply that is handed to the HTTP server at once."""
+"""The most bytes of a reply that are handed to the HTTP server at once."""
 _SCOPE_KEY = "lorafleet.memory"
 
 
@@ -114,7 +114,12 @@ class RequestMemory:
             raise
 
     async def send(self, message: Message) -> None:
-        """Send a short whole reply directly, and buffer any other. Only the last message waits."""
+        """Send an ASGI message: directly if it is a short, complete reply, and else through a
+        buffer.
+
+        A buffered send returns at once, except that the reply's last message waits until the buffer
+        is empty.
+        """
         body, more = message.get("body", b""), message.get("more_body", False)
         if self._writer is None:
             if not more and len(body) <= _PIECE_BYTES:
@@ -142,7 +147,10 @@ class RequestMemory:
             raise TooSlow(f"The stream ends here: over {size(most)} of it lay unread.")
 
     async def _write(self) -> None:
-        """Hand the buffer to the HTTP server in pieces, as it would hold any amount uncounted."""
+        """Pass the buffered reply to the HTTP server, one piece at a time.
+
+        Given all of it at once, the server would hold any amount outside the memory budget.
+        """
         more = True
         while more:
             if not (self._unread or self._reply_ended):

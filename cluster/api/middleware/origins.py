@@ -1,4 +1,4 @@
-"""Which web pages may call the server.
+"""Checks `Origin` and `Host`, to decide which web pages may call the server.
 
 A browser lets any page send requests to loopback, and names that page in `Origin`. A page can also
 point its own name at 127.0.0.1 (DNS rebinding), and then only `Host` gives it away. A key stops
@@ -82,9 +82,10 @@ def _is_this_machine(host: str, listening_on: str) -> bool:
 
 
 def _require_known_page(headers: Headers, settings: Settings) -> None:
-    """Refuse an unlisted page whose name somebody else could have pointed at this server.
+    """Refuse a page that may have come by DNS rebinding, unless `--allowed-origin` lists it.
 
-    An unlisted page that gets this far has the server's own origin, so its name is the `Host`.
+    An unlisted page that has passed `_require_allowed_page` has the server's own origin, so `Host`
+    is that page's host name. Only this machine's names and IP addresses are safe.
     """
     origin, host = headers.get("origin"), headers.get("host", "")
     if origin is None or {"*", origin.lower()}.intersection(settings.allowed_origin):
@@ -97,7 +98,7 @@ def _require_known_page(headers: Headers, settings: Settings) -> None:
 
 
 def _is_numeric(host: str) -> bool:
-    """Whether a `Host` is an address, which no page can point elsewhere."""
+    """Whether a `Host` is an IP address, which DNS rebinding cannot redirect."""
     try:
         ipaddress.ip_address(urlsplit(f"//{host}").hostname or "")
     except ValueError:

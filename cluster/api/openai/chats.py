@@ -74,11 +74,14 @@ class ChatFields(Body):
     async def read_media(
         self, kind: MediaKind | None, hosts: Collection[str], memory: Share
     ) -> tuple[bytes, ...]:
-        """The files of the messages' media parts. This also refuses every unsound part."""
+        """Decode or download the files of the messages' media parts.
+
+        Raises RequestError for any content part that is malformed, or that the base cannot take.
+        """
         return await read_files([message.content for message in self.messages], kind, hosts, memory)
 
     def chat(self, tools: ToolUse | None = None) -> Chat:
-        """The chat for a job. `tools` says which calls its answer may make."""
+        """Build the `Chat` for a job. `tools` says which tool calls the answer may make."""
         options = self.chat_template_kwargs | {
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,

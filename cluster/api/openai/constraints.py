@@ -1,4 +1,4 @@
-"""The ways in which a request can ask for structured output, each as a grammar."""
+"""The request fields that ask for structured output, and their conversion to a `Grammar`."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -70,7 +70,7 @@ class StructuredOutputFields(Body):
         """The one grammar that the request asks for, if it asks for any."""
         found = self._vllm_grammars()
         form = self.response_format
-        # Clients often ask for any object beside a schema, which is one demand.
+        # Clients often send `json_object` together with a schema. The schema then covers both.
         implied = form and form.type == "json_object" and found and found[0].kind == "json"
         if form and not implied and (grammar := form.grammar()):
             found.append(grammar)

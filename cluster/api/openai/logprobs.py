@@ -6,14 +6,14 @@ from ....worker.frontend.delta import Candidate, Scored
 from . import shapes
 
 Spelling = Callable[[Candidate], str]
-"""Gives the name under which a reply shows a token."""
+"""A function that returns the string by which a reply shows a token."""
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
 _ID_PREFIX = "token_id:"
 
 
 def as_text(candidate: Candidate) -> str:
-    """A token's text. Part of a character is spelled in bytes, as OpenAI does."""
+    """A token's text. A token that is not valid UTF-8 is shown as `bytes:...`, as OpenAI does."""
     try:
         return candidate.token.decode()
     except UnicodeDecodeError:
@@ -25,10 +25,10 @@ def as_id(candidate: Candidate) -> str:
 
 
 def _names(score: Scored, spell: Spelling) -> dict[int, str]:
-    """A different name for each token of one position, by id.
+    """A unique string for each candidate token at one position, by token id.
 
-    Two tokens can have one text, as SentencePiece's "A" and "<0x41>" do. The chosen one keeps it,
-    or else the likeliest, and the others go by their ids.
+    Two tokens can have the same text, as SentencePiece's "A" and "<0x41>" do. The chosen token
+    keeps that text, or else the likeliest does, and the others are shown as `token_id:N`.
     """
     names: dict[int, str] = {}
     for candidate in (score.chosen, *score.likeliest):

@@ -1,4 +1,4 @@
-"""A chat message's content parts, as chat templates expect them, and the files that they carry."""
+"""Converts a message's content parts for chat templates, and reads their media files."""
 
 import asyncio
 from collections.abc import Collection, Iterable, Mapping
@@ -47,7 +47,10 @@ async def read_files(
 
 
 def template_content(content: Content) -> Any:
-    """The content with its parts in transformers' form. It must have passed `read_files`."""
+    """Convert a message's content to the form that transformers' chat templates expect.
+
+    `read_files` must have checked the content first.
+    """
     if isinstance(content, str):
         return content
     return [_template_part(part) for part in content]
@@ -81,9 +84,9 @@ def _media_parts(content: Content, kind: MediaKind | None) -> list[dict[str, Any
 
 
 def _template_part(part: Any) -> dict[str, Any]:
-    """A part with all of its fields, but for a file's source, and for nulls.
+    """Convert one content part for a chat template, without its media URL or data.
 
-    A template would take a null for present.
+    Null fields are dropped too, since a template would treat them as present.
     """
     given = part if isinstance(part, dict) else {}
     fields = {name: value for name, value in given.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Deltas as OpenAI's completions and chat completions.
+"""Turns deltas into OpenAI's replies to completion and chat requests.
 
 A stream's chunks join to exactly the unstreamed reply. A chat's stream has one chunk for each
 token, even while its text is held back, so a long tool call does not look like a dead connection.
@@ -99,7 +99,7 @@ class CompletionTranslator(_OpenAITranslator[CompletionRequest]):
     def __init__(self, body: CompletionRequest, record: RequestRecord) -> None:
         super().__init__(body, record)
         self._characters = Counter[int]()
-        """The number of characters in each choice's tokens whose scores have been written."""
+        """For each choice, the `text_offset` of the next token in its logprobs, in characters."""
 
     def whole(self, deltas: Sequence[Delta]) -> shapes.Completion:
         reply = self._empty_chunk()
@@ -125,7 +125,7 @@ class CompletionTranslator(_OpenAITranslator[CompletionRequest]):
         }
 
     def _completion_choice(self, deltas: Sequence[Delta]) -> shapes.CompletionChoice:
-        """One choice, from all of its deltas or, in a stream, from one."""
+        """Build one entry of `choices`, from all of a choice's deltas or, in a stream, from one."""
         first, last, scores = deltas[0], deltas[-1], _scores(deltas)
         choice: shapes.CompletionChoice = {
             "index": first.choice,
@@ -229,7 +229,7 @@ class ChatTranslator(_OpenAITranslator[ChatRequest]):
         return message
 
     def _message_delta(self, delta: Delta) -> shapes.Answer:
-        """What one delta adds to a message. If that is nothing, it is an empty content."""
+        """The `delta` field of a chat chunk. If the delta adds nothing, `content` is ""."""
         message: shapes.Answer = {}
         if delta.reasoning and self.body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = delta.reasoning
@@ -242,7 +242,10 @@ class ChatTranslator(_OpenAITranslator[ChatRequest]):
         return message
 
     def _add_prompt(self, reply: shapes.ChatGeneration, first: Delta) -> None:
-        """Add what the caller asked to know about the prompt, from a choice's first delta."""
+        """Add the prompt's token ids and logprobs to a reply, if the caller asked for them.
+
+        `first` is a choice's first delta, which carries both.
+        """
         if first.usage and self.body.return_token_ids:
             reply["prompt_token_ids"] = list(first.usage.prompt_ids)
         if first.prompt_scores:

@@ -123,10 +123,10 @@ class GenerationRequest(StructuredOutputFields, GenerationOptions, extra="ignore
         cache_salt: str | None = None,
         media: tuple[bytes, ...] = (),
     ) -> Job:
-        """The job for a replica.
+        """Build the job that a replica runs for this request.
 
-        `cache_salt` replaces the body's, to keep tenants' prefix caches apart. `media` is what
-        `read_media` has returned.
+        `cache_salt` replaces the body's own salt, to keep tenants' prefix caches apart. `media` is
+        what `read_media` has returned.
         """
 
     def _options(self, cache_salt: str | None, **changes: Any) -> GenerationOptions:
@@ -214,7 +214,8 @@ class ChatRequest(ChatFields, GenerationRequest):
     def echoed(self) -> str:
         """The text that `echo` puts before the answer.
 
-        As in vLLM, that is the last message, if the answer goes on in its role.
+        As in vLLM, this is the last message's text, if the answer has the same role as that
+        message.
         """
         last = self.messages[-1]
         if not self.echo or (self.add_generation_prompt and last.role != "assistant"):

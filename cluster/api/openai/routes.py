@@ -12,7 +12,10 @@ from .replies import ChatTranslator, CompletionTranslator
 from .shapes import Card, Cards
 
 _PAGE = 1000
-"""How many models are read and encoded at once. Streams get their turns between two pages."""
+"""The number of models that `/v1/models` reads and encodes at once.
+
+Other requests can run between two such pages.
+"""
 
 
 def routes(gateway: Gateway) -> Router:

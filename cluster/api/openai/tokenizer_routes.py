@@ -1,4 +1,4 @@
-"""vLLM's routes to a model's tokenizer."""
+"""vLLM's tokenizer routes: `/tokenize`, `/detokenize` and `/tokenizer_info`."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -61,14 +61,21 @@ class DetokenizeRequest(Body):
 
 
 def routes(gateway: Gateway) -> Router:
-    """The routes. Each asks a replica, since only replicas open an adapter's tokenizer."""
+    """Build the tokenizer routes.
+
+    Each calls a replica, since only replicas open an adapter's tokenizer.
+    """
     router, settings = Router("Inference"), gateway.settings
 
     @asynccontextmanager
     async def asking(
         request: Request, model: str | None
     ) -> AsyncIterator[tuple[AdapterRef | None, Callable[[Question], Awaitable[Response]]]]:
-        """Take a place in the queue. Yields the adapter, and a function that asks a replica."""
+        """Resolve `model` and admit the request to the queue.
+
+        Yields the adapter, and a function that sends a tokenizer call to a replica and returns the
+        HTTP response.
+        """
         name, warnings = settings.base_name if model is None else model, list[str]()
 
         async def ask(question: Question) -> Response:

@@ -1,4 +1,4 @@
-"""Tools and calls of them, as a chat request gives them."""
+"""The fields of a chat request that describe tools, the choice among them, and earlier calls."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -25,7 +25,7 @@ class Function(Body):
     strict: bool = False
 
     def enforced_schema(self) -> Mapping[str, Any]:
-        """The schema to which a grammar holds this function's arguments."""
+        """The JSON schema that structured output enforces on this function's arguments."""
         schema = {"type": "object", **self.parameters}
         types = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
         if "object" not in types:
@@ -113,7 +113,8 @@ class FunctionCall(Body):
     @field_validator("arguments")
     @classmethod
     def _as_object(cls, arguments: str | dict[str, Any]) -> Any:
-        """Parse arguments that come as text here, under the same bounds as the body itself."""
+        """Parse arguments that are given as JSON text, under the same limits as the request body.
+        """
         if isinstance(arguments, dict):
             return arguments
         return parse_json(arguments.strip() or "{}", "The text of a call's arguments", "messages")
