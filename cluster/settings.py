@@ -20,11 +20,17 @@ SECRETS = {
     "admin_key": "LORAFLEET_ADMIN_KEY",
     "redis_url": "LORAFLEET_REDIS_URL",
 }
-"""Settings that no replica or child process gets, and the variables that may give them."""
+"""The secret settings, each with the environment variable that may give it.
+
+No replica or child process gets them.
+"""
 
 
 def take_secrets() -> dict[str, str]:
-    """Take the secrets' variables out of the environment, which children would inherit."""
+    """Remove the secrets' variables from the environment, and return them.
+
+    Child processes would otherwise inherit them.
+    """
     return {name: os.environ.pop(name) for name in SECRETS.values() if name in os.environ}
 
 
@@ -248,7 +254,10 @@ class Settings(
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     def threads(self, cores: float) -> int:
-        """The threads of a rank with that many cores. Stages take turns, so they pool theirs."""
+        """The number of threads for a rank that has `cores` cores.
+
+        Pipeline stages run one at a time, so each stage may use the cores of all stages.
+        """
         return max(1, int(cores * self.pipeline_parallel_size))
 
     @property
@@ -267,7 +276,7 @@ class Settings(
         return self.model_copy(update=dict.fromkeys(SECRETS))
 
     def same_for_replicas(self, other: "Settings") -> bool:
-        """Whether both would start the same replicas, as those of one deployment do."""
+        """Whether these settings and `other` are equal apart from secrets, as in one deployment."""
         return self.for_replicas.model_dump() == other.for_replicas.model_dump()
 
     def with_secrets(self, environment: Mapping[str, str]) -> Self:

@@ -1,13 +1,16 @@
-"""Removes from the store the files that no version has and that no gateway uses.
+"""Garbage collection: removes stored files that no version refers to and no gateway uses.
 
-Content is first garbage, when no version has it; then doomed, when every gateway has given it up;
-and then removed. Garbage can be published again, but a doomed folder is never used again.
+An adapter's files are "garbage" once no version refers to their digest. They are "doomed", or
+marked for removal, once no gateway uses them either, and are then removed. Garbage can be published
+again, but a doomed folder is never used again.
 
 - Each gateway counts its own requests and registrations, so a request writes nothing to Redis.
-- It keeps a lease that says how far it has seen the garbage, and which of that it still uses.
-  Garbage is doomed only when every lease has given it up or has run out.
+- Each gateway keeps a lease in Redis, which says how much of the list of garbage it has read, and
+  which of those digests it still uses. Garbage is doomed only when every lease has released it or
+  has expired.
 - A lookup under way may return what has just become garbage, so a round waits for lookups first.
-- Before files go, an empty change to the journal shuts out any earlier publication of them.
+- Before files are removed, an empty change is written to the journal, so that no registration in
+  progress can still publish them.
 - Only folders that the registry has recorded are ever removed.
 """
 
@@ -121,9 +124,7 @@ class GarbageCollector:
             self._sweep_due.set()
 
     async def sweep(self) -> None:
-        """Tell the replicas to drop unused garbage, and delete the folders that are due for
-        removal.
-        """
+        """Tell the replicas to drop unused garbage, and delete the doomed folders."""
         digests = self._to_forget - self._held.keys()
         self._to_forget = set()
         await self._forget(digests)

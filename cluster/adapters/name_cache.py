@@ -87,8 +87,7 @@ class NameCache:
                 await asyncio.sleep(300)
 
     async def _learn(self) -> None:
-        """Cache the names that are pinned or have min_replicas, and the first `_MAX_LEARNED` names.
-        """
+        """Cache the first `_MAX_LEARNED` names, and all that are pinned or have min_replicas."""
         with self._reading() as read:
             versions = await self._registry.with_placement_settings()
         self._remember_active(versions, read)

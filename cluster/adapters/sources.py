@@ -59,8 +59,7 @@ class Sources:
 
     @staticmethod
     def of_tenant(roots: Sequence[str]) -> "Sources":
-        """The sources of a tenant: only what lies below `roots`, which may include `hf://` roots.
-        """
+        """A tenant's sources: only what lies below `roots`, which may include `hf://` roots."""
         sources = Sources([root for root in roots if not root.startswith(hub.SCHEME)])
         sources._repositories = [hub.scope(root) for root in roots if root.startswith(hub.SCHEME)]
         return sources

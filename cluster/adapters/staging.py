@@ -47,7 +47,7 @@ class Staging:
         """The most bytes that an adapter's files or an upload may take."""
         self.uploads = Budget("disk space for uploads", LIMITS.upload.disk_factor * self.limit)
         copies = LIMITS.upload.concurrent_copies
-        # Few copies run at once, since even a small archive can expand to the size limit.
+        # Concurrent copies are limited, since even a small archive can expand to the size limit.
         self._turns = Turns(copies // 2)
         self._served = served
         self._room = room
@@ -82,7 +82,7 @@ class Staging:
     async def copied(self, fetch: CopyFrom, tenant: str = "") -> AsyncIterator[Copy]:
         """Copy an adapter into a scratch folder, and yield the copy.
 
-        Only a few copies exist at once, so this may first wait for the tenant's turn.
+        The number of copies at one time is limited, so this may first wait for the tenant's turn.
         """
         async with self._turns.turn(tenant), self.scratch() as folder:
             staged = folder / "adapter"

@@ -19,14 +19,13 @@ class Caller:
     changes: tuple[str, ...] = ()
     """The prefixes of the names that the caller may register, change and delete."""
     admin: bool = False
-    """Whether the caller may see the whole cluster, and spend its slots on pins."""
+    """Whether the caller may see the whole cluster, and set `pinned` and `min_replicas`."""
     tenant: str | None = None
     max_requests: int | None = None
     """The limit on the tenant's open requests. At that many, requests with this key are refused."""
 
     def require_use(self, model: str) -> str:
-        """Return `model` if the caller may use it. Otherwise raise NotFound, as if it did not
-        exist.
+        """Return `model` if the caller may use it, and else raise NotFound, as if it were unknown.
 
         Call this before any lookup, so that not even the response time reveals that a name exists.
         """

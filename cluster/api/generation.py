@@ -108,7 +108,10 @@ class GenerationResponse(Response):
             answer.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Run the request, and send its reply or its error."""
+        """Run the request, and send its reply or its error.
+
+        The variable `ending` holds what is sent last: a stream's final frames, or a whole response.
+        """
         ending: bytes | Response
         try:
             translator = await self._read()

@@ -1,4 +1,4 @@
-"""The connection to Redis. While Redis is away, every call fails quickly."""
+"""The connection to Redis. While Redis is unreachable, every call fails quickly."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ class RedisConnection:
     """A pool of connections to one Redis, which tracks whether that Redis answers."""
 
     def __init__(self, url: str) -> None:
-        """Checks the URL, and does not connect yet. Raises StartError."""
+        """Create the pool for `url`, without connecting yet. Raises StartError for a bad URL."""
         url = re.sub("^valkey", "redis", url)
         try:
             parts = urlsplit(url)
@@ -40,17 +40,17 @@ class RedisConnection:
                 protocol=2,  # A server that lacks HELLO would echo the password in its error.
                 socket_connect_timeout=LIMITS.storage.redis_call_seconds,
             )
-            # `calling` has the deadlines. With one of its own, redis-py would send through
+            # `calling` sets the timeouts. Given a socket timeout, redis-py would send through
             # `asyncio.wait_for`, which can swallow a cancellation on Python 3.11.
             pool.connection_kwargs["socket_timeout"] = None
-            pool.make_connection()  # Which tries the options, and does not connect yet.
+            pool.make_connection()  # This validates the options, and does not connect yet.
         except (ValueError, TypeError, redis.RedisError):
             raise StartError(_BAD_URL) from None
-        self.client: Any = Redis.from_pool(pool)  # Its annotations cover the blocking client too.
+        self.client: Any = Redis.from_pool(pool)  # Any, since its type hints mix sync and async.
         self.down = False
         """Whether the last call failed to reach Redis."""
         self.silent = False
-        """Whether it is down by a timeout, so that asking it again would take long."""
+        """Whether the last call timed out, in which case the next would probably be slow too."""
         self.on_error: Callable[[], None] = lambda: None
         """A function that is told of each call that fails, so that metrics can count it."""
         self._opened = False
@@ -65,14 +65,15 @@ class RedisConnection:
             raise StartError(f"Redis cannot be reached: {why}.") from None
 
     async def open(self) -> None:
-        """Reach Redis, and from then on log when it goes away."""
+        """Check that Redis answers, and from then on log each outage. Raises StartError."""
         await self.reach()
         self._opened = True
 
     @asynccontextmanager
     async def calling(self, seconds: float | None = None) -> AsyncIterator[None]:
-        """The deadline around every use of `client`. Raises RedisError.
+        """Put a timeout on the block's calls to Redis, and track whether Redis answers.
 
+        Every use of `client` belongs in such a block, which raises RedisError if the call fails.
         While Redis is down, a short ping comes first, so that callers fail quickly.
         """
         if seconds is None:
@@ -93,7 +94,8 @@ class RedisConnection:
             raise
         except redis.RedisError as error:
             self.on_error()
-            if "read only replica" in str(error):  # Its name may lead to a new primary by now.
+            # After a failover, reconnect to find the new primary.
+            if "read only replica" in str(error):
                 await self.client.connection_pool.disconnect(inuse_connections=False)
             raise
 

@@ -26,7 +26,7 @@ _READ_SECONDS = 60.0  # One reply may hold every name.
 
 @dataclass
 class Contents:
-    """All that a registry of format 1 holds, in today's form."""
+    """The contents of a format 1 registry, converted to the current format."""
 
     records: dict[str, str] = field(default_factory=dict)
     """Each name's record, as JSON."""
@@ -35,7 +35,7 @@ class Contents:
 
 
 class Format1:
-    """A fleet's keys of format 1 in Redis, if it has any."""
+    """Reads, freezes and deletes a fleet's format 1 keys in Redis, in order to migrate them."""
 
     def __init__(self, connection: RedisConnection, fleet: str) -> None:
         self._connection, self._prefix = connection, f"lorafleet:{{{fleet}}}:"
@@ -51,7 +51,7 @@ class Format1:
         return dict(fields or await self._call("hgetall", self._frozen))
 
     async def freeze(self) -> None:
-        """Make running gateways refuse changes, and wait for those that are under way."""
+        """Make running format 1 gateways refuse changes, and wait for their changes in progress."""
         if about := await self._call("hgetall", self._about):
             await self._call("hset", self._frozen, mapping=about)
             await self._call("delete", self._about)
@@ -95,7 +95,7 @@ class Format1:
 
 
 def _record(name: str, last: int, fields: Mapping[str, str]) -> Record:
-    """Today's record for a name's hash. `last` is its counter."""
+    """Convert a name's format 1 hash to a `Record`. `last` is the name's last version number."""
     if not fields:
         return Record(name=name, last=last)
     numbers = sorted(int(key[2:]) for key in fields if key.startswith("v:"))
@@ -105,7 +105,7 @@ def _record(name: str, last: int, fields: Mapping[str, str]) -> Record:
         name=name,
         last=max(last, *numbers),
         versions={n: Content.model_validate_json(fields[f"v:{n}"]) for n in numbers},
-        # Format 1 kept no order of activations. Later versions that served were rolled back from.
+        # Format 1 kept no order of activations. Versions above the active one count as rolled back.
         activations=(*(n for n in numbers if n < active and n not in staged), active),
         staged=staged,
         pinned=fields.get("pinned") == "1",

@@ -30,12 +30,12 @@ class JournalDamaged(OSError):
 
 
 class Extent(NamedTuple):
-    """How far the journal reaches."""
+    """The numbers of the journal's newest snapshot and of its last change."""
 
     snapshot: int
     """The number of the last change that the newest snapshot includes."""
     last: int
-    """The number of the last change, or else the snapshot's."""
+    """The number of the last change, or the snapshot's number if no change follows the snapshot."""
 
 
 class Journal:
@@ -52,15 +52,15 @@ class Journal:
         self.store.create(_path(_SNAPSHOTS, 0), _encode(records))
 
     def append(self, number: int, records: Records) -> bool:
-        """Write the change with this number. Returns False if another change has it."""
+        """Write a change under `number`. Returns False if that number is already taken."""
         if not self.store.create(_path(_CHANGES, number), _encode(records)):
             return False
-        if self._covered(number):  # The number may have been free only because of that.
+        if self._covered(number):  # Compaction may have deleted an earlier change with this number.
             raise OSError("a snapshot overtook the change")
         return True
 
     def after(self, number: int) -> list[Records] | None:
-        """The changes since that one, or None if a snapshot has replaced some of them."""
+        """The changes after change `number`, or None if a snapshot has replaced some of them."""
         changes: list[Records] = []
         while (change := self._read(_CHANGES, number + len(changes) + 1)) is not None:
             changes.append(change)
@@ -80,7 +80,7 @@ class Journal:
         return Extent(snapshot, last)
 
     def load(self, until: int | None = None) -> tuple[int, list[Records]]:
-        """The number of the last change, and the snapshot followed by the changes since.
+        """Read the journal. Returns the last change's number, and the snapshot with later changes.
 
         With `until`, later changes are left out, unless the snapshot already has them.
         """
@@ -97,7 +97,7 @@ class Journal:
                     raise
 
     def compact(self, until: int) -> None:
-        """Replace the changes up to that one with a snapshot."""
+        """Replace the changes up to number `until` with a snapshot."""
         number, parts = self.load(until)
         self.write_snapshot(number, merged(parts))
 
@@ -108,7 +108,7 @@ class Journal:
                 self.store.delete(_path(folder, number))
 
     def write_snapshot(self, number: int, records: Records) -> None:
-        """Write the records as of that change, and delete the files that this replaces."""
+        """Write `records` as the snapshot at change `number`, and delete the files it replaces."""
         self.store.replace(_path(_SNAPSHOTS, number), _encode(records))
         for folder, newest in ((_SNAPSHOTS, number - 1), (_CHANGES, number)):
             for old in self._numbers(folder):
@@ -116,7 +116,7 @@ class Journal:
                     self.store.delete(_path(folder, old))
 
     def _covered(self, number: int) -> bool:
-        """Whether a snapshot includes that change, whose own file may therefore be gone."""
+        """Whether a snapshot includes change `number`, whose own file may therefore be gone."""
         return any(snapshot >= number for snapshot in self._numbers(_SNAPSHOTS))
 
     def _numbers(self, folder: str) -> set[int]:
@@ -142,7 +142,7 @@ class Journal:
 
 
 def merged(parts: Iterable[Records]) -> Records:
-    """Each name's last record."""
+    """Merge a snapshot and its later changes, keeping each name's newest record."""
     return {name: record for part in parts for name, record in part.items()}
 
 

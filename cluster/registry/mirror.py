@@ -2,9 +2,9 @@
 
 Every key starts with `lorafleet:{<fleet id>}:2:`.
 
-    about       `position`, the number of the journal's last change that is applied; `sizes`, of
-                the keys down to `leases`; the last `stamp`; and `quiet_until`, before which
-                nothing is doomed
+    about       `position`, the number of the journal's last change that is applied; `sizes`, the
+                lengths of the keys from `records` to `leases`; `stamp`, a counter that orders the
+                garbage; and `quiet_until`, the time before which no folder is added to `doomed`
     records     name -> Record
     active      name -> its active Version
     names       the names that exist, sorted for paging
@@ -12,9 +12,9 @@ Every key starts with `lorafleet:{<fleet id>}:2:`.
     errors      name -> its last load error
     references  digest -> how many versions have it
     places      digest -> its folder in the store
-    garbage     digests that no version has, sorted by the stamp at which that last began
+    garbage     digests that no version has, sorted by the stamp at which each became garbage
     doomed      folders to remove, which are never used again
-    leases      gateway -> when it ends, the last stamp it has seen, and the garbage it uses
+    leases      gateway -> its lease's end, the last stamp it has seen, and the garbage it uses
     writer      the gateway that may write, and in `writer:next` the one whose turn is next
     leader:<app>  the gateway that places adapters on a Serve application's replicas
 
@@ -23,7 +23,7 @@ Every key starts with `lorafleet:{<fleet id>}:2:`.
 - Damage shows in the keys' sizes: each script records them, and the next one compares.
 - Records change only in `apply`, which moves `position` in the same script, and only from the
   position that its caller expects. While a repair is under way, `position` is not a number.
-- The writer's lock only spares conflicts. The journal alone decides the order of changes.
+- The writer's lock only makes conflicts rare. The journal alone decides the order of changes.
 """
 
 import asyncio
@@ -41,7 +41,7 @@ from .connection import RedisConnection
 from .records import Record, Version
 
 LOCK_SECONDS = 10.0
-"""How long the writer's lock outlasts a gateway that dies with it."""
+"""How long the writer's lock stays held after the gateway that holds it has died."""
 _FIELDS_AT_ONCE = 1000
 _VERSION = TypeAdapter(Version)
 
@@ -60,7 +60,10 @@ class Mirror:
         self.connection = connection
         self._prefix = f"lorafleet:{{{fleet}}}:2:"
         self.seen = 0
-        """The highest position that is known to exist."""
+        """The highest position (journal change number) that this gateway knows to exist.
+
+        A mirror at a lower position is out of date.
+        """
         self.suspect = asyncio.Event()
         """An event that is set when a call has found the mirror out of sync."""
         self._keys = [self._prefix + key for key in scripts.KEYS]
@@ -77,7 +80,10 @@ class Mirror:
             return await self._scripts[script](keys, arguments)
 
     async def run(self, script: str, *arguments: object, seconds: float | None = None) -> Any:
-        """Run one of the checked scripts, and return its result."""
+        """Run a script that first checks the mirror, and return the script's result.
+
+        Raises MirrorOutOfSync if the mirror is empty, damaged or behind `seen`.
+        """
         reply = await self._evaluate(script, self._keys, self.seen, *arguments, seconds=seconds)
         if not reply:
             raise self._out_of_sync()
@@ -120,13 +126,13 @@ class Mirror:
             ]
 
     async def active(self, names: Sequence[str], seconds: float | None = None) -> list[Version]:
-        """The active versions of those of the names that exist."""
+        """The active version of each name. Names that do not exist are left out."""
         texts = await self.fields("active", names, seconds)
         async with self._parsing():
             return [_VERSION.validate_json(text) for text in texts if text is not None]
 
     async def everything(self) -> tuple[int, dict[str, str]]:
-        """The position, and every record as of that position."""
+        """The mirror's position in the journal, and every record's JSON at that position."""
         arguments = self.seen, "HGETALL", _index("records")
         reply = await self._evaluate(scripts.READ, self._keys, *arguments, seconds=60)
         if not reply:
@@ -146,12 +152,18 @@ class Mirror:
             raise self._out_of_sync() from None
 
     async def position(self) -> int | None:
-        """The position even if it is behind, or None if the mirror is empty or damaged."""
+        """The number of the last change that the mirror has applied, even if that is out of date.
+
+        Returns None if the mirror is empty, damaged or being repaired.
+        """
         reply = await self._evaluate(scripts.READ, self._keys, 0, "HLEN", _index("about"))
         return int(reply[0]) if reply else None
 
     async def clear(self, position: str) -> None:
-        """Empty the mirror. Nothing reads it while its position is not a number."""
+        """Empty the mirror, and set its position to the placeholder `position`.
+
+        No read succeeds while the position is not a number.
+        """
         await self._evaluate(scripts.CLEAR, self._keys, position)
 
     async def apply(
@@ -162,10 +174,11 @@ class Mirror:
         released: Mapping[str, str] | None = None,
         quiet_seconds: float = 0,
     ) -> bool:
-        """Replace records, and move from position `old` to `new`. Returns False if not at `old`.
+        """Write `records` to the mirror, and move its position from `old` to `new`, atomically.
 
-        `released` has the folders, by digest, of contents that are garbage unless a version has
-        them. For `quiet_seconds`, no garbage is doomed.
+        Returns False, and changes nothing, if the mirror is not at `old`. `released` maps digests
+        to store folders, each of which becomes garbage unless a version refers to the digest. For
+        the next `quiet_seconds`, no garbage is marked for removal.
         """
         arguments: list[object] = [old, new, quiet_seconds, json.dumps(released or {})]
         for record in records:
@@ -174,7 +187,10 @@ class Mirror:
         return bool(await self._evaluate(scripts.APPLY, self._keys, *arguments))
 
     async def take_lock(self, holder: str, seconds: float, *keys: str) -> bool:
-        """Take or keep a lock, unless another holder has it. A second key holds the next turn."""
+        """Take or extend a lock for `seconds`, and return whether `holder` now has it.
+
+        The first of `keys` is the lock. An optional second key records who is next in line.
+        """
         named = [self._prefix + key for key in keys]
         milliseconds = max(1, int(seconds * 1000))
         return bool(await self._evaluate(scripts.TAKE, named, holder, milliseconds))

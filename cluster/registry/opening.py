@@ -19,8 +19,8 @@ _OTHER_BASE = "The registry belongs to another base model; use another --data-di
 async def open_registry(registry: Registry, rounded: Sequence[str], layers: str | None) -> None:
     """Make the registry ready for use. Raises StartError.
 
-    `rounded` and `layers` are the base's fingerprints, which must agree with the stored ones. A
-    quantized checkpoint has no `layers`.
+    `rounded` and `layers` are the base's fingerprints, which must agree with the stored ones.
+    `layers` is None for a quantized checkpoint.
     """
     store, call_store = registry.journal.store, registry.replay.call_store
     old = Format1(registry.connection, registry.fleet)
@@ -29,7 +29,7 @@ async def open_registry(registry: Registry, rounded: Sequence[str], layers: str 
         about = await old.about()
         known = about if marker["format"] == 1 else marker
         _require_same_base(known, rounded, layers)
-        if marker["format"] == 1 and about:  # After a downgrade, these are out of date.
+        if marker["format"] == 1 and about:  # After a downgrade, the journal and mirror are stale.
             await call_store(registry.journal.discard)
             await registry.mirror.clear("migrating")
 
@@ -78,7 +78,11 @@ def _require_same_base(
 
 
 async def _adopt_layers(registry: Registry, layers: str) -> None:
-    """Tie a registry that knows no `layers` fingerprint to this one, if it holds no adapters."""
+    """Store the base's `layers` fingerprint in a registry that has none yet.
+
+    If the registry already holds adapters, this only logs a warning, since they may have been
+    registered on other weights.
+    """
     if await registry.count():
         logger.warning(
             "The adapters were registered on a quantized checkpoint, so a fine-tune that is "

@@ -16,17 +16,18 @@ class Origin(NamedTuple):
 
 
 class Content(BaseModel, frozen=True):
-    """One version's files, and what their registration found."""
+    """The description of one version's files, and of what registration found in them."""
 
     digest: str
     place: str
-    """The name of its folder in the store."""
+    """The name of the version's folder in the store."""
     bytes: int
-    """The size of its files."""
+    """The total size of the version's files."""
     own_bytes: tuple[int, int]
     """The adapter's bytes in memory without whole tables: at a 16-bit --dtype, and at float32."""
     tables: tuple[tuple[str, tuple[int, int]], ...]
-    """The digest of each whole embedding or head, and its size in the same two types."""
+    """Each whole embedding or head: its digest, and its bytes at a 16-bit --dtype and at float32.
+    """
     vocab_size: int
     features: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -34,7 +35,7 @@ class Content(BaseModel, frozen=True):
     commit: str | None = None
     """The commit that was read, if the source is on the hub."""
     created: int
-    """The time of its registration, in seconds since 1970."""
+    """The time of the version's registration, in Unix seconds."""
     note: str | None = None
 
     def footprint(self, float32: bool) -> Footprint:
@@ -53,19 +54,25 @@ class Version:
     content: Content
     pinned: bool = False
     min_replicas: int = 0
-    """A setting of the name, like `pinned`, which applies to whichever version is active."""
+    """The least number of replicas that should hold the adapter.
+
+    Like `pinned`, this is a setting of the name, and applies to whichever version is active.
+    """
 
 
 class Flag(BaseModel, frozen=True):
-    """What `--adapter` last gave for a name."""
+    """The source and the digest that an `--adapter` flag last gave for a name."""
 
     source: str
     digest: str | None
-    """The digest of what the source held. None if format 1 noted the flag."""
+    """The digest of the source's files. None if the flag was migrated from a format 1 registry."""
 
 
 class Record(BaseModel, frozen=True):
-    """Everything durable about one name. A deleted name keeps only `last`."""
+    """The registry's record of one adapter name: its versions, history and settings.
+
+    A deleted name keeps only `last`.
+    """
 
     name: str
     last: int = 0
@@ -78,7 +85,7 @@ class Record(BaseModel, frozen=True):
     pinned: bool = False
     min_replicas: int = 0
     dropped: tuple[str, ...] = ()
-    """The starts of the digests of versions that are gone, so that `--adapter` knows them."""
+    """The digest prefixes of removed versions, so that `--adapter` does not add them again."""
     flag: Flag | None = None
 
     @property
@@ -133,5 +140,8 @@ class Change:
 
 
 def storable(text: str) -> str:
-    """Text that UTF-8 can hold. A path, or a quote from a JSON file, may have lone surrogates."""
+    """Replace lone surrogates, so that the text can be stored as UTF-8.
+
+    A path, or a quote from a JSON file, may contain them.
+    """
     return text.encode(errors="replace").decode()

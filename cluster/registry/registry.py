@@ -1,7 +1,7 @@
-"""Names, their versions, and the leases on their files.
+"""The registry of adapter names, their versions, and the gateways' leases on their files.
 
-The store's journal is the truth, and Redis's mirror of it is what every read uses. Every call may
-raise RedisError, and one that changes a name may raise Unavailable.
+The journal in the store is the source of truth, and every read uses its mirror in Redis. Every call
+may raise RedisError, and one that changes a name may raise Unavailable.
 """
 
 import json
@@ -23,7 +23,10 @@ from .writer import Writer
 
 
 class Registry:
-    """One gateway's way to read and change a fleet's names. Open it with opening.py."""
+    """One gateway's client for reading and changing the fleet's adapter names.
+
+    Call `open_registry` in opening.py before using it.
+    """
 
     def __init__(
         self,
@@ -35,9 +38,11 @@ class Registry:
         app: str,
         float32: bool = False,
     ) -> None:
-        """`room()` is a replica's room for pins. `float32` is whether its adapters are float32.
+        """Create the client for the registry of `fleet`, without reading anything yet.
 
-        A name keeps `keep` versions. `app` is the Serve application that this gateway belongs to.
+        `room()` returns a replica's capacity, which pinned adapters must fit, and `float32` says
+        whether replicas hold adapters in float32. Each name keeps `keep` versions. `app` is the
+        Serve application that this gateway belongs to.
         """
         self.connection = connection
         self.fleet = fleet
@@ -51,15 +56,21 @@ class Registry:
         self._writer = Writer(self.mirror, self.journal, self.replay)
 
     async def reserve(self, digest: str) -> str:
-        """The store's folder for this content, which counts as garbage until it is published."""
+        """Reserve a folder in the store for a digest, and return the folder's name.
+
+        A digest that already has a folder keeps it. The folder counts as garbage until a version
+        that refers to it is published.
+        """
         place = f"{digest}-{secrets.token_hex(4)}"
-        await self.replay.repair()  # Or the change's own repair would lose the reservation.
+        # Repair first, since a repair during `publish` would lose the reservation.
+        await self.replay.repair()
         return str(await self.mirror.run(scripts.RESERVE, digest, place))
 
     async def publish(self, name: str, content: Content, mode: rules.Mode) -> Change | None:
-        """Make content, already in its reserved folder, a version of the name.
+        """Make `content` a version of the name. Its files must already be in their reserved folder.
 
-        Returns None if `mode` refuses. Raises Conflict if the name's pin would not fit.
+        Returns None if `mode` forbids the change. Raises Conflict if the name is pinned and the new
+        version would not fit.
         """
 
         async def edit(record: Record, changed: Mapping[str, Record]) -> Record:
@@ -106,9 +117,10 @@ class Registry:
     async def _with_room_for_pin(
         self, before: Record, after: Record, changed: Mapping[str, Record]
     ) -> Record:
-        """Check that a pinned record fits beside the other pins, and return it.
+        """Return the record `after`, or raise NoRoomToPin if it is pinned and does not fit.
 
-        Raises NoRoomToPin if not. `changed` has records that Redis lacks yet.
+        `changed` has the records that the same batch has already changed, which are not in Redis
+        yet.
         """
         if after.pinned and after.active:
             placed = await self.with_placement_settings()
@@ -120,7 +132,7 @@ class Registry:
         return after
 
     async def note_load_error(self, name: str, number: int, message: str) -> None:
-        """Keep why a version failed to load, in place of the name's last such error."""
+        """Record why a version failed to load, in place of the name's previous load error."""
         await self.mirror.run(scripts.NOTE_ERROR, name, storable(f"Version {number}: {message}"))
 
     async def load_error(self, record: Record) -> str | None:
@@ -143,9 +155,10 @@ class Registry:
     async def page(
         self, after: str, limit: int, prefixes: Collection[str] = EVERY_NAME
     ) -> tuple[list[Version], str | None]:
-        """The active versions of the names after `after` that start with one of `prefixes`.
+        """Read one page of active versions, in the order of their names.
 
-        They come in the order of their names, with the next page's `after` if there are more.
+        The page has up to `limit` names that sort after `after` and start with one of `prefixes`.
+        The second result is the next page's `after`, or None on the last page.
         """
         names: list[str] = []
         for prefix in sorted(prefixes):
@@ -178,21 +191,28 @@ class Registry:
         return int(await self.mirror.read("ZCARD", "names"))
 
     async def lead(self, holder: str, seconds: float) -> bool:
-        """Take or keep the placement lease, unless another holder has it."""
+        """Take or renew the lease that makes `holder` the one gateway that runs placement.
+
+        Returns False if another gateway has the lease.
+        """
         return await self.mirror.take_lock(holder, seconds, f"leader:{self._app}")
 
     async def garbage(self) -> dict[str, int]:
-        """The oldest digests that no version has. Each has a stamp, which rises with time."""
+        """The oldest digests that no version refers to, each with its stamp.
+
+        A stamp is a sequence number that tells when the digest became garbage.
+        """
         pairs = await self.mirror.read("ZRANGE", "garbage", 0, 4095, "WITHSCORES")
         return dict(zip(pairs[::2], map(int, pairs[1::2]), strict=True))
 
     async def renew(
         self, holder: str, seconds: float, seen: int = 0, uses: Collection[str] = ()
     ) -> list[str]:
-        """Renew a gateway's lease on files, and return some of the doomed folders.
+        """Renew a gateway's lease on stored files, and return some folders that may be removed.
 
         The gateway promises to use no garbage up to the stamp `seen`, except the digests in `uses`.
-        Garbage that every lease has given up is doomed: its folder is never used again.
+        Garbage that no lease still claims becomes "doomed": its folder is never used again, and is
+        among those to remove.
         """
         lease = json.dumps({"seen": seen, "uses": list(uses)})
         return list(await self.mirror.run(scripts.RENEW, holder, seconds, lease))
@@ -202,12 +222,16 @@ class Registry:
         await self.mirror.write("HDEL", "leases", holder)
 
     async def removable(self, places: Sequence[str]) -> list[str]:
-        """The given folders that are still doomed once no change under way can land any more."""
+        """Return those of the folders in `places` that are safe to delete.
+
+        This first writes an empty change to the journal, so that no change in progress can still
+        publish one of them.
+        """
         await self._writer.fence()
         return list(set(await self.mirror.read("SMEMBERS", "doomed")).intersection(places))
 
     async def removed(self, *places: str) -> None:
-        """Note that these doomed folders are gone from the store."""
+        """Record that these folders, which were marked for removal, are gone from the store."""
         await self.mirror.write("SREM", "doomed", *places)
 
 

@@ -34,7 +34,7 @@ _AUDIT_SECONDS = 60.0
 CHANGES_PER_SNAPSHOT = 500
 """The number of changes after which the journal is compacted."""
 QUIET_SECONDS = 10.0
-"""Time after a repair in which nothing is collected, so that gateways can renew lost leases."""
+"""The pause in garbage collection after a repair, in which gateways can renew lost leases."""
 _BATCH = 500
 _LOSES_MORE = "It has lost data again; if it evicts keys, set its maxmemory-policy to noeviction."
 
@@ -155,7 +155,10 @@ class Replay:
             logger.warning("The store's registry is written anew from Redis, since %s.", fault)
 
     async def maintain_forever(self) -> None:
-        """Check the mirror and audit the journal, apart, so that no compaction delays a repair."""
+        """Keep checking the mirror and auditing the journal, until cancelled.
+
+        The two run in separate tasks, so that a compaction never delays a repair.
+        """
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._check_forever())
             tasks.create_task(self._audit_forever())
@@ -201,7 +204,10 @@ class Replay:
 
 
 def _earlier_places(parts: Sequence[Records], current: Records) -> dict[str, str]:
-    """The folders, by digest, in records that were replaced. Their files may still be stored."""
+    """The store folders, by digest, of the versions in records that later changes replaced.
+
+    Their files may still be in the store, and must be collected if no version refers to them.
+    """
     replaced = (text for part in parts for name, text in part.items() if text != current[name])
     return {
         content.digest: content.place

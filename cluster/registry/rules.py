@@ -21,7 +21,7 @@ Mode = Literal["activate", "stage", "create", "once"]
 """
 
 _DIGEST_START = 16
-"""Characters of a dropped version's digest that its name remembers."""
+"""The length of the digest prefix that a record keeps for each dropped version."""
 _MOST_DROPPED = 1000
 """The most dropped versions that a name remembers."""
 
@@ -32,7 +32,10 @@ class Patch:
 
     version: int | None = None
     rollback: bool = False
-    """Leave the active version for good, for `version` or else for the one that served before."""
+    """Whether to roll back: to `version` if that is given, and else to the previous active one.
+
+    Later rollbacks do not return to the version that was rolled back from.
+    """
     pinned: bool | None = None
     min_replicas: int | None = None
 
@@ -52,10 +55,10 @@ def refuses(record: Record, digest: str, mode: Mode) -> bool:
 
 
 def publish(record: Record, content: Content, mode: Mode, keep: int) -> Record:
-    """Add content as the next version, or reuse the version that has it, and keep `keep` versions.
+    """Add `content` as the next version, or reuse the version that has the same digest.
 
-    Versions that never served are dropped first, and then the oldest. This one, the active one and
-    the rollback's target always stay.
+    Versions beyond `keep` are dropped: first those that never served, and then the oldest. The
+    published version, the active one and the rollback target always stay.
     """
     if refuses(record, content.digest, mode):
         return record
@@ -117,7 +120,7 @@ def withdraw(record: Record, number: int, flag: Flag | None) -> Record:
 
 
 def _require(record: Record, number: int | None) -> None:
-    """Raise NotFound unless the name exists, and that version of it."""
+    """Raise NotFound unless the name exists and, if `number` is given, has that version."""
     if not record.versions or (number is not None and number not in record.versions):
         raise unknown(record.name if number is None else f"{record.name}@{number}")
 
@@ -130,7 +133,11 @@ def _activate(record: Record, number: int) -> Record:
 
 
 def _roll_back(record: Record, number: int | None) -> Record:
-    """Activate an earlier version. Later rollbacks skip the versions that this leaves or passes."""
+    """Roll back to version `number`, or by default to the one that was active before.
+
+    Later rollbacks skip the version that was rolled back from, and any that this rollback jumped
+    over.
+    """
     way_back, active = record.activations, record.activations[-1]
     target = number or record.rollback_target
     if target is None:
@@ -161,11 +168,12 @@ def _without(record: Record, numbers: Sequence[int]) -> Record:
 def require_room_to_pin(
     old: Version | None, new: Version, others: Sequence[Version], room: Capacity, float32: bool
 ) -> None:
-    """Raise NoRoomToPin unless the pins fit the memory and leave a slot and a place for tables.
+    """Raise NoRoomToPin if a change would leave a replica no room for unpinned adapters.
 
-    A name's active version changes from `old` to `new`, beside the `others`. Pins count as slots
-    do: by content, whatever its names, and a shared table once. Pins that already take too much,
-    as after a restart with fewer slots, stay unless they grow.
+    The pinned adapters must fit the memory, and leave one slot and one --max-heads place free. The
+    change replaces a name's active version `old` by `new`, and `others` are other names' active
+    versions. Names with the same digest count once, and so does a shared table. Pins that already
+    exceed a limit, as after a restart with fewer slots, are refused only if they grow.
     """
     limits = (
         (room.slots - 1, f"no unpinned slot: --max-loras is {room.slots}"),

@@ -1,4 +1,6 @@
-"""The Lua scripts behind the mirror. Redis runs each alone. mirror.py describes the keys.
+"""The Lua scripts that read and change the mirror, each of which Redis runs atomically.
+
+mirror.py describes the keys.
 
 A script that starts with _CHECKED first checks that the mirror is whole, and at least at the
 position in its first argument. It returns `{position, result}`, or `{}` if the check fails.
@@ -53,7 +55,10 @@ local function clock()
   return time[1] + time[2] / 1e6
 end
 """
-"""Names the keys, and sets `position`, which is false if the mirror is empty or damaged."""
+"""The Lua that starts each script on the mirror: it names the keys, and defines helpers.
+
+It also sets `position`, which is false if the mirror is empty or damaged.
+"""
 
 _CHECKED = (
     _PRELUDE
@@ -63,11 +68,14 @@ position = tonumber(position or '')
 if not position or position < least then return {} end
 """
 )
-"""The prelude, and the check against the position in the first argument."""
+"""The prelude, and a check that the mirror has reached the position in the first argument."""
 
 
 def _writing(body: str) -> str:
-    """A checked script whose body may change keys. It records their new sizes afterwards."""
+    """Wrap Lua that changes keys in a script that checks the mirror first.
+
+    Afterwards the script records the keys' new sizes, by which the next one detects damage.
+    """
     return (
         f"{_CHECKED}local result = (function()\n{body}end)()\nseal()\nreturn {{position, result}}"
     )
@@ -75,9 +83,13 @@ def _writing(body: str) -> str:
 
 _COMMAND = "redis.call(ARGV[1], KEYS[tonumber(ARGV[2])], unpack(ARGV, 3))"
 READ = f"{_CHECKED}return {{position, {_COMMAND}}}"
-"""Runs one command that reads a key. Arguments: the command, the key's index, and the rest."""
+"""The script that runs one Redis command to read a key.
+
+Its arguments, after that of `_CHECKED`, are the command, the key's index and the command's own
+arguments.
+"""
 WRITE = _writing(f"return {_COMMAND}\n")
-"""Runs one command that changes a key, with the same arguments as READ."""
+"""The script that runs one Redis command to change a key. Its arguments are those of READ."""
 
 CLEAR = (
     _PRELUDE
@@ -86,7 +98,7 @@ redis.call('UNLINK', unpack(KEYS))
 redis.call('HSET', about, 'position', ARGV[1], 'sizes', sizes(), 'stamp', 0)
 """
 )
-"""Empties the mirror, and sets its position to the argument."""
+"""The script that empties the mirror, and sets the position to its argument."""
 
 APPLY = (
     _PRELUDE
@@ -185,7 +197,10 @@ for _, digest in ipairs(redis.call('ZRANGEBYSCORE', garbage, 0, seen)) do
 end
 return redis.call('SRANDMEMBER', doomed, 1000)
 """)
-"""Renews a lease, dooms the garbage that every lease has given up, and returns doomed folders."""
+"""The script that renews a gateway's lease, and returns up to 1,000 folders to remove.
+
+It first marks for removal (`doomed`) the garbage that no lease still claims.
+"""
 
 NOTE_ERROR = _writing("""
 local name, message = unpack(ARGV)
@@ -195,7 +210,7 @@ if redis.call('HGET', errors, name) ~= message and redis.call('HEXISTS', active,
 end
 return 1
 """)
-"""Keeps a name's last load error, unless the name has been deleted."""
+"""The script that records a name's last load error, unless the name has been deleted."""
 
 TAKE = """
 local lock, next_turn, holder, milliseconds = KEYS[1], KEYS[2], unpack(ARGV)
@@ -220,7 +235,7 @@ return 1
 """
 """The script that takes or extends a lock, and returns 1 if it did.
 
-A second key holds who is next in line.
+An optional second key records which holder is next in line.
 """
 
 RELEASE = """

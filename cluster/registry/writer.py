@@ -1,4 +1,4 @@
-"""Makes changes durable: first in the store's journal, then in Redis, and only then acknowledged.
+"""Writes each change to the store's journal, then to Redis, and only then acknowledges it.
 
 - A change is decided from the mirror at the journal's last number, and written under the next.
   Only one gateway can create that number. Any other decides again from the new records.
@@ -23,7 +23,11 @@ from .replay import Replay
 _MOST_AT_ONCE = 200
 
 Edit = Callable[[Record, Mapping[str, Record]], Awaitable[Record]]
-"""Gives a name's next record, from its present one and the batch's earlier results by name."""
+"""A function that computes a name's next record.
+
+Its arguments are the present record, and the records that the same batch has already changed, by
+name.
+"""
 
 
 @dataclass
@@ -61,7 +65,10 @@ class Writer:
             raise StoreUnavailable("The store has not taken the change in time.") from None
 
     async def fence(self) -> None:
-        """Write an empty change, after which no change that was decided earlier can still land."""
+        """Write an empty change to the journal, so that no change decided earlier can be written.
+
+        Such a change finds its number taken, and must be decided again.
+        """
         async with self._mirror.locked():
             while not await self._write(await self._replay.synchronize(), {}):
                 pass
@@ -83,7 +90,11 @@ class Writer:
                         pending.outcome.set_exception(outcome)
 
     async def _write_batch(self, batch: list[_Pending]) -> list[Change | Exception]:
-        """Decide and write a batch, again if another gateway was first. Returns each outcome."""
+        """Apply a batch's edits and write them as one change. Returns each edit's result or error.
+
+        If another gateway takes the change's number first, the edits are applied again to the new
+        records.
+        """
         while True:
             position = await self._replay.synchronize()
             stored = await self._mirror.records([pending.name for pending in batch])

@@ -1,1 +1,1 @@
-"""The replica as a Ray Serve deployment, and what it says to gateways."""
+"""The replica, its Ray Serve deployment, and the messages that it exchanges with gateways."""

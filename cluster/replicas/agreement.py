@@ -17,7 +17,8 @@ class Agreement:
     def of_this_replica(build_id: str = "") -> "Agreement":
         """The agreement of the calling replica's deployment.
 
-        `build_id` sets apart deployments of one config, to which Serve gives the same version.
+        `build_id` distinguishes deployments that have the same config, since Serve gives those the
+        same code version.
         """
         context = serve.get_replica_context()
         return Agreement(f"{context.app_name}/{context.code_version}/{build_id}")

@@ -1,7 +1,8 @@
-"""The base that a server started with. Every replica serves it, whenever and wherever it starts.
+"""Records which base files a server started with, so that every replica serves the same ones.
 
-A hub branch moves, a folder is synced, and another node has its own copy. A replica that took what
-it found would give other answers under the same adapter's name and version.
+The files may differ later or elsewhere: a hub branch moves, a folder is synced, or another node has
+its own copy. A replica that loaded whatever it found would give different answers under the same
+adapter name and version.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The replicas as a Ray Serve deployment: a thin shell round `Replica`, and Serve's options."""
+"""The Ray Serve deployment of the replicas: a thin wrapper around `Replica`, and its options."""
 
 import gc
 import logging
@@ -28,7 +28,7 @@ ray_compat.lift_message_limit()
 
 
 class _RecentWarnings(logging.Handler):
-    """Keeps the last warnings until a poll takes them to the gateway's log."""
+    """A log handler that buffers recent warnings, until a poll carries them to a gateway."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -57,7 +57,8 @@ class ReplicaDeployment:
     ) -> None:
         ray_compat.bind_grpc_to_node_address()
         served = snapshot.open(settings)
-        warnings = _RecentWarnings()  # Not earlier: the gateway has opened the model too.
+        # Added only now, since the gateway has already logged the warnings from opening the model.
+        warnings = _RecentWarnings()
         logging.getLogger("lorafleet").addHandler(warnings)
         self._ranks = RayRanks()
         self._replica = Replica(
@@ -85,7 +86,10 @@ class ReplicaDeployment:
             raise RuntimeError("The engine stopped.") from failure
 
     def __del__(self) -> None:
-        """Serve calls this before it ends the process, also after a start that failed."""
+        """Remove the replica's local copies of stored files.
+
+        Serve calls this before it ends the process, even after a failed start.
+        """
         if hasattr(self, "_replica"):
             self._replica.close_store()  # The engine may be stuck, and ends with the process.
 

@@ -1,4 +1,4 @@
-"""A base whose weights stay with the replicas, for a gateway that holds none.
+"""Lets a gateway that has no base weights check adapters, by reading tensors from a replica.
 
 A replica describes its checkpoint once: the tensors' names and shapes, and the fingerprints. That
 is enough to inspect a plain LoRA. DoRA, biases and whole tables are compared with the base's
@@ -26,15 +26,18 @@ from ..errors import Unavailable
 from ..settings import Settings
 from .transport import ANY_REPLICA, ReplicaLost, Transport
 
-_PIECE_BYTES = 4 * 2**20  # A replica's answers wait while it sends one.
+_PIECE_BYTES = 4 * 2**20  # Small, since sending a piece delays the replica's token streams.
 
 ReadPiece = Callable[[str, int], bytes]
-"""Takes a tensor's name and a byte offset, and returns some of its bytes from there on."""
+"""A function that returns one piece of a base tensor, given its name and a byte offset."""
 
 
 @dataclass(frozen=True)
 class BaseOutline:
-    """All that opening a base learns from its weights."""
+    """A base checkpoint's metadata: its tensors' names and shapes, and its fingerprints.
+
+    With this and the config files, a gateway can open the base without its weights.
+    """
 
     commit: str | None
     entries: dict[str, Entry]
@@ -50,7 +53,7 @@ class BaseOutline:
 
 
 def read_piece(base: BaseCheckpoint, name: str, start: int) -> bytes:
-    """The lender's side of `ReadPiece`."""
+    """Read up to `_PIECE_BYTES` of a base tensor, from byte `start`. This runs on a replica."""
     values = base.checkpoint.read(name).reshape(-1).view(torch.uint8)
     return values[start : start + _PIECE_BYTES].numpy().tobytes()
 
@@ -62,7 +65,11 @@ class _BorrowedCheckpoint(Checkpoint):
         self.entries, self._read_piece = entries, read
 
     def read(self, name: str) -> Tensor:
-        """The tensor, mapped from a file that is gone with it. A table may not fit in memory."""
+        """Fetch a tensor from a replica.
+
+        The tensor is memory-mapped from a temporary file, since an embedding or head may not fit in
+        memory. The file's space is freed with the tensor.
+        """
         entry = self.entries[name]
         fields = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (0, entry.nbytes)}
         header = json.dumps({"tensor": fields}).encode()
@@ -77,7 +84,7 @@ class _BorrowedCheckpoint(Checkpoint):
 
 
 class BorrowedBase(BaseCheckpoint):
-    """A base whose `folder` needs only the configs, since a replica gives the rest."""
+    """A base whose weights are read from a replica, so that `folder` needs only the configs."""
 
     def __init__(self, folder: Path, outline: BaseOutline, read: ReadPiece) -> None:
         self._outline, self.fingerprint = outline, outline.fingerprint
@@ -94,10 +101,13 @@ class BorrowedBase(BaseCheckpoint):
 
 
 class Lenders:
-    """A gateway's calls to the replicas that run with its settings. Any other answers None."""
+    """A gateway's client for reading the base from replicas.
+
+    Only replicas with the gateway's settings answer. Others return None, and the call is retried.
+    """
 
     def __init__(self, transport: Transport, settings: Settings) -> None:
-        """Make it on the event loop that `transport` uses."""
+        """Create the client. Call this on the event loop that `transport` uses."""
         self._transport = transport
         self._settings = settings.for_replicas
         self._loop = asyncio.get_running_loop()
@@ -108,7 +118,10 @@ class Lenders:
         return outline
 
     def read_piece(self, name: str, start: int) -> bytes:
-        """The borrower's side of `ReadPiece`. It blocks, so the event loop must not call it."""
+        """Fetch a piece of a base tensor from a replica, starting at byte `start`.
+
+        This blocks, so it must not be called on the event loop.
+        """
         asking = asyncio.wait_for(
             self._ask("read_piece", name, start), LIMITS.process.base_weights_seconds
         )
@@ -122,7 +135,7 @@ class Lenders:
         return piece
 
     async def _ask(self, method: str, *arguments: object) -> Any:
-        """The first answer that is not None, however many replicas are lost before it comes."""
+        """Call `method` on any replica, and retry until one returns something other than None."""
         while True:
             with suppress(ReplicaLost):
                 answer = await self._transport.call(ANY_REPLICA, method, self._settings, *arguments)

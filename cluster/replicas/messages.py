@@ -25,7 +25,10 @@ class Reply(NamedTuple):
     error: Exception | None = None
     """Why the job failed. A reply with an error is the last."""
     waits: Waits | None = None
-    """What the job waited for before it ran. A replica sets it in its first reply."""
+    """How long the job waited before it ran, and where its adapter was.
+
+    A replica sets this only in its first reply.
+    """
 
 
 class TokenizerReply(NamedTuple):
@@ -52,7 +55,7 @@ class ReplicaStatus:
     id: str
     node: str
     pids: tuple[int, ...]
-    """The process of each rank."""
+    """The process id of each rank."""
     engine: EngineStatus
     failed: bool
     """Whether the engine has stopped. Serve is then about to replace the replica."""
@@ -63,9 +66,12 @@ class ReplicaStatus:
     retention_key: str = ""
     """The key of the `Retention` that the replica follows."""
     fleet_id: str = ""
-    """The id in the store that the replica reads. A store has one base, so it names that too."""
+    """The fleet id in the store that the replica reads.
+
+    A store belongs to one base, so the id also identifies the base.
+    """
     events: Mapping[Event, int] = field(default_factory=dict)
-    """Counts of the engine's events since the last poll, by whichever gateway."""
+    """Counts of the engine's events since any gateway last polled this replica."""
     memory: MemoryPlan | None = None
 
 
@@ -80,7 +86,10 @@ class Retention(NamedTuple):
     kept: frozenset[str]
     """The adapters that stay in the host cache. They include the pinned ones."""
     key: str
-    """A hash of both sets, by which a status shows what a replica has. Empty if they are."""
+    """A hash of both sets, which a replica's status repeats to show which retention it follows.
+
+    The key is "" if both sets are empty.
+    """
 
     @staticmethod
     def of(pinned: Collection[str], kept: Collection[str]) -> "Retention":

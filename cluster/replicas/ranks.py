@@ -1,4 +1,4 @@
-"""A replica's further ranks, as Ray actors in its placement group. They die with the replica."""
+"""Runs a replica's follower ranks as Ray actors in its placement group. They die with it."""
 
 from concurrent.futures import Future
 from typing import Any
@@ -25,7 +25,10 @@ class RayRanks:
         self._actors: list[Any] = []  # An actor lives as long as its handle.
 
     def start(self, config: RankConfig) -> Future[Any]:
-        """Start a rank in the bundle with its number. The future ends when the rank does."""
+        """Start a follower rank in its placement group bundle.
+
+        The returned future completes when the rank ends.
+        """
         group, bundle = get_current_placement_group(), config.rank
         assert group is not None
         actor_class: Any = ray.remote(RankActor)

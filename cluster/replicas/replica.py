@@ -67,7 +67,10 @@ class Replica:
         return self._engine.memory
 
     def failure(self) -> Exception | None:
-        """Why the engine has stopped, if it has. An engine that hangs is given up here."""
+        """The error that stopped the engine, or None while the engine runs.
+
+        This call also marks the engine as failed if one step has exceeded --step-timeout.
+        """
         self._engine.check_progress(self._served.settings.step_timeout)
         failure = self._engine.failure
         if failure and not self._failure_logged:
@@ -89,7 +92,10 @@ class Replica:
     # Requests.
 
     async def generate(self, job: Job, fleet_id: str) -> AsyncIterator[Reply]:
-        """Run a job for a gateway of that fleet. Closing the stream aborts the job."""
+        """Run a job, and stream its replies. Closing the stream aborts the job.
+
+        `fleet_id` is the gateway's fleet, which must be this replica's too.
+        """
         timing, first = Timing(), True
         try:
             self._require_fleet(fleet_id)
@@ -103,7 +109,10 @@ class Replica:
     async def ask_tokenizer(
         self, question: Question, fleet_id: str
     ) -> AsyncIterator[TokenizerReply]:
-        """Answer in a stream of one reply, so that the gateway can move it as it does a job."""
+        """Answer a tokenizer call, such as tokenize or detokenize.
+
+        The one reply comes as a stream, so that the gateway can use the same failover as for a job.
+        """
         try:
             self._require_fleet(fleet_id)
             yield TokenizerReply(self.id, await question.answer(self._engine))
@@ -127,7 +136,7 @@ class Replica:
 
     async def apply_placement(self, order: PlacementOrder) -> None:
         """Begin the order's loads and unloads. An order for another replica is ignored."""
-        if order.replica != self.id:  # That one is gone, and this was picked in its place.
+        if order.replica != self.id:  # The intended replica is gone, and Serve picked this one.
             return
         if order.retention:
             self._engine.set_retention(order.retention.pinned, order.retention.kept)

@@ -1,4 +1,4 @@
-"""Finds out why a replica does not start. Serve retries in silence, and only its status says."""
+"""Reads from Serve's status why a replica does not start, since Serve itself retries silently."""
 
 import asyncio
 import logging

@@ -22,7 +22,7 @@ class ServeTransport:
     """A `Transport` to the replicas of a `ReplicaDeployment`."""
 
     def __init__(self, handle: Any) -> None:
-        """Make it on the gateway's event loop, from a DeploymentHandle that is still unused."""
+        """Wrap a DeploymentHandle that is still unused. Call this on the gateway's event loop."""
         self._handle = ray_compat.grpc_handle(handle)
         self._call = self._handle.options(method_name="call")
         self._stream = self._handle.options(method_name="stream", stream=True)
@@ -85,10 +85,10 @@ async def broadcast(handle: Any, method: str, *arguments: object) -> list[object
 
 
 def _remote(handle: Any, replica_id: str, *arguments: object) -> Any:
-    """Send a call in an empty context, apart from the HTTP request that it is made for.
+    """Send a call through a Serve handle, without the context variables of the HTTP request.
 
-    Under `serve deploy` all calls of one request would share its id, and with two of them at once
-    Serve's router spins and freezes the event loop.
+    Under `serve deploy`, all calls for one HTTP request would otherwise share its request id. With
+    two such calls at once, Serve's router spins and freezes the event loop.
     """
     return Context().run(handle.remote, *arguments, replica_id=replica_id)
 

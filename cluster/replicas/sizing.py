@@ -1,4 +1,4 @@
-"""What a replica may take of its Ray node: cores, a share of the memory, and perhaps a GPU."""
+"""Decides a replica's share of its Ray node: cores, memory, and perhaps a GPU."""
 
 import os
 from collections.abc import Mapping
@@ -32,7 +32,11 @@ def sized_engine(settings: Settings, threads: int, agreement: Agreement) -> Engi
 
 
 def cores_per_rank(settings: Settings) -> float:
-    """The cores that the calling replica has reserved, or else its share of its node's cores."""
+    """The cores for each rank of the calling replica.
+
+    This is the replica's reservation, if that is a whole core or more, or if `cores` is set.
+    Otherwise the ranks on the node divide its cores evenly.
+    """
     context = ray.get_runtime_context()
     reserved = float(context.get_assigned_resources().get("CPU", 0))
     if reserved >= 1 or settings.cores:
@@ -44,9 +48,10 @@ def cores_per_rank(settings: Settings) -> float:
 
 
 def share_of_free(free: int, first_free: int, replicas: int) -> float:
-    """A replica's part of the memory that is free now, on a node for that many replicas.
+    """The fraction of a node's `free` memory that one of its `replicas` may take.
 
-    The replicas divide what the first of them found, since the others' parts are no longer free.
+    The replicas divide `first_free`, the free memory that the first of them found, since replicas
+    that have started already hold their parts.
     """
     part = max(free, first_free) / replicas
     return min(part / max(free, 1), 1.0)

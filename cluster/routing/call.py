@@ -1,4 +1,4 @@
-"""One streaming call to a replica, which the gateway can give up while its reader waits."""
+"""One streaming call to a replica, which the gateway can abandon while a reader waits on it."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -11,14 +11,21 @@ from ..replicas.transport import ReplicaLost
 
 T = TypeVar("T")
 Send = Callable[[], AbstractAsyncContextManager[AsyncIterator[Any]]]
-"""Sends the call, as `Transport.stream` does."""
+"""A function that sends the call, and returns what `Transport.stream` returns."""
 
 
 class Call:
-    """A call on its way through three states: waiting for a turn, sent, and accepted."""
+    """One streaming call to a replica.
+
+    The call first waits for its turn to be sent, is then sent, and is finally accepted by a
+    replica.
+    """
 
     def __init__(self, replica: str, send: Send, turns: Turns, tenant: str) -> None:
-        """The call holds one of the tenant's `turns` from when it is sent until it is accepted."""
+        """Prepare a call, which `replies` will send.
+
+        The call holds one of the tenant's `turns` from when it is sent until it is accepted.
+        """
         self.replica = replica
         """The replica that was chosen or, from the first reply on, the one that answers."""
         self.accepted = False

@@ -9,7 +9,7 @@ Invariants:
 - A request has one call at a time. Each call is counted in the view exactly while it is in
   `_calls`, however it ends.
 - A request moves to another replica only on ReplicaLost, on a reply that says Unavailable, or when
-  its stream ends early. Any other exception is a fault of the gateway's, and costs no replica.
+  its stream ends early. Any other exception is the gateway's own fault, and drops no replica.
 - A job that moves goes on after the last reply that was yielded, so none is lost or repeated.
 - Orders are hints. They are sent in the background, and a later round repeats one that was lost.
 """
@@ -42,9 +42,10 @@ logger = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 """The pause between two polls of the replicas."""
 MAX_UNACCEPTED = 128
-"""Calls that may be sent and not yet accepted.
+"""The most calls that may have been sent to replicas and not yet accepted.
 
-Serve hands calls over one by one, so a larger burst would time out and pass for a lost replica.
+Serve hands calls over one by one, so a larger burst would time out, and be mistaken for a lost
+replica.
 """
 
 _START_FAULT_SECONDS = 2.0
@@ -55,18 +56,23 @@ class _Work(NamedTuple):
 
     request: Job | Question
     choices: int
-    """The weight of the request in the replica's load."""
+    """The number of choices, which is what the request adds to the replica's load."""
 
 
 class ReplicaClient:
     """Routes requests to replicas, moves them off lost ones, and keeps `view` up to date."""
 
     def __init__(self, fleet_id: str, on_events: Callable[[Mapping[Event, int]], None]) -> None:
-        """`fleet_id` is the id in the gateway's store. `on_events` gets the engines' events."""
+        """Create a client that has no replicas until `attach` is called.
+
+        `fleet_id` is the fleet id in the gateway's store, and `on_events` receives the engines'
+        events for the metrics.
+        """
         self.fleet_id = fleet_id
         self.view = FleetView()
         self.memory: MemoryPlan | None = None
-        """The plan of the replica with the least room for adapters, once one has answered."""
+        """The memory plan of the replica with the least room for adapters, once one has answered.
+        """
         self.placement_due = asyncio.Event()
         """An event that is set when a round of placement should run before its time."""
         self.start_fault: str | None = None
@@ -87,7 +93,7 @@ class ReplicaClient:
 
     @property
     def ready(self) -> bool:
-        """Whether a sound replica answered the last poll."""
+        """Whether a healthy replica of this fleet answered the last poll."""
         return bool(self.view.replicas) and self._silent_since is None
 
     # Polls.
@@ -99,7 +105,10 @@ class ReplicaClient:
             watching.create_task(self._watch_starts_forever())
 
     async def statuses(self, listing: bool = False) -> list[ReplicaStatus]:
-        """Poll now, and return the sound replicas' statuses. `listing` asks for every adapter."""
+        """Poll the replicas now, and return the statuses of the healthy ones in this fleet.
+
+        With `listing`, each status lists all of its adapters, and not only the changes.
+        """
         sound, _ = await self._poll(listing)
         return sound
 
@@ -108,7 +117,8 @@ class ReplicaClient:
             await asyncio.sleep(POLL_SECONDS)
             sound, timed_out = await self._poll(listing=False)
             silent = set[str]()
-            if timed_out:  # A replica that drains is absent too, but nothing times out on it.
+            # A draining replica is also missing from the poll, but causes no timeout.
+            if timed_out:
                 silent = {call.replica for call in self._calls} - {status.id for status in sound}
             self._missed_polls = Counter({name: self._missed_polls[name] + 1 for name in silent})
             for call in self._calls:
@@ -128,7 +138,10 @@ class ReplicaClient:
             self.start_fault = fault
 
     async def _poll(self, listing: bool) -> tuple[list[ReplicaStatus], bool]:
-        """Update the view. Returns the sound replicas' statuses, and whether any call timed out."""
+        """Poll the replicas, and update the view.
+
+        Returns the statuses of this fleet's healthy replicas, and whether any call timed out.
+        """
         if self._transport is None:
             return [], False
         revisions = {}
@@ -175,7 +188,7 @@ class ReplicaClient:
             await self._transport.broadcast("forget", digests)
 
     def replaced(self, old_digest: str, new: AdapterRef) -> None:
-        """Have the holders of a name's last active version preload its new one."""
+        """Have each replica that holds an adapter's old version preload the new one."""
         self.send_orders(self.view.replaced(old_digest, new, time.monotonic()))
         self.placement_changed()
 
@@ -184,7 +197,10 @@ class ReplicaClient:
         self.placement_due.set()
 
     def send_orders(self, actions: Iterable[Action], retention: Retention | None = None) -> None:
-        """Send each replica its actions, and `retention` if it has another, without waiting."""
+        """Send each replica its placement actions, in the background.
+
+        `retention` is sent too, to each replica that follows a different one.
+        """
         preloads = defaultdict[str, list[AdapterRef]](list)
         unloads = defaultdict[str, list[str]](list)
         for action in actions:
@@ -281,7 +297,10 @@ class ReplicaClient:
             work = remaining
 
     def _require_room(self, tenant: str) -> None:
-        """Refuse now what the replicas would refuse only after it had waited for its turn."""
+        """Raise Overloaded if the fleet's queues have no room for this tenant.
+
+        A replica would refuse the request too, but only after the call had waited to be sent.
+        """
         limit = LIMITS.queue.choices * len(self.view.replicas)
         if limit and not self._calls_by_tenant.admits(tenant, 1, limit):
             raise Overloaded(f"The queue is full, with {len(self._calls)} requests.")

@@ -1,8 +1,9 @@
-"""Moves a request off a lost replica, with what its caller has been given so far.
+"""Failover: continues a request on another replica when its own replica is lost.
 
 The gateway keeps each choice's prompt and tokens. The next replica recomputes them, replays them
-through its detokenizer and parser without sending anything, and generates from there. A draw
-depends only on the seed, the choice and the position, so the caller sees no seam.
+through its detokenizer and parser without sending anything, and generates from there. Sampling's
+random numbers depend only on the seed, the choice and the position, so the caller notices no break
+in the output.
 """
 
 from collections.abc import Iterable
@@ -72,7 +73,7 @@ class Moves:
         raise Unavailable(f"The replica that had this request failed ({self._cause}), and {why}.")
 
     def lose(self, name: str, cause: str) -> None:
-        """Give up on a replica, and keep other requests from it until it answers a poll."""
+        """Record that a replica failed, and stop routing to it until it answers a poll."""
         self._view.remove(name)
         self.lost.append(name)
         self._cause = cause.rstrip(".")

@@ -20,9 +20,10 @@ from .view import FleetView, VersionName
 async def list_adapters(
     statuses: Sequence[ReplicaStatus], view: FleetView, registry: Registry
 ) -> dict[str, list[HeldAdapter]]:
-    """Each replica's held versions that were asked for or are kept, and that still exist.
+    """The adapters that each replica holds, by replica id, with a row for each name and version.
 
-    A deleted version stays while its requests run, or until its memory is freed.
+    A version is listed if it still exists, and was requested, is pinned or has min_replicas. A
+    deleted version stays listed while its requests run, or until its memory is freed.
     """
     labels = defaultdict[str, set[VersionName]](set)
     all_held = [held for status in statuses for held in status.engine.adapters]

@@ -1,4 +1,4 @@
-"""Which replicas should hold which adapters: a pure function from a snapshot to actions.
+"""Placement: a pure function that decides which replicas should hold which adapters.
 
 Routing loads an adapter wherever a request needs it, and each host cache evicts by itself. So
 placement only looks ahead and tidies up. A "kept" adapter is one with a pin or a `min_replicas`.
@@ -25,38 +25,39 @@ from ...worker.adapters.adapter_bytes import AdapterBytes
 from ...worker.engine.request import AdapterRef
 
 _REQUESTS_PER_COPY = 16
-"""Open requests for each copy above which an adapter gains another."""
+"""The open requests per copy above which an adapter is copied to one more replica."""
 _HALF_LIFE_SECONDS = 5.0
 """The time in which a peak of demand fades to half."""
 HOLD_SECONDS = 10.0
-"""The time after an adapter has gained a copy in which it loses none."""
+"""How long after an adapter gains a copy none of its copies is unloaded."""
 _MAX_PRELOADS = 16
 """The most adapters that one round has a replica preload."""
 _MAX_WARM_UP_PRELOADS = 64
 """The most adapters that a new replica preloads in its first round."""
 
-_BUSY_DEMAND = 0.5  # With less, an adapter that has a holder is not copied to a new replica.
+# The least demand at which an adapter that is already held is copied to a new replica.
+_BUSY_DEMAND = 0.5
 
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """The most requests that an adapter has lately had open at once: a peak that fades."""
+    """An adapter's demand: its recent peak of concurrent requests, which decays exponentially."""
 
     peak: float = 0.0
     when: float = 0.0
 
     def at(self, now: float) -> float:
-        """What is left of the peak at that time."""
+        """The demand at the time `now`, after decay."""
         return self.peak * math.exp2(-max(0.0, now - self.when) / _HALF_LIFE_SECONDS)
 
     def seeing(self, requests: float, now: float) -> "Demand":
-        """The demand after so many requests were seen open at once."""
+        """The updated demand, after `requests` concurrent requests were seen at the time `now`."""
         return Demand(max(requests, self.at(now)), now)
 
 
 @dataclass(frozen=True, slots=True)
 class ReplicaState:
-    """A replica at the start of a round."""
+    """One replica's load and free host cache, at the start of a placement round."""
 
     name: str
     requests: int
@@ -65,18 +66,18 @@ class ReplicaState:
     """The size of the replica's host cache."""
     free_bytes: int
     new: bool = False
-    """Whether it joined a fleet that was already serving, and has yet to be warmed up."""
+    """Whether the replica joined a fleet that was already serving, and has yet to be warmed up."""
 
 
 @dataclass(frozen=True, slots=True)
 class AdapterState:
-    """An adapter at the start of a round."""
+    """One adapter's holders and demand, at the start of a placement round."""
 
     ref: AdapterRef
     holders: tuple[str, ...] = ()
     demand: Demand = field(default_factory=Demand)
     least_copies: int = 0
-    """The copies that a kept adapter needs: its `min_replicas`, or 1 for a pin. Otherwise 0."""
+    """The least number of copies: the adapter's `min_replicas`, at least 1 if pinned, or else 0."""
     last_copied: float = -math.inf
     """The time at which the adapter last gained a copy."""
 
@@ -87,7 +88,10 @@ class FleetSnapshot:
 
     replicas: Sequence[ReplicaState]
     adapters: Sequence[AdapterState]
-    """The adapters that are busy, kept or held twice. If a replica is new, all recent ones too."""
+    """The adapters that have open requests, a pin, a `min_replicas` or several copies.
+
+    If a replica is new, all recently used adapters are included too.
+    """
 
 
 class Preload(NamedTuple):
@@ -108,7 +112,11 @@ Action = Preload | Unload
 
 
 def place(snapshot: FleetSnapshot, now: float) -> list[Action]:
-    """Run one round. Kept adapters choose first, and then the others by their demand."""
+    """Run one round of placement, and return the preloads and unloads to send.
+
+    Adapters with a pin or a `min_replicas` are placed first, and then the others in order of
+    demand.
+    """
 
     def priority(adapter: AdapterState) -> tuple[bool, float]:
         return not adapter.least_copies, -adapter.demand.at(now)
@@ -123,7 +131,7 @@ def place(snapshot: FleetSnapshot, now: float) -> list[Action]:
 
 
 class _Round:
-    """The fleet as it will be once the actions that were chosen so far are done."""
+    """The working state of one placement round, in which each chosen action counts as done."""
 
     def __init__(self, snapshot: FleetSnapshot, now: float) -> None:
         self._now = now
@@ -157,7 +165,11 @@ class _Round:
                 yield Unload(busiest, adapter.ref.digest)
 
     def warm_up_new_replicas(self, ranked: Sequence[AdapterState]) -> Iterator[Preload]:
-        """Give new replicas what nobody holds any more, and then their share of busy adapters."""
+        """Choose the adapters that new replicas preload.
+
+        Recently used adapters that no replica holds come first, and then each new replica's share
+        of the busy ones.
+        """
         demand_taken = {name: 0.0 for name, replica in self._replicas.items() if replica.new}
         if not demand_taken:
             return
@@ -179,7 +191,11 @@ class _Round:
                 yield self._preload(adapter, chosen)
 
     def _best_replica(self, adapter: AdapterState) -> str | None:
-        """The replica for a new copy: the idlest of those with room or, if none has, of all."""
+        """Pick the replica for a new copy of an adapter, or None if none may take it.
+
+        The idlest replica with free room is preferred. If none has room, the idlest is picked, and
+        will evict something.
+        """
         holders = self._holders[adapter.ref.digest]
 
         def may_take(name: str) -> bool:

@@ -19,7 +19,7 @@ _LEASE_SECONDS = 10
 
 
 async def place_forever(catalog: Catalog, replicas: ReplicaClient) -> None:
-    """Run a round every second, and at once when one is due, while this gateway leads."""
+    """Run placement every second, and on request, while this gateway holds the placement lease."""
     leading, renew_at = False, 0.0  # Each renewal is a write that Redis syncs to disk.
     kept: list[Version] = []
     while True:
@@ -27,7 +27,8 @@ async def place_forever(catalog: Catalog, replicas: ReplicaClient) -> None:
             async with asyncio.timeout(_ROUND_SECONDS):
                 await replicas.placement_due.wait()
         replicas.placement_due.clear()
-        with suppress(RedisError):  # Until it is back, the last leader goes on with the last pins.
+        # While Redis is down, the last leader goes on with the last pins.
+        with suppress(RedisError):
             now = time.monotonic()
             if now >= renew_at or not leading:
                 leading = await catalog.registry.lead(catalog.holder, _LEASE_SECONDS)
@@ -39,7 +40,10 @@ async def place_forever(catalog: Catalog, replicas: ReplicaClient) -> None:
 
 
 def _run_round(versions: Iterable[Version], catalog: Catalog, replicas: ReplicaClient) -> None:
-    """Place adapters and send the orders. `versions` have a pin or a `min_replicas`."""
+    """Run one round of placement, and send its orders to the replicas.
+
+    `versions` are the active versions that have a pin or a `min_replicas`.
+    """
     kept: dict[str, tuple[AdapterRef, int]] = {}
     pinned = set()
     for version in versions:  # Several names may have one digest.

@@ -6,11 +6,15 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 _SPILL_FACTOR = 1.25
-"""How many times the idlest replica's requests a holder may have, before SPILL_MARGIN is added."""
-SPILL_MARGIN = 16
-"""Requests by which a holder must lead the idlest replica before another copy is worth loading.
+"""The factor in the threshold past which a request leaves the replicas that hold its adapter.
 
-The adapter's own requests count twice, so a busy adapter is copied before its quiet neighbours.
+The threshold is this factor times the idlest replica's load, plus SPILL_MARGIN.
+"""
+SPILL_MARGIN = 16
+"""The extra load that a replica with the adapter may have before requests go to one without.
+
+Below this margin, loading another copy is not worth its cost. The adapter's own requests count
+twice in the load, so a busy adapter is copied before quiet ones on the same replica.
 """
 
 
@@ -22,7 +26,7 @@ class ReplicaLoad:
     in_flight: int = 0
     """The open choices that this gateway has on the replica."""
     holds: set[str] = field(default_factory=set)
-    """The digests of the adapters in its slots or its host cache, or on their way there."""
+    """The digests of the adapters in the replica's slots or host cache, or being loaded there."""
     held_bytes: int = 0
     """The size of the adapters in `holds`."""
     by_digest: Counter[str] = field(default_factory=Counter)

@@ -1,14 +1,15 @@
 """What a gateway knows of its replicas: who holds which adapter, and which are in demand.
 
 The view is plain data, with time passed in, so the simulator drives it just as `ReplicaClient`
-does. Statuses lag, so it also believes the gateway's own requests and orders for a while.
+does. Statuses lag, so for a while the view also assumes that the gateway's own requests and orders
+have loaded or dropped their adapters.
 
 Invariants:
 
 - A replica's `load.holds` is `(reported | expected) - leaving`, and `_holders` is the same relation
   by digest. Whatever changes one of the three sets calls `_reindex` for that digest.
-- A belief ends when a status confirms it, or when a status that was asked for after its deadline
-  does not. An adapter with open requests stays expected.
+- An assumption ends when a status confirms it, or when a status that was asked for after its
+  deadline does not. An adapter with open requests stays expected.
 - A replica enters the view only with a complete status, since later ones hold only changes. A
   status that is older than the last one that was applied is ignored.
 - A replica that drops out and returns keeps its count of open requests.
@@ -41,10 +42,10 @@ VersionName = tuple[str, int]
 
 
 class _Expected(NamedTuple):
-    """An adapter that a replica is believed to be loading."""
+    """An adapter that the gateway assumes a replica is loading, though no status shows it yet."""
 
     until: float
-    """The deadline of the belief."""
+    """The time after which a status without the adapter ends that assumption."""
     bytes: int
 
 
@@ -62,13 +63,13 @@ class ReplicaView:
     requests: int = 0
     """The open choices from all gateways, in the last status."""
     reported: set[str] = field(default_factory=set)
-    """The digests that its statuses say it holds."""
+    """The digests of the adapters that the replica's statuses say it holds."""
     expected: dict[str, _Expected] = field(default_factory=dict)
-    """The digests that a request or a preload is bringing there, and no status has shown yet."""
+    """The adapters, by digest, that a request or a preload is loading, and no status shows yet."""
     leaving: dict[str, float] = field(default_factory=dict)
-    """The digests that the replica was told to drop, each with a time.
+    """The digests that the replica was told to drop, each with a deadline.
 
-    Until then, the gateway counts the adapter as gone.
+    Until its deadline, the gateway counts the adapter as gone, even if a status still shows it.
     """
 
 
@@ -129,10 +130,10 @@ class FleetView:
         if len(self._recent) > _MAX_RECENT_ADAPTERS:
             self._recent.popitem(last=False)
 
-    # Beliefs.
+    # Assumptions about loads and unloads that no status has confirmed yet.
 
     def _expect(self, replica: ReplicaView, ref: AdapterRef, until: float, now: float) -> None:
-        """Believe that the replica holds an adapter."""
+        """Assume that the replica holds an adapter, before any status confirms that."""
         replica.leaving.pop(ref.digest, None)
         if ref.digest not in replica.reported and ref.digest not in replica.expected:
             size = Footprint.total([ref.footprint]) or ref.file_bytes
@@ -144,12 +145,15 @@ class FleetView:
             self.labels[ref.digest] = (*known, label)[-_MAX_LABELS:]
 
     def _expect_gone(self, replica: ReplicaView, digest: str, now: float) -> None:
-        """Believe that the replica no longer holds an adapter."""
+        """Assume that the replica has dropped an adapter, before any status confirms that."""
         replica.leaving[digest] = now + _HINT_SECONDS
         self._reindex(replica, digest, now)
 
     def _reindex(self, replica: ReplicaView, digest: str, now: float) -> None:
-        """Bring `holds` and the tables by digest in line with the replica's three sets."""
+        """Recompute whether a replica holds one digest, and update `holds` and the indexes.
+
+        The answer follows from the replica's `reported`, `expected` and `leaving`.
+        """
         name, holds = replica.load.replica, replica.load.holds
         present = digest in replica.reported or digest in replica.expected
         held = present and digest not in replica.leaving
@@ -175,7 +179,7 @@ class FleetView:
     def update(self, statuses: Iterable[ReplicaStatus], asked: float) -> None:
         """Apply the poll that began at `asked`. A replica that is not in `statuses` drops out."""
         if asked < self._last_asked:
-            return  # A later poll has overtaken it.
+            return  # A newer poll has already been applied.
         self._last_asked = asked
         found = {status.id: status for status in statuses}
         for name in self.replicas.keys() - found.keys():
@@ -215,7 +219,7 @@ class FleetView:
     def _apply_status(self, replica: ReplicaView, status: ReplicaStatus, asked: float) -> None:
         engine = status.engine
         if engine.revision < (replica.revision or 0):
-            return  # It was answered before the last one, though asked for later.
+            return  # This status is older than the last one applied, though its poll began later.
         present = {adapter.digest for adapter in engine.adapters}
         gone = replica.reported - present if engine.complete else set(engine.dropped)
         replica.reported -= gone
@@ -244,7 +248,11 @@ class FleetView:
     # Placement.
 
     def snapshot(self, kept: Mapping[str, tuple[AdapterRef, int]], now: float) -> FleetSnapshot:
-        """The input of a round. `kept` has, by digest, each kept adapter and its least copies."""
+        """Build the input of a placement round.
+
+        `kept` maps the digest of each adapter with a pin or a `min_replicas` to its reference and
+        its least number of copies.
+        """
         replicas = [
             ReplicaState(
                 name,
@@ -261,7 +269,7 @@ class FleetView:
             digests += self._recent
         adapters = []
         for digest in dict.fromkeys(digests):
-            # One that nobody has asked for lately can only be unloaded, which needs no files.
+            # An adapter without recent requests can only be unloaded, so its ref needs no files.
             ref, demand = self._recent.get(digest) or (AdapterRef(digest, Path(), 0, 0), Demand())
             ref, least_copies = kept.get(digest) or (ref, 0)
             holders = self._holders.get(digest, ())
@@ -270,7 +278,7 @@ class FleetView:
         return FleetSnapshot(replicas, adapters)
 
     def placed(self, actions: Iterable[Action], now: float) -> None:
-        """Note the actions with which a round has ended. Routing follows them at once."""
+        """Record a placement round's actions as if they were done, so that routing follows them."""
         for replica in self.replicas.values():
             replica.new_until = 0
         for action in actions:
@@ -281,7 +289,10 @@ class FleetView:
                 self._expect(replica, action.ref, now + _HINT_SECONDS, now)
 
     def replaced(self, old_digest: str, new: AdapterRef, now: float) -> list[Preload]:
-        """Give a new version the old one's demand, and return a preload for each old holder."""
+        """Move an adapter's demand from its old version to its new one.
+
+        Returns a preload of the new version for each replica that holds the old one.
+        """
         if old_digest in self._recent:
             _, demand = self._recent.pop(old_digest)
             self._note_demand(new, demand.at(now), now)

@@ -1,4 +1,4 @@
-"""The data folder, which one server has to itself, and the warnings about using the wrong one."""
+"""Finds and locks a server's data folder, and warns if its adapters seem to be in another."""
 
 import fcntl
 import hashlib
@@ -28,7 +28,10 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def locked(folder: Path) -> Iterator[IO[str]]:
-    """Create the folder and hold its lock file, which also holds a random id. Raises StartError."""
+    """Create the data folder, and hold its lock file during the block. Raises StartError.
+
+    A new lock file is given a random id, which `gateway_id` reads.
+    """
     try:
         make_private_folder(folder)
         file = (folder / "lock").open("a")
@@ -50,9 +53,10 @@ def locked(folder: Path) -> Iterator[IO[str]]:
 
 
 def gateway_id(folder: Path) -> str:
-    """The id of the gateway on a locked folder.
+    """The gateway's id, which is derived from the host and from its locked data folder.
 
-    A restart gets the same id, and so takes over from a killed server. A copy gets a new one.
+    A restarted server gets the same id, and so takes over from a killed one. A copy of the folder
+    gives a new id.
     """
     facts = socket.gethostname(), folder.resolve(), (folder / "lock").read_bytes()
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
@@ -97,7 +101,7 @@ def _default_parent() -> Path:
 
 
 def announce(folder: Path, model: str, store_url: str, fingerprint: str) -> None:
-    """Name the data folder, and warn of the others in which `model` has adapters.
+    """Log the data folder's path, and warn about other folders in which `model` has adapters.
 
     The default folder follows the base's fingerprint. So new weights under the same name, like a
     forgotten --data-dir, would otherwise look as if every adapter were lost.
@@ -121,7 +125,11 @@ def announce(folder: Path, model: str, store_url: str, fingerprint: str) -> None
 
 
 def _spellings(model: str) -> set[str]:
-    """The ways to write MODEL: a hub name, or a path as given and resolved, since links move."""
+    """The names under which a data folder remembers MODEL.
+
+    A hub name stands for itself. A folder is remembered both as given and with symlinks resolved,
+    since links may change.
+    """
     path = Path(model).expanduser()
     return {os.path.abspath(path), str(path.resolve())} if path.is_dir() else {model}
 
@@ -134,7 +142,10 @@ def _served_models(folder: Path) -> set[str]:
 
 
 def _has_other_adapters(folder: Path, store_url: str) -> bool:
-    """Whether a data folder's store has adapters and is not the one in use. S3 is not asked."""
+    """Whether a data folder's store has adapters, and is not the store that is in use.
+
+    An S3 store is not contacted, and counts as having none.
+    """
     url = _last_store(folder)[1] or str(folder / "store")
     if url.startswith(s3.SCHEME) or os.path.realpath(url) == os.path.realpath(store_url):
         return False

@@ -1,4 +1,4 @@
-"""The gateway and the replica under `serve deploy`, where no launcher has prepared their way.
+"""The gateway and replica classes for `serve deploy`, where each must set itself up.
 
 The roles are the reverse of `lorafleet serve`'s. The first replica finds the base and creates the
 store. A gateway, whose node may be small, waits for a replica and borrows the base from it.
@@ -37,10 +37,16 @@ logger = logging.getLogger(__name__)
 
 
 class DeployedReplica(ReplicaDeployment):
-    """A replica that finds its base, store and cores itself, since the operator may size it."""
+    """A replica under `serve deploy`, which finds its own base, store and number of cores.
+
+    The cores are read from Ray, since the operator's Serve config may set them.
+    """
 
     def __init__(self, settings: Settings, build_id: str) -> None:
-        """`build_id` is new each time that the application is built."""
+        """Find the base, open the store, and load the model.
+
+        `build_id` identifies this deployment, and is new each time that the application is built.
+        """
         take_secrets()
         agreement = Agreement.of_this_replica(build_id)
         snapshot = _agreed_snapshot(settings, agreement)
@@ -54,7 +60,7 @@ def _agreed_snapshot(settings: Settings, agreement: Agreement) -> BaseSnapshot:
     """The base as the deployment's first replica found it."""
     agreed = agreement.find("base")
     if agreed is None:
-        # A base that is refused, here or by the store, must bind no later replica to its files.
+        # Validate before offering, or a refused base would be forced on all later replicas.
         base = ServedModel.open(settings, locate_base(settings)).base
         open_store(settings, base)
         agreed = agreement.text("base", BaseSnapshot.of(settings, base).to_json())
@@ -65,7 +71,10 @@ class DeployedGateway:
     """The ingress deployment. Serve runs the ASGI application that it builds."""
 
     def __init__(self, settings: Settings, replicas: Any) -> None:
-        """`replicas` is the DeploymentHandle of the `DeployedReplica`s."""
+        """Set up logging and secrets. `__serve_build_asgi_app__` starts the gateway later.
+
+        `replicas` is the DeploymentHandle of the `DeployedReplica`s.
+        """
         logs.configure(settings.log_format)
         logs.include_libraries()
         ray_compat.bind_grpc_to_node_address()
@@ -139,7 +148,7 @@ def require_key_behind_open_proxies(keys: Keys, settings: Settings) -> None:
 
 
 async def _borrow_base(settings: Settings, lenders: Lenders) -> ServedModel:
-    """Open the base from its configs alone, with a replica behind it for the weights."""
+    """Open the base from its config files alone, and read its weights from a replica on demand."""
     outline = await lenders.outline()
     folder = await asyncio.to_thread(locate_configs, settings.model, outline.commit)
     return ServedModel.of(settings, BorrowedBase(folder, outline, lenders.read_piece))

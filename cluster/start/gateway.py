@@ -56,12 +56,12 @@ class RunningGateway:
         self.gateway = gateway
         self.app = create_api(gateway)
         self.failure = asyncio.get_running_loop().create_future()
-        """Gets, as its result, the exception of the first background task that fails."""
+        """A future whose result is the exception of the first background task that fails."""
         self._replicas = replicas
         self._tasks: list[asyncio.Task[None]] = []
 
     async def connect(self, transport: Transport) -> ReplicaProfile:
-        """Wait for a replica, and begin to route to all. Returns that replica's profile.
+        """Wait for one replica, begin routing to all, and return that replica's profile.
 
         Raises AdapterError if what an `--adapter` has just added does not fit the replicas' plan.
         """
@@ -78,7 +78,7 @@ class RunningGateway:
         self.supervise(asyncio.create_task(work))
 
     def supervise(self, task: asyncio.Task[None]) -> None:
-        """Count a task's exception as the gateway's failure, and cancel the task at the end."""
+        """Treat a task's exception as the gateway's failure, and cancel the task at shutdown."""
 
         def note_failure(_: object) -> None:
             if not task.cancelled() and task.exception() and not self.failure.done():
@@ -149,14 +149,20 @@ async def running_gateway(
 
 
 def open_store(settings: Settings, base: BaseCheckpoint) -> tuple[Store, StoreAddress]:
-    """Open or create the store. The address is how replicas find it. Raises StartError."""
+    """Open or create the store, and return it with the address by which replicas open it.
+
+    Raises StartError.
+    """
     store = locate_store(settings.store_url or str(locate_data(settings, base) / "store"))
     cache_bytes = int(settings.store_cache_gib * GIB)
     return store, StoreAddress(store.url, store.open(base.fingerprint), cache_bytes)
 
 
 async def first_profile(transport: Transport, settings: Settings) -> ReplicaProfile:
-    """Wait for a replica with these settings. Others are left from an earlier deployment."""
+    """Wait for a replica that has these settings, and return its profile.
+
+    Replicas with other settings are left from an earlier deployment, and are ignored.
+    """
     while True:
         for answer in await transport.broadcast("profile"):
             if isinstance(answer, ReplicaProfile) and settings.same_for_replicas(answer.settings):
@@ -171,7 +177,7 @@ def describe_model(profile: ReplicaProfile) -> str:
 
 
 class _Room:
-    """The replicas' memory plan as a gateway knows it, with an estimate for the time before."""
+    """The gateway's source for the replicas' memory plan: an estimate, until a replica reports."""
 
     def __init__(self, replicas: ReplicaClient, estimate: MemoryPlan) -> None:
         self._replicas = replicas
@@ -179,11 +185,17 @@ class _Room:
         self._may_estimate = False
 
     def plan(self) -> MemoryPlan:
-        """The best plan that is known, for what the gateway only reports."""
+        """The replicas' memory plan, or else the estimate.
+
+        Use this for reporting, not for checks.
+        """
         return self._replicas.memory or self._estimate
 
     def capacity(self) -> Capacity:
-        """The room that adapters and pins must fit. Raises Unavailable until a replica has said."""
+        """A replica's capacity, which adapters and pins must fit.
+
+        Raises Unavailable until a replica has reported, except inside `estimated`.
+        """
         if self._replicas.memory is None and not self._may_estimate:
             raise Unavailable(
                 "The room for adapters is not known until a replica has started; try again once "

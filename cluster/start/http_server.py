@@ -14,7 +14,11 @@ from ..settings import Settings
 
 
 def listen(settings: Settings, keys: Keys) -> socket.socket:
-    """Open the server's port. Raises StartError if it is taken, or is outward and has no key."""
+    """Open the server's listening socket.
+
+    Raises StartError if the port is taken, or if other machines could reach it and the server has
+    no key.
+    """
     host, port = settings.host, settings.port
     try:
         family, _, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]

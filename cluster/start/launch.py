@@ -42,7 +42,7 @@ logger = logging.getLogger(__name__)
 
 def run(settings: Settings) -> None:
     """Serve until a stop signal comes or a part fails. Call it on the main thread."""
-    torch.set_num_threads(1)  # Here it only checks adapters, and the cores belong to the replicas.
+    torch.set_num_threads(1)  # The gateway only checks adapters; the replicas need the cores.
     with (
         RayWatch() as watch,
         # The loop must outlast Ray, since Serve's handles need it in order to shut down.
@@ -97,7 +97,7 @@ def _start_replicas(prepared: Prepared, stack: ExitStack, watch: RayWatch) -> An
         cores = min(cores, settings.cores)
     logger.info("Loading the model.")
     per_rank = cores / (settings.most_replicas * settings.ranks)
-    # One start, since the first that fails ends the server.
+    # Allow one attempt at starting, since a replica's first failure ends the server.
     deployment = replica_deployment(ReplicaDeployment, settings, per_rank, prepared.gpus, starts=1)
     threads = settings.threads(per_rank)
     replicas = deployment.bind(settings.for_replicas, prepared.snapshot, threads, prepared.address)
@@ -117,7 +117,7 @@ async def _connect_when_loaded(running: RunningGateway, handle: Any, prepared: P
 
 
 def _summary(prepared: Prepared, profile: ReplicaProfile, adapters: str) -> str:
-    """The block of the log that ends a start."""
+    """The summary that is logged once the server is ready: URL, model, memory and an example."""
     settings, memory, url = profile.settings, profile.memory, listening_url(prepared.listener)
     most = f", up to {settings.most_replicas}" if settings.most_replicas > settings.replicas else ""
     ranks = f", each with {settings.ranks} ranks" if settings.ranks > 1 else ""
@@ -141,14 +141,17 @@ def _summary(prepared: Prepared, profile: ReplicaProfile, adapters: str) -> str:
 
 
 class _Server(uvicorn.Server):
-    """A uvicorn server that drains for less time once Ray is lost, and then simply returns."""
+    """A uvicorn server that returns after a stop signal, and does not raise the signal again.
+
+    If Ray has been lost, open requests get less time to finish.
+    """
 
     def __init__(self, config: uvicorn.Config, watch: RayWatch) -> None:
         super().__init__(config)
         self._watch = watch
 
     def stop(self, _: object) -> None:
-        """Begin to drain. It has the form of a future's callback."""
+        """Begin a graceful shutdown. The unused argument lets this be a future's done callback."""
         self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""The embedded Redis: a real server, durable at every write, reached only by a private socket."""
+"""Runs the embedded Redis, a child process that syncs each write and has only a Unix socket."""
 
 import logging
 import os
@@ -46,8 +46,9 @@ def local_redis(
 ) -> Iterator[str]:
     """Run Redis with its files in `folder`, and yield its URL once it has loaded them.
 
-    Redis inherits `lock`, so no successor starts while it still writes. Files that it cannot load
-    are set aside if the registry is `rebuildable` without them.
+    Redis inherits the data folder's `lock`, so no other server can start there while Redis still
+    writes. If Redis cannot load its files and `rebuildable()` is true, they are moved aside, and
+    Redis starts empty.
     """
     program = redis_program()
     log = folder / "redis.log"
@@ -90,7 +91,8 @@ class _Supervisor(threading.Thread):
     ) -> None:
         super().__init__(name="redis-supervisor", daemon=True)
         self.loaded = Future[str]()
-        """Gets the URL when Redis first answers, or the StartError of its first start."""
+        """A future that gets Redis's URL when Redis first answers, or the first start's StartError.
+        """
         self.stopping = threading.Event()
         self._start, self._url, self._log, self._rebuildable = start, url, log, rebuildable
 

@@ -1,4 +1,4 @@
-"""All that `lorafleet serve` checks and opens before it starts Ray, so a mistake costs seconds.
+"""The checks and setup that `lorafleet serve` runs before Ray starts, so that mistakes fail fast.
 
 The cheapest checks come first, and those that need only the model's config come before its weights
 are downloaded. Nothing here imports Ray.
@@ -49,9 +49,9 @@ class Gpus(NamedTuple):
 
     number: int
     free_bytes: int = 0
-    """About what the smallest of those that would be used has free."""
+    """The estimated free memory of the smallest GPU that would be used."""
     fault: str | None = None
-    """Why none can be used, if that is so."""
+    """Why no GPU can be used, or None if they can."""
 
 
 class Cluster(Protocol):
@@ -68,7 +68,7 @@ class Cluster(Protocol):
 
 @dataclass(frozen=True)
 class Prepared:
-    """What `prepare` has opened and found."""
+    """The resources that `prepare` has opened for a server, and the facts that it has found."""
 
     keys: Keys
     listener: socket.socket
@@ -158,7 +158,7 @@ def estimate_plan(served: ServedModel, gpu: int | None, cluster: Cluster | None)
     if cluster:  # Each replica may have a node to itself, and a larger one than this.
         engine = replace(engine, memory_share=1.0)
         free = max(free, cluster.largest_node_bytes())
-    # The reference's pages are as large as Triton's, and it takes nothing of a GPU.
+    # Plan with the reference back end: its pages are Triton's size, and it takes no GPU memory.
     measured = engine if gpu is None else replace(engine, kernels="reference")
     with closing(measured.backend(served.base)) as backend:
         memory = plan_memory(served.base, backend, engine, free, gpu)
@@ -168,7 +168,10 @@ def estimate_plan(served: ServedModel, gpu: int | None, cluster: Cluster | None)
 
 
 def _require_room_for_processes(settings: Settings, free: int) -> None:
-    """Refuse too many ranks. With a small model they fill the memory, and no plan counts them."""
+    """Raise StartError if the ranks' processes alone would not fit in the free memory.
+
+    The memory plan does not count them, and with a small model they can be most of the total.
+    """
     needed = settings.replicas * settings.ranks * _PROCESS_BYTES
     if needed > free:
         raise StartError(
@@ -181,7 +184,7 @@ def _require_room_for_processes(settings: Settings, free: int) -> None:
 
 
 def gpu_bytes(settings: Settings, cluster: Cluster | None = None) -> int | None:
-    """About what the smallest of the ranks' GPUs has free, or None if replicas run on the CPU."""
+    """The estimated free memory of the ranks' smallest GPU, or None if replicas run on the CPU."""
     if not wants_gpu(settings.kernels, settings.cpu_isa):
         return None
     needed = settings.most_replicas * settings.ranks
@@ -201,7 +204,10 @@ def gpu_bytes(settings: Settings, cluster: Cluster | None = None) -> int | None:
 
 
 def local_gpus(needed: int) -> Gpus:
-    """This machine's GPUs, the first `needed` of which would be used. It takes no GPU memory."""
+    """Describe this machine's GPUs, without allocating any GPU memory.
+
+    Only the first `needed` GPUs count toward `free_bytes`.
+    """
     if fault := gpu_fault():
         return Gpus(0, fault=fault)
     number = torch.cuda.device_count()

@@ -57,9 +57,9 @@ def _is_alive(process: psutil.Process) -> bool:
 
 @contextmanager
 def reaped_if_killed(folder: Path) -> Iterator[None]:
-    """Run a small process that, if we are killed, ends our descendants and removes `folder`.
+    """Run a reaper process during the block, which cleans up if this process is killed.
 
-    It knows the descendants that exist on entry.
+    The reaper kills the descendants that existed when the block began, and removes `folder`.
     """
     pids = (str(process.pid) for process in descendants())
     command = [sys.executable, "-P", "-m", __name__, str(folder), *pids]
@@ -71,7 +71,7 @@ def reaped_if_killed(folder: Path) -> Iterator[None]:
 
 
 def _reap(folder: str, *pids: str) -> None:
-    """The reaper's program."""
+    """The reaper's main function: wait for the parent to die, kill `pids`, and remove `folder`."""
     wanted = set(map(int, pids))
     doomed = [process for process in psutil.process_iter() if process.pid in wanted]
     sys.stdin.read()  # The pipe closes when our parent dies.

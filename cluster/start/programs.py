@@ -1,4 +1,4 @@
-"""Programs that no wheel from their makers provides, installed from conda-forge."""
+"""Installs programs that have no official wheel, such as Redis, from conda-forge."""
 
 import asyncio
 import fcntl

@@ -1,6 +1,6 @@
-"""The Ray under `lorafleet serve`: a private one on this machine, or one that somebody else runs.
+"""Starts a private Ray cluster for `lorafleet serve`, or joins an existing one.
 
-Both need their variables from ray_environment.py before this module is imported.
+In both cases, ray_environment.py must set Ray's variables before this module is imported.
 """
 
 import io
@@ -63,9 +63,10 @@ def private_ray(watch: RayWatch) -> Iterator[float]:
 
 @contextmanager
 def _home_without_cloud_probes(folder: Path) -> Iterator[None]:
-    """Make `folder` the HOME of the processes that start meanwhile.
+    """Make `folder` the HOME of the processes that start during the block.
 
-    Unless its home has this file, Ray probes cloud metadata addresses, even with statistics off.
+    Unless HOME has a ray_bootstrap_config.yaml, Ray probes cloud metadata addresses, even with
+    usage statistics off. So an empty one is written there.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     original = str(Path.home())
@@ -109,7 +110,10 @@ class JoinedCluster:
 def joined_ray(
     address: str, app_name: str, replicas: int, watch: RayWatch
 ) -> Iterator[JoinedCluster]:
-    """Join a cluster to run that many replicas. At the end, it is left as it was found."""
+    """Join the Ray cluster at `address` to run `replicas` replicas, and yield its resources.
+
+    On exit the application is deleted, which leaves the cluster as it was found.
+    """
 
     def disconnect() -> None:
         if not watch.fault:

@@ -14,7 +14,7 @@ SERVE_VARIABLES = {
     "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # A frozen one would hold its cores for long.
 }
-"""The variables of our own processes, on any cluster."""
+"""The environment variables that lorafleet's processes get, on a private or a joined cluster."""
 
 # These keep a private Ray private, so the user's environment cannot override them.
 _PRIVATE = {

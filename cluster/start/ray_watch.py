@@ -1,8 +1,8 @@
-"""Stops the server when the Ray under it has died, so that a supervisor can start both again.
+"""Stops the server when its Ray cluster has died, so that a supervisor can restart both.
 
 Nothing restarts a raylet or the GCS, and without them no replica is ever replaced. Calls into a
-dead Ray block for a minute or for good, its own shutdown and exit hook included. So a thread does
-the watching, and a server that has lost Ray leaves without another word to it.
+dead Ray block for a minute or forever, its own shutdown and exit hook included. So a thread does
+the watching, and a server that has lost Ray exits without calling Ray again.
 """
 
 import logging
@@ -29,20 +29,26 @@ logger = logging.getLogger(__name__)
 _PAUSE_SECONDS = 1.0
 _ANSWER_SECONDS = 2.0
 _LISTING_PROBES = 5  # Our descendants are listed at every fifth probe.
-_SILENT_PROBES = 5  # Counted and not timed, so that a stall of the whole machine is only one.
+# The unanswered probes in a row after which Ray is lost. Probes are counted and not timed, so that
+# a stall of the whole machine counts only once.
+_SILENT_PROBES = 5
 
 
 class RayWatch:
-    """Notices the loss of Ray, and turns it into a stop signal for the main thread.
+    """Detects that Ray has died, and sends a stop signal to the main thread.
 
-    Enter it before all that the server opens. If Ray was lost, leaving it ends the process.
+    Enter this context before anything else that the server opens. If Ray was lost, leaving the
+    context ends the process.
     """
 
     def __init__(self) -> None:
         self.fault: str | None = None
-        """How Ray was lost, once it is."""
+        """A description of how Ray was lost, or None while Ray runs."""
         self.descendants: set[psutil.Process] = set()
-        """Our descendants as seen lately. A dead raylet's workers can no longer be traced to us."""
+        """This process's descendants, as last listed.
+
+        The list is kept because a dead raylet's workers can no longer be traced to this process.
+        """
         self._exit_status = 1
         self._unanswered = 0
         self._alive_at = time.monotonic()
@@ -108,7 +114,7 @@ class RayWatch:
         """Record why Ray is lost, and start the timer that ends this process if its stop hangs."""
         self.fault = fault
         logger.error("%s, so the server is stopping; start it again.", fault)
-        # In case the main thread is caught in a call to Ray. Its processes end as after `kill -9`.
+        # Force an exit if the main thread is stuck in Ray. Children then end as after `kill -9`.
         last_resort = threading.Timer(
             self._alive_at + LIMITS.shutdown.lost_ray_exit_seconds - time.monotonic(), self._exit
         )
@@ -120,7 +126,10 @@ class RayWatch:
 
 
 def _stopped_process(node: LocalNode) -> str | None:
-    """The fault if the GCS or the raylet has closed its port. Ray's own checks take far longer."""
+    """A message if the GCS or the raylet has closed its port, and otherwise None.
+
+    Ray's own health checks take far longer to notice.
+    """
     gcs = urlsplit(f"//{node.gcs_address}")
     addresses = {"GCS": (gcs.hostname, gcs.port), "raylet": node.raylet_address}
     for name, address in addresses.items():

@@ -1,4 +1,4 @@
-"""The signals that stop a server, and the one that does not."""
+"""Signal handling: SIGINT and SIGTERM stop a server, and SIGHUP is ignored."""
 
 import signal
 import sys
@@ -19,7 +19,7 @@ class _Stop(SystemExit):
 
 
 def exit_on_stop_signals() -> None:
-    """Make a stop signal unwind the stack and exit with 0, while there is nothing to drain yet.
+    """Make a stop signal unwind the stack and exit with 0, until the HTTP server takes over.
 
     Python drops an exception that is raised in a finalizer or a fork hook. A signal that lands in
     one is therefore sent again, a moment later.

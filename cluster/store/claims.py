@@ -1,4 +1,4 @@
-"""Working folders that a later process removes, should their own be killed."""
+"""Locked temporary folders, which a later process removes if their owner was killed."""
 
 import fcntl
 import os
@@ -17,7 +17,7 @@ def claimed_folder(parent: Path, prefix: str) -> Iterator[Path]:
     try:
         with (folder / "claim.new").open("w") as claim:
             fcntl.flock(claim, fcntl.LOCK_EX)
-            os.rename(claim.name, folder / "claim")  # Nobody must see it before it is locked.
+            os.rename(claim.name, folder / "claim")  # Renamed only once it is locked.
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)

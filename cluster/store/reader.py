@@ -58,10 +58,10 @@ class Reader(AdapterSource):
     """A store as an engine's source of adapters. Files are verified by their digest."""
 
     def forget(self, digest: str) -> None:
-        """Remove whatever this node keeps of a deleted adapter."""
+        """Remove this replica's local copy of a deleted adapter, if it has one."""
 
     def close(self) -> None:
-        """Remove whatever this node keeps."""
+        """Remove all of this replica's local copies of adapters."""
 
 
 class FolderReader(Reader):
@@ -101,7 +101,7 @@ class S3Reader(Reader):
         self._in_use: dict[str, AdapterRef] = {}
         """The stored adapters whose copies are being read."""
         self._unwanted: set[str] = set()
-        """Copies in use that go when their loads end."""
+        """The digests of deleted adapters whose copies are to be removed when their loads end."""
         self._bytes = 0
 
     @contextmanager
@@ -125,7 +125,10 @@ class S3Reader(Reader):
                     self._remove(ref.digest)
 
     def verify(self, ref: AdapterRef) -> None:
-        """A damaged copy is downloaded again, since the store's own may be sound."""
+        """Check a local copy against its digest. Raises LoadError.
+
+        A damaged copy is first downloaded once more, since the files in the store may be intact.
+        """
         try:
             _verify(ref)
         except LoadError:
@@ -133,7 +136,10 @@ class S3Reader(Reader):
             _verify(ref)
 
     def _download(self, copy: AdapterRef) -> None:
-        """Afterwards the copy's folder holds all that the store has, or does not exist."""
+        """Download an adapter from S3 into the folder of `copy`, in place of what is there.
+
+        The folder ends up with all the files that the store has, or else does not exist.
+        """
         shutil.rmtree(copy.folder, ignore_errors=True)
         try:
             with tempfile.TemporaryDirectory(dir=self._folder) as holder:
@@ -168,7 +174,10 @@ def remove_abandoned_copies() -> None:
 
 
 def _verify(ref: AdapterRef) -> None:
-    """Hash an adapter's files. With a changed byte, or no template, it would answer wrongly."""
+    """Raise LoadError unless an adapter's files still match its digest.
+
+    With a changed byte or a missing template, the adapter would give wrong answers.
+    """
     try:
         found = digest_files(adapter_files(ref.folder))
     except (AdapterError, OSError) as cause:

@@ -20,7 +20,10 @@ _TEMPLATES = PurePosixPath(TOOL_TEMPLATE_FILES[0]).parent.name
 
 
 def parse_url(url: str) -> tuple[str, ...] | None:
-    """The bucket and the folders below it, or None if a server could read them in another way."""
+    """Split an S3 URL into its bucket and folders.
+
+    Returns None if the URL is invalid, or if s3fs or an S3 server could take it for another path.
+    """
     parts = tuple(url.removeprefix(SCHEME).removesuffix("/").split("/"))
     plain = all(part not in ("", ".", "..") and part.isprintable() for part in parts)
     # To s3fs, these start a version's id or a pattern. Some servers take `\` for `/`.
@@ -46,9 +49,10 @@ def filesystem() -> Any:
 
 
 def list_adapters(system: Any, prefix: str) -> dict[PurePosixPath, int]:
-    """The files' sizes, in the folders below `prefix` that an adapter may lie in.
+    """List the files below `prefix`, with their sizes, in the folders that may hold an adapter.
 
-    fsspec's `find` has no bound, and with `maxdepth` it takes a refused listing for an empty one.
+    fsspec's `find` is not used, since it has no bound, and with `maxdepth` it takes a refused
+    listing for an empty one.
     """
     sizes, folders = {}, [PurePosixPath()]
     for folder in folders:

@@ -10,11 +10,15 @@ from s3fs import S3FileSystem
 from ...models.limits import LIMITS
 
 _PAUSE_SECONDS = 2.0
-"""How long requests fail at once after the server has been found silent."""
+"""How long new requests fail immediately, once S3 has stopped answering."""
 
 
 class Client(S3FileSystem):  # type: ignore[misc]
-    """An S3 file system whose requests time out, and fail at once behind one that has."""
+    """An S3 file system with a timeout on each request.
+
+    If a request times out and S3 has answered no other lately, new requests fail immediately for
+    `_PAUSE_SECONDS`.
+    """
 
     read_timeout = 8
     _answered_at = _silent_until = -math.inf

@@ -1,12 +1,15 @@
-"""The store: a folder or S3 prefix with adapters' own files, so a better loader suits old data.
+"""The store: a folder or S3 prefix that holds adapters' files and the registry's journal.
 
 fleet.json                  the format, the fleet's id and its base's fingerprints
 adapters/<digest>-<token>/  one adapter's files, as they were given
 registry/                   every name's record, as journal.py describes
 staging/                    in a folder store: copies that are still being checked
 
-An adapter's folder name is called its place, and the registry draws the token in it. Content that
-returns after its collection gets a new one, so a slow removal can never hit newer files.
+Adapters are stored unconverted, so that a better loader also applies to old data.
+
+The name of an adapter's folder is called its "place", and the registry picks the random token in
+it. Content that is registered again after garbage collection gets a new token, so a slow removal
+can never delete the newer files.
 """
 
 import hashlib
@@ -45,10 +48,13 @@ def digest_files(files: Sequence[Path]) -> str:
 
 
 class Store(ABC):
-    """What a folder and S3 have in common. Every call blocks, and by default raises OSError."""
+    """The base class of the folder store and the S3 store.
+
+    Every call blocks, and raises OSError unless it says otherwise.
+    """
 
     def __init__(self, url: str, files: Any, root: str) -> None:
-        """`files` is an fsspec file system, and `root` is the store's path in it."""
+        """Create the store at `url`, which is the path `root` in the fsspec file system `files`."""
         self.url, self._files, self._root = url, files, root
 
     def open(self, base: str) -> str:
@@ -81,9 +87,12 @@ class Store(ABC):
         return str(fields["fleet"])
 
     def _mark(self, base: str) -> dict[str, Any]:
-        """Write a new fleet's marker, and return the one that won if gateways raced."""
+        """Write fleet.json for a new fleet, and return the file's fields.
+
+        If another gateway wrote the file first, its fields are returned.
+        """
         used = self.has_adapters() or self.listing("registry")
-        if used and self.marker() is None:  # A new id would disown them all.
+        if used and self.marker() is None:  # A new fleet id would orphan the stored adapters.
             raise StartError(f"The store in {self.url} has lost its {_MARKER}; restore it.")
         new = {"format": FORMAT, "fleet": uuid.uuid4().hex, "base": base}
         self.create(_MARKER, json.dumps(new).encode())
@@ -101,7 +110,10 @@ class Store(ABC):
         return {}
 
     def require_marker(self) -> dict[str, Any]:
-        """The marker's fields. A folder without a marker may be a bare mount point."""
+        """The fields of fleet.json. Raises OSError if the file is missing or damaged.
+
+        A folder without the file may be a mount point with nothing mounted.
+        """
         fields = self.marker()
         if not fields:
             raise OSError(f"its {_MARKER} is missing or damaged")
@@ -153,11 +165,11 @@ class Store(ABC):
             return bool(self._files.find(f"{self._root}/adapters"))
 
     def folder(self, place: str) -> str:
-        """The path of a place, in the store's file system."""
+        """The path of the adapter folder named `place`, in the store's file system."""
         return f"{self._root}/adapters/{place}"
 
     def remove(self, place: str) -> None:
-        """Delete a place and its files, if it exists."""
+        """Delete the adapter folder named `place` with its files, if it exists."""
         with suppress(FileNotFoundError), s3.as_os_errors():
             self._files.rm(self.folder(place), recursive=True)
             if self._files.find(self.folder(place)):  # s3fs ignores each key's refusal.
@@ -177,7 +189,10 @@ class Store(ABC):
 
     @abstractmethod
     def commit(self, staged: Path, place: str) -> None:
-        """Move or copy a staged adapter to its place, durably. A damaged copy there is replaced."""
+        """Move or copy a staged adapter durably into the store's folder named `place`.
+
+        Files that are already there, and may be damaged, are replaced.
+        """
 
 
 class FolderStore(Store):
@@ -188,7 +203,11 @@ class FolderStore(Store):
         self._watchdog = Watchdog(self._probe)
 
     def _probe(self) -> None:
-        """Read and write, since a frozen file system or a mount's cache still answers reads."""
+        """Touch the file system, so that the watchdog can tell whether it hangs.
+
+        The probe writes as well as reads, since a frozen file system or a mount's cache still
+        answers reads.
+        """
         self.marker()
         os.utime(self._root)
 
@@ -256,7 +275,7 @@ class S3Store(Store):
                 self._files.put_file(str(path), key, chunksize=s3.PART_BYTES)
 
     def download(self, place: str, target: Path) -> None:
-        """Copy a place's files into a local folder."""
+        """Copy the files of the adapter folder named `place` into the local folder `target`."""
         with s3.as_os_errors():
             for path in self._files.find(self.folder(place)):
                 self._files.get_file(path, str(target / path.rpartition("/")[2]))

@@ -23,7 +23,7 @@ class Watchdog:
     """Runs calls to one file system, and fails them all while it hangs."""
 
     def __init__(self, probe: Callable[[], object]) -> None:
-        """`probe` is a call that returns quickly unless the file system hangs."""
+        """Create a watchdog. `probe` must return quickly unless the file system hangs."""
         self._probe, self._lock = probe, threading.Lock()
         self._probing: Future[object] | None = None
         self._probed_at = -math.inf
@@ -53,7 +53,10 @@ class Watchdog:
 
 
 def _in_thread(call: Callable[..., T], *arguments: object) -> Future[T]:
-    """Run a call on a new thread that, unlike an executor's, lets the process end without it."""
+    """Run a call on a new daemon thread, and return its future.
+
+    Unlike an executor's thread, a daemon thread that hangs does not keep the process from exiting.
+    """
     outcome = Future[T]()
 
     def run() -> None:

@@ -9,8 +9,7 @@ from ....models.limits import LIMITS
 
 
 class Connection(HttpToolsProtocol):
-    """uvicorn's HTTP/1.1 connection, changed to close when it exceeds one of `LIMITS.connection`.
-    """
+    """uvicorn's HTTP/1.1 connection, which closes when it exceeds one of `LIMITS.connection`."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

@@ -114,8 +114,7 @@ class RequestMemory:
             raise
 
     async def send(self, message: Message) -> None:
-        """Send an ASGI message: directly if it is a short, complete reply, and else through a
-        buffer.
+        """Send a short, complete reply directly, and any other through a buffer.
 
         A buffered send returns at once, except that the reply's last message waits until the buffer
         is empty.

@@ -113,8 +113,7 @@ class FunctionCall(Body):
     @field_validator("arguments")
     @classmethod
     def _as_object(cls, arguments: str | dict[str, Any]) -> Any:
-        """Parse arguments that are given as JSON text, under the same limits as the request body.
-        """
+        """Parse arguments that are given as JSON text, under the limits of a request body."""
         if isinstance(arguments, dict):
             return arguments
         return parse_json(arguments.strip() or "{}", "The text of a call's arguments", "messages")
