@@ -1,1 +1,1 @@
-"""What checkpoints and adapters mean."""
+"""Model definitions, and the readers of base checkpoints, adapters, tokenizers and media."""

@@ -17,10 +17,17 @@ from .parallel import Shard
 
 
 class Collectives:
-    """One rank's process groups: the tensor ranks of its stage, and its line through the stages."""
+    """One rank's process groups, for tensor parallelism and for pipeline parallelism.
+
+    The tensor group has the ranks of this rank's stage. The pipeline group has one rank from each
+    stage, all with the same `tp_rank`.
+    """
 
     def __init__(self, shard: Shard, rendezvous: Path, device: torch.device) -> None:
-        """Blocks until every rank has joined. `rendezvous` is a folder that all can see."""
+        """Join the groups, and block until every rank has joined.
+
+        `rendezvous` is a folder that all ranks can see.
+        """
         self._shard, self._on_gpu, sizes = shard, device.type == "cuda", shard.sizes
         self._tensor_group = _join(
             rendezvous / f"stage-{shard.stage}", shard.tp_rank, sizes.tensor, device
@@ -32,7 +39,8 @@ class Collectives:
         if self._on_gpu:  # Reading a size that came by NCCL would wait for the GPU.
             file = rendezvous / f"hosts-{shard.stage}"
             self._tensor_host_group = _join(file, shard.tp_rank, sizes.tensor, torch.device("cpu"))
-        # Some back ends connect only at first use, when the folder would be gone.
+        # Use each group now: some of torch's back ends connect only at first use, when the
+        # rendezvous folder would be gone.
         probe = torch.zeros(1, 1, device=device)
         if sizes.tensor > 1:
             self.all_reduce(probe)
@@ -55,7 +63,7 @@ class Collectives:
         self._pipeline_group.recv([x], self._shard.stage - 1, 0).wait()
 
     def gather(self, x: Tensor) -> Tensor:
-        """Join the tensor ranks' columns on the first of them. The others get `x` back."""
+        """Concatenate all tensor ranks' columns of `x` on tensor rank 0. Others get `x` back."""
         width = torch.tensor([x.shape[1]])
         if self._shard.tp_rank:
             self._tensor_host_group.send([width], 0, 0).wait()
@@ -69,7 +77,10 @@ class Collectives:
         return torch.cat(parts, 1)
 
     def abort(self) -> None:
-        """Fail the collectives in progress, from any thread. NCCL would wait for a dead rank."""
+        """Make the NCCL collectives in progress fail, since they would wait for a dead rank.
+
+        Any thread may call this. On the CPU it does nothing.
+        """
         if not self._on_gpu:
             return
         for group in (self._tensor_group, self._pipeline_group):
@@ -88,7 +99,7 @@ def _join(file: Path, rank: int, size: int, device: torch.device) -> Any:
     """
     if size == 1:
         return None
-    backends: Any = dist  # Which of them exist depends on torch's build.
+    backends: Any = dist  # Which back ends exist depends on torch's build.
     store = backends.FileStore(str(file), size)
     # A collective's time includes the wait for all earlier stages.
     timeout = timedelta(seconds=LIMITS.process.collective_seconds)

@@ -88,7 +88,10 @@ class Decoder:
         return self._ops.record(lambda batch: self._forward(batch, caches))
 
     def logits(self, batch: Batch, rows: list[int]) -> Tensor:
-        """The logits after some tokens of the last forward pass. `rows` ascends."""
+        """Compute the next-token logits at some tokens of the last forward pass.
+
+        `rows` holds those tokens' indices in the batch, in ascending order.
+        """
         assert self._head is not None
         if len(rows) == len(batch):
             x = self._hidden[: len(rows)]
@@ -138,7 +141,7 @@ class Decoder:
         self._ops.call(lambda batch: collective(collectives, x[: len(batch)]), batch)
 
     def _warm_up_head(self) -> None:
-        """Compile the head's kernels now, since no recording holds them."""
+        """Compile the head's kernels before the first request, since the head is not recorded."""
         ops, x, head = self._ops, self._hidden, self._head
         if head is None:
             return

@@ -17,7 +17,7 @@ class AdapterTooLarge(AdapterError):
 
 
 class RequestError(ValueError):
-    """A request cannot be answered as it stands."""
+    """A request is invalid, and cannot be answered unless the caller changes it."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -31,7 +31,7 @@ ACTIVATIONS: Mapping[str, Activation] = {
 
 
 def in_layers(**modules: str) -> dict[str, str]:
-    """The full names of roles' modules, from their names within a layer."""
+    """Turn each role's module name within a layer into a full name, with a `{layer}` field."""
     return {role: "model.layers.{layer}." + module for role, module in modules.items()}
 
 
@@ -93,7 +93,7 @@ def _attention(config: Config, layer_type: str) -> SelfAttention:
 
 
 def _llama_like(config: Config, mlp_bias: bool = False) -> DecoderSpec:
-    """Attention and a gated MLP in every layer, under Llama's names."""
+    """Build a decoder with attention and a gated MLP in every layer, and Llama's module names."""
     types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
     mixers = {layer_type: _attention(config, layer_type) for layer_type in dict.fromkeys(types)}
     mlp = Mlp(config.hidden_size, config.intermediate_size, _activation(config), mlp_bias)
@@ -274,7 +274,10 @@ FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
     )
 }
 CONFIG_CLASSES = {"internlm2": "llama"}
-"""The family whose config class reads each family that is remote code to transformers."""
+"""The family whose config class to use, for each family that transformers has no class for.
+
+transformers loads such a family only as remote code.
+"""
 
 
 def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:
@@ -289,7 +292,9 @@ def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:
             if "For" in name and not name.endswith(("CausalLM", "ConditionalGeneration")):
                 raise ModelError(f"The architecture {name} does not generate text.")
         config = AutoConfig.for_model(CONFIG_CLASSES.get(family, family), **deepcopy(rest))
-        config._attn_implementation = "sdpa"  # For a tower. A file may name code on the hub here.
+        # Only a tower uses this setting. It is overwritten because a config may name code on the
+        # hub here.
+        config._attn_implementation = "sdpa"
         return FAMILIES[family](config)
     except ModelError:
         raise

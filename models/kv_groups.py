@@ -19,21 +19,23 @@ from .parallel import Parallelism, Shard
 from .spec import DecoderSpec
 
 _MOST_PADDING = 0.1
-"""The share of the cache that groups with too few layers may waste. Smaller groups waste less, but
-each group costs the scheduler time."""
+"""The largest share of the KV cache that may be wasted on groups with too few layers.
+
+Smaller groups waste less, but each group costs the scheduler time.
+"""
 
 
 class Column(NamedTuple):
     """A tensor of the KV cache, which one layer of each group uses."""
 
     shape: Attention
-    """The heads that set a page's size. Layers of other shapes have columns of their own."""
+    """The attention shape, which sets a page's size. Layers of other shapes use other columns."""
     number: int
 
 
 @dataclass(frozen=True)
 class KvGroups:
-    """The groups of a whole model, which are the same on every rank."""
+    """The division of a model's attention layers into KV cache groups, the same on every rank."""
 
     windows: tuple[int | None, ...]
     """Each group's sliding window, or None."""
@@ -51,7 +53,8 @@ class KvGroups:
         for window, count in counts.items():
             groups = -(-count // size)
             layers = [layer for layer in layer_windows if layer_windows[layer] == window]
-            # Dealt in turn, so that each pipeline stage has about as many of each group.
+            # Layers are assigned round-robin, so that each pipeline stage has about as many of each
+            # group.
             for turn, layer in enumerate(layers):
                 of_layer[layer] = len(windows) + turn % groups
             windows += [window] * groups
@@ -69,7 +72,10 @@ class KvGroups:
 
 
 def _group_size(counts: list[int]) -> int:
-    """The largest group that wastes little, given how many layers have each window."""
+    """The most layers in a group for which the waste stays within `_MOST_PADDING`.
+
+    `counts` says how many layers have each window.
+    """
     for size in range(max(counts), 1, -1):
         padding = sum(-count % size for count in counts)
         if padding <= _MOST_PADDING * sum(counts):

@@ -26,7 +26,7 @@ class Parallelism:
         return self.tensor * self.pipeline
 
     def shard(self, spec: DecoderSpec, rank: int) -> "Shard":
-        """What `rank` holds. Raises ModelError if the model cannot be cut into so many parts.
+        """Return the shard that `rank` holds. Raises ModelError if there are too many ranks.
 
         Rank 0 samples, so it is in the last stage, where the logits are.
         """
@@ -59,12 +59,12 @@ class Shard:
 
     @property
     def is_first(self) -> bool:
-        """Whether its stage has the embedding."""
+        """Whether the shard is in the first pipeline stage, which has the embedding."""
         return self.stage == 0
 
     @property
     def is_last(self) -> bool:
-        """Whether its stage has the head."""
+        """Whether the shard is in the last pipeline stage, which has the head."""
         return self.stage == self.sizes.pipeline - 1
 
     @property
@@ -77,17 +77,20 @@ class Shard:
 
     @property
     def ids(self) -> range:
-        """The tokens whose rows it holds. The last tensor rank's range is open-ended."""
+        """The token ids whose rows of the embedding or head this shard holds.
+
+        The last tensor rank's range is open-ended, for tokens that adapters add.
+        """
         return Vocabulary(self.spec.vocab_size).part(self.tensor_rank)
 
     def sublayers(self) -> Iterator[tuple[int, Sublayer]]:
-        """The sublayers of its stage, in order, each with the index of its layer."""
+        """Yield the sublayers of the shard's stage, in order, each with the index of its layer."""
         for index in self.layers:
             for sublayer in self.spec.layers[index].sublayers():
                 yield index, sublayer
 
     def states(self) -> dict[int, State]:
-        """The state of each of its layers whose mixer keeps one, by the layer's index."""
+        """The state of each of the shard's layers whose mixer keeps one, by the layer's index."""
         states = {
             index: self.spec.layers[index].mixer.state(self.tensor_rank) for index in self.layers
         }
@@ -99,11 +102,14 @@ class Shard:
         return self.is_first if site.spec.kind == "embedding" else self.is_last
 
     def cut(self, site: Site) -> tuple[slice, slice]:
-        """The outputs and the inputs that it holds of a site's weight."""
+        """The slices of a site's outputs and inputs that this shard holds."""
         return self._part(site.spec.split_outputs), self._part(site.spec.split_inputs)
 
     def adds_bias(self, site: Site) -> bool:
-        """Whether it adds the site's bias. Where products are summed, only one rank may."""
+        """Whether this shard adds the site's bias.
+
+        Where the ranks' outputs are summed, only one rank may add it.
+        """
         return self.tp_rank == 0 or site.spec.split_inputs is None
 
     def _part(self, split: Split | None) -> slice:

@@ -42,7 +42,7 @@ _SLOW_SECONDS = 0.25
 _SLOW_MARK_SECONDS = 60.0
 """How long a queue stays marked as slow."""
 
-_INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "TZ")  # The others may hold keys.
+_INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME", "TZ")  # Other variables may hold secrets.
 _LENGTHS = struct.Struct("<II")
 _MAX_FRAME_BYTES = 2**30
 
@@ -129,7 +129,7 @@ class Sandbox:
         return self._process.poll() is None
 
     def call(self, request: Frame) -> Frame:
-        """The reply of a child that runs `serve`. Raises SandboxEnded."""
+        """Send a request to a child that runs `serve`. Returns its reply or raises SandboxEnded."""
         self.seconds = math.inf
         self.send(request)
         (self.seconds, fields), data = self.receive()
@@ -171,7 +171,7 @@ class _Task(NamedTuple):
 
 @dataclass(eq=False)
 class _Queue:
-    """One tenant's tasks with one key."""
+    """The queue of tasks in a pool that have the same tenant and key."""
 
     tenant: str
     key: Hashable
@@ -192,13 +192,16 @@ class SandboxPool:
     """
 
     def __init__(self, program: str, purpose: str) -> None:
-        """`purpose` names the work in errors and in the threads' names, as "chat template"."""
+        """Create an empty pool for children that run `program`.
+
+        `purpose`, such as "chat template", names the work in errors and in the threads' names.
+        """
         self._program, self._purpose = program, purpose
         self._size = POOL_PROCESSES
         self._threads = ThreadPoolExecutor(self._size, purpose.replace(" ", "-"))
         self._lock = threading.Lock()
         self._tenants: dict[str, dict[Hashable, _Queue]] = {}
-        """The queues that have work. On both levels, the one whose turn is next comes first."""
+        """The queues that have work, by tenant and key. Both dicts are in the order of turns."""
         self._running: list[_Queue] = []
         """The queue of each task that is running."""
         self._slow_until: dict[tuple[str, Hashable], float] = {}
@@ -209,9 +212,10 @@ class SandboxPool:
     def submit(
         self, tenant: str, key: Hashable, work: Callable[[Sandbox], T], patience: float = math.inf
     ) -> Future[T]:
-        """Run `work` on a thread, with a child to itself. Cancelling the future saves the work.
+        """Queue `work`, to be called on a thread with a child that no other task is using.
 
-        The future raises TimeoutError if the task's turn came after more than `patience` seconds.
+        Cancelling the future skips the work if it has not started. The future raises TimeoutError
+        if the task's turn came after more than `patience` seconds.
         """
         task = _Task(work, Future(), time.monotonic() + patience)
         with self._lock:
@@ -247,7 +251,7 @@ class SandboxPool:
             self._threads.submit(self._run, queue, queue.waiting.popleft())
 
     def _next_queue(self) -> _Queue | None:
-        """The queue whose turn it is, among those that the three rules allow another process."""
+        """The queue whose turn is next, among those that the pool's rules allow another process."""
         half = max(1, self._size // 2)
         held = Counter(queue.tenant for queue in self._running)
         held_by_slow = sum(map(self._is_slow, self._running))
@@ -286,7 +290,7 @@ class SandboxPool:
                 self._record_time(queue, sandbox.seconds)
 
     def _take_sandbox(self) -> Sandbox:
-        """The child that was used last, whose caches are warmest, or else a new one."""
+        """Take the most recently used idle child, whose caches are warmest, or start a new one."""
         with self._lock:
             while self._idle:
                 sandbox = self._idle.pop()
@@ -329,12 +333,12 @@ def set_limits(limits: Mapping[int, int]) -> None:
 
 
 def limit_time(seconds: float) -> None:
-    """Have the kernel end this process after so much more processor time. Zero lifts the limit."""
+    """Have the OS end this process after `seconds` more processor time. Zero lifts the limit."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def serve(channel: Channel, answer: Callable[[Frame], Frame]) -> None:
-    """Answer the parent's calls one by one. `answer` must start with `limit_time`."""
+    """Answer the parent's calls one by one. `answer` must call `limit_time` first."""
     while True:
         request = channel.receive()
         began = time.process_time()
@@ -359,7 +363,7 @@ def _main(program: str) -> None:
         channel.send(Frame("ready"))
         main(channel)
     finally:
-        os._exit(1)  # At once, whatever its other threads are doing.
+        os._exit(1)  # Exit at once, whatever the other threads are doing.
 
 
 if __name__ == "__main__":

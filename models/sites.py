@@ -25,7 +25,7 @@ from .spec import DecoderSpec
 
 
 class SiteKey(NamedTuple):
-    """What a site is looked up by. The embedding, the final norm and the head have no layer."""
+    """The key of a site: its role and layer. The embedding, final norm and head have no layer."""
 
     role: str
     layer: int | None = None
@@ -33,7 +33,7 @@ class SiteKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
-    """One role in one layer, with its number and its place in the files."""
+    """One weight as kernels know it: a role in a layer, with its number and its place in files."""
 
     number: int
     layer: int | None
@@ -53,13 +53,13 @@ class Module:
     shape: tuple[int, ...]
     has_bias: bool
     sites: tuple[Site, ...] = ()
-    """The sites that it holds. A tower runs in torch, so its modules have none."""
+    """The sites that the module holds. A tower runs in torch, so its modules have none."""
     expert: int | None = None
-    """The expert whose weight it is, if its sites are stacked."""
+    """The number of the expert that the module belongs to, or None if it is no expert's."""
 
     @property
     def weight_name(self) -> str:
-        """The name of its dense weight in a checkpoint."""
+        """The name of the module's dense weight in a checkpoint."""
         return self.name if self.kind == "parameter" else f"{self.name}.weight"
 
 
@@ -69,11 +69,11 @@ class FusedParameter:
 
     name: str
     sites: tuple[Site, ...]
-    """The sites that it holds, in the order in which they lie along the outputs."""
+    """The sites that the parameter holds, in their order along its outputs."""
 
     @property
     def attribute(self) -> str:
-        """The last part of its name, such as `gate_up_proj`."""
+        """The last part of the parameter's name, such as `gate_up_proj`."""
         return self.name.rpartition(".")[2]
 
     @property
@@ -83,7 +83,7 @@ class FusedParameter:
         return len(first.modules), outputs, first.spec.shape[1]
 
     def rows(self) -> Iterator[tuple[Site, slice]]:
-        """Each site with its outputs."""
+        """Yield each site with the slice of the parameter's outputs that belongs to it."""
         return zip(self.sites, _runs([site.spec.shape[0] for site in self.sites]), strict=True)
 
 
@@ -134,7 +134,7 @@ class SiteMap:
         return self.modules[self._spec.names["head"]]
 
     def canonical(self, name: str) -> str:
-        """A file's name for a module or tensor, as this table spells it."""
+        """Translate a file's name for a module or tensor into the name that this map uses."""
         for theirs, ours in self._spec.renames:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)

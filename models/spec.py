@@ -65,22 +65,28 @@ class DecoderSpec:
     epsilon: float
     """The term that every RMS norm adds to the mean square."""
     tied: bool
-    """Whether the config says that the head is the embedding."""
+    """Whether the config ties the head to the embedding."""
     fingerprint_sizes: tuple[int, ...]
-    """The config's sizes that stored fingerprints cover. They must never change for a base."""
+    """The config's sizes that go into the base's stored fingerprint.
+
+    They must never change for a given base, or its existing fleets would fail to start.
+    """
 
     names: Mapping[str, str]
-    """The module that holds each role. Roles that share a module lie in it one after another."""
+    """The name of the module that holds each role.
+
+    Roles that share a module follow one another along its outputs.
+    """
     fused_names: Mapping[str, str] = field(default_factory=dict)
     """The 3-D parameter in which transformers 5 holds all experts' weights, by role."""
     renames: tuple[tuple[str, str], ...] = ()
-    """Other prefixes that files use, each with the one that `names` uses."""
+    """Pairs of (a prefix that some files give module names, the prefix that `names` uses)."""
     unserved: tuple[str, ...] = ()
-    """Prefixes of the modules that text never passes through."""
+    """The name prefixes of modules that are not run, such as Gemma 3's vision tower."""
 
     embedding_scale: float = 1.0
     norm_offset: float = 0.0
-    """What is added to every saved norm weight."""
+    """The constant that is added to every saved norm weight, such as Gemma's 1."""
     logit_soft_cap: float | None = None
     long_rope_after: int | None = None
     """The length past which a sequence uses LongRoPE's second set of frequencies."""

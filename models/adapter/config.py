@@ -1,7 +1,8 @@
 """Reads the fields of adapter_config.json that change an adapter's answers.
 
-Every field of PEFT's LoraConfig is read (here, or by `Targets`), unserved or ignored, and a test
-holds the installed PEFT to that. Fields that PEFT does not know are harmless.
+Every field of PEFT's LoraConfig is either read (here, or by `Targets`), or listed in
+`UNSERVED_OPTIONS` or `IGNORED_FIELDS`. A test checks this against the installed PEFT. Fields that
+PEFT does not know are harmless.
 """
 
 from collections.abc import Iterable
@@ -45,12 +46,12 @@ IGNORED_FIELDS = {
     "loftq_config": "acts only through init_lora_weights",
     "lora_ga_config": "acts only through init_lora_weights",
 }
-"""PEFT's fields that are not needed for its answer, each with the reason."""
+"""PEFT's fields that do not affect an adapter's answers, each with the reason."""
 
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 """The values of init_lora_weights that leave the base as it is."""
 _SUBTRACTED_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
-"""The starts of the names of initializations that subtract the first pair from the base."""
+"""Prefixes of the init_lora_weights values that subtract the initial LoRA from the base."""
 _LINEAR_PAIR = regex.compile(r"\.lora_[AB](\.default)?\.weight$")
 _EXPERT_PARAMETER = regex.compile(r"(^|\.)(gate_up_proj|down_proj|gate\.weight)$")
 
@@ -59,7 +60,7 @@ _Alpha = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 
 
 class Pattern:
-    """A regular expression from a config. One that is invalid or slow refuses the adapter."""
+    """A regular expression from adapter_config.json. An invalid or slow one raises AdapterError."""
 
     def __init__(self, text: str, template: str = "{}") -> None:
         """Compile `text` in the place of `{}` in `template`."""
@@ -81,9 +82,10 @@ class Pattern:
 
 
 class AdapterConfig(BaseModel, allow_inf_nan=False):
-    """The fields that loading needs, with PEFT's defaults.
+    """The fields of adapter_config.json that loading needs, with PEFT's defaults.
 
-    Replicas validate stored versions with this class, so a field that is added must take any value.
+    Replicas validate versions that are already stored with this class. So a new field must accept
+    any value, or a stored version could stop loading.
     """
 
     r: _Rank = 8
@@ -102,25 +104,25 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
     init_lora_weights: Any = True
     base_model_name_or_path: Any = None
 
-    # These tell how fused experts are packed. The last two are Unsloth's own.
+    # These fields tell the layout of LoRA on fused experts. Only Unsloth writes the last two.
     peft_version: Any = None
     auto_mapping: Any = None
     lora_B_layout: Any = None
     unsloth_fused_expert_lora: Any = None
 
     def lora_rank(self, module: str) -> int:
-        """The rank of the module's pair, by `rank_pattern` or else `r`."""
+        """The module's LoRA rank, from `rank_pattern` or else `r`."""
         key = self._first_match(self.rank_pattern, module)
         return self.r if key is None else self.rank_pattern[key]
 
     def scale(self, module: str) -> float:
-        """The factor on the module's pair: alpha over its rank, or under rsLoRA over its root."""
+        """The module's LoRA scale: alpha / rank, or alpha / sqrt(rank) under rsLoRA."""
         key = self._first_match(self.alpha_pattern, module)
         alpha = self.lora_alpha if key is None else self.alpha_pattern[key]
         return float(alpha / self.lora_rank(module) ** (0.5 if self.use_rslora else 1))
 
     def trained_tokens(self, module: str) -> list[int]:
-        """The ids whose rows `trainable_token_indices` trains in that table."""
+        """The token ids whose rows `trainable_token_indices` trains in this embedding or head."""
         indices = self.trainable_token_indices
         if isinstance(indices, list):
             return indices
@@ -140,9 +142,10 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
 
 
 def read_fields(folder: Path) -> dict[str, Any]:
-    """The fields that the config sets, known or not."""
+    """Read all fields that the folder's adapter_config.json sets, known to PEFT or not."""
     saved = read_json(folder / CONFIG_FILE, AdapterError)
-    # A null means unset, except in the scale: PEFT fails on that, and a default would be a guess.
+    # A null means unset, except for lora_alpha: PEFT fails on a null there, and a default would be
+    # a guess.
     return {k: v for k, v in saved.items() if v is not None or k == "lora_alpha"}
 
 
@@ -168,7 +171,7 @@ def read_config(folder: Path) -> AdapterConfig:
 
 
 def _refuse_rewritten_base(config: AdapterConfig, folder: Path) -> None:
-    """Refuse an adapter whose initialization changed the base's weights, with the way out."""
+    """Refuse an adapter whose initialization changed the base's weights, and say what to do."""
     init = str(config.init_lora_weights).lower()
     if init in _PLAIN_INITS:
         return

@@ -29,28 +29,34 @@ _FIRST_UNSWAPPED = (0, 19, 1)  # The release of PEFT that stopped swapping in an
 
 @dataclass(frozen=True)
 class Packing:
-    """Which fused parameter a pair adapts, and how the pair's values lie."""
+    """The fused expert parameter that a saved LoRA pair adapts, and the pair's layout."""
 
     parameter: FusedParameter
     transposed: bool
     """Whether each expert's product is [in, out], as PEFT 0.18 saved it."""
     order: str | None
-    """The order of B's columns, as Unsloth marked it. Without a mark, the order is PEFT's."""
+    """The order of B's columns, from Unsloth's `lora_B_layout`. None means PEFT's order."""
     doubt: str | None
-    """Why the file does not tell, if it does not. The pair is then read as PEFT reads it today."""
+    """A message that says why the file's layout is ambiguous, or None if it is clear.
+
+    An ambiguous pair is read as PEFT reads it today.
+    """
 
 
 def read_packings(
     modules: Mapping[str, Saved], config: AdapterConfig, base: BaseCheckpoint
 ) -> dict[str, Packing]:
-    """The packing of each fused pair among `modules`, which are under their canonical names."""
+    """Work out the layout of each LoRA pair that adapts a fused expert parameter.
+
+    `modules` and the result are keyed by the modules' canonical names.
+    """
     matches = {
         name: _match_shapes(modules[name], candidates)
         for name, candidates in _parameters_by_module(base).items()
         if name in modules
     }
     shown = {transposed for _, transposed in matches.values() if transposed is not None}
-    # One trainer wrote the whole file, so a square weight lies as the others do.
+    # One trainer wrote the whole file, so a square weight has the same layout as the others.
     whole_file = shown.pop() if len(shown) == 1 else _swapped_by(config.peft_version)
     packings = {}
     for name, (parameter, by_shape) in matches.items():
@@ -73,7 +79,10 @@ def read_packings(
 def read_fused_pair(
     saved: Saved, packing: Packing, config: AdapterConfig
 ) -> Iterator[tuple[Site, StackedUpdate]]:
-    """The update of each site in the pair's parameter, as views of the saved tensors."""
+    """Yield each site of a fused expert parameter, with the update that the pair makes there.
+
+    The updates are views of the saved tensors.
+    """
     experts, outputs, inputs = packing.parameter.shape
     a, b = saved.tensors["a"].unflatten(0, (experts, -1)), saved.tensors["b"]
     if packing.order == _GROUPED:
@@ -103,7 +112,10 @@ def _parameters_by_module(base: BaseCheckpoint) -> dict[str, list[FusedParameter
 def _match_shapes(
     saved: Saved, candidates: list[FusedParameter]
 ) -> tuple[FusedParameter, bool | None]:
-    """The parameter, which the key does not name, and whether it is transposed (None if square)."""
+    """Find which fused parameter a pair adapts from its shapes, since its key does not say.
+
+    Returns the parameter, and whether the pair is transposed, which is None for a square weight.
+    """
     saved.allow_only("a", "b")
     a, b = require_pair(saved)
     assert a is not None and b is not None
@@ -126,7 +138,7 @@ def _match_shapes(
 
 
 def _swapped_by(peft_version: Any) -> bool | None:
-    """Whether that PEFT swapped in and out. None if the version does not settle it."""
+    """Whether this version of PEFT saved expert pairs transposed, or None if that is unknown."""
     match = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", str(peft_version))
     if match is None:
         return None
@@ -156,7 +168,8 @@ def _order_of_b(
         return order, None
     if order is not None:
         return None, f'Its lora_B_layout is "{order}", which is unknown. {choice}'
-    rank_one = saved.tensors["b"].shape[1] == parameter.shape[0]  # The two orders are then one.
+    # At rank 1 both orders are the same.
+    rank_one = saved.tensors["b"].shape[1] == parameter.shape[0]
     if "unsloth" in str(mapping) and not rank_one:
         return None, (
             f"The layout of {saved.keys['b']} cannot be told. Unsloth saved it, and has ordered "

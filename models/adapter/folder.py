@@ -15,7 +15,11 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.t
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 TOOL_TEMPLATE_FILES = ("additional_chat_templates/tool_use.jinja", "tool_use.jinja")
-"""The template for tools: where transformers saves it, and its name in the flat store."""
+"""The file names of the chat template for tool use.
+
+The first is where transformers saves it. The second is its name in the store, which has no
+subfolders.
+"""
 GENERATION_FILE = "generation_config.json"
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 TEXT_FILES = (
@@ -28,7 +32,7 @@ TEXT_FILES = (
 """The optional files: the adapter's tokenizer, templates, and generation and processor settings."""
 FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
 """Trained weights that some trainers keep beside the adapter. A folder with one is refused."""
-# These are never read. They tell what a folder holds when it holds no PEFT adapter.
+# These files are never read. Their names tell what a folder without a PEFT adapter holds.
 _MLX_WEIGHTS = ("adapters.safetensors", "adapters.npz")
 _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
@@ -41,9 +45,9 @@ MLX_REFUSAL = (
 
 
 def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
-    """The files of `listing` that are read. Optimizer states and the like are left out.
+    """Choose the adapter's files from a folder's listing, without optimizer states and the like.
 
-    No two of them have the same name, so they can be copied into one flat folder.
+    No two chosen files have the same name, so they can be copied into one flat folder.
     """
     folder = _choose_folder(listing)
     present = {path.name for path in listing if path.parent == folder}
@@ -58,7 +62,7 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
 
 
 def _choose_folder(listing: Collection[PurePosixPath]) -> PurePosixPath:
-    """The folder that has the adapter: the top one if it has a config, or else the only one."""
+    """Find the adapter's folder: the top one if it has a config, or else the only one that does."""
     near = [path for path in listing if len(path.parent.parts) <= LIMITS.adapter.folder_depth]
     found = sorted({path.parent for path in near if path.name == CONFIG_FILE})
     if not found:
@@ -78,7 +82,7 @@ def _choose_weights(present: Collection[str]) -> str:
 
 
 def _lacking(wanted: str, present: Collection[str]) -> AdapterError:
-    """The refusal of a folder without the `wanted` file, which names what it holds instead."""
+    """Build the error for a folder that lacks the `wanted` file, saying what it holds instead."""
     message = f"The folder has no {wanted}."
     if any(name in present for name in WEIGHT_FILES):
         return AdapterAbsent(message)

@@ -1,4 +1,7 @@
-"""Sorts a file's tensors by module. A tensor that fits nowhere refuses the adapter."""
+"""Groups the tensors of an adapter's weights file by module, from their keys.
+
+An adapter with a key of no known form is refused.
+"""
 
 import re
 from collections.abc import Mapping
@@ -13,13 +16,17 @@ from ..errors import AdapterError
 Field = Literal[
     "a", "b", "b_bias", "magnitude", "rows", "weight", "bias", "original_weight", "original_bias"
 ]
-"""What a saved tensor is to its module: half of a pair, DoRA's magnitude, a table's trained rows, a
-whole trained weight or bias, or the untrained one that PEFT kept beside it."""
+"""The kind of a saved tensor within its module.
+
+It is LoRA's A or B, B's bias, DoRA's magnitude, the trained rows of an embedding or head, a whole
+trained weight or bias, or the untrained original that PEFT kept beside one.
+"""
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?")
 _NAME = r"(\.default)?"  # The adapter's name in PEFT, which some trainers leave in.
-# A saved copy of a whole block has the wrapper above its modules, and not in each.
+# When modules_to_save names a whole block, PEFT's wrapper comes after the block's name in a key,
+# and not after the name of each module in the block.
 _OUTER_COPY = re.compile(rf"\.(original_module|modules_to_save{_NAME}+)(\..+)(\.weight|\.bias)$")
 _SUFFIXES: tuple[tuple[str, Field], ...] = (
     (rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}", "a"),
@@ -86,7 +93,7 @@ def group_by_module(tensors: Mapping[str, Tensor]) -> list[Saved]:
             )
         saved.tensors[name], saved.keys[name] = tensor, key
     for saved in modules.values():
-        if "weight" in saved.tensors:  # These two are the untrained values that it replaced.
+        if "weight" in saved.tensors:  # A trained weight makes the originals obsolete.
             saved.tensors.pop("original_weight", None)
             saved.tensors.pop("original_bias", None)
     return list(modules.values())

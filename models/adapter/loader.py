@@ -43,7 +43,7 @@ class Adapter:
     modules: list[Saved]
     """The file's tensors, by module."""
     packings: dict[str, Packing]
-    """How its pairs over fused experts were read, by their modules' canonical names."""
+    """The layout in which each LoRA pair on fused experts was read, by canonical module name."""
 
     def footprint(self, dtype: DType) -> Footprint:
         """The memory that the adapter takes once it is loaded."""
@@ -58,7 +58,7 @@ def read_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
 
 
 def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpoint) -> Adapter:
-    """`read_adapter`, from a config and tensors that are already read."""
+    """Build an `Adapter` from a config and tensors that are already read. Raises AdapterError."""
     site_map = base.site_map
     if config.target_parameters and not site_map.fused:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
@@ -93,7 +93,10 @@ def _read_layers(
     config: AdapterConfig,
     base: BaseCheckpoint,
 ) -> tuple[dict[int, Update], dict[int, tuple[StackedUpdate, ...]]]:
-    """The updates of plain sites and those of sites of experts, each by the site's number."""
+    """Turn the saved tensors of the decoder's layers into updates.
+
+    Returns the updates of ordinary sites and the stacked updates of experts, each by site number.
+    """
     updates: dict[int, Update] = {}
     by_expert = defaultdict[int, dict[int, Update]](dict)
     for name, saved in modules.items():
@@ -141,7 +144,7 @@ def _require_adaptable(saved: Saved, site: Site) -> None:
 
 
 def _refuse_unless_idle(name: str, saved: Saved, base: BaseCheckpoint) -> None:
-    """Refuse tensors of no served module, unless they are an untrained pair on a tower."""
+    """Refuse tensors for a module that is not served, unless they are untrained LoRA on a tower."""
     if not name.startswith(base.spec.unserved):
         raise AdapterError(f"{saved.any_key} matches no module: this base does not have {name}.")
     # Training on text leaves a tower's B at zero, so the pair changes nothing.

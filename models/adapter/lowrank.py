@@ -13,7 +13,7 @@ from ..sites import Module
 from .config import AdapterConfig
 from .keys import Saved
 
-_BLOCK = 2**20  # How many values of a merged weight exist at a time.
+_BLOCK = 2**20  # How many values of W + scale * b @ a are computed at a time, for DoRA's norms.
 
 
 def read_pair(
@@ -25,10 +25,10 @@ def read_pair(
     *,
     any_rank: bool = False,
 ) -> Update:
-    """The module's pair and its LoRA bias, checked against the weight's shape and the config.
+    """Read a module's LoRA pair (A and B) and LoRA bias, and check their shapes and rank.
 
-    `target` is the name that the config's patterns see. `any_rank` skips the check of the rank, for
-    a tied head, which takes the embedding's pair and keeps its own scale.
+    `target` is the name that the config's patterns are matched against. `any_rank` skips the check
+    of the rank, for a tied head, which takes the embedding's pair and keeps its own scale.
     """
     a, b = require_pair(saved)
     if a is None or b is None:
@@ -94,7 +94,7 @@ def with_bias(update: Update, saved: Saved, module: Module, base: BaseCheckpoint
 
 
 def select_outputs(update: Update, rows: Index) -> Update:
-    """The update of some of a module's outputs."""
+    """Restrict an update to the outputs in `rows`."""
 
     def pick(values: Tensor | None) -> Tensor | None:
         return None if values is None else values[rows]

@@ -1,4 +1,4 @@
-"""The verdict on an adapter that loads: what it holds, and what its owner should know."""
+"""Builds the report on an accepted adapter: its features, its size and warnings for its owner."""
 
 import re
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Report:
     """What registration learns of an adapter that is accepted."""
 
     features: tuple[str, ...]
-    """The kinds of change that it holds, as docs/adapters.md names them."""
+    """The kinds of change that the adapter makes, as docs/adapters.md names them."""
     warnings: tuple[str, ...]
     lora_ranks: tuple[int, ...]
     vocab_size: int
@@ -52,7 +52,10 @@ class Report:
 def inspect_adapter(
     folder: Path, base: BaseCheckpoint, base_name: str, tokenizers: Tokenizers, dtype: DType
 ) -> Report:
-    """Read all that a replica will read, so that a refusal comes now. Raises AdapterError."""
+    """Check a new adapter, and return its report. Raises AdapterError.
+
+    This reads all that a replica will read, so that a bad adapter is refused at registration.
+    """
     adapter, tokenizer = read_new_adapter(folder, base), tokenizers.for_adapter(folder)
     tokenizers.try_templates(tokenizer)
     weights = adapter.weights
@@ -79,13 +82,13 @@ def inspect_adapter(
 
 
 def _unapplied_settings(generation: Path) -> list[str]:
-    """The names of the settings in that file that change answers only in transformers."""
+    """The settings in a generation_config.json that transformers applies and lorafleet does not."""
     saved = read_json(generation, AdapterError) if generation.is_file() else {}
     return [name for name, idle in _UNAPPLIED.items() if (saved.get(name) or idle) != idle]
 
 
 def _added_tokens(tokenizer: Tokenizer, original: Tokenizer) -> dict[int, str]:
-    """The ids that mean something else than in the base's tokenizer, or nothing there."""
+    """The adapter's tokens, by id, that the base's tokenizer lacks or gives another id."""
     if tokenizer.vocabulary is original.vocabulary:
         return {}
     known = original.vocabulary.core.get_vocab()
@@ -137,7 +140,7 @@ def _warnings(
     tokenizer: Tokenizer,
     added: dict[int, str],
 ) -> Iterator[str]:
-    """What may surprise the adapter's owner, though it is no reason to refuse it."""
+    """Yield warnings about what may surprise the adapter's owner, but is no reason to refuse."""
     config, weights = adapter.config, adapter.weights
     yield from _other_base(str(config.base_model_name_or_path or ""), base, base_name)
     biases = [saved.keys["b_bias"] for saved in adapter.modules if "b_bias" in saved.tensors]
@@ -178,7 +181,7 @@ def _warnings(
 
 
 def _assumptions(adapter: Adapter) -> Iterator[str]:
-    """Warnings of what is read as PEFT reads it, though the trainer may have meant otherwise."""
+    """Yield warnings where PEFT's default is assumed, though the trainer may have used another."""
     config = adapter.config
     if "lora_alpha" not in config.model_fields_set:
         yield (
@@ -222,7 +225,10 @@ def _other_base(named: str, base: BaseCheckpoint, base_name: str) -> Iterator[st
 
 
 def _model_name(name_or_path: str) -> str:
-    """The last part of a hub name or a path. For a folder in the hub's cache, its repository's."""
+    """The last part of a model's hub name or path, in lower case.
+
+    For a folder in the hub's cache, the result is the name of its repository.
+    """
     parts = [part for part in re.split(r"[/\\]", name_or_path.lower()) if part not in ("", ".")]
     match parts:
         case [*_, folder, "snapshots", _] | [*_, folder]:

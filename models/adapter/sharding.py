@@ -1,4 +1,7 @@
-"""One rank's part of an adapter. An adapter is cut as the base is, so LoRA adds no collective."""
+"""Shards an adapter among a replica's ranks.
+
+An adapter is cut in the same way as the base, so LoRA needs no collective of its own.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -53,7 +56,7 @@ def _cut_stacks(
     adds_bias = shard.adds_bias(site)
     if all(isinstance(index, slice) for cut in cuts for index in cut):
         return tuple(_cut(stack, *cuts[0], adds_bias) for stack in stacks)
-    # Under act-order, a rank holds other channels of each expert.
+    # Under act-order, the channels that a rank holds differ from expert to expert.
     updates = (pair for stack in stacks for pair in stack.unstack())
     return stack_updates({e: _cut(update, *cuts[e], adds_bias) for e, update in updates})
 

@@ -26,7 +26,8 @@ from .config import AdapterConfig
 from .keys import Saved
 from .lowrank import read_pair, select_outputs, with_magnitude
 
-_ROWS_SHARE = 0.25  # With more of its rows changed, a table is cheaper whole.
+# A table with more than this share of its rows changed is cheaper to keep whole.
+_ROWS_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,10 @@ class Tables:
 
 @dataclass
 class _Side:
-    """What was saved for one table. PEFT applies a whole table, then trained rows, then LoRA."""
+    """The tensors that an adapter saved for one table: its embedding or its head.
+
+    PEFT applies a whole saved table first, then trained rows, then LoRA.
+    """
 
     base: BaseCheckpoint
     module: Module
@@ -52,7 +56,7 @@ class _Side:
     """The rows of trainable_token_indices, by token id."""
 
     def values(self, vocab_size: int) -> Tensor:
-        """The table as its LoRA sees it: with the saved table and the trained rows applied."""
+        """The table's values before LoRA: the saved table or the base's, with trained rows set."""
         table = self.base.weight(self.module)[:vocab_size] if self.whole is None else self.whole
         if self.trained:
             table = pad(table.to(torch.float32, copy=True), (0, 0, 0, vocab_size - len(table)))
@@ -60,7 +64,10 @@ class _Side:
         return table
 
     def paired_tokens(self) -> int | None:
-        """The vocabulary size of the table's pair. None without a pair of this hidden size."""
+        """The vocabulary size that the shapes of the table's LoRA pair imply.
+
+        The result is None if there is no pair, or if the pair has another hidden size.
+        """
         a, b = self.saved.tensors.get("a"), self.saved.tensors.get("b")
         if a is None or b is None:
             return None
@@ -72,7 +79,10 @@ class _Side:
 def read_tables(
     embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: BaseCheckpoint
 ) -> Tables:
-    """Combine what was saved for the two tables. None stands for one with no saved tensor."""
+    """Read an adapter's changes to the embedding and the head.
+
+    `embedding` or `head` is None if the adapter saved no tensor for that table.
+    """
     first = _read_side(embedding, base.site_map.embedding, config, base, [])
     # A tied head's rows may be saved again, though the config lists them for the embedding only.
     shared = config.trained_tokens(first.saved.name) if base.tied else []
@@ -98,7 +108,10 @@ def _read_side(
     base: BaseCheckpoint,
     tied_ids: list[int],
 ) -> _Side:
-    """One table's tensors. `tied_ids` names its rows if the config lists none for it."""
+    """Read the tensors that were saved for the embedding or the head.
+
+    `tied_ids` gives the token ids of the trained rows if the config lists none for this table.
+    """
     saved, hidden = saved or Saved(module.name), module.shape[1]
     whole = saved.expect("weight", len(saved.tensors.get("weight", ())), hidden)
     if whole is None and config.saves_copy_of(saved.name):
@@ -118,7 +131,7 @@ def _read_side(
 
 
 def _tie(embedding: _Side, head: _Side, config: AdapterConfig) -> None:
-    """Give each table of a tied base what PEFT wrote into the weight that they share."""
+    """On a tied base, apply to both tables what PEFT wrote into the weight that they share."""
     for source, other in ((embedding, head), (head, embedding)):
         copied = config.saves_copy_of(source.saved.name)
         if other.whole is None and "weight" in source.saved.tensors and not copied:
@@ -170,7 +183,7 @@ def _advice_on_resizing(*sides: _Side) -> str:
 
 
 def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableChange, Update]:
-    """One table's cheapest form, and its LoRA."""
+    """Return a table's change, as single rows or whole, whichever is cheaper, and its LoRA."""
     saved, hidden, is_head = side.saved, side.module.shape[1], side.module.kind == "head"
     if is_head:
         borrowed = side.base.tied and config.ensure_weight_tying
@@ -194,7 +207,7 @@ def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableC
 
 
 def _final_rows(rows: dict[int, Tensor], update: Update, is_head: bool) -> TableChange:
-    """The change that replaces these rows, with `update` already applied to them."""
+    """Build the `TableChange` that replaces these rows, with `update` already applied to them."""
     ids = torch.tensor(sorted(rows), dtype=torch.int32)
     values, bias = torch.stack([rows[token] for token in ids.tolist()]), torch.zeros(len(ids))
     applied = select_outputs(update, ids) if is_head else update
@@ -207,7 +220,7 @@ def _final_rows(rows: dict[int, Tensor], update: Update, is_head: bool) -> Table
 
 
 def _fit_outputs(update: Update, outputs: int) -> Update:
-    """Cut or pad a head's update to the base's table, which is what it is added to."""
+    """Cut or pad a head's update to `outputs` rows, to match the base's head that it adds to."""
 
     def fit(values: Tensor | None) -> Tensor | None:
         if values is None:
@@ -218,7 +231,7 @@ def _fit_outputs(update: Update, outputs: int) -> Update:
 
 
 def _table(values: Tensor) -> Table:
-    """A whole table in the narrowest type that is exact, so that equal values get one digest."""
+    """Make a `Table` in the narrowest type that is exact, so that equal values get one digest."""
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         if values.dtype == dtype or all((v.to(dtype) == v).all() for v in values.split(1024)):
             break

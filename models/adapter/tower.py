@@ -44,5 +44,5 @@ def read_change(
 
 
 def _copy(values: Tensor | None) -> Tensor | None:
-    """A copy that does not keep the file mapped."""
+    """Copy a tensor, so that it does not keep the adapter's file mapped in memory."""
     return None if values is None else values.clone()

@@ -28,7 +28,10 @@ _DENSE_TYPES = ("F64", "F32", "F16", "BF16")
 
 
 class Architecture:
-    """A base as its configs describe it, so that it can be refused without its weights."""
+    """A base model's structure, read from its config files alone.
+
+    An unsupported base can thus be refused before its weights are downloaded.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -51,7 +54,10 @@ class Architecture:
 
 
 class BaseCheckpoint(Architecture):
-    """A base with its weights. Opening one reads their headers, and checks every dense shape."""
+    """A base model with its weight files.
+
+    Opening it reads the files' headers, and checks the shape of every dense weight.
+    """
 
     def __init__(self, folder: Path, checkpoint: Checkpoint | None = None) -> None:
         """Open the weights in `folder`, unless `checkpoint` gives them."""
@@ -61,7 +67,7 @@ class BaseCheckpoint(Architecture):
         for parameter in self.site_map.fused.values():
             self._unfuse(parameter)
         self.tied = self._tie_tables()
-        """Whether the head is the embedding."""
+        """Whether the head shares the embedding's weight."""
         for module in (*self.site_map.modules.values(), *self.tower.values()):
             if not self._quantized(module):
                 self._expect(module.weight_name, module.shape)
@@ -76,7 +82,10 @@ class BaseCheckpoint(Architecture):
         return stored if self._format.holds(stored) else None
 
     def _unfuse(self, parameter: FusedParameter) -> None:
-        """List each expert's weights as parts of the parameter's bytes, if the files hold it."""
+        """Add a checkpoint entry for each expert's weight, pointing into the fused parameter.
+
+        This does nothing unless the files hold the experts in the fused form.
+        """
         entries, modules = self.checkpoint.entries, self.site_map.modules
         first = modules[parameter.sites[0].modules[0]]
         if parameter.name not in entries or self._is_saved(first):
@@ -93,7 +102,7 @@ class BaseCheckpoint(Architecture):
         return module.weight_name in self.checkpoint.entries or bool(self._quantized(module))
 
     def _tie_tables(self) -> bool:
-        """Decide whether the head is the embedding, and if so list its tensors under both names."""
+        """Decide whether head and embedding are tied. If so, list the tensors under both names."""
         embedding, head = self.site_map.embedding, self.site_map.head
         saved = [table for table in (embedding, head) if self._is_saved(table)]
         if not (self.spec.tied and saved):
@@ -170,16 +179,20 @@ class BaseCheckpoint(Architecture):
         return base_fingerprint(self)
 
     def rounded_fingerprints(self) -> list[str]:
-        """The stored fingerprints of values that quantizers leave alone."""
+        """The stored fingerprints of the final norm and embedding rows. See `fingerprint.py`."""
         return rounded_fingerprints(self)
 
     def layers_fingerprint(self) -> str | None:
-        """The stored fingerprint that notices a merged fine-tune. A quantized base has none."""
+        """The stored fingerprint of the layers' weights, which changes if a fine-tune is merged in.
+
+        A quantized base has none.
+        """
         return layers_fingerprint(self)
 
 
 def _open_modality(spec: TowerSpec, folder: Path) -> Modality:
-    from ..media.audio import Audio  # Imported late, since text needs none of their libraries.
+    # Imported late, since a text-only model needs none of the media libraries.
+    from ..media.audio import Audio
     from ..media.vision import Vision
 
     return (Vision if spec.kind == "image" else Audio).for_base(spec, folder)

@@ -42,14 +42,14 @@ class Checkpoint:
     def read(self, name: str) -> Tensor:
         entry = self.entries[name]
         with _naming_corrupt_file(entry.file):
-            self._require_unchanged(entry.file)  # Before, since a new file may be shorter.
+            self._require_unchanged(entry.file)  # Check first too, since a new file may be shorter.
             tensor = entry.read()
             self._require_unchanged(entry.file)
         return tensor
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        """Each file's digest, over its header and over blocks from all over each tensor.
+        """Each weight file's digest, from its header and from blocks sampled across each tensor.
 
         Once the digests are known, `read` refuses a file that no longer has its digest.
         """
@@ -75,7 +75,7 @@ class Checkpoint:
         return digest.hexdigest()
 
     def _require_unchanged(self, path: Path) -> None:
-        """Raise ModelError if the file's digest has changed. One that was only touched passes."""
+        """Raise ModelError if the file's digest has changed. A new timestamp alone is allowed."""
         if path not in self._digests:
             return
         stamp = _stamp(path)
@@ -86,7 +86,7 @@ class Checkpoint:
 
 
 def _refuse_zeroed_tail(path: Path, entries: list[Entry]) -> None:
-    """Refuse a file that ends in zeros which cover a quarter of a matrix.
+    """Refuse an incomplete file, whose trailing zeros cover over a quarter of a weight matrix.
 
     A sound file may end in zero biases, norms or padding.
     """

@@ -33,7 +33,7 @@ _CONFIGS = ("config.json", "quantize_config.json")
 
 
 def base_fingerprint(base: "BaseCheckpoint") -> str:
-    """A digest of the base's sizes and of signs in its embedding, which rounding keeps."""
+    """A digest of the base's sizes and of signs in its embedding, which survives quantization."""
     spec = base.spec
     sizes = spec.vocab_size, spec.hidden_size, *spec.fingerprint_sizes, len(spec.layers)
     return _digest(repr(sizes).encode() + _signs(_embedding_rows(base, 256)))
@@ -50,14 +50,15 @@ def rounded_fingerprints(base: "BaseCheckpoint") -> list[str]:
 
 
 def layers_fingerprint(base: "BaseCheckpoint") -> str | None:
-    """A digest of signs in a sample of the linear modules, which a 16-bit type keeps.
+    """A digest of the weights' signs in a sample of the linear modules.
 
-    Quantizing moves weights further than a merged fine-tune does, so a quantized base has none.
+    Converting to a 16-bit type keeps the signs. Quantizing moves weights further than a merged
+    fine-tune does, so a quantized base has no such digest.
     """
     if base.is_quantized:
         return None
     linear = [module for module in base.site_map.modules.values() if module.kind == "linear"]
-    # The sample is by position. In a layer, each expert's modules follow all those of no expert.
+    # The sample is by position. Within a layer, experts' modules come after all the others.
     linear.sort(key=lambda m: (m.sites[0].layer, -1 if m.expert is None else m.expert))
     sample = *linear[:8], *linear[8:-8][:: len(linear) // 16 + 1], *linear[-8:]
     return _digest(b"".join(_signs(base.weight(module)[:8]) for module in sample))
@@ -92,7 +93,7 @@ def require_fingerprint(base: "BaseCheckpoint", wanted: Fingerprint) -> None:
 
 
 def _embedding_rows(base: "BaseCheckpoint", count: int) -> Tensor:
-    """About `count` rows, evenly spaced."""
+    """About `count` evenly spaced rows of the base's embedding."""
     return base.weight(base.site_map.embedding)[:: max(1, base.spec.vocab_size // count)]
 
 

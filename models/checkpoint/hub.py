@@ -1,4 +1,7 @@
-"""Turns a folder or a hub name into a folder. Weights come last, once the rest has been checked."""
+"""Finds a model's local folder from a path or a Hugging Face Hub name, downloading if needed.
+
+Weights are downloaded last, once the other files have been checked.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,7 +26,7 @@ _UNWANTED = ["*/*.json", "*/*.safetensors"]
 
 
 def check_configs(folder: Path, chat_template: str | None = None) -> Architecture:
-    """Raise every ModelError that a model's files other than its weights can cause."""
+    """Check a model's configs and tokenizer, without its weights. Raises ModelError."""
     architecture = Architecture(folder)
     Tokenizers(folder, chat_template, architecture.modality)
     return architecture
@@ -32,7 +35,10 @@ def check_configs(folder: Path, chat_template: str | None = None) -> Architectur
 def locate_model(
     model: str, revision: str | None = None, check: Callable[[Path], object] = check_configs
 ) -> Path:
-    """The folder with the whole model. `check` may refuse it before any weights are downloaded."""
+    """Return the folder that has the model and its weights, downloading them if needed.
+
+    `check` is called on the configs first, and may raise before any weights are downloaded.
+    """
     folder = _local_folder(model, revision)
     if folder:
         return folder
@@ -40,7 +46,7 @@ def locate_model(
     folder = _download(model, revision, _CONFIGS, unreachable)
     if not (folder / "config.json").exists():  # Opening the folder will say that it is no base.
         return folder
-    if not has_weights(folder):  # If they are here, opening the base makes the same checks.
+    if not has_weights(folder):  # With the weights here, opening the base makes the same checks.
         check(folder)
     return _download(model, commit_of(model, folder), _WEIGHTS, unreachable)
 
@@ -95,7 +101,7 @@ def _download(
 
 
 def _try_hub(model: str, revision: str | None) -> Exception | None:
-    """The error by which the hub cannot be reached, or None if it answers.
+    """Probe the hub, and return the error if it cannot be reached, or None if it answers.
 
     This call comes first because `snapshot_download` has no timeout, even for a cached model.
     """

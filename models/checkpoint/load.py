@@ -25,11 +25,11 @@ Quantization = Literal["none", "int8", "int4"]
 
 _BITS: dict[Quantization, int | None] = {"none": None, "int8": 8, "int4": 4}
 _TABLE_BITS = 8  # Four would cost the embedding and the head too much accuracy.
-_SCALE_BITS = 0.5  # What `quantize` adds to each value for its group's scale.
+_SCALE_BITS = 0.5  # The bits that `quantize` adds to each value, for its group's scale.
 
 
 def quantized_bits(base: Architecture, quantization: Quantization) -> int | None:
-    """The bits to which the base's linear layers are quantized while they load, if they are."""
+    """The bits to which the base's linear layers are quantized at load, or None if they are not."""
     if _BITS[quantization] and base.is_quantized:
         raise ModelError(
             f'The checkpoint is already quantized; leave out the quantization "{quantization}".'
@@ -38,7 +38,7 @@ def quantized_bits(base: Architecture, quantization: Quantization) -> int | None
 
 
 def least_weight_bytes(base: Architecture, quantization: Quantization) -> int:
-    """The least that all ranks' weights can take together, as far as the configs tell."""
+    """A lower bound on the bytes of all ranks' weights together, from the configs alone."""
     bits = quantized_bits(base, quantization) or (4 if base.is_quantized else 16)
     values = sum(math.prod(module.shape) for module in base.site_map.modules.values())
     if base.spec.tied:
@@ -72,10 +72,11 @@ def weight_bytes(
 def site_cut(
     base: BaseCheckpoint, shard: Shard, site: Site, expert: int = 0
 ) -> tuple[Index, Index]:
-    """The outputs and the inputs that a rank holds of a site, in the base and in every adapter.
+    """The indices of a site's outputs and inputs that a rank holds, in the base and in adapters.
 
-    Under act-order, `Channels` are dealt out by their quantization group in the projection that
-    reads them, so that a rank gets whole groups. Each expert then has an order of its own.
+    Under act-order, `Channels` are divided among ranks by their quantization group in the
+    projection that reads them, so that a rank gets whole groups. Each expert then has an order of
+    its own.
     """
     outputs, inputs = shard.cut(site)
     split = site.spec.split_outputs or site.spec.split_inputs
@@ -92,7 +93,10 @@ def site_cut(
 
 @dataclass(frozen=True)
 class WeightLoader:
-    """The `Loader` that blocks load from. A role is looked up in `layer`."""
+    """The `Loader` that gives blocks their weights from a checkpoint, cut and packed for a rank.
+
+    Roles are looked up in the layer numbered `layer`, or outside all layers if that is None.
+    """
 
     base: BaseCheckpoint
     ops: AnyBackend
@@ -102,7 +106,7 @@ class WeightLoader:
     layer: int | None = None
     buffers: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     rotary_angles: dict[Rope, RotaryAngles] = field(default_factory=dict)
-    """The angles that blocks have asked for, which the decoder computes once in each step."""
+    """The RoPE angles that blocks have asked for, which the decoder computes once a step."""
 
     def in_layer(self, layer: int) -> "WeightLoader":
         """A loader for that layer, which shares this one's buffers and angles."""

@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 
 Model = TypeVar("Model", bound=BaseModel)
 
-# In JSON: an escaped backslash, a whole surrogate pair, or (captured) half of a pair.
+# Matches JSON's escaped backslash, a whole surrogate pair, or (captured) half of a pair.
 _ESCAPES = re.compile(r"\\\\|\\u[dD][89abAB]..\\u[dD][c-fC-F]..|(\\u[dD][89a-fA-F]..)")
 
 

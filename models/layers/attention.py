@@ -15,7 +15,7 @@ from .state import PagedKv
 
 @dataclass(frozen=True)
 class SelfAttention(Block):
-    """The mixer o(softmax(scale * q(x) @ k(x).T) @ v(x)), where q and k are rotated."""
+    """A self-attention block: o(softmax(scale * q(x) @ k(x).T) @ v(x)), with RoPE on q and k."""
 
     heads: int
     kv_heads: int
@@ -30,7 +30,10 @@ class SelfAttention(Block):
     qkv_bias: bool = False
     o_bias: bool = False
     interleaved_qkv: bool = False
-    """Whether a fused module repeats [the group's query heads, key, value] for each KV head."""
+    """Whether the fused QKV weight is interleaved by KV head, as in InternLM2.
+
+    Its rows then repeat [the group's query heads, key, value] for each KV head.
+    """
 
     def sites(self) -> Iterator[SiteSpec]:
         by_query = QueryHeads(self.heads, self.kv_heads, self.head_size)

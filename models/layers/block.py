@@ -26,7 +26,7 @@ from .splits import Split, TensorRank
 from .state import State
 
 Kind = Literal["embedding", "head", "linear", "norm", "convolution", "parameter"]
-"""What a weight is. A parameter is a bare tensor, whose name in the files has no suffix added."""
+"""The kind of a weight. A `parameter` is a bare tensor, whose name in files has no `.weight`."""
 
 Linear = tuple[Part[Any], ...]
 """Packed weights that `ops.project` applies to one input, with their outputs side by side."""
@@ -48,32 +48,38 @@ class SiteSpec:
     quantizable: bool = True
     """Whether quantizing at load may round this linear weight."""
     adaptable: bool = True
-    """Whether adapters may change it. If not, one that does is refused."""
+    """Whether adapters may change this weight. If not, an adapter that does is refused."""
     experts: int | None = None
     """How many weights of this shape are stacked in the site, one for each expert."""
     interleave: int = 1
-    """How many times a module that holds several roles cycles through them along its outputs."""
+    """How many times the roles alternate along the outputs of a module that holds several.
+
+    With 1, each role's outputs are contiguous.
+    """
 
 
 class Loader(Protocol):
-    """What `Block.load` takes its parts from. Weights come already cut for this rank."""
+    """The source of a block's weights and buffers in `Block.load`. Weights are cut for the rank."""
 
     @property
     def rank(self) -> TensorRank: ...
 
     def linear(self, *roles: str) -> Linear:
-        """The linear sites of these roles, as one fused projection."""
+        """Load the linear weights of these roles, as one fused projection."""
 
     def stacked(self, role: str) -> Part[Stack[Any]]:
-        """The site of this role, which has a weight for each expert, for `ops.mix_experts`."""
+        """Load this role's weight for every expert, for `ops.mix_experts`."""
 
     def norm(self, role: str) -> Norm: ...
 
     def parameter(self, role: str) -> Tensor:
-        """A bare tensor, in float32 on the device."""
+        """Load this role's weight as a plain float32 tensor on the device."""
 
     def buffer(self, name: str, width: int) -> Tensor:
-        """Activations, [most tokens, width]. Blocks that ask for the same buffer share it."""
+        """Return a buffer for activations, [most tokens in a step, width].
+
+        Blocks that ask for the same name and width share one buffer.
+        """
 
     def angles(self, rope: Rope) -> Tensor:
         """The buffer that holds each token's cosines and sines under `rope` during a step."""
@@ -85,9 +91,10 @@ class LoadedBlock(Protocol):
     def run(
         self, ops: AnyBackend, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor
     ) -> None:
-        """Write this rank's term of the block's output. x, out: [tokens, hidden].
+        """Run the block on x, and write this rank's partial sum of the result to `out`.
 
-        `cache` is the memory that `Block.state` asked for, or None if it asked for none.
+        x, out: [tokens, hidden]. `cache` is the memory that `Block.state` asked for, or None if it
+        asked for none.
         """
 
 

@@ -21,7 +21,7 @@ class MixtureOfExperts(Block):
     """
 
     intermediate_size: int
-    """The channels of one expert."""
+    """The intermediate size of one expert's MLP."""
     activation: Activation
     count: int
     routing: Routing

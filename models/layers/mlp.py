@@ -13,7 +13,7 @@ from .splits import Channels
 
 @dataclass(frozen=True)
 class Mlp(Block):
-    """The feed-forward down(activation(gate(x)) * up(x))."""
+    """A gated MLP block: down(activation(gate(x)) * up(x))."""
 
     intermediate_size: int
     activation: Activation

@@ -23,13 +23,16 @@ class Rope:
     """The rotary frequencies of one kind of layer."""
 
     frequencies: tuple[tuple[float, ...], ...]
-    """One set, or LongRoPE's short and long sets."""
+    """The sets of frequencies: one, or two for LongRoPE's short and long sequences."""
     gain: float = 1.0
     """The factor on cosines and sines, which transformers calls the attention scaling."""
     long_after: int | None = None
     """The length past which a sequence uses LongRoPE's long set."""
     reach: int = 0
-    """The length to which the scaling stretches the model, where the config leaves that out."""
+    """The context length that YaRN scaling gives the model, or 0 for other kinds of RoPE.
+
+    A config's max_position_embeddings may not include the scaling.
+    """
 
 
 class RotaryAngles:
@@ -46,13 +49,19 @@ class RotaryAngles:
         ops.angles(self._frequencies, self._gain, batch, self.values)
 
     def overwrite(self, tokens: Tensor, positions: Tensor, rotary_sets: Tensor) -> None:
-        """Give some tokens a position for each frequency. positions: [tokens, frequencies]."""
+        """Recompute some tokens' angles from a separate position for each frequency, for M-RoPE.
+
+        positions: [tokens, frequencies].
+        """
         angles = positions * self._frequencies[rotary_sets]
         self.values[tokens] = self._gain * torch.cat([angles.cos(), angles.sin()], 1)
 
 
 def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
-    """The RoPE of a transformers config. `layer_type` is for one that has several."""
+    """Read the `Rope` from a transformers config.
+
+    `layer_type` chooses the RoPE in a config that has one for each type of layer.
+    """
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type", "default")
     if kind not in ROPE_TYPES:

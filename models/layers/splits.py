@@ -6,18 +6,26 @@ from typing import ClassVar, NamedTuple
 from ...kernels.interface import ALL_IDS
 
 _GRID = 32
-"""Cuts at multiples of this split no kernel's block, and no rounding of activations."""
+"""The multiple at which an axis is cut among ranks.
+
+Such a cut splits neither a kernel's block of inputs, nor a block of activations that are rounded to
+int8 together.
+"""
 
 
 class TensorRank(NamedTuple):
-    """One of the ranks that share each weight of a pipeline stage."""
+    """A rank's position in its tensor parallel group: its number, and the group's size."""
 
     number: int = 0
     ranks: int = 1
 
 
 def share(total: int, parts: int, index: int, unit: int = 1) -> range:
-    """One of `parts` consecutive runs of whole units, as even as can be, the longer ones first."""
+    """Divide range(total) into `parts` consecutive ranges, and return the one at `index`.
+
+    The ranges are as even as possible, the longer ones first. They are cut at multiples of `unit`,
+    unless `total` is too small for that.
+    """
     if total < unit * parts:
         unit = 1
     size, extra = divmod(-(-total // unit), parts)
@@ -27,11 +35,11 @@ def share(total: int, parts: int, index: int, unit: int = 1) -> range:
 
 @dataclass(frozen=True)
 class Split:
-    """An axis of `count` items, of which each rank needs at least one."""
+    """A division of an axis of `count` items among tensor ranks. Each rank needs at least one."""
 
     count: int
     noun: ClassVar[str] = "channels"
-    """What the items are, for the refusal of more ranks than items."""
+    """The name of the items, for the error that is raised when there are more ranks than items."""
 
     def part(self, rank: TensorRank) -> range:
         """The indices along the axis that `rank` holds."""
@@ -40,15 +48,21 @@ class Split:
 
 @dataclass(frozen=True)
 class Channels(Split):
-    """The channels between two projections, which may be dealt out in any order."""
+    """A split of the channels between two projections, as in an MLP.
+
+    The channels may be assigned to ranks in any order.
+    """
 
     read_by: str
-    """The role whose inputs they are. Under act-order they are dealt out by its groups."""
+    """The role of the projection that takes these channels as its inputs.
+
+    Under act-order, the channels are assigned to ranks by that projection's quantization groups.
+    """
 
 
 @dataclass(frozen=True)
 class Vocabulary(Split):
-    """The rows of the embedding or the head. The last rank also has those that an adapter adds."""
+    """A split of the embedding's or head's rows. The last rank also gets rows that adapters add."""
 
     noun = "tokens"
 
@@ -59,7 +73,7 @@ class Vocabulary(Split):
 
 @dataclass(frozen=True)
 class QueryHeads(Split):
-    """Attention's `count` query heads, which go with the KV head that they read.
+    """A split of attention's `count` query heads, which keeps each with the KV head that it reads.
 
     A rank gets whole KV groups, or part of one group when ranks outnumber the KV heads.
     """
@@ -87,7 +101,7 @@ class QueryHeads(Split):
 
 @dataclass(frozen=True)
 class KvHeads(QueryHeads):
-    """The KV heads that each rank's query heads read. Several ranks may hold the same one."""
+    """A split that gives each rank the KV heads that its query heads read. Ranks may share one."""
 
     def part(self, rank: TensorRank) -> range:
         _, heads = self.heads(rank)

@@ -16,7 +16,7 @@ class PagedKv:
     """The keys and values of a sequence's tokens, in pages of the KV cache."""
 
     attention: Attention
-    """One rank's heads, from which a back end sizes a page."""
+    """The attention shape on one rank, from which a back end computes the size of a page."""
 
     @property
     def window(self) -> int | None:
@@ -25,4 +25,4 @@ class PagedKv:
 
 
 State = PagedKv
-"""Every kind of state."""
+"""The type of a block's state. `PagedKv` is the only kind so far."""

@@ -52,7 +52,7 @@ class Audio(Modality):
         bins = processor.feature_size
         if bins != tower.num_mel_bins:
             raise Misfit(f"its feature_size is {bins}, and the tower takes {tower.num_mel_bins}")
-        # A window of odd length fits once less.
+        # With an odd n_fft, one window fewer fits in the chunk.
         frames = (processor.n_samples - processor.n_fft % 2) // processor.hop_length
         if frames != 2 * tower.max_source_positions:
             raise Misfit(
@@ -70,7 +70,7 @@ class Audio(Modality):
         return nn.ModuleDict({"audio_tower": tower, "multi_modal_projector": projector})
 
     def chat_template(self, from_tokenizer: str | None) -> str:
-        """The tokenizer's template if it knows audio, or else the processor's default."""
+        """The tokenizer's chat template if it handles audio, or else the processor's default."""
         if from_tokenizer and _knows_audio(from_tokenizer):
             return from_tokenizer
         return str(vars(transformers.Qwen2AudioProcessor)["default_chat_template"].fget(None))
@@ -79,7 +79,10 @@ class Audio(Modality):
         return decode_audio(data, self._processor.sampling_rate, self._processor.chunk_length)
 
     def _positions(self, samples: Floats) -> int:
-        """The clip's length in the tower. A position is two frames, and a token two positions."""
+        """The number of positions that the clip takes in the tower.
+
+        A position covers two spectrogram frames, and a token covers two positions.
+        """
         processor = self._processor
         hop, frames = int(processor.hop_length), int(processor.nb_max_frames)
         if processor.padding_side == "left":
@@ -89,7 +92,7 @@ class Audio(Modality):
         return math.ceil(max(frames, 0) / 2)
 
     def _features(self, samples: Floats) -> Tensor:
-        """The spectrogram of the whole padded chunk."""
+        """The spectrogram of the clip, padded to the processor's `chunk_length`."""
         rate = self._processor.sampling_rate
         padded: Tensor = self._processor(
             samples, sampling_rate=rate, return_tensors="pt"
@@ -121,6 +124,6 @@ def _knows_audio(template: str) -> bool:
     try:
         found = outline(template)
     except TemplateError:
-        return True  # So that it is kept, and its fault is named.
+        return True  # Keep the invalid template, so that its error is reported later.
     names = (*found.variables, *found.keys, *found.values)
     return "<|AUDIO|>" in found.literals or any("audio" in name for name in names)

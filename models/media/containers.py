@@ -1,4 +1,4 @@
-"""Tells an audio file that was cut off from a whole one. FFmpeg plays both without complaint.
+"""Detects audio files that were cut off, which FFmpeg decodes without complaint.
 
 An encoder that writes to a pipe cannot go back to fill in the length, and leaves zero or a huge
 number there. Such a file counts as whole unless it stops inside a sample, a frame or a page.
@@ -8,7 +8,8 @@ import re
 from itertools import islice
 from typing import Literal
 
-# No clip that is short enough to be read comes near these.
+# A length in a header at or above these is a placeholder: no clip that is short enough to be read
+# comes near them.
 _PLACEHOLDER_BYTES, _PLACEHOLDER_SAMPLES = 2**30, 2**25
 _MOST_TRIES = 256  # How many tags, chunks or false frame headers may come before the sound.
 
@@ -73,7 +74,10 @@ def _wav_is_cut(data: bytes) -> bool:
 
 
 def _flac_is_cut(data: bytes, samples: int) -> bool:
-    """Whether fewer samples came than the header says. The decoder finds a cut in a frame."""
+    """Whether fewer samples were decoded than the FLAC header says.
+
+    A cut inside a frame needs no check here, because the decoder fails on it.
+    """
     promised, checksum = int.from_bytes(data[21:26]) % 2**36, data[26:42]
     if promised >= _PLACEHOLDER_SAMPLES and not any(checksum):
         return False
@@ -107,7 +111,7 @@ def _mp3_is_cut(data: bytes) -> bool:
 
 
 def _first_frame(data: bytes) -> int | None:
-    """The offset of the first frame header that another follows. Junk may come before it."""
+    """The offset of the first MPEG frame that another frame follows. Junk may come before it."""
     for sync in islice(_MPEG_SYNC.finditer(data), _MOST_TRIES):
         size = _frame_bytes(data, sync.start())
         if size and _frame_bytes(data, sync.start() + size):
@@ -116,7 +120,7 @@ def _first_frame(data: bytes) -> int | None:
 
 
 def _frame_bytes(data: bytes, at: int) -> int:
-    """The length of the MPEG frame that starts there, or zero if none does."""
+    """The length of the MPEG frame that starts at offset `at`, or zero if none does."""
     header = int.from_bytes(data[at : at + 4])
     version, layer = header >> 19 & 3, header >> 17 & 3
     bitrate, rate, padding = header >> 12 & 15, header >> 10 & 3, header >> 9 & 1
@@ -129,7 +133,10 @@ def _frame_bytes(data: bytes, at: int) -> int:
 
 
 def _mp3_summary(frame: bytes) -> tuple[int, int]:
-    """The file's frames and bytes, if its first frame gives them. Each is zero otherwise."""
+    """The MP3 file's numbers of frames and bytes, from a Xing, Info or VBRI tag in its first frame.
+
+    A number that the frame does not give is zero.
+    """
     if frame[36:40] == b"VBRI":
         return int.from_bytes(frame[50:54]), int.from_bytes(frame[46:50])
     for at in (13, 21, 36):  # After the side information, whose length varies.

@@ -1,4 +1,4 @@
-"""Decodes callers' files, within limits. Anything wrong with one is a RequestError."""
+"""Decodes the image and audio files in requests, within limits. A bad file raises RequestError."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +15,7 @@ from ..limits import LIMITS
 from .containers import is_cut_off
 
 _IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
-# FFmpeg knows playlists too, which name other files.
+# Formats are whitelisted because FFmpeg also reads playlists, which name other files.
 _AUDIO_OPTIONS = {"format_whitelist": "wav,flac,mp3,ogg", "protocol_whitelist": "none"}
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -53,7 +53,7 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def as_rgb(image: Image.Image) -> Image.Image:
-    """The image in 8-bit RGB, with what is transparent on white."""
+    """Convert the image to 8-bit RGB, with a white background behind transparent parts."""
     if image.mode.startswith("I"):  # Pillow would clip 16-bit greys, and not scale them.
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if not image.has_transparency_data:
@@ -64,7 +64,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
 
 
 def decode_audio(data: bytes, rate: int, most_seconds: int) -> Floats:
-    """The clip's samples in one channel at `rate`. One that is too long or cut off is refused."""
+    """Decode a clip to mono samples at `rate`. A clip that is too long or cut off is refused."""
     pieces, room = [np.empty(0, np.float32)], most_seconds * rate
     try:
         for piece in _resampled(data, rate):

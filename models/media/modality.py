@@ -1,8 +1,9 @@
-"""What a kind of media provides. The towers and their processors are transformers' own.
+"""The interface that each kind of media, image or audio, implements.
 
-A Modality is a kind of tower with one processor: the base's, or one that an adapter saved. An item
-remembers the Modality that measured it, and its digest covers that processor's settings, so no
-cache takes one processor's reading of a file for another's.
+The towers and their processors are transformers' own. A Modality is a kind of tower with one
+processor: the base's, or one that an adapter saved. An item remembers the Modality that measured
+it, and its digest covers that processor's settings. So no cache confuses the results of two
+processors for the same file.
 """
 
 import hashlib
@@ -31,13 +32,15 @@ class SavedProcessor(NamedTuple):
 
 
 class Modality(ABC):
-    """A kind of media with one processor's settings. It measures files, and embeds them."""
+    """A kind of media with one processor's settings. It counts a file's tokens, and embeds it."""
 
     processor_keys: tuple[str, ...]
     """The keys under which processor_config.json may hold the processor's settings."""
     processor_fields: type[BaseModel]
-    """The processor's settings that matter, with their types. transformers checks none of them, and
-    would fail or give NaN only when a file comes."""
+    """A pydantic model that validates the processor settings that are used.
+
+    transformers checks none of them, and would fail or give NaN only on the first file.
+    """
     processor_classes: tuple[str, ...]
     """The names under which transformers has saved this processor."""
 
@@ -70,7 +73,7 @@ class Modality(ABC):
         )
 
     def for_adapter(self, folder: Path) -> Self:
-        """The Modality for an adapter's requests: this one, unless it saved another processor."""
+        """The Modality for an adapter's requests: `self`, unless it saved another processor."""
         saved = self._read_processor(folder, AdapterError)
         if saved is None:
             return self
@@ -117,7 +120,7 @@ class Modality(ABC):
 
     @abstractmethod
     def _effective_settings(self) -> Mapping[str, Any]:
-        """The settings that decide the tower's inputs, in one spelling and with all defaults."""
+        """The settings that decide the tower's inputs, normalized and with defaults filled in."""
 
     @abstractmethod
     def _require_fit(self) -> None:
@@ -129,7 +132,10 @@ class Modality(ABC):
 
     @abstractmethod
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
-        """Decode a file, to measure it. A larger image is scaled down to `most_tokens`."""
+        """Decode a file, and return it as an `Item` with its number of tokens.
+
+        An image that would take more than `most_tokens` is scaled down.
+        """
 
     @abstractmethod
     def embed(self, network: nn.ModuleDict, item: Item) -> Tensor:

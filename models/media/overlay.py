@@ -25,7 +25,10 @@ class OverlayWriter:
         angles: Collection[RotaryAngles],
         rotary_axes: tuple[int, ...],
     ) -> None:
-        """`embeddings` is the buffer of the tokens' embeddings, or None after the first stage."""
+        """Keep the buffers to write to.
+
+        `embeddings` holds the tokens' embeddings, and is None after the first pipeline stage.
+        """
         self._ops, self._embeddings, self._angles = ops, embeddings, angles
         self._axes = torch.tensor(rotary_axes, dtype=torch.long).to(ops.device)
 

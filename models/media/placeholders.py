@@ -25,7 +25,7 @@ class Item:
     data: bytes = field(repr=False, compare=False)
     modality: "Modality" = field(repr=False, compare=False)
     tokens: int
-    """How many tokens of the prompt stand for it."""
+    """The number of placeholder tokens that the image or clip takes in the prompt."""
     grid: tuple[int, int] | None = None
     """An image's rows and columns of tokens."""
 
@@ -45,7 +45,7 @@ class Span:
 
 
 def expand(ids: Sequence[int], placeholder: int, items: Sequence[Item]) -> tuple[int, ...]:
-    """Repeat each placeholder for its item's tokens."""
+    """Repeat each placeholder token in `ids` as many times as its image or clip has tokens."""
     found = ids.count(placeholder)
     if found != len(items):
         raise RequestError(
@@ -67,7 +67,10 @@ def locate(expanded: Sequence[int], placeholder: int, items: Sequence[Item]) -> 
 
 
 def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
-    """What the media change in a sequence's tokens from `start` to `end`."""
+    """Build the `Overlay` for a sequence's tokens from `start` to `end`.
+
+    The result is None if no image or clip starts before `end`.
+    """
     earlier = [span for span in spans if span.start < end]
     if not earlier:
         return None
@@ -83,7 +86,8 @@ def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
 def _axes(images: Sequence[Span], start: int, end: int) -> Ints:
     """The M-RoPE positions of the tokens from `start` to `end`, [tokens, 3].
 
-    An image at p takes (p, p + row, p + column), and text resumes past its longer side.
+    The tokens of an image at position p take (p, p + row, p + column). The text after the image
+    resumes at p + max(rows, columns).
     """
     index = np.arange(start, end)
     axes, skipped = np.repeat(index[:, None], 3, 1), 0

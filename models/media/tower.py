@@ -1,7 +1,8 @@
 """Runs a tower, with any adapter, on one copy of the base's weights.
 
-Each weight is widened and merged with the adapter's change as the network reaches it. Beside the
-hundreds of patches that it then multiplies, that costs little, and it serves every kind of module.
+Each weight is converted to the compute type and merged with the adapter's change when the network
+reads it. That costs little beside multiplying the weight by hundreds of patches, and it works for
+every kind of module.
 """
 
 import math
@@ -23,7 +24,10 @@ from .placeholders import Item
 
 @dataclass(frozen=True)
 class TowerChange:
-    """What an adapter does to one module. A convolution's pair is flattened like its kernel."""
+    """An adapter's change to one module of a tower.
+
+    For a convolution, the LoRA pair is flattened to matrices, as the kernel is.
+    """
 
     update: Update
     weight: Tensor | None = None
@@ -58,9 +62,9 @@ class _Computed(nn.Module):
 
 @dataclass
 class _Run:
-    """The adapter and the cancellation of the tower's current run.
+    """The state of the tower's current run: the adapter's changes and the check for cancellation.
 
-    This is apart from `Tower`, so that the network holds no reference cycle through it.
+    This is separate from `Tower`, so that the network holds no reference cycle through the tower.
     """
 
     device: torch.device
@@ -89,7 +93,7 @@ class _Run:
 
 
 def tower_bytes(base: BaseCheckpoint) -> int:
-    """About how much memory the tower's weights take. A GPU holds at least 16 bits for each."""
+    """Estimate the bytes of the tower's weights. On a GPU each value takes at least 16 bits."""
     modules = base.tower.values()
     return sum(max(base.stored_bytes(module), 2 * math.prod(module.shape)) for module in modules)
 
@@ -122,9 +126,9 @@ class Tower:
         if run.device.type != "cpu":
             weight = floats(weight).to(run.device, run.dtype)
         elif isinstance(weight, Tensor):
-            weight = weight.clone()  # Or it would keep the whole file mapped.
+            weight = weight.clone()  # Otherwise it would keep the whole file mapped.
         values = {"weight": partial(run.weight, module.name, weight)}
-        if hasattr(target, "bias"):  # An adapter may add one where the base has none.
+        if hasattr(target, "bias"):  # An adapter may add a bias where the base has none.
             bias = base.bias(module)
             if bias is None:
                 bias = torch.zeros(module.shape[0])

@@ -96,7 +96,7 @@ class Vision(Modality):
 
     @property
     def _cell(self) -> int:
-        """The side of a token, in pixels."""
+        """The side, in pixels, of the square of an image that becomes one token."""
         return int(self._processor.patch_size * self._processor.merge_size)
 
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
@@ -110,7 +110,8 @@ class Vision(Modality):
                 f"{LIMITS.media.image_aspect_ratio} times the other."
             )
         least, most = areas.shortest_edge, areas.longest_edge
-        # Without do_resize, transformers fails on any other size. Scaling those serves them too.
+        # Without do_resize, an image keeps its size if both sides are multiples of `cell`.
+        # transformers fails on any other image, and here such an image is scaled.
         if not (self._processor.do_resize or width % cell or height % cell):
             least = most = width * height
         if most_tokens:

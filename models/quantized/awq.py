@@ -1,4 +1,7 @@
-"""AWQ in AutoAWQ's GEMM layout. Its activation scales are already folded into other weights."""
+"""Reads AWQ checkpoints in AutoAWQ's GEMM layout.
+
+AWQ's activation scales are already folded into other weights.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""bitsandbytes NF4, the base that QLoRA adapters are trained on."""
+"""Reads bitsandbytes NF4 checkpoints, the format of the bases that QLoRA adapters train on."""
 
 import json
 import math

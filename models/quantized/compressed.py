@@ -1,4 +1,7 @@
-"""compressed-tensors: FP8, int8 and packed integers. Its activation quantization is not applied."""
+"""Reads compressed-tensors checkpoints with FP8, int8 or packed integer weights.
+
+A checkpoint's quantization of activations is not applied.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -81,7 +84,7 @@ class CompressedTensors:
         return zeros.int().add(2 ** (bits - 1)).to(torch.uint8)
 
     def _by_output(self, stored: Stored, suffix: str, values: Tensor) -> Tensor:
-        """Repeat values that are saved for the tensor or for blocks of rows as [out, groups]."""
+        """Expand values saved for the whole tensor, or for blocks of rows, to [out, groups]."""
         values = values.reshape(len(values) if values.ndim else 1, -1)
         for height in (1, *self._block_heights, stored.outputs):
             if -(-stored.outputs // height) == len(values):

@@ -1,4 +1,4 @@
-"""GPTQ, as AutoGPTQ and GPTQModel write it."""
+"""Reads GPTQ checkpoints, as AutoGPTQ and GPTQModel write them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -32,7 +32,8 @@ class Gptq:
         scales = stored.scales("scales", None, stored.outputs)
         zeros = stored.words("qzeros", len(scales), packed_length(stored.outputs, bits))
         if self._zeros_lack_one:
-            # The quantizer subtracted the ones from whole words, with borrows, so add them so too.
+            # This layout stores each zero point minus one. The quantizer subtracted from whole
+            # words, with borrows between fields, so the ones are added to whole words too.
             zeros = zeros + _ONE_IN_EACH_FIELD[bits]
         groups = stored.groups(len(scales), self._group_sizes)
         codes = unpack(words.T, bits, stored.inputs)

@@ -26,7 +26,10 @@ class Stored:
         return entry.dtype if entry else None
 
     def read(self, suffix: str, *shape: int | None) -> Tensor:
-        """A copy of a tensor, which must have `shape` if one is given. None is any size."""
+        """Read a copy of the module's tensor with this suffix.
+
+        The tensor must have `shape` if one is given, in which None matches any size.
+        """
         if not self.dtype(suffix):
             raise self.fault(suffix, "is missing")
         tensor = self.checkpoint.read(f"{self.module}.{suffix}")
@@ -35,23 +38,24 @@ class Stored:
             raise self.fault(
                 suffix, f"has the shape {list(tensor.shape)}, which does not fit config.json"
             )
-        return tensor.clone()  # Some are kept as they are, and must not change with their file.
+        # Some tensors are kept as they are, and must not change if their file does.
+        return tensor.clone()
 
     def words(self, suffix: str, *shape: int | None) -> Tensor:
-        """A tensor of codes that are packed into 32-bit words."""
+        """Read a tensor of codes that are packed into 32-bit words, as `read` does."""
         if self.dtype(suffix) not in (None, "I32"):
             raise self.fault(suffix, f"is packed in {self.dtype(suffix)}, and only I32 is read")
         return self.read(suffix, *shape)
 
     def scales(self, suffix: str, *shape: int | None) -> Tensor:
-        """A tensor of finite floats."""
+        """Read a tensor of scales as `read` does, and require that they are finite floats."""
         scales = self.read(suffix, *shape)
         if self.dtype(suffix) not in ("F32", "F16", "BF16") or not scales.isfinite().all():
             raise self.fault(suffix, "does not hold finite floats of 16 or 32 bits")
         return scales
 
     def _saved_groups(self) -> Tensor | None:
-        """Each input's group, if the checkpoint saves that index."""
+        """Each input's quantization group, from the saved `g_idx`, or None if there is none."""
         for suffix in ("g_idx", "weight_g_idx"):
             if self.dtype(suffix):
                 groups = self.read(suffix, self.inputs).long()
@@ -60,12 +64,19 @@ class Stored:
         return None
 
     def input_order(self) -> Tensor | None:
-        """The inputs sorted by group, or None if they already lie so, as without act-order."""
+        """The inputs' indices, sorted by quantization group.
+
+        The result is None if the inputs are in that order already, as they are without act-order.
+        """
         groups = self._saved_groups()
         return None if groups is None or (groups.diff() >= 0).all() else groups.argsort(stable=True)
 
     def groups(self, count: int, sizes: list[int]) -> Tensor:
-        """Each input's group: the saved index, else even runs of whichever size gives `count`."""
+        """Each input's quantization group, of which there are `count`.
+
+        A saved `g_idx` decides. Without one, groups are consecutive runs of inputs, of the first of
+        `sizes` that gives `count` groups, or else of the size that divides the inputs evenly.
+        """
         groups = self._saved_groups()
         if groups is not None:
             if not 0 <= groups.min() <= groups.max() < count:
@@ -79,14 +90,15 @@ class Stored:
         raise self.fault("scales", f"has {count} groups, which do not divide {self.inputs} inputs")
 
     def fault(self, suffix: str, what: str) -> ModelError:
-        """The error which says `what` is wrong with one of the tensors."""
+        """Build a ModelError that says `what` is wrong with the module's tensor of this suffix."""
         return ModelError(f"The checkpoint's {self.module}.{suffix} {what}.")
 
 
 class Format(Protocol):
     """The reader of one quantizer's checkpoints.
 
-    A module's own tensors say whether and how it is quantized. The config's lists are not read.
+    A module's own tensors say whether and how it is quantized. The config's lists of modules are
+    not read.
     """
 
     def holds(self, stored: Stored) -> bool:
@@ -96,7 +108,10 @@ class Format(Protocol):
 
 
 def unpack(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` unsigned fields of each row, lowest bits first, as uint8."""
+    """Unpack the first `count` codes of `bits` bits from each row of words, as uint8.
+
+    The lowest bits of a word come first.
+    """
     fields = words.contiguous().view(-1).view(torch.uint8).view(len(words), -1)
     if bits == 4:
         fields = torch.stack([fields & 15, fields >> 4], -1).flatten(1)
@@ -109,7 +124,7 @@ def packed_length(count: int, bits: int) -> int:
 
 
 def width_of(stored: Stored, suffix: str, words: int) -> int:
-    """The bits of a code, from the number of words that hold a row's inputs."""
+    """Infer the bits in a code, 4 or 8, from the number of words that hold a row's inputs."""
     for bits in (4, 8):
         if words == packed_length(stored.inputs, bits):
             return bits
@@ -120,7 +135,7 @@ def width_of(stored: Stored, suffix: str, words: int) -> int:
 def integers(
     codes: Tensor, bits: int, scales: Tensor, groups: Tensor, zeros: Tensor | None
 ) -> QuantizedWeight:
-    """A weight of integer codes. Zero points that are all the middle code are dropped."""
+    """Build an int4 or int8 weight. Zero points are dropped if all equal the middle code."""
     if zeros is not None and (zeros == 2 ** (bits - 1)).all():
         zeros = None
     return QuantizedWeight("int4" if bits == 4 else "int8", codes, scales, groups, zeros)

@@ -12,7 +12,7 @@ from ..sandbox import Frame, Sandbox, SandboxEnded, SandboxPool
 from . import template_process
 from .template_process import Outline, Reply, Task
 
-# A chat past either size queues apart, since it can make any template slow.
+# A chat that exceeds either size gets a separate queue, since it can make any template slow.
 _LARGE_CHAT_BYTES = 2**18
 _LARGE_CHAT_OBJECTS = 400
 
@@ -23,14 +23,15 @@ class Renderer:
     def __init__(self) -> None:
         self._pool = SandboxPool(template_process.__name__, "chat template")
         self.outlines = weakref.WeakValueDictionary[str, Outline]()
-        """The outlines by template, so that all the adapters with one template share one."""
+        """A cache of each template's `Outline`, which all adapters with that template share."""
 
     def submit(
         self, template: str, variables: Mapping[str, Any] | None, tenant: str = ""
     ) -> Future[Reply]:
-        """Render a template, or without `variables` outline it.
+        """Queue a template for rendering, or for computing its `Outline` if `variables` is None.
 
-        The future raises TimeoutError if its turn never came. Cancelling it saves the work.
+        The future raises TimeoutError if the task waited too long for its turn. Cancelling the
+        future skips the work if it has not started.
         """
         data = json.dumps(variables).encode()
         large = len(data) > _LARGE_CHAT_BYTES or data.count(b"{") > _LARGE_CHAT_OBJECTS

@@ -21,9 +21,10 @@ class _Source(NamedTuple):
     needs_processor: bool = False
 
 
-# As in transformers, the first that has a template replaces all those of tokenizer_config.json.
+# As in transformers, the first of these files that has a template replaces all the templates of
+# tokenizer_config.json.
 _SOURCES = (
-    _Source(PROCESSOR_FILES[0], needs_processor=True),  # Early processors kept theirs here.
+    _Source(PROCESSOR_FILES[0], needs_processor=True),  # Early processors kept templates here.
     *map(_Source, TEMPLATE_FILES),
 )
 
@@ -31,7 +32,10 @@ _SOURCES = (
 def read_templates(
     folder: Path, configured: Templates, has_processor: bool, error: type[Exception]
 ) -> Templates:
-    """The templates that apply in a folder whose tokenizer_config.json gives `configured`."""
+    """Read a folder's chat templates. Its template files override `configured`.
+
+    `configured` holds the templates from the folder's tokenizer_config.json.
+    """
     templates = configured
     for source in _SOURCES:
         path = folder / source.name

@@ -31,7 +31,9 @@ from ..sandbox import Channel, Frame, limit_time, serve, set_limits
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 """The names under which a message may hold the model's reasoning."""
-_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "  # transformers' own, since a template may measure it.
+# Marks the end of a message to continue. It is the same text as in transformers, since a template
+# may measure a message's length.
+_END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 # Jinja imports these when it first needs them, and by then no file can be opened.
 _LATE_IMPORTS = (
     "encodings.ascii",
@@ -56,17 +58,24 @@ class Task(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """What came of a task."""
+    """The result of a `Task`."""
 
     outcome: Literal["text", "refused", "unsound"]
-    """A template that raises has refused these messages. An unsound one broke a rule."""
+    """How the task ended.
+
+    `text` is success. `refused` means that the template raised an error on these messages.
+    `unsound` means that the template is invalid, or broke a limit or a rule of the sandbox.
+    """
     text: str
     """The rendered text, the template's refusal, or a phrase that follows "The chat template"."""
 
 
 @dataclass(frozen=True)
 class Outline:
-    """What a template's syntax tree says that it can do. Words in its prose are in no set."""
+    """A summary of a chat template's syntax tree, which shows what the template supports.
+
+    Words that appear only in the template's fixed text are not in `variables`, `keys` or `values`.
+    """
 
     variables: Collection[str]
     """The names that the template takes from outside, such as `tools`."""
@@ -75,9 +84,9 @@ class Outline:
     values: Collection[str]
     """The texts that the template compares with or looks up, such as the roles."""
     literals: str
-    """All its fixed text, in order, with NUL between two pieces."""
+    """All of the template's fixed text, in order, with NUL between two pieces."""
     comments: str
-    """The text of its comments, joined in the same way."""
+    """The text of the template's comments, with NUL between two of them."""
 
 
 class _Generation(Extension):
@@ -152,7 +161,11 @@ def _compile(source: str) -> Template:
 
 
 def outline(source: str) -> Outline:
-    """A template's outline. Jinja folds constants meanwhile, so an adapter's needs the sandbox."""
+    """Compute a template's `Outline`.
+
+    Jinja evaluates constant expressions meanwhile, so do this in the sandbox for an adapter's
+    template.
+    """
     jinja = _environment()
     root = jinja.parse(source)
     tree = list(root.find_all(nodes.Node))
@@ -194,7 +207,7 @@ def _keys(tree: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
 
 
 def _values(tree: Iterable[nodes.Node]) -> Iterator[nodes.Node]:
-    """The expressions that are compared with something, and the keys of tables."""
+    """The expressions that are compared with something, and the keys of dict literals."""
     for node in tree:
         match node:
             case nodes.Compare(ops=[nodes.Operand(op="in" | "notin", expr=collection)]):
@@ -231,7 +244,7 @@ def _tidy(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _mark_end(message: dict[str, Any], field: str) -> str:
-    """Marks the place where the text that is to be continued ends, and returns that text."""
+    """Append `_END_MARK` to the message's text that is to be continued, and return that text."""
     value = message.get(field)
     if isinstance(value, str):
         names = REASONING_FIELDS if field in REASONING_FIELDS else (field,)
@@ -256,7 +269,7 @@ def _cut_at_mark(text: str, continued: str) -> str:
 
 
 def _join(pieces: Iterable[str], characters: int) -> str:
-    """The pieces as one text, which may have so many characters at most."""
+    """Join the pieces of text. Raises SecurityError if their length exceeds `characters`."""
     kept, length = [], 0
     for piece in pieces:
         length += len(piece)
@@ -282,7 +295,7 @@ def _run(task: Task, variables: bytes) -> Reply:
     try:
         if variables == b"null":
             return Reply("text", _outline_json(task.template))
-        template = _compile(task.template)  # Which runs code too: Jinja folds constants.
+        template = _compile(task.template)  # Compiling runs code too: Jinja folds constants.
         return Reply("text", _render(template, json.loads(variables), task.characters))
     except MemoryError:
         raise

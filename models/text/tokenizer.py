@@ -31,14 +31,14 @@ Message = Mapping[str, Any]
 
 # The byte that each character of a byte-level vocabulary stands for.
 _BYTE_LEVEL = {character: byte for byte, character in bytes_to_unicode().items()}
-_KEPT_PARSED = 4  # Adapters' tokenizers that stay parsed, in case the same files come again.
+_KEPT_PARSED = 4  # How many adapters' tokenizers are cached, in case the same files come again.
 
 _TRIAL_CHAT = [{"role": role, "content": "Hello."} for role in ("user", "assistant", "user")]
 _TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 
 
 class TemplateRefusal(RequestError):
-    """A sound chat template raised an error on these messages."""
+    """A valid chat template raised an error on a request's messages."""
 
 
 class _Generation(BaseModel, allow_inf_nan=False):
@@ -52,16 +52,16 @@ class _Generation(BaseModel, allow_inf_nan=False):
     repetition_penalty: float | None = Field(None, gt=0)
     max_new_tokens: int | None = None
     do_sample: bool | Any = Field(None, union_mode="left_to_right")
-    """A value that is neither true nor false says nothing, and is no reason to refuse."""
+    """Whether to sample. A value that is neither true nor false is ignored, and not refused."""
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
-    """The large part of a tokenizer: its tokens and its pipeline. Equal ones are held once."""
+    """The large part of a tokenizer: its tokens and its pipeline. Equal tokenizers share one."""
 
     core: tokenizers.Tokenizer
     digest: str
-    """A hash of all that `core` does."""
+    """A hash of everything that decides how `core` encodes and decodes."""
     spellings: dict[int, bytes] = field(default_factory=dict)
     """The cache of `Tokenizer.token_bytes`."""
 
@@ -72,7 +72,7 @@ class Vocabulary:
         return frozenset(token for token, entry in added.items() if entry.special)
 
     def spell(self, token: int) -> bytes:
-        """The bytes that a token adds to a text. A table's spare rows add none."""
+        """The bytes that a token adds to a text. An id that has no token adds none."""
         # SentencePiece drops the space at the start of a text, so read the token's second copy.
         once = self.core.decode([token], skip_special_tokens=False)
         twice = self.core.decode([token, token], skip_special_tokens=False)
@@ -90,7 +90,7 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """All that the base or one adapter says about text: tokens, templates and defaults."""
+    """The tokenizer of the base or of one adapter, with chat templates and sampling defaults."""
 
     vocabulary: Vocabulary
     special_tokens: Mapping[str, str]
@@ -108,11 +108,11 @@ class Tokenizer:
     greedy: bool = False
     """Whether the saved settings switch sampling off."""
     max_new_tokens: int | None = None
-    """The saved limit on an answer, for a request that gives none."""
+    """The saved limit on an answer's tokens, for a request that gives none."""
     cleans_up_spaces: bool = False
     """Whether transformers' `decode` removes spaces before punctuation."""
     _outlines: dict[str, Outline] = field(default_factory=dict, init=False, compare=False)
-    """The outlines of its templates, which the renderer holds only weakly."""
+    """The outlines of this tokenizer's templates, kept alive for the renderer's weak cache."""
 
     @property
     def defaults(self) -> Mapping[str, float]:
@@ -128,7 +128,10 @@ class Tokenizer:
         return self.vocabulary.special_ids
 
     def template(self, options: Mapping[str, Any]) -> str | None:
-        """The template for a chat. As in transformers, even an empty list of tools counts."""
+        """Choose the template for a chat: the one for tool use, if there are tools and it exists.
+
+        As in transformers, even an empty list of tools counts.
+        """
         if options.get("tools") is not None and self.templates.tool_use:
             return self.templates.tool_use
         return self.templates.default
@@ -141,7 +144,7 @@ class Tokenizer:
         core = self.vocabulary.core  # Only its batch methods release the GIL.
         try:
             [encoding] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except (TypeError, UnicodeError) as cause:  # A template can write one, too.
+        except (TypeError, UnicodeError) as cause:  # A template can write a lone surrogate, too.
             raise RequestError("The text is not valid Unicode: it has a lone surrogate.") from cause
         ids: list[int] = encoding.ids
         return ids
@@ -156,7 +159,7 @@ class Tokenizer:
         return _text(await asyncio.wrap_future(self.submit(messages, options, tenant)))
 
     async def outline(self, options: Mapping[str, Any], tenant: str = "") -> Outline:
-        """The outline of the template that those options choose. Raises as `render_async`."""
+        """The `Outline` of the template that `options` choose. Raises as `render_async` does."""
         template = self._require_template(options)
         outline = self.renderer.outlines.get(template)
         if outline is None:
@@ -179,7 +182,10 @@ class Tokenizer:
     def submit(
         self, messages: Sequence[Message], options: Mapping[str, Any], tenant: str = ""
     ) -> Future[Reply]:
-        """Queue a chat for rendering. A template's failure is a reply here, and no exception."""
+        """Queue a chat for rendering, and return the future `Reply`.
+
+        A failure of the template is reported in the reply, and is not raised.
+        """
         template = self._require_template(options)
         continuing = options.get("continue_final_message")
         variables = {**self.special_tokens, "add_generation_prompt": not continuing, **options}
@@ -201,21 +207,21 @@ class Tokenizer:
         return text
 
     def token_bytes(self, token: int) -> bytes:
-        """What one token adds to a text, which may be part of a character."""
+        """The bytes that one token adds to a text, which may be part of a character."""
         spellings = self.vocabulary.spellings
         if token not in spellings:
-            # A table's spare rows have no text, and must still be told apart.
+            # Ids past the vocabulary have no text, and must still be told apart.
             spellings[token] = self.vocabulary.spell(token) or f"token_id:{token}".encode()
         return spellings[token]
 
 
 class Tokenizers:
-    """The base's tokenizer, and its adapters', which share all that they can with it."""
+    """Loads the base's tokenizer and those of its adapters, which share what they can with it."""
 
     def __init__(
         self, folder: Path, chat_template: str | None = None, modality: Modality | None = None
     ) -> None:
-        """`chat_template` is the operator's template, which replaces the base's templates."""
+        """Load the base's tokenizer. `chat_template`, if given, replaces the base's templates."""
         self._files = BaseTokenizerFiles(folder)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}
@@ -230,7 +236,9 @@ class Tokenizers:
         shipped = read_templates(folder, configured, modality is not None, ModelError)
         self._shipped_tool_template = shipped.tool_use
         self._shipped_templates = [shipped.default]
-        if not (folder / TEMPLATE_FILES[0]).exists():  # A saved tokenizer lacks a processor's.
+        # An adapter may hold a copy of the tokenizer's own template, since a saved tokenizer lacks
+        # the processor's.
+        if not (folder / TEMPLATE_FILES[0]).exists():
             self._shipped_templates.append(bare.chat_template)
         templates = shipped if chat_template is None else Templates(chat_template)
 
@@ -270,7 +278,11 @@ class Tokenizers:
         return tokenizer
 
     def _inherit(self, saved: Templates) -> Templates:
-        """An adapter's templates, where copies of the base's give way to those that it serves."""
+        """Choose an adapter's templates, given those that it saved.
+
+        A missing template, or a mere copy of the one in the base's files, is replaced by the
+        template that the base is served with, which may be the operator's.
+        """
         if saved.default not in (None, "", *self._shipped_templates):
             return saved
         if saved.tool_use in (None, "", self._shipped_tool_template):
@@ -294,7 +306,7 @@ class Tokenizers:
     def _load_once(
         self, key: tuple[tuple[str, str], ...], files: Files, new_vocabulary: bool
     ) -> Tokenizer:
-        """The tokenizer in those files, cached: one trainer's adapters all hold the same ones."""
+        """Load the tokenizer in `files`, with a cache, since many adapters hold the same files."""
         with self._lock:
             tokenizer = self._loaded.pop(key, None)
             if tokenizer is None:
@@ -306,7 +318,7 @@ class Tokenizers:
             return tokenizer
 
     def _wrap(self, loaded: Any, error: type[Exception]) -> Tokenizer:
-        """Our tokenizer for one that transformers has loaded."""
+        """Build a `Tokenizer` from a tokenizer that transformers has loaded."""
         core = loaded.backend_tokenizer
         core.no_truncation()  # Trainers leave these two switched on in the saved file.
         core.no_padding()
@@ -333,7 +345,7 @@ def _text(reply: Reply) -> str:
 
 
 def _check_syntax(templates: Templates) -> None:
-    """Refuse a base whose templates do not compile. They are trusted, and need no sandbox."""
+    """Refuse a base whose templates do not compile. A base is trusted, so no sandbox is used."""
     try:
         for template in filter(None, templates):
             render_jinja_template([], chat_template=template)
@@ -342,14 +354,17 @@ def _check_syntax(templates: Templates) -> None:
 
 
 def _cleans_up_spaces(loaded: Any) -> bool:
-    """Whether `decode` removes spaces in transformers, where BPE needs a second setting for it."""
+    """Whether transformers' `decode` removes spaces before punctuation for this tokenizer.
+
+    A BPE tokenizer needs a second setting to be on for that.
+    """
     insisting = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
     bpe = isinstance(loaded.backend_tokenizer.model, tokenizers.models.BPE)
     return bool(loaded.clean_up_tokenization_spaces and (not bpe or getattr(loaded, insisting, 0)))
 
 
 def _settings(loaded: Any) -> dict[str, Any]:
-    """A loaded tokenizer's texts and numbers, without those that name this machine's files."""
+    """A loaded tokenizer's string and integer settings, except those about local files."""
     plain = {
         name: value
         for name, value in loaded.init_kwargs.items()

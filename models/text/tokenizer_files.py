@@ -26,7 +26,8 @@ Files = Mapping[str, Path]
 
 _TOKENIZER = "tokenizer.json"
 _SETTINGS = "tokenizer_config.json"
-_PLAIN_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")  # They take the file as it is.
+# These classes use tokenizer.json as it is.
+_PLAIN_CLASSES = ("", "PreTrainedTokenizer", "TokenizersBackend")
 
 
 class BaseTokenizerFiles:
@@ -39,8 +40,11 @@ class BaseTokenizerFiles:
         self._class_name = _class_name(self._files, ModelError)
 
     def load_adapters(self, files: Files, new_vocabulary: bool) -> Any:
-        """An adapter's tokenizer. Without `new_vocabulary`, only its settings have changed."""
-        if digests(self._files, AdapterError) != self.digests:  # They are read again below.
+        """Load an adapter's tokenizer with transformers.
+
+        `new_vocabulary` is false if only the adapter's settings files differ from the base's.
+        """
+        if digests(self._files, AdapterError) != self.digests:  # The files are read again below.
             raise AdapterError(
                 "The base model's tokenizer files have changed since the start; put the first "
                 "ones back, or restart."
@@ -61,14 +65,15 @@ class BaseTokenizerFiles:
         return loaded
 
     def _load_settings(self, files: Files) -> Any:
-        """The base's vocabulary under an adapter's settings."""
+        """Load a tokenizer from the base's vocabulary files and an adapter's settings files."""
         inherited = dict(self._files)
-        if _SETTINGS in files:  # transformers lets this older file override it.
+        # In transformers, the base's special_tokens_map.json would override the adapter's settings.
+        if _SETTINGS in files:
             inherited.pop("special_tokens_map.json", None)
         return self._load_as_base(_cleaned({**inherited, **files}, AdapterError))
 
     def _load_as_base(self, cleaned: dict[str, Any]) -> Any:
-        """A tokenizer from those files, read by the class that read the base's."""
+        """Load a tokenizer from the `cleaned` files, with the class that loaded the base's."""
         # Llama's class reads `legacy` to put a space after special tokens, and does not save it.
         if _SETTINGS in cleaned and hasattr(self.loaded, "legacy"):
             cleaned[_SETTINGS].setdefault("legacy", self.loaded.legacy)
@@ -110,7 +115,11 @@ def _pieces(loaded: Any) -> Any:
 
 
 def _pipeline(saved: Mapping[str, Any]) -> str | None:
-    """The steps around the vocabulary, in one spelling whichever version saved them."""
+    """Serialize a tokenizer.json's normalizer, pre-tokenizer and decoder, for comparison.
+
+    The result is the same whichever version of the library saved them, and None if they are
+    invalid.
+    """
     steps = {step: saved.get(step) for step in ("normalizer", "pre_tokenizer", "decoder")}
     empty = {"type": "BPE", "vocab": {}, "merges": []}
     try:
@@ -120,7 +129,10 @@ def _pipeline(saved: Mapping[str, Any]) -> str | None:
 
 
 def _cleaned(files: Files, error: type[Exception]) -> dict[str, Any]:
-    """Each file's content: as bytes, or for settings as fields, less those that name a file."""
+    """Read each file's content: a dict for a file of settings, and bytes for any other.
+
+    Settings that name a file are dropped.
+    """
     cleaned: dict[str, Any] = {}
     for name, path in files.items():
         if name in (_SETTINGS, "special_tokens_map.json", "config.json"):
@@ -134,7 +146,7 @@ def _cleaned(files: Files, error: type[Exception]) -> dict[str, Any]:
 
 
 def _load(cleaned: Mapping[str, Any], error: type[Exception], reader: Any = AutoTokenizer) -> Any:
-    """A tokenizer from a copy of the files that is plain UTF-8 and names no code."""
+    """Load a tokenizer from a temporary copy of the files, in UTF-8 and without remote code."""
     if not cleaned.keys() & set(VOCABULARY_FILES):
         raise error(f"The tokenizer is missing: there is none of {', '.join(VOCABULARY_FILES)}.")
     with tempfile.TemporaryDirectory() as scratch:

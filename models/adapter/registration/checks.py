@@ -1,4 +1,4 @@
-"""The checks at registration, which refuse whatever could be served only by guessing.
+"""The checks at registration, which refuse an adapter whose meaning would have to be guessed.
 
 A replica reads a stored version with `read_adapter` alone. So a check that is added here keeps out
 new adapters, and never takes a version that is already stored out of service.
@@ -21,11 +21,11 @@ from .targets import refuse_disagreement
 from .zeros import refuse_zeroed
 
 _SPELLINGS = {"lora_alpha": r"alpha|scal(e|ing)", "use_rslora": r"rs.?lora|rank.?stabili"}
-"""The fields that set the scale, with what their names look like in other trainers' configs."""
+"""PEFT's fields that set the LoRA scale, each with a regex for other trainers' names for it."""
 
 
 def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
-    """Read an adapter as `read_adapter` does, and refuse what that could only guess."""
+    """Read an adapter as `read_adapter` does, but refuse one that is ambiguous or damaged."""
     config, fields = read_config(folder), read_fields(folder)
     tensors = read_tensors(folder)
     if any(key.endswith((".lora_a", ".lora_b")) for key in tensors):  # mlx-lm's file, renamed.
@@ -71,7 +71,10 @@ def _refuse_guessed_scale(fields: dict[str, Any], config: AdapterConfig) -> None
 
 
 def _foreign_names(fields: dict[str, Any]) -> Iterator[str]:
-    """The names of a config's set fields that PEFT lacks, and of the fields directly in them."""
+    """Yield the names of the config's fields that PEFT does not know, and of their direct children.
+
+    Fields that are set to false are left out.
+    """
     for name, value in fields.items():
         if name in AdapterConfig.model_fields or name in IGNORED_FIELDS or value is False:
             continue
@@ -81,7 +84,10 @@ def _foreign_names(fields: dict[str, Any]) -> Iterator[str]:
 
 
 def _refuse_zeroed_templates(folder: Path) -> None:
-    """Refuse a template that ends in zeros. Unlike a JSON file, it would still parse."""
+    """Refuse a chat template that ends in zero bytes, as an interrupted copy leaves it.
+
+    Unlike a JSON file, such a template would still parse.
+    """
     for name in (*TEMPLATE_FILES, *TOOL_TEMPLATE_FILES):
         if (folder / name).is_file() and read_text(folder / name, AdapterError).endswith("\0"):
             raise AdapterError(
@@ -91,7 +97,10 @@ def _refuse_zeroed_templates(folder: Path) -> None:
 
 
 def _refuse_rows_over_a_copy(keys: Iterable[str], config: AdapterConfig) -> None:
-    """Refuse trained rows nested in a saved copy of a table, which PEFT cannot run or load."""
+    """Refuse trainable tokens on an embedding or head that is also in modules_to_save.
+
+    PEFT then nests the trained rows in its copy of the table, and can neither run nor load that.
+    """
     for key in keys:
         table, nested, _ = key.partition(".token_adapter.base_layer.")
         if nested and config.saves_copy_of(table):

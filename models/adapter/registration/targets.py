@@ -1,7 +1,8 @@
-"""Which modules a config tells PEFT to adapt, and the refusal of pairs that it leaves out.
+"""Checks that an adapter's config targets every module for which its file has a LoRA pair.
 
-PEFT builds its layers from the config, and drops whatever else the file holds. Whoever trained such
-a file had those pairs, and whoever loads it in PEFT does not, so neither answer is safe to give.
+PEFT builds its layers from the config, and drops whatever else the file holds. Such pairs were
+active in training, but are not once PEFT loads the file. So it is neither safe to apply them nor to
+drop them, and the adapter is refused.
 """
 
 from collections.abc import Iterable, Iterator
@@ -24,7 +25,7 @@ _ALL_LINEAR = "all-linear"
 
 
 class _Names:
-    """A field that names modules: a list of their last parts, or one pattern for the whole."""
+    """The modules that a config field matches, by a list of name suffixes or by one regex."""
 
     def __init__(self, field: str | list[str]) -> None:
         self._pattern = Pattern(field) if isinstance(field, str) else None
@@ -37,7 +38,7 @@ class _Names:
 
 
 class Targets(BaseModel):
-    """The config's fields that choose modules. Loading needs none of them."""
+    """The config's fields that choose which modules PEFT adapts. Only registration reads them."""
 
     target_modules: str | list[str] | None = None
     target_parameters: list[str] = []
@@ -47,7 +48,7 @@ class Targets(BaseModel):
     layers_pattern: str | list[str] = []
 
     def leaves_out(self, module: str, is_linear: bool) -> str | None:
-        """The field by which PEFT would not adapt the module, or None if it would."""
+        """The name of the config field that keeps PEFT from adapting the module, or None."""
         if module in self._excluded:
             return "exclude_modules"
         if any(name in self._copied for name in _with_parents(module)):
@@ -56,7 +57,7 @@ class Targets(BaseModel):
             return None if is_linear else "target_modules"
         if module not in self._modules:
             return "target_modules"
-        # A pattern and a whole name each choose their own layers.
+        # layers_to_transform does not apply to a regex, or to a module's full name.
         if isinstance(self.target_modules, str) or module in self._modules.listed:
             return None
         return None if self._in_chosen_layer(module) else "layers_to_transform"
@@ -100,7 +101,11 @@ class Targets(BaseModel):
 
 
 def refuse_disagreement(fields: dict[str, Any], adapter: Adapter, base: BaseCheckpoint) -> None:
-    """Refuse pairs that the config leaves out, and copies that it names and the file lacks."""
+    """Refuse an adapter whose config and weights file disagree.
+
+    Either the file has a trained pair that the config does not target, or modules_to_save names a
+    weight that the file lacks.
+    """
     targets = validate(Targets, fields, CONFIG_FILE, AdapterError)
     _refuse_dropped_pairs(targets, adapter, base)
     _refuse_missing_copies(targets, adapter, base)
@@ -127,7 +132,7 @@ def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: BaseCheckpoi
 def _dropped_by(
     saved: Saved, targets: Targets, adapter: Adapter, base: BaseCheckpoint
 ) -> str | None:
-    """The config's field by which PEFT would drop the module's pair, or None if it keeps it."""
+    """The name of the config field that makes PEFT drop the module's pair, or None if none does."""
     if "a" not in saved.tensors:
         return None
     name = base.site_map.canonical(saved.name)
@@ -147,7 +152,7 @@ def _dropped_by(
 
 
 def _fused_dropped_by(module: str, parameter: FusedParameter, targets: Targets) -> str | None:
-    """The field by which PEFT would drop a pair over a fused parameter, or None."""
+    """The name of the config field that makes PEFT drop a pair on fused experts, or None."""
     holder = module.removesuffix(".base_layer")
     if targets.names_parameter(f"{holder}.{parameter.attribute}"):
         return None
@@ -173,7 +178,7 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
     """Refuse an entry of modules_to_save that names modules of the base and none in the file."""
 
     def entries_for(names: Iterable[str]) -> set[str]:
-        """Every entry that would name one of these modules, or one that contains them."""
+        """All modules_to_save entries that would match one of these modules, or a parent of one."""
         full = {outer for name in names for outer in _with_parents(_name_in_memory(name, base))}
         return {suffix for name in full for suffix in _suffixes(name)}
 
@@ -196,7 +201,10 @@ def _is_trained(saved: Saved) -> bool:
 
 
 def _name_in_memory(name: str, base: BaseCheckpoint) -> str:
-    """The name that PEFT sees today. An older file of a multimodal base spells it otherwise."""
+    """The module's name in a model that today's transformers has loaded, which PEFT matches.
+
+    Older files of a multimodal base spell the name differently.
+    """
     for theirs, ours in base.spec.renames:
         if theirs.startswith("model.") and name.startswith(ours):
             return theirs + name.removeprefix(ours)

@@ -20,8 +20,9 @@ from ...checkpoint.tensorfile import Entry, list_entries
 from ...errors import AdapterError
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
-_LEAST_RUN = 8  # Fewer zeros in a row may be chance.
-_LEAST_DENSE = 64  # So many values without a zero, and at least a row, show that a tensor is dense.
+_LEAST_RUN = 8  # A shorter run of zeros may be chance.
+# A tensor counts as dense where this many values, and at least a whole row, have no zero.
+_LEAST_DENSE = 64
 _DISK_BLOCK = 4096
 _SCAN = 2**20  # How many values are searched at a time.
 
@@ -39,9 +40,9 @@ def refuse_zeroed(path: Path, tensors: Mapping[str, Tensor], norm_offset: float)
 
 
 def _cut_in_a_row(entries: list[Entry], tensors: Mapping[str, Tensor]) -> Entry | None:
-    """The tensor in which zeros start in the middle of a dense row and run past its end.
+    """Find a tensor in which zeros start in the middle of a dense row and run past its end.
 
-    This also finds a hole before the file's end, as a download in parallel parts leaves.
+    This also finds a hole before the file's end, such as a download in parallel parts leaves.
     """
     for entry, following in zip(entries, [*entries[1:], None], strict=True):
         values, row = tensors[entry.key].flatten(), entry.shape[-1]
@@ -59,7 +60,7 @@ def _cut_in_a_row(entries: list[Entry], tensors: Mapping[str, Tensor]) -> Entry 
 def _zeroed_tail(
     entries: list[Entry], tensors: Mapping[str, Tensor], norm_offset: float
 ) -> Entry | None:
-    """The tensor in which the file's last zeros start, if training would not have left them."""
+    """Find the tensor where the file's trailing zeros start, unless training could leave them."""
     earlier = list(entries)
     tail: list[Entry] = []
     while earlier and _ends_in_zeros(tensors[earlier[-1].key]):
@@ -72,7 +73,8 @@ def _zeroed_tail(
     first, values = tail[0], tensors[tail[0].key].flatten()
     zeros = len(values) - _zeros_start(values)
     at_block = (first.end - zeros * values.element_size()) % _DISK_BLOCK == 0
-    # Only other layers show that a B's last rows are not padding, or a fused module's idle part.
+    # Zeros in a B's last rows may be padding, or the untrained part of a fused module. Only the
+    # same module in other layers can rule that out.
     in_other_layers = any(_module(entry) == _module(first) for entry in earlier)
     within_b = _kind(first) == "lora_B" and in_other_layers and _LEAST_DENSE <= zeros < len(values)
     if earlier and (at_block or within_b) and _kind(first) not in zero_ending_kinds:
