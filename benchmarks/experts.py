@@ -3,7 +3,8 @@
 The model has Qwen3-30B-A3B's layer shape, with random weights, few layers and a small vocabulary.
 The real engine runs it, without HTTP. A step's bytes are the weights that it must read: attention,
 routers and the head, each expert that some token chose, once, and the adapters' pairs for those.
-Keys and values are not counted. It takes 7 GB of memory and as much disk.
+Keys and values are not counted. The ceiling is measured before and after every few steps, and the
+higher of the two counts for them. It takes 7 GB of memory and as much disk.
 """
 
 import argparse
@@ -12,10 +13,11 @@ import multiprocessing
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -37,6 +39,7 @@ EXPERTS, CHOSEN, EXPERT_SIZE = 128, 8, 768
 LAYERS, VOCAB_SIZE = 4, 2048
 STREAMS, LORA_RANK, PROMPT_TOKENS = 16, 8, 4
 MOST_TOKENS = CONTEXT - PROMPT_TOKENS
+STEPS_BETWEEN_CEILINGS = 8
 
 CONFIG = {
     "model_type": "qwen3_moe",
@@ -197,8 +200,17 @@ class CountingBackend(CpuBackend):
         return total
 
 
-def decode(driver: Driver, models: list[str], steps: int) -> list[tuple[float, int]]:
-    """Run one stream for each of `models`, and return the seconds and bytes of decoding steps."""
+class Step(NamedTuple):
+    seconds: float
+    bytes: int
+    ceiling: float
+    """The bytes that the machine could read in a second, at about that moment."""
+
+
+def decode(
+    driver: Driver, models: list[str], steps: int, ceiling: Callable[[], float]
+) -> list[Step]:
+    """Run one stream for each of `models`, and measure some decoding steps."""
     for model in set(models) - {"base"}:  # Load each adapter, so that all streams start together.
         driver.add(model, [0], 1)
         while not driver.step():
@@ -210,39 +222,40 @@ def decode(driver: Driver, models: list[str], steps: int) -> list[tuple[float, i
     while len(driver.step()) < len(models):
         pass
     pair_bytes = adapter_bytes() * sum(model != "base" for model in models)
-    measured = []
-    for _ in range(steps):
+
+    def timed_step() -> tuple[float, int]:
         start = time.perf_counter()
         outputs = driver.step()
         seconds = time.perf_counter() - start
         assert len(outputs) == len(models)
-        measured.append((seconds, CountingBackend.latest.base_bytes(len(models)) + pair_bytes))
+        return seconds, CountingBackend.latest.base_bytes(len(models)) + pair_bytes
+
+    measured, before = [], ceiling()
+    while len(measured) < steps:
+        timed = [timed_step() for _ in range(min(STEPS_BETWEEN_CEILINGS, steps - len(measured)))]
+        after = ceiling()
+        measured += [Step(seconds, size, max(before, after)) for seconds, size in timed]
+        before = after
     for request in requests:
         driver.abort(request)
     return measured
 
 
-def measure(model: Path, adapters: list[Path], steps: int) -> dict[str, list[tuple[float, int]]]:
+def measure(model: Path, adapters: list[Path], steps: int) -> dict[str, list[Step]]:
     """Load one checkpoint, and return what `decode` measures for each kind of batch."""
     with patch.object(select, "CpuBackend", CountingBackend):
         driver = Driver(model, "none", adapters)
     names = [folder.name for folder in adapters]
-    measured = {
-        "1 stream, base": decode(driver, ["base"], 4 * steps),
-        "1 stream, adapter": decode(driver, names[:1], 4 * steps),
-        f"{STREAMS} streams, base": decode(driver, ["base"] * STREAMS, steps),
-        f"{STREAMS} streams, {STREAMS} adapters": decode(driver, names, steps),
+    batches = {
+        "1 stream, base": (["base"], 4 * steps),
+        "1 stream, adapter": (names[:1], 4 * steps),
+        f"{STREAMS} streams, base": (["base"] * STREAMS, steps),
+        f"{STREAMS} streams, {STREAMS} adapters": (names, steps),
     }
+    with machine.read_ceiling(model.parent) as ceiling:
+        measured = {name: decode(driver, *batch, ceiling) for name, batch in batches.items()}
     driver.close()
     return measured
-
-
-def read_ceiling(workdir: Path) -> float:
-    """The bytes that all cores can read in a second."""
-    ceilings = machine.ceilings(workdir)
-    if ceilings is None:
-        raise SystemExit("The memory's ceiling is measured only on processors with AVX2.")
-    return ceilings.bytes_read
 
 
 def print_row(*cells: str) -> None:
@@ -258,6 +271,8 @@ def main() -> None:
     args = parser.parse_args()
     if not 0 < 4 * args.steps < MOST_TOKENS:
         parser.error(f"--steps must be from 1 to {(MOST_TOKENS - 1) // 4}")
+    if not machine.has("avx2"):
+        parser.error("the memory's ceiling is measured only on processors with AVX2")
     folder = args.workdir.resolve() / "experts"
     adapters = [folder / "adapters" / f"adapter-{number}" for number in range(STREAMS)]
     if not adapters[0].exists():
@@ -266,22 +281,20 @@ def main() -> None:
         if not (folder / form / "config.json").exists():
             write_model(folder / form, form)
 
-    # The ceiling is the highest of several, so that a slow moment cannot flatter the shares.
-    ceiling, results = read_ceiling(folder), {}
+    results = {}
     for form in args.formats:  # Each has a process of its own, so that its memory is returned.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[form] = pool.submit(measure, folder / form, adapters, args.steps).result()
-        ceiling = max(ceiling, read_ceiling(folder))
 
-    print(f"{machine.describe()}: reads {ceiling / 1e9:.1f} GB/s\n")
-    print_row("Weights", "Batch", "MB a step", "ms a step", "Of the ceiling, median", "Best step")
+    print(f"{machine.describe()}\n")
+    print_row("Weights", "Batch", "MB a step", "ms a step", "Ceiling, GB/s", "Of the ceiling")
     print_row(*["---"] * 6)
     for form, batches in results.items():
         for name, measured in batches.items():
-            seconds, size = (statistics.median(column) for column in zip(*measured, strict=True))
-            shares = [read / took / ceiling for took, read in measured]
+            seconds, size, ceiling = map(statistics.median, zip(*measured, strict=True))
+            share = statistics.median(step.bytes / step.seconds / step.ceiling for step in measured)
             cost = f"{size / 1e6:.0f}", f"{seconds * 1e3:.2f}"
-            print_row(form, name, *cost, f"{statistics.median(shares):.0%}", f"{max(shares):.0%}")
+            print_row(form, name, *cost, f"{ceiling / 1e9:.1f}", f"{share:.0%}")
 
 
 if __name__ == "__main__":

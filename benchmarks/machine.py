@@ -4,7 +4,8 @@ import os
 import platform
 import re
 import subprocess
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,10 +22,31 @@ def ceilings(workdir: Path) -> Ceilings | None:
     """Build and run limits.c in `workdir`. Returns None on a processor without AVX2."""
     if not has("avx2"):
         return None
+    figures = re.findall(r"([\d.]+) G", subprocess.check_output(_build(workdir), text=True))
+    return Ceilings(*(1e9 * float(figure) for figure in figures))
+
+
+@contextmanager
+def read_ceiling(workdir: Path) -> Iterator[Callable[[], float]]:
+    """Give a function that measures the bytes that all cores can read in a second, at that moment.
+
+    A virtual machine's ceiling can double or halve within seconds, as its cores are moved.
+    """
+    command, pipe = [_build(workdir), "on-demand"], subprocess.PIPE
+    sleeping = os.environ | {"OMP_WAIT_POLICY": "passive"}  # Or its threads would spin afterwards.
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=sleeping) as reader:
+
+        def measure() -> float:
+            print(file=reader.stdin, flush=True)
+            return float(reader.stdout.readline())
+
+        yield measure
+
+
+def _build(workdir: Path) -> Path:
     program, source = workdir / "limits", Path(__file__).with_name("limits.c")
     subprocess.run(["cc", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
-    figures = re.findall(r"([\d.]+) G", subprocess.check_output(program, text=True))
-    return Ceilings(*(1e9 * float(figure) for figure in figures))
+    return program
 
 
 def has(flag: str) -> bool:
