@@ -27,7 +27,7 @@ class OwnHead(Generic[M]):
 
     vocab_size: int
     table: M | None
-    """The adapter's whole table, if it has one."""
+    """The adapter's own whole LM head, packed, or None if it uses the base's."""
     rows: TableChange
     """The single rows that the adapter replaces."""
 

@@ -14,7 +14,7 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 
 
 def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
-    """The type in which a dense weight is stored.
+    """The type in which the CPU and reference back ends store a dense weight.
 
     A 16-bit weight keeps its own type. Any other takes `dtype`, where `auto` means bfloat16.
     """

@@ -38,7 +38,7 @@ Take = Callable[[int], Tensor]
 
 @dataclass(frozen=True)
 class Matrix:
-    """A weight in panels, with the `abi.Matrix` through which the kernels read it."""
+    """A weight packed for the CPU kernels, with the `abi.Matrix` through which they read it."""
 
     native: Structure
     outputs: int

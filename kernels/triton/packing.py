@@ -186,9 +186,10 @@ class Directory:
 
 @dataclass(frozen=True)
 class PackedAdapter:
-    """An adapter on the host. It holds offsets and no addresses, so it can be copied anywhere.
+    """An adapter packed for the Triton kernels, in host memory.
 
-    On the device, `values` follows the whole directory in one allocation.
+    It holds offsets and no addresses, so it can be copied anywhere. On the device, `values` follows
+    the whole directory in one allocation.
     """
 
     directory: Directory

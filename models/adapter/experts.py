@@ -1,4 +1,4 @@
-"""LoRA pairs over a fused parameter, which holds all of a layer's experts, as stacked pairs.
+"""Reads LoRA on a fused parameter, which holds all of a layer's experts, as stacked updates.
 
 Today's PEFT saves A as [expert, rank, in] and B as [out, rank, expert], each flattened to a matrix.
 Two other layouts have the same keys, and a file may be in both:
@@ -33,13 +33,13 @@ class Packing:
 
     parameter: FusedParameter
     transposed: bool
-    """Whether each expert's product is [in, out], as PEFT 0.18 saved it."""
+    """Whether each expert's B @ A is [in, out], as PEFT 0.18 saved it, and not [out, in]."""
     order: str | None
     """The order of B's columns, from Unsloth's `lora_B_layout`. None means PEFT's order."""
     doubt: str | None
     """A message that says why the file's layout is ambiguous, or None if it is clear.
 
-    An ambiguous pair is read as PEFT reads it today.
+    An ambiguous LoRA pair is read as PEFT reads it today.
     """
 
 
@@ -79,7 +79,7 @@ def read_packings(
 def read_fused_pair(
     saved: Saved, packing: Packing, config: AdapterConfig
 ) -> Iterator[tuple[Site, StackedUpdate]]:
-    """Yield each site of a fused expert parameter, with the update that the pair makes there.
+    """Yield each site of a fused expert parameter, with the saved LoRA pair's update of it.
 
     The updates are views of the saved tensors.
     """
@@ -100,7 +100,7 @@ def read_fused_pair(
 
 
 def _parameters_by_module(base: BaseCheckpoint) -> dict[str, list[FusedParameter]]:
-    """The modules under which PEFT saves fused pairs, each with the parameters that it may mean."""
+    """Map each module name under which PEFT saves fused LoRA to the parameters it may mean."""
     found: dict[str, list[FusedParameter]] = {}
     for parameter in base.site_map.fused.values():
         module = parameter.name.rpartition(".")[0]
@@ -112,7 +112,7 @@ def _parameters_by_module(base: BaseCheckpoint) -> dict[str, list[FusedParameter
 def _match_shapes(
     saved: Saved, candidates: list[FusedParameter]
 ) -> tuple[FusedParameter, bool | None]:
-    """Find which fused parameter a pair adapts from its shapes, since its key does not say.
+    """Find which fused parameter a LoRA pair adapts from its shapes, since its key does not say.
 
     Returns the parameter, and whether the pair is transposed, which is None for a square weight.
     """
@@ -138,7 +138,7 @@ def _match_shapes(
 
 
 def _swapped_by(peft_version: Any) -> bool | None:
-    """Whether this version of PEFT saved expert pairs transposed, or None if that is unknown."""
+    """Whether this version of PEFT saved experts' LoRA transposed, or None if that is unknown."""
     match = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", str(peft_version))
     if match is None:
         return None

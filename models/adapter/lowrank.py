@@ -49,7 +49,7 @@ def read_pair(
 
 
 def require_pair(saved: Saved) -> tuple[Tensor | None, Tensor | None]:
-    """The module's A and B, which are both None if it has no pair. Half a pair is refused."""
+    """Return the module's LoRA A and B, or two Nones. Raises AdapterError if only one is there."""
     a, b = saved.tensors.get("a"), saved.tensors.get("b")
     for name in ("a", "b", "b_bias", "magnitude"):
         if name in saved.tensors and (a is None or b is None):

@@ -141,7 +141,7 @@ def _tie(embedding: _Side, head: _Side, config: AdapterConfig) -> None:
 
 
 def _vocab_size(*sides: _Side) -> int:
-    """The adapter's vocabulary size. Refuses tables, rows or pairs that disagree on it."""
+    """The adapter's vocabulary size. Raises AdapterError if its tensors disagree on the size."""
     sizes = {len(side.whole) for side in sides if side.whole is not None}
     if len(sizes) > 1:
         raise AdapterError(f"Its embedding and its head differ in size: {sorted(sizes)} rows.")

@@ -1,4 +1,4 @@
-"""An adapter's changes to a tower or projector: pairs, biases, or whole trained modules."""
+"""Reads an adapter's changes to a tower or projector: LoRA, biases, or whole trained modules."""
 
 import math
 from dataclasses import replace
@@ -18,9 +18,9 @@ from .lowrank import read_pair, with_bias, with_magnitude
 def read_change(
     saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
 ) -> TowerChange | None:
-    """What the adapter does to one module of a tower.
+    """Read the adapter's change to one module of a tower.
 
-    The result is None if it does nothing, as after training on text alone.
+    The result is None if the adapter changes nothing there, as after training on text alone.
     """
     pair = ("a", "b", "b_bias", "magnitude") if module.kind in ("linear", "convolution") else ()
     saved.allow_only("weight", "bias", *pair)

@@ -88,7 +88,7 @@ class BaseTokenizerFiles:
 
     @cached_property
     def _pipelines(self) -> list[str | None]:
-        """The base's pipeline as it was loaded, and as it was saved."""
+        """The base's normalizer, pre-tokenizer and decoder, both as loaded and as saved."""
         forms = [json.loads(self.loaded.backend_tokenizer.to_str())]
         if _TOKENIZER in self._files:
             forms.append(read_json(self._files[_TOKENIZER], AdapterError))

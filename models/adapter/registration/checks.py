@@ -45,7 +45,7 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
 
 
 def _refuse_guessed_scale(fields: dict[str, Any], config: AdapterConfig) -> None:
-    """Refuse a config that does not say, in PEFT's own fields, how its pairs are scaled."""
+    """Refuse a config that does not give the LoRA scale in PEFT's own fields."""
     for field, spelling in _SPELLINGS.items():
         if field in fields:
             continue

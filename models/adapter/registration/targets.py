@@ -132,7 +132,7 @@ def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: BaseCheckpoi
 def _dropped_by(
     saved: Saved, targets: Targets, adapter: Adapter, base: BaseCheckpoint
 ) -> str | None:
-    """The name of the config field that makes PEFT drop the module's pair, or None if none does."""
+    """The name of the config field that makes PEFT drop the module's LoRA, or None if none does."""
     if "a" not in saved.tensors:
         return None
     name = base.site_map.canonical(saved.name)
@@ -152,7 +152,7 @@ def _dropped_by(
 
 
 def _fused_dropped_by(module: str, parameter: FusedParameter, targets: Targets) -> str | None:
-    """The name of the config field that makes PEFT drop a pair on fused experts, or None."""
+    """The name of the config field that makes PEFT drop LoRA on fused experts, or None."""
     holder = module.removesuffix(".base_layer")
     if targets.names_parameter(f"{holder}.{parameter.attribute}"):
         return None
@@ -193,7 +193,7 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
 
 
 def _is_trained(saved: Saved) -> bool:
-    """Whether the module's pair changes anything."""
+    """Whether the module's LoRA changes any output, which an untrained one does not."""
     tensors = saved.tensors
     if "magnitude" in tensors or ("b_bias" in tensors and tensors["b_bias"].any()):
         return True
