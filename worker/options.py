@@ -4,8 +4,8 @@ The HTTP bodies inherit these fields, which also puts them on the OpenAPI page, 
 keywords here. The same object then travels in the job and reaches the sampler by reference. So a
 new sampling option is a field in this file, and its arithmetic in the sampler.
 
-No sampling option is ever None. One that the caller left out holds a neutral value, and is missing
-from pydantic's `model_fields_set`. `resolve` gives those the model's own defaults.
+No sampling option is ever None. An option that the caller left out holds a neutral value, and is
+missing from pydantic's `model_fields_set`. `resolve` gives such options the model's own defaults.
 """
 
 import secrets
@@ -28,13 +28,16 @@ def _seed_or_random(seed: int) -> int:
 
 
 def _stop_strings(stop: Any) -> Any:
-    """One string stands for a list of one, and empty strings are dropped."""
+    """Normalize `stop` to a list without empty strings. One string becomes a list of one."""
     listed = stop if isinstance(stop, list | tuple | set | frozenset) else [stop]
     return [text for text in listed if text != ""]
 
 
 def _few_biases(biases: Any) -> Any:
-    """Count the entries first, since pydantic would do so only after describing every fault."""
+    """Refuse a `logit_bias` with too many entries, before pydantic validates each of them.
+
+    pydantic would check the length only after describing every faulty entry.
+    """
     if isinstance(biases, dict) and len(biases) > LIMITS.request.logit_biases:
         raise ValueError(f"it may have at most {LIMITS.request.logit_biases} entries")
     return biases
@@ -47,7 +50,10 @@ def _not_zero(kept: int | None) -> int | None:
 
 
 def _from_model(schema: dict[str, Any]) -> None:
-    """Keep a neutral value out of the JSON schema, where clients would take it for the default."""
+    """Edit the JSON schema of an option whose default comes from the model.
+
+    The field's neutral value is removed, since clients would take it for the default.
+    """
     schema.pop("default", None)
     schema.setdefault("description", "The default is the model's, from generation_config.json.")
 
@@ -69,7 +75,10 @@ class GenerationOptions(BaseModel):
     seed: Annotated[int, AfterValidator(_seed_or_random)] = Field(
         default_factory=random_seed, ge=-(2**63), lt=2**64, description="As in vLLM, -1 is none."
     )
-    """A missing seed is drawn here, so that a request keeps it on moving to another replica."""
+    """The seed for sampling.
+
+    A missing seed is drawn here, so that a request keeps its seed if it moves to another replica.
+    """
     logit_bias: Annotated[
         dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_biases)
     ] = {}
@@ -96,17 +105,20 @@ class GenerationOptions(BaseModel):
     logprobs: int | None = Field(default=None, ge=0, le=LIMITS.request.top_logprobs)
     """How many of the likeliest tokens to report beside each chosen one. None reports no scores."""
     prompt_logprobs: int | None = Field(default=None, ge=0, le=LIMITS.request.top_logprobs)
-    """How many of the likeliest tokens to report beside each of the prompt's. None scores none."""
+    """How many of the likeliest tokens to report beside each prompt token.
+
+    With None, the prompt is not scored.
+    """
 
     # How the prompt is read.
     truncate_prompt_tokens: Annotated[int | None, Field(ge=-1), AfterValidator(_not_zero)] = None
     """How many of a prompt's last tokens to keep. -1 keeps as many as leave room for the answer."""
     cache_salt: str = Field(default="", max_length=LIMITS.request.cache_salt_characters)
-    """Requests share cached prefixes only if their salts are equal."""
+    """A salt for the prefix cache. Requests share cached prefixes only if their salts are equal."""
 
     @property
     def penalizes(self) -> bool:
-        """Whether a draw depends on the tokens that came before it."""
+        """Whether a repetition, presence or frequency penalty is in effect."""
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     def is_set(self, name: str) -> bool:
@@ -114,13 +126,14 @@ class GenerationOptions(BaseModel):
         return name in self.model_fields_set
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with other values, which count as set. They are not validated."""
+        """Copy the options with `changes`, which count as set and are not validated."""
         return self.model_copy(update=changes)
 
     def extract(self, **changes: Any) -> "GenerationOptions":
-        """The options that the caller set, apart from the other fields of a subclass.
+        """Copy the options that the caller set into a plain `GenerationOptions`.
 
-        A subclass is a whole HTTP body, say. `changes` are the options that it spells otherwise.
+        This drops the other fields of a subclass, such as a whole HTTP body. `changes` gives the
+        options that the subclass names or types differently.
         """
         names = self.model_fields_set & GenerationOptions.model_fields.keys()
         given = {name: getattr(self, name) for name in names}

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-_LONGEST_PARENT = 16  # A socket's path may have about 100 bytes, and Ray's own part takes 70.
+# The longest path of a parent folder. A socket's path may have about 100 bytes, and Ray's own part
+# takes 70.
+_LONGEST_PARENT = 16
 
 
 def make_private_folder(folder: Path) -> None:

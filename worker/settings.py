@@ -1,4 +1,4 @@
-"""How an engine is set up."""
+"""The settings with which an engine starts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -33,14 +33,14 @@ class EngineSettings:
     max_loras: int = 16
     max_heads: int = 4
     max_model_len: int | None = None
-    """The context. By default it is the longest that fits beside a fair share for adapters."""
+    """The context length. By default, the longest that leaves adapters their share of memory."""
     agree_on_context: Callable[[int], int] | None = None
-    """Turns this engine's default context into the one that all replicas share."""
+    """A callback that maps this engine's default context length to the one all replicas share."""
     max_image_tokens: int | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     parallelism: Parallelism = field(default_factory=Parallelism)
     threads: int = 1
-    """The threads of each rank's CPU kernels."""
+    """The number of threads for each rank's CPU kernels."""
     kv_cache_bytes: int | None = None
     adapter_cache_bytes: int | None = None
     memory_share: float = 1.0
@@ -57,9 +57,9 @@ class EngineSettings:
         adapter_cache_gib: float | None,
         **fields: Any,
     ) -> Self:
-        """The settings from a server's flags or `LLM`'s arguments, and what follows from them.
+        """Build the settings from a server's flags or `LLM`'s arguments, and derive the rest.
 
-        `gpu` says whether the engine will run on one. `fields` are taken as they are.
+        `gpu` says whether the engine will run on a GPU. `fields` are passed to the constructor.
         """
         given = cls(**fields)
         return replace(

@@ -1,12 +1,12 @@
-"""How tenants divide anything that is limited: places in a queue, bytes, threads or processes.
+"""How tenants divide a limited resource: places in a queue, bytes, threads or processes.
 
-Below its limit, a thing goes to whoever asks, so a tenant that is alone can use all of it. What
-it holds cannot be taken back, so a reserve of the same size lies past the limit. A tenant may draw
-on that only while it holds little: at most one part in `tenants + 1` of what the others leave of
-limit and reserve together. Therefore:
+Below its limit, a resource goes to whoever asks, so a tenant that is alone can use all of it. What
+a tenant holds cannot be taken back, so a reserve as large as the limit lies past the limit. A
+tenant may draw on the reserve only while it holds little: at most one part in `tenants + 1` of what
+the other tenants leave of limit and reserve together. Therefore:
 
 - the total never passes twice the limit;
-- every newcomer leaves most of the reserve to the next;
+- every new tenant leaves most of the reserve to the next;
 - tenants that all keep asking end up with equal parts of the limit.
 """
 
@@ -21,7 +21,7 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class Shares:
-    """What each tenant holds of one thing."""
+    """Counts how much of one limited resource each tenant holds, and decides who may take more."""
 
     def __init__(self) -> None:
         self._held: dict[str, int] = {}
@@ -48,12 +48,16 @@ class Shares:
 
 
 class Turns:
-    """A semaphore for one event loop. A free turn goes to the tenant that holds the fewest."""
+    """A semaphore that is fair among tenants, for one event loop. A *turn* is one of its permits.
+
+    A free turn goes to the waiting tenant that holds the fewest. Past the limit, a tenant that
+    holds few may still get one from the reserve that `Shares` allows.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit, self._held = limit, Shares()
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
-        """Each tenant's line of waiters. The tenant whose last turn is longest ago comes first."""
+        """Each tenant's queue of waiters. The tenant whose last turn is longest ago comes first."""
 
     @asynccontextmanager
     async def turn(self, tenant: str) -> AsyncIterator[None]:
@@ -66,7 +70,7 @@ class Turns:
     async def in_thread(
         self, tenant: str, work: Callable[[*Arguments], T], *arguments: *Arguments
     ) -> T:
-        """Run `work` on one of the event loop's threads, in the tenant's turn.
+        """Wait for the tenant's turn, and then run `work` in the event loop's thread pool.
 
         A thread cannot be cancelled, so the turn lasts until `work` ends, even if its caller has
         left. Callers that hang up therefore cannot pile up work.

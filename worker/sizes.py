@@ -13,5 +13,5 @@ def size(count: float) -> str:
 
 
 def from_gib(gib: float | None) -> int | None:
-    """The bytes of a setting in GiB. A tiny one stays above 0, which would read as unset."""
+    """Convert a setting in GiB to bytes. The result is at least 1, since 0 would read as unset."""
     return None if gib is None else max(1, int(gib * GIB))

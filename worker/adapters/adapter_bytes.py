@@ -1,4 +1,4 @@
-"""The memory that a changing set of adapters takes, kept without ever adding them all up."""
+"""A running total of the memory that a set of adapters takes, updated as they come and go."""
 
 from collections import Counter
 
@@ -6,7 +6,10 @@ from ...kernels.weights import Footprint
 
 
 class AdapterBytes:
-    """A running total of footprints. A whole table counts once, however many adapters share it."""
+    """The total bytes of a changing set of adapters.
+
+    A whole embedding or head counts once, however many adapters share it.
+    """
 
     def __init__(self) -> None:
         self.bytes = 0

@@ -2,15 +2,16 @@
 
 - A digest has at most one load at a time (loader.py). Loads run on other threads, so no step
   waits for a disk. A failure fails only that adapter's waiting requests, and is not remembered.
-- Weights are loaded in the order in which the queues want them, which is the tenants' turns, and
-  only a little ahead. So a request far back in a queue evicts nothing.
-- A first request needs its tokenizer before it can join a queue, and tenants take turns at that
-  too. While no adapter waits for a slot, the same load reads the weights.
+- Weights are loaded in the order in which the request queues will serve their adapters, and only a
+  few adapters ahead. So a request far back in a queue evicts nothing.
+- An adapter's first request needs the adapter's tokenizer before it can join a queue, and tenants
+  take turns at loading tokenizers too. While no adapter waits for a slot, the load that reads the
+  tokenizer also reads the weights.
 - The least recently used weights leave first, but never those in a slot or next in line for one.
-- Only a full status costs in proportion to the number of adapters held.
+- Only a full `status` takes time in proportion to the number of adapters held.
 
-The event loop calls only `tokenizer`, `tier` and `status`; the rest is for the engine's thread.
-Weights never cross to the loop, and the engine never uses a tokenizer. To give the engine its own
+The event loop calls only `tokenizer`, `tier` and `status`; the rest is for the engine's thread. The
+event loop never sees weights, and the engine never uses a tokenizer. To give the engine its own
 process, make `tokenizer` a message, and answer it with the verified folder for the loop to read.
 """
 
@@ -39,9 +40,15 @@ logger = logging.getLogger(__name__)
 _MAX_ADAPTERS = 20_000
 """The most adapters in the cache. Each has a memory map of its own, and Linux allows 65,530."""
 _EARLY_LOADERS = 2
-"""Weights that no queued request needs yet are loaded only while fewer loads than this run."""
+"""The number of running weight loads at which no speculative load starts.
+
+A speculative load reads weights that no queued request needs yet.
+"""
 _REMEMBERED_CHANGES = 4096
-"""A caller whose last status is more changes ago than this gets a full one."""
+"""How many changes to the cache are remembered, so that `status` can report only what is new.
+
+A caller whose last status is more changes ago than this gets a full status.
+"""
 
 
 class RequestQueue(Protocol):
@@ -54,7 +61,7 @@ class RequestQueue(Protocol):
         """End the requests that wait for an adapter, and return their last outputs."""
 
     def forget(self, digest: str) -> bool:
-        """Free what is held for an adapter. Returns False if a request still needs it."""
+        """Free what the queue holds for an adapter. Returns False if a request still needs it."""
 
 
 class CacheStatus(NamedTuple):
@@ -76,7 +83,7 @@ class CacheStatus(NamedTuple):
 
 
 class AdapterCache:
-    """One engine's adapters in host memory, within a budget of bytes."""
+    """The host cache: one engine's adapters in main memory, within a budget of bytes."""
 
     def __init__(
         self,
@@ -86,7 +93,10 @@ class AdapterCache:
         queues: Sequence[RequestQueue],
         stats: EngineStats,
     ) -> None:
-        """`queues` come in the order in which a request passes through them."""
+        """Make an empty cache of `budget` bytes, which loads the adapters that `queues` need.
+
+        `queues` come in the order in which a request passes through them.
+        """
         self.loaded: dict[str, LoadedAdapter] = {}
         """The adapters in the cache, by digest. They include the ones that are in slots."""
         self.footprints = OrderedDict[str, Footprint]()
@@ -106,9 +116,9 @@ class AdapterCache:
         self._turns = Turns(LOADERS)
 
         self._lock = threading.RLock()
-        """The lock on `loaded` and the fields below.
+        """The lock that guards `loaded`, `_loads`, `_revision` and `_changed`.
 
-        It is held to change them, and by the event loop to read them.
+        Any thread holds the lock to change those fields, and the event loop holds it to read them.
         """
         self._loads: dict[str, Load] = {}
         self._revision = 0
@@ -118,7 +128,10 @@ class AdapterCache:
     # For the event loop.
 
     async def tokenizer(self, ref: AdapterRef, tenant: str) -> Tokenizer:
-        """An adapter's tokenizer. Requests that come together share one load. Raises LoadError."""
+        """Return an adapter's tokenizer, and load it first if need be. Raises LoadError.
+
+        Requests that come together share one load.
+        """
         found = self._find_tokenizer(ref.digest) or await self._load_in_turn(ref, tenant)
         tokenizer = await asyncio.wrap_future(found.tokenizer) if isinstance(found, Load) else found
         assert tokenizer, "This engine was made without tokenizers."
@@ -134,10 +147,15 @@ class AdapterCache:
         return load
 
     async def _load_in_turn(self, ref: AdapterRef, tenant: str) -> Tokenizer | Load:
-        """Start a load for the tokenizer, unless another brings it while the tenant waits."""
+        """Wait for the tenant's turn, and then start to load the adapter's tokenizer.
+
+        If another request has loaded the tokenizer meanwhile, or begun to, that tokenizer or load
+        is returned instead.
+        """
 
         def end_turn(done: asyncio.Future[Tokenizer | None]) -> None:
-            done.exception()  # The request reports it, and asyncio need not.
+            # Mark any error as retrieved: the request reports it, so asyncio need not log it.
+            done.exception()
             self._turns.release(tenant)
 
         await self._turns.acquire(tenant)
@@ -148,12 +166,12 @@ class AdapterCache:
             is_next = not self._next_in_line and self._weight_loads() < _EARLY_LOADERS
             load = self._loader.start(ref, with_weights=is_next and ref.digest not in self.loaded)
             self._loads[ref.digest] = load
-        # The turn lasts as long as the work, even if the request has gone by then.
+        # The tenant's turn lasts until the tokenizer is read, even if the request has gone by then.
         asyncio.wrap_future(load.tokenizer).add_done_callback(end_turn)
         return load
 
     def tier(self, digest: str) -> Tier:
-        """The nearest place that holds the adapter's weights."""
+        """The fastest tier that holds the adapter's weights: device, host cache or store."""
         if digest in self._slots.residents:
             return "device"
         return "host" if digest in self.loaded else "store"
@@ -161,7 +179,8 @@ class AdapterCache:
     def status(self, since: int | None = None) -> CacheStatus:
         """A snapshot of the cache.
 
-        `since` is the revision of an earlier status, whose adapters need no repeating.
+        Given the revision of an earlier status as `since`, the snapshot lists only the adapters
+        that are in slots or have changed since then.
         """
         residents = self._slots.residents.copy()  # Copies are atomic; iterating is not.
         with self._lock:
@@ -192,7 +211,10 @@ class AdapterCache:
         )
 
     def _changed_since(self, revision: int | None) -> list[str] | None:
-        """The digests that have come, gone or been renamed, or None if that is not known."""
+        """The digests of the adapters that were added, removed or renamed after `revision`.
+
+        Returns None if no revision is given, or if the changes since then are not remembered.
+        """
         if revision is None or not 0 <= self._revision - revision <= len(self._changed):
             return None
         return list(islice(reversed(self._changed), self._revision - revision))
@@ -200,7 +222,7 @@ class AdapterCache:
     # For the engine's thread.
 
     def update(self) -> list[Output]:
-        """Take in the loads that have ended, start the next ones, and evict, before each step.
+        """Collect finished loads, start the next ones, and evict. Call this before each step.
 
         Returns the last outputs of the requests whose adapters could not be loaded.
         """
@@ -217,7 +239,7 @@ class AdapterCache:
         return failed
 
     def use(self, ref: AdapterRef) -> None:
-        """Mark an adapter as just used, under the name that it was last asked for by."""
+        """Mark an adapter as just used, and record the name and version that `ref` gives it."""
         self._forgotten.discard(ref.digest)
         if loaded := self.loaded.get(ref.digest):
             self.footprints.move_to_end(ref.digest)
@@ -235,15 +257,16 @@ class AdapterCache:
         self._forgotten.add(digest)
 
     def set_retention(self, pinned: Collection[str], kept: Collection[str]) -> None:
-        """Name the adapters that stay once loaded.
+        """Set which adapters are protected from eviction once they are loaded, by digest.
 
-        The `pinned` keep their slots, and the `kept` leave the cache only if no other can.
+        The `pinned` adapters keep their slots. The `kept` adapters leave the host cache only if no
+        other adapter can.
         """
         self._slots.pinned = pinned
         self._kept = kept
 
     def _collect_loads(self) -> dict[str, LoadError]:
-        """Take in the weights that have been loaded. Returns the failures by digest."""
+        """Add the weights of finished loads to the cache. Returns the failed loads by digest."""
         failures = {}
         with self._lock:
             for digest, load in list(self._loads.items()):
@@ -279,7 +302,8 @@ class AdapterCache:
     def _look_ahead(self) -> dict[str, AdapterRef]:
         """The adapters that will get slots next, from each queue in turn.
 
-        They are as many as half the budget covers, and at least one, so that nobody starves.
+        The list has as many adapters as fit in half of the cache's budget, up to about twice the
+        number of slots. It has at least one if any waits, so that no request starves.
         """
         most = 2 * self._slots.capacity.slots + 2
         room = self._budget // 2
@@ -336,13 +360,14 @@ class AdapterCache:
         self._record(loaded.ref.digest, loaded)
 
     def _remove(self, digest: str) -> None:
-        # Before the loop can see it gone, or the other ranks might drop the next load's weights.
+        # Tell the other ranks to drop the adapter before the event loop can see that it is gone.
+        # Otherwise the loop could start a new load, and those ranks might drop the new weights.
         self.loaded[digest].release()
         self._used.remove(self.footprints.pop(digest))
         self._record(digest, None)
 
     def _record(self, digest: str, loaded: LoadedAdapter | None) -> None:
-        """Change `loaded`, and note the change for `status`."""
+        """Set an adapter's entry in `loaded`, or delete it for None, and log that for `status`."""
         with self._lock:
             if loaded:
                 self.loaded[digest] = loaded

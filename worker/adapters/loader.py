@@ -6,8 +6,8 @@
 - Every load verifies the files that it reads. Nothing is trusted because it was sound before.
 - Verifying a stored adapter means hashing it, which takes about as long as reading it. So the two
   run side by side, and the weights are thrown away if the files turn out to be unsound.
-- Damaged files may be repaired between the read and the hash. The files' stamp shows that, and
-  the load then starts over, once.
+- Damaged files may be repaired between the read and the hash. Their sizes and modification times
+  (the *stamp*) show that, and the load then starts over, once.
 - The tokenizer, or the reason why there is none, is given out without waiting for the weights.
 """
 
@@ -26,12 +26,13 @@ from .weights import LoadedAdapter
 
 LOADERS = 4
 """The most adapters whose weights are read at once."""
-# A load of weights takes two threads, and tenants hold up to twice LOADERS turns for tokenizers.
+# The size of the thread pool. A load of weights takes two threads, and up to twice LOADERS loads of
+# tokenizers may run beside those.
 _THREADS = 4 * LOADERS
 
 
 class _FilesChanged(LoadError):
-    """The files that were read may not be those that were verified."""
+    """Raised when an adapter's files change during a load, so what was read is not verified."""
 
 
 @dataclass
@@ -41,15 +42,18 @@ class Load:
     ref: AdapterRef
     with_weights: bool
     tokenizer: Future[Tokenizer | None] = field(default_factory=Future)
-    """The adapter's tokenizer to come. Its result is None if the engine has no tokenizers."""
+    """The future of the adapter's tokenizer. Its result is None if the engine has no tokenizers."""
     weights: Future[LoadedAdapter | None] = field(default_factory=Future)
-    """Done when the whole load has ended. None unless `with_weights`."""
+    """The future of the adapter's weights, which completes when the whole load has ended.
+
+    Its result is None unless `with_weights` is set.
+    """
     error: Exception | None = None
-    """Why the load fails, from the moment when that is known."""
+    """The error that fails the load. It is set as soon as it is known, before the load ends."""
 
 
 class AdapterLoader:
-    """Runs loads on one pool of threads. The caller decides which, and how many at a time."""
+    """Loads adapters on a pool of threads. The caller decides which, and how many at a time."""
 
     def __init__(
         self,
@@ -59,7 +63,10 @@ class AdapterLoader:
         stats: EngineStats,
         on_end: Callable[[], None],
     ) -> None:
-        """`on_end` is called on a loading thread whenever a load has ended."""
+        """Make a loader that reads adapters' files from `source`.
+
+        `on_end` is called on a loading thread whenever a load has ended.
+        """
         self.tokenizers = tokenizers
         self._source = source
         self._read_weights = read_weights
@@ -114,11 +121,12 @@ class AdapterLoader:
             if not load.tokenizer.done():
                 load.tokenizer.set_result(self.tokenizers.read(ref) if self.tokenizers else None)
         except Exception as error:
-            self._fail(load, error)  # Now, since a read from a store that hangs may never end.
+            # Report the failure now, since a read from a store that hangs may never end.
+            self._fail(load, error)
             raise
 
     def _fail(self, load: Load, error: Exception) -> Exception:
-        """Count a load's first error, tell those who wait for its tokenizer, and return it."""
+        """Record a load's first error, pass it to the tokenizer's future, and return that error."""
         if load.error is None:
             load.error = error
             if isinstance(error, AdapterError | OSError):

@@ -14,28 +14,31 @@ Stamp = dict[Path, tuple[int, int]]
 
 
 class AdapterSource:
-    """Adapters' files, read where they lie and trusted. Subclasses copy or verify them.
+    """Gives an engine access to adapters' files.
+
+    This base class reads the files in place and trusts them. Subclasses copy or verify them.
 
     Every method blocks, may be called from any thread, and raises LoadError if it fails.
     """
 
     @contextmanager
     def local(self, ref: AdapterRef) -> Iterator[AdapterRef]:
-        """The same adapter in a folder on this node, which stays there until the block ends."""
+        """Yield a reference to the adapter whose folder is on this node until the block ends."""
         yield ref
 
     def verify(self, ref: AdapterRef) -> None:
-        """Check that the files of a `local` adapter are those that its digest stands for."""
+        """Check that the files of an adapter from `local` are those that its digest stands for."""
 
     def stamp(self, ref: AdapterRef) -> Stamp:
-        """The stamp of a `local` adapter's files as they are now."""
+        """The current sizes and modification times of the files of an adapter from `local`."""
         return _stamp(ref.folder)
 
 
 class WatchedFolders(AdapterSource):
-    """Adapters in their owners' folders, which a trainer may save over at any time.
+    """A source that reads adapters from the user's own folders, and detects changes to them.
 
-    Nothing is hashed. A random digest stands for the files as they were when they were added.
+    A trainer may save over such a folder at any time. Nothing is hashed: a random digest stands for
+    the files as they were when they were added.
     """
 
     def __init__(self) -> None:
@@ -56,7 +59,10 @@ class WatchedFolders(AdapterSource):
 
 
 def _stamp(folder: Path) -> Stamp:
-    """A folder that holds no adapter has an empty stamp. Reading it will give the reason."""
+    """The size and modification time of each adapter file in a folder.
+
+    A folder that holds no adapter gives an empty result. Reading the adapter reports the reason.
+    """
     try:
         stats = {path: path.stat() for path in adapter_files(folder)}
     except (AdapterError, OSError):

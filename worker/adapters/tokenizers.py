@@ -1,7 +1,8 @@
 """The tokenizers of recently used adapters.
 
-A tokenizer outlasts its adapter's weights, so that a request for an evicted adapter can join the
-queue without touching a file. Most share the base's vocabulary and cost next to nothing.
+A tokenizer stays cached after its adapter's weights are evicted, so that a request for that adapter
+can join the queue without touching a file. Most tokenizers share the base's vocabulary and cost
+next to nothing.
 """
 
 import threading
@@ -20,7 +21,7 @@ The vocabulary is the large part of a tokenizer.
 
 
 class TokenizerCache:
-    """Tokenizers by digest, for any thread. The least recently used leaves first."""
+    """A thread-safe LRU cache of adapters' tokenizers, by the adapter's digest."""
 
     def __init__(self, tokenizers: Tokenizers) -> None:
         self._tokenizers = tokenizers

@@ -24,7 +24,7 @@ class LoadedAdapter:
     """Rank 0's share of the weights, in its back end's layout."""
     footprint: Footprint
     release: Callable[[], None] = lambda: None
-    """Frees the other ranks' shares."""
+    """A callback that frees the other ranks' shares of the weights."""
     tower: TowerChanges = field(default_factory=dict)
     """What the adapter changes in the media tower."""
 
@@ -40,10 +40,14 @@ class WeightReader:
     followers: Followers
 
     def read(self, ref: AdapterRef) -> LoadedAdapter:
-        """Blocks until all ranks hold the adapter. If this raises, none does."""
+        """Load an adapter's weights on every rank, and block until all ranks hold them.
+
+        If this raises, no rank holds them.
+        """
         with self.followers.loading(ref):
             adapter = read_adapter(ref.folder, self.base)
-            # Its requests' token ids were checked against the registered size.
+            # The token ids of the adapter's requests were checked against the vocabulary size that
+            # was registered.
             if adapter.weights.vocab_size != ref.vocab_size:
                 raise AdapterError("Its files have changed since it was registered.")
             footprint = adapter.footprint(self.dtype)

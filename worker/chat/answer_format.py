@@ -1,4 +1,4 @@
-"""What a rendered chat says about its answer: thinking, tool calls and the grammar for both."""
+"""Works out from a rendered chat how its answer marks thinking and tool calls, and its grammar."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -16,7 +16,10 @@ from .tool_grammar import ToolUse, tool_grammar
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """How a job's answers are constrained, decoded and parsed. The defaults are a completion's."""
+    """How a job's answers are constrained, decoded and parsed.
+
+    The defaults suit a plain completion, which has no chat template.
+    """
 
     grammar: Grammar | None = None
     """The caller's own grammar, with room added for thinking and for tool calls."""
@@ -25,20 +28,22 @@ class AnswerFormat:
     calls: CallFormat | None = None
     """How the model writes a call of one of `tools`."""
     shown_tokens: frozenset[int] = frozenset()
-    """Special tokens that mark thinking or calls, and so are spelled out for the parser."""
+    """The ids of special tokens that mark thinking or tool calls, which decoding must not skip."""
     decoded_alone: bool = False
-    """Whether the answer is a text of its own, as opposed to a continuation of the prompt's."""
+    """Whether the answer is detokenized by itself, and not as a continuation of the prompt."""
 
 
 def answer_format(
     chat: Chat, prompt: str, outline: Outline, tokenizer: Tokenizer, grammar: Grammar | None
 ) -> AnswerFormat:
-    """The format of the answer to `prompt`, which a template of that outline made of the chat.
+    """Work out the format of the answer to a chat.
 
-    `grammar` is the structured output that the caller asked for.
+    `prompt` is the rendered chat, and `outline` describes the template that rendered it. `grammar`
+    is the structured output that the caller asked for.
     """
     continued = _continued_text(chat)
-    decoded_alone = not (continued or grammar)  # Either may need a space at the start.
+    # A continued or constrained answer may need the space at its start.
+    decoded_alone = not (continued or grammar)
     tools, calls, markers = chat.tools, None, dict[str, int]()
     if tools:
         calls = _call_format(tools, outline)
@@ -49,7 +54,8 @@ def answer_format(
     thinking: ThinkingStart = thinking_after(prompt, continued) if thinks(outline) else "never"
     if thinking == "maybe" and chat.variables.get("enable_thinking") is False:
         thinking = "never"
-    # A grammar starts at the first new token, and so cannot finish a section that is half done.
+    # A grammar starts at the first new token, so it cannot finish thinking that the prompt has half
+    # written.
     if thinking == "begun" and grammar and not prompt.rstrip().endswith(THINK):
         thinking = "never"
     if thinking == "begun" and chat.reasoning_effort == "none":
@@ -72,7 +78,7 @@ def special_ids(markers: Iterable[str], tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def _continued_text(chat: Chat) -> str:
-    """What the prompt already holds of the answer, with `continue_final_message`."""
+    """The start of the answer that `continue_final_message` has put into the prompt, if any."""
     field = chat.template_options.get("continue_final_message")
     if not field:
         return ""
@@ -80,7 +86,10 @@ def _continued_text(chat: Chat) -> str:
 
 
 def _call_format(tools: ToolUse, outline: Outline) -> CallFormat:
-    """The template's format for calls. A forced call needs none, since a grammar writes it."""
+    """The format in which the template writes tool calls. Raises RequestError if it is unknown.
+
+    A forced call needs no known format, since a grammar dictates one.
+    """
     known = call_format(outline)
     if known or tools.forced:
         return known or BARE

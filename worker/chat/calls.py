@@ -27,12 +27,12 @@ _BETWEEN_MEMBERS = re.compile(r"[\s,:]*")
 
 
 class CallDelta(NamedTuple):
-    """The start of a tool call, with its name and id, or else more of its arguments."""
+    """A streamed piece of a tool call: its start, with name and id, or more of its arguments."""
 
     number: int
-    """Which of the answer's calls it belongs to, from 0."""
+    """The index, from 0, of the call that this piece belongs to, among the answer's calls."""
     arguments: str
-    """A piece of the text of a JSON object."""
+    """The next piece of the JSON text of the call's arguments."""
     name: str = ""
     id: str = ""
 
@@ -45,18 +45,18 @@ class _Call(NamedTuple):
 
 
 class CallReader:
-    """Finds the calls of one answer. Its `read` methods are parsers for a `Scanner`."""
+    """Finds the tool calls in one answer. Its `read` methods are parsers for a `Scanner`."""
 
     def __init__(self, form: CallFormat, tools: ToolUse) -> None:
         self.called = False
-        """Whether the answer has a call, and none that was cut off."""
+        """Whether the answer has at least one tool call, and no call was cut off."""
         self._form = form
         self._tools = tools
         self._started = 0
         self._new: list[CallDelta] = []
 
     def take(self) -> tuple[CallDelta, ...]:
-        """What has been found since the last time, with at most one entry for each call."""
+        """Return the pieces of calls found since the last `take`, at most one for each call."""
         new = tuple(self._new)
         self._new.clear()
         return new
@@ -68,10 +68,11 @@ class CallReader:
         return self._read_free(scanner, on_text)
 
     def read_thinking(self, scanner: Scanner, on_thought: Sink, closer: str) -> Reading[None]:
-        """Read thinking up to its closer, which a model can forget to write before it calls a tool.
+        """Read the thinking up to its end marker, `closer`, and find any tool calls that end it.
 
-        So whole calls at the very end of unclosed thinking count as calls. All else, including a
-        call that the closer or more thinking follows, goes to `on_thought`.
+        A model can forget to write the end marker before it calls a tool. So whole calls at the
+        very end of unclosed thinking count as calls. All other text, including a call that the
+        marker or more thinking follows, goes to `on_thought`.
         """
         held: list[str] = []
         calls: list[_Call] = []
@@ -106,7 +107,7 @@ class CallReader:
             self._add_whole(call)
 
     def _read_forced(self, scanner: Scanner, on_text: Sink) -> Reading[None]:
-        """Read calls that are spelled exactly as tool_grammar.py has them."""
+        """Read an answer that a grammar forced to be calls, spelled as in tool_grammar.py."""
         form = self._form
         key = f', "{form.arguments_key}": '
         while (yield from scanner.has_more()):
@@ -123,7 +124,8 @@ class CallReader:
             self.called = yield from scanner.json_object(self._add_arguments)
             yield from scanner.gap("} \n")
             closed = yield from scanner.skips(form.closer)
-            if not closed and form.closer.startswith(scanner.unread):  # It ended in the closer.
+            # The answer was cut off in the middle of the closing marker.
+            if not closed and form.closer.startswith(scanner.unread):
                 scanner.take(len(form.closer))
             yield from scanner.gap()
 
@@ -149,7 +151,10 @@ class CallReader:
                 on_text("".join(taken))
 
     def _read_whole_call(self, scanner: Scanner, taken: list[str]) -> Reading[_Call | None]:
-        """The call that comes next, or None if it is malformed. All that is read joins `taken`."""
+        """Read the next tool call whole, and return it, or None if it is malformed.
+
+        All text that is read is appended to `taken`.
+        """
         form = self._form
         marked = yield from scanner.skips(form.opener)
         if marked:
@@ -174,7 +179,7 @@ class CallReader:
 
     @property
     def _is_wanted(self) -> bool:
-        """Whether the latest call is passed on. A caller may have asked for only one."""
+        """Whether the latest call is reported. If parallel calls are off, only the first is."""
         return self._tools.parallel or self._started == 1
 
     def _start(self, name: str) -> None:
@@ -192,7 +197,10 @@ class CallReader:
 
 
 def _new_call_id() -> str:
-    """A random id. It is sent only once, so a request that moves need not repeat it."""
+    """Make a random id for a tool call.
+
+    The id is sent only once, so a request that fails over to another replica need not repeat it.
+    """
     characters = string.ascii_letters + string.digits
     return "".join(secrets.choice(characters) for _ in range(CALL_ID_LENGTH))
 
@@ -208,15 +216,17 @@ def _name_in(head: str, form: CallFormat) -> str | None:
 def _as_call(text: str, names: Collection[str] | None) -> _Call | None:
     """The call that a JSON object stands for, or None if it is not one.
 
-    `names` are given if no marker came before the object. Then only one of those names, together
-    with arguments, tells a call from an answer in JSON.
+    `names` are the tools' names, and are given if no marker came before the object. The object then
+    counts as a call only if it has one of those names and arguments. Otherwise it is an ordinary
+    answer in JSON.
     """
     try:
         members = _members(text)
         name = json.loads(members.get("name", "null"))
         given = [members[key] for key in _ARGUMENT_KEYS if key in members]
         arguments = given[0] if given and given[0] != "null" else "{}"
-        if arguments.startswith('"'):  # Some models write them as OpenAI's API does.
+        # Some models write the arguments as a string of JSON, as OpenAI's API does.
+        if arguments.startswith('"'):
             arguments = json.loads(arguments)
         sound = isinstance(_DECODER.decode(arguments), dict) and isinstance(name, str) and name
     except (ValueError, RecursionError):

@@ -1,9 +1,10 @@
 """Renders a chat with each message's content in a form that its template shows.
 
-A content is a text or a list of parts. Many templates know only one of the two, and given the other
-they fail, print Python's spelling of a list, or silently write nothing. Some read only the first
-part, and some differ by role. So a trial rendering, with a number in place of each text, tells
-which messages come through. Those keep the form that the caller gave them, as in transformers.
+A message's content is a text or a list of parts. Many templates know only one of the two, and given
+the other they fail, print Python's spelling of a list, or silently write nothing. Some read only
+the first part, and some differ by role. So a trial rendering, with a unique number (a *mark*) in
+place of each text, tells which messages reach the prompt. Those messages keep the form that the
+caller gave them, as in transformers, and the others are tried in other forms.
 """
 
 import re
@@ -19,7 +20,7 @@ from ...models.text.tokenizer import Message, TemplateRefusal
 Render = Callable[..., Awaitable[str]]
 """A function that renders messages with the chat's template.
 
-Keywords replace the chat's own options.
+Its keyword arguments override the chat's own template options.
 """
 Form = Callable[[Message], Message]
 """A function that rewrites a message's content into a shape that some templates need."""
@@ -42,7 +43,8 @@ async def render_all_text(messages: Sequence[Message], outline: Outline, render:
             return prompt
 
     trial = _Trial(messages, render)
-    if not await trial.start():  # The template refuses. With the real texts it gives its reason.
+    # The template refuses the chat. Rendering the real texts makes it raise its own error.
+    if not await trial.start():
         return await render(messages if reads_parts else list(map(_as_text, messages)))
     await trial.try_form(_as_text)
     await trial.try_form(_as_one_part)
@@ -58,10 +60,10 @@ def text_of(message: Message) -> str:
 
 
 class _Trial:
-    """A search for the form of each message, by renderings with marks in place of the texts.
+    """A search for the form of content in which the template shows each message.
 
-    A message is lost if one of its marks does not show in the rendering. Messages are known by
-    their indices.
+    The search renders the chat with a unique number, a *mark*, in place of each text. A message is
+    *lost* if one of its marks does not show in the rendering. Messages are known by their indices.
     """
 
     def __init__(self, messages: Sequence[Message], render: Render) -> None:
@@ -72,12 +74,15 @@ class _Trial:
             marks = [_MARK.format(next(numbers)) for _ in _texts(message)]
             self._marked.append(_with_texts(message, marks))
         self.forms: dict[int, Form] = {}
-        """The form of each message that cannot stay as it was given."""
+        """The rewrite chosen for each message that the template cannot show as it was given."""
         self.lost: set[int] = set()
-        """The messages that are still lost in those forms."""
+        """The indices of the messages whose text the template still drops, despite `forms`."""
 
     async def start(self) -> bool:
-        """Whether the template takes the chat at all, if need be with texts in place of parts."""
+        """Make the first trial rendering, and return whether the template accepts the chat.
+
+        If the template refuses lists of parts, the chat is tried again with plain texts.
+        """
         with suppress(TemplateRefusal):
             self.lost = await self._lost_with({})
             return True
@@ -90,13 +95,13 @@ class _Trial:
         return False
 
     async def try_form(self, form: Form) -> None:
-        """Give that form to those lost messages that it brings back."""
+        """Try `form` on the messages that the template drops, and keep it where it helps."""
         found = await self._found_with(form, self.lost)
         self.forms |= dict.fromkeys(found, form)
         self.lost -= found
 
     async def refuse_losses(self) -> None:
-        """Refuse a text that is lost because of its role, or of the media beside it.
+        """Raise RequestError if the template drops a text for its role, or for media beside it.
 
         Other losses are the template's own choice: it may show only some turns, and shorten the
         model's earlier answers.
@@ -124,7 +129,7 @@ class _Trial:
             )
 
     async def _found_with(self, form: Form, indices: Collection[int]) -> set[int]:
-        """The messages among `indices` that are not lost when they take that form."""
+        """The messages among `indices` that the template shows once `form` has rewritten them."""
         changed = {index for index in indices if form(self._marked[index]) != self._marked[index]}
         if changed:
             with suppress(TemplateRefusal):
@@ -132,7 +137,7 @@ class _Trial:
         return set()
 
     async def _lost_with(self, changes: dict[int, Form]) -> set[int]:
-        """The messages that are lost in a rendering with these forms on top of the chosen ones."""
+        """Render with `changes` on top of `forms`, and return the messages that are dropped."""
         messages = _in_forms(self._marked, self.forms | changes)
         shown = set(_SHOWN_MARK.findall(await self._render(messages, continue_final_message=False)))
         marks = map(_texts, self._marked)
@@ -194,7 +199,7 @@ def _is_text(part: Any) -> bool:
 
 
 def _texts(message: Message) -> list[str]:
-    """The text of each text part, or else the content if it is not empty."""
+    """A message's texts: one for each text part, or else its content if that is not empty."""
     if _has_parts(message):
         return [part["text"] for part in message["content"] if _is_text(part)]
     return [message["content"]] if message.get("content") else []

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls, and how a chat template shows which is its model's.
+"""The formats in which models write tool calls, and their detection from a chat template.
 
 A format is data. calls.py reads calls by it, and tool_grammar.py writes a grammar from it.
 """
@@ -9,13 +9,15 @@ from typing import NamedTuple
 from ...models.text.template_process import Outline
 
 BARE_START = '{"name"'
-"""How a call starts that has no marker."""
+"""The text with which a tool call starts if it has no opening marker."""
 
-# A tool's definition has Llama's two keys too, but with its description between them.
+# Signs of Llama's format in a template. A tool's definition also has the keys "name" and
+# "parameters", but with "description" between them, so it does not match.
 _LLAMA_CALLS = re.compile(
     r'<\|python_tag\|>|<\|start_header_id\|>|"name":(?:(?!description).){0,80}"parameters":'
 )
-# Some models put XML between Hermes's markers, or Python or a JSON list under Llama's headers.
+# Signs of formats that cannot be read. Some models put XML between Hermes's markers, or Python or a
+# JSON list under Llama's headers.
 _OTHER_CALLS = re.compile(
     r'<function=|<arg_key>|\[TOOL_CALLS\]|<\|START_ACTION\|>|<TOOLCALL>|\[func_name|\[\{"name'
 )
@@ -34,7 +36,7 @@ class CallFormat(NamedTuple):
 
     @property
     def markers(self) -> tuple[str, ...]:
-        """The opener and the closer, as far as the format has them."""
+        """The format's opening and closing markers, without any that is empty."""
         return tuple(filter(None, (self.opener, self.closer)))
 
     @property
@@ -52,7 +54,7 @@ BARE = CallFormat("", "", "arguments", several=False)
 
 
 def call_format(template: Outline) -> CallFormat | None:
-    """The format whose markers a template writes, or else declares in a comment.
+    """Detect a template's tool call format, from the markers in its text or else in its comments.
 
     Returns None if the template takes no tools, or writes calls in a way that cannot be read.
     """

@@ -18,7 +18,7 @@ class Chat:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     """The keywords of transformers' `apply_chat_template`, such as `tools`."""
     tools: ToolUse | None = None
-    """Which calls the answer may or must make. With None, no call is looked for."""
+    """Which tools the answer may or must call. With None, the answer is not parsed for calls."""
     documents: tuple[Mapping[str, Any], ...] = ()
     reasoning_effort: str | None = None
 
@@ -37,8 +37,8 @@ class Chat:
 def normalize(message: Message) -> Message:
     """The message as templates expect it, whether it came in OpenAI's form or in transformers'.
 
-    Nulls are dropped, since a template would take them for present. Earlier thinking gets both of
-    its usual names.
+    Fields that are None are dropped, since a template would take them for present. The thinking of
+    an earlier answer is put under both of its usual names, `reasoning` and `reasoning_content`.
     """
     fields = {name: value for name, value in message.items() if value is not None}
     fields["content"] = fields.get("content") or ""
@@ -52,7 +52,10 @@ def normalize(message: Message) -> Message:
 
 
 def _normalize_call(call: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Templates expect the arguments as an object, where OpenAI's API has their text."""
+    """Convert an earlier tool call to the form that templates expect.
+
+    Templates expect the arguments as an object, whereas OpenAI's API has them as JSON text.
+    """
     function = call.get("function")
     if not isinstance(function, Mapping):
         return call

@@ -13,14 +13,14 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 """A step of a parser, which yields while it waits for text and then returns a `T`."""
 Sink = Callable[[str], None]
-"""Receives the text that a step passes on. It may be called with an empty text."""
+"""A callback that receives the text that a parser passes on. The text may be empty."""
 
 WHITESPACE = " \t\r\n"
 _NOTABLE_IN_JSON = re.compile(r'[{}"\\<]')
 
 
 class Scanner:
-    """The text that has arrived and is not read yet, and the parser that waits for more."""
+    """A buffer of streamed text, which drives a parser that is written as a generator."""
 
     def __init__(self, parser: Callable[["Scanner"], Reading[None]]) -> None:
         self.unread = ""
@@ -28,7 +28,7 @@ class Scanner:
         self._reading = parser(self)
 
     def feed(self, text: str, last: bool = False) -> bool:
-        """Let the parser read as far as it can. Returns whether it has finished."""
+        """Add text, and let the parser read as far as it can. Returns whether it has finished."""
         self.unread += text
         self._ended = last
         return next(self._reading, True) is not None
@@ -41,13 +41,13 @@ class Scanner:
         self.unread = text + self.unread
 
     def has_more(self) -> Reading[bool]:
-        """Whether any text is left before the end."""
+        """Wait for more text or for the end of the stream, and return whether there is text."""
         while not (self.unread or self._ended):
             yield
         return bool(self.unread)
 
     def gap(self, characters: str = WHITESPACE) -> Reading[str]:
-        """Take the run of those characters that comes next."""
+        """Consume and return the run of `characters` that comes next, which may be empty."""
         found = []
         while True:
             found.append(self.take(len(self.unread) - len(self.unread.lstrip(characters))))
@@ -56,7 +56,7 @@ class Scanner:
             yield
 
     def sees(self, *markers: str) -> Reading[bool]:
-        """Whether one of the markers comes next. Nothing is taken."""
+        """Whether one of the markers comes next. No text is consumed."""
         while not self.unread.startswith(markers):
             if self._ended or not any(marker.startswith(self.unread) for marker in markers):
                 return False
@@ -64,17 +64,20 @@ class Scanner:
         return True
 
     def skips(self, marker: str) -> Reading[bool]:
-        """Take the marker if it comes next, and return whether it did."""
+        """Consume the marker if it comes next, and return whether it did."""
         found = yield from self.sees(marker)
         if found:
             self.take(len(marker))
         return found
 
     def until(self, sink: Sink, *markers: str) -> Reading[bool]:
-        """Pass on the text before the first marker. Returns False if the end comes first."""
+        """Send the text before the first of `markers` to `sink`, and leave the marker unread.
+
+        Returns False if the text ends before any marker.
+        """
         first_characters = {marker[0] for marker in markers}
         while True:
-            if first_characters.isdisjoint(self.unread):  # As with nearly every token.
+            if first_characters.isdisjoint(self.unread):  # This is the case for nearly every token.
                 sink(self.unread)
                 self.unread = ""
             elif starts := [self.unread.find(m) for m in markers if m in self.unread]:
@@ -89,9 +92,10 @@ class Scanner:
             yield
 
     def json_object(self, sink: Sink) -> Reading[bool]:
-        """Pass on the JSON object that comes next. Returns False if a tag or the end cuts it off.
+        """Send the JSON object that comes next to `sink`, and return whether it was complete.
 
-        Only its braces and strings are followed, so the object need not be valid.
+        A `<` outside a string, or the end of the text, cuts the object off. Only braces and strings
+        are followed, so the object need not be valid.
         """
         depth, quoted, position = 0, False, 0
         while True:
@@ -121,7 +125,10 @@ class Scanner:
 
 
 def start_of_partial(text: str, marker: str) -> int:
-    """The index from which the text's end could begin a marker, or else the text's length."""
+    """The index at which an unfinished `marker` starts at the end of `text`.
+
+    If `text` does not end in the start of the marker, this is the length of `text`.
+    """
     start = text.find(marker[0], max(0, len(text) + 1 - len(marker)))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)

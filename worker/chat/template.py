@@ -1,8 +1,8 @@
 """Renders a chat with its adapter's template. The server and `LLM` both come through here.
 
-A template is untrusted, so it is read and run in a sandbox. What it can take is known from its
-outline, which lists the variables, keys and values that its code uses. Whatever it cannot take is
-rewritten into a form that it can, or else refused. Nothing is dropped without a word.
+A template is untrusted, so it is read and run in a sandbox. Its *outline* lists the variables, keys
+and values that its code uses, and so tells what input it supports. Input that it does not support
+is rewritten into a form that it does, or else refused. Nothing is dropped silently.
 """
 
 import hashlib
@@ -56,7 +56,7 @@ def _require_abilities(chat: Chat, outline: Outline) -> None:
 
 
 def _for_template(message: Message, outline: Outline) -> Message:
-    """The message without a role or tool calls that the template's code does not know."""
+    """Rewrite a `developer` role or tool calls in a message, if the template does not know them."""
     if message["role"] == "developer" and "developer" not in outline.values:
         message = {**message, "role": "system"}
     if "tool_calls" in message and "tool_calls" not in outline.keys:
@@ -65,7 +65,10 @@ def _for_template(message: Message, outline: Outline) -> Message:
 
 
 def _calls_as_content(message: Message) -> Message:
-    """The message with its calls as JSON text. Dropped, they would leave results unexplained."""
+    """The message with its tool calls appended to its content as JSON text.
+
+    If the calls were dropped, the tool results that follow would be unexplained.
+    """
     functions = (call.get("function", call) for call in message["tool_calls"])
     text = "\n".join(json.dumps(call, ensure_ascii=False, default=str) for call in functions)
     content = message["content"]
@@ -75,7 +78,10 @@ def _calls_as_content(message: Message) -> Message:
 
 
 def _with_short_ids(message: Message) -> Message:
-    """The message with ids that Mistral's templates take. A call and its result keep one id."""
+    """The message with tool call ids that Mistral's templates accept.
+
+    A call and its result still have the same id.
+    """
     changed = dict(message)
     if "tool_calls" in message:
         calls = message["tool_calls"]

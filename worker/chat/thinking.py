@@ -10,18 +10,19 @@ THINK, END_THINK = "<think>", "</think>"
 ThinkingStart = Literal["never", "maybe", "begun"]
 """Whether an answer starts with thinking.
 
-With "maybe" it does if the model writes the opening marker first. With "begun" the prompt already
-holds that marker.
+With "maybe", the answer does if the model writes the opening marker first. With "begun", the prompt
+already holds that marker.
 """
 
 _MARKER_IN_SENTENCE = re.compile(r"""\w ["'`]?</?think>["'`]?(?: \w|[.,;!?])""")
 
 
 def thinks(template: Outline) -> bool:
-    """Whether a template has a switch for thinking, or marks a section of it.
+    """Whether a chat template is for a model that thinks before it answers.
 
-    One marker in the middle of a sentence marks no section. A comment can declare the markers of a
-    model whose template never writes them.
+    It is if the template reads `enable_thinking`, or has the markers of a thinking section. One
+    marker in the middle of a sentence does not count. A comment can declare the markers of a model
+    whose template never writes them.
     """
     if "enable_thinking" in template.variables:
         return True

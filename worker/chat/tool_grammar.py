@@ -1,4 +1,4 @@
-"""The Lark grammar that holds a model to calls of the tools on offer."""
+"""Builds the Lark grammar that restricts a model to valid calls of the request's tools."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from .formats import BARE_START, CallFormat
 
 @dataclass(frozen=True)
 class ToolUse:
-    """Which tools an answer may call, and how strictly it is held to them."""
+    """Which tools an answer may call, and how strictly a grammar enforces that."""
 
     schemas: Mapping[str, Mapping[str, Any]]
     """The JSON schema of each tool's arguments, by the tool's name."""
@@ -30,7 +30,8 @@ def tool_grammar(
     """The grammar of an answer whose calls all fit their schemas.
 
     `special` are the markers that are special tokens, which a grammar names without quotes.
-    `answer` is the JSON that the model must give if it calls no tool. Without it, that is any text.
+    `answer` is the grammar of the JSON that the model must give if it calls no tool. If `answer` is
+    None, the model may give any text instead.
     """
 
     def marker(text: str) -> str:
@@ -69,5 +70,5 @@ def _literal(text: str) -> str:
 
 
 def _without(*markers: str) -> str:
-    """The terminal for any text that has none of the markers."""
+    """A Lark terminal that matches any text that has none of the markers."""
     return f"/(?s:.+)/ & ~/(?s:.*)({'|'.join(map(re.escape, markers))})(?s:.*)/"

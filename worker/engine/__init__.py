@@ -1,1 +1,1 @@
-"""Tokens in, tokens out: the loop that plans a step, runs it and reports it."""
+"""The engine, which works on token ids: the loop that plans a step, runs it and reports it."""

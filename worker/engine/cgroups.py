@@ -14,7 +14,7 @@ class _Version(NamedTuple):
     limits: tuple[str, ...]
     """The names of the files that hold a limit."""
     held: tuple[str, ...]
-    """The fields of memory.stat that count what cannot be reclaimed, as cached files can."""
+    """The fields of memory.stat that count memory that cannot be reclaimed, unlike cached files."""
 
 
 _V1 = _Version("memory", ("memory.limit_in_bytes",), ("total_rss", "total_shmem"))
@@ -23,9 +23,9 @@ _V2 = _Version("", ("memory.max", "memory.high"), ("anon", "shmem"))
 
 
 def room_under_limits() -> Iterator[int]:
-    """The bytes that are left under each limit, of this process's group and of those above it."""
+    """The bytes left under each memory limit of this process's cgroup and of its ancestors."""
     for version, group in _own_groups():
-        # A container sees only the end of this chain, where its own group is mounted.
+        # A container sees only the last of these ancestors, where its own group is mounted.
         for ancestor in (group, *group.parents):
             yield from _room_in(_MOUNT / version.folder / ancestor, version)
 

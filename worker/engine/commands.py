@@ -8,40 +8,40 @@ from .request import AdapterRef, Request
 
 @dataclass(frozen=True)
 class AddRequests:
-    """Queue requests that have passed `Engine.check`. They arrive in the same step."""
+    """A command to queue requests that have passed `Engine.check`. All arrive in the same step."""
 
     requests: tuple[Request, ...]
 
 
 @dataclass(frozen=True)
 class AbortRequests:
-    """End requests early. Those that have already ended are ignored."""
+    """A command to end requests early. Requests that have already ended are ignored."""
 
     request_ids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class PreloadAdapter:
-    """Bring an adapter into the host cache before any request asks for it."""
+    """A command to load an adapter into the host cache before any request asks for it."""
 
     adapter: AdapterRef
 
 
 @dataclass(frozen=True)
 class ForgetAdapter:
-    """Free an adapter's memory and cached pages, once its requests have ended."""
+    """A command to free an adapter's memory and cached pages, once its requests have ended."""
 
     digest: str
 
 
 @dataclass(frozen=True)
 class ApplyPlacement:
-    """Say which adapters should stay, once they are loaded. Both are sets of digests."""
+    """A command that sets which adapters are protected from eviction once they are loaded."""
 
     pinned: Collection[str]
-    """The adapters that stay in slots."""
+    """The digests of the adapters that stay in slots."""
     kept: Collection[str]
-    """The adapters that stay in the host cache."""
+    """The digests of the adapters that stay in the host cache."""
 
 
 Command = AddRequests | AbortRequests | PreloadAdapter | ForgetAdapter | ApplyPlacement

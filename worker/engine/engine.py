@@ -62,8 +62,9 @@ class Engine:
     ) -> None:
         """Load the base. This process is rank 0, and `start_rank` starts each of the others.
 
-        `wake` is called, on another thread, when a stalled engine should step again. `source`
-        has the adapters' files. With `tokenizers`, each adapter's is loaded beside its weights.
+        `wake` is called, on another thread, when a stalled engine should step again. `source` has
+        the adapters' files. If `tokenizers` is given, each adapter's tokenizer is loaded beside its
+        weights.
         """
         self.stats = EngineStats()
         with ExitStack() as stack:
@@ -82,15 +83,16 @@ class Engine:
                 lambda digest: adapters.loaded[digest].packed,
                 settings.logprobs_mode,
             )
-            stack.callback(self._followers.dismiss)  # First, or a load might wait for a rank.
+            # On closing, dismiss the followers first, or a load might wait for one of them.
+            stack.callback(self._followers.dismiss)
             self._resources = stack.pop_all()
         self.stalled = True
-        """Whether the last step found nothing to do, so that only a command or `wake` helps."""
+        """Whether the last step found nothing to do. Only a command or `wake` can change that."""
 
     def _join_ranks(
         self, settings: EngineSettings, start_rank: StartRank | None, stack: ExitStack
     ) -> tuple[MemoryPlan, Rank]:
-        """Plan the memory once every rank has said what it has free, and load the base."""
+        """Start the other ranks, plan the memory from what each has free, and load the base."""
         base, backend = self._base, self._backend
         shard = settings.parallelism.shard(base.spec, 0)
         others = range(1, settings.parallelism.ranks)
@@ -119,7 +121,10 @@ class Engine:
         return plan_memory(self._base, self._backend, settings, available_memory(), fullest)
 
     def _open_tower(self) -> Tower | None:
-        """The base's image or audio encoder, if any. On the CPU, float32 is fastest."""
+        """Load the base's image or audio encoder, if it has one.
+
+        On the CPU the encoder runs in float32, which is fastest there.
+        """
         device, fast = self._backend.device, self._backend.cache_dtype
         dtype = torch.float32 if device.type == "cpu" else fast
         return Tower(self._base, device, dtype) if self._base.spec.tower else None
@@ -137,7 +142,8 @@ class Engine:
             self._base,
             self._backend.dtype,
             self.memory.capacity,
-            lambda weights: self._rank.pack(weights),  # So that `close` can free the rank.
+            # A lambda holds no reference to the rank itself, so that `close` can free the rank.
+            lambda weights: self._rank.pack(weights),
             self._followers,
         )
         tokenizer_cache = TokenizerCache(tokenizers) if tokenizers else None
@@ -146,7 +152,7 @@ class Engine:
         return AdapterCache(loader, self.memory.host_bytes, slots, queues, self.stats)
 
     def step(self) -> list[Output]:
-        """Plan one step, run it, and return what it gave each request."""
+        """Plan one step, run it, and return the requests' new outputs."""
         failures = self._update_queues()
         plan = self._scheduler.plan(self.adapters.footprints)
         self.stats.planned(plan, self._scheduler.preemptions)
@@ -157,13 +163,17 @@ class Engine:
         return outputs
 
     def _update_queues(self) -> list[Output]:
-        """Take in the adapters and media that other threads have finished. Returns the failures."""
+        """Collect the adapters and media embeddings that other threads have finished.
+
+        Returns the last outputs of the requests whose adapter or media failed.
+        """
         failures = self.adapters.update()
         return failures + self._media.update(self.adapters.loaded, self._scheduler.add)
 
     def _note_outputs(self, outputs: list[Output]) -> None:
         if self._base.spec.tower:
-            for output in outputs:  # Its prompt has been computed, so others' media may follow.
+            # A request with an output has computed its prompt, so its embeddings can make room.
+            for output in outputs:
                 self._media.remove(output.request_id)
         self.stats.produced(outputs)
 
@@ -202,7 +212,7 @@ class Engine:
 
     @property
     def failure(self) -> Exception | None:
-        """Why another rank has stopped, if one has. It shows even while the engine is idle."""
+        """The error that stopped another rank, or None. It is set even while the engine is idle."""
         return self._followers.failure
 
     def vocab_size(self, adapter: AdapterRef | None) -> int:
@@ -210,7 +220,10 @@ class Engine:
         return (adapter or self._base.spec).vocab_size
 
     def check(self, request: Request, field: str = "prompt") -> None:
-        """Raise RequestError unless the request can run. `field` is where its prompt came from."""
+        """Raise RequestError unless the request can run.
+
+        `field` is the API field that the prompt came from, which an error names.
+        """
         limit, length = self.memory.max_model_len, len(request.prompt)
         if not length:
             raise RequestError("The prompt is empty.", field)
@@ -229,7 +242,11 @@ class Engine:
             raise RequestError(message, "min_tokens")
 
     def status(self, since: int | None = None) -> EngineStatus:
-        """A snapshot. Given an earlier one's revision, it leaves out unchanged adapters."""
+        """Return a snapshot of the engine's load, memory and adapters.
+
+        Given an earlier snapshot's revision as `since`, it leaves out the adapters that are
+        unchanged and not in a slot.
+        """
         scheduler = self._scheduler
         return EngineStatus(
             kernels=self._backend.name,

@@ -1,12 +1,13 @@
-"""Holds requests until their media have been through the tower, which has a thread of its own.
+"""Holds requests until the tower, on a thread of its own, has encoded their images and audio.
 
 So a large image never holds up a step, and to the scheduler every request is only tokens.
 
 - The tower encodes one request at a time. Tenants take turns, and then each tenant's adapters.
-- A request whose embeddings are all in the cache needs no turn.
-- A request holds its embeddings in the cache from its turn until its first output. Those are
-  "ahead": made, but not used yet. The tower pauses while too many bytes are ahead.
-- An adapter or a tenant with nothing ahead may pass that limit, so no backlog stops the others.
+- A request whose embeddings are all in the cache does not wait for the tower.
+- A request holds its embeddings in the cache from when they are made until its first output. Such a
+  request and its embeddings are called *ahead*. The tower pauses while too many bytes are ahead.
+- An adapter or a tenant with nothing ahead may exceed that limit, so that a backlog on one does not
+  stop the others.
 """
 
 import logging
@@ -28,24 +29,28 @@ from .request import AdapterRef, GenerationError, Output, Request, digest_of
 logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 2**28
-"""Bytes of embeddings that are kept for reuse, and that may be made ahead of their use.
+"""The bytes of embeddings that are cached for reuse, and that requests may hold before using them.
 
-An adapter that has none ahead may go to twice this, and a tenant that has none to three times.
+The tower still works for an adapter whose requests hold no embeddings until twice this is held, and
+for a tenant whose requests hold none until three times this is held.
 """
 
 
 class _Key(NamedTuple):
-    """All that an item's embeddings depend on, and the salt that keeps tenants apart."""
+    """The cache key of one image's or audio clip's embeddings.
+
+    It has all that the embeddings depend on, and the salt that keeps tenants apart.
+    """
 
     item: str
-    """The item's digest."""
+    """The digest of the image or audio clip."""
     adapter: str
     """The adapter's digest if it changes the tower, or else empty."""
     salt: str
 
 
 class _EmbeddingCache:
-    """The tower's outputs. Those that no request holds leave, the least recently used first."""
+    """An LRU cache of the tower's embeddings. Embeddings that a request holds are never evicted."""
 
     def __init__(self) -> None:
         self.embeddings: dict[_Key, Floats] = {}
@@ -80,7 +85,7 @@ class _EmbeddingCache:
 
 @dataclass(eq=False)
 class _Waiting:
-    """A request that lacks its embeddings."""
+    """A request that waits for the embeddings of its media."""
 
     request: Request
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -105,7 +110,10 @@ class MediaQueue:
     """The requests that wait for the tower. Only the engine's thread may change it."""
 
     def __init__(self, tower: Tower | None, threads: int, wake: Callable[[], None]) -> None:
-        """`wake` is called on the tower's thread whenever it has finished a request."""
+        """Make an empty queue, and the thread on which the tower runs.
+
+        `wake` is called on that thread whenever the tower has finished a request.
+        """
         self._tower = tower
         self._wake = wake
         self._queues = Queues[_Waiting]()
@@ -114,7 +122,7 @@ class MediaQueue:
         self._cache = _EmbeddingCache()
         self._ahead: dict[int, _Ahead] = {}
         self._ahead_by_tenant: dict[str, Counter[str]] = {}
-        """How many requests are ahead, by tenant and then by digest."""
+        """How many requests hold embeddings and await their first output, by tenant and digest."""
         self._thread = ThreadPoolExecutor(1, "tower")
         if tower:
             usual = torch.get_num_threads()
@@ -129,7 +137,10 @@ class MediaQueue:
         self._queues.add(waiting)
 
     def remove(self, request_id: int) -> None:
-        """Let go of a request that has had an output or was aborted. Unknown ids are ignored."""
+        """Remove a request that has had an output or was aborted, and release its embeddings.
+
+        Unknown ids are ignored.
+        """
         if waiting := self._waiting.pop(request_id, None):
             waiting.cancelled.set()
             if self._encoding and self._encoding.waiting is waiting:
@@ -152,15 +163,19 @@ class MediaQueue:
         return [self._fail(waiting, error) for waiting in self._queues.of_adapter(digest)]
 
     def forget(self, digest: str) -> bool:
-        """Whether no request here needs the adapter. Its embeddings leave the cache with time."""
+        """Return whether the adapter may be dropped, because no request in this queue needs it.
+
+        Nothing is freed here: the adapter's embeddings are evicted from the cache in time.
+        """
         return digest not in self._queues
 
     def update(
         self, loaded: Mapping[str, LoadedAdapter], release: Callable[[Request], None]
     ) -> list[Output]:
-        """Release the requests that have their embeddings, and feed the tower, before each step.
+        """Pass the requests that have their embeddings to `release`, and give the tower its next.
 
-        `loaded` has the adapters in the host cache. Returns the outputs of requests that failed.
+        Call this before each step. `loaded` has the adapters in the host cache. Returns the outputs
+        of requests that failed.
         """
         failed = self._collect(release)
         for head in list(self._queues.heads()):
@@ -212,7 +227,7 @@ class MediaQueue:
         self._encoding.embeddings.add_done_callback(lambda _: self._wake())
 
     def _collect(self, release: Callable[[Request], None]) -> list[Output]:
-        """Release or fail the tower's request, if the tower has finished it."""
+        """If the tower has finished its request, pass that to `release` or return its failure."""
         if self._encoding is None or not self._encoding.embeddings.done():
             return []
         waiting, embeddings = self._encoding
@@ -253,5 +268,6 @@ class MediaQueue:
 
 def _use_threads(count: int) -> None:
     """Set torch's number of threads for the calling thread."""
-    torch.get_num_threads()  # A thread's first call applies the default, and would undo the next.
+    # A thread's first call to torch applies the default count, which would undo the line below.
+    torch.get_num_threads()
     torch.set_num_threads(count)

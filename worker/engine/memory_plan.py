@@ -1,8 +1,9 @@
 """Divides free memory between weights, KV pages and adapters, before anything is loaded.
 
-The KV cache always holds one request of the full context. Of the memory beside the weights,
-adapters have a fair share, and the default context is the longest that leaves it to them. A setting
-may take from that share, but must leave room for one ordinary adapter.
+The KV cache always holds one request of the full context. A fixed part of the memory beside the
+weights is the adapters' *fair share*, and the default context is the longest whose KV cache leaves
+that share free. A setting may take from that share, but must leave room for one *ordinary adapter*,
+which has rank 16 on every linear layer.
 """
 
 from bisect import bisect_right
@@ -36,14 +37,20 @@ _PINNED_ROUNDING = 2  # torch rounds a pinned allocation up to a power of two.
 _ORDINARY_RANK = 16  # The LoRA rank of the adapter for which there must always be room.
 _DEVICE_RESERVE = GIB // 2
 """The GPU memory kept for graphs and the kernels' scratch. Each other rank adds half as much."""
-_SAMPLING_BYTES = 60  # For each logit, with its sorted copy, two float64 sums and a token count.
+# The bytes that sampling needs for each logit: the logit itself, its sorted copy, two float64 sums
+# and a token count.
+_SAMPLING_BYTES = 60
 
 _Holder = Literal["replica", "GPU"]
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """The division of one replica's memory, with all of its ranks, or of each of its GPUs."""
+    """How memory is divided between weights, KV pages and adapters.
+
+    On the CPU, the sizes are for a whole replica with all of its ranks. On GPUs, they are for each
+    GPU.
+    """
 
     max_model_len: int
     weight_bytes: int
@@ -51,7 +58,7 @@ class MemoryPlan:
     page_bytes: int
     capacity: Capacity
     host_bytes: int
-    """The host cache's budget. `capacity.bytes` is the slots'."""
+    """The host cache's budget in bytes. The budget of the device's slots is `capacity.bytes`."""
     model_limit: int
     """The longest context that the model allows."""
     kv_groups: int = 1
@@ -59,13 +66,16 @@ class MemoryPlan:
 
     @property
     def kv_tokens(self) -> int:
-        """The tokens that the KV cache holds in every layer. Sliding windows let it serve more."""
+        """How many tokens the KV cache can hold in every layer.
+
+        Sliding windows let the cache serve more tokens than this.
+        """
         return self.pages // self.kv_groups * PAGE_SIZE
 
 
 @dataclass(frozen=True)
 class _Pages:
-    """What a sequence costs of the KV cache."""
+    """Computes how many bytes of the KV cache a sequence needs."""
 
     bytes: int
     """The size of one page."""
@@ -73,7 +83,7 @@ class _Pages:
     settings: EngineSettings
 
     def bytes_for(self, length: int) -> int:
-        """The most that one sequence of that many tokens holds at a time."""
+        """The most bytes of KV cache that one sequence of `length` tokens holds at a time."""
         return self.bytes * most_pages(self.groups.windows, self.settings.step.tokens, length)
 
 
@@ -130,7 +140,7 @@ def plan_memory(
 
 
 def describe_context(memory: MemoryPlan, settings: EngineSettings) -> str:
-    """The context's length, with the reason for a default that is shorter than the model's."""
+    """Describe the context length for a message, and why if it is below the model's by default."""
     length = f"up to {memory.max_model_len} tokens"
     if settings.max_model_len or memory.max_model_len == memory.model_limit:
         return length
@@ -141,7 +151,7 @@ def describe_context(memory: MemoryPlan, settings: EngineSettings) -> str:
 def require_room_for_weights(
     base: Architecture, settings: EngineSettings, available: int, device_free: int | None = None
 ) -> None:
-    """Refuse from its configs alone a base for which `plan_memory` cannot find a plan."""
+    """Raise ModelError if the base's configs alone show that its weights cannot fit in memory."""
     least = least_weight_bytes(base, settings.quantization)
     if device_free is None:
         _beside_weights(least, _usable_on_host(settings, available), "replica")
@@ -161,7 +171,7 @@ def _usable_on_device(spec: DecoderSpec, settings: EngineSettings, free: int) ->
 def _on_host(
     base: BaseCheckpoint, settings: EngineSettings, weights: int, pages: _Pages, usable: int
 ) -> MemoryPlan:
-    """The plan of a replica whose ranks all share the host's memory."""
+    """Plan the memory of a replica whose ranks all share the host's memory."""
     left = _beside_weights(weights, usable, "replica")
     # A rank's part of an adapter can be nearly all of it, since each needs a whole A or a whole B.
     cost = _HEADROOM * settings.parallelism.ranks
@@ -195,9 +205,13 @@ def _on_devices(
     usable: int,
     host: int,
 ) -> MemoryPlan:
-    """The plan of the fullest GPU. Each has room for whole adapters, though it holds a part."""
+    """Plan the memory of a replica on GPUs, by the GPU with the least free memory.
+
+    Each GPU is given room for whole adapters, though it holds only its rank's part of them.
+    """
     left = _beside_weights(weights, usable, "GPU")
-    widened = 2 if settings.dtype == "float32" else 1  # Footprints count 16-bit weights as such.
+    # A footprint counts 16-bit weights as 2 bytes, even if they are widened to float32.
+    widened = 2 if settings.dtype == "float32" else 1
     share = int(left * _DEVICE_SHARE)
     if settings.adapter_cache_bytes:
         share = min(share, widened * settings.adapter_cache_bytes)
@@ -209,7 +223,7 @@ def _on_devices(
     host_bytes = settings.adapter_cache_bytes or max(host, 0) // cost
     capacity = Capacity(settings.max_loras, settings.max_heads, host_bytes)
     on_device = (left - kv_bytes) // widened
-    if on_device < host_bytes:  # A slot's adapter is in both.
+    if on_device < host_bytes:  # An adapter in a slot is both on the device and in the host cache.
         remedy = f"set --kv-cache-gib below {kv_bytes / GIB:.3g}"
         capacity = replace(capacity, bytes=on_device, remedy=remedy)
     return MemoryPlan(
@@ -225,7 +239,7 @@ def _on_devices(
 
 
 def _workspace(spec: DecoderSpec, settings: EngineSettings) -> int:
-    """What a step takes on a GPU: activations, and the copies of logits that sampling makes."""
+    """The GPU bytes that a step needs for activations, and for sampling's copies of logits."""
     # Layers of one shape share their buffers, so each distinct width counts once.
     blocks = [sublayer.block for layer in spec.layers for sublayer in layer.sublayers()]
     distinct = {(type(block), block.workspace_width()) for block in blocks}
@@ -243,7 +257,7 @@ def _ordinary_adapter_bytes(base: BaseCheckpoint, settings: EngineSettings) -> i
 
 
 def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
-    """The bytes that the weights leave. Raises ModelError if they leave none."""
+    """The bytes of `usable` that are left after the weights. Raises ModelError if none are."""
     if usable <= weights:
         remedy = "raise --tensor-parallel-size" if holder == "GPU" else "run fewer replicas"
         raise ModelError(
@@ -278,7 +292,10 @@ def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, pages: _P
 
 
 def _kv_limits(settings: EngineSettings, room: _Room) -> tuple[int, int]:
-    """The KV cache's bytes if adapters keep their fair share, and the most that it may take."""
+    """The KV cache's bytes if adapters keep their fair share, and the most bytes it may take.
+
+    If `--kv-cache-gib` is set, both are that size.
+    """
     most = room.bytes - min(room.fair_share, room.one_adapter)
     asked = settings.kv_cache_bytes
     if not asked:

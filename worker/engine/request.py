@@ -1,4 +1,4 @@
-"""What goes into the engine and what comes out."""
+"""The engine's requests, its outputs, and the errors that it raises."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "proc
 
 
 class GenerationError(RuntimeError):
-    """A failure of the server's in answering a request that was sound."""
+    """The server failed to answer a request, although the request was valid."""
 
 
 class LoadError(GenerationError):
@@ -28,12 +28,15 @@ class StoreUnreachable(LoadError):
 
 
 class Overloaded(RuntimeError):
-    """A refusal for lack of room. The same request may be sent again later."""
+    """A request was refused for lack of room. The same request may be sent again later."""
 
 
 @dataclass(frozen=True)
 class AdapterRef:
-    """One version of an adapter. Equal content has an equal digest, whatever its name."""
+    """A reference to one version of an adapter.
+
+    Equal files have an equal digest, whatever the adapter's name.
+    """
 
     digest: str
     folder: Path = field(hash=False)  # Hashing a path is slow.
@@ -65,7 +68,7 @@ class Request:
     end_ids: frozenset[int] = frozenset()
     """The tokens that end the answer: the model's own, and the caller's stop tokens."""
     generated: tuple[int, ...] = ()
-    """The start of the answer, if it was begun before. It counts toward `max_tokens`."""
+    """The answer's tokens from before a preemption or failover. They count toward `max_tokens`."""
     media: tuple[Span, ...] = ()
     constraints: Constraints | None = None
     """A grammar, allowed tokens or bad words, which limit what may be drawn."""
@@ -83,7 +86,7 @@ class Score(NamedTuple):
 
 @dataclass(slots=True)
 class Output:
-    """What one step gave one request. The runner makes it, and the scheduler completes it."""
+    """One request's result from one step. The runner makes it, and the scheduler completes it."""
 
     request_id: int
     tokens: tuple[int, ...] = ()
@@ -92,12 +95,12 @@ class Output:
     """One score for each of `tokens`, if the request asked for log-probabilities."""
     finish: FinishReason | None = None
     prompt_scores: tuple[Score, ...] = ()
-    """The scores of the prompt's tokens from its second on. Only a first output has them."""
+    """The scores of the prompt's tokens from the second on, only in a request's first output."""
     cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache."""
     error: GenerationError | RequestError | None = None
     admitted_at: float = 0
-    """The monotonic time at which the request joined the batch. Only a first output has it."""
+    """The monotonic time at which the request joined the batch, only in its first output."""
 
 
 def require_known(ids: Collection[int], vocab_size: int, param: str) -> None:

@@ -1,4 +1,4 @@
-"""Notes what an engine does and how long it takes, until somebody collects that for metrics."""
+"""Records an engine's events and timings, until they are collected for the metrics."""
 
 import time
 from collections import Counter, deque
@@ -9,7 +9,7 @@ from ..scheduler.plan import Plan
 from .request import AdapterRef, Output
 
 Tier = Literal["device", "host", "store"]
-"""The nearest place that holds an adapter's weights."""
+"""The fastest place that holds an adapter's weights: a slot, the host cache or the store."""
 Kind = Literal[
     "step", "token_gap", "preemption", "load", "load_failure", "device_eviction", "host_eviction"
 ]
@@ -23,15 +23,15 @@ class Event(NamedTuple):
 
     kind: Kind
     value: float = 0
-    """A step's sequences, or the seconds of a gap or a load."""
+    """The measured value: a step's number of sequences, or the seconds of a token gap or a load."""
     adapter: AdapterRef | None = None
 
 
 class Waits(NamedTuple):
-    """What a job's first token waited for in the replica."""
+    """A breakdown of the time that a job's first token spent waiting in the replica."""
 
     tier: Tier | None
-    """Where the job's adapter was when the job came."""
+    """Where the job's adapter was when the job arrived, or None for the base."""
     queued: float
     """Seconds from the job's arrival until it joined the batch."""
     held: float
@@ -40,7 +40,7 @@ class Waits(NamedTuple):
 
 @dataclass(slots=True)
 class Timing:
-    """The moments of one job's start, on the monotonic clock. The front end fills them in."""
+    """The timestamps of one job's start, on the monotonic clock. The front end fills them in."""
 
     tier: Tier | None = None
     arrived: float = field(default_factory=time.monotonic)
@@ -48,7 +48,7 @@ class Timing:
     first_output: float = 0
 
     def note_output(self, output: Output) -> None:
-        """Keep the moments of the job's first output, and ignore later ones."""
+        """Record when the job was admitted and had its first output. Later outputs are ignored."""
         if not self.first_output:
             self.admitted, self.first_output = output.admitted_at, time.monotonic()
 
@@ -57,7 +57,10 @@ class Timing:
 
 
 class EngineStats:
-    """An engine's recent events. Any thread may `note` or `take`; the rest is for the engine's."""
+    """An engine's recent events, kept for the metrics.
+
+    Any thread may call `note` or `take`. The other methods are for the engine's thread.
+    """
 
     def __init__(self) -> None:
         self._events = deque[tuple[Event, int]](maxlen=_UNCOLLECTED)
@@ -89,7 +92,7 @@ class EngineStats:
             self._admitted_at.setdefault(request.id, time.monotonic())
 
     def produced(self, outputs: list[Output]) -> None:
-        """Note the gaps between each request's tokens, and stamp its first output."""
+        """Record the time between each request's tokens, and set `admitted_at` in first outputs."""
         now = time.monotonic()
         earlier = []
         for output in outputs:

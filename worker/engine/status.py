@@ -13,7 +13,7 @@ class HeldAdapter:
     version: int
     tier: Literal["device", "host"]
     in_use: bool
-    """Whether a running sequence uses it."""
+    """Whether a running sequence uses the adapter."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,15 @@ class EngineStatus:
     preemptions: int
     steps: int
     revision: int
-    """The host cache's count of changes. A later status can give only what changed since."""
+    """The number of changes to the host cache so far.
+
+    A caller passes it back as `since`, to get only what has changed after this status.
+    """
     complete: bool
-    """Whether `adapters` lists all. If not, it lists those in slots and those that have changed."""
+    """Whether `adapters` lists every adapter in the host cache.
+
+    If not, it lists only the adapters that are in slots or have changed.
+    """
     adapters: tuple[HeldAdapter, ...]
     dropped: tuple[str, ...]
     """The digests of the adapters that have left the host cache since the given revision."""

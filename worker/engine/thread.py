@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Signal(Enum):
-    """What the inbox holds besides commands."""
+    """A message to the engine's thread that is not a command: to wake up, or to stop."""
 
     WAKE = auto()
     STOP = auto()
@@ -57,7 +57,10 @@ class EngineThread:
     def start(
         self, deliver: Callable[[list[Output]], None], fail: Callable[[Exception], None]
     ) -> None:
-        """Start the thread. It calls `deliver` with each step's outputs, and `fail` as it ends."""
+        """Start the thread, which calls `deliver` with each step's outputs.
+
+        When the thread ends, for whatever reason, it calls `fail` with that reason.
+        """
 
         def run() -> None:
             try:
@@ -68,7 +71,8 @@ class EngineThread:
                     if outputs:
                         deliver(outputs)
             except Exception as error:
-                if not self.engine.failure:  # Else this is only what a rank's end led to.
+                # If a rank has failed, this error is only a consequence of that.
+                if not self.engine.failure:
                     logger.exception("The engine stopped.")
                 fail(error)
             else:
@@ -82,7 +86,10 @@ class EngineThread:
         self._inbox.put(command)
 
     def _execute_commands(self) -> bool:
-        """Empty the inbox, after waiting for it if the engine is stalled. False means to stop."""
+        """Execute all queued commands, and return False if the thread must stop.
+
+        If the engine is stalled, this first blocks until a message comes.
+        """
         must_wait = self.engine.stalled
         while must_wait or not self._inbox.empty():
             message = self._inbox.get()

@@ -1,1 +1,1 @@
-"""Text in, text out: what runs on the event loop, in front of the engine."""
+"""The front end, which runs on the event loop: it tokenizes prompts and detokenizes answers."""

@@ -2,11 +2,13 @@
 
 Three things are limited: choices, prompt tokens and bytes of media.
 
-- A job takes its ticket before any work is done for it, so a refusal costs nothing. Only its prompt
-  tokens are counted later, since they are known only after tokenizing.
+- A job takes a `Ticket`, which reserves its part of the limits, before any work is done for it. So
+  a refusal costs nothing. Only its prompt tokens are counted later, since they are known only after
+  tokenizing.
 - Tenants divide each limit as shares.py describes. One adapter gets only a part of the choices and
   tokens, so that a flood leaves room for the same tenant's other adapters.
-- A job that has moved here from a lost replica has begun, and so is always admitted.
+- A job that has moved here from a lost replica has already begun its answer, so it is always
+  admitted.
 - All that a ticket has taken is given back when it closes.
 """
 
@@ -23,7 +25,7 @@ Owner = tuple[str, str]
 
 
 class Tally:
-    """How much of one limited thing is held, by each tenant and by each of its adapters."""
+    """Counts how much of one limited resource is held, by each tenant and each of its adapters."""
 
     def __init__(self) -> None:
         self._by_tenant = Shares()
@@ -50,18 +52,24 @@ class Tally:
 
 
 class Admission:
-    """The totals of a replica's open jobs. Only tickets change them."""
+    """The choices, prompt tokens and media bytes that a replica's open jobs hold together.
+
+    Only a `Ticket` changes these counts.
+    """
 
     def __init__(self) -> None:
         self.choices = Tally()
         self.tokens = Tally()
         self.media_bytes = Shares()
         self.by_adapter = Counter[AdapterRef | None]()
-        """The open choices of each adapter, over all tenants. Gateways route by them."""
+        """The number of open choices on each adapter, over all tenants. Gateways route by it."""
 
 
 class Ticket:
-    """One job's part of a replica's limits. Creating it raises Overloaded if there is no room."""
+    """One job's reservation of a part of the replica's queue limits.
+
+    Creating a ticket raises Overloaded if there is no room for the job.
+    """
 
     def __init__(self, admission: Admission, job: Job) -> None:
         self._admission, self._job = admission, job
@@ -98,7 +106,7 @@ class Ticket:
         most_media = LIMITS.queue.media_bytes
         if size and not admission.media_bytes.admits(self._job.tenant, size, most_media):
             raise Overloaded("The queue is full of media.")
-        self._require_room_for_tokens(choices)  # Every prompt will have at least one.
+        self._require_room_for_tokens(choices)  # Every prompt will have at least one token.
 
     def _require_room_for_tokens(self, tokens: int) -> None:
         if not self._admission.tokens.admits(self._owner, tokens, LIMITS.queue.prompt_tokens):

@@ -1,7 +1,8 @@
 """Serves jobs from an event loop: preprocesses them, feeds the engine and streams the answers.
 
-A job's way is in `generate`: admission, its adapter's tokenizer, preprocessing, and then the
-engine, which runs on a thread of its own. Commands go to that thread, and outputs come back.
+`generate` shows what a job goes through: admission, loading its adapter's tokenizer, preprocessing,
+and then the engine, which runs on a thread of its own. Commands go to that thread, and outputs come
+back.
 
 - All state here belongs to one event loop, the first that calls. So none of it needs a lock.
 - A choice is in `_open` from when it is sent to the engine until it finishes or is aborted. The
@@ -64,7 +65,10 @@ class _OpenChoice(NamedTuple):
 
 
 class AsyncEngine:
-    """An engine with text in and text out. A replica has one, and so has each `LLM`."""
+    """The asyncio interface to an engine, which takes jobs and streams their answers as text.
+
+    Each replica has one, and so has each `LLM`.
+    """
 
     def __init__(
         self,
@@ -111,7 +115,10 @@ class AsyncEngine:
         await self._preprocessor.check(job, await self.tokenizer(job.adapter, job.tenant))
 
     async def tokenizer(self, adapter: AdapterRef | None, tenant: str = "") -> Tokenizer:
-        """The adapter's tokenizer, or the base's for None. A cold adapter begins to load."""
+        """Return the adapter's tokenizer, or the base's for None.
+
+        If the tokenizer is not cached, this starts to load the adapter.
+        """
         self._start()
         if adapter is None:
             return self._tokenizers.base
@@ -132,12 +139,15 @@ class AsyncEngine:
         return await self._detokenizing.in_thread(tenant, tokenizer.decode, ids, False)
 
     def preload(self, adapter: AdapterRef) -> None:
-        """Do in the background all that an adapter's first request would wait for."""
+        """Load an adapter's tokenizer and weights in the background, ahead of its first request."""
         self._start()
         self._thread.send(PreloadAdapter(adapter))
 
     def set_retention(self, pinned: Collection[str], kept: Collection[str]) -> None:
-        """Name the digests that stay once loaded: `pinned` in slots, `kept` in the host cache."""
+        """Set which adapters are protected from eviction once they are loaded, by digest.
+
+        The `pinned` adapters stay in slots, and the `kept` ones in the host cache.
+        """
         self._thread.send(ApplyPlacement(pinned, kept))
 
     def forget(self, digest: str) -> None:
@@ -154,7 +164,7 @@ class AsyncEngine:
         return self._engine.failure or self._failure
 
     def check_progress(self, seconds: float) -> None:
-        """Give up on an engine that has been in one step for so long, and fail its jobs."""
+        """Mark the engine as failed, and fail its jobs, if its step has run for over `seconds`."""
         if self._thread.step_seconds > seconds and not self.failure:
             self._fail(TimeoutError(f"The engine has been stuck in one step for {seconds:g} s."))
 
@@ -226,7 +236,8 @@ class AsyncEngine:
                 continue
             if output.finish:
                 self._remove(output.request_id)
-            elif deltas[-1].finish:  # A stop string has ended it, and the engine knows none.
+            # A stop string has ended the choice, and the engine knows nothing of stop strings.
+            elif deltas[-1].finish:
                 self._abort([output.request_id])
             stream.put(deltas, interval)
 

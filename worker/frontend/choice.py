@@ -31,13 +31,14 @@ class Choice:
         self._parser = AnswerParser(form, self._stops, job.split_answer)
         self._min_tokens = options.min_tokens
         self._tokens_seen = 0
-        # A job that has moved here replays the tokens that its caller already has. That restores
-        # what was held back, whether the model is thinking, and the number of calls so far.
+        # A job that has moved here from a lost replica replays the tokens that its caller already
+        # has. That restores the text that was held back, whether the model is thinking, and the
+        # number of calls so far.
         for token in request.generated:
             self._delta(token, None, None)
 
     def take(self, output: Output) -> list[Delta]:
-        """A delta for each of the output's tokens, up to one that completes a stop string."""
+        """Turn an engine output into one delta for each token, until a stop string is complete."""
         is_first = self._tokens_seen == 0
         deltas = []
         for position, token in enumerate(output.tokens):
@@ -67,7 +68,7 @@ class Choice:
         return delta
 
     def _text_of(self, token: int | None, last: bool) -> str:
-        """The text that a token completes. The last also brings all that was held back."""
+        """The new text that a token completes. The last token also flushes all held-back text."""
         is_end_token = last and token in self.request.end_ids
         text = ""
         if token is not None and (not is_end_token or self._job.options.include_stop_str_in_output):
@@ -77,7 +78,7 @@ class Choice:
         return self._cleaner.add(text, last) if self._cleaner else text
 
     def _with_prompt(self, deltas: list[Delta], output: Output) -> list[Delta]:
-        """The first output's deltas, with all that is reported about the prompt."""
+        """Add the prompt's usage, scores and echo to the deltas of a choice's first output."""
         if self._job.echo:
             scores = self._scored_prompt(output, self._job.options.logprobs)
             deltas = [Delta(self._index, self._echo(), scores=scores), *deltas]
@@ -105,7 +106,10 @@ class Choice:
 
 
 def _decoder(job: Job, form: AnswerFormat, tokenizer: Tokenizer) -> Callable[[Sequence[int]], str]:
-    """Decodes ids as the job asks, but never skips a marker that the parser has to see."""
+    """Make the function that decodes a job's token ids to text.
+
+    It skips special tokens if the job asks for that, but never a marker that the parser has to see.
+    """
     skip = job.options.skip_special_tokens
     if not (skip and form.shown_tokens):
         return partial(tokenizer.decode, skip_special_tokens=skip)

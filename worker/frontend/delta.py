@@ -1,4 +1,4 @@
-"""The pieces in which a job's answers are sent. They know no protocol.
+"""Deltas: the pieces in which a job's answers are streamed, independent of any HTTP protocol.
 
 A choice sends one `Delta` for each token. Joining each field over its deltas gives the whole
 answer, so a streamed reply and an unstreamed one are written from the same data.
@@ -31,7 +31,7 @@ class Scored(NamedTuple):
 
 
 def scored(token: int, score: Score, spell: Callable[[int], bytes]) -> Scored:
-    """The engine's score of a token, with the bytes that `spell` gives for each id in it."""
+    """Convert the engine's `Score` of a token to a `Scored`. `spell` gives each token's bytes."""
     likeliest = tuple(
         Candidate(spell(other), logprob, other, rank)
         for rank, (other, logprob) in enumerate(score.likeliest, 1)
@@ -41,9 +41,10 @@ def scored(token: int, score: Score, spell: Callable[[int], bytes]) -> Scored:
 
 @dataclass(frozen=True)
 class ScoredPrompt:
-    """A `Scored` for each token of a prompt.
+    """The log-probabilities of a prompt, as an iterable with one `Scored` for each token.
 
-    They are made only as they are read, since to build and pickle them would stall an event loop.
+    Each `Scored` is made only as it is read, since to build and pickle all of them would stall an
+    event loop.
     """
 
     ids: tuple[int, ...]
@@ -82,9 +83,9 @@ class Delta(NamedTuple):
     """
 
     choice: int
-    """The choice's index: its prompt's index times `n`, plus its number among that prompt's."""
+    """The choice's index: its prompt's index times `n`, plus its number among the `n` answers."""
     text: str
-    """New text of the answer itself."""
+    """New text of the answer itself, without thinking and tool calls."""
     token: int | None = None
     reasoning: str = ""
     """New text of the thinking."""
@@ -97,15 +98,15 @@ class Delta(NamedTuple):
     stop_reason: str | int | None = None
     """The stop string or stop token that ended the choice, in its last delta."""
     called: bool = False
-    """Whether the answer has a tool call, and none that was cut off. The last delta says it."""
+    """Whether the answer has a tool call and no call was cut off, in the choice's last delta."""
     usage: Usage | None = None
-    """The prompt, in the choice's first delta and in no other."""
+    """The prompt's token ids and count of cached tokens, only in the choice's first delta."""
     prompt_scores: Scores = ()
     """The prompt's log-probabilities, in the first delta, if the job has `prompt_logprobs`."""
 
     @property
     def candidates(self) -> int:
-        """How many tokens its log-probabilities name."""
+        """How many tokens the delta's log-probabilities list, the alternatives included."""
         return _candidates(self.scores) + _candidates(self.prompt_scores)
 
 

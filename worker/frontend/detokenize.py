@@ -1,8 +1,8 @@
 """Turns a stream of tokens into text that never has to be taken back.
 
 Each class holds back only what later tokens could still change: part of a character, a space that
-may be cleaned up, or the start of a stop string. The pieces that it returns join to exactly what
-it would make of the whole.
+may be cleaned up, or the start of a stop string. The pieces that a class returns join to exactly
+what it would return for the whole input at once.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from ..chat.scanner import start_of_partial
 
 _UNFINISHED = "\ufffd"
-"""What a tokenizer decodes part of a character to."""
+"""The replacement character, which a tokenizer gives for an incomplete UTF-8 sequence."""
 _LONGEST_CONTEXT = 16
 """The most earlier tokens that are decoded with a new one."""
 _LONGEST_WAIT = 64
@@ -19,7 +19,9 @@ _STRAY_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 
 
 
 class Detokenizer:
-    """Decodes each token behind the ones before it, since a token's text depends on them.
+    """An incremental detokenizer.
+
+    Each token is decoded together with the tokens before it, since its text depends on them.
 
     The tokenizers library's `DecodeStream` is no substitute. Under SentencePiece's byte fallback it
     raises for good after a cut-off character, it repeats a prompt that ends in U+FFFD, and a run of
@@ -41,13 +43,13 @@ class Detokenizer:
                 break
 
     def add(self, token: int) -> str:
-        """The text that this token completes, which may be none."""
+        """Add a token, and return the text that it completes, which may be empty."""
         self._held.append(token)
         text = self.rest()
         if _ends_whole(text):
             self._set_context(self._context + self._held)
         elif not self._decode([token, token]):  # Twice, since a text's first space may be dropped.
-            self._held.pop()  # It has no text, as a skipped special token has none.
+            self._held.pop()  # The token has no text, like a skipped special token.
             return ""
         elif len(self._held) < _LONGEST_WAIT:
             return ""
@@ -77,7 +79,10 @@ class SpaceCleaner:
         self._held = dict.fromkeys(_STRAY_SPACES, "")
 
     def add(self, text: str, last: bool) -> str:
-        """Pass the text through each replacement in turn. Each holds back its own partial match."""
+        """Add text, and return the cleaned text that is final. With `last`, nothing is held back.
+
+        The text passes through each replacement in turn, and each holds back its own partial match.
+        """
         for stray, held in self._held.items():
             *done, rest = (held + text).split(stray)
             cut = len(rest) if last else start_of_partial(rest, stray)
@@ -90,7 +95,10 @@ class StopFilter:
     """Passes text on up to the first stop string, holding back what may be the start of one."""
 
     def __init__(self, strings: Sequence[str], inclusive: bool = False) -> None:
-        """`inclusive` says whether the stop string itself is passed on."""
+        """Make a filter for the stop `strings`.
+
+        With `inclusive`, the stop string that is found is passed on too.
+        """
         self.strings = strings
         self.stopped: str | None = None
         """The stop string that was found."""

@@ -19,7 +19,7 @@ Prompt = str | TokenIds | Chat
 
 
 class Progress(NamedTuple):
-    """What the caller already has of one choice, from a replica that was then lost."""
+    """The tokens that the caller already has of one choice, from a replica that was then lost."""
 
     prompt_ids: TokenIds
     tokens: TokenIds
@@ -42,7 +42,10 @@ class Job:
     grammar: Grammar | None = None
     """The structured output that the caller asked for."""
     add_special_tokens: bool = True
-    """Whether the tokenizer adds its own tokens to a text. A chat's template has written them."""
+    """Whether the tokenizer adds special tokens, such as BOS, to a text prompt.
+
+    A chat needs none, since its template has written them.
+    """
     echo: bool = False
     """Whether each answer starts with its prompt."""
     stream: bool = False

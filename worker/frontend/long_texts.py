@@ -13,19 +13,21 @@ from ...models.text.tokenizer import Tokenizer
 from ..shares import Turns
 from .job import Job, Prompt
 
-_SHORT_CHARACTERS = 2**18  # A job with no more text than this is tokenized without a count.
+# A job with no more text than this is tokenized without counting its tokens first.
+_SHORT_CHARACTERS = 2**18
 _SLICE_CHARACTERS = 2**16
 
 
 class LongTexts:
-    """The check on a job's texts that comes before tokenizing."""
+    """Refuses prompts that are far too long, before they are tokenized whole."""
 
     def __init__(self, max_model_len: int) -> None:
         self._max_model_len = max_model_len
         self._max_characters = max(
             LIMITS.request.text_characters, LIMITS.request.text_characters_per_token * max_model_len
         )
-        # Counting takes about as long as tokenizing, so turns here spread that out too.
+        # Counting takes about as long as tokenizing, so making jobs take turns here also spreads
+        # out the tokenizing that follows.
         self._turns = Turns(1)
 
     async def require_bounded(
@@ -33,9 +35,9 @@ class LongTexts:
     ) -> None:
         """Raise RequestError if a text among the job's rendered `prompts` is far too long.
 
-        A count in slices is off by a few tokens at each cut, so the context gets a wide margin, and
-        the exact check follows tokenizing. A text need not fit if it will be truncated, or if the
-        caller wants only its tokens.
+        A count in slices is off by a few tokens at each cut, so the context length gets a wide
+        margin, and the exact check follows tokenizing. `must_fit` is False if the text need not fit
+        in the context: it will be truncated, or the caller wants only its tokens.
         """
         texts = [prompt for prompt in prompts if isinstance(prompt, str)]
         if job.progress or sum(map(len, texts)) <= _SHORT_CHARACTERS:

@@ -1,13 +1,14 @@
 """Splits one choice's text into thinking, answer and tool calls, and ends it at a stop string.
 
-The text passes three stages, and each holds back only what may be the start of something it seeks:
+The text passes three stages, and each holds back only text that may be the start of what the stage
+looks for:
 
 1. A leading `<think>...</think>` is split off.
 2. Stop strings are looked for in what follows, so they never end the thinking.
 3. Tool calls are read from what the stop strings have let through.
 
 The result is the same wherever the text was cut. So a stream joins to the unstreamed reply, and a
-request that has moved gets its parser back by feeding it the tokens that it already has.
+request that has moved to another replica restores its parser by replaying its earlier tokens.
 """
 
 from functools import partial
@@ -20,13 +21,16 @@ from .detokenize import StopFilter
 
 
 class AnswerParser:
-    """Passes one choice's text through this module's three stages.
+    """Splits one choice's streamed text into thinking, answer and tool calls, up to a stop string.
 
-    A completion has only the second.
+    A plain completion has no thinking and no calls, so only its stop strings are looked for.
     """
 
     def __init__(self, form: AnswerFormat, stops: StopFilter, split: bool = True) -> None:
-        """`split` says whether thinking and calls are taken out of the text, with their markers."""
+        """Make a parser for an answer of the format `form`.
+
+        `split` says whether thinking and calls, with their markers, are taken out of the text.
+        """
         self._form = form
         self._stops = stops
         self._split = split
@@ -43,7 +47,7 @@ class AnswerParser:
 
     @property
     def called(self) -> bool:
-        """Whether the answer has a tool call, and none that was cut off."""
+        """Whether the answer has at least one tool call, and no call was cut off."""
         return self._calls is not None and self._calls.called
 
     def add(
@@ -85,8 +89,11 @@ class AnswerParser:
 
         line_breaks = yield from scanner.gap("\n")
         if any(stop in line_breaks for stop in self._stops.strings):
-            return  # They are dropped, or a stop at the first line's end would leave no answer.
-        if form.grammar and self._split:  # The grammar allows two, before what was asked for.
+            # Drop these line breaks, or a stop string such as a newline would end the answer before
+            # it began.
+            return
+        # The grammar allows two line breaks before the structured output. Drop them.
+        if form.grammar and self._split:
             line_breaks = line_breaks[2:]
         scanner.put_back(line_breaks)
 

@@ -1,4 +1,4 @@
-"""Turns a job into the choices that the engine runs, or refuses all of it.
+"""Turns a job into the choices that the engine runs, or refuses the whole job.
 
 Every job takes the same steps, whether it came over HTTP or from `LLM`:
 
@@ -35,19 +35,26 @@ from .choice import Choice
 from .job import Job, TokenIds
 from .long_texts import LongTexts
 
-# Together these stay within the event loop's own threads, so that a turn seldom waits for one.
+# Together these two counts stay within the event loop's thread pool, so that a tenant whose turn
+# has come seldom waits for a thread.
 _DECODING_THREADS = 2
 _TOKENIZING_THREADS = min(2 + (os.cpu_count() or 1), 24)
 
 Prompts = Sequence[str | TokenIds]
-"""A job's prompts, with its chat rendered."""
+"""A job's prompts as texts or token ids, after any chat has been rendered to text."""
 
 
 class Preprocessor:
-    """The steps between a job and the engine. Its methods are called on one event loop."""
+    """Renders, tokenizes and checks a job's prompts, and makes the engine's requests from them.
+
+    Its methods are called on one event loop.
+    """
 
     def __init__(self, engine: Engine, modality: Modality | None, image_tokens: int | None) -> None:
-        """`image_tokens` is the most tokens that one image may take, if the operator limits it."""
+        """Make a preprocessor for the jobs of `engine`.
+
+        `image_tokens` is the most tokens that one image may take, if the operator limits it.
+        """
         self._engine, self._image_tokens = engine, image_tokens
         self._max_model_len = engine.memory.max_model_len
         self._placeholder = modality.spec.placeholder if modality else -1
@@ -56,7 +63,7 @@ class Preprocessor:
         self._request_ids = count()
 
     async def choices(self, job: Job, tokenizer: Tokenizer) -> list[Choice]:
-        """Take the job through all four steps, and return its unfinished choices."""
+        """Preprocess a job completely, and return a `Choice` for each of its unfinished answers."""
         prompts, form = await self._render(job, tokenizer)
         items = await self._measure(job, prompts, tokenizer)
         in_thread = partial(self._tokenizing.in_thread, job.tenant)
@@ -76,7 +83,10 @@ class Preprocessor:
         return await in_thread(self._choices, job, requests, form, tokenizer)
 
     async def check(self, job: Job, tokenizer: Tokenizer) -> None:
-        """Raise RequestError if one of the job's prompts cannot run. These are steps 1 to 3."""
+        """Raise RequestError if one of the job's prompts cannot run.
+
+        This does every step of preprocessing except building the constraints.
+        """
         prompts, _ = await self._render(job, tokenizer)
         items = await self._measure(job, prompts, tokenizer)
         await self._tokenizing.in_thread(job.tenant, self._requests, job, prompts, items, tokenizer)
@@ -136,7 +146,8 @@ class Preprocessor:
         self, job: Job, prompts: Prompts, items: list[Item], tokenizer: Tokenizer
     ) -> list[Request]:
         """A checked request for each prompt. Tokenizing stops once the job is past a limit."""
-        # A template may hold the time, so a job that has moved keeps the prompts that it had.
+        # A template may write the current time, so a job that has moved here from another replica
+        # keeps the prompt tokens that it had there.
         earlier = {index // job.n: begun.prompt_ids for index, begun in job.progress.items()}
         requests, tokens = [], 0
         for number, prompt in enumerate(prompts):
@@ -191,7 +202,10 @@ class Preprocessor:
     def _constrain(
         self, job: Job, form: AnswerFormat, requests: list[Request], tokenizer: Tokenizer
     ) -> list[Request]:
-        """The requests with the job's allowed tokens and bad words, to which a grammar is added."""
+        """Give the requests the job's allowed tokens and bad words as their constraints.
+
+        A job with a grammar always gets constraints, and the grammar is added to them later.
+        """
         allowed, bad_words = job.options.allowed_token_ids, job.options.bad_words
         if not (form.grammar or bad_words or allowed is not None):
             return requests
@@ -223,7 +237,10 @@ def inspect_media(job: Job, modality: Modality, image_tokens: int | None, limit:
 
 
 def _require_bounded(job: Job, tokens: int, likeliest: int | None) -> None:
-    """Refuse too many prompt tokens, or too many scores at `likeliest` alternatives for each."""
+    """Refuse a job with too many prompt tokens, or too many prompt log-probabilities.
+
+    `likeliest` is the number of alternatives reported for each token, or None if none is scored.
+    """
     if tokens > LIMITS.request.prompt_tokens:
         message = f"The prompts' tokens times n must be at most {LIMITS.request.prompt_tokens}."
         raise RequestError(message, job.prompt_field)

@@ -2,9 +2,9 @@
 
 Sending a message costs more than making a token does, so deltas are gathered and handed over at
 intervals. The engine never waits for a reader. The gateway reads as fast as it can, and buffers for
-slow callers within its own budget, so deltas pile up here only if the gateway has stalled. Past
-`LIMITS.queue.unread_tokens` the job fails. So does one that is behind while all jobs together are
-past `LIMITS.queue.total_unread_tokens`.
+slow callers within its own budget, so deltas pile up here only if the gateway has stalled. A job
+fails if it has more than `LIMITS.queue.unread_tokens` unread. A job whose reader lags also fails if
+all jobs together have more than `LIMITS.queue.total_unread_tokens` unread.
 """
 
 import asyncio
@@ -19,14 +19,17 @@ from .job import Job
 _FULL_MESSAGE = 2**14
 """The number of tokens and log-probabilities past which a message does not wait for the timer."""
 _BEHIND = 2 * _FULL_MESSAGE
-"""With more than this unread, a job's reader has not kept up."""
+"""The number of unread tokens and log-probabilities past which a job's reader counts as lagging."""
 _UNSTREAMED_SECONDS = 1.0
-"""The interval for a job that is not streamed. If it is aborted or moved, it loses no more."""
+"""The seconds between the messages of a job that is not streamed.
+
+If the job is aborted or moves to another replica, it loses no more than this much output.
+"""
 
 
 @dataclass
 class Backlog:
-    """The count of unread tokens and log-probabilities that all of an engine's streams share."""
+    """The total of unread tokens and log-probabilities, over all of an engine's streams."""
 
     unread: int = 0
 
@@ -35,7 +38,10 @@ class OutputStream:
     """Gathers one job's deltas into messages, for one reader."""
 
     def __init__(self, job: Job, choices: int, abort: Callable[[], None], backlog: Backlog) -> None:
-        """`abort` ends all of the job's requests, and may be called more than once."""
+        """Make the stream of a job with `choices` open choices.
+
+        `abort` ends all of the job's requests, and may be called more than once.
+        """
         self._deltas: list[Delta] = []
         self._open_choices = choices
         self._streamed = job.stream
@@ -61,7 +67,8 @@ class OutputStream:
             self._open_choices -= 1
         unread = len(self._deltas) * self._entries_per_delta
         if not self._open_choices:
-            self._abort()  # Now, since the reader may be slow.
+            # Clean up the job's requests now, since the reader may be slow to close the stream.
+            self._abort()
             self._ready.set()
         elif self._is_too_far_behind(unread):
             self.fail(

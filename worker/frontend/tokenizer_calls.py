@@ -1,7 +1,8 @@
-"""The questions behind `/tokenize`, `/detokenize` and `/tokenizer_info`.
+"""The calls that a gateway sends to a replica for `/tokenize`, `/detokenize` and `/tokenizer_info`.
 
-A gateway sends one to a replica, since only replicas open an adapter's tokenizer. Each question has
-an adapter and a tenant, by which it is routed as a job is. Its answer is the reply's JSON.
+They go to a replica, since only replicas open an adapter's tokenizer. Each such `Question` has an
+adapter and a tenant, by which it is routed as a job is. Its `answer` method returns the JSON of the
+HTTP reply.
 """
 
 import asyncio

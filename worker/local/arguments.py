@@ -1,6 +1,6 @@
 """Checks the arguments of `LLM.generate` and `LLM.chat`, and builds jobs from them.
 
-This is for `LLM` what the request bodies are for HTTP.
+This module does for `LLM` what the request bodies do for HTTP.
 """
 
 import operator
@@ -18,7 +18,10 @@ from ..structured.grammar import Grammar
 
 
 class LocalOptions(GenerationOptions, title="the options"):
-    """The keywords of `LLM.generate` and `LLM.chat`. Log-probabilities are on or off."""
+    """The keyword options of `LLM.generate` and `LLM.chat`.
+
+    Here `logprobs` and `prompt_logprobs` are booleans, and not counts of alternatives.
+    """
 
     json_schema: dict[str, Any] | None = None
     logprobs: bool = False
@@ -29,7 +32,7 @@ class LocalOptions(GenerationOptions, title="the options"):
     def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Drop the options that are None, so that they count as unset.
 
-        A seed of -1 is dropped too, and each prompt then gets its own.
+        A seed of -1 is dropped too, and each prompt then gets a random seed of its own.
         """
         unset = {name for name in given.keys() & cls.model_fields.keys() if given[name] is None}
         if given.get("seed") == -1:
@@ -64,7 +67,10 @@ class LocalOptions(GenerationOptions, title="the options"):
 
 
 def as_prompt(given: Any) -> Prompt:
-    """A text, or token ids from any sequence of integers, such as a NumPy array."""
+    """Convert a caller's prompt to a text, or to a tuple of token ids.
+
+    The ids may come in any sequence of integers, such as a NumPy array.
+    """
     if isinstance(given, str):
         return str(given)
     try:

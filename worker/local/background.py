@@ -14,7 +14,10 @@ class BackgroundLoop:
     """Runs coroutines for callers on other threads, from its creation until `stop`."""
 
     def __init__(self, clean_up: Callable[[], None]) -> None:
-        """`clean_up` runs last on the loop's thread, where Ctrl-C cannot cut it short."""
+        """Start the event loop on a new thread.
+
+        `clean_up` runs on that thread after the loop has ended, where Ctrl-C cannot cut it short.
+        """
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
         self._lock, self._stopped = threading.Lock(), False
         self._thread = threading.Thread(
@@ -32,7 +35,10 @@ class BackgroundLoop:
             clean_up()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """Wait for `work`, which Ctrl-C cancels. After `stop`, this raises CancelledError."""
+        """Run the coroutine `work` on the loop, and block until it returns its result.
+
+        Ctrl-C cancels the work. After `stop`, this raises CancelledError.
+        """
         with self._lock:
             if self._stopped:
                 work.close()

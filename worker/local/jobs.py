@@ -1,4 +1,4 @@
-"""The asynchronous half of `LLM`: its adapters by name, and its batches as jobs for the engine."""
+"""The asynchronous half of `LLM`, which names its adapters and runs its prompts as engine jobs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -28,7 +28,8 @@ from .arguments import LocalOptions
 
 T = TypeVar("T")
 
-_OPEN_JOBS = 512  # Enough to fill every step, and far below the queue's limit.
+# The most jobs open at once: enough to fill every step, and far below the queue's limit.
+_OPEN_JOBS = 512
 _RETRY_SECONDS = 0.1
 
 
@@ -102,7 +103,7 @@ class LocalJobs:
     async def answer(
         self, prompts: Sequence[Prompt], names: Sequence[str | None], options: LocalOptions
     ) -> list[Answer]:
-        """Answer each prompt with the adapter of that name.
+        """Answer each of `prompts` with the adapter that `names` has at the same index.
 
         Every prompt is checked before any runs, so that a bad one costs no finished work.
         """
@@ -136,7 +137,7 @@ class LocalJobs:
         return results
 
     async def _retrying(self, work: Callable[[Job], Awaitable[T]], job: Job, index: int) -> T:
-        """Do `work`, and wait where a server would answer that it is busy."""
+        """Run `work` on a job, and retry for as long as the engine is overloaded."""
         while not self.engine.failure:
             try:
                 return await work(job)

@@ -1,6 +1,6 @@
 """`LLM`: blocking calls on top of an `AsyncEngine`, which runs on a background event loop.
 
-It takes the server's generation options, and its prompts go the server's way.
+`LLM` takes the same generation options as the server, and preprocesses prompts with the same code.
 """
 
 import gc
@@ -37,7 +37,10 @@ logger = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
 Adapters = str | Sequence[str | None] | None
-"""One adapter's name for all prompts, or one for each. None is the base model."""
+"""The adapters that answer a batch: one name for all prompts, or one name for each prompt.
+
+None stands for the base model.
+"""
 T = TypeVar("T")
 
 
@@ -103,7 +106,7 @@ class LLM:
             raise
 
     def add_adapter(self, name: str, folder: str | Path) -> None:
-        """Check an adapter as registration does, and add it in place of any of that name."""
+        """Check an adapter as a server would, and add it, replacing any adapter of that name."""
         for warning in self._run(lambda jobs: jobs.add(name, Path(folder).expanduser())):
             warnings.warn(f'Adapter "{name}": {warning}', stacklevel=2)
 
@@ -170,14 +173,15 @@ class LLM:
 
 def _shut_down(loop: BackgroundLoop) -> None:
     loop.stop()
-    # The garbage collector calls this too, perhaps on a thread that the loop's must wait for.
+    # The garbage collector calls this too, perhaps on a thread that the loop's thread must wait
+    # for. So only the main thread waits here.
     if threading.current_thread() is threading.main_thread():
         loop.join()
 
 
 @contextmanager
 def _naming_arguments() -> Iterator[None]:
-    """Make the errors that pass through name `LLM`'s arguments, and not the server's flags."""
+    """Rewrite errors from the `with` block to name `LLM`'s arguments, not the server's flags."""
     try:
         yield
     except (ModelError, AdapterError, GenerationError) as error:

@@ -73,7 +73,10 @@ class Plan:
     new_requests: dict[int, Request] = field(default_factory=dict)
     """The request in each of `new_rows`."""
     masks: dict[int, Bits] = field(default_factory=dict)
-    """The bitmask of the tokens that may be sampled, for each row that has a grammar."""
+    """The bitmask of the tokens that may be sampled, for each row whose request has constraints.
+
+    Constraints are a grammar, allowed tokens or bad words.
+    """
 
     @property
     def is_empty(self) -> bool:

@@ -173,8 +173,8 @@ class Scheduler:
     def _choose_chunks(self, loaded: Loaded) -> tuple[_Starts, list[Sequence]]:
         """Divide the step's token budget among sequences, and advance each one's `computed`.
 
-        Returns where each chunk starts, and the sequences that need a grammar mask before they can
-        sample. The `computed` of those sequences does not yet count their last token.
+        Returns where each chunk starts, and the sequences that need a mask of allowed tokens before
+        they can sample. The `computed` of those sequences does not yet count their last token.
         """
         starts: _Starts = {}
         constrained = []
@@ -209,7 +209,7 @@ class Scheduler:
         return min(1 + context // self._limits.context, _MOST_TOKEN_COST)
 
     def _fetch_masks(self, sequences: list[Sequence]) -> dict[int, Bits]:
-        """Fetch the grammar masks of all the sequences in one call, and return them by row.
+        """Fetch the sequences' masks of allowed tokens in one call, and return them by row.
 
         A sequence whose mask is late keeps its last token for a later step.
         """

@@ -71,9 +71,9 @@ class Sequence:
         This turns false if the sequence began from cached pages and its logits were not finite.
         """
         self.constraint_end: Complete | RequestError | None = None
-        """The reason that the request's grammar allows no further token: completion, or an error.
+        """Why the request's constraints allow no further token: a complete grammar, or an error.
 
-        It is None while the grammar still allows a token.
+        It is None while the constraints still allow a token.
         """
         self.prompt_scores: list[Score] = []
         self._hashes: list[bytes] = []

@@ -24,7 +24,9 @@ from .vocabulary import CheckedGrammar, GrammarVocabulary
 _KEPT_VOCABULARIES = 8
 _KEPT_GRAMMARS = 32
 _HEAVY_SECONDS = 0.05
-_PROMPT_END = 16  # Tokens, which is enough to spell a thinking mark and the white space after it.
+# How many of a prompt's last tokens are searched for a thinking marker. This is enough to spell the
+# marker and the white space after it.
+_PROMPT_END = 16
 _NOUNS = {"json": "schema", "regex": "regex", "choice": "choice", "lark": "grammar"}
 
 T = TypeVar("T")
@@ -47,7 +49,10 @@ class _Trial:
 
     @cached_property
     def key(self) -> str:
-        """The result's name. It includes the tenant, so that timing reveals no other's grammars."""
+        """The cache key of the check's result.
+
+        It includes the tenant, so that timing does not reveal another tenant's grammars.
+        """
         grammar = self.grammar
         return _hash(self.tenant, self.vocabulary_key, grammar.kind, grammar.text, self.thought)
 
@@ -63,7 +68,10 @@ class GrammarChecker:
     async def bind(
         self, grammar: Grammar, requests: Sequence[Request], tokenizer: Tokenizer, vocab_size: int
     ) -> list[Request]:
-        """A job's requests, with the grammar added to their constraints. Raises RequestError."""
+        """Check a grammar, and return a job's requests with it added to their constraints.
+
+        Raises RequestError if the grammar cannot be enforced.
+        """
         if len(grammar.text) > LIMITS.grammar.source_characters:
             raise _refusal(
                 grammar, f"it has more than {LIMITS.grammar.source_characters} characters"
@@ -141,7 +149,10 @@ class _Recent(Generic[T]):
 
 
 def _thought_after(prompt: Sequence[int], grammar: Grammar, tokenizer: Tokenizer) -> Thought | None:
-    """The free section that may come before this prompt's answer, unless the prompt closes it."""
+    """The thinking section that the grammar must allow before this prompt's answer.
+
+    Returns None if the grammar allows no thinking, or if the prompt ends by closing the section.
+    """
     if grammar.thinking is None:
         return None
     opening, closing = grammar.thinking

@@ -12,13 +12,15 @@ from .schemas import narrow
 
 _LONGEST_ERROR = 500
 
-# A token's name or the start of a schema, unless it lies in a string, a comment or a pattern.
+# Finds a token's name or the start of a schema in a Lark grammar. Strings, comments and patterns
+# match too, so that what lies within them is skipped.
 _LARK_PARTS = re.compile(
     r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/'
     r"|(?P<token><[^<>\s]+>)|(?P<schema>%json\s*(?=\{))"
 )
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
-# llguidance's own advice names options that would leave these keywords unenforced.
+# Our advice for some of llguidance's errors, by a text in the error. llguidance's own advice names
+# options that would leave these keywords unenforced.
 _WAYS_OUT = {
     "oneOf constraints": "a value may fit several branches of a oneOf; use anyOf",
     '["uniqueItems"]': (
@@ -28,11 +30,17 @@ _WAYS_OUT = {
 }
 
 Thought = tuple[str, str, bool]
-"""The two marks of a free section before the answer, and whether the prompt has opened it."""
+"""A thinking section that may precede the answer, and that the grammar does not constrain.
+
+The fields are its opening marker, its closing marker, and whether the prompt has opened it.
+"""
 
 
 class _Tokens:
-    """A vocabulary as llguidance's wrapper takes one. Its end token lies past the logits."""
+    """A vocabulary in the form that `llguidance.TokenizerWrapper` takes.
+
+    Its end token is an extra one, whose id lies past the model's logits.
+    """
 
     bos_token_id = None
 
@@ -55,7 +63,7 @@ class Compiler:
     """Compiles grammars for one vocabulary."""
 
     def __init__(self, vocabulary: bytes) -> None:
-        """`vocabulary` is the data of a `GrammarVocabulary`."""
+        """Build llguidance's tokenizer from `vocabulary`, the `data` of a `GrammarVocabulary`."""
         fields = json.loads(vocabulary)
         tokens = _Tokens(fields["tokens"])
         self._added: dict[str, int] = fields["added"]
@@ -63,13 +71,14 @@ class Compiler:
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(tokens))
 
     def translate(self, kind: str, text: str, thought: Thought | None = None) -> str:
-        """A `Grammar` in llguidance's own format, as the source for `compile`."""
+        """Translate a `Grammar`'s kind and text to llguidance's format, the input of `compile`."""
         if kind == "json":
             answer = {"json_schema": narrow(json.loads(text))}
         else:
             answer = {"lark_grammar": self._rewrite(_as_lark(kind, text))}
         start = self._after_thought(*thought) if thought else "@answer"
-        # Forcing allows one spelling of fixed text, which an adapter may not have been trained on.
+        # llguidance's token forcing allows only one tokenization of fixed text, which an adapter
+        # may not have been trained on.
         outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: {start}'}
         source = json.dumps({"grammars": [outer, {"name": "answer", **answer}]}, ensure_ascii=False)
         source.encode()  # Refuses a lone surrogate, which an escape in the grammar may spell.
@@ -80,16 +89,19 @@ class Compiler:
         return source
 
     def compile(self, source: str) -> LLMatcher:
-        """A matcher at the start of an answer. Most of the work is done without the GIL."""
+        """Compile a translated grammar, and return a matcher at the start of an answer.
+
+        Most of the work is done without the GIL.
+        """
         limits = llguidance.LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         if not matcher.is_error() and (warnings := matcher.get_grammar_warnings()):
-            raise ValueError(warnings[0])  # Each is about a part that would be ignored.
+            raise ValueError(warnings[0])  # Each warning is about a part that would be ignored.
         advance(matcher, [])
         return matcher
 
     def _after_thought(self, opening: str, closing: str, opened: bool) -> str:
-        """The first rule's body, for an answer that follows a free section between two marks."""
+        """The body of the Lark start rule, for an answer that may follow a thinking section."""
         before, body, after = "", ["/(?s:.*)/"], ""
         if not opened:
             if opening in self._added:
@@ -108,7 +120,7 @@ class Compiler:
         )
 
     def _rewrite(self, lark: str) -> str:
-        """The grammar with its tokens numbered, and its schemas narrowed."""
+        """Rewrite a Lark grammar: token names become ids, and schemas go through `narrow`."""
         pieces, at = [], 0
         while part := _LARK_PARTS.search(lark, at):
             pieces += [lark[at : part.start()], self._number(part[0]) if part["token"] else part[0]]
@@ -119,7 +131,7 @@ class Compiler:
         return "".join(pieces) + lark[at:]
 
     def _number(self, name: str) -> str:
-        """A token's name as its id, since llguidance knows only special tokens by name."""
+        """Replace a token's name with its id, as llguidance knows only special tokens by name."""
         if name.startswith("<["):
             return name
         if name not in self._added:
@@ -128,7 +140,10 @@ class Compiler:
 
 
 def advance(matcher: LLMatcher, tokens: list[int]) -> tuple[bytes, bool]:
-    """Consume the tokens. Returns a bit for each token that may follow, and whether the end may."""
+    """Feed tokens to a matcher, and return what its grammar allows next.
+
+    The result is a bit for each token that may follow, and whether the answer may end here.
+    """
     for token in tokens:  # One by one, since llguidance holds the GIL while it consumes.
         matcher.consume_token(token)
     bits = matcher.compute_bitmask()
@@ -152,7 +167,8 @@ def explain(error: BaseException) -> str:
 
 def _as_lark(kind: str, text: str) -> str:
     if kind == "regex":
-        pattern = llguidance.regex_to_lark(text, "dw")  # Those classes are ASCII, as in a schema.
+        # Make \d and \w match only ASCII, as they do in a schema.
+        pattern = llguidance.regex_to_lark(text, "dw")
         return f"start: /{pattern}/" if pattern else 'start: ""'
     if kind == "choice":
         choices = json.loads(text)

@@ -1,4 +1,4 @@
-"""The form that an answer must take. A grammar is plain data, and knows no tokenizer."""
+"""The grammar that an answer must follow. It is plain data, independent of any tokenizer."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,8 @@ from ...models.errors import RequestError
 Schema = Mapping[str, Any] | bool
 """A JSON schema."""
 
-# One space or one indented line between two parts of JSON, so that a model cannot idle in them.
+# Allow only one space or one indented line between two parts of JSON, so that a model cannot
+# generate white space for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n\x20{0,16}|\n\t{1,8}"}
 _EXACT = 2**53  # llguidance reads every number as a double, which rounds the integers past this.
 # The direction in which each bound moves when its range gets narrower.
@@ -19,7 +20,7 @@ _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum
 
 
 class Thinking(NamedTuple):
-    """The marks around a section that comes before the answer."""
+    """The markers around the thinking section that comes before the answer."""
 
     opening: str = "<think>"
     closing: str = "</think>"
@@ -35,7 +36,10 @@ class Grammar:
     param: str = "response_format"
     """The request's field that an error names."""
     thinking: Thinking | None = None
-    """The marks of a section that is left free, unless the prompt ends by closing it."""
+    """The markers of a thinking section that may precede the answer, free of the grammar.
+
+    The section is not allowed if the prompt ends by closing it.
+    """
 
     @classmethod
     def json_schema(cls, schema: Schema, param: str = "response_format") -> Self:
@@ -65,7 +69,10 @@ def lark_json(schema: Schema, param: str = "tools") -> str:
 
 
 def _with_options(schema: Schema, param: str) -> str:
-    """The schema as JSON, with our llguidance options. Its own could switch keywords off."""
+    """The schema as JSON text, with our llguidance options in place of any that it has.
+
+    The schema's own options could switch off the enforcement of keywords.
+    """
     fields = {"allOf": [schema]} if isinstance(schema, bool) else schema
     unrounded = partial(_unrounded, param=param)
     fields = json.loads(json.dumps(dict(fields)), parse_float=_number, object_hook=unrounded)
@@ -79,9 +86,10 @@ def _number(text: str) -> float:
 
 
 def _unrounded(fields: dict[str, Any], param: str) -> dict[str, Any]:
-    """The fields with huge bounds moved inward by more than their rounding error.
+    """Tighten a schema object's integer bounds beyond 2**53 by more than their rounding error.
 
-    A huge constant cannot be moved, and is refused.
+    llguidance rounds such integers. A `const` or `enum` that large cannot be tightened, and is
+    refused.
     """
     for key in fields.keys() & _INWARD.keys():
         bound = fields[key]

@@ -2,10 +2,12 @@
 
 llguidance compiles and masks without the GIL, so threads keep one grammar from delaying others:
 
-- One thread works through a step's queries. While some still wait, another joins it at each tick.
-- A grammar whose masks have been slow runs on a few threads apart, and so do heavy compilations.
-  That bounds how much of the machine they take from the model.
-- Each sequence has a credit of processor time. A mask that overdraws it fails that sequence.
+- One thread works through a step's queries. While some still wait, another thread joins it at each
+  *tick*, which is every 2 ms.
+- A grammar whose masks have been slow runs on a small separate pool of threads, and so do slow
+  compilations. That bounds how much of the machine they take from the model.
+- Each sequence has a budget of processor time, its *credit*. A mask that takes longer than the
+  credit fails that sequence.
 - A thread cannot be stopped, so if such a mask also does not return, the whole process ends.
 
 The first frame's data are the vocabulary. Each later frame is a list of commands, which are named
@@ -37,17 +39,21 @@ _TICK_SECONDS = 0.002
 _HEARTBEAT_SECONDS = 1.0
 _QUICK_THREADS = 32
 _SLOW_THREADS = max(2, len(os.sched_getaffinity(0)) // 4)
-# What a grammar's masks take beyond a quick one's time adds up as debt, which makes it slow.
+# The time by which a grammar's masks exceed _QUICK_MASK_SECONDS adds up as its debt. Past
+# _SLOW_DEBT_SECONDS of debt, the grammar counts as slow.
 _QUICK_MASK_SECONDS = 0.004
 _SLOW_DEBT_SECONDS = 0.1
 
 
 class Answer(NamedTuple):
-    """The reply to one `advance`. The bits of a frame's answers lie in its data, in order."""
+    """The reply to one `advance` command.
+
+    The masks of a frame's answers are not in the answers, but in the frame's data, in order.
+    """
 
     sequence: int
     length: int
-    """The number of bytes that its bits take."""
+    """The number of bytes that this answer's mask takes in the frame's data."""
     accepting: bool
     slow: bool
     """Whether the grammar's recent masks have been slow."""
@@ -56,11 +62,11 @@ class Answer(NamedTuple):
 
 @dataclass
 class _Grammar:
-    """A grammar that sequences share."""
+    """A compiled grammar, which all sequences that follow it share."""
 
     compiled: Future[LLMatcher]
     debt: float = 0.0
-    """How much longer than quick masks its recent masks have taken, in seconds."""
+    """The total seconds by which the grammar's recent masks exceeded `_QUICK_MASK_SECONDS`."""
 
     @property
     def slow(self) -> bool:
@@ -69,13 +75,13 @@ class _Grammar:
 
 @dataclass
 class _Sequence:
-    """One answer's place in its grammar."""
+    """The state of one sequence in its grammar: its matcher, and its budget of processor time."""
 
     id: int
     grammar: _Grammar
     matcher: LLMatcher | None = None
     credit: float = field(default_factory=lambda: LIMITS.grammar.mask_seconds)
-    """The processor time that its next mask may take."""
+    """The seconds of processor time that the sequence's next mask may take."""
     released: bool = False
 
 
@@ -95,7 +101,10 @@ class _Call(NamedTuple):
 
 
 class _Matchers:
-    """The state of the process. The main thread runs the commands, and never calls llguidance."""
+    """The grammars and matchers that this process holds, and the commands that act on them.
+
+    The main thread runs the commands, and never calls llguidance.
+    """
 
     def __init__(self, channel: Channel, compiler: Compiler) -> None:
         self._channel, self._compiler = channel, compiler
@@ -178,7 +187,7 @@ class _Matchers:
                 if sequence.matcher is None:
                     sequence.matcher = grammar.compiled.result().deep_copy()
                 bits, accepting = advance(sequence.matcher, query.tokens)
-        except BaseException as error:  # As which a panic in Rust arrives.
+        except BaseException as error:  # A panic in Rust arrives as a BaseException.
             self._fail(sequence, explain(error))
             return
         spent = max(0.0, time.thread_time() - began - replay_seconds)
@@ -198,7 +207,10 @@ class _Matchers:
 
     @contextmanager
     def _watched(self, seconds: float, sequence: _Sequence | None) -> Iterator[None]:
-        """End the process, and blame the sequence, if the body needs more processor time."""
+        """Limit the `with` block to `seconds` of processor time.
+
+        If the block takes longer, the supervising thread fails `sequence` and ends the process.
+        """
         clock = time.pthread_getcpuclockid(threading.get_ident())
         self._calls[clock] = _Call(time.clock_gettime(clock) + seconds, sequence)
         self._busy.set()
@@ -215,7 +227,7 @@ class _Matchers:
                 self._channel.send(Frame(answers, b"".join(bits for _, bits in taken)))
 
     def _supervise(self) -> None:
-        """Tick while there is work, and send heartbeats while there is none."""
+        """Call `_tick` every few milliseconds while there is work, and else send heartbeats."""
         try:
             while True:
                 if self._busy.wait(_HEARTBEAT_SECONDS):
@@ -227,7 +239,10 @@ class _Matchers:
             os._exit(1)
 
     def _tick(self) -> None:
-        """Add a thread if queries wait, send what is done, and end the process on a runaway."""
+        """Add a thread if queries wait, and send the finished answers.
+
+        If a call into llguidance is past its deadline, this ends the process.
+        """
         self._busy.clear()
         if self._ready:
             self._quick_threads.submit(self._drain)
@@ -245,6 +260,6 @@ class _Matchers:
 def main(channel: Channel) -> None:
     set_limits({resource.RLIMIT_DATA: LIMITS.grammar.matcher_memory_bytes})
     sys.setswitchinterval(_TICK_SECONDS / 4)  # A long replay would hold the GIL for 5 ms at a time.
-    # Whatever has passed its trial then fits here too.
+    # With twice the trial process's stack, any grammar that has passed its trial fits here too.
     threading.stack_size(2 * LIMITS.grammar.compile_stack_bytes)
     _Matchers(channel, Compiler(channel.receive().data)).serve()

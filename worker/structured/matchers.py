@@ -1,13 +1,16 @@
-"""The engine's side of the matcher processes: see matcher_process.py for the other side.
+"""The engine's client of the matcher processes, which compute grammars' token masks.
+
+matcher_process.py is the program that those processes run.
 
 - Each vocabulary in use has one process, which gets one frame for each step. Matchers that prove
-  slow move to a second one, since they would hold the first one's GIL while they consume a token.
+  slow move to a second process, since they would hold the first one's GIL while they consume a
+  token.
 - The engine's thread never reads, writes or starts a process. It queues commands, and then waits
   `WAIT_SECONDS` at most. Each process has a thread that writes to it and one that reads from it.
 - A matcher's tokens are kept here, so a process holds nothing that cannot be replayed.
-- When a process dies, any grammar that it owed an answer may be the cause. Each of those is
-  replayed alone, in a trial process, and fails only if it fails there. The others lose nothing:
-  their next query starts a new process, and replays their tokens in it.
+- When a process dies, any matcher with an unanswered query may be the cause. Each of those is
+  replayed alone, in a trial process, and fails only if it fails there. The other matchers lose
+  nothing: their next query starts a new process, and replays their tokens in it.
 - A tenant whose grammar has proved too costly is quarantined for a while: its matchers get
   processes of their own, so that it cannot end the shared ones again and again.
 - One lock guards all of this state, and is never held while a process is called.
@@ -34,38 +37,38 @@ from .vocabulary import CheckedGrammar, GrammarVocabulary
 WAIT_SECONDS = 0.005
 """How long a step waits for its masks."""
 KEPT_PROCESSES = 8
-"""The most matcher processes, unless more than this hold running sequences."""
+"""The most matcher processes that are kept. There may be more if all have running sequences."""
 IDLE_SECONDS = 600.0
 """How long a matcher process outlives its last sequence."""
 
 QUARANTINE_SECONDS = 600.0
-"""How long a tenant's matchers stay out of the shared processes, after one was too costly."""
+"""How long a tenant with a too costly grammar is kept out of the shared matcher processes."""
 
 _Command = tuple[Any, ...]
 
 
 class _Lane(NamedTuple):
-    """Which matchers share a process."""
+    """The key that assigns a matcher to a process. Matchers with equal lanes share one process."""
 
     vocabulary: str
-    """The digest of their vocabulary."""
+    """The digest of the matchers' vocabulary."""
     slow: bool
     quarantined: str | None
-    """The one tenant that they belong to, or None if they may be any tenant's."""
+    """The quarantined tenant that has the process to itself, or None if tenants share it."""
 
 
 class Allowed(NamedTuple):
     """What a grammar allows next."""
 
     bits: bytes
-    """A bit for each token. No end token is among them."""
+    """A bit for each token, which is set if the grammar allows it. No end token's bit is set."""
     accepting: bool
     """Whether the answer may end here."""
 
 
 @dataclass(eq=False)
 class Matcher:
-    """One answer's place in its grammar."""
+    """The engine's record of one answer's progress through its grammar."""
 
     id: int
     grammar: CheckedGrammar
@@ -74,7 +77,7 @@ class Matcher:
     reply: Allowed | str | None = None
     """What may follow `tokens`, or why the grammar has failed, or None while the query is open."""
     slow: bool = False
-    """Whether its masks have been too slow to wait for."""
+    """Whether the matcher's masks have been so slow that a step does not wait for them."""
     process: "_Process | None" = None
     """The process that holds the matcher, which has been sent the first `sent` tokens."""
     sent: int = 0
@@ -89,7 +92,7 @@ class _Process:
     vocabulary: GrammarVocabulary
     lane: _Lane
     send_queue: SimpleQueue[list[_Command] | None] = field(default_factory=SimpleQueue)
-    """The frames to write. None ends the process."""
+    """The frames of commands that wait to be written to the process. None ends the process."""
     matchers: dict[int, Matcher] = field(default_factory=dict)
     grammars: Counter[str] = field(default_factory=Counter)
     """The number of matchers that use each grammar, by its key."""
@@ -98,16 +101,22 @@ class _Process:
 
 
 class Matchers:
-    """The matchers of an engine's sequences. Only the engine's thread may call it."""
+    """The grammar matchers of an engine's sequences, and the processes that run them.
+
+    Only the engine's thread may call the public methods.
+    """
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        """`wake` is called from another thread when a reply comes that `advance` did not await."""
+        """Make an empty set of matchers. Processes start when they are first needed.
+
+        `wake` is called from another thread when a reply comes that `advance` did not wait for.
+        """
         self._wake = wake
         self._ids = count()
         self._lock = threading.Condition()
         self._processes: dict[_Lane, _Process] = {}
         self._quarantined_until: dict[str, float] = {}
-        """By tenant, on the monotonic clock."""
+        """The monotonic time at which each tenant's quarantine ends."""
         self._awaited: set[Matcher] = set()
         self._readers: list[threading.Thread] = []
         self._trials = SandboxPool(trial_process.__name__, "grammar")
@@ -141,7 +150,8 @@ class Matchers:
             for process in list(self._processes.values()):
                 self._retire(process)
                 if process.sandbox:
-                    process.sandbox.kill()  # Its writer may be stuck, if it is frozen.
+                    # If the process is frozen, its writer thread may be stuck.
+                    process.sandbox.kill()
         for reader in self._readers:
             reader.join()
         self._trials.close()
@@ -164,7 +174,7 @@ class Matchers:
         return False
 
     def _settle(self, matcher: Matcher, reply: Allowed | str) -> None:
-        """Close a matcher's query, and quarantine its tenant if the grammar was too costly."""
+        """Store a matcher's reply, and quarantine its tenant if the grammar was too costly."""
         if reply == TOO_COSTLY:
             self._quarantined_until[matcher.grammar.tenant] = time.monotonic() + QUARANTINE_SECONDS
         matcher.reply = reply
@@ -199,7 +209,10 @@ class Matchers:
         matcher.process = None
 
     def _process_for(self, matcher: Matcher) -> _Process:
-        """The process for a matcher. A new one takes the place of those that have idled longest."""
+        """Find or start the process for a matcher.
+
+        If there are too many processes, a new one replaces those that have been idle longest.
+        """
         lane = self._lane_for(matcher)
         if lane not in self._processes:
             idle = [process for process in self._processes.values() if not process.matchers]
@@ -213,7 +226,7 @@ class Matchers:
         return self._processes[lane]
 
     def _retire(self, process: _Process) -> list[Matcher]:
-        """End a process and give it no more work. Returns the matchers that it owed a reply."""
+        """End a process and give it no more work. Returns its matchers with unanswered queries."""
         if self._processes.get(process.lane) is process:
             del self._processes[process.lane]
         process.send_queue.put(None)
@@ -225,7 +238,10 @@ class Matchers:
     # The methods below run on other threads than the engine's.
 
     def _run(self, process: _Process) -> None:
-        """A process's whole life: start it, read from it until it ends, and recover."""
+        """Start a matcher process, and read its replies until it ends.
+
+        Each matcher that it left unanswered is then replayed in a trial process.
+        """
         try:
             with suppress(OSError, SandboxEnded):
                 self._read(process)
@@ -290,7 +306,10 @@ def _write(process: _Process, sandbox: Sandbox) -> None:
 
 
 def _replay(grammar: CheckedGrammar, tokens: list[int], sandbox: Sandbox) -> Allowed | str:
-    """What may follow the tokens, or why nothing can, from a process that runs nothing else."""
+    """Replay one answer in a trial process, which runs nothing else.
+
+    Returns what the grammar allows after the tokens, or the reason that it failed.
+    """
     select_vocabulary(sandbox, grammar.vocabulary.digest, grammar.vocabulary.data)
     try:
         fields, bits = sandbox.call(Frame(["replay", grammar.source, tokens]))

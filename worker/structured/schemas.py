@@ -21,12 +21,13 @@ _NAMED_CHILDREN = ("properties", "patternProperties", "$defs", "definitions")
 _CHILDREN = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "type"}
 _KEY_KEYWORDS = {"properties", "required"}  # The keywords that name an object's keys.
-# pydantic 2.12 starts the pattern of a Decimal's text so. llguidance has no look-ahead.
+# The start of the pattern that pydantic 2.12 writes for a Decimal's text. llguidance has no
+# look-ahead.
 _DECIMAL_PATTERN = "^(?!^[-+.]*$)"
 
 
 def narrow(root: Any) -> Any:
-    """Rewrite a parsed schema in place, and return it."""
+    """Rewrite a parsed schema in place into keywords that llguidance enforces, and return it."""
     nodes = list(_nodes(root))
     # Renaming a oneOf would break a reference that leads through it.
     renamable = not any("/oneOf/" in str(node.get("$ref")) for node in nodes)
@@ -41,7 +42,8 @@ def narrow(root: Any) -> Any:
             node.setdefault("additionalProperties", False)
         _typed_keys(node, root)
         _unique_items(node, root)
-        # Beside the first two a recursive `$ref` is refused, and a default may be infinite.
+        # llguidance refuses a recursive `$ref` beside `discriminator` or `deprecated`, and a
+        # `default` may be infinite.
         for key in ("discriminator", "deprecated", "default"):
             node.pop(key, None)
     return root
@@ -62,7 +64,10 @@ def _nodes(schema: Any) -> Iterator[Node]:
 
 
 def _resolve(schema: Any, root: Node) -> Node:
-    """The schema that a bare `$ref` leads to. It is empty if that is no object in this document."""
+    """Follow a bare `$ref` to the schema that it leads to.
+
+    The result is empty if the target is not an object in this document.
+    """
     seen = set()
     while isinstance(schema, dict) and _is_reference(schema) and schema["$ref"] not in seen:
         reference = schema["$ref"]
@@ -91,9 +96,10 @@ def _constants(schema: Any, root: Node) -> list[Any] | None:
 
 
 def _tagged_union(node: Node, root: Node) -> None:
-    """Turn a oneOf into an anyOf if no value can fit two branches once their tag is required.
+    """Turn a oneOf into an anyOf, if no value can fit two of its branches.
 
-    pydantic leaves a tag with a default optional, although it cannot read the union without it.
+    The *tag*, the property that tells the branches apart, is made required for that. pydantic
+    leaves a tag with a default optional, although it cannot read the union without the tag.
     """
     if not isinstance(node.get("oneOf"), list) or "anyOf" in node:
         return
@@ -121,7 +127,11 @@ def _leaves(schema: Any, root: Node) -> list[Node]:
 
 
 def _possible_tags(node: Node, objects: list[Node]) -> Iterator[str | None]:
-    """The tags to try: the union's discriminator, None for types alone, then each property."""
+    """Yield the properties that might tell a union's branches apart.
+
+    The union's discriminator comes first, then None, which stands for telling them apart by type
+    alone, and then each property of the first object.
+    """
     if isinstance(node.get("discriminator"), dict):
         yield str(node["discriminator"].get("propertyName"))
     yield None
@@ -136,7 +146,7 @@ def _tag_values(leaf: Node, tag: str | None, root: Node) -> list[Any] | None:
 
 
 def _are_disjoint(branches: list[list[Node]], tag: str | None, root: Node) -> bool:
-    """Whether each branch has types of its own, or objects with values of its own in `tag`."""
+    """Whether no value fits two branches, because their types or their values of `tag` differ."""
     taken: set[Any] = set()
     for leaves in branches:
         claimed: set[Any] = set()
@@ -174,7 +184,10 @@ def _string_format(node: Node) -> None:
 
 
 def _decimal(node: Node) -> None:
-    """Leave only the number of a Decimal, whose other form is text with a look-ahead."""
+    """Remove the string alternative from the schema of a pydantic Decimal, and keep the number.
+
+    The string's pattern has a look-ahead, which llguidance lacks.
+    """
     match node.get("anyOf"):
         case [{"type": "number"} as number, {"pattern": str(pattern)}, *others]:
             if pattern.startswith(_DECIMAL_PATTERN):
@@ -221,7 +234,10 @@ def _key_pattern(rules: Node) -> Any:
 
 
 def _unique_items(node: Node, root: Node) -> None:
-    """Turn a set of a few constants into an enum of their orderings. Other sets stay refused."""
+    """Replace `uniqueItems` over a few constants with an enum of all the arrays that it allows.
+
+    Any other `uniqueItems` that matters is left for llguidance to refuse.
+    """
     if node.get("uniqueItems") is False or node.get("maxItems") in (0, 1):
         node.pop("uniqueItems", None)
     if not node.get("uniqueItems") or node.keys() & {"enum", "prefixItems"}:

@@ -1,6 +1,6 @@
 """Patterns for the string formats that pydantic writes and llguidance lacks, or reads too loosely.
 
-Each matches only strings that are valid both for JSON Schema and for pydantic's type.
+Each pattern matches only strings that are valid both for JSON Schema and for pydantic's type.
 """
 
 import re
@@ -8,7 +8,7 @@ import zoneinfo
 from collections.abc import Callable, Iterable
 
 FREE_TEXT = ("path", "file-path", "directory-path", "password", "binary")
-"""The formats that any string has."""
+"""The formats that put no constraint on a string."""
 
 
 def _either(patterns: Iterable[str]) -> str:
@@ -44,7 +44,7 @@ _GROUP = f"{_HEX}{{1,4}}"
 
 
 def _groups(most: int) -> str:
-    """The pattern for up to so many groups of an IPv6 address."""
+    """The pattern for at most `most` colon-separated groups of an IPv6 address."""
     return f"(?:{_GROUP}(?::{_GROUP}){{0,{most - 1}}})?" if most else ""
 
 

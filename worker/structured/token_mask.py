@@ -16,17 +16,23 @@ from .matchers import Allowed, Matcher, Matchers
 from .vocabulary import CheckedGrammar
 
 Bits = NDArray[np.uint8]
-"""A bit for each token, from the lowest bit of the first byte on."""
+"""A token mask, packed with one bit for each token, from the lowest bit of the first byte on."""
 
 
 @dataclass(frozen=True, eq=False)
 class Constraints:
-    """What limits the tokens of an answer. It is plain data, which a prompt's answers share."""
+    """The grammar, allowed tokens and bad words that limit the tokens of an answer.
+
+    This is plain data, which a prompt's answers share.
+    """
 
     permitted: Bits
-    """The tokens that may come anywhere."""
+    """The mask of the tokens that `allowed_token_ids` and one-token bad words permit."""
     bad_endings: Mapping[int, Mapping[tuple[int, ...], list[int]]]
-    """The tokens that would complete a bad word, by how many come before them, and by which."""
+    """The last tokens of the bad words that have several tokens.
+
+    The outer key is the number of tokens before the last, and the inner key is those tokens.
+    """
     param: str
     """The request's field that an error names."""
     grammar: CheckedGrammar | None = None
@@ -64,7 +70,10 @@ def word_constraints(
 
 
 class Complete(Enum):
-    """The mask of an answer whose grammar is satisfied, when not even an end token may follow."""
+    """The value given in place of a mask when a grammar is satisfied and no token may follow.
+
+    Not even an end token may follow.
+    """
 
     COMPLETE = "complete"
 
@@ -90,15 +99,23 @@ class MaskQuery(NamedTuple):
 
 
 class TokenMasks:
-    """The masks of an engine's running sequences. Only the engine's thread may call it."""
+    """Computes the masks of allowed tokens for an engine's running sequences.
+
+    Only the engine's thread may call its methods.
+    """
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        """`wake` is called, from any thread, when a mask that `fetch` left out has arrived."""
+        """Start with no sequences.
+
+        `wake` is called, from any thread, when a mask that `fetch` left out has arrived.
+        """
         self._matchers = Matchers(wake)
         self._by_request: dict[int, Matcher] = {}
 
     def fetch(self, queries: Sequence[MaskQuery]) -> dict[int, Mask]:
-        """The masks by request id. A late one is left out, and its query must come again.
+        """Return the mask for each query, by request id.
+
+        A mask that is not ready in time is left out, and the caller must repeat its query later.
 
         A sequence's tokens may only grow. To take some back, `release` the sequence first.
         """

@@ -17,13 +17,13 @@ _KEPT_VOCABULARIES = 2
 
 
 def select_vocabulary(sandbox: Sandbox, digest: str, data: bytes) -> None:
-    """Choose the vocabulary of a child's next call, and send it if the child lacks it."""
+    """Select the vocabulary for a trial process's next call, and send it there if need be."""
     if not sandbox.call(Frame(["select", digest])).fields.get("selected"):
         sandbox.call(Frame(["select", digest], data))
 
 
 class _Trials:
-    """The calls that the parent may make."""
+    """The trial process's handlers for the calls that its parent process makes."""
 
     def __init__(self) -> None:
         self._compilers: dict[str, Compiler] = {}
@@ -40,11 +40,14 @@ class _Trials:
                 case ["replay", source, tokens]:
                     return self.replay(source, tokens)
             raise ValueError("the call is unknown")
-        except BaseException as error:  # As which a panic in Rust arrives.
+        except BaseException as error:  # A panic in Rust arrives as a BaseException.
             return Frame({"error": explain(error)})
 
     def select(self, digest: str, vocabulary: bytes) -> Frame:
-        """Use that vocabulary from now on. Without its data, this works only if it is kept."""
+        """Select the vocabulary with that digest for the calls that follow.
+
+        If `vocabulary` is empty, this succeeds only if the vocabulary is still cached here.
+        """
         limit_time(LIMITS.grammar.vocabulary_seconds)
         self._selected = digest
         if digest in self._compilers:
@@ -66,8 +69,8 @@ class _Trials:
         return Frame({"source": source})
 
     def replay(self, source: str, tokens: list[int]) -> Frame:
-        """The mask after a whole answer so far, with its bits as the reply's data."""
-        # It has passed its check, and must not fail by chance.
+        """Compute the mask that follows all of an answer's tokens so far, as the reply's data."""
+        # The grammar has passed its check, so it gets twice the time and does not fail by chance.
         limit_time(2 * LIMITS.grammar.compile_seconds)
         matcher = self._compilers[self._selected].compile(source)
         limit_time(

@@ -11,16 +11,20 @@ from ...models.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class GrammarVocabulary:
-    """What each of a model's logits spells. `compiler.Compiler` reads it.
+    """The bytes of each token that a model has a logit for, as `compiler.Compiler` reads them.
 
     llguidance could read tokenizer.json itself. But it would take every added token of the form
-    `<name>` for a special one, and it refuses some decoders, and logits that are fewer than tokens.
+    `<name>` for a special one, and it refuses some decoders, and models with fewer logits than
+    tokens.
     """
 
     digest: str
     data: bytes = field(repr=False)
-    """JSON of `tokens`, each token's bytes as Latin-1, and of `added`, the added tokens' ids by
-    name. A token that is never text, such as a special token or an end token, is null."""
+    """The vocabulary as a JSON object with two fields.
+
+    `tokens` lists each token's bytes as Latin-1, with null for a token that is never text, such as
+    a special token or an end token. `added` maps the added tokens' names to their ids.
+    """
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, size: int) -> Self:
@@ -51,4 +55,4 @@ class CheckedGrammar:
     source: str = field(repr=False)
     """The grammar in llguidance's own format."""
     heavy: bool
-    """Whether it takes long to compile."""
+    """Whether the grammar takes long to compile."""
