@@ -45,13 +45,14 @@ class InputBatch:
         rows, counts = plan.rows, plan.counts
         past = self.lengths[rows]
         self.lengths[rows] = past + counts
-        starts = np.cumsum(counts, dtype=np.int32) - counts
+        starts = counts.cumsum(dtype=np.int32) - counts
+        indices = np.arange(len(plan.token_ids), dtype=np.int32)
+        table_starts = rows * self.block_tables.shape[2]
         return Batch(
-            slots=np.repeat(self._slots[rows], counts).tolist(),
+            slots=self._slots[rows].repeat(counts).tolist(),
             token_ids=plan.token_ids,
-            positions=np.arange(len(plan.token_ids), dtype=np.int32)
-            + np.repeat(past - starts, counts),
-            rotary_sets=np.repeat(self._rotary_sets[rows], counts),
-            chunks=np.column_stack([starts, counts, past, rows * self.block_tables.shape[2]]),
+            positions=indices + (past - starts).repeat(counts),
+            rotary_sets=self._rotary_sets[rows].repeat(counts),
+            chunks=np.array([starts, counts, past, table_starts]).T.copy(),
             overlays=plan.overlays,
         )

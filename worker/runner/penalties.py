@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels.batch import Ints
 from ...kernels.interface import AnyBackend
 from ..engine.request import Request
 
@@ -27,18 +26,20 @@ class Penalties:
 
     def __init__(self, ops: AnyBackend, rows: int) -> None:
         self._ops = ops
+        self._penalized: set[int] = set()
         self._penalties = np.zeros((rows, 3))
         """Each row's repetition, presence and frequency penalty."""
         self._listed = np.zeros(rows, np.int64)
-        """The length of each row's list of seen tokens. It is 0 for a row without penalties."""
+        """The length of each row's list of seen tokens."""
         self._lists = torch.zeros(rows, 1, dtype=torch.int32, device=ops.device)
         self._counts = torch.zeros(rows, 1, dtype=torch.int32, device=ops.device)
 
     def set_row(self, row: int, request: Request) -> None:
         options = request.options
         if not options.penalizes:
-            self._listed[row] = 0
+            self._penalized.discard(row)
             return
+        self._penalized.add(row)
         repetition = options.repetition_penalty
         self._penalties[row] = repetition, options.presence_penalty, options.frequency_penalty
         # The prompt matters only to the repetition penalty, but a list may not be empty.
@@ -53,15 +54,14 @@ class Penalties:
             counts = np.bincount(request.generated)
             self._counts[row, : len(counts)] = self._ops.upload(counts)
 
-    def apply(self, logits: Tensor, rows: Ints) -> bool:
+    def apply(self, logits: Tensor, rows: list[int]) -> bool:
         """Penalize `logits[i]` for `rows[i]`, in place. Returns whether any row has penalties."""
-        draws = np.flatnonzero(self._listed[rows])
-        if not len(draws):
+        draws, rows = self._select(rows)
+        if not draws:
             return False
-        rows = rows[draws]
         longest = int(self._listed[rows].max())
         self._grow(longest + 1, logits.shape[1])  # With room for the token that `count` adds.
-        draw_index, row_index = self._ops.upload(np.stack([draws, rows]))
+        draw_index, row_index = self._ops.upload(np.array([draws, rows]))
         repetition, presence, frequency = self._ops.upload(self._penalties[rows]).split(1, 1)
         tokens = self._lists[row_index, :longest].long()
         counts = self._counts[row_index[:, None], tokens]
@@ -72,17 +72,23 @@ class Penalties:
         logits[draw_index[:, None], tokens] = repeated - fines.float()
         return True
 
-    def count(self, rows: Ints, tokens: Tensor) -> None:
+    def count(self, rows: list[int], tokens: Tensor) -> None:
         """Add each row's newly sampled token to its counts. `apply` must have run in this step."""
-        draws = np.flatnonzero(self._listed[rows])
-        if not len(draws):
+        draws, rows = self._select(rows)
+        if not draws:
             return
-        rows = rows[draws]
-        draw_index, row_index, ends = self._ops.upload(np.stack([draws, rows, self._listed[rows]]))
+        draw_index, row_index, ends = self._ops.upload(np.array([draws, rows, self._listed[rows]]))
         self._listed[rows] += 1
         drawn = tokens[draw_index]
         self._lists[row_index, ends] = drawn.int()
         self._counts[row_index, drawn] += 1
+
+    def _select(self, rows: list[int]) -> tuple[list[int], list[int]]:
+        """The indices in `rows` of the rows that have penalties, and those rows."""
+        if not self._penalized:
+            return [], []
+        draws = [draw for draw, row in enumerate(rows) if row in self._penalized]
+        return draws, [rows[draw] for draw in draws]
 
     def _grow(self, listed: int, vocab_size: int) -> None:
         """Grow the tensors to hold lists of `listed` tokens, and `vocab_size` counts for a row."""

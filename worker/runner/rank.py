@@ -93,7 +93,7 @@ class Rank:
         batch = self.forward(plan, packed)
         if not self._shard.is_last:
             return
-        if len(plan.drawing):
+        if plan.drawing:
             self.draw_logits(plan, batch)
         for run in plan.scored:
             for _ in self.prompt_logits(run, batch):

@@ -5,6 +5,7 @@ array that holds all results. On the CPU nothing is queued, so `launch` does the
 One op is an exception: on a GPU, each layer of experts waits for its routing (expert_loop.py).
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -68,18 +69,17 @@ class Runner:
         reported: dict[int, int] = {}
         with self._followers.explaining_errors():
             batch = self._rank.forward(plan, self._packed)
-            if len(plan.drawing):
+            if plan.drawing:
                 rows = plan.rows[plan.drawing]
+                positions = self._rank.inputs.lengths[rows].tolist()
                 logits = self._rank.draw_logits(plan, batch)
-                draws = self._sampler.draw(
-                    logits, rows, self._rank.inputs.lengths[rows], plan.masks
-                )
+                draws = self._sampler.draw(logits, rows.tolist(), positions, plan.masks)
                 tables += [draws.tokens, draws.peaks]
                 if draws.scores is not None:
                     tables.append(draws.scores)
                     reported = draws.reported
             tables += [self._score_prompt(run, batch) for run in plan.scored]
-        results = torch.cat([table.flatten().double() for table in tables]) if tables else None
+        results = _join(tables) if tables else None
         return InFlight(plan, results, [table.shape for table in tables], reported)
 
     def _score_prompt(self, run: ScoredRun, batch: Batch) -> Tensor:
@@ -98,8 +98,8 @@ class Runner:
         self._followers.confirm_step()
         tables = _split(values, step.shapes)
         outputs = [Output(request_id) for request_id in plan.request_ids]
-        if len(plan.drawing):
-            _read_draws([outputs[chunk] for chunk in plan.drawing.tolist()], step.reported, tables)
+        if plan.drawing:
+            _read_draws([outputs[chunk] for chunk in plan.drawing], step.reported, tables)
         for run, table in zip(plan.scored, tables, strict=True):
             if logprobs.are_finite(table):
                 scores = tuple(logprobs.read(row, run.likeliest) for row in table)
@@ -107,6 +107,11 @@ class Runner:
             else:
                 _fail(outputs[run.chunk])
         return outputs
+
+
+def _join(tables: list[Tensor]) -> Tensor:
+    """The tables end to end, in float64, which holds token ids and float32 scores exactly."""
+    return torch.cat([table.flatten().double() for table in tables])
 
 
 def _split(values: NDArray[Any], shapes: list[torch.Size]) -> Iterator[NDArray[Any]]:
@@ -120,14 +125,15 @@ def _read_draws(
     outputs: list[Output], reported: dict[int, int], tables: Iterator[NDArray[Any]]
 ) -> None:
     """Put each sampled token and score into its output, or an error if the logits overflowed."""
-    tokens, finite = next(tables).astype(np.int64), np.isfinite(next(tables))
-    for output, token in zip(outputs, tokens.tolist(), strict=True):
-        output.tokens = (token,)
+    tokens, peaks = next(tables).tolist(), next(tables).tolist()
     if reported:
         for (draw, likeliest), row in zip(reported.items(), next(tables), strict=True):
             outputs[draw].scores = (logprobs.read(row, likeliest),)
-    for draw in np.flatnonzero(~finite).tolist():
-        _fail(outputs[draw])
+    for output, token, peak in zip(outputs, tokens, peaks, strict=True):
+        if math.isfinite(peak):
+            output.tokens = (int(token),)
+        else:
+            _fail(output)
 
 
 def _fail(output: Output) -> None:

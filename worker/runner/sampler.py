@@ -19,7 +19,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...kernels.batch import Ints
 from ...kernels.interface import AnyBackend
 from ...kernels.sampling import PICK, Picks, filtered
 from ..engine.request import LogprobsMode, Request
@@ -30,7 +29,6 @@ from .penalties import Penalties
 _GREEDY_BELOW = 1e-5
 _HOTTEST = 1e30  # A temperature that float32 rounds to infinity would turn -inf into NaN.
 _BEYOND_ANY_VOCABULARY = 2**31
-_UNREPORTED = -1
 _RANDOM_BYTES = 6
 _DIGIT_VALUES = 256.0 ** -np.arange(1, _RANDOM_BYTES + 1)  # Reads bytes as a fraction in base 256.
 
@@ -84,8 +82,9 @@ class Sampler:
         self._reports_processed = mode.startswith("processed")
         self._normalize = mode.endswith("logprobs")
         self._picks: Picks = np.zeros(rows, PICK)
-        self._streams = [random_stream(0, 0)] * rows
-        self._logprobs = np.full(rows, _UNREPORTED)
+        # Options that most rows lack are kept only for the rows that have them.
+        self._streams: dict[int, hashlib.blake2b] = {}
+        self._logprobs: dict[int, int] = {}
         self._biases: dict[int, _Bias] = {}
         self._end_bans: dict[int, _Bias] = {}
         self._may_end_from = np.zeros(rows, np.int64)
@@ -95,24 +94,27 @@ class Sampler:
     def set_row(self, row: int, request: Request) -> None:
         """Store a request's sampling options in a row, in place of the row's earlier options."""
         options = request.options
+        for by_row in (self._streams, self._logprobs, self._biases, self._end_bans):
+            by_row.pop(row, None)
         if options.temperature < _GREEDY_BELOW:
             self._picks[row] = (0, 0, 0, 1, 0)
         else:
             temperature = min(options.temperature, _HOTTEST)
             top_k = min(max(options.top_k, 0), _BEYOND_ANY_VOCABULARY)
             self._picks[row] = (temperature, options.min_p, top_k, options.top_p, 0)
-        self._streams[row] = random_stream(options.seed, request.choice)
-        self._logprobs[row] = _UNREPORTED if options.logprobs is None else options.logprobs
-        self._biases.pop(row, None)
+            self._streams[row] = random_stream(options.seed, request.choice)
+        if options.logprobs is not None:
+            self._logprobs[row] = options.logprobs
         if options.logit_bias:
             self._biases[row] = _bias(options.logit_bias)
-        self._end_bans.pop(row, None)
         if options.min_tokens:
             self._end_bans[row] = _bias(dict.fromkeys(request.end_ids, -np.inf))
             self._may_end_from[row] = len(request.prompt) + options.min_tokens
         self._penalties.set_row(row, request)
 
-    def draw(self, logits: Tensor, rows: Ints, positions: Ints, masks: Mapping[int, Bits]) -> Draws:
+    def draw(
+        self, logits: Tensor, rows: list[int], positions: list[int], masks: Mapping[int, Bits]
+    ) -> Draws:
         """Sample one token from each row of `logits`, which may be changed in place.
 
         `logits[i]` belongs to the batch's row `rows[i]`, and gives the token at `positions[i]` of
@@ -120,38 +122,35 @@ class Sampler:
         """
         ops = self._ops
         tokens, peaks = ops.likeliest(logits)
-        picks = self._step_picks(rows, positions, logits.shape[1])
-        wanted = self._logprobs[rows]
-        reported = np.flatnonzero(wanted != _UNREPORTED)
-        index = ops.upload(reported) if len(reported) else None
-        if index is not None and not self._reports_processed:
-            scored = logits[index]
+        reported, streams = _by_draw(rows, self._logprobs), _by_draw(rows, self._streams)
+        if reported:
+            index = ops.upload(np.array(list(reported)))
+            scored = logits[index]  # A copy, since the logits are about to change.
         adjusted = self._adjust(logits, rows, positions, masks)
-        if index is not None and self._reports_processed:
-            scored = logits[index]
-        if adjusted or picks["temperature"].any():
+        if adjusted or streams:  # Otherwise every row takes its likeliest token.
+            picks = self._step_picks(rows, positions, streams, logits.shape[1])
             tokens = ops.sample(logits, picks)
-        self._penalties.count(rows, tokens)
-        if index is None:
+            self._penalties.count(rows, tokens)
+            if reported and self._reports_processed:
+                scored = filtered(logits[index], picks[list(reported)], tokens[index], ops.upload)
+        if not reported:
             return Draws(tokens, peaks, {}, None)
+        table = logprobs.tabulate(scored, tokens[index], max(reported.values()), self._normalize)
+        return Draws(tokens, peaks, reported, table)
 
-        if self._reports_processed:
-            scored = filtered(scored, picks[reported], tokens[index], ops.upload)
-        table = logprobs.tabulate(scored, tokens[index], int(wanted.max()), self._normalize)
-        counts = dict(zip(reported.tolist(), wanted[reported].tolist(), strict=True))
-        return Draws(tokens, peaks, counts, table)
-
-    def _step_picks(self, rows: Ints, positions: Ints, width: int) -> Picks:
+    def _step_picks(
+        self, rows: list[int], positions: list[int], streams: dict[int, hashlib.blake2b], width: int
+    ) -> Picks:
+        """The rows' picks, with this step's random numbers, for logits of that width."""
         picks = self._picks[rows]
-        random = np.flatnonzero(picks["temperature"])
-        if len(random):
+        if streams:
             picks["top_k"][picks["top_k"] >= width] = 0
-            streams = [self._streams[row] for row in rows[random].tolist()]
-            picks["uniform"][random] = uniforms(streams, positions[random].tolist())
+            numbers = uniforms(streams.values(), [positions[draw] for draw in streams])
+            picks["uniform"][list(streams)] = numbers
         return picks
 
     def _adjust(
-        self, logits: Tensor, rows: Ints, positions: Ints, masks: Mapping[int, Bits]
+        self, logits: Tensor, rows: list[int], positions: list[int], masks: Mapping[int, Bits]
     ) -> bool:
         """Apply biases, penalties, bans and masks in place. Returns whether any row had one."""
         biases = _by_draw(rows, self._biases)
@@ -201,8 +200,8 @@ def _bias(values: Mapping[int, float]) -> _Bias:
     return _Bias(np.array(tokens, np.int64), np.array(amounts, np.float32))
 
 
-def _by_draw(rows: Ints, by_row: Mapping[int, Any]) -> dict[int, Any]:
+def _by_draw(rows: list[int], by_row: Mapping[int, Any]) -> dict[int, Any]:
     """Re-key `by_row` by each row's index in `rows`, and leave out rows that are not in `rows`."""
     if not by_row:
         return {}
-    return {draw: by_row[row] for draw, row in enumerate(rows.tolist()) if row in by_row}
+    return {draw: by_row[row] for draw, row in enumerate(rows) if row in by_row}

@@ -5,9 +5,8 @@ only which rows run how many tokens, and what has changed. Its size does not gro
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import NamedTuple
-
-import numpy as np
 
 from ...kernels.batch import Ints, Overlay
 from ..engine.request import Request
@@ -54,7 +53,7 @@ class Plan:
     """Each chunk's number of tokens."""
     token_ids: Ints
     """The tokens of all chunks, end to end."""
-    drawing: Ints
+    drawing: list[int]
     """The indices of the chunks after which a token is sampled."""
     scored: list[ScoredRun]
     overlays: list[tuple[int, Overlay]]
@@ -85,8 +84,8 @@ class Plan:
 
     def last_tokens(self) -> list[int]:
         """The indices in `token_ids` of the tokens whose logits are sampled from."""
-        ends: list[int] = (np.cumsum(self.counts)[self.drawing] - 1).tolist()
-        return ends
+        ends = list(accumulate(self.counts.tolist()))
+        return [ends[chunk] - 1 for chunk in self.drawing]
 
     def for_followers(self) -> "Plan":
         """Copy the plan for the other ranks, without the fields that only rank 0 needs."""

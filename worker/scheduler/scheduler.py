@@ -258,7 +258,7 @@ class Scheduler:
             rows=np.array(rows, np.int32),
             counts=np.array(counts, np.int32),
             token_ids=np.array(token_ids, np.int32),
-            drawing=np.array(drawing, np.int32),
+            drawing=drawing,
             scored=scored,
             overlays=overlays,
             installs=self.slots.take_installs(),

@@ -33,12 +33,10 @@ def request(banned=(), generated=GENERATED, **fields):
 
 def draw(ops, logits, requests, positions=None, masks=(), mode="raw_logprobs"):
     """One step, with a row for each request."""
-    drawer, rows = Sampler(ops, len(requests), mode), np.arange(len(requests))
+    drawer, rows = Sampler(ops, len(requests), mode), list(range(len(requests)))
     for row, one in enumerate(requests):
         drawer.set_row(row, one)
-    return drawer.draw(
-        logits, rows, rows if positions is None else np.array(positions), dict(masks)
-    )
+    return drawer.draw(logits, rows, positions or rows, dict(masks))
 
 
 def choose(ops, logits=LOGITS, position=0, **fields):
@@ -187,9 +185,9 @@ def test_token_counts_that_last_give_the_draws_of_counts_made_afresh(ops):
             lasting.set_row(step % 4, running[step % 4])
         rows = random.sample(sorted(running), random.randint(1, len(running)))
         logits = torch.randn(len(rows), 40 + step // 30, generator=torch_random)
-        requests, positions = [running[row] for row in rows], np.full(len(rows), step)
+        requests, positions = [running[row] for row in rows], [step] * len(rows)
         afresh = draw(ops, logits.clone(), requests, positions).tokens.tolist()
-        assert lasting.draw(logits, np.array(rows), positions, {}).tokens.tolist() == afresh
+        assert lasting.draw(logits, rows, positions, {}).tokens.tolist() == afresh
         for row, token in zip(rows, afresh, strict=True):
             running[row] = replace(running[row], generated=(*running[row].generated, token))
 

@@ -25,7 +25,6 @@ STEMS = [Random(seed).choices(range(7), k=60) for seed in range(2)]
 digests = st.sampled_from(list(ADAPTERS))
 limits = st.fixed_dictionaries(
     {
-        "windows": st.sampled_from([[None], [None], [5], [None, 20], [1, 33, None]]),
         "tokens_a_draw": st.sampled_from([1, 1, 3]),
         "slots": st.integers(1, 4),
         "heads": st.integers(1, 2),
@@ -52,8 +51,9 @@ while_open = precondition(lambda self: self.world.open)
 
 
 class Traffic(RuleBasedStateMachine):
-    def __init__(self, seen):
+    def __init__(self, windows, seen):
         super().__init__()
+        self.windows = windows
         self.seen, self.world, self.requests, self.filling = seen, None, {}, set()
 
     def some_open(self, index):
@@ -62,8 +62,10 @@ class Traffic(RuleBasedStateMachine):
     @initialize(limits=limits, spare_pages=st.sampled_from([0, 3, 24]), copies=st.booleans())
     def start(self, limits, spare_pages, copies):
         copying = self.filling.__contains__ if copies else None
-        pages = most_pages(limits["windows"], limits["tokens"], 60 + 36) + spare_pages
-        self.world = Simulation(ADAPTERS, pages=pages, copying=copying, **limits)
+        pages = most_pages(self.windows, limits["tokens"], 60 + 36) + spare_pages
+        self.world = Simulation(
+            ADAPTERS, pages=pages, windows=self.windows, copying=copying, **limits
+        )
         self.scheduler = self.world.scheduler
 
     @rule(arrivals=st.lists(requests, min_size=1, max_size=5))
@@ -162,8 +164,10 @@ class Traffic(RuleBasedStateMachine):
 
 
 @pytest.mark.fuzz
-def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks():
-    seen = Counter()
-    run_state_machine_as_test(lambda: Traffic(seen), settings=settings(stateful_step_count=60))
-    events = "failed", "cached", "preempted", "evicted", "slid", "aborted in flight"
+@pytest.mark.parametrize("windows", [[None], [5], [1, 33, None]], ids=str)
+def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks(windows):
+    seen, steps = Counter(), settings(stateful_step_count=60)
+    run_state_machine_as_test(lambda: Traffic(windows, seen), settings=steps)
+    events = "failed", "cached", "preempted", "evicted", "aborted in flight"
     assert all(seen[event] > 5 for event in events), seen
+    assert (seen["slid"] > 5) == any(windows), seen
