@@ -1,16 +1,17 @@
 """Time what the host does in a decoding step, which a GPU would have to wait for.
 
 The real engine runs on the Triton back end, over a device that takes no time: launches and graphs
-do nothing. So a step's time is that of planning it, building and encoding its batch, launching the
-head, sampling and applying the results. The sampler's torch calls do run, on a tiny vocabulary, and
-stand in for the cost of launching them.
+do nothing. So a step's time is that of planning it, building and encoding its batch, preparing the
+draws and applying the results. A second figure adds the ops of the head and the sampler, which are
+launched one by one. The sampler's torch calls do run, on a tiny vocabulary, and stand in for the
+cost of launching them.
 """
 
 import argparse
 import pickle
-import statistics
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -61,10 +62,27 @@ class IdleDevice(Device):
 
 
 class IdleBackend(TritonBackend):
-    """The Triton back end on a device that runs no kernels."""
+    """The Triton back end, which also times the ops that no graph holds: head and sampler."""
+
+    eager_seconds = 0.0
 
     def logits(self, x, head, batch):
-        return super().logits(x, head, batch).zero_()  # No kernel has written them.
+        with self._timed():
+            return super().logits(x, head, batch).zero_()  # No kernel has written them.
+
+    def likeliest(self, logits):
+        with self._timed():
+            return super().likeliest(logits)
+
+    def sample(self, logits, picks):
+        with self._timed():
+            return super().sample(logits, picks)
+
+    @contextmanager
+    def _timed(self):
+        start = time.perf_counter()
+        yield
+        IdleBackend.eager_seconds += time.perf_counter() - start
 
 
 @dataclass(frozen=True)
@@ -99,18 +117,19 @@ def start_decoding(folder, sequences, context, sampling):
 
 
 def measure(engine, sequences):
-    """The mean and median milliseconds of a step, and the bytes that another rank would be sent."""
-    times = []
+    """A step's mean milliseconds, less and with the eager ops, and the bytes of its plan."""
+    IdleBackend.eager_seconds = seconds = 0.0
     for _ in range(STEPS):
         start = time.perf_counter()
         outputs = engine.step()
-        times.append(1000 * (time.perf_counter() - start))
+        seconds += time.perf_counter() - start
         if sum(len(output.tokens) for output in outputs) != sequences:
             raise RuntimeError("A step left out a sequence.")
+    times = seconds - IdleBackend.eager_seconds, seconds
     with patch.object(Followers, "send_plan") as send_plan:
         engine.step()
     sent = len(pickle.dumps(send_plan.call_args.args[0].for_followers()))
-    return f"{statistics.mean(times):.2f}", f"{statistics.median(times):.2f}", f"{sent:,}"
+    return *(f"{1000 * total / STEPS:.2f}" for total in times), f"{sent:,}"
 
 
 def main():
@@ -127,7 +146,8 @@ def main():
                 rows.append([f"{context:,}", label, *measure(engine, args.sequences)])
                 engine.close()
     title = f"Host time for a decoding step of {args.sequences} sequences on {ADAPTERS} adapters"
-    report.table(title, ["Context", "Sampling", "Mean ms", "Median ms", "Plan's bytes"], rows)
+    header = ["Context", "Sampling", "ms", "With the head and sampler", "Plan's bytes"]
+    report.table(title, header, rows)
 
 
 if __name__ == "__main__":
