@@ -105,8 +105,9 @@ APPLY = (
     + """
 local from, to, quiet_seconds, released = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[4]
 if position ~= from then return 0 end
--- A fault further down so leaves the mirror marked as damaged. And a Redis that is full runs a
--- script only if its first write frees memory.
+-- Deleting the position comes first, for two reasons. If the script fails further down, the mirror
+-- is left without one, which marks it as damaged. And a full Redis runs a script only if its first
+-- write frees memory.
 redis.call('HDEL', about, 'position')
 
 for index = 5, #ARGV, 3 do
