@@ -8,6 +8,7 @@ cost of launching them.
 """
 
 import argparse
+import gc
 import pickle
 import tempfile
 import time
@@ -140,11 +141,13 @@ def main():
     rows = []
     with tempfile.TemporaryDirectory() as name:
         write_models(Path(name))
+        gc.freeze()  # As a replica does, so that no collection walks through the libraries.
         for context in args.contexts:
             for label, sampling in SAMPLINGS.items():
                 engine = start_decoding(Path(name), args.sequences, context, sampling)
                 rows.append([f"{context:,}", label, *measure(engine, args.sequences)])
                 engine.close()
+        gc.unfreeze()  # At exit, Triton would print what is frozen as leaks.
     title = f"Host time for a decoding step of {args.sequences} sequences on {ADAPTERS} adapters"
     header = ["Context", "Sampling", "ms", "With the head and sampler", "Plan's bytes"]
     report.table(title, header, rows)
