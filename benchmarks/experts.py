@@ -4,7 +4,7 @@ The model has Qwen3-30B-A3B's layer shape, with random weights, few layers and a
 The real engine runs it, without HTTP. A step's bytes are the weights that it must read: attention,
 routers and the head, each expert that some token chose, once, and the adapters' pairs for those.
 Keys and values are not counted. The ceiling is measured before and after every few steps, and the
-higher of the two counts for them. It takes 7 GB of memory and as much disk.
+higher of the two counts for them. Four layers take 7 GB of memory and as much disk.
 """
 
 import argparse
@@ -36,7 +36,7 @@ from .servers import CONTEXT
 
 HIDDEN, HEADS, KV_HEADS, HEAD_SIZE = 2048, 32, 4, 128
 EXPERTS, CHOSEN, EXPERT_SIZE = 128, 8, 768
-LAYERS, VOCAB_SIZE = 4, 2048
+VOCAB_SIZE = 2048
 STREAMS, LORA_RANK, PROMPT_TOKENS = 16, 8, 4
 MOST_TOKENS = CONTEXT - PROMPT_TOKENS
 STEPS_BETWEEN_CEILINGS = 8
@@ -46,7 +46,6 @@ CONFIG = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "vocab_size": VOCAB_SIZE,
     "hidden_size": HIDDEN,
-    "num_hidden_layers": LAYERS,
     "num_attention_heads": HEADS,
     "num_key_value_heads": KV_HEADS,
     "head_dim": HEAD_SIZE,
@@ -112,7 +111,7 @@ def layer_tensors(form: str) -> Iterator[tuple[str, Tensor]]:
         yield f"self_attn.{name}.weight", torch.ones(HEAD_SIZE)
 
 
-def write_model(folder: Path, form: str) -> None:
+def write_model(folder: Path, form: str, layers: int) -> None:
     """Write a checkpoint, one file for each layer, and its config last."""
     folder.mkdir(parents=True, exist_ok=True)
     files = {}
@@ -127,21 +126,23 @@ def write_model(folder: Path, form: str) -> None:
         "lm_head.weight": random_weight(VOCAB_SIZE, HIDDEN),
     }
     save("tables.safetensors", tables)
-    for layer in range(LAYERS):
+    for layer in range(layers):
         tensors = {f"model.layers.{layer}.{key}": values for key, values in layer_tensors(form)}
         save(f"layer-{layer}.safetensors", tensors)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    config = CONFIG | {"quantization_config": INT4_CONFIG} if form == "int4" else CONFIG
+    config = CONFIG | {"num_hidden_layers": layers}
+    if form == "int4":
+        config["quantization_config"] = INT4_CONFIG
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_adapters(folders: list[Path]) -> None:
+def write_adapters(folders: list[Path], layers: int) -> None:
     """Write one adapter on attention and on all experts, as PEFT fuses them, under many names."""
     pairs = {f"self_attn.{name}": (*shape, LORA_RANK) for name, shape in ATTENTION_SHAPES.items()}
     pairs["mlp.experts.base_layer"] = 2 * EXPERT_SIZE, HIDDEN, EXPERTS * LORA_RANK
     pairs["mlp.experts"] = HIDDEN, EXPERT_SIZE, EXPERTS * LORA_RANK
     tensors = {}
-    for layer in range(LAYERS):
+    for layer in range(layers):
         for module, (outputs, inputs, rows) in pairs.items():
             key = f"base_model.model.model.layers.{layer}.{module}"
             tensors[f"{key}.lora_A.weight"] = random_weight(rows, inputs)
@@ -163,10 +164,10 @@ def write_adapters(folders: list[Path]) -> None:
             (folder / original.name).hardlink_to(original)
 
 
-def adapter_bytes() -> int:
+def adapter_bytes(layers: int) -> int:
     """The bytes of its adapter that one token reads."""
     attention, expert = (sum(map(sum, s.values())) for s in (ATTENTION_SHAPES, EXPERT_SHAPES))
-    return LAYERS * (attention + CHOSEN * expert) * LORA_RANK * torch.bfloat16.itemsize
+    return layers * (attention + CHOSEN * expert) * LORA_RANK * torch.bfloat16.itemsize
 
 
 class CountingBackend(CpuBackend):
@@ -221,7 +222,8 @@ def decode(
         requests.append(driver.add(model, prompt, MOST_TOKENS, GenerationOptions(seed=seed)))
     while len(driver.step()) < len(models):
         pass
-    pair_bytes = adapter_bytes() * sum(model != "base" for model in models)
+    layers = len(CountingBackend.latest.layers)
+    pair_bytes = adapter_bytes(layers) * sum(model != "base" for model in models)
 
     def timed_step() -> tuple[float, int]:
         start = time.perf_counter()
@@ -267,19 +269,22 @@ def main() -> None:
     add = parser.add_argument
     add("--workdir", type=Path, default=Path(".cache/bench"), help="default: .cache/bench")
     add("--formats", nargs="+", choices=FORMATS, default=FORMATS, help="default: both")
+    add("--layers", type=int, default=4, help="the real model has 48; default: 4")
     add("--steps", type=int, default=40, help="timed with 16 streams, and 4 times as many with 1")
     args = parser.parse_args()
     if not 0 < 4 * args.steps < MOST_TOKENS:
         parser.error(f"--steps must be from 1 to {(MOST_TOKENS - 1) // 4}")
+    if args.layers < 1:
+        parser.error("--layers must be at least 1")
     if not machine.has("avx2"):
         parser.error("the memory's ceiling is measured only on processors with AVX2")
-    folder = args.workdir.resolve() / "experts"
+    folder = args.workdir.resolve() / f"experts-{args.layers}"
     adapters = [folder / "adapters" / f"adapter-{number}" for number in range(STREAMS)]
     if not adapters[0].exists():
-        write_adapters(adapters)
+        write_adapters(adapters, args.layers)
     for form in args.formats:
         if not (folder / form / "config.json").exists():
-            write_model(folder / form, form)
+            write_model(folder / form, form, args.layers)
 
     results = {}
     for form in args.formats:  # Each has a process of its own, so that its memory is returned.
