@@ -37,3 +37,16 @@ class Client(S3FileSystem):  # type: ignore[misc]
             raise ConnectionAbortedError("S3 does not answer") from None
         self._answered_at = time.monotonic()
         return reply
+
+    @staticmethod
+    def close_session(loop: asyncio.AbstractEventLoop, session: Any) -> None:
+        """Close a dropped client's connections, on the event loop that opened them.
+
+        If the garbage collector runs on another loop, s3fs closes them there, which fails.
+        """
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            S3FileSystem.close_session(loop, session)
+        else:
+            asyncio.run_coroutine_threadsafe(session.__aexit__(None, None, None), loop)
