@@ -97,9 +97,9 @@ def test_chunking_and_threads_change_no_bit(isa, name):
 def test_a_nan_stays_in_its_own_sequence(pair):
     shape = SHAPES["grouped"]
     inputs = sequences(shape)
-    clean = attend(pair.native, shape, inputs)
+    clean = attend(pair.native, shape, inputs, STEPS[:2])
     inputs[1][3] = torch.nan
-    first, spoiled, last = attend(pair.native, shape, inputs)
+    first, spoiled, last = attend(pair.native, shape, inputs, STEPS[:2])
     assert spoiled[3:].isnan().all()
     assert torch.equal(first, clean[0]) and torch.equal(last, clean[2])
 
