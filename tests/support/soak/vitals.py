@@ -7,14 +7,27 @@ import psutil
 import redis
 from servers import wait_for
 
-_SLACK = {"MB": 20, "threads": 8, "descriptors": 16, "keys": 4, "strays": 0}
+from lorafleet.models import sandbox
+
+_SLACK = {"MB": 20, "threads": 8, "descriptors": 16, "sandboxes": 3, "keys": 4, "strays": 0}
 """How much each may rise, since pools fill and allocators keep what they were given."""
 
 
 def _usage(processes):
-    found = dict.fromkeys(("MB", "threads", "descriptors"), 0)
-    for process in processes:
+    """Add up what the processes hold.
+
+    A pool starts further sandboxes whenever it is busy, which is no leak. So they are counted, and
+    only the oldest of each program is measured.
+    """
+    found, programs = dict.fromkeys(("MB", "threads", "descriptors", "sandboxes"), 0), set()
+    for process in sorted(processes, key=psutil.Process.create_time):
         with suppress(psutil.NoSuchProcess), process.oneshot():
+            command = tuple(process.cmdline())
+            if sandbox.__file__ in command:
+                found["sandboxes"] += 1
+                if command in programs:
+                    continue
+                programs.add(command)
             memory = process.memory_info()
             found["MB"] += (memory.rss - memory.shared) / 1e6
             found["threads"] += process.num_threads()
