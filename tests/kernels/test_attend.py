@@ -72,8 +72,20 @@ def test_the_reference_is_torchs_causal_attention():
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_attention_over_scattered_stale_pages_matches_the_reference(pair, name):
-    pair.agree(partial(attend, shape=SHAPES[name], inputs=sequences(SHAPES[name])))
+def test_attention_over_scattered_stale_pages_matches_the_reference(cpu_pair, name):
+    cpu_pair.agree(partial(attend, shape=SHAPES[name], inputs=sequences(SHAPES[name])))
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        *((name, 2 if name == "one wide group" else len(STEPS)) for name in SHAPES),
+        pytest.param("one wide group", len(STEPS), marks=pytest.mark.exhaustive),
+    ],
+)
+def test_tritons_attention_matches_the_reference(triton_pair, name, steps):
+    shape = SHAPES[name]
+    triton_pair.agree(partial(attend, shape=shape, inputs=sequences(shape), steps=STEPS[:steps]))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -64,7 +64,10 @@ def test_float32_gives_pefts_answers(smol, kernels):
         assert answer.logprobs == pytest.approx(logprobs.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize(("quantization", "limit"), [("int8", 0.2), ("int4", 1.4)])
+@pytest.mark.parametrize(
+    ("quantization", "limit"),
+    [pytest.param("int8", 0.2, marks=pytest.mark.exhaustive), ("int4", 1.4)],
+)
 def test_quantized_answers_stay_close_to_pefts(smol, quantization, limit):
     scored = len(smol[1]) - 1
     expected = torch.stack([logprobs[:scored] for _, logprobs in smol[3]])
