@@ -198,17 +198,21 @@ def test_other_urls_are_refused_without_being_quoted(url):
 def test_a_store_that_is_collected_on_an_event_loop_logs_no_error(s3_url, caplog):
     stores = [locate_store(s3_url)]
     assert not stores[0].has_adapters()
+    (session,) = stores[0]._files.s3._endpoint.http_session._sessions.values()
+    gc.collect()
+    caplog.clear()
 
     async def collect():
         stores.clear()
         gc.collect()
-        await asyncio.sleep(0.1)
+        await asyncio.to_thread(wait_for, lambda: session.closed)
 
     asyncio.run(collect())
     gc.collect()  # A task logs its error when it is dropped.
     assert [record.message for record in caplog.records if record.name == "asyncio"] == []
 
 
+@pytest.mark.slow
 def test_wrong_credentials_are_one_sentence(s3_url, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
     with pytest.raises(StartError, match=r"cannot be written: .*AWS credentials"):

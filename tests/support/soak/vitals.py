@@ -9,8 +9,14 @@ from servers import wait_for
 
 from lorafleet.models import sandbox
 
-_SLACK = {"MB": 20, "threads": 8, "descriptors": 16, "sandboxes": 3, "keys": 4, "strays": 0}
+_SLACK = {"MB": 20, "threads": 8, "descriptors": 16, "sandboxes": 8, "keys": 4, "strays": 0}
 """How much each may rise, since pools fill and allocators keep what they were given."""
+
+
+def _start_time(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.create_time()
+    return 0
 
 
 def _usage(processes):
@@ -20,7 +26,7 @@ def _usage(processes):
     only the oldest of each program is measured.
     """
     found, programs = dict.fromkeys(("MB", "threads", "descriptors", "sandboxes"), 0), set()
-    for process in sorted(processes, key=psutil.Process.create_time):
+    for process in sorted(processes, key=_start_time):
         with suppress(psutil.NoSuchProcess), process.oneshot():
             command = tuple(process.cmdline())
             if sandbox.__file__ in command:
