@@ -26,7 +26,10 @@ class RequestError(ValueError):
 
 
 class AdapterAbsent(AdapterError):
-    """A folder or repository holds no adapter at all, as opposed to a bad one."""
+    """A source is missing, or lacks an adapter's config or weights file.
+
+    At a start, an adapter that was already registered from that source then stays as it is.
+    """
 
 
 @contextmanager

@@ -40,11 +40,11 @@ class Gateway:
     def admitted(
         self, tenant: str, adapter: AdapterRef | None, choices: int
     ) -> Iterator[Callable[[int], None]]:
-        """Count a request's choices against the fleet's queue limit, or raise Overloaded.
+        """Hold a place in the fleet's queue for each of a request's choices, until the block ends.
 
-        A replica would refuse the request too, but only after its media had been fetched and sent
-        there. Yields a function that takes a number of finished choices, and frees their places
-        before the block ends.
+        Raises Overloaded if the choices exceed the tenant's or the adapter's share of the queue. A
+        replica would refuse them too, but only after their media had been fetched and sent there.
+        Yields a function that takes a number of finished choices, and frees their places early.
         """
         held = self._open_choices
         limit = LIMITS.queue.choices * max(len(self.replicas.view.replicas), 1)

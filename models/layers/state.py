@@ -3,7 +3,7 @@
 A state is a small plain value that describes memory and holds none. The memory plan sizes it, and
 `Decoder.bind` allocates it and hands it to the block's `run`. Another kind, such as a recurrent
 state or a reference to another layer's cache, is one more class in `State`, and one more case in
-those two places and in the scheduler's `KvCache`.
+those two places, in `KvGroups` and in the scheduler's `KvCache`.
 """
 
 from dataclasses import dataclass

@@ -239,7 +239,11 @@ class AdapterCache:
         return failed
 
     def use(self, ref: AdapterRef) -> None:
-        """Mark an adapter as just used, and record the name and version that `ref` gives it."""
+        """Note that an adapter is wanted, which cancels an earlier `forget`. This loads nothing.
+
+        A loaded adapter becomes the last to be evicted, and is listed under `ref`'s name and
+        version.
+        """
         self._forgotten.discard(ref.digest)
         if loaded := self.loaded.get(ref.digest):
             self.footprints.move_to_end(ref.digest)

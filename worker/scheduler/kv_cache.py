@@ -2,8 +2,8 @@
 
 The scheduler calls `match` and `allocate` to admit a sequence, `extend` as the sequence grows,
 `publish` as it is computed, and `free` when it stops. The scheduler never sees a page, so another
-kind of state, such as a recurrent layer's, would change only this module. Such state would be kept
-by the sequence's row, and would limit the lengths that `match` may resume from.
+kind of state, such as a recurrent layer's, would change no other module of the scheduler. Such
+state would be kept by the sequence's row, and would limit where `match` may resume.
 
 Layers are divided into groups (models/kv_groups.py), which all draw on one pool of pages. A running
 sequence has a block table for each group. Invariants:

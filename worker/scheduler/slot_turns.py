@@ -51,11 +51,12 @@ class SlotTurns:
         self._reserved: _Reservation | None = None
 
     def reserve(self, loaded: Loaded, can_start: Callable[[Sequence], bool]) -> None:
-        """Reserve the next slot for the tenant whose turn it is, if tenants compete.
+        """Choose which waiting sequence gets the next slot, and preempt sequences to free one.
 
-        A tenant with fewer slots goes ahead of that tenant in two cases: if it can preempt a tenant
-        that holds at least two slots more, or if a slot is free and `can_start` says that the
-        tenant whose turn it is could not use the slot yet.
+        Nothing happens unless tenants compete. The slot goes to the tenant whose turn it is, and
+        only tenants that hold at least two slots more are preempted for it. A tenant with fewer
+        slots goes first in two cases: if it can preempt in that way, or if a slot is free and
+        `can_start` says that the tenant whose turn it is could not use the slot yet.
         """
         running, tenants = self._running, self._waiting.tenants
         self._reserved = None
