@@ -40,6 +40,7 @@ def draw_options(seed, tied):
     return options
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_random_mixes_of_features_give_pefts_answers_in_one_batch(
     tmp_path, tied, tied_base, untied_base

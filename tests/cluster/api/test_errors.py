@@ -178,6 +178,7 @@ def test_detokenize_takes_as_many_tokens_as_tokenize_gives(server):
     assert "1048576" in error(reply, 400)["message"]
 
 
+@pytest.mark.slow
 def test_a_job_and_a_reply_of_many_megabytes_reach_the_other_side(server):
     messages = [{"role": "user", "content": "hi", "name": "x" * 2**23}]
     assert post(server, CHAT, messages=messages).status_code == 200
@@ -196,6 +197,7 @@ ODD_VALUES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [COMPLETIONS, CHAT])
 def test_no_value_in_any_field_is_a_server_error(server, route):
     kind = ChatRequest if route == CHAT else CompletionRequest

@@ -85,6 +85,7 @@ def test_every_sound_reply_has_the_shape_on_the_page(fuzzed, schema):
         assert send(fuzzed, case).status_code in (200, 201), operation.label
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 def test_drawn_requests_get_only_the_replies_on_the_page(fuzzed, schema, mode):
     drawn = [result.ok() for result in schema.get_all_operations()]

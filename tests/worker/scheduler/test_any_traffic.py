@@ -163,6 +163,7 @@ class Traffic(RuleBasedStateMachine):
         assert sorted(pages.take() for _ in range(pages.total)) == list(range(pages.total))
 
 
+@pytest.mark.slow
 @pytest.mark.fuzz
 @pytest.mark.parametrize("windows", [[None], [5], [1, 33, None]], ids=str)
 def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks(windows):

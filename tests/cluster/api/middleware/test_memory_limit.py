@@ -189,6 +189,7 @@ def test_endless_headers_and_pipelines_are_cut_off(small):
     wait_for(lambda: small.seen == ["waiting", "gone"])
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_never_read_runs_to_its_end_beside_others(server):
     fields = {"stream": True, "max_tokens": 100, "n": 128, "logprobs": 20, "temperature": 1}
     done = len(server.logged_requests())

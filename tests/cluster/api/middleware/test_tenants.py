@@ -197,6 +197,7 @@ def test_a_tenant_that_fills_the_queue_delays_and_shuts_out_only_itself(admin, a
     admin.wait_for_load(running=0)
 
 
+@pytest.mark.slow
 def test_the_command_line_sends_a_key(admin, folder):
     def run(*words, **env):
         env = os.environ | {"LORAFLEET_URL": str(admin.http.base_url)} | env

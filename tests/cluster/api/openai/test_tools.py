@@ -347,6 +347,7 @@ def test_unsound_tools_are_400(chat, param, fields):
     assert refusal.value.param == param
 
 
+@pytest.mark.slow
 def test_a_stream_that_moves_at_any_token_joins_to_the_same_calls(base):
     fields = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 3}
     request = ChatRequest(
