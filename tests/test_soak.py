@@ -98,6 +98,6 @@ def test_nothing_is_wrong_lost_hung_or_leaked_while_parts_are_killed(tmp_path):
             moves = server.metric("request_moves_total")
         print(dict(kills), dict(registrar.done), dict(callers.done), f"{moves:.0f} moves", sep="\n")
         assert moves and callers.done["checked against PEFT"] and registrar.done["replaced"]
-        assert vitals.growth(samples) == {}
+        assert vitals.growth(samples, warm=MINUTES > 0) == {}
         server.process.terminate()
         server.assert_clean_exit()

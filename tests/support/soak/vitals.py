@@ -11,6 +11,8 @@ from lorafleet.models import sandbox
 
 _SLACK = {"MB": 20, "threads": 8, "descriptors": 16, "sandboxes": 8, "keys": 4, "strays": 0}
 """How much each may rise, since pools fill and allocators keep what they were given."""
+_COLD_SLACK = _SLACK | {"threads": 24}
+"""The same while the thread pools still fill. A thread lost with each load would exceed it."""
 
 
 def _start_time(process):
@@ -73,9 +75,10 @@ def measure(server, lasting, kept):
     return found
 
 
-def growth(samples):
+def growth(samples, warm):
     """Whatever rose by more than its slack, from the second quarter of the samples to the last."""
     quarter = max(1, len(samples) // 4)
     early, late = samples[quarter : 2 * quarter], samples[-quarter:]
     rises = {key: median(s[key] for s in late) - median(s[key] for s in early) for key in late[0]}
-    return {key: rise for key, rise in rises.items() if rise > _SLACK[key[1]]}
+    slack = _SLACK if warm else _COLD_SLACK
+    return {key: rise for key, rise in rises.items() if rise > slack[key[1]]}
