@@ -19,6 +19,8 @@ from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.families import FAMILIES
 from lorafleet.models.layers.rope import ROPE_TYPES
 
+pytestmark = pytest.mark.slow
+
 CHECKPOINT = "model.safetensors"
 TRAINED = {"original_max_position_embeddings": 32}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}

@@ -33,7 +33,7 @@ ADAPTERS = {
 }
 NO_PLACEHOLDER = {MEDIA: -100, 319: -100}
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 
 @pytest.fixture(scope="module", params=towers.FAMILIES)

@@ -18,6 +18,8 @@ from lorafleet.models.errors import ModelError
 from lorafleet.models.parallel import Parallelism
 from lorafleet.models.sites import SiteKey
 
+pytestmark = pytest.mark.slow
+
 FIXTURES = sorted((Path(__file__).parents[2] / "fixtures").iterdir())
 BACK_ENDS = [{"kernels": "reference"}, *({"cpu_isa": isa} for isa in usable_instruction_sets())]
 FORMATS = {
@@ -62,7 +64,6 @@ def test_files_from_the_real_quantizers_give_their_own_values(folder, back_end):
             assert errors(answer.logprobs, case["logprobs"]).mean() < mean
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_pefts_answer_with_adapters_on_one_rank_or_three(name, dense, tmp_path):
     twin = tmp_path / "twin"

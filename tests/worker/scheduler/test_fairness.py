@@ -8,6 +8,8 @@ from simulation import ADAPTERS, Simulation
 
 from lorafleet.kernels.weights import Footprint
 
+pytestmark = pytest.mark.slow
+
 MANY = {f"{tenant}{number}": Footprint(1) for tenant in "abcde" for number in range(20)}
 SEEDS = [*range(8), 22, 28, 48, 125]  # The last four contest shared, free and single slots.
 
