@@ -16,7 +16,7 @@ from lorafleet.kernels.weights import (
     Update,
 )
 from lorafleet.models.checkpoint.base import BaseCheckpoint
-from lorafleet.models.families import read_spec
+from lorafleet.models.families.table import read_spec
 from lorafleet.models.sites import SiteMap
 
 MISTRAL_7B = {

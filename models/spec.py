@@ -1,4 +1,4 @@
-"""A decoder described as data. `families.py` makes one from a model's config."""
+"""A decoder described as data. `families/` makes one from a model's config."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field

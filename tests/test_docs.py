@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from lorafleet.cluster.settings import Settings
-from lorafleet.models.families import FAMILIES
+from lorafleet.models.families.table import FAMILIES
 from lorafleet.models.layers.rope import ROPE_TYPES
 from lorafleet.models.limits import LIMITS
 from lorafleet.models.quantized.formats import FORMATS

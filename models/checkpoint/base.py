@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...kernels.weights import EVERY, Index, Weight, floats
 from ..errors import ModelError
-from ..families import read_spec
+from ..families.table import read_spec
 from ..media.modality import Modality
 from ..quantized.formats import recognise
 from ..quantized.stored import Stored

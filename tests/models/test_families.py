@@ -16,7 +16,7 @@ from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.checkpoint.hub import locate_model
 from lorafleet.models.errors import AdapterError, ModelError
-from lorafleet.models.families import FAMILIES
+from lorafleet.models.families.table import FAMILIES
 from lorafleet.models.layers.rope import ROPE_TYPES
 
 pytestmark = pytest.mark.slow

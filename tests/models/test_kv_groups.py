@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import transformers as hf
 
-from lorafleet.models.families import read_spec
+from lorafleet.models.families.table import read_spec
 from lorafleet.models.kv_groups import KvGroups
 from lorafleet.models.parallel import Parallelism
 

@@ -4,7 +4,7 @@ import pytest
 import tiny
 import torch
 
-from lorafleet.models.families import read_spec
+from lorafleet.models.families.table import read_spec
 from lorafleet.models.parallel import Parallelism
 from lorafleet.models.sites import SiteMap
 

@@ -9,10 +9,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
 
-from lorafleet.models import families
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, ModelError
+from lorafleet.models.families import table
+from lorafleet.models.families.llama import llama
+from lorafleet.models.families.standard import in_layers
 from lorafleet.models.layers.block import Block, SiteSpec
 from lorafleet.models.layers.splits import Split
 from lorafleet.models.parallel import Parallelism
@@ -66,7 +68,7 @@ class LoadedSquaredRelu:
 
 def squared_llama(config):
     """A Llama whose first feed-forward and second mixer are the new block."""
-    spec = families.llama(config)
+    spec = llama(config)
     first, second = spec.layers
     layers = (
         replace(first, feed_forward=SquaredRelu(HIDDEN, "ffn", 80)),
@@ -77,7 +79,7 @@ def squared_llama(config):
         for name, module in (("ffn", "mlp"), ("mix", "self_attn"))
         for role in ("widen", "gain", "narrow")
     }
-    return replace(spec, layers=layers, names=spec.names | families.in_layers(**names))
+    return replace(spec, layers=layers, names=spec.names | in_layers(**names))
 
 
 class TorchSquaredRelu(nn.Module):
@@ -94,8 +96,8 @@ class TorchSquaredRelu(nn.Module):
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     """The family in torch. Its checkpoint is in `tmp_path / "base"`."""
-    monkeypatch.setitem(families.FAMILIES, "squared_llama", squared_llama)
-    monkeypatch.setitem(families.CONFIG_CLASSES, "squared_llama", "llama")
+    monkeypatch.setitem(table.FAMILIES, "squared_llama", squared_llama)
+    monkeypatch.setitem(table.CONFIG_CLASSES, "squared_llama", "llama")
     base = tiny.make_base(tmp_path / "base")
     model = tiny.load_model(base)
     model.model.layers[0].mlp = TorchSquaredRelu(80)

@@ -14,7 +14,7 @@ from lorafleet.kernels.reference import ReferenceBackend
 from lorafleet.kernels.weights import Footprint, slot_growth
 from lorafleet.models.checkpoint.base import Architecture, BaseCheckpoint
 from lorafleet.models.errors import AdapterTooLarge, ModelError
-from lorafleet.models.families import read_spec
+from lorafleet.models.families.table import read_spec
 from lorafleet.models.parallel import Parallelism
 from lorafleet.models.sites import SiteMap
 from lorafleet.worker.engine.memory_plan import (

@@ -1,0 +1,59 @@
+"""The table of all families, and the way from a config.json to its decoder."""
+
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from typing import Any
+
+from transformers import AutoConfig
+
+from ..errors import ModelError
+from ..spec import DecoderSpec
+from . import gemma, llama, qwen
+from .standard import Config
+
+FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
+    family.__name__: family
+    for family in (
+        llama.llama,
+        llama.mistral,
+        qwen.qwen2,
+        qwen.qwen3,
+        qwen.qwen3_moe,
+        qwen.qwen2_vl,
+        qwen.qwen2_5_vl,
+        qwen.qwen2_audio,
+        gemma.gemma,
+        gemma.gemma2,
+        gemma.gemma3_text,
+        gemma.gemma3,
+        llama.phi3,
+        llama.internlm2,
+    )
+}
+CONFIG_CLASSES = {"internlm2": "llama"}
+"""The family whose config class to use, for each family that transformers has no class for.
+
+transformers loads such a family only as remote code.
+"""
+
+
+def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:
+    """The decoder that a config.json describes, whether transformers 4 or 5 wrote it."""
+    family = fields.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        supported = ", ".join(sorted(FAMILIES))
+        raise ModelError(f'The model type "{family}" is not supported; these are: {supported}.')
+    rest = {key: value for key, value in fields.items() if key not in ("model_type", "auto_map")}
+    try:
+        for name in fields.get("architectures") or ():
+            if "For" in name and not name.endswith(("CausalLM", "ConditionalGeneration")):
+                raise ModelError(f"The architecture {name} does not generate text.")
+        config = AutoConfig.for_model(CONFIG_CLASSES.get(family, family), **deepcopy(rest))
+        # Only a tower uses this setting. It is overwritten because a config may name code on the
+        # hub here.
+        config._attn_implementation = "sdpa"
+        return FAMILIES[family](config)
+    except ModelError:
+        raise
+    except Exception as cause:  # transformers' validators raise errors of their own.
+        raise ModelError(f"config.json is not a valid {family} config: {cause}") from cause
