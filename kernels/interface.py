@@ -136,6 +136,57 @@ class PagedCache:
     """
 
 
+@dataclass(frozen=True)
+class StateCache:
+    """One layer's recurrent states. Both tensors are on the device.
+
+    A chunk's offset in `block_table` names two entries: the state that holds its sequence's earlier
+    tokens, and the state to leave after its last token. They may be the same. A chunk without
+    earlier tokens starts from zeros, whatever its first entry names. No state that one chunk writes
+    is read or written by another chunk of the step.
+    """
+
+    values: Tensor
+    """The states, float32 [states, n], with any row stride. Each op orders a row in its own way."""
+    block_table: Tensor
+    """The numbers of all sequences' states, int32 [entries]."""
+
+    def columns(self, start: int, stop: int) -> "StateCache":
+        """A part of each state, for one of a block's ops."""
+        return StateCache(self.values[:, start:stop], self.block_table)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal depthwise convolution and its activation. An adapter may replace its weight."""
+
+    weight: Tensor
+    """The taps, contiguous float32 [width, channels]. The last one is for the token itself."""
+    site: int
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """The shape and the decay of one layer's gated delta rule, on one rank.
+
+    Each key head serves `value_heads // key_heads` consecutive value heads.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    rates: Tensor
+    """How fast each value head forgets, float32 [value_heads]. Files hold its logarithm."""
+    step_bias: Tensor
+    """The bias of each value head's time step, float32 [value_heads]."""
+
+
+L2_EPSILON = 1e-6
+"""The term that the delta rule adds to the squared length of a query or a key."""
+
+
 class Download:
     """A handle on a copy to the host. This base class stands for a copy that has already ended."""
 
@@ -345,6 +396,34 @@ class Backend(ABC, Generic[M, A]):
         out = softmax(q @ K.T) @ V, with the scale, window and soft cap of `attention`.
         qkv: [tokens, (heads + 2 * kv_heads) * head_size]. out: [tokens, heads * head_size].
         """
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch, out: Tensor
+    ) -> None:
+        """Convolve each channel along its sequence, and keep the last inputs for the next chunk.
+
+        out[t] = activation(the sum over j of weight[s][j] * x[t - (width - 1) + j]), where x is
+        zero before the sequence starts. An adapter's weight is the `gain` of its update.
+        x, out: [tokens, channels], two different buffers. A state is width - 1 rows of x.
+        """
+        raise NotImplementedError
+
+    def delta_rule(
+        self, qkv: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch, out: Tensor
+    ) -> None:
+        """Run the gated delta rule, whose state S is [key_size, value_size] for each value head.
+
+        q and k are first divided by sqrt(their squared length + L2_EPSILON). Then, token by token:
+
+            S *= exp(-rate * softplus(a + step_bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            out = q @ S / sqrt(key_size)
+
+        qkv: [tokens, 2 * key_heads * key_size + value_heads * value_size].
+        ba: [tokens, 2 * value_heads], which is [b, a]. out: [tokens, value_heads * value_size].
+        A state has value_heads * key_size * value_size values.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:

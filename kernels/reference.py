@@ -7,20 +7,24 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, silu, softplus
 
 from .batch import PAGE_SIZE, Batch
 from .grouped_head import host_head
 from .interface import (
     ALL_IDS,
+    L2_EPSILON,
     Activation,
     Attention,
     Backend,
+    Convolution,
+    DeltaRule,
     Experts,
     Head,
     Norm,
     PagedCache,
     Part,
+    StateCache,
 )
 from .weights import (
     AdapterWeights,
@@ -63,10 +67,21 @@ def _adapt(x: Tensor, y: Tensor, update: Update) -> Tensor:
     return _finish(y, None if update.a is None else x @ update.a.float().T, update)
 
 
+def _activated(x: Tensor, activation: Activation) -> Tensor:
+    return silu(x) if activation == "silu" else gelu(x, approximate="tanh")
+
+
 def _gated(x: Tensor, activation: Activation) -> Tensor:
     gate, up = x.chunk(2, 1)
-    gate = silu(gate) if activation == "silu" else gelu(gate, approximate="tanh")
-    return gate * up
+    return _activated(gate, activation) * up
+
+
+def _states(cache: StateCache, batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield each chunk's slice of tokens, a copy of its state so far, and its state to write."""
+    for start, count, past, table_start in batch.chunks.tolist():
+        source, target = cache.block_table[table_start : table_start + 2].tolist()
+        state = cache.values[source].clone() if past else torch.zeros(cache.values.shape[1])
+        yield slice(start, start + count), state, cache.values[target]
 
 
 class ReferenceBackend(Backend[Weight, _Adapter]):
@@ -198,6 +213,38 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             hidden = (distances < 0) | (distances >= (attention.window or len(places)))
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[tokens] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1)
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch, out: Tensor
+    ) -> None:
+        width, channels = convolution.weight.shape
+        for tokens, state, target in _states(cache, batch):
+            adapter = self._adapter(batch.slots[tokens.start])
+            own = adapter.weights.update_at(convolution.site).gain if adapter else None
+            weight = convolution.weight if own is None else own
+            inputs = torch.cat([state.view(width - 1, channels), x[tokens]])
+            sums = (inputs.unfold(0, width, 1) * weight.T).sum(-1)
+            out[tokens] = _activated(sums, convolution.activation)
+            target.copy_(inputs[len(sums) :].flatten())
+
+    def delta_rule(
+        self, qkv: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch, out: Tensor
+    ) -> None:
+        keys_end, group = 2 * rule.key_heads * rule.key_size, rule.value_heads // rule.key_heads
+        qk = qkv[: len(batch), :keys_end].unflatten(1, (2, rule.key_heads, rule.key_size))
+        qk = qk * (qk.square().sum(-1, keepdim=True) + L2_EPSILON).rsqrt()
+        queries, keys = qk.repeat_interleave(group, 2)[..., None, :].unbind(1)
+        values = qkv[: len(batch), keys_end:].unflatten(1, (rule.value_heads, 1, rule.value_size))
+        b, a = ba[: len(batch)].chunk(2, 1)
+        strengths = b.sigmoid()[..., None, None]
+        decays = (-rule.rates * softplus(a + rule.step_bias)).exp()[..., None, None]
+        for tokens, flat, target in _states(cache, batch):
+            state = flat.view(rule.value_heads, rule.key_size, rule.value_size)
+            for t in range(tokens.start, tokens.stop):
+                state *= decays[t]
+                state += keys[t].mT * (strengths[t] * (values[t] - keys[t] @ state))
+                out[t] = (queries[t] @ state).flatten() * rule.key_size**-0.5
+            target.copy_(flat)
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         out[: len(batch)] = _gated(x[: len(batch)], activation)
