@@ -156,6 +156,10 @@ class StateCache:
         return StateCache(self.values[:, start:stop], self.block_table)
 
 
+Cache = PagedCache | StateCache
+"""The memory in which one layer keeps what it needs of earlier tokens."""
+
+
 @dataclass(frozen=True)
 class Convolution:
     """A causal depthwise convolution and its activation. An adapter may replace its weight."""
@@ -315,6 +319,10 @@ class Backend(ABC, Generic[M, A]):
     @abstractmethod
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         """Allocate one layer's KV pages. Their contents are arbitrary."""
+
+    def new_states(self, size: int, states: int) -> Tensor:
+        """Allocate one layer's `StateCache.values`. Their contents are arbitrary."""
+        return torch.empty(states, size, device=self.device)
 
     # Running.
 

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..kernels.batch import Batch
-from ..kernels.interface import AnyBackend, Head, Norm, PagedCache, Step
+from ..kernels.interface import AnyBackend, Cache, Head, Norm, Step
+from .caches import allocate_caches
 from .checkpoint.base import BaseCheckpoint
 from .checkpoint.load import Quantization, WeightLoader, pack_matrices
 from .collectives import Collectives
@@ -70,19 +71,14 @@ class Decoder:
         embeddings = self._residual if self._embedding else None
         self._write_overlays = OverlayWriter(ops, embeddings, self._angles, self.spec.rotary_axes)
 
-    def bind(self, pages: int, block_tables: Tensor) -> Step:
-        """Allocate a KV cache, and return the forward pass that uses it.
+    def bind(self, pages: int, block_tables: Tensor, states: int = 0) -> Step:
+        """Allocate KV pages and recurrent states, and return the forward pass that uses them.
 
-        `block_tables` has a table for each of `kv_groups`. The caller updates them in place.
+        `block_tables` is [`kv_groups.tables`, ...]. The caller updates it in place.
         """
-        columns, group_of = self.kv_groups.columns(self._shard), self.kv_groups.of_layer
-        tensors = {
-            column: self._ops.new_cache(column.shape, pages) for column in set(columns.values())
-        }
-        by_layer = {
-            layer: PagedCache(tensors[column], block_tables[group_of[layer]].view(-1))
-            for layer, column in columns.items()
-        }
+        by_layer = allocate_caches(
+            self._ops, self.kv_groups, self._shard, block_tables, pages, states
+        )
         caches = [
             by_layer[layer] if sublayer.block.state(self._shard.tensor_rank) else None
             for layer, sublayer in self._shard.sublayers()
@@ -105,7 +101,7 @@ class Decoder:
         # A back end may pad the logits, which only the last rank's open range of ids allows.
         return self._collectives.gather(logits[:, : len(shard.ids)].contiguous())
 
-    def _forward(self, batch: Batch, caches: Sequence[PagedCache | None]) -> None:
+    def _forward(self, batch: Batch, caches: Sequence[Cache | None]) -> None:
         ops, x, residual, delta = self._ops, self._hidden, self._residual, self._delta
         if self._embedding:
             ops.embed(self._embedding, self.spec.embedding_scale, batch, residual, self._shard.ids)

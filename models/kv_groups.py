@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..kernels.interface import Attention
+from .layers.state import PagedKv, Recurrent
 from .parallel import Parallelism, Shard
 from .spec import DecoderSpec
 
@@ -41,11 +42,20 @@ class KvGroups:
     """Each group's sliding window, or None."""
     of_layer: Mapping[int, int]
     """The group of each layer that has pages."""
+    recurrent: bool
+    """Whether any layer has a recurrent state. Those layers share one more table, the last."""
+
+    @property
+    def tables(self) -> int:
+        """The number of block tables that a sequence has."""
+        return len(self.windows) + self.recurrent
 
     @staticmethod
     def of(spec: DecoderSpec) -> "KvGroups":
         states = Parallelism().shard(spec, 0).states()
-        layer_windows = {layer: state.window for layer, state in states.items()}
+        layer_windows = {
+            layer: state.window for layer, state in states.items() if isinstance(state, PagedKv)
+        }
         counts = Counter(layer_windows.values())
         size = _group_size(list(counts.values()))
         windows: list[int | None] = []
@@ -58,13 +68,16 @@ class KvGroups:
             for turn, layer in enumerate(layers):
                 of_layer[layer] = len(windows) + turn % groups
             windows += [window] * groups
-        return KvGroups(tuple(windows), of_layer)
+        recurrent = any(isinstance(state, Recurrent) for state in states.values())
+        return KvGroups(tuple(windows), of_layer, recurrent)
 
     def columns(self, shard: Shard) -> dict[int, Column]:
         """The column of each layer that has pages on one rank."""
         taken = Counter[tuple[int, Attention]]()
         columns = {}
         for layer, state in shard.states().items():
+            if not isinstance(state, PagedKv):
+                continue
             shape, group = replace(state.attention, window=None), self.of_layer[layer]
             columns[layer] = Column(shape, taken[group, shape])
             taken[group, shape] += 1

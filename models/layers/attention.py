@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import AnyBackend, Attention, Norm, PagedCache
+from ...kernels.interface import AnyBackend, Attention, Cache, Norm, PagedCache
 from .block import Block, Linear, Loader, SiteSpec
 from .rope import Rope
 from .splits import KvHeads, QueryHeads, TensorRank
@@ -93,9 +93,9 @@ class _LoadedAttention:
     attended: Tensor
 
     def run(
-        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor
+        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Cache | None, out: Tensor
     ) -> None:
-        assert cache is not None
+        assert isinstance(cache, PagedCache)
         shape, qkv = self.shape, self.projected
         keys_start = shape.heads * shape.head_size
         keys_end = keys_start + shape.kv_heads * shape.head_size

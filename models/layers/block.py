@@ -20,7 +20,7 @@ from typing import Any, Literal, Protocol
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import AnyBackend, Norm, PagedCache, Part, Stack
+from ...kernels.interface import AnyBackend, Cache, Norm, Part, Stack
 from .rope import Rope
 from .splits import Split, TensorRank
 from .state import State
@@ -89,12 +89,12 @@ class LoadedBlock(Protocol):
     """One rank's part of a block, with its weights in a back end."""
 
     def run(
-        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor
+        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Cache | None, out: Tensor
     ) -> None:
         """Run the block on x, and write this rank's partial sum of the result to `out`.
 
-        x, out: [tokens, hidden]. `cache` is the memory that `Block.state` asked for, or None if it
-        asked for none.
+        x, out: [tokens, hidden]. `cache` is the memory that `Block.state` asked for: a
+        `StateCache` for a `Recurrent`, a `PagedCache` for the other kinds, or None.
         """
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import Activation, AnyBackend, Experts, PagedCache, Routing
+from ...kernels.interface import Activation, AnyBackend, Cache, Experts, Routing
 from .block import Block, Linear, Loader, SiteSpec
 from .splits import Channels
 
@@ -55,7 +55,7 @@ class _LoadedMixture:
     scores: Tensor
 
     def run(
-        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor
+        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Cache | None, out: Tensor
     ) -> None:
         ops.project(x, self.router, batch, self.scores)
         ops.mix_experts(x, self.scores, self.experts, batch, out)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import Activation, AnyBackend, PagedCache
+from ...kernels.interface import Activation, AnyBackend, Cache
 from .block import Block, Linear, Loader, SiteSpec
 from .splits import Channels
 
@@ -54,7 +54,7 @@ class _LoadedMlp:
     activated: Tensor
 
     def run(
-        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor
+        self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Cache | None, out: Tensor
     ) -> None:
         ops.project(x, self.gate_up, batch, self.expanded)
         ops.activate(self.expanded, self.activation, batch, self.activated)

@@ -1,9 +1,7 @@
 """What a block keeps of a sequence between steps.
 
 A state is a small plain value that describes memory and holds none. The memory plan sizes it, and
-`Decoder.bind` allocates it and hands it to the block's `run`. Another kind, such as a recurrent
-state or a reference to another layer's cache, is one more class in `State`, and one more case in
-those two places, in `KvGroups` and in the scheduler's `KvCache`.
+`Decoder.bind` allocates it and hands it to the block's `run`.
 """
 
 from dataclasses import dataclass
@@ -24,5 +22,25 @@ class PagedKv:
         return self.attention.window
 
 
-State = PagedKv
-"""The type of a block's state. `PagedKv` is the only kind so far."""
+@dataclass(frozen=True)
+class SharedKv:
+    """The keys and values of an earlier layer, which the block reads and never writes.
+
+    That layer must be in the same pipeline stage, and have a `PagedKv` with the same window.
+    """
+
+    layer: int
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """A fixed number of float32 values that sum up all of a sequence's tokens so far.
+
+    Each token overwrites them, so they cannot be rewound to an earlier token.
+    """
+
+    size: int
+    """The number of values on one rank."""
+
+
+State = PagedKv | SharedKv | Recurrent

@@ -135,7 +135,8 @@ class Engine:
 
     def _open_scheduler(self, settings: EngineSettings, masks: TokenMasks) -> Scheduler:
         spec, backend = self._base.spec, self._backend
-        cache = KvCache(self.memory.pages, KvGroups.of(spec).windows, settings.step.tokens)
+        groups = KvGroups.of(spec)
+        cache = KvCache(self.memory.pages, groups.windows, settings.step.tokens, groups.recurrent)
         slots = Slots(self.memory.capacity, backend.is_filling if backend.queues else None)
         return Scheduler(cache, slots, masks, settings.step, spec.long_rope_after)
 

@@ -23,7 +23,7 @@ class InputBatch:
         """How many tokens each row has in the KV cache, once the last batch has run."""
         self._slots = np.zeros(rows, np.int32)
         self._rotary_sets = np.zeros(rows, np.int32)
-        self._width = pages_for(max_length)
+        self._width = max(pages_for(max_length), 2)  # A `StateCache` reads two entries.
         shape = (groups, rows, self._width)
         self.block_tables = torch.zeros(shape, dtype=torch.int32, device=ops.device)
         """Each row's page numbers, for each group of layers.

@@ -53,9 +53,11 @@ class Rank:
         torch.set_num_threads(backend.torch_threads(settings.threads))
         if memory.slot_bytes:
             backend.reserve_slots(memory.slot_bytes)
-        groups = len(self._decoder.kv_groups.windows)
+        groups = self._decoder.kv_groups.tables
         self.inputs = InputBatch(backend, memory.step.sequences, groups, memory.max_model_len)
-        self._forward = self._decoder.bind(memory.pages, self.inputs.block_tables)
+        self._forward = self._decoder.bind(
+            memory.pages, self.inputs.block_tables, memory.step.sequences
+        )
         return_freed_memory()
 
     def pack(self, weights: AdapterWeights) -> Any:

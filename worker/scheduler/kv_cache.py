@@ -61,7 +61,9 @@ def _needed_pages(window: Window, step_tokens: int, computed: int, length: int) 
 class KvCache:
     """Gives sequences their pages, and reuses the pages of prefixes that were computed before."""
 
-    def __init__(self, pages: int, windows: Iterable[Window], step_tokens: int) -> None:
+    def __init__(
+        self, pages: int, windows: Iterable[Window], step_tokens: int, recurrent: bool = False
+    ) -> None:
         """Make an empty cache of `pages` pages.
 
         `windows` has the sliding window of each group of layers. `step_tokens` is the length of the
@@ -69,6 +71,7 @@ class KvCache:
         """
         self.pool = PagePool(pages)
         self._windows, self._step_tokens = tuple(windows), step_tokens
+        self._recurrent = recurrent
         self._writes: PageWrites = {}
 
     def most_pages(self, sequence: Sequence) -> int:
@@ -91,6 +94,8 @@ class KvCache:
         lengths in this method count pages, not tokens.
         """
         lengths = set(range(sequence.reusable_tokens // PAGE_SIZE + 1))
+        if self._recurrent:
+            lengths = {0}
         found = []
         for group, window in enumerate(self._windows):
             pages, possible = self._cached_pages(sequence, group, window, max(lengths))
@@ -136,6 +141,9 @@ class KvCache:
             sequence.block_tables.append(BlockTable(needed.start, pages))
             for index, page in enumerate(pages, needed.start):
                 self._writes[group, sequence.row, index] = page
+        if self._recurrent:
+            for entry in range(2):
+                self._writes[len(self._windows), sequence.row, entry] = sequence.row
         self._fill(sequence, needs)
 
     def extend(self, sequence: Sequence) -> bool:
