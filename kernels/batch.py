@@ -81,6 +81,12 @@ class Batch:
     With these, a step can be launched before the host has read the last one's tokens. The tensor
     may be a buffer that this step's head overwrites. It is None if no token id is negative.
     """
+    lookahead: Ints = field(default_factory=_empty)
+    """How many later tokens each token sees in a layer that looks ahead. Empty if none sees any.
+
+    The tokens of an image see up to its end, which must lie in their chunk. So a token never sees
+    further than the next one does.
+    """
 
     def __len__(self) -> int:
         return len(self.slots)

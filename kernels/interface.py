@@ -23,7 +23,7 @@ from .sampling import Picks, filtered, sample
 from .tape import Step as Step
 from .weights import AdapterWeights, DType, Footprint, QuantizedWeight, Table, Weight
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
 
 ALL_IDS = range(2**31 - 1)
 """The range of all token ids, which `embed` covers unless the vocabulary is split among ranks."""
@@ -37,6 +37,9 @@ them, and the next call may overwrite them.
 
 SCORED_TOKENS = 32
 """The most logits that are asked for at once to score a prompt. Sampling may ask for more."""
+
+NO_SITE = -1
+"""The site of a norm that has no weight in the model, so that no adapter changes it."""
 
 M = TypeVar("M")  # A back end's packed matrix.
 A = TypeVar("A")  # A back end's packed adapter.
@@ -118,6 +121,12 @@ class Attention:
     """The most tokens that a query sees, itself included, in a sliding-window layer."""
     soft_cap: float | None = None
     """The soft cap c on attention scores: each score becomes c * tanh(score / c)."""
+    looks_ahead: bool = False
+    """Whether a query also sees the later tokens that `Batch.lookahead` gives it."""
+
+    @property
+    def query_width(self) -> int:
+        return self.heads * self.head_size
 
 
 @dataclass(frozen=True)
@@ -397,12 +406,21 @@ class Backend(ABC, Generic[M, A]):
 
     @abstractmethod
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: PagedCache,
+        batch: Batch,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         """Run causal, paged attention, after writing every chunk's keys and values to its pages.
 
         out = softmax(q @ K.T) @ V, with the scale, window and soft cap of `attention`.
         qkv: [tokens, (heads + 2 * kv_heads) * head_size]. out: [tokens, heads * head_size].
+
+        If `qkv` has only the queries, nothing is written: an earlier layer has filled the pages.
+        sinks: float32 [heads]. A head's sink is one more score in its softmax, which has no value.
         """
 
     def convolve(
@@ -438,6 +456,13 @@ class Backend(ABC, Generic[M, A]):
         """Apply an MLP's gated activation: out = activation(gate) * up, where x = [gate, up].
 
         x: [tokens, 2 * n]. out: [tokens, n].
+        """
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, batch: Batch) -> None:
+        """Multiply x in place by its gates: x *= activation(gates).
+
+        x: [tokens, n]. gates: [tokens, n], or [tokens, 1] for one gate on a token's whole row.
         """
 
     @abstractmethod

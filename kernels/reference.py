@@ -1,6 +1,6 @@
 """The back end in plain torch. It is slow, and it defines the right answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -40,6 +40,12 @@ from .weights import (
 
 U = TypeVar("U", Update, StackedUpdate)
 
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+
 
 @dataclass(frozen=True)
 class _Adapter:
@@ -67,13 +73,9 @@ def _adapt(x: Tensor, y: Tensor, update: Update) -> Tensor:
     return _finish(y, None if update.a is None else x @ update.a.float().T, update)
 
 
-def _activated(x: Tensor, activation: Activation) -> Tensor:
-    return silu(x) if activation == "silu" else gelu(x, approximate="tanh")
-
-
 def _gated(x: Tensor, activation: Activation) -> Tensor:
     gate, up = x.chunk(2, 1)
-    return _activated(gate, activation) * up
+    return _ACTIVATIONS[activation](gate) * up
 
 
 def _states(cache: StateCache, batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -188,20 +190,28 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         turned.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: PagedCache,
+        batch: Batch,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         heads = qkv.unflatten(1, (-1, attention.head_size))
-        queries, new = (
-            heads[:, : attention.heads],
-            heads[:, attention.heads :].unflatten(1, (2, -1)),
-        )
+        queries, new = heads[:, : attention.heads], heads[:, attention.heads :]
+        ahead = torch.zeros(len(batch), 1, dtype=torch.int32)
+        if attention.looks_ahead and len(batch.lookahead):
+            ahead = torch.from_numpy(batch.lookahead)[:, None]
         chunks = []
         for start, count, past, table_start in batch.chunks.tolist():
             oldest = max(0, past + 1 - attention.window) if attention.window else 0
             positions = torch.arange(oldest, past + count)
             pages = cache.block_table[table_start + positions // PAGE_SIZE].long()
             places = pages * PAGE_SIZE + positions % PAGE_SIZE
-            cache.pages[places[-count:]] = new[start : start + count].to(cache.pages.dtype)
+            if new.shape[1]:
+                written = new[start : start + count].unflatten(1, (2, -1))
+                cache.pages[places[-count:]] = written.to(cache.pages.dtype)
             distances = positions[-count:, None] - positions
             chunks.append((slice(start, start + count), places, distances))
         for tokens, places, distances in chunks:
@@ -210,8 +220,12 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             scores = torch.einsum("thgd,shd->hgts", grouped, keys) * attention.scale
             if attention.soft_cap:
                 scores = attention.soft_cap * (scores / attention.soft_cap).tanh()
-            hidden = (distances < 0) | (distances >= (attention.window or len(places)))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            hidden = (distances < -ahead[tokens]) | (distances >= (attention.window or len(places)))
+            scores = scores.masked_fill(hidden, -torch.inf)
+            if sinks is not None:
+                sunk = sinks.view(attention.kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+                scores = torch.cat([scores, sunk], -1)
+            weights = scores.softmax(-1)[..., : len(places)]
             out[tokens] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1)
 
     def convolve(
@@ -224,7 +238,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             weight = convolution.weight if own is None else own
             inputs = torch.cat([state.view(width - 1, channels), x[tokens]])
             sums = (inputs.unfold(0, width, 1) * weight.T).sum(-1)
-            out[tokens] = _activated(sums, convolution.activation)
+            out[tokens] = _ACTIVATIONS[convolution.activation](sums)
             target.copy_(inputs[len(sums) :].flatten())
 
     def delta_rule(
@@ -248,6 +262,9 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         out[: len(batch)] = _gated(x[: len(batch)], activation)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, batch: Batch) -> None:
+        x[: len(batch)] *= _ACTIVATIONS[activation](gates[: len(batch)])
 
     def mix_experts(
         self, x: Tensor, scores: Tensor, experts: Experts[Weight], batch: Batch, out: Tensor

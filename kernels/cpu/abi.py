@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 DENSE_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 QUANTIZED_FORMATS = {"int8": 3, "int4": 4, "fp8": 5, "table4": 6}
-ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
+ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "sigmoid": 2}
 
 
 def _struct(*fields: tuple[str, Any]) -> type[Structure]:
@@ -33,7 +33,7 @@ Slot = _struct(
 )
 Batch = _struct(
     ("tokens segment_count chunk_count", c_int32),
-    ("token_ids positions rotary_sets segments chunks slots", c_void_p),
+    ("token_ids positions rotary_sets lookahead segments chunks slots", c_void_p),
 )
 Part = _struct(("weight", Matrix), ("bias", c_void_p), ("site", c_int32))
 Command = _struct(("op", c_int32), ("arguments", c_void_p))
@@ -49,11 +49,12 @@ Angles = _struct(("out", Rows), ("frequencies", c_void_p), ("gain", c_float))
 Rotate = _struct(("x angles", Rows), ("head_size", c_int32))
 Attend = _struct(
     ("qkv out", Rows),
-    ("cache block_table", c_void_p),
-    ("format heads kv_heads head_size window", c_int32),
+    ("cache block_table sinks", c_void_p),
+    ("format heads kv_heads head_size window looks_ahead", c_int32),
     ("scale soft_cap", c_float),
 )
 Activate = _struct(("x out", Rows), ("activation", c_int32))
+Gate = _struct(("x gates", Rows), ("activation", c_int32))
 Expert = _struct(("gate up down", Part))
 MixExperts = _struct(
     ("x scores out", Rows),
@@ -63,7 +64,7 @@ MixExperts = _struct(
 Sample = _struct(("logits", Rows), ("picks tokens peaks", c_void_p))
 
 # The structs of arguments, in the order of `enum Op`.
-_IN_ORDER = Embed, Normalize, Project, Angles, Rotate, Attend, Activate, MixExperts, Sample
+_IN_ORDER = Embed, Normalize, Project, Angles, Rotate, Attend, Activate, Gate, MixExperts, Sample
 OPS = {arguments: op for op, arguments in enumerate(_IN_ORDER)}
 
 

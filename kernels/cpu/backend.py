@@ -146,6 +146,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
             native.token_ids = abi.address(batch.resolved_ids)
             native.positions = abi.address(batch.positions)
             native.rotary_sets = abi.address(batch.rotary_sets)
+            native.lookahead = abi.address(batch.lookahead)
             native.chunks = abi.address(batch.chunks)
         if not self._library.lf_run(self._machine, program, commands, addressof(native)):
             raise MemoryError("The CPU kernels ran out of memory.")
@@ -180,26 +181,38 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self._issue(abi.Rotate(abi.rows(x), abi.rows(angles), head_size), batch, x, angles)
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: PagedCache,
+        batch: Batch,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         arguments = abi.Attend(
             abi.rows(qkv),
             abi.rows(out),
             cache.pages.data_ptr(),
             cache.block_table.data_ptr(),
+            abi.floats(sinks),
             abi.DENSE_FORMATS[self.cache_dtype],
             attention.heads,
             attention.kv_heads,
             attention.head_size,
             attention.window or 0,
+            attention.looks_ahead,
             attention.scale,
             attention.soft_cap or 0.0,
         )
-        self._issue(arguments, batch, qkv, cache, out)
+        self._issue(arguments, batch, qkv, cache, out, sinks)
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         arguments = abi.Activate(abi.rows(x), abi.rows(out), abi.ACTIVATIONS[activation])
         self._issue(arguments, batch, x, out)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, batch: Batch) -> None:
+        arguments = abi.Gate(abi.rows(x), abi.rows(gates), abi.ACTIVATIONS[activation])
+        self._issue(arguments, batch, x, gates)
 
     def mix_experts(
         self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor

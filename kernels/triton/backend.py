@@ -231,14 +231,24 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._issue(rowwise.Rotate(self._device, x, angles, head_size), batch, x)
 
     def attend(
-        self, qkv: Tensor, attention: Attention, cache: PagedCache, batch: Batch, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: PagedCache,
+        batch: Batch,
+        out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
-        self._issue(rowwise.WritePages(self._device, qkv, attention, cache), batch, qkv)
-        op = partial(paged.attend, self._device, qkv, attention, cache, out)
+        if qkv.shape[1] > attention.query_width:
+            self._issue(rowwise.WritePages(self._device, qkv, attention, cache), batch, qkv)
+        op = partial(paged.attend, self._device, qkv, attention, cache, sinks, out)
         self._issue(op, batch, qkv, out)
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         self._issue(rowwise.Activate(self._device, x, activation, out), batch, x, out)
+
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation, batch: Batch) -> None:
+        self._issue(rowwise.Gate(self._device, x, gates, activation), batch, x, gates)
 
     def mix_experts(
         self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor

@@ -20,7 +20,7 @@ from .abi import padded
 from .attention.tiles import QueryTiles
 from .linear.tiles import TokenTiles
 
-_TOKEN_FIELDS = 5
+_TOKEN_FIELDS = 6
 
 # The array starts with a header: the number of tokens that are not padding, the number of writes
 # to a block table, and that table's address, which takes two places.
@@ -112,6 +112,7 @@ class DeviceBatch:
     token_ids: Tensor
     positions: Tensor
     rotary_sets: Tensor
+    lookahead: Tensor
     slots: Tensor
     page_entries: Tensor
     """The index of each token's page in the block table, plus one. A padding token has 0."""
@@ -124,11 +125,10 @@ class DeviceBatch:
 
     @staticmethod
     def over(shape: Shape, array: Tensor) -> "DeviceBatch":
-        header, ids, positions, rotary_sets, slots, entries, *lists, writes = array.tensor_split(
-            shape.starts[1:]
-        )
-        count = len(shape.tokens.lengths)
-        by_token = ids, positions, rotary_sets, slots, entries
+        header, *fields, writes = array.tensor_split(shape.starts[1:])
+        ids, positions, rotary_sets, lookahead, slots, entries = fields[:_TOKEN_FIELDS]
+        by_token = ids, positions, rotary_sets, lookahead, slots, entries
+        lists, count = fields[_TOKEN_FIELDS:], len(shape.tokens.lengths)
         tiles = tuple(lists[:count]), tuple(lists[count:])
         return DeviceBatch(shape, header, *by_token, *tiles, writes)
 
@@ -159,6 +159,7 @@ class HostBatch:
             batch.token_ids,
             batch.positions,
             batch.rotary_sets,
+            batch.lookahead,
             np.array(batch.slots, np.int32) - BASE_SLOT,
             np.repeat(table_starts, counts) + batch.positions // PAGE_SIZE + 1,
             *token_tiles,

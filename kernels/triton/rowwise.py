@@ -28,7 +28,7 @@ def norm_weights(
     slots: tl.tensor, token_slots: tl.tensor, site: tl.tensor, address: tl.tensor
 ) -> tl.tensor:
     """Pointers to a norm's weight for token_slots: [rows, 1]. `address` is that of the base's."""
-    is_adapted = token_slots != 0
+    is_adapted = (token_slots != 0) & (site >= 0)
     adapter = tl.load(slots + token_slots * FIELDS + ADAPTER, is_adapted, 0)
     gain = tl.load(adapter.to(tl.pointer_type(tl.int64)) + site * FIELDS + GAIN, is_adapted, 0)
     chosen = tl.where(gain != 0, adapter + gain, address)
@@ -172,7 +172,7 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
     inner = gate
     if ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2 * u).
         inner = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    return gate / (1 + tl.exp(-inner)) * up
+    return (1.0 if ACTIVATION == "sigmoid" else gate) / (1 + tl.exp(-inner)) * up
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -214,6 +214,55 @@ class Activate:
             (tiles_for(rows, _VALUES // width), tiles_for(size, width)),
             *(x, x.stride(0), out, out.stride(0), rows, size),
             ACTIVATION=self.activation,
+            WIDTH=width,
+            ROWS=_VALUES // width,
+        )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gate_rows(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The kernel of `Backend.gate`. A program changes WIDTH values of ROWS tokens."""
+    tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
+    live = (tokens < rows) & (columns < size)
+    if ONE_GATE:
+        gate = tl.load(gates + tokens * gates_stride, tokens < rows)
+    else:
+        gate = tl.load(gates + tokens * gates_stride + columns, live)
+    x += tokens * x_stride + columns
+    tl.store(x, gated(gate.to(tl.float32), tl.load(x, live).to(tl.float32), ACTIVATION), live)
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """The op of `Backend.gate`."""
+
+    device: Device
+    x: Tensor
+    gates: Tensor
+    activation: Activation
+
+    def __call__(self, batch: DeviceBatch) -> None:
+        x, gates, rows = self.x, self.gates, batch.shape.rows
+        size = x.shape[1]
+        width = min(_VALUES, power_of_two(size))
+        self.device.launch(
+            gate_rows,
+            (tiles_for(rows, _VALUES // width), tiles_for(size, width)),
+            *(x, x.stride(0), gates, gates.stride(0), rows, size),
+            ACTIVATION=self.activation,
+            ONE_GATE=gates.shape[1] == 1,
             WIDTH=width,
             ROWS=_VALUES // width,
         )

@@ -18,7 +18,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...kernels.interface import AnyBackend, Norm, Part, Stack
+from ...kernels.interface import NO_SITE, AnyBackend, Norm, Part, Stack
 from ...kernels.quantize import GROUP, quantize
 from ...kernels.weights import EVERY, DType, Index, Weight
 from ..errors import ModelError
@@ -283,6 +283,9 @@ class WeightLoader:
     def norm(self, role: str) -> Norm:
         spec = self.base.spec
         return Norm(self.parameter(role) + spec.norm_offset, self._site(role).number, spec.epsilon)
+
+    def weightless_norm(self, size: int) -> Norm:
+        return Norm(torch.ones(size, device=self.ops.device), NO_SITE, self.base.spec.epsilon)
 
     def parameter(self, role: str) -> Tensor:
         site = self._site(role)

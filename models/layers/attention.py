@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from ...kernels.interface import AnyBackend, Attention, Cache, Norm, PagedCache
 from .block import Block, Linear, Loader, SiteSpec
 from .rope import Rope
 from .splits import KvHeads, QueryHeads, TensorRank
-from .state import PagedKv
+from .state import PagedKv, SharedKv, State
 
 
 @dataclass(frozen=True)
@@ -35,75 +37,134 @@ class SelfAttention(Block):
     Its rows then repeat [the group's query heads, key, value] for each KV head.
     """
 
+    output_gate: bool = False
+    """Whether the output is multiplied by a sigmoid gate, as in Qwen3.5.
+
+    The role `q_gate` shares q's module, in which each head's gate follows its query.
+    """
+    sinks: bool = False
+    """Whether each head's softmax has one more, learned score with no value, as in gpt-oss."""
+    value_norm: bool = False
+    """Whether each head's value is normalized, with no weight."""
+    values_from_keys: bool = False
+    """Whether there is no `v`, and the values are k's outputs under the value norm."""
+    kv_layer: int | None = None
+    """The earlier layer whose keys and values this one reads. It then has no `k` and `v`."""
+    looks_ahead: bool = False
+    """Whether the tokens of an image see each other both ways."""
+
+    @property
+    def _kv_roles(self) -> tuple[str, ...]:
+        if self.kv_layer is not None:
+            return ()
+        return ("k",) if self.values_from_keys else ("k", "v")
+
     def sites(self) -> Iterator[SiteSpec]:
         by_query = QueryHeads(self.heads, self.kv_heads, self.head_size)
         by_key = KvHeads(self.heads, self.kv_heads, self.head_size)
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        for role, outputs, split in (
-            ("q", queries, by_query),
-            ("k", keys, by_key),
-            ("v", keys, by_key),
-        ):
-            yield SiteSpec(
-                role,
-                "linear",
-                (outputs, self.hidden_size),
-                self.qkv_bias,
-                split_outputs=split,
-                interleave=self.kv_heads if self.interleaved_qkv else 1,
-            )
+        interleave = self.kv_heads if self.interleaved_qkv else 1
+        linear = partial(SiteSpec, kind="linear", has_bias=self.qkv_bias, interleave=interleave)
+        for_queries = partial(linear, shape=(queries, self.hidden_size), split_outputs=by_query)
+        if self.output_gate:
+            yield for_queries("q", interleave=self.heads)
+            yield for_queries("q_gate", interleave=self.heads)
+        else:
+            yield for_queries("q")
+        for role in self._kv_roles:
+            yield linear(role, shape=(keys, self.hidden_size), split_outputs=by_key)
         if self.qk_norm:
             yield SiteSpec("q_norm", "norm", (self.head_size,))
+        if self.qk_norm and self._kv_roles:
             yield SiteSpec("k_norm", "norm", (self.head_size,))
+        if self.sinks:
+            by_head = QueryHeads(self.heads, self.kv_heads, 1)
+            yield SiteSpec(
+                "sinks", "parameter", (self.heads,), split_outputs=by_head, adaptable=False
+            )
         shape = self.hidden_size, queries
         yield SiteSpec("o", "linear", shape, self.o_bias, split_inputs=by_query)
 
-    def state(self, rank: TensorRank) -> PagedKv:
+    def _shape(self, rank: TensorRank) -> Attention:
         heads, kv_heads = QueryHeads(self.heads, self.kv_heads, self.head_size).heads(rank)
-        shape = len(heads), len(kv_heads), self.head_size
+        sizes = len(heads), len(kv_heads), self.head_size
         window = self.window if self.window and self.window > 0 else None
-        return PagedKv(Attention(*shape, self.scale, window, self.soft_cap))
+        return Attention(*sizes, self.scale, window, self.soft_cap, self.looks_ahead)
+
+    def state(self, rank: TensorRank) -> State:
+        return PagedKv(self._shape(rank)) if self.kv_layer is None else SharedKv(self.kv_layer)
 
     def workspace_width(self) -> int:
-        return 4 * self.heads * self.head_size
+        return (4 + self.output_gate) * self.heads * self.head_size
 
     def load(self, loader: Loader) -> "_LoadedAttention":
-        shape = self.state(loader.rank).attention
+        shape = self._shape(loader.rank)
+        queries = shape.query_width
+        keys = shape.kv_heads * shape.head_size if self._kv_roles else 0
+        gate_roles = ("q_gate",) if self.output_gate else ()
+        projected = loader.buffer("qkv", queries + 2 * keys + queries * self.output_gate)
+        q, k, v, gates = projected.tensor_split([queries, queries + keys, queries + 2 * keys], 1)
+
+        norms = []
+        if self.values_from_keys and keys:  # This comes first, since k's own norm is in place.
+            norms.append(_HeadNorm(k, loader.weightless_norm(self.head_size), v))
+        if self.qk_norm:
+            norms.append(_HeadNorm(q, loader.norm("q_norm"), q))
+        if self.qk_norm and keys:
+            norms.append(_HeadNorm(k, loader.norm("k_norm"), k))
+        if self.value_norm and "v" in self._kv_roles:
+            norms.append(_HeadNorm(v, loader.weightless_norm(self.head_size), v))
         return _LoadedAttention(
             shape=shape,
-            qkv=loader.linear("q", "k", "v"),
-            qk_norms=(loader.norm("q_norm"), loader.norm("k_norm")) if self.qk_norm else None,
+            inputs=loader.linear("q", *self._kv_roles, *gate_roles),
+            norms=tuple(norms),
+            sinks=loader.parameter("sinks") if self.sinks else None,
             o=loader.linear("o"),
             angles=loader.angles(self.rope),
-            projected=loader.buffer("qkv", (shape.heads + 2 * shape.kv_heads) * shape.head_size),
-            attended=loader.buffer("attended", shape.heads * shape.head_size),
+            projected=projected[:, : queries + keys] if self.values_from_keys else projected,
+            rotated=projected[:, : queries + keys],
+            qkv=projected[:, : queries + 2 * keys],
+            gates=gates if self.output_gate else None,
+            attended=loader.buffer("attended", queries),
         )
+
+
+class _HeadNorm(NamedTuple):
+    """A norm of each head of the queries, the keys or the values."""
+
+    x: Tensor
+    norm: Norm
+    out: Tensor
 
 
 @dataclass(frozen=True)
 class _LoadedAttention:
-    """One rank's heads of a `SelfAttention`."""
+    """One rank's heads of a `SelfAttention`.
+
+    `projected`, `rotated`, `qkv` and `gates` are columns of one buffer of [q, k, v, gates].
+    """
 
     shape: Attention
-    qkv: Linear
-    qk_norms: tuple[Norm, Norm] | None
+    inputs: Linear
+    norms: tuple[_HeadNorm, ...]
+    sinks: Tensor | None
     o: Linear
     angles: Tensor
     projected: Tensor
+    rotated: Tensor
+    qkv: Tensor
+    gates: Tensor | None
     attended: Tensor
 
     def run(
         self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Cache | None, out: Tensor
     ) -> None:
         assert isinstance(cache, PagedCache)
-        shape, qkv = self.shape, self.projected
-        keys_start = shape.heads * shape.head_size
-        keys_end = keys_start + shape.kv_heads * shape.head_size
-        ops.project(x, self.qkv, batch, qkv)
-        if self.qk_norms:
-            queries, keys = qkv[:, :keys_start], qkv[:, keys_start:keys_end]
-            ops.normalize(queries, self.qk_norms[0], batch, queries)
-            ops.normalize(keys, self.qk_norms[1], batch, keys)
-        ops.rotate(qkv[:, :keys_end], self.angles, shape.head_size, batch)
-        ops.attend(qkv, shape, cache, batch, self.attended)
+        ops.project(x, self.inputs, batch, self.projected)
+        for heads, norm, normalized in self.norms:
+            ops.normalize(heads, norm, batch, normalized)
+        ops.rotate(self.rotated, self.angles, self.shape.head_size, batch)
+        ops.attend(self.qkv, self.shape, cache, batch, self.attended, self.sinks)
+        if self.gates is not None:
+            ops.gate(self.attended, self.gates, "sigmoid", batch)
         ops.project(self.attended, self.o, batch, out)

@@ -72,6 +72,9 @@ class Loader(Protocol):
 
     def norm(self, role: str) -> Norm: ...
 
+    def weightless_norm(self, size: int) -> Norm:
+        """Make an RMSNorm of `size` values that has no weight."""
+
     def parameter(self, role: str) -> Tensor:
         """Load this role's weight as a plain float32 tensor on the device."""
 

@@ -1,5 +1,7 @@
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from kernel_cases import (
@@ -10,6 +12,7 @@ from kernel_cases import (
     attend_chunks,
     batch_of,
     buffer,
+    filled,
     open_backend,
     poison_scratch,
     with_tiles_of,
@@ -70,6 +73,44 @@ def attend(backend, shape, inputs, steps=STEPS):
         for i, rows in enumerate(step(backend, shape, cache, chunks, qkv).split(counts)):
             outputs[i] = torch.cat([outputs[i], rows])
     return outputs
+
+
+SPANS = [(0, 3), (20, 150), (150, 170), (171, 200)]
+"""Runs of tokens that see each other. One crosses a block of keys, and is longer than a window."""
+
+
+def attend_in_spans(backend, shape, qkv, sinks):
+    """Attend over two steps, and then once more with the last step's queries alone."""
+    ahead = np.zeros(len(qkv), np.int32)
+    for start, end in SPANS:
+        ahead[start:end] = np.arange(end - start)[::-1]
+    pages = torch.arange(PAGES, dtype=torch.int32, device=backend.device)
+    cache, outputs = PagedCache(stale_cache(backend, shape), pages), []
+    for start, end, width in (0, 10, None), (10, 203, None), (10, 203, shape.query_width):
+        batch = replace(batch_of([Chunk([0] * (end - start), start)]), lookahead=ahead[start:end])
+        out = buffer(end - start, shape.query_width)
+        backend.attend(filled(qkv[start:end, :width]), shape, cache, batch, out, sinks)
+        outputs.append(out[: end - start])
+    assert torch.equal(outputs[1], outputs[2])
+    return torch.cat(outputs[:2])
+
+
+@pytest.mark.parametrize(("window", "looks_ahead"), [(None, True), (9, True), (9, False)])
+def test_sinks_spans_and_shared_pages_give_the_plain_softmax(pair, window, looks_ahead):
+    shape = Attention(4, 2, 10, 0.3, window, looks_ahead=looks_ahead)
+    qkv, sinks = torch.randn(203, 80), torch.tensor([-90.0, 0.5, 2.0, 4.0])
+    run = partial(attend_in_spans, shape=shape, qkv=qkv, sinks=sinks)
+    pair.agree(run)
+
+    seen = torch.ones(203, 203, dtype=torch.bool).tril()
+    for start, end in SPANS:
+        seen[start:end, start:end] |= looks_ahead
+    q, k, v = qkv.view(203, 8, 10).transpose(0, 1).split([4, 2, 2])
+    scores = 0.3 * q @ k.repeat_interleave(2, 0).mT
+    weights = scores.exp() * seen.triu(1 - (window or 203))
+    weights /= weights.sum(-1, keepdim=True) + sinks.exp()[:, None, None]
+    expected = (weights @ v.repeat_interleave(2, 0)).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(run(open_backend("reference", "float32")), expected)
 
 
 def test_the_reference_is_torchs_causal_attention():
@@ -142,6 +183,7 @@ class LongContexts:
     All that the step must not read is NaN: unwritten keys, freed pages and padding rows.
     """
 
+    sinks = None
     ROWS = 144
 
     def __init__(self, shape, sizes):
@@ -171,7 +213,8 @@ class LongContexts:
         pages.copy_(keys.reshape(pages.shape))
         table = [page for chunk in chunks for page in chunk.pages]
         cache = PagedCache(pages, torch.tensor(table, dtype=torch.int32, device=backend.device))
-        step = partial(backend.attend, qkv, shape, cache, out=out)
+        sinks = None if self.sinks is None else self.sinks.to(backend.device)
+        step = partial(backend.attend, qkv, shape, cache, out=out, sinks=sinks)
         (backend.record(step) if recorded else step)(batch_of(chunks))
         assert (out[len(inputs) :] == UNTOUCHED).all()
         return out[: len(inputs)].float().cpu()
@@ -212,6 +255,7 @@ def test_a_mixed_step_of_split_contexts_matches_the_reference(monkeypatch, archi
     with_tiles_of(pair.backend, architecture)
     poison_scratch(monkeypatch)
     step = LongContexts(Attention(3, 1, 80, 0.3, window, window and 5.0), MIXED)
+    step.sinks = window and torch.tensor([8.0, 6.0, -2.0])
     names = launch_names(pair.backend, monkeypatch)
     pair.agree(step.run)
     assert names == ["attend_pages"] * 2 + ["join_splits"] * (window != 530)

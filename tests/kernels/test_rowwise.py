@@ -77,6 +77,21 @@ def test_activations_match_the_reference_over_their_whole_range(pair, activation
     pair.agree(run)
 
 
+@pytest.mark.parametrize(
+    ("activation", "gates"), [("sigmoid", 1), ("sigmoid", 37), ("gelu_tanh", 37)]
+)
+def test_gates_match_the_reference_over_their_whole_range(pair, activation, gates):
+    values = torch.randn(TOKENS, 37)
+    gates = torch.randn(TOKENS, gates) * torch.logspace(-4, 3, TOKENS)[:, None]
+
+    def run(backend):
+        x = filled(values)
+        backend.gate(x, filled(gates), activation, Batch(SLOTS))
+        return x[:TOKENS]
+
+    pair.agree(run)
+
+
 def test_activations_that_the_kernels_would_misread_are_refused(pair):
     backend = pair.backend
     for x in (backend.buffer(2, 4).double(), backend.buffer(4, 2).T):

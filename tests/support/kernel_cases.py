@@ -160,9 +160,14 @@ class OnDevice:
         with self._twins(x) as (x,), self._twins(angles, exact=True) as (angles,):
             self.backend.rotate(x, angles, head_size, batch)
 
-    def attend(self, qkv, attention, cache, batch, out):
+    def attend(self, qkv, attention, cache, batch, out, sinks=None):
         with self._twins(qkv, out) as (qkv, out):
-            self.backend.attend(qkv, attention, cache, batch, out)
+            sinks = None if sinks is None else sinks.to(self.backend.device)
+            self.backend.attend(qkv, attention, cache, batch, out, sinks)
+
+    def gate(self, x, gates, activation, batch):
+        with self._twins(x, gates) as (x, gates):
+            self.backend.gate(x, gates, activation, batch)
 
     def activate(self, x, activation, batch, out):
         with self._twins(x, out) as (x, out):

@@ -8,9 +8,9 @@ constexpr int BLOCK = 32;  // Inputs whose codes lie together, and whose activat
 constexpr int PAGE = 16;   // Tokens in a KV page.
 
 enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
-enum Activation : int32_t { SILU, GELU_TANH };
+enum Activation : int32_t { SILU, GELU_TANH, SIGMOID };
 enum Op : int32_t {
-  EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, MIX_EXPERTS, SAMPLE
+  EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS, SAMPLE
 };
 
 // How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
@@ -83,6 +83,7 @@ struct Chunk {
 struct Batch {
   int32_t tokens, segment_count, chunk_count;
   const int32_t *token_ids, *positions, *rotary_sets;
+  const int32_t* lookahead;  // Null if no token sees a later one.
   const Segment* segments;
   const Chunk* chunks;
   const Slot* slots;
@@ -107,7 +108,7 @@ struct Embed {
 struct Normalize {
   Rows x, add, out;
   const float* weight;
-  int32_t size, site;
+  int32_t size, site;  // The site is negative if no adapter can change the weight.
   float epsilon;
 };
 
@@ -133,12 +134,18 @@ struct Attend {
   Rows qkv, out;
   uint8_t* cache;
   const int32_t* block_table;
-  int32_t format, heads, kv_heads, head_size, window;
+  const float* sinks;  // One for each head, or null.
+  int32_t format, heads, kv_heads, head_size, window, looks_ahead;
   float scale, soft_cap;
 };
 
 struct Activate {
   Rows x, out;
+  int32_t activation;
+};
+
+struct Gate {
+  Rows x, gates;
   int32_t activation;
 };
 

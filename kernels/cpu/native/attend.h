@@ -26,15 +26,17 @@ class Attender {
       using T = std::decay_t<decltype(*cache)>;
       auto head_of = [&](int task) {
         const int32_t* pages = op.block_table + tasks_[task / op.kv_heads].table_start;
-        return Head<T>{op, const_cast<T*>(cache), pages, task % op.kv_heads};
+        return Head<T>{op, op.looks_ahead ? batch.lookahead : nullptr, const_cast<T*>(cache), pages,
+                       task % op.kv_heads};
       };
       int count = int(tasks_.size()) * op.kv_heads;
       // All keys are written first: a chunk may read pages that another fills in this same step.
       auto write = [&](int task, int) { head_of(task).write(tasks_[task / op.kv_heads]); };
-      if (batch.tokens <= 2) {
-        for (int task = 0; task < count; task++) write(task, 0);
+      int writes = op.qkv.width > op.heads * op.head_size ? count : 0;
+      if (batch.tokens <= 2 || !writes) {
+        for (int task = 0; task < writes; task++) write(task, 0);
       } else {
-        pool.run(count, write);
+        pool.run(writes, write);
       }
       pool.run(count, [&](int task, int thread) {
         head_of(task).attend(tasks_[task / op.kv_heads], memory + thread * floats);
@@ -49,6 +51,7 @@ class Attender {
   template <class T>
   struct Head {
     const Attend& op;
+    const int32_t* lookahead;
     T* cache;
     const int32_t* pages;
     int kv_head;
@@ -77,9 +80,13 @@ class Attender {
       return op.window > 0 ? std::max(0, position + 1 - op.window) : 0;
     }
 
+    int last_visible(const Chunk& chunk, int i) const {
+      return chunk.past + i + (lookahead ? lookahead[chunk.start + i] : 0);
+    }
+
     // Writes the outputs of a chunk's queries. A row is one query head of one token.
     void attend(const Chunk& chunk, float* memory) const {
-      int rows = chunk.count * group, end = chunk.past + chunk.count;
+      int rows = chunk.count * group, end = last_visible(chunk, chunk.count - 1) + 1;
       int oldest = first_visible(chunk.past), first = oldest / KEYS * KEYS;
       Rows queries{memory, padded, size}, sums{queries[rows], padded, size};
       Rows scores{sums[rows], KEYS, KEYS};
@@ -92,15 +99,16 @@ class Attender {
         const float* query = op.qkv[chunk.start + row / group] + column(row);
         for (int d = 0; d < size; d++) queries[row][d] = query[d] * op.scale;
         std::fill_n(sums[row], padded, 0.0f);
-        peaks[row] = -3e38f, totals[row] = 0;
+        peaks[row] = op.sinks ? op.sinks[column(row) / size] : -3e38f;
+        totals[row] = op.sinks ? 1 : 0;
       }
       for (int block = first; block < end; block += KEYS) {
         int count = std::min(KEYS, end - block);
         score(queries, rows, block, end - 1, scores);
         for (int row = 0; row < rows; row++) {
-          int position = chunk.past + row / group;
-          float shrink = softmax(scores[row], count, first_visible(position) - block,
-                                 position - block, peaks[row], totals[row]);
+          int i = row / group;
+          float shrink = softmax(scores[row], count, first_visible(chunk.past + i) - block,
+                                 last_visible(chunk, i) - block, peaks[row], totals[row]);
           for (int d = 0; d < padded; d += LANES) store(sums[row] + d, load(sums[row] + d) * shrink);
         }
         mix(scores, rows, block, std::max(0, oldest / PAGE * PAGE - block), count, sums);

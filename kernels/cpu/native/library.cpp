@@ -68,6 +68,7 @@ class Machine {
       case ANGLES: return for_tokens<Angles>(arguments, batch);
       case ROTATE: return for_tokens<Rotate>(arguments, batch);
       case ACTIVATE: return for_tokens<Activate>(arguments, batch);
+      case GATE: return for_tokens<Gate>(arguments, batch);
     }
   }
 

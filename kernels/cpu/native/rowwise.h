@@ -48,7 +48,7 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
 }
 
 inline void apply(const Normalize& op, const Batch&, int token, const Slot* slot) {
-  const float* adapted = slot ? slot->sites[op.site].update.gain : nullptr;
+  const float* adapted = slot && op.site >= 0 ? slot->sites[op.site].update.gain : nullptr;
   const float* weight = adapted ? adapted : op.weight;
   for (int start = 0, size = op.size; start < op.x.width; start += size) {
     float *x = op.x[token] + start, *out = op.out[token] + start;
@@ -93,14 +93,27 @@ inline void apply(const Rotate& op, const Batch&, int token, const Slot*) {
   }
 }
 
+inline Floats activated(Floats x, int activation) {
+  if (activation == SIGMOID) return sigmoid(x);
+  // (1 + tanh(z)) / 2 is sigmoid(2z), so both others are x * sigmoid(something).
+  return x * sigmoid(activation == GELU_TANH ? 1.5957691216f * (x + 0.044715f * x * x * x) : x);
+}
+
+inline void apply(const Gate& op, const Batch&, int token, const Slot*) {
+  int width = op.x.width;
+  float* x = op.x[token];
+  const float* gates = op.gates[token];
+  for (int i = 0; i < width; i += LANES) {
+    Floats gate = op.gates.width == 1 ? splat(*gates) : load(gates + i, width - i);
+    store(x + i, load(x + i, width - i) * activated(gate, op.activation), width - i);
+  }
+}
+
 inline void apply(const Activate& op, const Batch&, int token, const Slot*) {
   int width = op.out.width;
   const float* x = op.x[token];
   for (int i = 0; i < width; i += LANES) {
     Floats gate = load(x + i, width - i), up = load(x + width + i, width - i);
-    // (1 + tanh(z)) / 2 is sigmoid(2z), so both activations are x * sigmoid(something).
-    Floats z = gate;
-    if (op.activation == GELU_TANH) z = 1.5957691216f * (gate + 0.044715f * gate * gate * gate);
-    store(op.out[token] + i, gate * sigmoid(z) * up, width - i);
+    store(op.out[token] + i, activated(gate, op.activation) * up, width - i);
   }
 }

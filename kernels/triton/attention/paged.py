@@ -66,6 +66,8 @@ def _attend_split(
     earliest: tl.tensor,
     latest: tl.tensor,
     positions: tl.tensor,
+    ahead: tl.tensor,
+    sinks: tl.tensor,
     head_cache: tl.tensor,
     block_table: tl.tensor,
     split: tl.tensor,
@@ -80,8 +82,9 @@ def _attend_split(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Run the online softmax of the rows `q` over one split of their context.
 
-    The rows' positions run from `earliest` to `latest`. Returns each row's weighted sum of values,
-    the total of its weights, and its peak.
+    `earliest` is the first row's position, and `latest` that of the last key that any row sees.
+    `ahead` has the later tokens that each row sees, and `sinks` each row's sink; either may be
+    None. Returns each row's weighted sum of values, the total of its weights, and its peak.
     """
     low, high = tl.maximum(earliest - window + 1, 0), latest + 1
     origin = low // KEYS * KEYS
@@ -94,6 +97,8 @@ def _attend_split(
 
     peak = tl.full((q.shape[0],), LOWEST, tl.float32)
     total, sums = tl.full((q.shape[0],), 0, tl.float32), tl.full(q.shape, 0, tl.float32)
+    if sinks is not None:  # The first split takes the sink, as a key whose value is zero.
+        peak, total = tl.where(split == 0, sinks * LOG2_E, peak), tl.where(split == 0, 1.0, total)
     # Pages are looked up a turn ahead. Otherwise Triton gives half of its stages to the look-up.
     pages = _pages(block_table, begin, high, KEYS)
     for start in range(begin, tl.minimum(begin + share, high), KEYS):
@@ -108,7 +113,11 @@ def _attend_split(
         # Only a block on the diagonal, or on the window's edge, has keys that some row cannot see.
         if not BRANCH or (start + KEYS - 1 > earliest) | (latest - start >= window):
             distances = (positions - start)[:, None] - keys[None, :]
-            scores = tl.where(_below(distances, window), scores, float("-inf"))
+            if ahead is None:
+                seen = _below(distances, window)
+            else:
+                seen = _below(distances + ahead[:, None], window + ahead[:, None])
+            scores = tl.where(seen, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1) * factor)
         weights, fade = tl.exp2(scores * factor - higher[:, None]), tl.exp2(peak - higher)
         peak, total = higher, total * fade + tl.sum(weights, 1)
@@ -128,6 +137,8 @@ def attend_pages(
     partials: tl.tensor,
     log_totals: tl.tensor,
     tiles: tl.tensor,
+    lookahead: tl.tensor,
+    sinks: tl.tensor,
     window: tl.tensor,
     most_splits: tl.tensor,
     scale: tl.tensor,
@@ -167,11 +178,19 @@ def attend_pages(
             wanted = (offsets < count)[:, None] & (columns < SIZE)
             source = queries + token * stride + kv_head * (GROUP * SIZE)
             q = tl.load(source + _row_starts(offsets, members, stride, SIZE) + columns, wanted, 0.0)
+            last, ahead, row_sinks = tl.minimum((first + ROWS - 1) // GROUP, count - 1), None, None
+            if lookahead is not None:
+                ahead = tl.load(lookahead + token + offsets, offsets < count, 0)
+                last += tl.load(lookahead + token + last)
+            if sinks is not None:
+                row_sinks = tl.load(sinks + kv_head * GROUP + members)
             sums, total, peak = _attend_split(
                 q,
                 past + first // GROUP,
-                past + tl.minimum((first + ROWS - 1) // GROUP, count - 1),
+                past + last,
                 past + offsets,
+                ahead,
+                row_sinks,
                 cache + kv_head * (PAGE * SIZE),
                 block_table + table_start,
                 split,
@@ -239,6 +258,7 @@ def attend(
     qkv: Tensor,
     attention: Attention,
     cache: PagedCache,
+    sinks: Tensor | None,
     out: Tensor,
     batch: DeviceBatch,
 ) -> None:
@@ -259,7 +279,8 @@ def attend(
             attend_pages,
             (tile.programs(tasks, device.processors),),
             *(qkv, qkv.stride(0), cache.pages, cache.block_table, out, out.stride(0)),
-            *(partials, log_totals, listed),
+            *(partials, log_totals, listed, batch.lookahead if attention.looks_ahead else None),
+            sinks,
             *(min(attention.window or _NO_WINDOW, _NO_WINDOW), splits, float(attention.scale)),
             SOFT_CAP=attention.soft_cap or None,
             KV_HEADS=kv_heads,
