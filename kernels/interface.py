@@ -54,6 +54,20 @@ class Part(Generic[M]):
     bias: Tensor | None = None
 
 
+@dataclass(frozen=True)
+class Lookup:
+    """The rule by which `embed` finds a token's row in an embedding."""
+
+    ids: range = ALL_IDS
+    """The tokens whose rows this rank holds."""
+    aliases: tuple[tuple[int, int], ...] = ()
+    """Pairs of (a token, the token whose row it takes in place of its own)."""
+    which: int = 0
+    """The embedding's index in `AdapterWeights.embeddings`."""
+
+
+PLAIN_LOOKUP = Lookup()
+
 Stack = tuple[M, ...]
 """A packed weight of [experts, out, in]: one matrix for each expert."""
 
@@ -359,13 +373,17 @@ class Backend(ABC, Generic[M, A]):
 
     @abstractmethod
     def embed(
-        self, table: Part[M], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
+        self, table: Part[M], scale: float, batch: Batch, out: Tensor, lookup: Lookup = PLAIN_LOOKUP
     ) -> None:
         """Look up each token's embedding in E[s], the table as the token's adapter changes it.
 
-        out[t] = scale * E[s][token_ids[t] - ids.start], or zero for a token not in `ids`.
-        out: [tokens, hidden]. A negative id stands for a token in `batch.drawn`.
+        out[t] = scale * E[s][token_ids[t] - lookup.ids.start], or zero for a token not in those.
+        out: [tokens, width]. A negative id stands for a token in `batch.drawn`.
         """
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
+        """Add y to x in place, and scale the sum: x = (x + y) * scale. x, y: [tokens, n]."""
 
     @abstractmethod
     def normalize(

@@ -12,8 +12,8 @@ from torch.nn.functional import gelu, silu, softplus
 from .batch import PAGE_SIZE, Batch
 from .grouped_head import host_head
 from .interface import (
-    ALL_IDS,
     L2_EPSILON,
+    PLAIN_LOOKUP,
     Activation,
     Attention,
     Backend,
@@ -21,6 +21,7 @@ from .interface import (
     DeltaRule,
     Experts,
     Head,
+    Lookup,
     Norm,
     PagedCache,
     Part,
@@ -55,7 +56,7 @@ class _Adapter:
     """
 
     weights: AdapterWeights
-    embedding: Weight | None
+    embeddings: tuple[Weight | None, ...]
     head: Weight | None
 
 
@@ -117,8 +118,9 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             replace(weights.embedding, whole=None),
             replace(weights.head, whole=None),
             {site: list(map(narrow, stacks)) for site, stacks in weights.expert_updates.items()},
+            replace(weights.layer_embedding, whole=None),
         )
-        return _Adapter(kept, whole(weights.embedding), whole(weights.head))
+        return _Adapter(kept, tuple(map(whole, weights.embeddings)), whole(weights.head))
 
     def page_bytes(self, attention: Attention) -> int:
         return 2 * PAGE_SIZE * attention.kv_heads * attention.head_size * self.cache_dtype.itemsize
@@ -137,22 +139,32 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             yield slice(start, end), adapter, update
 
     def embed(
-        self, table: Part[Weight], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
+        self,
+        table: Part[Weight],
+        scale: float,
+        batch: Batch,
+        out: Tensor,
+        lookup: Lookup = PLAIN_LOOKUP,
     ) -> None:
+        ids, aliases = lookup.ids, dict(lookup.aliases)
+        token_ids = torch.tensor([aliases.get(i, i) for i in batch.resolved_ids.tolist()]).long()
         for tokens, adapter, update in self._runs(batch, table.site):
-            rows = torch.from_numpy(batch.resolved_ids[tokens]).long() - ids.start
+            rows = token_ids[tokens] - ids.start
             held = (rows >= 0) & (rows < len(ids))
             rows = torch.where(held, rows, 0)
-            weight = table.weight if not adapter or adapter.embedding is None else adapter.embedding
-            y = floats(
-                weight, rows.clamp(max=weight.shape[0] - 1)
-            )  # An id past the table's end gets one of the adapter's own rows below.
+            whole = adapter.embeddings[lookup.which] if adapter else None
+            weight = table.weight if whole is None else whole
+            # An id past the table's end gets one of the adapter's own rows below.
+            y = floats(weight, rows.clamp(max=weight.shape[0] - 1))
             y = _finish(y, None if update.a is None else update.a.T[rows].float(), update)
-            change = adapter.weights.embedding if adapter else TableChange()
+            change = adapter.weights.embeddings[lookup.which] if adapter else TableChange()
             if len(change.row_ids):
                 token, replaced = (rows[:, None] == change.row_ids).nonzero().T
                 y[token] = change.rows[replaced]
             out[tokens] = torch.where(held[:, None], scale * y, 0)
+
+    def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
+        x[: len(batch)].add_(y[: len(batch)]).mul_(scale)
 
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None

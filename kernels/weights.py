@@ -246,6 +246,17 @@ class AdapterWeights:
     head: TableChange = field(default_factory=TableChange)
     expert_updates: Mapping[int, Sequence[StackedUpdate]] = field(default_factory=dict)
     """The updates of experts' weights, by site. Each expert is in at most one stack of a site."""
+    layer_embedding: TableChange = field(default_factory=TableChange)
+    """The change to a second embedding, from which a base may give each layer an input."""
+
+    @property
+    def embeddings(self) -> tuple[TableChange, TableChange]:
+        """The changes to both embeddings, in the order by which `Backend.embed` numbers them."""
+        return self.embedding, self.layer_embedding
+
+    @property
+    def table_changes(self) -> tuple[TableChange, ...]:
+        return *self.embeddings, self.head
 
     def update_at(self, site: int, expert: int | None = None) -> Update:
         """The adapter's update of a site, or of one expert at that site.
@@ -266,8 +277,8 @@ class AdapterWeights:
 
     @property
     def tables(self) -> tuple[Table, ...]:
-        """The whole embedding and head that the adapter brings. A tied pair is one table."""
-        tables = (self.embedding.whole, self.head.whole)
+        """The whole embeddings and head that the adapter brings. A tied pair is one table."""
+        tables = (change.whole for change in self.table_changes)
         return tuple({table.digest: table for table in tables if table}.values())
 
     def footprint(self, dtype: DType) -> "Footprint":
@@ -281,7 +292,7 @@ class AdapterWeights:
         def stored_bytes(weight: Tensor) -> int:
             return weight.numel() * storage_dtype(weight, dtype).itemsize
 
-        total = self.embedding.row_bytes + self.head.row_bytes
+        total = sum(change.row_bytes for change in self.table_changes)
         for update in self.all_updates:
             total += sum(stored_bytes(half) for half in (update.a, update.b) if half is not None)
             total += sum(

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..kernels.batch import Batch
-from ..kernels.interface import AnyBackend, Cache, Head, Norm, Step
+from ..kernels.interface import AnyBackend, Cache, Head, Lookup, Norm, Step
 from .caches import allocate_caches
 from .checkpoint.base import BaseCheckpoint
 from .checkpoint.load import Quantization, WeightLoader, pack_matrices
@@ -104,7 +104,9 @@ class Decoder:
     def _forward(self, batch: Batch, caches: Sequence[Cache | None]) -> None:
         ops, x, residual, delta = self._ops, self._hidden, self._residual, self._delta
         if self._embedding:
-            ops.embed(self._embedding, self.spec.embedding_scale, batch, residual, self._shard.ids)
+            ops.embed(
+                self._embedding, self.spec.embedding_scale, batch, residual, Lookup(self._shard.ids)
+            )
             self._all_reduce(residual, batch)
         else:
             self._communicate(Collectives.recv, residual, batch)

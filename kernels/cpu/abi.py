@@ -28,9 +28,8 @@ StackedUpdate = _struct(
     ("first", Update), ("experts", c_void_p), ("count a_bytes b_bytes outputs", c_int32)
 )
 Site = _struct(("update", Update), ("stacks", c_void_p), ("stack_count", c_int32))
-Slot = _struct(
-    ("sites", c_void_p), ("embedding", Matrix), ("row_ids rows", c_void_p), ("row_count", c_int32)
-)
+TableChange = _struct(("whole", Matrix), ("row_ids rows", c_void_p), ("row_count", c_int32))
+Slot = _struct(("sites", c_void_p), ("embeddings", TableChange * 2))
 Batch = _struct(
     ("tokens segment_count chunk_count", c_int32),
     ("token_ids positions rotary_sets lookahead segments chunks slots", c_void_p),
@@ -39,8 +38,13 @@ Part = _struct(("weight", Matrix), ("bias", c_void_p), ("site", c_int32))
 Command = _struct(("op", c_int32), ("arguments", c_void_p))
 
 Embed = _struct(
-    ("table", Matrix), ("out", Rows), ("site first_id end_id", c_int32), ("scale", c_float)
+    ("table", Matrix),
+    ("out", Rows),
+    ("aliases", c_void_p),
+    ("alias_count which site first_id end_id", c_int32),
+    ("scale", c_float),
 )
+Add = _struct(("x y", Rows), ("scale", c_float))
 Normalize = _struct(
     ("x add out", Rows), ("weight", c_void_p), ("size site", c_int32), ("epsilon", c_float)
 )
@@ -64,7 +68,19 @@ MixExperts = _struct(
 Sample = _struct(("logits", Rows), ("picks tokens peaks", c_void_p))
 
 # The structs of arguments, in the order of `enum Op`.
-_IN_ORDER = Embed, Normalize, Project, Angles, Rotate, Attend, Activate, Gate, MixExperts, Sample
+_IN_ORDER = (
+    Embed,
+    Add,
+    Normalize,
+    Project,
+    Angles,
+    Rotate,
+    Attend,
+    Activate,
+    Gate,
+    MixExperts,
+    Sample,
+)
 OPS = {arguments: op for op, arguments in enumerate(_IN_ORDER)}
 
 

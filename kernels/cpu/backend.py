@@ -24,12 +24,13 @@ from torch import Tensor
 from ..batch import BASE_SLOT, PAGE_SIZE, Batch, Floats
 from ..grouped_head import OwnHead, grouped_logits, host_head
 from ..interface import (
-    ALL_IDS,
+    PLAIN_LOOKUP,
     Activation,
     Attention,
     Backend,
     Experts,
     Head,
+    Lookup,
     Norm,
     PagedCache,
     Part,
@@ -89,8 +90,8 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
 
         if self.dtype == "float16":
             weights = in_float16_range(weights)
-        embedding, head = whole(weights.embedding), whole(weights.head)
-        return self._packer.adapter(weights, embedding, head)
+        embeddings = [whole(change) for change in weights.embeddings]
+        return self._packer.adapter(weights, embeddings, whole(weights.head))
 
     def install(self, slot: int, adapter: PackedAdapter | None) -> None:
         if adapter:
@@ -152,12 +153,22 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
             raise MemoryError("The CPU kernels ran out of memory.")
 
     def embed(
-        self, table: Part[Matrix], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
+        self,
+        table: Part[Matrix],
+        scale: float,
+        batch: Batch,
+        out: Tensor,
+        lookup: Lookup = PLAIN_LOOKUP,
     ) -> None:
+        aliases, ids = np.array(lookup.aliases, np.int32), lookup.ids
         arguments = abi.Embed(
-            table.weight.native, abi.rows(out), table.site, ids.start, ids.stop, scale
+            *(table.weight.native, abi.rows(out), abi.address(aliases), len(aliases)),
+            *(lookup.which, table.site, ids.start, ids.stop, scale),
         )
-        self._issue(arguments, batch, table, out)
+        self._issue(arguments, batch, table, aliases, out)
+
+    def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
+        self._issue(abi.Add(abi.rows(x), abi.rows(y), scale), batch, x, y)
 
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None

@@ -4,7 +4,7 @@ A weight is cut into *panels*, each of a fixed number of outputs. native/panels.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import Structure, addressof, sizeof
 from dataclasses import dataclass, replace
 
@@ -148,12 +148,12 @@ class Packer:
         return Matrix(native, outputs, memory, (grouping, block_groups, order, weight.levels))
 
     def adapter(
-        self, weights: AdapterWeights, embedding: Matrix | None, head: Matrix | None
+        self, weights: AdapterWeights, embeddings: Sequence[Matrix | None], head: Matrix | None
     ) -> PackedAdapter:
         """Pack an adapter's updates into one allocation, in the order that a step reads them."""
         arena = Arena(allocate(sum(map(self._update_bytes, weights.all_updates))))
         take = arena.take
-        keep: list[object] = [arena, embedding]
+        keep: list[object] = [arena, *embeddings]
 
         numbers = sorted({*weights.updates, *weights.expert_updates})
         sites = (abi.Site * len(numbers))()
@@ -170,16 +170,22 @@ class Packer:
             site.stacks, site.stack_count = addressof(native), len(stacks)
             keep.append(native)
 
-        ids, rows = weights.embedding.row_ids.contiguous(), weights.embedding.rows.contiguous()
-        table = embedding.native if embedding else abi.Matrix()
+        slot = abi.Slot()
+        for which, (change, whole) in enumerate(zip(weights.embeddings, embeddings, strict=True)):
+            ids, rows = change.row_ids.contiguous(), change.rows.contiguous()
+            table = whole.native if whole else abi.Matrix()
+            slot.embeddings[which] = abi.TableChange(
+                table, ids.data_ptr(), abi.floats(rows), len(ids)
+            )
+            keep += ids, rows
         return PackedAdapter(
-            slot=abi.Slot(None, table, ids.data_ptr(), abi.floats(rows), len(ids)),
+            slot=slot,
             site_numbers=np.array(numbers, np.int32),
             site_rows=np.frombuffer(bytes(sites), np.uint8).reshape(-1, sizeof(abi.Site)),
             vocab_size=weights.vocab_size,
             head=head,
             head_rows=replace(weights.head, whole=None),
-            keep=(*keep, ids, rows),
+            keep=tuple(keep),
         )
 
     def _update(self, update: Update | StackedUpdate, take: Take) -> Structure:

@@ -17,7 +17,7 @@ SITE, OUTPUTS, CODES, SCALES, ZEROS, BASE_BIAS = map(tl.constexpr, range(6))
 
 # The table of slots has row 0 for the base, then a row for each slot. The fields are the address of
 # the adapter's allocation, the address and height of its whole embedding, and the ids, values and
-# number of the embedding rows that it replaces.
+# number of the embedding rows that it replaces. There is one such table for each embedding.
 ADAPTER, TABLE, TABLE_HEIGHT, ROW_IDS, ROW_VALUES, ROW_COUNT = map(tl.constexpr, range(6))
 
 # An adapter's allocation starts with its directory: a row for each site, whose offsets are in bytes

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..batch import PAGE_SIZE, Batch, Ints
 from ..errors import KernelsUnavailable
 from ..interface import (
-    ALL_IDS,
+    PLAIN_LOOKUP,
     SCORED_TOKENS,
     Activation,
     Attention,
@@ -21,6 +21,7 @@ from ..interface import (
     Download,
     Experts,
     Head,
+    Lookup,
     Norm,
     PagedCache,
     Part,
@@ -131,7 +132,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
 
         if self.cache_dtype == torch.float16:
             weights = in_float16_range(weights)
-        tables = whole(weights.embedding), whole(weights.head)
+        tables = [whole(change) for change in weights.table_changes]
         return pack_adapter(weights, tables, self._sites, self.cache_dtype)
 
     def reserve_slots(self, size: int) -> None:
@@ -209,10 +210,18 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         return self._laid_out[1]
 
     def embed(
-        self, table: Part[Matrix], scale: float, batch: Batch, out: Tensor, ids: range = ALL_IDS
+        self,
+        table: Part[Matrix],
+        scale: float,
+        batch: Batch,
+        out: Tensor,
+        lookup: Lookup = PLAIN_LOOKUP,
     ) -> None:
-        embedding = Embedding(self._device, self._slots.table, table)
-        self._issue(partial(embedding.run, scale, ids, out), batch, out)
+        embedding = Embedding(self._device, self._slots.by_embedding[lookup.which], table, lookup)
+        self._issue(partial(embedding.run, scale, out), batch, out)
+
+    def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
+        self._issue(partial(rowwise.add, self._device, x, y, scale), batch, x, y)
 
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None

@@ -4,12 +4,13 @@ A token's row comes from the base's table, or from the adapter's if it has a who
 adapter's LoRA update is then added. A row that the adapter replaces overrides both.
 """
 
+import numpy as np
 from torch import Tensor
 
 import triton
 import triton.language as tl
 
-from ..interface import Part
+from ..interface import Lookup, Part
 from . import abi
 from .abi import (
     A_WIDTH,
@@ -60,6 +61,7 @@ def look_up(
     zeros: tl.tensor,
     levels: tl.tensor,
     places: tl.tensor,
+    aliases: tl.tensor,
     site: tl.tensor,
     first_id: tl.tensor,
     id_count: tl.tensor,
@@ -67,6 +69,7 @@ def look_up(
     hidden: tl.tensor,
     scale: tl.tensor,
     FORMAT: tl.constexpr,
+    ALIASES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -74,6 +77,7 @@ def look_up(
 
     The grid is (programs that take turns at the tiles, columns). If the base's table has an
     act-order, `places` gives the index at which each column is stored. Otherwise it is None.
+    `aliases` has ALIASES pairs of a token and the token whose row it takes.
     """
     TYPE: tl.constexpr = out.dtype.element_ty
     FLOATS: tl.constexpr = tl.pointer_type(tl.float32)
@@ -85,7 +89,12 @@ def look_up(
         tokens, live = tl.load(tile + 1).to(tl.int64) + offsets, offsets < count
         columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
         inside = columns < hidden
-        ids = (tl.load(token_ids + tokens, live, 0) - first_id).to(tl.int64)
+        given = tl.load(token_ids + tokens, live, 0)
+        meant = given
+        for pair in tl.static_range(ALIASES):
+            is_alias = given == tl.load(aliases + 2 * pair)
+            meant = tl.where(is_alias, tl.load(aliases + 2 * pair + 1), meant)
+        ids = (meant - first_id).to(tl.int64)
         held = live & (ids >= 0) & (ids < id_count)
 
         table = tl.load(slot + TABLE)
@@ -131,14 +140,18 @@ def look_up(
 class Embedding:
     """Launches the `embed` op for one embedding table."""
 
-    def __init__(self, device: Device, slots: Tensor, table: Part[Matrix]) -> None:
-        self._device, self._slots, self._table = device, slots, table
+    def __init__(self, device: Device, slots: Tensor, table: Part[Matrix], lookup: Lookup) -> None:
+        self._device, self._slots, self._table, self._lookup = device, slots, table, lookup
+        self._aliases = (
+            device.upload(np.array(lookup.aliases, np.int32)) if lookup.aliases else None
+        )
         self._places: Tensor | None = None
         order = table.weight.order
         if order is not None:  # Padding, at -1, is sorted to the end.
             self._places = (order % (len(order) + 1)).argsort()
 
-    def run(self, scale: float, ids: range, out: Tensor, layout: DeviceBatch) -> None:
+    def run(self, scale: float, out: Tensor, layout: DeviceBatch) -> None:
+        ids = self._lookup.ids
         weight, shape, hidden = self._table.weight, layout.shape, out.shape[1]
         room, blocks = shape.tokens.tiles, abi.tiles_for(hidden, 64)
         enough = max(abi.tiles_for(shape.rows, TILE), 8 * self._device.processors // blocks)
@@ -146,9 +159,17 @@ class Embedding:
             look_up,
             (min(room, enough), blocks),
             *(out, out.stride(0), layout.token_ids, layout.token_tiles[0], room, self._slots),
-            *(weight.codes, weight.scales, weight.zeros, weight.levels, self._places),
+            *(
+                weight.codes,
+                weight.scales,
+                weight.zeros,
+                weight.levels,
+                self._places,
+                self._aliases,
+            ),
             *(self._table.site, ids.start, len(ids), weight.outputs, hidden, float(scale)),
             FORMAT=weight.format,
+            ALIASES=len(self._lookup.aliases),
             ROWS=TILE,
             COLUMNS=64,
             num_stages=1,

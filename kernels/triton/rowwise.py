@@ -103,6 +103,40 @@ class Normalize:
         )
 
 
+@triton.jit(do_not_specialize=["rows"])
+def add_rows(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    y: tl.tensor,
+    y_stride: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,
+    scale: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The kernel of `Backend.add`. A program changes WIDTH values of ROWS tokens."""
+    tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
+    live = (tokens < rows) & (columns < size)
+    x += tokens * x_stride + columns
+    added = tl.load(y + tokens * y_stride + columns, live).to(tl.float32)
+    tl.store(x, (tl.load(x, live).to(tl.float32) + added) * scale, live)
+
+
+def add(device: Device, x: Tensor, y: Tensor, scale: float, batch: DeviceBatch) -> None:
+    """Launch the kernel of `Backend.add`."""
+    rows, size = batch.shape.rows, x.shape[1]
+    width = min(_VALUES, power_of_two(size))
+    device.launch(
+        add_rows,
+        (tiles_for(rows, _VALUES // width), tiles_for(size, width)),
+        *(x, x.stride(0), y, y.stride(0), rows, size, float(scale)),
+        WIDTH=width,
+        ROWS=_VALUES // width,
+    )
+
+
 def angles(frequencies: Tensor, gain: float, out: Tensor, layout: DeviceBatch) -> None:
     """Compute RoPE's cosines and sines, for `Backend.angles`.
 

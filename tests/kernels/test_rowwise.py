@@ -92,6 +92,19 @@ def test_gates_match_the_reference_over_their_whole_range(pair, activation, gate
     pair.agree(run)
 
 
+@pytest.mark.parametrize("width", [37, 1100])
+def test_sum_is_scaled_in_place(pair, width):
+    first, second = torch.randn(2, TOKENS, width)
+
+    def run(backend):
+        x = filled(first)
+        backend.add(x, filled(second), 0.3, Batch(SLOTS))
+        assert torch.allclose(x[:TOKENS], (first + second) * 0.3, atol=0.02)
+        return x[:TOKENS]
+
+    pair.agree(run)
+
+
 def test_activations_that_the_kernels_would_misread_are_refused(pair):
     backend = pair.backend
     for x in (backend.buffer(2, 4).double(), backend.buffer(4, 2).T):

@@ -61,22 +61,25 @@ def random_adapter(draw, tables):
 
     updates = {site: pair() for site in draw.sample(range(1, SITES), draw.randint(0, SITES - 1))}
     experts = {0: stack_updates({draw.randrange(40): pair()})} if draw.random() < 0.3 else {}
-    return AdapterWeights(updates, 50, change(), change(), experts)
+    return AdapterWeights(updates, 50, change(), change(), experts, change())
 
 
 def assert_found_through_table(slots, slot, packed):
     """Follow the slot's row of addresses, as a kernel does, and compare with the host's copy."""
-    memory, row = slots._arena.memory, slots.table[slot - BASE_SLOT].tolist()
+    memory, rows = slots._arena.memory, slots.by_embedding[:, slot - BASE_SLOT].tolist()
 
-    def assert_at(field, values):
-        start = row[field.value] - memory.data_ptr()
+    def assert_at(address, values):
+        start = address - memory.data_ptr()
         found = memory[start : start + values.nbytes].cpu()
         assert torch.equal(found, values.flatten().view(torch.uint8))
 
-    assert_at(abi.ADAPTER, torch.cat([packed.directory.whole(), packed.values]))
-    assert_at(abi.ROW_VALUES, packed.embedding_rows[1].of(packed.values))
-    if packed.embedding:
-        assert_at(abi.TABLE, packed.embedding.matrix.codes)
+    for row, whole, (_, replaced) in zip(
+        rows, packed.embeddings, packed.embedding_rows, strict=True
+    ):
+        assert_at(row[abi.ADAPTER.value], torch.cat([packed.directory.whole(), packed.values]))
+        assert_at(row[abi.ROW_VALUES.value], replaced.of(packed.values))
+        if whole:
+            assert_at(row[abi.TABLE.value], whole.matrix.codes)
     held = slots.residents[slot]
     assert torch.equal(held.head_rows.rows.cpu(), packed.head_rows[1].of(packed.values))
     if packed.head:

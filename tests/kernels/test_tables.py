@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernel_cases import FORMATS, assert_only_wrote, buffer, install, low_rank, tokens, weight
 
-from lorafleet.kernels.interface import Part
+from lorafleet.kernels.interface import Lookup, Part
 from lorafleet.kernels.weights import AdapterWeights, Table, TableChange
 
 VOCAB, HIDDEN = 75, 41
@@ -39,6 +39,26 @@ def test_each_token_is_embedded_by_its_own_adapters_table(pair, form):
         out = buffer(len(batch), HIDDEN)
         backend.embed(Part(backend.pack(base), 1), 1.5, batch, out)
         assert_only_wrote(out, len(batch))
+        return out
+
+    pair.agree(run)
+
+
+def test_second_embedding_has_changes_of_its_own_and_aliases_take_anothers_row(pair):
+    base, own, replaced = weight(VOCAB, HIDDEN), whole("own", VOCAB), rows(3, 9)
+    adapters = [
+        AdapterWeights({}, VOCAB, rows(3, 7), layer_embedding=own),
+        AdapterWeights({}, VOCAB, whole("first", VOCAB), layer_embedding=replaced),
+    ]
+    batch = tokens([70, 71, 7] * 3, [-1] * 3 + [0] * 3 + [1] * 3)
+    lookup = Lookup(aliases=((70, 3), (71, 9)), which=1)
+    expected = torch.cat([base[[3, 9, 7]], own.whole.values[[3, 9, 7]], replaced.rows, base[[7]]])
+
+    def run(backend):
+        install(backend, adapters)
+        out = buffer(len(batch), HIDDEN)
+        backend.embed(Part(backend.pack(base), 1), 1.0, batch, out, lookup)
+        assert torch.allclose(out[: len(batch)], expected, rtol=0.01, atol=1e-4)
         return out
 
     pair.agree(run)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lorafleet.kernels.batch import BASE_SLOT, Batch
-from lorafleet.kernels.interface import ALL_IDS, PagedCache, Part
+from lorafleet.kernels.interface import PLAIN_LOOKUP, PagedCache, Part
 from lorafleet.kernels.quantize import quantize
 from lorafleet.kernels.select import Sizes, choose_backend
 from lorafleet.kernels.weights import Update
@@ -138,9 +138,13 @@ class OnDevice:
         for key, twin in twins.items():
             wholes[key].copy_(twin)
 
-    def embed(self, table, scale, batch, out, ids=ALL_IDS):
+    def embed(self, table, scale, batch, out, lookup=PLAIN_LOOKUP):
         with self._twins(out) as (out,):
-            self.backend.embed(table, scale, batch, out, ids)
+            self.backend.embed(table, scale, batch, out, lookup)
+
+    def add(self, x, y, scale, batch):
+        with self._twins(x, y) as (x, y):
+            self.backend.add(x, y, scale, batch)
 
     def normalize(self, x, norm, batch, out, add=None):
         norm = replace(norm, weight=norm.weight.to(self.device))

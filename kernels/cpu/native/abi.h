@@ -10,7 +10,7 @@ constexpr int PAGE = 16;   // Tokens in a KV page.
 enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
 enum Activation : int32_t { SILU, GELU_TANH, SIGMOID };
 enum Op : int32_t {
-  EMBED, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS, SAMPLE
+  EMBED, ADD, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS, SAMPLE
 };
 
 // How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
@@ -59,13 +59,18 @@ struct Site {
   int32_t stack_count;
 };
 
-// The adapter in one slot.
-struct Slot {
-  const Site* sites;       // By site number. Null in a slot that is empty.
-  Matrix embedding;        // The adapter's own whole table, if it has one.
+// How an adapter's embedding differs from the base's.
+struct TableChange {
+  Matrix whole;            // The adapter's own table, if it has one.
   const int32_t* row_ids;  // Sorted ids of the tokens whose embeddings are in `rows`.
   const float* rows;
   int32_t row_count;
+};
+
+// The adapter in one slot.
+struct Slot {
+  const Site* sites;  // By site number. Null in a slot that is empty.
+  TableChange embeddings[2];
 };
 
 // Consecutive tokens that share a slot.
@@ -101,7 +106,13 @@ struct Part {
 struct Embed {
   Matrix table;
   Rows out;
-  int32_t site, first_id, end_id;
+  const int32_t* aliases;  // Pairs of a token and the token whose row it takes.
+  int32_t alias_count, which, site, first_id, end_id;
+  float scale;
+};
+
+struct Add {
+  Rows x, y;
   float scale;
 };
 

@@ -4,22 +4,25 @@
 #include "tiles.h"
 
 inline void apply(const Embed& op, const Batch& batch, int token, const Slot* slot) {
-  int id = batch.token_ids[token] - op.first_id, width = op.out.width;
+  int id = batch.token_ids[token], width = op.out.width;
+  for (int i = 0; i < op.alias_count; i++) {
+    if (batch.token_ids[token] == op.aliases[2 * i]) id = op.aliases[2 * i + 1];
+  }
+  id -= op.first_id;
   float* out = op.out[token];
   if (id < 0 || id >= op.end_id - op.first_id) {  // Another rank holds this token.
     std::fill_n(out, width, 0.0f);
     return;
   }
-  if (slot) {  // A row that the adapter replaces is final.
-    const int32_t* end = slot->row_ids + slot->row_count;
-    const int32_t* found = std::lower_bound(slot->row_ids, end, id);
-    if (found != end && *found == id) {
-      const float* row = slot->rows + (found - slot->row_ids) * width;
-      for (int i = 0; i < width; i++) out[i] = row[i] * op.scale;
-      return;
-    }
+  const TableChange change = slot ? slot->embeddings[op.which] : TableChange{};
+  const int32_t* end = change.row_ids + change.row_count;
+  const int32_t* found = std::lower_bound(change.row_ids, end, id);
+  if (found != end && *found == id) {  // A row that the adapter replaces is final.
+    const float* row = change.rows + (found - change.row_ids) * width;
+    for (int i = 0; i < width; i++) out[i] = row[i] * op.scale;
+    return;
   }
-  const Matrix& table = slot && slot->embedding.data ? slot->embedding : op.table;
+  const Matrix& table = change.whole.data ? change.whole : op.table;
   with_panel(table, id / PANEL, [&](const auto& panel) {
     for_inputs(panel, width, [&](int i, Pair weights) LAMBDA {
       Floats half = id % PANEL < LANES ? weights.low : weights.high;
@@ -44,6 +47,13 @@ inline void apply(const Embed& op, const Batch& batch, int token, const Slot* sl
   for (int i = 0; i < width; i++) {
     float gained = update.gain ? out[i] * update.gain[i] : out[i];
     out[i] = (update.bias ? gained + update.bias[i] : gained) * op.scale;
+  }
+}
+
+inline void apply(const Add& op, const Batch&, int token, const Slot*) {
+  float *x = op.x[token], *y = op.y[token];
+  for (int i = 0, width = op.x.width; i < width; i += LANES) {
+    store(x + i, (load(x + i, width - i) + load(y + i, width - i)) * op.scale, width - i);
   }
 }
 

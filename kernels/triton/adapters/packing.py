@@ -1,6 +1,7 @@
 """Packs adapters, on the host, into the layout that the Triton kernels read."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -83,8 +84,9 @@ class PackedAdapter:
     """The highest LoRA rank among the adapter's updates."""
     sites: int
     """The sites at which the adapter has an update, as a bit for each site's number."""
-    embedding: PackedTable | None
-    embedding_rows: tuple[Span, Span]
+    embeddings: Sequence[PackedTable | None]
+    embedding_rows: Sequence[tuple[Span, Span]]
+    """The ids and the values of the rows that the adapter replaces, in each embedding."""
     head: PackedTable | None
     head_rows: tuple[Span, Span, Span]
 
@@ -96,7 +98,7 @@ class PackedAdapter:
     @cached_property
     def tables(self) -> dict[str, Matrix]:
         """The adapter's whole tables, by digest."""
-        return dict(table for table in (self.embedding, self.head) if table)
+        return dict(table for table in (*self.embeddings, self.head) if table)
 
 
 def _directory_bytes(rows: int) -> int:
@@ -156,7 +158,7 @@ class _Layout(NamedTuple):
 
     directory: NDArray[np.int64]
     values: _Values
-    embedding_rows: tuple[Span, Span]
+    embedding_rows: Sequence[tuple[Span, Span]]
     head_rows: tuple[Span, Span, Span]
 
 
@@ -177,8 +179,11 @@ def _lay_out(weights: AdapterWeights, sites: int, compute: torch.dtype) -> _Layo
             directory[numbers] = values.add_update(stack, len(numbers))
         first_row += count
 
-    embedding, head = weights.embedding, weights.head
-    embedding_rows = values.add(embedding.row_ids, torch.int32), values.add(embedding.rows)
+    embedding_rows = [
+        (values.add(embedding.row_ids, torch.int32), values.add(embedding.rows))
+        for embedding in weights.embeddings
+    ]
+    head = weights.head
     head_rows = (
         values.add(head.row_ids, torch.int64),
         values.add(head.rows),
@@ -195,13 +200,13 @@ def packed_bytes(weights: AdapterWeights, sites: int, compute: torch.dtype) -> i
 
 def pack_adapter(
     weights: AdapterWeights,
-    tables: tuple[PackedTable | None, PackedTable | None],
+    tables: Sequence[PackedTable | None],
     sites: int,
     compute: torch.dtype,
 ) -> PackedAdapter:
     """Pack an adapter on the host, with each update at its own LoRA rank.
 
-    `tables` holds the adapter's whole embedding and head, already packed.
+    `tables` holds the adapter's whole embeddings and then its head, already packed.
     """
     directory, values, embedding_rows, head_rows = _lay_out(weights, sites, compute)
     used = np.flatnonzero(directory.any(1)).astype(np.int32)
@@ -211,8 +216,8 @@ def pack_adapter(
         vocab_size=weights.vocab_size,
         lora_rank=int(directory[:, abi.LORA_RANK.value].max()),
         sites=sum(1 << site for site in used[used < sites].tolist()),
-        embedding=tables[0],
+        embeddings=tables[:-1],
         embedding_rows=embedding_rows,
-        head=tables[1],
+        head=tables[-1],
         head_rows=head_rows,
     )

@@ -26,6 +26,8 @@ from .packing import PackedAdapter, PackedTable
 _Block = int | str
 """The key of a block of the arena: a slot's number, or the digest of a whole table."""
 
+_EMBEDDINGS = 2  # The length of `AdapterWeights.embeddings`.
+
 
 @dataclass(frozen=True)
 class InstalledAdapter:
@@ -43,9 +45,11 @@ class DeviceSlots:
         self._device = device
         fields = abi.FIELDS.value
         self._no_adapter = torch.zeros(sites, fields, dtype=torch.int64, device=device.place)
-        self._rows = np.zeros((slots + 1, fields), np.int64)
-        self._rows[:, abi.ADAPTER.value] = self._no_adapter.data_ptr()
-        self.table = device.upload(self._rows)
+        self._rows = np.zeros((_EMBEDDINGS, slots + 1, fields), np.int64)
+        self._rows[..., abi.ADAPTER.value] = self._no_adapter.data_ptr()
+        self.by_embedding = device.upload(self._rows)
+        """The table of slots for each embedding. They differ only in the embedding's fields."""
+        self.table = self.by_embedding[0]
         self.residents: dict[int, InstalledAdapter] = {}
         self._arena = Arena[_Block](device.place, self._await_all)
         self._tables: dict[str, Matrix] = {}
@@ -72,8 +76,9 @@ class DeviceSlots:
             if not any(digest in other.packed.tables for other in self.residents.values()):
                 self._arena.free(digest)
                 del self._tables[digest]
-        self._set_row(slot, {abi.ADAPTER.value: self._no_adapter.data_ptr()})
-        self._device.upload(self._rows, self.table)
+        for which in range(_EMBEDDINGS):
+            self._set_row(which, slot, {abi.ADAPTER.value: self._no_adapter.data_ptr()})
+        self._device.upload(self._rows, self.by_embedding)
 
     def fill(self, slot: int, packed: PackedAdapter) -> None:
         """Start copying an adapter into an empty slot."""
@@ -90,7 +95,7 @@ class DeviceSlots:
             if not moved.isdisjoint([other, *held.packed.tables]):
                 self._locate(other, held.packed)
         self._locate(slot, packed)
-        self._device.upload(self._rows, self.table)
+        self._device.upload(self._rows, self.by_embedding)
 
         directory = packed.directory.whole()
         pairs = [
@@ -108,25 +113,27 @@ class DeviceSlots:
         values = self._values(slot, packed)
         head_rows = TableChange(None, *(span.of(values) for span in packed.head_rows))
         self.residents[slot] = InstalledAdapter(packed, self._on_device(packed.head), head_rows)
-        embedding, (ids, rows) = self._on_device(packed.embedding), packed.embedding_rows
         start = self._arena[slot].data_ptr()
         values_start = start + packed.directory.nbytes
-        row = {
-            abi.ADAPTER.value: start,
-            abi.TABLE.value: embedding.codes.data_ptr() if embedding else 0,
-            abi.TABLE_HEIGHT.value: embedding.outputs if embedding else 0,
-            abi.ROW_IDS.value: values_start + ids.start,
-            abi.ROW_VALUES.value: values_start + rows.start,
-            abi.ROW_COUNT.value: ids.shape[0],
-        }
-        self._set_row(slot, row)
+        for which, (ids, rows) in enumerate(packed.embedding_rows):
+            embedding = self._on_device(packed.embeddings[which])
+            row = {
+                abi.ADAPTER.value: start,
+                abi.TABLE.value: embedding.codes.data_ptr() if embedding else 0,
+                abi.TABLE_HEIGHT.value: embedding.outputs if embedding else 0,
+                abi.ROW_IDS.value: values_start + ids.start,
+                abi.ROW_VALUES.value: values_start + rows.start,
+                abi.ROW_COUNT.value: ids.shape[0],
+            }
+            self._set_row(which, slot, row)
 
     def _on_device(self, table: PackedTable | None) -> Matrix | None:
         return self._tables[table.digest] if table else None
 
-    def _set_row(self, slot: int, fields: dict[int, int]) -> None:
-        """Write the slot's row in the host's copy of `table`. Other fields are zero."""
-        self._rows[slot - BASE_SLOT] = [fields.get(index, 0) for index in range(abi.FIELDS.value)]
+    def _set_row(self, which: int, slot: int, fields: dict[int, int]) -> None:
+        """Write the slot's row in the host's copy of one table. Other fields are zero."""
+        row = [fields.get(index, 0) for index in range(abi.FIELDS.value)]
+        self._rows[which, slot - BASE_SLOT] = row
 
     def is_filling(self, slot: int) -> bool:
         return slot in self._copies and not self._copies[slot].done()
