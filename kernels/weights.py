@@ -29,6 +29,8 @@ def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
 
 Code = Literal["int4", "int8", "fp8", "table4"]
 """The number format of a quantized weight's stored values, which are called its *codes*."""
+E2M1 = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+"""The levels of FP4's codes."""
 Index = Tensor | slice
 EVERY = slice(None)
 """The index that keeps all rows, or all columns."""

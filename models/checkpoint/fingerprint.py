@@ -29,7 +29,7 @@ if TYPE_CHECKING:  # A base gives its stored fingerprints as methods, and so imp
 Fingerprint = Mapping[str, str]
 """A digest of each file that decides the base's answers, by its name."""
 
-_CONFIGS = ("config.json", "quantize_config.json")
+_CONFIGS = ("config.json", "quantize_config.json", "hf_quant_config.json")
 
 
 def base_fingerprint(base: "BaseCheckpoint") -> str:

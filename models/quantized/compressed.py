@@ -1,4 +1,4 @@
-"""Reads compressed-tensors checkpoints with FP8, int8 or packed integer weights.
+"""Reads compressed-tensors checkpoints with FP8, FP4, int8 or packed integer weights.
 
 A checkpoint's quantization of activations is not applied.
 """
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from ...kernels.weights import QuantizedWeight
 from ..errors import ModelError
+from .floats import read_fp8, read_mxfp4, read_nvfp4, tensor_scale
 from .stored import Stored, packed_length, unpack, width_of
 
-_LAYOUTS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
+_FP4_LAYOUTS = "nvfp4-pack-quantized", "mxfp4-pack-quantized"
+_LAYOUTS = "float-quantized", "int-quantized", "naive-quantized", "pack-quantized", *_FP4_LAYOUTS
 
 
 class CompressedTensors:
@@ -37,16 +39,18 @@ class CompressedTensors:
                     f"{', '.join(_LAYOUTS)}."
                 )
             kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
-            if kind not in ("int4", "int8", "float8"):
-                raise ModelError(f"compressed-tensors {kind} weights are not read.")
+            if kind not in (("float4",) if layout in _FP4_LAYOUTS else ("int4", "int8", "float8")):
+                raise ModelError(f'compressed-tensors {kind} weights are not read in "{layout}".')
             height, width = weights.get("block_structure") or (1, weights.get("group_size") or -1)
             self._block_heights.append(height)
             self._group_sizes.append(width)
 
     def holds(self, stored: Stored) -> bool:
-        return bool(stored.dtype("weight_scale"))
+        return bool(stored.dtype("weight_scale") or stored.dtype("weight_packed"))
 
     def read(self, stored: Stored) -> QuantizedWeight:
+        if stored.dtype("weight_packed") == "U8":
+            return _read_fp4(stored)
         scales = self._by_output(stored, "weight_scale", stored.scales("weight_scale"))
         groups = stored.groups(scales.shape[1], self._group_sizes)
         if stored.dtype("weight_packed"):
@@ -55,21 +59,12 @@ class CompressedTensors:
             zeros = self._zeros(stored, bits, scales)
             codes = unpack(words[stored.rows], bits, stored.inputs, stored.columns)
             return stored.integers(codes, bits, scales, groups, zeros)
-        values = stored.mapped("weight", stored.outputs, stored.inputs)
-        codes = values.view(torch.uint8)[stored.rows][:, stored.columns]
-        if values.dtype == torch.int8:
-            zeros = self._zeros(stored, 8, scales)
-            return stored.integers(codes ^ 0x80, 8, scales, groups, zeros)
-        if values.dtype != torch.float8_e4m3fn:
-            raise stored.fault(
-                "weight", f"has scales and the type {values.dtype}, which is not read"
-            )
-        if stored.dtype("weight_zero_point") and stored.read("weight_zero_point").float().any():
-            raise stored.fault("weight_zero_point", "is not zero, which FP8 does not allow")
-        has_nan = any((rows & 0x7F).max() == 0x7F for rows in codes.split(1024))
-        if has_nan or scales.abs().max() >= 256:
-            raise stored.fault("weight", "holds a NaN, or has a scale of 256 or more")
-        return stored.part("fp8", codes.clone(), scales, groups)
+        if stored.dtype("weight") == "I8":
+            values = stored.mapped("weight", stored.outputs, stored.inputs)
+            codes = values.view(torch.uint8)[stored.rows][:, stored.columns]
+            return stored.integers(codes ^ 0x80, 8, scales, groups, self._zeros(stored, 8, scales))
+        _refuse_zero_points(stored)
+        return read_fp8(stored, scales, groups)
 
     def _zeros(self, stored: Stored, bits: int, scales: Tensor) -> Tensor | None:
         """The zero points as unsigned codes, [out, groups], or None if none were saved."""
@@ -91,3 +86,19 @@ class CompressedTensors:
             if -(-stored.outputs // height) == len(values):
                 return values.repeat_interleave(height, 0)[: stored.outputs]
         raise stored.fault(suffix, f"has {len(values)} rows, for {stored.outputs} outputs")
+
+
+def _read_fp4(stored: Stored) -> QuantizedWeight:
+    """Read NVFP4, or MXFP4, which has no scale for the whole weight."""
+    _refuse_zero_points(stored)
+    if stored.input_order() is not None:
+        raise stored.fault("weight_g_idx", "gives FP4 an act-order, which is not read")
+    is_power = stored.dtype("weight_scale") in ("U8", "F8_E8M0")
+    if is_power and not stored.dtype("weight_global_scale"):
+        return read_mxfp4(stored, "weight_packed", "weight_scale")
+    return read_nvfp4(stored, "weight_packed", 1 / tensor_scale(stored, "weight_global_scale"))
+
+
+def _refuse_zero_points(stored: Stored) -> None:
+    if stored.dtype("weight_zero_point") and stored.read("weight_zero_point").float().any():
+        raise stored.fault("weight_zero_point", "is not zero, which FP8 and FP4 do not allow")

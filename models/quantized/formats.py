@@ -9,16 +9,24 @@ from ..errors import ModelError
 from .awq import Awq
 from .bnb import BitsAndBytes
 from .compressed import CompressedTensors
+from .fp8 import Fp8
 from .gptq import Gptq
+from .modelopt import ModelOpt
+from .mxfp4 import Mxfp4
 from .stored import Format
 
 FORMATS: Mapping[str, Callable[[Mapping[str, Any]], Format]] = {
     "awq": Awq,
     "bitsandbytes": BitsAndBytes,
     "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 """Each `quant_method` that is read, with the class that takes its quantization_config."""
+_CONFIG_FILES = {"quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
+"""The files in which early AutoGPTQ and ModelOpt declare a format that config.json does not."""
 
 
 def recognise(folder: Path, config: Mapping[str, Any]) -> Format | None:
@@ -26,12 +34,12 @@ def recognise(folder: Path, config: Mapping[str, Any]) -> Format | None:
     holders = (config, config.get("text_config") or {})
     keys = ("quantization_config", "compression_config")
     settings = next((part[key] for part in holders for key in keys if part.get(key)), None)
-    apart = folder / "quantize_config.json"  # Early AutoGPTQ wrote only this.
-    if settings is None and apart.exists():
-        settings = {"quant_method": "gptq"} | read_json(apart, ModelError)
+    for name, writer in _CONFIG_FILES.items():
+        if settings is None and (folder / name).exists():
+            settings = {"quant_method": writer} | read_json(folder / name, ModelError)
     if settings is None:
         return None
-    method = str(settings.get("quant_method")).lower() if isinstance(settings, dict) else settings
+    method = _method(settings) if isinstance(settings, dict) else settings
     if not isinstance(method, str) or method not in FORMATS:
         raise ModelError(
             f'Checkpoints quantized with "{method}" are not read; these are: {", ".join(FORMATS)}.'
@@ -40,3 +48,10 @@ def recognise(folder: Path, config: Mapping[str, Any]) -> Format | None:
         if settings.get(option):
             raise ModelError(f'Checkpoints quantized with the option "{option}" are not read.')
     return FORMATS[method](settings)
+
+
+def _method(settings: Mapping[str, Any]) -> str:
+    """The `quant_method`. ModelOpt's may be missing, or have a suffix, as in `modelopt_fp4`."""
+    method = str(settings.get("quant_method")).lower()
+    is_unnamed = method == "none" and ("quant_algo" in settings or "quantization" in settings)
+    return "modelopt" if is_unnamed or method.startswith("modelopt") else method

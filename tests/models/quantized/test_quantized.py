@@ -254,7 +254,7 @@ def scheme(**weights):
     [
         (
             {"quant_method": "hqq"},
-            '"hqq" are not read.*awq, bitsandbytes, compressed-tensors, gptq',
+            '"hqq" are not read.*awq, bitsandbytes, compressed-tensors, fp8, gptq',
         ),
         ({"quant_method": "gptq", "bits": 3}, "3 bits"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
@@ -262,7 +262,12 @@ def scheme(**weights):
         ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "8-bit"),
         ({"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}, "fp4"),
-        ({"format": "nvfp4-pack-quantized", **scheme(type="float", num_bits=4)}, "nvfp4"),
+        ({"format": "marlin-24", **scheme(type="int", num_bits=4)}, "marlin-24"),
+        ({"format": "pack-quantized", **scheme(type="float", num_bits=4)}, "float4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_method": "modelopt", "quantized_layers": {"a": {"quant_algo": "INT8"}}}, "INT8"),
         ({"format": "pack-quantized", **scheme(type="int", num_bits=3)}, "int3"),
         ({"transform_config": {"config_groups": {}}}, "transform_config"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
