@@ -17,6 +17,7 @@ import httpx
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 
 from . import accuracy, compare, load, long_context, machine, prepare, report, servers, steps
+from .shapes import SHAPES
 
 HERE = Path(__file__).resolve().parent
 SYSTEMS = ["llama-q4_0", "lorafleet-int4", "engine-int4", "lorafleet-int4-avx2"]
@@ -37,10 +38,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--repeats", type=int, default=3, help="runs, of which the median counts; default: 3")
     add("--quick", action="store_true", help="send half as many requests")
     add("--no-accuracy", action="store_true", help="skip the accuracy check")
+    add("--shape", choices=SHAPES, help="compare on random weights of this shape, not on SmolLM2")
     add("--workdir", type=Path, default=HERE.parent / ".cache/bench", help="default: .cache/bench")
     add("--timeout", type=float, default=1800, help="seconds allowed for each scenario")
     add("--threads", type=int, default=os.cpu_count(), help="for llama.cpp and PEFT")
-    add("--llama", type=Path, metavar="DIR", help="reuse the llama.cpp build in DIR/bin")
+    add("--llama", type=Path, metavar="DIR", help="reuse what install-llama put in DIR")
     add("--llama-options", type=shlex.split, default=[], help="more llama-server options")
     add("--vllm-python", metavar="PROGRAM", help="reuse a Python that has vLLM")
     add("--vllm-dtype", choices=dtypes, default=faster)
@@ -49,7 +51,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--output", type=Path, help="for the comparison's runs; default: WORKDIR/results.json")
     add("--lock", type=Path, help="a file to flock during each scenario")
     args = parser.parse_args()
-    args.workdir = args.workdir.resolve()
+    if args.shape:
+        args.only = ["compare"]
+    args.peers = args.workdir.resolve()
+    args.workdir = args.peers / (args.shape or "")
     args.output = args.output or args.workdir / "results.json"
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -72,18 +77,17 @@ def install(peer: str, folder: Path) -> None:
 
 
 def set_up(args: argparse.Namespace) -> None:
-    quantizer = None
+    llama = None
     serves = {"compare", "long"} & set(args.only)
     if serves and any(system.startswith("llama") for system in args.systems):
-        args.llama = args.llama or args.workdir / "llama"
+        llama = args.llama = args.llama or args.peers / "llama"
         if not has_llama(args.llama):
             install("llama", args.llama)
-        quantizer = str(args.llama / "bin" / "llama-quantize")
     if "compare" in args.only and "vllm" in args.systems and not args.vllm_python:
-        if not (args.workdir / "vllm/installed").exists():
-            install("vllm", args.workdir / "vllm")
-        args.vllm_python = str(args.workdir / "vllm/bin/python")
-    prepare.prepare(args.workdir, quantizer)
+        if not (args.peers / "vllm/installed").exists():
+            install("vllm", args.peers / "vllm")
+        args.vllm_python = str(args.peers / "vllm/bin/python")
+    prepare.prepare(args.workdir, llama, args.shape or prepare.MODEL)
 
 
 def compare_systems(args: argparse.Namespace) -> None:

@@ -13,7 +13,7 @@ PROMPT_TOKENS = 128
 
 
 def measure(workdir: Path) -> bool:
-    prepare.prepare(workdir, quantizer=None)
+    prepare.prepare(workdir, llama=None)
     with tempfile.TemporaryDirectory(dir=workdir) as data:
         server = servers.lorafleet(servers.LORAFLEET, workdir, "int4", Path(data))
         with servers.running(server, workdir / "cold.log") as url:

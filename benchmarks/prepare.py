@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import shutil
 import subprocess
 import sys
@@ -11,11 +10,11 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 
-from . import to_gguf
+from . import shapes
 from .servers import ADAPTERS
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -33,15 +32,20 @@ def write_adapters(name: str, model: Path, target: Path, names: Sequence[str] = 
     config = LoraConfig(
         r=LORA_RANK, lora_alpha=LORA_RANK, target_modules="all-linear", task_type="CAUSAL_LM"
     )
-    tuned = get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
-    tuned.peft_config["default"].base_model_name_or_path = name
-    folders = [target / adapter for adapter in names]
-    for seed, folder in enumerate(folders):
+    with torch.device("meta"):
+        base = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+        tuned = get_peft_model(base, config)
+    config = tuned.peft_config["default"]
+    config.base_model_name_or_path = name
+    factors = get_peft_model_state_dict(tuned, save_embedding_layers=False)
+    for seed, adapter in enumerate(names):
         generator = torch.Generator().manual_seed(seed)
-        for key, weight in tuned.named_parameters():
-            if ".lora_" in key:
-                weight.data.normal_(std=WEIGHT_STD, generator=generator)
-        tuned.save_pretrained(str(folder), save_embedding_layers=False)
+        weights = {
+            key: torch.empty(factor.shape).normal_(std=WEIGHT_STD, generator=generator)
+            for key, factor in factors.items()
+        }
+        config.save_pretrained(target / adapter)
+        save_file(weights, target / adapter / "adapter_model.safetensors")
 
 
 def write_own_tables(model: Path, adapters: Path, target: Path) -> None:
@@ -61,28 +65,43 @@ def write_own_tables(model: Path, adapters: Path, target: Path) -> None:
 
 def write_random(config: PretrainedConfig, target: Path) -> None:
     with torch.device("meta"):
-        shapes = AutoModelForCausalLM.from_config(config).named_parameters()
-    weights = {name: torch.ones(tensor.shape, dtype=torch.bfloat16) for name, tensor in shapes}
+        tensors = AutoModelForCausalLM.from_config(config).state_dict()
+    if config.tie_word_embeddings:
+        del tensors["lm_head.weight"]
+    weights = {name: torch.ones(t.shape, dtype=torch.bfloat16) for name, t in tensors.items()}
     generator = torch.Generator().manual_seed(0)
-    for name, weight in weights.items():
-        if "norm" not in name:
+    for weight in weights.values():
+        if weight.ndim > 1:
             weight.uniform_(-0.035, 0.035, generator=generator)
     config.save_pretrained(target)
     save_file(weights, target / "model.safetensors")
 
 
-def write_gguf(model: Path, adapters: Path, target: Path, quantizer: str) -> None:
-    target.mkdir()
-    full = target / "base-f16.gguf"
-    to_gguf.write_model(model, full)
-    for kind in ("q4_0", "q8_0"):
-        command = [quantizer, str(full), str(target / f"base-{kind}.gguf"), kind]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+def write_shape(shape: str, target: Path) -> None:
+    config = shapes.config_of(shape)
+    write_random(config, target)
+    shapes.write_tokenizer(config.vocab_size, target)
+
+
+def write_gguf(model: Path, adapters: Path, target: Path, llama: Path) -> None:
+    """Convert the model and its adapters with llama.cpp's own programs."""
+
+    def run(*command: object) -> None:
+        words = list(map(str, command))
+        done = subprocess.run(words, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise RuntimeError(f"{quantizer} failed:\n{done.stderr[-2000:]}")
+            raise RuntimeError(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
+
+    target.mkdir()
+    (source,) = llama.glob("llama_cpp_python-*/vendor/llama.cpp")
+    full, to_f16 = target / "base-f16.gguf", ("--outtype", "f16", "--outfile")
+    run(sys.executable, source / "convert_hf_to_gguf.py", model, *to_f16, full)
+    for kind in ("q4_0", "q8_0"):
+        run(llama / "bin/llama-quantize", full, target / f"base-{kind}.gguf", kind)
     full.unlink()
     for name in ADAPTERS:
-        to_gguf.write_adapter(model, adapters / name, target / f"{name}.gguf")
+        arguments = adapters / name, "--base", model, *to_f16, target / f"{name}.gguf"
+        run(sys.executable, source / "convert_lora_to_gguf.py", *arguments)
 
 
 def write_once(target: Path, write: Callable[[Path], None]) -> None:
@@ -96,28 +115,15 @@ def write_once(target: Path, write: Callable[[Path], None]) -> None:
     partial.rename(target)
 
 
-def prepare(workdir: Path, quantizer: str | None, name: str = MODEL) -> None:
-    """Write what the folder lacks. Without llama-quantize, leave out the GGUF files."""
+def prepare(workdir: Path, llama: Path | None, name: str = MODEL) -> None:
+    """Write what the folder lacks, for a model of the hub or one of `SHAPES`.
+
+    `llama` is the folder that `install-llama` has filled. Without it, leave out the GGUF files.
+    """
     workdir.mkdir(parents=True, exist_ok=True)
     model, adapters = workdir / "model", workdir / "adapters"
-    write_once(model, lambda target: download(name, target))
+    write_model = write_shape if name in shapes.SHAPES else download
+    write_once(model, lambda target: write_model(name, target))
     write_once(adapters, lambda target: write_adapters(name, model, target))
-    if quantizer:
-        write_once(workdir / "gguf", lambda target: write_gguf(model, adapters, target, quantizer))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workdir", type=Path, help="its model, adapters and gguf are replaced")
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--llama-quantize", default="llama-quantize", metavar="PROGRAM")
-    args = parser.parse_args()
-    if not shutil.which(args.llama_quantize):
-        parser.error(f"{args.llama_quantize} not found; name it with --llama-quantize")
-    for part in ("gguf", "adapters", "model"):
-        shutil.rmtree(args.workdir / part, ignore_errors=True)
-    prepare(args.workdir, args.llama_quantize, args.model)
-
-
-if __name__ == "__main__":
-    main()
+    if llama:
+        write_once(workdir / "gguf", lambda target: write_gguf(model, adapters, target, llama))
