@@ -1,38 +1,29 @@
-"""The one decoder: an embedding, a run of blocks on a residual stream, and a head.
+"""The one decoder: an embedding, layers on a residual stream, and a head.
 
 - A step calls only back-end ops on fixed buffers, so that a back end can record it once and replay
   it for any batch. Collectives and media go through `ops.call`, which runs afresh each time.
-- A block's output waits in `delta`, and the next norm adds it to `residual` in the same op.
-- Tensor ranks sum their terms once for each block. A pipeline stage sends `residual` to the next.
-- The head is recorded by itself, because a step needs logits for only some of its tokens.
+- A pipeline stage sends the residual stream to the next, with the layers' own inputs if there are
+  any. So only the first stage needs the tokens.
+- The head is recorded by itself, because a step needs logits for only some of its tokens. So is the
+  tail, which is the layers whose work only the head needs.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
 from ..kernels.batch import Batch
-from ..kernels.interface import AnyBackend, Cache, Head, Lookup, Norm, Step
+from ..kernels.interface import AnyBackend, Cache, Head, Lookup, Step
 from .caches import allocate_caches
 from .checkpoint.base import BaseCheckpoint
 from .checkpoint.load import Quantization, WeightLoader, pack_matrices
 from .collectives import Collectives
 from .kv_groups import KvGroups
-from .layers.block import LoadedBlock
 from .media.overlay import OverlayWriter
 from .parallel import Shard
+from .residual import ResidualStream
 from .sites import SiteKey
-from .spec import Sublayer
-
-
-@dataclass(frozen=True)
-class _LoadedSublayer:
-    """A block on this rank, with the norms around it."""
-
-    input_norm: Norm
-    block: LoadedBlock
-    output_norm: Norm | None
+from .tail import Tail, tail_start
 
 
 class Decoder:
@@ -53,22 +44,22 @@ class Decoder:
         `spare_bytes` is the host memory that loading may take, to work on several weights at once.
         """
         self.spec, self._ops, self._shard, self._collectives = base.spec, ops, shard, collectives
-        self._hidden, self._residual, self._delta = (
-            ops.buffer(max_tokens, self.spec.hidden_size) for _ in range(3)
-        )
         self.kv_groups = KvGroups.of(self.spec)
         matrices = pack_matrices(base, ops, quantization, shard, spare_bytes)
         loader = WeightLoader(base, ops, matrices, shard, max_tokens)
         self._embedding, self._head = loader.tables()
-        self._sublayers = [
-            _load_sublayer(sublayer, loader.in_layer(index))
-            for index, sublayer in shard.sublayers()
-        ]
+        self._lookup = Lookup(shard.ids, self.spec.token_aliases)
+        layers = range(shard.layers.start, min(shard.layers.stop, tail_start(self.spec)))
+        self._stream = ResidualStream(loader, layers, self._all_reduce)
+        residual, inputs = self._stream.values, self.spec.layer_inputs
+        self._layer_inputs = inputs.load(loader) if inputs and shard.is_first else None
+        self._between_stages = [residual, inputs.buffer(loader)] if inputs else [residual]
+        self._tail = Tail(loader, residual, self._all_reduce) if layers != shard.layers else None
         self._norm = loader.norm("norm")
         self._common_sites = _outside_feed_forwards(base)
         self._logits: Head | None = None
         self._angles = list(loader.rotary_angles.values())
-        embeddings = self._residual if self._embedding else None
+        embeddings = residual if self._embedding else None
         self._write_overlays = OverlayWriter(ops, embeddings, self._angles, self.spec.rotary_axes)
 
     def bind(self, pages: int, block_tables: Tensor, states: int = 0) -> Step:
@@ -76,16 +67,14 @@ class Decoder:
 
         `block_tables` is [`kv_groups.tables`, ...]. The caller updates it in place.
         """
-        by_layer = allocate_caches(
-            self._ops, self.kv_groups, self._shard, block_tables, pages, states
-        )
-        caches = [
-            by_layer[layer] if sublayer.block.state(self._shard.tensor_rank) else None
-            for layer, sublayer in self._shard.sublayers()
-        ]
-        forward = self._ops.record(lambda batch: self._forward(batch, caches), self._common_sites)
+        ops = self._ops
+        caches = allocate_caches(ops, self.kv_groups, self._shard, block_tables, pages, states)
+        forward = ops.record(lambda batch: self._forward(batch, caches), self._common_sites)
+        if self._tail:
+            self._tail.record(caches, self._common_sites)
         if self._head:
-            self._logits = self._ops.record_head(self._hidden, self._head, self.spec.logit_soft_cap)
+            last = self._tail.stream if self._tail else self._stream
+            self._logits = ops.record_head(last.normalized, self._head, self.spec.logit_soft_cap)
         return forward
 
     def logits(self, batch: Batch, rows: list[int]) -> Tensor:
@@ -95,37 +84,36 @@ class Decoder:
         overwrite the result.
         """
         assert self._logits is not None
+        if self._tail:
+            batch, rows = self._tail.run(batch, rows), list(range(len(rows)))
         logits, shard = self._logits(batch, rows), self._shard
         if self._collectives is None or shard.sizes.tensor == 1:
             return logits
         # A back end may pad the logits, which only the last rank's open range of ids allows.
         return self._collectives.gather(logits[:, : len(shard.ids)].contiguous())
 
-    def _forward(self, batch: Batch, caches: Sequence[Cache | None]) -> None:
-        ops, x, residual, delta = self._ops, self._hidden, self._residual, self._delta
+    def _forward(self, batch: Batch, caches: Mapping[int, Cache]) -> None:
+        ops, stream, residual = self._ops, self._stream, self._stream.values
         if self._embedding:
-            ops.embed(
-                self._embedding, self.spec.embedding_scale, batch, residual, Lookup(self._shard.ids)
-            )
+            ops.embed(self._embedding, self.spec.embedding_scale, batch, residual, self._lookup)
             self._all_reduce(residual, batch)
         else:
-            self._communicate(Collectives.recv, residual, batch)
+            for buffer in self._between_stages:
+                self._communicate(Collectives.recv, buffer, batch)
         for angles in self._angles:
             angles.compute(ops, batch)
         if self.spec.tower:
             ops.call(self._write_overlays, batch)
+        if self._layer_inputs:
+            self._layer_inputs.compute(ops, residual, batch, self._lookup, self._all_reduce)
 
-        for index, (sublayer, cache) in enumerate(zip(self._sublayers, caches, strict=True)):
-            ops.normalize(residual, sublayer.input_norm, batch, x, add=delta if index else None)
-            sublayer.block.run(ops, x, batch, cache, delta)
-            self._all_reduce(delta, batch)
-            if sublayer.output_norm:
-                ops.normalize(delta, sublayer.output_norm, batch, delta)
+        for index in stream.layers:
+            stream.run_layer(index, batch, caches.get(index))
 
-        # A stage before the last needs this op only for the sum that it leaves in `residual`.
-        ops.normalize(residual, self._norm, batch, x, add=delta)
+        stream.read(self._norm if self._head and not self._tail else None, batch)
         if not self._head:
-            self._communicate(Collectives.send, residual, batch)
+            for buffer in self._between_stages:
+                self._communicate(Collectives.send, buffer, batch)
 
     def _all_reduce(self, x: Tensor, batch: Batch) -> None:
         if self._shard.sizes.tensor > 1:
@@ -145,14 +133,7 @@ def _outside_feed_forwards(base: BaseCheckpoint) -> list[int]:
     feed_forwards = {
         SiteKey(site.role, index)
         for index, layer in enumerate(base.spec.layers)
-        for site in layer.feed_forward.sites()
+        for block in layer.blocks()[1:]
+        for site in block.sites()
     }
     return [site.number for key, site in base.site_map.sites.items() if key not in feed_forwards]
-
-
-def _load_sublayer(sublayer: Sublayer, loader: WeightLoader) -> _LoadedSublayer:
-    return _LoadedSublayer(
-        input_norm=loader.norm(sublayer.input_norm),
-        block=sublayer.block.load(loader),
-        output_norm=loader.norm(sublayer.output_norm) if sublayer.output_norm else None,
-    )

@@ -1,5 +1,8 @@
 """How a model is cut among a replica's ranks: layers by pipeline stage, weights by tensor rank.
 
+A layer that reads another's KV cache must be in that layer's stage. So the last stage starts no
+later than the first shared cache, and the other stages divide the layers before it.
+
 Each site says how its own axes are split (`layers/splits.py`). This module applies that to a rank.
 """
 
@@ -11,7 +14,7 @@ from .errors import ModelError
 from .layers.splits import Split, TensorRank, Vocabulary, share
 from .layers.state import State
 from .sites import Site
-from .spec import DecoderSpec, Sublayer
+from .spec import DecoderSpec
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class Parallelism:
             raise ModelError(
                 f"--pipeline-parallel-size is {self.pipeline}, but each stage needs one of the "
                 f"model's layers; the sizes from 1 to {len(spec.layers)} work."
+            )
+        shared = spec.first_shared_cache
+        # Two stages always work, since the first may hold the embeddings alone.
+        if shared is not None and self.pipeline > (most := max(shared + 1, 2)):
+            raise ModelError(
+                f"--pipeline-parallel-size is {self.pipeline}, but the layers from {shared} on "
+                f"share KV caches, and must be in one stage; the sizes from 1 to {most} work."
             )
         return Shard(spec, self, rank % self.tensor, self.pipeline - 1 - rank // self.tensor)
 
@@ -73,7 +83,13 @@ class Shard:
 
     @property
     def layers(self) -> range:
-        return share(len(self.spec.layers), self.sizes.pipeline, self.stage)
+        count, stages = len(self.spec.layers), self.sizes.pipeline
+        last_start = share(count, stages, stages - 1).start
+        if self.spec.first_shared_cache is not None:
+            last_start = min(last_start, self.spec.first_shared_cache)
+        if self.is_last:
+            return range(last_start, count)
+        return share(last_start, stages - 1, self.stage)
 
     @property
     def ids(self) -> range:
@@ -82,12 +98,6 @@ class Shard:
         The last tensor rank's range is open-ended, for tokens that adapters add.
         """
         return Vocabulary(self.spec.vocab_size).part(self.tensor_rank)
-
-    def sublayers(self) -> Iterator[tuple[int, Sublayer]]:
-        """Yield the sublayers of the shard's stage, in order, each with the index of its layer."""
-        for index in self.layers:
-            for sublayer in self.spec.layers[index].sublayers():
-                yield index, sublayer
 
     def states(self) -> dict[int, State]:
         """The state of each of the shard's layers whose mixer keeps one, by the layer's index."""
@@ -99,7 +109,7 @@ class Shard:
     def holds(self, site: Site) -> bool:
         if site.layer is not None:
             return site.layer in self.layers
-        return self.is_first if site.spec.kind == "embedding" else self.is_last
+        return self.is_last if site.spec.role in ("norm", "head") else self.is_first
 
     def cut(self, site: Site) -> tuple[slice, slice]:
         """The slices of a site's outputs and inputs that this shard holds."""

@@ -2,22 +2,34 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from .layers.block import Block, SiteSpec
-from .layers.splits import Vocabulary
+from .layers.layer_inputs import LayerInputs
+from .layers.splits import TensorRank, Vocabulary
+from .layers.state import SharedKv
 
 MediaKind = Literal["image", "audio"]
 
 
-class Sublayer(NamedTuple):
-    """One residual step of a layer: hidden += output_norm(block(input_norm(hidden)))."""
+class Branch(NamedTuple):
+    """A block between the roles of two norms: output_norm(block(input_norm(hidden))).
 
-    input_norm: str
-    """The role of the norm before the block."""
+    Either norm may be absent.
+    """
+
+    input_norm: str | None
     block: Block
+    output_norm: str | None = None
+
+
+class Sublayer(NamedTuple):
+    """One residual step of a layer: hidden += output_norm(the sum of the branches)."""
+
+    branches: tuple[Branch, ...]
     output_norm: str | None
-    """The role of the norm after the block, if there is one."""
+    """The role of the norm after the sum, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -27,20 +39,47 @@ class LayerSpec:
     mixer: Block
     feed_forward: Block
     output_norms: bool = False
-    """Whether each block's output is normalized too, as in Gemma 2."""
+    """Whether each sublayer's output is normalized too, as in Gemma 2."""
+    side_feed_forward: Block | None = None
+    """A block that runs beside the feed-forward, on the hidden states before any norm.
+
+    The two outputs are each normalized, and then added.
+    """
+    input_gate: Block | None = None
+    """A last block, which brings in the layer's own input. It has no norm before it."""
+    scaled: bool = False
+    """Whether the layer ends by multiplying the hidden states by the parameter `layer_scale`."""
 
     def sublayers(self) -> Iterator[Sublayer]:
-        for name, block in (("mixer", self.mixer), ("feed_forward", self.feed_forward)):
-            output_norm = f"{name}_output_norm" if self.output_norms else None
-            yield Sublayer(f"{name}_norm", block, output_norm)
+        def sublayer(name: str, *branches: Branch) -> Sublayer:
+            return Sublayer(branches, f"{name}_output_norm" if self.output_norms else None)
+
+        yield sublayer("mixer", Branch("mixer_norm", self.mixer))
+        if self.side_feed_forward:
+            main = Branch("feed_forward_norm", self.feed_forward, "main_branch_norm")
+            side = Branch(None, self.side_feed_forward, "side_branch_norm")
+            yield sublayer("feed_forward", main, side)
+        else:
+            yield sublayer("feed_forward", Branch("feed_forward_norm", self.feed_forward))
+        if self.input_gate:
+            yield sublayer("input_gate", Branch(None, self.input_gate))
+
+    def blocks(self) -> list[Block]:
+        """The layer's blocks in order, the mixer first."""
+        return [branch.block for sublayer in self.sublayers() for branch in sublayer.branches]
 
     def sites(self) -> Iterator[SiteSpec]:
         """The sites of the blocks and of the norms around them."""
-        for input_norm, block, output_norm in self.sublayers():
-            yield SiteSpec(input_norm, "norm", (block.hidden_size,))
-            yield from block.sites()
-            if output_norm:
-                yield SiteSpec(output_norm, "norm", (block.hidden_size,))
+
+        def norm(role: str | None) -> list[SiteSpec]:
+            return [SiteSpec(role, "norm", (self.mixer.hidden_size,))] if role else []
+
+        for branches, sum_norm in self.sublayers():
+            for input_norm, block, output_norm in branches:
+                yield from (*norm(input_norm), *block.sites(), *norm(output_norm))
+            yield from norm(sum_norm)
+        if self.scaled:
+            yield SiteSpec("layer_scale", "parameter", (1,))
 
 
 @dataclass(frozen=True)
@@ -83,8 +122,14 @@ class DecoderSpec:
     """Pairs of (a prefix that some files give module names, the prefix that `names` uses)."""
     unserved: tuple[str, ...] = ()
     """The name prefixes of modules that are not run, such as Gemma 3's vision tower."""
+    unused: tuple[str, ...] = ()
+    """The names of modules that files may hold, though the model computes nothing with them."""
 
     embedding_scale: float = 1.0
+    token_aliases: tuple[tuple[int, int], ...] = ()
+    """Pairs of (a token, the token whose embeddings it takes in place of its own)."""
+    layer_inputs: LayerInputs | None = None
+    """The source of the inputs that the layers' `input_gate`s bring in, if they have any."""
     norm_offset: float = 0.0
     """The constant that is added to every saved norm weight, such as Gemma's 1."""
     logit_soft_cap: float | None = None
@@ -94,10 +139,19 @@ class DecoderSpec:
     rotary_axes: tuple[int, ...] = ()
     """The axis that each frequency follows under M-RoPE: time, height or width."""
 
+    @cached_property
+    def first_shared_cache(self) -> int | None:
+        """The first layer whose KV cache a later layer reads, or None if there is none."""
+        states = (layer.mixer.state(TensorRank()) for layer in self.layers)
+        return min((state.layer for state in states if isinstance(state, SharedKv)), default=None)
+
     def sites(self) -> Iterator[tuple[int | None, SiteSpec]]:
         """Every site with its layer, if it is in one, in the order in which a step reads them."""
         table, tokens = (self.vocab_size, self.hidden_size), Vocabulary(self.vocab_size)
         yield None, SiteSpec("embedding", "embedding", table, split_outputs=tokens)
+        if self.layer_inputs:
+            for site in self.layer_inputs.sites():
+                yield None, site
         for index, layer in enumerate(self.layers):
             for site in layer.sites():
                 yield index, site

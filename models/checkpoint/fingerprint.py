@@ -59,7 +59,7 @@ def layers_fingerprint(base: "BaseCheckpoint") -> str | None:
         return None
     linear = [module for module in base.site_map.modules.values() if module.kind == "linear"]
     # The sample is by position. Within a layer, experts' modules come after all the others.
-    linear.sort(key=lambda m: (m.sites[0].layer, -1 if m.expert is None else m.expert))
+    linear.sort(key=lambda m: (m.sites[0].layer or 0, -1 if m.expert is None else m.expert))
     sample = *linear[:8], *linear[8:-8][:: len(linear) // 16 + 1], *linear[-8:]
     return _digest(b"".join(_signs(base.weight(module)[:8]) for module in sample))
 

@@ -15,7 +15,7 @@ from ...kernels.interface import AnyBackend
 from ..errors import ModelError
 
 # `dynamic` changes nothing within the model's own length, which is all that is served.
-ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
+ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 @dataclass(frozen=True)

@@ -318,7 +318,7 @@ def _largest_step(spec: DecoderSpec, settings: EngineSettings, left: int) -> Ste
 def _workspace(spec: DecoderSpec, step: StepLimits) -> int:
     """The bytes that a step needs for activations, block tables and sampling's copies of logits."""
     # Layers of one shape share their buffers, so each distinct width counts once.
-    blocks = [sublayer.block for layer in spec.layers for sublayer in layer.sublayers()]
+    blocks = [block for layer in spec.layers for block in layer.blocks()]
     distinct = {(type(block), block.workspace_width()) for block in blocks}
     widths = 4 * spec.hidden_size + sum(width for _, width in distinct)
     entries = len(KvGroups.of(spec).windows) * pages_for(spec.max_length)

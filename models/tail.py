@@ -1,0 +1,94 @@
+"""The tail of a model: its last layers, if they keep nothing and read only earlier layers' caches.
+
+No later token depends on what such a layer computes for a token. So the tail runs with the head,
+for only the tokens whose logits are asked for. In Gemma 4 E2B, a prompt's other tokens thus skip 20
+of 35 layers.
+
+- The forward pass has already written the keys and values of all the step's tokens. So any run of
+  a chunk's tokens can be a chunk of its own in the tail.
+- The tail copies its tokens' rows to buffers of its own, since a step may ask for logits again.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.batch import Batch
+from ..kernels.interface import Cache, Step
+from .checkpoint.load import WeightLoader
+from .layers.attention import SelfAttention
+from .residual import AllReduce, ResidualStream
+from .spec import DecoderSpec, LayerSpec
+
+
+def tail_start(spec: DecoderSpec) -> int:
+    """The index of the tail's first layer, or the number of layers if there is no tail."""
+    start = len(spec.layers)
+    while start and _only_reads(spec.layers[start - 1]):
+        start -= 1
+    return start
+
+
+def _only_reads(layer: LayerSpec) -> bool:
+    mixer = layer.mixer
+    # A token that looks ahead needs the rest of its image in the same chunk.
+    return isinstance(mixer, SelfAttention) and mixer.kv_layer is not None and not mixer.looks_ahead
+
+
+class Tail:
+    """One rank's part of the tail, with the final norm."""
+
+    def __init__(self, loader: WeightLoader, residual: Tensor, all_reduce: AllReduce) -> None:
+        """Load the layers. `loader` and `residual` are those of the forward pass."""
+        spec, own = loader.base.spec, replace(loader, buffers={}, rotary_angles={})
+        self._ops, self._norm = loader.ops, loader.norm("norm")
+        self.stream = ResidualStream(own, range(tail_start(spec), len(spec.layers)), all_reduce)
+        self._angles = list(own.rotary_angles.values())
+        self._copies = [(residual, self.stream.values)]
+        if spec.layer_inputs:
+            self._copies.append((spec.layer_inputs.buffer(loader), spec.layer_inputs.buffer(own)))
+        self._replay: Step | None = None
+
+    def record(self, caches: Mapping[int, Cache], common_sites: list[int]) -> None:
+        def forward(batch: Batch) -> None:
+            for angles in self._angles:
+                angles.compute(self._ops, batch)
+            for index in self.stream.layers:
+                self.stream.run_layer(index, batch, caches[index])
+            self.stream.read(self._norm, batch)
+
+        self._replay = self._ops.record(forward, common_sites)
+
+    def run(self, batch: Batch, rows: list[int]) -> Batch:
+        """Run the tail on some tokens of the last forward pass, and return the batch of those."""
+        assert self._replay is not None
+        count = len(rows)
+        if count == len(batch):
+            for source, copy in self._copies:
+                copy[:count] = source[:count]
+        else:
+            batch, indices = _only(batch, rows), self._ops.upload(np.array(rows))
+            for source, copy in self._copies:
+                torch.index_select(source, 0, indices, out=copy[:count])
+        self._replay(batch)
+        return batch
+
+
+def _only(batch: Batch, rows: list[int]) -> Batch:
+    """The batch of the tokens at these ascending indices, with a chunk for each run of them."""
+    tokens = np.array(rows)
+    chunk_of = np.searchsorted(batch.chunks[:, 0], tokens, side="right") - 1
+    continues = (np.diff(tokens) == 1) & (np.diff(chunk_of) == 0)
+    starts = np.flatnonzero(np.append(True, ~continues))
+    counts, positions = np.diff(starts, append=len(rows)), batch.positions[tokens]
+    fields = [starts, counts, positions[starts], batch.chunks[chunk_of[starts], 3]]
+    return Batch(
+        [batch.slots[row] for row in rows],
+        np.zeros(len(rows), np.int32),  # The tail embeds nothing.
+        positions,
+        batch.rotary_sets[tokens],
+        np.stack(fields, 1).astype(np.int32),
+    )
