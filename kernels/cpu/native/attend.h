@@ -26,8 +26,8 @@ class Attender {
       using T = std::decay_t<decltype(*cache)>;
       auto head_of = [&](int task) {
         const int32_t* pages = op.block_table + tasks_[task / op.kv_heads].table_start;
-        return Head<T>{op, op.looks_ahead ? batch.lookahead : nullptr, const_cast<T*>(cache), pages,
-                       task % op.kv_heads};
+        const int32_t* lookahead = op.looks_ahead ? batch.lookahead : nullptr;
+        return Head<T>{op, lookahead, const_cast<T*>(cache), pages, task % op.kv_heads};
       };
       int count = int(tasks_.size()) * op.kv_heads;
       // All keys are written first: a chunk may read pages that another fills in this same step.
@@ -38,8 +38,13 @@ class Attender {
       } else {
         pool.run(writes, write);
       }
-      pool.run(count, [&](int task, int thread) {
-        head_of(task).attend(tasks_[task / op.kv_heads], memory + thread * floats);
+      // With fewer tasks than threads, as in decoding with one KV head, several share each group.
+      int parts = std::clamp(pool.size() / std::max(count, 1), 1, group);
+      while (group % parts) parts--;
+      pool.run(count * parts, [&](int part, int thread) {
+        int task = part / parts, heads = group / parts;
+        int first = task % op.kv_heads * group + part % parts * heads;
+        head_of(task).attend(tasks_[task / op.kv_heads], first, heads, memory + thread * floats);
       });
     });
   }
@@ -55,7 +60,7 @@ class Attender {
     T* cache;
     const int32_t* pages;
     int kv_head;
-    int size = op.head_size, padded = round_up(size, PANEL), group = op.heads / op.kv_heads;
+    int size = op.head_size, padded = round_up(size, PANEL);
 
     T* keys(int position) const {
       size_t entry = size_t(pages[position / PAGE]) * op.kv_heads + kv_head;
@@ -84,14 +89,14 @@ class Attender {
       return chunk.past + i + (lookahead ? lookahead[chunk.start + i] : 0);
     }
 
-    // Writes the outputs of a chunk's queries. A row is one query head of one token.
-    void attend(const Chunk& chunk, float* memory) const {
+    // Writes a chunk's outputs for `group` query heads from `head`. A row is one head of one token.
+    void attend(const Chunk& chunk, int head, int group, float* memory) const {
       int rows = chunk.count * group, end = last_visible(chunk, chunk.count - 1) + 1;
       int oldest = first_visible(chunk.past), first = oldest / KEYS * KEYS;
       Rows queries{memory, padded, size}, sums{queries[rows], padded, size};
       Rows scores{sums[rows], KEYS, KEYS};
       float *peaks = scores[rows], *totals = peaks + rows;
-      auto column = [&](int row) { return (kv_head * group + row % group) * size; };
+      auto column = [&](int row) { return (head + row % group) * size; };
       for (int key = first; key < std::min(first + 2 * PANEL, end); key += PAGE) {
         prefetch(keys(key), PAGE * size * sizeof(T));
       }
@@ -99,7 +104,7 @@ class Attender {
         const float* query = op.qkv[chunk.start + row / group] + column(row);
         for (int d = 0; d < size; d++) queries[row][d] = query[d] * op.scale;
         std::fill_n(sums[row], padded, 0.0f);
-        peaks[row] = op.sinks ? op.sinks[column(row) / size] : -3e38f;
+        peaks[row] = op.sinks ? op.sinks[head + row % group] : -3e38f;
         totals[row] = op.sinks ? 1 : 0;
       }
       for (int block = first; block < end; block += KEYS) {

@@ -60,8 +60,10 @@ def _guess_prefill(target: Target, case: AttentionCase) -> AttentionTile:
     """Prefill is bound by arithmetic, so its tiles are the largest that the registers hold."""
     if target.architecture == "interpreter":
         return AttentionTile(256, 256, 4, 1, 0, branch=True)
-    if target.itemsize == 4 or case.width > 256:
+    if target.itemsize == 4 or case.width > (256 if target.architecture == "amd" else 512):
         return _guess_decode(target, case)
+    if case.width == 512:  # With more rows, the sums spill from the registers.
+        return AttentionTile(32, 32, 8, 2, 1)
     if target.architecture == "amd":
         return AttentionTile(64, 32, 4, 1, 2)
     return _PREFILL[target.architecture][max(case.width, 64)]
