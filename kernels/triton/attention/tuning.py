@@ -49,7 +49,8 @@ def _guess_decode(target: Target, case: AttentionCase) -> AttentionTile:
     if target.architecture == "interpreter":
         return AttentionTile(64, 256, 4, 1, 0)
     if target.itemsize == 4:
-        return AttentionTile(16, 16, 8 if case.width > 64 else 4, 2, 2)
+        stages = 1 if target.architecture == "amd" and case.width > 256 else 2  # It has 64 KiB.
+        return AttentionTile(16, 16, 8 if case.width > 64 else 4, stages, 2)
     keys = min(max(8192 // case.width, 16), 128)
     if target.architecture == "amd":
         return AttentionTile(16, min(keys, 64), 4, 1, 4)
