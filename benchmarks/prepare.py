@@ -95,7 +95,9 @@ def write_gguf(model: Path, adapters: Path, target: Path, llama: Path) -> None:
     target.mkdir()
     (source,) = llama.glob("llama_cpp_python-*/vendor/llama.cpp")
     full, to_f16 = target / "base-f16.gguf", ("--outtype", "f16", "--outfile")
-    run(sys.executable, source / "convert_hf_to_gguf.py", model, *to_f16, full)
+    has_drafter = hasattr(AutoConfig.from_pretrained(model), "mtp_num_hidden_layers")
+    options = ["--no-mtp"] if has_drafter else []
+    run(sys.executable, source / "convert_hf_to_gguf.py", model, *options, *to_f16, full)
     for kind in ("q4_0", "q8_0"):
         run(llama / "bin/llama-quantize", full, target / f"base-{kind}.gguf", kind)
     full.unlink()

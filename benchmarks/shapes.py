@@ -20,6 +20,7 @@ QWEN3_5_0_8B = {
     "head_dim": 256,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 16,
+    "mtp_num_hidden_layers": 1,
 }
 GEMMA_4_E2B = {
     "model_type": "gemma4_text",
