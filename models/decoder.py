@@ -44,7 +44,8 @@ class Decoder:
         `spare_bytes` is the host memory that loading may take, to work on several weights at once.
         """
         self.spec, self._ops, self._shard, self._collectives = base.spec, ops, shard, collectives
-        self.kv_groups = KvGroups.of(self.spec)
+        self.kv_groups = KvGroups.of(self.spec, shard.sizes.tensor)
+        self.table_strides = self.kv_groups.layout(shard, ops.page_bytes).strides
         matrices = pack_matrices(base, ops, quantization, shard, spare_bytes)
         loader = WeightLoader(base, ops, matrices, shard, max_tokens)
         self._embedding, self._head = loader.tables()
@@ -65,7 +66,8 @@ class Decoder:
     def bind(self, pages: int, block_tables: Tensor, states: int = 0) -> Step:
         """Allocate KV pages and recurrent states, and return the forward pass that uses them.
 
-        `block_tables` is [`kv_groups.tables`, ...]. The caller updates it in place.
+        `block_tables` is [`kv_groups.tables`, ...]. The caller updates it in place, and multiplies
+        each table's entries by its factor in `table_strides`.
         """
         ops = self._ops
         caches = allocate_caches(ops, self.kv_groups, self._shard, block_tables, pages, states)

@@ -110,7 +110,8 @@ class Model:
         self.decoder = Decoder(base, backend, quantization, tokens, shard, None)
         groups = len(self.decoder.kv_groups.windows)
         order = torch.randperm(groups * pages, generator=torch.Generator().manual_seed(0))
-        self.block_tables = order.int().view(groups, pages).to(backend.device)
+        strides = torch.tensor(self.decoder.table_strides)[:, None]
+        self.block_tables = (order.view(groups, pages) * strides).int().to(backend.device)
         self.forward = self.decoder.bind(groups * pages, self.block_tables)
 
     def install(self, lora_rank, adapted="all"):

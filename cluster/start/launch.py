@@ -25,6 +25,7 @@ from ray import serve
 from redis import RedisError
 
 from ...models.limits import LIMITS
+from ...worker.engine.memory_plan import describe_cache
 from ...worker.sizes import size
 from .. import heap
 from ..ray_compat import LocalNode
@@ -167,7 +168,7 @@ def _summary(prepared: Prepared, profile: ReplicaProfile, adapters: str) -> str:
             f"Steps:    up to {memory.step.tokens} tokens and {memory.step.sequences} sequences",
             f"Memory of each {'GPU' if prepared.gpus else 'replica'}:",
             f"  Weights:  {size(memory.weight_bytes)}",
-            f"  KV cache: {size(memory.pages * memory.page_bytes)}, for {memory.kv_tokens} tokens",
+            f"  KV cache: {describe_cache(memory)}",
             f"  Adapters: {size(memory.capacity.bytes)}, with {memory.capacity.slots} slots",
             f"curl {shlex.quote(f'{url}/v1/completions')} -H 'content-type: application/json' "
             f"{key}-d {shlex.quote(body)}",

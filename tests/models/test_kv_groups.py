@@ -12,6 +12,10 @@ def spec_of(config):
     return read_spec(config.to_dict())
 
 
+def page_bytes(attention):
+    return 64 * attention.kv_heads * attention.head_size
+
+
 def gemma3(layers):
     return spec_of(hf.Gemma3TextConfig(num_hidden_layers=layers, sliding_window=1024))
 
@@ -25,9 +29,9 @@ def test_layers_that_are_all_alike_make_one_group():
 def test_gemma_3_makes_few_groups_and_wastes_little(layers):
     spec = gemma3(layers)
     groups = KvGroups.of(spec)
-    columns = set(groups.columns(Parallelism().shard(spec, 0)).values())
+    columns = groups.layout(Parallelism().shard(spec, 0), page_bytes).columns
     assert Counter(groups.windows)[None] == 1 and len(groups.windows) <= 7
-    assert len(columns) * len(groups.windows) <= 1.1 * layers
+    assert columns * len(groups.windows) <= 1.1 * layers
 
 
 @pytest.mark.parametrize("sizes", [(1, 1), (2, 1), (1, 3), (2, 5)], ids=str)
@@ -35,7 +39,7 @@ def test_layers_share_a_column_only_if_they_are_in_different_groups(sizes):
     spec = gemma3(26)
     groups = KvGroups.of(spec)
     for shard in Parallelism(*sizes).shards(spec):
-        columns = groups.columns(shard)
+        columns = groups.layout(shard, page_bytes).places
         assert len({(groups.of_layer[layer], columns[layer]) for layer in shard.layers}) == len(
             shard.layers
         )

@@ -1,4 +1,7 @@
-"""The real scheduler and input batch, around a model that only remembers who wrote which page."""
+"""The real scheduler and input batch, around a model that only remembers who wrote which page.
+
+Its recurrent state is a hash of all the tokens that it has been fed, in their order.
+"""
 
 import pickle
 import zlib
@@ -35,10 +38,14 @@ def ref(digest, file_bytes=1):
     return AdapterRef(digest, Path(digest), 1000, file_bytes)
 
 
+def _first_state(request, rotary_set):
+    salt = request.options.cache_salt
+    return zlib.crc32(f"{digest_of(request.adapter)} {salt} {rotary_set}".encode())
+
+
 def states(request, tokens, rotary_set):
     """For each token, a number that stands for it and for all that its keys depend on."""
-    salt = request.options.cache_salt
-    state = zlib.crc32(f"{digest_of(request.adapter)} {salt} {rotary_set}".encode())
+    state = _first_state(request, rotary_set)
     return [state := hash((state, token)) for token in tokens]
 
 
@@ -51,6 +58,8 @@ class Chunk(NamedTuple):
     past: int
     token_ids: list
     block_tables: list
+    read_and_write: list
+    """The numbers of the recurrent states that the chunk reads and writes, if there are any."""
 
 
 class Masks:
@@ -78,6 +87,7 @@ class Simulation:
         *,
         pages=64,
         windows=(None,),
+        recurrent_states=0,
         slots=4,
         heads=4,
         size=100,
@@ -90,10 +100,13 @@ class Simulation:
         self.loaded, self.capacity = dict(footprints), Capacity(slots, heads, size)
         self.rotary_set = lambda length: int(length > long_after)
         self.limits, self.masks = StepLimits(**limits), Masks()
-        cache, slots = KvCache(pages, windows, self.limits.tokens), Slots(self.capacity, copying)
+        cache = KvCache(pages, windows, self.limits.tokens, recurrent_states)
+        slots = Slots(self.capacity, copying)
         self.scheduler = Scheduler(cache, slots, self.masks, self.limits, long_after)
         ops = ReferenceBackend("float32", 0)
-        self._inputs = InputBatch(ops, self.limits.sequences, len(windows), max_length=4096)
+        strides = [1] * (len(windows) + bool(recurrent_states))
+        self._inputs = InputBatch(ops, self.limits.sequences, strides, max_length=4096)
+        self._recurrent, self.computed_tokens = {}, 0
         self._windows, self._tokens_a_draw = windows, tokens_a_draw
         self.overlap, self.in_flight, self._results, self._drawn = overlap, [], None, []
         self._copies, self._has_tenants = copying is not None, False
@@ -130,6 +143,9 @@ class Simulation:
         self._check(chunks)
         self._apply()
         self.scheduler.settle(plan)
+        self.computed_tokens += sum(len(chunk.token_ids) for chunk in chunks)
+        if self.scheduler.cache.states:
+            self._recur(chunks)
         written = [self._write(chunk) for chunk in chunks]
         self._results = [self._read(index, chunks[index], own) for index, own in enumerate(written)]
         self._drawn = [(*self._results[index].tokens, OVERFLOWS)[0] for index in plan.drawing]
@@ -162,9 +178,11 @@ class Simulation:
             if tokens[0] < 0:
                 assert self.overlap and sent.earlier_draws == len(self._drawn)
                 tokens[0] = self._drawn[-1 - tokens[0]]
-            pages = tables[:, first : first + (past + length - 1) // PAGE_SIZE + 1].tolist()
+            groups = len(self._windows)
+            states = tables[groups:, first : first + 2].flatten().tolist()
+            pages = tables[:groups, first : first + (past + length - 1) // PAGE_SIZE + 1].tolist()
             slot, rotary_set = batch.slots[start], batch.rotary_sets[start]
-            chunks.append(Chunk(request_id, slot, rotary_set, past, tokens, pages))
+            chunks.append(Chunk(request_id, slot, rotary_set, past, tokens, pages, states))
         return chunks
 
     def _take(self, outputs):
@@ -190,6 +208,8 @@ class Simulation:
         pages = {page for one in running for table in one.block_tables for page in table.pages}
         assert len(pages) == pool.used
         assert all(0 <= page < pool.total for page in pages)
+        states = self.scheduler.cache.states
+        assert not states or len(running) <= states.pool.used <= 2 * len(running)
         assert all(request.id in self.open for request in self.plan.new_requests.values())
         assert self.masks.held <= {sequence.request.id for sequence in running}
         assert sum(len(chunk.token_ids) for chunk in chunks) <= self.limits.tokens
@@ -197,13 +217,29 @@ class Simulation:
         assert len(running) <= self.limits.sequences
         slots = [chunk.slot for chunk in chunks]
         assert slots == sorted(slots)
-        if self._copies or self._tokens_a_draw > 1:
+        if self._copies or self._tokens_a_draw > 1 or states:
             return
         # Only a late mask, or another tenant's turn at prompts, makes a sequence sit out a step.
         excused = {chunk.request_id for chunk in chunks} | self.masks.late
         idle = [sequence for sequence in running if sequence.request.id not in excused]
         assert not idle or self._has_tenants or self.masks.late
         assert not any(sequence.generated and sequence.decoding for sequence in idle)
+
+    def _recur(self, chunks):
+        """Feed each chunk to the state that it reads, as kernels do: in no order."""
+        writes = [chunk.read_and_write[1] for chunk in chunks]
+        assert len(set(writes)) == len(writes)
+        for chunk in chunks:
+            read, write = chunk.read_and_write
+            assert 0 <= write < self.scheduler.cache.states.pool.total
+            assert read == write or read not in writes
+            request = self.open.get(chunk.request_id)
+            state = _first_state(request, chunk.rotary_set) if request else "extra"
+            if chunk.past:
+                state = self._recurrent[read]
+            for token in chunk.token_ids:
+                state = None if state is None or token == OVERFLOWS else hash((state, token))
+            self._recurrent[write] = state
 
     def _write(self, chunk):
         request, end = self.open.get(chunk.request_id), chunk.past + len(chunk.token_ids)
@@ -229,6 +265,12 @@ class Simulation:
             return Output(chunk.request_id, (UNMASKED,))
         targets = [token for run in self.plan.scored if run.chunk == index for token in run.targets]
         draws = index in self.plan.drawing
+        if chunk.read_and_write:
+            state = self._recurrent[chunk.read_and_write[1]]
+            if state is None:
+                output.error = GenerationError(NOT_FINITE) if draws or targets else None
+                return output
+            assert state == expected[-1], "a recurrent state has another history"
         for group, (window, table) in enumerate(
             zip(self._windows, chunk.block_tables, strict=True)
         ):

@@ -135,8 +135,8 @@ class Engine:
 
     def _open_scheduler(self, settings: EngineSettings, masks: TokenMasks) -> Scheduler:
         spec, backend = self._base.spec, self._backend
-        groups = KvGroups.of(spec)
-        cache = KvCache(self.memory.pages, groups.windows, settings.step.tokens, groups.recurrent)
+        windows = KvGroups.of(spec, settings.parallelism.tensor).windows
+        cache = KvCache(self.memory.pages, windows, settings.step.tokens, self.memory.states)
         slots = Slots(self.memory.capacity, backend.is_filling if backend.queues else None)
         return Scheduler(cache, slots, masks, settings.step, spec.long_rope_after)
 

@@ -5,6 +5,9 @@ weights is the adapters' *fair share*, and the default context is the longest wh
 that share free. A setting may take from that share, but must leave room for one *ordinary adapter*,
 which has rank 16 on every linear layer.
 
+Recurrent states count as part of the KV cache. It is divided between them and the pages so that
+both run out together if sequences have a typical length, and the states then limit the sequences.
+
 On a GPU the plan also chooses what no flag has set: the largest step whose *workspace* takes only a
 small part of the memory, and a slot for each ordinary adapter that fits.
 """
@@ -12,13 +15,14 @@ small part of the memory, and a slot for each ordinary adapter that fits.
 import math
 from bisect import bisect_right
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import psutil
 
 from ...kernels.batch import PAGE_SIZE
 from ...kernels.interface import AnyBackend
 from ...kernels.weights import slot_growth
+from ...models.caches import state_bytes
 from ...models.checkpoint.base import Architecture, BaseCheckpoint
 from ...models.checkpoint.load import least_weight_bytes, weight_bytes
 from ...models.errors import ModelError
@@ -29,6 +33,7 @@ from ..scheduler.kv_cache import most_pages
 from ..scheduler.pages import pages_for
 from ..scheduler.scheduler import StepLimits
 from ..scheduler.slots import Capacity
+from ..scheduler.states import LEAST_STATES, most_sequences
 from ..settings import DEFAULT_SLOTS, EngineSettings
 from ..sizes import GIB, size
 from .cgroups import room_under_limits
@@ -45,6 +50,10 @@ _HOST_SHARE = 0.5  # The adapters' fair share of a replica's memory beside the w
 _DEVICE_SHARE = 0.3  # The adapters' fair share of a GPU's memory beside the weights.
 _KV_SHARE = 0.3  # The KV cache's default share of a replica's memory beside the weights.
 _KV_MOST = 4 * GIB  # The cap on that default, unless one request needs more.
+_MOST_REQUESTS_A_ROW = 4  # On the host, pages for so many longest requests a row are ample.
+_TYPICAL_LENGTH = 4096  # The tokens of a sequence, for dividing the cache between pages and states.
+_MOST_STATES_A_ROW = 4  # One state runs, and the others are snapshots.
+_AMPLE_STATES = 64  # So many states are of use for snapshots, however few sequences run.
 _HEADROOM = 2  # Adapters fill half of their host memory. The rest is for those being loaded.
 _ORDINARY_RANK = 16  # The LoRA rank of the adapter for which there must always be room.
 _WORKSPACE_SHARE = 0.25  # The most of a GPU's memory beside the weights that a default step takes.
@@ -84,6 +93,10 @@ class MemoryPlan:
     step: StepLimits = StepLimits()  # noqa: RUF009 - It is frozen.
     slot_bytes: int = 0
     """The GPU memory that is reserved to hold `capacity.bytes` of adapters. It is 0 on the host."""
+    states: int = 0
+    """The number of recurrent states, for running sequences and snapshots together."""
+    state_bytes: int = 0
+    """The size of one recurrent state. It is 0 if the model has none."""
 
     def applied_to(self, settings: EngineSettings) -> EngineSettings:
         """The settings, with this plan's choices in place of the defaults."""
@@ -95,21 +108,46 @@ class MemoryPlan:
 
         Sliding windows let the cache serve more tokens than this.
         """
-        return self.pages // self.kv_groups * PAGE_SIZE
+        return self.pages // self.kv_groups * PAGE_SIZE if self.kv_groups else 0
 
 
 @dataclass(frozen=True)
-class _Pages:
-    """Computes how many bytes of the KV cache a sequence needs."""
+class _Cache:
+    """Computes how many bytes of the KV cache sequences need, in pages and in recurrent states."""
 
-    bytes: int
-    """The size of one page."""
+    page_bytes: int
+    state_bytes: int
     groups: KvGroups
     settings: EngineSettings
 
-    def bytes_for(self, length: int) -> int:
-        """The most bytes of KV cache that one sequence of `length` tokens holds at a time."""
-        return self.bytes * most_pages(self.groups.windows, self.settings.step.tokens, length)
+    def pages_bytes(self, length: int) -> int:
+        """The most bytes of pages that one sequence of `length` tokens holds at a time."""
+        return self.page_bytes * most_pages(self.groups.windows, self.settings.step.tokens, length)
+
+    def least_bytes(self, length: int) -> int:
+        """The smallest cache in which one sequence of `length` tokens can run."""
+        return self.pages_bytes(length) + LEAST_STATES * self.state_bytes
+
+    @property
+    def useful_states(self) -> int:
+        return max(_MOST_STATES_A_ROW * self.settings.step.sequences, _AMPLE_STATES)
+
+    def states_in(self, budget: int, spec: DecoderSpec) -> int:
+        """How many states a cache of `budget` bytes should have."""
+        if not self.state_bytes:
+            return 0
+        length = min(_TYPICAL_LENGTH, self.settings.max_model_len or spec.max_length)
+        states = budget // (self.state_bytes + self.pages_bytes(length))
+        return max(min(states, self.useful_states), LEAST_STATES)
+
+
+class _Division(NamedTuple):
+    """The context length, and the KV cache that serves it."""
+
+    length: int
+    pages: int
+    states: int
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -148,24 +186,24 @@ def plan_memory(
     weights = [
         weight_bytes(base, settings.quantization, settings.dtype, shard, packer) for shard in shards
     ]
-    groups = KvGroups.of(spec)
-    page_bytes = [
-        sum(backend.page_bytes(column.shape) for column in set(groups.columns(shard).values()))
-        for shard in shards
-    ]
+    groups = KvGroups.of(spec, settings.parallelism.tensor)
+    pages = [groups.layout(shard, backend.page_bytes).page_bytes for shard in shards]
+    states = [state_bytes(shard) for shard in shards]
     host = _usable_on_host(settings, available)
     if spec.tower:
         weights[0] += tower_bytes(base)
         host -= 3 * MEDIA_CACHE_BYTES
     if device_free is None:
-        return _on_host(
-            base, settings, sum(weights), _Pages(sum(page_bytes), groups, settings), host
-        )
+        cache = _Cache(sum(pages), sum(states), groups, settings)
+        return _on_host(base, settings, sum(weights), cache, host)
     usable = _usable_on_device(spec, settings, device_free) - _unpacked_bytes(base, settings)
-    step = _largest_step(spec, settings, usable - max(weights))
+    cache, left = _Cache(max(pages), max(states), groups, settings), usable - max(weights)
+    # Sequences for which there can be no state need no workspace either.
+    states_at_most = cache.states_in(settings.kv_cache_bytes or _kv_share_on_device(left), spec)
+    step = _largest_step(spec, settings, left, states_at_most)
     settings = replace(settings, step=step)
     return _on_devices(
-        base, settings, max(weights), _Pages(max(page_bytes), groups, settings), usable, host
+        base, settings, max(weights), replace(cache, settings=settings), usable, host
     )
 
 
@@ -176,6 +214,13 @@ def describe_context(memory: MemoryPlan, settings: EngineSettings) -> str:
         return length
     where = "in --kv-cache-gib" if settings.kv_cache_bytes else "beside the adapters' memory"
     return f"{length} of its {memory.model_limit}: the longest context that fits {where}"
+
+
+def describe_cache(memory: MemoryPlan) -> str:
+    """Describe the KV cache's size and what it holds, for a message."""
+    total = memory.pages * memory.page_bytes + memory.states * memory.state_bytes
+    states = f" and {memory.states} recurrent states" if memory.states else ""
+    return f"{size(total)}, for {memory.kv_tokens} tokens{states}"
 
 
 def require_room_for_weights(
@@ -214,7 +259,7 @@ def _unpacked_bytes(base: Architecture, settings: EngineSettings) -> int:
 
 
 def _on_host(
-    base: BaseCheckpoint, settings: EngineSettings, weights: int, pages: _Pages, usable: int
+    base: BaseCheckpoint, settings: EngineSettings, weights: int, cache: _Cache, usable: int
 ) -> MemoryPlan:
     """Plan the memory of a replica whose ranks all share the host's memory."""
     left = _beside_weights(weights, usable, "replica")
@@ -228,22 +273,21 @@ def _on_host(
         share = min(cost * settings.adapter_cache_bytes, int(left * (1 - _KV_SHARE)))
     ordinary = _ordinary_adapter_bytes(base, 4 if settings.dtype == "float32" else 2)
     room = _Room("replica", left, share, cost * ordinary)
-    length = _context(base.spec, settings, room, pages)
-
-    one_request = pages.bytes_for(length)
-    usual = min(int(left * _KV_SHARE), _KV_MOST, one_request * settings.step.sequences * 4)
-    kv_bytes = settings.kv_cache_bytes or max(usual, one_request)
-    adapter_bytes = settings.adapter_cache_bytes or (left - kv_bytes) // cost
+    usual = min(int(left * _KV_SHARE), _KV_MOST)
+    kv = _divide_cache(base.spec, settings, room, cache, usual, _MOST_REQUESTS_A_ROW)
+    adapter_bytes = settings.adapter_cache_bytes or (left - kv.bytes) // cost
     return MemoryPlan(
-        max_model_len=length,
+        max_model_len=kv.length,
         weight_bytes=weights,
-        pages=kv_bytes // pages.bytes,
-        page_bytes=pages.bytes,
+        pages=kv.pages,
+        page_bytes=cache.page_bytes,
         capacity=_capacity(settings, DEFAULT_SLOTS, adapter_bytes),
         host_bytes=adapter_bytes,
         model_limit=base.spec.max_length,
-        kv_groups=len(pages.groups.windows),
-        step=settings.step,
+        kv_groups=len(cache.groups.windows),
+        step=_within_states(settings.step, kv.states),
+        states=kv.states,
+        state_bytes=cache.state_bytes,
     )
 
 
@@ -251,7 +295,7 @@ def _on_devices(
     base: BaseCheckpoint,
     settings: EngineSettings,
     weights: int,
-    pages: _Pages,
+    cache: _Cache,
     usable: int,
     host: int,
 ) -> MemoryPlan:
@@ -266,30 +310,42 @@ def _on_devices(
     if settings.adapter_cache_bytes:
         share = min(share, math.ceil(growth * settings.adapter_cache_bytes))
     room = _Room("GPU", left, share, math.ceil(growth * ordinary))
-    length = _context(base.spec, settings, room, pages)
-
-    kv_bytes = settings.kv_cache_bytes or max(left - share, pages.bytes_for(length))
+    kv = _divide_cache(base.spec, settings, room, cache, left - share)
+    step = _within_states(settings.step, kv.states)
     cost = _HEADROOM * growth * settings.parallelism.ranks
     host_bytes = settings.adapter_cache_bytes or max(host, 0) // cost
-    on_device = (left - kv_bytes) // growth
+    on_device = (left - kv.bytes) // growth
     # An adapter in a slot is both on the device and in the host cache.
     adapter_bytes = min(on_device, host_bytes)
-    slots = _default_slots(adapter_bytes // ordinary, settings.step)
+    slots = _default_slots(adapter_bytes // ordinary, step)
     capacity = _capacity(settings, slots, adapter_bytes)
     if on_device < host_bytes:
-        capacity = replace(capacity, remedy=f"set --kv-cache-gib below {kv_bytes / GIB:.3g}")
+        capacity = replace(capacity, remedy=f"set --kv-cache-gib below {kv.bytes / GIB:.3g}")
     return MemoryPlan(
-        max_model_len=length,
+        max_model_len=kv.length,
         weight_bytes=weights,
-        pages=kv_bytes // pages.bytes,
-        page_bytes=pages.bytes,
+        pages=kv.pages,
+        page_bytes=cache.page_bytes,
         capacity=capacity,
         host_bytes=host_bytes,
         model_limit=base.spec.max_length,
-        kv_groups=len(pages.groups.windows),
-        step=settings.step,
+        kv_groups=len(cache.groups.windows),
+        step=step,
         slot_bytes=math.ceil(growth * adapter_bytes),
+        states=kv.states,
+        state_bytes=cache.state_bytes,
     )
+
+
+def _kv_share_on_device(left: int) -> int:
+    return left - int(left * _DEVICE_SHARE)
+
+
+def _within_states(step: StepLimits, states: int) -> StepLimits:
+    """The step, with no more sequences than can have a recurrent state, in a model with such."""
+    if not states:
+        return step
+    return replace(step, sequences=min(step.sequences, most_sequences(states)))
 
 
 def _capacity(settings: EngineSettings, default_slots: int, adapter_bytes: int) -> Capacity:
@@ -306,9 +362,12 @@ def _default_slots(fitting: int, step: StepLimits) -> int:
     return max(useful - useful % DEFAULT_SLOTS, DEFAULT_SLOTS)
 
 
-def _largest_step(spec: DecoderSpec, settings: EngineSettings, left: int) -> StepLimits:
+def _largest_step(
+    spec: DecoderSpec, settings: EngineSettings, left: int, states: int
+) -> StepLimits:
     """Halve the step's defaults until its workspace is a small part of the bytes `left`."""
-    step, least = settings.step, settings.least_step or settings.step
+    step = _within_states(settings.step, states)
+    least = _within_states(settings.least_step or settings.step, states)
     while step != least and _workspace(spec, step) > _WORKSPACE_SHARE * left:
         sequences = max(step.sequences // 2, least.sequences)
         step = replace(step, tokens=max(step.tokens // 2, least.tokens), sequences=sequences)
@@ -321,7 +380,7 @@ def _workspace(spec: DecoderSpec, step: StepLimits) -> int:
     blocks = [block for layer in spec.layers for block in layer.blocks()]
     distinct = {(type(block), block.workspace_width()) for block in blocks}
     widths = 4 * spec.hidden_size + sum(width for _, width in distinct)
-    entries = len(KvGroups.of(spec).windows) * pages_for(spec.max_length)
+    entries = KvGroups.of(spec).tables * pages_for(spec.max_length)
     each_sequence = 4 * entries + spec.vocab_size * _SAMPLING_BYTES
     # Half of the 4 bytes are for the buffers, and half for the kernels' sums.
     return 4 * step.tokens * widths + step.sequences * each_sequence
@@ -357,20 +416,53 @@ def _beside_workspace(workspace: int, left: int, settings: EngineSettings, holde
     return left - workspace
 
 
-def _context(spec: DecoderSpec, settings: EngineSettings, room: _Room, pages: _Pages) -> int:
+def _divide_cache(
+    spec: DecoderSpec,
+    settings: EngineSettings,
+    room: _Room,
+    cache: _Cache,
+    usual: int,
+    requests_a_row: float = math.inf,
+) -> _Division:
+    """Choose the context length, and the numbers of pages and of recurrent states.
+
+    Unless a setting or one request needs more, the cache takes `usual` bytes at most, and has pages
+    for at most `requests_a_row` longest requests in each row.
+    """
+    _, most = _kv_limits(settings, room)
+    budget = settings.kv_cache_bytes or usual
+    states = cache.states_in(budget, spec)
+    length = _context(spec, settings, room, cache, states)
+    one_request = cache.pages_bytes(length)
+    if states:  # A context that was asked for comes before concurrent sequences.
+        states = min(states, (most - one_request) // cache.state_bytes)
+    for_states = states * cache.state_bytes
+    for_pages = max(budget - for_states, one_request)
+    if not cache.page_bytes:  # The scheduler divides by the number of pages.
+        return _Division(length, 1, states, for_states)
+    if not settings.kv_cache_bytes:
+        for_pages = int(min(for_pages, one_request * settings.step.sequences * requests_a_row))
+    return _Division(length, for_pages // cache.page_bytes, states, for_pages + for_states)
+
+
+def _context(
+    spec: DecoderSpec, settings: EngineSettings, room: _Room, cache: _Cache, states: int
+) -> int:
     """The context length to serve. Raises ModelError unless the KV cache can hold that much."""
     fair, most = _kv_limits(settings, room)
-    fits = bisect_right(range(1, spec.max_length + 1), fair, key=pages.bytes_for)
+    for_pages = fair - states * cache.state_bytes
+    fits = bisect_right(range(1, spec.max_length + 1), for_pages, key=cache.pages_bytes)
     if not fits:
         remedy = "raise --kv-cache-gib" if settings.kv_cache_bytes else "quantize the weights"
+        what = f" and {LEAST_STATES} recurrent states need" if states else " needs"
         raise ModelError(
-            f"One page of the KV cache needs {size(pages.bytes_for(1))}, and each {room.holder} "
+            f"One page of the KV cache{what} {size(cache.least_bytes(1))}, and each {room.holder} "
             f"has {size(fair)} for the cache; {remedy}."
         )
     length = settings.max_model_len or fits
     if settings.agree_on_context and not settings.max_model_len:
         length = settings.agree_on_context(fits)
-    one_request = pages.bytes_for(length)
+    one_request = cache.least_bytes(length)
     if one_request > most:
         whose = "" if settings.max_model_len else ", which the first replica chose as the context,"
         raise ModelError(

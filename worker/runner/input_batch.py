@@ -1,5 +1,7 @@
 """The persistent batch, kept from step to step. Every rank updates its copy from each plan."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,17 +18,18 @@ class InputBatch:
     A row's values mean nothing once its sequence has stopped, and nothing clears them.
     """
 
-    def __init__(self, ops: AnyBackend, rows: int, groups: int, max_length: int) -> None:
-        self._ops = ops
+    def __init__(self, ops: AnyBackend, rows: int, strides: Sequence[int], max_length: int) -> None:
+        """`strides` has the factor on each block table's page numbers (models/kv_groups.py)."""
+        self._ops, self._strides = ops, strides
         self.rows = rows
         self._lengths = np.zeros(rows, np.int32)
         """How many tokens each row has in the KV cache, once the last batch has run."""
         self._slots = np.zeros(rows, np.int32)
         self._rotary_sets = np.zeros(rows, np.int32)
         self._width = max(pages_for(max_length), 2)  # A `StateCache` reads two entries.
-        shape = (groups, rows, self._width)
+        shape = (len(strides), rows, self._width)
         self.block_tables = torch.zeros(shape, dtype=torch.int32, device=ops.device)
-        """Each row's page numbers, for each group of layers.
+        """Each row's page numbers for each group of layers, and then its recurrent states, if any.
 
         The tensor stays on the device, and its address never changes.
         """
@@ -44,7 +47,10 @@ class InputBatch:
         if plan.page_writes:
             rows, width = self.rows, self._width
             entries = [(group * rows + row) * width + i for group, row, i in plan.page_writes]
-            writes = np.array([entries, list(plan.page_writes.values())], np.int32)
+            pages = [
+                page * self._strides[group] for (group, _, _), page in plan.page_writes.items()
+            ]
+            writes = np.array([entries, pages], np.int32)
             self._ops.write_entries(self._entries, writes[0], writes[1])
 
     def next_batch(self, plan: Plan, drawn: Tensor | None = None) -> Batch:

@@ -53,11 +53,9 @@ class Rank:
         torch.set_num_threads(backend.torch_threads(settings.threads))
         if memory.slot_bytes:
             backend.reserve_slots(memory.slot_bytes)
-        groups = self._decoder.kv_groups.tables
-        self.inputs = InputBatch(backend, memory.step.sequences, groups, memory.max_model_len)
-        self._forward = self._decoder.bind(
-            memory.pages, self.inputs.block_tables, memory.step.sequences
-        )
+        strides = self._decoder.table_strides
+        self.inputs = InputBatch(backend, memory.step.sequences, strides, memory.max_model_len)
+        self._forward = self._decoder.bind(memory.pages, self.inputs.block_tables, memory.states)
         return_freed_memory()
 
     def pack(self, weights: AdapterWeights) -> Any:

@@ -1,9 +1,8 @@
 """The scheduler's only interface to the KV cache, and to any other state kept for a sequence.
 
 The scheduler calls `match` and `allocate` to admit a sequence, `extend` as the sequence grows,
-`publish` as it is computed, and `free` when it stops. The scheduler never sees a page, so another
-kind of state, such as a recurrent layer's, would change no other module of the scheduler. Such
-state would be kept by the sequence's row, and would limit where `match` may resume.
+`publish` as it is computed, and `free` when it stops. The scheduler never sees a page or a
+recurrent state (states.py). With such states, a prefix needs a snapshot beside its pages.
 
 Layers are divided into groups (models/kv_groups.py), which all draw on one pool of pages. A running
 sequence has a block table for each group. Invariants:
@@ -23,6 +22,7 @@ from ...kernels.batch import PAGE_SIZE
 from .pages import PageKey, PagePool, pages_for
 from .plan import PageWrites
 from .sequence import BlockTable, Sequence
+from .states import States
 
 Window = int | None
 """The sliding window of a group of layers: how many tokens they attend to, the newest included.
@@ -38,6 +38,8 @@ class Prefix(NamedTuple):
     """The number of tokens that need not be computed again."""
     pages: list[list[int]]
     """The prefix's pages that later tokens can see, for each group of layers."""
+    paged_length: int
+    """The number of tokens whose pages are cached. It exceeds `length` if a snapshot is lacking."""
 
 
 def most_pages(windows: Iterable[Window], step_tokens: int, length: int) -> int:
@@ -62,17 +64,17 @@ class KvCache:
     """Gives sequences their pages, and reuses the pages of prefixes that were computed before."""
 
     def __init__(
-        self, pages: int, windows: Iterable[Window], step_tokens: int, recurrent: bool = False
+        self, pages: int, windows: Iterable[Window], step_tokens: int, states: int = 0
     ) -> None:
-        """Make an empty cache of `pages` pages.
+        """Make an empty cache of `pages` pages, and of `states` recurrent states.
 
         `windows` has the sliding window of each group of layers. `step_tokens` is the length of the
         longest chunk.
         """
         self.pool = PagePool(pages)
         self._windows, self._step_tokens = tuple(windows), step_tokens
-        self._recurrent = recurrent
         self._writes: PageWrites = {}
+        self.states = States(states, len(self._windows), self._writes) if states else None
 
     def most_pages(self, sequence: Sequence) -> int:
         return most_pages(self._windows, self._step_tokens, len(sequence.tokens))
@@ -80,12 +82,19 @@ class KvCache:
     def match(self, sequence: Sequence) -> Prefix | None:
         """Find the longest cached prefix that a waiting sequence can resume from.
 
-        Returns None if the pool has too few pages to admit the sequence.
+        Returns None if there are too few pages or states to admit the sequence.
         """
         prefix = self._longest_prefix(sequence)
+        if self.states and not self.states.can_allocate(sequence, prefix.length):
+            return None
         cached = [page for pages in prefix.pages for page in pages]
         needed = sum(map(len, self._needs(prefix.length, len(sequence.tokens))))
         return prefix if self.pool.can_take(needed - len(cached), cached) else None
+
+    def awaits_snapshot(self, sequence: Sequence) -> bool:
+        """Whether a waiting sequence can soon resume from a longer prefix than it could now."""
+        coming = self.states.coming_snapshot(sequence) if self.states else 0
+        return coming > 0 and coming > self._longest_prefix(sequence).length
 
     def _longest_prefix(self, sequence: Sequence) -> Prefix:
         """Find the sequence's longest prefix that is cached for every group of layers.
@@ -94,19 +103,19 @@ class KvCache:
         lengths in this method count pages, not tokens.
         """
         lengths = set(range(sequence.reusable_tokens // PAGE_SIZE + 1))
-        if self._recurrent:
-            lengths = {0}
         found = []
         for group, window in enumerate(self._windows):
             pages, possible = self._cached_pages(sequence, group, window, max(lengths))
             found.append(pages)
             lengths &= possible
-        end = max(lengths)
+        end = paged = max(lengths)
+        if self.states:
+            end = self.states.longest_snapshot(sequence, lengths)
         visible = [
             [pages[index] for index in range(_first_visible_page(window, end * PAGE_SIZE), end)]
             for window, pages in zip(self._windows, found, strict=True)
         ]
-        return Prefix(end * PAGE_SIZE, visible)
+        return Prefix(end * PAGE_SIZE, visible, paged * PAGE_SIZE)
 
     def _cached_pages(
         self, sequence: Sequence, group: int, window: Window, limit: int
@@ -141,10 +150,27 @@ class KvCache:
             sequence.block_tables.append(BlockTable(needed.start, pages))
             for index, page in enumerate(pages, needed.start):
                 self._writes[group, sequence.row, index] = page
-        if self._recurrent:
-            for entry in range(2):
-                self._writes[len(self._windows), sequence.row, entry] = sequence.row
         self._fill(sequence, needs)
+        if self.states:
+            # Without pages, nothing shows where the prompt parts from earlier ones.
+            shared = prefix.paged_length if self._windows else prefix.length
+            self.states.allocate(sequence, prefix.length, shared)
+
+    def begin_step(self) -> None:
+        """Note that the last plan's chunks will have run before any that are chosen from now on."""
+        if self.states:
+            self.states.begin_step()
+
+    def chunk_limit(self, sequence: Sequence) -> int:
+        """The length at which a running sequence's next chunk must end, at the latest."""
+        return self.states.next_stop(sequence) if self.states else len(sequence.tokens)
+
+    def make_repeatable(self, sequence: Sequence) -> bool:
+        """Prepare for a chunk that may have to be repeated. Returns False if there is no room.
+
+        Keys and values are simply overwritten, but the recurrent state before it must be kept.
+        """
+        return self.states is None or self.states.keep(sequence)
 
     def extend(self, sequence: Sequence) -> bool:
         """Take the pages for a sequence's next chunk, and free those behind its sliding windows.
@@ -172,7 +198,8 @@ class KvCache:
                 page = self.pool.take()
                 table.pages.append(page)
                 self._writes[group, sequence.row, index] = page
-        sequence.capacity = min(needed.stop for needed in needs) * PAGE_SIZE
+        ends = (needed.stop * PAGE_SIZE for needed in needs)
+        sequence.capacity = min(ends, default=sequence.final_length)
         sequence.held_pages = sum(map(len, needs))
 
     def publish(self, sequence: Sequence) -> None:
@@ -184,10 +211,13 @@ class KvCache:
         sequence.published_pages = end
 
     def retract(self, sequence: Sequence) -> None:
-        """Remove a sequence's pages from the prefix cache, as they may hold infinities or NaN."""
+        """Remove a sequence's pages and snapshots from the cache, as they may not be finite."""
         for index in range(sequence.published_pages):
             for group in range(len(self._windows)):
                 self.pool.retract(_key(sequence, group, index))
+        if self.states:
+            self.states.retract(sequence)
+        sequence.published_pages = 0
 
     def free(self, sequence: Sequence) -> None:
         """Take back a sequence's pages. Its last pages will be the first to leave the cache."""
@@ -198,14 +228,19 @@ class KvCache:
         )
         self.pool.release(page for _, page in reversed(by_index))
         sequence.block_tables = []
+        if self.states:
+            self.states.free(sequence)
 
     def forget(self, digest: str) -> None:
         """Drop the cached prefixes of an adapter."""
         self.pool.forget(digest)
+        if self.states:
+            self.states.pool.forget(digest)
 
     def take_writes(self) -> PageWrites:
         """Return the block table entries that have changed since the last call."""
-        writes, self._writes = self._writes, {}
+        writes = self._writes.copy()
+        self._writes.clear()
         return writes
 
 

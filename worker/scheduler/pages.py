@@ -4,6 +4,8 @@ A page is in one of three states. It is *used* while any sequence holds it. When
 releases it, the page becomes *idle* if it has been published (entered in the prefix cache under a
 key), and *free* otherwise. An idle page is still found by its key, until the pool runs out of free
 pages and takes the oldest idle one.
+
+Recurrent states have a second such pool, in which a "page" is a whole state (states.py).
 """
 
 from collections import OrderedDict

@@ -143,6 +143,7 @@ class Scheduler:
         self._filling = set(filter(self.slots.is_filling, self.running.digests))
         self._restart_stale()
         self._extend_running()
+        self.cache.begin_step()
         self._slot_turns.reserve(loaded, self._can_start)
         self._preempt_for_fairness(loaded)
         step = Step()
@@ -215,10 +216,13 @@ class Scheduler:
                 continue  # The whole step would wait for its adapter's copy to the device.
             start, length = sequence.computed, len(sequence.tokens)
             if length - start == 1:
+                awaits_mask = sequence.request.constraints and sequence.has_placeholder
+                if awaits_mask and not self.cache.make_repeatable(sequence):
+                    continue  # By the next step its token is known, and its mask can come first.
                 end, cost, streams_wait = length, 1, True
             else:
                 cost = self._token_cost(start) if streams_wait else 1
-                end = min(length, start + max(1, budget // cost))
+                end = min(self.cache.chunk_limit(sequence), start + max(1, budget // cost))
                 sequence.last_prefill = self._step
             budget -= cost * (end - start)
             starts[sequence], sequence.computed = start, end
@@ -282,7 +286,7 @@ class Scheduler:
 
         The masks that depend on those tokens are added to `plan.masks`. The plan's forward pass may
         be under way, so a sequence that gets no mask cannot sit it out. Its draw is dropped, and
-        a later step computes its last token again.
+        a later step computes its last token again, which `KvCache.make_repeatable` has allowed for.
         """
         step, constrained = self._in_flight[-1], []
         for sequence in step.unsettled:
@@ -342,8 +346,16 @@ class Scheduler:
     def _waiters_in_turn(
         self, loaded: Loaded, skipped_tenants: Collection[str]
     ) -> Iterator[Sequence]:
-        """The waiting sequences that can have a slot, in the order of their turns."""
-        is_eligible = self._slot_turns.eligibility(loaded)
+        """The waiting sequences that can have a slot, in the order of their turns.
+
+        One whose prefix is being computed waits for the snapshot, so `n` answers share a prefill.
+        """
+        can_have_slot = self._slot_turns.eligibility(loaded)
+
+        def is_eligible(waiter: Sequence) -> bool:
+            waiter.use_rotary_set(self._rotary_set(waiter))
+            return can_have_slot(waiter) and not self.cache.awaits_snapshot(waiter)
+
         waiters = self.waiting.in_turn(self.running, is_eligible, skipped_tenants)
         return takewhile(lambda waiter: not self._is_in_flight(waiter), waiters)
 

@@ -20,6 +20,7 @@ from simulation import ADAPTERS, CONSTRAINED, OVERFLOWS, Simulation, states
 
 from lorafleet.worker.engine.request import LoadError, digest_of
 from lorafleet.worker.scheduler.kv_cache import most_pages
+from lorafleet.worker.scheduler.states import most_sequences
 
 STEMS = [Random(seed).choices(range(7), k=60) for seed in range(2)]
 STEMS.append([*STEMS[0][:40], OVERFLOWS, *STEMS[0][41:]])
@@ -52,16 +53,24 @@ while_open = precondition(lambda self: self.world.open)
 
 
 class Traffic(RuleBasedStateMachine):
-    def __init__(self, windows, overlap, seen):
+    def __init__(self, windows, recurrent, overlap, seen):
         super().__init__()
-        self.windows, self.overlap = windows, overlap
+        self.windows, self.recurrent, self.overlap = windows, recurrent, overlap
         self.seen, self.world, self.requests, self.filling = seen, None, {}, set()
 
     def some_open(self, index):
         return list(self.world.open)[index % len(self.world.open)]
 
-    @initialize(limits=limits, spare_pages=st.sampled_from([0, 3, 24]), copies=st.booleans())
-    def start(self, limits, spare_pages, copies):
+    @initialize(
+        limits=limits,
+        spare_pages=st.sampled_from([0, 3, 24]),
+        states=st.sampled_from([2, 5, 8, 40]),
+        copies=st.booleans(),
+    )
+    def start(self, limits, spare_pages, states, copies):
+        if self.recurrent:
+            sequences = min(limits["sequences"], most_sequences(states))
+            limits |= {"recurrent_states": states, "sequences": sequences}
         if self.overlap:
             limits |= {"overlap": True, "tokens_a_draw": 1}
         self.draws_one = limits["tokens_a_draw"] == 1
@@ -182,15 +191,22 @@ class Traffic(RuleBasedStateMachine):
         assert all(scheduler.forget(digest) for digest in ADAPTERS)
         assert not (world.step() or world.device or scheduler.waiting or pages.used)
         assert sorted(pages.take() for _ in range(pages.total)) == list(range(pages.total))
+        assert not self.recurrent or not scheduler.cache.states.pool.used
 
 
 @pytest.mark.slow
 @pytest.mark.fuzz
 @pytest.mark.parametrize("overlap", [False, True], ids=["serial", "overlapped"])
-@pytest.mark.parametrize("windows", [[None], [5], [1, 33, None]], ids=str)
-def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks(windows, overlap):
+@pytest.mark.parametrize(
+    ("windows", "recurrent"),
+    [([None], False), ([5], False), ([1, 33, None], False), ([None], True)],
+    ids=str,
+)
+def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks(
+    windows, recurrent, overlap
+):
     seen, steps = Counter(), settings(stateful_step_count=60)
-    run_state_machine_as_test(lambda: Traffic(windows, overlap, seen), settings=steps)
+    run_state_machine_as_test(lambda: Traffic(windows, recurrent, overlap, seen), settings=steps)
     events = "failed", "overflowed", "cached", "preempted", "evicted", "aborted in flight"
     assert all(seen[event] > 5 for event in events), seen
     assert (seen["slid"] > 5) == any(windows), seen

@@ -1,0 +1,206 @@
+"""The recurrent states of running sequences, and the snapshots from which a prefix is resumed.
+
+A recurrent state sums up all of a sequence's tokens and cannot be rewound. So a prefix can be
+reused only at a length where a state was kept: a *snapshot*. States come from a pool of their own,
+which counts users and evicts the least recently used snapshot just as the pool of pages does.
+
+Nothing is ever copied. A running sequence writes only its *own* state. To keep that state, the
+sequence takes a new one to write, and the old one becomes the *source* that its next chunk reads.
+
+- A sequence holds its source until a step has carried it past that length for good. So a step that
+  is taken back, because a grammar's mask was late, is repeated from the same source.
+- A step's chunks run in no order. So a state is published, and a source released, only when the
+  step after the one that wrote or read it is planned.
+- A snapshot lies at the end of a published page, and has that page's hash. It is never written.
+- Keeping a state is optional, and never takes the last states that an admission needs.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...kernels.batch import PAGE_SIZE
+from .pages import PageKey, PagePool
+from .plan import PageWrites
+from .sequence import Sequence
+
+LEAST_STATES = 2
+"""The states that admitting a sequence may take: its own, and the snapshot that it starts from."""
+
+_LEAST_GAIN = 32  # The fewest tokens that a snapshot must save over the one before it.
+_PROMPT_TAIL = 8  # The last tokens of a chat's prompt, such as "<think>", that its next turn lacks.
+_SHORTEST_QUESTION = 64  # How far before a prompt's end the nearest guess at a shared prefix lies.
+_QUESTION_GROWTH = 4  # Each further guess lies this many times as far from the end.
+_ROOMY = 3  # Snapshots that are only guesses are taken while 1 / _ROOMY of the pool is in use.
+
+
+def most_sequences(states: int) -> int:
+    """How many sequences may run on so many states. The other states are left for snapshots."""
+    return max(states - max(LEAST_STATES, states // 4), 1)
+
+
+def snapshot_lengths(prompt: int, resumed: int, shared: int, guess: bool) -> list[int]:
+    """Choose the lengths at which a prefill stops for a snapshot. Each stop costs a step.
+
+    One is near the end of the `prompt`, for the same prompt again and for a chat's next turn. One
+    is where the prompt parts from an earlier one, with which it has `shared` tokens. With `guess`,
+    some more lie ever further from the end, where a question might follow a shared prefix.
+    The prefill starts after `resumed` tokens.
+    """
+    last = _whole_pages(prompt - _PROMPT_TAIL)
+    wanted = [last, shared] if shared < last else [last]
+    question = _SHORTEST_QUESTION
+    while guess and prompt - question > shared:
+        wanted.append(_whole_pages(prompt - question))
+        question *= _QUESTION_GROWTH
+    lengths: list[int] = []
+    for length in sorted(wanted):
+        if length - (lengths[-1] if lengths else resumed) >= _LEAST_GAIN:
+            lengths.append(length)
+    return lengths
+
+
+def _whole_pages(tokens: int) -> int:
+    return tokens - tokens % PAGE_SIZE
+
+
+@dataclass(slots=True)
+class _Held:
+    """The states of a running sequence, and the snapshots that it has taken and will take."""
+
+    own: int
+    source: int | None
+    source_length: int
+    """The number of tokens that `source` sums up."""
+    stops: list[int]
+    """The lengths at which the prefill has yet to stop for a snapshot, in ascending order."""
+    last_stop: int
+    """The length of the last snapshot that stays, or of the prefix that was resumed."""
+    latest: PageKey | None = None
+    """The snapshot past `last_stop` that follows the answer, and is replaced as that grows."""
+
+
+class States:
+    """Gives sequences their recurrent states, and keeps snapshots of those for later sequences."""
+
+    def __init__(self, total: int, table: int, writes: PageWrites) -> None:
+        """Make an empty pool. Changes to block table number `table` are added to `writes`."""
+        self.pool = PagePool(total)
+        self._table, self._writes = table, writes
+        self._held: dict[Sequence, _Held] = {}
+
+    def longest_snapshot(self, sequence: Sequence, lengths: Iterable[int]) -> int:
+        """The longest of these lengths, in pages, at which the sequence has a snapshot, or 0."""
+        for pages in sorted(lengths, reverse=True):
+            if self._snapshot(sequence, pages * PAGE_SIZE) is not None:
+                return pages
+        return 0
+
+    def coming_snapshot(self, waiter: Sequence) -> int:
+        """The length of the longest snapshot for the waiter that its tenant is computing, or 0."""
+        longest = 0
+        for sequence, held in self._held.items():
+            if held.stops and (sequence.tenant, sequence.digest) == (waiter.tenant, waiter.digest):
+                for length in held.stops:
+                    is_useful = longest < length <= waiter.reusable_tokens
+                    if is_useful and self._key(sequence, length) == self._key(waiter, length):
+                        longest = length
+        return longest
+
+    def can_allocate(self, sequence: Sequence, resumed: int) -> bool:
+        snapshot = self._snapshot(sequence, resumed)
+        return self.pool.can_take(1, () if snapshot is None else [snapshot])
+
+    def allocate(self, sequence: Sequence, resumed: int, shared: int) -> None:
+        """Give a sequence its own state, and the snapshot of its first `resumed` tokens to read.
+
+        `shared` is how many of its tokens have cached pages.
+        """
+        source = self._snapshot(sequence, resumed)
+        if source is not None:
+            self.pool.share([source])
+        stops = snapshot_lengths(sequence.prompt_length, resumed, shared, self._is_roomy())
+        self._held[sequence] = _Held(self.pool.take(), source, resumed, stops, resumed)
+        self._write_table(sequence)
+
+    def next_stop(self, sequence: Sequence) -> int:
+        """The length past which the sequence's next chunk may not go."""
+        stops = self._held[sequence].stops
+        return stops[0] if stops else len(sequence.tokens)
+
+    def begin_step(self) -> None:
+        """Release the sources that the last step has read, and keep the snapshots that it wrote."""
+        for sequence, held in self._held.items():
+            if held.source is not None and sequence.computed > held.source_length:
+                self.pool.release([held.source])
+                held.source = None
+                self._write_table(sequence)
+        for sequence, held in self._held.items():
+            if sequence.computed % PAGE_SIZE == 0 and self._has_spare() and self._publish(sequence):
+                self.keep(sequence)
+            while held.stops and held.stops[0] <= sequence.computed:
+                held.last_stop = held.stops.pop(0)
+
+    def keep(self, sequence: Sequence) -> bool:
+        """Have the sequence's next chunk leave the present state intact, if the pool has room."""
+        held = self._held[sequence]
+        if held.source is None:
+            if not self._has_spare():
+                return False
+            held.source, held.source_length = held.own, sequence.computed
+            held.own = self.pool.take()
+            self._write_table(sequence)
+        return True
+
+    def free(self, sequence: Sequence) -> None:
+        """Take back a sequence's states. Its own becomes a snapshot, if it is fit for one."""
+        self._publish(sequence)
+        held = self._held.pop(sequence)
+        self.pool.release([held.own] if held.source is None else [held.source, held.own])
+        # A chat's next turn needs the prompt's snapshot, however long ago the answer began.
+        if (snapshot := self._snapshot(sequence, held.last_stop)) is not None:
+            self.pool.share([snapshot])
+            self.pool.release([snapshot])
+
+    def retract(self, sequence: Sequence) -> None:
+        """Remove all snapshots of the sequence's tokens."""
+        for pages in range(1, sequence.published_pages + 1):
+            self.pool.retract(self._key(sequence, pages * PAGE_SIZE))
+
+    def _publish(self, sequence: Sequence) -> bool:
+        """Make the sequence's own state a snapshot if it is worth one, and say whether it was."""
+        held, length = self._held[sequence], sequence.computed
+        is_written = held.source is None or length > held.source_length
+        if not is_written or length != sequence.published_pages * PAGE_SIZE:
+            return False
+        is_stop = length in held.stops
+        follows_answer = not held.stops and length - held.last_stop >= _LEAST_GAIN
+        if not (is_stop or (follows_answer and self._is_roomy())):
+            return False
+        key = self._key(sequence, length)
+        if self.pool.find(key) is not None:
+            return False
+        if not is_stop:
+            if held.latest:
+                self.pool.retract(held.latest)
+            held.latest = key
+        self.pool.publish(held.own, key)
+        return True
+
+    def _has_spare(self) -> bool:
+        return self.pool.can_take(1 + LEAST_STATES)
+
+    def _is_roomy(self) -> bool:
+        """Whether snapshots that may never be used leave most of the others in the pool."""
+        return _ROOMY * len(self._held) <= self.pool.total
+
+    def _snapshot(self, sequence: Sequence, length: int) -> int | None:
+        return self.pool.find(self._key(sequence, length)) if length else None
+
+    def _key(self, sequence: Sequence, length: int) -> PageKey:
+        return PageKey(sequence.digest, self._table, sequence.prefix_hash(length // PAGE_SIZE - 1))
+
+    def _write_table(self, sequence: Sequence) -> None:
+        held = self._held[sequence]
+        read = held.own if held.source is None else held.source
+        self._writes[self._table, sequence.row, 0] = read
+        self._writes[self._table, sequence.row, 1] = held.own
