@@ -186,12 +186,12 @@ class CountingBackend(CpuBackend):
         self.dense_bytes |= {part.site: part.weight.memory.nbytes for part in parts}
         super().project(x, parts, batch, out)
 
-    def mix_experts(self, x, scores, experts, batch, out):
+    def mix_experts(self, x, scores, experts, batch, out, shared=None):
         # Layers share one buffer of scores. A norm is a recorded op that copies their order.
         kept, site = torch.zeros_like(scores), experts.gate.site
         self.normalize(scores, Norm(torch.ones(EXPERTS), site, 1e-6), batch, kept)
         self.layers[site] = kept, sum(part.weight.memory.nbytes for part in experts.parts_of(0))
-        super().mix_experts(x, scores, experts, batch, out)
+        super().mix_experts(x, scores, experts, batch, out, shared)
 
     def base_bytes(self, tokens: int) -> int:
         """The bytes of the base that the last step read."""

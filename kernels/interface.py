@@ -85,6 +85,20 @@ class Routing:
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's gated activation, g * sigmoid(alpha * g) * (u + 1).
+
+    g is the gate, at most `limit`. u is the up projection, clamped to `limit` on both sides.
+    """
+
+    alpha: float
+    limit: float
+
+
+ExpertActivation = Activation | ClampedSwiglu
+
+
+@dataclass(frozen=True)
 class Experts(Generic[M]):
     """One layer's mixture of experts, each of which is a gated MLP.
 
@@ -94,15 +108,17 @@ class Experts(Generic[M]):
     gate: Part[Stack[M]]
     up: Part[Stack[M]]
     down: Part[Stack[M]]
-    activation: Activation
+    activation: ExpertActivation
     routing: Routing
+    scales: Part[Tensor] | None = None
+    """A factor on each expert's share, float32 [experts]. An adapter's gain there replaces them."""
 
     def __len__(self) -> int:
         return len(self.gate.weight)
 
-    def check_scores(self, scores: Tensor) -> None:
+    def check_scores(self, scores: Tensor, shared: Tensor | None) -> None:
         """Raise ValueError unless the routing can choose among these experts by `scores`."""
-        if not 0 < self.routing.chosen <= len(self) == scores.shape[1]:
+        if not 0 < self.routing.chosen <= len(self) == scores.shape[1] - (shared is not None):
             raise ValueError("There must be one score for each expert, and enough to choose from.")
 
     def parts_of(self, expert: int) -> list[Part[M]]:
@@ -485,7 +501,13 @@ class Backend(ABC, Generic[M, A]):
 
     @abstractmethod
     def mix_experts(
-        self, x: Tensor, scores: Tensor, experts: Experts[M], batch: Batch, out: Tensor
+        self,
+        x: Tensor,
+        scores: Tensor,
+        experts: Experts[M],
+        batch: Batch,
+        out: Tensor,
+        shared: Tensor | None = None,
     ) -> None:
         """Run a mixture of experts: send each token through its chosen experts, and sum them.
 
@@ -493,6 +515,9 @@ class Backend(ABC, Generic[M, A]):
         The sum is over the experts e that `experts.routing` chooses from scores[t]. Each of the
         three projections acts as in `project`, with what the adapter of s does to that expert.
         x, out: [tokens, hidden], two different buffers. scores: [tokens, experts].
+
+        `shared`, [tokens, hidden], is the output of a shared expert. With it, `scores` has one more
+        column, and out[t] += sigmoid(scores[t, -1]) * shared[t].
         """
 
     @abstractmethod

@@ -17,8 +17,10 @@ from .interface import (
     Activation,
     Attention,
     Backend,
+    ClampedSwiglu,
     Convolution,
     DeltaRule,
+    ExpertActivation,
     Experts,
     Head,
     Lookup,
@@ -74,8 +76,11 @@ def _adapt(x: Tensor, y: Tensor, update: Update) -> Tensor:
     return _finish(y, None if update.a is None else x @ update.a.float().T, update)
 
 
-def _gated(x: Tensor, activation: Activation) -> Tensor:
+def _gated(x: Tensor, activation: ExpertActivation) -> Tensor:
     gate, up = x.chunk(2, 1)
+    if isinstance(activation, ClampedSwiglu):
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return gate * (activation.alpha * gate).sigmoid() * (up + 1)
     return _ACTIVATIONS[activation](gate) * up
 
 
@@ -279,12 +284,23 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         x[: len(batch)] *= _ACTIVATIONS[activation](gates[: len(batch)])
 
     def mix_experts(
-        self, x: Tensor, scores: Tensor, experts: Experts[Weight], batch: Batch, out: Tensor
+        self,
+        x: Tensor,
+        scores: Tensor,
+        experts: Experts[Weight],
+        batch: Batch,
+        out: Tensor,
+        shared: Tensor | None = None,
     ) -> None:
-        shares, choices = scores[: len(batch)].float().softmax(-1).topk(experts.routing.chosen)
+        scores = scores[: len(batch)].float()
+        shares, choices = scores[:, : len(experts)].softmax(-1).topk(experts.routing.chosen)
         if experts.routing.renormalize:
             shares /= shares.sum(-1, keepdim=True)
-        out[: len(batch)] = 0
+        if experts.scales:
+            for run, _, update in self._runs(batch, experts.scales.site):
+                scales = experts.scales.weight if update.gain is None else update.gain
+                shares[run] *= scales[choices[run]]
+        out[: len(batch)] = 0 if shared is None else scores[:, -1:].sigmoid() * shared[: len(batch)]
         for expert in choices.unique().tolist():
             tokens, columns = (choices == expert).nonzero(as_tuple=True)
             gate, up, down = experts.parts_of(expert)

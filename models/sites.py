@@ -10,7 +10,7 @@ It serves checkpoints and adapters alike.
   that form are read as if they named each expert's modules.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -65,11 +65,13 @@ class Module:
 
 @dataclass(frozen=True)
 class FusedParameter:
-    """All experts' weights of some sites in one tensor, [experts, outputs, inputs]."""
+    """All experts' weights of some sites in one tensor."""
 
     name: str
     sites: tuple[Site, ...]
     """The sites that the parameter holds, in their order along its outputs."""
+    transposed: bool
+    """Whether transformers holds it as [experts, inputs, outputs]. Files may have either form."""
 
     @property
     def attribute(self) -> str:
@@ -78,13 +80,23 @@ class FusedParameter:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The numbers of experts, outputs and inputs."""
         first = self.sites[0]
         outputs = sum(site.spec.shape[0] for site in self.sites)
         return len(first.modules), outputs, first.spec.shape[1]
 
-    def rows(self) -> Iterator[tuple[Site, slice]]:
-        """Yield each site with the slice of the parameter's outputs that belongs to it."""
-        return zip(self.sites, _runs([site.spec.shape[0] for site in self.sites]), strict=True)
+    def modules(self) -> Iterator[tuple[tuple[str, ...], slice]]:
+        """Yield the names of each expert's module, with that module's run of the outputs."""
+        sizes = Counter[tuple[str, ...]]()
+        for site in self.sites:
+            sizes[site.modules] += site.spec.shape[0]
+        return zip(sizes, _runs(list(sizes.values())), strict=True)
+
+    def rows(self) -> Iterator[tuple[Site, Index]]:
+        """Yield each site with the parameter's outputs that belong to it."""
+        runs = dict(self.modules())
+        for site in self.sites:
+            yield site, within(runs[site.modules], site.rows, self.shape[1])
 
 
 class SiteMap:
@@ -105,7 +117,10 @@ class SiteMap:
         for (role, layer), numbered in self.sites.items():
             if role in spec.fused_names:
                 fused[spec.fused_names[role].format(layer=layer)].append(numbered)
-        self.fused = {name: FusedParameter(name, tuple(sites)) for name, sites in fused.items()}
+        self.fused = {
+            name: FusedParameter(name, tuple(sites), spec.fused_transposed)
+            for name, sites in fused.items()
+        }
 
     def _add(self, template: str, layer: int | None, specs: list[SiteSpec]) -> None:
         """Add the sites that share a module, and that module or one for each expert."""
@@ -152,12 +167,22 @@ def tower_modules(network: nn.Module) -> Iterator[Module]:
             yield Module(name, kind, shape, "bias" in parameters)
 
 
+def within(outer: Index, inner: Index, count: int) -> Index:
+    """The one index that selects `items[outer][inner]` of `count` items."""
+    if isinstance(outer, slice) and isinstance(inner, slice):
+        held = range(count)[outer][inner]
+        return slice(held.start, held.stop, None if held.step == 1 else held.step)
+    return torch.arange(count)[outer][inner]
+
+
 def _rows(sizes: list[int], interleave: int) -> Sequence[slice | Tensor]:
     """The outputs of each site in a module that holds sites of these sizes."""
     if len(sizes) == 1:
         return [EVERY]  # An adapter's embedding or head may have more rows than the base's.
     if interleave == 1:
         return _runs(sizes)
+    if set(sizes) == {interleave}:
+        return [slice(first, None, len(sizes)) for first in range(len(sizes))]
     cycles = torch.arange(sum(sizes)).view(interleave, -1)
     return [rows.flatten() for rows in cycles.split([size // interleave for size in sizes], 1)]
 

@@ -118,6 +118,8 @@ class DecoderSpec:
     """
     fused_names: Mapping[str, str] = field(default_factory=dict)
     """The 3-D parameter in which transformers 5 holds all experts' weights, by role."""
+    fused_transposed: bool = False
+    """Whether it holds those as [experts, inputs, outputs] in memory, which adapters follow."""
     renames: tuple[tuple[str, str], ...] = ()
     """Pairs of (a prefix that some files give module names, the prefix that `names` uses)."""
     unserved: tuple[str, ...] = ()

@@ -61,9 +61,10 @@ Activate = _struct(("x out", Rows), ("activation", c_int32))
 Gate = _struct(("x gates", Rows), ("activation", c_int32))
 Expert = _struct(("gate up down", Part))
 MixExperts = _struct(
-    ("x scores out", Rows),
-    ("experts", c_void_p),
-    ("size activation chosen renormalize exact", c_int32),
+    ("x scores out shared", Rows),
+    ("experts scales", c_void_p),
+    ("scales_site count size activation chosen renormalize exact clamped", c_int32),
+    ("alpha limit", c_float),
 )
 Sample = _struct(("logits", Rows), ("picks tokens peaks", c_void_p))
 

@@ -28,6 +28,7 @@ from ..interface import (
     Activation,
     Attention,
     Backend,
+    ClampedSwiglu,
     Experts,
     Head,
     Lookup,
@@ -226,24 +227,36 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self._issue(arguments, batch, x, gates)
 
     def mix_experts(
-        self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor
+        self,
+        x: Tensor,
+        scores: Tensor,
+        experts: Experts[Matrix],
+        batch: Batch,
+        out: Tensor,
+        shared: Tensor | None = None,
     ) -> None:
-        experts.check_scores(scores)
+        experts.check_scores(scores, shared)
         native = (abi.Expert * len(experts))()
         for expert in range(len(experts)):
             native[expert] = abi.Expert(*map(_native_part, experts.parts_of(expert)))
         arguments = abi.MixExperts(
-            abi.rows(x),
-            abi.rows(scores),
-            abi.rows(out),
-            addressof(native),
-            experts.gate.weight[0].outputs,
-            abi.ACTIVATIONS[experts.activation],
-            experts.routing.chosen,
-            experts.routing.renormalize,
-            self.dtype == "float32",
+            *map(abi.rows, (x, scores, out, shared)),
+            experts=addressof(native),
+            count=len(experts),
+            size=experts.gate.weight[0].outputs,
+            chosen=experts.routing.chosen,
+            renormalize=experts.routing.renormalize,
+            exact=self.dtype == "float32",
         )
-        self._issue(arguments, batch, x, scores, experts, native, out)
+        if experts.scales:
+            arguments.scales = abi.floats(experts.scales.weight)
+            arguments.scales_site = experts.scales.site
+        if isinstance(experts.activation, ClampedSwiglu):
+            arguments.clamped = True
+            arguments.alpha, arguments.limit = experts.activation.alpha, experts.activation.limit
+        else:
+            arguments.activation = abi.ACTIVATIONS[experts.activation]
+        self._issue(arguments, batch, x, scores, experts, native, out, shared)
 
     def record_head(self, x: Tensor, head: Part[Matrix], soft_cap: float | None) -> Head:
         return host_head(partial(self._logits, head), x, soft_cap)

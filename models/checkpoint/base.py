@@ -16,10 +16,11 @@ from ..families.table import read_spec
 from ..media.modality import Modality
 from ..quantized.formats import recognise
 from ..quantized.stored import Stored
-from ..sites import FusedParameter, Module, SiteMap, tower_modules
+from ..sites import Module, SiteMap, tower_modules, within
 from ..spec import TowerSpec
 from .files import Checkpoint
 from .fingerprint import base_fingerprint, layers_fingerprint, rounded_fingerprints
+from .fused import Place, unfuse
 from .textfiles import read_json
 
 logger = logging.getLogger(__name__)
@@ -65,15 +66,15 @@ class BaseCheckpoint(Architecture):
         super().__init__(folder)
         self.checkpoint = checkpoint or Checkpoint(folder, self.site_map.canonical)
         self._orders: dict[str, Tensor | None] = {}
-        for parameter in self.site_map.fused.values():
-            self._unfuse(parameter)
+        self._places = unfuse(self.checkpoint.entries, self.site_map)
         self.tied = self._tie_tables()
         """Whether the head shares the embedding's weight."""
         for module in (*self.site_map.modules.values(), *self.tower.values()):
-            if not self._quantized(module):
-                self._expect(module.weight_name, module.shape)
-            if module.has_bias:
-                self._expect(f"{module.name}.bias", module.shape[:1])
+            holder = self._place(module).holder
+            if not self._quantized(holder):
+                self._expect(holder.weight_name, holder.shape)
+            if holder.has_bias:
+                self._expect(f"{holder.name}.bias", holder.shape[:1])
 
     def _quantized(self, module: Module) -> Stored | None:
         """The module's quantized tensors, or None if it is saved dense."""
@@ -83,22 +84,8 @@ class BaseCheckpoint(Architecture):
         stored = Stored(self.checkpoint, module.name, outputs, inputs, EVERY, EVERY)
         return stored if self._format.holds(stored) else None
 
-    def _unfuse(self, parameter: FusedParameter) -> None:
-        """Add a checkpoint entry for each expert's weight, pointing into the fused parameter.
-
-        This does nothing unless the files hold the experts in the fused form.
-        """
-        entries, modules = self.checkpoint.entries, self.site_map.modules
-        first = modules[parameter.sites[0].modules[0]]
-        if parameter.name not in entries or self._is_saved(first):
-            return
-        self._expect(parameter.name, parameter.shape)
-        fused, (experts, outputs, _) = entries[parameter.name], parameter.shape
-        start, row_bytes = fused.end - fused.nbytes, fused.nbytes // (experts * outputs)
-        for site, rows in parameter.rows():
-            for expert, name in enumerate(site.modules):
-                end = start + (expert * outputs + rows.stop) * row_bytes
-                entries[modules[name].weight_name] = replace(fused, shape=site.spec.shape, end=end)
+    def _place(self, module: Module) -> Place:
+        return self._places.get(module.name) or Place(module)
 
     def _is_saved(self, module: Module) -> bool:
         return module.weight_name in self.checkpoint.entries or bool(self._quantized(module))
@@ -137,6 +124,9 @@ class BaseCheckpoint(Architecture):
 
     def stored(self, module: Module, outputs: Index = EVERY, inputs: Index = EVERY) -> Weight:
         """The weight as the checkpoint has it, dense or quantized, or only a part of a matrix."""
+        module, rows = self._place(module)
+        if rows is not EVERY:
+            outputs = within(rows, outputs, module.shape[0])
         stored = self._quantized(module)
         if self._format and stored:
             return self._format.read(replace(stored, rows=outputs, columns=inputs))
@@ -162,7 +152,8 @@ class BaseCheckpoint(Architecture):
 
     def stored_bytes(self, module: Module) -> int:
         """The size of all of the module's tensors in the files."""
-        return self._sizes[module.name]
+        holder = self._place(module).holder
+        return self._sizes[holder.name] * module.shape[0] // holder.shape[0]
 
     @cached_property
     def _sizes(self) -> Counter[str]:
@@ -174,7 +165,10 @@ class BaseCheckpoint(Architecture):
         return sizes
 
     def bias(self, module: Module) -> Tensor | None:
-        return self.checkpoint.read(f"{module.name}.bias").float() if module.has_bias else None
+        holder, rows = self._place(module)
+        return (
+            self.checkpoint.read(f"{holder.name}.bias")[rows].float() if holder.has_bias else None
+        )
 
     @cached_property
     def fingerprint(self) -> str:

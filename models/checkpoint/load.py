@@ -28,7 +28,7 @@ from ..layers.rope import Rope, RotaryAngles
 from ..layers.splits import Channels, TensorRank
 from ..parallel import Shard
 from ..quantized.stored import covering
-from ..sites import Module, Site, SiteKey
+from ..sites import Module, Site, SiteKey, within
 from .base import Architecture, BaseCheckpoint
 
 Quantization = Literal["none", "int8", "int4"]
@@ -150,7 +150,7 @@ def read_part(
     """Read a rank's part of a site's matrix, and quantize it if that is asked for."""
     module = base.site_map.modules[site.modules[expert]]
     outputs, inputs = site_cut(base, shard, site, expert)
-    rows = _within(site.rows, outputs, module.shape[0])
+    rows = within(site.rows, outputs, module.shape[0])
     return _read(base, module, rows, inputs, _site_bits(site.spec, _BITS[quantization]))
 
 
@@ -165,14 +165,6 @@ def _read(
     dense = base.stored(module, rows, slice(groups.start * GROUP, groups.stop * GROUP))
     assert isinstance(dense, Tensor)
     return quantize(dense, bits)[EVERY, held]
-
-
-def _within(outer: Index, inner: Index, count: int) -> Index:
-    """The one index that selects `items[outer][inner]` of `count` items."""
-    if isinstance(outer, slice) and isinstance(inner, slice):
-        held = range(count)[outer][inner]
-        return slice(held.start, held.stop)
-    return torch.arange(count)[outer][inner]
 
 
 def pack_matrices(
@@ -293,6 +285,9 @@ class WeightLoader:
         cut = site_cut(self.base, self.shard, site)
         return values[cut[: values.ndim]].to(self.ops.device, torch.float32, copy=True)
 
+    def factors(self, role: str) -> Part[Tensor]:
+        return Part(self.parameter(role), self._site(role).number)
+
     def buffer(self, name: str, width: int) -> Tensor:
         if (name, width) not in self.buffers:
             self.buffers[name, width] = self.ops.buffer(self.max_tokens, width)
@@ -320,7 +315,7 @@ class WeightLoader:
         outputs, _ = site_cut(self.base, self.shard, site, expert)
         bias = self.base.bias(self._module(site, expert))
         assert bias is not None
-        return bias[site.rows][outputs].to(self.ops.device, copy=True)
+        return bias[site.rows][outputs].contiguous().to(self.ops.device, copy=True)
 
 
 def _site_bits(site: SiteSpec, linear_bits: int | None) -> int | None:

@@ -39,6 +39,8 @@ class Entry:
     """The type as safetensors spells it, such as `BF16`."""
     end: int
     """The offset in the file at which the tensor's bytes end."""
+    transposed: bool = False
+    """Whether the file has this matrix column by column."""
 
     @property
     def nbytes(self) -> int:
@@ -52,7 +54,8 @@ class Entry:
         """The tensor as a view of its mapped file, or a copy if it is empty or of a rare type."""
         if self.dtype in _TYPES and self.nbytes:
             data = mapped[self.end - self.nbytes : self.end]
-            return torch.empty(0, dtype=_TYPES[self.dtype]).set_(data).view(self.shape)
+            values = torch.empty(0, dtype=_TYPES[self.dtype]).set_(data)
+            return values.view(self.shape[::-1]).T if self.transposed else values.view(self.shape)
         with safe_open(self.file, "pt", backend="pread") as file:
             copied: Tensor = file.get_tensor(self.key)
         return copied

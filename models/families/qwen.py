@@ -7,9 +7,10 @@ from ..errors import ModelError
 from ..layers.experts import MixtureOfExperts
 from ..spec import DecoderSpec, TowerSpec
 from .standard import (
+    EXPERT_NAMES,
+    FUSED_NAMES,
     LLAMA_NAMES,
     Config,
-    in_layers,
     llama_like,
     read_activation,
     read_head_size,
@@ -38,18 +39,8 @@ def qwen3_moe(config: Config) -> DecoderSpec:
     for index, layer in enumerate(layers):
         if index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0:
             layers[index] = replace(layer, feed_forward=experts)
-    names = in_layers(
-        router="mlp.gate",
-        expert_gate="mlp.experts.{expert}.gate_proj",
-        expert_up="mlp.experts.{expert}.up_proj",
-        expert_down="mlp.experts.{expert}.down_proj",
-    )
-    fused_names = in_layers(
-        expert_gate="mlp.experts.gate_up_proj",
-        expert_up="mlp.experts.gate_up_proj",
-        expert_down="mlp.experts.down_proj",
-    )
-    return replace(spec, layers=tuple(layers), names=LLAMA_NAMES | names, fused_names=fused_names)
+    names = LLAMA_NAMES | EXPERT_NAMES
+    return replace(spec, layers=tuple(layers), names=names, fused_names=FUSED_NAMES)
 
 
 def _text_part(config: Config) -> DecoderSpec:

@@ -53,6 +53,24 @@ LLAMA_NAMES = {
 )
 """Llama's module for each role, and the usual names of the QK norms that some families add."""
 
+EXPERT_NAMES = in_layers(
+    router="mlp.gate",
+    expert_gate="mlp.experts.{expert}.gate_proj",
+    expert_up="mlp.experts.{expert}.up_proj",
+    expert_down="mlp.experts.{expert}.down_proj",
+    shared_router="mlp.shared_expert_gate",
+    shared_gate="mlp.shared_expert.gate_proj",
+    shared_up="mlp.shared_expert.up_proj",
+    shared_down="mlp.shared_expert.down_proj",
+)
+"""The usual module for each role of a `MixtureOfExperts`."""
+FUSED_NAMES = in_layers(
+    expert_gate="mlp.experts.gate_up_proj",
+    expert_up="mlp.experts.gate_up_proj",
+    expert_down="mlp.experts.down_proj",
+)
+"""The usual fused parameter for each role of the experts."""
+
 
 def read_activation(config: Config) -> Activation:
     name = getattr(config, "hidden_activation", None) or config.hidden_act

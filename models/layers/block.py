@@ -78,6 +78,9 @@ class Loader(Protocol):
     def parameter(self, role: str) -> Tensor:
         """Load this role's weight as a plain float32 tensor on the device."""
 
+    def factors(self, role: str) -> Part[Tensor]:
+        """Load this role's vector as `parameter` does, for an op that lets adapters replace it."""
+
     def buffer(self, name: str, width: int) -> Tensor:
         """Return a buffer for activations, [most tokens in a step, width].
 

@@ -8,8 +8,16 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import Activation, AnyBackend, Cache, Experts, Routing
-from .block import Block, Linear, Loader, SiteSpec
+from ...kernels.interface import (
+    AnyBackend,
+    Cache,
+    ClampedSwiglu,
+    ExpertActivation,
+    Experts,
+    Routing,
+)
+from .block import Block, Linear, LoadedBlock, Loader, SiteSpec
+from .mlp import Mlp
 from .splits import Channels
 
 
@@ -22,40 +30,88 @@ class MixtureOfExperts(Block):
 
     intermediate_size: int
     """The intermediate size of one expert's MLP."""
-    activation: Activation
+    activation: ExpertActivation
     count: int
     routing: Routing
+    bias: bool = False
+    """Whether the router and the experts' projections have biases."""
+    interleaved: bool = False
+    """Whether an expert's gate and up projection alternate along the outputs of one module."""
+    scaled: bool = False
+    """Whether each expert's share is multiplied by a learned factor, as in Gemma 4."""
+    shared_size: int = 0
+    """The intermediate size of the shared expert, or 0 if there is none.
+
+    Every token passes through that expert, whose share is the sigmoid of a score of its own.
+    """
+
+    @property
+    def _shared(self) -> Mlp | None:
+        if not self.shared_size:
+            return None
+        assert not isinstance(self.activation, ClampedSwiglu)
+        return Mlp(self.hidden_size, self.shared_size, self.activation, prefix="shared_")
 
     def sites(self) -> Iterator[SiteSpec]:
         # A router is tiny, and a small error in it picks another expert.
-        yield SiteSpec("router", "linear", (self.count, self.hidden_size), quantizable=False)
+        router = partial(SiteSpec, kind="linear", has_bias=self.bias, quantizable=False)
+        if self._shared:
+            yield from self._shared.sites()
+        yield router("router", shape=(self.count, self.hidden_size))
+        if self._shared:
+            yield router("shared_router", shape=(1, self.hidden_size))
+        if self.scaled:
+            yield SiteSpec("expert_scales", "parameter", (self.count,))
         channels = Channels(self.intermediate_size, read_by="expert_down")
         shape = self.intermediate_size, self.hidden_size
-        stacked = partial(SiteSpec, experts=self.count)
-        yield stacked("expert_gate", "linear", shape, split_outputs=channels)
-        yield stacked("expert_up", "linear", shape, split_outputs=channels)
-        yield stacked("expert_down", "linear", shape[::-1], split_inputs=channels)
+        stacked = partial(SiteSpec, kind="linear", has_bias=self.bias, experts=self.count)
+        interleave = self.intermediate_size if self.interleaved else 1
+        for role in ("expert_gate", "expert_up"):
+            yield stacked(role, shape=shape, split_outputs=channels, interleave=interleave)
+        yield stacked("expert_down", shape=shape[::-1], split_inputs=channels)
 
     def workspace_width(self) -> int:
-        return self.routing.chosen * (2 * self.hidden_size + 4 * self.intermediate_size)
+        routed = self.routing.chosen * (2 * self.hidden_size + 4 * self.intermediate_size)
+        shared = self._shared.workspace_width() + self.hidden_size if self._shared else 0
+        return self.count + routed + shared
 
-    def load(self, loader: Loader) -> "_LoadedMixture":
-        router = loader.linear("router")
+    def load(self, loader: Loader) -> "LoadedMixture":
         gate, up, down = map(loader.stacked, ("expert_gate", "expert_up", "expert_down"))
-        experts = Experts(gate, up, down, self.activation, self.routing)
-        return _LoadedMixture(router, experts, loader.buffer("scores", self.count))
+        scales = loader.factors("expert_scales") if self.scaled else None
+        experts = Experts(gate, up, down, self.activation, self.routing, scales)
+        if not self._shared:
+            return LoadedMixture(
+                loader.linear("router"), experts, loader.buffer("scores", self.count)
+            )
+        return LoadedMixture(
+            router=loader.linear("router", "shared_router"),
+            experts=experts,
+            scores=loader.buffer("scores", self.count + 1),
+            shared=self._shared.load(loader),
+            shared_output=loader.buffer("shared_output", self.hidden_size),
+        )
 
 
 @dataclass(frozen=True)
-class _LoadedMixture:
+class LoadedMixture:
     """One rank's channels of a `MixtureOfExperts`."""
 
     router: Linear
     experts: Experts[Any]
     scores: Tensor
+    shared: LoadedBlock | None = None
+    shared_output: Tensor | None = None
 
     def run(
         self, ops: AnyBackend, x: Tensor, batch: Batch, cache: Cache | None, out: Tensor
     ) -> None:
-        ops.project(x, self.router, batch, self.scores)
-        ops.mix_experts(x, self.scores, self.experts, batch, out)
+        self.mix(ops, x, x, batch, out)
+
+    def mix(
+        self, ops: AnyBackend, x: Tensor, router_input: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        """Run the experts on x, as chosen by the router's scores of `router_input`."""
+        if self.shared and self.shared_output is not None:
+            self.shared.run(ops, x, batch, None, self.shared_output)
+        ops.project(router_input, self.router, batch, self.scores)
+        ops.mix_experts(x, self.scores, self.experts, batch, out, self.shared_output)

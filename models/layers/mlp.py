@@ -18,25 +18,33 @@ class Mlp(Block):
     intermediate_size: int
     activation: Activation
     bias: bool = False
+    prefix: str = ""
+    """What the block's roles start with, where it is a part of another block."""
+
+    @property
+    def _roles(self) -> list[str]:
+        return [self.prefix + role for role in ("gate", "up", "down")]
 
     @property
     def _channels(self) -> Channels:
-        return Channels(self.intermediate_size, read_by="down")
+        return Channels(self.intermediate_size, read_by=f"{self.prefix}down")
 
     def sites(self) -> Iterator[SiteSpec]:
         shape = self.intermediate_size, self.hidden_size
-        yield SiteSpec("gate", "linear", shape, self.bias, split_outputs=self._channels)
-        yield SiteSpec("up", "linear", shape, self.bias, split_outputs=self._channels)
-        yield SiteSpec("down", "linear", shape[::-1], self.bias, split_inputs=self._channels)
+        gate, up, down = self._roles
+        yield SiteSpec(gate, "linear", shape, self.bias, split_outputs=self._channels)
+        yield SiteSpec(up, "linear", shape, self.bias, split_outputs=self._channels)
+        yield SiteSpec(down, "linear", shape[::-1], self.bias, split_inputs=self._channels)
 
     def workspace_width(self) -> int:
         return 3 * self.intermediate_size
 
     def load(self, loader: Loader) -> "_LoadedMlp":
         channels = len(self._channels.part(loader.rank))
+        gate, up, down = self._roles
         return _LoadedMlp(
-            gate_up=loader.linear("gate", "up"),
-            down=loader.linear("down"),
+            gate_up=loader.linear(gate, up),
+            down=loader.linear(down),
             activation=self.activation,
             expanded=loader.buffer("expanded", 2 * channels),
             activated=loader.buffer("activated", channels),

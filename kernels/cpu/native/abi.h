@@ -166,10 +166,14 @@ struct Expert {
 };
 
 struct MixExperts {
-  Rows x, scores, out;
-  const Expert* experts;  // One for each column of the scores.
-  int32_t size;           // The outputs of an expert's gate.
+  Rows x, scores, out, shared;  // `shared` may be null.
+  const Expert* experts;
+  const float* scales;  // The factors on the experts' shares, or null.
+  int32_t scales_site, count;
+  int32_t size;  // The outputs of an expert's gate.
   int32_t activation, chosen, renormalize, exact;
+  int32_t clamped;  // Whether the activation is instead ClampedSwiglu, with `alpha` and `limit`.
+  float alpha, limit;
 };
 
 // How to draw from one row: PICK in kernels/sampling.py.

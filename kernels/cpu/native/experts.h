@@ -23,6 +23,7 @@ class ExpertMixer {
     int rows = batch.tokens * op.chosen, hidden = op.x.width;
     choices_.resize(rows);
     pool.for_rows(batch.tokens, [&](int token) { route(op, token, &choices_[token * op.chosen]); });
+    if (op.scales) scale_shares(op, batch);
     sort_by_expert(op, batch);
 
     // The experts' outputs take the place of their inputs.
@@ -36,11 +37,12 @@ class ExpertMixer {
       std::copy_n(op.x[i / op.chosen], hidden, gathered[choices_[i].row]);
     });
     projector.run(gate_ups, downs, batch.slots, op.exact, pool);
-    pool.for_rows(rows, [&](int row) { apply(activate, batch, row, nullptr); });
-    projector.run(downs, upcoming, batch.slots, op.exact, pool);
-    pool.for_rows(batch.tokens, [&](int token) {
-      add_up(gathered, &choices_[token * op.chosen], op.chosen, op.out[token]);
+    pool.for_rows(rows, [&](int row) {
+      if (op.clamped) return clamped_swiglu(op, activate.x[row], activate.out[row]);
+      apply(activate, batch, row, nullptr);
     });
+    projector.run(downs, upcoming, batch.slots, op.exact, pool);
+    pool.for_rows(batch.tokens, [&](int token) { add_up(op, gathered, token); });
   }
 
  private:
@@ -59,27 +61,51 @@ class ExpertMixer {
   static void route(const MixExperts& op, int token, Choice* choices) {
     const float* scores = op.scores[token];
     // An insertion sort that keeps only the best.
-    for (int expert = 0; expert < op.scores.width; expert++) {
+    for (int expert = 0; expert < op.count; expert++) {
       int place = std::min(expert, op.chosen);
       for (; place > 0 && scores[expert] > scores[choices[place - 1].expert]; place--) {
         if (place < op.chosen) choices[place] = choices[place - 1];
       }
       if (place < op.chosen) choices[place].expert = expert;
     }
-    float peak = scores[choices[0].expert], total = 0, chosen_total = 0;
-    for (int e = 0; e < op.scores.width; e++) total += std::exp(scores[e] - peak);
+    float peak = scores[choices[0].expert], total = 0;
     for (int k = 0; k < op.chosen; k++) {
-      choices[k].share = std::exp(scores[choices[k].expert] - peak) / total;
-      chosen_total += choices[k].share;
+      choices[k].share = std::exp(scores[choices[k].expert] - peak);
+      if (op.renormalize) total += choices[k].share;
     }
-    if (op.renormalize) {
-      for (int k = 0; k < op.chosen; k++) choices[k].share /= chosen_total;
+    for (int expert = 0; expert < op.count; expert++) {
+      if (!op.renormalize) total += std::exp(scores[expert] - peak);
+      if (std::isnan(scores[expert])) total = scores[expert];  // Even if it was not chosen.
+    }
+    for (int k = 0; k < op.chosen; k++) choices[k].share /= total;
+  }
+
+  // Multiplies each share by its expert's factor, which the token's adapter may have replaced.
+  void scale_shares(const MixExperts& op, const Batch& batch) {
+    for (int s = 0; s < batch.segment_count; s++) {
+      const Segment& segment = batch.segments[s];
+      const float* adapted =
+          segment.slot < 0 ? nullptr : batch.slots[segment.slot].sites[op.scales_site].update.gain;
+      for (int i = segment.start * op.chosen; i < segment.end * op.chosen; i++) {
+        choices_[i].share *= (adapted ? adapted : op.scales)[choices_[i].expert];
+      }
+    }
+  }
+
+  // ClampedSwiglu of kernels/interface.py, for x = [gate, up]. A NaN stays one.
+  static void clamped_swiglu(const MixExperts& op, const float* x, float* out) {
+    const Floats limit = Floats{} + op.limit;
+    for (int i = 0; i < op.size; i += LANES) {
+      Floats gate = load(x + i, op.size - i), up = load(x + op.size + i, op.size - i);
+      gate = gate > limit ? limit : gate;
+      up = up > limit ? limit : up < -limit ? -limit : up;
+      store(out + i, gate * sigmoid(op.alpha * gate) * (up + 1.0f), op.size - i);
     }
   }
 
   // A counting sort, which gives each choice its row, each row its slot and each expert its start.
   void sort_by_expert(const MixExperts& op, const Batch& batch) {
-    starts_.assign(op.scores.width + 1, 0);
+    starts_.assign(op.count + 1, 0);
     for (const Choice& choice : choices_) starts_[choice.expert + 1]++;
     std::partial_sum(starts_.begin(), starts_.end(), starts_.begin());
     next_rows_ = starts_;
@@ -99,7 +125,7 @@ class ExpertMixer {
     downs_.clear();
     segments_.clear();
     segments_.reserve(choices_.size());  // The products point into it, so it must not move.
-    for (int expert = 0; expert < op.scores.width; expert++) {
+    for (int expert = 0; expert < op.count; expert++) {
       int start = starts_[expert], tokens = starts_[expert + 1] - start;
       if (tokens == 0) continue;
       size_t first_segment = segments_.size();
@@ -118,11 +144,15 @@ class ExpertMixer {
     }
   }
 
-  // out = the sum of share * output over one token's choices.
-  static void add_up(const Rows& outputs, const Choice* choices, int count, float* out) {
+  // out = the sum of share * output over one token's choices, and the shared expert.
+  void add_up(const MixExperts& op, const Rows& outputs, int token) const {
+    const Choice* choices = &choices_[token * op.chosen];
+    float* out = op.out[token];
+    float shared_share = op.shared.data ? 1 / (1 + std::exp(-op.scores[token][op.count])) : 0;
     for (int i = 0; i < outputs.width; i += LANES) {
       Floats sum{};
-      for (int k = 0; k < count; k++) {
+      if (op.shared.data) sum = shared_share * load(op.shared[token] + i, outputs.width - i);
+      for (int k = 0; k < op.chosen; k++) {
         sum += choices[k].share * load(outputs[choices[k].row] + i, outputs.width - i);
       }
       store(out + i, sum, outputs.width - i);

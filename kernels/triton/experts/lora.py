@@ -21,8 +21,7 @@ from ..abi import (
     B,
 )
 from ..linear.lora import RANKS, load_b, times_a, times_b
-from ..rowwise import gated
-from .product import PART_FIELDS
+from .product import PART_FIELDS, activated
 
 
 @triton.jit
@@ -171,7 +170,7 @@ def expand_experts(
                 products + outputs, shrunk + splits * stride, stride, splits, adapter, up_update,
                 part + PART_FIELDS, live, columns, outputs,
             )  # fmt: skip
-            tl.store(out, gated(gate, up, ACTIVATION), live & (columns < outputs))
+            tl.store(out, activated(gate, up, ACTIVATION), live & (columns < outputs))
         elif (tl.load(update + LORA_RANK) | tl.load(update + GAIN) | tl.load(update + BIAS)) != 0:
             y = _adapted(
                 products, shrunk, stride, splits, adapter, update, part, live, columns, outputs

@@ -13,16 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...interface import Activation, Experts, Part, Stack
+from ...interface import ExpertActivation, Experts, Part, Stack
 from .. import abi
 from ..abi import padded, power_of_two, tiles_for
 from ..device import Device
 from ..device_batch import Changes, DeviceBatch
 from ..linear.lora import RANKS
 from ..linear.packing import Matrix
+from .combine import combine
 from .lora import expand_experts, shrink_experts
 from .product import INPUTS, KIND, ORDER, PART_FIELDS, multiply_experts, reorder_pairs
-from .routing import Pairs, combine, route
+from .routing import Pairs, route
 from .tiles import EXPERTS, ExpertsCase, ExpertsTile
 
 
@@ -30,11 +31,13 @@ class Mixture:
     """Launches the `mix_experts` op for one layer."""
 
     def __init__(self, device: Device, slots: Tensor, experts: Experts[Matrix]) -> None:
-        self._device, self._experts = device, experts
+        self._device, self._slots, self._experts = device, slots, experts
         self._gate_up = _Stage(device, slots, (experts.gate, experts.up), experts.activation)
         self._down = _Stage(device, slots, (experts.down,), None)
 
-    def run(self, x: Tensor, scores: Tensor, out: Tensor, layout: DeviceBatch) -> None:
+    def run(
+        self, x: Tensor, scores: Tensor, shared: Tensor | None, out: Tensor, layout: DeviceBatch
+    ) -> None:
         routing, gate, changes = self._experts.routing, self._experts.gate, layout.shape.changes
         case = ExpertsCase(
             rows=layout.shape.rows,
@@ -46,10 +49,11 @@ class Mixture:
             adapted=self._gate_up.is_changed(changes) or self._down.is_changed(changes),
         )
         tile = self._device.tiles(x.dtype).choose(EXPERTS, case)
-        pairs = route(self._device, scores, routing, tile.rows, layout)
+        pairs = route(self._device, scores[:, : case.experts], routing, tile.rows, layout)
         activated = self._gate_up.run(x, pairs.tokens, pairs, changes, tile)
         results = self._down.run(activated, None, pairs, changes, tile)
-        combine(self._device, results, pairs, out)
+        scales = self._experts.scales
+        combine(self._device, self._slots, results, pairs, scales, shared, scores, out)
 
 
 class _Stage:
@@ -60,7 +64,7 @@ class _Stage:
         device: Device,
         slots: Tensor,
         parts: Sequence[Part[Stack[Matrix]]],
-        activation: Activation | None,
+        activation: ExpertActivation | None,
     ) -> None:
         self._device, self._slots, self._parts, self._activation = device, slots, parts, activation
         by_expert = list(zip(*(part.weight for part in parts), strict=True))

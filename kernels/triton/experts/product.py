@@ -15,6 +15,19 @@ ORDER, INPUTS, KIND, PART_FIELDS = (tl.constexpr(FIELDS.value + index) for index
 
 
 @triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """An `ExpertActivation` of float32 values. A NaN stays one."""
+    if ACTIVATION == "silu" or ACTIVATION == "gelu_tanh":
+        y = gated(gate, up, ACTIVATION)
+    else:
+        LIMIT: tl.constexpr = ACTIVATION.limit
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        y = gate / (1 + tl.exp(-(gate * ACTIVATION.alpha))) * (up + 1)
+    return y
+
+
+@triton.jit
 def _linear(
     x: tl.tensor,
     live: tl.tensor,
@@ -95,7 +108,7 @@ def multiply_experts(
             UP_FORMAT, REORDERED, ROWS, OUTS, DEPTH,
         )  # fmt: skip
         if activates:
-            y = gated(y.to(tl.float32), up.to(tl.float32), ACTIVATION).to(y.dtype)
+            y = activated(y.to(tl.float32), up.to(tl.float32), ACTIVATION).to(y.dtype)
         else:
             width = 2 * outputs
             tl.store(out + pairs * width + outputs + columns, up, inside)

@@ -1,4 +1,4 @@
-"""Routes tokens to their experts on the device, and adds up what the experts return.
+"""Routes tokens to their experts on the device.
 
 A *pair* is one token with one of its chosen experts. Routing sorts the pairs by expert, and within
 an expert by token, so that the experts' activations have a row for each pair in that order.
@@ -28,7 +28,6 @@ TILE_FIELDS = tl.constexpr(4)
 TILE_EXPERT, FIRST_TILE, FIRST_PAIR, PAIR_COUNT = map(tl.constexpr, range(4))
 
 _SCORES = 4096  # The scores that one program routes, as far as that comes to 8 to 32 tokens.
-_SUMMED = 1024  # The values that one program of `combine` writes.
 
 
 @dataclass(frozen=True)
@@ -221,43 +220,3 @@ def route(
     if programs > 1:
         device.launch(sort_pairs, (programs,), *sorting, most_tiles, tile_rows, **sizes)
     return pairs
-
-
-@triton.jit
-def combine_experts(
-    results: tl.tensor,
-    out: tl.tensor,
-    out_stride: tl.tensor,
-    live_rows: tl.tensor,
-    places: tl.tensor,
-    shares: tl.tensor,
-    hidden: tl.tensor,
-    CHOSEN: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """out[t] = the sum of shares[t, k] * results[places[t, k]], in float32."""
-    tokens = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    live = tokens < tl.load(live_rows)
-    inside = live & (columns < hidden)
-    sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
-    for choice in tl.static_range(CHOSEN):
-        pair = tl.load(places + tokens * CHOSEN + choice, live, 0).to(tl.int64)
-        values = tl.load(results + pair * hidden + columns, inside, 0.0).to(tl.float32)
-        sums += values * tl.load(shares + tokens * CHOSEN + choice, live, 0.0)
-    tl.store(out + tokens * out_stride + columns, sums, inside)
-
-
-def combine(device: Device, results: Tensor, pairs: Pairs, out: Tensor) -> None:
-    """Launch the weighted sum of each token's results, which are [pairs, hidden]."""
-    hidden = results.shape[1]
-    columns = min(_SUMMED, power_of_two(hidden))
-    device.launch(
-        combine_experts,
-        (tiles_for(len(pairs.places), _SUMMED // columns), tiles_for(hidden, columns)),
-        *(results, out, out.stride(0), pairs.live_rows, pairs.places, pairs.shares, hidden),
-        CHOSEN=pairs.chosen,
-        ROWS=_SUMMED // columns,
-        COLUMNS=columns,
-    )

@@ -95,7 +95,7 @@ def test_fusing_a_checkpoint_keeps_its_fingerprints(apart, fused):
 def test_reading_one_expert_of_a_fused_checkpoint_takes_only_its_bytes(fused):
     base = BaseCheckpoint(fused)
     weight = base.stored(base.site_map.modules["model.layers.1.mlp.experts.2.up_proj"])
-    assert weight.untyped_storage().nbytes() == weight.nbytes
+    assert weight.untyped_storage().nbytes() == 2 * weight.nbytes  # Its gate lies beside it.
     assert torch.equal(weight, load_file(fused / CHECKPOINT)[GATE_UP][2, 96:])
 
 
