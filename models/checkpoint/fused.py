@@ -45,7 +45,8 @@ def unfuse(entries: dict[str, Entry], site_map: SiteMap) -> dict[str, Place]:
             continue
         experts, *shape = parameter.shape
         for suffix, fused in tensors.items():
-            for expert, entry in enumerate(_slices(fused, experts, transposed)):
+            _check_shape(fused, suffix, parameter, transposed)
+            for expert, entry in enumerate(_slices(fused, transposed)):
                 entries[f"{parameter.name}.{expert}.{suffix}"] = entry
         holders = [
             Module(f"{parameter.name}.{expert}", "linear", tuple(shape), first.has_bias)
@@ -68,14 +69,23 @@ def _are_transposed(entries: Mapping[str, Entry], parameters: Iterable[FusedPara
     return False
 
 
-def _slices(fused: Entry, experts: int, transposed: bool) -> Iterator[Entry]:
-    """An entry for each expert's slice of a fused tensor, with the outputs first."""
-    if fused.shape[:1] != (experts,):
+def _check_shape(fused: Entry, suffix: str, parameter: FusedParameter, transposed: bool) -> None:
+    """Check a fused tensor's shape. A format's reader checks the rest of codes and scales."""
+    experts, outputs, inputs = parameter.shape
+    expected = [experts, *fused.shape[1:]]
+    if suffix == "weight" and "F" in fused.dtype:
+        expected = [experts, inputs, outputs] if transposed else [experts, outputs, inputs]
+    elif suffix == "bias":
+        expected = [experts, outputs]
+    if list(fused.shape) != expected:
         raise ModelError(
-            f"{fused.key} has the shape {list(fused.shape)}, but config.json implies {experts} "
-            "experts."
+            f"{fused.key} has the shape {list(fused.shape)}, but config.json implies {expected}."
         )
-    one = replace(fused, shape=fused.shape[1:])
+
+
+def _slices(fused: Entry, transposed: bool) -> Iterator[Entry]:
+    """An entry for each expert's slice of a fused tensor, with the outputs first."""
+    experts, one = fused.shape[0], replace(fused, shape=fused.shape[1:])
     if transposed and len(one.shape) == 2:
         one = replace(one, shape=one.shape[::-1], transposed=True)
     size = one.nbytes

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from ..errors import ModelError
 from ..spec import DecoderSpec
-from . import gemma, llama, qwen
+from . import gemma, gpt_oss, llama, qwen
 from .standard import Config
 
 FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
@@ -26,6 +26,7 @@ FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
         gemma.gemma2,
         gemma.gemma3_text,
         gemma.gemma3,
+        gpt_oss.gpt_oss,
         llama.phi3,
         llama.internlm2,
     )
