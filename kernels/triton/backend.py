@@ -260,17 +260,11 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._issue(rowwise.Gate(self._device, x, gates, activation), batch, x, gates)
 
     def mix_experts(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        experts: Experts[Matrix],
-        batch: Batch,
-        out: Tensor,
-        shared: Tensor | None = None,
+        self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor
     ) -> None:
-        experts.check_scores(scores, shared)
+        experts.check_scores(scores)
         mixture = Mixture(self._device, self._slots.table, experts)
-        self._issue(partial(mixture.run, x, scores, shared, out), batch, x, scores, shared, out)
+        self._issue(partial(mixture.run, x, scores, out), batch, x, scores, out)
 
     def record_head(self, x: Tensor, head: Part[Matrix], soft_cap: float | None) -> Head:
         table_format = self._packer.table(torch.zeros(1, x.shape[1])).format

@@ -36,7 +36,12 @@ class Mixture:
         self._down = _Stage(device, slots, (experts.down,), None)
 
     def run(
-        self, x: Tensor, scores: Tensor, shared: Tensor | None, out: Tensor, layout: DeviceBatch
+        self,
+        x: Tensor,
+        scores: Tensor,
+        out: Tensor,
+        layout: DeviceBatch,
+        shared: Tensor | None = None,
     ) -> None:
         routing, gate, changes = self._experts.routing, self._experts.gate, layout.shape.changes
         case = ExpertsCase(
