@@ -141,6 +141,12 @@ class SiteMap:
         return self.modules[self._spec.names["embedding"]]
 
     @property
+    def layer_embedding(self) -> Module | None:
+        """The table of the layers' own inputs, if the model has one."""
+        site = self.sites.get(SiteKey("layer_embedding"))
+        return self.modules[site.modules[0]] if site else None
+
+    @property
     def final_norm(self) -> Module:
         return self.modules[self._spec.names["norm"]]
 

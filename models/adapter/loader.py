@@ -28,7 +28,7 @@ from .experts import Packing, read_fused_pair, read_packings
 from .files import read_tensors
 from .keys import Saved, group_by_module
 from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
-from .tables import read_tables
+from .tables import read_tables, table_names
 from .tower import read_change
 
 
@@ -44,6 +44,8 @@ class Adapter:
     """The file's tensors, by module."""
     packings: dict[str, Packing]
     """The layout in which each LoRA pair on fused experts was read, by canonical module name."""
+    mean_rows: int
+    """How many added tokens have no saved row in the layers' embedding, and take the mean row."""
 
     def footprint(self, dtype: DType) -> Footprint:
         """The memory that the adapter takes once it is loaded."""
@@ -68,10 +70,7 @@ def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpo
         if twin is not saved:
             raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
 
-    embedding, head = (
-        unread.pop(site_map.embedding.name, None),
-        unread.pop(site_map.head.name, None),
-    )
+    saved_tables = {name: unread.pop(name) for name in table_names(base) if name in unread}
     tower = {}
     for name, module in base.tower.items():
         if name in unread:
@@ -80,11 +79,16 @@ def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpo
                 tower[name] = change
     packings = read_packings(unread, config, base)
     updates, expert_updates = _read_layers(unread, packings, config, base)
-    tables = read_tables(embedding, head, config, base)
+    tables = read_tables(saved_tables, config, base)
     weights = AdapterWeights(
-        updates | tables.updates, tables.vocab_size, tables.embedding, tables.head, expert_updates
+        updates | tables.updates,
+        tables.vocab_size,
+        tables.embedding,
+        tables.head,
+        expert_updates,
+        tables.layer_embedding,
     )
-    return Adapter(weights, tower, config, modules, packings)
+    return Adapter(weights, tower, config, modules, packings, tables.mean_rows)
 
 
 def _read_layers(
@@ -100,7 +104,7 @@ def _read_layers(
     updates: dict[int, Update] = {}
     by_expert = defaultdict[int, dict[int, Update]](dict)
     for name, saved in modules.items():
-        if name in packings:
+        if name in packings or name in base.spec.unused:
             continue
         module = base.site_map.modules.get(name)
         if module is None:

@@ -111,6 +111,7 @@ def _features(
     """
     weights, site_map = adapter.weights, base.site_map
     updates = weights.all_updates
+    embeddings = [site for site in site_map.sites.values() if site.spec.kind == "embedding"]
     held = {
         "lora": any(u.a is not None for u in updates),
         "rslora": adapter.config.use_rslora,
@@ -119,9 +120,9 @@ def _features(
         "norms": any(u.a is None and u.gain is not None for u in updates),
         "expert_lora": bool(weights.expert_updates),
         "tower": bool(adapter.tower),
-        "embedding_lora": site_map.embedding.sites[0].number in weights.updates,
-        "embedding_rows": len(weights.embedding.row_ids) > 0,
-        "whole_embedding": weights.embedding.whole is not None,
+        "embedding_lora": any(site.number in weights.updates for site in embeddings),
+        "embedding_rows": any(len(change.row_ids) for change in weights.embeddings),
+        "whole_embedding": any(change.whole for change in weights.embeddings),
         "head_lora": site_map.head.sites[0].number in weights.updates,
         "head_rows": len(weights.head.row_ids) > 0,
         "whole_head": weights.head.whole is not None,
@@ -156,6 +157,14 @@ def _warnings(
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
     if any(base.site_map.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
         yield "Its pairs on the vision tower are untrained, and change nothing."
+    unused = [
+        s.name for s in adapter.modules if base.site_map.canonical(s.name) in base.spec.unused
+    ]
+    if unused:
+        yield (
+            f"Its tensors for {len(unused)} modules, such as {unused[0]}, are dropped, as in PEFT: "
+            "those layers read an earlier layer's keys and values."
+        )
     yield from _assumptions(adapter)
     if any(u.a is not None and not u.scale for u in weights.all_updates):
         cause = (
@@ -185,6 +194,12 @@ def _warnings(
 def _assumptions(adapter: Adapter) -> Iterator[str]:
     """Yield warnings where PEFT's default is assumed, though the trainer may have used another."""
     config = adapter.config
+    if adapter.mean_rows:
+        yield (
+            f"It has no per-layer embeddings for {adapter.mean_rows} added tokens, so they take "
+            "the mean of the base's, as resize_token_embeddings gives them by default. To train "
+            "them, name embed_tokens_per_layer in trainable_token_indices."
+        )
     if "lora_alpha" not in config.model_fields_set:
         yield (
             f"It sets no lora_alpha, so it is served with PEFT's default of {config.lora_alpha}. "
@@ -199,7 +214,7 @@ def _assumptions(adapter: Adapter) -> Iterator[str]:
 
 
 def _changes_nothing(weights: AdapterWeights, base: BaseCheckpoint) -> bool:
-    tables = any(c.whole or len(c.row_ids) for c in (weights.embedding, weights.head))
+    tables = any(c.whole or len(c.row_ids) for c in weights.table_changes)
     updates = any(
         u.gain is not None
         or (u.b is not None and u.scale and u.b.any())

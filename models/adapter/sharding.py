@@ -43,7 +43,8 @@ def shard_adapter(weights: AdapterWeights, base: BaseCheckpoint, shard: Shard) -
             expert_updates[site.number] = _cut_stacks(stacks, site, base, shard)
     embedding = _cut_table(weights.embedding, ids) if shard.is_first else TableChange()
     head = _cut_table(weights.head, ids) if shard.is_last else TableChange()
-    return AdapterWeights(updates, len(ids), embedding, head, expert_updates)
+    layer_embedding = _cut_table(weights.layer_embedding, ids) if shard.is_first else TableChange()
+    return AdapterWeights(updates, len(ids), embedding, head, expert_updates, layer_embedding)
 
 
 def _cut_stacks(

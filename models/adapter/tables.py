@@ -9,9 +9,14 @@ Each is kept in the cheapest form that is exact:
 
 Both tables have one vocabulary size. On a tied base, what PEFT writes into the shared weight
 reaches both of them, and what it trains as a copy reaches only one.
+
+A base may have a third table, the embedding of its layers' own inputs. PEFT does not save that when
+the vocabulary grows, so the new rows that an adapter lacks are the mean of the base's, as
+`resize_token_embeddings` makes them.
 """
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -37,13 +42,16 @@ class Tables:
     vocab_size: int
     embedding: TableChange
     head: TableChange
+    layer_embedding: TableChange
     updates: dict[int, Update]
     """The LoRA pairs on the tables, by site."""
+    mean_rows: int
+    """How many rows of the layers' embedding were not saved, and are the mean of the base's."""
 
 
 @dataclass
 class _Side:
-    """The tensors that an adapter saved for one table: its embedding or its head.
+    """The tensors that an adapter saved for one table: an embedding or its head.
 
     PEFT applies a whole saved table first, then trained rows, then LoRA.
     """
@@ -76,43 +84,80 @@ class _Side:
         return tokens if hidden == self.module.shape[1] else None
 
 
-def read_tables(
-    embedding: Saved | None, head: Saved | None, config: AdapterConfig, base: BaseCheckpoint
-) -> Tables:
-    """Read an adapter's changes to the embedding and the head.
+def table_names(base: BaseCheckpoint) -> list[str]:
+    """The names of the modules that `read_tables` reads."""
+    site_map = base.site_map
+    tables = (site_map.embedding, site_map.layer_embedding, site_map.head)
+    return [table.name for table in tables if table]
 
-    `embedding` or `head` is None if the adapter saved no tensor for that table.
-    """
-    first = _read_side(embedding, base.site_map.embedding, config, base, [])
+
+def read_tables(
+    modules: Mapping[str, Saved], config: AdapterConfig, base: BaseCheckpoint
+) -> Tables:
+    """Read an adapter's changes to the tables, from what it saved for them, by module name."""
+    site_map = base.site_map
+    first = _read_side(modules, site_map.embedding, config, base, [])
     # A tied head's rows may be saved again, though the config lists them for the embedding only.
     shared = config.trained_tokens(first.saved.name) if base.tied else []
-    second = _read_side(head, base.site_map.head, config, base, shared)
+    second = _read_side(modules, site_map.head, config, base, shared)
+    third = site_map.layer_embedding and _read_side(
+        modules, site_map.layer_embedding, config, base, []
+    )
     first.saved.allow_only("a", "b", "magnitude", "rows", "weight")
     second.saved.allow_only("a", "b", "b_bias", "magnitude", "rows", "weight")
     if base.tied:
         _tie(first, second, config)
-    if config.trainable_token_indices and not (first.trained or second.trained):
+    if config.trainable_token_indices and not (
+        first.trained or second.trained or (third and third.trained)
+    ):
         raise AdapterError("It sets trainable_token_indices, but their rows are missing.")
     vocab_size = _vocab_size(first, second)
     embedding_change, embedding_update = _change(first, vocab_size, config)
     head_change, head_update = _change(second, vocab_size, config)
-    pairs = ((first, embedding_update), (second, head_update))
+    pairs = [(first, embedding_update), (second, head_update)]
+    layer_change, mean_rows = TableChange(), 0
+    if third:
+        third.saved.allow_only("a", "b", "magnitude", "rows", "weight")
+        mean_rows = _add_mean_rows(third, vocab_size)
+        layer_change, layer_update = _change(third, _layer_table_size(third, vocab_size), config)
+        pairs.append((third, layer_update))
     updates = {side.module.sites[0].number: u for side, u in pairs if u.a is not None}
-    return Tables(vocab_size, embedding_change, head_change, updates)
+    return Tables(vocab_size, embedding_change, head_change, layer_change, updates, mean_rows)
+
+
+def _add_mean_rows(side: _Side, vocab_size: int) -> int:
+    """Give the base's mean row to each added token that has none, and return their number."""
+    added = range(side.module.shape[0], vocab_size) if side.whole is None else ()
+    lacking = [token for token in added if token not in side.trained]
+    side.trained |= {token: side.base.mean_row(side.module) for token in lacking}
+    return len(lacking)
+
+
+def _layer_table_size(side: _Side, vocab_size: int) -> int:
+    """The rows of the layers' embedding, which may be more than the vocabulary needs."""
+    if side.whole is None and side.paired_tokens() == vocab_size:  # It shrank with the others.
+        return vocab_size
+    size = _vocab_size(side)
+    if size < vocab_size:
+        raise AdapterError(
+            f"Its {side.saved.name} has {size} rows, and its vocabulary has {vocab_size} tokens. "
+            "Resize the model with resize_token_embeddings before training, which resizes both."
+        )
+    return size
 
 
 def _read_side(
-    saved: Saved | None,
+    modules: Mapping[str, Saved],
     module: Module,
     config: AdapterConfig,
     base: BaseCheckpoint,
     tied_ids: list[int],
 ) -> _Side:
-    """Read the tensors that were saved for the embedding or the head.
+    """Read the tensors that were saved for one table.
 
     `tied_ids` gives the token ids of the trained rows if the config lists none for this table.
     """
-    saved, hidden = saved or Saved(module.name), module.shape[1]
+    saved, hidden = modules.get(module.name) or Saved(module.name), module.shape[1]
     whole = saved.expect("weight", len(saved.tensors.get("weight", ())), hidden)
     if whole is None and config.saves_copy_of(saved.name):
         raise AdapterError(f"Its modules_to_save name {saved.name}, but its weight is missing.")

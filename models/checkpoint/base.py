@@ -67,6 +67,7 @@ class BaseCheckpoint(Architecture):
         self.checkpoint = checkpoint or Checkpoint(folder, self.site_map.canonical)
         self._orders: dict[str, Tensor | None] = {}
         self._places = unfuse(self.checkpoint.entries, self.site_map)
+        self._means: dict[str, Tensor] = {}
         self.tied = self._tie_tables()
         """Whether the head shares the embedding's weight."""
         for module in (*self.site_map.modules.values(), *self.tower.values()):
@@ -142,6 +143,16 @@ class BaseCheckpoint(Architecture):
         for start in range(0, len(values), _ROWS):
             values[start : start + _ROWS] = stored.decode(slice(start, start + _ROWS))
         return values
+
+    def mean_row(self, module: Module) -> Tensor:
+        """The mean of a table's rows, in float32."""
+        if module.name not in self._means:
+            table, rows = self.stored(module), module.shape[0]
+            total = torch.zeros(module.shape[1], dtype=torch.float64)
+            for start in range(0, rows, _ROWS):
+                total += floats(table, slice(start, start + _ROWS)).sum(0)
+            self._means[module.name] = (total / rows).float()
+        return self._means[module.name]
 
     def input_order(self, module: Module) -> Tensor | None:
         """The module's inputs sorted by quantization group, or None unless it uses act-order."""

@@ -84,7 +84,7 @@ def read_head_size(config: Config) -> int:
     return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
-def _attention(config: Config, layer_type: str) -> SelfAttention:
+def read_attention(config: Config, layer_type: str) -> SelfAttention:
     if layer_type not in LAYER_TYPES:
         supported = ", ".join(LAYER_TYPES)
         raise ModelError(f'The layer type "{layer_type}" is not supported; these are: {supported}.')
@@ -106,7 +106,7 @@ def _attention(config: Config, layer_type: str) -> SelfAttention:
 def llama_like(config: Config, mlp_bias: bool = False) -> DecoderSpec:
     """Build a decoder with attention and a gated MLP in every layer, and Llama's module names."""
     types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    mixers = {layer_type: _attention(config, layer_type) for layer_type in dict.fromkeys(types)}
+    mixers = {layer_type: read_attention(config, layer_type) for layer_type in dict.fromkeys(types)}
     mlp = Mlp(config.hidden_size, config.intermediate_size, read_activation(config), mlp_bias)
     rope = mixers[types[0]].rope
     return DecoderSpec(

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from ..errors import ModelError
 from ..spec import DecoderSpec
-from . import gemma, gpt_oss, llama, qwen
+from . import gemma, gemma4, gpt_oss, llama, qwen
 from .standard import Config
 
 FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
@@ -27,6 +27,10 @@ FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
         gemma.gemma3_text,
         gemma.gemma3,
         gpt_oss.gpt_oss,
+        gemma4.gemma4_text,
+        gemma4.gemma4,
+        gemma4.gemma4_unified_text,
+        gemma4.gemma4_unified,
         llama.phi3,
         llama.internlm2,
     )

@@ -53,7 +53,8 @@ def refuse_tables_beyond_float16(weights: AdapterWeights) -> None:
     LoRA pairs need no such check, since they are rescaled when they are packed.
     """
     most = torch.finfo(torch.float16).max
-    for name, change in (("embedding", weights.embedding), ("lm_head", weights.head)):
+    names = ("embedding", "per-layer embedding", "lm_head")
+    for name, change in zip(names, weights.table_changes, strict=True):
         bounds = change.whole.values.aminmax() if change.whole else ()
         peak = max((abs(bound.item()) for bound in bounds), default=0)
         if peak > most:
