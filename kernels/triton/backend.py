@@ -18,6 +18,8 @@ from ..interface import (
     Activation,
     Attention,
     Backend,
+    Convolution,
+    DeltaRule,
     Download,
     Experts,
     Head,
@@ -26,6 +28,7 @@ from ..interface import (
     PagedCache,
     Part,
     Stack,
+    StateCache,
     Step,
 )
 from ..sampling import Picks, filtered
@@ -57,6 +60,8 @@ from .linear.packing import Matrix, Packer
 from .linear.projection import Projection
 from .prologue import Prologue
 from .recording import Recording
+from .recurrent.convolution import Convolve
+from .recurrent.delta_rule import ApplyDeltaRule
 
 
 class TritonBackend(Backend[Matrix, PackedAdapter]):
@@ -173,20 +178,23 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
 
         tape = self._recorder.record(whole_step)
         tape = [fuse(entry) if isinstance(entry, list) else entry for entry in tape]
-        pieces = sum(isinstance(entry, list) for entry in tape)
-        shapes = GraphShapes(self._limits, sum(1 << site for site in set(common_sites)), pieces)
+        pieces = [entry for entry in tape if isinstance(entry, list)]
+        recurrent = any(isinstance(op, Convolve | ApplyDeltaRule) for ops in pieces for op in ops)
+        common = sum(1 << site for site in set(common_sites))
+        shapes = GraphShapes(self._limits, common, len(pieces), recurrent)
         recording = Recording(self._device, tape, shapes)
         self._recordings.append(recording)
-        return lambda batch: recording.run(self._on_host(batch))
+        return lambda batch: recording.run(self._on_host(batch, recurrent))
 
     def call(self, step: Step, batch: Batch) -> None:
         self._recorder.call(step, batch)
 
-    def _on_host(self, batch: Batch) -> HostBatch:
+    def _on_host(self, batch: Batch, recurrent: bool) -> HostBatch:
         """Cut the batch into tiles, and make later kernels wait until its adapters are copied."""
         if self._closed:
             raise RuntimeError("The back end is closed.")
-        return HostBatch.of(batch, self._slots.use(batch), self._prologue.hand_over(batch))
+        changes, writes = self._slots.use(batch), self._prologue.hand_over(batch)
+        return HostBatch.of(batch, changes, writes, recurrent)
 
     def _issue(self, op: Op, batch: Batch, *activations: Tensor | None) -> None:
         """Record an op or launch it now, after checking its buffers."""
@@ -202,7 +210,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
     def _layout(self, batch: Batch) -> DeviceBatch:
         """Upload the batch as a `DeviceBatch`. Consecutive ops on one batch share one upload."""
         if not (self._laid_out and self._laid_out[0] is batch):
-            host = self._on_host(batch)
+            host = self._on_host(batch, recurrent=True)
             layout = DeviceBatch.over(host.shape, self.upload(host.encode(host.shape)))
             if host.writes or batch.drawn is not None:
                 self._prologue.launch(layout)
@@ -252,6 +260,17 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
             self._issue(rowwise.WritePages(self._device, qkv, attention, cache), batch, qkv)
         op = partial(paged.attend, self._device, qkv, attention, cache, sinks, out)
         self._issue(op, batch, qkv, out)
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch, out: Tensor
+    ) -> None:
+        op = Convolve(self._device, self._slots.table, x, convolution, cache, out)
+        self._issue(op, batch, x, out)
+
+    def delta_rule(
+        self, qkv: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch, out: Tensor
+    ) -> None:
+        self._issue(ApplyDeltaRule(self._device, qkv, ba, rule, cache, out), batch, qkv, ba, out)
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         self._issue(rowwise.Activate(self._device, x, activation, out), batch, x, out)

@@ -82,6 +82,13 @@ class Device:
         side()
         main()
 
+    def launch_present(self, main: Work | None, side: Work | None) -> None:
+        """Launch the works that are not None, side by side if both are there."""
+        if main and side:
+            self.side_by_side(main, side)
+        elif work := main or side:
+            work()
+
     def launch(
         self, kernel: Any, grid: tuple[int, ...], *arguments: object, **named: object
     ) -> None:

@@ -7,7 +7,7 @@ or that of a CUDA graph with more room. Spare room is zero, which every kernel t
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from ..batch import BASE_SLOT, PAGE_SIZE, Batch, Ints
 from .abi import padded
 from .attention.tiles import QueryTiles
 from .linear.tiles import TokenTiles
+from .recurrent.tiles import NO_STATES, StateTiles
 
 _TOKEN_FIELDS = 6
 
@@ -73,6 +74,7 @@ class Shape:
     changes: Changes
     tokens: TokenTiles
     queries: QueryTiles
+    states: StateTiles
 
     def covers(self, needed: "Shape") -> bool:
         """Whether launches for this shape can run a batch of the shape `needed`."""
@@ -81,6 +83,7 @@ class Shape:
             and self.changes.covers(needed.changes)
             and self.tokens.covers(needed.tokens)
             and self.queries.covers(needed.queries)
+            and self.states.covers(needed.states)
         )
 
     @cached_property
@@ -90,7 +93,8 @@ class Shape:
         A field starts at a multiple of 16 bytes, and is never empty. The last is `writes`.
         """
         by_token = [self.rows] * _TOKEN_FIELDS
-        lengths = _HEADER, *by_token, *self.tokens.lengths, *self.queries.lengths
+        lists = *self.tokens.lengths, *self.queries.lengths, *self.states.lengths
+        lengths = _HEADER, *by_token, *lists
         return list(accumulate((padded(max(1, length), 4) for length in lengths), initial=0))
 
     @property
@@ -120,6 +124,8 @@ class DeviceBatch:
     """The lists that `TokenTiles` describes."""
     query_tiles: tuple[Tensor, ...]
     """The lists that `QueryTiles` describes."""
+    state_tiles: tuple[Tensor, ...]
+    """The lists that `StateTiles` describes."""
     writes: Tensor
     """The pairs of `TableWrites`."""
 
@@ -128,9 +134,12 @@ class DeviceBatch:
         header, *fields, writes = array.tensor_split(shape.starts[1:])
         ids, positions, rotary_sets, lookahead, slots, entries = fields[:_TOKEN_FIELDS]
         by_token = ids, positions, rotary_sets, lookahead, slots, entries
-        lists, count = fields[_TOKEN_FIELDS:], len(shape.tokens.lengths)
-        tiles = tuple(lists[:count]), tuple(lists[count:])
-        return DeviceBatch(shape, header, *by_token, *tiles, writes)
+        lists = iter(fields[_TOKEN_FIELDS:])
+        tokens, queries, states = (
+            tuple(islice(lists, len(room.lengths)))
+            for room in (shape.tokens, shape.queries, shape.states)
+        )
+        return DeviceBatch(shape, header, *by_token, tokens, queries, states, writes)
 
 
 Op = Callable[[DeviceBatch], None]
@@ -151,10 +160,14 @@ class HostBatch:
     writes: TableWrites | None
 
     @staticmethod
-    def of(batch: Batch, changes: Changes, writes: TableWrites | None = None) -> "HostBatch":
+    def of(
+        batch: Batch, changes: Changes, writes: TableWrites | None = None, recurrent: bool = False
+    ) -> "HostBatch":
+        """Cut a batch into tiles. Only a `recurrent` step pays for the lists of `StateTiles`."""
         _, counts, _, table_starts = batch.chunks.T
         tokens, token_tiles = TokenTiles.of(batch)
         queries, query_tiles = QueryTiles.of(batch)
+        states, state_tiles = StateTiles.of(batch) if recurrent else NO_STATES
         fields = (
             batch.token_ids,
             batch.positions,
@@ -164,8 +177,10 @@ class HostBatch:
             np.repeat(table_starts, counts) + batch.positions // PAGE_SIZE + 1,
             *token_tiles,
             *query_tiles,
+            *state_tiles,
         )
-        return HostBatch(batch, Shape(len(batch), changes, tokens, queries), fields, writes)
+        shape = Shape(len(batch), changes, tokens, queries, states)
+        return HostBatch(batch, shape, fields, writes)
 
     def encode(self, shape: Shape) -> Ints:
         """Build the array of a `DeviceBatch` of `shape`, which must cover the batch's own."""

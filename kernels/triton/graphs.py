@@ -11,6 +11,7 @@ from .abi import power_of_two
 from .attention.tiles import QueryTiles
 from .device_batch import NO_CHANGES, Changes, Limits, Shape
 from .linear.tiles import TokenTiles
+from .recurrent.tiles import StateTiles
 
 _ALL_SITES = -1
 _MANY_PIECES = 8
@@ -41,14 +42,17 @@ def buckets(least: int, most: int, few: bool = False) -> list[int]:
 class GraphShapes:
     """The shapes of a recording's graphs, by kind of step and by bucket."""
 
-    def __init__(self, limits: Limits, common_sites: int, pieces: int = 1) -> None:
+    def __init__(
+        self, limits: Limits, common_sites: int, pieces: int = 1, recurrent: bool = False
+    ) -> None:
         """Plan the graphs for steps within `limits`.
 
         Batches whose adapters change only `common_sites`, a bit for each, get graphs of their own.
         Each shape takes `pieces` graphs. Tensor ranks need dozens, so they do with fewer shapes.
+        Only the graphs of a `recurrent` step have room for `StateTiles`.
         """
         few = pieces > _MANY_PIECES
-        self._limits = limits
+        self._limits, self._recurrent = limits, recurrent
         site_sets = [common_sites, _ALL_SITES] if common_sites and not few else [_ALL_SITES]
         self._changes = [NO_CHANGES, *(Changes(sites, USUAL_LORA_RANK) for sites in site_sets)]
         self._buckets = {
@@ -63,8 +67,9 @@ class GraphShapes:
 
     def _cheapest_first(self, rows: int, decoding: bool) -> list[Shape]:
         slots, sequences = self._limits.slots, self._limits.sequences
+        states = StateTiles.for_graphs(rows, decoding, sequences if self._recurrent else 0)
         return [
-            Shape(rows, changes, tokens, queries)
+            Shape(rows, changes, tokens, queries, states)
             for changes in self._changes
             for tokens in TokenTiles.for_graphs(rows, decoding, slots if changes.sites else 0)
             for queries in QueryTiles.for_graphs(rows, decoding, sequences)

@@ -33,6 +33,13 @@ class Target(NamedTuple):
     itemsize: int
     """The bytes of an activation."""
 
+    def programs(self, tasks: int, occupancy: int) -> int:
+        """The number of programs that take turns at up to `tasks` tasks.
+
+        Each multiprocessor gets at most `occupancy`. The interpreter's 0 gives two in all.
+        """
+        return min(tasks, max(occupancy * self.processors, 2))
+
 
 @dataclass(frozen=True, eq=False)
 class Tunable(Generic[Case, Tile]):

@@ -31,13 +31,13 @@ def random_batch(random, limits):
 
 @pytest.mark.parametrize("limits", [Limits(8192, 512, 256), Limits(100, 7, 2), Limits(9, 9, 20)])
 def test_every_batch_within_the_limits_fits_a_graph_that_was_captured_at_the_start(limits):
-    shapes, random = GraphShapes(limits, COMMON), Random(0)
+    shapes, random = GraphShapes(limits, COMMON, recurrent=True), Random(0)
     planned = set(shapes.largest_first())
     assert len(planned) < 400
     for _ in range(150):
         batch = random_batch(random, limits)
         sites = random.choice([0b0001, 0b0110]) if max(batch.slots) >= 0 else 0
-        host = HostBatch.of(batch, Changes(sites, 256 if sites else 0))
+        host = HostBatch.of(batch, Changes(sites, 256 if sites else 0), recurrent=True)
         shape = shapes.covering(host.shape, decoding=len(batch.chunks) == len(batch))
         assert shape in planned and shape.covers(host.shape)
         assert shape.changes.touches(2) == (sites == 0b0110)

@@ -173,6 +173,16 @@ class OnDevice:
         with self._twins(x, gates) as (x, gates):
             self.backend.gate(x, gates, activation, batch)
 
+    def convolve(self, x, convolution, cache, batch, out):
+        convolution = replace(convolution, weight=convolution.weight.to(self.device))
+        with self._twins(x, out) as (x, out):
+            self.backend.convolve(x, convolution, cache, batch, out)
+
+    def delta_rule(self, qkv, ba, rule, cache, batch, out):
+        vectors = {name: getattr(rule, name).to(self.device) for name in ("rates", "step_bias")}
+        with self._twins(qkv, ba, out) as (qkv, ba, out):
+            self.backend.delta_rule(qkv, ba, replace(rule, **vectors), cache, batch, out)
+
     def activate(self, x, activation, batch, out):
         with self._twins(x, out) as (x, out):
             self.backend.activate(x, activation, batch, out)
