@@ -28,7 +28,7 @@ def norm_weights(
     slots: tl.tensor, token_slots: tl.tensor, site: tl.tensor, address: tl.tensor
 ) -> tl.tensor:
     """Pointers to a norm's weight for token_slots: [rows, 1]. `address` is that of the base's."""
-    is_adapted = (token_slots != 0) & (site >= 0)
+    is_adapted = tl.where(site < 0, 0, token_slots) != 0
     adapter = tl.load(slots + token_slots * FIELDS + ADAPTER, is_adapted, 0)
     gain = tl.load(adapter.to(tl.pointer_type(tl.int64)) + site * FIELDS + GAIN, is_adapted, 0)
     chosen = tl.where(gain != 0, adapter + gain, address)

@@ -17,7 +17,7 @@ from ..abi import power_of_two, tiles_for
 from ..device import Device
 from ..device_batch import DeviceBatch
 from ..rowwise import gated, norm_weights
-from .tiles import PIECE, chunk_states, listed_chunk
+from .tiles import PIECE, listed_chunk, state_at
 from .tuning import CONVOLUTION, ConvolutionCase
 
 
@@ -36,7 +36,9 @@ def _inputs(
     in_chunk = inside & (offsets >= 0) & (offsets < count)
     values = tl.load(x + offsets.to(tl.int64) * x_stride, in_chunk, 0.0).to(tl.float32)
     if state_end is not None:
-        values += tl.load(state_end + offsets * CHANNELS, inside & (offsets < 0) & (offsets >= -past), 0.0)
+        values += tl.load(
+            state_end + offsets * CHANNELS, inside & (offsets < 0) & (offsets >= -past), 0.0
+        )
     return values
 
 
@@ -105,7 +107,8 @@ def convolve_chunks(
                     taps, inputs, x_stride, count, None, past, offsets, inside, CHANNELS, WIDTH
                 )
             else:
-                source, target = chunk_states(states, states_stride, block_table, entry)
+                source = state_at(states, states_stride, block_table, entry)
+                target = state_at(states, states_stride, block_table, entry + 1)
                 end = source + (WIDTH - 1) * CHANNELS + columns
                 sums = _weighted_sums(
                     taps, inputs, x_stride, count, end, past, offsets, inside, CHANNELS, WIDTH
@@ -138,7 +141,9 @@ class Convolve:
         room, (single, _, pieces) = batch.shape.states, batch.state_tiles
         decode = partial(self._launch, batch, single, room.single, 1)
         prefill = partial(self._launch, batch, pieces, room.pieces, PIECE)
-        self.device.launch_present(prefill if room.pieces else None, decode if room.single else None)
+        self.device.launch_present(
+            prefill if room.pieces else None, decode if room.single else None
+        )
 
     def _launch(self, batch: DeviceBatch, listed: Tensor, room: int, most_tokens: int) -> None:
         """Launch a list that has room for `room` rows, each of up to `most_tokens` tokens."""

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ...interface import L2_EPSILON
-from .tiles import chunk_states
+from .tiles import state_at
 
 EPSILON, LOG2_E = tl.constexpr(L2_EPSILON), tl.constexpr(math.log2(math.e))
 LEAST_DECAY = tl.constexpr(-64.0)
@@ -91,8 +91,8 @@ def strengths_and_decays(
 
 @triton.jit
 def state_pointers(rule: Rule, entry: tl.tensor, head: tl.tensor, values: tl.tensor) -> tl.tuple:
-    """Pointers to the rows `values`: [n, 1] of the states to read and to write, and their mask."""
-    source, target = chunk_states(rule.states, rule.states_stride, rule.block_table, entry)
+    """Pointers to the rows `values`: [n, 1] of a head in an entry's state, and their mask."""
+    state = state_at(rule.states, rule.states_stride, rule.block_table, entry)
     columns = tl.arange(0, rule.KEY_WIDTH)[None, :]
-    places = (head * rule.VALUE_SIZE + values) * rule.KEY_SIZE + columns
-    return source + places, target + places, (values < rule.VALUE_SIZE) & (columns < rule.KEY_SIZE)
+    rows = state + head * (rule.VALUE_SIZE * rule.KEY_SIZE) + values * rule.KEY_SIZE
+    return rows + columns, (values < rule.VALUE_SIZE) & (columns < rule.KEY_SIZE)

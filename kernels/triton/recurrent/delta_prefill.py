@@ -1,4 +1,4 @@
-"""The gated delta rule for long chunks, in its chunked form: matrix products over *blocks* of tokens.
+"""The gated delta rule for long chunks, in its chunked form: products over *blocks* of tokens.
 
 Take a block that starts from the state S, [keys, values]. Let d[i] be the decay from its start
 through token i, and F[i, j] = d[i] / d[j] for j <= i. Token i adds outer(k[i], U[i]) to the state,
@@ -43,15 +43,17 @@ class Solved(NamedTuple):
 
 
 @triton.jit
-def _solved_pointers(rule: Rule, solved: Solved, tokens: tl.tensor, head: tl.tensor) -> tl.tuple:
-    """Pointers to a head's q, W and decays, for tokens: [n]. k follows q, and P follows W."""
-    key_head, places = head // (rule.HEADS // rule.KEY_HEADS), tokens * rule.HEADS + head
-    units = solved.units + (tokens * rule.KEY_HEADS + key_head)[:, None] * (2 * rule.KEY_WIDTH)
-    weights = solved.weights + places[:, None] * (2 * solved.BLOCK)
+def _solved_pointers(rule: Rule, solved: Solved, token: tl.tensor, head: tl.tensor) -> tl.tuple:
+    """Pointers to a head's q, W and decays in the block from `token`. k follows q, and P W."""
+    UNITS: tl.constexpr = 2 * rule.KEY_WIDTH
+    WEIGHTS: tl.constexpr = 2 * solved.BLOCK
+    rows, key_head = tl.arange(0, solved.BLOCK), head // (rule.HEADS // rule.KEY_HEADS)
+    units = solved.units + (token * rule.KEY_HEADS + key_head) * UNITS
+    weights = solved.weights + (token * rule.HEADS + head) * WEIGHTS
     return (
-        units + tl.arange(0, rule.KEY_WIDTH)[None, :],
-        weights + tl.arange(0, solved.BLOCK)[None, :],
-        solved.decays + places,
+        units + rows[:, None] * (rule.KEY_HEADS * UNITS) + tl.arange(0, rule.KEY_WIDTH)[None, :],
+        weights + rows[:, None] * (rule.HEADS * WEIGHTS) + rows[None, :],
+        solved.decays + (token * rule.HEADS + head) + rows * rule.HEADS,
     )
 
 
@@ -81,7 +83,7 @@ def solve_blocks(
     BLOCK: tl.constexpr = solved.BLOCK
     TYPE: tl.constexpr = solved.units.dtype.element_ty
     # The inverse needs no range, so it takes float16's three further bits over bfloat16's.
-    INVERSE_TYPE: tl.constexpr = tl.float32 if TYPE == tl.float32 else tl.float16
+    INVERSE_TYPE: tl.constexpr = tl.float32 if TYPE.is_fp32() else tl.float16
     tasks = tl.load(pieces) * (PARTS * rule.HEADS)
     for dealt in tl.range(0, tasks - tl.program_id(0), tl.num_programs(0), disable_licm=True):
         task = dealt + tl.program_id(0)
@@ -90,7 +92,7 @@ def solve_blocks(
         if first < count:
             rows = tl.arange(0, BLOCK)
             tokens, live = token + first + rows, rows < count - first
-            units, weights, decays = _solved_pointers(rule, solved, tokens, head)
+            units, weights, decays = _solved_pointers(rule, solved, token + first, head)
             strengths, own_decays = strengths_and_decays(rule, tokens, live, head)
             so_far = tl.cumsum(own_decays, 0)
             tl.store(decays, so_far, live)
@@ -126,12 +128,12 @@ def scan_blocks(rule: Rule, solved: Solved, chunks: tl.tensor, VALUES: tl.conste
         task = dealt + tl.program_id(0)
         token, count, past, entry, _ = listed_chunk(chunks, task // (rule.HEADS * SLICES))
         head, values = task // SLICES % rule.HEADS, task % SLICES * VALUES + tl.arange(0, VALUES)
-        source, target, inside = state_pointers(rule, entry, head, values[:, None])
+        source, inside = state_pointers(rule, entry, head, values[:, None])
         state = tl.load(source, tl.where(past > 0, inside, False), 0.0)
         for first in range(0, count, BLOCK):
             rows = tl.arange(0, BLOCK)
             tokens, live = token + first + rows, rows < count - first
-            units, weights, decays = _solved_pointers(rule, solved, tokens, head)
+            units, weights, decays = _solved_pointers(rule, solved, token + first, head)
             v, out = value_pointers(rule, tokens[:, None], head, values[None, :])
             wanted = live[:, None] & (values < rule.VALUE_SIZE)[None, :]
             so_far = tl.load(decays, live, 0.0)
@@ -139,10 +141,11 @@ def scan_blocks(rule: Rule, solved: Solved, chunks: tl.tensor, VALUES: tl.conste
             whole = tl.load(solved.decays + last * rule.HEADS + head)
 
             k, rounded = tl.load(units + rule.KEY_WIDTH, live[:, None], 0.0), state.to(TYPE)
-            recalled = tl.dot(rounded, tl.trans(k), input_precision="ieee")
-            missing = tl.trans(tl.load(v, wanted, 0.0)) - recalled * tl.exp2(so_far)[None, :]
-            w = tl.load(weights, live[:, None], 0.0)
-            written = tl.dot(missing.to(TYPE), tl.trans(w), input_precision="ieee")
+            known = tl.dot(rounded, tl.trans(k), input_precision="ieee") * tl.exp2(so_far)[None, :]
+            # V has a product of its own, so that it waits in shared memory and not in registers.
+            w = tl.trans(tl.load(weights, live[:, None], 0.0))
+            written = tl.dot(tl.trans(tl.load(v, wanted, 0.0)), w, input_precision="ieee")
+            written = tl.dot((-known).to(TYPE), w, written, input_precision="ieee")
 
             q, p = tl.load(units, live[:, None], 0.0), tl.load(weights + BLOCK, live[:, None], 0.0)
             read = tl.dot(rounded, tl.trans(q), input_precision="ieee") * tl.exp2(so_far)[None, :]
@@ -152,4 +155,5 @@ def scan_blocks(rule: Rule, solved: Solved, chunks: tl.tensor, VALUES: tl.conste
             faded = (written * tl.exp2(whole - so_far)[None, :]).to(TYPE)
             state = tl.dot(faded, k, state * tl.exp2(whole), input_precision="ieee")
         tl.debug_barrier()  # Another thread may read what this one overwrites.
+        target, _ = state_pointers(rule, entry + 1, head, values[:, None])
         tl.store(target, state, inside)

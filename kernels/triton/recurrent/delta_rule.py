@@ -40,7 +40,8 @@ def update_states(rule: Rule, chunks: tl.tensor, VALUES: tl.constexpr) -> None:
         token, _, past, entry, _ = listed_chunk(chunks, task // (rule.HEADS * SLICES))
         head = task // SLICES % rule.HEADS
         values = task % SLICES * VALUES + tl.arange(0, VALUES)[:, None]
-        source, target, inside = state_pointers(rule, entry, head, values)
+        source, inside = state_pointers(rule, entry, head, values)
+        target, _ = state_pointers(rule, entry + 1, head, values)
         state = tl.load(source, tl.where(past > 0, inside, False), 0.0)
         v, out = value_pointers(rule, token, head, values)
         value = tl.load(v, values < rule.VALUE_SIZE, 0.0).to(tl.float32)

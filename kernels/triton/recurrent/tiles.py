@@ -84,9 +84,8 @@ def listed_chunk(listed: tl.tensor, index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def chunk_states(
+def state_at(
     states: tl.tensor, stride: tl.tensor, block_table: tl.tensor, entry: tl.tensor
-) -> tl.tuple:
-    """Pointers to the state that a chunk reads and to the one that it writes."""
-    source, target = tl.load(block_table + entry), tl.load(block_table + entry + 1)
-    return states + source.to(tl.int64) * stride, states + target.to(tl.int64) * stride
+) -> tl.tensor:
+    """A pointer to the state that an entry names. A chunk reads its own, and writes the next's."""
+    return states + tl.load(block_table + entry).to(tl.int64) * stride

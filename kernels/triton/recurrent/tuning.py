@@ -64,14 +64,14 @@ class DecodeTile(NamedTuple):
 
 
 def _guess_decode(target: Target, case: DeltaCase) -> DecodeTile:
-    """Decoding is bound by memory, so many small programs share a multiprocessor's loads."""
+    """Decoding is bound by memory. A program of one warp adds up its rows without a barrier."""
     if target.architecture == "interpreter":
         return DecodeTile(256, 4, 0)
-    return DecodeTile(max(1, 4096 // case.key_width), 4, 6)
+    return DecodeTile(max(1, 1024 // case.key_width), 1, 24)
 
 
 def _decode_choices(case: DeltaCase) -> Mapping[str, Sequence[Any]]:
-    return {"values": (8, 16, 32, 64), "occupancy": (4, 6, 8, 16, 32), "warps": (2, 4, 8)}
+    return {"values": (4, 8, 16, 32), "occupancy": (8, 16, 24, 32, 64), "warps": (1, 2, 4)}
 
 
 DECODE_DELTA = Tunable("decode_delta", _guess_decode, _decode_choices)
@@ -95,11 +95,15 @@ def _guess_prefill(target: Target, case: DeltaCase) -> PrefillTile:
         return PrefillTile(PIECE, 256, 4, 1, 4, 0)
     if target.itemsize == 4 or case.key_width > 128:
         return PrefillTile(16, 16, 8, 1, 8, 4)
-    if target.architecture == "amd":
-        return PrefillTile(32, 64, 4, 1, 4, 4)
-    if target.architecture == "ampere":
-        return PrefillTile(32, 64, 4, 3, 4, 4)
-    return PrefillTile(64, 64, 4, 2, 4, 4)
+    return _PREFILL[target.architecture]
+
+
+_PREFILL = {
+    "ampere": PrefillTile(32, 32, 4, 3, 4, 4),
+    "hopper": PrefillTile(64, 64, 4, 3, 4, 4),
+    "blackwell": PrefillTile(64, 32, 8, 3, 4, 4),
+    "amd": PrefillTile(32, 64, 4, 1, 4, 4),
+}
 
 
 def _prefill_choices(case: DeltaCase) -> Mapping[str, Sequence[Any]]:
