@@ -129,7 +129,7 @@ class RandomBase(BaseCheckpoint):
 
     def stored(self, module, outputs=EVERY, inputs=EVERY):
         if module.kind == "norm":
-            return torch.ones(module.shape) - self.spec.norm_offset
+            return torch.ones(module.shape) - self.spec.offset_of(module.sites[0].spec)
         site, (rows, columns) = module.sites[0], module.shape
         make = self._linear if module.kind == "linear" and site.spec.quantizable else self._dense
         first = (site.number + 3 * (module.expert or 0)) % _SPARE_ROWS

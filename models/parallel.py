@@ -9,9 +9,9 @@ Each site says how its own axes are split (`layers/splits.py`). This module appl
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..kernels.weights import EVERY
+from ..kernels.weights import EVERY, Index
 from .errors import ModelError
-from .layers.splits import Split, TensorRank, Vocabulary, share
+from .layers.splits import Sections, Split, TensorRank, Vocabulary, share
 from .layers.state import State
 from .sites import Site
 from .spec import DecoderSpec
@@ -111,8 +111,8 @@ class Shard:
             return site.layer in self.layers
         return self.is_last if site.spec.role in ("norm", "head") else self.is_first
 
-    def cut(self, site: Site) -> tuple[slice, slice]:
-        """The slices of a site's outputs and inputs that this shard holds."""
+    def cut(self, site: Site) -> tuple[Index, Index]:
+        """The indices of a site's outputs and inputs that this shard holds."""
         return self._part(site.spec.split_outputs), self._part(site.spec.split_inputs)
 
     def adds_bias(self, site: Site) -> bool:
@@ -122,13 +122,14 @@ class Shard:
         """
         return self.tp_rank == 0 or site.spec.split_inputs is None
 
-    def _part(self, split: Split | None) -> slice:
+    def _part(self, split: Split | Sections | None) -> Index:
         if split is None or self.sizes.tensor == 1:
             return EVERY
         part = split.part(self.tensor_rank)
-        return slice(part.start, part.stop)
+        return slice(part.start, part.stop) if isinstance(part, range) else part
 
 
 def _splits(spec: DecoderSpec) -> Iterator[Split]:
     for _, site in spec.sites():
-        yield from filter(None, (site.split_outputs, site.split_inputs))
+        for split in filter(None, (site.split_outputs, site.split_inputs)):
+            yield from split.splits if isinstance(split, Sections) else [split]

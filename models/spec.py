@@ -147,6 +147,10 @@ class DecoderSpec:
         states = (layer.mixer.state(TensorRank()) for layer in self.layers)
         return min((state.layer for state in states if isinstance(state, SharedKv)), default=None)
 
+    def offset_of(self, norm: SiteSpec) -> float:
+        """The constant that is added to this norm's saved weight."""
+        return self.norm_offset if norm.takes_offset else 0.0
+
     def sites(self) -> Iterator[tuple[int | None, SiteSpec]]:
         """Every site with its layer, if it is in one, in the order in which a step reads them."""
         table, tokens = (self.vocab_size, self.hidden_size), Vocabulary(self.vocab_size)

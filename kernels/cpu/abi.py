@@ -57,6 +57,16 @@ Attend = _struct(
     ("format heads kv_heads head_size window looks_ahead", c_int32),
     ("scale soft_cap", c_float),
 )
+StateCache = _struct(("values", Rows), ("block_table", c_void_p))
+Convolve = _struct(
+    ("x out", Rows), ("cache", StateCache), ("weight", c_void_p), ("width site activation", c_int32)
+)
+DeltaRule = _struct(
+    ("qkv ba out", Rows),
+    ("cache", StateCache),
+    ("rates step_bias", c_void_p),
+    ("key_heads value_heads key_size value_size", c_int32),
+)
 Activate = _struct(("x out", Rows), ("activation", c_int32))
 Gate = _struct(("x gates", Rows), ("activation", c_int32))
 Expert = _struct(("gate up down", Part))
@@ -81,6 +91,8 @@ _IN_ORDER = (
     Gate,
     MixExperts,
     Sample,
+    Convolve,
+    DeltaRule,
 )
 OPS = {arguments: op for op, arguments in enumerate(_IN_ORDER)}
 

@@ -29,12 +29,15 @@ from ..interface import (
     Attention,
     Backend,
     ClampedSwiglu,
+    Convolution,
+    DeltaRule,
     Experts,
     Head,
     Lookup,
     Norm,
     PagedCache,
     Part,
+    StateCache,
     Step,
 )
 from ..sampling import Picks
@@ -51,6 +54,10 @@ _Command = tuple[Structure, object]
 
 def _native_part(part: Part[Matrix]) -> Structure:
     return abi.Part(part.weight.native, abi.floats(part.bias), part.site)
+
+
+def _native_states(cache: StateCache) -> Structure:
+    return abi.StateCache(abi.rows(cache.values), cache.block_table.data_ptr())
 
 
 class CpuBackend(Backend[Matrix, PackedAdapter]):
@@ -217,6 +224,28 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
             attention.soft_cap or 0.0,
         )
         self._issue(arguments, batch, qkv, cache, out, sinks)
+
+    def convolve(
+        self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch, out: Tensor
+    ) -> None:
+        arguments = abi.Convolve(
+            abi.rows(x),
+            abi.rows(out),
+            _native_states(cache),
+            abi.floats(convolution.weight),
+            len(convolution.weight),
+            convolution.site,
+            abi.ACTIVATIONS[convolution.activation],
+        )
+        self._issue(arguments, batch, x, convolution, cache, out)
+
+    def delta_rule(
+        self, qkv: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch, out: Tensor
+    ) -> None:
+        buffers = abi.rows(qkv), abi.rows(ba), abi.rows(out), _native_states(cache)
+        decay = abi.floats(rule.rates), abi.floats(rule.step_bias)
+        sizes = rule.key_heads, rule.value_heads, rule.key_size, rule.value_size
+        self._issue(abi.DeltaRule(*buffers, *decay, *sizes), batch, qkv, ba, rule, cache, out)
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         arguments = abi.Activate(abi.rows(x), abi.rows(out), abi.ACTIVATIONS[activation])

@@ -161,7 +161,7 @@ def _read_norm(saved: Saved, module: Module, config: AdapterConfig, base: BaseCh
     saved.allow_only("weight")
     weight = saved.expect("weight", *module.shape)
     assert weight is not None
-    return Update(gain=weight.float() + base.spec.norm_offset)
+    return Update(gain=weight.float() + base.spec.offset_of(module.sites[0].spec))
 
 
 def _read_linear(

@@ -118,7 +118,10 @@ def _loaded_sites(base: BaseCheckpoint, shard: Shard) -> list[Site]:
 def _held_values(shard: Shard, site: Site) -> int:
     """How many values a rank holds of each of a site's modules."""
     shape = site.spec.shape
-    held = (len(range(size)[cut]) for size, cut in zip(shape, shard.cut(site), strict=False))
+    held = (
+        len(range(size)[cut] if isinstance(cut, slice) else cut)
+        for size, cut in zip(shape, shard.cut(site), strict=False)
+    )
     return math.prod(held) * math.prod(shape[2:])
 
 
@@ -273,8 +276,8 @@ class WeightLoader:
         return Part(stack, site.number, biases)
 
     def norm(self, role: str) -> Norm:
-        spec = self.base.spec
-        return Norm(self.parameter(role) + spec.norm_offset, self._site(role).number, spec.epsilon)
+        spec, site = self.base.spec, self._site(role)
+        return Norm(self.parameter(role) + spec.offset_of(site.spec), site.number, spec.epsilon)
 
     def weightless_norm(self, size: int) -> Norm:
         return Norm(torch.ones(size, device=self.ops.device), NO_SITE, self.base.spec.epsilon)

@@ -71,6 +71,9 @@ FUSED_NAMES = in_layers(
 )
 """The usual fused parameter for each role of the experts."""
 
+WRAPPER_RENAMES = (("model.language_model.", "model."), ("language_model.", ""))
+"""The prefixes that a multimodal wrapper gives its decoder's modules, each with Llama's."""
+
 
 def read_activation(config: Config) -> Activation:
     name = getattr(config, "hidden_activation", None) or config.hidden_act

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from ..errors import ModelError
 from ..spec import DecoderSpec
-from . import gemma, gemma4, gpt_oss, llama, qwen
+from . import gemma, gemma4, gpt_oss, llama, qwen, qwen3_5
 from .standard import Config
 
 FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
@@ -22,6 +22,11 @@ FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
         qwen.qwen2_vl,
         qwen.qwen2_5_vl,
         qwen.qwen2_audio,
+        qwen3_5.qwen3_5,
+        qwen3_5.qwen3_5_text,
+        qwen3_5.qwen3_5_moe,
+        qwen3_5.qwen3_5_moe_text,
+        qwen3_5.qwen3_next,
         gemma.gemma,
         gemma.gemma2,
         gemma.gemma3_text,

@@ -22,7 +22,7 @@ from torch import Tensor
 from ...kernels.batch import Batch
 from ...kernels.interface import AnyBackend, Cache, Norm, Part, Stack
 from .rope import Rope
-from .splits import Split, TensorRank
+from .splits import Sections, Split, TensorRank
 from .state import State
 
 Kind = Literal["embedding", "head", "linear", "norm", "convolution", "parameter"]
@@ -41,7 +41,7 @@ class SiteSpec:
     shape: tuple[int, ...]
     """The whole weight's shape, outputs first. Where there are experts, it is one expert's."""
     has_bias: bool = False
-    split_outputs: Split | None = None
+    split_outputs: Split | Sections | None = None
     """How tensor ranks divide the first axis. With None, every rank holds all of it."""
     split_inputs: Split | None = None
     """How tensor ranks divide the second axis. Their products are then partial sums."""
@@ -49,6 +49,8 @@ class SiteSpec:
     """Whether quantizing at load may round this linear weight."""
     adaptable: bool = True
     """Whether adapters may change this weight. If not, an adapter that does is refused."""
+    takes_offset: bool = True
+    """Whether the decoder's `norm_offset` is added to this norm's saved weight."""
     experts: int | None = None
     """How many weights of this shape are stacked in the site, one for each expert."""
     interleave: int = 1

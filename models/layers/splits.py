@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+import torch
+
 from ...kernels.interface import ALL_IDS
+from ...kernels.weights import Index
 
 _GRID = 32
 """The multiple at which an axis is cut among ranks.
@@ -44,6 +47,19 @@ class Split:
     def part(self, rank: TensorRank) -> range:
         """The indices along the axis that `rank` holds."""
         return share(self.count, rank.ranks, rank.number, _GRID)
+
+
+@dataclass(frozen=True)
+class Sections:
+    """A division of an axis of consecutive sections, each with a size and a split of its own."""
+
+    sizes: tuple[int, ...]
+    splits: tuple[Split, ...]
+
+    def part(self, rank: TensorRank) -> Index:
+        """The indices along the axis that `rank` holds, which are its part of every section."""
+        sections = zip(torch.arange(sum(self.sizes)).split(self.sizes), self.splits, strict=True)
+        return torch.cat([indices[list(split.part(rank))] for indices, split in sections])
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ constexpr int PAGE = 16;   // Tokens in a KV page.
 enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
 enum Activation : int32_t { SILU, GELU_TANH, SIGMOID };
 enum Op : int32_t {
-  EMBED, ADD, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS, SAMPLE
+  EMBED, ADD, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS, SAMPLE,
+  CONVOLVE, DELTA_RULE
 };
 
 // How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
@@ -148,6 +149,26 @@ struct Attend {
   const float* sinks;  // One for each head, or null.
   int32_t format, heads, kv_heads, head_size, window, looks_ahead;
   float scale, soft_cap;
+};
+
+// One layer's recurrent states, one in each row, and the table in which chunks find theirs.
+struct StateCache {
+  Rows values;
+  const int32_t* block_table;
+};
+
+struct Convolve {
+  Rows x, out;
+  StateCache cache;
+  const float* weight;
+  int32_t width, site, activation;
+};
+
+struct DeltaRule {
+  Rows qkv, ba, out;
+  StateCache cache;
+  const float *rates, *step_bias;
+  int32_t key_heads, value_heads, key_size, value_size;
 };
 
 struct Activate {

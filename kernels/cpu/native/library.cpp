@@ -2,6 +2,8 @@
 #include <exception>
 
 #include "attend.h"
+#include "convolve.h"
+#include "delta_rule.h"
 #include "experts.h"
 #include "project.h"
 #include "rowwise.h"
@@ -62,6 +64,10 @@ class Machine {
         return mixer_.run(*static_cast<const MixExperts*>(arguments), batch,
                           next_projection(command + 1, end, batch), projector_, pool_);
       case ATTEND: return attender_.run(*static_cast<const Attend*>(arguments), batch, pool_);
+      case CONVOLVE:
+        return convolve(*static_cast<const Convolve*>(arguments), batch, slots_.data(), pool_);
+      case DELTA_RULE:
+        return delta_rule(*static_cast<const DeltaRule*>(arguments), batch, delta_memory_, pool_);
       case SAMPLE: return sampler_.run(*static_cast<const Sample*>(arguments), batch.tokens, pool_);
       case EMBED: return for_tokens<Embed>(arguments, batch);
       case ADD: return for_tokens<Add>(arguments, batch);
@@ -85,6 +91,7 @@ class Machine {
   Product next_{};  // What next_projection returns a view of.
   ExpertMixer mixer_;
   Attender attender_;
+  Scratch delta_memory_;
   Sampler sampler_;
   std::vector<const Slot*> slots_;  // Each token's adapter, or null for the base.
 };
