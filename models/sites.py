@@ -12,7 +12,8 @@ It serves checkpoints and adapters alike.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -122,6 +123,20 @@ class SiteMap:
             for name, sites in fused.items()
         }
 
+    @cached_property
+    def parts(self) -> dict[str, Module]:
+        """The modules that only adapters name, each of which is one site of a fused module."""
+        parts = {}
+        for (role, layer), site in self.sites.items():
+            template, spec = self._spec.part_names.get(role), site.spec
+            if template is None:
+                continue
+            alone = (replace(site, rows=EVERY),)
+            for expert in range(spec.experts) if spec.experts else [None]:
+                name = template.format(layer=layer, expert=expert)
+                parts[name] = Module(name, spec.kind, spec.shape, spec.has_bias, alone, expert)
+        return parts
+
     def _add(self, template: str, layer: int | None, specs: list[SiteSpec]) -> None:
         """Add the sites that share a module, and that module or one for each expert."""
         first, sizes = specs[0], [spec.shape[0] for spec in specs]
@@ -160,6 +175,17 @@ class SiteMap:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)
         return name
+
+    def spellings(self, name: str) -> list[str]:
+        """Every name that files give this module, starting with `name` itself."""
+        canonical = self.canonical(name)
+        others = (
+            theirs + canonical.removeprefix(ours)
+            for theirs, ours in self._spec.renames
+            if canonical.startswith(ours)
+        )
+        alike = (other for other in others if self.canonical(other) == canonical)
+        return list(dict.fromkeys((name, canonical, *alike)))
 
 
 def tower_modules(network: nn.Module) -> Iterator[Module]:

@@ -120,8 +120,13 @@ class DecoderSpec:
     """The 3-D parameter in which transformers 5 holds all experts' weights, by role."""
     fused_transposed: bool = False
     """Whether it holds those as [experts, inputs, outputs] in memory, which adapters follow."""
+    part_names: Mapping[str, str] = field(default_factory=dict)
+    """The name under which some trainers adapt one role of a fused module by itself, by role."""
     renames: tuple[tuple[str, str], ...] = ()
-    """Pairs of (a prefix that some files give module names, the prefix that `names` uses)."""
+    """Pairs of (a prefix that some files give module names, the prefix that `names` uses).
+
+    The first pair that fits a name applies.
+    """
     unserved: tuple[str, ...] = ()
     """The name prefixes of modules that are not run, such as Gemma 3's vision tower."""
     unused: tuple[str, ...] = ()

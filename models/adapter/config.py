@@ -115,6 +115,12 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
         key = self._first_match(self.rank_pattern, module)
         return self.r if key is None else self.rank_pattern[key]
 
+    def has_rank_pattern(self, module: str) -> bool:
+        return self._first_match(self.rank_pattern, module) is not None
+
+    def has_alpha_pattern(self, module: str) -> bool:
+        return self._first_match(self.alpha_pattern, module) is not None
+
     def scale(self, module: str) -> float:
         """The module's LoRA scale: alpha / rank, or alpha / sqrt(rank) under rsLoRA."""
         key = self._first_match(self.alpha_pattern, module)

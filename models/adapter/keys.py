@@ -54,6 +54,8 @@ class Saved:
     tensors: dict[Field, Tensor] = field(default_factory=dict)
     keys: dict[Field, str] = field(default_factory=dict)
     """Each tensor's key in the file, for error messages."""
+    is_foreign: bool = False
+    """Whether the file has a name for the module that only its trainer knows, and not PEFT."""
 
     @property
     def any_key(self) -> str:

@@ -21,6 +21,7 @@ from ...kernels.weights import (
 )
 from ..checkpoint.base import BaseCheckpoint
 from ..errors import AdapterError
+from ..layers.delta_net import by_tap
 from ..media.tower import TowerChanges
 from ..sites import Module, Site
 from .config import AdapterConfig, read_config
@@ -28,6 +29,7 @@ from .experts import Packing, read_fused_pair, read_packings
 from .files import read_tensors
 from .keys import Saved, group_by_module
 from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
+from .spelling import respell
 from .tables import read_tables, table_names
 from .tower import read_change
 
@@ -64,6 +66,7 @@ def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpo
     site_map = base.site_map
     if config.target_parameters and not site_map.fused:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
+    modules = respell(modules, config, base)
     unread: dict[str, Saved] = {}
     for saved in modules:
         twin = unread.setdefault(site_map.canonical(saved.name), saved)
@@ -106,15 +109,18 @@ def _read_layers(
     for name, saved in modules.items():
         if name in packings or name in base.spec.unused:
             continue
-        module = base.site_map.modules.get(name)
+        module = base.site_map.modules.get(name) or base.site_map.parts.get(name)
         if module is None:
             _refuse_unless_idle(name, saved, base)
             continue
         for site, update in _module_updates(saved, module, config, base):
-            if module.expert is None:
-                updates[site.number] = update
-            else:
-                by_expert[site.number][module.expert] = update
+            held, index = updates, site.number
+            if module.expert is not None:
+                held, index = by_expert[site.number], module.expert
+            if held.setdefault(index, update) is not update:
+                raise AdapterError(
+                    f"{saved.any_key} adapts a weight that another tensor adapts too."
+                )
 
     stacks = {number: stack_updates(experts) for number, experts in by_expert.items()}
     for name, packing in packings.items():
@@ -135,15 +141,16 @@ def _module_updates(
     """The update of each site in the module, or nothing if its tensors change nothing."""
     for site in module.sites:
         _require_adaptable(saved, site)
-    read = _read_norm if module.kind == "norm" else _read_linear
-    update = read(saved, module, config, base)
+    if module.name in base.site_map.parts:
+        saved.allow_only("a", "b")
+    update = _READERS[module.kind](saved, module, config, base)
     if update.a is not None or update.gain is not None or update.bias is not None:
         for site in module.sites:
             yield site, select_outputs(update, site.rows)
 
 
 def _require_adaptable(saved: Saved, site: Site) -> None:
-    if not site.spec.adaptable or site.spec.kind not in ("linear", "norm"):
+    if not site.spec.adaptable or site.spec.kind not in _READERS:
         raise AdapterError(f"{saved.any_key} changes a weight that is served only as the base's.")
 
 
@@ -164,6 +171,21 @@ def _read_norm(saved: Saved, module: Module, config: AdapterConfig, base: BaseCh
     return Update(gain=weight.float() + base.spec.offset_of(module.sites[0].spec))
 
 
+def _read_convolution(
+    saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
+) -> Update:
+    if "a" in saved.tensors:
+        raise AdapterError(
+            f"{saved.any_key} is LoRA on a convolution whose weight transformers reads directly, "
+            "so the pair took no part in training. Remove it, or train the convolution whole with "
+            "modules_to_save."
+        )
+    saved.allow_only("weight")
+    weight = saved.expect("weight", *module.shape)
+    assert weight is not None
+    return Update(gain=by_tap(weight))
+
+
 def _read_linear(
     saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
 ) -> Update:
@@ -172,7 +194,7 @@ def _read_linear(
     if whole is not None and not torch.equal(whole.float(), base.weight(module).float()):
         raise AdapterError(
             f"{saved.keys['weight']} replaces a whole linear layer. Of modules_to_save, only the "
-            "embedding, the head and norms are served."
+            "embedding, the head, norms and convolutions are served."
         )
     # PEFT adapts a router as a parameter, so its patterns see the parameter's name.
     as_parameter = any(f"{saved.name}.weight".endswith(p) for p in config.target_parameters)
@@ -180,3 +202,7 @@ def _read_linear(
     update = read_pair(saved, config, target, *module.shape)
     update = with_magnitude(update, saved, lambda: base.weight(module))
     return with_bias(update, saved, module, base)
+
+
+_READERS = {"linear": _read_linear, "norm": _read_norm, "convolution": _read_convolution}
+"""The function that reads an adapter's tensors for each kind of weight in a layer."""

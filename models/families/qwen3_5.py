@@ -39,6 +39,10 @@ _NEXT_NAMES = _NAMES | in_layers(
     **dict.fromkeys(("delta_q", "delta_k", "delta_v", "delta_z"), "linear_attn.in_proj_qkvz"),
     **dict.fromkeys(("delta_b", "delta_a"), "linear_attn.in_proj_ba"),
 )
+_TINKER_NAMES = in_layers(
+    delta_q="linear_attn.in_proj_q", delta_k="linear_attn.in_proj_k", delta_v="linear_attn.in_proj_v"
+)
+_TOWER_RENAMES = ("model.language_model.visual.", "visual."), ("model.visual.", "visual.")
 
 
 def qwen3_5_text(config: Config) -> DecoderSpec:
@@ -98,8 +102,9 @@ def _hybrid(
         tied=config.tie_word_embeddings,
         fingerprint_sizes=(intermediate_size, config.num_attention_heads),
         names=_NAMES,
+        part_names=_TINKER_NAMES,
         # A text-only re-save takes the adapters that were trained on the whole model too.
-        renames=(*WRAPPER_RENAMES, ("model.visual.", "visual.")),
+        renames=(*_TOWER_RENAMES, *WRAPPER_RENAMES),
         unserved=("visual.",),
         norm_offset=1.0,
         long_rope_after=attention.rope.long_after,

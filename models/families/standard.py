@@ -71,8 +71,23 @@ FUSED_NAMES = in_layers(
 )
 """The usual fused parameter for each role of the experts."""
 
-WRAPPER_RENAMES = (("model.language_model.", "model."), ("language_model.", ""))
-"""The prefixes that a multimodal wrapper gives its decoder's modules, each with Llama's."""
+WRAPPER_RENAMES = (
+    # A model that was loaded and saved again may repeat the name of its wrapper.
+    ("model.language_model.language_model.language_model.", "model."),
+    ("model.language_model.language_model.", "model."),
+    ("model.language_model.model.", "model."),
+    ("model.language_model.lm_head", "lm_head"),
+    ("model.language_model.", "model."),
+    # transformers 4 and vLLM wrap a whole causal model.
+    ("language_model.model.", "model."),
+    ("language_model.lm_head", "lm_head"),
+    # PEFT may be applied to a part of the model.
+    ("language_model.", "model."),
+    ("layers.", "model.layers."),
+    ("embed_tokens", "model.embed_tokens"),
+    ("norm", "model.norm"),
+)
+"""The prefixes under which files name a multimodal model's decoder, each with Llama's."""
 
 
 def read_activation(config: Config) -> Activation:

@@ -62,6 +62,13 @@ class Targets(BaseModel):
             return None
         return None if self._in_chosen_layer(module) else "layers_to_transform"
 
+    def spelling_of(self, spellings: list[str]) -> str:
+        """The first of a module's names that target_modules matches, or else the first of all.
+
+        A config may name modules as transformers holds them, and its file in another way.
+        """
+        return next((name for name in spellings if name in self._modules), spellings[0])
+
     def names_parameter(self, parameter: str) -> bool:
         """Whether target_parameters lists the parameter of this full name."""
         return parameter in self._parameters
@@ -103,12 +110,13 @@ class Targets(BaseModel):
 def refuse_disagreement(fields: dict[str, Any], adapter: Adapter, base: BaseCheckpoint) -> None:
     """Refuse an adapter whose config and weights file disagree.
 
-    Either the file has a trained pair that the config does not target, or modules_to_save names a
-    weight that the file lacks.
+    The file may have a trained pair that the config does not target, modules_to_save may name a
+    weight that the file lacks, or alpha_pattern may use another prefix than the file.
     """
     targets = validate(Targets, fields, CONFIG_FILE, AdapterError)
     _refuse_dropped_pairs(targets, adapter, base)
     _refuse_missing_copies(targets, adapter, base)
+    _refuse_stray_alphas(adapter, base)
 
 
 def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: BaseCheckpoint) -> None:
@@ -133,7 +141,7 @@ def _dropped_by(
     saved: Saved, targets: Targets, adapter: Adapter, base: BaseCheckpoint
 ) -> str | None:
     """The name of the config field that makes PEFT drop the module's LoRA, or None if none does."""
-    if "a" not in saved.tensors:
+    if "a" not in saved.tensors or saved.is_foreign:
         return None
     name = base.site_map.canonical(saved.name)
     packing = adapter.packings.get(name)
@@ -141,13 +149,14 @@ def _dropped_by(
         return _fused_dropped_by(saved.name, packing.parameter, targets)
     if any(map(targets.names_parameter, _as_parameters(saved.name, base))):
         return None
-    names = [saved.name, _name_in_memory(name, base)]
+    names = [saved.name]
     tables = [base.site_map.embedding.name, base.site_map.head.name]
     if name in tables and base.tied and adapter.config.ensure_weight_tying:
-        names += [_name_in_memory(table, base) for table in tables]  # Naming one adapts both.
+        names += tables  # Naming one adapts both.
     module = base.site_map.modules.get(name) or base.tower.get(name)
     is_linear = module is None or module.kind == "linear"
-    fields = [targets.leaves_out(spelling, is_linear) for spelling in names]
+    spelled = (targets.spelling_of(base.site_map.spellings(name)) for name in names)
+    fields = [targets.leaves_out(spelling, is_linear) for spelling in spelled]
     return fields[0] if all(fields) else None
 
 
@@ -179,7 +188,8 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
 
     def entries_for(names: Iterable[str]) -> set[str]:
         """All modules_to_save entries that would match one of these modules, or a parent of one."""
-        full = {outer for name in names for outer in _with_parents(_name_in_memory(name, base))}
+        spellings = (other for name in names for other in base.site_map.spellings(name))
+        full = {outer for name in spellings for outer in _with_parents(name)}
         return {suffix for name in full for suffix in _suffixes(name)}
 
     if not targets.modules_to_save:
@@ -192,23 +202,31 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
             raise AdapterError(f"Its modules_to_save name {entry}, but its weight is missing.")
 
 
+def _refuse_stray_alphas(adapter: Adapter, base: BaseCheckpoint) -> None:
+    """Refuse an alpha_pattern that matches a pair only under a prefix that its file does not use.
+
+    Either the keys were renamed after training, or the pattern never applied. Nothing tells which.
+    """
+    config = adapter.config
+    if not config.alpha_pattern:
+        return
+    for saved in adapter.modules:
+        if "a" not in saved.tensors or config.has_alpha_pattern(saved.name):
+            continue
+        for name in filter(config.has_alpha_pattern, base.site_map.spellings(saved.name)):
+            raise AdapterError(
+                f"Its alpha_pattern matches {name}, but its weights call that module {saved.name}, "
+                "so its scale would be a guess. If the pattern applied in training, write it with "
+                "the weights' prefix. If not, remove it."
+            )
+
+
 def _is_trained(saved: Saved) -> bool:
     """Whether the module's LoRA changes any output, which an untrained one does not."""
     tensors = saved.tensors
     if "magnitude" in tensors or ("b_bias" in tensors and tensors["b_bias"].any()):
         return True
     return bool(tensors["a"].any() and tensors["b"].any())
-
-
-def _name_in_memory(name: str, base: BaseCheckpoint) -> str:
-    """The module's name in a model that today's transformers has loaded, which PEFT matches.
-
-    Older files of a multimodal base spell the name differently.
-    """
-    for theirs, ours in base.spec.renames:
-        if theirs.startswith("model.") and name.startswith(ours):
-            return theirs + name.removeprefix(ours)
-    return name
 
 
 def _suffixes(name: str) -> list[str]:
