@@ -40,7 +40,9 @@ _NEXT_NAMES = _NAMES | in_layers(
     **dict.fromkeys(("delta_b", "delta_a"), "linear_attn.in_proj_ba"),
 )
 _TINKER_NAMES = in_layers(
-    delta_q="linear_attn.in_proj_q", delta_k="linear_attn.in_proj_k", delta_v="linear_attn.in_proj_v"
+    delta_q="linear_attn.in_proj_q",
+    delta_k="linear_attn.in_proj_k",
+    delta_v="linear_attn.in_proj_v",
 )
 _TOWER_RENAMES = ("model.language_model.visual.", "visual."), ("model.visual.", "visual.")
 
