@@ -7,35 +7,53 @@
 #include "rowwise.h"
 #include "states.h"
 
+// Calls body(first, lanes) for each vector of `count` values. Only the last may be partly filled.
+template <class F>
+INLINE void for_vectors(int count, F body) {
+  int first = 0;
+  for (; first + LANES <= count; first += LANES) body(first, Count<LANES>{});
+  if (first < count) body(first, count - first);
+}
+
 // Convolves `count` channels of one chunk, from `first` on, and moves their state on.
 inline void convolve(const Convolve& op, const float* weight, const Chunk& chunk, int first,
                      int count) {
   int channels = op.x.width, kept = op.width - 1;
-  auto [source, target] = states_of(op.cache, chunk);
+  const States states = states_of(op.cache, chunk);
+  const float* source = states.source;
   // The chunk's input at `token`, which is negative for those in the state. Null stands for zeros.
-  auto input = [&, source = source](int token) -> const float* {
+  auto input = [&](int token) -> const float* {
     if (token >= 0) return op.x[chunk.start + token] + first;
     return source ? source + ptrdiff_t(kept + token) * channels + first : nullptr;
   };
   for (int token = 0; token < chunk.count; token++) {
     float* out = op.out[chunk.start + token] + first;
-    std::fill_n(out, count, 0.0f);
-    for (int tap = 0; tap < op.width; tap++) {
-      const float *x = input(token - kept + tap), *w = weight + ptrdiff_t(tap) * channels + first;
-      if (!x) continue;
-      for (int i = 0; i < count; i += LANES) {
-        int left = count - i;
-        Floats sum = multiply_add(load(x + i, left), load(w + i, left), load(out + i, left));
-        store(out + i, sum, left);
-      }
-    }
-    for (int i = 0; i < count; i += LANES) {
-      store(out + i, activated(load(out + i, count - i), op.activation), count - i);
-    }
+    int skipped = source ? 0 : std::max(0, kept - token);  // The taps that fall on zeros.
+    int oldest = token - kept + skipped;
+    for_tiles<4>(op.width - skipped, [&](auto tile, int done) {
+      constexpr int TAPS = decltype(tile)::value;
+      const float *x[TAPS], *w = weight + ptrdiff_t(skipped + done) * channels + first;
+      UNROLL for (int tap = 0; tap < TAPS; tap++) x[tap] = input(oldest + done + tap);
+      for_vectors(count, [=](int i, auto lanes) LAMBDA {
+        Floats sum = done > 0 ? load(out + i, lanes) : Floats{};
+        UNROLL for (int tap = 0; tap < TAPS; tap++) {
+          sum = multiply_add(load(x[tap] + i, lanes), load(w + tap * channels + i, lanes), sum);
+        }
+        store(out + i, sum, lanes);
+      });
+    });
+    // Rows lie far apart, so the processor cannot guess the next. Fetch it during the activation.
+    int next = chunk.start + std::min(token + 1, chunk.count - 1);
+    const float *next_x = op.x[next] + first, *next_out = op.out[next] + first;
+    for_vectors(count, [=, activation = op.activation](int i, auto lanes) LAMBDA {
+      __builtin_prefetch(next_x + i);
+      __builtin_prefetch(next_out + i, 1);
+      store(out + i, activated(load(out + i, lanes), activation), lanes);
+    });
   }
   // Rows move only towards the front, so the target may be the source.
   for (int row = 0; row < kept; row++) {
-    float* saved = target + ptrdiff_t(row) * channels + first;
+    float* saved = states.target + ptrdiff_t(row) * channels + first;
     if (const float* x = input(chunk.count - kept + row)) {
       std::copy_n(x, count, saved);
     } else {
@@ -52,7 +70,7 @@ inline void convolve(const Convolve& op, const Batch& batch, const Slot* const* 
     const Chunk& chunk = batch.chunks[task / spans];
     const Slot* slot = slots[chunk.start];
     const float* adapted = slot ? slot->sites[op.site].update.gain : nullptr;
-    int first = task % spans * CHANNELS;
-    convolve(op, adapted ? adapted : op.weight, chunk, first, std::min(CHANNELS, op.x.width - first));
+    int first = task % spans * CHANNELS, count = std::min(CHANNELS, op.x.width - first);
+    convolve(op, adapted ? adapted : op.weight, chunk, first, count);
   });
 }
