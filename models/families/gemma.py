@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..errors import ModelError
 from ..spec import DecoderSpec
-from .standard import LLAMA_NAMES, Config, in_layers, llama_like, with_mixers
+from .standard import LLAMA_NAMES, WRAPPER_RENAMES, Config, in_layers, llama_like, with_mixers
 
 
 def gemma(config: Config) -> DecoderSpec:
@@ -31,7 +31,8 @@ def gemma2(config: Config) -> DecoderSpec:
 
 def gemma3_text(config: Config) -> DecoderSpec:
     # transformers reads this family's attention cap, and never applies it.
-    return with_mixers(gemma2(config), qk_norm=True, soft_cap=None)
+    spec = with_mixers(gemma2(config), qk_norm=True, soft_cap=None)
+    return replace(spec, renames=WRAPPER_RENAMES)
 
 
 def gemma3(config: Config) -> DecoderSpec:
@@ -40,6 +41,5 @@ def gemma3(config: Config) -> DecoderSpec:
         gemma3_text(config.text_config),
         tied=config.tie_word_embeddings,
         logit_soft_cap=None,
-        renames=(("model.language_model.", "model."), ("language_model.", "")),
         unserved=(*towers, *(f"model.{tower}" for tower in towers)),
     )

@@ -10,6 +10,7 @@ from .standard import (
     EXPERT_NAMES,
     FUSED_NAMES,
     LLAMA_NAMES,
+    WRAPPER_RENAMES,
     Config,
     llama_like,
     read_activation,
@@ -62,7 +63,7 @@ def qwen2_vl(config: Config) -> DecoderSpec:
         spec,
         tower=TowerSpec("image", config.image_token_id, config),
         rotary_axes=axes,
-        renames=(("model.language_model.", "model."), ("model.visual.", "visual.")),
+        renames=(("model.visual.", "visual."), *WRAPPER_RENAMES),
     )
 
 
@@ -75,5 +76,5 @@ def qwen2_audio(config: Config) -> DecoderSpec:
     return replace(
         _text_part(config),
         tower=TowerSpec("audio", config.audio_token_id, config),
-        renames=(("model.language_model.", "model."), ("language_model.", ""), *towers),
+        renames=(*towers, *WRAPPER_RENAMES),
     )
