@@ -108,7 +108,6 @@ def _hybrid(
         # A text-only re-save takes the adapters that were trained on the whole model too.
         renames=(*_TOWER_RENAMES, *WRAPPER_RENAMES),
         unserved=("visual.",),
-        unused=("mtp.",),  # The layers for speculative decoding.
         norm_offset=1.0,
         long_rope_after=attention.rope.long_after,
     )

@@ -11,6 +11,8 @@ from engines import driving
 from lorafleet.models.adapter.registration.checks import read_new_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
+from lorafleet.models.parallel import Parallelism
+from lorafleet.worker.scheduler.scheduler import StepLimits
 
 pytestmark = pytest.mark.slow
 
@@ -74,22 +76,22 @@ def made(tmp_path_factory):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_family_and_its_adapters_give_the_answers_of_transformers_in_chunks(made, family):
-    assert tiny.wrong_answers(*made(family), length=45, max_num_batched_tokens=37) == {}
+    assert tiny.wrong_answers(*made(family), length=45, step=StepLimits(37, 4)) == {}
 
 
 @pytest.mark.parametrize(
     ("family", "tensor", "pipeline"), [("qwen3_5_text", 3, 1), ("qwen3_next", 2, 3)]
 )
 def test_ranks_give_the_same_answers_even_if_they_share_a_key_head(made, family, tensor, pipeline):
-    sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": pipeline}
-    assert tiny.wrong_answers(*made(family), backends=["cpu"], **sizes) == {}
+    sizes = Parallelism(tensor, pipeline)
+    assert tiny.wrong_answers(*made(family), backends=["cpu"], parallelism=sizes) == {}
 
 
 def test_quantizing_at_load_gives_one_model_on_any_number_of_ranks(made):
     base, cases = made("qwen3_next")
     found = []
     for tensor in (1, 3):
-        with driving(base, quantization="int8", tensor_parallel_size=tensor) as driver:
+        with driving(base, quantization="int8", parallelism=Parallelism(tensor)) as driver:
             found.append(tiny.deviations(driver, {"base": cases["base"]}, count=1)["base"])
     assert found[0] == pytest.approx(found[1], abs=1e-3)
     assert 1e-3 < found[0] < 0.5
@@ -122,7 +124,7 @@ def test_tinkers_pairs_each_adapt_their_part_of_the_fused_projection(made, tmp_p
     tiny.edit_tensors(tinker, apart)
     read_new_adapter(tinker, BaseCheckpoint(base))
     cases = {"tinker": (tinker, tiny.oracle(base, fused))}
-    assert tiny.wrong_answers(base, cases, backends=["cpu"], tensor_parallel_size=2) == {}
+    assert tiny.wrong_answers(base, cases, backends=["cpu"], parallelism=Parallelism(2)) == {}
 
     tiny.edit_tensors(both, lambda tensors: tensors | apart(tensors))
     tiny.edit_json(both / "adapter_config.json", rank_pattern={"in_proj_qkv": 6})
@@ -135,6 +137,8 @@ def test_lora_on_the_convolution_does_nothing_in_peft_and_is_refused(made, tmp_p
     with pytest.warns(UserWarning, match="groups"):
         folder = tiny.make_adapter(tmp_path, base, r=168, target_modules=["conv1d"])
         adapted = tiny.oracle(base, folder)
-    assert tiny.logprobs(adapted, [5, 6, 7]) == tiny.logprobs(cases["base"][1], [5, 6, 7])
+    ids = torch.tensor([[5, 6, 7]])
+    logits = (model(input_ids=ids, use_cache=False).logits for model in (adapted, cases["base"][1]))
+    assert torch.equal(*logits)
     with pytest.raises(AdapterError, match=re.escape("took no part in training")):
         read_new_adapter(folder, BaseCheckpoint(base))
