@@ -116,7 +116,7 @@ class Experts(Generic[M]):
     def __len__(self) -> int:
         return len(self.gate.weight)
 
-    def check_scores(self, scores: Tensor, shared: Tensor | None = None) -> None:
+    def check_scores(self, scores: Tensor, shared: Tensor | None) -> None:
         """Raise ValueError unless the routing can choose among these experts by `scores`."""
         if not 0 < self.routing.chosen <= len(self) == scores.shape[1] - (shared is not None):
             raise ValueError("There must be one score for each expert, and enough to choose from.")

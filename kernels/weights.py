@@ -159,7 +159,7 @@ class StackedUpdate:
     """The `Update`s of n experts at one site, which have one rank and one scale.
 
     experts: the n experts' numbers, ascending. a: [n, lora_rank, in]. b: [n, out, lora_rank].
-    gain, bias: float32 [n, out].
+    gain, bias: float32 [n, out]. If the experts share their a or their b, it has 1 in place of n.
     """
 
     experts: tuple[int, ...]
@@ -171,7 +171,7 @@ class StackedUpdate:
 
     def at(self, index: int) -> Update:
         """The update of `experts[index]`, as views of the stack."""
-        a, b, gain, bias = (None if t is None else t[index] for t in _tensors(self))
+        a, b, gain, bias = (None if t is None else t[index % len(t)] for t in _tensors(self))
         return Update(a, b, self.scale, gain, bias)
 
     def unstack(self) -> Iterator[tuple[int, Update]]:
@@ -352,11 +352,13 @@ def _balanced(update: AnyUpdate) -> AnyUpdate:
     if update.a is None or update.b is None:
         return update
     a_peaks, b_peaks = update.a.abs().amax(-1).double(), update.b.abs().amax(-2).double()
-    peaks = torch.cat([a_peaks, b_peaks], -1)
+    peaks = torch.cat([a_peaks.flatten(), b_peaks.flatten()])
     if not ((peaks > 2**_HIGHEST) | ((peaks > 0) & (peaks < 2**_LOWEST))).any():
         return update
     # Bring each column of B near 1, so that x @ A.T has about the size of the output. The row of A
     # that belongs to the column takes the opposite factor, and `scale` takes A's overall size.
+    if len(a_peaks) < len(b_peaks):  # An A that experts share can take only one set of factors.
+        b_peaks = b_peaks.amax(0, keepdim=True)
     exponents = b_peaks.frexp().exponent
     b_factors = 2 ** (exponents.clamp(0, _HIGHEST) - exponents).double()
     a_factors = (b_peaks > 0) / b_factors  # A row whose column is zero has no effect.

@@ -207,7 +207,10 @@ class Packer:
     def _stack(self, stack: StackedUpdate, experts: Tensor, take: Take) -> Structure:
         """Copy a stack's values, and return its `abi.StackedUpdate`."""
         native = abi.StackedUpdate(self._update(stack, take), experts.data_ptr(), len(experts))
-        native.a_bytes, native.b_bytes = (size // len(experts) for size in self._pair_bytes(stack))
+        native.a_bytes, native.b_bytes = (
+            size // len(half) if half is not None and len(half) > 1 else 0
+            for half, size in zip((stack.a, stack.b), self._pair_bytes(stack), strict=True)
+        )
         for vectors in (stack.gain, stack.bias):
             if vectors is not None:
                 native.outputs = vectors.shape[1]

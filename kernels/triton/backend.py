@@ -279,11 +279,17 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._issue(rowwise.Gate(self._device, x, gates, activation), batch, x, gates)
 
     def mix_experts(
-        self, x: Tensor, scores: Tensor, experts: Experts[Matrix], batch: Batch, out: Tensor
+        self,
+        x: Tensor,
+        scores: Tensor,
+        experts: Experts[Matrix],
+        batch: Batch,
+        out: Tensor,
+        shared: Tensor | None = None,
     ) -> None:
-        experts.check_scores(scores)
+        experts.check_scores(scores, shared)
         mixture = Mixture(self._device, self._slots.table, experts)
-        self._issue(partial(mixture.run, x, scores, out), batch, x, scores, out)
+        self._issue(partial(mixture.run, x, scores, shared, out), batch, x, scores, shared, out)
 
     def record_head(self, x: Tensor, head: Part[Matrix], soft_cap: float | None) -> Head:
         table_format = self._packer.table(torch.zeros(1, x.shape[1])).format

@@ -114,5 +114,4 @@ class LoadedMixture:
         if self.shared and self.shared_output is not None:
             self.shared.run(ops, x, batch, None, self.shared_output)
         ops.project(router_input, self.router, batch, self.scores)
-        shared = () if self.shared_output is None else (self.shared_output,)
-        ops.mix_experts(x, self.scores, self.experts, batch, out, *shared)
+        ops.mix_experts(x, self.scores, self.experts, batch, out, self.shared_output)

@@ -16,7 +16,7 @@ from kernel_cases import (
 )
 
 from lorafleet.kernels.batch import Batch
-from lorafleet.kernels.interface import Experts, Part, Routing
+from lorafleet.kernels.interface import ClampedSwiglu, Experts, Part, Routing
 from lorafleet.kernels.weights import AdapterWeights, StackedUpdate, Update, stack_updates
 
 COUNT, HIDDEN, SIZE = 5, 83, 41
@@ -69,16 +69,17 @@ def adapters():
     return [AdapterWeights({}, 1, expert_updates=stacks) for stacks in by_site]
 
 
-def pack(backend, stacks, routing=TOP_TWO, activation="silu", biases=None):
+def pack(backend, stacks, routing=TOP_TWO, activation="silu", biases=None, scales=None):
     biases = biases or {}
     parts = [Part(backend.pack_stack(iter(stacks[s])), s, biases.get(s)) for s in SHAPES]
-    return Experts(*parts, activation, routing)
+    return Experts(*parts, activation, routing, scales)
 
 
-def mix(backend, x, scores, stacks, slots, updates=(), **options):
+def mix(backend, x, scores, stacks, slots, updates=(), shared=None, **options):
     install(backend, updates)
     out, experts = buffer(len(slots), HIDDEN), pack(backend, stacks, **options)
-    backend.mix_experts(filled(x), filled(scores), experts, Batch(slots), out)
+    shared = None if shared is None else filled(shared)
+    backend.mix_experts(filled(x), filled(scores), experts, Batch(slots), out, shared)
     assert_only_wrote(out, len(slots))
     return out[: len(slots)]
 
@@ -132,6 +133,44 @@ def test_mixed_adapters_on_biased_experts_match_the_reference(pair):
     x, scores = inputs(len(FEW))
     biases = {UP: torch.randn(COUNT, SIZE), DOWN: torch.randn(COUNT, HIDDEN)}
     pair.agree(partial(adapted_layer("float16"), x=x / 2, scores=scores, slots=FEW, biases=biases))
+
+
+@pytest.mark.parametrize("size", [1, 2**-20])
+def test_a_factor_that_experts_share_acts_as_a_copy_for_each(pair, size):
+    def adapter(copies):
+        stacks = {}
+        for site, (outputs, width) in SHAPES.items():
+            torch.manual_seed(site)
+            a, b = torch.randn(COUNT, 3, width) / 9, torch.randn(COUNT, outputs, 3) / 2
+            if site == DOWN:
+                b = b[:1].repeat(copies, 1, 1)
+            else:
+                a = a[:1].repeat(copies, 1, 1)
+            stacks[site] = [StackedUpdate(tuple(range(COUNT)), a / size, b * size)]
+        return AdapterWeights({}, 1, expert_updates=stacks)
+
+    x, scores = inputs(4)
+    run = partial(mix, x=x / 2, scores=scores, stacks=stacks_of(weight), slots=[0] * 4)
+    shared, copied = adapter(1), adapter(COUNT)
+    torch.testing.assert_close(
+        run(pair.reference, updates=[shared]), run(pair.reference, updates=[copied])
+    )
+    pair.agree(partial(run, updates=[shared]))
+
+
+@pytest.mark.parametrize("slots", [[-1] * 3, [-1, 0, 0, 1]])
+def test_the_clamped_activation_matches_the_reference(pair, slots):
+    x, scores = inputs(len(slots))
+    run = partial(adapted_layer("float16"), x=x, scores=scores, slots=slots)
+    pair.agree(partial(run, activation=ClampedSwiglu(alpha=1.3, limit=0.75)))
+
+
+def test_a_shared_expert_and_scaled_shares_match_the_reference(pair):
+    x, scores = inputs(4)
+    scores, scales = torch.cat([scores, torch.randn(4, 1)], 1), Part(torch.rand(COUNT) + 0.5, 0)
+    updates = [AdapterWeights({0: Update(gain=torch.rand(COUNT))}, 1), AdapterWeights({}, 1)]
+    run = partial(mix, x=x, scores=scores, stacks=stacks_of(weight), slots=[-1, 0, 0, 1])
+    pair.agree(partial(run, updates=updates, shared=torch.randn(4, HIDDEN), scales=scales))
 
 
 @pytest.mark.parametrize("name", PACKED)

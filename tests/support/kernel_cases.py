@@ -187,11 +187,13 @@ class OnDevice:
         with self._twins(x, out) as (x, out):
             self.backend.activate(x, activation, batch, out)
 
-    def mix_experts(self, x, scores, experts, batch, out):
+    def mix_experts(self, x, scores, experts, batch, out, shared=None):
         roles = {name: getattr(experts, name) for name in ("gate", "up", "down")}
         experts = replace(experts, **{name: self._part(part) for name, part in roles.items()})
-        with self._twins(x, scores, out) as (x, scores, out):
-            self.backend.mix_experts(x, scores, experts, batch, out)
+        if scales := experts.scales:
+            experts = replace(experts, scales=Part(scales.weight.to(self.device), scales.site))
+        with self._twins(x, scores, out, shared) as (x, scores, out, shared):
+            self.backend.mix_experts(x, scores, experts, batch, out, shared)
 
     def _part(self, part):
         return part if part.bias is None else replace(part, bias=part.bias.to(self.device))

@@ -50,7 +50,8 @@ struct StackedUpdate {
   Update first;            // The update of experts[0].
   const int32_t* experts;  // Ascending.
   int32_t count;
-  int32_t a_bytes, b_bytes, outputs;  // The size of one expert's A, B, and gain or bias.
+  int32_t a_bytes, b_bytes;  // The size of one expert's A and B, or 0 if the experts share it.
+  int32_t outputs;           // The length of one expert's gain or bias.
 };
 
 // What an adapter does at one site: `update`, or at a site of experts, `stacks`.

@@ -139,7 +139,8 @@ class _Values:
         if update.bias is not None:
             spans[abi.BIAS.value] = self.add(update.bias)
         for field, span in spans.items():
-            rows[:, field] = self._offset + span.start + np.arange(count) * (span.nbytes // count)
+            stride = span.nbytes // count if span.shape[0] == count else 0  # Experts may share one.
+            rows[:, field] = self._offset + span.start + np.arange(count) * stride
         return rows
 
     @property

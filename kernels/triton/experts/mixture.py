@@ -36,12 +36,7 @@ class Mixture:
         self._down = _Stage(device, slots, (experts.down,), None)
 
     def run(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        out: Tensor,
-        layout: DeviceBatch,
-        shared: Tensor | None = None,
+        self, x: Tensor, scores: Tensor, shared: Tensor | None, out: Tensor, layout: DeviceBatch
     ) -> None:
         routing, gate, changes = self._experts.routing, self._experts.gate, layout.shape.changes
         case = ExpertsCase(
