@@ -31,17 +31,13 @@ class OwnHead(Generic[M]):
     """The single rows that the adapter replaces."""
 
 
-def host_head(logits: Callable[[Tensor, Batch], Tensor], x: Tensor, soft_cap: float | None) -> Head:
+def host_head(logits: Callable[[Tensor, Batch], Tensor], x: Tensor) -> Head:
     """Implement `Backend.record_head` from a function that computes the logits of all its rows."""
 
     def head(batch: Batch, tokens: Sequence[int]) -> Tensor:
         if len(tokens) == len(batch):
-            y = logits(x[: len(tokens)], batch)
-        else:
-            y = logits(x[torch.tensor(tokens)], batch.select(tokens))
-        if soft_cap:
-            return torch.where(y == -torch.inf, y, soft_cap * (y / soft_cap).tanh_())
-        return y
+            return logits(x[: len(tokens)], batch)
+        return logits(x[torch.tensor(tokens)], batch.select(tokens))
 
     return head
 

@@ -310,9 +310,11 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             out.index_add_(0, tokens, y * shares[tokens, columns, None])
 
     def record_head(self, x: Tensor, head: Part[Weight], soft_cap: float | None) -> Head:
-        return host_head(partial(self._logits, head), x, soft_cap)
+        return host_head(partial(self._logits, head, soft_cap), x)
 
-    def _logits(self, head: Part[Weight], x: Tensor, batch: Batch) -> Tensor:
+    def _logits(
+        self, head: Part[Weight], soft_cap: float | None, x: Tensor, batch: Batch
+    ) -> Tensor:
         runs = list(self._runs(batch, head.site))
         width = max([head.weight.shape[0], *(a.weights.vocab_size for _, a, _ in runs if a)])
         out = torch.full((len(batch), width), -torch.inf)
@@ -324,4 +326,6 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             if adapter:
                 adapter.weights.head.overwrite(x[tokens], out[tokens])
                 out[tokens, adapter.weights.vocab_size :] = -torch.inf
+        if soft_cap:
+            return torch.where(out == -torch.inf, out, soft_cap * (out / soft_cap).tanh())
         return out

@@ -76,6 +76,7 @@ MixExperts = _struct(
     ("scales_site count size activation chosen renormalize exact clamped", c_int32),
     ("alpha limit", c_float),
 )
+SoftCap = _struct(("logits", Rows), ("cap", c_float))
 Sample = _struct(("logits", Rows), ("picks tokens peaks", c_void_p))
 
 # The structs of arguments, in the order of `enum Op`.
@@ -93,6 +94,7 @@ _IN_ORDER = (
     Sample,
     Convolve,
     DeltaRule,
+    SoftCap,
 )
 OPS = {arguments: op for op, arguments in enumerate(_IN_ORDER)}
 

@@ -288,10 +288,15 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self._issue(arguments, batch, x, scores, experts, native, out, shared)
 
     def record_head(self, x: Tensor, head: Part[Matrix], soft_cap: float | None) -> Head:
-        return host_head(partial(self._logits, head), x, soft_cap)
+        return host_head(partial(self._logits, head, soft_cap), x)
 
-    def _logits(self, head: Part[Matrix], x: Tensor, batch: Batch) -> Tensor:
-        return grouped_logits(self, x, head, head.weight.outputs, batch, self._head_of)
+    def _logits(
+        self, head: Part[Matrix], soft_cap: float | None, x: Tensor, batch: Batch
+    ) -> Tensor:
+        logits = grouped_logits(self, x, head, head.weight.outputs, batch, self._head_of)
+        if soft_cap:
+            self._issue(abi.SoftCap(abi.rows(logits), soft_cap), batch)
+        return logits
 
     def _head_of(self, slot: int) -> OwnHead[Matrix] | None:
         held = self._adapter(slot)

@@ -11,7 +11,7 @@ enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
 enum Activation : int32_t { SILU, GELU_TANH, SIGMOID };
 enum Op : int32_t {
   EMBED, ADD, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS, SAMPLE,
-  CONVOLVE, DELTA_RULE
+  CONVOLVE, DELTA_RULE, SOFT_CAP
 };
 
 // How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
@@ -196,6 +196,12 @@ struct MixExperts {
   int32_t activation, chosen, renormalize, exact;
   int32_t clamped;  // Whether the activation is instead ClampedSwiglu, with `alpha` and `limit`.
   float alpha, limit;
+};
+
+// The soft cap of `record_head`, in place.
+struct SoftCap {
+  Rows logits;
+  float cap;
 };
 
 // How to draw from one row: PICK in kernels/sampling.py.

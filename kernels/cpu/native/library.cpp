@@ -71,6 +71,7 @@ class Machine {
       case SAMPLE: return sampler_.run(*static_cast<const Sample*>(arguments), batch.tokens, pool_);
       case EMBED: return for_tokens<Embed>(arguments, batch);
       case ADD: return for_tokens<Add>(arguments, batch);
+      case SOFT_CAP: return for_tokens<SoftCap>(arguments, batch);
       case NORMALIZE: return for_tokens<Normalize>(arguments, batch);
       case ANGLES: return for_tokens<Angles>(arguments, batch);
       case ROTATE: return for_tokens<Rotate>(arguments, batch);

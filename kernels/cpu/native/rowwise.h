@@ -127,3 +127,11 @@ inline void apply(const Activate& op, const Batch&, int token, const Slot*) {
     store(op.out[token] + i, activated(gate, op.activation) * up, width - i);
   }
 }
+
+inline void apply(const SoftCap& op, const Batch&, int token, const Slot*) {
+  float *logits = op.logits[token], inverse = 1.0f / op.cap;
+  for (int i = 0, width = op.logits.width; i < width; i += LANES) {
+    Floats y = load(logits + i, width - i);  // Minus infinity lies past the token's vocabulary.
+    store(logits + i, y == -INFINITY ? y : op.cap * tanh(y * inverse), width - i);
+  }
+}
