@@ -229,7 +229,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         self._issue(partial(embedding.run, scale, out), batch, out)
 
     def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
-        self._issue(partial(rowwise.add, self._device, x, y, scale), batch, x, y)
+        self._issue(rowwise.Add(self._device, x, y, scale), batch, x, y)
 
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None

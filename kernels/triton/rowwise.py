@@ -43,12 +43,16 @@ def normalize_rows(
     add_stride: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
+    gates: tl.tensor,
+    gates_stride: tl.tensor,
     weight: tl.tensor,
     token_slots: tl.tensor,
     slots: tl.tensor,
     rows: tl.tensor,
     site: tl.tensor,
     epsilon: tl.tensor,
+    scale: tl.tensor,
+    ACTIVATION: tl.constexpr,
     RUNS: tl.constexpr,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -63,15 +67,20 @@ def normalize_rows(
     placed, live = indices % RUNS * SIZE + columns, (tokens < rows) & (columns < SIZE)
     token_slots = tl.load(token_slots + tokens, tokens < rows, 0)
     values = tl.load(x + tokens * x_stride + placed, live, 0.0)
+    if gates is not None:
+        gate = tl.load(gates + tokens * gates_stride + placed, live, 0.0).to(tl.float32)
     if add is not None:
         added = tl.load(add + tokens * add_stride + placed, live, 0.0)
-        values = (values.to(tl.float32) + added.to(tl.float32)).to(values.dtype)
+        values = ((values.to(tl.float32) + added.to(tl.float32)) * scale).to(values.dtype)
         tl.store(x + tokens * x_stride + placed, values, live)
 
     weights = norm_weights(slots, token_slots, site, weight.to(tl.int64)) + columns
     gains, values = tl.load(weights, live, 0.0), values.to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values, 1)[:, None] / SIZE + epsilon)
-    tl.store(out + tokens * out_stride + placed, values * gains, live)
+    values *= gains
+    if gates is not None:
+        values = gated(gate, values, ACTIVATION)
+    tl.store(out + tokens * out_stride + placed, values, live)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,17 +93,23 @@ class Normalize:
     norm: Norm
     out: Tensor
     add: Tensor | None
+    scale: float = 1.0
+    """The factor on the sum of x and `add`, from an `Add` that was joined to this op."""
+    gate: "Gate | None" = None
+    """A gate on `out` that was joined to this op."""
 
     def __call__(self, batch: DeviceBatch) -> None:
         x, add, out, norm = self.x, self.add, self.out, self.norm
         size, rows = len(norm.weight), batch.shape.rows
         runs, width = x.shape[1] // size, power_of_two(size)
-        per_program = max(1, _VALUES // width)
+        per_program, gates = max(1, _VALUES // width), self.gate.gates if self.gate else None
         self.device.launch(
             normalize_rows,
             (tiles_for(rows * runs, per_program),),
             *(x, x.stride(0), add, 0 if add is None else add.stride(0), out, out.stride(0)),
-            *(norm.weight, batch.slots, self.slots, rows, norm.site, float(norm.epsilon)),
+            *(gates, 0 if gates is None else gates.stride(0), norm.weight, batch.slots, self.slots),
+            *(rows, norm.site, float(norm.epsilon), float(self.scale)),
+            ACTIVATION=self.gate and self.gate.activation,
             RUNS=runs,
             SIZE=size,
             WIDTH=width,
@@ -124,17 +139,26 @@ def add_rows(
     tl.store(x, (tl.load(x, live).to(tl.float32) + added) * scale, live)
 
 
-def add(device: Device, x: Tensor, y: Tensor, scale: float, batch: DeviceBatch) -> None:
-    """Launch the kernel of `Backend.add`."""
-    rows, size = batch.shape.rows, x.shape[1]
-    width = min(_VALUES, power_of_two(size))
-    device.launch(
-        add_rows,
-        (tiles_for(rows, _VALUES // width), tiles_for(size, width)),
-        *(x, x.stride(0), y, y.stride(0), rows, size, float(scale)),
-        WIDTH=width,
-        ROWS=_VALUES // width,
-    )
+@dataclass(frozen=True, eq=False)
+class Add:
+    """The op of `Backend.add`."""
+
+    device: Device
+    x: Tensor
+    y: Tensor
+    scale: float
+
+    def __call__(self, batch: DeviceBatch) -> None:
+        x, y, rows = self.x, self.y, batch.shape.rows
+        size = x.shape[1]
+        width = min(_VALUES, power_of_two(size))
+        self.device.launch(
+            add_rows,
+            (tiles_for(rows, _VALUES // width), tiles_for(size, width)),
+            *(x, x.stride(0), y, y.stride(0), rows, size, float(self.scale)),
+            WIDTH=width,
+            ROWS=_VALUES // width,
+        )
 
 
 def angles(frequencies: Tensor, gain: float, out: Tensor, layout: DeviceBatch) -> None:

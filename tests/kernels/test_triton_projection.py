@@ -191,8 +191,81 @@ def test_a_fused_layer_matches_the_reference_beside_padding_of_nan(force, name, 
     assert_layer_agrees(layer, dtype, *batches)
 
 
-def test_heads_that_turn_in_part_match_the_reference():
-    assert_layer_agrees(Layer(turned=8, head_norms=True), "float32", MIXED)
+HEAD_FORMS = {
+    "gates and partial RoPE": ("qkvg", ["qq", "kk"], 8),
+    "a norm of the values": ("qkv", ["qq", "kk", "vv"], 24),
+    "values from keys": ("qk", ["kv", "qq", "kk"], 6),
+    "queries alone": ("q", ["qq"], 24),
+}
+"""A projection's parts, the input and the output of each norm, and the values that RoPE turns."""
+
+
+@pytest.mark.parametrize("form", HEAD_FORMS)
+@pytest.mark.parametrize("tiles", ["listed", "apart"])
+def test_each_form_of_attention_is_joined_to_its_projection(force, monkeypatch, form, tiles):
+    force(**TILES[tiles][0])
+    (roles, norms, turned), chunks = HEAD_FORMS[form], chunks_of((-1, 1), (0, 5))
+    shape, widths = Attention(2, 2, 24, 0.2), dict.fromkeys("qkvg", 48)
+    weights, gains = [weight(48, HIDDEN) for _ in roles], torch.rand(4, 24) + 0.5
+    updates = {site: low_rank(48, HIDDEN, 3) for site in range(len(roles))}
+    adapter, inputs = (
+        AdapterWeights(updates | {4: Update(gain=gains[3])}, 1),
+        torch.randn(6, HIDDEN),
+    )
+
+    def run(kernels):
+        ops = choose_backend(kernels, "auto", "float32", Sizes(1, SITES, 1, 16, 2))
+        install(ops, [adapter])
+        x, y, out = (ops.buffer(16, width) for width in (HIDDEN, sum(widths.values()), 48))
+        heads, angles = dict(zip(widths, y.split(48, 1), strict=True)), ops.buffer(16, turned, True)
+        pages = ops.new_cache(shape, 4).fill_(0.5)
+        cache = PagedCache(pages, torch.arange(4, dtype=torch.int32, device=ops.device))
+        parts = [Part(ops.pack(matrix), site) for site, matrix in enumerate(weights)]
+        frequencies = torch.linspace(0.1, 1, turned // 2, device=ops.device)[None]
+        own_norms = [Norm(gain.to(ops.device), 4 + i, 1e-5) for i, gain in enumerate(gains)]
+
+        def step(batch):
+            ops.angles(frequencies, 1.0, batch, angles)
+            ops.project(x, parts, batch, y[:, : 48 * len(parts)])
+            for (source, target), norm in zip(norms, own_norms, strict=False):
+                ops.normalize(heads[source], norm, batch, heads[target])
+            ops.rotate(y[:, : 48 * len(parts[:2])], angles, 24, batch)
+            ops.attend(y[:, : 48 if roles == "q" else 144], shape, cache, batch, out)
+
+        replay = ops.record(step)
+        x[:6] = inputs
+        seen = launches(ops, monkeypatch) if kernels == "triton" else []
+        replay(batch_of(chunks))
+        return torch.cat([y, out], 1)[:6].cpu(), seen
+
+    (ours, seen), (expected, _) = run("triton"), run("reference")
+    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=2e-5)
+    if not torch.cuda.is_available():  # A GPU replays its graphs, and launches nothing.
+        assert ("rotate_heads" in seen) == ("normalize_rows" in seen) == (tiles == "apart")
+
+
+def test_a_norm_takes_in_the_sum_before_it_and_the_gate_after_it(monkeypatch):
+    values, gain = torch.randn(3, 2, 24), torch.rand(12) + 0.5
+
+    def run(kernels):
+        ops = choose_backend(kernels, "auto", "float32", Sizes(1, SITES, 1, 2, 2))
+        x, y, gates, out = *values.to(ops.device, copy=True), ops.buffer(2, 24)
+        norm = Norm(gain.to(ops.device), 0, 1e-5)
+
+        def step(batch):
+            ops.add(x, y, 0.5, batch)
+            ops.normalize(x, norm, batch, out)
+            ops.normalize(out, norm, batch, out)
+            ops.gate(out, gates, "silu", batch)
+
+        replay = ops.record(step)
+        seen = launches(ops, monkeypatch) if kernels == "triton" else []
+        replay(batch_of(chunks_of((-1, 1), (-1, 1))))
+        return torch.cat([x, out], 1).cpu(), seen
+
+    (ours, seen), (expected, _) = run("triton"), run("reference")
+    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=2e-5)
+    assert torch.cuda.is_available() or seen == ["begin_step", "normalize_rows", "normalize_rows"]
 
 
 @pytest.mark.parametrize("head_norms", [False, True])

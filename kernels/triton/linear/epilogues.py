@@ -18,9 +18,12 @@ import triton.language as tl
 
 from ..abi import power_of_two, tiles_for
 from ..device_batch import DeviceBatch
-from ..rowwise import Activate, Normalize, Rotate, WritePages, gated, norm_weights, page_rows
+from ..rowwise import PAGE, Activate, Normalize, Rotate, WritePages, gated, norm_weights, page_rows
 from .finish import Terms, complete, fetch
 from .product import locate
+
+QUERIES, KEYS, VALUES = map(tl.constexpr, range(3))
+"""The numbers of the first parts of attention's projection."""
 
 
 class Epilogue(ABC):
@@ -136,20 +139,38 @@ def _weights_of(
     return norm_weights(norms.slots, tl.load(terms.token_slots + tokens, live, 0), site, address)
 
 
+class _Pages(NamedTuple):
+    cache: Any
+    block_table: Any
+    page_entries: Any
+    positions: Any
+    KV_HEADS: tl.constexpr
+
+
 class _Turned(NamedTuple):
     out: Any
     out_stride: Any
     turns: Any
     turns_stride: Any
-    cache: Any
-    block_table: Any
-    page_entries: Any
-    positions: Any
+    pages: _Pages | None
     norms: _Norms | None
-    KV_HEADS: tl.constexpr
-    PAIRS: tl.constexpr
+    NORMED: tl.constexpr
+    """The number of parts, from the first on, whose heads have the norm of the same number."""
+    FROM_KEYS: tl.constexpr
+    """Whether the values are no part of their own, but the keys under the last norm."""
+    SIZE: tl.constexpr
+    TURNED: tl.constexpr
+    """The number of a head's pairs that RoPE turns."""
     WIDTH: tl.constexpr
-    """The lanes of one head: PAIRS, rounded up to a power of two."""
+    """The lanes of one head: its pairs, rounded up to a power of two."""
+
+
+@triton.jit
+def _store_pairs(
+    heads: tl.tensor, places: tl.tuple, low: tl.tensor, high: tl.tensor, wanted: tl.tensor
+) -> None:
+    tl.store(heads + places[0], low, wanted)
+    tl.store(heads + places[1], high, wanted)
 
 
 @triton.jit
@@ -162,74 +183,99 @@ def _turn_heads(
     lanes: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    SIZE: tl.constexpr = 2 * op.PAIRS
+    SIZE: tl.constexpr = op.SIZE
     part, start, outputs, first = locate(block, terms.ends, BLOCK // op.WIDTH * SIZE)
     tokens = token + tl.arange(0, live.shape[0])[:, None]
     heads, pairs = first // SIZE + lanes // op.WIDTH, lanes % op.WIDTH
-    columns = heads * SIZE + pairs
-    inside = live & (pairs < op.PAIRS) & (columns < outputs)
-    first_half = fetch(terms, token, live, part, start, outputs, columns)
-    second_half = fetch(terms, token, live, part, start, outputs, columns + op.PAIRS)
+    places = pairs, pairs + SIZE // 2
+    if op.TURNED < SIZE // 2:  # The values that RoPE leaves alone are paired among themselves.
+        is_still = pairs >= op.TURNED
+        places = (
+            pairs + tl.where(is_still, op.TURNED, 0),
+            pairs + tl.where(is_still, SIZE // 2, op.TURNED),
+        )
+    inside = live & (pairs < SIZE // 2) & (heads * SIZE < outputs)
+    first_half = fetch(terms, token, live, part, start, outputs, heads * SIZE + places[0])
+    second_half = fetch(terms, token, live, part, start, outputs, heads * SIZE + places[1])
 
-    is_value = part == 2
-    turned = inside & (pairs < tl.where(is_value, 0, op.PAIRS))
+    turned = inside & (pairs < tl.where(part <= KEYS, op.TURNED, 0))
     turns = op.turns + tokens * op.turns_stride + pairs
     cos = tl.load(turns, turned, 1.0).to(tl.float32)
-    sin = tl.load(turns + op.PAIRS, turned, 0.0).to(tl.float32)
-    cached_heads = tl.where(is_value, op.KV_HEADS, 0) + heads
-    rows, is_cached = page_rows(
-        *(op.block_table, op.page_entries, op.positions),
-        *(tokens, tl.where(part == 0, False, live), cached_heads, op.KV_HEADS),
-    )
+    sin = tl.load(turns + op.TURNED, turned, 0.0).to(tl.float32)
+    if op.pages is not None:
+        pages, is_kept = op.pages, (part == KEYS) | (part == VALUES)
+        rows, is_cached = page_rows(
+            *(pages.block_table, pages.page_entries, pages.positions, tokens),
+            tl.where(is_kept, live, False),
+            *(tl.where(part == VALUES, pages.KV_HEADS, 0) + heads, pages.KV_HEADS),
+        )
+        cached = pages.cache + rows * SIZE
     if op.norms is not None:
-        weights = _weights_of(terms, op.norms, part % 2, tokens, live) + pairs
-        low_weights = tl.load(weights, inside, 0.0)
-        high_weights = tl.load(weights + op.PAIRS, inside, 0.0)
+        weights = _weights_of(terms, op.norms, tl.minimum(part, op.NORMED - 1), tokens, live)
+        low_weights = tl.load(weights + places[0], inside, 0.0)
+        high_weights = tl.load(weights + places[1], inside, 0.0)
 
     low, high = complete(terms, first_half), complete(terms, second_half)
+    out = op.out + tokens * op.out_stride + (start + heads * SIZE)
     if op.norms is not None:
         squares = tl.where(inside, low * low + high * high, 0.0)
         by_head = tl.reshape(squares, (low.shape[0], low.shape[1] // op.WIDTH, op.WIDTH))
         scales = tl.rsqrt(tl.sum(by_head, 2, keep_dims=True) / SIZE + op.norms.epsilon)
         scales = tl.reshape(tl.broadcast_to(scales, by_head.shape), low.shape)
-        low = tl.where(is_value, low, low * scales * low_weights)
-        high = tl.where(is_value, high, high * scales * high_weights)
+        if op.FROM_KEYS and part == KEYS:
+            gains = _weights_of(terms, op.norms, VALUES, tokens, live)
+            low_values = (low * scales * tl.load(gains + places[0], inside, 0.0)).to(terms.TYPE)
+            high_values = (high * scales * tl.load(gains + places[1], inside, 0.0)).to(terms.TYPE)
+            cached_values = cached + pages.KV_HEADS * PAGE * SIZE
+            _store_pairs(out + outputs, places, low_values, high_values, inside)
+            _store_pairs(cached_values, places, low_values, high_values, inside & is_cached)
+        low = tl.where(part < op.NORMED, low * scales * low_weights, low)
+        high = tl.where(part < op.NORMED, high * scales * high_weights, high)
     low, high = (low * cos - high * sin).to(terms.TYPE), (high * cos + low * sin).to(terms.TYPE)
-
-    out, cache = op.out + tokens * op.out_stride + (start + columns), op.cache + rows * SIZE + pairs
-    tl.store(out, low, inside)
-    tl.store(out + op.PAIRS, high, inside)
-    tl.store(cache, low, inside & is_cached)
-    tl.store(cache + op.PAIRS, high, inside & is_cached)
+    _store_pairs(out, places, low, high, inside)
+    if op.pages is not None:
+        _store_pairs(cached, places, low, high, inside & is_cached)
 
 
 class Heads(Epilogue):
-    """RoPE on whole heads and the KV cache's write, after a projection to q, k and v.
+    """The norms of heads, RoPE and the KV cache's write, after attention's first projection.
 
-    `norms` has the norms of each query head and each key head, which come first, or is empty.
+    Its parts are q, k and v, and then any others, which are stored as they are. Without a `write`
+    it has only q. `norms` has the norms of its first parts. If it has one more than there are
+    parts, the values are that norm of the keys.
     """
 
     name, function = "heads", _turn_heads
 
-    def __init__(self, norms: Sequence[Normalize], rotate: Rotate, write: WritePages) -> None:
-        self.ops, self._turns, self._write = [*norms, rotate, write], rotate.turns, write
+    def __init__(
+        self, parts: int, norms: Sequence[Normalize], rotate: Rotate, write: WritePages | None
+    ) -> None:
+        self._from_keys, self._normed = len(norms) > parts, min(len(norms), parts)
+        # Values must be taken from the keys before those are normalized in place.
+        self.ops = [*reversed(norms), rotate, *filter(None, [write])]
+        self._rotate, self._write = rotate, write
         self._norms = _Norms.of(norms) if norms else None
-        self._pairs = rotate.head_size // 2
-        self.least_lanes = max(16, power_of_two(self._pairs))
+        self._width = power_of_two(rotate.head_size // 2)
+        self.least_lanes = max(16, self._width)
 
     def operands(self, batch: DeviceBatch) -> _Turned:
-        qkv, cache, pairs = self._write.qkv, self._write.cache, self._pairs
+        out, turns, pages = self._rotate.x, self._rotate.turns, None
+        if self._write:
+            cache, kv_heads = self._write.cache, tl.constexpr(self._write.attention.kv_heads)
+            pages = _Pages(
+                cache.pages, cache.block_table, batch.page_entries, batch.positions, kv_heads
+            )
         return _Turned(
-            *(qkv, qkv.stride(0), self._turns, self._turns.stride(0)),
-            *(cache.pages, cache.block_table, batch.page_entries, batch.positions),
-            norms=self._norms,
-            KV_HEADS=tl.constexpr(self._write.attention.kv_heads),
-            PAIRS=tl.constexpr(pairs),
-            WIDTH=tl.constexpr(power_of_two(pairs)),
+            *(out, out.stride(0), turns, turns.stride(0), pages, self._norms),
+            NORMED=tl.constexpr(self._normed),
+            FROM_KEYS=tl.constexpr(self._from_keys),
+            SIZE=tl.constexpr(self._rotate.head_size),
+            TURNED=tl.constexpr(turns.shape[1] // 2),
+            WIDTH=tl.constexpr(self._width),
         )
 
     def blocks(self, outputs: Sequence[int], lanes: int) -> int:
-        return super().blocks(outputs, lanes // power_of_two(self._pairs) * 2 * self._pairs)
+        return super().blocks(outputs, lanes // self._width * self._rotate.head_size)
 
 
 class _Normalized(NamedTuple):
