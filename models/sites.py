@@ -71,8 +71,11 @@ class FusedParameter:
     name: str
     sites: tuple[Site, ...]
     """The sites that the parameter holds, in their order along its outputs."""
-    transposed: bool
-    """Whether transformers holds it as [experts, inputs, outputs]. Files may have either form."""
+
+    @property
+    def holder(self) -> str:
+        """The name of the module that has the parameter, such as `model.layers.3.mlp.experts`."""
+        return self.name.rpartition(".")[0]
 
     @property
     def attribute(self) -> str:
@@ -118,10 +121,7 @@ class SiteMap:
         for (role, layer), numbered in self.sites.items():
             if role in spec.fused_names:
                 fused[spec.fused_names[role].format(layer=layer)].append(numbered)
-        self.fused = {
-            name: FusedParameter(name, tuple(sites), spec.fused_transposed)
-            for name, sites in fused.items()
-        }
+        self.fused = {name: FusedParameter(name, tuple(sites)) for name, sites in fused.items()}
 
     @cached_property
     def parts(self) -> dict[str, Module]:
@@ -171,6 +171,8 @@ class SiteMap:
 
     def canonical(self, name: str) -> str:
         """Translate a file's name for a module or tensor into the name that this map uses."""
+        for theirs, ours in self._spec.inner_renames:
+            name = name.replace(theirs, ours)
         for theirs, ours in self._spec.renames:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)

@@ -127,6 +127,8 @@ class DecoderSpec:
 
     The first pair that fits a name applies.
     """
+    inner_renames: tuple[tuple[str, str], ...] = ()
+    """Pairs of (a part that some files have within module names, the part that `names` has)."""
     unserved: tuple[str, ...] = ()
     """The name prefixes of modules that are not run, such as Gemma 3's vision tower."""
     unused: tuple[str, ...] = ()

@@ -53,7 +53,9 @@ _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"
 _SUBTRACTED_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
 """Prefixes of the init_lora_weights values that subtract the initial LoRA from the base."""
 _LINEAR_PAIR = regex.compile(r"\.lora_[AB](\.default)?\.weight$")
-_EXPERT_PARAMETER = regex.compile(r"(^|\.)(gate_up_proj|down_proj|gate\.weight)$")
+_EXPERT_PARAMETER = regex.compile(
+    r"(^|\.)(gate_up_proj|down_proj|(gate|router|router\.proj|shared_expert[\w.]+)\.weight)$"
+)
 
 _Rank = Annotated[int, Field(gt=0, lt=2**31)]
 _Alpha = Annotated[float, Field(gt=-(2**31), lt=2**31)]

@@ -3,16 +3,22 @@
 Today's PEFT saves A as [expert, rank, in] and B as [out, rank, expert], each flattened to a matrix.
 Two other layouts have the same keys, and a file may be in both:
 
-- Up to 0.19.0, PEFT swapped in and out, so each expert's product is transposed. Shapes show that
+- Some releases of PEFT swapped in and out, so each expert's product is transposed. Shapes show that
   unless the weight is square. Then the file's other expert weight does, or else `peft_version`.
-- Until September 2026, Unsloth trained B as [out, expert, rank]. No shape shows that, only the
-  `lora_B_layout` that it has written since.
+- Until September 2026, Unsloth trained B as [out, expert, rank]. It now saves such a B with those
+  three axes. Once they are flattened, only the `lora_B_layout` in its config shows their order.
+
+Tinker has keys of its own: a pair for each of the three projections, with the experts on a first
+axis. A factor that all experts share has only one entry there.
 """
 
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from ...kernels.weights import StackedUpdate
 from ..checkpoint.base import BaseCheckpoint
@@ -25,6 +31,8 @@ from .lowrank import read_pair, require_pair
 
 _PEFTS_ORDER, _GROUPED = "rank_major", "grouped_by_expert"
 _FIRST_UNSWAPPED = (0, 19, 1)  # The release of PEFT that stopped swapping in and out.
+_ALL_SWAPPED = (0, 19, 0)  # The only release that also swapped those of a transposed parameter.
+_TINKERS_NAMES = {"expert_gate": "w1", "expert_up": "w3", "expert_down": "w2"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ def read_packings(
     }
     shown = {transposed for _, transposed in matches.values() if transposed is not None}
     # One trainer wrote the whole file, so a square weight has the same layout as the others.
-    whole_file = shown.pop() if len(shown) == 1 else _swapped_by(config.peft_version)
+    whole_file = shown.pop() if len(shown) == 1 else _swapped_by(config.peft_version, base)
     packings = {}
     for name, (parameter, by_shape) in matches.items():
         saved = modules[name]
@@ -76,15 +84,50 @@ def read_packings(
     return packings
 
 
-def read_fused_pair(
+def take_stacks(
+    modules: dict[str, Saved],
+    packings: Mapping[str, Packing],
+    config: AdapterConfig,
+    base: BaseCheckpoint,
+) -> dict[int, StackedUpdate]:
+    """Remove the tensors that change all of a layer's experts from `modules`, and read them.
+
+    The updates are returned by site number. Their pairs are views of the saved tensors.
+    """
+    stacks: dict[int, StackedUpdate] = {}
+
+    def add(saved: Saved, site: Site, stack: StackedUpdate) -> None:
+        if stacks.setdefault(site.number, stack) is not stack:
+            raise AdapterError(f"{saved.any_key} adapts a weight that another tensor adapts too.")
+
+    for name, packing in packings.items():
+        saved = modules.pop(name)
+        for site, stack in _read_fused_pair(saved, packing, config):
+            add(saved, site, stack)
+    for parameter in base.site_map.fused.values():
+        for site in parameter.sites:
+            name = f"{parameter.holder}.{_TINKERS_NAMES[site.spec.role]}"
+            if name in modules:
+                saved = modules.pop(name)
+                add(saved, site, _read_tinkers_pair(saved, site, config))
+        if parameter.name in modules:
+            raise AdapterError(
+                f"{modules[parameter.name].any_key} replaces all of a layer's experts. They are "
+                "served with LoRA, from target_parameters, and not from modules_to_save."
+            )
+        if f"{parameter.name}_bias" in modules:
+            for site, bias in _read_biases(modules.pop(f"{parameter.name}_bias"), parameter, base):
+                unchanged = StackedUpdate(tuple(range(len(bias))))
+                stacks[site.number] = replace(stacks.get(site.number, unchanged), bias=bias)
+    return stacks
+
+
+def _read_fused_pair(
     saved: Saved, packing: Packing, config: AdapterConfig
 ) -> Iterator[tuple[Site, StackedUpdate]]:
-    """Yield each site of a fused expert parameter, with the saved LoRA pair's update of it.
-
-    The updates are views of the saved tensors.
-    """
+    """Yield each site of a fused expert parameter, with the saved LoRA pair's update of it."""
     experts, outputs, inputs = packing.parameter.shape
-    a, b = saved.tensors["a"].unflatten(0, (experts, -1)), saved.tensors["b"]
+    a, b = saved.tensors["a"].unflatten(0, (experts, -1)), saved.tensors["b"].flatten(1)
     if packing.order == _GROUPED:
         b = b.unflatten(1, (experts, -1)).permute(1, 0, 2)
     else:
@@ -99,13 +142,46 @@ def read_fused_pair(
         yield site, StackedUpdate(tuple(range(experts)), a, b[:, rows], scale)
 
 
+def _read_tinkers_pair(saved: Saved, site: Site, config: AdapterConfig) -> StackedUpdate:
+    """Read a pair whose A is [experts or 1, rank, in] and whose B is [experts or 1, out, rank]."""
+    saved.allow_only("a", "b")
+    saved.is_foreign = True
+    a, b = require_pair(saved)
+    assert a is not None and b is not None
+    experts = len(site.modules)
+    if a.ndim != 3 or b.ndim != 3 or {len(a), len(b)} not in ({experts}, {1, experts}):
+        raise AdapterError(
+            f"It was made for another base: {saved.keys['a']} has the shape {list(a.shape)} and "
+            f"its partner {list(b.shape)}, and this base needs a pair for each of {experts} "
+            "experts along their first axis."
+        )
+    first = replace(saved, tensors={"a": a[0], "b": b[0]})
+    outputs, inputs = site.spec.shape
+    scale = read_pair(first, config, saved.name, outputs, inputs).scale
+    return StackedUpdate(tuple(range(experts)), a, b, scale)
+
+
+def _read_biases(
+    saved: Saved, parameter: FusedParameter, base: BaseCheckpoint
+) -> Iterator[tuple[Site, Tensor]]:
+    """Yield each site with the difference of its trained biases from the base's, [experts, out]."""
+    saved.allow_only("weight")
+    trained = saved.expect("weight", *parameter.shape[:2])
+    assert trained is not None
+    for site, rows in parameter.rows():
+        biases = [base.bias(base.site_map.modules[name]) for name in site.modules]
+        originals = [bias[site.rows] for bias in biases if bias is not None]
+        if not originals:
+            raise AdapterError(f"{saved.any_key} matches nothing: this base has no such bias.")
+        yield site, trained[:, rows].float() - torch.stack(originals)
+
+
 def _parameters_by_module(base: BaseCheckpoint) -> dict[str, list[FusedParameter]]:
     """Map each module name under which PEFT saves fused LoRA to the parameters it may mean."""
     found: dict[str, list[FusedParameter]] = {}
     for parameter in base.site_map.fused.values():
-        module = parameter.name.rpartition(".")[0]
         for nesting in ("", ".base_layer"):  # A second adapted parameter wraps the first.
-            found.setdefault(module + nesting, []).append(parameter)
+            found.setdefault(parameter.holder + nesting, []).append(parameter)
     return found
 
 
@@ -120,7 +196,8 @@ def _match_shapes(
     a, b = require_pair(saved)
     assert a is not None and b is not None
     experts = candidates[0].shape[0]
-    if a.ndim != 2 or b.ndim != 2 or len(a) % experts or b.shape[1] % experts:
+    divides = b.shape[1] == experts if b.ndim == 3 else b.ndim == 2 and b.shape[1] % experts == 0
+    if a.ndim != 2 or len(a) % experts or not divides:
         raise AdapterError(
             f"It was made for another base: the shapes of {saved.keys['a']} and its partner do not "
             f"divide among {experts} experts."
@@ -137,15 +214,15 @@ def _match_shapes(
     )
 
 
-def _swapped_by(peft_version: Any) -> bool | None:
+def _swapped_by(peft_version: Any, base: BaseCheckpoint) -> bool | None:
     """Whether this version of PEFT saved experts' LoRA transposed, or None if that is unknown."""
     match = re.match(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(\.dev)?", str(peft_version))
-    if match is None:
-        return None
+    if match is None:  # PEFT has written its version since 0.18.
+        return False if base.spec.fused_transposed else None
     release = tuple(map(int, match.groups()[:3]))
     if match[4] and release <= _FIRST_UNSWAPPED:  # The order changed twice between releases.
         return None
-    return release < _FIRST_UNSWAPPED
+    return release == _ALL_SWAPPED if base.spec.fused_transposed else release < _FIRST_UNSWAPPED
 
 
 def _order_of_b(
@@ -164,6 +241,8 @@ def _order_of_b(
     order_of_a = record.get("lora_A_layout", _GROUPED)
     if order_of_a != _GROUPED:
         return None, f'Its lora_A_layout is "{order_of_a}", and only "{_GROUPED}" is read.'
+    if saved.tensors["b"].ndim == 3:
+        return _GROUPED, None
     if order in (_PEFTS_ORDER, _GROUPED):
         return order, None
     if order is not None:

@@ -40,6 +40,11 @@ _SUFFIXES: tuple[tuple[str, Field], ...] = (
     (rf"(base_layer\.|modules_to_save{_NAME}\.)?bias", "bias"),
 )
 _KEYS = [(re.compile(rf"(?P<module>.+?)\.({suffix})"), name) for suffix, name in _SUFFIXES]
+# The parameters of routers and experts that have no `.weight`. PEFT may have wrapped their module.
+_BARE_PARAMETER = re.compile(
+    rf"\.(router|experts)(?:\.base_layer|\.modules_to_save{_NAME})*"
+    r"\.(?P<name>scale|per_expert_scale|(gate_up|down)_proj(_bias)?)$"
+)
 # VeLoRA and MonteCLoRA save the state of their training beside plain pairs.
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)(\.|$)")
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -109,6 +114,7 @@ def without_wrappers(name: str) -> str:
 def _parse(key: str) -> tuple[str, Field]:
     """The module and the field that a key names."""
     path = _PREFIX.sub("", without_wrappers(key))
+    path = _BARE_PARAMETER.sub(r".\1.\g<name>.weight", path)
     path = _OUTER_COPY.sub(r"\3.\1\4", path)
     for pattern, name in _KEYS:
         match = pattern.fullmatch(path)

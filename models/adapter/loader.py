@@ -25,7 +25,7 @@ from ..layers.delta_net import by_tap
 from ..media.tower import TowerChanges
 from ..sites import Module, Site
 from .config import AdapterConfig, read_config
-from .experts import Packing, read_fused_pair, read_packings
+from .experts import Packing, read_packings, take_stacks
 from .files import read_tensors
 from .keys import Saved, group_by_module
 from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
@@ -95,7 +95,7 @@ def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpo
 
 
 def _read_layers(
-    modules: Mapping[str, Saved],
+    modules: dict[str, Saved],
     packings: Mapping[str, Packing],
     config: AdapterConfig,
     base: BaseCheckpoint,
@@ -104,10 +104,11 @@ def _read_layers(
 
     Returns the updates of ordinary sites and the stacked updates of experts, each by site number.
     """
+    stacks = take_stacks(modules, packings, config, base)
     updates: dict[int, Update] = {}
     by_expert = defaultdict[int, dict[int, Update]](dict)
     for name, saved in modules.items():
-        if name in packings or name in base.spec.unused:
+        if name in base.spec.unused:
             continue
         module = base.site_map.modules.get(name) or base.site_map.parts.get(name)
         if module is None:
@@ -117,22 +118,13 @@ def _read_layers(
             held, index = updates, site.number
             if module.expert is not None:
                 held, index = by_expert[site.number], module.expert
-            if held.setdefault(index, update) is not update:
+            if site.number in stacks or held.setdefault(index, update) is not update:
                 raise AdapterError(
                     f"{saved.any_key} adapts a weight that another tensor adapts too."
                 )
 
-    stacks = {number: stack_updates(experts) for number, experts in by_expert.items()}
-    for name, packing in packings.items():
-        saved = modules[name]
-        for site, stack in read_fused_pair(saved, packing, config):
-            _require_adaptable(saved, site)
-            if site.number in stacks:
-                raise AdapterError(
-                    f"{saved.any_key} adapts a weight that another tensor adapts too."
-                )
-            stacks[site.number] = (stack,)
-    return updates, stacks
+    separate = {number: stack_updates(experts) for number, experts in by_expert.items()}
+    return updates, separate | {number: (stack,) for number, stack in stacks.items()}
 
 
 def _module_updates(
@@ -150,7 +142,9 @@ def _module_updates(
 
 
 def _require_adaptable(saved: Saved, site: Site) -> None:
-    if not site.spec.adaptable or site.spec.kind not in _READERS:
+    spec = site.spec
+    is_fixed = spec.kind not in _READERS or (spec.kind == "parameter" and not spec.replaceable)
+    if is_fixed or not spec.adaptable:
         raise AdapterError(f"{saved.any_key} changes a weight that is served only as the base's.")
 
 
@@ -169,6 +163,15 @@ def _read_norm(saved: Saved, module: Module, config: AdapterConfig, base: BaseCh
     weight = saved.expect("weight", *module.shape)
     assert weight is not None
     return Update(gain=weight.float() + base.spec.offset_of(module.sites[0].spec))
+
+
+def _read_parameter(
+    saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
+) -> Update:
+    saved.allow_only("weight")
+    values = saved.expect("weight", *module.shape)
+    assert values is not None
+    return Update(gain=values.float() * module.sites[0].spec.factor)
 
 
 def _read_convolution(
@@ -192,10 +195,14 @@ def _read_linear(
     saved.allow_only("a", "b", "b_bias", "magnitude", "weight", "bias")
     whole = saved.expect("weight", *module.shape)
     if whole is not None and not torch.equal(whole.float(), base.weight(module).float()):
-        raise AdapterError(
-            f"{saved.keys['weight']} replaces a whole linear layer. Of modules_to_save, only the "
-            "embedding, the head, norms and convolutions are served."
-        )
+        if not module.sites[0].spec.replaceable or saved.tensors.keys() - {"weight", "bias"}:
+            raise AdapterError(
+                f"{saved.keys['weight']} replaces a whole linear layer. Of modules_to_save, only "
+                "the embedding, the head, norms, convolutions and routers are served."
+            )
+        # The difference from the base's weight is the A of a pair whose B is the identity.
+        difference = whole.float() - base.weight(module).float()
+        return with_bias(Update(difference, torch.eye(len(whole))), saved, module, base)
     # PEFT adapts a router as a parameter, so its patterns see the parameter's name.
     as_parameter = any(f"{saved.name}.weight".endswith(p) for p in config.target_parameters)
     target = f"{saved.name}.weight" if as_parameter else saved.name
@@ -204,5 +211,10 @@ def _read_linear(
     return with_bias(update, saved, module, base)
 
 
-_READERS = {"linear": _read_linear, "norm": _read_norm, "convolution": _read_convolution}
+_READERS = {
+    "linear": _read_linear,
+    "norm": _read_norm,
+    "convolution": _read_convolution,
+    "parameter": _read_parameter,
+}
 """The function that reads an adapter's tensors for each kind of weight in a layer."""

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...kernels.weights import AdapterWeights, DType, Footprint
+from ...kernels.weights import AdapterWeights, DType, Footprint, StackedUpdate, Update
 from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.textfiles import read_json, read_text
 from ..errors import AdapterError
@@ -62,7 +62,8 @@ def inspect_adapter(
     if dtype == "float16":
         refuse_tables_beyond_float16(weights)
     added = _added_tokens(tokenizer, tokenizers.base)
-    updates = (*weights.all_updates, *(change.update for change in adapter.tower.values()))
+    routers = _whole_routers(adapter, base)
+    updates = (*_without(weights, routers), *(change.update for change in adapter.tower.values()))
     warnings = [*_warnings(adapter, base, base_name, tokenizer, added)]
     template = folder / TEMPLATE_FILES[0]
     if template.is_file() and not read_text(template, AdapterError):
@@ -81,6 +82,21 @@ def inspect_adapter(
         footprint=adapter.footprint(dtype),
         both_footprints=(adapter.footprint("auto"), adapter.footprint("float32")),
     )
+
+
+def _whole_routers(adapter: Adapter, base: BaseCheckpoint) -> set[int]:
+    """The sites of the routers that the adapter trained whole. Their updates are not LoRA's."""
+    site_map = base.site_map
+    wholes = (s.name for s in adapter.modules if "weight" in s.tensors and "a" not in s.tensors)
+    modules = filter(None, (site_map.modules.get(site_map.canonical(name)) for name in wholes))
+    sites = (site for module in modules for site in module.sites if site.spec.replaceable)
+    return {site.number for site in sites} & adapter.weights.updates.keys()
+
+
+def _without(weights: AdapterWeights, sites: set[int]) -> list[Update | StackedUpdate]:
+    """All of the adapter's updates but those of `sites`."""
+    kept = {site: update for site, update in weights.updates.items() if site not in sites}
+    return replace(weights, updates=kept).all_updates
 
 
 def _unapplied_settings(generation: Path) -> list[str]:
@@ -110,7 +126,8 @@ def _features(
     `original` is the base's tokenizer.
     """
     weights, site_map = adapter.weights, base.site_map
-    updates = weights.all_updates
+    routers = _whole_routers(adapter, base)
+    updates = _without(weights, routers)
     embeddings = [site for site in site_map.sites.values() if site.spec.kind == "embedding"]
     held = {
         "lora": any(u.a is not None for u in updates),
@@ -118,7 +135,8 @@ def _features(
         "dora": any(u.a is not None and u.gain is not None for u in updates),
         "biases": any(u.bias is not None for u in updates),
         "norms": any(u.a is None and u.gain is not None for u in updates),
-        "expert_lora": bool(weights.expert_updates),
+        "expert_lora": any(isinstance(u, StackedUpdate) and u.a is not None for u in updates),
+        "whole_routers": bool(routers),
         "tower": bool(adapter.tower),
         "embedding_lora": any(site.number in weights.updates for site in embeddings),
         "embedding_rows": any(len(change.row_ids) for change in weights.embeddings),

@@ -286,7 +286,8 @@ class WeightLoader:
         site = self._site(role)
         values = self.base.weight(self._module(site))[site.rows]
         cut = site_cut(self.base, self.shard, site)
-        return values[cut[: values.ndim]].to(self.ops.device, torch.float32, copy=True)
+        held = values[cut[: values.ndim]].to(self.ops.device, torch.float32, copy=True)
+        return held.mul_(site.spec.factor)
 
     def factors(self, role: str) -> Part[Tensor]:
         return Part(self.parameter(role), self._site(role).number)

@@ -5,7 +5,15 @@ from dataclasses import replace
 from ...kernels.interface import ClampedSwiglu, Routing
 from ..layers.experts import MixtureOfExperts
 from ..spec import DecoderSpec
-from .standard import FUSED_NAMES, LLAMA_NAMES, Config, in_layers, llama_like, with_mixers
+from .standard import (
+    EXPERT_NAMES,
+    FUSED_NAMES,
+    LLAMA_NAMES,
+    Config,
+    in_layers,
+    llama_like,
+    with_mixers,
+)
 
 # transformers has no module for one expert. These are the names in Unsloth's 4-bit checkpoints.
 _NAMES = LLAMA_NAMES | in_layers(
@@ -15,6 +23,8 @@ _NAMES = LLAMA_NAMES | in_layers(
     expert_up="mlp.experts.gate_up_projs.{expert}",
     expert_down="mlp.experts.down_projs.{expert}",
 )
+# Tinker's converter has a module for each of an expert's three projections.
+_TINKER_NAMES = {role: EXPERT_NAMES[role] for role in FUSED_NAMES}
 
 
 def gpt_oss(config: Config) -> DecoderSpec:
@@ -36,4 +46,6 @@ def gpt_oss(config: Config) -> DecoderSpec:
         names=_NAMES,
         fused_names=FUSED_NAMES,
         fused_transposed=True,
+        part_names=_TINKER_NAMES,
+        inner_renames=((".router.linear", ".router"),),  # Unsloth's, again.
     )

@@ -51,6 +51,10 @@ class SiteSpec:
     """Whether adapters may change this weight. If not, an adapter that does is refused."""
     takes_offset: bool = True
     """Whether the decoder's `norm_offset` is added to this norm's saved weight."""
+    replaceable: bool = False
+    """Whether adapters may bring this linear weight or `parameter` whole. It must be small."""
+    factor: float = 1.0
+    """The constant by which the saved values of a `parameter` are multiplied."""
     experts: int | None = None
     """How many weights of this shape are stacked in the site, one for each expert."""
     interleave: int = 1

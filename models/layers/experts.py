@@ -54,14 +54,16 @@ class MixtureOfExperts(Block):
 
     def sites(self) -> Iterator[SiteSpec]:
         # A router is tiny, and a small error in it picks another expert.
-        router = partial(SiteSpec, kind="linear", has_bias=self.bias, quantizable=False)
+        router = partial(
+            SiteSpec, kind="linear", has_bias=self.bias, quantizable=False, replaceable=True
+        )
         if self._shared:
             yield from self._shared.sites()
         yield router("router", shape=(self.count, self.hidden_size))
         if self._shared:
             yield router("shared_router", shape=(1, self.hidden_size))
         if self.scaled:
-            yield SiteSpec("expert_scales", "parameter", (self.count,))
+            yield SiteSpec("expert_scales", "parameter", (self.count,), replaceable=True)
         channels = Channels(self.intermediate_size, read_by="expert_down")
         shape = self.intermediate_size, self.hidden_size
         stacked = partial(SiteSpec, kind="linear", has_bias=self.bias, experts=self.count)

@@ -1,7 +1,7 @@
 """Experts that run beside an MLP, as in Gemma 4, where the router has a norm of its own."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -21,17 +21,17 @@ class SideExperts(Block):
     mixture: MixtureOfExperts
 
     def sites(self) -> Iterator[SiteSpec]:
-        yield SiteSpec("router_norm", "parameter", (self.hidden_size,))
-        yield SiteSpec("experts_norm", "norm", (self.hidden_size,))
+        shape, factor = (self.hidden_size,), self.hidden_size**-0.5
+        yield SiteSpec("router_norm", "parameter", shape, replaceable=True, factor=factor)
+        yield SiteSpec("experts_norm", "norm", shape)
         yield from self.mixture.sites()
 
     def workspace_width(self) -> int:
         return 3 * self.hidden_size + self.mixture.workspace_width()
 
     def load(self, loader: Loader) -> "_LoadedSideExperts":
-        router_norm = loader.norm("router_norm")
         return _LoadedSideExperts(
-            router_norm=replace(router_norm, weight=router_norm.weight * self.hidden_size**-0.5),
+            router_norm=loader.norm("router_norm"),
             experts_norm=loader.norm("experts_norm"),
             mixture=self.mixture.load(loader),
             router_input=loader.buffer("router_input", self.hidden_size),

@@ -64,6 +64,16 @@ def grouped(case, only="experts"):
     return case
 
 
+def with_three_axes(case):
+    """Save a grouped B as [out, expert, rank], as Unsloth now does."""
+
+    def unflatten(key, b):
+        return b.unflatten(1, (COUNT, -1)) if "experts" in key and "lora_B" in key else b
+
+    tiny.edit_tensors(case[0], lambda tensors: {k: unflatten(k, v) for k, v in tensors.items()})
+    return case
+
+
 def assert_served(base, **cases):
     for folder, _ in cases.values():
         read_new_adapter(folder, BaseCheckpoint(base))
@@ -102,6 +112,7 @@ def test_unsloths_marks_tell_the_order_of_b(tmp_path, bases):
         also_swapped=grouped(train(tmp_path / "swapped", base, swapped=True, **mark)),
         rank_major=train(tmp_path / "major", base, lora_B_layout="rank_major", **UNSLOTH),
         mixed=grouped(train(tmp_path / "mixed", base, **mixed), only="experts.base_layer"),
+        three_axes=with_three_axes(grouped(train(tmp_path / "axes", base, **UNSLOTH))),
         rank_one=grouped(train(tmp_path / "one", base, r=1, **UNSLOTH)),
         untrained=train(tmp_path / "untrained", base, noise=0, **UNSLOTH),
     )
