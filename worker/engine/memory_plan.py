@@ -5,17 +5,13 @@ weights is the adapters' *fair share*, and the default context is the longest wh
 that share free. A setting may take from that share, but must leave room for one *ordinary adapter*,
 which has rank 16 on every linear layer.
 
-Recurrent states count as part of the KV cache. It is divided between them and the pages so that
-both run out together if sequences have a typical length, and the states then limit the sequences.
-
 On a GPU the plan also chooses what no flag has set: the largest step whose *workspace* takes only a
 small part of the memory, and a slot for each ordinary adapter that fits.
 """
 
 import math
-from bisect import bisect_right
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import psutil
 
@@ -29,13 +25,13 @@ from ...models.errors import ModelError
 from ...models.kv_groups import KvGroups
 from ...models.media.tower import tower_bytes
 from ...models.spec import DecoderSpec
-from ..scheduler.kv_cache import most_pages
 from ..scheduler.pages import pages_for
 from ..scheduler.scheduler import StepLimits
 from ..scheduler.slots import Capacity
-from ..scheduler.states import LEAST_STATES, most_sequences
+from ..scheduler.states import most_sequences
 from ..settings import DEFAULT_SLOTS, EngineSettings
 from ..sizes import GIB, size
+from .cache_plan import CacheSizes, Holder, Room, plan_cache
 from .cgroups import room_under_limits
 
 MEDIA_CACHE_BYTES = 2**28
@@ -51,9 +47,6 @@ _DEVICE_SHARE = 0.3  # The adapters' fair share of a GPU's memory beside the wei
 _KV_SHARE = 0.3  # The KV cache's default share of a replica's memory beside the weights.
 _KV_MOST = 4 * GIB  # The cap on that default, unless one request needs more.
 _MOST_REQUESTS_A_ROW = 4  # On the host, pages for so many longest requests a row are ample.
-_TYPICAL_LENGTH = 4096  # The tokens of a sequence, for dividing the cache between pages and states.
-_MOST_STATES_A_ROW = 4  # One state runs, and the others are snapshots.
-_AMPLE_STATES = 64  # So many states are of use for snapshots, however few sequences run.
 _HEADROOM = 2  # Adapters fill half of their host memory. The rest is for those being loaded.
 _ORDINARY_RANK = 16  # The LoRA rank of the adapter for which there must always be room.
 _WORKSPACE_SHARE = 0.25  # The most of a GPU's memory beside the weights that a default step takes.
@@ -67,8 +60,6 @@ _GRAPH_BYTES = 16 * 2**20
 """The GPU memory kept for each layer's launches in a few hundred CUDA graphs."""
 _SAMPLING_BYTES = 60
 """The most bytes for each logit: itself, a token count, and the penalties' float64 copies."""
-
-_Holder = Literal["replica", "GPU"]
 
 
 @dataclass(frozen=True)
@@ -111,57 +102,6 @@ class MemoryPlan:
         return self.pages // self.kv_groups * PAGE_SIZE if self.kv_groups else 0
 
 
-@dataclass(frozen=True)
-class _Cache:
-    """Computes how many bytes of the KV cache sequences need, in pages and in recurrent states."""
-
-    page_bytes: int
-    state_bytes: int
-    groups: KvGroups
-    settings: EngineSettings
-
-    def pages_bytes(self, length: int) -> int:
-        """The most bytes of pages that one sequence of `length` tokens holds at a time."""
-        return self.page_bytes * most_pages(self.groups.windows, self.settings.step.tokens, length)
-
-    def least_bytes(self, length: int) -> int:
-        """The smallest cache in which one sequence of `length` tokens can run."""
-        return self.pages_bytes(length) + LEAST_STATES * self.state_bytes
-
-    @property
-    def useful_states(self) -> int:
-        return max(_MOST_STATES_A_ROW * self.settings.step.sequences, _AMPLE_STATES)
-
-    def states_in(self, budget: int, spec: DecoderSpec) -> int:
-        """How many states a cache of `budget` bytes should have."""
-        if not self.state_bytes:
-            return 0
-        length = min(_TYPICAL_LENGTH, self.settings.max_model_len or spec.max_length)
-        states = budget // (self.state_bytes + self.pages_bytes(length))
-        return max(min(states, self.useful_states), LEAST_STATES)
-
-
-class _Division(NamedTuple):
-    """The context length, and the KV cache that serves it."""
-
-    length: int
-    pages: int
-    states: int
-    bytes: int
-
-
-@dataclass(frozen=True)
-class _Room:
-    """The memory that a replica or a GPU has beside the weights, and the adapters' part of it."""
-
-    holder: _Holder
-    bytes: int
-    fair_share: int
-    """The bytes that adapters keep unless a setting takes them."""
-    one_adapter: int
-    """The bytes that one ordinary adapter needs, which no setting may take."""
-
-
 def available_memory() -> int:
     """The bytes that the machine has free, within the limits of a container or of systemd."""
     return min([int(psutil.virtual_memory().available), *room_under_limits()])
@@ -194,10 +134,10 @@ def plan_memory(
         weights[0] += tower_bytes(base)
         host -= 3 * MEDIA_CACHE_BYTES
     if device_free is None:
-        cache = _Cache(sum(pages), sum(states), groups, settings)
+        cache = CacheSizes(sum(pages), sum(states), groups, settings)
         return _on_host(base, settings, sum(weights), cache, host)
     usable = _usable_on_device(spec, settings, device_free) - _unpacked_bytes(base, settings)
-    cache, left = _Cache(max(pages), max(states), groups, settings), usable - max(weights)
+    cache, left = CacheSizes(max(pages), max(states), groups, settings), usable - max(weights)
     # Sequences for which there can be no state need no workspace either.
     states_at_most = cache.states_in(settings.kv_cache_bytes or _kv_share_on_device(left), spec)
     step = _largest_step(spec, settings, left, states_at_most)
@@ -229,10 +169,26 @@ def require_room_for_weights(
     """Raise ModelError if the base's configs alone show that its weights cannot fit in memory."""
     least = least_weight_bytes(base, settings.quantization)
     if device_free is None:
-        _beside_weights(least, _usable_on_host(settings, available), "replica")
+        usable = _usable_on_host(settings, available)
+        _beside_weights(least, usable, _holder("replica", base, settings, usable))
     else:
         usable = _usable_on_device(base.spec, settings, device_free)
-        _beside_weights(least // settings.parallelism.ranks, usable, "GPU")
+        holder = _holder("GPU", base, settings, usable)
+        _beside_weights(least // settings.parallelism.ranks, usable, holder)
+
+
+def _holder(
+    name: Literal["replica", "GPU"], base: Architecture, settings: EngineSettings, usable: int
+) -> Holder:
+    """Find the remedy for too little memory. It names quantizing only where that can help."""
+    remedy, ranks = "in a server run fewer replicas", 1
+    if name == "GPU":
+        remedy, ranks = "in a server raise --tensor-parallel-size", settings.parallelism.ranks
+    can_shrink = not base.is_quantized and settings.quantization != "int4"
+    if can_shrink and least_weight_bytes(base, "int4") // ranks < usable:
+        how = "" if settings.quantization == "none" else " to int4"
+        return Holder(name, f"quantize the weights{how}, or {remedy}")
+    return Holder(name, remedy if name == "GPU" else f"use a machine with more memory, or {remedy}")
 
 
 def _usable_on_host(settings: EngineSettings, available: int) -> int:
@@ -259,22 +215,23 @@ def _unpacked_bytes(base: Architecture, settings: EngineSettings) -> int:
 
 
 def _on_host(
-    base: BaseCheckpoint, settings: EngineSettings, weights: int, cache: _Cache, usable: int
+    base: BaseCheckpoint, settings: EngineSettings, weights: int, cache: CacheSizes, usable: int
 ) -> MemoryPlan:
     """Plan the memory of a replica whose ranks all share the host's memory."""
-    left = _beside_weights(weights, usable, "replica")
+    holder = _holder("replica", base, settings, usable)
+    left = _beside_weights(weights, usable, holder)
     # The default step's workspace comes out of the memory that is left for the processes.
     larger = _workspace(base.spec, settings.step) - _workspace(base.spec, StepLimits())
-    left = _beside_workspace(max(larger, 0) * settings.parallelism.ranks, left, settings, "replica")
+    left = _beside_workspace(max(larger, 0) * settings.parallelism.ranks, left, settings, holder)
     # A rank's part of an adapter can be nearly all of it, since each needs a whole A or a whole B.
     cost = _HEADROOM * settings.parallelism.ranks
     share = int(left * _HOST_SHARE)
     if settings.adapter_cache_bytes:
         share = min(cost * settings.adapter_cache_bytes, int(left * (1 - _KV_SHARE)))
     ordinary = _ordinary_adapter_bytes(base, 4 if settings.dtype == "float32" else 2)
-    room = _Room("replica", left, share, cost * ordinary)
+    room = Room(holder, left, share, cost * ordinary)
     usual = min(int(left * _KV_SHARE), _KV_MOST)
-    kv = _divide_cache(base.spec, settings, room, cache, usual, _MOST_REQUESTS_A_ROW)
+    kv = plan_cache(base.spec, settings, room, cache, usual, _MOST_REQUESTS_A_ROW)
     adapter_bytes = settings.adapter_cache_bytes or (left - kv.bytes) // cost
     return MemoryPlan(
         max_model_len=kv.length,
@@ -295,7 +252,7 @@ def _on_devices(
     base: BaseCheckpoint,
     settings: EngineSettings,
     weights: int,
-    cache: _Cache,
+    cache: CacheSizes,
     usable: int,
     host: int,
 ) -> MemoryPlan:
@@ -303,14 +260,15 @@ def _on_devices(
 
     Each GPU is given room for whole adapters, though it holds only its rank's part of them.
     """
-    left = _beside_weights(weights, usable, "GPU")
-    left = _beside_workspace(_workspace(base.spec, settings.step), left, settings, "GPU")
+    holder = _holder("GPU", base, settings, usable)
+    left = _beside_weights(weights, usable, holder)
+    left = _beside_workspace(_workspace(base.spec, settings.step), left, settings, holder)
     growth, ordinary = slot_growth(settings.dtype), _ordinary_adapter_bytes(base, 2)
     share = int(left * _DEVICE_SHARE)
     if settings.adapter_cache_bytes:
         share = min(share, math.ceil(growth * settings.adapter_cache_bytes))
-    room = _Room("GPU", left, share, math.ceil(growth * ordinary))
-    kv = _divide_cache(base.spec, settings, room, cache, left - share)
+    room = Room(holder, left, share, math.ceil(growth * ordinary))
+    kv = plan_cache(base.spec, settings, room, cache, left - share)
     step = _within_states(settings.step, kv.states)
     cost = _HEADROOM * growth * settings.parallelism.ranks
     host_bytes = settings.adapter_cache_bytes or max(host, 0) // cost
@@ -393,98 +351,23 @@ def _ordinary_adapter_bytes(base: BaseCheckpoint, value_bytes: int) -> int:
     return values * value_bytes
 
 
-def _beside_weights(weights: int, usable: int, holder: _Holder) -> int:
+def _beside_weights(weights: int, usable: int, holder: Holder) -> int:
     """The bytes of `usable` that are left after the weights. Raises ModelError if none are."""
     if usable <= weights:
-        remedy = "raise --tensor-parallel-size" if holder == "GPU" else "run fewer replicas"
         raise ModelError(
-            f"The model's weights need at least {size(weights)}, and each {holder} has "
-            f"{size(max(usable, 0))}; quantize them, or in a server {remedy}."
+            f"The model's weights need at least {size(weights)}, and each {holder.name} has "
+            f"{size(max(usable, 0))}; {holder.remedy}."
         )
     return usable - weights
 
 
-def _beside_workspace(workspace: int, left: int, settings: EngineSettings, holder: _Holder) -> int:
+def _beside_workspace(workspace: int, left: int, settings: EngineSettings, holder: Holder) -> int:
     """The bytes of `left` that remain after the workspace. Raises ModelError if none do."""
     if left <= workspace:
         step = settings.step
         raise ModelError(
             f"Steps of {step.tokens} tokens and {step.sequences} sequences need {size(workspace)}, "
-            f"and each {holder} has {size(left)} beside the weights; lower "
-            "--max-num-batched-tokens and --max-num-seqs, or quantize the weights."
+            f"and each {holder.name} has {size(left)} beside the weights; lower "
+            f"--max-num-batched-tokens and --max-num-seqs, or {holder.remedy}."
         )
     return left - workspace
-
-
-def _divide_cache(
-    spec: DecoderSpec,
-    settings: EngineSettings,
-    room: _Room,
-    cache: _Cache,
-    usual: int,
-    requests_a_row: float = math.inf,
-) -> _Division:
-    """Choose the context length, and the numbers of pages and of recurrent states.
-
-    Unless a setting or one request needs more, the cache takes `usual` bytes at most, and has pages
-    for at most `requests_a_row` longest requests in each row.
-    """
-    _, most = _kv_limits(settings, room)
-    budget = settings.kv_cache_bytes or usual
-    states = cache.states_in(budget, spec)
-    length = _context(spec, settings, room, cache, states)
-    one_request = cache.pages_bytes(length)
-    if states:  # A context that was asked for comes before concurrent sequences.
-        states = min(states, (most - one_request) // cache.state_bytes)
-    for_states = states * cache.state_bytes
-    for_pages = max(budget - for_states, one_request)
-    if not cache.page_bytes:  # The scheduler divides by the number of pages.
-        return _Division(length, 1, states, for_states)
-    if not settings.kv_cache_bytes:
-        for_pages = int(min(for_pages, one_request * settings.step.sequences * requests_a_row))
-    return _Division(length, for_pages // cache.page_bytes, states, for_pages + for_states)
-
-
-def _context(
-    spec: DecoderSpec, settings: EngineSettings, room: _Room, cache: _Cache, states: int
-) -> int:
-    """The context length to serve. Raises ModelError unless the KV cache can hold that much."""
-    fair, most = _kv_limits(settings, room)
-    for_pages = fair - states * cache.state_bytes
-    fits = bisect_right(range(1, spec.max_length + 1), for_pages, key=cache.pages_bytes)
-    if not fits:
-        remedy = "raise --kv-cache-gib" if settings.kv_cache_bytes else "quantize the weights"
-        what = f" and {LEAST_STATES} recurrent states need" if states else " needs"
-        raise ModelError(
-            f"One page of the KV cache{what} {size(cache.least_bytes(1))}, and each {room.holder} "
-            f"has {size(fair)} for the cache; {remedy}."
-        )
-    length = settings.max_model_len or fits
-    if settings.agree_on_context and not settings.max_model_len:
-        length = settings.agree_on_context(fits)
-    one_request = cache.least_bytes(length)
-    if one_request > most:
-        whose = "" if settings.max_model_len else ", which the first replica chose as the context,"
-        raise ModelError(
-            f"One request of {length} tokens{whose} needs {size(one_request)} of KV cache, and "
-            f"there is {size(fair)} beside the weights and adapters; set --max-model-len to "
-            f"{fits} or less."
-        )
-    return length
-
-
-def _kv_limits(settings: EngineSettings, room: _Room) -> tuple[int, int]:
-    """The KV cache's bytes if adapters keep their fair share, and the most bytes it may take.
-
-    If `--kv-cache-gib` is set, both are that size.
-    """
-    most = room.bytes - min(room.fair_share, room.one_adapter)
-    asked = settings.kv_cache_bytes
-    if not asked:
-        return room.bytes - room.fair_share, most
-    if asked > most:
-        raise ModelError(
-            f"--kv-cache-gib leaves no room for adapters: each {room.holder} has "
-            f"{size(room.bytes)} beside the weights; lower it, or leave it out."
-        )
-    return asked, asked

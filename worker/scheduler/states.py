@@ -12,7 +12,7 @@ sequence takes a new one to write, and the old one becomes the *source* that its
 - A step's chunks run in no order. So a state is published, and a source released, only when the
   step after the one that wrote or read it is planned.
 - A snapshot lies at the end of a published page, and has that page's hash. It is never written.
-- Keeping a state is optional, and never takes the last states that an admission needs.
+- Keeping a state is optional, and never keeps a waiting sequence out for more than a step.
 """
 
 from collections.abc import Iterable
@@ -135,21 +135,30 @@ class States:
                 held.source = None
                 self._write_table(sequence)
         for sequence, held in self._held.items():
-            if sequence.computed % PAGE_SIZE == 0 and self._has_spare() and self._publish(sequence):
-                self.keep(sequence)
+            # A snapshot leaves the most recently used one in the pool.
+            is_possible = sequence.computed % PAGE_SIZE == 0 and self.pool.can_take(2)
+            if is_possible and self._publish(sequence):
+                self._leave_behind(sequence)
             while held.stops and held.stops[0] <= sequence.computed:
                 held.last_stop = held.stops.pop(0)
 
     def keep(self, sequence: Sequence) -> bool:
-        """Have the sequence's next chunk leave the present state intact, if the pool has room."""
-        held = self._held[sequence]
-        if held.source is None:
-            if not self._has_spare():
+        """Have the sequence's next chunk leave the present state intact, if the pool has room.
+
+        This may be asked in every step, so it leaves the states for an admission.
+        """
+        if self._held[sequence].source is None:
+            if not self.pool.can_take(1 + LEAST_STATES):
                 return False
-            held.source, held.source_length = held.own, sequence.computed
-            held.own = self.pool.take()
-            self._write_table(sequence)
+            self._leave_behind(sequence)
         return True
+
+    def _leave_behind(self, sequence: Sequence) -> None:
+        """Make the sequence's own state its source, and give it a new one to write."""
+        held = self._held[sequence]
+        held.source, held.source_length = held.own, sequence.computed
+        held.own = self.pool.take()
+        self._write_table(sequence)
 
     def free(self, sequence: Sequence) -> None:
         """Take back a sequence's states. Its own becomes a snapshot, if it is fit for one."""
@@ -185,9 +194,6 @@ class States:
             held.latest = key
         self.pool.publish(held.own, key)
         return True
-
-    def _has_spare(self) -> bool:
-        return self.pool.can_take(1 + LEAST_STATES)
 
     def _is_roomy(self) -> bool:
         """Whether snapshots that may never be used leave most of the others in the pool."""

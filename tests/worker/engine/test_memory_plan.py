@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from engines import driving
+from released import CONFIGS
 
 from lorafleet.kernels.reference import ReferenceBackend
 from lorafleet.kernels.weights import Footprint, slot_growth
@@ -39,9 +40,11 @@ LLAMA_8B = {
 }
 
 
-def plan_8b(available=64 * GIB, device_free=None, sequences=None, tokens=None, **fields):
-    """The plan for Llama 3.1 8B in 16 bits, from its shapes alone."""
-    spec = read_spec(LLAMA_8B)
+def plan_8b(
+    available=64 * GIB, device_free=None, sequences=None, tokens=None, config=LLAMA_8B, **fields
+):
+    """The plan for Llama 3.1 8B, or another config, in 16 bits, from its shapes alone."""
+    spec = read_spec(config)
     base = SimpleNamespace(spec=spec, site_map=SiteMap(spec), tied=False, is_quantized=False)
     base.stored_bytes = lambda module: 2 * torch.Size(module.shape).numel()
     base.stored = lambda module, rows, inputs: torch.ones(16, module.shape[1])[rows, inputs]
@@ -53,7 +56,7 @@ def plan_8b(available=64 * GIB, device_free=None, sequences=None, tokens=None, *
 
 
 def kv_bytes(memory):
-    return memory.pages * memory.page_bytes
+    return memory.pages * memory.page_bytes + memory.states * memory.state_bytes
 
 
 def advised_length(refusal):
@@ -289,3 +292,42 @@ def test_an_engine_plans_from_the_fullest_of_its_ranks_devices(base, monkeypatch
         assert memory.weight_bytes + kv_bytes(memory) + memory.capacity.bytes < fullest
         (answer,) = driver.run([driver.request([1, 2, 3])])
         assert len(answer.tokens) == 6
+
+
+HYBRID = {"config": CONFIGS["Qwen3.5-9B"]["text_config"]}
+HOMES = pytest.mark.parametrize("home", [SMALL_GPU, SMALL_HOST], ids=["GPU", "host"])
+
+
+@HOMES
+def test_recurrent_states_are_part_of_the_kv_cache_and_limit_the_sequences(home):
+    memory = plan_8b(**home, **HYBRID, kv_cache_bytes=GIB)
+    assert memory.state_bytes == 24 * 4 * (32 * 128 * 128 + 3 * 8192)
+    assert GIB - memory.page_bytes < kv_bytes(memory) <= GIB
+    assert (memory.states, memory.step.sequences) == (8, 6)
+    assert memory.max_model_len == memory.kv_tokens
+    shorter = plan_8b(**home, **HYBRID, kv_cache_bytes=GIB, max_model_len=512)
+    assert (shorter.states, shorter.step.sequences) == (15, 12)
+
+
+@HOMES
+def test_a_context_that_is_asked_for_takes_from_the_states_until_it_is_refused(home):
+    longer = plan_8b(**home, **HYBRID, kv_cache_bytes=GIB, max_model_len=29000)
+    assert (longer.states, longer.step.sequences) == (2, 1) and kv_bytes(longer) <= GIB
+    with pytest.raises(ModelError, match="One request of 30000 tokens") as refusal:
+        plan_8b(**home, **HYBRID, kv_cache_bytes=GIB, max_model_len=30000)
+    assert plan_8b(**home, **HYBRID, kv_cache_bytes=GIB, max_model_len=advised_length(refusal))
+    with pytest.raises(ModelError, match=r"2 recurrent states need 101.*raise --kv-cache-gib"):
+        plan_8b(**home, **HYBRID, kv_cache_bytes=GIB // 16)
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "quantization", "advice"),
+    [
+        (12, "none", "quantize the weights, or"),
+        (9, "int8", "to int4"),
+        (4, "none", "; in a server"),
+    ],
+)
+def test_a_refusal_advises_quantizing_only_where_that_can_help(gibibytes, quantization, advice):
+    with pytest.raises(ModelError, match=advice):
+        plan_8b(device_free=gibibytes * GIB, quantization=quantization)

@@ -140,6 +140,14 @@ def test_sequences_with_grammars_leave_states_for_another_tenant():
     assert light.id in {chunk.request_id for _ in range(2) for chunk in world.step()}
 
 
+def test_a_small_pool_whose_rows_are_all_busy_still_takes_a_prompts_snapshot():
+    world = hybrid(states=4)
+    world.add([1], 50)
+    world.add(range(100), 50)
+    world.drain()
+    assert cached(world, range(100)) == 80
+
+
 def test_an_overflow_retracts_its_snapshots():
     world, prompt = hybrid(), [OVERFLOWS, *range(100)]
     for _ in range(2):
@@ -156,7 +164,7 @@ def test_a_prefill_stops_seldom_and_never_for_a_few_tokens():
 
 
 @both_ways
-@pytest.mark.parametrize("states", [2, 5, 24])
+@pytest.mark.parametrize("states", [pytest.param(2, marks=pytest.mark.slow), 5, 24])
 def test_under_random_traffic_every_state_has_its_sequences_history(states, overlap):
     seen = Counter()
     for seed in range(3):
