@@ -373,6 +373,10 @@ class Backend(ABC, Generic[M, A]):
         """
         return step
 
+    def record_tail(self, step: Step, common_sites: Collection[int] = ()) -> Step:
+        """Record a step as `record` does, for batches of no more tokens than a `Head` takes."""
+        return self.record(step, common_sites)
+
     def call(self, step: Step, batch: Batch) -> None:
         """Run `step` as ordinary Python, which a recording calls again on every replay.
 
@@ -396,6 +400,14 @@ class Backend(ABC, Generic[M, A]):
         out[t] = scale * E[s][token_ids[t] - lookup.ids.start], or zero for a token not in those.
         out: [tokens, width]. A negative id stands for a token in `batch.drawn`.
         """
+
+    def take_rows(self, x: Tensor, batch: Batch, out: Tensor) -> None:
+        """Copy the rows of x that the batch's ids name: out[t] = x[token_ids[t]]."""
+
+        def take(batch: Batch) -> None:
+            torch.index_select(x, 0, torch.from_numpy(batch.token_ids), out=out[: len(batch)])
+
+        self.call(take, batch)
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
@@ -457,6 +469,7 @@ class Backend(ABC, Generic[M, A]):
         sinks: float32 [heads]. A head's sink is one more score in its softmax, which has no value.
         """
 
+    @abstractmethod
     def convolve(
         self, x: Tensor, convolution: Convolution, cache: StateCache, batch: Batch, out: Tensor
     ) -> None:
@@ -466,8 +479,8 @@ class Backend(ABC, Generic[M, A]):
         zero before the sequence starts. An adapter's weight is the `gain` of its update.
         x, out: [tokens, channels], two different buffers. A state is width - 1 rows of x.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def delta_rule(
         self, qkv: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch, out: Tensor
     ) -> None:
@@ -483,7 +496,6 @@ class Backend(ABC, Generic[M, A]):
         ba: [tokens, 2 * value_heads], which is [b, a]. out: [tokens, value_heads * value_size].
         A state has value_heads * key_size * value_size values.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:

@@ -7,13 +7,13 @@ of 35 layers.
 - The forward pass has already written the keys and values of all the step's tokens. So any run of
   a chunk's tokens can be a chunk of its own in the tail.
 - The tail copies its tokens' rows to buffers of its own, since a step may ask for logits again.
+  It embeds nothing, so in its batch a token's id is its row in the forward pass.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..kernels.batch import Batch
@@ -54,25 +54,23 @@ class Tail:
 
     def record(self, caches: Mapping[int, Cache], common_sites: list[int]) -> None:
         def forward(batch: Batch) -> None:
+            for source, copy in self._copies:
+                self._ops.take_rows(source, batch, copy)
             for angles in self._angles:
                 angles.compute(self._ops, batch)
             for index in self.stream.layers:
                 self.stream.run_layer(index, batch, caches[index])
             self.stream.read(self._norm, batch)
 
-        self._replay = self._ops.record(forward, common_sites)
+        self._replay = self._ops.record_tail(forward, common_sites)
 
     def run(self, batch: Batch, rows: list[int]) -> Batch:
         """Run the tail on some tokens of the last forward pass, and return the batch of those."""
         assert self._replay is not None
-        count = len(rows)
-        if count == len(batch):
-            for source, copy in self._copies:
-                copy[:count] = source[:count]
+        if len(rows) == len(batch):
+            batch = replace(batch, token_ids=np.array(rows, np.int32), drawn=None)
         else:
-            batch, indices = _only(batch, rows), self._ops.upload(np.array(rows))
-            for source, copy in self._copies:
-                torch.index_select(source, 0, indices, out=copy[:count])
+            batch = _only(batch, rows)
         self._replay(batch)
         return batch
 
@@ -87,7 +85,7 @@ def _only(batch: Batch, rows: list[int]) -> Batch:
     fields = [starts, counts, positions[starts], batch.chunks[chunk_of[starts], 3]]
     return Batch(
         [batch.slots[row] for row in rows],
-        np.zeros(len(rows), np.int32),  # The tail embeds nothing.
+        tokens.astype(np.int32),
         positions,
         batch.rotary_sets[tokens],
         np.stack(fields, 1).astype(np.int32),

@@ -172,6 +172,13 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         return torch.empty(shape, dtype=self.cache_dtype, device=self.device)
 
     def record(self, step: Step, common_sites: Collection[int] = ()) -> Step:
+        return self._record(step, common_sites, self._limits)
+
+    def record_tail(self, step: Step, common_sites: Collection[int] = ()) -> Step:
+        rows = min(len(self._drawn), self._limits.tokens)
+        return self._record(step, common_sites, self._limits._replace(tokens=rows))
+
+    def _record(self, step: Step, common_sites: Collection[int], limits: Limits) -> Step:
         def whole_step(batch: Batch) -> None:
             self._recorder.add(self._prologue.launch)
             step(batch)
@@ -181,7 +188,7 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         pieces = [entry for entry in tape if isinstance(entry, list)]
         recurrent = any(isinstance(op, Convolve | ApplyDeltaRule) for ops in pieces for op in ops)
         common = sum(1 << site for site in set(common_sites))
-        shapes = GraphShapes(self._limits, common, len(pieces), recurrent)
+        shapes = GraphShapes(limits, common, len(pieces), recurrent)
         recording = Recording(self._device, tape, shapes)
         self._recordings.append(recording)
         return lambda batch: recording.run(self._on_host(batch, recurrent))
@@ -227,6 +234,9 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
     ) -> None:
         embedding = Embedding(self._device, self._slots.by_embedding[lookup.which], table, lookup)
         self._issue(partial(embedding.run, scale, out), batch, out)
+
+    def take_rows(self, x: Tensor, batch: Batch, out: Tensor) -> None:
+        self._issue(partial(rowwise.take_rows, x, out), batch, x, out)
 
     def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
         self._issue(rowwise.Add(self._device, x, y, scale), batch, x, y)

@@ -161,6 +161,12 @@ class Add:
         )
 
 
+def take_rows(x: Tensor, out: Tensor, batch: DeviceBatch) -> None:
+    """The op of `Backend.take_rows`. Padding takes the first row."""
+    rows = batch.shape.rows
+    torch.index_select(x, 0, batch.token_ids[:rows], out=out[:rows])
+
+
 def angles(frequencies: Tensor, gain: float, out: Tensor, layout: DeviceBatch) -> None:
     """Compute RoPE's cosines and sines, for `Backend.angles`.
 
