@@ -110,4 +110,4 @@ def _load_layer(layer: LayerSpec, loader: WeightLoader) -> _Layer:
         _Sublayer([load(branch) for branch in sublayer.branches], norm(sublayer.output_norm))
         for sublayer in layer.sublayers()
     ]
-    return _Layer(sublayers, loader.parameter("layer_scale").item() if layer.scaled else 1.0)
+    return _Layer(sublayers, loader.scalar("layer_scale") if layer.scaled else 1.0)

@@ -289,6 +289,10 @@ class WeightLoader:
         held = values[cut[: values.ndim]].to(self.ops.device, torch.float32, copy=True)
         return held.mul_(site.spec.factor)
 
+    def scalar(self, role: str) -> float:
+        """The value of a parameter that has only one, which need not go to the device."""
+        return self.base.weight(self._module(self._site(role))).item()
+
     def factors(self, role: str) -> Part[Tensor]:
         return Part(self.parameter(role), self._site(role).number)
 
