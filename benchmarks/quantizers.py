@@ -119,6 +119,73 @@ def fp8(*, per_tensor: bool = False) -> Format:
     return _compressed("float-quantized", encode, type="float", num_bits=8)
 
 
+def _block_fp8(weight: Tensor, block: tuple[int, int] | None, dtype: torch.dtype) -> Encoded:
+    height, width = block or weight.shape
+    padded = pad(weight, (0, -weight.shape[1] % width, 0, -len(weight) % height))
+    largest = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).abs().amax((1, 3))
+    scales = (largest / 448).to(dtype)
+    spread = scales.float().repeat_interleave(height, 0).repeat_interleave(width, 1)
+    spread = spread[: len(weight), : weight.shape[1]]
+    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
+    tensors = {"weight": codes, "weight_scale_inv": scales if block else scales.squeeze()}
+    return tensors, codes.float() * spread
+
+
+def block_fp8(
+    block: tuple[int, int] | None = (128, 128), dtype: torch.dtype = torch.bfloat16
+) -> Format:
+    """`quant_method: fp8`, with scales of `dtype`. Without a block, a tensor has one scale."""
+    config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
+    return Format(8, config, partial(_block_fp8, block=block, dtype=dtype))
+
+
+def _in_groups(weight: Tensor, size: int) -> Tensor:
+    return pad(weight, (0, -weight.shape[1] % size)).unflatten(1, (-1, size))
+
+
+def _e2m1(weight: Tensor, scales: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Returns bytes of two FP4 codes, the first in the low half, and their values."""
+    sizes, spread = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), scales[:, _runs(weight, size)]
+    index = torch.bucketize((weight / spread).nan_to_num().abs(), (sizes[1:] + sizes[:-1]) / 2)
+    codes = (index + 8 * (weight < 0)).byte()
+    return codes[:, ::2] | codes[:, 1::2] << 4, sizes[index] * weight.sign() * spread
+
+
+def encode_mxfp4(weight: Tensor) -> Encoded:
+    """One expert's `blocks` and `scales`, as in gpt-oss. The inputs must be a multiple of 32."""
+    exponents = _in_groups(weight, 32).abs().amax(-1).frexp().exponent - 3
+    pairs, values = _e2m1(weight, torch.exp2(exponents.float()), 32)
+    return {"blocks": pairs.unflatten(1, (-1, 16)), "scales": (exponents + 127).byte()}, values
+
+
+def mxfp4() -> Format:
+    """MXFP4 as compressed-tensors saves it, which suits any family."""
+
+    def encode(weight: Tensor) -> Encoded:
+        inputs = weight.shape[1]
+        tensors, values = encode_mxfp4(pad(weight, (0, -inputs % 32)))
+        pairs = tensors["blocks"].flatten(1)[:, : inputs // 2]
+        return {"weight_packed": pairs, "weight_scale": tensors["scales"]}, values[:, :inputs]
+
+    return _compressed("mxfp4-pack-quantized", encode, type="float", num_bits=4, group_size=32)
+
+
+def nvfp4(*, modelopt: bool = False) -> Format:
+    def encode(weight: Tensor) -> Encoded:
+        factor = weight.abs().max() / (6 * 448)
+        largest = _in_groups(weight, 16).abs().amax(-1)
+        scales = (largest / 6 / factor).clamp(max=448).to(torch.float8_e4m3fn)
+        pairs, values = _e2m1(weight, scales.float() * factor, 16)
+        if modelopt:
+            return {"weight": pairs, "weight_scale": scales, "weight_scale_2": factor}, values
+        tensors = {"weight_packed": pairs, "weight_scale": scales}
+        return tensors | {"weight_global_scale": 1 / factor.view(1)}, values
+
+    if modelopt:
+        return Format(4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}, encode)
+    return _compressed("nvfp4-pack-quantized", encode, type="float", num_bits=4, group_size=16)
+
+
 def _nf4(weight: Tensor, nested: bool) -> Encoded:
     def nearest(values: Tensor, levels: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
         blocks = pad(values, (0, -len(values) % size)).view(-1, size)
@@ -126,8 +193,9 @@ def _nf4(weight: Tensor, nested: bool) -> Encoded:
         codes = torch.bucketize(blocks / largest[:, None], (levels[1:] + levels[:-1]) / 2)
         return codes.flatten()[: len(values)], largest, torch.arange(len(values)) // size
 
-    quantiles = torch.special.ndtri(torch.linspace(0.03, 0.97, 16))
-    levels = quantiles / quantiles.max()
+    # bitsandbytes' table: zero, and seven negative and eight positive quantiles of the normal.
+    low, high = (torch.special.ndtri(torch.linspace(0.5, 0.9677083, n)) for n in (8, 9))
+    levels = torch.cat([-low[1:].flip(0), high]) / high.max()
     codes, scales, blocks = nearest(weight.flatten(), levels, 64)
     state: dict[str, Any] = {"quant_type": "nf4", "blocksize": 64, "shape": list(weight.shape)}
     tensors = {"weight.absmax": scales, "weight.quant_map": levels}

@@ -7,6 +7,7 @@ from functools import cache, partial
 import torch
 
 from lorafleet.kernels.weights import (
+    E2M1,
     EVERY,
     AdapterWeights,
     QuantizedWeight,
@@ -64,6 +65,9 @@ FORMATS = {
     "w8a8": {"code": "int8", "group": 2**20, "scale_type": torch.bfloat16},
     "fp8": {"code": "fp8", "group": 2**20, "scale_type": torch.bfloat16},
     "nf4": {"code": "table4", "group": 64, "scale_type": torch.float32},
+    "fp8-blocks": {"code": "fp8", "group": 128, "scale_type": torch.bfloat16},
+    "mxfp4": {"code": "fp4", "group": 32, "scale_type": torch.bfloat16},
+    "nvfp4": {"code": "fp4", "group": 16},
 }
 
 # Weights of one shape are windows on one random matrix. So they take little time to make, and
@@ -84,6 +88,10 @@ def packed(
     groups = (torch.randperm(inputs) if shuffled else torch.arange(inputs)) // group
     shape = outputs, int(groups.max()) + 1
     scales = ((torch.rand(shape) + 0.5) * 2 / levels / inputs**0.5).to(scale_type)
+    if code == "fp4":  # Its scales are from 1/8 to 8, in the bits that a byte keeps.
+        scales = (torch.exp2(6 * torch.rand(shape) - 3).to(scale_type).view(torch.int16)) & 0x7F80
+        factor = 0.13 / inputs**0.5
+        return QuantizedWeight(code, codes, scales.view(scale_type), groups, None, E2M1, factor)
     points = torch.randint(levels, shape, dtype=torch.uint8) if zeros else None
     table = 8 * torch.randn(16) if code == "table4" else None
     return QuantizedWeight(code, codes, scales, groups, points, table)
@@ -107,6 +115,8 @@ def _like_dense(weight):
     elif weight.code == "int4" and weight.zeros is None:
         weight = replace(weight, codes=weight.codes.masked_fill(weight.codes == 0, 8))
     factor = (3 * weight.shape[1]) ** -0.5 / weight.decode(slice(_SPARE_ROWS)).std()
+    if weight.code == "fp4":
+        return replace(weight, factor=weight.factor * float(factor))
     return replace(weight, scales=(weight.scales.float() * factor).to(weight.scales.dtype))
 
 

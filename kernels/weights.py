@@ -27,7 +27,7 @@ def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
     return chosen
 
 
-Code = Literal["int4", "int8", "fp8", "table4"]
+Code = Literal["int4", "int8", "fp8", "fp4", "table4"]
 """The number format of a quantized weight's stored values, which are called its *codes*."""
 E2M1 = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 """The levels of FP4's codes."""
@@ -40,10 +40,11 @@ EVERY = slice(None)
 class QuantizedWeight:
     """A quantized weight, in the one form that every checkpoint format is read into.
 
-    W[o, i] = level(codes[o, i]) * scales[o, groups[i]].
+    W[o, i] = level(codes[o, i]) * (scales[o, groups[i]] * factor).
 
     The level of an integer code is the code less its group's zero point, which is the middle code
-    unless `zeros` is given. fp8 is e4m3, with scales below 256. table4 looks up `levels`.
+    unless `zeros` is given. fp8 is e4m3, with scales below 256. fp4 and table4 look up `levels`.
+    Those of fp4 are `E2M1`, and its scales have 16 bits of which only `scale_bytes` may be set.
 
     codes: uint8 [out, in]. scales: [out, groups], in the checkpoint's type. groups: int64 [in].
     zeros: uint8 [out, groups]. levels: float32 [16].
@@ -55,6 +56,7 @@ class QuantizedWeight:
     groups: Tensor
     zeros: Tensor | None = None
     levels: Tensor | None = None
+    factor: float = 1.0
 
     @property
     def shape(self) -> torch.Size:
@@ -62,7 +64,15 @@ class QuantizedWeight:
 
     @property
     def bits(self) -> int:
-        return 4 if self.code in ("int4", "table4") else 8
+        return 4 if self.code.endswith("4") else 8
+
+    def scale_bytes(self) -> Tensor:
+        """The eight bits that follow the sign in each of fp4's scales, as uint8.
+
+        MXFP4's scales are bfloat16, and these bits are their exponents. NVFP4's are float16, and
+        these bits hold any e4m3.
+        """
+        return (self.scales.view(torch.int16) >> 7).to(torch.uint8)
 
     def __getitem__(self, index: tuple[Index, Index]) -> "QuantizedWeight":
         """Select some outputs and inputs of the weight.
@@ -74,7 +84,7 @@ class QuantizedWeight:
         kept = EVERY if len(kept) == self.scales.shape[1] else kept
         zeros = None if self.zeros is None else self.zeros[rows][:, kept]
         codes, scales = self.codes[rows][:, columns], self.scales[rows][:, kept]
-        return QuantizedWeight(self.code, codes, scales, groups, zeros, self.levels)
+        return replace(self, codes=codes, scales=scales, groups=groups, zeros=zeros)
 
     def blocks(self, size: int) -> tuple[Tensor, Tensor | None]:
         """Sort the inputs by quantization group, and pad each group to blocks of `size` inputs.
@@ -105,7 +115,7 @@ class QuantizedWeight:
             levels = codes.float().sub_(self.zeros[rows][:, self.groups])
         else:
             levels = codes.float().sub_(2 ** (self.bits - 1))
-        return levels.mul_(self.scales[rows][:, self.groups])
+        return levels.mul_((self.scales[rows].float() * self.factor)[:, self.groups])
 
 
 Weight = Tensor | QuantizedWeight

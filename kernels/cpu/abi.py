@@ -1,13 +1,14 @@
 """The ctypes copies of the C structs in native/abi.h, which they must match field by field."""
 
-from ctypes import Structure, addressof, c_char, c_float, c_int32, c_void_p
+from ctypes import Structure, addressof, c_char, c_float, c_int32, c_uint8, c_void_p
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
 DENSE_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-QUANTIZED_FORMATS = {"int8": 3, "int4": 4, "fp8": 5, "table4": 6}
+QUANTIZED_FORMATS = {"int8": 3, "int4": 4, "fp8": 5, "table4": 6, "nvfp4": 7}
+BYTE_SCALE_FORMATS = {torch.float16: 8, torch.bfloat16: 9}
 ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "sigmoid": 2}
 
 
@@ -17,9 +18,13 @@ def _struct(*fields: tuple[str, Any]) -> type[Structure]:
     return type("Struct", (Structure,), {"_fields_": members})
 
 
+Levels = _struct(
+    ("exact", c_float * 16), ("bytes", c_uint8 * 16), ("middle", c_int32), ("step", c_float)
+)
 Grouping = _struct(
     ("block_groups order levels", c_void_p),
     ("blocks scale_format zeros_offset codes_offset", c_int32),
+    ("factor scale_step", c_float),
 )
 Matrix = _struct(("data grouping", c_void_p), ("format outputs inputs", c_int32))
 Rows = _struct(("data", c_void_p), ("stride width", c_int32))

@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from ctypes import Structure, addressof, sizeof
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..quantize import fp8_as_int8, integer_levels
 from ..weights import (
     AdapterWeights,
     DType,
@@ -31,6 +34,9 @@ from .memory import Arena, aligned, allocate
 BLOCK = 32
 """The number of inputs whose quantized codes are stored together, as in native/abi.h."""
 _PANELS_AT_ONCE = 64  # Bounds the temporary copies of a large weight.
+# A table's integer levels reach this far from zero at most. Finer ones would need coarser
+# activations, for sums to fit in 16 bits (native/dot.h).
+_LEVELS_REACH = 80
 
 Take = Callable[[int], Tensor]
 """An allocator, which takes a size and returns that many zero bytes."""
@@ -72,6 +78,18 @@ class PackedAdapter:
         return table
 
 
+class _Layout(NamedTuple):
+    """A quantized weight's codes and scales as its panels hold them."""
+
+    weight: QuantizedWeight
+    format: str
+    """The key in `abi.QUANTIZED_FORMATS`."""
+    scales: Tensor
+    block_groups: Tensor
+    order: Tensor | None
+    blocks: int
+
+
 class Packer:
     """Packs weights and adapters for a library whose panels have `panel` outputs."""
 
@@ -109,18 +127,41 @@ class Packer:
         for way, outputs in enumerate(whole.chunk(ways, -1)):
             panels[..., :full, :, way::ways].copy_(outputs)
 
+    def quantized_bytes(self, weight: QuantizedWeight) -> int:
+        """The size of a quantized weight once it is packed, without the outputs that pad it."""
+        return self._section_bounds(self._layout(weight))[-1] * weight.shape[0] // self.panel
+
+    def _layout(self, weight: QuantizedWeight) -> _Layout:
+        if weight.code == "fp8" and self.dtype != "float32":  # No integer tile can take FP8.
+            weight = fp8_as_int8(weight)
+        scales = weight.scale_bytes() if weight.code == "fp4" else weight.scales
+        format_ = weight.code if weight.levels is None else "table4"
+        if weight.code != "fp4" or weight.scales.dtype != torch.float16:
+            block_groups, order = weight.blocks(BLOCK)
+            return _Layout(weight, format_, scales, block_groups, order, len(block_groups))
+        half_groups, order = weight.blocks(BLOCK // 2)
+        if len(half_groups) % 2:
+            half_groups = pad(half_groups, (0, 1))
+            order = None if order is None else pad(order, (0, BLOCK // 2), value=-1)
+        return _Layout(weight, "nvfp4", scales, half_groups, order, len(half_groups) // 2)
+
+    def _section_bounds(self, layout: _Layout) -> tuple[int, int, int, int]:
+        """Where a panel's scales and zero points end, and where its codes start and end."""
+        count = layout.scales.shape[1] * self.panel
+        scales_end = count * layout.scales.dtype.itemsize
+        zeros_end = scales_end + (0 if layout.weight.zeros is None else count)
+        code_bytes = layout.blocks * layout.weight.bits * self.panel * BLOCK // 8
+        return scales_end, zeros_end, aligned(zeros_end), aligned(zeros_end) + code_bytes
+
     def _quantized(self, weight: QuantizedWeight, take: Take) -> Matrix:
         """Pack a weight so that each panel holds its scales, its zero points and its codes."""
-        outputs, inputs = weight.shape
-        scales, panel = weight.scales, self.panel
-        block_groups, order = weight.blocks(BLOCK)
+        layout = self._layout(weight)
+        weight, format_, scales, block_groups, order, blocks = layout
+        (outputs, inputs), panel = weight.shape, self.panel
         block_groups = self._interner.shared(block_groups)
         if order is not None:  # q, k and v mostly share an order, and then x is gathered only once.
             order = self._interner.shared(order)
-        scales_end = scales.shape[1] * panel * scales.dtype.itemsize
-        zeros_end = scales_end + (0 if weight.zeros is None else scales.shape[1] * panel)
-        codes_start = aligned(zeros_end)
-        panel_bytes = codes_start + len(block_groups) * weight.bits * panel * 4
+        scales_end, zeros_end, codes_start, panel_bytes = self._section_bounds(layout)
         memory = take(-(-outputs // panel) * panel_bytes).view(-1, panel_bytes)
 
         def section(start: int, end: int, dtype: torch.dtype) -> Tensor:
@@ -134,18 +175,22 @@ class Packer:
             codes = weight.codes[first * panel : (first + _PANELS_AT_ONCE) * panel]
             self._fill_panels(steps[first:], _steps(codes, order, weight.bits))
 
+        levels = None if weight.levels is None else _levels(tuple(weight.levels.tolist()))
+        scale_formats = abi.BYTE_SCALE_FORMATS if weight.code == "fp4" else abi.DENSE_FORMATS
         grouping = abi.Grouping(
             block_groups.data_ptr(),
             None if order is None else order.data_ptr(),
-            abi.floats(weight.levels),
-            len(block_groups),
-            abi.DENSE_FORMATS[scales.dtype],
+            None if levels is None else addressof(levels),
+            blocks,
+            scale_formats[weight.scales.dtype],
             0 if weight.zeros is None else scales_end,
             codes_start,
+            weight.factor,
+            _scale_step(weight.scales) if format_ == "nvfp4" else 0,
         )
-        format_ = abi.QUANTIZED_FORMATS[weight.code]
-        native = abi.Matrix(memory.data_ptr(), addressof(grouping), format_, outputs, inputs)
-        return Matrix(native, outputs, memory, (grouping, block_groups, order, weight.levels))
+        number = abi.QUANTIZED_FORMATS[format_]
+        native = abi.Matrix(memory.data_ptr(), addressof(grouping), number, outputs, inputs)
+        return Matrix(native, outputs, memory, (grouping, block_groups, order, levels))
 
     def adapter(
         self, weights: AdapterWeights, embeddings: Sequence[Matrix | None], head: Matrix | None
@@ -234,6 +279,22 @@ class Packer:
 def _native(values: Tensor, outputs: int, inputs: int) -> Structure:
     """The `abi.Matrix` of dense values that are already in their layout."""
     return abi.Matrix(values.data_ptr(), None, abi.DENSE_FORMATS[values.dtype], outputs, inputs)
+
+
+@cache
+def _levels(exact: tuple[float, ...]) -> Structure:
+    """The `abi.Levels` of a table, which all weights with that table share."""
+    integers, step = integer_levels(torch.tensor(exact), _LEVELS_REACH)
+    middle = int(integers.abs().max())
+    return abi.Levels(exact, tuple((integers + middle).tolist()), middle, step)
+
+
+def _scale_step(scales: Tensor) -> float:
+    """The least power of two of which NVFP4's scales are fewer than 2 ** 15.
+
+    Scales down to a 2048th of the largest are exact multiples. None has bits below 2 ** -9.
+    """
+    return 2.0 ** max(math.frexp(scales.max())[1] - 15, -9)
 
 
 def _steps(codes: Tensor, order: Tensor | None, bits: int) -> Tensor:

@@ -4,6 +4,7 @@ The quantizers differ in their tensors' names, and in how one scale is made of t
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -114,4 +115,4 @@ def _fp4(
     wide = pairs[stored.rows, run].to(torch.int16, memory_format=torch.contiguous_format)
     codes = wide.bitwise_or_(wide << 4).bitwise_and_(0x0F0F).view(torch.uint8)[:, within]
     groups = torch.arange(stored.inputs) // size
-    return stored.part("table4", codes, scales.float() * factor, groups, levels=E2M1)
+    return replace(stored.part("fp4", codes, scales, groups, levels=E2M1), factor=factor)

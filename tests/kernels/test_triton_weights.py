@@ -25,6 +25,8 @@ PACKED = {
     "fp8": {"code": "fp8", "group": 9999},
     "fp8 in blocks": {"code": "fp8", "group": 128, "scale_type": torch.float32},
     "nf4": {"code": "table4", "group": 64, "scale_type": torch.float32},
+    "mxfp4": {"code": "fp4", "group": 32, "scale_type": torch.bfloat16},
+    "nvfp4": {"code": "fp4", "group": 16},
 }
 ON_NVIDIA = [*((name, 90) for name in PACKED), ("fp8", 80), ("fp8 in blocks", 80)]
 
@@ -95,7 +97,7 @@ def test_dense_rows_are_the_checkpoints_exact_values(nvidia, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("name", "capability"), ON_NVIDIA)
+@pytest.mark.parametrize(("name", "capability"), [c for c in ON_NVIDIA if "fp4" not in c[0]])
 def test_pairs_hold_every_level_exactly_and_round_its_scaling_once(nvidia, name, capability, dtype):
     import ptx
 
@@ -114,6 +116,41 @@ def test_pairs_hold_every_level_exactly_and_round_its_scaling_once(nvidia, name,
     scaled = (levels * weight.scales.to(dtype)[:, weight.groups]).to(dtype)
     for ours, expected in zip(out.view(dtype).cpu(), (levels, scaled), strict=True):
         assert torch.equal(ours.float(), stored_columns(matrix, expected.float())[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("inputs", [64, 128])
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_pairs_hold_fp4s_scaled_values_exactly(nvidia, name, inputs, dtype):
+    import ptx
+
+    from lorafleet.kernels.triton.abi import element
+    from lorafleet.kernels.triton.linear.packing import Packer
+
+    device, weight = nvidia(90).backend._device, packed(64, inputs, **PACKED[name])
+    weight.scales[0], weight.scales[1] = 2**-9, 256  # The ends of e4m3's range.
+    (matrix,) = Packer(dtype, device).stack([replace(weight, factor=1.0)])
+    out = torch.empty(64, inputs, dtype=torch.int16, device=device.place)
+    arguments = out, matrix.codes, matrix.scales
+    device.launch(ptx.decode_fp4_tile, (1,), *arguments, FORMAT=matrix.format, TYPE=element(dtype))
+    factor = matrix.scales[:4].view(torch.float32).item() * 2**14
+    assert torch.equal(out.view(dtype).cpu().float() * factor, replace(weight, factor=1.0).decode())
+
+
+def test_mxfp4_whose_scales_do_not_fit_a_byte_keeps_its_values(nvidia):
+    from lorafleet.kernels.triton.linear.matmul import dense_rows
+
+    backend, weight = nvidia(90).backend, packed(8, 64, **PACKED["mxfp4"])
+    weight.scales[0] = 2**-60
+    rows = dense_rows(backend._device, backend.pack(weight), torch.float32)
+    assert torch.equal(rows.cpu(), weight.decode())
+
+
+@pytest.mark.parametrize("name", ["fp8 in blocks", "mxfp4", "nvfp4"])
+def test_a_gpu_holds_floats_of_few_bits_at_about_their_size_in_the_files(nvidia, name):
+    bits = {"fp8 in blocks": 8, "mxfp4": 4.25, "nvfp4": 4.5}[name]
+    weight = packed(64, 2880, **PACKED[name])  # gpt-oss's width, which ends within a slice.
+    assert nvidia(90).backend.packed_bytes(weight) < 1.06 * weight.shape.numel() * bits / 8
 
 
 def test_a_stack_takes_one_allocation_of_little_more_than_its_codes(nvidia):

@@ -14,9 +14,11 @@ from triton.runtime.interpreter import TensorHandle
 
 from lorafleet.kernels.triton.linear.decoding import (
     decode_pairs,
+    load_scale_bytes,
     load_scales,
     load_table,
     load_words,
+    split_factor,
 )
 
 
@@ -97,3 +99,13 @@ def decode_tile(out, codes, scales, zeros, levels, FORMAT: tl.constexpr, TYPE: t
         values = decode_pairs(words, scale, zero, table, FORMAT, TYPE, SCALED)
         places = (SCALED * 64 + rows) * 128 + tl.arange(0, 128)[None, :]
         tl.store(out + places, values.to(tl.int16, bitcast=True))
+
+
+@triton.jit
+def decode_fp4_tile(out, codes, scales, FORMAT: tl.constexpr, TYPE: tl.constexpr):
+    """Decode one slice of 64 outputs by pairs, into the bits of their values."""
+    _, scales = split_factor(scales, FORMAT)
+    words, scale = load_words(codes, FORMAT, 64), load_scale_bytes(scales, FORMAT, 64)
+    values = decode_pairs(words, scale, 0, (), FORMAT, TYPE, True)
+    places = tl.arange(0, 64)[:, None] * FORMAT.depth + tl.arange(0, FORMAT.depth)[None, :]
+    tl.store(out + places, values.to(tl.int16, bitcast=True))

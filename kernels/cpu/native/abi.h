@@ -7,19 +7,30 @@
 constexpr int BLOCK = 32;  // Inputs whose codes lie together, and whose activations share a scale.
 constexpr int PAGE = 16;   // Tokens in a KV page.
 
-enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4 };
+// NVFP4 is a table with a SHORT_F16 scale for each half of a block. The last two are only scales'.
+enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4, NVFP4, SHORT_F16, SHORT_BF16 };
 enum Activation : int32_t { SILU, GELU_TANH, SIGMOID };
 enum Op : int32_t {
   EMBED, ADD, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS, SAMPLE,
   CONVOLVE, DELTA_RULE, SOFT_CAP
 };
 
+// The levels of 4-bit codes: exactly, and for the integer tile as (byte - middle) * step.
+struct Levels {
+  float exact[16];
+  uint8_t bytes[16];  // At most twice `middle`.
+  int32_t middle;
+  float step;
+};
+
 // How a quantized weight's inputs fall into blocks, and its blocks into groups that share a scale.
 struct Grouping {
-  const int32_t* block_groups;  // The group of each block.
+  const int32_t* block_groups;  // The group of each block, or of each half of one.
   const int32_t* order;  // The input at each place, or -1 for padding. Null if they are in order.
-  const float* levels;   // The 16 values of TABLE4's codes.
+  const Levels* levels;  // Null unless the codes are a table's.
   int32_t blocks, scale_format, zeros_offset, codes_offset;  // Offsets within a panel; 0 for none.
+  float factor;      // It multiplies every scale.
+  float scale_step;  // The integer tile takes NVFP4's scales as multiples of this, below 2^15.
 };
 
 // A weight, in panels (see panels.h), except for an Update's `a`, which is row-major.

@@ -1,11 +1,15 @@
 // The integer dot product: the only arithmetic that differs between instruction sets.
 //
 // Each lane holds four unsigned weight codes of one output. `add` multiplies them by the same four
-// int8 activations in every lane. After a whole block, `finish` gives each lane's sum of
-// (code - 2^(BITS-1)) * activation, where `offset` is -2^(BITS-1) times the activations' sum.
+// int8 activations in every lane. After a block, or half of one, `finish` gives each lane's sum of
+// (code - middle) * activation. The sum starts from `offset`, which takes the middle code away.
 //
-// With PAIRED, two neighbouring products are first added in 16 bits. They fit if the sum of their
-// activations is no larger than one may be, so those are rounded a little more coarsely.
+// Without VNNI some sums are made in 16 bits, and activations are rounded so that those fit:
+// - With PAIRED, the sum of two neighbours' products, in which codes count from zero.
+// - With NARROW, the finished sums of a lane's two halves. On the way they may wrap around.
+//
+// `add_times` finishes a sum that fits in 16 bits, multiplies it, and adds it to a total. Its factor
+// comes from `multiplier`, which takes a positive int16 from the low half of each lane.
 #pragma once
 
 #include "simd.h"
@@ -14,27 +18,36 @@
 
 template <int BITS>
 struct Dot {
-  static constexpr bool PAIRED = false;
-  static INLINE Words start(int32_t offset) { return Words(_mm512_set1_epi32(offset)); }
+  static constexpr bool PAIRED = false, NARROW = false;
   static INLINE Words add(Words sum, Words codes, Words x) {
     return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
   }
-  static INLINE Ints finish(Words sum, int32_t) { return Ints(sum); }
+  static INLINE Ints finish(Words sum) { return Ints(sum); }
+  static INLINE Words multiplier(Words x) { return x & 0xffff; }
+  static INLINE Ints add_times(Ints total, Words sum, Words by) {
+    return Ints(_mm512_dpwssd_epi32(__m512i(total), __m512i(sum), __m512i(by)));
+  }
 };
 
 #else
 
 // Without VNNI the dot product takes two steps. `pairs` multiplies bytes and adds each two
-// neighbours in 16 bits, and `add_neighbours` adds each two of those in 32.
+// neighbours in 16 bits, and `add_neighbours` multiplies each two of those and adds them in 32.
 using Shorts = uint16_t __attribute__((vector_size(4 * LANES)));
+
+// The byte shuffle that repeats the low half of each lane.
+INLINE Ints low_halves() { return 0x01000100 + (lane_numbers() & 3) * 0x04040404; }
 
 #if defined(__AVX512F__)
 
 INLINE Shorts pairs(Words codes, Words x) {
   return Shorts(_mm512_maddubs_epi16(__m512i(codes), __m512i(x)));
 }
-INLINE Ints add_neighbours(Shorts x) {
-  return Ints(_mm512_madd_epi16(__m512i(x), _mm512_set1_epi16(1)));
+INLINE Ints add_neighbours(Shorts x, Words by) {
+  return Ints(_mm512_madd_epi16(__m512i(x), __m512i(by)));
+}
+INLINE Words low_half_twice(Words x) {
+  return Words(_mm512_shuffle_epi8(__m512i(x), __m512i(low_halves())));
 }
 
 #elif defined(__AVX2__)
@@ -42,8 +55,11 @@ INLINE Ints add_neighbours(Shorts x) {
 INLINE Shorts pairs(Words codes, Words x) {
   return Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(x)));
 }
-INLINE Ints add_neighbours(Shorts x) {
-  return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1)));
+INLINE Ints add_neighbours(Shorts x, Words by) {
+  return Ints(_mm256_madd_epi16(__m256i(x), __m256i(by)));
+}
+INLINE Words low_half_twice(Words x) {
+  return Words(_mm256_shuffle_epi8(__m256i(x), __m256i(low_halves())));
 }
 
 #else
@@ -53,24 +69,35 @@ INLINE Shorts pairs(Words codes, Words x) {
   Shorts even = Shorts(Signed(Shorts(x) << 8) >> 8), odd = Shorts(Signed(x) >> 8);
   return (Shorts(codes) & 255) * even + (Shorts(codes) >> 8) * odd;
 }
-INLINE Ints add_neighbours(Shorts x) { return (Ints(Words(x) << 16) >> 16) + (Ints(x) >> 16); }
+INLINE Ints add_neighbours(Shorts x, Words by) {  // Both halves of `by` are always equal.
+  return Ints(Words((Ints(Words(x) << 16) >> 16) + (Ints(x) >> 16)) * (by >> 16));
+}
+INLINE Words low_half_twice(Words x) { return x << 16 | (x & 0xffff); }
 
 #endif
 
+INLINE Ints add_neighbours(Shorts x) { return add_neighbours(x, 0x10001 + Words{}); }
+
 template <int BITS>
 struct Dot {
-  // With 4 bits the sums of a whole block fit in 16 bits: 16 * 15 * 127 < 2^15.
-  static constexpr bool PAIRED = BITS == 8;
-  static INLINE Words start(int32_t offset) {
-    return PAIRED ? uint32_t(offset) + Words{} : Words{};
-  }
+  static constexpr bool PAIRED = true, NARROW = BITS == 4;
   static INLINE Words add(Words sum, Words codes, Words x) {
     Shorts products = pairs(codes, x);
-    return PAIRED ? sum + Words(add_neighbours(products)) : Words(Shorts(sum) + products);
+    return NARROW ? Words(Shorts(sum) + products) : sum + Words(add_neighbours(products));
   }
-  static INLINE Ints finish(Words sum, int32_t offset) {  // A NaN's offset is arbitrary, so wrap.
-    return Ints(PAIRED ? sum : Words(add_neighbours(Shorts(sum))) + uint32_t(offset));
+  static INLINE Ints finish(Words sum) { return NARROW ? add_neighbours(Shorts(sum)) : Ints(sum); }
+  static INLINE Words multiplier(Words x) { return low_half_twice(x); }
+  static INLINE Ints add_times(Ints total, Words sum, Words by) {
+    return Ints(Words(total) + Words(add_neighbours(Shorts(sum), by)));
   }
 };
 
 #endif
+
+// Where a lane's sum starts. `low` and `high` are the sums of the activations that meet the lane's
+// first two codes and its last two. A NaN's are arbitrary, so they are unsigned and wrap around.
+template <int BITS>
+INLINE uint32_t offset(uint32_t middle, uint32_t low, uint32_t high) {
+  if (Dot<BITS>::NARROW) return (-middle * low & 0xffff) | -middle * high << 16;
+  return -middle * (low + high);
+}

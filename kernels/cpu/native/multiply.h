@@ -10,27 +10,54 @@ constexpr int AHEAD = LANES > 8 ? 8192 : 2048;
 struct Input {
   const int32_t* order;  // As in Grouping.
   int blocks;  // Zero for a dense weight, which reads the caller's rows.
-  int bits;    // The width of the weight's codes if activations are rounded to integers, or 0.
+  int format;  // The weight's, if activations are rounded to integers for it, or else F32.
+  int middle;  // That weight's middle code.
   int tokens;
   Rows floats;            // The activations, if they stay floats.
   Block* ints = nullptr;  // The activations, if they are rounded.
 
+  // The input that a weight takes. If `exact`, or for FP8's codes, activations stay floats.
+  static Input of(const Matrix& weight, const Rows& x, int tokens, bool exact) {
+    const Grouping* grouping = weight.grouping;
+    if (!grouping) return {nullptr, 0, F32, 0, tokens, x};
+    if (exact || weight.format == FP8) return {grouping->order, grouping->blocks, F32, 0, tokens, x};
+    int middle = grouping->levels ? grouping->levels->middle : 1 << (code_bits(weight.format) - 1);
+    return {grouping->order, grouping->blocks, weight.format, middle, tokens, x};
+  }
+
+  // Whether both would prepare the same activations in the same way.
+  bool is_like(const Input& other) const {
+    return order == other.order && blocks == other.blocks && format == other.format &&
+           middle == other.middle;
+  }
+
+  bool is_rounded() const { return format != F32; }
+
   // Whether so many tiles read each 4-bit panel that it is worth unpacking first.
-  bool unpacks() const { return bits == 4 && tokens >= UNPACK_TOKENS; }
+  bool unpacks() const { return code_bits(format) == 4 && tokens >= UNPACK_TOKENS / (format == NVFP4 ? 4 : 1); }
 
   // The memory that the prepared activations take, in whole cache lines.
   size_t bytes() const {
     size_t per_block = tokens * BLOCK * sizeof(float);
-    if (bits) per_block = round_up(tokens, INT_ROWS) * sizeof(Block);
+    if (is_rounded()) per_block = round_up(tokens, INT_ROWS) * sizeof(Block);
     return (per_block * blocks + LINE - 1) / LINE * LINE;
   }
 
   // Puts the prepared activations in `memory`, which has `bytes()`.
   void place(uint8_t* memory) {
-    if (bits) {
+    if (is_rounded()) {
       ints = reinterpret_cast<Block*>(memory);
     } else if (blocks > 0) {
       floats = {reinterpret_cast<float*>(memory), blocks * BLOCK, blocks * BLOCK};
+    }
+  }
+
+  INLINE void round(const float* values, int count, Block& block) const {
+    switch (format) {
+      case INT4: return quantize<INT4>(values, count, 8, block);
+      case INT8: return quantize<INT8>(values, count, 128, block);
+      case TABLE4: return quantize<TABLE4>(values, count, middle, block);
+      default: return quantize<NVFP4>(values, count, middle, block);
     }
   }
 
@@ -47,13 +74,8 @@ struct Input {
           values = gathered;
           count = BLOCK;
         }
-        if (bits) {
-          Block& rounded = ints[size_t(first) * blocks + block * INT_ROWS + token - first];
-          if (bits == 4) {
-            quantize<4>(values, count, rounded);
-          } else {
-            quantize<8>(values, count, rounded);
-          }
+        if (is_rounded()) {
+          round(values, count, ints[size_t(first) * blocks + block * INT_ROWS + token - first]);
           continue;
         }
         for (int k = 0; k < BLOCK; k += LANES) {
@@ -77,7 +99,7 @@ INLINE void for_output_tiles(int tokens, const Rows& out, F fill) {
 
 // out = x @ W.T for one panel of a dense weight.
 template <class T>
-void multiply(const Input& x, const T* weights, const Rows& out, Prefetcher&, Unpacked::Codes*) {
+void multiply(const Input& x, const T* weights, const Rows& out, Prefetcher&, UnpackedBlock*) {
   for_output_tiles<FLOAT_ROWS>(x.tokens, out, [&](auto& sums, int token) LAMBDA {
     float_tile(sums, x.floats[token], x.floats.stride, x.floats.width, [&](int k) LAMBDA {
       prefetch(weights + k * PANEL + AHEAD / sizeof(T), PANEL * sizeof(T));
@@ -89,10 +111,10 @@ void multiply(const Input& x, const T* weights, const Rows& out, Prefetcher&, Un
 // out = x @ W.T for one panel of a quantized weight. `room` is for unpacking it.
 template <Format FORMAT>
 void multiply(const Input& x, const Quantized<FORMAT>& weights, const Rows& out,
-              Prefetcher& prefetcher, Unpacked::Codes* room) {
+              Prefetcher& prefetcher, UnpackedBlock* room) {
   int tokens = x.tokens;
   // A lone tile streams the weights. Several tiles share the fetching of the next panel.
-  int tiles = ceil_div(tokens, x.bits ? INT_ROWS : FLOAT_ROWS);
+  int tiles = ceil_div(tokens, x.is_rounded() ? INT_ROWS : FLOAT_ROWS);
   const uint8_t* ahead = weights.start + (tiles == 1 ? AHEAD : weights.bytes());
   size_t step = ceil_div(weights.bytes(), tiles * x.blocks);
   auto fetch = [&]() LAMBDA {
@@ -100,9 +122,9 @@ void multiply(const Input& x, const Quantized<FORMAT>& weights, const Rows& out,
     ahead += step;
     prefetcher.advance();
   };
-  if constexpr (FORMAT == INT4) {
+  if constexpr (code_bits(FORMAT) == 4) {
     if (x.unpacks()) {
-      Unpacked panel(weights, room);
+      Unpacked<FORMAT> panel(weights, room);
       step *= x.blocks;
       return for_output_tiles<INT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
         fetch();
@@ -110,8 +132,8 @@ void multiply(const Input& x, const Quantized<FORMAT>& weights, const Rows& out,
       });
     }
   }
-  if constexpr (FORMAT == INT4 || FORMAT == INT8) {
-    if (x.bits) {
+  if constexpr (FORMAT != FP8) {
+    if (x.is_rounded()) {
       return for_output_tiles<INT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
         int_tile(sums, x.ints + size_t(token) * x.blocks, weights, fetch);
       });

@@ -5,13 +5,18 @@
 //   quantized: scales [group][PANEL], zero points [group][PANEL] if any, [block] Codes
 #pragma once
 
-#include "simd.h"
+#include "dot.h"
 
 constexpr int PANEL = 2 * LANES;
 
 // One value for each output of a panel.
 struct Pair {
   Floats low, high;
+};
+
+// The same, of integers.
+struct WordPair {
+  Words low, high;
 };
 
 template <class T>
@@ -61,51 +66,84 @@ INLINE Floats look_up(const float* levels, Words codes) {
 #endif
 }
 
+constexpr bool is_table(int format) { return format == TABLE4 || format == NVFP4; }
+constexpr int code_bits(int format) { return format == INT4 || is_table(format) ? 4 : 8; }
+// A block has one or two runs of inputs, each with a scale of its own.
+constexpr int runs_in_block(int format) { return format == NVFP4 ? 2 : 1; }
+
 // A view of one panel of a quantized weight.
 template <Format FORMAT>
 struct Quantized {
-  static constexpr int BITS = FORMAT == INT4 || FORMAT == TABLE4 ? 4 : 8;
+  static constexpr int BITS = code_bits(FORMAT), RUNS = runs_in_block(FORMAT);
   static constexpr float MIDDLE = 1 << (BITS - 1);  // The zero point, by default.
 
   const Grouping grouping;
   const uint8_t* start;
+  const float steps_in_moved = FORMAT == NVFP4 ? 0x1p112f / grouping.scale_step : 0;
 
   Quantized(const Matrix& weight, int panel)
       : grouping(*weight.grouping), start(weight.data + panel * bytes()) {}
 
   int blocks() const { return grouping.blocks; }
-  bool has_zeros() const { return grouping.zeros_offset; }
+  bool has_zeros() const { return !is_table(FORMAT) && grouping.zeros_offset; }
   size_t bytes() const { return grouping.codes_offset + grouping.blocks * sizeof(Codes<BITS>); }
 
   INLINE const Codes<BITS>& codes(int block) const {
     return reinterpret_cast<const Codes<BITS>*>(start + grouping.codes_offset)[block];
   }
 
-  INLINE Pair scales(int block) const {
+  // The factor that the integer tile's sums lack.
+  float step() const {
+    float level = is_table(FORMAT) ? grouping.levels->step : 1;
+    return grouping.factor * level * (FORMAT == NVFP4 ? grouping.scale_step : 1);
+  }
+
+  // The scales of one run of a block, without the weight's factor.
+  INLINE Pair scales(int block, int run) const {
+    int first = grouping.block_groups[block * RUNS + run] * PANEL;
+    if (FORMAT == NVFP4) return load_pair(reinterpret_cast<const ShortHalf*>(start) + first);
+    if (FORMAT == TABLE4 && grouping.scale_format == SHORT_BF16) {
+      return load_pair(reinterpret_cast<const ShortBf16*>(start) + first);
+    }
     Pair found;
-    with_type(grouping.scale_format, start, [&](auto* scales) LAMBDA {
-      found = load_pair(scales + grouping.block_groups[block] * PANEL);
-    });
+    with_type(grouping.scale_format, start,
+              [&](auto* scales) LAMBDA { found = load_pair(scales + first); });
     return found;
   }
 
+  // The scales of one run of NVFP4's block in steps of `scale_step`, as Dot multiplies by them.
+  INLINE WordPair multipliers(int block, int run) const {
+    const uint8_t* scales = start + grouping.block_groups[block * RUNS + run] * PANEL;
+    auto in_steps = [&](const uint8_t* bytes) LAMBDA {
+      // In a float's fields a scale reads as 2^-112 of itself. Adding 2^23 rounds it to an integer.
+      Floats moved = Floats(widen_bytes(bytes) << 20);
+      return Dot<BITS>::multiplier(Words(moved * steps_in_moved + 0x1p23f));
+    };
+    return {in_steps(scales), in_steps(scales + LANES)};
+  }
+
   INLINE Pair zeros(int block) const {
-    if (!grouping.zeros_offset) return {splat(MIDDLE), splat(MIDDLE)};
+    if (!has_zeros()) return {splat(MIDDLE), splat(MIDDLE)};
     const uint8_t* zeros = start + grouping.zeros_offset + grouping.block_groups[block] * PANEL;
     return {load(zeros), load(zeros + LANES)};
   }
 
-  // Calls use(place in the block, two vectors): the codes there and at the next three, as bytes.
+  // Calls use(place in the block, two vectors) along a run: the unsigned levels there and at the
+  // next three places, as bytes.
   template <class F>
-  INLINE void for_bytes(int block, F use) const {
+  INLINE void for_bytes(int block, int run, F use) const {
+    auto levels = [&](Words words) LAMBDA {
+      words &= 0x0f0f0f0f;
+      return is_table(FORMAT) ? look_up_bytes(grouping.levels->bytes, words) : words;
+    };
     UNROLL for (int step = 0; step < BITS; step++) {
       const uint32_t* words = codes(block).steps[step];
       Words low = read<Words>(words), high = read<Words>(words + LANES);
       if constexpr (BITS == 8) {
         use(4 * step, low, high);
       } else {
-        use(4 * step, low & 0x0f0f0f0f, high & 0x0f0f0f0f);
-        use(4 * step + BLOCK / 2, low >> 4 & 0x0f0f0f0f, high >> 4 & 0x0f0f0f0f);
+        if (run == 0) use(4 * step, levels(low), levels(high));
+        if (run == RUNS - 1) use(4 * step + BLOCK / 2, levels(low >> 4), levels(high >> 4));
       }
     }
   }
@@ -113,13 +151,17 @@ struct Quantized {
   // Calls use(place in the block, its weights), with the checkpoint's exact values.
   template <class F>
   INLINE void decode(int block, F use) const {
-    Pair scale = scales(block), zero = zeros(block);
-    if (FORMAT == FP8) scale = {scale.low * 0x1p120f, scale.high * 0x1p120f};
+    Pair run_scales[RUNS], zero = zeros(block);
+    float factor = FORMAT == FP8 ? grouping.factor * 0x1p120f : grouping.factor;
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      Pair stored = scales(block, run);
+      run_scales[run] = {stored.low * factor, stored.high * factor};
+    }
     auto value = [&](Words words, int shift, Floats zero) LAMBDA {
       if constexpr (FORMAT == FP8) {  // Moved into a float's fields, it reads as 2^-120 of itself.
         return Floats(Words(Ints(words << (24 - shift)) >> 4) & 0x87f00000);
-      } else if constexpr (FORMAT == TABLE4) {
-        return look_up(grouping.levels, words >> shift);
+      } else if constexpr (is_table(FORMAT)) {
+        return look_up(grouping.levels->exact, words >> shift);
       } else {
         return to_floats(Ints(words >> shift & ((1 << BITS) - 1))) - zero;
       }
@@ -128,6 +170,7 @@ struct Quantized {
       const uint32_t* words = codes(block).steps[step];
       Words low = read<Words>(words), high = read<Words>(words + LANES);
       UNROLL for (int shift = 0; shift < 32; shift += BITS) {
+        Pair scale = run_scales[shift % 8 ? RUNS - 1 : 0];
         use(4 * step + shift / 8 + shift % 8 * 4, Pair{value(low, shift, zero.low) * scale.low,
                                                        value(high, shift, zero.high) * scale.high});
       }
@@ -135,31 +178,47 @@ struct Quantized {
   }
 };
 
-// A 4-bit panel with a byte for each code, which is worth making when many tiles read it.
-struct Unpacked : Quantized<INT4> {
-  struct Codes {
-    Words steps[BLOCK / 4][2];
+// One block of a 4-bit panel with a byte for each level, and with its scales ready for use.
+struct UnpackedBlock {
+  Words steps[BLOCK / 4][2];
+  union {
     Pair scales;
+    WordPair multipliers[2];
   };
-  const Codes* memory;
+};
 
-  Unpacked(const Quantized<INT4>& packed, Codes* room) : Quantized(packed), memory(room) {
-    for (int block = 0; block < blocks(); block++, room++) {
-      room->scales = packed.scales(block);
-      packed.for_bytes(block, [&](int place, Words low, Words high) LAMBDA {
-        room->steps[place / 4][0] = low;
-        room->steps[place / 4][1] = high;
-      });
+// A 4-bit panel that is unpacked into `room`, which is worth doing when many tiles read it.
+template <Format FORMAT>
+struct Unpacked : Quantized<FORMAT> {
+  static constexpr int RUNS = runs_in_block(FORMAT), STEPS = BLOCK / 4 / RUNS;
+  const UnpackedBlock* memory;
+
+  Unpacked(const Quantized<FORMAT>& packed, UnpackedBlock* room)
+      : Quantized<FORMAT>(packed), memory(room) {
+    for (int block = 0; block < packed.blocks(); block++, room++) {
+      UNROLL for (int run = 0; run < RUNS; run++) {
+        if constexpr (FORMAT == NVFP4) {
+          room->multipliers[run] = packed.multipliers(block, run);
+        } else {
+          room->scales = packed.scales(block, run);
+        }
+        packed.for_bytes(block, run, [&](int place, Words low, Words high) LAMBDA {
+          room->steps[place / 4][0] = low;
+          room->steps[place / 4][1] = high;
+        });
+      }
     }
   }
 
-  INLINE Pair scales(int block) const { return memory[block].scales; }
+  INLINE Pair scales(int block, int) const { return memory[block].scales; }
+  INLINE WordPair multipliers(int block, int run) const { return memory[block].multipliers[run]; }
 
   template <class F>
-  INLINE void for_bytes(int block, F use) const {
+  INLINE void for_bytes(int block, int run, F use) const {
     auto& steps = memory[block].steps;
-    UNROLL for (int step = 0; step < BLOCK / 4; step++) {
-      use(4 * step, steps[step][0], steps[step][1]);
+    UNROLL for (int step = 0; step < STEPS; step++) {
+      int at = run * STEPS + step;
+      use(4 * at, steps[at][0], steps[at][1]);
     }
   }
 };
@@ -172,6 +231,7 @@ INLINE void with_panel(const Matrix& weight, int panel, F body) {
     case INT8: return body(Quantized<INT8>(weight, panel));
     case FP8: return body(Quantized<FP8>(weight, panel));
     case TABLE4: return body(Quantized<TABLE4>(weight, panel));
+    case NVFP4: return body(Quantized<NVFP4>(weight, panel));
   }
   with_type(weight.format, weight.data,
             [&](auto* data) LAMBDA { body(data + size_t(panel) * weight.inputs * PANEL); });

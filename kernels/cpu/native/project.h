@@ -107,19 +107,10 @@ class Projector {
 
   // Returns the index of the weight's input. Parts of a product that take the same one share it.
   int plan_input(const Product& product, const Matrix& weight, bool exact, int first_input) {
-    Input input{nullptr, 0, 0, product.tokens, product.x};
-    if (weight.grouping) {
-      input.order = weight.grouping->order;
-      input.blocks = weight.grouping->blocks;
-    }
-    if (!exact && weight.format == INT4) input.bits = 4;
-    if (!exact && weight.format == INT8) input.bits = 8;
+    Input input = Input::of(weight, product.x, product.tokens, exact);
     int count = int(inputs_.size());
     for (int index = first_input; index < count; index++) {
-      const Input& other = inputs_[index];
-      if (other.order == input.order && other.blocks == input.blocks && other.bits == input.bits) {
-        return index;
-      }
+      if (inputs_[index].is_like(input)) return index;
     }
     inputs_.push_back(input);
     if (input.blocks > 0) {
@@ -173,7 +164,7 @@ class Projector {
       bytes += input.bytes();
       if (input.unpacks()) unpacked_blocks_ = std::max(unpacked_blocks_, input.blocks);
     }
-    unpacked_ = unpacked_memory_.reserve<Unpacked::Codes>(size_t(threads) * unpacked_blocks_);
+    unpacked_ = unpacked_memory_.reserve<UnpackedBlock>(size_t(threads) * unpacked_blocks_);
     uint8_t* next_input = input_memory_.reserve<uint8_t>(bytes);
     for (Input& input : inputs_) {
       input.place(next_input);
@@ -196,7 +187,7 @@ class Projector {
     const Patch* end = patches_.data() + span.end_patch;
     auto share = [&](int i) { return prefetches_.data() + prefetches_.size() * i / spans_.size(); };
     Prefetcher prefetcher(share(index), share(index + 1));
-    Unpacked::Codes* room = unpacked_ + thread * unpacked_blocks_;
+    UnpackedBlock* room = unpacked_ + thread * unpacked_blocks_;
     for (int panel = span.first_panel; panel < span.end_panel; panel++) {
       int output = panel * PANEL;
       Rows out{product.out.data + span.column + output, product.out.stride,
@@ -216,7 +207,7 @@ class Projector {
   std::vector<Shrink> shrinks_;
   std::vector<Span> spans_;
   std::vector<Bytes> prefetches_;
-  Unpacked::Codes* unpacked_ = nullptr;  // Room for each thread to unpack one panel.
-  int unpacked_blocks_ = 0;              // The size of one thread's room.
+  UnpackedBlock* unpacked_ = nullptr;  // Room for each thread to unpack one panel.
+  int unpacked_blocks_ = 0;            // The size of one thread's room.
   Scratch input_memory_, unpacked_memory_, shrunk_memory_;
 };

@@ -10,6 +10,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -45,6 +47,9 @@ using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
 // The two 16-bit floats, as they lie in memory.
 struct Half { uint16_t bits; };
 struct Bf16 { uint16_t bits; };
+// Scales of one byte: the eight bits that follow the sign in a Half, and in a Bf16.
+struct ShortHalf { uint8_t bits; };
+struct ShortBf16 { uint8_t bits; };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -90,19 +95,41 @@ INLINE Words widen(const void* halves) {
 #endif
 }
 
+// Reads LANES bytes, each into the low end of a lane.
+INLINE Words widen_bytes(const void* bytes) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu8_epi32(read<__m128i>(bytes)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(bytes))));
+#else
+  const uint8_t* source = static_cast<const uint8_t*>(bytes);
+  return Words{source[0], source[1], source[2], source[3]};
+#endif
+}
+
+// Replaces each byte, which is below 16, by that entry of a table.
+INLINE Words look_up_bytes(const uint8_t (&table)[16], Words indices) {
+#if defined(__AVX512F__)
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(indices)));
+#elif defined(__AVX2__)
+  __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(table));
+  return Words(_mm256_shuffle_epi8(twice, __m256i(indices)));
+#elif defined(__aarch64__)
+  return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+#else
+  uint8_t bytes[sizeof indices];
+  std::memcpy(bytes, &indices, sizeof bytes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return read<Words>(bytes);
+#endif
+}
+
 // Each `load` reads LANES values as floats.
 INLINE Floats load(const float* source) { return read<Floats>(source); }
 INLINE Floats load(const Bf16* source) { return Floats(widen(source) << 16); }
-
-INLINE Floats load(const uint8_t* source) {
-#if defined(__AVX512F__)
-  return to_floats(Ints(_mm512_cvtepu8_epi32(read<__m128i>(source))));
-#elif defined(__AVX2__)
-  return to_floats(Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(source)))));
-#else
-  return Floats{float(source[0]), float(source[1]), float(source[2]), float(source[3])};
-#endif
-}
+INLINE Floats load(const uint8_t* source) { return to_floats(Ints(widen_bytes(source))); }
+INLINE Floats load(const ShortBf16* source) { return Floats(widen_bytes(source) << 23); }
+INLINE Floats load(const ShortHalf* source) { return Floats(widen_bytes(source) << 20) * 0x1p112f; }
 
 INLINE Floats load(const Half* source) {
 #if defined(__AVX512F__)

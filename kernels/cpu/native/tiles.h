@@ -26,68 +26,123 @@ INLINE void float_tile(Pair (&sums)[R], const float* x, ptrdiff_t stride, int co
 struct Block {
   int8_t values[BLOCK];
   float scale, sum;  // The size of one step, and the sum of the values.
-  int32_t offset;  // As Dot takes it.
+  uint32_t offsets[2];  // Where Dot's sums start, for each run of the block.
 };
 
-// Rounds one block of activations, for a weight whose codes have BITS bits.
-template <int BITS>
-INLINE void quantize(const float* x, int count, Block& block) {
-  Floats values[BLOCK / LANES];
-  Ints largest{}, rounded[BLOCK / LANES];
+// The least size that a block's step must cover, 127 times, for a table's sums to fit in 16 bits.
+// Most blocks have a value that is larger, and with FP4's small levels all have.
+INLINE Floats narrow_cover(const Floats (&values)[BLOCK / LANES], int middle) {
+  Floats sizes{};
+  UNROLL for (Floats value : values) sizes += Floats(Ints(value) & 0x7fffffff);
+  float high = sum_lanes(lane_numbers() & 2 ? sizes : Floats{}), low = sum_lanes(sizes) - high;
+  // Rounding adds up to a half to each of a sum's 16 terms.
+  return splat(std::max(low, high) * (127.0f / (float(INT16_MAX) / middle - 9)));
+}
+
+// Rounds one block of activations, for a weight of this format whose middle code is `middle`.
+template <Format FORMAT>
+INLINE void quantize(const float* x, int count, int middle, Block& block) {
+  constexpr int BITS = code_bits(FORMAT), RUNS = runs_in_block(FORMAT), VECTORS = BLOCK / LANES;
+  Floats values[VECTORS];
+  Ints largest{}, rounded[VECTORS];
   auto cover = [&](Floats value) LAMBDA {
     Ints size = Ints(value) & 0x7fffffff;  // Compared as integers, a NaN wins and is passed on.
     largest = size > largest ? size : largest;
   };
-  UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
+  UNROLL for (int i = 0; i < VECTORS; i++) {
     using Longs = uint64_t __attribute__((vector_size(4 * LANES)));
     values[i] = load(x + i * LANES, count - i * LANES);
     cover(values[i]);
-    // With PAIRED, the sum of two neighbours must fit as well.
-    if (Dot<BITS>::PAIRED) cover(values[i] + Floats(Longs(values[i]) >> 32));
+    // With PAIRED, the sum of two neighbours must fit as well: 128 for codes up to 255.
+    if (Dot<BITS>::PAIRED && middle > 64) {
+      cover((values[i] + Floats(Longs(values[i]) >> 32)) * (middle / 128.0f));
+    }
   }
+  if (Dot<BITS>::NARROW && middle > 16) cover(narrow_cover(values, middle));
   int32_t bits = max_lanes(largest);
   float limit = read<float>(&bits), inverse = limit > 1e-30f ? 127.0f / limit : 0.0f;
-  Words total{};
-  UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
-    rounded[i] = nearest(values[i] * inverse);
-    total += Words(rounded[i]);
-  }
+  UNROLL for (int i = 0; i < VECTORS; i++) rounded[i] = nearest(values[i] * inverse);
   store_bytes(block.values, rounded);
-  uint32_t sum = sum_lanes(total);
   block.scale = limit * (1.0f / 127);
-  block.sum = int32_t(sum);
-  block.offset = -(sum << (BITS - 1));
+  UNROLL for (int run = 0; run < RUNS; run++) {
+    Words total{};
+    UNROLL for (int i = 0; i < VECTORS / RUNS; i++) total += Words(rounded[run * VECTORS / RUNS + i]);
+    // Two sums in one pass, each in 16 bits.
+    uint32_t both = sum_lanes(lane_numbers() & 2 ? total << 16 : total);
+    int low = int16_t(both), high = int32_t(both - low) >> 16;
+    block.offsets[run] = offset<BITS>(middle, low, high);
+    block.sum = low + high;  // Only zero points need it, and their blocks have one run.
+  }
 }
 
-// sums[r] += x[r] . panel, for an integer Quantized or an Unpacked. `idle` is called once a block.
-template <int R, class Panel, class F>
-INLINE void int_tile(Pair (&sums)[R], const Block* x, const Panel& panel, F idle) {
+// Dot's unfinished sums of x[r] . one run of a panel's block.
+template <int R, class Panel>
+INLINE void dot_run(WordPair (&dots)[R], const Block* x, const Panel& panel, int block, int run) {
   using Dot = ::Dot<Panel::BITS>;
-  for (int block = 0; block < panel.blocks(); block++, x += INT_ROWS) {
-    idle();
-    Words low[R], high[R];
-    UNROLL for (int r = 0; r < R; r++) low[r] = high[r] = Dot::start(x[r].offset);
-    panel.for_bytes(block, [&](int input, Words first, Words second) LAMBDA {
-      UNROLL for (int r = 0; r < R; r++) {
-        Words four = read<uint32_t>(x[r].values + input) + Words{};
-        low[r] = Dot::add(low[r], first, four);
-        high[r] = Dot::add(high[r], second, four);
-        KEEP_IN_REGISTERS(low[r], high[r]);
-      }
-    });
-    Pair dots[R];
+  UNROLL for (int r = 0; r < R; r++) dots[r].low = dots[r].high = x[r].offsets[run] + Words{};
+  panel.for_bytes(block, run, [&](int input, Words first, Words second) LAMBDA {
     UNROLL for (int r = 0; r < R; r++) {
-      dots[r] = {to_floats(Dot::finish(low[r], x[r].offset)),
-                 to_floats(Dot::finish(high[r], x[r].offset))};
+      Words four = read<uint32_t>(x[r].values + input) + Words{};
+      dots[r] = {Dot::add(dots[r].low, first, four), Dot::add(dots[r].high, second, four)};
+      KEEP_IN_REGISTERS(dots[r].low, dots[r].high);
     }
-    if (panel.has_zeros()) {  // Dot took the middle code for zero.
-      Pair zeros = panel.zeros(block), shift{panel.MIDDLE - zeros.low, panel.MIDDLE - zeros.high};
-      add_products(dots, &x->sum, sizeof(Block) / sizeof(float), shift);
-    }
-    Pair scales = panel.scales(block);
+  });
+}
+
+// sums[r] += x[r] . one block of a panel, which has one scale for each output.
+template <int R, class Panel>
+INLINE void add_block(Pair (&sums)[R], const Block* x, const Panel& panel, int block) {
+  using Dot = ::Dot<Panel::BITS>;
+  WordPair words[R];
+  dot_run(words, x, panel, block, 0);
+  Pair dots[R];
+  UNROLL for (int r = 0; r < R; r++) {
+    dots[r] = {to_floats(Dot::finish(words[r].low)), to_floats(Dot::finish(words[r].high))};
+  }
+  if (panel.has_zeros()) {  // Dot took the middle code for zero.
+    Pair zeros = panel.zeros(block), shift{panel.MIDDLE - zeros.low, panel.MIDDLE - zeros.high};
+    add_products(dots, &x->sum, sizeof(Block) / sizeof(float), shift);
+  }
+  Pair scales = panel.scales(block, 0);
+  UNROLL for (int r = 0; r < R; r++) {
+    sums[r].low += dots[r].low * (scales.low * x[r].scale);
+    sums[r].high += dots[r].high * (scales.high * x[r].scale);
+  }
+}
+
+// The same for NVFP4, which has two. They multiply as integers, so a block is converted only once.
+// A run's sum is at most 16 * 12 * 127, which fits in 16 bits, and two products fit in 32.
+template <int R, class Panel>
+INLINE void add_halves(Pair (&sums)[R], const Block* x, const Panel& panel, int block) {
+  using Dot = ::Dot<Panel::BITS>;
+  Ints low[R] = {}, high[R] = {};
+  UNROLL for (int run = 0; run < 2; run++) {
+    WordPair dots[R];
+    dot_run(dots, x, panel, block, run);
+    WordPair by = panel.multipliers(block, run);
     UNROLL for (int r = 0; r < R; r++) {
-      sums[r].low += dots[r].low * (scales.low * x[r].scale);
-      sums[r].high += dots[r].high * (scales.high * x[r].scale);
+      low[r] = Dot::add_times(low[r], dots[r].low, by.low);
+      high[r] = Dot::add_times(high[r], dots[r].high, by.high);
     }
   }
+  UNROLL for (int r = 0; r < R; r++) {
+    sums[r].low += to_floats(low[r]) * x[r].scale;
+    sums[r].high += to_floats(high[r]) * x[r].scale;
+  }
+}
+
+// sums[r] = x[r] . panel, from sums of zero, for a Quantized or an Unpacked that is not of FP8.
+// `idle` is called once a block.
+template <int R, class Panel, class F>
+INLINE void int_tile(Pair (&sums)[R], const Block* x, const Panel& panel, F idle) {
+  for (int block = 0; block < panel.blocks(); block++, x += INT_ROWS) {
+    idle();
+    if constexpr (Panel::RUNS == 2) {
+      add_halves(sums, x, panel, block);
+    } else {
+      add_block(sums, x, panel, block);
+    }
+  }
+  float step = panel.step();
+  UNROLL for (int r = 0; r < R; r++) sums[r] = {sums[r].low * step, sums[r].high * step};
 }

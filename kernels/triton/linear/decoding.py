@@ -10,9 +10,11 @@ them in its place.
 import triton
 import triton.language as tl
 
-from .packing import PANEL, QUAD, TABLE_LEVELS
+from .packing import FACTOR_BYTES, PANEL, QUAD, TABLE_LEVELS
 
 _BOTH = tl.constexpr(0x10001)  # The factor that repeats 16 bits in both halves of a pair.
+FP4_GAIN = tl.constexpr(2.0**14)
+"""The factor that FP4's values lack, when `decode_pairs` has made them."""
 
 
 @triton.jit
@@ -25,12 +27,47 @@ def load_words(codes: tl.tensor, FORMAT: tl.constexpr, OUTS: tl.constexpr) -> tl
 
 
 @triton.jit
+def split_factor(scales: tl.tensor, FORMAT: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The factor of all of a matrix's scales, and where they start, from `Matrix.scales`."""
+    IS_FP4: tl.constexpr = FORMAT.code == "fp4"
+    if IS_FP4:
+        factor = tl.load(scales.to(tl.pointer_type(tl.float32)))
+        scales += FACTOR_BYTES
+    else:
+        factor = 1.0
+    return factor, scales
+
+
+@triton.jit
+def load_scale_bytes(scales: tl.tensor, FORMAT: tl.constexpr, OUTS: tl.constexpr) -> tl.tensor:
+    """FP4's scales of OUTS outputs in one slice, as uint32 [OUTS, blocks] for `decode_pairs`.
+
+    Triton fetches ahead only four bytes or more for each thread. So the scales are read as words,
+    and a row's lone word comes twice.
+    """
+    BLOCKS: tl.constexpr = FORMAT.blocks
+    if BLOCKS >= 4:
+        words = tl.load(scales.to(tl.pointer_type(tl.uint32)) + tl.arange(0, 2 * OUTS) * BLOCKS // 8)
+        words = tl.reshape(words, (OUTS, 2, 1))
+        index = tl.reshape(tl.arange(0, BLOCKS) % 4, (1, 2, BLOCKS // 2))
+        pairs = tl.reshape(_permute(words, 0, 0x4040 + 0x0101 * index), (OUTS, BLOCKS))
+    else:
+        found = tl.load(scales + tl.arange(0, OUTS * BLOCKS)).to(tl.uint32)
+        pairs = tl.reshape(found, (OUTS, BLOCKS)) * _BOTH
+    return pairs
+
+
+@triton.jit
 def load_scales(
     scales: tl.tensor, zeros: tl.tensor, at: tl.tensor, FORMAT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The scales at some indices in float32, and their zero points in int32."""
+    """The scales at some indices in float32, without the factor, and their int32 zero points."""
     ZEROS: tl.constexpr = FORMAT.zeros
-    scale = tl.load(scales + at).to(tl.float32)
+    IS_FP4: tl.constexpr = FORMAT.code == "fp4"
+    scale = tl.load(scales + at)
+    if IS_FP4:
+        scale = _float(scale.to(tl.int32) << 7, tl.float16)
+    scale = scale.to(tl.float32)
     if ZEROS == "in scales":
         bits = scale.to(tl.int32, bitcast=True)
         scale, zero = (bits & -256).to(tl.float32, bitcast=True), bits & 255
@@ -72,6 +109,8 @@ def exact_levels(
         level = tl.load(levels + codes)
     elif CODE == "fp8":  # Build float16 bits, since not every GPU converts e4m3.
         level = _float((codes & 127) << 7 | (codes & 128) << 8, tl.float16).to(tl.float32) * 256
+    elif CODE == "fp4":
+        level = _float((codes & 7) << 9 | (codes & 8) << 12, tl.float16).to(tl.float32) * FP4_GAIN
     else:  # Build the bits of 2 ** 23 + code: converting an integer is several times slower.
         level = (codes | 0x4B000000).to(tl.float32, bitcast=True)
         level -= (zero | 0x4B000000).to(tl.float32, bitcast=True)
@@ -190,6 +229,26 @@ def _fp8_pairs(words: tl.tensor, FORMAT: tl.constexpr, TYPE: tl.constexpr) -> tl
 
 
 @triton.jit
+def _fp4_pairs(words: tl.tensor, scale: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """FP4 codes times their scales, exactly but for FP4_GAIN. `scale` is `load_scale_bytes`'s.
+
+    A code's bits are moved into a float's fields. In bfloat16 they read as 2 ** -112 of what they
+    do in float16, and the scale's exponent makes up for that.
+    """
+    if tl.bfloat16 == TYPE:
+        # One multiplication moves a lone code twice: its sign to bit 15, and the rest to bit 6.
+        halves = _by_turn(words, 2, 8)[:, :, None, :]
+        nibble = (4 * tl.arange(0, 2)).to(tl.uint32)[None, None, :, None]
+        moved = (halves & (15 * _BOTH) << nibble) * (0x1040 >> nibble) & 0x81C0 * _BOTH
+        scale = scale * 16 + (224 << 7) * _BOTH
+    else:
+        on_top = words[:, None, :] << (12 - 4 * tl.arange(0, 4)).to(tl.uint32)[None, :, None]
+        moved = _mask_xor(on_top, 0x8000 * _BOTH, on_top >> 3 & 0x0E00 * _BOTH)
+        scale = scale * 128
+    return _fma(_by_block(moved, scale.shape[1]), scale[:, :, None], 0, TYPE)
+
+
+@triton.jit
 def load_table(levels: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """The bytes of a table's 16-bit levels in eight words, for `decode_pairs`, if it needs them."""
     IS_NEEDED: tl.constexpr = FORMAT.code == "table4" and FORMAT.ptx
@@ -227,16 +286,18 @@ def decode_pairs(
     """The levels of a slice, as [outputs, depth] of a 16-bit TYPE, times their scales if SCALED.
 
     The arguments are as for `exact_values`. The levels of integer and FP8 codes are exact. A
-    table's levels are rounded to TYPE, and so are the scales.
+    table's levels are rounded to TYPE, and so are the scales. FP4 is as `_fp4_pairs` has it.
     """
     CODE: tl.constexpr = FORMAT.code
     if CODE == "table4":
         pairs = _table_pairs(words, table)
     elif CODE == "fp8":
         pairs = _fp8_pairs(words, FORMAT, TYPE)
+    elif CODE == "fp4":
+        pairs = _fp4_pairs(words, scale, TYPE)
     else:
         pairs = _integer_pairs(words, zero, FORMAT, TYPE)
-    if SCALED:
+    if SCALED and CODE != "fp4":
         pairs = _fma(_by_block(pairs, scale.shape[1]), _twice(scale, TYPE)[:, :, None], 0, TYPE)
     halves = tl.join(_float(pairs, TYPE), _float(pairs >> 16, TYPE))
     return tl.reshape(halves, (words.shape[0], FORMAT.depth))

@@ -9,12 +9,15 @@ import triton.language as tl
 from ..abi import CODES, OUTPUTS, ROW_UNIT, SCALES, ZEROS, tiles_for
 from ..device import Device
 from .decoding import (
+    FP4_GAIN,
     decode_pairs,
     exact_levels,
     exact_values,
+    load_scale_bytes,
     load_scales,
     load_table,
     load_words,
+    split_factor,
     unchanged,
 )
 from .packing import MOST_OUTPUTS, PANEL, QUAD, Matrix
@@ -59,8 +62,9 @@ def read_values(
         words = tl.load(codes + row // PANEL * PANEL * WORDS + in_panel, wanted, 0)
         code = words >> turn * FORMAT.turn_shift + place % 2 * FORMAT.second_shift
         block = row * BLOCKS + place * BLOCKS // DEPTH if BLOCKS else rows
+        factor, scales = split_factor(scales, FORMAT)
         scale, zero = load_scales(scales, zeros, tl.where(wanted, block, 0), FORMAT)
-        values = tl.where(wanted, exact_levels(code, zero, levels, FORMAT) * scale, 0.0)
+        values = tl.where(wanted, exact_levels(code, zero, levels, FORMAT) * (scale * factor), 0.0)
     return values
 
 
@@ -102,11 +106,12 @@ def unpack(
     block = stored * BLOCKS if BLOCKS else first
     if zeros is not None:
         zeros += block
+    factor, scales = split_factor(scales, FORMAT)
     scale, zero = _tile_scales(scales + block, zeros, FORMAT, OUTS)
     words = load_words(codes + stored * FORMAT.words, FORMAT, OUTS)
     rows = first + tl.arange(0, OUTS)[:, None]
     out += rows * out_stride + (tl.program_id(1) * DEPTH + tl.arange(0, DEPTH))[None, :]
-    tl.store(out, exact_values(words, scale, zero, levels, FORMAT), rows < outputs)
+    tl.store(out, exact_values(words, scale * factor, zero, levels, FORMAT), rows < outputs)
 
 
 def dense_rows(device: Device, matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -187,6 +192,7 @@ def _multiply_packed(
     WORDS: tl.constexpr = FORMAT.words
     PTX: tl.constexpr = FORMAT.ptx
     SCALE_TYPE: tl.constexpr = FORMAT.scale_type
+    IS_FP4_PAIRS: tl.constexpr = PTX and FORMAT.code == "fp4"
     IS_SMALL: tl.constexpr = PTX and ROWS <= _FEW_ROWS
     # Triton fetches a scale ahead only if the weights depend on it, as they do on its zero point.
     IS_FETCHED: tl.constexpr = FORMAT.zeros == "in scales" and OUTS >= 128
@@ -199,7 +205,8 @@ def _multiply_packed(
     stored = begin.to(tl.int64) * height + first
     block = stored * BLOCKS if BLOCKS else first
     codes = _address(part + CODES, tl.uint32) + stored * WORDS
-    scales = _address(part + SCALES, SCALE_TYPE) + block
+    factor, scales = split_factor(_address(part + SCALES, SCALE_TYPE), FORMAT)
+    scales += block
     zeros = _address(part + ZEROS, tl.int32) + block
     table = load_table(levels, FORMAT)
     if not BLOCKS:
@@ -211,15 +218,18 @@ def _multiply_packed(
     for _ in range(end - begin):
         values = tl.load(x, live & (step < left), 0.0)
         x, left = x + DEPTH, left - DEPTH
-        if BLOCKS:
+        if IS_FP4_PAIRS:
+            scale, zero = load_scale_bytes(scales, FORMAT, OUTS), 0
+        elif BLOCKS:
             scale, zero = _tile_scales(scales, zeros, FORMAT, OUTS, REPEATS)
+        if BLOCKS:
             scales, zeros = scales + height * BLOCKS, zeros + height * BLOCKS
         words = load_words(codes, FORMAT, OUTS)
         codes += height * WORDS
         if PTX:
             weights = decode_pairs(words, scale, zero, table, FORMAT, TYPE, ON_LEVELS)
         else:
-            weights = exact_values(words, scale, zero, levels, FORMAT).to(TYPE)
+            weights = exact_values(words, scale * factor, zero, levels, FORMAT).to(TYPE)
         if ON_SUMS:
             sums = tl.fma(tl.dot(weights, values), scale, sums)
         else:
@@ -228,6 +238,8 @@ def _multiply_packed(
                 sums = unchanged(sums)
     if PTX and not BLOCKS:
         sums *= scale
+    if IS_FP4_PAIRS:
+        sums *= factor * FP4_GAIN
     return sums
 
 

@@ -1,5 +1,6 @@
 """Packs weights, on the host, into the layout that the Triton kernels read."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -19,6 +20,7 @@ _MOST_PADDING = 1.06
 
 _OWN_TENSORS = "codes", "scales", "zeros"  # The fields of a `Matrix` that no other shares.
 _ALIGNMENT = 256
+_MOST_SHIFT = 64  # FP4's scales move by no more binades, so that its factor stays a float32.
 _FP8_CAPABILITY = 89  # The first GPUs that convert FP8.
 
 PANEL, QUAD = tl.constexpr(8), tl.constexpr(4)
@@ -26,6 +28,8 @@ PANEL, QUAD = tl.constexpr(8), tl.constexpr(4)
 MOST_OUTPUTS = tl.constexpr(512)
 """The most outputs in a kernel's tile of a quantized weight."""
 TABLE_LEVELS = tl.constexpr(16)
+FACTOR_BYTES = tl.constexpr(32)
+"""The bytes that come before FP4's scales, of which the first four are the weight's factor."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class Matrix:
     MOST_OUTPUTS outputs from any panel on, without a mask.
 
     codes: int32 [slices, panels, quads, PANEL, QUAD]. scales, zeros: [slices, height, blocks].
+    FP4's scales are bytes, as `QuantizedWeight.scale_bytes` makes of float16, after FACTOR_BYTES.
     levels: float32 [16], and then the low and the high bytes of those levels in 16 bits.
     order: int32 [inputs], the input at each place or -1; None if no input has moved.
     """
@@ -170,6 +175,12 @@ class Packer:
         return Matrix(stored, outputs, inputs, codes.contiguous())
 
     def _quantized(self, weight: QuantizedWeight) -> Matrix:
+        if weight.code == "fp4":
+            if (matrix := self._fp4(weight)) is not None:
+                return matrix
+            weight = replace(weight, code="table4")
+        if weight.factor != 1:
+            weight = replace(weight, scales=weight.scales.float() * weight.factor, factor=1.0)
         sizes = weight.groups.bincount().tolist()
         depths = self._table_depths if weight.code == "table4" else self._depths
         block = _longest(depths, sizes)
@@ -204,6 +215,30 @@ class Packer:
             stored = replace(stored, zeros="in scales")
         shared = self._shared(self._with_bytes(weight.levels)), self._shared(order)
         return Matrix(stored, outputs, inputs, _words(codes, stored), scales, zeros, *shared)
+
+    def _fp4(self, weight: QuantizedWeight) -> Matrix | None:
+        """Pack FP4 with a byte for each scale. Returns None if the scales are too far apart.
+
+        The scales are moved to the top of float16's range, since a code's bits read as 2 ** -14 of
+        its level there. That leaves them 30 binades, and NVFP4's have 18.
+        """
+        shift = min(16 - math.frexp(weight.scales.max())[1], _MOST_SHIFT)
+        moved = weight.scales.float() * 2.0**shift
+        weight = replace(weight, scales=moved.half(), factor=weight.factor * 2.0**-shift)
+        scale_bytes = weight.scale_bytes()
+        if not torch.equal((scale_bytes.short() << 7).view(torch.float16).float(), moved):
+            return None
+        block = 16 if weight.groups.bincount().max() <= 16 else 32
+        block_groups, order = weight.blocks(block)
+        codes = weight.codes if order is None else weight.codes[:, order]
+        depth = _longest(self._depths, [codes.shape[1]])
+        stored = Format(
+            "fp4", depth, blocks=depth // block, scale_type=tl.uint8, ptx=self._capability > 0
+        )
+        factor = torch.full((FACTOR_BYTES.value // 4,), weight.factor).view(torch.uint8)
+        by_slice = _in_slices(scale_bytes[:, block_groups], stored.blocks).transpose(0, 1)
+        scales, words = torch.cat([factor, by_slice.flatten()]), _words(codes, stored)
+        return Matrix(stored, *codes.shape, words, scales, order=self._shared(order))
 
     def _is_native(self, code: str) -> bool:
         if code == "fp8":
