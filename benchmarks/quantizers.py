@@ -145,6 +145,7 @@ def _in_groups(weight: Tensor, size: int) -> Tensor:
 
 def _e2m1(weight: Tensor, scales: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Returns bytes of two FP4 codes, the first in the low half, and their values."""
+    weight = weight.contiguous()
     sizes, spread = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), scales[:, _runs(weight, size)]
     index = torch.bucketize((weight / spread).nan_to_num().abs(), (sizes[1:] + sizes[:-1]) / 2)
     codes = (index + 8 * (weight < 0)).byte()

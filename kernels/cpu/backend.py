@@ -42,7 +42,7 @@ from ..interface import (
 )
 from ..sampling import Picks
 from ..tape import Recorder
-from ..weights import AdapterWeights, DType, TableChange, Weight, in_float16_range
+from ..weights import AdapterWeights, DType, QuantizedWeight, TableChange, Weight, in_float16_range
 from . import abi
 from .library import Library
 from .memory import Arena, allocate
@@ -89,6 +89,9 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
 
     def pack(self, weight: Weight) -> Matrix:
         return self._packer.matrix(weight, self._arena.take)
+
+    def packed_bytes(self, weight: QuantizedWeight) -> int:
+        return self._packer.quantized_bytes(weight)
 
     def pack_adapter(self, weights: AdapterWeights) -> PackedAdapter:
         def whole(change: TableChange) -> Matrix | None:

@@ -92,9 +92,11 @@ def _refuse_zeroed_tail(path: Path, entries: list[Entry]) -> None:
     """
     start = zeros_start(path)
     for entry in entries:
-        if len(entry.shape) > 1 and entry.key.endswith(("weight", "scale", "scales")):
+        if len(entry.shape) > 1 and entry.key.endswith(("weight", "packed", "scale", "scales")):
             matrix_bytes = entry.nbytes
-        elif len(entry.shape) == 3 and entry.key.endswith("_proj"):  # One matrix for each expert.
+        elif len(entry.shape) > 2 and entry.key.endswith(
+            ("_proj", "_blocks")
+        ):  # One for an expert.
             matrix_bytes = entry.nbytes // max(entry.shape[0], 1)
         else:
             continue

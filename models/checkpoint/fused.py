@@ -4,6 +4,7 @@ An expert's slice of a fused parameter gets checkpoint entries of its own, as if
 named `{parameter}.{expert}`. Dense and quantized weights are then read as any other module's.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,6 +18,8 @@ SUFFIXES = {
     "": "weight",
     "_bias": "bias",
     "_scale_inv": "weight_scale_inv",
+    "_weight_scale": "weight_scale",
+    "_weight_scale_2": "weight_scale_2",
     "_blocks": "blocks",
     "_scales": "scales",
 }
@@ -46,7 +49,9 @@ def unfuse(entries: dict[str, Entry], site_map: SiteMap) -> dict[str, Place]:
         experts, *shape = parameter.shape
         for suffix, fused in tensors.items():
             _check_shape(fused, suffix, parameter, transposed)
-            for expert, entry in enumerate(_slices(fused, transposed)):
+            # MXFP4 has the outputs first, even beside dense layers that do not.
+            slices = _slices(fused, experts, transposed and suffix != "scales")
+            for expert, entry in enumerate(slices):
                 entries[f"{parameter.name}.{expert}.{suffix}"] = entry
         holders = [
             Module(f"{parameter.name}.{expert}", "linear", tuple(shape), first.has_bias)
@@ -64,8 +69,11 @@ def _are_transposed(entries: Mapping[str, Entry], parameters: Iterable[FusedPara
     """
     for parameter in parameters:
         experts, outputs, inputs = parameter.shape
-        if outputs != inputs and parameter.name in entries:
-            return entries[parameter.name].shape == (experts, inputs, outputs)
+        entry = entries.get(parameter.name)
+        if entry and entry.dtype == "U8":  # A byte holds two inputs' codes.
+            inputs //= 2
+        if entry and outputs != inputs:
+            return entry.shape == (experts, inputs, outputs)
     return False
 
 
@@ -73,6 +81,8 @@ def _check_shape(fused: Entry, suffix: str, parameter: FusedParameter, transpose
     """Check a fused tensor's shape. A format's reader checks the rest of codes and scales."""
     experts, outputs, inputs = parameter.shape
     expected = [experts, *fused.shape[1:]]
+    if suffix.startswith("weight_scale") and math.prod(fused.shape) == 1:
+        return  # All experts share this scale.
     if suffix == "weight" and "F" in fused.dtype:
         expected = [experts, inputs, outputs] if transposed else [experts, outputs, inputs]
     elif suffix == "bias":
@@ -83,11 +93,11 @@ def _check_shape(fused: Entry, suffix: str, parameter: FusedParameter, transpose
         )
 
 
-def _slices(fused: Entry, transposed: bool) -> Iterator[Entry]:
+def _slices(fused: Entry, experts: int, transposed: bool) -> Iterator[Entry]:
     """An entry for each expert's slice of a fused tensor, with the outputs first."""
-    experts, one = fused.shape[0], replace(fused, shape=fused.shape[1:])
+    one = replace(fused, shape=fused.shape[1:])
     if transposed and len(one.shape) == 2:
         one = replace(one, shape=one.shape[::-1], transposed=True)
-    size = one.nbytes
+    size = one.nbytes if fused.shape[:1] == (experts,) else 0
     for expert in range(experts):
         yield replace(one, end=fused.end - (experts - 1 - expert) * size)

@@ -42,7 +42,7 @@ def read_fp8_blocks(stored: Stored, suffix: str, block: Block | None) -> Quantiz
     is_power = stored.dtype(suffix) in ("U8", "F8_E8M0")
     scales = _powers_of_two(stored, suffix) if is_power else stored.scales(suffix)
     saved_shape = list(scales.shape)
-    scales = scales.reshape(len(scales) if scales.ndim else 1, -1)
+    scales = scales.flatten(1) if scales.ndim > 1 else scales.reshape(scales.numel(), 1)
     blocks = [*([block] if block else []), (outputs, inputs), (1, inputs)]
     height, width = block or (outputs, inputs)
     if outputs <= height and outputs % 2 == 0:  # A fused gate and up never share one scale.

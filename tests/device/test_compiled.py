@@ -27,7 +27,13 @@ ALWAYS_FLOAT32 = ("replace_logits",)
 """The kernel for the rows of the head that an adapter replaces, which are kept in float32."""
 
 MOST_PER_WEIGHT = {"gptq-4": 3, "w8a8": 3, "fp8": 3, "int4": 3.1, "int8": 3.6}
-MOST_PER_WEIGHT |= {"nf4": 4.3, "gptq-8-act-order": 4.3}
+MOST_PER_WEIGHT |= {
+    "nf4": 4.3,
+    "gptq-8-act-order": 4.3,
+    "fp8-blocks": 3.7,
+    "mxfp4": 3.5,
+    "nvfp4": 3.7,
+}
 """The instructions of a decoding step's main loop on sm_90, for each packed weight that it reads.
 
 The aim is three. The limits above it hold what formats with small groups or a table have reached.

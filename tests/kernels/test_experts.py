@@ -30,6 +30,7 @@ PACKED = {
     "act-order": {"code": "int4", "group": 32, "zeros": True, "shuffled": True},
     "fp8": {"code": "fp8", "group": 9999},
     "nf4": {"code": "table4", "group": 64},
+    "nvfp4": {"code": "fp4", "group": 16},
 }
 
 
@@ -181,7 +182,7 @@ def test_experts_in_a_checkpoints_format_match_the_reference(pair, name):
     x, scores = inputs(3)
     x = x / (100 if name == "fp8" else 2)
     run = partial(mix, x=x, scores=scores, stacks=stacks, slots=[-1] * 3)
-    pair.agree(run, "int4" if name == "act-order" else "float32")
+    pair.agree(run, "int4")
 
 
 @pytest.mark.parametrize("routing", [Routing(1, False), Routing(3, False), Routing(COUNT, True)])

@@ -122,7 +122,7 @@ def plan_memory(
     settings.check(base)
     spec = base.spec
     shards = settings.parallelism.shards(spec)
-    packer = None if device_free is None else backend
+    packer = backend if device_free is not None or base.is_quantized else None
     weights = [
         weight_bytes(base, settings.quantization, settings.dtype, shard, packer) for shard in shards
     ]

@@ -47,7 +47,9 @@ def load_scale_bytes(scales: tl.tensor, FORMAT: tl.constexpr, OUTS: tl.constexpr
     """
     BLOCKS: tl.constexpr = FORMAT.blocks
     if BLOCKS >= 4:
-        words = tl.load(scales.to(tl.pointer_type(tl.uint32)) + tl.arange(0, 2 * OUTS) * BLOCKS // 8)
+        words = tl.load(
+            scales.to(tl.pointer_type(tl.uint32)) + tl.arange(0, 2 * OUTS) * BLOCKS // 8
+        )
         words = tl.reshape(words, (OUTS, 2, 1))
         index = tl.reshape(tl.arange(0, BLOCKS) % 4, (1, 2, BLOCKS // 2))
         pairs = tl.reshape(_permute(words, 0, 0x4040 + 0x0101 * index), (OUTS, BLOCKS))

@@ -10,6 +10,7 @@ import pytest
 import tiny
 import torch
 from engines import driving
+from kernel_cases import open_backend
 from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,6 +37,9 @@ FORMATS = {
     "w8a8": quantizers.w8a8(),
     "fp8": quantizers.fp8(),
     "fp8-per-tensor": quantizers.fp8(per_tensor=True),
+    "fp8-blocks": quantizers.block_fp8((32, 48), torch.float32),
+    "mxfp4": quantizers.mxfp4(),
+    "nvfp4": quantizers.nvfp4(),
     "nf4": quantizers.nf4(),
     "nf4-plain-scales": quantizers.nf4(nested=False),
 }
@@ -106,14 +110,18 @@ def test_the_config_need_not_say_which_modules_are_dense(dense, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["gptq-4", "gptq-8-act-order", "awq", "w8a8", "fp8", "nf4"])
-def test_weights_stay_packed(name, tmp_path):
+@pytest.mark.parametrize(
+    "name", ["gptq-4", "gptq-8-act-order", "awq", "w8a8", "fp8", "mxfp4", "nvfp4", "nf4"]
+)
+def test_weights_stay_packed_at_the_size_that_is_planned(name, tmp_path):
     source = tiny.make_base(tmp_path / "dense", hidden_size=256, intermediate_size=512)
-    with driving(quantizers.write(source, tmp_path / "model", FORMATS[name])) as driver:
-        base, backend = driver.base, driver.engine._backend
-        module = base.site_map.modules["model.layers.0.mlp.down_proj"]
-        memory = backend.pack(base.stored(module)).memory
+    base = BaseCheckpoint(quantizers.write(source, tmp_path / "model", FORMATS[name]))
+    module = base.site_map.modules["model.layers.0.mlp.down_proj"]
+    for dtype in ("float32", "auto"):
+        backend, weight = open_backend("auto", dtype, threads=1), base.stored(module)
+        memory = backend.pack(weight).memory
         assert 0.9 < memory.nbytes / base.stored_bytes(module) < 1.15
+        assert memory.nbytes == backend.packed_bytes(weight)
 
 
 def test_tensor_ranks_get_whole_act_order_groups_of_an_mlp(tmp_path):
@@ -166,7 +174,9 @@ def wide(tmp_path_factory):
     return tiny.make_base(tmp_path_factory.mktemp("wide"), **sizes)
 
 
-@pytest.mark.parametrize("name", ["int4", "gptq-4-act-order", "awq", "w4a16", "fp8", "nf4"])
+@pytest.mark.parametrize(
+    "name", ["int4", "gptq-4-act-order", "awq", "w4a16", "fp8", "nvfp4", "nf4"]
+)
 @pytest.mark.parametrize("role", ["up", "down"])
 def test_a_rank_unpacks_only_its_own_part(name, role, wide, tmp_path):
     base, quantization = open_as(name, wide, tmp_path / "model")
