@@ -1,17 +1,19 @@
 """Works out from a rendered chat how its answer marks thinking and tool calls, and its grammar."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...models.errors import RequestError
 from ...models.text.template_process import REASONING_FIELDS, Outline
 from ...models.text.tokenizer import Tokenizer
-from ..structured.grammar import Grammar, Thinking
+from ..structured.grammar import Grammar
+from .answer_grammar import AnswerGrammar
 from .contents import text_of
-from .formats import BARE, CallFormat, call_format
-from .messages import Chat
-from .thinking import END_THINK, THINK, ThinkingStart, thinking_after, thinks
-from .tool_grammar import ToolUse, tool_grammar
+from .formats import BARE, HARMONY, CallFormat, call_format, takes_tools
+from .markers import Marks, marks_for, token_ids
+from .messages import Chat, ToolUse
+from .thinking import ThinkingFormat, ThinkingStart, thinking_after, thinking_format
+
+_NO_MARKS = Marks({})
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,16 @@ class AnswerFormat:
 
     grammar: Grammar | None = None
     """The caller's own grammar, with room added for thinking and for tool calls."""
-    thinking: ThinkingStart = "never"
+    thinking: ThinkingFormat | None = None
+    """How the model marks its thinking, unless the answer is known to have no such markers."""
+    start: ThinkingStart = "maybe"
     tools: ToolUse | None = None
     calls: CallFormat | None = None
     """How the model writes a call of one of `tools`."""
-    shown_tokens: frozenset[int] = frozenset()
-    """The ids of special tokens that mark thinking or tool calls, which decoding must not skip."""
+    marks: Marks = _NO_MARKS
+    """What stands for special tokens in `thinking`, in `calls`, and in the parser's text."""
+    end_ids: frozenset[int] = frozenset()
+    """Tokens that end an answer of this format, which a model's files do not always list."""
     decoded_alone: bool = False
     """Whether the answer is detokenized by itself, and not as a continuation of the prompt."""
 
@@ -41,62 +47,69 @@ def answer_format(
     `prompt` is the rendered chat, and `outline` describes the template that rendered it. `grammar`
     is the structured output that the caller asked for.
     """
-    continued = _continued_text(chat)
-    # A continued or constrained answer may need the space at its start.
-    decoded_alone = not (continued or grammar)
-    tools, calls, markers = chat.tools, None, dict[str, int]()
-    if tools:
-        calls = _call_format(tools, outline)
-        markers = special_ids(calls.markers, tokenizer)
-        if tools.forced or tools.guarded or grammar:
-            grammar = tool_grammar(tools, calls, markers, grammar)
+    thinking, tools = thinking_format(outline), chat.tools
+    continued = _continued_text(chat, thinking)
+    is_bound = bool(grammar or (tools and (tools.forced or tools.guarded)))
+    calls = _call_format(tools, thinking, outline, tokenizer) if tools else None
+    if calls and calls.closer and is_bound:  # A grammar checks only calls with all their markers.
+        calls = calls._replace(other_openers=(), may_be_bare=False)
 
-    thinking: ThinkingStart = thinking_after(prompt, continued) if thinks(outline) else "never"
-    if thinking == "maybe" and chat.variables.get("enable_thinking") is False:
-        thinking = "never"
-    # A grammar starts at the first new token, so it cannot finish thinking that the prompt has half
-    # written.
-    if thinking == "begun" and grammar and not prompt.rstrip().endswith(THINK):
-        thinking = "never"
-    if thinking == "begun" and chat.reasoning_effort == "none":
+    start = thinking_after(thinking, prompt, continued) if thinking else "never"
+    may_think = chat.variables.get("enable_thinking") is not False
+    channels = thinking.channels if thinking else None
+    cannot_skip = start == "begun" or (channels and start == "maybe" and not is_bound)
+    if cannot_skip and chat.reasoning_effort == "none":
         raise RequestError("This model's chat template always thinks.", "reasoning_effort")
-    if thinking != "never":
-        markers |= special_ids((THINK, END_THINK), tokenizer)
-        if grammar:
-            grammar = replace(grammar, thinking=Thinking(THINK, END_THINK))
-    return AnswerFormat(grammar, thinking, tools, calls, frozenset(markers.values()), decoded_alone)
+    if thinking and not channels:
+        may_mark = may_think or (thinking.marks_empty and not is_bound)
+        if start == "never" or (start == "maybe" and not may_mark):
+            thinking = None
+
+    marks = marks_for((thinking, calls), tokenizer)
+    whole = grammar
+    if is_bound and (thinking or tools):
+        opening = token_ids([thinking.opening] if thinking else [], tokenizer)
+        rules = AnswerGrammar(thinking, marks.special, opening)
+        whole = rules.build(start, may_think, tools, calls, grammar)
+    ends = [token for form in (channels, calls) if form for token in form.end_tokens]
+    return AnswerFormat(
+        whole,
+        marks.apply(thinking),
+        start,
+        tools,
+        marks.apply(calls),
+        marks,
+        frozenset(token_ids(ends, tokenizer).values()),
+        # A continued or constrained answer may need the space at its start.
+        decoded_alone=not (continued or grammar),
+    )
 
 
-def special_ids(markers: Iterable[str], tokenizer: Tokenizer) -> dict[str, int]:
-    """The ids of those markers that are special tokens, which decoding would skip."""
-    found = {}
-    for marker in markers:
-        token = tokenizer.vocabulary.core.token_to_id(marker)
-        if token is not None and not tokenizer.decode([token]):
-            found[marker] = token
-    return found
-
-
-def _continued_text(chat: Chat) -> str:
+def _continued_text(chat: Chat, thinking: ThinkingFormat | None) -> str:
     """The start of the answer that `continue_final_message` has put into the prompt, if any."""
     field = chat.template_options.get("continue_final_message")
     if not field:
         return ""
-    return THINK if field in REASONING_FIELDS else text_of(chat.messages[-1])
+    if field in REASONING_FIELDS:
+        return thinking.opening if thinking else chat.messages[-1].get(field, "")
+    return text_of(chat.messages[-1])
 
 
-def _call_format(tools: ToolUse, outline: Outline) -> CallFormat:
+def _call_format(
+    tools: ToolUse, thinking: ThinkingFormat | None, outline: Outline, tokenizer: Tokenizer
+) -> CallFormat:
     """The format in which the template writes tool calls. Raises RequestError if it is unknown.
 
     A forced call needs no known format, since a grammar dictates one.
     """
-    known = call_format(outline)
+    known = call_format(outline, tokenizer)
+    if known == HARMONY and not (thinking and thinking.channels):  # Its calls are messages.
+        known = None
     if known or tools.forced:
         return known or BARE
-    has_tools = "tools" in outline.variables
-    fault = "writes tool calls in an unknown format" if has_tools else "has no tools"
+    fault = "writes tool calls in an unknown format" if takes_tools(outline) else "has no tools"
     raise RequestError(
         f'This model\'s chat template {fault}, so tool_choice cannot be "auto". Require a call, '
-        "or use a Hermes, Qwen or Llama 3 template.",
+        "or use a template with a known format, such as Qwen's.",
         "tools",
     )

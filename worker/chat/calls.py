@@ -5,24 +5,30 @@
 - Arguments keep the model's own spelling, so no number is rounded.
 - A marker inside one of a call's strings does not end the call.
 
-transformers' `ResponseParser` keeps none of these promises, which is why it is not used.
+transformers' `ResponseParser` keeps none of these promises, and strips the white space around a
+value in Qwen's XML, which is why it is not used.
 """
 
 import json
 import re
 import secrets
 import string
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from .formats import CallFormat
+from .arguments import ArgumentReader, parse_json
+from .formats import CALL_ID_LENGTH, ID, NAME, CallFormat
+from .markers import Marks, pieces
+from .messages import PLAIN_NAME, ToolUse
 from .scanner import WHITESPACE, Reading, Scanner, Sink
-from .template import CALL_ID_LENGTH
-from .tool_grammar import ToolUse
+
+OnCall = Callable[[str], Sink]
+"""A callback that receives a call's name, and returns the sink for the JSON of its arguments."""
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _CALL_KEYS = {"name", "type", "id", *_ARGUMENT_KEYS}
 _BETWEEN_CALLS = WHITESPACE + ";"
+_DECODER = json.JSONDecoder()
 _BETWEEN_MEMBERS = re.compile(r"[\s,:]*")
 
 
@@ -47,11 +53,14 @@ class _Call(NamedTuple):
 class CallReader:
     """Finds the tool calls in one answer. Its `read` methods are parsers for a `Scanner`."""
 
-    def __init__(self, form: CallFormat, tools: ToolUse) -> None:
+    def __init__(self, form: CallFormat, tools: ToolUse, marks: Marks) -> None:
         self.called = False
         """Whether the answer has at least one tool call, and no call was cut off."""
         self._form = form
         self._tools = tools
+        self._marks = marks
+        self._is_named = False
+        """Whether the call that is being read has got as far as its name."""
         self._started = 0
         self._new: list[CallDelta] = []
 
@@ -67,6 +76,23 @@ class CallReader:
             return self._read_forced(scanner, on_text)
         return self._read_free(scanner, on_text)
 
+    def read_message(
+        self, scanner: Scanner, on_text: Sink, tool: str, remark: str
+    ) -> Reading[None]:
+        """Read a message to `tool`. If it is no call, it goes to `on_text` after `remark`."""
+        if self._tools.forced:
+            yield from self._read_forced(scanner, on_text, tool)
+            return
+        scanner.record()
+        calls = yield from self._read_whole(scanner, self._form.opener, tool)
+        yield from scanner.gap()
+        written = scanner.recorded()
+        if calls and not (yield from scanner.has_more()):
+            self._add_whole(calls)
+        else:
+            on_text(remark + written)
+            yield from scanner.until(on_text)
+
     def read_thinking(self, scanner: Scanner, on_thought: Sink, closer: str) -> Reading[None]:
         """Read the thinking up to its end marker, `closer`, and find any tool calls that end it.
 
@@ -78,17 +104,19 @@ class CallReader:
         calls: list[_Call] = []
 
         def release() -> None:
-            on_thought("".join(held))
+            on_thought(self._marks.spell("".join(held)))
             held.clear()
             calls.clear()
 
         def hold_last_calls(thought: Scanner) -> Reading[None]:
             while (yield from thought.has_more()):
-                call = None
+                found: list[_Call] = []
                 if (yield from thought.sees(*self._form.starts)):
-                    call = yield from self._read_whole_call(thought, held)
-                if call and held[-1].endswith(self._form.closer):
-                    calls.append(call)
+                    thought.record()
+                    found = yield from self._read_unforced(thought)
+                    held.append(thought.recorded())
+                if found and held[-1].endswith(self._form.last_marker):
+                    calls.extend(found)
                     held.append((yield from thought.gap(_BETWEEN_CALLS)))
                 else:
                     release()
@@ -103,37 +131,51 @@ class CallReader:
         thought.feed("", last=True)
         if closed or not calls:
             release()
-        for call in calls:
-            self._add_whole(call)
+        self._add_whole(calls)
 
-    def _read_forced(self, scanner: Scanner, on_text: Sink) -> Reading[None]:
-        """Read an answer that a grammar forced to be calls, spelled as in tool_grammar.py."""
-        form = self._form
-        key = f', "{form.arguments_key}": '
-        while (yield from scanner.has_more()):
-            head: list[str] = []
-            has_arguments = yield from scanner.until(head.append, key)
-            name = _name_in("".join(head), form) if has_arguments else None
-            if not name:  # The answer was cut off before this call had a name.
-                self.called = False
-                on_text("".join(head))
-                yield from scanner.until(on_text)
-                return
-            scanner.take(len(key))
+    def _read_forced(self, scanner: Scanner, on_text: Sink, tool: str = "") -> Reading[None]:
+        """Read an answer that a grammar forced to be calls. It is sound, but may be cut off."""
+
+        def on_call(name: str) -> Sink:
+            scanner.recorded()
             self._start(name)
-            self.called = yield from scanner.json_object(self._add_arguments)
-            yield from scanner.gap("} \n")
-            closed = yield from scanner.skips(form.closer)
-            # The answer was cut off in the middle of the closing marker.
-            if not closed and form.closer.startswith(scanner.unread):
-                scanner.take(len(form.closer))
+            return self._add_arguments
+
+        form = self._form
+        while (yield from scanner.has_more()):
+            scanner.record()
+            self.called = self._is_named = False
+            is_bare = form.may_be_bare and not (yield from scanner.sees(pieces(form.opener)[0]))
+            if not (yield from scanner.expects(form.bare_opener if is_bare else form.opener)):
+                break
+            while (yield from self._read_call(scanner, on_call, tool)):
+                self.called = True
+                yield from scanner.gap()
+                scanner.record()
+                has_tail = yield from self._read_tail(scanner)
+                if not (has_tail and (yield from self._read_separator(scanner))):
+                    break
+                scanner.record()
+                self.called = self._is_named = False
+            if not (self.called and (yield from scanner.expects(form.closer))):
+                break
             yield from scanner.gap()
+        if not self._is_named:  # The answer was cut off before this call had a name.
+            on_text(self._marks.spell(scanner.recorded()))
+            yield from scanner.until(on_text)
+        scanner.recorded()
+        yield from scanner.until(lambda rest: None)
 
     def _read_free(self, scanner: Scanner, on_text: Sink) -> Reading[None]:
         """Read text that may have calls in it. Whitespace that only separates calls is dropped."""
+
+        def as_written(text: str) -> None:
+            on_text(self._marks.spell(text))
+
         form = self._form
-        # Where a call needs no marker, any object that comes first may be one.
-        first_starts = (form.opener,) if form.closer else (form.opener, "{")
+        first_starts = form.starts
+        if form.may_be_bare:  # Any object or list that comes first may be a call.
+            first_starts += (form.bare_opener or "{",)
         while True:
             gap = yield from scanner.gap(_BETWEEN_CALLS if self.called else WHITESPACE)
             if self.called and not (yield from scanner.has_more()):
@@ -143,39 +185,128 @@ class CallReader:
                 gap = ""
                 if not (yield from scanner.until(on_text, *form.starts)):
                     return
-            taken = [gap]
-            call = yield from self._read_whole_call(scanner, taken)
-            if call:
-                self._add_whole(call)
+            scanner.record()
+            calls = yield from self._read_unforced(scanner)
+            written = scanner.recorded()
+            if calls:
+                self._add_whole(calls)
+                continue
+            as_written(gap + written)
+            if form.last_marker:
+                yield from scanner.until(as_written, form.last_marker, *form.starts)
+                if (yield from scanner.skips(form.last_marker)):
+                    as_written(form.last_marker)
+
+    def _read_unforced(self, scanner: Scanner) -> Reading[list[_Call]]:
+        """Read the block that starts next, with any of the format's openers or none."""
+        form = self._form
+        for opener in filter(None, (form.opener, *form.other_openers)):
+            if (yield from scanner.sees(pieces(opener)[0])):
+                return (yield from self._read_whole(scanner, opener))
+        return (yield from self._read_whole(scanner, form.bare_opener))
+
+    def _read_whole(self, scanner: Scanner, opener: str, tool: str = "") -> Reading[list[_Call]]:
+        """Read a block, and return its calls, or none if any of them is malformed."""
+        form, calls = self._form, []
+        if not (yield from scanner.expects(opener)):
+            return []
+        is_bare = form.may_be_bare and opener == form.bare_opener
+        while True:
+            if form.is_object:
+                call = yield from self._read_object(scanner, is_bare)
             else:
-                on_text("".join(taken))
+                call = yield from self._read_named(scanner, tool)
+            if call is None:
+                return []
+            calls.append(call)
+            if not (yield from self._read_separator(scanner)):
+                break
+        # The end of the answer may stand in for the closer, and another opener needs no marker.
+        closer = form.closer if opener == form.opener else "".join(pieces(form.closer)[:1])
+        is_closed = yield from scanner.expects(closer)
+        return calls if is_closed or not (yield from scanner.has_more()) else []
 
-    def _read_whole_call(self, scanner: Scanner, taken: list[str]) -> Reading[_Call | None]:
-        """Read the next tool call whole, and return it, or None if it is malformed.
+    def _read_separator(self, scanner: Scanner) -> Reading[bool]:
+        """Read the text between two calls of a block, and return whether it came."""
+        separator = self._form.separator
+        return separator is not None and (yield from scanner.expects(separator))
 
-        All text that is read is appended to `taken`.
+    def _read_object(self, scanner: Scanner, is_bare: bool) -> Reading[_Call | None]:
+        """Read a call that is one JSON object, whose keys may come in any order."""
+        text: list[str] = []
+        yield from scanner.gap()
+        if not ((yield from scanner.sees("{")) and (yield from scanner.json_object(text.append))):
+            return None
+        return _as_call(self._marks.spell("".join(text)), self._tools.schemas if is_bare else None)
+
+    def _read_named(self, scanner: Scanner, tool: str) -> Reading[_Call | None]:
+        """Read a whole call whose name stands before its arguments."""
+        name, text = tool, list[str]()
+
+        def on_call(found: str) -> Sink:
+            nonlocal name
+            name = found
+            return text.append
+
+        if not (yield from self._read_call(scanner, on_call, tool)):
+            return None
+        if not (yield from self._read_tail(scanner)):
+            return None
+        arguments = self._marks.spell("".join(text))
+        return _Call(name, arguments) if _is_object(arguments) else None
+
+    def _read_call(self, scanner: Scanner, on_call: OnCall, tool: str) -> Reading[bool]:
+        """Read a call's head and arguments, and return whether both were whole.
+
+        `tool` is the name, if a message's header has given it.
         """
         form = self._form
-        marked = yield from scanner.skips(form.opener)
-        if marked:
-            taken.append(form.opener)
-            taken.append((yield from scanner.gap()))
-        start = len(taken)
-        if not ((yield from scanner.sees("{")) and (yield from scanner.json_object(taken.append))):
-            return None
-        call = _as_call("".join(taken[start:]), None if marked else self._tools.schemas)
-        if call and form.closer:
-            taken.append((yield from scanner.gap()))
-            if (yield from scanner.skips(form.closer)):
-                taken.append(form.closer)
-            elif (yield from scanner.has_more()):
-                return None
-        return call
+        ends = tuple(text for part in (form.tails[0], form.closer) for text in pieces(part)[:1])
+        name = (yield from self._read_head(scanner, ends)) if form.heads[0] else tool
+        if not name:
+            return False
+        self._is_named = True
+        sink = on_call(name)
+        if form.spelling:
+            reader = ArgumentReader(scanner, sink, form.spelling, self._marks)
+            return (yield from reader.read(self._tools.parameters.get(name, {}), ends))
+        yield from scanner.gap()
+        return (yield from scanner.sees("{")) and (yield from scanner.json_object(sink))
 
-    def _add_whole(self, call: _Call) -> None:
-        self._start(call.name)
-        self._add_arguments(call.arguments)
-        self.called = True
+    def _read_head(self, scanner: Scanner, ends: tuple[str, ...]) -> Reading[str | None]:
+        """Read a call's head, and return the name in it, or None if it is malformed."""
+        form = self._form
+        before = form.heads[0].partition(NAME)[0]
+        afters = [head.partition(NAME)[2] for head in form.heads]
+        lasts = [piece for after in afters for piece in pieces(after)[-1:]]
+        if not (yield from scanner.expects(before)):
+            return None
+        stops = list(lasts)
+        if not form.is_object:  # A head that is malformed must not swallow the next call.
+            stops += [*form.starts, *ends]
+        if not lasts and form.spelling:  # Nothing ends the name but what follows it.
+            stops.append(pieces(form.spelling.before_key)[0])
+        written: list[str] = []
+        if not (yield from scanner.until(written.append, *stops)):
+            return None
+        for last in lasts:
+            if (yield from scanner.skips(last)):
+                written.append(last)
+                break
+        return _name_in("".join(written), afters, form.is_object)
+
+    def _read_tail(self, scanner: Scanner) -> Reading[bool]:
+        """Read the text after a call's arguments, and return whether it came."""
+        usual, *others = self._form.tails
+        if others:  # They have more before the same end, and only a grammar asks for this.
+            yield from scanner.until(lambda text: None, usual)
+        return (yield from scanner.expects(usual))
+
+    def _add_whole(self, calls: list[_Call]) -> None:
+        for call in calls:
+            self._start(call.name)
+            self._add_arguments(call.arguments)
+            self.called = True
 
     @property
     def _is_wanted(self) -> bool:
@@ -190,6 +321,7 @@ class CallReader:
     def _add_arguments(self, text: str) -> None:
         if not (text and self._is_wanted):
             return
+        text = self._marks.spell(text)
         if self._new:
             self._new[-1] = self._new[-1]._replace(arguments=self._new[-1].arguments + text)
         else:
@@ -205,12 +337,24 @@ def _new_call_id() -> str:
     return "".join(secrets.choice(characters) for _ in range(CALL_ID_LENGTH))
 
 
-def _name_in(head: str, form: CallFormat) -> str | None:
-    """The tool's name in the part of a forced call that comes before its arguments."""
+def _name_in(text: str, afters: list[str], is_json: bool) -> str | None:
+    """The tool's name in a text that is the name and then one of `afters`, or else None."""
+    name = r'(?:[^"\\]|\\.)+' if is_json else PLAIN_NAME
+    for after in afters:
+        rest = r"\s*".join(map(re.escape, pieces(after))).replace(ID, r"[\w-]*")
+        if found := re.fullmatch(rf"({name})\s*{rest}", text if is_json else text.strip()):
+            try:
+                return str(parse_json(f'"{found[1]}"')) if is_json else found[1]
+            except ValueError:
+                return None
+    return None
+
+
+def _is_object(text: str) -> bool:
     try:
-        return str(_DECODER.decode(head.strip().removeprefix(form.opener) + "}")["name"])
-    except (ValueError, KeyError, RecursionError):
-        return None
+        return isinstance(parse_json(text), dict)
+    except ValueError:
+        return False
 
 
 def _as_call(text: str, names: Collection[str] | None) -> _Call | None:
@@ -228,7 +372,7 @@ def _as_call(text: str, names: Collection[str] | None) -> _Call | None:
         # Some models write the arguments as a string of JSON, as OpenAI's API does.
         if arguments.startswith('"'):
             arguments = json.loads(arguments)
-        sound = isinstance(_DECODER.decode(arguments), dict) and isinstance(name, str) and name
+        sound = _is_object(arguments) and isinstance(name, str) and name
     except (ValueError, RecursionError):
         return None
     if not sound or len(given) > 1 or members.keys() - _CALL_KEYS:
@@ -240,7 +384,7 @@ def _as_call(text: str, names: Collection[str] | None) -> _Call | None:
 
 def _members(text: str) -> dict[str, str]:
     """A JSON object's values as they were written. Raises ValueError if it is invalid."""
-    _DECODER.decode(text)
+    parse_json(text)
     tokens, end = [], 1
     while (gap := _BETWEEN_MEMBERS.match(text, end)) and text[gap.end()] != "}":
         end = _DECODER.raw_decode(text, gap.end())[1]
@@ -249,10 +393,3 @@ def _members(text: str) -> dict[str, str]:
     if 2 * len(members) < len(tokens):
         raise ValueError("A key is repeated.")
     return members
-
-
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not JSON.")
-
-
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)

@@ -7,7 +7,26 @@ from typing import Any
 
 from ...models.errors import RequestError
 from ...models.text.tokenizer import Message
-from .tool_grammar import ToolUse
+from .markers import MARKS
+
+PLAIN_NAME = rf'[^\s"<>{{}}\[\](){MARKS}]+'
+"""The pattern of a tool's name that every format can write."""
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """Which tools an answer may call, and how strictly a grammar enforces that."""
+
+    schemas: Mapping[str, Mapping[str, Any]]
+    """The JSON schema that a grammar enforces on each tool's arguments, by the tool's name."""
+    forced: bool
+    """Whether the answer must be a call."""
+    guarded: bool
+    """Whether a call that the model chooses to make must fit its tool's schema."""
+    parallel: bool
+    """Whether the answer may have several calls."""
+    parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Each tool's schema as it was given, which has the types that some formats do not mark."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
+from .markers import MARKS, pieces
+
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 """A step of a parser, which yields while it waits for text and then returns a `T`."""
@@ -16,7 +18,7 @@ Sink = Callable[[str], None]
 """A callback that receives the text that a parser passes on. The text may be empty."""
 
 WHITESPACE = " \t\r\n"
-_NOTABLE_IN_JSON = re.compile(r'[{}"\\<]')
+_NOTABLE_IN_JSON = re.compile(rf'[{{}}"\\<{MARKS}]')
 
 
 class Scanner:
@@ -25,6 +27,7 @@ class Scanner:
     def __init__(self, parser: Callable[["Scanner"], Reading[None]]) -> None:
         self.unread = ""
         self._ended = False
+        self._recorded: list[str] | None = None
         self._reading = parser(self)
 
     def feed(self, text: str, last: bool = False) -> bool:
@@ -35,10 +38,32 @@ class Scanner:
 
     def take(self, count: int) -> str:
         text, self.unread = self.unread[:count], self.unread[count:]
+        if self._recorded is not None and text:
+            self._recorded.append(text)
         return text
 
     def put_back(self, text: str) -> None:
+        """Make the text that was last consumed unread again."""
         self.unread = text + self.unread
+        excess = len(text)
+        while excess and self._recorded:
+            last = self._recorded.pop()
+            if len(last) > excess:
+                self._recorded.append(last[:-excess])
+            excess = max(0, excess - len(last))
+
+    def record(self) -> None:
+        """Keep the text that is consumed from now on, in place of any that was kept."""
+        self._recorded = []
+
+    def recorded(self) -> str:
+        """Stop keeping consumed text, and return what was kept."""
+        kept, self._recorded = self._recorded, None
+        return "".join(kept or ())
+
+    def ends_within(self, *markers: str) -> bool:
+        """Whether the stream has ended with no more than the start of one of the markers unread."""
+        return self._ended and any(marker.startswith(self.unread) for marker in markers)
 
     def has_more(self) -> Reading[bool]:
         """Wait for more text or for the end of the stream, and return whether there is text."""
@@ -52,6 +77,16 @@ class Scanner:
         while True:
             found.append(self.take(len(self.unread) - len(self.unread.lstrip(characters))))
             if self.unread or self._ended:
+                return "".join(found)
+            yield
+
+    def run(self, ending: re.Pattern[str]) -> Reading[str]:
+        """Consume and return the text before the first character that `ending` matches."""
+        found = []
+        while True:
+            end = ending.search(self.unread)
+            found.append(self.take(end.start() if end else len(self.unread)))
+            if end or self._ended:
                 return "".join(found)
             yield
 
@@ -70,6 +105,17 @@ class Scanner:
             self.take(len(marker))
         return found
 
+    def expects(self, text: str) -> Reading[bool]:
+        """Consume a format's text, with any white space before each of its pieces.
+
+        Returns False at the first piece that does not come.
+        """
+        for piece in pieces(text):
+            yield from self.gap()
+            if not (yield from self.skips(piece)):
+                return False
+        return True
+
     def until(self, sink: Sink, *markers: str) -> Reading[bool]:
         """Send the text before the first of `markers` to `sink`, and leave the marker unread.
 
@@ -78,15 +124,15 @@ class Scanner:
         first_characters = {marker[0] for marker in markers}
         while True:
             if first_characters.isdisjoint(self.unread):  # This is the case for nearly every token.
-                sink(self.unread)
-                self.unread = ""
-            elif starts := [self.unread.find(m) for m in markers if m in self.unread]:
-                sink(self.take(min(starts)))
-                return True
-            elif self._ended:
                 sink(self.take(len(self.unread)))
             else:
-                sink(self.take(min(start_of_partial(self.unread, m) for m in markers)))
+                starts = [self.unread.find(m) for m in markers if m in self.unread]
+                partial = len(self.unread)
+                if not self._ended:
+                    partial = min(start_of_partial(self.unread, m) for m in markers)
+                sink(self.take(min([partial, *starts])))
+                if starts and min(starts) <= partial:
+                    return True
             if self._ended:
                 return False
             yield
@@ -94,8 +140,8 @@ class Scanner:
     def json_object(self, sink: Sink) -> Reading[bool]:
         """Send the JSON object that comes next to `sink`, and return whether it was complete.
 
-        A `<` outside a string, or the end of the text, cuts the object off. Only braces and strings
-        are followed, so the object need not be valid.
+        A `<` or a mark outside a string, or the end of the text, cuts the object off. Only braces
+        and strings are followed, so the object need not be valid.
         """
         depth, quoted, position = 0, False, 0
         while True:
@@ -106,7 +152,7 @@ class Scanner:
                 elif quoted:
                     if character == "\\":
                         position += 1
-                elif character == "<":
+                elif character not in "{}\\":
                     sink(self.take(found.start()))
                     return False
                 else:

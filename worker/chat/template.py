@@ -6,7 +6,6 @@ is rewritten into a form that it does, or else refused. Nothing is dropped silen
 """
 
 import hashlib
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -16,11 +15,11 @@ from ...models.text.template_process import Outline
 from ...models.text.tokenizer import Message, TemplateRefusal, Tokenizer
 from ..engine.request import Overloaded
 from .contents import render_all_text
+from .formats import CALL_ID_LENGTH
+from .history import fit_history
 from .messages import Chat, normalize
-from .thinking import thinks
+from .thinking import thinking_format
 
-CALL_ID_LENGTH = 9
-"""The length of a tool call's id. Mistral's templates take only nine letters and digits."""
 _SHORT_ID = re.compile(rf"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}")
 
 
@@ -34,13 +33,20 @@ async def render_chat(chat: Chat, tokenizer: Tokenizer, tenant: str) -> tuple[st
     try:
         outline = await tokenizer.outline(variables, tenant)
         _require_abilities(chat, outline)
-        messages = [_for_template(normalize(message), outline) for message in chat.messages]
+        if chat.reasoning_effort and (thinking := thinking_format(outline)):
+            effort = chat.reasoning_effort
+            variables["reasoning_effort"] = dict(thinking.efforts).get(effort, effort)
+        given = [normalize(message) for message in chat.messages]
+        messages = fit_history(given, variables.get("tools"), outline, tokenizer)
         try:
             return await render_all_text(messages, outline, render), outline
         except TemplateRefusal:
             renamed = [_with_short_ids(message) for message in messages]
-            if renamed == messages:
+            tools = variables.get("tools")
+            described = _with_descriptions(tools)
+            if renamed == messages and described == tools:
                 raise
+            variables |= {"tools": described}
             return await render_all_text(renamed, outline, render), outline
     except TimeoutError as cause:  # The sandbox is busy.
         raise Overloaded(str(cause)) from cause
@@ -50,31 +56,23 @@ def _require_abilities(chat: Chat, outline: Outline) -> None:
     """Refuse documents and a reasoning effort that the template would ignore."""
     if chat.documents and "documents" not in outline.variables:
         raise RequestError("This model's chat template has no documents.", "documents")
-    can_think = thinks(outline) or "reasoning_effort" in outline.variables
+    can_think = thinking_format(outline) or "reasoning_effort" in outline.variables
     if chat.reasoning_effort not in (None, "none") and not can_think:
         raise RequestError("This model's chat template has no thinking.", "reasoning_effort")
 
 
-def _for_template(message: Message, outline: Outline) -> Message:
-    """Rewrite a `developer` role or tool calls in a message, if the template does not know them."""
-    if message["role"] == "developer" and "developer" not in outline.values:
-        message = {**message, "role": "system"}
-    if "tool_calls" in message and "tool_calls" not in outline.keys:
-        message = _calls_as_content(message)
-    return message
-
-
-def _calls_as_content(message: Message) -> Message:
-    """The message with its tool calls appended to its content as JSON text.
-
-    If the calls were dropped, the tool results that follow would be unexplained.
-    """
-    functions = (call.get("function", call) for call in message["tool_calls"])
-    text = "\n".join(json.dumps(call, ensure_ascii=False, default=str) for call in functions)
-    content = message["content"]
-    if isinstance(content, list | tuple):
-        return {**message, "content": [*content, {"type": "text", "text": text}]}
-    return {**message, "content": f"{content}\n{text}" if content else text}
+def _with_descriptions(tools: Any) -> Any:
+    """The tools with an empty description where one is missing, as gpt-oss's template needs."""
+    if not isinstance(tools, list):
+        return tools
+    described = []
+    for tool in tools:
+        match tool:
+            case {"function": dict(function)} if "description" not in function:
+                described.append({**tool, "function": {**function, "description": ""}})
+            case _:
+                described.append(tool)
+    return described
 
 
 def _with_short_ids(message: Message) -> Message:

@@ -1,6 +1,5 @@
 """One answer of a job: turns the engine's outputs for it into deltas."""
 
-from collections.abc import Callable, Sequence
 from functools import partial
 
 from ...models.text.tokenizer import Tokenizer
@@ -23,13 +22,19 @@ class Choice:
         self._job = job
         self._tokenizer = tokenizer
         options = job.options
-        decode = _decoder(job, form, tokenizer)
+        decode = partial(tokenizer.decode, skip_special_tokens=options.skip_special_tokens)
         context = () if form.decoded_alone else request.prompt
         self._detokenizer = Detokenizer(decode, context, tokenizer.vocabulary.plain_tokens)
         cleans = form.decoded_alone and tokenizer.cleans_up_spaces and not form.grammar
         self._cleaner = SpaceCleaner() if cleans else None
-        self._stops = StopFilter(options.stop, options.include_stop_str_in_output)
-        self._parser = AnswerParser(form, self._stops, job.split_answer)
+        self._marks = form.marks
+        stops = options.stop
+        if form.marks.special:  # A stop string may name a marker that is a special token.
+            stops = tuple(dict.fromkeys((*stops, *map(form.marks.apply, stops))))
+        self._stops = StopFilter(stops, options.include_stop_str_in_output)
+        self._parser = AnswerParser(
+            form, self._stops, job.split_answer, hide_marks=options.skip_special_tokens
+        )
         self._min_tokens = options.min_tokens
         self._tokens_seen = 0
         self._is_verbatim = False
@@ -69,7 +74,8 @@ class Choice:
             scores = (scored(token, score, self._tokenizer.token_bytes),)
         delta = Delta(self._index, text, token, reasoning, calls, scores)
         if stopped := self._stops.stopped:
-            return delta._replace(finish="stop", stop_reason=stopped, called=self._parser.called)
+            reason = self._marks.spell(stopped)
+            return delta._replace(finish="stop", stop_reason=reason, called=self._parser.called)
         if finish:
             stop_token = token if token in self._job.options.stop_token_ids else None
             return delta._replace(finish=finish, stop_reason=stop_token, called=self._parser.called)
@@ -80,9 +86,10 @@ class Choice:
         is_end_token = last and token in self.request.end_ids
         text = ""
         if token is not None and (not is_end_token or self._job.options.include_stop_str_in_output):
-            text = self._detokenizer.add(token)
+            mark = None if self._is_verbatim else self._marks.by_token.get(token)
+            text = self._detokenizer.flush() + mark if mark else self._detokenizer.add(token)
         if last:
-            text += self._detokenizer.rest()
+            text += self._detokenizer.flush()
         return self._cleaner.add(text, last) if self._cleaner else text
 
     def _with_prompt(self, deltas: list[Delta], output: Output) -> list[Delta]:
@@ -111,20 +118,3 @@ class Choice:
         shown = {token for score in scores for token, _ in score.likeliest[:count]}.union(ids)
         spellings = {token: self._tokenizer.token_bytes(token) for token in shown}
         return ScoredPrompt(ids, scores, count, spellings)
-
-
-def _decoder(job: Job, form: AnswerFormat, tokenizer: Tokenizer) -> Callable[[Sequence[int]], str]:
-    """Make the function that decodes a job's token ids to text.
-
-    It skips special tokens if the job asks for that, but never a marker that the parser has to see.
-    """
-    skip = job.options.skip_special_tokens
-    if not (skip and form.shown_tokens):
-        return partial(tokenizer.decode, skip_special_tokens=skip)
-    special, shown = tokenizer.special_ids, form.shown_tokens
-
-    def decode(ids: Sequence[int]) -> str:
-        kept = [token for token in ids if token not in special or token in shown]
-        return tokenizer.decode(kept, skip_special_tokens=False)
-
-    return decode

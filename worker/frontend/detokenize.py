@@ -79,6 +79,11 @@ class Detokenizer:
         self._held = []
         return text
 
+    def flush(self) -> str:
+        """Return the text of the tokens held back, and forget them."""
+        text, self._held = self.rest(), []
+        return text
+
     def rest(self) -> str:
         """The text of the tokens held back, with U+FFFD for a character that was cut off."""
         if not self._held:

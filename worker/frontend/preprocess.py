@@ -202,10 +202,12 @@ class Preprocessor:
     def _constrain(
         self, job: Job, form: AnswerFormat, requests: list[Request], tokenizer: Tokenizer
     ) -> list[Request]:
-        """Give the requests the job's allowed tokens and bad words as their constraints.
+        """Give the requests their format's end tokens, and the allowed tokens and bad words.
 
         A job with a grammar always gets constraints, and the grammar is added to them later.
         """
+        if form.end_ids and not job.options.ignore_eos:
+            requests = [replace(one, end_ids=one.end_ids | form.end_ids) for one in requests]
         allowed, bad_words = job.options.allowed_token_ids, job.options.bad_words
         if not (form.grammar or bad_words or allowed is not None):
             return requests

@@ -14,8 +14,6 @@ from ...models.errors import AdapterError, RequestError
 from ...models.limits import LIMITS
 from ...models.text.tokenizer import Tokenizers
 from ..adapters.source import WatchedFolders
-from ..chat.answer_format import special_ids
-from ..chat.thinking import END_THINK, THINK
 from ..engine.request import (
     AdapterRef,
     FinishReason,
@@ -158,14 +156,8 @@ class LocalJobs:
         first, last = deltas[0], deltas[-1]
         assert first.usage and last.finish
         scores = [score.chosen.logprob or 0.0 for delta in deltas for score in delta.scores]
-        text = "".join(delta.text for delta in deltas)
-        if job.chat and not job.split_answer and job.options.skip_special_tokens:
-            # Special tokens around the thinking were spelled out only so that its end is found.
-            tokenizer = await self.engine.tokenizer(job.adapter)
-            for marker in special_ids((THINK, END_THINK), tokenizer):
-                text = text.replace(marker, "")
         return Answer(
-            text,
+            "".join(delta.text for delta in deltas),
             [delta.token for delta in deltas if delta.token is not None],
             list(first.usage.prompt_ids),
             last.finish,

@@ -16,7 +16,6 @@ from ...models.sandbox import Frame, Sandbox, SandboxEnded, SandboxPool
 from ...models.text.tokenizer import Tokenizer
 from ..engine.request import GenerationError, Request, digest_of
 from . import trial_process
-from .compiler import Thought
 from .grammar import Grammar
 from .trial_process import TOO_COSTLY, select_vocabulary
 from .vocabulary import CheckedGrammar, GrammarVocabulary
@@ -24,9 +23,6 @@ from .vocabulary import CheckedGrammar, GrammarVocabulary
 _KEPT_VOCABULARIES = 8
 _KEPT_GRAMMARS = 32
 _HEAVY_SECONDS = 0.05
-# How many of a prompt's last tokens are searched for a thinking marker. This is enough to spell the
-# marker and the white space after it.
-_PROMPT_END = 16
 _NOUNS = {"json": "schema", "regex": "regex", "choice": "choice", "lark": "grammar"}
 
 T = TypeVar("T")
@@ -37,7 +33,6 @@ class _Trial:
     """A grammar to check, with all else that the result depends on."""
 
     grammar: Grammar
-    thought: Thought | None
     tokenizer: Tokenizer
     vocab_size: int
     tenant: str
@@ -54,7 +49,7 @@ class _Trial:
         It includes the tenant, so that timing does not reveal another tenant's grammars.
         """
         grammar = self.grammar
-        return _hash(self.tenant, self.vocabulary_key, grammar.kind, grammar.text, self.thought)
+        return _hash(self.tenant, self.vocabulary_key, grammar.kind, grammar.text, grammar.frame)
 
 
 class GrammarChecker:
@@ -72,21 +67,17 @@ class GrammarChecker:
 
         Raises RequestError if the grammar cannot be enforced.
         """
-        if len(grammar.text) > LIMITS.grammar.source_characters:
+        if len(grammar.text) + len(grammar.frame) > LIMITS.grammar.source_characters:
             raise _refusal(
                 grammar, f"it has more than {LIMITS.grammar.source_characters} characters"
             )
-        checked: dict[Thought | None, CheckedGrammar] = {}
+        first = requests[0]  # A job's requests have one tenant and one adapter.
+        trial = _Trial(grammar, tokenizer, vocab_size, first.tenant)
+        checked = await self._pass(trial, digest_of(first.adapter))
         bound = []
         for request in requests:
-            thought = _thought_after(request.prompt, grammar, tokenizer)
-            if thought not in checked:
-                trial = _Trial(grammar, thought, tokenizer, vocab_size, request.tenant)
-                checked[thought] = await self._pass(trial, digest_of(request.adapter))
             assert request.constraints is not None
-            constraints = replace(
-                request.constraints, grammar=checked[thought], param=grammar.param
-            )
+            constraints = replace(request.constraints, grammar=checked, param=grammar.param)
             bound.append(replace(request, constraints=constraints))
         return bound
 
@@ -116,7 +107,7 @@ class GrammarChecker:
         select_vocabulary(sandbox, vocabulary.digest, vocabulary.data)
         grammar = trial.grammar
         try:
-            reply = sandbox.call(Frame(["check", grammar.kind, grammar.text, trial.thought])).fields
+            reply = sandbox.call(Frame(["check", grammar.kind, grammar.text, grammar.frame])).fields
         except SandboxEnded:
             raise _refusal(grammar, TOO_COSTLY) from None
         if "error" in reply:
@@ -146,18 +137,6 @@ class _Recent(Generic[T]):
             self._values[key] = value
             if len(self._values) > self._size:
                 self._values.popitem(last=False)
-
-
-def _thought_after(prompt: Sequence[int], grammar: Grammar, tokenizer: Tokenizer) -> Thought | None:
-    """The thinking section that the grammar must allow before this prompt's answer.
-
-    Returns None if the grammar allows no thinking, or if the prompt ends by closing the section.
-    """
-    if grammar.thinking is None:
-        return None
-    opening, closing = grammar.thinking
-    end = tokenizer.decode(prompt[-_PROMPT_END:], skip_special_tokens=False).rstrip()
-    return None if end.endswith(closing) else (opening, closing, end.endswith(opening))
 
 
 def _hash(*values: object) -> str:

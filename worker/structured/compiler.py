@@ -8,7 +8,9 @@ from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ...models.limits import LIMITS
+from .grammar import Spelling
 from .schemas import narrow
+from .spelled import SpelledRules
 
 _LONGEST_ERROR = 500
 
@@ -16,7 +18,7 @@ _LONGEST_ERROR = 500
 # match too, so that what lies within them is skipped.
 _LARK_PARTS = re.compile(
     r'"(?:\\.|[^"\\])*"|(?:#|//)[^\n]*|/(?:\\.|[^/\\])+/'
-    r"|(?P<token><[^<>\s]+>)|(?P<schema>%json\s*(?=\{))"
+    r"|(?P<token><[^<>\s]+>)|(?P<schema>%json\s*(?=\{))|(?P<spelled>%spelled (?=\[))"
 )
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 # Our advice for some of llguidance's errors, by a text in the error. llguidance's own advice names
@@ -28,12 +30,6 @@ _WAYS_OUT = {
         "remove repeats afterwards"
     ),
 }
-
-Thought = tuple[str, str, bool]
-"""A thinking section that may precede the answer, and that the grammar does not constrain.
-
-The fields are its opening marker, its closing marker, and whether the prompt has opened it.
-"""
 
 
 class _Tokens:
@@ -67,19 +63,18 @@ class Compiler:
         fields = json.loads(vocabulary)
         tokens = _Tokens(fields["tokens"])
         self._added: dict[str, int] = fields["added"]
-        self._special = frozenset(tokens.special_token_ids)
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(tokens))
 
-    def translate(self, kind: str, text: str, thought: Thought | None = None) -> str:
-        """Translate a `Grammar`'s kind and text to llguidance's format, the input of `compile`."""
+    def translate(self, kind: str, text: str, frame: str = "") -> str:
+        """Translate a `Grammar`'s fields to llguidance's format, the input of `compile`."""
         if kind == "json":
             answer = {"json_schema": narrow(json.loads(text))}
         else:
             answer = {"lark_grammar": self._rewrite(_as_lark(kind, text))}
-        start = self._after_thought(*thought) if thought else "@answer"
+        rules = self._rewrite(frame) if frame else "start: @answer"
         # llguidance's token forcing allows only one tokenization of fixed text, which an adapter
         # may not have been trained on.
-        outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\nstart: {start}'}
+        outer = {"lark_grammar": f'%llguidance {{"no_forcing": true}}\n{rules}'}
         source = json.dumps({"grammars": [outer, {"name": "answer", **answer}]}, ensure_ascii=False)
         source.encode()  # Refuses a lone surrogate, which an escape in the grammar may spell.
         if len(source) > LIMITS.grammar.expanded_characters:
@@ -100,35 +95,24 @@ class Compiler:
         advance(matcher, [])
         return matcher
 
-    def _after_thought(self, opening: str, closing: str, opened: bool) -> str:
-        """The body of the Lark start rule, for an answer that may follow a thinking section."""
-        before, body, after = "", ["/(?s:.*)/"], ""
-        if not opened:
-            if opening in self._added:
-                before = f"<[{self._added[opening]}]>"
-            else:
-                body.insert(0, json.dumps(opening))
-        if self._added.get(closing) in self._special:
-            after = f"<[{self._added[closing]}]>"
-        else:
-            body.append(json.dumps(closing))
-        optional = "" if opened else "?"
-        lazy = "" if after else "[lazy]"
-        return (
-            f"({before} thought {after} /\\n{{1,2}}/?){optional} @answer\n"
-            f"thought{lazy}: {' '.join(body)}"
-        )
-
     def _rewrite(self, lark: str) -> str:
-        """Rewrite a Lark grammar: token names become ids, and schemas go through `narrow`."""
-        pieces, at = [], 0
+        """Rewrite a Lark grammar for llguidance.
+
+        Token names become ids, schemas go through `narrow`, and `%spelled` becomes plain rules.
+        """
+        pieces, at, rules = [], 0, SpelledRules()
         while part := _LARK_PARTS.search(lark, at):
-            pieces += [lark[at : part.start()], self._number(part[0]) if part["token"] else part[0]]
+            pieces.append(lark[at : part.start()])
             at = part.end()
             if part["schema"]:
                 schema, at = json.JSONDecoder().raw_decode(lark, at)
-                pieces.append(json.dumps(narrow(schema), ensure_ascii=False))
-        return "".join(pieces) + lark[at:]
+                pieces += [part[0], json.dumps(narrow(schema), ensure_ascii=False)]
+            elif part["spelled"]:
+                (schema, spelling, special), at = json.JSONDecoder().raw_decode(lark, at)
+                pieces.append(rules.arguments(narrow(schema), Spelling(*spelling), special))
+            else:
+                pieces.append(self._number(part[0]) if part["token"] else part[0])
+        return "\n".join(["".join(pieces) + lark[at:], *rules.lines])
 
     def _number(self, name: str) -> str:
         """Replace a token's name with its id, as llguidance knows only special tokens by name."""

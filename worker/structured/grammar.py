@@ -1,6 +1,7 @@
 """The grammar that an answer must follow. It is plain data, independent of any tokenizer."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,9 @@ from ...models.errors import RequestError
 Schema = Mapping[str, Any] | bool
 """A JSON schema."""
 
+PLAIN_KEY = r'[^\s"<>{}\[\]():,=]+'
+"""The pattern of a key that every `Spelling` can write as it is."""
+
 # Allow only one space or one indented line between two parts of JSON, so that a model cannot
 # generate white space for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\n\x20{0,16}|\n\t{1,8}"}
@@ -19,11 +23,21 @@ _EXACT = 2**53  # llguidance reads every number as a double, which rounds the in
 _INWARD = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 
 
-class Thinking(NamedTuple):
-    """The markers around the thinking section that comes before the answer."""
+class Spelling(NamedTuple):
+    """How a model writes a call's arguments, if not as JSON: a list of keys with their values."""
 
-    opening: str = "<think>"
-    closing: str = "</think>"
+    values: Literal["text", "quoted", "json"]
+    """How a value is written.
+
+    With "text", a string is written as it is and any other value as JSON, so only the schema tells
+    them apart. With "quoted", a string stands unescaped between two `quote`s, and an object within
+    the arguments is spelled as they are, in braces. With "json", every value is JSON.
+    """
+    before_key: str = ""
+    after_key: str = ""
+    after_value: str = ""
+    separator: str = ""
+    quote: str = ""
 
 
 @dataclass(frozen=True)
@@ -35,10 +49,10 @@ class Grammar:
     """A schema or a list of choices as JSON, a pattern, or a grammar in Lark or GBNF."""
     param: str = "response_format"
     """The request's field that an error names."""
-    thinking: Thinking | None = None
-    """The markers of a thinking section that may precede the answer, free of the grammar.
+    frame: str = ""
+    """A Lark grammar for all that the model writes, such as thinking, if that is more than this.
 
-    The section is not allowed if the prompt ends by closing it.
+    It refers to this grammar as `@answer`.
     """
 
     @classmethod
@@ -66,6 +80,39 @@ class Grammar:
 def lark_json(schema: Schema, param: str = "tools") -> str:
     """The body of a Lark rule that matches JSON of that schema, with bounded white space."""
     return f"%json {_with_options(schema, param)}"
+
+
+def lark_spelled(schema: Schema, spelling: Spelling, special: Mapping[str, int]) -> str:
+    """The body of a Lark rule that matches arguments of that schema in a model's own spelling.
+
+    `%spelled` is no part of Lark. The compiler writes its rules, as that work needs a sandbox.
+    `special` has the ids of the markers that are special tokens.
+    """
+    request = [json.loads(_with_options(schema, "tools")), spelling, special]
+    return f"%spelled {json.dumps(request, ensure_ascii=False)}"
+
+
+def lark_text(text: str, special: Mapping[str, int]) -> str:
+    """The Lark expression for a fixed text. `special` has the ids of the special tokens in it."""
+    return " ".join(
+        f"<[{special[part]}]>" if part in special else json.dumps(part, ensure_ascii=False)
+        for part in split_at_markers(text, special)
+        if part
+    )
+
+
+def split_at_markers(text: str, markers: Iterable[str]) -> list[str]:
+    """Split a text into plain parts and markers in turn. It starts and ends with a plain part."""
+    either = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
+    return re.split(f"({either})", text) if either else [text]
+
+
+def lark_without(*texts: str) -> str:
+    """The body of a Lark terminal that matches any text that holds none of `texts`."""
+    if not texts:
+        return "/(?s:.*)/"
+    either = " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
+    return f"/(?s:.*)/ & ~(/(?s:.*)/ ({either}) /(?s:.*)/)"
 
 
 def _with_options(schema: Schema, param: str) -> str:

@@ -28,7 +28,7 @@ _DECIMAL_PATTERN = "^(?!^[-+.]*$)"
 
 def narrow(root: Any) -> Any:
     """Rewrite a parsed schema in place into keywords that llguidance enforces, and return it."""
-    nodes = list(_nodes(root))
+    nodes = list(nodes_in(root))
     # Renaming a oneOf would break a reference that leads through it.
     renamable = not any("/oneOf/" in str(node.get("$ref")) for node in nodes)
     # Where several schemas describe one object, none of them knows all of its keys.
@@ -49,18 +49,28 @@ def narrow(root: Any) -> Any:
     return root
 
 
-def _nodes(schema: Any) -> Iterator[Node]:
+def nodes_in(schema: Any) -> Iterator[Node]:
     """A schema and those within it, but not the data of `const`, `default` and the like."""
     if isinstance(schema, list):
         for item in schema:
-            yield from _nodes(item)
+            yield from nodes_in(item)
     elif isinstance(schema, dict):
         yield schema
         for key in _NAMED_CHILDREN:
             if isinstance(schema.get(key), dict):
-                yield from _nodes(list(schema[key].values()))
+                yield from nodes_in(list(schema[key].values()))
         for key in (*_CHILDREN, "oneOf"):
-            yield from _nodes(schema.get(key))
+            yield from nodes_in(schema.get(key))
+
+
+def target_of(reference: str, root: Any) -> Any:
+    """What a `$ref` into the document `root` points at, or None if there is nothing."""
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(root, list):
+            root = {str(index): item for index, item in enumerate(root)}
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
 
 
 def _resolve(schema: Any, root: Node) -> Node:
@@ -70,12 +80,8 @@ def _resolve(schema: Any, root: Node) -> Node:
     """
     seen = set()
     while isinstance(schema, dict) and _is_reference(schema) and schema["$ref"] not in seen:
-        reference = schema["$ref"]
-        seen.add(reference)
-        schema = root
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            schema = schema.get(key) if isinstance(schema, dict) else None
+        seen.add(schema["$ref"])
+        schema = target_of(schema["$ref"], root)
     return schema if isinstance(schema, dict) else {}
 
 

@@ -114,6 +114,17 @@ _LONG_PATTERNS: dict[str, Callable[[], str]] = {
 }
 
 
+# llguidance has these formats for a JSON string, and they are needed for a string in another form.
+_URI_CHARACTER = rf"(?:[a-zA-Z0-9._~!$&'()*+,;=:@/?-]|%{_HEX}{{2}})"
+RAW_STRING_PATTERNS = {
+    "hostname": rf"^{_LABEL}(?:\.{_LABEL})*$",
+    "uri": (
+        rf"^[a-zA-Z][a-zA-Z0-9+.-]*:(?://{_LABEL}(?:\.{_LABEL})*(?::\d{{1,4}})?"
+        rf"(?:[/?]{_URI_CHARACTER}*)?|[a-zA-Z0-9+]{_URI_CHARACTER}*)(?:#{_URI_CHARACTER}*)?$"
+    ),
+}
+
+
 def format_pattern(name: str) -> str | None:
     """The pattern that takes a format's place, or None to leave that format to llguidance."""
     pattern = _LONG_PATTERNS[name]() if name in _LONG_PATTERNS else _PATTERNS.get(name)

@@ -9,7 +9,7 @@ import resource
 
 from ...models.limits import LIMITS
 from ...models.sandbox import Channel, Frame, Sandbox, limit_time, serve, set_limits
-from .compiler import Compiler, Thought, advance, explain
+from .compiler import Compiler, advance, explain
 
 TOO_COSTLY = "it is nested too deeply, or needs too much time or memory"
 
@@ -35,8 +35,8 @@ class _Trials:
             match request.fields:
                 case ["select", digest]:
                     return self.select(digest, request.data)
-                case ["check", kind, text, thought]:
-                    return self.check(kind, text, thought)
+                case ["check", kind, text, frame]:
+                    return self.check(kind, text, frame)
                 case ["replay", source, tokens]:
                     return self.replay(source, tokens)
             raise ValueError("the call is unknown")
@@ -60,11 +60,11 @@ class _Trials:
             del self._compilers[next(iter(self._compilers))]
         return Frame({"selected": True})
 
-    def check(self, kind: str, text: str, thought: Thought | None) -> Frame:
+    def check(self, kind: str, text: str, frame: str) -> Frame:
         """Compile a request's grammar, and return its source in llguidance's format."""
         limit_time(LIMITS.grammar.compile_seconds)
         compiler = self._compilers[self._selected]
-        source = compiler.translate(kind, text, thought)
+        source = compiler.translate(kind, text, frame)
         compiler.compile(source)
         return Frame({"source": source})
 

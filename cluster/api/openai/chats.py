@@ -8,8 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from ....models.errors import RequestError
 from ....models.limits import LIMITS
 from ....models.spec import MediaKind
-from ....worker.chat.messages import Chat
-from ....worker.chat.tool_grammar import ToolUse
+from ....worker.chat.messages import Chat, ToolUse
 from ...budget import Share
 from ..bodies import Body
 from .parts import read_files, template_content

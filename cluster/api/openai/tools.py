@@ -7,7 +7,7 @@ from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, field_valida
 
 from ....models.errors import RequestError
 from ....models.limits import LIMITS
-from ....worker.chat.tool_grammar import ToolUse
+from ....worker.chat.messages import ToolUse
 from ...names import shorten
 from ..bodies import Body, parse_json
 
@@ -154,4 +154,5 @@ def tool_use(tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> ToolU
         enforced = forced or functions[name].strict
         schemas[name] = functions[name].enforced_schema() if enforced else {"type": "object"}
     guarded = len(schemas) < len(tools) or any(functions[name].strict for name in names)
-    return ToolUse(schemas, forced, guarded, parallel)
+    parameters = {name: functions[name].parameters for name in names}
+    return ToolUse(schemas, forced, guarded, parallel, parameters)

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from answers import tool, with_markers
 from transformers import AutoTokenizer
 
 from lorafleet.models.errors import RequestError
@@ -12,7 +13,7 @@ from lorafleet.models.text.template_process import outline
 from lorafleet.models.text.tokenizer import Templates, Tokenizers
 from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.chat.template import render_chat
-from lorafleet.worker.chat.thinking import thinks
+from lorafleet.worker.chat.thinking import thinking_format
 
 
 def each_message(body):
@@ -36,9 +37,12 @@ IMAGE = {"type": "image"}
 
 @pytest.fixture(scope="module")
 def render(base):
-    def call(template, messages, **options):
+    def call(template, messages, markers="", effort=None, **options):
         tokenizer = replace(tokenizers.base, templates=Templates(template))
-        return asyncio.run(render_chat(Chat(tuple(messages), options), tokenizer, ""))[0]
+        if markers:
+            tokenizer = with_markers(tokenizer, markers, "special")
+        chat = Chat(tuple(messages), options, reasoning_effort=effort)
+        return asyncio.run(render_chat(chat, tokenizer, ""))[0]
 
     with closing(Tokenizers(base)) as tokenizers:
         yield call
@@ -172,6 +176,49 @@ def test_any_call_ids_pass_a_template_that_wants_nine_letters_and_others_see_the
     assert render(shown.replace("CHECK", ""), chat).split()[::3] == given
 
 
+TOOLS = [tool("f", {})]
+LISTED = '[{"name": "f", "parameters": {}}]'
+
+
+def test_phi_gets_its_tools_in_the_system_message_and_its_calls_as_it_writes_them(render):
+    body = "{{ m.content }}{% if 'tools' in m %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}"
+    assert render(each_message(body), exchange("1"), tools=TOOLS) == (
+        f"<system><|tool|>{LISTED}<|/tool|>"
+        '<assistant><|tool_call|>[{"name": "f", "arguments": {}}]<|/tool_call|><tool>a'
+    )
+
+
+def test_internlm_gets_its_tools_and_their_results_under_its_own_roles(render):
+    chat, template = [said("system", "s"), *exchange("1")], "<|im_start|>" + PLAIN
+    assert render(template, chat, "<|action_start|><|plugin|>", tools=TOOLS) == (
+        f"<|im_start|><system>s<system name=<|plugin|>>{LISTED}<assistant><|action_start|>"
+        '<|plugin|>\n{"name": "f", "parameters": {}}<|action_end|><environment name=<|plugin|>>a'
+    )
+    assert "plugin" not in render(template, chat, tools=TOOLS)
+
+
+def test_gpt_oss_sees_all_of_a_reply_that_is_sent_back(render):
+    """Its template shows one call of a message, and refuses text beside thinking."""
+    template = "<|channel|>{{ reasoning_effort }}{{ '' + tools[0].function.description }}"
+    template += each_message(
+        "{% if m.content and m.thinking %}{{ raise_exception('Both.') }}{% endif %}"
+        "{{ m.thinking }}{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}"
+    )
+    calls = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "fg"]
+    chat = [said("assistant", "Wait.", reasoning="Hm.", tool_calls=calls)]
+    chat += [said("tool", f"from {name}", tool_call_id=name) for name in "gf"]
+    assert render(template, chat, effort="max", tools=TOOLS) == (
+        "<|channel|>high<assistant>Hm.\nWait.f<tool>from f<assistant>g<tool>from g"
+    )
+
+
+def test_mistral_gets_earlier_thinking_as_a_part(render):
+    part = "{{ '[THINK]' + p.thinking + '[/THINK]' if p.type == 'thinking' else p.text }}"
+    template = each_message("{% for p in m.content %}" + part + "{% endfor %}")
+    chat = [said("assistant", "Yes.", reasoning="Hm.")]
+    assert render(template, chat) == "<assistant>[THINK]Hm.[/THINK]Yes."
+
+
 @pytest.mark.parametrize(
     ("template", "wanted"),
     [
@@ -187,4 +234,4 @@ def test_any_call_ids_pass_a_template_that_wants_nine_letters_and_others_see_the
     ],
 )
 def test_thinking_is_told_from_code_and_markers_and_not_from_prose(template, wanted):
-    assert thinks(outline(template)) == wanted
+    assert bool(thinking_format(outline(template))) == wanted

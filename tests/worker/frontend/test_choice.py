@@ -6,7 +6,8 @@ from jobs import job_of
 from lorafleet.models.text.tokenizer import Tokenizers
 from lorafleet.worker.chat.answer_format import AnswerFormat
 from lorafleet.worker.chat.formats import HERMES
-from lorafleet.worker.chat.tool_grammar import ToolUse
+from lorafleet.worker.chat.messages import ToolUse
+from lorafleet.worker.chat.thinking import THINK
 from lorafleet.worker.engine.request import Output, Request
 from lorafleet.worker.frontend.choice import Choice
 
@@ -25,7 +26,7 @@ def deltas(tokenizer, text, *, forced=False, moved_after=0, step=1, **options):
     """The deltas of a model that writes `text`, with each call's random id as "id"."""
     job, tokens = job_of(PROMPT, **options), tuple(tokenizer.encode(text, False))
     tools = ToolUse({"f": {}}, forced, guarded=False, parallel=True)
-    form = AnswerFormat(None, "maybe", tools, HERMES, decoded_alone=True)
+    form = AnswerFormat(None, THINK, "maybe", tools, HERMES, decoded_alone=True)
     request = Request(0, PROMPT, job.options, generated=tokens[:moved_after])
     choice, found = Choice(0, job, request, tokenizer, form), []
     for start in range(moved_after, len(tokens), step):

@@ -9,17 +9,18 @@ from fuzzing import damages, json_values
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lorafleet.models.text.template_process import outline
+from lorafleet.worker.chat import formats as known
 from lorafleet.worker.chat.answer_format import AnswerFormat
-from lorafleet.worker.chat.formats import BARE, HERMES, LLAMA, call_format
-from lorafleet.worker.chat.thinking import thinking_after
-from lorafleet.worker.chat.tool_grammar import ToolUse
+from lorafleet.worker.chat.formats import BARE, HERMES, LLAMA
+from lorafleet.worker.chat.messages import ToolUse
+from lorafleet.worker.chat.thinking import GEMMA, HARMONY, THINK, thinking_after
 from lorafleet.worker.frontend.detokenize import StopFilter
 from lorafleet.worker.frontend.parser import AnswerParser
 from lorafleet.worker.structured.grammar import Grammar
 
 CALL = '{"name": "f", "arguments": {"a": 1}}'
 F = [("name", "f"), ("arguments", '{"a": 1}')]
+KEYS = {HERMES: "arguments", LLAMA: "parameters"}
 FRAGMENTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<", "</", "<t"),
     *(CALL, '{"name": "f"', ', "arguments": ', ', "parameters": ', '{"a": "}\\""}', "null"),
@@ -29,10 +30,11 @@ texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=2), max_size=14).
 cuts = st.sets(st.integers(0, 150))
 
 
-def answer(thinking, calls, constrained=False):
+def answer(start, calls, constrained=False, thinking=THINK):
     """The format of an answer that may call the one tool `f`."""
     tools = ToolUse({"f": {}}, forced=False, guarded=False, parallel=True) if calls else None
-    return AnswerFormat(Grammar.regex(".*") if constrained else None, thinking, tools, calls)
+    thinking = thinking if start != "never" or thinking.channels else None
+    return AnswerFormat(Grammar.regex(".*") if constrained else None, thinking, start, tools, calls)
 
 
 def forcing(form):
@@ -58,7 +60,7 @@ def parse(text, form, at=(), forced=False, stops=(), split=True):
     thought, said, names, arguments = "", "", [], []
     for number, (start, end) in enumerate(pairwise(edges), 2):
         reasoning, content, calls = parser.add(text[start:end], last=number == len(edges))
-        assert not reasoning or not (said or names)
+        assert not reasoning or not (said or names) or form.thinking.channels
         assert len({call.number for call in calls}) == len(calls)
         thought, said = thought + reasoning, said + content
         for call in calls:
@@ -96,6 +98,73 @@ def test_text_without_a_sound_call_is_all_content(text, form, at):
     assert "name" in dict(pieces) or pieces == [("content", text)][: len(text)]
 
 
+XML = (
+    "<tool_call>|\n|<function=f>|\n|<parameter=a>|\n|x|\n|</parameter>|\n|</function>|</tool_call>"
+)
+SOUND = [
+    (known.QWEN_XML, THINK, f"<think>|a|</think>|{XML}|\n|{XML}".split("|")),
+    (
+        known.GLM,
+        THINK,
+        "<tool_call> f <arg_key> a </arg_key> <arg_value> 1 </arg_value> </tool_call>",
+    ),
+    (
+        known.GEMMA,
+        GEMMA,
+        '<|channel> thought \n a <channel|> <|tool_call> call:f { a : [ <|"|> x <|"|> , 1 ] } '
+        "<tool_call|>",
+    ),
+    (known.LFM, THINK, "<|tool_call_start|> [ f ( a = ' x \\ n ' ) , f ( ) ] <|tool_call_end|>"),
+    (
+        known.MISTRAL_WITH_IDS,
+        THINK,
+        "a [TOOL_CALLS] f [CALL_ID] 1 [ARGS] { } [TOOL_CALLS] f [ARGS] {}",
+    ),
+    (known.MISTRAL_LIST, THINK, ["[TOOL_CALLS]", "[", CALL, ", ", CALL[:-1], ', "id": "1"}', "]"]),
+    (known.PHI, THINK, ["<|tool_call|>", "[", CALL, "]", "<|/tool_call|>", "functools", "[", CALL]),
+    (
+        known.HARMONY,
+        HARMONY,
+        "<|channel|> analysis <|message|> a <|end|> <|start|> assistant <|channel|> final "
+        "<|message|> b <|end|> <|start|> assistant to=functions.f <|message|> { } <|call|>",
+    ),
+]
+
+
+@st.composite
+def damaged_answers(draw):
+    """A format, and an answer in it with a few pieces dropped, replaced or added."""
+    calls, thinking, parts = draw(st.sampled_from(SOUND))
+    parts = parts.split(" ") if isinstance(parts, str) else list(parts)
+    for _ in range(draw(st.integers(0, 3))):
+        place = draw(st.integers(0, len(parts) - 1))
+        parts[place : place + draw(st.integers(0, 1))] = [draw(st.sampled_from([*parts, "", " "]))]
+    start = draw(st.sampled_from(["maybe", "begun", "never"]))
+    text = "".join(parts)
+    return answer(start, calls, thinking=thinking), text[: len(text) - draw(st.integers(0, 40))]
+
+
+@pytest.mark.fuzz
+@given(damaged_answers(), cuts, st.booleans(), st.sampled_from([(), ("x",), ("\n",)]))
+def test_every_format_gives_the_same_pieces_wherever_it_is_cut(damaged, at, forced, stops):
+    form, text = damaged
+    whole = parse(text, form, (), forced, stops)
+    assert parse(text, form, at, forced, stops) == whole
+    assert parse(text, form, range(999), forced, stops) == whole
+    assert parse(text, form, at, split=False) == [("content", text)][: len(text)]
+
+
+@pytest.mark.fuzz
+@given(damaged_answers(), cuts)
+def test_in_every_format_a_call_is_sound_or_comes_back_as_text(damaged, at):
+    form, text = damaged
+    form = form if form.thinking == HARMONY else replace(form, thinking=None)
+    pieces = parse(text, form, at)
+    assert all(isinstance(json.loads(part), dict) for kind, part in pieces if kind == "arguments")
+    if "name" not in dict(pieces) and not form.thinking:
+        assert pieces == [("content", text)][: len(text)]
+
+
 values = st.recursive(
     st.none() | st.integers() | texts, lambda inner: st.dictionaries(texts, inner), max_leaves=4
 )
@@ -105,8 +174,8 @@ values = st.recursive(
 @given(st.lists(st.dictionaries(texts, values, max_size=2), min_size=1, max_size=3), st.data())
 def test_calls_come_back_whatever_their_arguments_hold(calls, data):
     form, forced = data.draw(st.sampled_from([HERMES, LLAMA])), data.draw(st.booleans())
-    written = [json.dumps({"name": "f", form.arguments_key: call}) for call in calls]
-    text = "\n".join(f"{form.opener}\n{call}\n{form.closer}" for call in written)
+    written = [json.dumps({"name": "f", KEYS[form]: call}) for call in calls]
+    text = "\n".join(f"{form.opener}{call}{form.closer}" for call in written)
     wanted = [p for call in calls for p in (("name", "f"), ("arguments", json.dumps(call)))]
     assert parse(text, answer("never", form), data.draw(cuts), forced) == wanted
 
@@ -114,7 +183,7 @@ def test_calls_come_back_whatever_their_arguments_hold(calls, data):
 @pytest.mark.fuzz
 @given(st.sampled_from([HERMES, LLAMA]), json_values, json_values, st.none() | damages, cuts)
 def test_whatever_comes_out_as_a_call_has_a_name_and_an_object(form, name, arguments, damage, at):
-    written = [{"name": given_name, form.arguments_key: arguments} for given_name in (name, "f")]
+    written = [{"name": given_name, KEYS[form]: arguments} for given_name in (name, "f")]
     text = "".join(f"{form.opener}{json.dumps(call)}{form.closer}" for call in written)
     text = damage.to(text.encode()).decode(errors="replace") if damage else text
     pieces = parse(text, answer("never", form), at)
@@ -274,26 +343,6 @@ def test_stop_strings_end_the_answer_and_never_the_thinking(thinking, text, stop
 
 
 @pytest.mark.parametrize(
-    ("template", "form"),
-    [
-        ("{% if tools %}<tool_call>{% endif %}", HERMES),
-        ("{% if tools %}<|start_header_id|>ipython{% endif %}", LLAMA),
-        ("<|start_header_id|>You have no tools.{{ messages }}", None),
-        ("{{ 'You have no tools.' }}<tool_call>", None),
-        ("{# Not [TOOL_CALLS] #}{% if tools %}<tool_call>{% endif %}", HERMES),
-        ("{% if tools %}<tool_call><function=f>{% endif %}", None),
-        ("{% if tools %}[TOOL_CALLS]{% endif %}", None),
-        ('{% if tools %}Say {"name": ..., "parameters": ...}{% endif %}', LLAMA),
-        ('{% if tools %}{"name": f, "description": d, "parameters": p}{% endif %}', None),
-        ("{% if tools %}<|start_header_id|>Say [func_name(a=1)]{% endif %}", None),
-        ('{% if tools %}<|start_header_id|>Say [{"name": f, "arguments": a}]{% endif %}', None),
-    ],
-)
-def test_format_is_told_from_the_template(template, form):
-    assert call_format(outline(template)) == form
-
-
-@pytest.mark.parametrize(
     ("prompt", "continued", "thinking"),
     [
         ("user: what is <think>?\nassistant:", "", "maybe"),
@@ -304,4 +353,4 @@ def test_format_is_told_from_the_template(template, form):
     ],
 )
 def test_the_prompts_end_says_whether_thinking_comes(prompt, continued, thinking):
-    assert thinking_after(prompt, continued) == thinking
+    assert thinking_after(THINK, prompt, continued) == thinking

@@ -6,7 +6,6 @@ import json
 import re
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 
 import jsonschema
 import psutil
@@ -24,9 +23,10 @@ from lorafleet.cluster.routing.failover import Transcript
 from lorafleet.models import sandbox
 from lorafleet.models.errors import RequestError
 from lorafleet.models.parallel import Parallelism
-from lorafleet.worker.frontend.job import Progress
+from lorafleet.worker.chat.answer_grammar import AnswerGrammar
+from lorafleet.worker.chat.thinking import THINK
 from lorafleet.worker.structured import matcher_process, matchers, trial_process
-from lorafleet.worker.structured.grammar import Grammar, Thinking, lark_json
+from lorafleet.worker.structured.grammar import Grammar, lark_json
 
 pytestmark = pytest.mark.slow  # They start processes.
 
@@ -209,41 +209,12 @@ def test_a_stop_string_still_cuts_an_answer_and_says_so(jobs):
     assert (said.text, said.deltas[-1].stop_reason) == ("ab", ",")
 
 
-@pytest.mark.parametrize(
-    "marks",
-    [Thinking(), Thinking("[T]", "[/T]"), Thinking("<a>", "</a>")],
-    ids=["added", "special", "pieces"],
-)
-def test_thinking_is_free_and_the_answer_after_it_is_not(jobs, added, marks):
-    """The answer's pattern could also match the start of a thought."""
-    grammar = replace(Grammar.regex(r"[^\d\n]{0,9}\d"), thinking=marks)
-    job, (opening, closing) = added(grammar, {"</s>": 100.0}), marks
-    tokenizer = jobs.wait(jobs.engine.tokenizer(job.adapter))
-    thought = f"any 12 text\n{{é{closing}"
-    cases = {
-        f"{opening} is a tag": ["x1", f"{opening}{thought}\n\nx1", f"{opening}{closing}1"],
-        f"a{opening}\n": [f"{thought}x1", f"{closing}\n1"],
-        f"a{opening}\n\n{closing}\n\n": ["x1"],
-    }
-    wrong = [f"{opening}{thought}11", f"{thought}\n\n\n1", f"{thought}{thought}1", thought]
-    answers = {answer for case in cases.values() for answer in case} | set(wrong)
-
-    def fits(prompt, text):
-        """As a job that has moved, and lacks only its end token."""
-        ids = [tuple(tokenizer.encode(part, False)) for part in (prompt, text)]
-        moved = vary(job, prompts=(prompt,), n=1, progress={0: Progress(*ids, False)})
-        (result,) = jobs.together([vary(moved, max_tokens=len(ids[1]) + 1)])
-        return not isinstance(result, RequestError) and result[0].tokens == [tiny.EOS]
-
-    unopened, opened, closed = cases
-    assert all(fits(prompt, text) for prompt in cases for text in cases[prompt])
-    assert not any(fits(prompt, text) for prompt in cases for text in wrong)
-    assert not (fits(unopened, f"{thought}x1") or fits(opened, "x1"))
-    assert not any(fits(closed, text) for text in answers if "any" in text)
+def after_thinking(grammar, start):
+    return AnswerGrammar(THINK, {}, {}).build(start, True, None, None, grammar)
 
 
 def test_a_model_cannot_end_before_it_has_stopped_thinking_and_answered(jobs, added):
-    grammar = replace(Grammar.json_schema(SCHEMA), thinking=Thinking())
+    grammar = after_thinking(Grammar.json_schema(SCHEMA), "begun")
     job = added(grammar, {"</think>": 3.0, "</s>": 100.0}, prompts=("a<think>\n",))
     parts = [text.partition("</think>") for text in texts(jobs.run(job))]
     assert any(thought for thought, _, _ in parts)
@@ -332,7 +303,7 @@ def test_a_grammar_that_fails_midway_fails_alone(jobs):
 
 
 def test_a_job_with_a_grammar_goes_on_from_any_token(jobs, added):
-    grammar = replace(Grammar.regex(r"(你|[a-c]){4}\d?"), thinking=Thinking())
+    grammar = after_thinking(Grammar.regex(r"(你|[a-c]){4}\d?"), "maybe")
     job = added(grammar, {"<think>": 3.0, "</think>": 4.5}, n=3, max_tokens=14, bad_words=("ab",))
     whole = jobs.wait(jobs.deltas(job))
     assert any(re.search("</think>.+", said.text, re.DOTALL) for said in by_choice(whole))

@@ -1,0 +1,143 @@
+"""Fits a chat's tools, earlier calls and earlier thinking to what its template expects.
+
+A reply that is sent back as it came must render, and the model must see all of it.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ...models.errors import RequestError
+from ...models.text.template_process import REASONING_FIELDS, Outline
+from ...models.text.tokenizer import Message, Tokenizer
+from . import formats, thinking
+from .contents import text_of
+from .formats import NAME, CallFormat, call_format, has_plugin_roles
+from .thinking import thinking_format
+
+_PLUGIN = " name=<|plugin|>"
+"""What InternLM2 adds to the role of a message with tools, or with a tool's result."""
+
+
+def fit_history(
+    messages: Sequence[Message], tools: Any, outline: Outline, tokenizer: Tokenizer
+) -> list[Message]:
+    """Rewrite what the template does not know in normalized messages. `tools` are the chat's."""
+    fitted = list(messages)
+    if "developer" not in outline.values:
+        fitted = [_with_role(message, "developer", "system") for message in fitted]
+    if any("tool_calls" in message for message in fitted):
+        form = call_format(outline, tokenizer)
+        if "tool_calls" not in outline.keys:
+            fitted = [_calls_as_content(message, form) for message in fitted]
+        elif thinking_format(outline) == thinking.HARMONY:
+            fitted = _one_call_each([_text_as_thinking(message) for message in fitted])
+    if "thinking" in outline.values and thinking_format(outline) == thinking.MISTRAL:
+        fitted = [_thinking_as_part(message) for message in fitted]
+    if has_plugin_roles(outline, tokenizer):
+        fitted = [_with_role(message, "tool", f"environment{_PLUGIN}") for message in fitted]
+        if tools:
+            listed = {"role": f"system{_PLUGIN}", "content": _functions(tools)}
+            fitted.insert(1 if fitted[0]["role"] == "system" else 0, listed)
+    elif tools and "tools" in outline.keys and "tools" not in outline.variables:
+        if fitted[0]["role"] != "system":
+            fitted.insert(0, {"role": "system", "content": ""})
+        fitted[0] = {"tools": _functions(tools), **fitted[0]}
+    return fitted
+
+
+def _with_role(message: Message, old: str, new: str) -> Message:
+    return {**message, "role": new} if message["role"] == old else message
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _functions(tools: Any) -> str:
+    """The tools' definitions as a JSON list, for a template that takes them as a message's text."""
+    if not (isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)):
+        raise RequestError("tools must be a list of objects.", "tools")
+    return _json([tool.get("function", tool) for tool in tools])
+
+
+def _calls_as_content(message: Message, form: CallFormat | None) -> Message:
+    """The message with its tool calls appended to its content.
+
+    If the calls were dropped, the tool results that follow would be unexplained. They are written
+    as the model writes them if its calls are JSON objects with markers, and else as bare JSON.
+    """
+    if "tool_calls" not in message:
+        return message
+    functions = [call.get("function", call) for call in message["tool_calls"]]
+    if form and form.is_object and form != formats.LLAMA:
+        before, _, after = form.heads[0].partition(f'"{NAME}"')
+        calls = [
+            f"{before}{_json(call.get('name'))}{after}{_json(call.get('arguments', {}))}}}"
+            for call in functions
+        ]
+        listed = calls if form.separator is None else [form.separator.join(calls)]
+        text = "\n".join(f"{form.opener}{block}{form.closer}" for block in listed)
+    else:
+        text = "\n".join(map(_json, functions))
+    content = message["content"]
+    if isinstance(content, list | tuple):
+        return {**message, "content": [*content, {"type": "text", "text": text}]}
+    return {**message, "content": f"{content}\n{text}" if content else text}
+
+
+def _thought_of(message: Message) -> Any:
+    return next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
+
+
+def _without_thought(message: Message) -> dict[str, Any]:
+    return {name: value for name, value in message.items() if name not in REASONING_FIELDS}
+
+
+def _text_as_thinking(message: Message) -> Message:
+    """A message with calls, with its text added to its thinking if it has both.
+
+    gpt-oss's template shows either of them as thinking, and refuses the two together.
+    """
+    thought = _thought_of(message)
+    if not ("tool_calls" in message and thought and message["content"]):
+        return message
+    both = f"{thought}\n{text_of(message)}"
+    return {**_without_thought(message), "content": "", "reasoning": both}
+
+
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    """Split each message with several calls, and put each call's result right after it.
+
+    gpt-oss's template shows only a message's first call, and takes a result to be the last call's.
+    """
+    split, index = [], 0
+    while index < len(messages):
+        message, index = messages[index], index + 1
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            split.append(message)
+            continue
+        results = []
+        while index < len(messages) and messages[index]["role"] == "tool":
+            results.append(messages[index])
+            index += 1
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        if len(places) == len(calls):  # Otherwise the ids tell nothing, and the order must do.
+            results.sort(key=lambda one: places.get(str(one.get("tool_call_id")), len(calls)))
+        for place, call in enumerate(calls):
+            fields = {"role": message["role"], "content": ""} if place else message
+            split += [{**fields, "tool_calls": [call]}, *results[place : place + 1]]
+        split += results[len(calls) :]
+    return split
+
+
+def _thinking_as_part(message: Message) -> Message:
+    """The message with its thinking as its content's first part, as Mistral's template wants."""
+    thought, parts = _thought_of(message), message["content"]
+    if message["role"] != "assistant" or not thought:
+        return message
+    if isinstance(parts, str):
+        parts = [{"type": "text", "text": parts}] if parts else []
+    thinking_part = {"type": "thinking", "thinking": thought}
+    return {**_without_thought(message), "content": [thinking_part, *parts]}
