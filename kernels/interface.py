@@ -414,6 +414,16 @@ class Backend(ABC, Generic[M, A]):
         """Add y to x in place, and scale the sum: x = (x + y) * scale. x, y: [tokens, n]."""
 
     @abstractmethod
+    def overlay(
+        self, x: Tensor, rows: Tensor, marks: Tensor, batch: Batch, add: bool = False
+    ) -> None:
+        """Write the marked tokens' `rows` over x, or with `add` add them to it.
+
+        Where marks[t] is not 0, x[t] = rows[t], or x[t] += rows[t]. No other row is read.
+        x, rows: [tokens, n], of one type, which may be float32. marks: float32 [tokens, 1].
+        """
+
+    @abstractmethod
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
     ) -> None:

@@ -171,6 +171,12 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
     def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
         x[: len(batch)].add_(y[: len(batch)]).mul_(scale)
 
+    def overlay(
+        self, x: Tensor, rows: Tensor, marks: Tensor, batch: Batch, add: bool = False
+    ) -> None:
+        tokens = marks[: len(batch), 0].nonzero()[:, 0]
+        x[tokens] = x[tokens] + rows[tokens] if add else rows[tokens]
+
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
     ) -> None:

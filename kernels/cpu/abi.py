@@ -50,6 +50,7 @@ Embed = _struct(
     ("scale", c_float),
 )
 Add = _struct(("x y", Rows), ("scale", c_float))
+Overlay = _struct(("x rows marks", Rows), ("add", c_int32))
 Normalize = _struct(
     ("x add out", Rows), ("weight", c_void_p), ("size site", c_int32), ("epsilon", c_float)
 )
@@ -88,6 +89,7 @@ Sample = _struct(("logits", Rows), ("picks tokens peaks", c_void_p))
 _IN_ORDER = (
     Embed,
     Add,
+    Overlay,
     Normalize,
     Project,
     Angles,

@@ -181,6 +181,12 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
     def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
         self._issue(abi.Add(abi.rows(x), abi.rows(y), scale), batch, x, y)
 
+    def overlay(
+        self, x: Tensor, rows: Tensor, marks: Tensor, batch: Batch, add: bool = False
+    ) -> None:
+        arguments = abi.Overlay(abi.rows(x), abi.rows(rows), abi.rows(marks), add)
+        self._issue(arguments, batch, x, rows, marks)
+
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
     ) -> None:

@@ -241,6 +241,11 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
     def add(self, x: Tensor, y: Tensor, scale: float, batch: Batch) -> None:
         self._issue(rowwise.Add(self._device, x, y, scale), batch, x, y)
 
+    def overlay(
+        self, x: Tensor, rows: Tensor, marks: Tensor, batch: Batch, add: bool = False
+    ) -> None:
+        self._issue(partial(rowwise.overlay, self._device, x, rows, marks, add), batch)
+
     def normalize(
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
     ) -> None:

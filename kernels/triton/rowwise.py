@@ -167,6 +167,48 @@ def take_rows(x: Tensor, out: Tensor, batch: DeviceBatch) -> None:
     torch.index_select(x, 0, batch.token_ids[:rows], out=out[:rows])
 
 
+@triton.jit(do_not_specialize=["rows"])
+def overlay_rows(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    given: tl.tensor,
+    given_stride: tl.tensor,
+    marks: tl.tensor,
+    marks_stride: tl.tensor,
+    rows: tl.tensor,
+    size: tl.tensor,
+    ADD: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """The kernel of `Backend.overlay`. A program changes up to WIDTH values of ROWS tokens."""
+    tokens = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * WIDTH + tl.arange(0, WIDTH))[None, :]
+    is_marked = tl.load(marks + tokens * marks_stride, tokens < rows, 0.0) != 0
+    live = is_marked & (columns < size)
+    x += tokens * x_stride + columns
+    values = tl.load(given + tokens * given_stride + columns, live).to(tl.float32)
+    if ADD:
+        values += tl.load(x, live).to(tl.float32)
+    tl.store(x, values, live)
+
+
+def overlay(
+    device: Device, x: Tensor, given: Tensor, marks: Tensor, add: bool, batch: DeviceBatch
+) -> None:
+    """Launch the kernel of `Backend.overlay`."""
+    rows, size = batch.shape.rows, x.shape[1]
+    width = min(_VALUES, power_of_two(size))
+    device.launch(
+        overlay_rows,
+        (tiles_for(rows, _VALUES // width), tiles_for(size, width)),
+        *(x, x.stride(0), given, given.stride(0), marks, marks.stride(0), rows, size),
+        ADD=add,
+        WIDTH=width,
+        ROWS=_VALUES // width,
+    )
+
+
 def angles(frequencies: Tensor, gain: float, out: Tensor, layout: DeviceBatch) -> None:
     """Compute RoPE's cosines and sines, for `Backend.angles`.
 

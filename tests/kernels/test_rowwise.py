@@ -92,6 +92,21 @@ def test_gates_match_the_reference_over_their_whole_range(pair, activation, gate
     pair.agree(run)
 
 
+@pytest.mark.parametrize(("width", "add"), [(37, False), (1100, True)])
+def test_an_overlay_reads_and_changes_only_the_marked_rows(pair, width, add):
+    own, given = torch.randn(2, TOKENS, width)
+    marks = (torch.arange(TOKENS) % 3 == 1).float()[:, None]
+    expected = torch.where(marks.bool(), given + add * own, own)
+
+    def run(backend):
+        x, rows = filled(own), filled(given.masked_fill(marks == 0, torch.nan))
+        backend.overlay(x, rows, marks, Batch(SLOTS), add)
+        assert torch.allclose(x[:TOKENS], expected, atol=0.04)
+        return x[:TOKENS]
+
+    pair.agree(run)
+
+
 @pytest.mark.parametrize("width", [37, 1100])
 def test_sum_is_scaled_in_place(pair, width):
     first, second = torch.randn(2, TOKENS, width)

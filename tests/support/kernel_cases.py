@@ -142,6 +142,10 @@ class OnDevice:
         with self._twins(out) as (out,):
             self.backend.embed(table, scale, batch, out, lookup)
 
+    def overlay(self, x, rows, marks, batch, add=False):
+        with self._twins(x, rows) as (x, rows):
+            self.backend.overlay(x, rows, marks.to(self.backend.device), batch, add)
+
     def add(self, x, y, scale, batch):
         with self._twins(x, y) as (x, y):
             self.backend.add(x, y, scale, batch)

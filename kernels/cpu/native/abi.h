@@ -11,8 +11,8 @@ constexpr int PAGE = 16;   // Tokens in a KV page.
 enum Format : int32_t { F32, BF16, F16, INT8, INT4, FP8, TABLE4, NVFP4, SHORT_F16, SHORT_BF16 };
 enum Activation : int32_t { SILU, GELU_TANH, SIGMOID };
 enum Op : int32_t {
-  EMBED, ADD, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS, SAMPLE,
-  CONVOLVE, DELTA_RULE, SOFT_CAP
+  EMBED, ADD, OVERLAY, NORMALIZE, PROJECT, ANGLES, ROTATE, ATTEND, ACTIVATE, GATE, MIX_EXPERTS,
+  SAMPLE, CONVOLVE, DELTA_RULE, SOFT_CAP
 };
 
 // The levels of 4-bit codes: exactly, and for the integer tile as (byte - middle) * step.
@@ -127,6 +127,11 @@ struct Embed {
 struct Add {
   Rows x, y;
   float scale;
+};
+
+struct Overlay {
+  Rows x, rows, marks;
+  int32_t add;
 };
 
 struct Normalize {

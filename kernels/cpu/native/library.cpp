@@ -72,6 +72,14 @@ class Machine {
       case EMBED: return for_tokens<Embed>(arguments, batch);
       case ADD: return for_tokens<Add>(arguments, batch);
       case SOFT_CAP: return for_tokens<SoftCap>(arguments, batch);
+      case OVERLAY: {
+        const Overlay& op = *static_cast<const Overlay*>(arguments);
+        // Most steps mark no token, and so wake no thread.
+        for (int token = 0; token < batch.tokens; token++) {
+          if (*op.marks[token]) return for_tokens<Overlay>(arguments, batch);
+        }
+        return;
+      }
       case NORMALIZE: return for_tokens<Normalize>(arguments, batch);
       case ANGLES: return for_tokens<Angles>(arguments, batch);
       case ROTATE: return for_tokens<Rotate>(arguments, batch);

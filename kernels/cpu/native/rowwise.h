@@ -57,6 +57,12 @@ inline void apply(const Add& op, const Batch&, int token, const Slot*) {
   }
 }
 
+inline void apply(const Overlay& op, const Batch&, int token, const Slot*) {
+  if (!*op.marks[token]) return;
+  float *x = op.x[token], *row = op.rows[token];
+  for (int i = 0; i < op.x.width; i++) x[i] = op.add ? x[i] + row[i] : row[i];
+}
+
 inline void apply(const Normalize& op, const Batch&, int token, const Slot* slot) {
   const float* adapted = slot && op.site >= 0 ? slot->sites[op.site].update.gain : nullptr;
   const float* weight = adapted ? adapted : op.weight;
