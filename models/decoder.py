@@ -1,7 +1,7 @@
 """The one decoder: an embedding, layers on a residual stream, and a head.
 
 - A step calls only back-end ops on fixed buffers, so that a back end can record it once and replay
-  it for any batch. Collectives and media go through `ops.call`, which runs afresh each time.
+  it for any batch. Collectives go through `ops.call`, which runs afresh each time.
 - A pipeline stage sends the residual stream to the next, with the layers' own inputs if there are
   any. So only the first stage needs the tokens.
 - The head is recorded by itself, because a step needs logits for only some of its tokens. So is the
@@ -19,7 +19,7 @@ from .checkpoint.base import BaseCheckpoint
 from .checkpoint.load import Quantization, WeightLoader, pack_matrices
 from .collectives import Collectives
 from .kv_groups import KvGroups
-from .media.overlay import OverlayWriter
+from .media.overlay import Overlays
 from .parallel import Shard
 from .residual import ResidualStream
 from .sites import SiteKey
@@ -60,8 +60,8 @@ class Decoder:
         self._common_sites = _outside_feed_forwards(base)
         self._logits: Head | None = None
         self._angles = list(loader.rotary_angles.values())
-        embeddings = residual if self._embedding else None
-        self._write_overlays = OverlayWriter(ops, embeddings, self._angles, self.spec.rotary_axes)
+        tower = self.spec.tower
+        self._overlays = Overlays(ops, tower, shard, self._angles, max_tokens) if tower else None
 
     def bind(self, pages: int, block_tables: Tensor, states: int = 0) -> Step:
         """Allocate KV pages and recurrent states, and return the forward pass that uses them.
@@ -77,6 +77,8 @@ class Decoder:
         if self._head:
             last = self._tail.stream if self._tail else self._stream
             self._logits = ops.record_head(last.normalized, self._head, self.spec.logit_soft_cap)
+        if overlays := self._overlays:
+            return lambda batch: forward(overlays.stage(batch))
         return forward
 
     def logits(self, batch: Batch, rows: list[int]) -> Tensor:
@@ -104,13 +106,15 @@ class Decoder:
                 self._communicate(Collectives.recv, buffer, batch)
         for angles in self._angles:
             angles.compute(ops, batch)
-        if self.spec.tower:
-            ops.call(self._write_overlays, batch)
+        if self._overlays:
+            self._overlays.replace_inputs(residual, batch)
         if self._layer_inputs:
             self._layer_inputs.compute(ops, residual, batch, self._lookup, self._all_reduce)
 
         for index in stream.layers:
             stream.run_layer(index, batch, caches.get(index))
+            if self._overlays:
+                self._overlays.add_deep(index, residual, batch)
 
         stream.read(self._norm if self._head and not self._tail else None, batch)
         if not self._head:

@@ -191,14 +191,18 @@ class SiteMap:
 
 
 def tower_modules(network: nn.Module) -> Iterator[Module]:
-    """The modules of a tower's torch network."""
+    """The modules of a tower's torch network. Any other saved tensor is a `parameter`."""
     kinds: dict[type, Kind] = {nn.Linear: "linear", nn.Embedding: "embedding"}
-    for name, module in network.named_modules():
-        parameters = dict(module.named_parameters(recurse=False))
-        if parameters:
-            shape = tuple(parameters["weight"].shape)
-            kind = kinds.get(type(module), "norm" if len(shape) == 1 else "convolution")
-            yield Module(name, kind, shape, "bias" in parameters)
+    tensors = network.state_dict()
+    for key, tensor in tensors.items():
+        name, _, attribute = key.rpartition(".")
+        shape = tuple(tensor.shape)
+        if attribute == "weight":
+            other: Kind = "norm" if len(shape) == 1 else "convolution"
+            kind = kinds.get(type(network.get_submodule(name)), other)
+            yield Module(name, kind, shape, f"{name}.bias" in tensors)
+        elif attribute != "bias":
+            yield Module(key, "parameter", shape, has_bias=False)
 
 
 def within(outer: Index, inner: Index, count: int) -> Index:

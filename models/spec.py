@@ -91,6 +91,16 @@ class TowerSpec:
     """The token whose embeddings the tower's output replaces."""
     config: Any
     """The whole model's config, from which transformers builds the tower."""
+    optional: bool = False
+    """Whether a base whose tower cannot be opened serves text alone, in place of being refused."""
+    unused: tuple[str, ...] = ()
+    """The name prefixes of the modules beside the tower that no text or served file reaches."""
+    rotary_axes: tuple[int, ...] = ()
+    """The axis that each frequency follows under M-RoPE: time, height or width."""
+    deep_layers: int = 0
+    """How many of the first layers each add a further output of the tower (DeepStack)."""
+    bidirectional_tokens: int = 0
+    """The most tokens of one image, if they see each other both ways in some layer. Otherwise 0."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +140,7 @@ class DecoderSpec:
     inner_renames: tuple[tuple[str, str], ...] = ()
     """Pairs of (a part that some files have within module names, the part that `names` has)."""
     unserved: tuple[str, ...] = ()
-    """The name prefixes of modules that are not run, such as Gemma 3's vision tower."""
+    """The name prefixes of towers. An adapter may hold untrained pairs on one that is not run."""
     unused: tuple[str, ...] = ()
     """The names of modules that files may hold, though the model computes nothing with them."""
 
@@ -145,8 +155,6 @@ class DecoderSpec:
     long_rope_after: int | None = None
     """The length past which a sequence uses LongRoPE's second set of frequencies."""
     tower: TowerSpec | None = None
-    rotary_axes: tuple[int, ...] = ()
-    """The axis that each frequency follows under M-RoPE: time, height or width."""
 
     @cached_property
     def first_shared_cache(self) -> int | None:

@@ -45,6 +45,12 @@ _BARE_PARAMETER = re.compile(
     rf"\.(router|experts)(?:\.base_layer|\.modules_to_save{_NAME})*"
     r"\.(?P<name>scale|per_expert_scale|(gate_up|down)_proj(_bias)?)$"
 )
+# modules_to_save on a part of a tower also saves that part's bare parameters and buffers.
+_CLAMPS = (".input_min", ".input_max", ".output_min", ".output_max")
+_BARE_TENSORS = (
+    *(".mm_input_projection_weight", ".position_embedding_table", ".pos_embedding"),
+    *(".std_bias", ".std_scale", *_CLAMPS),
+)
 # VeLoRA and MonteCLoRA save the state of their training beside plain pairs.
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)(\.|$)")
 _FLOAT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -115,6 +121,8 @@ def _parse(key: str) -> tuple[str, Field]:
     """The module and the field that a key names."""
     path = _PREFIX.sub("", without_wrappers(key))
     path = _BARE_PARAMETER.sub(r".\1.\g<name>.weight", path)
+    if path.endswith(_BARE_TENSORS):
+        path += ".weight"
     path = _OUTER_COPY.sub(r"\3.\1\4", path)
     for pattern, name in _KEYS:
         match = pattern.fullmatch(path)
@@ -126,6 +134,8 @@ def _parse(key: str) -> tuple[str, Field]:
 def _check_values(key: str, tensor: Tensor) -> None:
     if tensor.dtype not in _FLOAT_TYPES:
         raise AdapterError(f"{key} has the type {tensor.dtype}, and only plain floats are read.")
+    if key.endswith(_CLAMPS) and not tensor.isnan().any():  # One number, which may be infinite.
+        return
     if tensor.numel() == 0 or tensor.ndim == 0:
         raise AdapterError(
             f"{key} is empty: its shape is {list(tensor.shape)}. "

@@ -149,13 +149,21 @@ def _require_adaptable(saved: Saved, site: Site) -> None:
 
 
 def _refuse_unless_idle(name: str, saved: Saved, base: BaseCheckpoint) -> None:
-    """Refuse tensors for a module that is not served, unless they are untrained LoRA on a tower."""
-    if not name.startswith(base.spec.unserved):
-        raise AdapterError(f"{saved.any_key} matches no module: this base does not have {name}.")
-    # Training on text leaves a tower's B at zero, so the pair changes nothing.
-    _, b = require_pair(saved)
-    if saved.tensors.keys() - {"a", "b", "b_bias", "magnitude"} or b is None or b.any():
-        raise AdapterError(f"{saved.any_key} changes the vision tower, and only text is served.")
+    """Refuse tensors for a module that is not served, unless they can change no answer."""
+    tower = base.spec.tower
+    if tower and name.startswith(tower.unused):
+        return
+    if name.startswith(base.spec.unserved):
+        # Training on text leaves a tower's B at zero, so the pair changes nothing.
+        _, b = require_pair(saved)
+        is_pair = saved.tensors.keys() <= {"a", "b", "b_bias", "magnitude"}
+        if is_pair and b is not None and not b.any():
+            return
+        if not tower:
+            raise AdapterError(
+                f"{saved.any_key} changes the vision tower, and only text is served."
+            )
+    raise AdapterError(f"{saved.any_key} matches no module: this base does not have {name}.")
 
 
 def _read_norm(saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint) -> Update:

@@ -173,8 +173,7 @@ def _warnings(
         )
     if not config.use_dora and any("magnitude" in saved.tensors for saved in adapter.modules):
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
-    if any(base.site_map.canonical(s.name).startswith(base.spec.unserved) for s in adapter.modules):
-        yield "Its pairs on the vision tower are untrained, and change nothing."
+    yield from _media_warnings(adapter, base, tokenizer)
     unused = [
         s.name for s in adapter.modules if base.site_map.canonical(s.name) in base.spec.unused
     ]
@@ -207,6 +206,20 @@ def _warnings(
             f'{len(bare)} added tokens, such as "{added[bare[0]]}", have no saved embedding rows. '
             "They use the base's rows, and a prompt with one past the table's end is refused."
         )
+
+
+def _media_warnings(adapter: Adapter, base: BaseCheckpoint, tokenizer: Tokenizer) -> Iterator[str]:
+    tower = base.spec.tower
+    names = {base.site_map.canonical(saved.name): saved for saved in adapter.modules}
+    if tower is None and any(name.startswith(base.spec.unserved) for name in names):
+        yield "Its pairs on the vision tower are untrained, and change nothing."
+    for name, saved in names.items():
+        is_trained = "b" not in saved.tensors or saved.tensors["b"].any()
+        if tower and name.startswith(tower.unused) and is_trained:
+            yield f"Its changes to modules such as {name} are dropped: no text or image uses those."
+            break
+    if tokenizer.modality and tokenizer.modality.refusal:
+        yield tokenizer.modality.refusal
 
 
 def _assumptions(adapter: Adapter) -> Iterator[str]:

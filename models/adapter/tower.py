@@ -11,8 +11,18 @@ from ..checkpoint.base import BaseCheckpoint
 from ..media.tower import TowerChange
 from ..sites import Module
 from .config import AdapterConfig
-from .keys import Saved
+from .keys import Field, Saved
 from .lowrank import read_pair, with_bias, with_magnitude
+
+_LAYER_FIELDS: tuple[Field, ...] = ("bias", "a", "b", "b_bias", "magnitude")
+_OTHER_FIELDS: dict[str, tuple[Field, ...]] = {
+    "linear": _LAYER_FIELDS,
+    "convolution": _LAYER_FIELDS,
+    "embedding": ("a", "b"),
+    "norm": ("bias",),
+    "parameter": (),
+}
+"""The tensors that are read for each kind of module, beside a whole weight."""
 
 
 def read_change(
@@ -22,14 +32,17 @@ def read_change(
 
     The result is None if the adapter changes nothing there, as after training on text alone.
     """
-    pair = ("a", "b", "b_bias", "magnitude") if module.kind in ("linear", "convolution") else ()
-    saved.allow_only("weight", "bias", *pair)
+    saved.allow_only("weight", *_OTHER_FIELDS[module.kind])
+    if saved.tensors.keys() == {"a", "b"} and not saved.tensors["b"].any():
+        return None
     whole = saved.expect("weight", *module.shape)
     if whole is not None and torch.equal(whole.float(), base.weight(module).float()):
         whole = None
+    if module.kind == "parameter":
+        return None if whole is None else TowerChange(Update(), _copy(whole))
     if module.kind == "convolution":
         saved.tensors.update({k: t.flatten(min(1, t.ndim - 1)) for k, t in saved.tensors.items()})
-    update = read_pair(saved, config, saved.name, module.shape[0], math.prod(module.shape[1:]))
+    update = _read_pair(saved, module, config)
     update = with_magnitude(
         update, saved, lambda: (base.weight(module) if whole is None else whole).flatten(1)
     )
@@ -41,6 +54,17 @@ def read_change(
     if whole is None and update.a is None and update.bias is None:
         return None
     return TowerChange(replace(update, a=_copy(update.a), b=_copy(update.b)), _copy(whole))
+
+
+def _read_pair(saved: Saved, module: Module, config: AdapterConfig) -> Update:
+    """The module's LoRA pair, such that b @ a has the shape of its flattened weight."""
+    rows, columns = module.shape[0], math.prod(module.shape[1:])
+    if module.kind != "embedding":
+        return read_pair(saved, config, saved.name, rows, columns)
+    update = read_pair(saved, config, saved.name, columns, rows)  # A table's rows are its inputs.
+    if update.a is None or update.b is None or not update.a.any():
+        return Update()
+    return replace(update, a=update.b.T, b=update.a.T)
 
 
 def _copy(values: Tensor | None) -> Tensor | None:

@@ -1,7 +1,10 @@
 """A base model on disk: its spec, its modules, and their weights on demand."""
 
 import logging
+import math
 from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -41,14 +44,25 @@ class Architecture:
         self._format = recognise(folder, self.config)
         self.spec = read_spec(self.config)
         self.site_map = SiteMap(self.spec)
-        self.modality = _open_modality(self.spec.tower, folder) if self.spec.tower else None
+        self.modality: Modality | None = None
         """How the base reads images or audio, or None if it reads only text."""
         self.tower: dict[str, Module] = {}
         """The modules of the tower and the projector, by name."""
-        if self.modality:
-            with torch.device("meta"):
-                network = self.modality.network()
-            self.tower = {module.name: module for module in tower_modules(network)}
+        if self.spec.tower:
+            with self._tower_or_text():
+                self.modality = _open_modality(self.spec.tower, folder)
+                self.tower = _tower_modules(self.modality)
+
+    @contextmanager
+    def _tower_or_text(self) -> Iterator[None]:
+        """Drop an optional tower if the block raises ModelError, so that text is still served."""
+        try:
+            yield
+        except ModelError as error:
+            if not (self.spec.tower and self.spec.tower.optional):
+                raise
+            logger.warning("Only text is served, and no images. %s", error)
+            self.spec, self.modality, self.tower = replace(self.spec, tower=None), None, {}
 
     @property
     def is_quantized(self) -> bool:
@@ -70,7 +84,12 @@ class BaseCheckpoint(Architecture):
         self._means: dict[str, Tensor] = {}
         self.tied = self._tie_tables()
         """Whether the head shares the embedding's weight."""
-        for module in (*self.site_map.modules.values(), *self.tower.values()):
+        self._expect_modules(self.site_map.modules.values())
+        with self._tower_or_text():
+            self._expect_modules(self.tower.values())
+
+    def _expect_modules(self, modules: Iterable[Module]) -> None:
+        for module in modules:
             holder = self._place(module).holder
             if not self._quantized(holder):
                 self._expect(holder.weight_name, holder.shape)
@@ -131,7 +150,9 @@ class BaseCheckpoint(Architecture):
         stored = self._quantized(module)
         if self._format and stored:
             return self._format.read(replace(stored, rows=outputs, columns=inputs))
-        values = self.checkpoint.read(module.weight_name)[outputs]
+        values = self.checkpoint.read(module.weight_name)
+        if module.shape:  # A tower may have single numbers.
+            values = values[outputs]
         return values if inputs is EVERY else values[:, inputs]
 
     def weight(self, module: Module) -> Tensor:
@@ -164,7 +185,7 @@ class BaseCheckpoint(Architecture):
     def stored_bytes(self, module: Module) -> int:
         """The size of all of the module's tensors in the files."""
         holder = self._place(module).holder
-        return self._sizes[holder.name] * module.shape[0] // holder.shape[0]
+        return self._sizes[holder.name] * math.prod(module.shape) // math.prod(holder.shape)
 
     @cached_property
     def _sizes(self) -> Counter[str]:
@@ -172,7 +193,8 @@ class BaseCheckpoint(Architecture):
         for name, entry in self.checkpoint.entries.items():
             # bitsandbytes keeps its scales under `weight.`, and a bare parameter has no suffix.
             module = name.rpartition(".weight.")[0] or name.rpartition(".")[0]
-            sizes[name if name in self.site_map.modules else module] += entry.nbytes
+            is_bare = name in self.site_map.modules or name in self.tower
+            sizes[name if is_bare else module] += entry.nbytes
         return sizes
 
     def bias(self, module: Module) -> Tensor | None:
@@ -205,10 +227,18 @@ def _open_modality(spec: TowerSpec, folder: Path) -> Modality:
             "--media."
         )
     # Imported late, since a text-only model needs none of the media libraries.
-    from ..media.audio import Audio
-    from ..media.vision import Vision
+    from ..media.table import MODALITIES
 
-    return (Vision if spec.kind == "image" else Audio).for_base(spec, folder)
+    return MODALITIES[spec.config.model_type].for_base(spec, folder)
+
+
+def _tower_modules(modality: Modality) -> dict[str, Module]:
+    try:
+        with torch.device("meta"):
+            network = modality.network()
+    except Exception as cause:  # transformers' layers raise errors of their own.
+        raise ModelError(f"config.json describes no valid tower: {cause}") from cause
+    return {module.name: module for module in tower_modules(network)}
 
 
 def changed_rows(table: Weight, original: Weight) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..errors import ModelError
-from ..spec import DecoderSpec
+from ..spec import DecoderSpec, TowerSpec
 from .standard import LLAMA_NAMES, WRAPPER_RENAMES, Config, in_layers, llama_like, with_mixers
 
 
@@ -36,10 +36,22 @@ def gemma3_text(config: Config) -> DecoderSpec:
 
 
 def gemma3(config: Config) -> DecoderSpec:
+    tower = TowerSpec(
+        "image",
+        config.image_token_id,
+        config,
+        optional=True,
+        unused=("vision_tower.head.",),
+        bidirectional_tokens=config.mm_tokens_per_image,
+    )
     towers = ("vision_tower.", "multi_modal_projector.")
+    # transformers 4, and so the hub's files, have one more level in the tower's names.
+    nested = ((f"{outer}vision_tower.vision_model.", towers[0]) for outer in ("", "model."))
     return replace(
-        gemma3_text(config.text_config),
+        with_mixers(gemma3_text(config.text_config), looks_ahead=True),
         tied=config.tie_word_embeddings,
         logit_soft_cap=None,
-        unserved=(*towers, *(f"model.{tower}" for tower in towers)),
+        tower=tower,
+        renames=(*WRAPPER_RENAMES, *nested, *((f"model.{name}", name) for name in towers)),
+        unserved=towers,
     )

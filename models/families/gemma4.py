@@ -1,5 +1,6 @@
 """Gemma 4: E2B and E4B, the dense models, and the one with experts."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from ...kernels.interface import Routing
@@ -9,8 +10,8 @@ from ..layers.experts import MixtureOfExperts
 from ..layers.layer_inputs import InputGate, LayerInputs
 from ..layers.mlp import Mlp
 from ..layers.side_experts import SideExperts
-from ..spec import DecoderSpec, LayerSpec
-from .standard import LLAMA_NAMES, Config, in_layers, read_activation, read_attention
+from ..spec import DecoderSpec, LayerSpec, TowerSpec
+from .standard import LAYER_TYPES, LLAMA_NAMES, Config, in_layers, read_activation, read_attention
 
 _NAMES = {
     **LLAMA_NAMES,
@@ -40,7 +41,17 @@ _FUSED_NAMES = in_layers(
     expert_up="experts.gate_up_proj",
     expert_down="experts.down_proj",
 )
-_TOWERS = ("vision_tower.", "vision_embedder.", "embed_vision.", "audio_tower.", "embed_audio.")
+_AUDIO = ("audio_tower.", "embed_audio.")
+_TOWERS = ("vision_tower.", "embed_vision.", *_AUDIO)
+_UNIFIED_RENAMES = (
+    ("model.vision_embedder.", "embed_vision."),
+    (
+        "model.embed_vision.embedding_projection",
+        "embed_vision.multimodal_embedder.embedding_projection",
+    ),
+)
+"""The 12B's files name its image modules otherwise than transformers does in memory."""
+_MOST_IMAGE_TOKENS = 1120  # The largest max_soft_tokens that a processor may have.
 
 
 def gemma4_text(config: Config) -> DecoderSpec:
@@ -49,7 +60,7 @@ def gemma4_text(config: Config) -> DecoderSpec:
 
 
 def gemma4(config: Config) -> DecoderSpec:
-    return _with_media(gemma4_text(config.text_config), config)
+    return _with_media(gemma4_text(config.text_config), config, ("sliding_attention",))
 
 
 def gemma4_unified_text(config: Config) -> DecoderSpec:
@@ -57,15 +68,21 @@ def gemma4_unified_text(config: Config) -> DecoderSpec:
 
 
 def gemma4_unified(config: Config) -> DecoderSpec:
-    return _with_media(gemma4_unified_text(config.text_config), config)
+    spec = _with_media(gemma4_unified_text(config.text_config), config, LAYER_TYPES)
+    return replace(spec, renames=(*_UNIFIED_RENAMES, *spec.renames))
 
 
-def _with_media(spec: DecoderSpec, config: Config) -> DecoderSpec:
-    """The decoder within a multimodal config, whose placeholders are embedded as the pad token."""
+def _with_media(spec: DecoderSpec, config: Config, looking_ahead: Collection[str]) -> DecoderSpec:
+    """The decoder within a multimodal config, whose placeholders are embedded as the pad token.
+
+    If the config lets an image's tokens see each other, they do in layers of type `looking_ahead`.
+    """
     placeholders = (config.image_token_id, config.video_token_id, config.audio_token_id)
     pad = config.text_config.pad_token_id
     if pad not in range(spec.vocab_size):
         raise ModelError(f"pad_token_id is {pad}, but must be a token: media are embedded as it.")
+    if config.vision_config:
+        spec = _with_tower(spec, config, looking_ahead)
     return replace(
         spec,
         tied=config.tie_word_embeddings,
@@ -73,6 +90,18 @@ def _with_media(spec: DecoderSpec, config: Config) -> DecoderSpec:
         renames=(*spec.renames, *((f"model.{tower}", tower) for tower in _TOWERS)),
         unserved=_TOWERS,
     )
+
+
+def _with_tower(spec: DecoderSpec, config: Config, looking_ahead: Collection[str]) -> DecoderSpec:
+    tower = TowerSpec("image", config.image_token_id, config, optional=True, unused=_AUDIO)
+    if config.text_config.use_bidirectional_attention != "vision":
+        return replace(spec, tower=tower)
+    layers = tuple(
+        replace(layer, mixer=replace(layer.mixer, looks_ahead=layer_type in looking_ahead))
+        for layer, layer_type in zip(spec.layers, config.text_config.layer_types, strict=True)
+    )
+    tower = replace(tower, bidirectional_tokens=_MOST_IMAGE_TOKENS)
+    return replace(spec, layers=layers, tower=tower)
 
 
 def _decoder(

@@ -61,8 +61,7 @@ def qwen2_vl(config: Config) -> DecoderSpec:
         raise ModelError(f"mrope_section must add up to half the head size of {head_size}.")
     return replace(
         spec,
-        tower=TowerSpec("image", config.image_token_id, config),
-        rotary_axes=axes,
+        tower=TowerSpec("image", config.image_token_id, config, rotary_axes=axes),
         renames=(("model.visual.", "visual."), *WRAPPER_RENAMES),
     )
 

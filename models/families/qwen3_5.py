@@ -10,6 +10,7 @@ from ..layers.delta_net import GatedDeltaNet
 from ..layers.experts import MixtureOfExperts
 from ..layers.mlp import Mlp
 from ..spec import DecoderSpec, LayerSpec
+from .qwen3_vl import with_tower
 from .standard import (
     EXPERT_NAMES,
     FUSED_NAMES,
@@ -80,7 +81,8 @@ def qwen3_next(config: Config) -> DecoderSpec:
 def _wrapped(config: Config, text_family: Callable[[Config], DecoderSpec]) -> DecoderSpec:
     """The decoder within a multimodal config."""
     spec = text_family(config.text_config)
-    return replace(spec, tied=spec.tied or config.tie_word_embeddings)
+    spec = replace(spec, tied=spec.tied or config.tie_word_embeddings)
+    return with_tower(spec, config, default_sections=(11, 11, 10))
 
 
 def _hybrid(

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from ..errors import ModelError
 from ..spec import DecoderSpec
-from . import gemma, gemma4, gpt_oss, llama, qwen, qwen3_5
+from . import gemma, gemma4, gpt_oss, llama, qwen, qwen3_5, qwen3_vl
 from .standard import Config
 
 FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
@@ -27,6 +27,10 @@ FAMILIES: Mapping[str, Callable[[Config], DecoderSpec]] = {
         qwen3_5.qwen3_5_moe,
         qwen3_5.qwen3_5_moe_text,
         qwen3_5.qwen3_next,
+        qwen3_vl.qwen3_vl,
+        qwen3_vl.qwen3_vl_text,
+        qwen3_vl.qwen3_vl_moe,
+        qwen3_vl.qwen3_vl_moe_text,
         gemma.gemma,
         gemma.gemma2,
         gemma.gemma3_text,

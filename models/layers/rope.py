@@ -48,13 +48,13 @@ class RotaryAngles:
         """Fill `values` from the tokens' positions."""
         ops.angles(self._frequencies, self._gain, batch, self.values)
 
-    def overwrite(self, tokens: Tensor, positions: Tensor, rotary_sets: Tensor) -> None:
-        """Recompute some tokens' angles from a separate position for each frequency, for M-RoPE.
+    def at(self, positions: Tensor, rotary_sets: Tensor) -> Tensor:
+        """The rows of `values` for tokens with a position for each frequency, as under M-RoPE.
 
         positions: [tokens, frequencies].
         """
         angles = positions * self._frequencies[rotary_sets]
-        self.values[tokens] = self._gain * torch.cat([angles.cos(), angles.sin()], 1)
+        return self._gain * torch.cat([angles.cos(), angles.sin()], 1)
 
 
 def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:

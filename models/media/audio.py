@@ -99,7 +99,7 @@ class Audio(Modality):
         ).input_features
         return padded
 
-    def inspect(self, data: bytes, most_tokens: int | None) -> Item:
+    def _measure(self, data: bytes, most_tokens: int | None) -> Item:
         tokens = self._positions(self._samples(data)) // 2
         if not tokens:
             raise RequestError("The audio is empty, or too short to fill one token.")

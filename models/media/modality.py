@@ -9,7 +9,7 @@ processors for the same file.
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from weakref import WeakValueDictionary
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..adapter.folder import PROCESSOR_FILES
 from ..checkpoint.textfiles import read_json, validate
-from ..errors import AdapterError, ModelError
+from ..errors import AdapterError, ModelError, RequestError
 from ..spec import TowerSpec
 from .placeholders import Item
 
@@ -45,6 +45,8 @@ class Modality(ABC):
     """
     processor_classes: tuple[str, ...]
     """The names under which transformers has saved this processor."""
+    refusal: str | None = None
+    """Why an adapter takes no media although its base does, or None."""
 
     def __init__(self, spec: TowerSpec, saved: SavedProcessor, base: Self | None = None) -> None:
         """Open the saved processor. For an adapter's processor, `base` is the base's Modality."""
@@ -68,14 +70,34 @@ class Modality(ABC):
     def for_base(cls, spec: TowerSpec, folder: Path) -> Self:
         """The Modality with the processor that is saved in the base's folder."""
         saved = cls._read_processor(folder, ModelError)
-        if saved:
-            return cls(spec, saved)
-        raise ModelError(
-            f"The {spec.kind} processor's settings are in neither {' nor '.join(PROCESSOR_FILES)}."
-        )
+        if saved is None:
+            files = " nor ".join(PROCESSOR_FILES)
+            raise ModelError(f"The {spec.kind} processor's settings are in neither {files}.")
+        modality = cls(spec, saved)
+        try:
+            if spec.optional:  # Otherwise the base starts all the same, and its text is served.
+                modality._require_fit()
+        except Misfit as cause:
+            message = f"The processor in {saved.file} does not fit the tower: {cause}."
+            raise ModelError(message) from cause
+        return modality
 
     def for_adapter(self, folder: Path) -> Self:
-        """The Modality for an adapter's requests: `self`, unless it saved another processor."""
+        """The Modality for an adapter's requests: `self`, unless it saved another processor.
+
+        If that cannot be used, this raises AdapterError. Under an optional tower the adapter still
+        serves text, and the result has a `refusal`.
+        """
+        try:
+            return self._with_processor(folder)
+        except AdapterError as error:
+            if not self.spec.optional:
+                raise
+            refusing = type(self)(self.spec, self._saved, self)
+            refusing.refusal = f"This adapter takes only text. {error}"
+            return refusing
+
+    def _with_processor(self, folder: Path) -> Self:
         saved = self._read_processor(folder, AdapterError)
         if saved is None:
             return self
@@ -133,15 +155,28 @@ class Modality(ABC):
         """Build the tower and the projector, under the canonical names of their weights."""
 
     @abstractmethod
+    def _measure(self, data: bytes, most_tokens: int | None) -> Item: ...
+
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
         """Decode a file, and return it as an `Item` with its number of tokens.
 
         An image that would take more than `most_tokens` is scaled down.
         """
+        if self.refusal:
+            raise RequestError(self.refusal)
+        return self._measure(data, most_tokens)
 
     @abstractmethod
     def embed(self, network: nn.ModuleDict, item: Item) -> Tensor:
-        """Run the item through `network`. Returns [item.tokens, hidden]."""
+        """Run the item through `network`. Returns what `Span.embeddings` holds."""
+
+    def frame(self, prompt: str, pieces: Callable[[Sequence[int]], list[str]]) -> str:
+        """Add to a chat's text what the family's processor writes around each placeholder.
+
+        `pieces` spells token ids. This works on the text, as added line breaks may merge with their
+        neighbours into other tokens. Most chat templates write all of it themselves.
+        """
+        return prompt
 
     def chat_template(self, from_tokenizer: str | None) -> str | None:
         """The chat template for a base that has no template file.
@@ -152,4 +187,4 @@ class Modality(ABC):
 
 
 class Misfit(Exception):
-    """An adapter's processor cannot feed the base's tower. The message says why."""
+    """A processor cannot feed the base's tower. The message says why."""

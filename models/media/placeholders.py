@@ -27,7 +27,7 @@ class Item:
     tokens: int
     """The number of placeholder tokens that the image or clip takes in the prompt."""
     grid: tuple[int, int] | None = None
-    """An image's rows and columns of tokens."""
+    """An image's rows and columns of cells. Under M-RoPE, each cell is one token."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,10 @@ class Span:
     start: int
     item: Item
     embeddings: Floats | None = field(default=None, compare=False)
-    """The tower's output, [tokens, hidden], or None until the tower has run."""
+    """The tower's output, or None until the tower has run.
+
+    It is [tokens, hidden], followed in each row by as much again for each of its `deep_layers`.
+    """
 
     @property
     def end(self) -> int:
@@ -66,10 +69,21 @@ def locate(expanded: Sequence[int], placeholder: int, items: Sequence[Item]) -> 
     return tuple(spans)
 
 
+def uncut_span(spans: Sequence[Span], position: int) -> Span | None:
+    """The image that forbids a chunk or a reused prefix to end at `position`, if there is one.
+
+    An image whose tokens see each other both ways must be computed in one step.
+    """
+    for span in spans:
+        if span.start < position < span.end and span.item.modality.spec.bidirectional_tokens:
+            return span
+    return None
+
+
 def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
     """Build the `Overlay` for a sequence's tokens from `start` to `end`.
 
-    The result is None if no image or clip starts before `end`.
+    The result is None if no image or clip changes those tokens.
     """
     earlier = [span for span in spans if span.start < end]
     if not earlier:
@@ -80,7 +94,9 @@ def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
         if start < span.end:
             rows = span.embeddings[max(start - span.start, 0) : end - span.start]
             embeddings.append((max(span.start - start, 0), rows))
-    return Overlay(tuple(embeddings), _axes(earlier, start, end) if spans[0].item.grid else None)
+    if spans[0].item.modality.spec.rotary_axes:
+        return Overlay(tuple(embeddings), _axes(earlier, start, end))
+    return Overlay(tuple(embeddings), None) if embeddings else None
 
 
 def _axes(images: Sequence[Span], start: int, end: int) -> Ints:

@@ -45,6 +45,10 @@ TowerChanges = Mapping[str, TowerChange]
 _UNCHANGED = TowerChange(Update())
 
 
+def _values(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else floats(weight)
+
+
 class Cancelled(Exception):
     """The tower stopped early, because its output is no longer wanted."""
 
@@ -79,8 +83,7 @@ class _Run:
         change = self.changes.get(name, _UNCHANGED)
         weight, update = stored if change.weight is None else change.weight, change.update
         if update.a is None or update.b is None:
-            values = weight if isinstance(weight, Tensor) else floats(weight)
-            return values.to(self.device, self.dtype)
+            return _values(weight).to(self.device, self.dtype)
         rows, b, a = (floats(part).to(self.device) for part in (weight, update.b, update.a))
         rows = torch.addmm(rows.flatten(1), b, a, alpha=update.scale)
         if update.gain is not None:
@@ -112,23 +115,25 @@ class Tower:
             self._load(base, module)
 
     def _restore_buffers(self, device: torch.device) -> None:
-        """Compute the network's buffers, such as rotary frequencies, which no checkpoint holds."""
+        """Compute the buffers that no checkpoint holds, such as rotary frequencies."""
         part: Any
         for part in self._network.values():
             for module in part.modules():
-                if list(module.buffers(recurse=False)):
+                if module._non_persistent_buffers_set:
                     part._init_weights(module.to_empty(device=device, recurse=False))
 
     def _load(self, base: BaseCheckpoint, module: Module) -> None:
         """Replace the module's parameters with ones that `_Run` computes when they are read."""
-        run, target = self._run, self._network.get_submodule(module.name)
+        holder, _, attribute = module.weight_name.rpartition(".")
+        run, target = self._run, self._network.get_submodule(holder)
         weight = base.stored(module)
         if run.device.type != "cpu":
-            weight = floats(weight).to(run.device, run.dtype)
+            weight = _values(weight).to(run.device, run.dtype)
         elif isinstance(weight, Tensor):
             weight = weight.clone()  # Otherwise it would keep the whole file mapped.
-        values = {"weight": partial(run.weight, module.name, weight)}
-        if hasattr(target, "bias"):  # An adapter may add a bias where the base has none.
+        values = {attribute: partial(run.weight, module.name, weight)}
+        # An adapter may add a bias where the base has none.
+        if attribute == "weight" and hasattr(target, "bias"):
             bias = base.bias(module)
             if bias is None:
                 bias = torch.zeros(module.shape[0])
@@ -138,7 +143,7 @@ class Tower:
             register_parametrization(target, name, _Computed(value), unsafe=True)
 
     def embed(self, item: Item, changes: TowerChanges, cancelled: Callable[[], bool]) -> Floats:
-        """The item's embeddings under an adapter's changes, [tokens, hidden].
+        """The item's embeddings under an adapter's changes, as `Span.embeddings` has them.
 
         Raises Cancelled at the next weight once `cancelled` returns true.
         """

@@ -134,14 +134,14 @@ def plan_memory(
         weights[0] += tower_bytes(base)
         host -= 3 * MEDIA_CACHE_BYTES
     if device_free is None:
+        settings = _with_step(settings, settings.step, spec)
         cache = CacheSizes(sum(pages), sum(states), groups, settings)
         return _on_host(base, settings, sum(weights), cache, host)
     usable = _usable_on_device(spec, settings, device_free) - _unpacked_bytes(base, settings)
     cache, left = CacheSizes(max(pages), max(states), groups, settings), usable - max(weights)
     # Sequences for which there can be no state need no workspace either.
     states_at_most = cache.states_in(settings.kv_cache_bytes or _kv_share_on_device(left), spec)
-    step = _largest_step(spec, settings, left, states_at_most)
-    settings = replace(settings, step=step)
+    settings = _with_step(settings, _largest_step(spec, settings, left, states_at_most), spec)
     return _on_devices(
         base, settings, max(weights), replace(cache, settings=settings), usable, host
     )
@@ -332,12 +332,23 @@ def _largest_step(
     return step
 
 
+def _with_step(settings: EngineSettings, step: StepLimits, spec: DecoderSpec) -> EngineSettings:
+    """The settings with this step, enlarged to fit the longest image that may not be cut."""
+    image = spec.tower.bidirectional_tokens if spec.tower else 0
+    if image:
+        bounds = filter(None, (settings.max_image_tokens, settings.max_model_len))
+        step = step.fitting(min(image, spec.max_length, *bounds))
+    return replace(settings, step=step)
+
+
 def _workspace(spec: DecoderSpec, step: StepLimits) -> int:
     """The bytes that a step needs for activations, block tables and sampling's copies of logits."""
     # Layers of one shape share their buffers, so each distinct width counts once.
     blocks = [block for layer in spec.layers for block in layer.blocks()]
     distinct = {(type(block), block.workspace_width()) for block in blocks}
     widths = 4 * spec.hidden_size + sum(width for _, width in distinct)
+    if spec.tower:
+        widths += (1 + spec.tower.deep_layers) * spec.hidden_size
     entries = KvGroups.of(spec).tables * pages_for(spec.max_length)
     each_sequence = 4 * entries + spec.vocab_size * _SAMPLING_BYTES
     # Half of the 4 bytes are for the buffers, and half for the kernels' sums.

@@ -166,6 +166,8 @@ class Preprocessor:
     ) -> TokenIds:
         """The prompt's tokens, with a placeholder for each token of its media."""
         if isinstance(prompt, str):
+            if items:
+                prompt = items[0].modality.frame(prompt, tokenizer.pieces)
             prompt = tuple(tokenizer.encode(prompt, job.add_special_tokens))
         return expand(prompt, self._placeholder, items) if items else prompt
 

@@ -19,6 +19,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...kernels.batch import PAGE_SIZE
+from ...models.media.placeholders import uncut_span
 from .pages import PageKey, PagePool, pages_for
 from .plan import PageWrites
 from .sequence import BlockTable, Sequence
@@ -103,6 +104,8 @@ class KvCache:
         lengths in this method count pages, not tokens.
         """
         lengths = set(range(sequence.reusable_tokens // PAGE_SIZE + 1))
+        if media := sequence.request.media:
+            lengths = {length for length in lengths if not uncut_span(media, length * PAGE_SIZE)}
         found = []
         for group, window in enumerate(self._windows):
             pages, possible = self._cached_pages(sequence, group, window, max(lengths))

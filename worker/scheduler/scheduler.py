@@ -9,6 +9,7 @@ such chunks with chunks of prompts, up to a budget of tokens. Invariants:
 - Sequences that decode come before prompts, so a long prompt never stops a stream.
 - Tenants divide rows and pages by weight (running.py), get new slots in turn (slot_turns.py), and
   take turns at the steps that compute prompts.
+- An image whose tokens see each other both ways is *uncut*: no chunk or reused prefix ends in it.
 
 A step may be planned while the one before is still *in flight*. The calls then come in the order
 plan(n + 1), apply(n), settle(n + 1), and requests may be added and removed between steps.
@@ -24,13 +25,14 @@ plan(n + 1), apply(n), settle(n + 1), and requests may be added and removed betw
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from operator import attrgetter
 
 import numpy as np
 
 from ...kernels.batch import PAGE_SIZE
+from ...models.media.placeholders import uncut_span
 from ..engine.request import AdapterRef, GenerationError, Output, Request
 from ..structured.token_mask import Bits, Mask, TokenMasks
 from .kv_cache import KvCache, Prefix
@@ -59,6 +61,13 @@ class StepLimits:
 
     The extra cost applies only in steps that also decode, where a slow prefill delays streams.
     """
+    budget: int | None = None
+    """The most tokens in a usual step, if `tokens` has been raised to fit an uncut image."""
+
+    def fitting(self, image_tokens: int) -> "StepLimits":
+        """These limits, with room for an uncut image beside a token of every other sequence."""
+        needed = image_tokens + self.sequences - 1
+        return replace(self, tokens=needed, budget=self.tokens) if needed > self.tokens else self
 
 
 class Scheduler:
@@ -210,7 +219,8 @@ class Scheduler:
         `computed` of those sequences does not yet count their last token.
         """
         starts, filling, constrained = step.starts, self._filling, []
-        budget, streams_wait = self._limits.tokens, False
+        budget = self._limits.budget or self._limits.tokens
+        streams_wait = has_prompt = False
         for sequence in self._candidates(loaded):
             if filling and sequence.digest in filling and starts:
                 continue  # The whole step would wait for its adapter's copy to the device.
@@ -223,7 +233,12 @@ class Scheduler:
             else:
                 cost = self._token_cost(start) if streams_wait else 1
                 end = min(self.cache.chunk_limit(sequence), start + max(1, budget // cost))
-                sequence.last_prefill = self._step
+                if image := uncut_span(sequence.request.media, end):
+                    # Stop before it, or else go over the budget as the step's only prompt.
+                    end = image.start if has_prompt or start < image.start else image.end
+                    if end == start:
+                        continue
+                sequence.last_prefill, has_prompt = self._step, True
             budget -= cost * (end - start)
             starts[sequence], sequence.computed = start, end
             if sequence.request.constraints or end // PAGE_SIZE > sequence.published_pages:

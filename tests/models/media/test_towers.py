@@ -6,10 +6,9 @@ import shutil
 
 import pytest
 import tiny
-import torch
 import towers
-from engines import driving, page_bytes
-from towers import PLACEHOLDER as MEDIA
+from engines import page_bytes
+from towers import deviation
 
 from benchmarks import quantizers
 from lorafleet.cluster.base_model import ServedModel
@@ -19,7 +18,6 @@ from lorafleet.models.errors import AdapterError, ModelError
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
-ONE, SEVERAL = [1, 9, MEDIA, 30, 31], [MEDIA, 7, 8, MEDIA, 9, MEDIA, *range(40, 52)]
 ADAPTERS = {
     "everywhere": {},
     "language": {"target_modules": r".*language_model.*_proj", "modules_to_save": tiny.TABLES},
@@ -31,7 +29,6 @@ ADAPTERS = {
         "modules_to_save": ["merger", "multi_modal_projector", "norm1", "conv1"],
     },
 }
-NO_PLACEHOLDER = {MEDIA: -100, 319: -100}
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
@@ -54,26 +51,6 @@ def root(family, tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(root):
     return {name: towers.oracle(root / "base", name and root / name) for name in (None, *ADAPTERS)}
-
-
-def deviation(root, family, models, base=None, count=6, **settings):
-    """The worst, with every model's media and text in one batch. Also the preemptions."""
-    files = [towers.some_file(family, size, size) for size in range(3)]
-    prompts = [(ONE, files[:1]), (SEVERAL, files), (list(range(5, 25)), [])]
-    cases = [(name, *prompt) for name in models for prompt in prompts]
-    with driving(base or root / "base", **{"threads": 1} | settings) as driver:
-        refs = {name: name and driver.ref(root / name) for name in models}
-        requests = [
-            towers.request(driver, ids, sent, count, refs[name], logit_bias=NO_PLACEHOLDER)
-            for name, ids, sent in cases
-        ]
-        answers, preemptions = driver.run(requests), driver.engine.status().preemptions
-    far = []
-    for (name, ids, sent), answer in zip(cases, answers, strict=True):
-        assert len(answer.tokens) == count, answer.error
-        expected = towers.logprobs(models[name], ids, sent, answer.tokens)
-        far.append(torch.tensor(answer.logprobs) - torch.tensor(expected))
-    return torch.cat(far).abs().max().item(), preemptions
 
 
 def only(models, *names):
