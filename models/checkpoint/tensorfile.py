@@ -7,6 +7,7 @@ each tensor that it reads (in 0.8), and a replica reads adapters for as long as 
 import math
 import re
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import cast
 
@@ -45,8 +46,7 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        bits = re.search(r"\d+", self.dtype)
-        return math.prod(self.shape) * int(bits[0] if bits else 8) // 8
+        return math.prod(self.shape) * _bits(self.dtype) // 8
 
     def read(self) -> Tensor:
         return self._within(_map(self.file, self.end))
@@ -89,6 +89,12 @@ def zeros_start(path: Path) -> int:
             if kept:
                 return start + len(kept)
     return 0
+
+
+@cache
+def _bits(dtype: str) -> int:
+    digits = re.search(r"\d+", dtype)
+    return int(digits[0]) if digits else 8
 
 
 def _map(path: Path, size: int) -> UntypedStorage:
