@@ -1,12 +1,13 @@
 """Turns one module's saved tensors into an Update: its LoRA pair, DoRA's gain and biases."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...kernels.weights import Index, Update
+from ...kernels.weights import EVERY, Index, Update
 from ..checkpoint.base import BaseCheckpoint
 from ..errors import AdapterError
 from ..sites import Module
@@ -63,6 +64,31 @@ def with_magnitude(update: Update, saved: Saved, weight: Callable[[], Tensor]) -
 
     `weight` gives W, and is called only then.
     """
+
+    def pieces() -> Iterator[Piece]:
+        whole = weight()
+        for rows in runs_of_rows(*whole.shape):
+            yield Piece(rows, EVERY, whole[rows])
+
+    return with_magnitude_in_pieces(update, saved, pieces())
+
+
+class Piece(NamedTuple):
+    """The values of a weight at some of its outputs and inputs."""
+
+    outputs: slice
+    inputs: slice
+    values: Tensor
+
+
+def runs_of_rows(rows: int, columns: int) -> Iterator[slice]:
+    """Cut a matrix into runs of rows that are small enough to hold in float32."""
+    step = max(1, _BLOCK // columns)
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def with_magnitude_in_pieces(update: Update, saved: Saved, pieces: Iterable[Piece]) -> Update:
+    """Do as `with_magnitude` does, with W given as pieces that cover it once."""
     if "magnitude" not in saved.tensors or update.a is None or update.b is None:
         return update
     if update.bias is not None:
@@ -70,12 +96,12 @@ def with_magnitude(update: Update, saved: Saved, weight: Callable[[], Tensor]) -
     saved.tensors["magnitude"] = saved.tensors["magnitude"].flatten()  # Early PEFT kept [1, out].
     magnitude, a = saved.expect("magnitude", len(update.b)), update.a.float()
     assert magnitude is not None
-    step = max(1, _BLOCK // a.shape[1])
-    norms = [
-        torch.addmm(w.float(), b.float(), a, alpha=update.scale).norm(dim=1)
-        for w, b in zip(weight().split(step), update.b.split(step), strict=True)
-    ]
-    gain = magnitude.float() / torch.cat(norms)
+    squares = torch.zeros(len(update.b), dtype=torch.float64)
+    for outputs, inputs, values in pieces:
+        b = update.b[outputs].float()
+        adapted = torch.addmm(values.float(), b, a[:, inputs], alpha=update.scale)
+        squares[outputs] += adapted.norm(dim=1).double().square()
+    gain = magnitude.float() / squares.sqrt().float()
     if not gain.isfinite().all():
         raise AdapterError(f"{saved.keys['magnitude']} scales a row of zeros, which is not finite.")
     return replace(update, gain=gain)

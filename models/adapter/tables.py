@@ -16,20 +16,21 @@ the vocabulary grows, so the new rows that an adapter lacks are the mean of the 
 """
 
 import hashlib
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...kernels.weights import Table, TableChange, Update
+from ...kernels.weights import EVERY, Table, TableChange, Update, floats
 from ..checkpoint.base import BaseCheckpoint, changed_rows
 from ..errors import AdapterError
 from ..sites import Module
 from .config import AdapterConfig
 from .keys import Saved
-from .lowrank import read_pair, select_outputs, with_magnitude
+from .lowrank import Piece, read_pair, runs_of_rows, select_outputs, with_magnitude_in_pieces
 
 # A table with more than this share of its rows changed is cheaper to keep whole.
 _ROWS_SHARE = 0.25
@@ -63,13 +64,21 @@ class _Side:
     trained: dict[int, Tensor]
     """The rows of trainable_token_indices, by token id."""
 
-    def values(self, vocab_size: int) -> Tensor:
-        """The table's values before LoRA: the saved table or the base's, with trained rows set."""
-        table = self.base.weight(self.module)[:vocab_size] if self.whole is None else self.whole
-        if self.trained:
-            table = pad(table.to(torch.float32, copy=True), (0, 0, 0, vocab_size - len(table)))
-            table[list(self.trained)] = torch.stack(list(self.trained.values()))
-        return table
+    def pieces(self, vocab_size: int) -> Iterator[Piece]:
+        """The table before LoRA, in runs of tokens: the saved or the base's, with trained rows.
+
+        As a linear layer, the head has the tokens as its outputs, and an embedding as its inputs.
+        """
+        table = self.base.stored(self.module) if self.whole is None else self.whole
+        ids = sorted(self.trained)
+        for tokens in runs_of_rows(vocab_size, self.module.shape[1]):
+            values = torch.zeros(tokens.stop - tokens.start, self.module.shape[1])
+            held = floats(table, tokens)
+            values[: len(held)] = held
+            for token in ids[bisect_left(ids, tokens.start) : bisect_left(ids, tokens.stop)]:
+                values[token - tokens.start] = self.trained[token]
+            is_head = self.module.kind == "head"
+            yield Piece(tokens, EVERY, values) if is_head else Piece(EVERY, tokens, values.T)
 
     def paired_tokens(self) -> int | None:
         """The vocabulary size that the shapes of the table's LoRA pair imply.
@@ -233,10 +242,9 @@ def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableC
     if is_head:
         borrowed = side.base.tied and config.ensure_weight_tying
         update = read_pair(saved, config, saved.name, vocab_size, hidden, any_rank=borrowed)
-        update = with_magnitude(update, saved, lambda: side.values(vocab_size))
     else:
         update = read_pair(saved, config, saved.name, hidden, vocab_size)
-        update = with_magnitude(update, saved, lambda: side.values(vocab_size).T)
+    update = with_magnitude_in_pieces(update, saved, side.pieces(vocab_size))
 
     whole, rows = None, dict(side.trained)
     if side.whole is not None:

@@ -89,6 +89,14 @@ def test_quantizing_rounds_the_layers_to_four_bits_and_every_table_to_eight(edge
     assert tiny.wrong_answers(edge[0], {"base": (None, model)}, ["cpu"], quantization="int4") == {}
 
 
+@pytest.mark.triton
+@pytest.mark.exhaustive
+def test_the_triton_kernels_give_those_answers_too(edge):
+    base, cases = edge
+    some = {name: cases[name] for name in ("dora", "rows", "grown")}
+    assert tiny.wrong_answers(base, some, ["triton"], length=11) == {}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(3, 1), (2, 3)], ids=str)
 def test_ranks_that_overlap_their_steps_give_those_answers_too(edge, sizes):
