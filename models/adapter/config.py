@@ -117,11 +117,9 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
         key = self._first_match(self.rank_pattern, module)
         return self.r if key is None else self.rank_pattern[key]
 
-    def has_rank_pattern(self, module: str) -> bool:
-        return self._first_match(self.rank_pattern, module) is not None
-
-    def has_alpha_pattern(self, module: str) -> bool:
-        return self._first_match(self.alpha_pattern, module) is not None
+    def matches(self, key: str, module: str) -> bool:
+        """Whether this key of `rank_pattern` or `alpha_pattern` matches the module."""
+        return bool(self._patterns[key].fullmatch(module))
 
     def scale(self, module: str) -> float:
         """The module's LoRA scale: alpha / rank, or alpha / sqrt(rank) under rsLoRA."""
@@ -145,8 +143,7 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
         return {key: Pattern(key, r"(.*\.)?({})") for key in self.rank_pattern | self.alpha_pattern}
 
     def _first_match(self, keys: dict[str, Any], module: str) -> str | None:
-        patterns = self._patterns
-        return next((key for key in keys if patterns[key].fullmatch(module)), None)
+        return next((key for key in keys if self.matches(key, module)), None)
 
 
 def read_fields(folder: Path) -> dict[str, Any]:

@@ -40,10 +40,10 @@ _SUFFIXES: tuple[tuple[str, Field], ...] = (
     (rf"(base_layer\.|modules_to_save{_NAME}\.)?bias", "bias"),
 )
 _KEYS = [(re.compile(rf"(?P<module>.+?)\.({suffix})"), name) for suffix, name in _SUFFIXES]
-# The parameters of routers and experts that have no `.weight`. PEFT may have wrapped their module.
+# The parameters that have no `.weight`. PEFT may have wrapped their module.
 _BARE_PARAMETER = re.compile(
-    rf"\.(router|experts)(?:\.base_layer|\.modules_to_save{_NAME})*"
-    r"\.(?P<name>scale|per_expert_scale|(gate_up|down)_proj(_bias)?)$"
+    rf"\.(router|experts|linear_attn)(?:\.base_layer|\.modules_to_save{_NAME})*"
+    r"\.(?P<name>scale|per_expert_scale|A_log|dt_bias|(gate_up|down)_proj(_bias)?)$"
 )
 # modules_to_save on a part of a tower also saves that part's bare parameters and buffers.
 _CLAMPS = (".input_min", ".input_max", ".output_min", ".output_max")

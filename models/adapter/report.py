@@ -127,7 +127,8 @@ def _features(
     """
     weights, site_map = adapter.weights, base.site_map
     routers = _whole_routers(adapter, base)
-    updates = _without(weights, routers)
+    convolutions = {s.number for s in site_map.sites.values() if s.spec.kind == "convolution"}
+    updates = _without(weights, {*routers, *convolutions})
     embeddings = [site for site in site_map.sites.values() if site.spec.kind == "embedding"]
     held = {
         "lora": any(u.a is not None for u in updates),
@@ -135,6 +136,7 @@ def _features(
         "dora": any(u.a is not None and u.gain is not None for u in updates),
         "biases": any(u.bias is not None for u in updates),
         "norms": any(u.a is None and u.gain is not None for u in updates),
+        "convolutions": not convolutions.isdisjoint(weights.updates),
         "expert_lora": any(isinstance(u, StackedUpdate) and u.a is not None for u in updates),
         "whole_routers": bool(routers),
         "tower": bool(adapter.tower),

@@ -49,6 +49,7 @@ def _as_configured(saved: Saved, config: AdapterConfig, base: BaseCheckpoint) ->
     if a is None or not config.rank_pattern or config.lora_rank(saved.name) == len(a):
         return saved
     for name in base.site_map.spellings(saved.name):
-        if config.has_rank_pattern(name) and config.lora_rank(name) == len(a):
+        is_matched = any(config.matches(key, name) for key in config.rank_pattern)
+        if is_matched and config.lora_rank(name) == len(a):
             return replace(saved, name=name)
     return saved

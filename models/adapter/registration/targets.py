@@ -206,22 +206,22 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
 
 
 def _refuse_stray_alphas(adapter: Adapter, base: BaseCheckpoint) -> None:
-    """Refuse an alpha_pattern that matches a pair only under a prefix that its file does not use.
+    """Refuse a key of alpha_pattern that matches pairs only under a prefix that the file lacks.
 
-    Either the keys were renamed after training, or the pattern never applied. Nothing tells which.
+    Either the pairs were renamed after training, or the key never applied. Nothing tells which.
     """
     config = adapter.config
-    if not config.alpha_pattern:
-        return
-    for saved in adapter.modules:
-        if "a" not in saved.tensors or config.has_alpha_pattern(saved.name):
+    names = [saved.name for saved in adapter.modules if "a" in saved.tensors]
+    for key in config.alpha_pattern:
+        if any(config.matches(key, name) for name in names):
             continue
-        for name in filter(config.has_alpha_pattern, base.site_map.spellings(saved.name)):
-            raise AdapterError(
-                f"Its alpha_pattern matches {name}, but its weights call that module {saved.name}, "
-                "so its scale would be a guess. If the pattern applied in training, write it with "
-                "the weights' prefix. If not, remove it."
-            )
+        for name in names:
+            if any(config.matches(key, other) for other in base.site_map.spellings(name)[1:]):
+                raise AdapterError(
+                    f'The key "{key}" of its alpha_pattern matches {name} only under another '
+                    "prefix, so its scale would be a guess. If the key applied in training, write "
+                    "it with the prefix of the weights. If not, remove it."
+                )
 
 
 def _is_trained(saved: Saved) -> bool:

@@ -73,8 +73,16 @@ def test_an_alpha_that_may_or_may_not_have_applied_is_refused(trained, tmp_path)
     base, original = trained
     folder = renamed(original, tmp_path / "renamed")
     tiny.edit_json(folder / CONFIG, alpha_pattern={r"language_model\.layers\.0\..*": 3})
-    with pytest.raises(AdapterError, match=r"alpha_pattern matches .* would be a guess"):
+    with pytest.raises(AdapterError, match=r"only under another prefix"):
         read_new_adapter(folder, base)
+
+
+def test_an_alpha_for_the_wrapped_decoder_leaves_the_head_alone(trained, tmp_path):
+    base, original = trained
+    folder = renamed(original, tmp_path / "new", (r"model\.layers", "model.language_model.layers"))
+    tiny.edit_json(folder / CONFIG, alpha_pattern={r".*language_model.*": 16})
+    updates = read_new_adapter(folder, base).weights.updates
+    assert updates[base.site_map.head.sites[0].number].scale == 2
 
 
 @pytest.mark.parametrize("head", ["model.unembed_tokens", "model.language_model.embed_tokens"])

@@ -132,6 +132,13 @@ def test_tinkers_pairs_each_adapt_their_part_of_the_fused_projection(made, tmp_p
         read_new_adapter(both, BaseCheckpoint(base))
 
 
+def test_a_delta_net_that_was_trained_whole_is_refused_by_name(made, tmp_path):
+    base, _ = made("qwen3_5_text")
+    options = {"target_modules": ["q_proj"], "modules_to_save": ["linear_attn"]}
+    with pytest.raises(AdapterError, match=r"linear_attn.* is served only as the base's"):
+        read_new_adapter(tiny.make_adapter(tmp_path, base, **options), BaseCheckpoint(base))
+
+
 def test_lora_on_the_convolution_does_nothing_in_peft_and_is_refused(made, tmp_path):
     base, cases = made("qwen3_5_text")
     with pytest.warns(UserWarning, match="groups"):
