@@ -64,7 +64,7 @@ class Traffic(RuleBasedStateMachine):
     @initialize(
         limits=limits,
         spare_pages=st.sampled_from([0, 3, 24]),
-        states=st.sampled_from([2, 5, 8, 40]),
+        states=st.sampled_from([40, 8, 5, 2]),
         copies=st.booleans(),
     )
     def start(self, limits, spare_pages, states, copies):
@@ -94,6 +94,12 @@ class Traffic(RuleBasedStateMachine):
         fields |= {"prompt": STEMS[0][:27], "max_tokens": 9, "digest": ""}
         self.arrive([fields | {"cache_salt": str(salt)} for salt in range(4)])
         self.step(8)
+
+    @precondition(lambda self: self.recurrent)
+    @rule(fields=requests, stem=st.sampled_from(STEMS))
+    def repeat_a_long_prompt(self, fields, stem):
+        """Requests that hypothesis draws are seldom long enough for a snapshot."""
+        self.arrive([fields | {"prompt": stem[:60], "score_prompt": False}] * 2)
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
