@@ -11,7 +11,15 @@ from ..layers.layer_inputs import InputGate, LayerInputs
 from ..layers.mlp import Mlp
 from ..layers.side_experts import SideExperts
 from ..spec import DecoderSpec, LayerSpec, TowerSpec
-from .standard import LAYER_TYPES, LLAMA_NAMES, Config, in_layers, read_activation, read_attention
+from .standard import (
+    LAYER_TYPES,
+    LLAMA_NAMES,
+    WRAPPER_RENAMES,
+    Config,
+    in_layers,
+    read_activation,
+    read_attention,
+)
 
 _NAMES = {
     **LLAMA_NAMES,
@@ -43,6 +51,11 @@ _FUSED_NAMES = in_layers(
 )
 _AUDIO = ("audio_tower.", "embed_audio.")
 _TOWERS = ("vision_tower.", "embed_vision.", *_AUDIO)
+_RENAMES = (
+    *((f"model.{tower}", tower) for tower in _TOWERS),
+    *WRAPPER_RENAMES,
+    ("per_layer_", "model.per_layer_"),
+)
 _UNIFIED_RENAMES = (
     ("model.vision_embedder.", "embed_vision."),
     (
@@ -87,8 +100,6 @@ def _with_media(spec: DecoderSpec, config: Config, looking_ahead: Collection[str
         spec,
         tied=config.tie_word_embeddings,
         token_aliases=tuple((token, pad) for token in placeholders if token is not None),
-        renames=(*spec.renames, *((f"model.{tower}", tower) for tower in _TOWERS)),
-        unserved=_TOWERS,
     )
 
 
@@ -135,7 +146,9 @@ def _decoder(
         fingerprint_sizes=(config.intermediate_size, config.num_attention_heads),
         names=_NAMES,
         fused_names=_FUSED_NAMES if experts else {},
-        renames=(("model.language_model.", "model."),),
+        # A text-only re-save takes the adapters that were trained on the whole model too.
+        renames=_RENAMES,
+        unserved=_TOWERS,
         unused=tuple(unused),
         embedding_scale=hidden_size**0.5,
         layer_inputs=inputs,

@@ -1,5 +1,7 @@
 """Gemma 4's decoders against transformers, with adapters against PEFT."""
 
+import shutil
+
 import pytest
 import tiny
 import torch
@@ -152,6 +154,17 @@ def test_pairs_for_keys_that_a_shared_layer_never_computes_are_dropped(edge, tmp
     tiny.edit_tensors(folder, copy_to(6))
     with pytest.raises(AdapterError, match="matches no module"):
         read_adapter(folder, base)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", ""])
+def test_an_adapter_loads_under_any_trainers_prefix(edge, tmp_path, prefix):
+    base, (saved, _) = BaseCheckpoint(edge[0]), edge[1]["dora"]
+    folder = shutil.copytree(saved, tmp_path / "renamed")
+    usual, theirs = "base_model.model.model.", f"base_model.model.{prefix}"
+    tiny.edit_tensors(folder, lambda held: {k.replace(usual, theirs): t for k, t in held.items()})
+    sites = [read_adapter(each, base).weights.updates.keys() for each in (folder, saved)]
+    assert sites[0] == sites[1]
 
 
 @pytest.mark.slow
