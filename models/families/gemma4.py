@@ -107,12 +107,13 @@ def _with_tower(spec: DecoderSpec, config: Config, looking_ahead: Collection[str
     tower = TowerSpec("image", config.image_token_id, config, optional=True, unused=_AUDIO)
     if config.text_config.use_bidirectional_attention != "vision":
         return replace(spec, tower=tower)
-    layers = tuple(
-        replace(layer, mixer=replace(layer.mixer, looks_ahead=layer_type in looking_ahead))
-        for layer, layer_type in zip(spec.layers, config.text_config.layer_types, strict=True)
-    )
+    layers = []
+    for layer, layer_type in zip(spec.layers, config.text_config.layer_types, strict=True):
+        assert isinstance(layer.mixer, SelfAttention)
+        mixer = replace(layer.mixer, looks_ahead=layer_type in looking_ahead)
+        layers.append(replace(layer, mixer=mixer))
     tower = replace(tower, bidirectional_tokens=_MOST_IMAGE_TOKENS)
-    return replace(spec, layers=layers, tower=tower)
+    return replace(spec, layers=tuple(layers), tower=tower)
 
 
 def _decoder(
