@@ -7,7 +7,6 @@ import ast
 import json
 import operator
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,8 +20,12 @@ _DEEPEST = 64
 """The most levels of arrays and objects in arguments whose strings are quoted."""
 _MOST_SCHEMAS = 256
 """The most schemas that are searched for an argument's types, which is done on the event loop."""
+_MOST_CONSTANTS = 1024
+"""The longest `enum` whose values are compared with an argument, for the same reason."""
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+# Python keeps the backslash of an unknown escape, but warns of it.
+_ESCAPE = re.compile(r"""\\([\\'"abfnrtvxuU0-7])?""")
 _AFTER_WORD = re.compile(r"[^\w.+-]")
 _AFTER_KEY = re.compile(rf"(?!{PLAIN_KEY}).|[{MARKS}]", re.DOTALL)
 _BOUNDS = {
@@ -219,8 +222,8 @@ def _as_json(text: str) -> str | None:
     except ValueError:
         pass
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape.
-            return json.dumps(ast.literal_eval(text), allow_nan=False)
+        known = _ESCAPE.sub(lambda escape: escape[0] if escape[1] else "\\\\", text)
+        return json.dumps(ast.literal_eval(known), allow_nan=False)
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return None
 
@@ -278,7 +281,7 @@ def _reachable(schemas: list[Any], root: Mapping[str, Any]) -> list[Node]:
             for keyword in ("anyOf", "oneOf", "allOf"):
                 found += node[keyword] if isinstance(node.get(keyword), list) else []
             del found[_MOST_SCHEMAS:]
-    return [node for node in found if isinstance(node, dict)]
+    return list({id(node): node for node in found if isinstance(node, dict)}.values())
 
 
 def _by_type(node: Node) -> list[Node]:
@@ -287,7 +290,7 @@ def _by_type(node: Node) -> list[Node]:
     rules = {key: node[key] for key in _BOUNDS if key in node}
     named = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
     kinds = [kind for kind in (*TYPES, "integer") if kind in named]
-    if isinstance(values, list):
-        rules["enum"] = values
-        kinds = [kind for kind in kinds or TYPES if any(has_type(v, kind) for v in values)]
-    return [{"type": kind, **rules} for kind in kinds]
+    if not isinstance(values, list) or len(values) > _MOST_CONSTANTS:
+        return [{"type": kind, **rules} for kind in kinds]
+    constants = {kind: [v for v in values if has_type(v, kind)] for kind in kinds or TYPES}
+    return [{"type": kind, "enum": enum, **rules} for kind, enum in constants.items() if enum]

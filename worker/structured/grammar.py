@@ -12,7 +12,7 @@ from ...models.errors import RequestError
 Schema = Mapping[str, Any] | bool
 """A JSON schema."""
 
-PLAIN_KEY = r'[^\s"<>{}\[\]():,=]+'
+PLAIN_KEY = r"""[^\x00-\x1f\s"'<>{}\[\]():,=]+"""
 """The pattern of a key that every `Spelling` can write as it is."""
 
 # Allow only one space or one indented line between two parts of JSON, so that a model cannot

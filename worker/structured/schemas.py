@@ -7,6 +7,7 @@ whose limits bound a schema that is deep, circular or explosive.
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from itertools import permutations
 from typing import Any
@@ -67,9 +68,10 @@ def target_of(reference: str, root: Any) -> Any:
     """What a `$ref` into the document `root` points at, or None if there is nothing."""
     for step in unquote(reference).split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(root, list):
-            root = {str(index): item for index, item in enumerate(root)}
-        root = root.get(key) if isinstance(root, dict) else None
+        if isinstance(root, list) and re.fullmatch("[0-9]{1,9}", key):
+            root = root[int(key)] if int(key) < len(root) else None
+        else:
+            root = root.get(key) if isinstance(root, dict) else None
     return root
 
 

@@ -7,7 +7,7 @@ and whatever is still JSON, such as a number, is left to its `%json`. This runs 
   schema. A keyword that cannot be enforced is refused by name.
 - Keys may come in any order, since some templates sort them and others do not.
 - llguidance's lexer takes the longest match and never goes back. So free text is one terminal
-  together with the plain text that ends it, which it cannot hold.
+  together with the plain text that ends it.
 """
 
 import json
@@ -49,13 +49,13 @@ class SpelledRules:
         self._count += 1
         return f"spelled_{self._count}"
 
-    def define(self, body: str, terminal: bool = False) -> str:
+    def define(self, body: str, terminal: bool = False, options: str = "") -> str:
         """The name of a rule or terminal with this body. It is added unless it exists."""
-        key = f"{terminal} {body}"
+        key = f"{terminal} {options} {body}"
         if key not in self._names:
             name = self.new_name()
             self._names[key] = name.upper() if terminal else name
-            self.lines.append(f"{self._names[key]}: {body}")
+            self.lines.append(f"{self._names[key]}{options}: {body}")
         return self._names[key]
 
 
@@ -108,7 +108,8 @@ class _Writer:
         """A key with the text around it."""
         spelling = self._spelling
         if not re.fullmatch(PLAIN_KEY, key):
-            if spelling.values == "json" or re.search('[<>"\n]|^$', key):
+            unwritable = re.escape(spelling.quote) or '[<>"\n]|^$'
+            if spelling.values == "json" or re.search(unwritable, key):
                 raise ValueError(f"this model's calls cannot spell the key {json.dumps(key)}")
             key = f"{spelling.quote}{key}{spelling.quote}"
         return f"{spelling.before_key}{key}{spelling.after_key}"
@@ -143,8 +144,7 @@ class _Writer:
         """A value whose type is not marked. `nests` says that it could be an array or object."""
         after = self._spelling.after_value
         if branch["type"] == "string":
-            text = self._string(branch, after.split()[0])
-            return self._between("", text + (r" & ~/\s*[\[{](?s:.*)/" if nests else ""), after)
+            return self._string(branch, after, [r"~/\s*[\[{](?s:.*)/"] if nests else [])
         if branch["type"] in ("boolean", "null"):
             return self._between("", _words(branch), after)
         return f"{self._json(branch)} {self._text(after)}"
@@ -165,8 +165,7 @@ class _Writer:
         quote = self._spelling.quote
         match branch["type"]:
             case "string":
-                text = self._between("", self._string(branch, quote), quote)
-                return f"{self._text(quote)} {text}"
+                return f"{self._text(quote)} {self._string(branch, quote, [])}"
             case "boolean" | "null":
                 return f"({_words(branch)})"
             case "array" | "object" if "enum" in branch:
@@ -201,20 +200,41 @@ class _Writer:
             items = self._rules.define(body) + ("" if index < least else "?")
         return items
 
-    def _string(self, branch: Node, end: str) -> str:
-        """The body of a terminal for an unescaped string, which the marker `end` ends."""
-        rules = [lark_without() if end in self._special else lark_without(end)]
-        if "enum" in branch:
-            rules.append(f"({' | '.join(map(_literal, branch['enum']))})")
-        if branch.keys() & {"minLength", "maxLength"}:
-            rules.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
-        if "pattern" in branch:
-            rules.append(_search(branch["pattern"]))
+    def _string(self, branch: Node, after: str, rules: list[str]) -> str:
+        """An unescaped string that also matches `rules`, with the text `after` it.
+
+        The string must not hold the marker in `after`. llguidance runs out of memory when it has to
+        intersect that rule with a long counted repetition, so each case avoids it in its own way.
+        """
+        marker = after.split()[0]
+        least, most = branch.get("minLength", 0), branch.get("maxLength", "")
+        patterns = [branch["pattern"]] if "pattern" in branch else []
         if "format" in branch:
             if branch["format"] not in RAW_STRING_PATTERNS:
                 raise ValueError(f"Unknown format: {branch['format']}")
-            rules.append(_search(RAW_STRING_PATTERNS[branch["format"]]))
-        return " & ".join(rules)
+            patterns.append(RAW_STRING_PATTERNS[branch["format"]])
+        if marker not in self._special and not (patterns or "enum" in branch):
+            return self._up_to_first(marker, after, least, most, rules)
+
+        rules = [f"/(?s:.{{{least},{most}}})/", *rules, *map(_search, patterns)]
+        if "enum" in branch:
+            rules.append(f"({' | '.join(map(_literal, branch['enum']))})")
+        if marker not in self._special:
+            needs_sign = "enum" in branch or any(marker[0] in pattern for pattern in patterns)
+            rules.append(lark_without(marker) if needs_sign else f"/[^{re.escape(marker[0])}]*/")
+        return self._between("", " & ".join(rules), after)
+
+    def _up_to_first(
+        self, marker: str, after: str, least: int, most: int | str, rules: list[str]
+    ) -> str:
+        """A string of `least` to `most` characters that ends at the first `marker` of `after`."""
+        before, _, rest = after.partition(marker)
+        end = f"{_literal(before)}? {_literal(marker)}" if before else _literal(marker)
+        rules = [f"(/(?s:.{{0,{most}}})/ {end})", *rules]
+        if least:
+            rules.append(f"~(/(?s:.{{0,{least - 1}}})/ {end} /(?s:.*)/)")
+        terminal = self._rules.define(" & ".join(rules), terminal=True)
+        return f"{self._rules.define(terminal, options='[lazy]')} {self._text(rest)}"
 
     def _json(self, branch: Node) -> str:
         """A value in JSON. Its schema takes the whole document along, if it refers to that."""

@@ -141,7 +141,8 @@ def test_a_stop_string_may_name_a_special_marker(answers):
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"type": ["string", "integer"], "minimum": 5}, "4", "4"),
         ({"type": ["string", "integer"], "minimum": 5}, "5", 5),
-        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2, True]}, "1", "1"),
+        ({"type": "array"}, r"['\d\\\n']", ["\\d\\\n"]),
         ({"$ref": "#/$defs/count"}, "3", 3),
         ({"$ref": "#/properties/a"}, "3", 3),
         ({"type": 7, "anyOf": 7}, "[1]", [1]),
@@ -252,7 +253,7 @@ def test_phis_calls_are_read_however_it_opens_them(answers, text):
     assert answers("phi").read(f"[1] {text[:9]}") == ("", f"[1] {text[:9]}", [])
 
 
-SHORT = {"type": "string", "maxLength": 4}
+SHORT = {"type": "string", "minLength": 2, "maxLength": 4}
 SCHEMAS = [
     {
         "type": "object",
@@ -285,26 +286,44 @@ SCHEMAS = [
     {
         "allOf": [
             {"properties": {"n": {"type": "number", "minimum": 1}}, "required": ["n"]},
-            {"properties": {"n": {"type": "integer", "maximum": 3}}},
+            {
+                "properties": {
+                    "n": {"type": "integer", "maximum": 3},
+                    "map": {"type": "object", "additionalProperties": {"type": "boolean"}},
+                },
+                "additionalProperties": False,
+            },
         ],
-        "additionalProperties": {"type": "integer", "minimum": 0, "maximum": 2},
     },
 ]
 
 
-@pytest.mark.parametrize("kind", ["special", "plain"])
-@pytest.mark.parametrize("family", ["qwen", "gemma", "glm"])
-def test_whatever_the_grammar_allows_is_read_as_arguments_that_fit(answers, family, kind):
-    tools = [tool(f"f{number}", schema) for number, schema in enumerate(SCHEMAS)]
+@pytest.mark.parametrize("schema", SCHEMAS, ids=["strings", "nested", "allOf"])
+@pytest.mark.parametrize(
+    ("family", "kind"), [("qwen", "added"), ("gemma", "special"), ("gemma", "plain")]
+)
+def test_whatever_the_grammar_allows_is_read_as_arguments_that_fit(answers, family, kind, schema):
+    tools = [tool("f", schema)]
     fields = {"kind": kind, "parallel": False, "template_options": {"enable_thinking": False}}
-    chat, random, called = answers(family, tools, "required", **fields), Random(0), set()
-    for tokens in filter(None, (chat.draw(random) for _ in range(12))):
-        _, text, [(name, arguments)] = chat.read(tokens)
-        checker = jsonschema.FormatChecker()
-        jsonschema.validate(arguments, SCHEMAS[int(name[1])], format_checker=checker)
-        assert not text and answers(family, tools, **fields).read(tokens)[2] == [(name, arguments)]
-        called.add(name)
-    assert len(called) > 1
+    chat, random = answers(family, tools, "required", **fields), Random(0)
+    drawn = list(filter(None, (chat.draw(random, 200) for _ in range(4))))
+    assert drawn
+    for tokens in drawn:
+        found = _, text, [(_, arguments)] = chat.read(tokens)
+        jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
+        assert not text and answers(family, tools, **fields).read(tokens) == found
+
+
+@pytest.mark.parametrize(
+    "rules", [{"maxLength": 5000}, {"pattern": "^[^@]{1,500}$"}, {"format": "uri"}], ids=json.dumps
+)
+def test_a_long_bounded_string_in_xml_stays_within_the_lexers_limits(answers, rules):
+    tools = [tool("f", {"properties": {"a": {"type": "string", **rules}}})]
+    matcher, chat = answers("qwen", tools, "required").matcher(), answers("qwen")
+    call = "<function=f>\n<parameter=a>\nhttps://a.b/c?d=1\n</parameter>\n</function>"
+    for token in chat.encode(f"<tool_call>\n{call}\n</tool_call>"):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,7 @@ LLAMA = (
 CALL = ['\n{"name": "weather", ', '"arguments": {"city": ', '"Paris"}}\n']
 THOUGHT = ["<think>", "Rain?", "</think>", "\n\n", "Let me look."]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
+MARKERS += ["<|channel|>", "<|message|>", "<|call|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 
 
 def tool(name, strict=None, **properties):
@@ -313,6 +314,22 @@ def test_the_python_class_gives_the_servers_prompt_and_stops_where_it_does(
     assert answer.prompt_token_ids == reply.prompt_token_ids
     assert answer.token_ids == reply.choices[0].token_ids
     assert answer.text == ("Rain?" if special else "<think>Rain?</think>") + "\n\nLet me"
+
+
+def test_gpt_oss_stops_at_the_end_of_its_call(chat, both):
+    header = [" to=functions.weather", "<|channel|>", "commentary json", "<|message|>"]
+    both([*header, PARIS[0][1], "<|call|>", "Too far."], "{{ tools }}<|channel|>\n\n", True)
+    assert chat("both", tools=TOOLS) == (None, None, PARIS, "tool_calls")
+
+
+def test_gemmas_required_call_is_in_its_own_format_and_fits(chat, both):
+    script = ["<|tool_call>", "call:weather{", "city:", '<|"|>', "Paris", "<tool_call|>"]
+    both(script, "{{ tools }}<|tool_call>\n\n", True)
+    _, content, calls, finish = chat(
+        "both", tools=TOOLS, tool_choice="required", parallel_tool_calls=False
+    )
+    assert (content, calls[0][0], finish) == (None, "weather", "tool_calls")
+    assert_valid(calls)
 
 
 def test_template_without_calls_still_shows_them(server):
