@@ -18,7 +18,9 @@ from lorafleet.kernels.weights import (
 )
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.families.table import read_spec
-from lorafleet.models.sites import SiteMap
+from lorafleet.models.sites import SiteKey, SiteMap
+
+from .shapes import GEMMA_4_E2B
 
 MISTRAL_7B = {
     "model_type": "mistral",
@@ -55,7 +57,74 @@ GEMMA_2_9B = {
     "head_dim": 256,
     "sliding_window": 4096,
 }
-MODELS = {"mistral-7b": MISTRAL_7B, "qwen3-30b-a3b": QWEN3_30B_A3B, "gemma-2-9b": GEMMA_2_9B}
+QWEN3_5_9B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+QWEN3_5_35B_A3B = QWEN3_5_9B | {
+    "model_type": "qwen3_5_moe_text",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 40,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 10,
+    "num_key_value_heads": 2,
+}
+GEMMA_4_26B_A4B = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "enable_moe_block": True,
+    "moe_intermediate_size": 704,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "num_hidden_layers": 30,
+    "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "head_dim": 256,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+}
+GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+}
+MODELS = {
+    "mistral-7b": MISTRAL_7B,
+    "qwen3-30b-a3b": QWEN3_30B_A3B,
+    "gemma-2-9b": GEMMA_2_9B,
+    "qwen3.5-9b": QWEN3_5_9B,
+    "qwen3.5-35b-a3b": QWEN3_5_35B_A3B,
+    "gemma-4-e2b": GEMMA_4_E2B,
+    "gemma-4-26b-a4b": GEMMA_4_26B_A4B,
+    "gpt-oss-20b": GPT_OSS_20B,
+}
 FORMATS = {
     "dense": None,
     "int4": {"code": "int4", "group": 32},
@@ -120,14 +189,35 @@ def _like_dense(weight):
     return replace(weight, scales=(weight.scales.float() * factor).to(weight.scales.dtype))
 
 
-class RandomBase(BaseCheckpoint):
-    """A base with no files.
+def _shortened(layers, count):
+    """Keep the first layer of each kind, and then the earliest others until there are `count`.
 
+    Returns them by their indices. A layer that shares a cache gets the first one of that kind.
+    """
+    kinds = [(list(layer.sites()), getattr(layer.mixer, "window", None)) for layer in layers]
+    firsts = [kinds.index(kind) for kind in kinds]
+    others = [index for index in range(len(layers)) if index not in firsts]
+    indices = sorted({*firsts, *others[: max(count - len(set(firsts)), 0)]})
+    kept = {index: layers[index] for index in indices}
+    for index, layer in kept.items():
+        if (source := getattr(layer.mixer, "kv_layer", None)) is not None:
+            mixer = replace(layer.mixer, kv_layer=indices.index(firsts[source]))
+            kept[index] = replace(layer, mixer=mixer)
+    return kept
+
+
+class RandomBase(BaseCheckpoint):
+    """A base with no files and no tower.
+
+    With `layers` it has only that many, or one of each kind if that is more.
     A `hollow` base's matrices have no values, which is enough to compile kernels for them.
     """
 
-    def __init__(self, config, form="dense", hollow=False):
-        self.spec, self.tied = read_spec(config), False
+    def __init__(self, config, form="dense", hollow=False, layers=None):
+        spec = read_spec(config)
+        kept = _shortened(spec.layers, layers or len(spec.layers))
+        self._originals = list(kept)
+        self.spec, self.tied = replace(spec, layers=tuple(kept.values()), tower=None), False
         self.site_map = SiteMap(self.spec)
         self._format = FORMATS[form]
         place = "meta" if hollow else "cpu"
@@ -139,7 +229,18 @@ class RandomBase(BaseCheckpoint):
 
     def stored(self, module, outputs=EVERY, inputs=EVERY):
         if module.kind == "norm":
-            return torch.ones(module.shape) - self.spec.offset_of(module.sites[0].spec)
+            site, gain = module.sites[0], 1.0
+            if site.spec.role == "q_norm":  # Large scores would amplify rounding errors.
+                mixer = self.spec.layers[site.layer].mixer
+                gain = mixer.head_size**-0.5 / mixer.scale
+            return torch.full(module.shape, gain) - self.spec.offset_of(site.spec)
+        if module.kind == "convolution":
+            channels, _, width = module.shape
+            with _MAKING:
+                return dense(channels, width)[:, None]
+        if module.kind == "parameter":  # A state that is soon forgotten would hide faults.
+            ends = (-5, 0) if module.sites[0].spec.role == "delta_log_rates" else (0.75, 1.25)
+            return torch.linspace(*ends, module.shape[0])
         site, (rows, columns) = module.sites[0], module.shape
         make = self._linear if module.kind == "linear" and site.spec.quantizable else self._dense
         first = (site.number + 3 * (module.expert or 0)) % _SPARE_ROWS
@@ -158,15 +259,22 @@ class RandomBase(BaseCheckpoint):
 class Lookalike(RandomBase):
     """A base with a checkpoint's shapes and formats, and with values like a `RandomBase`'s."""
 
-    def __init__(self, checkpoint):
-        super().__init__(checkpoint.config)
+    def __init__(self, checkpoint, layers=None):
+        super().__init__(checkpoint.config, layers=layers)
         self._checkpoint, self._format, self.tied = checkpoint, checkpoint._format, checkpoint.tied
 
     def stored(self, module, outputs=EVERY, inputs=EVERY):
-        real = self._checkpoint.stored(module) if self.is_quantized else None
+        real = self._checkpoint.stored(self._original(module)) if self.is_quantized else None
         if isinstance(real, QuantizedWeight):
             return _like_dense(real)[outputs, inputs]
         return super().stored(module, outputs, inputs)
+
+    def _original(self, module):
+        """The checkpoint's module that one of this base stands for, in whichever layer."""
+        site, site_map = module.sites[0], self._checkpoint.site_map
+        layer = None if site.layer is None else self._originals[site.layer]
+        names = site_map.sites[SiteKey(site.spec.role, layer)].modules
+        return site_map.modules[names[module.expert or 0]]
 
 
 def random_adapter(base, lora_rank, roles, seed=0):

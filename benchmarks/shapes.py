@@ -33,6 +33,8 @@ GEMMA_4_E2B = {
     "num_attention_heads": 8,
     "num_key_value_heads": 1,
     "head_dim": 256,
+    "global_head_dim": 512,
+    "vocab_size_per_layer_input": 262144,
     "num_kv_shared_layers": 20,
     "use_double_wide_mlp": True,
     "final_logit_softcapping": 30.0,

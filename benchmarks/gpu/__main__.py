@@ -38,6 +38,7 @@ STAGES = {
     "http": Stage(serving.http_session, serving.CASES, 200, grace=35),
     "sampling": Stage(sampling.session, sampling.CASES, 40),
     "experts": Stage(steps.session, steps.EXPERTS, 80),
+    "recurrent": Stage(steps.session, steps.RECURRENT, 90),
     "packed": Stage(steps.session, steps.PACKED, 130),
 }
 """The stages, the most valuable first."""
@@ -54,7 +55,7 @@ def main():
         parser.error(f"there is no stage {unknown[0]}; the stages are {known}")
     arguments.gpu_name(parser)
     names = options.stages or list(STAGES)
-    if {"steps", "packed", "experts"} & set(names):
+    if {"steps", "packed", "experts", "recurrent"} & set(names):
         names.insert(0, "ceilings")
     if REHEARSING:
         print(NOTICE)

@@ -1,8 +1,9 @@
 """Checks a step on the device against the reference back end, which runs on the CPU in float32.
 
-- Both have the same weights and adapters, and the same random keys and values.
-- Before each run, all that the step should write is filled with NaN: activations, scratch, logits
-  and the new tokens' places in the KV cache. So nothing right is left over from an earlier run.
+- Both have the same weights and adapters, and the same random keys, values and states.
+- Before each run, all that the step should write is filled with NaN: activations, scratch, logits,
+  the new states and the new tokens' places in the KV cache. So nothing right is left over from an
+  earlier run.
 - Rounding may swap two experts whose scores are close, which would look like a fault. So both take
   their experts from fixed random scores, and the router's own scores are compared as an output.
 """
@@ -16,7 +17,7 @@ from lorafleet.kernels.reference import ReferenceBackend
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.kernels.weights import QuantizedWeight
 
-from .workload import Model, last_tokens, open_backend
+from .workload import Load, Model, last_tokens, open_backend
 
 MOST_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 """The error that any row of a few layers' logits may have, relative to the row's size.
@@ -24,6 +25,7 @@ MOST_ERROR = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.05}
 Rounding each op's result to bfloat16 gives up to 0.02 in two layers.
 """
 _PROMPT_ROWS, _ROWS_AT_ONCE = 128, 32
+_STATE_STD = 0.1  # A new token then weighs about as much as the state.
 
 
 def row_error(values, expected):
@@ -38,16 +40,33 @@ class _Watched:
     """A mixin for a back end, which notes its buffers and caches and fixes its experts' scores."""
 
     def __init__(self, *arguments):
-        self.buffers, self.caches, self.router_scores = [], [], None
+        self.buffers, self.router_scores = [], None
+        self.caches, self.states = {}, {}
+        """Each `PagedCache`, and each op's recurrent states, once a step has run or been recorded.
+
+        The states are viewed in the reference's order, as [states, ...].
+        """
         super().__init__(*arguments)
 
     def buffer(self, *arguments, **named):
         self.buffers.append(super().buffer(*arguments, **named))
         return self.buffers[-1]
 
-    def new_cache(self, attention, pages):
-        self.caches.append(super().new_cache(attention, pages))
-        return self.caches[-1]
+    def attend(self, qkv, attention, cache, *rest):
+        self.caches[id(cache)] = cache
+        super().attend(qkv, attention, cache, *rest)
+
+    def convolve(self, x, convolution, cache, *rest):
+        self.states[id(convolution)] = cache.values
+        super().convolve(x, convolution, cache, *rest)
+
+    def delta_rule(self, qkv, ba, rule, cache, *rest):
+        by_head = cache.values.unflatten(1, (rule.value_heads, -1))
+        if isinstance(self, TritonBackend):
+            self.states[id(rule)] = by_head.unflatten(2, (rule.value_size, rule.key_size)).mT
+        else:
+            self.states[id(rule)] = by_head.unflatten(2, (rule.key_size, rule.value_size))
+        super().delta_rule(qkv, ba, rule, cache, *rest)
 
     def mix_experts(self, x, scores, experts, *rest):
         self.router_scores, generator = scores, torch.Generator().manual_seed(experts.gate.site)
@@ -56,21 +75,14 @@ class _Watched:
 
 
 class WatchedTriton(_Watched, TritonBackend):
-    """The Triton back end, with access to its KV cache."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.layer_caches = []
-        """Each layer's pages, once a step has been recorded."""
-
-    def attend(self, qkv, attention, cache, *rest):
-        self.layer_caches.append(cache.pages)
-        super().attend(qkv, attention, cache, *rest)
+    """The Triton back end, with access to its KV cache and its recurrent states."""
 
     def fill_caches(self, std):
-        """Write random keys and values."""
-        for cache in self.caches:
-            cache.normal_(std=std)
+        """Write random keys, values and states."""
+        for cache in self.caches.values():
+            cache.pages.normal_(std=std)
+        for states in self.states.values():
+            states.normal_(std=_STATE_STD)
 
 
 class _WatchedReference(_Watched, ReferenceBackend):
@@ -93,10 +105,12 @@ class CheckedModel(Model):
 
     def __init__(self, device, base, loads, quantization="none", dtype="auto"):
         backend = open_backend(device, base, loads, dtype, WatchedTriton)
-        super().__init__(backend, base, loads, quantization)
+        super().__init__(backend, base, loads, quantization, repeatable=True)
         self.most_error = MOST_ERROR[backend.cache_dtype]
         name = str(backend.cache_dtype).removeprefix("torch.")
-        self._twin = Model(_WatchedReference(name, self._slots), base, loads, quantization)
+        reference = _WatchedReference(name, self._slots)
+        self._twin = Model(reference, base, loads, quantization, repeatable=True)
+        self._twin.step(self.batch(Load(1, context=0)))  # It shows its caches only as it runs.
 
     def install(self, *arguments):
         super().install(*arguments)
@@ -105,10 +119,7 @@ class CheckedModel(Model):
     def checker(self, load):
         """Return a function that runs the load's step, and gives its error against the twin's."""
         self.backend.fill_caches(std=2)  # With such keys, a query attends to only a few tokens.
-        pages = self._twin.block_tables[:, : load.pages].flatten().long()
-        for cache, twin in zip(self.backend.caches, self._twin.backend.caches, strict=True):
-            held = cache[pages.to(cache.device)].permute(0, 3, 1, 2, 4)
-            twin.unflatten(0, (-1, PAGE_SIZE))[pages] = held.contiguous().cpu()
+        self._copy_to_twin(load)
         batch = self.batch(load)
         # An odd stride reaches every row of a tile.
         rows = list(range(load.decoding, load.tokens, sum(load.prompts) // _PROMPT_ROWS | 1))
@@ -123,6 +134,15 @@ class CheckedModel(Model):
 
         return check
 
+    def _copy_to_twin(self, load):
+        ours, theirs = self.backend, self._twin.backend
+        for cache, twin in zip(ours.caches.values(), theirs.caches.values(), strict=True):
+            pages = twin.block_table[: load.pages].long()
+            held = cache.pages[pages.to(ours.device)].permute(0, 3, 1, 2, 4)
+            twin.pages.unflatten(0, (-1, PAGE_SIZE))[pages] = held.contiguous().cpu()
+        for states, twin in zip(ours.states.values(), theirs.states.values(), strict=True):
+            twin[: load.sequences] = states[: load.sequences].cpu()
+
     def _poison(self, batch):
         for buffer in self.backend.buffers:
             buffer.fill_(torch.nan)
@@ -134,13 +154,14 @@ class CheckedModel(Model):
                 batch.positions % PAGE_SIZE,
             )
         )
-        for cache in self.backend.caches:
-            for table in self.block_tables:
-                cache[table[entries].long(), :, :, places] = torch.nan
+        for cache in self.backend.caches.values():
+            cache.pages[cache.block_table[entries].long(), :, :, places] = torch.nan
+        for states in self.backend.states.values():
+            states[self.first_written :] = torch.nan
 
 
 def _outputs(model, batch, prompt_rows, rows_at_once):
-    """Run a step, and return the logits of some prompt tokens and of each sequence's last."""
+    """Run a step, and return its new states, and the logits of some prompt and all last tokens."""
 
     def take_logits(rows):
         logits = model.decoder.logits(batch, rows)
@@ -149,7 +170,8 @@ def _outputs(model, batch, prompt_rows, rows_at_once):
         return copy
 
     model.forward(batch)
-    outputs = []
+    written = slice(model.first_written, model.first_written + len(batch.chunks))
+    outputs = [states[written].flatten(1).clone() for states in model.backend.states.values()]
     if prompt_rows:
         starts = range(0, len(prompt_rows), rows_at_once)
         pieces = (prompt_rows[start : start + rows_at_once] for start in starts)

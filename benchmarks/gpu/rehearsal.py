@@ -16,13 +16,26 @@ _TINY = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "num_local_experts": 4,
+    "top_k_experts": 2,
+    "shared_expert_intermediate_size": 128,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "global_head_dim": 128,
+    "vocab_size_per_layer_input": 320,
 }
 
 
 def rehearsed_config(config):
     if not REHEARSING:
         return config
-    return {name: _TINY.get(name, value) for name, value in config.items()}
+    tiny = {name: _TINY.get(name, value) for name, value in config.items()}
+    if "layer_types" in config:  # Two layers would not have every kind.
+        tiny["num_hidden_layers"] = config["num_hidden_layers"]
+    return tiny
 
 
 def rehearsed_load(load):

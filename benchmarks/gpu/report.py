@@ -62,6 +62,7 @@ def _table(header, rows):
 
 def _step_rows(results):
     stages = {"steps": steps.DENSE, "packed": steps.PACKED, "experts": steps.EXPERTS}
+    stages["recurrent"] = steps.RECURRENT
     for stage, cases in stages.items():
         for step in filter(None, (results.get(stage, case) for case in cases)):
             rate = f"{step['tokens'] / step['seconds']:,.0f}" if step["whole"] else NONE

@@ -144,9 +144,9 @@ def count_launches(config, load, roles):
 
 
 def count_programs(config, load, roles, limits=SERVER):
-    """The `Launch`es of a step of one layer."""
+    """The `Launch`es of a step of one layer of each kind."""
     device = Interpreting()
-    prepare(device, RandomBase(config | {"num_hidden_layers": 1}), load, roles, limits)()
+    prepare(device, RandomBase(config, layers=1), load, roles, limits)()
     return device.launches
 
 
@@ -158,6 +158,7 @@ def narrowed(config, factor):
     """The config with its widths, heads and vocabulary divided by `factor`."""
     names = "hidden_size", "intermediate_size", "moe_intermediate_size", "vocab_size"
     names += "num_attention_heads", "num_key_value_heads"
+    names += "linear_num_key_heads", "linear_num_value_heads"
     return config | {name: max(1, config[name] // factor) for name in names if name in config}
 
 

@@ -11,12 +11,14 @@ from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.decoder import Decoder
 from lorafleet.models.parallel import Parallelism
-from lorafleet.models.sites import SiteMap
 
 from ..random_model import Lookalike, RandomBase, random_adapter, random_head
 
-ATTENTION = ("q", "k", "v", "o")
-ALL_LINEAR = (*ATTENTION, "gate", "up", "down", "expert_gate", "expert_up", "expert_down")
+_DELTA_NET = tuple(f"delta_{role}" for role in ("q", "k", "v", "z", "b", "a", "out"))
+_MLPS = tuple(kind + role for kind in ("", "expert_", "shared_") for role in ("gate", "up", "down"))
+_OTHERS = "shared_router", "layer_inputs", "input_gate", "input_projection"
+ATTENTION = ("q", "q_gate", "k", "v", "o", *_DELTA_NET)
+ALL_LINEAR = (*ATTENTION, *_MLPS, *_OTHERS)
 ADAPTED = {"all": ALL_LINEAR, "attention": ATTENTION, "heads": ALL_LINEAR}
 """The roles that each kind of adapter changes. `heads` also brings one of a few whole heads."""
 OWN_HEADS = 4
@@ -31,14 +33,10 @@ class Source(NamedTuple):
     quantization: str = "none"
 
     def open(self, layers=None):
-        """The base, or its first layers. It has no tower."""
+        """The base, or that many of its layers with at least one of each kind."""
         if isinstance(self.model, dict):
-            base = RandomBase(self.model, self.format)
-        else:
-            base = Lookalike(BaseCheckpoint(self.model))
-        base.spec = replace(base.spec, layers=base.spec.layers[:layers], tower=None)
-        base.site_map = SiteMap(base.spec)
-        return base
+            return RandomBase(self.model, self.format, layers=layers)
+        return Lookalike(BaseCheckpoint(self.model), layers)
 
 
 class Load(NamedTuple):
@@ -72,14 +70,14 @@ class Load(NamedTuple):
         """The rows of `Batch.chunks`, for a block table that has the sequences end to end."""
         counts = np.array([1] * self.decoding + list(self.prompts))
         past = np.array([self.context] * self.decoding + [0] * len(self.prompts))
-        pages = -(-(counts + past) // PAGE_SIZE)
+        pages = _entries(counts + past)
         columns = counts.cumsum() - counts, counts, past, pages.cumsum() - pages
         return np.column_stack(columns).astype(np.int32)
 
     @property
     def pages(self):
         _, count, past, start = self.chunks()[-1]
-        return int(start - (-(count + past) // PAGE_SIZE))
+        return int(start + _entries(count + past))
 
     def batch(self, vocab_size):
         """The step's batch, with random tokens."""
@@ -92,6 +90,11 @@ class Load(NamedTuple):
         return Batch(slots.tolist(), ids, positions, np.zeros_like(ids), chunks)
 
 
+def _entries(lengths):
+    """The entries that sequences take in a block table. A recurrent state needs two."""
+    return np.maximum(-(-lengths // PAGE_SIZE), 2)
+
+
 def open_backend(device, base, loads, dtype="auto", kind=TritonBackend):
     """A Triton back end of the class `kind`, with room for any of the loads."""
     slots = max(1, *(load.adapters for load in loads))
@@ -102,17 +105,22 @@ def open_backend(device, base, loads, dtype="auto", kind=TritonBackend):
 class Model:
     """A decoder that can run any of the loads, on pages that are scattered over its cache."""
 
-    def __init__(self, backend, base, loads, quantization="none"):
+    def __init__(self, backend, base, loads, quantization="none", repeatable=False):
+        """A `repeatable` model leaves its recurrent states as they are, and writes to others."""
         self.backend, self.base = backend, base
         self._slots, self._installed = max(load.adapters for load in loads), None
         tokens, pages = max(load.tokens for load in loads), max(load.pages for load in loads)
         shard = Parallelism().shard(base.spec, 0)
         self.decoder = Decoder(base, backend, quantization, tokens, shard, None)
-        groups = len(self.decoder.kv_groups.windows)
-        order = torch.randperm(groups * pages, generator=torch.Generator().manual_seed(0))
+        tables = self.decoder.kv_groups.tables
+        order = torch.randperm(tables * pages, generator=torch.Generator().manual_seed(0))
         strides = torch.tensor(self.decoder.table_strides)[:, None]
-        self.block_tables = (order.view(groups, pages) * strides).int().to(backend.device)
-        self.forward = self.decoder.bind(groups * pages, self.block_tables)
+        self.block_tables = (order.view(tables, pages) * strides).int().to(backend.device)
+        sequences = max(load.sequences for load in loads)
+        self.first_written = sequences if repeatable else 0
+        """The state that a batch's first sequence writes. It reads state 0."""
+        states = self.first_written + sequences
+        self._forward = self.decoder.bind(tables * pages, self.block_tables, states)
 
     def install(self, lora_rank, adapted="all"):
         """Fill the slots. Each has its own copy on the device, of one of a few random adapters."""
@@ -129,6 +137,14 @@ class Model:
 
     def batch(self, load):
         return load.batch(self.base.spec.vocab_size)
+
+    def forward(self, batch):
+        if self.decoder.kv_groups.recurrent:
+            entries = batch.chunks[:, 3]
+            states = np.arange(len(entries), dtype=np.int32)
+            pairs = (entries, entries + 1), (states, states + self.first_written)
+            self.backend.write_entries(self.block_tables[-1], *map(np.concatenate, pairs))
+        self._forward(batch)
 
     def step(self, batch):
         """Run a step, and return the logits at each sequence's last token."""

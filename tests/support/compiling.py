@@ -19,8 +19,7 @@ from benchmarks.random_model import MODELS, RandomBase
 LOADS = [Load(8, adapters=8, context=2048), Load(3, (509,), adapters=2)]
 HOT = "multiply", "multiply_experts", "shrink", "attend_pages"
 """The kernels that read nearly all bytes. Only these are disassembled, which is slow."""
-# No kernel is compiled for these sizes, so they can be small.
-SMALL = {"num_hidden_layers": 1, "vocab_size": 1024}
+SMALL = {"vocab_size": 1024}  # No kernel is compiled for this size.
 
 
 def compile_model(device, base, dtype, loads):
@@ -42,7 +41,7 @@ if __name__ == "__main__":
         model, form, dtype, extent = case.split("/")
         loads, wanted = (LOADS[:1], "multiply") if extent == "product" else (LOADS, "")
         device = Compiler(target, extent != "start", lambda name, wanted=wanted: wanted in name)
-        base = RandomBase(MODELS[model] | SMALL, form, hollow=True)
+        base = RandomBase(MODELS[model] | SMALL, form, hollow=True, layers=1)
         at_start = compile_model(device, base, dtype, loads)
         about = {"model": model, "format": form, "dtype": dtype, "extent": extent}
         about |= {"triton": triton.__version__}

@@ -93,8 +93,7 @@ def main():
 
     torch.set_num_threads(1)
     device = Compiler(args.target, lazy=True, wanted=wanted)
-    config = MODELS[args.model] | {"num_hidden_layers": 1}
-    base = RandomBase(config, args.format, hollow=True)
+    base = RandomBase(MODELS[args.model], args.format, hollow=True, layers=1)
     model = Model(open_backend(device, base, [load], args.dtype), base, [load])
     model.install(args.rank)
     model.step(model.batch(load))

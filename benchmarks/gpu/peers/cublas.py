@@ -67,7 +67,7 @@ class Baseline:
         angles = torch.from_numpy(batch.positions)[:, None, None] * torch.tensor(frequencies)
         inputs = torch.from_numpy(batch.token_ids), angles.cos(), angles.sin()
         inputs = [values.to(place) for values in inputs]
-        caches = [self._contiguous(cache, load) for cache in model.backend.layer_caches]
+        caches = [self._contiguous(cache.pages, load) for cache in model.backend.caches.values()]
         logits = self._head.new_empty(load.sequences, len(self._head))
 
         def run(attention, compiled):

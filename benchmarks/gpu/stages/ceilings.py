@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from lorafleet.kernels.weights import QuantizedWeight
+from lorafleet.models.layers.delta_net import GatedDeltaNet
 
 from ..devices import median_seconds, open_device
 from ..isolation import Starting
@@ -39,7 +40,7 @@ def least_work(base, load, lora_rank):
         (outputs, inputs), count = site.spec.shape, site.spec.experts or 1
         chosen = base.spec.layers[site.layer].feed_forward.routing.chosen if count > 1 else 1
         stored = base.stored(base.site_map.modules[site.modules[0]])
-        size += _bytes(stored) * _touched(count, chosen, load.tokens)
+        size += _bytes(stored) * outputs / stored.shape[0] * _touched(count, chosen, load.tokens)
         operations += 2 * outputs * inputs * chosen * load.tokens
         if load.adapters and site.spec.role in ADAPTED[load.adapted]:
             pair = lora_rank * (outputs + inputs)
@@ -47,6 +48,11 @@ def least_work(base, load, lora_rank):
             operations += 2 * pair * chosen * load.tokens
     pairs = load.decoding * (load.context + 1) + sum(n * (n + 1) // 2 for n in load.prompts)
     for shape in (layer.mixer for layer in base.spec.layers):
+        if isinstance(shape, GatedDeltaNet):  # A token recalls from the state, writes and reads it.
+            state = shape.value_heads * shape.key_size * shape.value_size
+            size += 4 * state * (load.decoding + load.sequences)
+            operations += 6 * state * load.tokens
+            continue
         size += 4 * shape.kv_heads * shape.head_size * (load.decoding * load.context + load.tokens)
         operations += 4 * shape.heads * shape.head_size * pairs
     head = math.prod(base.site_map.head.shape)

@@ -58,6 +58,7 @@ DENSE = [
 _SOME = Load(1), Load(32), Load(32, adapters=32), Load(prompts=(2048,))
 PACKED = [Step(load, format=form, layers=8) for form in ("gptq-4", "fp8", "nf4") for load in _SOME]
 EXPERTS = [Step(load, "qwen3-30b-a3b", layers=4) for load in _SOME]
+RECURRENT = [Step(load, "qwen3.5-9b", layers=8) for load in (*_SOME, Load(127, (385,), 32))]
 
 
 def session(options, cases, history):

@@ -34,6 +34,8 @@ _LEAST_GAIN = 0.002
 _ERROR_GROWTH = 2
 """How many times the first tiles' error a candidate may have."""
 _LEAST_WEIGHT_BYTES = 240e6
+_CHECKED_LAYERS = 2
+"""These are few, since rounding errors grow with each layer and would hide a fault."""
 
 
 class Turn(NamedTuple):
@@ -89,11 +91,9 @@ def tune(source, loads, lora_rank, dtype, turns, history):
     torch.manual_seed(0)
     device, loads = open_device(), [*loads, *map(contrast, loads)]
     with closing(Precompiler(device)) as compiler:
-        checked_layers, timed_layers = _depths(source)
-        model = checked = CheckedModel(
-            device, source.open(checked_layers), loads, source.quantization, dtype
-        )
-        if timed_layers > checked_layers:
+        base = source.open(_CHECKED_LAYERS)
+        model = checked = CheckedModel(device, base, loads, source.quantization, dtype)
+        if (timed_layers := _timed_layers(source)) > len(base.spec.layers):
             base = source.open(timed_layers)
             backend = open_backend(device, base, loads, dtype, WatchedTriton)
             model = Model(backend, base, loads, source.quantization)
@@ -111,18 +111,14 @@ def tune(source, loads, lora_rank, dtype, turns, history):
             yield from sweep.visit(turn, subject)
 
 
-def _depths(source):
-    """How many of the first layers to check, which have all shapes, and how many to time.
-
-    Those that are timed have far more weights than the L2 cache holds. The check takes no more than
-    it needs, since rounding errors grow with each layer and would hide a fault.
-    """
+def _timed_layers(source):
+    """How many layers to time, so that they have far more weights than the L2 cache holds."""
     base = source.open()
-    shapes = [[(site.shape, site.experts) for site in layer.sites()] for layer in base.spec.layers]
-    weights = sum(math.prod(shape) * (experts or 1) for shape, experts in shapes[0])
+    layers = base.spec.layers
+    weights = sum(math.prod(site.shape) * (site.experts or 1) for site in layers[0].sites())
     is_packed = base.is_quantized or source.quantization != "none"
     timed = math.ceil(_LEAST_WEIGHT_BYTES / (weights * (0.5 if is_packed else 2)))
-    return max(2, *(shapes.index(layer) + 1 for layer in shapes)), min(timed, len(shapes))
+    return min(timed, len(layers))
 
 
 class Sweep:
