@@ -139,6 +139,8 @@ class Projection:
         tile = tile._replace(columns=max(self._fitted(tile.columns), epilogue.least_lanes))
         if not adapted:
             return tile._replace(listed=False)
+        if tile.listed:  # A tile of very wide heads needs the registers of more threads.
+            tile = tile._replace(warps=max(tile.warps, epilogue.least_lanes // 32))
         # A listed tile has too many rows for the one program that normalizes them.
         is_apart = tile.listed and isinstance(epilogue, Normalized)
         return tile._replace(rows=1, fused=tile.fused and not is_apart)
