@@ -1,6 +1,6 @@
 """Qwen3.5 and Qwen3-Next, in which most layers are gated delta nets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ...kernels.interface import Routing
@@ -86,7 +86,10 @@ def _wrapped(config: Config, text_family: Callable[[Config], DecoderSpec]) -> De
 
 
 def _hybrid(
-    config: Config, feed_forwards: list[Block], intermediate_size: int, interleaved: bool = False
+    config: Config,
+    feed_forwards: Sequence[Block],
+    intermediate_size: int,
+    interleaved: bool = False,
 ) -> DecoderSpec:
     """A decoder with these feed-forwards, and a delta net or gated attention before each."""
     attention = replace(read_attention(config, "full_attention"), qk_norm=True, output_gate=True)
