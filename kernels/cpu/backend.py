@@ -122,6 +122,9 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
     def new_cache(self, attention: Attention, pages: int) -> Tensor:
         return allocate(pages * self.page_bytes(attention))
 
+    def new_states(self, size: int, states: int) -> Tensor:
+        return allocate(4 * size * states).view(torch.float32).view(states, size)
+
     def record(self, step: Step, common_sites: Collection[int] = ()) -> Step:
         tape = self._recorder.record(step)
         steps = [self._compile(entry) if isinstance(entry, list) else entry for entry in tape]
