@@ -205,8 +205,8 @@ class Settings(
     )
     max_image_tokens: Count | None = Field(
         None,
-        description="Larger images are scaled down to about this many tokens, of 28 by 28 pixels "
-        "each. By default, the model's `max_pixels`.",
+        description="Larger images are scaled down to about this many tokens. By default, the "
+        "bound of the model's processor.",
     )
     media_host: list[str] = Field(
         [],

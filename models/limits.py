@@ -193,6 +193,9 @@ class MediaLimits:
     )
     fetch_seconds: float = _limit(15.0, "A request whose downloads take longer together is a 400.")
     redirects: int = _limit(3, "A URL that redirects more often is a 400.")
+    embedding_bytes: int = _limit(
+        4 * _GIB, "A request for whose media the tower would give more bytes is a 400."
+    )
     image_pixels: int = _limit(2**26, "An image with more pixels is a 400.")
     image_aspect_ratio: int = _limit(
         200, "An image with one side more than this many times the other is a 400."

@@ -157,6 +157,12 @@ class Modality(ABC):
     @abstractmethod
     def _measure(self, data: bytes, most_tokens: int | None) -> Item: ...
 
+    @property
+    def token_bytes(self) -> int:
+        """The size of the tower's output for one token."""
+        hidden_size: int = self.spec.config.get_text_config().hidden_size
+        return 4 * hidden_size * (1 + self.spec.deep_layers)
+
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
         """Decode a file, and return it as an `Item` with its number of tokens.
 

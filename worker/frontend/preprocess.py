@@ -237,6 +237,12 @@ def inspect_media(job: Job, modality: Modality, image_tokens: int | None, limit:
                 f"part {number} take {tokens}.",
                 "messages",
             )
+        if tokens > (most := LIMITS.media.embedding_bytes // modality.token_bytes):
+            raise RequestError(
+                f"The media up to part {number} take {tokens} tokens, and one request's may take "
+                f"{most} in this model. Send fewer or smaller files.",
+                "messages",
+            )
     return items
 
 

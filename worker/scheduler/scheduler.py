@@ -236,8 +236,9 @@ class Scheduler:
                 if image := uncut_span(sequence.request.media, end):
                     # Stop before it, or else go over the budget as the step's only prompt.
                     end = image.start if has_prompt or start < image.start else image.end
+                    budget = 0  # No later prompt may pass this one.
                     if end == start:
-                        continue
+                        break
                 sequence.last_prefill, has_prompt = self._step, True
             budget -= cost * (end - start)
             starts[sequence], sequence.computed = start, end

@@ -1,5 +1,6 @@
 """Images in Qwen3-VL, Qwen3.5, Gemma 3 and Gemma 4, against transformers and PEFT."""
 
+import json
 import shutil
 from functools import cache
 from types import SimpleNamespace
@@ -20,8 +21,11 @@ from lorafleet.kernels.tape import Recorder
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, RequestError
+from lorafleet.models.limits import LIMITS
+from lorafleet.models.media.tower import Tower
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.chat.messages import Chat
+from lorafleet.worker.frontend.preprocess import inspect_media
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
 TOWER = r".*(visual|vision_tower|embed_vision)\..*"
@@ -230,3 +234,32 @@ def test_changes_to_gemma4s_audio_tower_are_dropped_with_a_warning(made, tmp_pat
     tiny.edit_tensors(adapter, lambda tensors: tensors | pair)
     report = ServedModel.open(Settings(model="base"), root / "base").inspect(adapter)
     assert any("embed_audio.embedding_projection are dropped" in text for text in report.warnings)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4", "gemma4_unified"])
+def test_a_tower_runs_in_a_gpus_types(made, family):
+    root, _ = made(family)
+    base = BaseCheckpoint(root / "base")
+    item = base.modality.inspect(towers.some_file(family, 0), None)
+    changes = read_adapter(root / "whole", base).tower
+    exact, *rounded = (
+        Tower(base, torch.device("cpu"), dtype).embed(item, changes, lambda: False)
+        for dtype in (torch.float32, torch.bfloat16, torch.float16)
+    )
+    assert all(0 < abs(values - exact).mean() < 0.05 * abs(exact).mean() for values in rounded)
+
+
+def test_qwen3_vls_text_config_alone_is_a_base(made, tmp_path):
+    root, models = made("qwen3_vl_moe")
+    base = shutil.copytree(root / "base", tmp_path / "base")
+    text = json.loads((base / "config.json").read_text())["text_config"]
+    (base / "config.json").write_text(json.dumps(text | {"tie_word_embeddings": False}))
+    assert tiny.wrong_answers(base, {"base": (None, models[None])}) == {}
+
+
+def test_a_requests_embeddings_are_bounded_with_deep_stack_counted(made, monkeypatch):
+    modality = BaseCheckpoint(made("qwen3_vl")[0] / "base").modality
+    monkeypatch.setattr(LIMITS.media, "embedding_bytes", 15 * 4 * 64 * 4)
+    job = job_of((MEDIA,), media=(towers.some_file("qwen3_vl", 0),) * 2)
+    with pytest.raises(RequestError, match="part 2 take 20 tokens, and one request's may take 15"):
+        inspect_media(job, modality, None, 512)
