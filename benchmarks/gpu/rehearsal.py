@@ -5,7 +5,7 @@ import triton
 REHEARSING = triton.knobs.runtime.interpret
 NOTICE = "This is a rehearsal in Triton's interpreter, at tiny sizes. Its times mean nothing."
 
-_TINY = {
+TINY_SIZES = {
     "vocab_size": 320,
     "hidden_size": 128,
     "intermediate_size": 128,
@@ -32,7 +32,7 @@ _TINY = {
 def rehearsed_config(config):
     if not REHEARSING:
         return config
-    tiny = {name: _TINY.get(name, value) for name, value in config.items()}
+    tiny = {name: TINY_SIZES.get(name, value) for name, value in config.items()}
     if "layer_types" in config:  # Two layers would not have every kind.
         tiny["num_hidden_layers"] = config["num_hidden_layers"]
     return tiny
@@ -48,4 +48,4 @@ def rehearsed_load(load):
 def rehearsed_draws(draws):
     if not REHEARSING:
         return draws
-    return draws._replace(rows=min(draws.rows, 2), vocab_size=_TINY["vocab_size"])
+    return draws._replace(rows=min(draws.rows, 2), vocab_size=TINY_SIZES["vocab_size"])

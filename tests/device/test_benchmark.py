@@ -101,9 +101,10 @@ def test_every_configuration_of_the_peers_kernels_gives_right_results():
 
 
 @pytest.mark.exhaustive
-def test_packed_formats_experts_own_heads_and_the_engine_are_checked_and_timed(tmp_path):
+def test_packed_formats_experts_states_own_heads_and_the_engine_are_checked_and_timed(tmp_path):
     own_heads = [step for step in steps.DENSE if step.load.adapted == "heads"]
     records = run("steps", steps.session, [*own_heads, steps.PACKED[2], steps.EXPERTS[2]])
+    records += run("recurrent", steps.session, steps.RECURRENT[-1:])
     records += run("engine", serving.engine_session, serving.CASES, scratch=tmp_path, cores=1)
-    assert [record.get("error") for record in records] == [None] * 4
+    assert [record.get("error") for record in records] == [None] * 5
     assert all(record["seconds"] > 0 for record in records)

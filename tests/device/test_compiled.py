@@ -22,6 +22,9 @@ DENSE, EXPERTS = "mistral-7b/dense/bfloat16", "qwen3-30b-a3b/dense/bfloat16"
 PACKED = [f"mistral-7b/{form}/bfloat16" for form in FORMATS if form != "dense"]
 OTHERS = ["gemma-2-9b/dense/bfloat16", "qwen3-30b-a3b/gptq-4/bfloat16"]
 OTHERS += ["mistral-7b/gptq-4/float16", "mistral-7b/gptq-4/float32", "qwen3-30b-a3b/dense/float32"]
+RECURRENT = "qwen3.5-9b/dense/bfloat16"
+OTHERS += [f"{model}/dense/bfloat16" for model in ("gemma-4-e2b", "gemma-4-26b-a4b", "gpt-oss-20b")]
+OTHERS += ["qwen3.5-35b-a3b/dense/bfloat16", "qwen3.5-9b/dense/float32"]
 
 ALWAYS_FLOAT32 = ("replace_logits",)
 """The kernel for the rows of the head that an adapter replaces, which are kept in float32."""
@@ -46,12 +49,20 @@ def cases(**by_extent):
 
 RUNS = [
     pytest.param(
-        ("sm_90", False, cases(start=[DENSE], steps=[EXPERTS], product=PACKED)), id="sm_90"
+        (
+            "sm_90",
+            False,
+            cases(start=[DENSE], steps=[EXPERTS], product=PACKED, recurrent=[RECURRENT]),
+        ),
+        id="sm_90",
     ),
-    pytest.param(("sm_90", True, cases(steps=[DENSE], product=PACKED)), id="sm_90, oldest Triton"),
+    pytest.param(
+        ("sm_90", True, cases(steps=[DENSE], product=PACKED, recurrent=[RECURRENT])),
+        id="sm_90, oldest Triton",
+    ),
     *(
         pytest.param(
-            (target, oldest, cases(start=[DENSE, EXPERTS], steps=PACKED + OTHERS)),
+            (target, oldest, cases(start=[DENSE, EXPERTS, RECURRENT], steps=PACKED + OTHERS)),
             id=f"{target}, {'oldest Triton, ' * oldest}in full",
             marks=pytest.mark.exhaustive,
         )

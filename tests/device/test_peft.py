@@ -3,6 +3,7 @@
 import pytest
 
 tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
+layer_kinds = pytest.importorskip("layer_kinds")
 pytestmark = pytest.mark.triton
 
 GROWN = tiny.VOCAB_SIZE + 3
@@ -12,6 +13,7 @@ ADAPTERS = {
     "tables": {"modules_to_save": tiny.TABLES, "vocab_size": GROWN},
     "rows": {"trainable_token_indices": {"embed_tokens": [9, 5], "lm_head": [200]}},
     "experts": {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]},
+    "everywhere": {"modules_to_save": ["norm", "conv1d"]},
 }
 GEMMA = {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 20}
 MODELS = {
@@ -21,13 +23,17 @@ MODELS = {
         {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 24},
         ["experts"],
     ),
+    "qwen3_5_moe_text": ({}, ["everywhere"]),
 }
+FURTHER = {"gemma4_text": ({}, ["everywhere"]), "gpt_oss": ({}, ["everywhere", "experts"])}
 
 
-@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(
+    "family", [*MODELS, *(pytest.param(name, marks=pytest.mark.exhaustive) for name in FURTHER)]
+)
 def test_adapters_in_one_batch_give_pefts_answers(tmp_path, family):
-    fields, names = MODELS[family]
-    base = tiny.make_base(tmp_path / "base", family, **fields)
+    fields, names = (MODELS | FURTHER)[family]
+    base = layer_kinds.make_base(tmp_path / "base", family, **fields)
     cases = {"base": (None, tiny.oracle(base))}
     for seed, name in enumerate(names):
         folder = tiny.make_adapter(tmp_path / name, base, seed=seed, **ADAPTERS[name])

@@ -13,6 +13,7 @@ from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
 tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
+layer_kinds = pytest.importorskip("layer_kinds")
 pytestmark = pytest.mark.slow
 
 
@@ -36,10 +37,11 @@ def test_the_counts_see_a_torch_op_and_an_upload(device):
     assert counts == {"eager launches": 1, "uploads": 1}
 
 
-@pytest.mark.parametrize("family", ["gemma2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma2", *layer_kinds.FIELDS])
 def test_a_greedy_step_launches_nothing_eagerly_and_downloads_once(device, tmp_path, family):
     """Prompts keep coming, so every step is mixed, and writes to the block tables."""
-    base = tiny.make_base(tmp_path / "base", family, head_dim=16)
+    base = layer_kinds.make_base(tmp_path / "base", family, head_dim=16)
+    tails = family == "gemma4_text"  # A tail has a graph and a batch of its own.
     kinds = [{}, {"modules_to_save": tiny.TABLES, "vocab_size": 333}]
     kinds += [{"trainable_token_indices": [5]}]
     with tiny.driving(base, kernels="triton", dtype="auto", step=StepLimits(600, 16)) as driver:
@@ -51,9 +53,9 @@ def test_a_greedy_step_launches_nothing_eagerly_and_downloads_once(device, tmp_p
             driver.engine.add(driver.request([length] * length, 30, ref, logprobs=None))
             with device.watching() as counts:
                 driver.engine.step()
-            assert (counts["eager launches"], counts["replays"], counts["downloads"]) == (0, 3, 1)
-            assert not counts["captures"]
-            assert counts["uploads"] == 2 or length == 1  # At first, adapters are copied too.
+            assert (counts["eager launches"], counts["captures"], counts["downloads"]) == (0, 0, 1)
+            assert counts["replays"] == 3 + tails
+            assert counts["uploads"] == 2 + tails or length == 1  # At first, adapters are copied.
         assert driver.engine.status().running == 12
 
 

@@ -9,9 +9,10 @@ import torch
 from benchmarks.gpu.checking import CheckedModel
 from benchmarks.gpu.devices import open_device
 from benchmarks.gpu.precompile import Precompiler
+from benchmarks.gpu.rehearsal import TINY_SIZES
 from benchmarks.gpu.tune import sweep
 from benchmarks.gpu.workload import Load
-from benchmarks.random_model import MISTRAL_7B, RandomBase
+from benchmarks.random_model import MISTRAL_7B, QWEN3_5_9B, RandomBase
 from lorafleet.kernels.triton.tuning import Tunable
 
 pytestmark = pytest.mark.triton
@@ -61,6 +62,22 @@ def test_the_check_fails_if_a_launch_is_left_out_after_a_right_run(device, model
             kernel.fn.__name__ == left_out or launch(kernel, *rest, **named)
         )
         assert check() == torch.inf
+
+
+def test_the_check_sees_a_wrong_recurrent_state_behind_right_logits(device):
+    base = RandomBase(QWEN3_5_9B | TINY_SIZES | {"num_hidden_layers": 32}, layers=1)
+    load, launch = LOAD._replace(adapters=0), device.launch
+    model = CheckedModel(device, base, [load])
+    check, device.replayed = model.checker(load), []
+    assert check() < model.most_error
+
+    def spoiling(kernel, *rest, **named):
+        launch(kernel, *rest, **named)
+        if kernel.fn.__name__ == "attend_pages":  # The delta net's layer has run by then.
+            list(model.backend.states.values())[-1][model.first_written] *= 1.5
+
+    device.launch = spoiling
+    assert check() > 0.4
 
 
 def test_only_a_right_tile_that_is_steadily_faster_is_kept_and_found_again(

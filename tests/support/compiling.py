@@ -2,10 +2,12 @@
 
 This is a program of its own, since Triton decides at import whether to interpret. Its arguments are
 a target, and any number of MODEL/FORMAT/DTYPE/EXTENT. An extent of `start` compiles all that a
-replica prepares, `steps` only what two steps launch, and `product` only a decoding step's product.
+replica prepares, `steps` only what two steps launch, `recurrent` only those steps' recurrent ops,
+and `product` only a decoding step's product.
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -19,6 +21,10 @@ from benchmarks.random_model import MODELS, RandomBase
 LOADS = [Load(8, adapters=8, context=2048), Load(3, (509,), adapters=2)]
 HOT = "multiply", "multiply_experts", "shrink", "attend_pages"
 """The kernels that read nearly all bytes. Only these are disassembled, which is slow."""
+ONLY = {
+    "product": "multiply",
+    "recurrent": "convolve_chunks|update_states|solve_blocks|scan_blocks",
+}
 SMALL = {"vocab_size": 1024}  # No kernel is compiled for this size.
 
 
@@ -39,8 +45,11 @@ if __name__ == "__main__":
     counted = {}
     for case in cases:
         model, form, dtype, extent = case.split("/")
-        loads, wanted = (LOADS[:1], "multiply") if extent == "product" else (LOADS, "")
-        device = Compiler(target, extent != "start", lambda name, wanted=wanted: wanted in name)
+        loads, wanted = (
+            LOADS[:1] if extent == "product" else LOADS,
+            re.compile(ONLY.get(extent, "")),
+        )
+        device = Compiler(target, extent != "start", wanted.search)
         base = RandomBase(MODELS[model] | SMALL, form, hollow=True, layers=1)
         at_start = compile_model(device, base, dtype, loads)
         about = {"model": model, "format": form, "dtype": dtype, "extent": extent}
