@@ -40,16 +40,17 @@ _SUFFIXES: tuple[tuple[str, Field], ...] = (
     (rf"(base_layer\.|modules_to_save{_NAME}\.)?bias", "bias"),
 )
 _KEYS = [(re.compile(rf"(?P<module>.+?)\.({suffix})"), name) for suffix, name in _SUFFIXES]
-# The parameters that have no `.weight`. PEFT may have wrapped their module.
-_BARE_PARAMETER = re.compile(
-    rf"\.(router|experts|linear_attn)(?:\.base_layer|\.modules_to_save{_NAME})*"
-    r"\.(?P<name>scale|per_expert_scale|A_log|dt_bias|(gate_up|down)_proj(_bias)?)$"
+_CLAMPS = ("input_min", "input_max", "output_min", "output_max")
+_BARE_NAMES = (
+    *("scale", "per_expert_scale"),  # Of routers.
+    *("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"),  # Of fused experts.
+    *("A_log", "dt_bias"),  # Of delta nets.
+    *("mm_input_projection_weight", "position_embedding_table", "pos_embedding"),  # Of towers.
+    *("std_bias", "std_scale", *_CLAMPS),
 )
-# modules_to_save on a part of a tower also saves that part's bare parameters and buffers.
-_CLAMPS = (".input_min", ".input_max", ".output_min", ".output_max")
-_BARE_TENSORS = (
-    *(".mm_input_projection_weight", ".position_embedding_table", ".pos_embedding"),
-    *(".std_bias", ".std_scale", *_CLAMPS),
+# A parameter or buffer whose name has no `.weight`. PEFT may have wrapped its module.
+_BARE_TENSOR = re.compile(
+    rf"(\.base_layer|\.modules_to_save{_NAME}){{,2}}\.(?P<name>{'|'.join(_BARE_NAMES)})$"
 )
 # VeLoRA and MonteCLoRA save the state of their training beside plain pairs.
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)(\.|$)")
@@ -120,9 +121,7 @@ def without_wrappers(name: str) -> str:
 def _parse(key: str) -> tuple[str, Field]:
     """The module and the field that a key names."""
     path = _PREFIX.sub("", without_wrappers(key))
-    path = _BARE_PARAMETER.sub(r".\1.\g<name>.weight", path)
-    if path.endswith(_BARE_TENSORS):
-        path += ".weight"
+    path = _BARE_TENSOR.sub(r".\g<name>.weight", path)
     path = _OUTER_COPY.sub(r"\3.\1\4", path)
     for pattern, name in _KEYS:
         match = pattern.fullmatch(path)

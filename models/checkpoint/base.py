@@ -153,7 +153,11 @@ class BaseCheckpoint(Architecture):
         values = self.checkpoint.read(module.weight_name)
         if module.shape:  # A tower may have single numbers.
             values = values[outputs]
-        return values if inputs is EVERY else values[:, inputs]
+        values = values if inputs is EVERY else values[:, inputs]
+        if self.checkpoint.entries[module.weight_name].transposed:
+            # Rounding is slow on columns, and torch transposes quickly only what has no gaps.
+            return values.T.contiguous().T.contiguous()
+        return values
 
     def weight(self, module: Module) -> Tensor:
         """The weight as plain floats, decoded if it is quantized."""
