@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.gpu import steps
 from benchmarks.gpu.workload import ALL_LINEAR, Load
-from benchmarks.random_model import MISTRAL_7B, QWEN3_30B_A3B
+from benchmarks.random_model import MISTRAL_7B, MODELS, QWEN3_30B_A3B, RandomBase
 from lorafleet.kernels import select
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.worker.scheduler.scheduler import StepLimits
@@ -81,6 +81,17 @@ def test_a_layer_takes_no_more_launches_than_these(step, dense, with_experts):
         launches_a_layer(config, *steps.STEPS[step]) for config in (MISTRAL_7B, QWEN3_30B_A3B)
     ]
     assert counts[0] <= dense and counts[1] <= with_experts
+
+
+@pytest.mark.parametrize(("model", "most"), [("qwen3.5-9b", 23), ("gemma-4-e2b", 75)])
+def test_one_layer_of_each_kind_takes_no_more_kernels_than_these(model, most):
+    base = RandomBase(MODELS[model] | {"vocab_size": 1024}, hollow=True, layers=1)
+    device, names = steps.Counting(), []
+    step = steps.prepare(device, base, *steps.STEPS["32 decoding, 32 adapters"])
+    device.launch = lambda kernel, *_, **__: names.append(kernel.fn.__name__)
+    step()
+    assert not {"rotate_heads", "write_heads", "activate_gates"} & set(names)
+    assert names.index("gather_rows") - names.index("multiply") <= most
 
 
 @pytest.mark.triton
