@@ -7,7 +7,7 @@ import ast
 import json
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..structured.branches import TYPES, has_type
@@ -28,7 +28,7 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _ESCAPE = re.compile(r"""\\([\\'"abfnrtvxuU0-7])?""")
 _AFTER_WORD = re.compile(r"[^\w.+-]")
 _AFTER_KEY = re.compile(rf"(?!{PLAIN_KEY}).|[{MARKS}]", re.DOTALL)
-_BOUNDS = {
+_BOUNDS: dict[str, Callable[[float, float], bool]] = {
     "minimum": operator.ge,
     "exclusiveMinimum": operator.gt,
     "maximum": operator.le,

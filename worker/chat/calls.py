@@ -208,8 +208,12 @@ class CallReader:
     def _read_whole(self, scanner: Scanner, opener: str, tool: str = "") -> Reading[list[_Call]]:
         """Read a block, and return its calls, or none if any of them is malformed."""
         form, calls = self._form, []
-        if not (yield from scanner.expects(opener)):
+        # Any other opener needs no marker at the block's end.
+        closer = form.closer if opener == form.opener else "".join(pieces(form.closer)[:1])
+        if not (yield from scanner.expects(opener.removesuffix("["))):
             return []
+        if opener.endswith("[") and not (yield from scanner.expects("[")):
+            closer = closer.removeprefix("]")  # The model has left out the list around its call.
         is_bare = form.may_be_bare and opener == form.bare_opener
         while True:
             if form.is_object:
@@ -221,9 +225,7 @@ class CallReader:
             calls.append(call)
             if not (yield from self._read_separator(scanner)):
                 break
-        # The end of the answer may stand in for the closer, and another opener needs no marker.
-        closer = form.closer if opener == form.opener else "".join(pieces(form.closer)[:1])
-        is_closed = yield from scanner.expects(closer)
+        is_closed = yield from scanner.expects(closer)  # The answer's end may stand in for it.
         return calls if is_closed or not (yield from scanner.has_more()) else []
 
     def _read_separator(self, scanner: Scanner) -> Reading[bool]:

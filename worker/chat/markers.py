@@ -7,7 +7,7 @@ text can hold. The formats that it reads by have the same marks in place of thos
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
@@ -41,6 +41,8 @@ class Marks:
 
     def apply(self, value: T) -> T:
         """A text, or a format with all its texts, with marks in place of the special markers."""
+        if not self.special:
+            return value
         if isinstance(value, str):
             parts = split_at_markers(value, self.special)
             return cast(T, "".join(self._by_marker.get(part, part) for part in parts))
@@ -54,13 +56,12 @@ class Marks:
 
     def hide(self, text: str) -> str:
         """The text without its marks."""
-        return text if text.isascii() else text.translate(self._blanks)
+        return text.translate(self._blanks)
 
 
 def marks_for(formats: Iterable[Any], tokenizer: Tokenizer) -> Marks:
     """The marks for those markers of the formats that are special tokens of this tokenizer."""
-    markers = dict.fromkeys(marker for text in _texts(tuple(formats)) for marker in pieces(text))
-    ids = token_ids(markers, tokenizer)
+    ids = token_ids(_markers_in(tuple(formats)), tokenizer)
     return Marks({marker: ids[marker] for marker in ids if ids[marker] in tokenizer.special_ids})
 
 
@@ -70,10 +71,9 @@ def token_ids(markers: Iterable[str], tokenizer: Tokenizer) -> dict[str, int]:
     return {marker: token for marker, token in ids.items() if token is not None}
 
 
-def _texts(value: Any) -> Iterator[str]:
-    """All the texts in a format, which is made of tuples."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, tuple):
-        for field in value:
-            yield from _texts(field)
+@lru_cache(1024)
+def _markers_in(value: Any) -> tuple[str, ...]:
+    """The pieces of all the texts in a format, which is made of tuples."""
+    if isinstance(value, tuple):
+        return tuple(dict.fromkeys(marker for field in value for marker in _markers_in(field)))
+    return pieces(value) if isinstance(value, str) else ()

@@ -124,7 +124,10 @@ class Scanner:
         first_characters = {marker[0] for marker in markers}
         while True:
             if first_characters.isdisjoint(self.unread):  # This is the case for nearly every token.
-                sink(self.take(len(self.unread)))
+                if self._recorded is not None:
+                    self._recorded.append(self.unread)
+                sink(self.unread)
+                self.unread = ""
             else:
                 starts = [self.unread.find(m) for m in markers if m in self.unread]
                 partial = len(self.unread)

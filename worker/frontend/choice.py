@@ -30,7 +30,7 @@ class Choice:
         self._marks = form.marks
         stops = options.stop
         if form.marks.special:  # A stop string may name a marker that is a special token.
-            stops = tuple(dict.fromkeys((*stops, *map(form.marks.apply, stops))))
+            stops = list(dict.fromkeys((*stops, *map(form.marks.apply, stops))))
         self._stops = StopFilter(stops, options.include_stop_str_in_output)
         self._parser = AnswerParser(
             form, self._stops, job.split_answer, hide_marks=options.skip_special_tokens

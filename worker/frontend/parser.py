@@ -179,7 +179,7 @@ class AnswerParser:
             self._add_text(marker)
 
     def _add_reasoning(self, text: str) -> None:
-        self._reasoning += self._show(text)
+        self._reasoning += text if text.isascii() else self._show(text)
 
     def _add_text(self, text: str) -> None:
-        self._text += self._show(text)
+        self._text += text if text.isascii() else self._show(text)

@@ -246,7 +246,13 @@ def test_gemma_may_mark_empty_thinking_when_it_is_switched_off(answers):
 
 
 @pytest.mark.parametrize(
-    "text", [f"functools[{OBJECT}]", f"[{OBJECT}]", f"<|tool_call|> [ {OBJECT} ]"]
+    "text",
+    [
+        f"functools[{OBJECT}]",
+        f"[{OBJECT}]",
+        f"<|tool_call|> [ {OBJECT} ]",
+        f"<|tool_call|>{OBJECT}<|/tool_call|>",
+    ],
 )
 def test_phis_calls_are_read_however_it_opens_them(answers, text):
     assert answers("phi").read(text) == ("", "", CALLS[:1])
