@@ -374,8 +374,15 @@ class Backend(ABC, Generic[M, A]):
         return step
 
     def record_tail(self, step: Step, common_sites: Collection[int] = ()) -> Step:
-        """Record a step as `record` does, for batches of no more tokens than a `Head` takes."""
+        """Record a step as `record` does, for only the tokens that one call of a `Head` takes.
+
+        Those are one token of each sequence, or up to `SCORED_TOKENS` of a prompt.
+        """
         return self.record(step, common_sites)
+
+    def tail_tokens(self, step_tokens: int) -> int:
+        """The rows that the buffers of `record_tail` need, if a step has up to `step_tokens`."""
+        return step_tokens
 
     def call(self, step: Step, batch: Batch) -> None:
         """Run `step` as ordinary Python, which a recording calls again on every replay.

@@ -43,7 +43,8 @@ class Tail:
 
     def __init__(self, loader: WeightLoader, residual: Tensor, all_reduce: AllReduce) -> None:
         """Load the layers. `loader` and `residual` are those of the forward pass."""
-        spec, own = loader.base.spec, replace(loader, buffers={}, rotary_angles={})
+        spec, tokens = loader.base.spec, loader.ops.tail_tokens(loader.max_tokens)
+        own = replace(loader, max_tokens=tokens, buffers={}, rotary_angles={})
         self._ops, self._norm = loader.ops, loader.norm("norm")
         self.stream = ResidualStream(own, range(tail_start(spec), len(spec.layers)), all_reduce)
         self._angles = list(own.rotary_angles.values())

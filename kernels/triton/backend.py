@@ -82,7 +82,8 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         if self.cache_dtype == torch.float32 and device.architecture == "blackwell":
             # Triton 3.6 would give float32 to these tensor cores, which round it to TF32.
             os.environ["DISABLE_MMA_V5"] = "1"
-        self._device, self._sites, self._limits = device, sites, Limits(tokens, sequences, slots)
+        self._device, self._sites = device, sites
+        self._limits = Limits(tokens, min(sequences, tokens), slots)
         self._packer = Packer(self.cache_dtype, device)
         self._slots = DeviceSlots(device, slots, sites)
         self._drawn = torch.zeros(max(sequences, SCORED_TOKENS), 2, device=device.place)
@@ -175,8 +176,11 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         return self._record(step, common_sites, self._limits)
 
     def record_tail(self, step: Step, common_sites: Collection[int] = ()) -> Step:
-        rows = min(len(self._drawn), self._limits.tokens)
-        return self._record(step, common_sites, self._limits._replace(tokens=rows))
+        scored = min(SCORED_TOKENS, self._limits.tokens)
+        return self._record(step, common_sites, self._limits._replace(tokens=scored))
+
+    def tail_tokens(self, step_tokens: int) -> int:
+        return min(len(self._drawn), step_tokens)
 
     def _record(self, step: Step, common_sites: Collection[int], limits: Limits) -> Step:
         def whole_step(batch: Batch) -> None:

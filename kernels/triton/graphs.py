@@ -45,7 +45,7 @@ class GraphShapes:
     def __init__(
         self, limits: Limits, common_sites: int, pieces: int = 1, recurrent: bool = False
     ) -> None:
-        """Plan the graphs for steps within `limits`.
+        """Plan the graphs for steps within `limits`. Only its `sequences` limit a decoding step.
 
         Batches whose adapters change only `common_sites`, a bit for each, get graphs of their own.
         Each shape takes `pieces` graphs. Tensor ranks need dozens, so they do with fewer shapes.
@@ -56,7 +56,7 @@ class GraphShapes:
         site_sets = [common_sites, _ALL_SITES] if common_sites and not few else [_ALL_SITES]
         self._changes = [NO_CHANGES, *(Changes(sites, USUAL_LORA_RANK) for sites in site_sets)]
         self._buckets = {
-            True: buckets(1, min(limits.tokens, limits.sequences), few),
+            True: buckets(1, limits.sequences, few),
             False: buckets(16, limits.tokens, few),
         }
         self._shapes = {

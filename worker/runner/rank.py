@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import AnyBackend
+from ...kernels.interface import SCORED_TOKENS, AnyBackend
 from ...kernels.weights import AdapterWeights
 from ...models.adapter.sharding import shard_adapter
 from ...models.checkpoint.base import BaseCheckpoint
@@ -19,9 +19,6 @@ from ..engine.memory_plan import MemoryPlan
 from ..scheduler.plan import Plan, ScoredRun
 from ..settings import EngineSettings
 from .input_batch import InputBatch
-
-_SCORED_TOKENS = 32
-"""The most tokens whose logits are held at once, when computing a prompt's log-probabilities."""
 
 PackedAdapters = Callable[[str], Any]
 """A function from a loaded adapter's digest to its weights, as packed for the back end."""
@@ -94,8 +91,8 @@ class Rank:
     def prompt_logits(self, run: ScoredRun, batch: Batch) -> Iterator[Tensor]:
         """Yield the logits that score the prompt tokens `run.targets`, a few tokens at a time."""
         end = run.first + len(run.targets)
-        for first in range(run.first, end, _SCORED_TOKENS):
-            yield self._decoder.logits(batch, list(range(first, min(first + _SCORED_TOKENS, end))))
+        for first in range(run.first, end, SCORED_TOKENS):
+            yield self._decoder.logits(batch, list(range(first, min(first + SCORED_TOKENS, end))))
 
     def follow(self, plan: Plan, packed: PackedAdapters) -> None:
         """Run a follower's part of a step: the forward pass, and its share of the logits."""
