@@ -66,7 +66,10 @@ def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:
         # Only a tower uses this setting. It is overwritten because a config may name code on the
         # hub here.
         config._attn_implementation = "sdpa"
-        return FAMILIES[family](config)
+        spec = FAMILIES[family](config)
+        if not getattr(config.get_text_config(), "is_causal", True):
+            raise ModelError("A model whose config sets is_causal to false cannot generate text.")
+        return spec
     except ModelError:
         raise
     except Exception as cause:  # transformers' validators raise errors of their own.
