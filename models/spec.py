@@ -93,8 +93,6 @@ class TowerSpec:
     """The whole model's config, from which transformers builds the tower."""
     optional: bool = False
     """Whether a base whose tower cannot be opened serves text alone, in place of being refused."""
-    unused: tuple[str, ...] = ()
-    """The name prefixes of the modules beside the tower that no text or served file reaches."""
     rotary_axes: tuple[int, ...] = ()
     """The axis that each frequency follows under M-RoPE: time, height or width."""
     deep_layers: int = 0
@@ -142,7 +140,7 @@ class DecoderSpec:
     unserved: tuple[str, ...] = ()
     """The name prefixes of towers. An adapter may hold untrained pairs on one that is not run."""
     unused: tuple[str, ...] = ()
-    """The names of modules that files may hold, though the model computes nothing with them."""
+    """The name prefixes of modules on which no answer depends. Adapters' changes are dropped."""
 
     embedding_scale: float = 1.0
     token_aliases: tuple[tuple[int, int], ...] = ()

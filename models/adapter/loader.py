@@ -69,7 +69,10 @@ def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpo
     modules = respell(modules, config, base)
     unread: dict[str, Saved] = {}
     for saved in modules:
-        twin = unread.setdefault(site_map.canonical(saved.name), saved)
+        name = site_map.canonical(saved.name)
+        if name.startswith(base.spec.unused):
+            continue
+        twin = unread.setdefault(name, saved)
         if twin is not saved:
             raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
 
@@ -108,8 +111,6 @@ def _read_layers(
     updates: dict[int, Update] = {}
     by_expert = defaultdict[int, dict[int, Update]](dict)
     for name, saved in modules.items():
-        if name in base.spec.unused:
-            continue
         module = base.site_map.modules.get(name) or base.site_map.parts.get(name)
         if module is None:
             _refuse_unless_idle(name, saved, base)
@@ -150,16 +151,13 @@ def _require_adaptable(saved: Saved, site: Site) -> None:
 
 def _refuse_unless_idle(name: str, saved: Saved, base: BaseCheckpoint) -> None:
     """Refuse tensors for a module that is not served, unless they can change no answer."""
-    tower = base.spec.tower
-    if tower and name.startswith(tower.unused):
-        return
     if name.startswith(base.spec.unserved):
         # Training on text leaves a tower's B at zero, so the pair changes nothing.
         _, b = require_pair(saved)
         is_pair = saved.tensors.keys() <= {"a", "b", "b_bias", "magnitude"}
         if is_pair and b is not None and not b.any():
             return
-        if not tower:
+        if not base.spec.tower:
             raise AdapterError(
                 f"{saved.any_key} changes the vision tower, and only text is served."
             )

@@ -175,15 +175,9 @@ def _warnings(
         )
     if not config.use_dora and any("magnitude" in saved.tensors for saved in adapter.modules):
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
-    yield from _media_warnings(adapter, base, tokenizer)
-    unused = [
-        s.name for s in adapter.modules if base.site_map.canonical(s.name) in base.spec.unused
-    ]
-    if unused:
-        yield (
-            f"Its tensors for {len(unused)} modules, such as {unused[0]}, are dropped, as in PEFT: "
-            "those layers read an earlier layer's keys and values."
-        )
+    yield from _idle_modules(adapter, base)
+    if tokenizer.modality and tokenizer.modality.refusal:
+        yield tokenizer.modality.refusal
     yield from _assumptions(adapter)
     if any(u.a is not None and not u.scale for u in weights.all_updates):
         cause = (
@@ -210,18 +204,22 @@ def _warnings(
         )
 
 
-def _media_warnings(adapter: Adapter, base: BaseCheckpoint, tokenizer: Tokenizer) -> Iterator[str]:
-    tower = base.spec.tower
-    names = {base.site_map.canonical(saved.name): saved for saved in adapter.modules}
-    if tower is None and any(name.startswith(base.spec.unserved) for name in names):
+def _idle_modules(adapter: Adapter, base: BaseCheckpoint) -> Iterator[str]:
+    """Yield warnings about the adapter's tensors for modules that are not run."""
+    spec, on_tower, dropped = base.spec, False, []
+    for saved in adapter.modules:
+        name = base.site_map.canonical(saved.name)
+        if not name.startswith(spec.unused):
+            on_tower |= name.startswith(spec.unserved)
+        elif "b" not in saved.tensors or saved.tensors["b"].any():
+            dropped.append(name)
+    if on_tower and spec.tower is None:
         yield "Its pairs on the vision tower are untrained, and change nothing."
-    for name, saved in names.items():
-        is_trained = "b" not in saved.tensors or saved.tensors["b"].any()
-        if tower and name.startswith(tower.unused) and is_trained:
-            yield f"Its changes to modules such as {name} are dropped: no text or image uses those."
-            break
-    if tokenizer.modality and tokenizer.modality.refusal:
-        yield tokenizer.modality.refusal
+    if dropped:
+        yield (
+            f"Its changes to modules such as {dropped[0]} are dropped, since no answer to a text "
+            "or an image depends on those."
+        )
 
 
 def _assumptions(adapter: Adapter) -> Iterator[str]:
@@ -230,8 +228,9 @@ def _assumptions(adapter: Adapter) -> Iterator[str]:
     if adapter.mean_rows:
         yield (
             f"It has no per-layer embeddings for {adapter.mean_rows} added tokens, so they take "
-            "the mean of the base's, as resize_token_embeddings gives them by default. To train "
-            "them, name embed_tokens_per_layer in trainable_token_indices."
+            "the mean of the base's, as resize_token_embeddings gives them by default. Under "
+            "mean_resizing=False, training saw random rows instead, which PEFT did not save. To "
+            "train and save them, name embed_tokens_per_layer in trainable_token_indices."
         )
     if "lora_alpha" not in config.model_fields_set:
         yield (

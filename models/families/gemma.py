@@ -41,7 +41,6 @@ def gemma3(config: Config) -> DecoderSpec:
         config.image_token_id,
         config,
         optional=True,
-        unused=("vision_tower.head.",),
         bidirectional_tokens=config.mm_tokens_per_image,
     )
     towers = ("vision_tower.", "multi_modal_projector.")
@@ -54,4 +53,5 @@ def gemma3(config: Config) -> DecoderSpec:
         tower=tower,
         renames=(*WRAPPER_RENAMES, *nested, *((f"model.{name}", name) for name in towers)),
         unserved=towers,
+        unused=("vision_tower.head.",),
     )

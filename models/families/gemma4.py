@@ -104,7 +104,7 @@ def _with_media(spec: DecoderSpec, config: Config, looking_ahead: Collection[str
 
 
 def _with_tower(spec: DecoderSpec, config: Config, looking_ahead: Collection[str]) -> DecoderSpec:
-    tower = TowerSpec("image", config.image_token_id, config, optional=True, unused=_AUDIO)
+    tower = TowerSpec("image", config.image_token_id, config, optional=True)
     if config.text_config.use_bidirectional_attention != "vision":
         return replace(spec, tower=tower)
     layers = []
@@ -122,7 +122,7 @@ def _decoder(
     if config.use_bidirectional_attention == "all":
         raise ModelError('A model with use_bidirectional_attention "all" cannot generate text.')
     hidden_size, activation = config.hidden_size, read_activation(config)
-    layers, unused = [], list[str]()
+    layers, unused = [], list(_AUDIO)
     for index, mixer in enumerate(_mixers(config)):
         is_shared = mixer.kv_layer is not None
         widening = 2 if is_shared and config.use_double_wide_mlp else 1

@@ -113,6 +113,7 @@ def _hybrid(
         # A text-only re-save takes the adapters that were trained on the whole model too.
         renames=(*_TOWER_RENAMES, *WRAPPER_RENAMES),
         unserved=("visual.",),
+        unused=("mtp.", "model.mtp."),  # The layers that draft tokens for speculative decoding.
         norm_offset=1.0,
         long_rope_after=attention.rope.long_after,
     )

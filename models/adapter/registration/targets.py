@@ -141,9 +141,9 @@ def _dropped_by(
     saved: Saved, targets: Targets, adapter: Adapter, base: BaseCheckpoint
 ) -> str | None:
     """The name of the config field that makes PEFT drop the module's LoRA, or None if none does."""
-    if "a" not in saved.tensors or saved.is_foreign:
-        return None
     name = base.site_map.canonical(saved.name)
+    if "a" not in saved.tensors or saved.is_foreign or name.startswith(base.spec.unused):
+        return None
     packing = adapter.packings.get(name)
     if packing:
         return _fused_dropped_by(saved.name, packing.parameter, targets)

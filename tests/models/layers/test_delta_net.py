@@ -132,6 +132,16 @@ def test_tinkers_pairs_each_adapt_their_part_of_the_fused_projection(made, tmp_p
         read_new_adapter(both, BaseCheckpoint(base))
 
 
+def test_pairs_on_the_layers_for_speculative_decoding_are_dropped_as_in_peft(made, tmp_path):
+    base, cases = made("qwen3_5_text")
+    saved = cases["biased"][0]
+    folder, name = shutil.copytree(saved, tmp_path / "mtp"), "base_model.model.mtp.fc"
+    pair = {f"{name}.lora_A.weight": torch.ones(4, 128), f"{name}.lora_B.weight": torch.ones(64, 4)}
+    tiny.edit_tensors(folder, lambda tensors: tensors | pair)
+    found, expected = (read_new_adapter(f, BaseCheckpoint(base)).weights for f in (folder, saved))
+    assert found.updates.keys() == expected.updates.keys()
+
+
 def test_a_delta_net_that_was_trained_whole_is_refused_by_name(made, tmp_path):
     base, _ = made("qwen3_5_text")
     options = {"target_modules": ["q_proj"], "modules_to_save": ["linear_attn"]}
