@@ -12,6 +12,7 @@ from kernel_cases import (
     poison_scratch,
     with_tiles_of,
 )
+from triton.runtime.interpreter import interpreter_builder as builder
 
 from lorafleet.kernels.interface import Convolution, DeltaRule, StateCache
 from lorafleet.kernels.weights import AdapterWeights, Update
@@ -22,6 +23,15 @@ STEPS = [
     [(1, 66, 0, 0), (2, 3, 1, 1), (3, 70, 2, 2), (1, 71, 3, 3), (1, 72, 4, 4)],
 ]
 """Each chunk's length, past, and states to read and to write. State 2 serves as a snapshot."""
+
+
+@pytest.fixture(autouse=True)
+def last_program_first(monkeypatch):
+    """The interpreter's own order would hide a later task that overwrites what an earlier reads."""
+    place = builder.set_grid_idx
+    monkeypatch.setattr(
+        builder, "set_grid_idx", lambda x, *yz: place(builder.grid_dim[0] - 1 - x, *yz)
+    )
 
 
 def run_steps(backend, op, size, width, inputs, steps=STEPS):
@@ -46,7 +56,7 @@ def run_steps(backend, op, size, width, inputs, steps=STEPS):
     return torch.cat(outputs)
 
 
-@pytest.mark.parametrize(("width", "channels"), [(4, 150), (1, 5), (19, 8)])
+@pytest.mark.parametrize(("width", "channels"), [(4, 150), (1, 5), (40, 8)])
 def test_the_convolution_carries_its_inputs_from_chunk_to_chunk(triton_pair, width, channels):
     with_tiles_of(triton_pair.backend, "hopper")
     x, (weight, own) = torch.randn(150, channels), torch.randn(2, width, channels) * width**-0.5

@@ -102,7 +102,7 @@ def convolve_chunks(
             inputs, inside = x + token * x_stride + columns, columns < CHANNELS
             slot = tl.load(token_slots + token + tl.full((1, 1), 0, tl.int32))
             taps = norm_weights(slots, slot, site, weight.to(tl.int64)) + columns
-            if PARTS > 1 and first > 0:
+            if PARTS * ROWS > 1 and first > 0:
                 sums = _weighted_sums(
                     taps, inputs, x_stride, count, None, past, offsets, inside, CHANNELS, WIDTH
                 )
