@@ -15,11 +15,13 @@ sequence takes a new one to write, and the old one becomes the *source* that its
 - Keeping a state is optional, and never keeps a waiting sequence out for more than a step.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from ...kernels.batch import PAGE_SIZE
-from .pages import PageKey, PagePool
+from .pages import PageKey, PagePool, pages_for
 from .plan import PageWrites
 from .sequence import Sequence
 
@@ -28,9 +30,13 @@ LEAST_STATES = 2
 
 _LEAST_GAIN = 32  # The fewest tokens that a snapshot must save over the one before it.
 _PROMPT_TAIL = 8  # The last tokens of a chat's prompt, such as "<think>", that its next turn lacks.
-_SHORTEST_QUESTION = 64  # How far before a prompt's end the nearest guess at a shared prefix lies.
-_QUESTION_GROWTH = 4  # Each further guess lies this many times as far from the end.
-_ROOMY = 3  # Snapshots that are only guesses are taken while 1 / _ROOMY of the pool is in use.
+_SHORTEST_QUESTION = 64  # How far before a prompt's end the nearest guess lies.
+_QUESTION_GROWTH = 4  # Each further guess lies at most this many times as far from the end.
+_LEAST_REUSE = 2 / 3  # Each guess is at least this share of the one before it.
+_SHORTEST_GUESSED = 160  # A shorter prefix is not worth a guess.
+_MOST_GUESSES = 8
+_RECENT_SEQUENCES = 2  # Guesses leave room for the snapshots of so many sequences that have ended.
+_ROOMY = 3  # An answer's snapshot is kept while running sequences are 1 / _ROOMY of the pool.
 
 
 def most_sequences(states: int) -> int:
@@ -38,25 +44,35 @@ def most_sequences(states: int) -> int:
     return max(states - max(LEAST_STATES, states // 4), 1)
 
 
-def snapshot_lengths(prompt: int, resumed: int, shared: int, guess: bool) -> list[int]:
-    """Choose the lengths at which a prefill stops for a snapshot. Each stop costs a step.
+def snapshot_lengths(prompt: int, resumed: int, shared: int, most_guesses: int) -> list[int]:
+    """Choose the lengths at which a prefill stops for a snapshot. Each stop may cost a step.
 
     One is near the end of the `prompt`, for the same prompt again and for a chat's next turn. One
-    is where the prompt parts from an earlier one, with which it has `shared` tokens. With `guess`,
-    some more lie ever further from the end, where a question might follow a shared prefix.
-    The prefill starts after `resumed` tokens.
+    is where the prompt parts from an earlier one, with which it has `shared` tokens. The others are
+    guesses at where a later one will part from it. The prefill starts after `resumed` tokens.
     """
     last = _whole_pages(prompt - _PROMPT_TAIL)
-    wanted = [last, shared] if shared < last else [last]
-    question = _SHORTEST_QUESTION
-    while guess and prompt - question > shared:
-        wanted.append(_whole_pages(prompt - question))
-        question *= _QUESTION_GROWTH
+    guesses = islice(_guesses(prompt, last), most_guesses)
+    wanted = [min(shared, last), *(guess for guess in guesses if guess > shared), last]
     lengths: list[int] = []
     for length in sorted(wanted):
         if length - (lengths[-1] if lengths else resumed) >= _LEAST_GAIN:
             lengths.append(length)
     return lengths
+
+
+def _guesses(prompt: int, last: int) -> Iterator[int]:
+    """Lengths below `last`, in descending order, for a prefix that a different question follows.
+
+    A prefix that is over half of the prompt has one that covers `_LEAST_REUSE` of it, or more.
+    They lie closer together near the end, because most questions are short.
+    """
+    length, question = last, _SHORTEST_QUESTION
+    while length > max(_SHORTEST_GUESSED, prompt // 2):
+        most_of_it = pages_for(math.ceil(_LEAST_REUSE * length)) * PAGE_SIZE
+        length = max(_whole_pages(prompt - question), most_of_it)
+        question *= _QUESTION_GROWTH
+        yield length
 
 
 def _whole_pages(tokens: int) -> int:
@@ -118,7 +134,7 @@ class States:
         source = self._snapshot(sequence, resumed)
         if source is not None:
             self.pool.share([source])
-        stops = snapshot_lengths(sequence.prompt_length, resumed, shared, self._is_roomy())
+        stops = snapshot_lengths(sequence.prompt_length, resumed, shared, self._most_guesses())
         self._held[sequence] = _Held(self.pool.take(), source, resumed, stops, resumed)
         self._write_table(sequence)
 
@@ -134,9 +150,10 @@ class States:
                 self.pool.release([held.source])
                 held.source = None
                 self._write_table(sequence)
+        # A new snapshot leaves the most recently used one in the pool, if the pool can hold both.
+        needed = min(2, self.pool.total - 1)
         for sequence, held in self._held.items():
-            # A snapshot leaves the most recently used one in the pool.
-            is_possible = sequence.computed % PAGE_SIZE == 0 and self.pool.can_take(2)
+            is_possible = sequence.computed % PAGE_SIZE == 0 and self.pool.can_take(needed)
             if is_possible and self._publish(sequence):
                 self._leave_behind(sequence)
             while held.stops and held.stops[0] <= sequence.computed:
@@ -183,7 +200,8 @@ class States:
             return False
         is_stop = length in held.stops
         follows_answer = not held.stops and length - held.last_stop >= _LEAST_GAIN
-        if not (is_stop or (follows_answer and self._is_roomy())):
+        is_roomy = _ROOMY * len(self._held) <= self.pool.total
+        if not (is_stop or (follows_answer and is_roomy)):
             return False
         key = self._key(sequence, length)
         if self.pool.find(key) is not None:
@@ -195,9 +213,13 @@ class States:
         self.pool.publish(held.own, key)
         return True
 
-    def _is_roomy(self) -> bool:
-        """Whether snapshots that may never be used leave most of the others in the pool."""
-        return _ROOMY * len(self._held) <= self.pool.total
+    def _most_guesses(self) -> int:
+        """How many guesses a new sequence may make without flushing the snapshots that are of use.
+
+        Running and recent sequences have equal shares of the pool, and each needs one state anyway.
+        """
+        share = self.pool.total // (len(self._held) + 1 + _RECENT_SEQUENCES)
+        return min(max(share - 1, 0), _MOST_GUESSES)
 
     def _snapshot(self, sequence: Sequence, length: int) -> int | None:
         return self.pool.find(self._key(sequence, length)) if length else None

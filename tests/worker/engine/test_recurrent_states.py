@@ -82,7 +82,7 @@ def test_snapshots_serve_repeats_system_prompts_and_turns_for_each_adapter(hybri
         assert cached(SYSTEM + FIRST, cache_salt="other") == 0
         assert cached(SYSTEM + FIRST, score_prompt=True) == 0
         questions = [SYSTEM[:120] + question * 2 for question in (SECOND, THIRD)]
-        assert list(map(cached, questions)) == [80, 112]
+        assert list(map(cached, questions)) == [0, 112]
 
         [turn] = checked(driver, models, [driver.request(THIRD, 50, adapters[1])])
         following = driver.request(THIRD + turn.tokens + FIRST, 4, adapters[1])

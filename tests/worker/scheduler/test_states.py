@@ -1,14 +1,14 @@
 """Recurrent states and their snapshots. The simulation checks the history of every state read."""
 
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, product
 from random import Random
 
 import pytest
 from simulation import CONSTRAINED, OVERFLOWS, PLAIN, Simulation
 
 from lorafleet.worker.scheduler.kv_cache import most_pages
-from lorafleet.worker.scheduler.states import most_sequences, snapshot_lengths
+from lorafleet.worker.scheduler.states import LEAST_STATES, most_sequences, snapshot_lengths
 
 both_ways = pytest.mark.parametrize("overlap", [False, True], ids=["serial", "overlapped"])
 
@@ -39,8 +39,8 @@ def test_a_snapshot_belongs_to_one_adapter_and_one_salt():
     assert cached(world, range(100), digest="a") == 0
 
 
-@pytest.mark.parametrize(("question", "guessed"), [(20, 944), (100, 832), (500, 464)])
-def test_a_system_prompt_is_partly_reused_the_second_time_and_wholly_after_that(question, guessed):
+@pytest.mark.parametrize(("question", "guessed"), [(20, 944), (100, 832), (500, 832)])
+def test_a_system_prompt_is_mostly_reused_the_second_time_and_wholly_after_that(question, guessed):
     world = hybrid()
     prompts = [[*range(1, 999), *[1000 + n] * question] for n in range(4)]
     assert [cached(world, prompt) for prompt in prompts] == [0, guessed, 992, 992]
@@ -148,6 +148,12 @@ def test_a_small_pool_whose_rows_are_all_busy_still_takes_a_prompts_snapshot():
     assert cached(world, range(100)) == 80
 
 
+@both_ways
+def test_the_smallest_pool_serves_a_chats_turns(overlap):
+    world = hybrid(LEAST_STATES, overlap=overlap)
+    assert [cached(world, range(length), 40) for length in (100, 200, 300)] == [0, 80, 192]
+
+
 def test_an_overflow_retracts_its_snapshots():
     world, prompt = hybrid(), [OVERFLOWS, *range(100)]
     for _ in range(2):
@@ -155,10 +161,25 @@ def test_an_overflow_retracts_its_snapshots():
     assert not world.scheduler.preemptions
 
 
+def test_a_prefix_that_is_longer_than_its_question_has_a_snapshot_of_two_thirds():
+    for prefix, question in product(range(160, 3200, 37), [1, 9, 30, 70, 150, 300, 700, 1500]):
+        if question < prefix:
+            lengths = snapshot_lengths(prefix + question, 0, 0, most_guesses=8)
+            assert any(2 * prefix <= 3 * length <= 3 * prefix for length in lengths)
+
+
+@pytest.mark.parametrize("states", [4, 6, 9, 12, 24])
+def test_guesses_do_not_flush_a_system_prompt_from_a_small_pool(states):
+    world = hybrid(states)
+    prompts = [[*range(160), *[1000 + number] * 1200] for number in range(4)]
+    assert [cached(world, prompt) for prompt in prompts][2:] == [160, 160]
+
+
 def test_a_prefill_stops_seldom_and_never_for_a_few_tokens():
-    assert snapshot_lengths(39, 0, 0, guess=True) == []
+    assert snapshot_lengths(39, 0, 0, most_guesses=8) == []
+    assert snapshot_lengths(128, 0, 0, most_guesses=8) == [112]
     for prompt in (40, 100, 1000, 250_000):
-        lengths = snapshot_lengths(prompt, 0, prompt // 32 * 16, guess=True)
+        lengths = snapshot_lengths(prompt, 0, prompt // 32 * 16, most_guesses=8)
         assert 0 < len(lengths) <= 8 and prompt - 48 < lengths[-1] < prompt
         assert all(after - before >= 32 for before, after in pairwise([0, *lengths]))
 
@@ -198,4 +219,4 @@ def test_under_random_traffic_every_state_has_its_sequences_history(states, over
             bool(outputs[0].cached_tokens) for outputs in world.outputs.values() if outputs
         )
         seen["preempted"] += world.scheduler.preemptions
-    assert states == 2 or (seen["resumed"] and seen["preempted"]), seen
+    assert seen["resumed"] and (seen["preempted"] or states == 2), seen
