@@ -10,13 +10,21 @@ from .series import Family, gauge, label_text, labelled_gauge
 
 Read = Callable[[EngineStatus], float]
 
+
+def _cache_usage(*engines: EngineStatus) -> float:
+    """The share in use of the engines' pages, or of their recurrent states if that is larger."""
+    pages = sum(e.pages_used for e in engines) / sum(e.pages_total for e in engines)
+    states = sum(e.states_total for e in engines)
+    return max(pages, sum(e.states_used for e in engines) / states) if states else pages
+
+
 # Each row has a name, its help, and its value on one replica.
 _BY_REPLICA: tuple[tuple[str, str, Read], ...] = (
     ("requests_running", "Sequences in the batch.", lambda e: e.running),
     ("requests_waiting", "Sequences that wait for a slot, pages or a load.", lambda e: e.waiting),
     ("slots", "All slots.", lambda e: e.slots_total),
     ("slots_used", "Slots that hold an adapter.", lambda e: e.slots_used),
-    ("kv_cache_usage_ratio", "KV pages in use.", lambda e: e.pages_used / e.pages_total),
+    ("kv_cache_usage_ratio", "The share of the KV cache in use.", _cache_usage),
 )
 # Each row has a name, its help, its value in the slots, and its value in the host cache.
 _BY_TIER: tuple[tuple[str, str, Read, Read], ...] = (
@@ -86,12 +94,11 @@ def vllm_gauges(statuses: Sequence[ReplicaStatus], model: str, names: bool) -> I
     """
     running = sum(status.engine.running for status in statuses)
     waiting = sum(status.engine.waiting for status in statuses)
-    used = sum(status.engine.pages_used for status in statuses)
-    pages = sum(status.engine.pages_total for status in statuses)
+    usage = _cache_usage(*(status.engine for status in statuses)) if statuses else 1
     for name, text, value in (
         ("num_requests_running", "Sequences in the batches.", running),
         ("num_requests_waiting", "Sequences that wait.", waiting),
-        ("kv_cache_usage_perc", "KV pages in use; 1 is all.", used / pages if pages else 1),
+        ("kv_cache_usage_perc", "The share of the KV cache in use; 1 is all.", usage),
     ):
         yield labelled_gauge(f"vllm:{name}", text, ("model_name",), [((model,), value)])
     yield _lora_requests_info(statuses, names)

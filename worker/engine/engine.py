@@ -270,7 +270,7 @@ class Engine:
         Given an earlier snapshot's revision as `since`, it leaves out the adapters that are
         unchanged and not in a slot.
         """
-        scheduler = self._scheduler
+        scheduler, states = self._scheduler, self._scheduler.cache.states
         return EngineStatus(
             kernels=self._backend.name,
             rank_pids=self._followers.pids,
@@ -278,6 +278,8 @@ class Engine:
             waiting=len(scheduler.waiting) + len(self._media),
             pages_used=scheduler.cache.pool.used,
             pages_total=scheduler.cache.pool.total,
+            states_used=states.pool.used if states else 0,
+            states_total=self.memory.states,
             preemptions=scheduler.preemptions,
             steps=self.stats.steps,
             **self.adapters.status(since)._asdict(),

@@ -51,3 +51,6 @@ class EngineStatus:
     """How many adapters are in the host cache, which also holds those that are in slots."""
     slot_bytes_used: int = 0
     slot_bytes: int = 0
+    states_used: int = 0
+    """The recurrent states that running sequences hold."""
+    states_total: int = 0

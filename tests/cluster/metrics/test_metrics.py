@@ -9,6 +9,7 @@ import prometheus_client
 from prometheus_client.parser import text_string_to_metric_families
 
 from lorafleet.cluster.metrics.counts import Counts
+from lorafleet.cluster.metrics.gauges import vllm_gauges
 from lorafleet.cluster.metrics.labels import BASE, HIDDEN, OTHER, Labels
 from lorafleet.cluster.metrics.request_log import RequestRecord, log_request
 from lorafleet.cluster.metrics.scrape import Scraper, labelled_by_gateway
@@ -86,6 +87,16 @@ def test_a_histogram_has_the_samples_of_prometheus_clients_own():
             theirs.observe(value)
     wanted = parsed(prometheus_client.generate_latest(theirs))
     assert parsed(page([ours.family()])) == [s for s in wanted if s.name != "gap_created"]
+
+
+def test_the_caches_usage_is_that_of_its_pages_or_of_its_states_whichever_is_larger():
+    def usage(states_used, states_total):
+        pages = {"pages_used": 10, "pages_total": 100, "running": 1, "waiting": 0, "slots_total": 1}
+        engine = Mock(**pages, states_used=states_used, states_total=states_total)
+        gauges = parsed(page(vllm_gauges([Mock(engine=engine)] * 2, "base", names=False)))
+        return next(gauge.value for gauge in gauges if "usage" in gauge.name)
+
+    assert [usage(0, 0), usage(1, 20), usage(6, 8)] == [0.1, 0.1, 0.75]
 
 
 def test_a_label_may_hold_any_text():
