@@ -145,7 +145,7 @@ class Settings(
         None,
         description="With `--max-replicas`: the open requests for each replica that autoscaling "
         "aims at. By default a quarter of `--max-num-seqs`, or without it 16 on the CPU and 64 on "
-        "GPUs.",
+        "GPUs. It is less if memory allows fewer sequences.",
     )
     downscale_delay: float = Field(
         60,
@@ -181,7 +181,7 @@ class Settings(
     max_num_seqs: Count | None = Field(
         None,
         description="The most sequences in a step. By default 64 on the CPU, and on a GPU 64 to "
-        "512, by its memory.",
+        "512, by its memory. A model's recurrent states may allow fewer.",
     )
     max_num_batched_tokens: Count | None = Field(
         None,

@@ -101,15 +101,21 @@ class ReplicaDeployment:
 
 
 def replica_deployment(
-    kind: type[ReplicaDeployment], settings: Settings, cores: float, gpus: bool, starts: int = 3
+    kind: type[ReplicaDeployment],
+    settings: Settings,
+    cores: float,
+    gpus: bool,
+    starts: int = 3,
+    planned_rows: int | None = None,
 ) -> Any:
     """The Serve deployment of `kind`, whose ranks each reserve `cores` and, with `gpus`, a GPU.
 
     Serve gives up on a deployment once that many `starts` of a replica have failed in a row.
+    `planned_rows` is how many sequences a replica's memory will allow, where that is known.
     """
     # Above one core, Ray takes only whole numbers.
     cpus = int(cores) if cores >= 1 else math.floor(cores * 1000) / 1000
-    options = _scaling(settings, gpus)
+    options = _scaling(settings, gpus, planned_rows)
     if settings.ranks > 1:
         bundle = {"CPU": cpus, "GPU": 1} if gpus else {"CPU": cpus}
         options["placement_group_bundles"] = [bundle] * settings.ranks
@@ -128,12 +134,13 @@ def replica_deployment(
     )
 
 
-def _scaling(settings: Settings, gpus: bool) -> dict[str, Any]:
+def _scaling(settings: Settings, gpus: bool, planned_rows: int | None) -> dict[str, Any]:
     """The deployment options for a fixed number of replicas, or for autoscaling."""
     if settings.most_replicas == settings.replicas:
         return {"num_replicas": settings.replicas}
-    # Only a replica knows its GPU's default batch, so the target is for one of middle size.
+    # Unless a plan allows less, the target on GPUs is for a default batch of middle size.
     batch = settings.max_num_seqs or (GPU_STEP.sequences // 2 if gpus else StepLimits().sequences)
+    batch = min(batch, planned_rows or batch)
     config = {
         "min_replicas": settings.replicas,
         "max_replicas": settings.most_replicas,

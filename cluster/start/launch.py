@@ -112,7 +112,14 @@ def _start_replicas(prepared: Prepared, stack: ExitStack, watch: RayWatch) -> An
     logger.info("Loading the model.")
     per_rank = cores / (settings.most_replicas * settings.ranks)
     # Allow one attempt at starting, since a replica's first failure ends the server.
-    deployment = replica_deployment(ReplicaDeployment, settings, per_rank, prepared.gpus, starts=1)
+    deployment = replica_deployment(
+        ReplicaDeployment,
+        settings,
+        per_rank,
+        prepared.gpus,
+        starts=1,
+        planned_rows=prepared.estimate.step.sequences,
+    )
     threads = settings.threads(per_rank)
     replicas = deployment.bind(settings.for_replicas, prepared.snapshot, threads, prepared.address)
     target = serve.RunTarget(replicas, name=prepared.name, route_prefix=None)

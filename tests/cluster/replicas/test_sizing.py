@@ -55,18 +55,20 @@ def test_a_replica_uses_a_gpu_that_it_sees_only_if_ray_gave_it_one(monkeypatch, 
 
 
 @pytest.mark.parametrize(
-    ("fields", "gpus", "target"),
+    ("fields", "gpus", "rows", "target"),
     [
-        ({}, False, 16),
-        ({}, True, 64),
-        ({"max_num_seqs": 2}, True, 1),
-        ({"max_num_seqs": 1024, "target_ongoing_requests": 5}, True, 5),
+        ({}, False, None, 16),
+        ({}, True, 512, 64),
+        ({}, True, 30, 8),
+        ({"max_num_seqs": 64}, False, 6, 2),
+        ({"max_num_seqs": 2}, True, None, 1),
+        ({"max_num_seqs": 1024, "target_ongoing_requests": 5}, True, 2, 5),
     ],
 )
-def test_autoscaling_aims_at_a_quarter_of_the_batch_unless_it_is_told(fields, gpus, target):
+def test_autoscaling_aims_at_a_quarter_of_the_batch_unless_it_is_told(fields, gpus, rows, target):
     settings = Settings(model="base", max_replicas=2, **fields)
-    config = replica_deployment(ReplicaDeployment, settings, 1, gpus)._deployment_config
-    assert config.autoscaling_config.target_ongoing_requests == target
+    deployment = replica_deployment(ReplicaDeployment, settings, 1, gpus, planned_rows=rows)
+    assert deployment._deployment_config.autoscaling_config.target_ongoing_requests == target
 
 
 @pytest.mark.parametrize(
