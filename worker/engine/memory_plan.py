@@ -140,7 +140,8 @@ def plan_memory(
     usable = _usable_on_device(spec, settings, device_free) - _unpacked_bytes(base, settings)
     cache, left = CacheSizes(max(pages), max(states), groups, settings), usable - max(weights)
     # Sequences for which there can be no state need no workspace either.
-    states_at_most = cache.states_in(settings.kv_cache_bytes or _kv_share_on_device(left), spec)
+    kv_at_most = settings.kv_cache_bytes or left - int(left * _DEVICE_SHARE)
+    states_at_most = cache.states_in(kv_at_most, spec)
     settings = _with_step(settings, _largest_step(spec, settings, left, states_at_most), spec)
     return _on_devices(
         base, settings, max(weights), replace(cache, settings=settings), usable, host
@@ -295,10 +296,6 @@ def _on_devices(
     )
 
 
-def _kv_share_on_device(left: int) -> int:
-    return left - int(left * _DEVICE_SHARE)
-
-
 def _within_states(step: StepLimits, states: int) -> StepLimits:
     """The step, with no more sequences than can have a recurrent state, in a model with such."""
     if not states:
@@ -324,12 +321,12 @@ def _largest_step(
     spec: DecoderSpec, settings: EngineSettings, left: int, states: int
 ) -> StepLimits:
     """Halve the step's defaults until its workspace is a small part of the bytes `left`."""
-    step = _within_states(settings.step, states)
-    least = _within_states(settings.least_step or settings.step, states)
-    while step != least and _workspace(spec, step) > _WORKSPACE_SHARE * left:
+    step, least = settings.step, settings.least_step or settings.step
+    most = _WORKSPACE_SHARE * left
+    while step != least and _workspace(spec, _within_states(step, states)) > most:
         sequences = max(step.sequences // 2, least.sequences)
         step = replace(step, tokens=max(step.tokens // 2, least.tokens), sequences=sequences)
-    return step
+    return _within_states(step, states)
 
 
 def _with_step(settings: EngineSettings, step: StepLimits, spec: DecoderSpec) -> EngineSettings:

@@ -24,7 +24,8 @@ from lorafleet.worker.engine.memory_plan import (
     require_room_for_weights,
 )
 from lorafleet.worker.local import LLM
-from lorafleet.worker.settings import EngineSettings
+from lorafleet.worker.scheduler.states import most_sequences
+from lorafleet.worker.settings import GPU_STEP, LEAST_GPU_STEP, EngineSettings
 
 GIB = 2**30
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -307,6 +308,12 @@ def test_recurrent_states_are_part_of_the_kv_cache_and_limit_the_sequences(home)
     assert memory.max_model_len == memory.kv_tokens
     shorter = plan_8b(**home, **HYBRID, kv_cache_bytes=GIB, max_model_len=512)
     assert (shorter.states, shorter.step.sequences) == (15, 12)
+
+
+def test_a_step_that_is_halved_for_its_tokens_keeps_the_sequences_that_states_allow():
+    memory = plan_8b(**HYBRID, device_free=40 * GIB)
+    assert memory.step.tokens < GPU_STEP.tokens
+    assert memory.step.sequences == most_sequences(memory.states) > LEAST_GPU_STEP.sequences
 
 
 @HOMES

@@ -85,7 +85,8 @@ def test_the_plan_fits_the_gpu_and_holds_typical_sequences(released, gigabytes):
     _, base, _ = released
     settings, memory = plan_as_advised(base, FREE[gigabytes])
     assert memory.weight_bytes + cache_and_slots(memory) < 0.9 * FREE[gigabytes]
-    context, sequences = {24: (TYPICAL_LENGTH, 1), 80: (32768, 4)}[gigabytes]
+    weights_fill_it = gigabytes == 24 and memory.weight_bytes > 0.73 * FREE[24]
+    context, sequences = (TYPICAL_LENGTH, 1) if weights_fill_it else (32768, 4)
     assert memory.max_model_len >= context
     assert typical_sequences(base, settings, memory) >= sequences
     assert not memory.states or memory.states >= 1.25 * memory.step.sequences
