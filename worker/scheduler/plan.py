@@ -16,7 +16,10 @@ from ..engine.request import Request
 from ..structured.token_mask import Bits
 
 PageWrites = dict[tuple[int, int, int], int]
-"""New entries of the block tables, as a map from (layer group, row, index) to page number."""
+"""New entries of the block tables, as a map from (layer group, row, index) to page number.
+
+The table after the groups' has the two recurrent states that a row reads and writes (states.py).
+"""
 
 Installs = tuple[tuple[int, str | None], ...]
 """Slots that change, each with the digest of its new adapter, or with None to empty it."""

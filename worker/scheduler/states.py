@@ -134,7 +134,7 @@ class States:
         source = self._snapshot(sequence, resumed)
         if source is not None:
             self.pool.share([source])
-        stops = snapshot_lengths(sequence.prompt_length, resumed, shared, self._most_guesses())
+        stops = snapshot_lengths(sequence.prompt_length, resumed, shared, self._most_guesses(shared))
         self._held[sequence] = _Held(self.pool.take(), source, resumed, stops, resumed)
         self._write_table(sequence)
 
@@ -213,13 +213,15 @@ class States:
         self.pool.publish(held.own, key)
         return True
 
-    def _most_guesses(self) -> int:
+    def _most_guesses(self, shared: int) -> int:
         """How many guesses a new sequence may make without flushing the snapshots that are of use.
 
         Running and recent sequences have equal shares of the pool, and each needs one state anyway.
+        A lone sequence with no `shared` prefix has no snapshot to lose, and may always guess once.
         """
         share = self.pool.total // (len(self._held) + 1 + _RECENT_SEQUENCES)
-        return min(max(share - 1, 0), _MOST_GUESSES)
+        least = 1 if not self._held and shared < _LEAST_GAIN else 0
+        return min(max(share - 1, least), _MOST_GUESSES)
 
     def _snapshot(self, sequence: Sequence, length: int) -> int | None:
         return self.pool.find(self._key(sequence, length)) if length else None

@@ -148,6 +148,12 @@ def test_a_small_pool_whose_rows_are_all_busy_still_takes_a_prompts_snapshot():
     assert cached(world, range(100)) == 80
 
 
+def test_a_small_pool_still_guesses_at_a_new_prefix():
+    world = hybrid(states=4)
+    prompts = [[*range(400), *[1000 + number] * 30] for number in range(3)]
+    assert [cached(world, prompt, 50) for prompt in prompts] == [0, 352, 400]
+
+
 @both_ways
 def test_the_smallest_pool_serves_a_chats_turns(overlap):
     world = hybrid(LEAST_STATES, overlap=overlap)
