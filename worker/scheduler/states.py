@@ -134,7 +134,8 @@ class States:
         source = self._snapshot(sequence, resumed)
         if source is not None:
             self.pool.share([source])
-        stops = snapshot_lengths(sequence.prompt_length, resumed, shared, self._most_guesses(shared))
+        guesses = self._most_guesses(shared)
+        stops = snapshot_lengths(sequence.prompt_length, resumed, shared, guesses)
         self._held[sequence] = _Held(self.pool.take(), source, resumed, stops, resumed)
         self._write_table(sequence)
 
