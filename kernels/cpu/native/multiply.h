@@ -33,8 +33,11 @@ struct Input {
 
   bool is_rounded() const { return format != F32; }
 
-  // Whether so many tiles read each 4-bit panel that it is worth unpacking first.
-  bool unpacks() const { return code_bits(format) == 4 && tokens >= UNPACK_TOKENS / (format == NVFP4 ? 4 : 1); }
+  // Whether so many tiles read each 4-bit panel that it is worth unpacking first. NVFP4's take
+  // the most work, so two tiles are enough.
+  bool unpacks() const {
+    return code_bits(format) == 4 && tokens >= (format == NVFP4 ? 2 * INT_ROWS : UNPACK_TOKENS);
+  }
 
   // The memory that the prepared activations take, in whole cache lines.
   size_t bytes() const {
