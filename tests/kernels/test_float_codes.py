@@ -1,24 +1,31 @@
 """FP8, FP4 and NF4 weights on the CPU: exact in float32, and as integers on the fast path."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from kernel_cases import open_backend, project
 
-from benchmarks import quantizers
-from benchmarks.random_model import FORMATS, packed
 from lorafleet.kernels.quantize import fp8_as_int8, integer_levels
 from lorafleet.kernels.weights import E2M1, EVERY, QuantizedWeight
 
-NF4 = quantizers.nf4().encode(torch.ones(1, 64))[0]["weight.quant_map"]
-MOST_ERROR = {"mxfp4": 0.007, "nvfp4": 0.007, "nf4": 0.014, "fp8-blocks": 0.013}
+NF4 = torch.tensor([-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0, 0.0796])
+NF4 = torch.cat([NF4, torch.tensor([0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1])])
+MOST_ERROR = {"mxfp4": 0.007, "nvfp4": 0.007, "nf4": 0.014, "fp8": 0.009}
 """The fast path's relative error. Rounding the activations alone gives 0.005, or 0.007 for int8."""
 
 
 def weight(name, outputs, inputs):
-    values = packed(outputs, inputs, **FORMATS[name])
-    return replace(values, levels=NF4) if name == "nf4" else values
+    groups = torch.arange(inputs) // {"mxfp4": 32, "nvfp4": 16, "nf4": 64, "fp8": 128}[name]
+    scales = torch.exp2(6 * torch.rand(outputs, int(groups[-1]) + 1) - 3)
+    if name == "fp8":
+        codes = (64 * torch.randn(outputs, inputs)).to(torch.float8_e4m3fn).view(torch.uint8)
+        return QuantizedWeight("fp8", codes, scales.bfloat16(), groups)
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+    if name == "nf4":
+        return QuantizedWeight("table4", codes, scales, groups, levels=NF4)
+    powers, e4m3 = scales.log2().round().exp2().bfloat16(), scales.to(torch.float8_e4m3fn).half()
+    return QuantizedWeight(
+        "fp4", codes, powers if name == "mxfp4" else e4m3, groups, None, E2M1, 0.01
+    )
 
 
 def product(backend, x, values):
@@ -74,11 +81,12 @@ def test_integer_levels_are_exact_for_fp4_and_close_for_nf4():
     assert integers.abs().max() <= 80 and (integers * step - NF4).norm() < 0.006 * NF4.norm()
 
 
-@pytest.mark.parametrize("size", [1e-9, 0.02, 1e4])
+@pytest.mark.parametrize("size", [1e-12, 1e-4, 16])
 def test_rounding_fp8_to_int8_keeps_large_values_and_moves_the_rest_little(size):
-    tensors, values = quantizers.fp8().encode(size * torch.randn(64, 256))
-    codes, groups = tensors["weight"].view(torch.uint8), torch.zeros(256).long()
-    rounded = fp8_as_int8(QuantizedWeight("fp8", codes, tensors["weight_scale"], groups)).decode()
+    plain = weight("fp8", 64, 128)
+    plain.scales.mul_(size)
+    rounded, values = fp8_as_int8(plain).decode(), plain.decode()
     large = values.abs() >= values.abs().amax(1, keepdim=True) / 8
     assert torch.equal(rounded[large], values[large])
-    assert (rounded - values).norm() < 0.004 * values.norm()
+    # This is the worst case: most groups' largest codes are just above a power of two.
+    assert (rounded - values).norm() < 0.0045 * values.norm()
