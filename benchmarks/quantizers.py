@@ -234,7 +234,7 @@ def write(
             else:
                 packed[name] = weight
             if twin:
-                plain[name] = weight.float()
+                plain[name] = weight.float().contiguous()
     config = json.loads((source / "config.json").read_text())
     for folder, tensors, more in (
         (target, packed, {"quantization_config": format_.config}),

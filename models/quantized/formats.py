@@ -11,7 +11,7 @@ from .bnb import BitsAndBytes
 from .compressed import CompressedTensors
 from .fp8 import Fp8
 from .gptq import Gptq
-from .modelopt import ModelOpt
+from .modelopt import ModelOpt, quantizes_no_weights
 from .mxfp4 import Mxfp4
 from .stored import Format
 
@@ -44,6 +44,8 @@ def recognise(folder: Path, config: Mapping[str, Any]) -> Format | None:
         raise ModelError(
             f'Checkpoints quantized with "{method}" are not read; these are: {", ".join(FORMATS)}.'
         )
+    if method == "modelopt" and quantizes_no_weights(settings):
+        return None
     for option in ("rotation", "adapter"):  # GPTQModel's, which add steps to the forward pass.
         if settings.get(option):
             raise ModelError(f'Checkpoints quantized with the option "{option}" are not read.')

@@ -19,6 +19,12 @@ _ALGORITHMS = (
 _FP8_BLOCK = 128, 128  # That of FP8_PB_WO.
 
 
+def quantizes_no_weights(config: Mapping[str, Any]) -> bool:
+    """Whether the algorithm is null, as it is if only the KV cache was quantized."""
+    settings = config.get("quantization", config)
+    return isinstance(settings, dict) and settings.get("quant_algo", "") is None
+
+
 class ModelOpt:
     """The `Format` of ModelOpt checkpoints."""
 
@@ -28,7 +34,7 @@ class ModelOpt:
         if not isinstance(layers, dict) or not all(isinstance(s, dict) for s in layers.values()):
             raise ModelError("ModelOpt's quantization and quantized_layers must be JSON objects.")
         for scheme in (settings, *layers.values()):
-            algorithm = scheme.get("quant_algo")  # It is null if only the KV cache is quantized.
+            algorithm = scheme.get("quant_algo")
             if algorithm and str(algorithm).upper() not in _ALGORITHMS:
                 raise ModelError(
                     f'ModelOpt\'s "{algorithm}" is not read; these are: {", ".join(_ALGORITHMS)}.'

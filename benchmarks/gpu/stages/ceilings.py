@@ -68,4 +68,5 @@ def _bytes(weight):
     if not isinstance(weight, QuantizedWeight):
         return 2 * weight.numel()
     zeros = 0 if weight.zeros is None else weight.zeros.numel()
-    return (weight.codes.numel() + zeros) * weight.bits / 8 + weight.scales.nbytes
+    scales = weight.scales.numel() if weight.code == "fp4" else weight.scales.nbytes
+    return (weight.codes.numel() + zeros) * weight.bits / 8 + scales

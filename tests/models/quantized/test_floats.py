@@ -98,6 +98,13 @@ def test_modelopt_mixes_formats_and_may_be_declared_in_any_of_its_places(dense, 
             assert torch.equal(weight(model, module), weight(twin, module))
 
 
+def test_a_base_whose_kv_cache_alone_was_quantized_is_dense(dense, tmp_path):
+    model = shutil.copytree(dense, tmp_path / "model")
+    settings = {"quant_algo": None, "kv_cache_quant_algo": "FP8"}
+    (model / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    assert BaseCheckpoint(model).layers_fingerprint() == BaseCheckpoint(dense).layers_fingerprint()
+
+
 def fuse(source, target, format_, *, transposed):
     """Quantize each expert of the fused parameters. Returns the folder and its dense twin."""
     packed, plain = load_file(source / FILE), load_file(source / FILE)
