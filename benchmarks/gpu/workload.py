@@ -9,7 +9,7 @@ import torch
 from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE, Batch
 from lorafleet.kernels.triton.backend import TritonBackend
 from lorafleet.models.checkpoint.base import BaseCheckpoint
-from lorafleet.models.decoder import Decoder
+from lorafleet.models.decoder.decoder import Decoder
 from lorafleet.models.parallel import Parallelism
 
 from ..random_model import Lookalike, RandomBase, random_adapter, random_head

@@ -17,7 +17,7 @@ from benchmarks.random_model import MISTRAL_7B, RandomBase
 from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE
 from lorafleet.kernels.select import Sizes, choose_backend
 from lorafleet.kernels.weights import EVERY, AdapterWeights, Update
-from lorafleet.models.decoder import Decoder
+from lorafleet.models.decoder.decoder import Decoder
 from lorafleet.models.parallel import Parallelism
 
 pytestmark = pytest.mark.triton

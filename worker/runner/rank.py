@@ -12,7 +12,7 @@ from ...kernels.weights import AdapterWeights
 from ...models.adapter.sharding import shard_adapter
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.collectives import Collectives
-from ...models.decoder import Decoder
+from ...models.decoder.decoder import Decoder
 from ...models.heap import return_freed_memory
 from ...models.parallel import Shard
 from ..engine.memory_plan import MemoryPlan

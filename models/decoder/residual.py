@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..kernels.batch import Batch
-from ..kernels.interface import Cache, Norm
-from .checkpoint.load import WeightLoader
-from .layers.block import LoadedBlock
-from .spec import Branch, LayerSpec
+from ...kernels.batch import Batch
+from ...kernels.interface import Cache, Norm
+from ..checkpoint.load import WeightLoader
+from ..layers.block import LoadedBlock
+from ..spec import Branch, LayerSpec
 
 AllReduce = Callable[[Tensor, Batch], None]
 """A function that adds up a buffer over the tensor ranks, in place."""

@@ -16,12 +16,12 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from ..kernels.batch import Batch
-from ..kernels.interface import Cache, Step
-from .checkpoint.load import WeightLoader
-from .layers.attention import SelfAttention
+from ...kernels.batch import Batch
+from ...kernels.interface import Cache, Step
+from ..checkpoint.load import WeightLoader
+from ..layers.attention import SelfAttention
+from ..spec import DecoderSpec, LayerSpec
 from .residual import AllReduce, ResidualStream
-from .spec import DecoderSpec, LayerSpec
 
 
 def tail_start(spec: DecoderSpec) -> int:

@@ -12,17 +12,17 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from ..kernels.batch import Batch
-from ..kernels.interface import AnyBackend, Cache, Head, Lookup, Step
-from .caches import allocate_caches
-from .checkpoint.base import BaseCheckpoint
-from .checkpoint.load import Quantization, WeightLoader, pack_matrices
-from .collectives import Collectives
-from .kv_groups import KvGroups
-from .media.overlay import Overlays
-from .parallel import Shard
+from ...kernels.batch import Batch
+from ...kernels.interface import AnyBackend, Cache, Head, Lookup, Step
+from ..caches import allocate_caches
+from ..checkpoint.base import BaseCheckpoint
+from ..checkpoint.load import Quantization, WeightLoader, pack_matrices
+from ..collectives import Collectives
+from ..kv_groups import KvGroups
+from ..media.overlay import Overlays
+from ..parallel import Shard
+from ..sites import SiteKey
 from .residual import ResidualStream
-from .sites import SiteKey
 from .tail import Tail, tail_start
 
 

@@ -1,0 +1,1 @@
+"""The one decoder, which runs a `DecoderSpec` on a back end. Start at `decoder.py`."""
