@@ -29,16 +29,17 @@ from ..checkpoint.base import BaseCheckpoint, changed_rows
 from ..errors import AdapterError
 from ..sites import Module
 from .config import AdapterConfig
-from .keys import Saved
+from .keys import Field, Saved
 from .lowrank import Piece, read_pair, runs_of_rows, select_outputs, with_magnitude_in_pieces
 
 # A table with more than this share of its rows changed is cheaper to keep whole.
 _ROWS_SHARE = 0.25
+_EMBEDDING_FIELDS: tuple[Field, ...] = ("a", "b", "magnitude", "rows", "weight")
 
 
 @dataclass(frozen=True)
 class Tables:
-    """What an adapter does to the embedding and the head."""
+    """What an adapter does to the embeddings and the head."""
 
     vocab_size: int
     embedding: TableChange
@@ -105,31 +106,32 @@ def read_tables(
 ) -> Tables:
     """Read an adapter's changes to the tables, from what it saved for them, by module name."""
     site_map = base.site_map
-    first = _read_side(modules, site_map.embedding, config, base, [])
+    embedding = _read_side(modules, site_map.embedding, config, base, [])
     # A tied head's rows may be saved again, though the config lists them for the embedding only.
-    shared = config.trained_tokens(first.saved.name) if base.tied else []
-    second = _read_side(modules, site_map.head, config, base, shared)
-    third = site_map.layer_embedding and _read_side(
-        modules, site_map.layer_embedding, config, base, []
-    )
-    first.saved.allow_only("a", "b", "magnitude", "rows", "weight")
-    second.saved.allow_only("a", "b", "b_bias", "magnitude", "rows", "weight")
+    shared = config.trained_tokens(embedding.saved.name) if base.tied else []
+    head = _read_side(modules, site_map.head, config, base, shared)
+    per_layer = None
+    if site_map.layer_embedding:
+        per_layer = _read_side(modules, site_map.layer_embedding, config, base, [])
+        per_layer.saved.allow_only(*_EMBEDDING_FIELDS)
+    embedding.saved.allow_only(*_EMBEDDING_FIELDS)
+    head.saved.allow_only(*_EMBEDDING_FIELDS, "b_bias")
     if base.tied:
-        _tie(first, second, config)
-    if config.trainable_token_indices and not (
-        first.trained or second.trained or (third and third.trained)
-    ):
+        _tie(embedding, head, config)
+    has_rows = any(side.trained for side in (embedding, head, per_layer) if side)
+    if config.trainable_token_indices and not has_rows:
         raise AdapterError("It sets trainable_token_indices, but their rows are missing.")
-    vocab_size = _vocab_size(first, second)
-    embedding_change, embedding_update = _change(first, vocab_size, config)
-    head_change, head_update = _change(second, vocab_size, config)
-    pairs = [(first, embedding_update), (second, head_update)]
+
+    vocab_size = _vocab_size(embedding, head)
+    embedding_change, embedding_update = _change(embedding, vocab_size, config)
+    head_change, head_update = _change(head, vocab_size, config)
+    pairs = [(embedding, embedding_update), (head, head_update)]
     layer_change, mean_rows = TableChange(), 0
-    if third:
-        third.saved.allow_only("a", "b", "magnitude", "rows", "weight")
-        mean_rows = _add_mean_rows(third, vocab_size)
-        layer_change, layer_update = _change(third, _layer_table_size(third, vocab_size), config)
-        pairs.append((third, layer_update))
+    if per_layer:
+        mean_rows = _add_mean_rows(per_layer, vocab_size)
+        rows = _layer_table_size(per_layer, vocab_size)
+        layer_change, layer_update = _change(per_layer, rows, config)
+        pairs.append((per_layer, layer_update))
     updates = {side.module.sites[0].number: u for side, u in pairs if u.a is not None}
     return Tables(vocab_size, embedding_change, head_change, layer_change, updates, mean_rows)
 

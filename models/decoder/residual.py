@@ -5,7 +5,6 @@
 - Tensor ranks sum their terms once for each block that they divide, before any norm of its output.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -13,11 +12,8 @@ from torch import Tensor
 from ...kernels.batch import Batch
 from ...kernels.interface import Cache, Norm
 from ..checkpoint.load import WeightLoader
-from ..layers.block import LoadedBlock
+from ..layers.block import AllReduce, LoadedBlock
 from ..spec import Branch, LayerSpec
-
-AllReduce = Callable[[Tensor, Batch], None]
-"""A function that adds up a buffer over the tensor ranks, in place."""
 
 
 @dataclass(frozen=True)

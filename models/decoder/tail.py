@@ -20,8 +20,9 @@ from ...kernels.batch import Batch
 from ...kernels.interface import Cache, Step
 from ..checkpoint.load import WeightLoader
 from ..layers.attention import SelfAttention
+from ..layers.block import AllReduce
 from ..spec import DecoderSpec, LayerSpec
-from .residual import AllReduce, ResidualStream
+from .residual import ResidualStream
 
 
 def tail_start(spec: DecoderSpec) -> int:

@@ -86,7 +86,6 @@ WRAPPER_RENAMES = (
     ("layers.", "model.layers."),
     ("embed_tokens", "model.embed_tokens"),
     ("norm", "model.norm"),
-    ("per_layer_", "model.per_layer_"),
 )
 """The prefixes under which files name a multimodal model's decoder, each with Llama's."""
 

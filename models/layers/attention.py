@@ -36,7 +36,6 @@ class SelfAttention(Block):
 
     Its rows then repeat [the group's query heads, key, value] for each KV head.
     """
-
     output_gate: bool = False
     """Whether the output is multiplied by a sigmoid gate, as in Qwen3.5.
 
@@ -95,22 +94,23 @@ class SelfAttention(Block):
         return PagedKv(self._shape(rank)) if self.kv_layer is None else SharedKv(self.kv_layer)
 
     def workspace_width(self) -> int:
-        return (4 + self.output_gate) * self.heads * self.head_size
+        return (5 if self.output_gate else 4) * self.heads * self.head_size
 
     def load(self, loader: Loader) -> "_LoadedAttention":
         shape = self._shape(loader.rank)
         queries = shape.query_width
-        keys = shape.kv_heads * shape.head_size if self._kv_roles else 0
+        has_keys = self.kv_layer is None
+        keys = shape.kv_heads * shape.head_size if has_keys else 0
         gate_roles = ("q_gate",) if self.output_gate else ()
-        projected = loader.buffer("qkv", queries + 2 * keys + queries * self.output_gate)
+        projected = loader.buffer("qkv", queries + 2 * keys + queries * len(gate_roles))
         q, k, v, gates = projected.tensor_split([queries, queries + keys, queries + 2 * keys], 1)
 
         norms = []
-        if self.values_from_keys and keys:  # This comes first, since k's own norm is in place.
+        if self.values_from_keys and has_keys:  # This comes first, since k's own norm is in place.
             norms.append(_HeadNorm(k, loader.weightless_norm(self.head_size), v))
         if self.qk_norm:
             norms.append(_HeadNorm(q, loader.norm("q_norm"), q))
-        if self.qk_norm and keys:
+        if self.qk_norm and has_keys:
             norms.append(_HeadNorm(k, loader.norm("k_norm"), k))
         if self.value_norm and "v" in self._kv_roles:
             norms.append(_HeadNorm(v, loader.weightless_norm(self.head_size), v))

@@ -13,7 +13,7 @@ read adapters. `Block.load` then gives a `LoadedBlock`, which runs.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -24,6 +24,9 @@ from ...kernels.interface import AnyBackend, Cache, Norm, Part, Stack
 from .rope import Rope
 from .splits import Sections, Split, TensorRank
 from .state import State
+
+AllReduce = Callable[[Tensor, Batch], None]
+"""A function that adds up a buffer over the tensor ranks, in place."""
 
 Kind = Literal["embedding", "head", "linear", "norm", "convolution", "parameter"]
 """The kind of a weight. A `parameter` is a bare tensor, whose name in files has no `.weight`."""

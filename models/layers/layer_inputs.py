@@ -4,7 +4,7 @@ The first pipeline stage computes all layers' inputs, side by side in one buffer
 sends that buffer on. A layer's `InputGate` then uses up its own columns.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...kernels.batch import Batch
 from ...kernels.interface import Activation, AnyBackend, Cache, Lookup, Norm, Part
-from .block import Block, Linear, Loader, SiteSpec
+from .block import AllReduce, Block, Linear, Loader, SiteSpec
 from .splits import Vocabulary
 
 
@@ -75,10 +75,11 @@ class LoadedLayerInputs:
         embedded: Tensor,
         batch: Batch,
         lookup: Lookup,
-        all_reduce: Callable[[Tensor, Batch], None],
+        all_reduce: AllReduce,
     ) -> None:
         """Fill `out` from the tokens, and from their embeddings once media have replaced some."""
-        ops.embed(self.table, self.table_scale, batch, self.looked_up, replace(lookup, which=1))
+        in_second_embedding = replace(lookup, which=1)
+        ops.embed(self.table, self.table_scale, batch, self.looked_up, in_second_embedding)
         all_reduce(self.looked_up, batch)
         ops.project(embedded, self.projection, batch, self.out)
         ops.normalize(self.out, self.norm, batch, self.out)
