@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from types import GeneratorType
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from jinja2 import Template, TemplateError, meta, nodes
@@ -135,6 +136,8 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
+    if isinstance(value, GeneratorType):  # Templates for llama.cpp pass the result of `map`.
+        value = list(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -19,7 +19,7 @@ from lorafleet.worker.structured.compiler import Compiler
 from lorafleet.worker.structured.vocabulary import GrammarVocabulary
 
 MARKER_KINDS = ("special", "added", "plain")
-_MARKER = re.compile(r"<\|?/?[\w:\"]+\|?>|\[/?[A-Z_]+\]")
+_MARKER = re.compile(r"<\|?/?[\w:\"]+\|?>|<\uff5c\S+?\uff5c>|\[/?[A-Z_]+\]")
 _outline = cache(outline)
 
 

@@ -8,7 +8,7 @@ from ...models.text.tokenizer import Tokenizer
 from ..structured.grammar import Grammar
 from .answer_grammar import AnswerGrammar
 from .contents import text_of
-from .formats import BARE, HARMONY, CallFormat, call_format, takes_tools
+from .formats import BARE, HARMONY, CallFormat, call_format, has_plugin_roles, takes_tools
 from .markers import Marks, marks_for, token_ids
 from .messages import Chat, ToolUse
 from .thinking import ThinkingFormat, ThinkingStart, thinking_after, thinking_format
@@ -98,16 +98,18 @@ def _continued_text(chat: Chat, thinking: ThinkingFormat | None) -> str:
 def _call_format(
     tools: ToolUse, thinking: ThinkingFormat | None, outline: Outline, tokenizer: Tokenizer
 ) -> CallFormat:
-    """The format in which the template writes tool calls. Raises RequestError if it is unknown.
+    """The format in which the template writes tool calls.
 
-    A forced call needs no known format, since a grammar dictates one.
+    Raises RequestError if the format is unknown, or if the model does not see the tools among which
+    it is to choose. A forced call needs neither, since a grammar dictates it.
     """
     known = call_format(outline, tokenizer)
     if known == HARMONY and not (thinking and thinking.channels):  # Its calls are messages.
         known = None
-    if known or tools.forced:
+    shows_tools = takes_tools(outline) or has_plugin_roles(outline, tokenizer)
+    if (known and shows_tools) or tools.forced:
         return known or BARE
-    fault = "writes tool calls in an unknown format" if takes_tools(outline) else "has no tools"
+    fault = "writes tool calls in an unknown format" if shows_tools else "has no tools"
     raise RequestError(
         f'This model\'s chat template {fault}, so tool_choice cannot be "auto". Require a call, '
         "or use a template with a known format, such as Qwen's.",

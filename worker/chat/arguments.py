@@ -1,6 +1,9 @@
 """Reads a call's arguments that a model does not spell as JSON, and passes them on as JSON text.
 
 A string is passed on as it arrives wherever its type is known, and a number keeps its spelling.
+
+`json` and `ast` parse every value that is JSON or Python. What lies around the values is neither:
+Qwen's XML escapes nothing, so no XML parser takes it, and Gemma's quotes are markers.
 """
 
 import ast
@@ -11,10 +14,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..structured.branches import TYPES, has_type
-from ..structured.grammar import PLAIN_KEY, Spelling
+from ..structured.grammar import Spelling
 from ..structured.schemas import Node, target_of
 from .markers import MARKS, Marks, pieces
-from .scanner import Reading, Scanner, Sink
+from .scanner import WHITESPACE, Reading, Scanner, Sink
 
 _DEEPEST = 64
 """The most levels of arrays and objects in arguments whose strings are quoted."""
@@ -22,12 +25,15 @@ _MOST_SCHEMAS = 256
 """The most schemas that are searched for an argument's types, which is done on the event loop."""
 _MOST_CONSTANTS = 1024
 """The longest `enum` whose values are compared with an argument, for the same reason."""
+_LONGEST_PYTHON = 32768
+"""The longest list or dict that is read as Python, as `ast` takes 250 bytes for a character."""
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 # Python keeps the backslash of an unknown escape, but warns of it.
 _ESCAPE = re.compile(r"""\\([\\'"abfnrtvxuU0-7])?""")
 _AFTER_WORD = re.compile(r"[^\w.+-]")
-_AFTER_KEY = re.compile(rf"(?!{PLAIN_KEY}).|[{MARKS}]", re.DOTALL)
+# Gemma's template quotes no key, whatever it holds, so this is wider than what a grammar allows.
+_AFTER_KEY = re.compile(rf'[\n"<>{{}}\[\]:,={MARKS}]')
 _BOUNDS: dict[str, Callable[[float, float], bool]] = {
     "minimum": operator.ge,
     "exclusiveMinimum": operator.gt,
@@ -144,7 +150,7 @@ class ArgumentReader:
         yield from self._scanner.gap()
         if (yield from self._scanner.sees(*self._quotes)):
             return (yield from self._read_string())
-        key = yield from self._scanner.run(_AFTER_KEY)
+        key = (yield from self._scanner.run(_AFTER_KEY)).rstrip(WHITESPACE)
         self._sink(_dumps(key) if key else "")
         return bool(key)
 
@@ -220,7 +226,8 @@ def _as_json(text: str) -> str | None:
         parse_json(text)
         return text
     except ValueError:
-        pass
+        if len(text) > _LONGEST_PYTHON and text.startswith(("[", "{")):
+            return None
     try:
         known = _ESCAPE.sub(lambda escape: escape[0] if escape[1] else "\\\\", text)
         return json.dumps(ast.literal_eval(known), allow_nan=False)

@@ -13,7 +13,7 @@ import json
 import re
 import secrets
 import string
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .arguments import ArgumentReader, parse_json
@@ -174,7 +174,9 @@ class CallReader:
 
         form = self._form
         first_starts = form.starts
-        if form.may_be_bare:  # Any object or list that comes first may be a call.
+        if (
+            form.may_be_bare and form.is_object
+        ):  # Any object or list that comes first may be a call.
             first_starts += (form.bare_opener or "{",)
         while True:
             gap = yield from scanner.gap(_BETWEEN_CALLS if self.called else WHITESPACE)
@@ -220,7 +222,7 @@ class CallReader:
                 call = yield from self._read_object(scanner, is_bare)
             else:
                 call = yield from self._read_named(scanner, tool)
-            if call is None:
+            if call is None or (is_bare and call.name not in self._tools.schemas):
                 return []
             calls.append(call)
             if not (yield from self._read_separator(scanner)):
@@ -229,9 +231,14 @@ class CallReader:
         return calls if is_closed or not (yield from scanner.has_more()) else []
 
     def _read_separator(self, scanner: Scanner) -> Reading[bool]:
-        """Read the text between two calls of a block, and return whether it came."""
-        separator = self._form.separator
-        return separator is not None and (yield from scanner.expects(separator))
+        """Read the text between two calls of a block, and return whether another call follows."""
+        form = self._form
+        if form.separator and pieces(form.separator):
+            return (yield from scanner.expects(form.separator))
+        if form.is_object or not form.head_start:
+            return False
+        yield from scanner.gap()  # A call that starts with a fixed word needs no separator.
+        return (yield from scanner.sees(form.head_start))
 
     def _read_object(self, scanner: Scanner, is_bare: bool) -> Reading[_Call | None]:
         """Read a call that is one JSON object, whose keys may come in any order."""
@@ -239,7 +246,7 @@ class CallReader:
         yield from scanner.gap()
         if not ((yield from scanner.sees("{")) and (yield from scanner.json_object(text.append))):
             return None
-        return _as_call(self._marks.spell("".join(text)), self._tools.schemas if is_bare else None)
+        return _as_call(self._marks.spell("".join(text)), is_bare)
 
     def _read_named(self, scanner: Scanner, tool: str) -> Reading[_Call | None]:
         """Read a whole call whose name stands before its arguments."""
@@ -359,12 +366,11 @@ def _is_object(text: str) -> bool:
         return False
 
 
-def _as_call(text: str, names: Collection[str] | None) -> _Call | None:
+def _as_call(text: str, is_bare: bool) -> _Call | None:
     """The call that a JSON object stands for, or None if it is not one.
 
-    `names` are the tools' names, and are given if no marker came before the object. The object then
-    counts as a call only if it has one of those names and arguments. Otherwise it is an ordinary
-    answer in JSON.
+    `is_bare` says that no marker came before the object. It then counts as a call only if it has
+    arguments. Otherwise it is an ordinary answer in JSON.
     """
     try:
         members = _members(text)
@@ -379,7 +385,7 @@ def _as_call(text: str, names: Collection[str] | None) -> _Call | None:
         return None
     if not sound or len(given) > 1 or members.keys() - _CALL_KEYS:
         return None
-    if names is not None and not (given and name in names):
+    if is_bare and not given:
         return None
     return _Call(name, arguments)
 

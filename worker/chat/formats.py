@@ -4,6 +4,7 @@ A format is data. calls.py reads calls by it, and answer_grammar.py writes a gra
 texts are spelled as the model was trained to write them, and are read with any white space between
 their markers. To add a format, define it, and give its signs in `_DETECTED`.
 """
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars.)
 
 import re
 from typing import NamedTuple
@@ -41,7 +42,7 @@ class CallFormat(NamedTuple):
     other_openers: tuple[str, ...] = ()
     """Other texts with which a model opens a block when no grammar holds it."""
     may_be_bare: bool = False
-    """Whether a model may leave out the opener's marker before a call in JSON."""
+    """Whether a model may leave out the opener's marker before a call of one of its tools."""
     end_tokens: tuple[str, ...] = ()
     """Tokens with which the model waits for the calls' results, and so ends its answer."""
 
@@ -56,6 +57,11 @@ class CallFormat(NamedTuple):
         return self.opener.removeprefix("".join(pieces(self.opener)[:1]))
 
     @property
+    def head_start(self) -> str:
+        """The first word of a call's head, or "" if the tool's name comes first."""
+        return "".join(pieces(self.heads[0].partition(NAME)[0])[:1]).removesuffix(":")
+
+    @property
     def last_marker(self) -> str:
         """The closer's last marker, if there is a closer."""
         return "".join(pieces(self.closer)[-1:])
@@ -64,7 +70,9 @@ class CallFormat(NamedTuple):
     def starts(self) -> tuple[str, ...]:
         """The texts with which a block can start."""
         marked = [pieces(opener)[0] for opener in (self.opener, *self.other_openers) if opener]
-        return (*marked, f'{self.bare_opener}{{"name"') if self.may_be_bare else tuple(marked)
+        if self.may_be_bare:
+            marked.append(self.bare_opener.strip() + self.head_start)
+        return tuple(marked)
 
 
 _PARAMETERS = (f'{{"name": "{NAME}", "parameters": ',)
@@ -98,17 +106,27 @@ PHI = _LIST._replace(
 )
 """The format of Phi-4-mini."""
 FUNCTOOLS = _LIST._replace(opener="functools[")
-"""The format that other templates for Phi-4-mini ask for."""
+"""The format of FireFunction 2, which some templates for Phi-4-mini ask for too."""
+APRIEL = MISTRAL_LIST._replace(opener="<tool_calls>[", closer="]</tool_calls>")
 GRANITE = _LIST._replace(opener="<|tool_call|>[")
 NEMOTRON = _LIST._replace(opener="<TOOLCALL>[", closer="]</TOOLCALL>")
 FUNCTIONARY = CallFormat("<function=", (f"{NAME}>",), closer="</function>", between="")
+DEEPSEEK = CallFormat(
+    "<｜tool▁calls▁begin｜>",
+    (f"<｜tool▁call▁begin｜>function<｜tool▁sep｜>{NAME}\n```json\n",),
+    ("\n```<｜tool▁call▁end｜>",),
+    "<｜tool▁calls▁end｜>",
+    separator="\n",
+)
+"""The format of DeepSeek-R1's distillations."""
 
 QWEN_XML = HERMES._replace(
     heads=(f"<function={NAME}>\n",),
     tails=("</function>",),
     spelling=Spelling("text", "<parameter=", ">\n", "\n</parameter>\n"),
+    may_be_bare=True,
 )
-"""The format of Qwen3.5, Qwen3-Coder and Nemotron 3."""
+"""The format of Qwen3.5, Qwen3-Coder and Nemotron 3. Qwen3-Coder often leaves out the opener."""
 SEED = QWEN_XML._replace(
     opener="<seed:tool_call>\n",
     closer="\n</seed:tool_call>",
@@ -170,6 +188,8 @@ _DETECTED: tuple[tuple[tuple[str, ...], CallFormat | None], ...] = (
     ((r"<\|tool_call\|>",), GRANITE),
     ((r"<\|tool_(call|list)_start\|>",), LFM),
     (("<TOOLCALL>",), NEMOTRON),
+    ((r"<tool_calls>\[",), APRIEL),
+    (("<｜tool▁calls▁begin｜>", "```json"), DEEPSEEK),
     (("<seed:tool_call>",), SEED),
     (("<tool_call>", "<function="), QWEN_XML),
     (("<tool_call>", "</arg_key>\n", "</arg_value>\n"), GLM_IN_LINES),
@@ -192,16 +212,23 @@ None stands for a format that cannot be read.
 
 def takes_tools(template: Outline) -> bool:
     """Whether a template shows tools. Phi-4-mini's takes them as a field of the system message."""
-    return "tools" in template.variables or "tools" in template.keys
+    return "tools" in template.variables or "tools" in template.keys or takes_functions(template)
+
+
+def takes_functions(template: Outline) -> bool:
+    """Whether this is FireFunction's template, which takes the tools as the text `functions`."""
+    return "functions" in template.variables and FUNCTOOLS.opener in template.literals
 
 
 def call_format(template: Outline, tokenizer: Tokenizer) -> CallFormat | None:
     """Detect a template's tool call format, from the markers in its text or else in its comments.
 
-    Returns None if the template takes no tools, or writes calls in a way that cannot be read.
+    Returns None if the template knows no tools or calls, or writes calls in an unknown way.
     """
-    if not takes_tools(template):
-        return INTERNLM if has_plugin_roles(template, tokenizer) else None
+    if has_plugin_roles(template, tokenizer):
+        return INTERNLM
+    if not (takes_tools(template) or "tool_calls" in template.keys):
+        return None
     for text in (template.literals, template.comments):
         for signs, form in _DETECTED:
             if all(re.search(sign, text) for sign in signs):

@@ -144,7 +144,8 @@ class Scanner:
         """Send the JSON object that comes next to `sink`, and return whether it was complete.
 
         A `<` or a mark outside a string, or the end of the text, cuts the object off. Only braces
-        and strings are followed, so the object need not be valid.
+        and strings are followed, so the object need not be valid: `json` parses it afterwards. A
+        parser of partial JSON would start again for each token.
         """
         depth, quoted, position = 0, False, 0
         while True:

@@ -5,9 +5,8 @@ and values that its code uses, and so tells what input it supports. Input that i
 is rewritten into a form that it does, or else refused. Nothing is dropped silently.
 """
 
-import hashlib
-import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from ...models.errors import RequestError
@@ -15,12 +14,9 @@ from ...models.text.template_process import Outline
 from ...models.text.tokenizer import Message, TemplateRefusal, Tokenizer
 from ..engine.request import Overloaded
 from .contents import render_all_text
-from .formats import CALL_ID_LENGTH
-from .history import fit_history
+from .history import extra_variables, fit_history, other_histories, with_short_ids
 from .messages import Chat, normalize
 from .thinking import thinking_format
-
-_SHORT_ID = re.compile(rf"[A-Za-z0-9]{{{CALL_ID_LENGTH}}}")
 
 
 async def render_chat(chat: Chat, tokenizer: Tokenizer, tenant: str) -> tuple[str, Outline]:
@@ -36,18 +32,25 @@ async def render_chat(chat: Chat, tokenizer: Tokenizer, tenant: str) -> tuple[st
         if chat.reasoning_effort and (thinking := thinking_format(outline)):
             effort = chat.reasoning_effort
             variables["reasoning_effort"] = dict(thinking.efforts).get(effort, effort)
+        tools = variables.get("tools")
+        variables = extra_variables(tools, outline) | variables
         given = [normalize(message) for message in chat.messages]
-        messages = fit_history(given, variables.get("tools"), outline, tokenizer)
+        messages = fit_history(given, tools, outline, tokenizer)
         try:
             return await render_all_text(messages, outline, render), outline
         except TemplateRefusal:
-            renamed = [_with_short_ids(message) for message in messages]
-            tools = variables.get("tools")
-            described = _with_descriptions(tools)
-            if renamed == messages and described == tools:
+            completed = _with_all_fields(tools)
+            renamed = [with_short_ids(message) for message in messages]
+            if renamed == messages and completed == tools and not other_histories(messages):
                 raise
-            variables |= {"tools": described}
+        variables["tools"] = completed
+        try:
             return await render_all_text(renamed, outline, render), outline
+        except TemplateRefusal:
+            for history in other_histories(renamed):
+                with suppress(TemplateRefusal):
+                    return await render_all_text(history, outline, render), outline
+            raise
     except TimeoutError as cause:  # The sandbox is busy.
         raise Overloaded(str(cause)) from cause
 
@@ -61,35 +64,20 @@ def _require_abilities(chat: Chat, outline: Outline) -> None:
         raise RequestError("This model's chat template has no thinking.", "reasoning_effort")
 
 
-def _with_descriptions(tools: Any) -> Any:
-    """The tools with an empty description where one is missing, as gpt-oss's template needs."""
+def _with_all_fields(tools: Any) -> Any:
+    """The tools with an empty description and parameters where those are missing.
+
+    OpenAI's API may leave them out, but gpt-oss's template needs the one and Hermes's the other.
+    """
     if not isinstance(tools, list):
         return tools
-    described = []
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    completed = []
     for tool in tools:
         match tool:
-            case {"function": dict(function)} if "description" not in function:
-                described.append({**tool, "function": {**function, "description": ""}})
+            case {"function": dict(function)}:
+                missing = {name: value for name, value in empty.items() if not function.get(name)}
+                completed.append({**tool, "function": function | missing})
             case _:
-                described.append(tool)
-    return described
-
-
-def _with_short_ids(message: Message) -> Message:
-    """The message with tool call ids that Mistral's templates accept.
-
-    A call and its result still have the same id.
-    """
-    changed = dict(message)
-    if "tool_calls" in message:
-        calls = message["tool_calls"]
-        changed["tool_calls"] = [{**call, "id": _short_id(call.get("id"))} for call in calls]
-    if "tool_call_id" in message:
-        changed["tool_call_id"] = _short_id(message["tool_call_id"])
-    return changed
-
-
-def _short_id(given: Any) -> str:
-    if isinstance(given, str) and _SHORT_ID.fullmatch(given):
-        return given
-    return hashlib.sha256(ascii(given).encode()).hexdigest()[:CALL_ID_LENGTH]
+                completed.append(tool)
+    return completed

@@ -111,7 +111,8 @@ class _Writer:
             unwritable = re.escape(spelling.quote) or '[<>"\n]|^$'
             if spelling.values == "json" or re.search(unwritable, key):
                 raise ValueError(f"this model's calls cannot spell the key {json.dumps(key)}")
-            key = f"{spelling.quote}{key}{spelling.quote}"
+            if not re.fullmatch(rf"{PLAIN_KEY}( +{PLAIN_KEY})*", key):  # Words need no quotes.
+                key = f"{spelling.quote}{key}{spelling.quote}"
         return f"{spelling.before_key}{key}{spelling.after_key}"
 
     def _unlisted(self, branch: Node, listed: list[str]) -> str | None:

@@ -1,4 +1,5 @@
 """Each family's calls and thinking are read, and enforced, in its own format."""
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars.)
 
 import json
 from contextlib import closing
@@ -23,6 +24,7 @@ JSON = '{"code": " 12", "days": [1, 2]}'
 OBJECT, NOW = f'{{"name": "look-up", "arguments": {JSON}}}', '{"name": "now", "arguments": {}}'
 NEXT = "<|end|><|start|>assistant"
 ANALYSIS = f"<|channel|>analysis<|message|>Hm.{NEXT}"
+DEEPSEEK = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>"
 
 ANSWERS = {
     "hermes": (
@@ -45,6 +47,10 @@ ANSWERS = {
     ),
     "gpt-oss": (
         f"{ANALYSIS}<|channel|>commentary to=functions.look-up <|constrain|>json<|message|>{JSON}"
+    ),
+    "deepseek": (
+        f"<｜tool▁calls▁begin｜>{DEEPSEEK}look-up\n```json\n{JSON}\n```<｜tool▁call▁end｜>\n"
+        f"{DEEPSEEK}now\n```json\n{{}}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
     ),
     "glm": (
         "<tool_call>look-up<arg_key>code</arg_key><arg_value> 12</arg_value><arg_key>days</arg_key>"
@@ -157,6 +163,14 @@ def test_the_schema_gives_the_type_of_a_value_in_xml(answers, schema, text, valu
     assert found[2] == [("f", {"a": value, "b": "1"})]
 
 
+def test_only_a_short_value_is_read_as_python(answers):
+    chat = answers("qwen")
+    for count, kind in (2, list), (9000, str):
+        value = "[" + "'a'," * count + "]"
+        call = f"<function=look-up><parameter=days>{value}</parameter></function>"
+        assert type(chat.read(call)[2][0][1]["days"]) is kind
+
+
 FINAL = "<|channel|>final<|message|>"
 TO_NOW = [("now", {})]
 
@@ -257,6 +271,31 @@ def test_gemma_may_mark_empty_thinking_when_it_is_switched_off(answers):
 def test_phis_calls_are_read_however_it_opens_them(answers, text):
     assert answers("phi").read(text) == ("", "", CALLS[:1])
     assert answers("phi").read(f"[1] {text[:9]}") == ("", f"[1] {text[:9]}", [])
+
+
+@pytest.mark.parametrize("closer", ["\n</tool_call>", ""])
+def test_qwen_coders_call_is_read_without_its_opener_if_it_names_a_tool(answers, closer):
+    call = f"<function=now>\n</function>{closer}"
+    assert answers("qwen").read(f"Wait.\n{call}") == ("", "Wait.\n", TO_NOW)
+    assert answers("qwen").read(f"<function=now></function>\n{call}") == ("", "", 2 * TO_NOW)
+    for text in call.replace("now", "other"), "<function=now></function> is a tag.":
+        assert answers("qwen").read(text) == ("", text, [])
+
+
+def test_gemmas_keys_need_no_quotes_as_its_template_writes_none(answers):
+    text = '<|tool_call>call:f{by city:{New York:1},size (m):<|"|>2<|"|>}<tool_call|>'
+    tools = [tool("f", {"properties": {"by city": {"type": "object"}}})]
+    assert answers("gemma", tools).read(text)[2] == [
+        ("f", {"by city": {"New York": 1}, "size (m)": "2"})
+    ]
+    assert answers("gemma", tools, "required").allows("<|tool_call>call:f{by city:{}}<tool_call|>")
+
+
+def test_a_template_that_writes_calls_but_shows_no_tools_takes_only_required_ones(answers):
+    template = "{{ messages[0].tool_calls }}" + ANSWERS["deepseek"].replace("{", "")
+    assert Answers(answers.tokenizer, template, TOOLS, "required").allows(ANSWERS["deepseek"])
+    with pytest.raises(RequestError, match="has no tools"):
+        Answers(answers.tokenizer, template, TOOLS)
 
 
 SHORT = {"type": "string", "minLength": 2, "maxLength": 4}
@@ -367,6 +406,8 @@ def test_a_name_that_a_format_cannot_spell_is_refused(answers):
         ("{{ 'You have no tools.' }}<tool_call>", None),
         ("{# Not [TOOL_CALLS] #}{% if tools %}<tool_call>{% endif %}", formats.HERMES),
         ("{# <|tool_call> #}{{ tools }}", formats.GEMMA),
+        ("{{ tools }}<tool_call></tool_call>: <tool_calls>[...]</tool_calls>", formats.APRIEL),
+        ("<|start_header_id|>functools[...] {{ functions }}", formats.FUNCTOOLS),
         ("<|tool|>{{ messages[0].tools }}<|/tool|>", formats.PHI),
         ('{% if tools %}<tool_call><invoke name="f">{% endif %}', None),
         ('{% if tools %}Say {"name": ..., "parameters": ...}{% endif %}', formats.LLAMA),

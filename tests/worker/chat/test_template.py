@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from lorafleet.models.errors import RequestError
 from lorafleet.models.text.template_process import outline
 from lorafleet.models.text.tokenizer import Templates, Tokenizers
+from lorafleet.worker.chat import formats
 from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.chat.template import render_chat
 from lorafleet.worker.chat.thinking import thinking_format
@@ -210,6 +211,54 @@ def test_gpt_oss_sees_all_of_a_reply_that_is_sent_back(render):
     assert render(template, chat, effort="max", tools=TOOLS) == (
         "<|channel|>high<assistant>Hm.\nWait.f<tool>from f<assistant>g<tool>from g"
     )
+
+
+def two_calls(content=""):
+    calls = [{"id": name, "function": {"name": name, "arguments": {"a": 1}}} for name in "fg"]
+    results = [said("tool", f"from {name}", tool_call_id=name) for name in "fg"]
+    return [said("user", "u"), said("assistant", content, tool_calls=calls), *results]
+
+
+def test_gemmas_turn_stays_open_after_a_reply_with_text_and_calls(render):
+    """Its template writes a message's text after the results, and then ends the turn."""
+    body = "{{ '(' + m.reasoning + ')' if m.reasoning }}{{ m.tool_calls | length }}{{ m.content }}"
+    template = "{# <|tool_call> #}" + each_message(body)
+    assert render(template, 2 * two_calls("Wait.")).split("<user>0u")[1:] == [
+        f"<assistant>{reply}<tool>0from f<tool>0from g" for reply in ("2Wait.", "(Wait.)2")
+    ]
+
+
+def test_a_template_that_takes_one_call_at_a_time_gets_each_with_its_result(render):
+    body = "{{ raise_exception('One.') if m.tool_calls | length > 1 }}{{ m.content }}"
+    template = each_message(body + "{{ m.tool_calls[0].function.name if m.tool_calls }}")
+    assert (
+        render(template, two_calls()) == "<user>u<assistant>f<tool>from f<assistant>g<tool>from g"
+    )
+
+
+def test_a_template_that_joins_arguments_to_text_gets_them_as_text(render):
+    template = each_message(
+        "{% for c in m.tool_calls %}{{ '>' + c.function.arguments }}{% endfor %}"
+    )
+    assert render(template, two_calls()[1:2]) == '<assistant>>{"a": 1}>{"a": 1}'
+
+
+def test_deepseek_sees_its_calls_although_its_template_wants_a_null_content_beside_them(render):
+    opener = formats.DEEPSEEK.opener
+    body = "{% if m.content is none %}" + opener + "```json{{ m.tool_calls }}{% endif %}"
+    prompt = render(each_message(body + "{{ m.content }}"), two_calls())
+    assert prompt.count(opener) == 1 and prompt.count('\n```json\n{"a": 1}\n```') == 2
+
+
+def test_a_tool_gets_the_fields_that_it_may_leave_out_if_its_template_needs_them(render):
+    template = "{{ tools | map(attribute='function.parameters.properties') | tojson }}" + PLAIN
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    assert render(template, [said("user", "u")], tools=tools) == "[{}]<user>u"
+
+
+def test_firefunction_gets_its_tools_as_a_text(render):
+    template = "functools[ {{ functions + datetime[:2] }}" + PLAIN
+    assert render(template, [said("user", "u")], tools=TOOLS) == f"functools[ {LISTED}20<user>u"
 
 
 def test_mistral_gets_earlier_thinking_as_a_part(render):
