@@ -163,8 +163,6 @@ def _mixers(config: Config) -> list[SelfAttention]:
     for parameters in config.rope_parameters.values():
         if parameters["rope_type"] == "longrope":
             raise ModelError('The RoPE type "longrope" is not supported in Gemma 4.')
-        if parameters["rope_type"] == "default":  # transformers then turns the whole head.
-            parameters.pop("partial_rotary_factor", None)
 
     mixers: list[SelfAttention] = []
     last_unshared: dict[str, int] = {}

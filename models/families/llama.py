@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from ..layers.rope import read_rope
 from ..spec import DecoderSpec
-from .standard import LLAMA_NAMES, Config, in_layers, llama_like, with_mixers
+from .standard import LLAMA_NAMES, Config, in_layers, llama_like, read_head_size, with_mixers
 
 
 def llama(config: Config) -> DecoderSpec:
@@ -20,7 +21,8 @@ def mistral(config: Config) -> DecoderSpec:
 def phi3(config: Config) -> DecoderSpec:
     qkv, gate_up = "self_attn.qkv_proj", "mlp.gate_up_proj"
     names = in_layers(q=qkv, k=qkv, v=qkv, gate=gate_up, up=gate_up)
-    return replace(mistral(config), names=LLAMA_NAMES | names)
+    rope = read_rope(config, read_head_size(config), partial=True)
+    return replace(with_mixers(mistral(config), rope=rope), names=LLAMA_NAMES | names)
 
 
 def internlm2(config: Config) -> DecoderSpec:

@@ -9,6 +9,7 @@ from ..layers.block import Block
 from ..layers.delta_net import GatedDeltaNet
 from ..layers.experts import MixtureOfExperts
 from ..layers.mlp import Mlp
+from ..layers.rope import read_rope
 from ..spec import DecoderSpec, LayerSpec
 from .qwen3_vl import with_tower
 from .standard import (
@@ -92,7 +93,9 @@ def _hybrid(
     interleaved: bool = False,
 ) -> DecoderSpec:
     """A decoder with these feed-forwards, and a delta net or gated attention before each."""
-    attention = replace(read_attention(config, "full_attention"), qk_norm=True, output_gate=True)
+    attention = read_attention(config, "full_attention")
+    rope = read_rope(config, attention.head_size, partial=True)
+    attention = replace(attention, rope=rope, qk_norm=True, output_gate=True)
     mixers = {"linear_attention": _delta_net(config, interleaved), "full_attention": attention}
     for layer_type in config.layer_types:
         if layer_type not in mixers:

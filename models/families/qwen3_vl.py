@@ -62,9 +62,7 @@ def _with_deep_stack(spec: DecoderSpec, config: Config) -> DecoderSpec:
 
 def _without_unread_fields(config: Config) -> Config:
     """The text config, less the fields that Qwen3 obeys and transformers' Qwen3-VL does not."""
-    config.layer_types = None
-    if config.rope_parameters["rope_type"] == "default":
-        config.rope_parameters.pop("partial_rotary_factor", None)
+    config.layer_types = config.sliding_window = None
     config.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
     return config
 

@@ -57,10 +57,13 @@ class RotaryAngles:
         return self._gain * torch.cat([angles.cos(), angles.sin()], 1)
 
 
-def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rope:
+def read_rope(
+    config: Any, head_size: int, layer_type: str | None = None, partial: bool = False
+) -> Rope:
     """Read the `Rope` from a transformers config.
 
-    `layer_type` chooses the RoPE in a config that has one for each type of layer.
+    `layer_type` chooses the RoPE in a config that has one for each type of layer. `partial`
+    says that the family's unscaled RoPE obeys partial_rotary_factor, which most ignore.
     """
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type", "default")
@@ -69,7 +72,8 @@ def read_rope(config: Any, head_size: int, layer_type: str | None = None) -> Rop
             f'The RoPE type "{kind}" is not supported; these are: {", ".join(ROPE_TYPES)}.'
         )
     if kind in ("default", "dynamic"):
-        size = int(head_size * parameters.get("partial_rotary_factor", 1.0))
+        share = parameters.get("partial_rotary_factor", 1.0) if partial else 1.0
+        size = int(head_size * share)
         plain = 1.0 / parameters["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
         return Rope((tuple(plain.tolist()),))
 

@@ -45,7 +45,8 @@ MODELS = {
         {"hidden_size": 42, "intermediate_size": 53, "head_dim": 10, "vocab_size": 333}
         | {"num_attention_heads": 3, "num_key_value_heads": 1},
     ),
-    "mistral": ("mistral", {"sliding_window": 8}),
+    # transformers ignores this factor in most families.
+    "mistral": ("mistral", {"sliding_window": 8, **rope("default", partial_rotary_factor=0.5)}),
     "qwen2-window": (
         "qwen2",
         {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},

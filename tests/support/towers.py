@@ -37,6 +37,7 @@ TEMPLATE = (
 _MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 3, 1]}
 _QWEN3 = {"head_dim": 16, "num_hidden_layers": 3, "rope_parameters": _MROPE}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_IGNORED = {"norm_topk_prob": False, "sliding_window": 6}  # By transformers' Qwen3-VL.
 _QWEN3_5 = _QWEN3 | {
     "head_dim": 32,
     "rope_parameters": _MROPE | {"partial_rotary_factor": 0.5},
@@ -58,7 +59,7 @@ _PER_LAYER = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": t
 _CELLS = {"patch_size": 4, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 70}
 IMAGE_FAMILIES = {
     "qwen3_vl": (_QWEN3, _DEEP_TOWER),
-    "qwen3_vl_moe": (_QWEN3 | _EXPERTS | {"norm_topk_prob": False}, _DEEP_TOWER),
+    "qwen3_vl_moe": (_QWEN3 | _EXPERTS | _IGNORED, _DEEP_TOWER),
     "qwen3_5": (_QWEN3_5, _QWEN3_TOWER),
     "qwen3_5_moe": (_QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 32}, _QWEN3_TOWER),
     "gemma3": (_GEMMA, _GEMMA_TOWER | {"image_size": 48}),
