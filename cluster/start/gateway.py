@@ -203,7 +203,8 @@ async def first_profile(transport: Transport, settings: Settings) -> ReplicaProf
 def describe_model(profile: ReplicaProfile) -> str:
     """The base's name and its context length, for the log."""
     context = describe_context(profile.memory, engine_settings(profile.settings))
-    return f"{profile.settings.base_name}, {context}"
+    text_only = ", text only, for lack of memory" if profile.memory.why_text_only else ""
+    return f"{profile.settings.base_name}, {context}{text_only}"
 
 
 class _Room:

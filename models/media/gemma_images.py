@@ -30,6 +30,7 @@ class Gemma3Images(Images):
 
     processor_fields = _Gemma3Fields
     processor_classes = ("Gemma3ImageProcessor", "Gemma3ImageProcessorPil")
+    scales_down = False
 
     def _open_processor(self, fields: dict[str, Any]) -> Any:
         return transformers.Gemma3ImageProcessorPil(**fields)
@@ -159,6 +160,9 @@ class Gemma4UnifiedImages(Gemma4Images):
         config = self.spec.config
         embedder = modeling.Gemma4UnifiedVisionEmbedder(config.vision_config, config.text_config)
         return nn.ModuleDict({"embed_vision": embedder})
+
+    def _layer_sizes(self) -> tuple[int, int]:
+        return 0, 0  # It has no layers.
 
     def _require_served(self, grid: tuple[int, int]) -> None:
         config = self.spec.config

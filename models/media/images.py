@@ -3,6 +3,7 @@
 Each processor is transformers' own, in the form that needs no torchvision.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from .placeholders import Item
 
 _MAX_VALUE = 2**15
 """The bound on a normalized pixel, since the tower may compute in float16."""
+_PIXEL_VALUES = 12  # A pixel's three colours, in the copies that the processor and the tower make.
 
 
 class PixelFields(BaseModel, allow_inf_nan=False):
@@ -36,6 +38,7 @@ class Images(Modality):
     """Scales an image to the size that was measured, and runs its pixels through a tower."""
 
     processor_keys = ("image_processor",)
+    scales_down = True
 
     @property
     @abstractmethod
@@ -49,6 +52,23 @@ class Images(Modality):
     @abstractmethod
     def _run(self, network: nn.ModuleDict, inputs: Any, item: Item) -> Tensor:
         """Run the processor's output through `network`, and return what `embed` does."""
+
+    def _layer_sizes(self) -> tuple[int, int]:
+        """The hidden size and the MLP's inner size of the tower's layers."""
+        tower = self.spec.config.vision_config
+        return tower.hidden_size, tower.intermediate_size
+
+    def activation_bytes(self, item: Item) -> int:
+        """Estimate the pixels, one layer's activations, and the output with a copy of it.
+
+        This counts float32, which RoPE and the positions use in a 16-bit tower too.
+        """
+        assert item.grid is not None
+        pixels = math.prod(item.grid) * self._cell**2
+        patches: int = pixels // self.spec.config.vision_config.patch_size**2
+        hidden, inner = self._layer_sizes()
+        values = _PIXEL_VALUES * pixels + patches * (6 * hidden + 2 * inner)
+        return 4 * values + 2 * super().activation_bytes(item)
 
     def _effective_settings(self) -> Mapping[str, Any]:
         return {name: getattr(self._processor, name) for name in self.processor_fields.model_fields}

@@ -45,6 +45,8 @@ class Modality(ABC):
     """
     processor_classes: tuple[str, ...]
     """The names under which transformers has saved this processor."""
+    scales_down = False
+    """Whether `inspect` can make a file take fewer tokens."""
     refusal: str | None = None
     """Why an adapter takes no media although its base does, or None."""
 
@@ -162,6 +164,10 @@ class Modality(ABC):
         """The size of the tower's output for one token."""
         hidden_size: int = self.spec.config.get_text_config().hidden_size
         return 4 * hidden_size * (1 + self.spec.deep_layers)
+
+    def activation_bytes(self, item: Item) -> int:
+        """Estimate the most memory that `embed` holds at a time. By default, only its output."""
+        return item.tokens * self.token_bytes
 
     def inspect(self, data: bytes, most_tokens: int | None) -> Item:
         """Decode a file, and return it as an `Item` with its number of tokens.

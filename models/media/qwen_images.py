@@ -80,6 +80,12 @@ class QwenImages(Images):
         tower = getattr(modeling, TOWER_CLASSES[family])(config.vision_config)
         return nn.ModuleDict({"visual": tower})
 
+    def _layer_sizes(self) -> tuple[int, int]:
+        if self.spec.config.model_type != "qwen2_vl":
+            return super()._layer_sizes()
+        tower = self.spec.config.vision_config
+        return tower.embed_dim, int(tower.embed_dim * tower.mlp_ratio)
+
     @property
     def _cell(self) -> int:
         return int(self._processor.patch_size * self._processor.merge_size)

@@ -5,8 +5,10 @@ data. Other threads may only read: `check`, `failure`, `memory`, `status`, `voca
 events, and the adapter cache's methods for the event loop.
 """
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import assert_never
 
 import torch
@@ -43,10 +45,12 @@ from .commands import (
     PreloadAdapter,
 )
 from .media_encoder import MediaQueue
-from .memory_plan import MemoryPlan, available_memory, plan_memory
+from .memory_plan import MemoryPlan, available_memory, plan_memory, room_for_tower
 from .request import AdapterRef, Output, Request, require_known
 from .stats import EngineStats
 from .status import EngineStatus
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -73,7 +77,8 @@ class Engine:
             self._followers = stack.enter_context(closing(Followers(wake)))
             self.memory, self._rank = self._join_ranks(settings, start_rank, stack)
             settings, self._backend = self.memory.applied_to(settings), self._rank.backend
-            media = MediaQueue(self._open_tower(), settings.threads, wake)
+            room = partial(room_for_tower, self.memory, settings)
+            media = MediaQueue(self._open_tower(), room, settings.threads, wake)
             self._media = stack.enter_context(closing(media))
             masks = stack.enter_context(closing(TokenMasks(wake)))
             self._scheduler = self._open_scheduler(settings, masks)
@@ -125,10 +130,13 @@ class Engine:
             return plan_memory(self._base, probe, settings, available_memory(), fullest)
 
     def _open_tower(self) -> Tower | None:
-        """Load the base's image or audio encoder, if it has one.
+        """Load the base's image or audio encoder, if it has one and that fits in memory.
 
         On the CPU the encoder runs in float32, which is fastest there.
         """
+        if self.memory.why_text_only:
+            logger.warning("Only text is served, and no images. %s", self.memory.why_text_only)
+            return None
         device, fast = self._backend.device, self._backend.cache_dtype
         dtype = torch.float32 if device.type == "cpu" else fast
         return Tower(self._base, device, dtype) if self._base.spec.tower else None
@@ -250,6 +258,8 @@ class Engine:
         limit, length = self.memory.max_model_len, len(request.prompt)
         if not length:
             raise RequestError("The prompt is empty.", field)
+        if request.media and self.memory.why_text_only:
+            raise RequestError(f"Only text is served. {self.memory.why_text_only}", field)
         if length + request.options.max_tokens > limit:
             raise RequestError(
                 f"This model's maximum context length is {limit} tokens, but the prompt has "

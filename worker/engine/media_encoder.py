@@ -8,6 +8,7 @@ So a large image never holds up a step, and to the scheduler every request is on
   request and its embeddings are called *ahead*. The tower pauses while too many bytes are ahead.
 - An adapter or a tenant with nothing ahead may exceed that limit, so that a backlog on one does not
   stop the others.
+- A request fails if the tower's activations for one of its files would not fit in memory.
 """
 
 import logging
@@ -21,13 +22,20 @@ from typing import NamedTuple
 import torch
 
 from ...kernels.batch import Floats
+from ...models.errors import RequestError
+from ...models.media.placeholders import Item
 from ...models.media.tower import Tower, TowerChanges
 from ..adapters.weights import LoadedAdapter
 from ..scheduler.queues import Queues
+from ..sizes import size
 from .memory_plan import MEDIA_CACHE_BYTES
 from .request import AdapterRef, GenerationError, Output, Request, digest_of
 
 logger = logging.getLogger(__name__)
+
+
+class _NoRoom(Exception):
+    """The tower's activations for a file would not fit in memory. The message is for the caller."""
 
 
 class _Key(NamedTuple):
@@ -103,12 +111,15 @@ class _Ahead(NamedTuple):
 class MediaQueue:
     """The requests that wait for the tower. Only the engine's thread may change it."""
 
-    def __init__(self, tower: Tower | None, threads: int, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, tower: Tower | None, room: Callable[[], int], threads: int, wake: Callable[[], None]
+    ) -> None:
         """Make an empty queue, and the thread on which the tower runs.
 
-        `wake` is called on that thread whenever the tower has finished a request.
+        On that thread, `room` is asked how many bytes the tower's activations may take, and `wake`
+        is called whenever the tower has finished a request.
         """
-        self._tower = tower
+        self._tower, self._room = tower, room
         self._wake = wake
         self._queues = Queues[_Waiting]()
         self._waiting: dict[int, _Waiting] = {}
@@ -211,9 +222,13 @@ class MediaQueue:
         items = {span.item.digest: span.item for span in waiting.request.media}
         assert tower is not None
 
+        def embed(item: Item) -> Floats:
+            _require_room(item, self._room())
+            return tower.embed(item, changes, cancelled)
+
         def encode() -> dict[_Key, Floats]:
             return {
-                key: tower.embed(items[key.item], changes, cancelled) if cached is None else cached
+                key: embed(items[key.item]) if cached is None else cached
                 for key, cached in found.items()
             }
 
@@ -227,7 +242,10 @@ class MediaQueue:
         waiting, embeddings = self._encoding
         failed = []
         if not waiting.cancelled.is_set():
-            if error := embeddings.exception():  # One item's fault must not reach the others.
+            error = embeddings.exception()
+            if isinstance(error, _NoRoom):
+                failed.append(self._fail(waiting, RequestError(str(error), "messages")))
+            elif error:  # One item's fault must not reach the others.
                 logger.error("The tower failed.", exc_info=error)
                 message = f"The tower failed on its media: {error}"
                 failed.append(self._fail(waiting, GenerationError(message)))
@@ -248,7 +266,7 @@ class MediaQueue:
         media = (replace(span, embeddings=by_item[span.item.digest]) for span in request.media)
         return replace(request, media=tuple(media))
 
-    def _fail(self, waiting: _Waiting, error: GenerationError) -> Output:
+    def _fail(self, waiting: _Waiting, error: GenerationError | RequestError) -> Output:
         self.remove(waiting.request.id)
         return Output(waiting.request.id, error=error)
 
@@ -258,6 +276,20 @@ class MediaQueue:
         self._thread.shutdown()
         self._tower = self._encoding = None
         self._cache = _EmbeddingCache()
+
+
+def _require_room(item: Item, room: int) -> None:
+    """Refuse a file whose activations need more than `room` bytes, before they kill the replica."""
+    needed = item.modality.activation_bytes(item)
+    if needed <= room:
+        return
+    message = (
+        f"The tower needs about {size(needed)} for a file of {item.tokens} tokens, and this "
+        f"replica has {size(room)} to spare."
+    )
+    if item.modality.scales_down and (fitting := item.tokens * room // needed):
+        message += f" With --max-image-tokens {fitting}, the server scales such an image down."
+    raise _NoRoom(message)
 
 
 def _use_threads(count: int) -> None:

@@ -7,10 +7,14 @@ which has rank 16 on every linear layer.
 
 On a GPU the plan also chooses what no flag has set: the largest step whose *workspace* takes only a
 small part of the memory, and a slot for each ordinary adapter that fits.
+
+A tower's activations take memory that is not planned, and a file that needs more is refused.
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import psutil
@@ -24,7 +28,7 @@ from ...models.checkpoint.load import least_weight_bytes, weight_bytes
 from ...models.errors import ModelError
 from ...models.kv_groups import KvGroups
 from ...models.media.tower import tower_bytes
-from ...models.spec import DecoderSpec
+from ...models.spec import DecoderSpec, TowerSpec
 from ..scheduler.pages import pages_for
 from ..scheduler.scheduler import StepLimits
 from ..scheduler.slots import Capacity
@@ -58,6 +62,8 @@ Each other rank adds half as much, for the collectives.
 """
 _GRAPH_BYTES = 16 * 2**20
 """The GPU memory kept for each layer's launches in a few hundred CUDA graphs."""
+_LEAST_TOWER_ROOM = _DEVICE_RESERVE // 2
+"""The part of that reserve that a tower may use, so that small images pass at any utilization."""
 _SAMPLING_BYTES = 60
 """The most bytes for each logit: itself, a token count, and the penalties' float64 copies."""
 
@@ -88,6 +94,10 @@ class MemoryPlan:
     """The number of recurrent states, for running sequences and snapshots together."""
     state_bytes: int = 0
     """The size of one recurrent state. It is 0 if the model has none."""
+    tower_room: int | None = None
+    """The GPU memory outside the plan, which a tower's activations may take. None on the host."""
+    why_text_only: str | None = None
+    """The reason why the base's tower is not loaded, or None if it is or there is none."""
 
     def applied_to(self, settings: EngineSettings) -> EngineSettings:
         """The settings, with this plan's choices in place of the defaults."""
@@ -117,10 +127,30 @@ def plan_memory(
     """Divide the memory, or raise ModelError if the model and one request do not fit.
 
     `available` is the host's free memory. `device_free` is the least that any rank's GPU has, or
-    None where the ranks run on the host.
+    None where the ranks run on the host. An optional tower is left out if only the rest fits.
     """
     settings.check(base)
-    spec = base.spec
+    plan, tower = partial(_plan, base, backend, settings, available, device_free), base.spec.tower
+    try:
+        return plan(tower)
+    except ModelError as refusal:
+        if tower and tower.optional:
+            with suppress(ModelError):
+                why = f"There is no memory for the vision tower. With it: {refusal}"
+                return replace(plan(None), why_text_only=why)
+        raise
+
+
+def _plan(
+    base: BaseCheckpoint,
+    backend: AnyBackend,
+    settings: EngineSettings,
+    available: int,
+    device_free: int | None,
+    tower: TowerSpec | None,
+) -> MemoryPlan:
+    """The plan with the base's tower, or with none."""
+    spec = replace(base.spec, tower=tower)
     shards = settings.parallelism.shards(spec)
     packer = backend if device_free is not None or base.is_quantized else None
     weights = [
@@ -130,7 +160,7 @@ def plan_memory(
     pages = [groups.layout(shard, backend.page_bytes).page_bytes for shard in shards]
     states = [state_bytes(shard) for shard in shards]
     host = _usable_on_host(settings, available)
-    if spec.tower:
+    if tower:
         weights[0] += tower_bytes(base)
         host -= 3 * MEDIA_CACHE_BYTES
     if device_free is None:
@@ -143,9 +173,16 @@ def plan_memory(
     kv_at_most = settings.kv_cache_bytes or left - int(left * _DEVICE_SHARE)
     states_at_most = cache.states_in(kv_at_most, spec)
     settings = _with_step(settings, _largest_step(spec, settings, left, states_at_most), spec)
-    return _on_devices(
-        base, settings, max(weights), replace(cache, settings=settings), usable, host
-    )
+    cache = replace(cache, settings=settings)
+    unplanned = int(device_free * (1 - settings.gpu_memory_utilization))
+    memory = _on_devices(base, settings, max(weights), cache, usable, host)
+    return replace(memory, tower_room=unplanned + _LEAST_TOWER_ROOM)
+
+
+def room_for_tower(memory: MemoryPlan, settings: EngineSettings) -> int:
+    """The bytes that a tower's activations may take now."""
+    host = _usable_on_host(settings, available_memory())
+    return host if memory.tower_room is None else min(host, memory.tower_room)
 
 
 def describe_context(memory: MemoryPlan, settings: EngineSettings) -> str:

@@ -1,6 +1,7 @@
 """Images in Qwen3-VL, Qwen3.5, Gemma 3 and Gemma 4, against transformers and PEFT."""
 
 import json
+import re
 import shutil
 from functools import cache
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from lorafleet.models.limits import LIMITS
 from lorafleet.models.media.tower import Tower
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.chat.messages import Chat
+from lorafleet.worker.engine import engine, memory_plan
 from lorafleet.worker.frontend.preprocess import inspect_media
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
@@ -116,6 +118,56 @@ def test_a_reused_prefix_ends_inside_an_image_only_if_that_is_causal(made, famil
     expected = towers.logprobs(models[None], start + ending, [file], answer.tokens)
     assert answer.cached_tokens == reused
     assert answer.logprobs == pytest.approx(expected, abs=CLOSE)
+
+
+def test_a_recurrent_state_is_resumed_only_after_the_same_images(made):
+    """The third image is the first at another size, with as many tokens."""
+    root, models = made("qwen3_5")
+    sizes = (0, 170, 140), (1, 170, 140), (0, 140, 170)
+    files = [towers.saved(towers.picture(*size)) for size in sizes]
+    ids, cached = [*range(20, 40), MEDIA, *range(60, 90)], []
+    with driving(root / "base", step=StepLimits(tokens=23, sequences=4)) as driver:
+        for file in (*files, files[0]):
+            [answer] = driver.run([towers.request(driver, ids, [file], logit_bias=NO_PLACEHOLDER)])
+            expected = towers.logprobs(models[None], ids, [file], answer.tokens)
+            assert answer.logprobs == pytest.approx(expected, abs=CLOSE)
+            cached.append(answer.cached_tokens)
+    assert cached == [0, 0, 0, 64]
+
+
+def test_the_hubs_transposed_experts_are_read_even_where_square(made, tmp_path):
+    """transformers saves experts as it holds them. Here gate_up_proj is square."""
+    root, models = made("qwen3_vl_moe")
+    base = shutil.copytree(root / "base", tmp_path / "base")
+    held = models[None].state_dict()
+    transposed = {key: values.mT for key, values in held.items() if ".experts." in key}
+    tiny.edit_tensors(base, lambda tensors: tensors | transposed, "model.safetensors")
+    assert tiny.wrong_answers(base, {"base": (None, models[None])}, backends=["cpu"]) == {}
+
+
+def test_a_tower_gives_way_if_only_the_rest_fits_in_memory(made, monkeypatch, caplog):
+    root, models = made("gemma3")
+    monkeypatch.setattr(engine, "available_memory", lambda: 2**29)
+    with driving(root / "base") as driver:
+        cases = {"everywhere": (root / "everywhere", models["everywhere"])}
+        assert tiny.deviations(driver, cases)["everywhere"] < CLOSE
+        sent = towers.request(driver, towers.ONE, [towers.some_file("gemma3", 0)])
+        with pytest.raises(RequestError, match="no memory for the vision tower"):
+            driver.engine.check(sent)
+    assert "Only text is served" in caplog.text
+
+
+def test_an_image_too_large_for_the_spare_memory_fails_alone_and_names_a_bound(made, monkeypatch):
+    large, small = (towers.some_file("qwen3_vl", 0, size) for size in (1, 2))
+    with driving(made("qwen3_vl")[0] / "base") as driver:
+        monkeypatch.setattr(memory_plan, "available_memory", lambda: 2**20)
+        sent = [towers.request(driver, towers.ONE, [file]) for file in (large, small)]
+        refused, served = driver.run(sent)
+        assert isinstance(refused.error, RequestError) and served.finish
+        bound = int(re.search(r"--max-image-tokens (\d+)", str(refused.error))[1])
+        inspect = driver.base.modality.inspect
+        monkeypatch.setattr(driver.base.modality, "inspect", lambda data, _: inspect(data, bound))
+        assert driver.run([towers.request(driver, towers.ONE, [large])])[0].finish
 
 
 def test_a_tower_does_not_cut_the_recorded_step(made, monkeypatch):
