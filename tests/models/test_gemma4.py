@@ -134,7 +134,7 @@ def test_added_tokens_without_per_layer_rows_take_those_that_resizing_gives(edge
 
 
 @pytest.mark.slow
-def test_pairs_for_keys_that_a_shared_layer_never_computes_are_dropped(edge, tmp_path):
+def test_pairs_on_a_shared_layers_keys_or_on_the_audio_tower_are_dropped(edge, tmp_path):
     base = BaseCheckpoint(edge[0])
     folder = tiny.make_adapter(tmp_path, edge[0], target_modules=["k_proj"])
     sites = read_adapter(folder, base).weights.updates.keys()
@@ -149,7 +149,9 @@ def test_pairs_for_keys_that_a_shared_layer_never_computes_are_dropped(edge, tmp
             }
         )
 
-    tiny.edit_tensors(folder, copy_to(4))
+    audio = "base_model.model.model.embed_audio.embedding_projection"
+    pair = {f"{audio}.lora_{half}.weight": torch.ones(4, 4) for half in "AB"}
+    tiny.edit_tensors(folder, lambda held: copy_to(4)(held) | pair)
     assert read_adapter(folder, base).weights.updates.keys() == sites
     tiny.edit_tensors(folder, copy_to(6))
     with pytest.raises(AdapterError, match="matches no module"):
