@@ -238,7 +238,8 @@ class Packer:
         factor = torch.full((FACTOR_BYTES.value // 4,), weight.factor).view(torch.uint8)
         by_slice = _in_slices(scale_bytes[:, block_groups], stored.blocks).transpose(0, 1)
         scales, words = torch.cat([factor, by_slice.flatten()]), _words(codes, stored)
-        return Matrix(stored, *codes.shape, words, scales, order=self._shared(order))
+        outputs, inputs = codes.shape
+        return Matrix(stored, outputs, inputs, words, scales, order=self._shared(order))
 
     def _is_native(self, code: str) -> bool:
         if code == "fp8":
