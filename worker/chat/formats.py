@@ -58,7 +58,7 @@ class CallFormat(NamedTuple):
 
     @property
     def head_start(self) -> str:
-        """The first word of a call's head, or "" if the tool's name comes first."""
+        """The first word of a call's head, without a colon, or "" if the name comes first."""
         return "".join(pieces(self.heads[0].partition(NAME)[0])[:1]).removesuffix(":")
 
     @property

@@ -1,6 +1,7 @@
 """Fits a chat's tools, earlier calls and earlier thinking to what its template expects.
 
-A reply that is sent back as it came must render, and the model must see all of it.
+A reply that is sent back as it came must render with all its calls and their results, and must leave
+the model's turn open.
 """
 
 import hashlib
@@ -142,7 +143,7 @@ def _with_open_turn(messages: list[Message]) -> list[Message]:
     """Move the text beside calls into the thinking, in a last turn that waits to be continued.
 
     Gemma's template writes such a text after the calls' results, ends the turn, and opens no other.
-    The thinking is the only place before the calls, and it is shown only in the last turn.
+    Only the thinking stands before the calls. Earlier turns lose theirs, so they keep their text.
     """
     if messages[-1]["role"] != "tool":
         return messages
@@ -155,6 +156,7 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
     """Split each message with several calls, and put each call's result right after it.
 
     gpt-oss's template shows only a message's first call, and takes a result to be the last call's.
+    Llama's refuses the message.
     """
     split, index = [], 0
     while index < len(messages):

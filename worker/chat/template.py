@@ -38,7 +38,7 @@ async def render_chat(chat: Chat, tokenizer: Tokenizer, tenant: str) -> tuple[st
         messages = fit_history(given, tools, outline, tokenizer)
         try:
             return await render_all_text(messages, outline, render), outline
-        except TemplateRefusal:
+        except TemplateRefusal:  # The chat is changed further only for a template that needs it.
             completed = _with_all_fields(tools)
             renamed = [with_short_ids(message) for message in messages]
             if renamed == messages and completed == tools and not other_histories(messages):
