@@ -1,7 +1,7 @@
 """Fits a chat's tools, earlier calls and earlier thinking to what its template expects.
 
-A reply that is sent back as it came must render with all its calls and their results, and must leave
-the model's turn open.
+A reply that is sent back as it came must render with all its calls and their results, and must
+leave the model's turn open.
 """
 
 import hashlib
