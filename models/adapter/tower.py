@@ -18,7 +18,7 @@ _LAYER_FIELDS: tuple[Field, ...] = ("bias", "a", "b", "b_bias", "magnitude")
 _OTHER_FIELDS: dict[str, tuple[Field, ...]] = {
     "linear": _LAYER_FIELDS,
     "convolution": _LAYER_FIELDS,
-    "embedding": ("a", "b"),
+    "embedding": ("a", "b", "magnitude"),
     "norm": ("bias",),
     "parameter": (),
 }
@@ -40,9 +40,11 @@ def read_change(
         whole = None
     if module.kind == "parameter":
         return None if whole is None else TowerChange(Update(), _copy(whole))
+    if module.kind == "embedding":
+        return _read_table(saved, module, config, base, whole)
     if module.kind == "convolution":
         saved.tensors.update({k: t.flatten(min(1, t.ndim - 1)) for k, t in saved.tensors.items()})
-    update = _read_pair(saved, module, config)
+    update = read_pair(saved, config, saved.name, module.shape[0], math.prod(module.shape[1:]))
     update = with_magnitude(
         update, saved, lambda: (base.weight(module) if whole is None else whole).flatten(1)
     )
@@ -56,15 +58,22 @@ def read_change(
     return TowerChange(replace(update, a=_copy(update.a), b=_copy(update.b)), _copy(whole))
 
 
-def _read_pair(saved: Saved, module: Module, config: AdapterConfig) -> Update:
-    """The module's LoRA pair, such that b @ a has the shape of its flattened weight."""
-    rows, columns = module.shape[0], math.prod(module.shape[1:])
-    if module.kind != "embedding":
-        return read_pair(saved, config, saved.name, rows, columns)
-    update = read_pair(saved, config, saved.name, columns, rows)  # A table's rows are its inputs.
-    if update.a is None or update.b is None or not update.a.any():
-        return Update()
-    return replace(update, a=update.b.T, b=update.a.T)
+def _read_table(
+    saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint, whole: Tensor | None
+) -> TowerChange | None:
+    """Read the change to a table of positions, whose rows are the inputs of its LoRA pair."""
+    positions, size = module.shape
+    table = base.weight(module) if whole is None else whole
+    update = read_pair(saved, config, saved.name, size, positions)
+    update = with_magnitude(update, saved, lambda: table.T)
+    if update.a is None or update.b is None or (update.gain is None and not update.a.any()):
+        return None if whole is None else TowerChange(Update(), _copy(whole))
+    a, b = update.b.T, update.a.T
+    if update.gain is None:
+        return TowerChange(replace(update, a=_copy(a), b=_copy(b)), _copy(whole))
+    # Here DoRA scales columns, which an Update cannot do. Such a table is small enough to merge.
+    merged = torch.addmm(table.float(), b.float(), a.float(), alpha=update.scale)
+    return TowerChange(Update(), merged * update.gain)
 
 
 def _copy(values: Tensor | None) -> Tensor | None:
