@@ -18,6 +18,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from ...kernels.batch import Floats
 from ...kernels.weights import Update, Weight, floats
 from ..checkpoint.base import BaseCheckpoint
+from ..errors import ModelError
 from ..sites import Module
 from .placeholders import Item
 
@@ -145,11 +146,16 @@ class Tower:
     def embed(self, item: Item, changes: TowerChanges, cancelled: Callable[[], bool]) -> Floats:
         """The item's embeddings under an adapter's changes, as `Span.embeddings` has them.
 
-        Raises Cancelled at the next weight once `cancelled` returns true.
+        Raises Cancelled at the next weight once `cancelled` returns true, and ModelError if the
+        output would not fit the decoder.
         """
         self._run.changes, self._run.cancelled = changes, cancelled
         try:
             with torch.no_grad():
-                return item.modality.embed(self._network, item).float().cpu().numpy()
+                output = item.modality.embed(self._network, item).float()
         finally:
             self._run.changes = {}
+        expected = [item.tokens, item.modality.token_bytes // output.element_size()]
+        if (shape := list(output.shape)) != expected:
+            raise ModelError(f"Its output is {shape}, and config.json implies {expected}.")
+        return output.cpu().numpy()

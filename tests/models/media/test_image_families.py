@@ -34,7 +34,11 @@ TOWER = r".*(visual|vision_tower|embed_vision)\..*"
 WHOLE = ["merger", "multi_modal_projector", "patch_embedder", "embed_vision"]
 ADAPTERS = {
     "everywhere": {},
-    "dora": {"use_dora": True, "target_modules": TOWER + "(fc1|linear|patch_embedding|_dense)"},
+    "dora": {
+        "use_dora": True,
+        "target_modules": TOWER
+        + "(fc1|linear|patch_embedding|_dense|pos_embed|position_embedding)",
+    },
     "whole": {
         "target_modules": r".*(language_model.*q_proj|pos_embed|position_embedding)",
         "modules_to_save": [*WHOLE, "vision_tower.encoder.layers.0.mlp"],
@@ -168,6 +172,16 @@ def test_an_image_too_large_for_the_spare_memory_fails_alone_and_names_a_bound(m
         inspect = driver.base.modality.inspect
         monkeypatch.setattr(driver.base.modality, "inspect", lambda data, _: inspect(data, bound))
         assert driver.run([towers.request(driver, towers.ONE, [large])])[0].finish
+
+
+def test_a_tower_whose_output_does_not_fit_the_decoder_fails_only_its_request(made, tmp_path):
+    """Its 12 by 12 patches cannot be pooled into 5 by 5 tokens, so it makes 6 by 6."""
+    base = shutil.copytree(made("gemma3")[0] / "base", tmp_path / "base")
+    tiny.edit_json(base / "config.json", mm_tokens_per_image=25)
+    with driving(base) as driver:
+        sent = towers.request(driver, towers.ONE, [towers.some_file("gemma3", 0)])
+        image, text = driver.run([sent, driver.request([5, 6, 7])])
+    assert "[36, 64], and config.json implies [25, 64]" in str(image.error) and text.finish
 
 
 def test_a_tower_does_not_cut_the_recorded_step(made, monkeypatch):
