@@ -277,7 +277,7 @@ def attend(
         tasks = most_tiles * tiles_for(tokens * group, tile.queries) * kv_heads
         device.launch(
             attend_pages,
-            (tile.programs(tasks, device.processors),),
+            (tiles.target.programs(tasks, tile.occupancy),),
             *(qkv, qkv.stride(0), cache.pages, cache.block_table, out, out.stride(0)),
             *(partials, log_totals, listed, batch.lookahead if attention.looks_ahead else None),
             sinks,
@@ -300,19 +300,15 @@ def attend(
     def prefill() -> None:
         launch(tiles.choose(PREFILL_ATTENTION, case), long_tiles, room.long, min(rows, LONG_TILE))
 
-    if room.short and room.long:  # One is bound by memory, and the other by arithmetic.
-        device.side_by_side(prefill, decode)
-    elif room.long:
-        prefill()
-    elif room.short:
-        decode()
+    # One is bound by arithmetic, and the other by memory.
+    device.launch_present(prefill if room.long else None, decode if room.short else None)
 
     if joined:
         block = max(1, _JOINED_VALUES // case.width)
         tasks = room.joins * tiles_for(heads, block)
         device.launch(
             join_splits,
-            (tiles.choose(DECODE_ATTENTION, case).programs(tasks, device.processors),),
+            (tiles.target.programs(tasks, tiles.choose(DECODE_ATTENTION, case).occupancy),),
             *(partials, log_totals, out, out.stride(0), joins, splits),
             HEADS=heads,
             SIZE=size,

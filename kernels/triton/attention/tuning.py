@@ -39,10 +39,6 @@ class AttentionTile(NamedTuple):
     GPUs before Hopper, it then passes the weights through shared memory, which costs more.
     """
 
-    def programs(self, tasks: int, processors: int) -> int:
-        """The number of programs that share up to `tasks` tasks."""
-        return min(tasks, max(self.occupancy * processors, 2))
-
 
 def _guess_decode(target: Target, case: AttentionCase) -> AttentionTile:
     """Decoding is bound by memory, so several programs share a multiprocessor's loads."""
