@@ -8,8 +8,8 @@
 // - With PAIRED, the sum of two neighbours' products, in which codes count from zero.
 // - With NARROW, the finished sums of a lane's two halves. On the way they may wrap around.
 //
-// `add_times` finishes a sum that fits in 16 bits, multiplies it, and adds it to a total. Its factor
-// comes from `multiplier`, which takes a positive int16 from the low half of each lane.
+// `add_times` finishes a sum that fits in 16 bits, multiplies it, and adds it to a total. Its
+// factor comes from `multiplier`, which takes a positive int16 from the low half of each lane.
 #pragma once
 
 #include "simd.h"

@@ -20,7 +20,9 @@ struct Input {
   static Input of(const Matrix& weight, const Rows& x, int tokens, bool exact) {
     const Grouping* grouping = weight.grouping;
     if (!grouping) return {nullptr, 0, F32, 0, tokens, x};
-    if (exact || weight.format == FP8) return {grouping->order, grouping->blocks, F32, 0, tokens, x};
+    if (exact || weight.format == FP8) {
+      return {grouping->order, grouping->blocks, F32, 0, tokens, x};
+    }
     int middle = grouping->levels ? grouping->levels->middle : 1 << (code_bits(weight.format) - 1);
     return {grouping->order, grouping->blocks, weight.format, middle, tokens, x};
   }

@@ -66,7 +66,9 @@ INLINE void quantize(const float* x, int count, int middle, Block& block) {
   block.scale = limit * (1.0f / 127);
   UNROLL for (int run = 0; run < RUNS; run++) {
     Words total{};
-    UNROLL for (int i = 0; i < VECTORS / RUNS; i++) total += Words(rounded[run * VECTORS / RUNS + i]);
+    UNROLL for (int i = 0; i < VECTORS / RUNS; i++) {
+      total += Words(rounded[run * VECTORS / RUNS + i]);
+    }
     // Two sums in one pass, each in 16 bits.
     uint32_t both = sum_lanes(lane_numbers() & 2 ? total << 16 : total);
     int low = int16_t(both), high = int32_t(both - low) >> 16;
