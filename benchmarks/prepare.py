@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -95,9 +97,18 @@ def write_gguf(model: Path, adapters: Path, target: Path, llama: Path) -> None:
     target.mkdir()
     (source,) = llama.glob("llama_cpp_python-*/vendor/llama.cpp")
     full, to_f16 = target / "base-f16.gguf", ("--outtype", "f16", "--outfile")
-    has_drafter = hasattr(AutoConfig.from_pretrained(model), "mtp_num_hidden_layers")
-    options = ["--no-mtp"] if has_drafter else []
-    run(sys.executable, source / "convert_hf_to_gguf.py", model, *options, *to_f16, full)
+    config = json.loads((model / "config.json").read_bytes())
+    options = ["--no-mtp"] if "mtp_num_hidden_layers" in config else []
+    with tempfile.TemporaryDirectory() as folder:
+        # llama.cpp merges some of Qwen3.5's weights unless they are marked as quantized, and it
+        # cannot load an adapter for a merged weight.
+        marked = Path(folder)
+        for file in model.iterdir():
+            if file.name != "config.json":
+                (marked / file.name).symlink_to(file.resolve())
+        config["quantization_config"] = {"quant_method": None}
+        (marked / "config.json").write_text(json.dumps(config))
+        run(sys.executable, source / "convert_hf_to_gguf.py", marked, *options, *to_f16, full)
     for kind in ("q4_0", "q8_0"):
         run(llama / "bin/llama-quantize", full, target / f"base-{kind}.gguf", kind)
     full.unlink()
