@@ -9,6 +9,7 @@
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -24,6 +25,30 @@ from ..parallel import Shard
 from ..sites import SiteKey
 from .residual import ResidualStream
 from .tail import Tail, tail_start
+
+
+@dataclass(frozen=True)
+class _Link:
+    """A rank's collectives, as ops of a step.
+
+    Layers refer to this and not to the decoder, so that no cycle keeps a closed engine's weights.
+    """
+
+    ops: AnyBackend
+    collectives: Collectives | None
+    tensor_ranks: int
+
+    def all_reduce(self, x: Tensor, batch: Batch) -> None:
+        if self.tensor_ranks > 1:
+            self.run(Collectives.all_reduce, x, batch)
+
+    def run(
+        self, collective: Callable[[Collectives, Tensor], None], x: Tensor, batch: Batch
+    ) -> None:
+        """Run a collective on the batch's rows of `x`, afresh in each replay of the step."""
+        collectives = self.collectives
+        assert collectives is not None
+        self.ops.call(lambda batch: collective(collectives, x[: len(batch)]), batch)
 
 
 class Decoder:
@@ -44,6 +69,7 @@ class Decoder:
         `spare_bytes` is the host memory that loading may take, to work on several weights at once.
         """
         self.spec, self._ops, self._shard, self._collectives = base.spec, ops, shard, collectives
+        self._link = _Link(ops, collectives, shard.sizes.tensor)
         self.kv_groups = KvGroups.of(self.spec, shard.sizes.tensor)
         self.table_strides = self.kv_groups.layout(shard, ops.page_bytes).strides
         matrices = pack_matrices(base, ops, quantization, shard, spare_bytes)
@@ -51,11 +77,13 @@ class Decoder:
         self._embedding, self._head = loader.tables()
         self._lookup = Lookup(shard.ids, self.spec.token_aliases)
         layers = range(shard.layers.start, min(shard.layers.stop, tail_start(self.spec)))
-        self._stream = ResidualStream(loader, layers, self._all_reduce)
+        self._stream = ResidualStream(loader, layers, self._link.all_reduce)
         residual, inputs = self._stream.values, self.spec.layer_inputs
         self._layer_inputs = inputs.load(loader) if inputs and shard.is_first else None
         self._between_stages = [residual, inputs.buffer(loader)] if inputs else [residual]
-        self._tail = Tail(loader, residual, self._all_reduce) if layers != shard.layers else None
+        self._tail = (
+            Tail(loader, residual, self._link.all_reduce) if layers != shard.layers else None
+        )
         self._norm = loader.norm("norm")
         self._common_sites = _outside_feed_forwards(base)
         self._logits: Head | None = None
@@ -100,16 +128,16 @@ class Decoder:
         ops, stream, residual = self._ops, self._stream, self._stream.values
         if self._embedding:
             ops.embed(self._embedding, self.spec.embedding_scale, batch, residual, self._lookup)
-            self._all_reduce(residual, batch)
+            self._link.all_reduce(residual, batch)
         else:
             for buffer in self._between_stages:
-                self._communicate(Collectives.recv, buffer, batch)
+                self._link.run(Collectives.recv, buffer, batch)
         for angles in self._angles:
             angles.compute(ops, batch)
         if self._overlays:
             self._overlays.replace_inputs(residual, batch)
         if self._layer_inputs:
-            self._layer_inputs.compute(ops, residual, batch, self._lookup, self._all_reduce)
+            self._layer_inputs.compute(ops, residual, batch, self._lookup, self._link.all_reduce)
 
         for index in stream.layers:
             stream.run_layer(index, batch, caches.get(index))
@@ -119,19 +147,7 @@ class Decoder:
         stream.read(self._norm if self._head and not self._tail else None, batch)
         if not self._head:
             for buffer in self._between_stages:
-                self._communicate(Collectives.send, buffer, batch)
-
-    def _all_reduce(self, x: Tensor, batch: Batch) -> None:
-        if self._shard.sizes.tensor > 1:
-            self._communicate(Collectives.all_reduce, x, batch)
-
-    def _communicate(
-        self, collective: Callable[[Collectives, Tensor], None], x: Tensor, batch: Batch
-    ) -> None:
-        """Run a collective on the batch's rows of `x`, afresh in each replay of the step."""
-        collectives = self._collectives
-        assert collectives is not None
-        self._ops.call(lambda batch: collective(collectives, x[: len(batch)]), batch)
+                self._link.run(Collectives.send, buffer, batch)
 
 
 def _outside_feed_forwards(base: BaseCheckpoint) -> list[int]:

@@ -55,16 +55,20 @@ class Tail:
         self._replay: Step | None = None
 
     def record(self, caches: Mapping[int, Cache], common_sites: list[int]) -> None:
-        def forward(batch: Batch) -> None:
-            for source, copy in self._copies:
-                self._ops.take_rows(source, batch, copy)
-            for angles in self._angles:
-                angles.compute(self._ops, batch)
-            for index in self.stream.layers:
-                self.stream.run_layer(index, batch, caches[index])
-            self.stream.read(self._norm, batch)
+        # The recording must not refer to the tail, or a cycle would keep a closed engine's weights.
+        ops, stream, norm = self._ops, self.stream, self._norm
+        copies, all_angles = self._copies, self._angles
 
-        self._replay = self._ops.record_tail(forward, common_sites)
+        def forward(batch: Batch) -> None:
+            for source, copy in copies:
+                ops.take_rows(source, batch, copy)
+            for angles in all_angles:
+                angles.compute(ops, batch)
+            for index in stream.layers:
+                stream.run_layer(index, batch, caches[index])
+            stream.read(norm, batch)
+
+        self._replay = ops.record_tail(forward, common_sites)
 
     def run(self, batch: Batch, rows: list[int]) -> Batch:
         """Run the tail on some tokens of the last forward pass, and return the batch of those."""

@@ -10,9 +10,13 @@ from pathlib import Path
 import psutil
 import pytest
 import tiny
+import towers
 from engines import driving, rank_on_thread
 
 from benchmarks import quantizers
+from lorafleet.kernels.interface import PagedCache, Part, StateCache
+from lorafleet.models.decoder.decoder import Decoder
+from lorafleet.models.decoder.residual import ResidualStream
 from lorafleet.models.errors import ModelError
 from lorafleet.models.limits import LIMITS
 from lorafleet.models.parallel import Parallelism
@@ -206,6 +210,27 @@ def test_ten_engines_leave_no_memory_thread_socket_or_file_behind(tmp_path, size
     assert last[1] - memory < held - memory  # Ten engines together leave less than one takes.
     assert last[2] == files
     assert set(threading.enumerate()) <= threads
+
+
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_closing_frees_a_base_with_states_a_tail_or_a_tower_at_once(tmp_path, family, kernels):
+    model = towers.make_base(tmp_path, family)
+
+    def loaded():
+        kinds = Decoder, ResidualStream, Part, PagedCache, StateCache
+        return sum(type(thing) in kinds for thing in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = loaded()
+        with driving(model, kernels=kernels) as driver:
+            driver.run([driver.request(PROMPT, 2)])
+            assert loaded() > before
+        assert loaded() == before
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "hangs"])
