@@ -39,13 +39,13 @@ class Parallelism:
                 f"--tensor-parallel-size is {self.tensor}, but each rank needs one of the model's "
                 f"{coarsest.count} {coarsest.noun}; the sizes from 1 to {coarsest.count} work."
             )
-        if self.pipeline > len(spec.layers):
+        # Two stages always work, since the first may hold the embeddings alone.
+        if self.pipeline > (most := max(len(spec.layers), 2)):
             raise ModelError(
                 f"--pipeline-parallel-size is {self.pipeline}, but each stage needs one of the "
-                f"model's layers; the sizes from 1 to {len(spec.layers)} work."
+                f"model's layers; the sizes from 1 to {most} work."
             )
         shared = spec.first_shared_cache
-        # Two stages always work, since the first may hold the embeddings alone.
         if shared is not None and self.pipeline > (most := max(shared + 1, 2)):
             raise ModelError(
                 f"--pipeline-parallel-size is {self.pipeline}, but the layers from {shared} on "
@@ -84,7 +84,7 @@ class Shard:
     @property
     def layers(self) -> range:
         count, stages = len(self.spec.layers), self.sizes.pipeline
-        last_start = share(count, stages, stages - 1).start
+        last_start = min(share(count, stages, stages - 1).start, count - 1)
         if self.spec.first_shared_cache is not None:
             last_start = min(last_start, self.spec.first_shared_cache)
         if self.is_last:

@@ -173,6 +173,13 @@ def test_a_rank_that_finds_other_weights_than_rank_0_does_not_start(tmp_path):
         pass
 
 
+def test_a_model_of_one_layer_runs_on_two_stages(tmp_path):
+    base = tiny.make_base(tmp_path / "base", num_hidden_layers=1)
+    adapter = tiny.make_adapter(tmp_path / "adapter", base, modules_to_save=tiny.TABLES)
+    cases = {"base": (None, tiny.oracle(base)), "tuned": (adapter, tiny.oracle(base, adapter))}
+    assert tiny.wrong_answers(base, cases, parallelism=Parallelism(pipeline=2)) == {}
+
+
 def test_a_rank_that_cannot_start_says_why(fleet, monkeypatch):
     def broken(_):
         raise OSError("its disk is gone")
