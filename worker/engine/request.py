@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ...kernels.batch import Floats
 from ...kernels.weights import Footprint
 from ...models.errors import RequestError
 from ...models.media.placeholders import Span
+from ...models.tasks.pooled import Pooled
 from ..options import GenerationOptions
 from ..structured.token_mask import Constraints
 
@@ -73,6 +75,8 @@ class Request:
     constraints: Constraints | None = None
     """A grammar, allowed tokens or bad words, which limit what may be drawn."""
     tenant: str = ""
+    pooled: Pooled | None = None
+    """The hidden states that are wanted in place of tokens. Only `cache_salt` then counts."""
 
 
 class Score(NamedTuple):
@@ -101,6 +105,8 @@ class Output:
     error: GenerationError | RequestError | None = None
     admitted_at: float = 0
     """The monotonic time at which the request joined the batch, only in its first output."""
+    pooled: Floats | None = None
+    """A pooled request's result after its adapter's head, [rows, width], in its only output."""
 
 
 def require_known(ids: Collection[int], vocab_size: int, param: str) -> None:

@@ -1,0 +1,1 @@
+"""The tasks other than generation: classifiers, reward models and embedders."""
