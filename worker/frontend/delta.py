@@ -1,13 +1,15 @@
 """Deltas: the pieces in which a job's answers are streamed, independent of any HTTP protocol.
 
 A choice sends one `Delta` for each token. Joining each field over its deltas gives the whole
-answer, so a streamed reply and an unstreamed one are written from the same data.
+answer, so a streamed reply and an unstreamed one are written from the same data. A choice of a
+pooling job sends a single delta, with `usage`, `pooled` and `finish`.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...kernels.batch import Floats
 from ..chat.calls import CallDelta
 from ..engine.request import FinishReason, Score
 
@@ -75,6 +77,23 @@ class Usage(NamedTuple):
     cached_tokens: int
 
 
+class PooledResult(NamedTuple):
+    """What a classifier or an embedder makes of one prompt."""
+
+    values: Floats
+    """Finite float32 numbers [rows, width], with the job's activation and `dimensions` applied.
+
+    A token classifier has a row for each of the prompt's tokens, and any other task has one.
+    """
+    labels: tuple[str, ...] = ()
+    """A classifier's name for each column."""
+
+    @property
+    def likeliest_labels(self) -> list[str]:
+        """The name of each row's largest column."""
+        return [self.labels[column] for column in self.values.argmax(axis=1)]
+
+
 class Delta(NamedTuple):
     """What one token adds to one choice. With `echo`, a choice's first delta is its prompt.
 
@@ -103,6 +122,7 @@ class Delta(NamedTuple):
     """The prompt's token ids and count of cached tokens, only in the choice's first delta."""
     prompt_scores: Scores = ()
     """The prompt's log-probabilities, in the first delta, if the job has `prompt_logprobs`."""
+    pooled: PooledResult | None = None
 
     @property
     def is_plain(self) -> bool:

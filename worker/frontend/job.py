@@ -3,11 +3,14 @@
 A job has prompts, and `n` answers to each. One answer is a choice, and runs in the engine as one
 request. A job is built once, from an HTTP body or from `LLM`'s arguments, and holds only what the
 caller asked for. Whatever depends on the adapter's tokenizer is worked out in preprocess.py.
+
+A job with `pooling` generates nothing. It has one choice for each prompt, whose only delta holds
+what a classifier or an embedder makes of that prompt.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..chat.messages import Chat
 from ..engine.request import AdapterRef
@@ -15,7 +18,36 @@ from ..options import GenerationOptions
 from ..structured.grammar import Grammar
 
 TokenIds = tuple[int, ...]
-Prompt = str | TokenIds | Chat
+
+
+@dataclass(frozen=True)
+class TextPair:
+    """A query and a document, which a reranker reads together as one prompt."""
+
+    query: str
+    document: str
+
+
+Prompt = str | TokenIds | Chat | TextPair
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """What a caller asks of a classifier or an embedder. The adapter's task decides the rest."""
+
+    use_activation: bool = True
+    """Whether logits become probabilities, and an embedder that normalizes does so."""
+    dimensions: int | None = None
+    """How many of an embedding's first numbers are kept."""
+    prompt_name: str | None = None
+    """Which of an embedder's saved prompts goes before each text. None takes its default."""
+    queries: int | None = None
+    """How many of the first prompts are queries, if an embedder scores. The rest are documents."""
+    truncation_side: Literal["left", "right"] | None = None
+    """Which end of a long prompt is cut off. None leaves that to the tokenizer."""
+    max_tokens_per_query: int | None = None
+    max_tokens_per_doc: int | None = None
+    """How many of the first tokens of each query, and of each document, are kept."""
 
 
 class Progress(NamedTuple):
@@ -28,11 +60,12 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """One request to generate. It is plain data that knows no protocol, and can be pickled."""
+    """One request to generate or to pool. It is plain data, which knows no protocol."""
 
     prompts: tuple[Prompt, ...]
-    """Texts and lists of token ids, or else a single chat."""
+    """Texts and lists of token ids, or else a single chat. Pooling takes any number of any kind."""
     options: GenerationOptions = field(default_factory=GenerationOptions)
+    """Of these, pooling reads only `truncate_prompt_tokens` and `cache_salt`."""
     adapter: AdapterRef | None = None
     """The adapter that answers, or None for the base."""
     n: int = 1
@@ -56,6 +89,8 @@ class Job:
     """The tenant whose share of the queue the job takes."""
     progress: Mapping[int, Progress] = field(default_factory=dict)
     """Each begun choice's progress by its index, when the job has moved from another replica."""
+    pooling: Pooling | None = None
+    """What is wanted in place of generated tokens, if the adapter classifies or embeds."""
 
     @property
     def chat(self) -> Chat | None:
@@ -65,4 +100,6 @@ class Job:
     @property
     def prompt_field(self) -> str:
         """The field of the request that an error about a prompt names."""
-        return "messages" if self.chat else "prompt"
+        if self.chat:
+            return "messages"
+        return "input" if self.pooling else "prompt"
