@@ -41,7 +41,8 @@ def shard_adapter(weights: AdapterWeights, base: BaseCheckpoint, shard: Shard) -
         stacks = weights.expert_updates.get(site.number)
         if stacks:
             expert_updates[site.number] = _cut_stacks(stacks, site, base, shard)
-    embedding = _cut_table(weights.embedding, ids) if shard.is_first else TableChange()
+    # Virtual tokens have rows beyond the vocabulary.
+    embedding = _cut_table(weights.embedding, shard.ids) if shard.is_first else TableChange()
     head = _cut_table(weights.head, ids) if shard.is_last else TableChange()
     layer_embedding = _cut_table(weights.layer_embedding, ids) if shard.is_first else TableChange()
     return AdapterWeights(updates, len(ids), embedding, head, expert_updates, layer_embedding)
@@ -72,8 +73,8 @@ def _cut(update: AnyUpdate, outputs: Index, inputs: Index, keep_bias: bool) -> A
 
 def _cut_table(change: TableChange, ids: range) -> TableChange:
     whole = None
-    if change.whole and ids:
-        whole = Table(change.whole.digest, change.whole.values[ids.start : ids.stop])
+    if change.whole and len(values := change.whole.values[ids.start : ids.stop]):
+        whole = Table(change.whole.digest, values)
     held = (change.row_ids >= ids.start) & (change.row_ids < ids.stop)
     return TableChange(
         whole, change.row_ids[held] - ids.start, change.rows[held], change.row_bias[held]

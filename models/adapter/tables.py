@@ -13,6 +13,9 @@ reaches both of them, and what it trains as a copy reaches only one.
 A base may have a third table, the embedding of its layers' own inputs. PEFT does not save that when
 the vocabulary grows, so the new rows that an adapter lacks are the mean of the base's, as
 `resize_token_embeddings` makes them.
+
+The *virtual tokens* of prompt tuning are rows of the embedding alone, with ids far beyond any
+vocabulary. So no caller can send one, no head can draw one, and the last tensor rank holds them.
 """
 
 import hashlib
@@ -35,6 +38,7 @@ from .lowrank import Piece, read_pair, runs_of_rows, select_outputs, with_magnit
 # A table with more than this share of its rows changed is cheaper to keep whole.
 _ROWS_SHARE = 0.25
 _EMBEDDING_FIELDS: tuple[Field, ...] = ("a", "b", "magnitude", "rows", "weight")
+_FIRST_VIRTUAL_ID = 2**30
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,11 @@ class _Side:
         outputs, inputs = len(b), a.shape[-1]
         tokens, hidden = (outputs, inputs) if self.module.kind == "head" else (inputs, outputs)
         return tokens if hidden == self.module.shape[1] else None
+
+
+def virtual_ids(count: int) -> range:
+    """The ids of an adapter's `count` virtual tokens."""
+    return range(_FIRST_VIRTUAL_ID, _FIRST_VIRTUAL_ID + count)
 
 
 def table_names(base: BaseCheckpoint) -> list[str]:

@@ -260,11 +260,14 @@ class Engine:
             raise RequestError("The prompt is empty.", field)
         if request.media and self.memory.why_text_only:
             raise RequestError(f"Only text is served. {self.memory.why_text_only}", field)
-        if length + request.options.max_tokens > limit:
+        room, context = limit - request.virtual_tokens, f"{limit} tokens"
+        if request.virtual_tokens:
+            context += f", of which the adapter's virtual tokens take {request.virtual_tokens}"
+        if length + request.options.max_tokens > room:
             raise RequestError(
-                f"This model's maximum context length is {limit} tokens, but the prompt has "
+                f"This model's maximum context length is {context}, but the prompt has "
                 f"{length} and {request.options.max_tokens} more were asked for.",
-                field if length >= limit else "max_tokens",
+                field if length >= room else "max_tokens",
             )
         vocab_size = self.vocab_size(request.adapter)
         require_known(request.prompt, vocab_size, field)

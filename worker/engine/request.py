@@ -75,6 +75,11 @@ class Request:
     constraints: Constraints | None = None
     """A grammar, allowed tokens or bad words, which limit what may be drawn."""
     tenant: str = ""
+    virtual_tokens: int = 0
+    """How many learned embeddings the adapter puts before the prompt, as prompt tuning does.
+
+    They take the sequence's first positions, but no output lists, scores or counts them.
+    """
     pooled: Pooled | None = None
     """The hidden states that are wanted in place of tokens. Only `cache_salt` then counts."""
 

@@ -111,7 +111,8 @@ class Sampler:
             self._biases[row] = _bias(options.logit_bias)
         if options.min_tokens:
             self._end_bans[row] = _bias(dict.fromkeys(request.end_ids, -np.inf))
-            self._may_end_from[row] = len(request.prompt) + options.min_tokens
+            answer_start = request.virtual_tokens + len(request.prompt)
+            self._may_end_from[row] = answer_start + options.min_tokens
         self._penalties.set_row(row, request)
 
     def draw(

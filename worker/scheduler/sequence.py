@@ -5,6 +5,7 @@ from array import array
 from dataclasses import dataclass, replace
 
 from ...kernels.batch import BASE_SLOT, PAGE_SIZE
+from ...models.adapter.tables import virtual_ids
 from ...models.errors import RequestError
 from ..engine.request import Output, Request, Score, digest_of
 from ..structured.token_mask import COMPLETE, Complete, MaskQuery
@@ -42,9 +43,10 @@ class Sequence:
         """The request's number in the order of arrival."""
         self.digest = digest_of(request.adapter)
         self.tenant = request.tenant
-        self.tokens = [*request.prompt, *request.generated]
+        self.tokens = [*virtual_ids(request.virtual_tokens), *request.prompt, *request.generated]
         """The prompt and the answer so far. The last may be a placeholder (scheduler.py)."""
-        self.prompt_length = len(request.prompt)
+        self.prompt_length = request.virtual_tokens + len(request.prompt)
+        """The length of the prompt, with the adapter's virtual tokens before it."""
         self.final_length = self.prompt_length + request.options.max_tokens
         """The sequence's length, prompt included, at which its answer reaches `max_tokens`."""
 
@@ -108,9 +110,11 @@ class Sequence:
         """How many tokens may come from the prefix cache.
 
         The last token is always computed, for its logits. A request for the prompt's
-        log-probabilities needs the logits of every token, so it reuses none.
+        log-probabilities needs the logits of every token, so it reuses only virtual tokens.
         """
-        return len(self.tokens) - 1 if self.trusts_cache and not self.scoring else 0
+        if not self.trusts_cache:
+            return 0
+        return self.request.virtual_tokens if self.scoring else len(self.tokens) - 1
 
     def use_rotary_set(self, rotary_set: int) -> None:
         if rotary_set != self.rotary_set:
@@ -159,7 +163,7 @@ class Sequence:
         if self.prompt_scores:
             output.prompt_scores = (*self.prompt_scores, *output.prompt_scores)
             self.prompt_scores = []
-        output.cached_tokens = self.cached_tokens or 0
+        output.cached_tokens = max((self.cached_tokens or 0) - self.request.virtual_tokens, 0)
         tokens, before = self.tokens, len(self.tokens)
         for token in output.tokens:
             tokens.append(token)

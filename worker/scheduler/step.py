@@ -37,9 +37,10 @@ class Step:
         for chunk, sequence in enumerate(sequences):
             request, start, end = sequence.request, self.starts[sequence], sequence.computed
             if start < sequence.prompt_length - 1 and sequence.scoring:
-                targets = request.prompt[start + 1 : end + 1]
-                likeliest = request.options.prompt_logprobs or 0
-                scored.append(ScoredRun(chunk, len(token_ids), targets, likeliest))
+                first = max(start, request.virtual_tokens)
+                if targets := tuple(sequence.tokens[first + 1 : end + 1]):
+                    row, likeliest = len(token_ids) + first - start, request.options.prompt_logprobs
+                    scored.append(ScoredRun(chunk, row, targets, likeliest or 0))
             if request.media and (media := overlay(request.media, start, end)):
                 overlays.append((len(token_ids), media))
             counts.append(end - start)
