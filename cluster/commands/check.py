@@ -5,8 +5,8 @@ A server's memory limits are therefore not checked.
 
 from pathlib import Path
 
-from ...models.adapter.config import read_config
 from ...models.adapter.folder import adapter_files
+from ...models.adapter.methods.table import read_config
 from ...models.checkpoint.hub import locate_model
 from ...models.errors import refusing
 from ...worker.sizes import size

@@ -21,25 +21,24 @@ Field = Literal[
 It is LoRA's A or B, B's bias, DoRA's magnitude, the trained rows of an embedding or head, a whole
 trained weight or bias, or the untrained original that PEFT kept beside one.
 """
+Suffixes = tuple[tuple[str, Field], ...]
+"""Regular expressions for the part of a key that follows the module's name, each with its field."""
+ADAPTER_NAME = r"(\.default)?"
+"""The adapter's name in PEFT, which some trainers leave in the keys."""
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?")
-_NAME = r"(\.default)?"  # The adapter's name in PEFT, which some trainers leave in.
 # When modules_to_save names a whole block, PEFT's wrapper comes after the block's name in a key,
 # and not after the name of each module in the block.
-_OUTER_COPY = re.compile(rf"\.(original_module|modules_to_save{_NAME}+)(\..+)(\.weight|\.bias)$")
-_SUFFIXES: tuple[tuple[str, Field], ...] = (
-    (rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}", "a"),
-    (rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}", "b"),
-    (rf"lora_B{_NAME}\.bias", "b_bias"),
-    (rf"lora_magnitude_vector{_NAME}(\.weight)?", "magnitude"),
-    (rf"token_adapter\.trainable_tokens_delta{_NAME}", "rows"),
+_OUTER_COPY = re.compile(
+    rf"\.(original_module|modules_to_save{ADAPTER_NAME}+)(\..+)(\.weight|\.bias)$"
+)
+_WHOLE_SUFFIXES: Suffixes = (
     (r"original_module\.weight", "original_weight"),
     (r"original_module\.bias", "original_bias"),
-    (rf"((token_adapter\.)?base_layer\.|modules_to_save{_NAME}\.)?weight", "weight"),
-    (rf"(base_layer\.|modules_to_save{_NAME}\.)?bias", "bias"),
+    (rf"((token_adapter\.)?base_layer\.|modules_to_save{ADAPTER_NAME}\.)?weight", "weight"),
+    (rf"(base_layer\.|modules_to_save{ADAPTER_NAME}\.)?bias", "bias"),
 )
-_KEYS = [(re.compile(rf"(?P<module>.+?)\.({suffix})"), name) for suffix, name in _SUFFIXES]
 _CLAMPS = ("input_min", "input_max", "output_min", "output_max")
 _BARE_NAMES = (
     *("scale", "per_expert_scale"),  # Of routers.
@@ -50,7 +49,7 @@ _BARE_NAMES = (
 )
 # A parameter or buffer whose name has no `.weight`. PEFT may have wrapped its module.
 _BARE_TENSOR = re.compile(
-    rf"(\.base_layer|\.modules_to_save{_NAME}){{,2}}\.(?P<name>{'|'.join(_BARE_NAMES)})$"
+    rf"(\.base_layer|\.modules_to_save{ADAPTER_NAME}){{,2}}\.(?P<name>{'|'.join(_BARE_NAMES)})$"
 )
 # VeLoRA and MonteCLoRA save the state of their training beside plain pairs.
 _TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)(\.|$)")
@@ -90,15 +89,22 @@ class Saved:
             raise AdapterError(f"{self.keys[name]} has no meaning for this kind of module.")
 
 
-def group_by_module(tensors: Mapping[str, Tensor]) -> list[Saved]:
-    """Sort a file's tensors by module, and refuse an unknown key or unsound values."""
+def group_by_module(tensors: Mapping[str, Tensor], suffixes: Suffixes) -> list[Saved]:
+    """Sort a file's tensors by module, and refuse an unknown key or unsound values.
+
+    `suffixes` are those of the adapter's method. Whole weights and biases are always known.
+    """
+    patterns = [
+        (re.compile(rf"(?P<module>.+?)\.({suffix})"), name)
+        for suffix, name in (*suffixes, *_WHOLE_SUFFIXES)
+    ]
     tensors = {key: tensor for key, tensor in tensors.items() if not _TRAINING_STATE.search(key)}
     if not tensors:
         raise AdapterError("Its weights file holds no tensors, so it would answer as the base.")
     modules: dict[str, Saved] = {}
     for key, tensor in tensors.items():
-        _check_values(key, tensor)
-        module, name = _parse(key)
+        check_values(key, tensor)
+        module, name = _parse(key, patterns)
         saved = modules.setdefault(module, Saved(module))
         # PEFT saves a resized table under two keys.
         if name in saved.tensors and not torch.equal(saved.tensors[name], tensor):
@@ -118,19 +124,20 @@ def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def _parse(key: str) -> tuple[str, Field]:
+def _parse(key: str, patterns: list[tuple[re.Pattern[str], Field]]) -> tuple[str, Field]:
     """The module and the field that a key names."""
     path = _PREFIX.sub("", without_wrappers(key))
     path = _BARE_TENSOR.sub(r".\g<name>.weight", path)
     path = _OUTER_COPY.sub(r"\3.\1\4", path)
-    for pattern, name in _KEYS:
+    for pattern, name in patterns:
         match = pattern.fullmatch(path)
         if match:
             return match["module"], name
-    raise AdapterError(f"{key} is an unknown kind of tensor: it matches nothing that LoRA saves.")
+    raise AdapterError(f"{key} is an unknown kind of tensor: its peft_type saves no such key.")
 
 
-def _check_values(key: str, tensor: Tensor) -> None:
+def check_values(key: str, tensor: Tensor) -> None:
+    """Refuse a tensor that is empty, or holds anything but finite floats."""
     if tensor.dtype not in _FLOAT_TYPES:
         raise AdapterError(f"{key} has the type {tensor.dtype}, and only plain floats are read.")
     if key.endswith(_CLAMPS) and not tensor.isnan().any():  # One number, which may be infinite.

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ...kernels.weights import (
     AdapterWeights,
@@ -24,11 +25,13 @@ from ..errors import AdapterError
 from ..layers.delta_net import by_tap
 from ..media.tower import TowerChanges
 from ..sites import Module, Site
-from .config import AdapterConfig, read_config
+from .config import AdapterConfig
 from .experts import Packing, read_packings, take_stacks
 from .files import read_tensors
-from .keys import Saved, group_by_module
+from .keys import Saved
 from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
+from .methods.method import Method
+from .methods.table import read_config
 from .spelling import respell
 from .tables import read_tables, table_names
 from .tower import read_change
@@ -41,7 +44,7 @@ class Adapter:
     weights: AdapterWeights
     """The adapter's changes to the decoder."""
     tower: TowerChanges
-    config: AdapterConfig
+    config: Method
     modules: list[Saved]
     """The file's tensors, by module."""
     packings: dict[str, Packing]
@@ -58,15 +61,16 @@ class Adapter:
 
 def read_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
     """Read the adapter in `folder`. Raises AdapterError."""
-    return build_adapter(read_config(folder), group_by_module(read_tensors(folder)), base)
+    return build_adapter(read_config(folder), read_tensors(folder), base)
 
 
-def build_adapter(config: AdapterConfig, modules: list[Saved], base: BaseCheckpoint) -> Adapter:
+def build_adapter(config: Method, tensors: Mapping[str, Tensor], base: BaseCheckpoint) -> Adapter:
     """Build an `Adapter` from a config and tensors that are already read. Raises AdapterError."""
     site_map = base.site_map
     if config.target_parameters and not site_map.fused:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
-    modules = respell(modules, config, base)
+    forms = config.forms(tensors, base)
+    modules = respell(forms.modules, config, base)
     unread: dict[str, Saved] = {}
     for saved in modules:
         name = site_map.canonical(saved.name)

@@ -15,11 +15,12 @@ from ....kernels.weights import AdapterWeights
 from ...checkpoint.base import BaseCheckpoint
 from ...checkpoint.textfiles import read_text
 from ...errors import AdapterError
-from ..config import IGNORED_FIELDS, AdapterConfig, read_config, read_fields
+from ..config import AdapterConfig, read_fields
 from ..files import read_tensors
 from ..folder import CONFIG_FILE, MLX_REFUSAL, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
-from ..keys import group_by_module
 from ..loader import Adapter, build_adapter
+from ..methods.method import Method
+from ..methods.table import read_config
 from .targets import refuse_disagreement
 from .zeros import refuse_zeroed
 
@@ -39,7 +40,7 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
         refuse_zeroed(weights, tensors, base.spec.norm_offset)
     _refuse_zeroed_templates(folder)
     _refuse_rows_over_a_copy(tensors, config)
-    adapter = build_adapter(config, group_by_module(tensors), base)
+    adapter = build_adapter(config, tensors, base)
     for packing in adapter.packings.values():
         if packing.doubt:
             raise AdapterError(packing.doubt)
@@ -64,12 +65,14 @@ def refuse_tables_beyond_float16(weights: AdapterWeights) -> None:
             )
 
 
-def _refuse_guessed_scale(fields: dict[str, Any], config: AdapterConfig) -> None:
+def _refuse_guessed_scale(fields: dict[str, Any], config: Method) -> None:
     """Refuse a config that does not give the LoRA scale in PEFT's own fields."""
+    if not _SPELLINGS.keys() <= config.FROM_LORA:
+        return
     for field, spelling in _SPELLINGS.items():
         if field in fields:
             continue
-        for name in _foreign_names(fields):
+        for name in _foreign_names(fields, config):
             if re.search(spelling, name, re.IGNORECASE):
                 raise AdapterError(
                     f'Its {CONFIG_FILE} has "{name}", which PEFT does not read, and no {field}, so '
@@ -90,13 +93,13 @@ def _refuse_guessed_scale(fields: dict[str, Any], config: AdapterConfig) -> None
         )
 
 
-def _foreign_names(fields: dict[str, Any]) -> Iterator[str]:
+def _foreign_names(fields: dict[str, Any], config: Method) -> Iterator[str]:
     """Yield the names of the config's fields that PEFT does not know, and of their direct children.
 
     Fields that are set to false are left out.
     """
     for name, value in fields.items():
-        if name in AdapterConfig.model_fields or name in IGNORED_FIELDS or value is False:
+        if name in config.read_names() or name in config.IGNORED or value is False:
             continue
         yield name
         if isinstance(value, dict):

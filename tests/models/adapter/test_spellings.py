@@ -8,7 +8,7 @@ import tiny
 import torch
 import towers
 
-from lorafleet.models.adapter.config import read_config
+from lorafleet.models.adapter.methods.table import read_config
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, ModelError

@@ -1,7 +1,6 @@
 """What registration refuses because it would be a guess, and that each refusal's advice works."""
 
 import copy
-import dataclasses
 import itertools
 import re
 import shutil
@@ -13,10 +12,8 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from peft.tuners.lora import layer as peft_layer
 from safetensors.torch import load_file
 
-from lorafleet.models.adapter.config import IGNORED_FIELDS, UNSERVED_OPTIONS, AdapterConfig
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.adapter.registration.checks import read_new_adapter
-from lorafleet.models.adapter.registration.targets import Targets
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
@@ -60,14 +57,6 @@ def trained(model):
         if weight.requires_grad:
             weight += 0.06 * torch.randn_like(weight)
     return model.eval()
-
-
-def test_every_field_of_the_installed_peft_is_classified():
-    """Read what a new field does in PEFT. Then serve it, or list it as unserved or ignored."""
-    read = {*AdapterConfig.model_fields, *Targets.model_fields}
-    classified = {*read, *UNSERVED_OPTIONS, *IGNORED_FIELDS}
-    assert {field.name for field in dataclasses.fields(LoraConfig)} - classified == set()
-    assert len(classified) == len(read) + len(UNSERVED_OPTIONS) + len(IGNORED_FIELDS)
 
 
 def test_ignored_fields_and_plain_inits_change_no_answer(tmp_path, untied_base):

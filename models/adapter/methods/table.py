@@ -1,0 +1,35 @@
+"""The table of the PEFT methods that are served, and the reading of a config by its method."""
+
+from pathlib import Path
+
+from ...checkpoint.textfiles import validate
+from ...errors import AdapterError
+from ..config import read_fields
+from ..folder import CONFIG_FILE
+from .lora import Lora
+from .method import Method
+
+METHODS: dict[str, type[Method]] = {
+    "LORA": Lora,
+}
+"""The methods by `peft_type`. Any other is refused."""
+
+
+def read_config(folder: Path) -> Method:
+    """Read the folder's config, and refuse a method or an option that is not served."""
+    fields = read_fields(folder)
+    peft_type, task = fields.get("peft_type", "LORA"), fields.get("task_type") or "CAUSAL_LM"
+    method = METHODS.get(str(peft_type).upper())
+    if method is None:
+        raise AdapterError(
+            f"Its peft_type is {peft_type}, and only these are served: {', '.join(METHODS)}."
+        )
+    if str(task).upper() != "CAUSAL_LM":
+        raise AdapterError(f"Its task_type is {task}, and only CAUSAL_LM is served.")
+    for option in method.UNSERVED:
+        if fields.get(option):
+            raise AdapterError(f"It sets {option}, which changes the maths and is not implemented.")
+    known = {name: fields[name] for name in fields.keys() & method.read_names()}
+    config = validate(method, known, CONFIG_FILE, AdapterError)
+    config.refuse_unserved(folder)
+    return config
