@@ -111,7 +111,8 @@ def test_whatever_the_scheduler_installs_fits_the_reserved_memory_and_stays_whol
         running = []
         for digest in draw.sample(sorted(adapters), 3):
             if scheduler.admits(digest, sizes[digest], 0, None, SLOTS):
-                running.append((scheduler.acquire(digest, sizes[digest], 0), digest))
+                scheduler.acquire(digest, sizes[digest], 0)
+                running.append((scheduler.number(digest), digest))
         for slot, digest in scheduler.take_installs():
             backend.install(slot, digest and packed[digest])
             addresses.pop(slot, None)

@@ -39,14 +39,22 @@ def ref(digest, file_bytes=1):
 
 
 def _first_state(request, rotary_set):
-    salt = request.options.cache_salt
-    return zlib.crc32(f"{digest_of(request.adapter)} {salt} {rotary_set}".encode())
+    return zlib.crc32(f"{request.options.cache_salt} {rotary_set}".encode())
+
+
+def _acting(request, position):
+    """The digest of the adapter that must compute the token at `position`."""
+    return digest_of(request.adapter) if position >= request.activation else ""
+
+
+def _next_state(state, token, digest):
+    return hash((state, token, zlib.crc32(digest.encode())))
 
 
 def states(request, tokens, rotary_set):
     """For each token, a number that stands for it and for all that its keys depend on."""
     state = _first_state(request, rotary_set)
-    return [state := hash((state, token)) for token in tokens]
+    return [state := _next_state(state, t, _acting(request, at)) for at, t in enumerate(tokens)]
 
 
 class Chunk(NamedTuple):
@@ -109,7 +117,7 @@ class Simulation:
         self._recurrent, self.computed_tokens = {}, 0
         self._windows, self._tokens_a_draw = windows, tokens_a_draw
         self.overlap, self.in_flight, self._results, self._drawn = overlap, [], None, []
-        self._copies, self._has_tenants = copying is not None, False
+        self._copies, self._prompts_take_turns = copying is not None, False
         self.open, self.outputs, self.device = {}, defaultdict(list), {}
         self._footprints, self._ids, self._memory = dict(footprints), count(), {}
 
@@ -117,7 +125,7 @@ class Simulation:
         adapter = ref(digest) if digest else None
         request = make_request(next(self._ids), prompt, max_tokens, adapter, **fields)
         self.open[request.id] = request
-        self._has_tenants |= bool(request.tenant)
+        self._prompts_take_turns |= bool(request.tenant or request.activation)
         self.scheduler.add(request)
         return request
 
@@ -200,8 +208,9 @@ class Simulation:
         assert sum(bool(footprint.table_bytes) for footprint in held) <= capacity.heads
         assert Footprint.total(held) <= capacity.bytes
         for sequence in running:
-            assert self.device.get(sequence.slot, "") == sequence.digest
-            assert sequence.digest or sequence.slot == BASE_SLOT
+            acting = _acting(sequence.request, sequence.computed)
+            assert self.device.get(sequence.slot, "") == acting
+            assert acting or sequence.slot == BASE_SLOT
             assert sequence.held_pages <= self.scheduler.cache.most_pages(sequence)
         users = Counter(sequence.digest for sequence in running)
         assert all(r.users == users[d] for d, r in self.scheduler.slots.residents.items())
@@ -219,10 +228,10 @@ class Simulation:
         assert slots == sorted(slots)
         if self._copies or self._tokens_a_draw > 1 or states:
             return
-        # Only a late mask, or another tenant's turn at prompts, makes a sequence sit out a step.
+        # Only a late mask, or another prompt's turn, makes a sequence sit out a step.
         excused = {chunk.request_id for chunk in chunks} | self.masks.late
         idle = [sequence for sequence in running if sequence.request.id not in excused]
-        assert not idle or self._has_tenants or self.masks.late
+        assert not idle or self._prompts_take_turns or self.masks.late
         assert not any(sequence.generated and sequence.decoding for sequence in idle)
 
     def _recur(self, chunks):
@@ -237,8 +246,10 @@ class Simulation:
             state = _first_state(request, chunk.rotary_set) if request else "extra"
             if chunk.past:
                 state = self._recurrent[read]
+            digest = self.device.get(chunk.slot, "")
             for token in chunk.token_ids:
-                state = None if state is None or token == OVERFLOWS else hash((state, token))
+                is_spoiled = state is None or token == OVERFLOWS
+                state = None if is_spoiled else _next_state(state, token, digest)
             self._recurrent[write] = state
 
     def _write(self, chunk):
@@ -251,7 +262,8 @@ class Simulation:
             return None
         assert chunk.token_ids == tokens[chunk.past : end] != []
         assert chunk.rotary_set == self.rotary_set(len(tokens))
-        assert self.device.get(chunk.slot, "") == digest_of(request.adapter)
+        digest = self.device.get(chunk.slot, "")
+        assert digest == _acting(request, chunk.past) == _acting(request, end - 1)
         expected = states(request, tokens[:end], chunk.rotary_set)
         for group, table in enumerate(chunk.block_tables):
             for position in range(chunk.past, end):

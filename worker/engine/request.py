@@ -80,6 +80,8 @@ class Request:
 
     They take the sequence's first positions, but no output lists, scores or counts them.
     """
+    activation: int = 0
+    """The position in the prompt from which the adapter acts. Earlier tokens run on the base."""
     pooled: Pooled | None = None
     """The hidden states that are wanted in place of tokens. Only `cache_salt` then counts."""
 

@@ -13,6 +13,8 @@ sequence has a block table for each group. Invariants:
   planned or by an earlier one. Sequences later in the same step may read it, because attention
   writes all keys before it reads any. So `n` answers compute their prompt once.
 - A published page is never written again.
+- The full pages before a request's activation are the base's, whichever adapter it names. So the
+  base and all activated adapters find each other's pages up to there.
 """
 
 from collections.abc import Iterable
@@ -20,7 +22,7 @@ from typing import NamedTuple
 
 from ...kernels.batch import PAGE_SIZE
 from ...models.media.placeholders import uncut_span
-from .pages import PageKey, PagePool, pages_for
+from .pages import PagePool, pages_for
 from .plan import PageWrites
 from .sequence import BlockTable, Sequence
 from .states import States
@@ -75,6 +77,8 @@ class KvCache:
         self.pool = PagePool(pages)
         self._windows, self._step_tokens = tuple(windows), step_tokens
         self._writes: PageWrites = {}
+        self._prefilling: set[Sequence] = set()
+        """The running sequences that have yet to publish a page of the tokens they came with."""
         self.states = States(states, len(self._windows), self._writes) if states else None
 
     def most_pages(self, sequence: Sequence) -> int:
@@ -92,10 +96,22 @@ class KvCache:
         needed = sum(map(len, self._needs(prefix.length, len(sequence.tokens))))
         return prefix if self.pool.can_take(needed - len(cached), cached) else None
 
-    def awaits_snapshot(self, sequence: Sequence) -> bool:
-        """Whether a waiting sequence can soon resume from a longer prefix than it could now."""
-        coming = self.states.coming_snapshot(sequence) if self.states else 0
-        return coming > 0 and coming > self._longest_prefix(sequence).length
+    def awaits_prefix(self, waiter: Sequence) -> bool:
+        """Whether a waiting sequence can soon resume from a longer prefix than it could now.
+
+        Only a prefill of its own tenant counts, so no tenant waits for another.
+        """
+        coming = self.states.coming_snapshot(waiter) if self.states else self._coming_page(waiter)
+        return coming > 0 and coming > self._longest_prefix(waiter).length
+
+    def _coming_page(self, waiter: Sequence) -> int:
+        """The end of the furthest page of the waiter's that a prefill will publish next, or 0."""
+        longest = 0
+        for sequence in self._prefilling:
+            length = (sequence.published_pages + 1) * PAGE_SIZE
+            if length > longest and waiter.can_reuse(sequence, length):
+                longest = length
+        return longest
 
     def _longest_prefix(self, sequence: Sequence) -> Prefix:
         """Find the sequence's longest prefix that is cached for every group of layers.
@@ -130,7 +146,7 @@ class KvCache:
         """
         pages, lengths, last_miss = {}, {0}, -1
         for index in range(limit):
-            page = self.pool.find(_key(sequence, group, index))
+            page = self.pool.find(sequence.page_key(group, index))
             if page is not None:
                 pages[index] = page
             elif window is None:
@@ -154,6 +170,8 @@ class KvCache:
             for index, page in enumerate(pages, needed.start):
                 self._writes[group, sequence.row, index] = page
         self._fill(sequence, needs)
+        if prefix.length + PAGE_SIZE < len(sequence.tokens):
+            self._prefilling.add(sequence)
         if self.states:
             # Without pages, nothing shows where the prompt parts from earlier ones.
             shared = prefix.paged_length if self._windows else prefix.length
@@ -166,7 +184,8 @@ class KvCache:
 
     def chunk_limit(self, sequence: Sequence) -> int:
         """The length at which a running sequence's next chunk must end, at the latest."""
-        return self.states.next_stop(sequence) if self.states else len(sequence.tokens)
+        limit = self.states.next_stop(sequence) if self.states else len(sequence.tokens)
+        return min(limit, sequence.activation) if sequence.computed < sequence.activation else limit
 
     def make_repeatable(self, sequence: Sequence) -> bool:
         """Prepare for a chunk that may have to be repeated. Returns False if there is no room.
@@ -210,14 +229,16 @@ class KvCache:
         end = sequence.computed // PAGE_SIZE
         for index in range(sequence.published_pages, end):
             for group, table in enumerate(sequence.block_tables):
-                self.pool.publish(table.pages[index - table.first], _key(sequence, group, index))
+                self.pool.publish(table.pages[index - table.first], sequence.page_key(group, index))
         sequence.published_pages = end
+        if (end + 1) * PAGE_SIZE >= len(sequence.tokens):
+            self._prefilling.discard(sequence)
 
     def retract(self, sequence: Sequence) -> None:
         """Remove a sequence's pages and snapshots from the cache, as they may not be finite."""
         for index in range(sequence.published_pages):
             for group in range(len(self._windows)):
-                self.pool.retract(_key(sequence, group, index))
+                self.pool.retract(sequence.page_key(group, index))
         if self.states:
             self.states.retract(sequence)
         sequence.published_pages = 0
@@ -231,6 +252,7 @@ class KvCache:
         )
         self.pool.release(page for _, page in reversed(by_index))
         sequence.block_tables = []
+        self._prefilling.discard(sequence)
         if self.states:
             self.states.free(sequence)
 
@@ -245,7 +267,3 @@ class KvCache:
         writes = self._writes.copy()
         self._writes.clear()
         return writes
-
-
-def _key(sequence: Sequence, group: int, index: int) -> PageKey:
-    return PageKey(sequence.digest, group, sequence.prefix_hash(index))

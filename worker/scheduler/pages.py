@@ -19,7 +19,7 @@ class PageKey(NamedTuple):
     """Identifies the content of a full page in the prefix cache."""
 
     digest: str
-    """The digest of the adapter that computed the page. It is empty for the base."""
+    """The digest of the adapter that computed the page's last token. It is empty for the base."""
     group: int
     """The group of layers whose keys and values the page holds."""
     prefix_hash: bytes

@@ -10,6 +10,7 @@ such chunks with chunks of prompts, up to a budget of tokens. Invariants:
 - Tenants divide rows and pages by weight (running.py), get new slots in turn (slot_turns.py), and
   take turns at the steps that compute prompts.
 - An image whose tokens see each other both ways is *uncut*: no chunk or reused prefix ends in it.
+- A chunk has one slot. Tokens before a request's *activation* run in the base's, so one ends there.
 
 A step may be planned while the one before is still *in flight*. The calls then come in the order
 plan(n + 1), apply(n), settle(n + 1), and requests may be added and removed between steps.
@@ -31,7 +32,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from ...kernels.batch import PAGE_SIZE
+from ...kernels.batch import BASE_SLOT, PAGE_SIZE
 from ...models.media.placeholders import uncut_span
 from ..engine.request import AdapterRef, GenerationError, Output, Request
 from ..structured.token_mask import Bits, Mask, TokenMasks
@@ -222,7 +223,7 @@ class Scheduler:
         budget = self._limits.budget or self._limits.tokens
         streams_wait = has_prompt = False
         for sequence in self._candidates(loaded):
-            if filling and sequence.digest in filling and starts:
+            if filling and sequence.digest in filling and sequence.slot != BASE_SLOT and starts:
                 continue  # The whole step would wait for its adapter's copy to the device.
             start, length = sequence.computed, len(sequence.tokens)
             if length - start == 1:
@@ -239,6 +240,8 @@ class Scheduler:
                     budget = 0  # No later prompt may pass this one.
                     if end == start:
                         break
+                if end == sequence.activation:
+                    step.activating.append(sequence)
                 sequence.last_prefill, has_prompt = self._step, True
             budget -= cost * (end - start)
             starts[sequence], sequence.computed = start, end
@@ -292,6 +295,8 @@ class Scheduler:
         plan.installs, plan.page_writes = self.slots.take_installs(), self.cache.take_writes()
         plan.new_rows, self._new_rows = self._new_rows, []
         plan.new_requests, self._new_requests = self._new_requests, {}
+        for sequence in step.activating:
+            self._set_row(sequence)
         plan.masks = masks
         if len(self._in_flight) > 1 and (plan.token_ids < 0).any():
             plan.earlier_draws = len(self._in_flight[0].drawing)
@@ -364,13 +369,13 @@ class Scheduler:
     ) -> Iterator[Sequence]:
         """The waiting sequences that can have a slot, in the order of their turns.
 
-        One whose prefix is being computed waits for the snapshot, so `n` answers share a prefill.
+        One whose prefix is being computed waits for it, so `n` answers share a prefill.
         """
         can_have_slot = self._slot_turns.eligibility(loaded)
 
         def is_eligible(waiter: Sequence) -> bool:
             waiter.use_rotary_set(self._rotary_set(waiter))
-            return can_have_slot(waiter) and not self.cache.awaits_snapshot(waiter)
+            return can_have_slot(waiter) and not self.cache.awaits_prefix(waiter)
 
         waiters = self.waiting.in_turn(self.running, is_eligible, skipped_tenants)
         return takewhile(lambda waiter: not self._is_in_flight(waiter), waiters)
@@ -397,8 +402,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, prefix: Prefix, loaded: Loaded) -> None:
         if sequence.digest:
-            footprint = loaded[sequence.digest]
-            sequence.slot = self.slots.acquire(sequence.digest, footprint, self._arrivals)
+            self.slots.acquire(sequence.digest, loaded[sequence.digest], self._arrivals)
             self._slot_turns.note_admission(sequence, self._step)
             if self.slots.is_filling(sequence.digest):
                 self._filling.add(sequence.digest)
@@ -416,6 +420,7 @@ class Scheduler:
     def _set_row(self, sequence: Sequence) -> None:
         """Have the next plan tell the runner all that it keeps in the sequence's row."""
         row = sequence.row
+        sequence.slot = self.slots.number(sequence.digest_at(sequence.computed))
         self._new_rows.append(NewRow(row, sequence.slot, sequence.rotary_set, sequence.computed))
         self._new_requests[row] = sequence.request_so_far()
 

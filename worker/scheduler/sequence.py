@@ -9,6 +9,7 @@ from ...models.adapter.tables import virtual_ids
 from ...models.errors import RequestError
 from ..engine.request import Output, Request, Score, digest_of
 from ..structured.token_mask import COMPLETE, Complete, MaskQuery
+from .pages import PageKey
 
 NO_ROW = -1
 
@@ -42,6 +43,7 @@ class Sequence:
         self.arrival = arrival
         """The request's number in the order of arrival."""
         self.digest = digest_of(request.adapter)
+        self.activation = request.activation
         self.tenant = request.tenant
         self.tokens = [*virtual_ids(request.virtual_tokens), *request.prompt, *request.generated]
         """The prompt and the answer so far. The last may be a placeholder (scheduler.py)."""
@@ -54,6 +56,7 @@ class Sequence:
         self.row = NO_ROW
         """The sequence's row in the runner's arrays. It is NO_ROW while the sequence waits."""
         self.slot = BASE_SLOT
+        """The slot of the sequence's next chunk, which is the base's before the activation."""
         self.rotary_set = 0
         self.computed = 0
         """How many tokens are in the KV cache once the step that was last planned has run."""
@@ -116,11 +119,27 @@ class Sequence:
             return 0
         return self.request.virtual_tokens if self.scoring else len(self.tokens) - 1
 
+    def digest_at(self, position: int) -> str:
+        """The digest of the adapter that computes the token at `position`. The base's is empty."""
+        return self.digest if position >= self.activation else ""
+
     def use_rotary_set(self, rotary_set: int) -> None:
         if rotary_set != self.rotary_set:
             self.rotary_set, self._hashes = rotary_set, []
 
-    def prefix_hash(self, page: int) -> bytes:
+    def page_key(self, group: int, page: int) -> PageKey:
+        """The prefix cache's key for the full page at index `page`, in one group of layers."""
+        return PageKey(self.digest_at((page + 1) * PAGE_SIZE - 1), group, self._prefix_hash(page))
+
+    def can_reuse(self, other: "Sequence", length: int) -> bool:
+        """Whether another sequence's first `length` tokens, in full pages, could serve this one."""
+        if other.tenant != self.tenant or other.digest_at(length - 1) != self.digest_at(length - 1):
+            return False
+        page = length // PAGE_SIZE - 1
+        is_reusable = length <= self.reusable_tokens
+        return is_reusable and other._prefix_hash(page) == self._prefix_hash(page)
+
+    def _prefix_hash(self, page: int) -> bytes:
         """The prefix cache's hash of the sequence's full page at index `page`.
 
         The hash covers everything that the page's keys and values depend on, except the adapter.
@@ -136,6 +155,8 @@ class Sequence:
             for span in self.request.media:  # Different images have the same placeholder tokens.
                 if start <= span.start < start + PAGE_SIZE:
                     content += f"{span.start} {span.item.digest} ".encode()
+            if start <= self.activation < start + PAGE_SIZE and self.activation:
+                content += f"activated at {self.activation} ".encode()
             self._hashes.append(hashlib.sha256(content).digest())
         return self._hashes[page + 1]
 

@@ -15,6 +15,7 @@ bytes. Invariants:
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
+from ...kernels.batch import BASE_SLOT
 from ...kernels.weights import Footprint
 from ...models.errors import AdapterError, AdapterTooLarge
 from ..sizes import size
@@ -99,6 +100,10 @@ class Slots:
         self._free = list(reversed(range(capacity.slots)))
         self._installs: dict[int, str | None] = {}
 
+    def number(self, digest: str) -> int:
+        """The slot of a resident adapter, or that of the base for an empty digest."""
+        return self.residents[digest].slot if digest else BASE_SLOT
+
     def is_filling(self, digest: str) -> bool:
         """Whether the adapter's copy to the device is unfinished, so a step would wait for it."""
         resident = self.residents.get(digest)
@@ -177,18 +182,14 @@ class Slots:
             victims.append(victim)
         return victims
 
-    def acquire(self, digest: str, footprint: Footprint, last_arrival: int) -> int:
-        """Hold the adapter's slot for one more sequence, and return the slot's number.
-
-        `admits` must have allowed the sequence.
-        """
+    def acquire(self, digest: str, footprint: Footprint, last_arrival: int) -> None:
+        """Hold the adapter's slot for one more sequence, which `admits` must have allowed."""
         resident = self.residents.pop(digest, None) or self._install(digest, footprint)
         if not resident.users:
             resident.admit_until, resident.admitted = last_arrival, 0
         resident.users += 1
         resident.admitted += 1
         self.residents[digest] = resident
-        return resident.slot
 
     def release(self, digest: str) -> None:
         """End one sequence's hold on the adapter's slot."""

@@ -44,16 +44,20 @@ def most_sequences(states: int) -> int:
     return max(states - max(LEAST_STATES, states // 4), 1)
 
 
-def snapshot_lengths(prompt: int, resumed: int, shared: int, most_guesses: int) -> list[int]:
+def snapshot_lengths(
+    prompt: int, resumed: int, shared: int, most_guesses: int, activation: int = 0
+) -> list[int]:
     """Choose the lengths at which a prefill stops for a snapshot. Each stop may cost a step.
 
     One is near the end of the `prompt`, for the same prompt again and for a chat's next turn. One
-    is where the prompt parts from an earlier one, with which it has `shared` tokens. The others are
-    guesses at where a later one will part from it. The prefill starts after `resumed` tokens.
+    is where the prompt parts from an earlier one, with which it has `shared` tokens. One is just
+    before the `activation`, for the base and other activated adapters. The others are guesses at
+    where a later prompt will part from this one. The prefill starts after `resumed` tokens.
     """
     last = _whole_pages(prompt - _PROMPT_TAIL)
     guesses = islice(_guesses(prompt, last), most_guesses)
-    wanted = [min(shared, last), *(guess for guess in guesses if guess > shared), last]
+    wanted = [min(shared, last), _whole_pages(activation), last]
+    wanted += (guess for guess in guesses if guess > shared)
     lengths: list[int] = []
     for length in sorted(wanted):
         if length - (lengths[-1] if lengths else resumed) >= _LEAST_GAIN:
@@ -115,11 +119,9 @@ class States:
         """The length of the longest snapshot for the waiter that its tenant is computing, or 0."""
         longest = 0
         for sequence, held in self._held.items():
-            if held.stops and (sequence.tenant, sequence.digest) == (waiter.tenant, waiter.digest):
-                for length in held.stops:
-                    is_useful = longest < length <= waiter.reusable_tokens
-                    if is_useful and self._key(sequence, length) == self._key(waiter, length):
-                        longest = length
+            for length in held.stops:
+                if length > longest and waiter.can_reuse(sequence, length):
+                    longest = length
         return longest
 
     def can_allocate(self, sequence: Sequence, resumed: int) -> bool:
@@ -134,8 +136,8 @@ class States:
         source = self._snapshot(sequence, resumed)
         if source is not None:
             self.pool.share([source])
-        guesses = self._most_guesses(shared)
-        stops = snapshot_lengths(sequence.prompt_length, resumed, shared, guesses)
+        guesses, prompt = self._most_guesses(shared), sequence.prompt_length
+        stops = snapshot_lengths(prompt, resumed, shared, guesses, sequence.activation)
         self._held[sequence] = _Held(self.pool.take(), source, resumed, stops, resumed)
         self._write_table(sequence)
 
@@ -228,7 +230,7 @@ class States:
         return self.pool.find(self._key(sequence, length)) if length else None
 
     def _key(self, sequence: Sequence, length: int) -> PageKey:
-        return PageKey(sequence.digest, self._table, sequence.prefix_hash(length // PAGE_SIZE - 1))
+        return sequence.page_key(self._table, length // PAGE_SIZE - 1)
 
     def _write_table(self, sequence: Sequence) -> None:
         held = self._held[sequence]

@@ -27,6 +27,8 @@ class Step:
 
         They need it to fetch a mask, or to publish the page that it fills.
         """
+        self.activating: list[Sequence] = []
+        """The sequences whose chunk ends at their activation, so that their slot changes next."""
 
     def write_plan(self) -> Plan:
         """Lay out the chunks by slot, and note which of them draw a token or end their sequence."""

@@ -42,6 +42,7 @@ requests = st.fixed_dictionaries(
         "prompt": st.builds(lambda stem, n: stem[:n], st.sampled_from(STEMS), st.integers(1, 60)),
         "max_tokens": st.sampled_from([0, 1, 9, 36]),
         "digest": st.just("") | digests,
+        "activation": st.sampled_from([0, 0, 0, 1, 16, 20, 21, 48, 59]),
         "tenant": st.sampled_from(["", "acme", "bolt"]),
         "cache_salt": st.sampled_from(["", "salt"]),
         "constraints": st.sampled_from([None, None, CONSTRAINED]),
@@ -84,7 +85,8 @@ class Traffic(RuleBasedStateMachine):
     @rule(arrivals=st.lists(requests, min_size=1, max_size=5))
     def arrive(self, arrivals):
         for fields in arrivals:
-            request = self.world.add(**fields)
+            latest = len(fields["prompt"]) - 1 if fields["digest"] else 0
+            request = self.world.add(**fields | {"activation": min(fields["activation"], latest)})
             self.requests[request.id] = request
 
     @precondition(lambda self: not self.requests)
@@ -100,6 +102,11 @@ class Traffic(RuleBasedStateMachine):
     def repeat_a_long_prompt(self, fields, stem):
         """Requests that hypothesis draws are seldom long enough for a snapshot."""
         self.arrive([fields | {"prompt": stem[:60], "score_prompt": False}] * 2)
+
+    @rule(fields=requests, stem=st.sampled_from(STEMS), adapters=st.lists(digests, max_size=3))
+    def share_a_document(self, fields, stem, adapters):
+        fields |= {"prompt": stem, "activation": 50, "score_prompt": False}
+        self.arrive([fields | {"digest": digest} for digest in adapters])
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -189,6 +196,7 @@ class Traffic(RuleBasedStateMachine):
         else:
             assert outputs[-1].finish == "length" and len(tokens) == request.options.max_tokens
         self.seen["cached"] += bool(outputs[0].cached_tokens)
+        self.seen["activated on cached pages"] += 0 < outputs[0].cached_tokens <= request.activation
 
     def assert_nothing_leaks(self):
         world, scheduler, pages = self.world, self.scheduler, self.scheduler.cache.pool
@@ -215,5 +223,6 @@ def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks(
     run_state_machine_as_test(lambda: Traffic(windows, recurrent, overlap, seen), settings=steps)
     events = "failed", "overflowed", "cached", "preempted", "evicted", "aborted in flight"
     assert all(seen[event] > 5 for event in events), seen
+    assert seen["activated on cached pages"] > 5, seen
     assert (seen["slid"] > 5) == any(windows), seen
     assert (seen["preempted in flight"] > 5) == overlap, seen
