@@ -5,12 +5,14 @@
 - A pipeline stage sends the residual stream to the next, with the layers' own inputs if there are
   any. So only the first stage needs the tokens.
 - The head is recorded by itself, because a step needs logits for only some of its tokens. So is the
-  tail, which is the layers whose work only the head needs.
+  tail, which is the layers whose work only the head needs. Pooling reads the head's input.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ...kernels.batch import Batch
@@ -123,6 +125,19 @@ class Decoder:
             return logits
         # A back end may pad the logits, which only the last rank's open range of ids allows.
         return self._collectives.gather(logits[:, : len(shard.ids)].contiguous())
+
+    def final_states(self, batch: Batch, rows: list[int]) -> Tensor:
+        """Copy the normalized final states of some tokens of the last forward pass, as float32.
+
+        `rows` is as for `logits`. The head does not run.
+        """
+        if self._tail is None:
+            return self._stream.normalized.index_select(0, self._ops.upload(np.array(rows))).float()
+        tail, pieces = self._tail, []
+        for start in range(0, len(rows), tail.most_tokens):
+            count = len(tail.run(batch, rows[start : start + tail.most_tokens]))
+            pieces.append(tail.stream.normalized[:count].to(torch.float32, copy=True))
+        return torch.cat(pieces)
 
     def _forward(self, batch: Batch, caches: Mapping[int, Cache]) -> None:
         ops, stream, residual = self._ops, self._stream, self._stream.values

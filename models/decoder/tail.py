@@ -1,8 +1,8 @@
 """The tail of a model: its last layers, if they keep nothing and read only earlier layers' caches.
 
 No later token depends on what such a layer computes for a token. So the tail runs with the head,
-for only the tokens whose logits are asked for. In Gemma 4 E2B, a prompt's other tokens thus skip 20
-of 35 layers.
+for only the tokens whose logits or final states are asked for. In Gemma 4 E2B, a prompt's other
+tokens thus skip 20 of 35 layers.
 
 - The forward pass has already written the keys and values of all the step's tokens. So any run of
   a chunk's tokens can be a chunk of its own in the tail.
@@ -47,6 +47,8 @@ class Tail:
         spec, tokens = loader.base.spec, loader.ops.tail_tokens(loader.max_tokens)
         own = replace(loader, max_tokens=tokens, buffers={}, rotary_angles={})
         self._ops, self._norm = loader.ops, loader.norm("norm")
+        self.most_tokens = tokens
+        """The most tokens that one `run` takes."""
         self.stream = ResidualStream(own, range(tail_start(spec), len(spec.layers)), all_reduce)
         self._angles = list(own.rotary_angles.values())
         self._copies = [(residual, self.stream.values)]

@@ -35,12 +35,13 @@ class Answer:
     cached_tokens: int = 0
     finish: str | None = None
     error: Exception | None = None
+    pooled: object = None
 
     def take(self, output):
         assert not (self.finish or self.error), "an output came after the last"
         self.logprobs += [score.logprob for score in (*output.prompt_scores, *output.scores)]
         self.tokens += output.tokens
-        self.cached_tokens = output.cached_tokens
+        self.cached_tokens, self.pooled = output.cached_tokens, output.pooled
         self.finish, self.error = output.finish, output.error
 
 

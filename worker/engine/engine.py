@@ -263,12 +263,17 @@ class Engine:
         room, context = limit - request.virtual_tokens, f"{limit} tokens"
         if request.virtual_tokens:
             context += f", of which the adapter's virtual tokens take {request.virtual_tokens}"
-        if length + request.options.max_tokens > room:
+        more = 0 if request.pooled else request.options.max_tokens
+        if length + more > room:
+            asked = "" if request.pooled else f" and {more} more were asked for"
             raise RequestError(
                 f"This model's maximum context length is {context}, but the prompt has "
-                f"{length} and {request.options.max_tokens} more were asked for.",
+                f"{length}{asked}.",
                 field if length >= room else "max_tokens",
             )
+        pooled = request.pooled
+        if pooled and not 0 <= pooled.start < pooled.end <= request.virtual_tokens + length:
+            raise RequestError("The input has no tokens to pool.", field)
         vocab_size = self.vocab_size(request.adapter)
         require_known(request.prompt, vocab_size, field)
         require_known(request.options.logit_bias, vocab_size, "logit_bias")

@@ -27,8 +27,9 @@ PackedAdapters = Callable[[str], Any]
 class Rank:
     """One process's shard of the weights, its part of the KV cache, and its copy of the batch.
 
-    Computing logits takes a collective, so all ranks of the last pipeline stage must ask for the
-    same logits in the same order. Only rank 0 gets them for the whole vocabulary.
+    Logits take a collective, and so do the final states of a model with a tail. So all ranks of the
+    last pipeline stage must ask for the same ones in the same order. Only rank 0 gets the logits of
+    the whole vocabulary.
     """
 
     def __init__(
@@ -84,6 +85,10 @@ class Rank:
             self._collectives.send_to_first_stage(drawn)
         return drawn if self._shard.is_first else None
 
+    def pooled_states(self, plan: Plan, batch: Batch) -> Tensor:
+        """Compute the final hidden states of the tokens of all pooled runs, end to end."""
+        return self._decoder.final_states(batch, plan.pooled_tokens())
+
     def draw_logits(self, plan: Plan, batch: Batch) -> Tensor:
         """Compute the logits at the last token of each chunk that samples a token."""
         return self._decoder.logits(batch, plan.last_tokens())
@@ -95,10 +100,12 @@ class Rank:
             yield self._decoder.logits(batch, list(range(first, min(first + SCORED_TOKENS, end))))
 
     def follow(self, plan: Plan, packed: PackedAdapters) -> None:
-        """Run a follower's part of a step: the forward pass, and its share of the logits."""
+        """Run a follower's part of a step: the forward pass, and its share of what follows."""
         batch = self.forward(plan, packed)
         if not self._shard.is_last:
             return
+        if plan.pooled:
+            self.pooled_states(plan, batch)
         if plan.drawing:
             self.draw_logits(plan, batch)
         for run in plan.scored:

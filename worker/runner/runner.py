@@ -1,8 +1,8 @@
-"""Runs a plan on every rank, and turns its logits into outputs.
+"""Runs a plan on every rank, and turns its logits and hidden states into outputs.
 
-A step takes three calls. `launch` queues the forward pass and the head, `sample` queues the draws
-and the copy of all results to the host, and `collect` waits for that copy. Nothing else waits for
-the device. On the CPU nothing is queued, so each call does its work itself.
+A step takes three calls. `launch` queues the forward pass, the pooling and the head, `sample`
+queues the draws and the copy of all results to the host, and `collect` waits for that copy. Nothing
+else waits for the device. On the CPU nothing is queued, so each call does its work itself.
 
 The step before may be collected between a step's `launch` and its `sample`. So the forward pass
 need not wait for the host to read the last tokens, while a grammar's mask can depend on them.
@@ -23,6 +23,7 @@ from ..engine.request import GenerationError, LogprobsMode, Output
 from ..scheduler.plan import Plan, ScoredRun
 from . import logprobs
 from .leader import Followers
+from .pooler import Pooler
 from .rank import PackedAdapters, Rank
 from .sampler import Sampler
 
@@ -36,6 +37,8 @@ class Forward(NamedTuple):
     batch: Batch
     logits: Tensor | None
     """A row for each of the step's draws, or None if it has none."""
+    pooled: list[Tensor]
+    """A table of results for each `PooledRun`."""
 
 
 class InFlight(NamedTuple):
@@ -45,13 +48,13 @@ class InFlight(NamedTuple):
     results: Download | None
     """The step's result tables, flattened and joined, on their way to the host.
 
-    It is None if the step samples and scores nothing, as in the middle of a prompt.
+    It is None if the step samples, scores and pools nothing, as in the middle of a prompt.
     """
     shapes: list[torch.Size]
     """The shapes of the tables in `results`.
 
-    The tables of the sampled tokens come first, if there are any, and then one for each
-    `ScoredRun`.
+    One for each `PooledRun` comes first, then the tables of the sampled tokens, if there are any,
+    and then one for each `ScoredRun`.
     """
     reported: dict[int, int]
     """The number of top log-probabilities to report, by the index of the sampled token.
@@ -64,31 +67,40 @@ class Runner:
     """Runs each step from rank 0: sends the plan to the followers, runs the model, and samples."""
 
     def __init__(
-        self, rank: Rank, followers: Followers, packed: PackedAdapters, mode: LogprobsMode
+        self,
+        rank: Rank,
+        followers: Followers,
+        packed: PackedAdapters,
+        mode: LogprobsMode,
     ) -> None:
         self._rank, self._ops, self._followers, self._packed = rank, rank.backend, followers, packed
         self._sampler = Sampler(rank.backend, rank.inputs.rows, mode)
+        self._pooler = Pooler(rank.backend)
         self._normalize = mode.endswith("logprobs")
         self._drawn: Tensor | None = None
         """The newest sampled tokens, on the device, where the next step may read them."""
 
     def launch(self, plan: Plan) -> Forward:
-        """Start a step's forward pass on every rank, and the logits that it samples from."""
+        """Start a step's forward pass on every rank, its pooling and the logits to sample from."""
         self._followers.check()
         if plan.is_empty:
-            return Forward(plan, Batch([]), None)
+            return Forward(plan, Batch([]), None, [])
         self._followers.send_plan(plan)
         with self._followers.explaining_errors():
             batch = self._rank.forward(plan, self._packed, self._drawn)
+            pooled = []
+            if plan.pooled:
+                pooled = self._pooler.pool(plan.pooled, self._rank.pooled_states(plan, batch))
             logits = self._rank.draw_logits(plan, batch) if plan.drawing else None
         for row, request in plan.new_requests.items():
-            self._sampler.set_row(row, request)
-        return Forward(plan, batch, logits)
+            if not request.pooled:
+                self._sampler.set_row(row, request)
+        return Forward(plan, batch, logits, pooled)
 
     def sample(self, forward: Forward) -> InFlight:
         """Start the rest of a step: its draws, its prompts' scores and their copy to the host."""
-        plan, batch, logits = forward
-        tables: list[Tensor] = []
+        plan, batch, logits, pooled = forward
+        tables = pooled.copy()
         reported: dict[int, int] = {}
         with self._followers.explaining_errors():
             if logits is not None:
@@ -117,6 +129,8 @@ class Runner:
         self._followers.confirm_step()
         tables = _split(values, step.shapes)
         outputs = list(map(Output, plan.request_ids))
+        for pooled in plan.pooled:
+            _read_pooled(outputs[pooled.chunk], next(tables))
         if plan.drawing:
             _read_draws([outputs[chunk] for chunk in plan.drawing], step.reported, tables)
         for run, table in zip(plan.scored, tables, strict=True):
@@ -142,6 +156,14 @@ def _split(values: NDArray[Any], shapes: list[torch.Size]) -> Iterator[NDArray[A
     for shape in shapes:
         yield values[start : start + shape.numel()].reshape(shape)
         start += shape.numel()
+
+
+def _read_pooled(output: Output, table: NDArray[Any]) -> None:
+    """Put a pooled run's results into its output, or an error if the states overflowed."""
+    if not np.isfinite(table).all():
+        _fail(output)
+    elif len(table):
+        output.pooled = table.copy()  # A view would keep the whole step's pinned memory.
 
 
 def _read_draws(

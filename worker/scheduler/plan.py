@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.batch import Ints, Overlay
+from ...models.tasks.pooled import Pooled
 from ..engine.request import Request
 from ..structured.token_mask import Bits
 
@@ -46,6 +47,20 @@ class ScoredRun(NamedTuple):
     """How many of the likeliest tokens to report beside each target."""
 
 
+class PooledRun(NamedTuple):
+    """The tokens of one chunk whose final hidden states a pooled request wants."""
+
+    chunk: int
+    first: int
+    """The index in `Plan.token_ids` of the run's first token."""
+    length: int
+    position: int
+    """The position of the run's first token in its sequence."""
+    pooled: Pooled
+    row: int
+    digest: str
+
+
 @dataclass
 class Plan:
     """One step's work: its chunks, sorted by slot, and the changes to make before they run.
@@ -62,6 +77,7 @@ class Plan:
     drawing: list[int]
     """The indices of the chunks after which a token is sampled."""
     scored: list[ScoredRun]
+    pooled: list[PooledRun]
     overlays: list[tuple[int, Overlay]]
     """The changes that images and audio make to chunks, such as embeddings for placeholder tokens.
 
@@ -100,6 +116,10 @@ class Plan:
             return self.drawing
         ends = list(accumulate(self.counts.tolist()))
         return [ends[chunk] - 1 for chunk in self.drawing]
+
+    def pooled_tokens(self) -> list[int]:
+        """The indices in `token_ids` of the tokens whose final hidden states are wanted."""
+        return [index for run in self.pooled for index in range(run.first, run.first + run.length)]
 
     def for_followers(self) -> "Plan":
         """Copy the plan for the other ranks, without the fields that only rank 0 needs."""

@@ -9,6 +9,7 @@ such chunks with chunks of prompts, up to a budget of tokens. Invariants:
 - Sequences that decode come before prompts, so a long prompt never stops a stream.
 - Tenants divide rows and pages by weight (running.py), get new slots in turn (slot_turns.py), and
   take turns at the steps that compute prompts.
+- A pooled request is a prompt that draws no token, and ends with its last chunk.
 - An image whose tokens see each other both ways is *uncut*: no chunk or reused prefix ends in it.
 - A chunk has one slot. Tokens before a request's *activation* run in the base's, so one ends there.
 
@@ -191,7 +192,7 @@ class Scheduler:
     def _rotary_set(self, sequence: Sequence) -> int:
         """Which rotary frequencies all of a sequence's tokens use, at its present length."""
         switch = self._long_rope_after
-        return 1 if switch is not None and len(sequence.tokens) > switch else 0
+        return 1 if switch is not None and len(sequence.tokens) + sequence.skipped > switch else 0
 
     def _extend_running(self) -> None:
         """Give every running sequence the pages for its next chunk, preempting if need be."""
@@ -412,7 +413,7 @@ class Scheduler:
         sequence.reused_prefix = prefix.length > 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = prefix.length
-        sequence.prompt_scores.clear()
+        sequence.discard_kept()
         sequence.constraint_end = None
         self._last_admission = self._step
         self._set_row(sequence)
@@ -456,7 +457,7 @@ class Scheduler:
             elif output.tokens or output.request_id in step.ending:
                 sequence.advance(output)
             else:  # The caller gets no output until the whole prompt has been computed.
-                sequence.prompt_scores += output.prompt_scores
+                sequence.keep(output)
                 continue
             reported.append(output)
             if output.finish or output.error:
@@ -464,7 +465,7 @@ class Scheduler:
         return reported
 
     def _retry_after_overflow(self, sequence: Sequence) -> bool:
-        """Handle a sequence whose logits are not finite, and return whether it will run again.
+        """Handle a sequence whose results are not finite, and return whether it will run again.
 
         The sequence's pages leave the prefix cache: attention weighs later tokens by 0, and 0 * inf
         is NaN, so one token spoils its whole chunk. If the sequence began from cached pages, the

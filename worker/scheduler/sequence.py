@@ -4,9 +4,12 @@ import hashlib
 from array import array
 from dataclasses import dataclass, replace
 
-from ...kernels.batch import BASE_SLOT, PAGE_SIZE
+import numpy as np
+
+from ...kernels.batch import BASE_SLOT, PAGE_SIZE, Floats
 from ...models.adapter.tables import virtual_ids
 from ...models.errors import RequestError
+from ...models.media.placeholders import uncut_span
 from ..engine.request import Output, Request, Score, digest_of
 from ..structured.token_mask import COMPLETE, Complete, MaskQuery
 from .pages import PageKey
@@ -51,6 +54,13 @@ class Sequence:
         """The length of the prompt, with the adapter's virtual tokens before it."""
         self.final_length = self.prompt_length + request.options.max_tokens
         """The sequence's length, prompt included, at which its answer reaches `max_tokens`."""
+        self.skipped = 0
+        """How many tokens at the prompt's end are left out, as no pooled position sees them."""
+        if request.pooled:
+            image = uncut_span(request.media, request.pooled.end)
+            end = image.end if image else request.pooled.end
+            self.skipped, self.prompt_length, self.final_length = len(self.tokens) - end, end, end
+            del self.tokens[end:]
 
         # The scheduler sets the following attributes each time that it admits the sequence.
         self.row = NO_ROW
@@ -86,6 +96,7 @@ class Sequence:
         It is None while the constraints still allow a token.
         """
         self.prompt_scores: list[Score] = []
+        self.pooled_rows: list[Floats] = []
         self._hashes: list[bytes] = []
 
     @property
@@ -113,10 +124,13 @@ class Sequence:
         """How many tokens may come from the prefix cache.
 
         The last token is always computed, for its logits. A request for the prompt's
-        log-probabilities needs the logits of every token, so it reuses only virtual tokens.
+        log-probabilities needs the logits of every token, so it reuses only virtual tokens. A
+        pooled request computes all the positions that it wants, each time that it is admitted.
         """
         if not self.trusts_cache:
             return 0
+        if self.request.pooled:
+            return self.request.pooled.start
         return self.request.virtual_tokens if self.scoring else len(self.tokens) - 1
 
     def digest_at(self, position: int) -> str:
@@ -175,6 +189,16 @@ class Sequence:
             self.id, request.constraints, request.end_ids, self.tokens, self.prompt_length, banned
         )
 
+    def keep(self, output: Output) -> None:
+        """Keep the results of a chunk in the middle of the prompt, for the first output."""
+        self.prompt_scores += output.prompt_scores
+        if output.pooled is not None:
+            self.pooled_rows.append(output.pooled)
+
+    def discard_kept(self) -> None:
+        """Drop what `keep` has kept, since the prompt will be computed again."""
+        self.prompt_scores, self.pooled_rows = [], []
+
     def advance(self, output: Output) -> None:
         """Append a step's tokens to the sequence, and complete the output for the caller.
 
@@ -199,7 +223,10 @@ class Sequence:
             return
         if output.tokens:
             return
-        if isinstance(self.constraint_end, RequestError):
+        if self.request.pooled:
+            self.keep(output)
+            output.pooled, output.finish = np.concatenate(self.pooled_rows), "stop"
+        elif isinstance(self.constraint_end, RequestError):
             output.error = self.constraint_end
         else:
             output.finish = "stop" if self.constraint_end is COMPLETE else "length"

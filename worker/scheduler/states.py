@@ -137,6 +137,8 @@ class States:
         if source is not None:
             self.pool.share([source])
         guesses, prompt = self._most_guesses(shared), sequence.prompt_length
+        if pooled := sequence.request.pooled:  # No request like it could resume any later.
+            prompt = min(prompt, pooled.start + _PROMPT_TAIL)
         stops = snapshot_lengths(prompt, resumed, shared, guesses, sequence.activation)
         self._held[sequence] = _Held(self.pool.take(), source, resumed, stops, resumed)
         self._write_table(sequence)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...kernels.batch import Overlay
 from ...models.media.placeholders import overlay
-from .plan import Plan, ScoredRun
+from .plan import Plan, PooledRun, ScoredRun
 from .sequence import Sequence
 
 
@@ -33,12 +33,17 @@ class Step:
     def write_plan(self) -> Plan:
         """Lay out the chunks by slot, and note which of them draw a token or end their sequence."""
         sequences = sorted(self.starts, key=attrgetter("slot"))
-        counts, drawing, scored = [], [], []
+        counts, drawing, scored, pooled = [], [], [], []
         token_ids: list[int] = []
         overlays: list[tuple[int, Overlay]] = []
         for chunk, sequence in enumerate(sequences):
             request, start, end = sequence.request, self.starts[sequence], sequence.computed
-            if start < sequence.prompt_length - 1 and sequence.scoring:
+            if wanted := request.pooled:
+                first, stop = max(start, wanted.start), min(end, wanted.end)
+                if first < stop:
+                    run = chunk, len(token_ids) + first - start, stop - first, first
+                    pooled.append(PooledRun(*run, wanted, sequence.row, sequence.digest))
+            elif start < sequence.prompt_length - 1 and sequence.scoring:
                 first = max(start, request.virtual_tokens)
                 if targets := tuple(sequence.tokens[first + 1 : end + 1]):
                     row, likeliest = len(token_ids) + first - start, request.options.prompt_logprobs
@@ -61,6 +66,7 @@ class Step:
             token_ids=np.array(token_ids, np.int32),
             drawing=drawing,
             scored=scored,
+            pooled=pooled,
             overlays=overlays,
             request_ids=list(self.awaited),
             draw_rows=[sequence.row for sequence in self.drawing],

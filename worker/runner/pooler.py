@@ -1,0 +1,51 @@
+"""Turns the final hidden states of pooled requests into their results, on rank 0's device.
+
+- Everything is float32, and nothing waits for the device.
+- A reduction over several chunks keeps its partial result by row. A sequence never resumes past
+  `Pooled.start`, and the run that begins there starts afresh. So a preemption counts nothing twice.
+"""
+
+from math import nan
+
+import torch
+from torch import Tensor
+
+from ...kernels.interface import AnyBackend
+from ..scheduler.plan import PooledRun
+
+
+class Pooler:
+    """Reduces hidden states, and applies each adapter's head to them."""
+
+    def __init__(self, ops: AnyBackend) -> None:
+        self._ops = ops
+        self._partial: dict[int, Tensor] = {}
+        """The reduction of the chunks so far, [1, hidden], by row."""
+
+    def pool(self, runs: list[PooledRun], states: Tensor) -> list[Tensor]:
+        """Return a table of results for each run, which has no rows while a reduction goes on.
+
+        `states` has the states of all runs' tokens, end to end, and is overwritten.
+        """
+        # A maximum or a head's activation could hide an infinity, but not a NaN.
+        states.nan_to_num_(nan, nan, nan)
+        tables = []
+        for run, own in zip(runs, states.split([run.length for run in runs]), strict=True):
+            rows = own if run.pooled.reduction == "each" else self._reduce(run, own)
+            tables.append(rows)
+        return tables
+
+    def _reduce(self, run: PooledRun, states: Tensor) -> Tensor:
+        """Add a run to its request's reduction. Returns the result after the last run."""
+        pooled, end = run.pooled, run.position + run.length
+        if pooled.reduction == "max":
+            reduced, join = states.amax(0, keepdim=True), torch.maximum
+        else:
+            weights = self._ops.upload(pooled.weights(run.position, end))
+            reduced, join = weights[None] @ states, torch.add
+        if run.position > pooled.start:
+            reduced = join(self._partial.pop(run.row), reduced)
+        if end == pooled.end:
+            return reduced
+        self._partial[run.row] = reduced
+        return reduced[:0]
