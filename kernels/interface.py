@@ -374,14 +374,14 @@ class Backend(ABC, Generic[M, A]):
         return step
 
     def record_tail(self, step: Step, common_sites: Collection[int] = ()) -> Step:
-        """Record a step as `record` does, for only the tokens that one call of a `Head` takes.
-
-        Those are one token of each sequence, or up to `SCORED_TOKENS` of a prompt.
-        """
+        """Record a step as `record` does, for batches of at most `tail_tokens` tokens."""
         return self.record(step, common_sites)
 
     def tail_tokens(self, step_tokens: int) -> int:
-        """The rows that the buffers of `record_tail` need, if a step has up to `step_tokens`."""
+        """The most tokens in a replay of `record_tail`, if a step has up to `step_tokens`.
+
+        They are enough for one call of a `Head`: a token of each sequence, or `SCORED_TOKENS`.
+        """
         return step_tokens
 
     def call(self, step: Step, batch: Batch) -> None:

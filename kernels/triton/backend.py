@@ -176,8 +176,8 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         return self._record(step, common_sites, self._limits)
 
     def record_tail(self, step: Step, common_sites: Collection[int] = ()) -> Step:
-        scored = min(SCORED_TOKENS, self._limits.tokens)
-        return self._record(step, common_sites, self._limits._replace(tokens=scored))
+        tokens = self.tail_tokens(self._limits.tokens)
+        return self._record(step, common_sites, self._limits._replace(tokens=tokens))
 
     def tail_tokens(self, step_tokens: int) -> int:
         return min(len(self._drawn), step_tokens)

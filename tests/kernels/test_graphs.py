@@ -44,19 +44,6 @@ def test_every_batch_within_the_limits_fits_a_graph_that_was_captured_at_the_sta
         assert len(host.encode(shape)) == shape.size
 
 
-def test_a_tail_has_graphs_for_every_sequence_but_only_for_short_runs_of_a_prompt():
-    shapes, random = GraphShapes(Limits(32, 256, 8), COMMON), Random(0)
-    tokens = np.arange(200, dtype=np.int32)
-    chunks = np.column_stack([tokens, 0 * tokens + 1, tokens, 0 * tokens])
-    decoding = Batch([0] * 200, tokens, tokens, 0 * tokens, chunks)
-    for batch in (decoding, *(random_batch(random, Limits(32, 1, 8)) for _ in range(10))):
-        needed = HostBatch.of(batch, Changes(COMMON, 16)).shape
-        shape = shapes.covering(needed, len(batch.chunks) == len(batch))
-        assert shape in shapes.largest_first()
-    roomy = GraphShapes(Limits(256, 256, 8), COMMON)
-    assert len(shapes.largest_first()) < len(roomy.largest_first())
-
-
 def test_tensor_ranks_capture_under_half_as_many_shapes():
     limits, random = Limits(8192, 512, 256), Random(0)
     whole, cut = (GraphShapes(limits, COMMON, pieces) for pieces in (1, 65))

@@ -376,15 +376,16 @@ def _with_step(settings: EngineSettings, step: StepLimits, spec: DecoderSpec) ->
 
 
 def _workspace(spec: DecoderSpec, step: StepLimits) -> int:
-    """The bytes that a step needs for activations, block tables and sampling's copies of logits."""
+    """The bytes that a step needs for activations, block tables, pooling and sampling."""
     # Layers of one shape share their buffers, so each distinct width counts once.
     blocks = [block for layer in spec.layers for block in layer.blocks()]
     distinct = {(type(block), block.workspace_width()) for block in blocks}
     widths = 4 * spec.hidden_size + sum(width for _, width in distinct)
+    widths += 2 * spec.hidden_size  # Pooling gathers the final states, and then widens them.
     if spec.tower:
         widths += (1 + spec.tower.deep_layers) * spec.hidden_size
     entries = KvGroups.of(spec).tables * pages_for(spec.max_length)
-    each_sequence = 4 * entries + spec.vocab_size * _SAMPLING_BYTES
+    each_sequence = 4 * (entries + spec.hidden_size) + spec.vocab_size * _SAMPLING_BYTES
     # Half of the 4 bytes are for the buffers, and half for the kernels' sums.
     return 4 * step.tokens * widths + step.sequences * each_sequence
 
