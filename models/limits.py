@@ -42,6 +42,14 @@ class RequestLimits:
     prompt_tokens: int = _limit(
         2**24, "A request whose prompts' tokens times `n` come to more is a 400."
     )
+    input_characters: int = _limit(
+        2**26,
+        "A request to classify, embed or score is a 400 if its inputs have more characters "
+        "together, with the adapter's prompt, its template and any query counted for each.",
+    )
+    result_numbers: int = _limit(
+        2**24, "A request whose embeddings or probabilities would have more numbers is a 400."
+    )
     text_characters: int = _limit(
         2**22,
         "A longer text is a 400 before it is tokenized, unless `text_characters_per_token` allows "

@@ -5,8 +5,9 @@ import hashlib
 import json
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from weakref import WeakValueDictionary
 
 import tokenizers
 from pydantic import BaseModel, Field
+from tokenizers import normalizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -76,6 +78,15 @@ class Vocabulary:
     def plain_tokens(self) -> PlainTokens:
         return PlainTokens(self.core, self.special_ids)
 
+    @cached_property
+    def lower_casing_core(self) -> tokenizers.Tokenizer:
+        """A copy of `core` that first puts all text but the special tokens in lower case."""
+        copy = tokenizers.Tokenizer.from_str(self.core.to_str())
+        copy.encode_special_tokens = self.core.encode_special_tokens
+        steps = [] if copy.normalizer is None else [copy.normalizer]
+        copy.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+        return copy
+
     def spell(self, token: int) -> bytes:
         """The bytes that a token adds to a text. An id that has no token adds none."""
         # SentencePiece drops the space at the start of a text, so read the token's second copy.
@@ -116,6 +127,8 @@ class Tokenizer:
     """The saved limit on an answer's tokens, for a request that gives none."""
     cleans_up_spaces: bool = False
     """Whether transformers' `decode` removes spaces before punctuation."""
+    named_special_ids: frozenset[int] = frozenset()
+    """The special tokens that the settings name, which are transformers' `all_special_ids`."""
     _outlines: dict[str, Outline] = field(default_factory=dict, init=False, compare=False)
     """The outlines of this tokenizer's templates, kept alive for the renderer's weak cache."""
 
@@ -146,13 +159,26 @@ class Tokenizer:
         return {**self.settings, **self.special_tokens, "chat_template": self.chat_template}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        core = self.vocabulary.core  # Only its batch methods release the GIL.
-        try:
-            [encoding] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        except (TypeError, UnicodeError) as cause:  # A template can write a lone surrogate, too.
-            raise RequestError("The text is not valid Unicode: it has a lone surrogate.") from cause
-        ids: list[int] = encoding.ids
+        ids: list[int] = self.encoding(text, add_special_tokens).ids
         return ids
+
+    def encoding(
+        self, text: str | tuple[str, str], add_special_tokens: bool, lower_case: bool = False
+    ) -> tokenizers.Encoding:
+        """The tokens of a text, or of a pair of texts, without their offsets."""
+        core = self.vocabulary.lower_casing_core if lower_case else self.vocabulary.core
+        with _requiring_unicode():  # Only the batch methods release the GIL.
+            [encoding] = core.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding
+
+    def first_tokens(self, text: str, count: int) -> str:
+        """The longest start of a text that lies within its first `count` tokens."""
+        with _requiring_unicode():
+            [encoding] = self.vocabulary.core.encode_batch([text], add_special_tokens=False)
+        if len(encoding) <= count:
+            return text
+        offsets = encoding.offsets  # Two tokens overlap if they share a character.
+        return text[: min(offsets[count - 1][1], offsets[count][0])]
 
     async def render_async(
         self, messages: Sequence[Message], options: Mapping[str, Any], tenant: str = ""
@@ -337,7 +363,17 @@ class Tokenizers:
             self._renderer,
             _settings(loaded),
             cleans_up_spaces=_cleans_up_spaces(loaded),
+            named_special_ids=frozenset(loaded.all_special_ids),
         )
+
+
+@contextmanager
+def _requiring_unicode() -> Iterator[None]:
+    """Turn the tokenizer's error for a lone surrogate into a RequestError."""
+    try:
+        yield
+    except (TypeError, UnicodeError) as cause:  # A template can write a lone surrogate, too.
+        raise RequestError("The text is not valid Unicode: it has a lone surrogate.") from cause
 
 
 def _text(reply: Reply) -> str:

@@ -5,8 +5,8 @@ and values that its code uses, and so tells what input it supports. Input that i
 is rewritten into a form that it does, or else refused. Nothing is dropped silently.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ...models.errors import RequestError
@@ -26,7 +26,7 @@ async def render_chat(chat: Chat, tokenizer: Tokenizer, tenant: str) -> tuple[st
     async def render(messages: Sequence[Message], **changes: Any) -> str:
         return await tokenizer.render_async(messages, variables | changes, tenant)
 
-    try:
+    with sandbox_may_be_busy():
         outline = await tokenizer.outline(variables, tenant)
         _require_abilities(chat, outline)
         if chat.reasoning_effort and (thinking := thinking_format(outline)):
@@ -51,7 +51,14 @@ async def render_chat(chat: Chat, tokenizer: Tokenizer, tenant: str) -> tuple[st
                 with suppress(TemplateRefusal):
                     return await render_all_text(history, outline, render), outline
             raise
-    except TimeoutError as cause:  # The sandbox is busy.
+
+
+@contextmanager
+def sandbox_may_be_busy() -> Iterator[None]:
+    """Raise Overloaded if a chat that is rendered within has waited too long for its turn."""
+    try:
+        yield
+    except TimeoutError as cause:
         raise Overloaded(str(cause)) from cause
 
 
