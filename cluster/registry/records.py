@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel
 
 from ...kernels.weights import Footprint
+from ...models.tasks.task import TaskName
 
 
 class Origin(NamedTuple):
@@ -29,6 +30,7 @@ class Content(BaseModel, frozen=True):
     """Each whole embedding or head: its digest, and its bytes at a 16-bit --dtype and at float32.
     """
     vocab_size: int
+    task: TaskName = "generate"
     features: tuple[str, ...]
     warnings: tuple[str, ...]
     source: str

@@ -10,6 +10,7 @@ from ...kernels.weights import Footprint
 from ...models.errors import RequestError
 from ...models.media.placeholders import Span
 from ...models.tasks.pooled import Pooled
+from ...models.tasks.task import TaskName
 from ..options import GenerationOptions
 from ..structured.token_mask import Constraints
 
@@ -49,6 +50,8 @@ class AdapterRef:
     version: int = 0
     footprint: Footprint = field(default=Footprint(0), compare=False)
     """The adapter's size in memory, as registration measured it. Only placement uses this."""
+    task: TaskName = "generate"
+    """What the adapter may be asked for, as registration found it."""
 
 
 def digest_of(adapter: AdapterRef | None) -> str:
