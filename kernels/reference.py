@@ -73,6 +73,8 @@ def _finish(y: Tensor, shrunk: Tensor | None, update: Update) -> Tensor:
 
 def _adapt(x: Tensor, y: Tensor, update: Update) -> Tensor:
     """Apply an adapter's update to `y`, which is the base layer's output for x."""
+    if update.whole is not None:
+        y = x @ update.whole.float().T
     return _finish(y, None if update.a is None else x @ update.a.float().T, update)
 
 
@@ -108,6 +110,8 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
 
     def pack_adapter(self, weights: AdapterWeights) -> _Adapter:
         def narrow(update: U) -> U:
+            if update.whole is not None:
+                return replace(update, whole=self._store(update.whole))
             if update.a is None or update.b is None:
                 return update
             return replace(update, a=self._store(update.a), b=self._store(update.b))

@@ -154,7 +154,10 @@ class Update:
     At a linear layer: y = gain * (x @ W.T + scale * (x @ a.T) @ b.T) + bias, and then the base's
     own bias. The embedding is the linear layer of a one-hot token. At a norm, gain is the weight.
 
-    a: [lora_rank, in]. b: [out, lora_rank]. gain, bias: float32 [out].
+    `whole` is a matrix that takes the place of W. It never comes with a pair, or at the embedding
+    or the head, which have a `TableChange` for that.
+
+    a: [lora_rank, in]. b: [out, lora_rank]. gain, bias: float32 [out]. whole: [out, in].
     """
 
     a: Tensor | None = None
@@ -162,6 +165,7 @@ class Update:
     scale: float = 1.0
     gain: Tensor | None = None
     bias: Tensor | None = None
+    whole: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -170,6 +174,7 @@ class StackedUpdate:
 
     experts: the n experts' numbers, ascending. a: [n, lora_rank, in]. b: [n, out, lora_rank].
     gain, bias: float32 [n, out]. If the experts share their a or their b, it has 1 in place of n.
+    whole: [n, out, in].
     """
 
     experts: tuple[int, ...]
@@ -178,11 +183,12 @@ class StackedUpdate:
     scale: float = 1.0
     gain: Tensor | None = None
     bias: Tensor | None = None
+    whole: Tensor | None = None
 
     def at(self, index: int) -> Update:
         """The update of `experts[index]`, as views of the stack."""
-        a, b, gain, bias = (None if t is None else t[index % len(t)] for t in _tensors(self))
-        return Update(a, b, self.scale, gain, bias)
+        a, b, *others = (None if t is None else t[index % len(t)] for t in _tensors(self))
+        return Update(a, b, self.scale, *others)
 
     def unstack(self) -> Iterator[tuple[int, Update]]:
         """Yield each expert's number and update."""
@@ -194,7 +200,7 @@ AnyUpdate = TypeVar("AnyUpdate", Update, StackedUpdate)
 
 
 def _tensors(update: Update | StackedUpdate) -> tuple[Tensor | None, ...]:
-    return update.a, update.b, update.gain, update.bias
+    return update.a, update.b, update.gain, update.bias, update.whole
 
 
 def stack_updates(by_expert: Mapping[int, Update]) -> tuple[StackedUpdate, ...]:
@@ -209,8 +215,8 @@ def stack_updates(by_expert: Mapping[int, Update]) -> tuple[StackedUpdate, ...]:
     stacks = []
     for experts in alike.values():
         fields = zip(*(_tensors(by_expert[expert]) for expert in experts), strict=True)
-        a, b, gain, bias = (None if column[0] is None else torch.stack(column) for column in fields)
-        stacks.append(StackedUpdate(tuple(experts), a, b, by_expert[experts[0]].scale, gain, bias))
+        a, b, *others = (None if column[0] is None else torch.stack(column) for column in fields)
+        stacks.append(StackedUpdate(tuple(experts), a, b, by_expert[experts[0]].scale, *others))
     return tuple(stacks)
 
 
@@ -288,6 +294,14 @@ class AdapterWeights:
         return [*self.updates.values(), *stacks]
 
     @property
+    def whole_sites(self) -> set[int]:
+        """The sites at which the adapter has a whole matrix, for any expert."""
+        by_site = {site: [update] for site, update in self.updates.items()} | {
+            **self.expert_updates
+        }
+        return {site for site, held in by_site.items() if any(u.whole is not None for u in held)}
+
+    @property
     def tables(self) -> tuple[Table, ...]:
         """The whole embeddings and head that the adapter brings. A tied pair is one table."""
         tables = (change.whole for change in self.table_changes)
@@ -306,7 +320,8 @@ class AdapterWeights:
 
         total = sum(change.row_bytes for change in self.table_changes)
         for update in self.all_updates:
-            total += sum(stored_bytes(half) for half in (update.a, update.b) if half is not None)
+            matrices = update.a, update.b, update.whole
+            total += sum(stored_bytes(matrix) for matrix in matrices if matrix is not None)
             total += sum(
                 vector.nbytes for vector in (update.gain, update.bias) if vector is not None
             )

@@ -243,6 +243,8 @@ class Packer:
             a = _copy(update.a, storage_dtype(update.a, self.dtype), take)
             native.a = _native(a, *update.a.shape[-2:])
             native.b = _native(self._dense(update.b, take), *update.b.shape[-2:])
+        if update.whole is not None:
+            native.b = _native(self._dense(update.whole, take), *update.whole.shape[-2:])
         if update.gain is not None:
             native.gain = _copy(update.gain, torch.float32, take).data_ptr()
         if update.bias is not None:
@@ -254,7 +256,7 @@ class Packer:
         native = abi.StackedUpdate(self._update(stack, take), experts.data_ptr(), len(experts))
         native.a_bytes, native.b_bytes = (
             size // len(half) if half is not None and len(half) > 1 else 0
-            for half, size in zip((stack.a, stack.b), self._pair_bytes(stack), strict=True)
+            for half, size in zip(_halves(stack), self._pair_bytes(stack), strict=True)
         )
         for vectors in (stack.gain, stack.bias):
             if vectors is not None:
@@ -263,17 +265,22 @@ class Packer:
 
     def _pair_bytes(self, update: Update | StackedUpdate) -> tuple[int, int]:
         """The packed sizes of A and of B, whose outputs are padded to whole panels."""
-        a, b = update.a, update.b
-        if a is None or b is None:
+        a, b = _halves(update)
+        if b is None:
             return 0, 0
         *stacked, outputs, lora_rank = b.shape
         b_values = math.prod(stacked) * (outputs + -outputs % self.panel) * lora_rank
-        a_size, b_size = (storage_dtype(half, self.dtype).itemsize for half in (a, b))
-        return a.numel() * a_size, b_values * b_size
+        a_bytes = 0 if a is None else a.numel() * storage_dtype(a, self.dtype).itemsize
+        return a_bytes, b_values * storage_dtype(b, self.dtype).itemsize
 
     def _update_bytes(self, update: Update | StackedUpdate) -> int:
         vectors = [4 * v.numel() for v in (update.gain, update.bias) if v is not None]
         return sum(map(aligned, [*self._pair_bytes(update), *vectors]))
+
+
+def _halves(update: Update | StackedUpdate) -> tuple[Tensor | None, Tensor | None]:
+    """The A and B of an `abi.Update`, in which a whole matrix is a B without an A."""
+    return update.a, update.b if update.whole is None else update.whole
 
 
 def _native(values: Tensor, outputs: int, inputs: int) -> Structure:

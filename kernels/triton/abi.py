@@ -22,7 +22,8 @@ ADAPTER, TABLE, TABLE_HEIGHT, ROW_IDS, ROW_VALUES, ROW_COUNT = map(tl.constexpr,
 
 # An adapter's allocation starts with its directory: a row for each site, whose offsets are in bytes
 # from that start. A is [lora_rank, A_WIDTH] and B is [lora_rank, out]. SCALE is a float32's bits.
-A, B, LORA_RANK, A_WIDTH, SCALE, GAIN, BIAS = map(tl.constexpr, range(7))
+# WHOLE is a matrix that takes the place of the base's, [out, A_WIDTH]. Its LORA_RANK is 0.
+A, B, LORA_RANK, A_WIDTH, SCALE, GAIN, BIAS, WHOLE = map(tl.constexpr, range(8))
 
 # At a site of experts, the site's own row holds no update. It points to a run of further rows of
 # the directory, one for each expert up to the last that the adapter changes.

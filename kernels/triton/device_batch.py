@@ -44,12 +44,18 @@ class Changes(NamedTuple):
     """The sites that some adapter updates, as a bit for each site's number."""
     lora_rank: int
     """The highest LoRA rank among those updates."""
+    whole_sites: int = 0
+    """Those of the sites at which some adapter has a whole matrix."""
 
     def touches(self, site: int) -> bool:
         return bool(self.sites >> site & 1)
 
+    def replaces(self, site: int) -> bool:
+        return bool(self.whole_sites >> site & 1)
+
     def covers(self, needed: "Changes") -> bool:
-        return not needed.sites & ~self.sites and self.lora_rank >= needed.lora_rank
+        lacking = needed.sites & ~self.sites or needed.whole_sites & ~self.whole_sites
+        return not lacking and self.lora_rank >= needed.lora_rank
 
 
 NO_CHANGES = Changes(0, 0)

@@ -83,7 +83,8 @@ class GraphShapes:
     def covering(self, needed: Shape, decoding: bool) -> Shape:
         """The cheapest planned shape that covers `needed`, or else a shape that is not planned.
 
-        Only an unusually high LoRA rank, or tokens that are not sorted by slot, need the latter.
+        Only whole matrices, an unusually high LoRA rank, or tokens that are not sorted by slot need
+        the latter.
         """
         sizes = self._buckets[decoding]
         rows = sizes[min(bisect_left(sizes, needed.rows), len(sizes) - 1)]
@@ -92,5 +93,6 @@ class GraphShapes:
             if shape.covers(needed):
                 return shape
         lora_rank = lora_rank_room(needed.changes.lora_rank)
-        roomier = replace(planned[-1], changes=Changes(_ALL_SITES, lora_rank))
+        whole_sites = _ALL_SITES if needed.changes.whole_sites else 0
+        roomier = replace(planned[-1], changes=Changes(_ALL_SITES, lora_rank, whole_sites))
         return roomier if roomier.covers(needed) else needed

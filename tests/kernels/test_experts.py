@@ -123,6 +123,21 @@ def test_stacking_keeps_every_update_and_joins_those_that_are_alike():
         assert torch.equal(update.b @ update.a, updates[expert].b @ updates[expert].a)
 
 
+def test_whole_experts_take_the_place_of_the_bases(pair):
+    def wholes(site, *experts):
+        return stack_updates({expert: Update(whole=weight(*SHAPES[site])) for expert in experts})
+
+    by_site = [
+        {UP: wholes(UP, 0, 1, 3)},
+        {GATE: wholes(GATE, 2), DOWN: wholes(DOWN, *range(COUNT))},
+    ]
+    updates = [AdapterWeights({}, 1, expert_updates=stacks) for stacks in by_site]
+    biases = {site: torch.randn(COUNT, shape[0]) / 4 for site, shape in SHAPES.items()}
+    slots, (x, scores) = [-1, 0, 0, 0, 1, 1, 1], inputs(7)
+    run = partial(mix, x=x / 2, scores=scores, stacks=stacks_of(weight), slots=slots, biases=biases)
+    pair.agree(partial(run, updates=updates), "float32")
+
+
 @pytest.mark.parametrize("form", FORMATS)
 def test_mixed_adapters_on_experts_match_the_reference(cpu_pair, form):
     x, scores = inputs(len(MIXED))

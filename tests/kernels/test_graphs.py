@@ -54,6 +54,15 @@ def test_tensor_ranks_capture_under_half_as_many_shapes():
         assert cut.covering(needed, len(batch.chunks) == len(batch)) in cut.largest_first()
 
 
+def test_adapters_with_whole_matrices_at_any_sites_share_one_further_graph():
+    limits = Limits(100, 7, 2)
+    shapes, batch = GraphShapes(limits, COMMON), random_batch(Random(0), limits)
+    needed = [HostBatch.of(batch, Changes(sites, 0, sites)).shape for sites in (0b0001, 0b0110)]
+    (shape,) = {shapes.covering(each, decoding=False) for each in needed}
+    assert all(map(shape.covers, needed))
+    assert not any(planned.changes.whole_sites for planned in shapes.largest_first())
+
+
 def test_a_large_batch_is_padded_by_at_most_an_eighth():
     sizes = buckets(16, 8192)
     assert sizes[-1] == 8192

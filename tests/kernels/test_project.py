@@ -74,6 +74,26 @@ def test_mixed_adapters_on_fused_parts_match_the_reference(pair, form):
     pair.agree(partial(fused_layer(form), x=torch.randn(len(MIXED), INPUTS)), form)
 
 
+@pytest.mark.parametrize("slots", [[-1, *[0] * 17, 1, 2], [0, 0]], ids=["mixed", "alone"])
+def test_whole_matrices_take_the_place_of_the_bases(pair, slots):
+    q, k, v = OUTPUTS
+    updates = [
+        {0: Update(whole=weight(q, INPUTS)), 2: Update(whole=weight(v, INPUTS, "bfloat16"))},
+        {0: low_rank(q, INPUTS, 2)},
+        {1: Update(gain=torch.rand(k), bias=torch.randn(k), whole=weight(k, INPUTS, "float16"))},
+    ]
+    weights, x = [weight(n, INPUTS, "int4") for n in OUTPUTS], torch.randn(len(slots), INPUTS)
+    biases = [torch.randn(q), None, None]
+
+    def run(backend):
+        install(backend, [AdapterWeights(by_site, 1) for by_site in updates])
+        return project(backend, x, weights, slots, biases)
+
+    pair.agree(run, "int4")
+    exact = run(open_backend("reference", "float32"))
+    torch.testing.assert_close(exact[1, :q], updates[0][0].whole @ x[1] + biases[0])
+
+
 def test_parts_of_different_formats_share_one_projection(pair):
     weights = [weight(20, 70, form) for form in ("int4", "bfloat16", "int8")]
     pair.agree(partial(project, x=torch.randn(5, 70), weights=weights, slots=[-1] * 5), "int4")

@@ -54,6 +54,9 @@ struct Update {
   Matrix a, b;
   const float *gain, *bias;
   float scale;
+
+  // A `b` without an `a` is a whole matrix, which takes the place of the base's.
+  bool is_whole() const { return b.data && !a.data; }
 };
 
 // The updates of some experts at one site. Each array holds one expert's values after another's.

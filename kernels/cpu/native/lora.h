@@ -19,10 +19,8 @@ inline Update find_update(const Site& site, int expert) {
     if (found == end || *found != expert) continue;
     ptrdiff_t index = found - stack.experts;
     Update update = stack.first;
-    if (update.a.data) {
-      update.a.data += index * stack.a_bytes;
-      update.b.data += index * stack.b_bytes;
-    }
+    if (update.a.data) update.a.data += index * stack.a_bytes;
+    if (update.b.data) update.b.data += index * stack.b_bytes;
     if (update.gain) update.gain += index * stack.outputs;
     if (update.bias) update.bias += index * stack.outputs;
     return update;
@@ -100,10 +98,10 @@ INLINE void expand_tile(const float* shrunk, int rank, const T* b, const Rows& o
   UNROLL for (int r = 0; r < R; r++) store_pair(out[token + r], sums[r], out.width);
 }
 
-// Applies an update to one panel of the base product.
+// Applies an update to one panel of the product, which is the base's or its whole matrix's.
 INLINE void expand(const Patch& patch, int panel, const Rows& out) {
   const Update& update = patch.update;
-  int rank = update.b.inputs, output = panel * PANEL;
+  int rank = update.a.outputs, output = panel * PANEL;
   if (rank > 0) {
     with_type(update.b.format, update.b.data, [&](auto* b) LAMBDA {
       b += size_t(output) * rank;

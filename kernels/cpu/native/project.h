@@ -69,6 +69,7 @@ class Projector {
     const Product* product;
     const Part* part;
     int input, column, first_panel, end_panel, first_patch, end_patch;
+    int whole_tokens;  // How many of the tokens have a whole matrix in place of the part's.
   };
 
   void plan(Products products, const Slot* slots, bool exact, int threads) {
@@ -97,9 +98,14 @@ class Projector {
       int first_patch = int(patches_.size());
       plan_patches(product, *part, slots);
       int end_patch = int(patches_.size()), panels = ceil_div(part->weight.outputs, PANEL);
+      int whole_tokens = 0;
+      for (int p = first_patch; p < end_patch; p++) {
+        if (patches_[p].update.is_whole()) whole_tokens += patches_[p].count;
+      }
       for (int panel = 0; panel < panels; panel += span) {
         int end_panel = std::min(panel + span, panels);
-        spans_.push_back({&product, part, input, column, panel, end_panel, first_patch, end_patch});
+        spans_.push_back(
+            {&product, part, input, column, panel, end_panel, first_patch, end_patch, whole_tokens});
       }
       column += part->weight.outputs;
     }
@@ -128,7 +134,7 @@ class Projector {
       const Segment& segment = product.segments[s];
       if (segment.slot < 0) continue;
       Update update = find_update(slots[segment.slot].sites[part.site], product.expert);
-      if (update.a.data || update.gain || update.bias) use(update, segment);
+      if (update.b.data || update.gain || update.bias) use(update, segment);
     }
   }
 
@@ -193,11 +199,29 @@ class Projector {
       Rows out{product.out.data + span.column + output, product.out.stride,
                part.weight.outputs - output};
       prefetcher.begin(first, end, panel);
-      with_panel(part.weight, panel, [&](const auto& weights) {
-        multiply(inputs_[span.input], weights, out, prefetcher, room);
-      });
+      if (span.whole_tokens < product.tokens) {
+        with_panel(part.weight, panel, [&](const auto& weights) {
+          multiply(inputs_[span.input], weights, out, prefetcher, room);
+        });
+      }
+      if (span.whole_tokens > 0) multiply_wholes(product.x, first, end, panel, out);
       for (const Patch* patch = first; patch != end; patch++) expand(*patch, panel, out);
       if (part.bias) combine(out, 0, product.tokens, part.bias + output, std::plus<>());
+    }
+  }
+
+  // Computes one panel anew for the tokens whose adapters have a whole matrix.
+  __attribute__((noinline)) static void multiply_wholes(const Rows& x, const Patch* first,
+                                                        const Patch* end, int panel,
+                                                        const Rows& out) {
+    Prefetcher idle(nullptr, nullptr);
+    for (const Patch* patch = first; patch != end; patch++) {
+      if (!patch->update.is_whole()) continue;
+      const Matrix& whole = patch->update.b;
+      Input input = Input::of(whole, x.from(patch->start), patch->count, true);
+      with_type(whole.format, whole.data + panel * dense_bytes(whole, PANEL), [&](auto* weights) {
+        multiply(input, weights, out.from(patch->start), idle, nullptr);
+      });
     }
   }
 

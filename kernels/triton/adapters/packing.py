@@ -84,6 +84,8 @@ class PackedAdapter:
     """The highest LoRA rank among the adapter's updates."""
     sites: int
     """The sites at which the adapter has an update, as a bit for each site's number."""
+    whole_sites: int
+    """Those of the sites at which it has a whole matrix, for any expert."""
     embeddings: Sequence[PackedTable | None]
     embedding_rows: Sequence[tuple[Span, Span]]
     """The ids and the values of the rows that the adapter replaces, in each embedding."""
@@ -134,6 +136,9 @@ class _Values:
             spans[abi.B.value] = self.add(update.b.mT, self._compute, abi.ROW_UNIT.value)
             rows[:, [abi.LORA_RANK.value, abi.A_WIDTH.value]] = spans[abi.A.value].shape[-2:]
             rows[:, abi.SCALE.value] = np.float32(update.scale).view(np.int32)
+        if update.whole is not None:
+            spans[abi.WHOLE.value] = self.add(update.whole, self._compute, abi.ROW_UNIT.value)
+            rows[:, abi.A_WIDTH.value] = spans[abi.WHOLE.value].shape[-1]
         if update.gain is not None:
             spans[abi.GAIN.value] = self.add(update.gain)
         if update.bias is not None:
@@ -217,6 +222,7 @@ def pack_adapter(
         vocab_size=weights.vocab_size,
         lora_rank=int(directory[:, abi.LORA_RANK.value].max()),
         sites=sum(1 << site for site in used[used < sites].tolist()),
+        whole_sites=sum(1 << site for site in weights.whole_sites),
         embeddings=tables[:-1],
         embedding_rows=embedding_rows,
         head=tables[-1],

@@ -146,11 +146,12 @@ class DeviceSlots:
         used = {segment.slot for segment in batch.segments} & self.residents.keys()
         for slot in used & self._copies.keys():
             self._copies.pop(slot).precede()
-        sites = lora_rank = 0
+        sites = lora_rank = whole_sites = 0
         for slot in used:
             packed = self.residents[slot].packed
             sites, lora_rank = sites | packed.sites, max(lora_rank, packed.lora_rank)
-        return Changes(sites, lora_rank)
+            whole_sites |= packed.whole_sites
+        return Changes(sites, lora_rank, whole_sites)
 
     def _await_all(self) -> None:
         """Make later kernels wait for every copy, even one into a slot that is empty again."""

@@ -1,5 +1,7 @@
 """The kernels that apply adapters to the experts: `shrink_experts`, and then `expand_experts`.
 
+Between them, `multiply_whole_experts` runs if an adapter has whole matrices there.
+
 They need no list of tiles. The sorted pairs are cut into *windows* of ROWS, and a window into
 *runs* of pairs with one key, which is one slot and one expert. Several programs, or *lanes*, share
 a window and take its runs in turn. Any order of slots is right, and a sorted batch has fewest runs.
@@ -18,9 +20,11 @@ from ..abi import (
     GAIN,
     LORA_RANK,
     SITE,
+    WHOLE,
     B,
 )
 from ..linear.lora import RANKS, load_b, times_a, times_b
+from ..linear.whole import WHOLE_OUTS, times_whole
 from .product import PART_FIELDS, activated
 
 
@@ -80,6 +84,48 @@ def shrink_experts(
         for first in range(0, tl.load(update + LORA_RANK).to(tl.int32), RANKS):
             low = times_a(x, live, inputs, adapter, update, first, split, splits, DEPTH, STAGES)
             tl.store(shrunk + first + tl.arange(0, RANKS)[None, :], low, live)
+
+
+@triton.jit
+def multiply_whole_experts(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    pair_tokens: tl.tensor,
+    products: tl.tensor,
+    keys: tl.tensor,
+    live_rows: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    COUNT: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Write over the base's products, with their biases, where an adapter has a whole matrix.
+
+    The grid is (windows, lanes, tiles of outputs * PARTS). products: [pairs, PARTS * outputs].
+    """
+    pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own_keys, runs = _runs(keys, pairs, tl.load(live_rows) * CHOSEN)
+    rows = pairs if pair_tokens is None else tl.load(pair_tokens + pairs, runs >= 0, 0)
+    which = tl.program_id(2) % PARTS
+    columns = (tl.program_id(2) // PARTS * WHOLE_OUTS + tl.arange(0, WHOLE_OUTS))[None, :]
+    x += rows.to(tl.int64)[:, None] * x_stride
+    products += (pairs.to(tl.int64)[:, None] * PARTS + which) * outputs + columns
+
+    for run in range(tl.program_id(1), tl.max(runs) + 1, tl.num_programs(1)):
+        key, live = tl.max(tl.where(runs == run, own_keys, 0)), (runs == run)[:, None]
+        adapter, expert = tl.load(slots + key // COUNT * FIELDS + ADAPTER), key % COUNT
+        part = table + (expert * PARTS + which) * PART_FIELDS
+        update = _find_update(adapter, part, expert)
+        if tl.load(update + WHOLE) != 0:
+            y = times_whole(x, live, inputs, adapter, update, columns, outputs)
+            bias = tl.load(part + BASE_BIAS)
+            if bias != 0:
+                y += tl.load(bias.to(tl.pointer_type(tl.float32)) + columns, columns < outputs, 0.0)
+            tl.store(products, y, live & (columns < outputs))
 
 
 @triton.jit

@@ -2,8 +2,8 @@
 
 Every grid follows from the batch's `Shape`, and nothing is read back, so a CUDA graph can hold the
 layer. It takes four launches, whatever the number of experts. A batch that needs several programs
-to route it adds one. Each of the two stages adds two if an adapter changes it, and one if it has an
-act-order.
+to route it adds one. Each of the two stages adds two if an adapter changes it, one more if by a
+whole matrix, and one if it has an act-order.
 """
 
 from collections.abc import Sequence
@@ -20,8 +20,9 @@ from ..device import Device
 from ..device_batch import Changes, DeviceBatch
 from ..linear.lora import RANKS
 from ..linear.packing import Matrix
+from ..linear.whole import WHOLE_OUTS
 from .combine import combine
-from .lora import expand_experts, shrink_experts
+from .lora import expand_experts, multiply_whole_experts, shrink_experts
 from .product import INPUTS, KIND, ORDER, PART_FIELDS, multiply_experts, reorder_pairs
 from .routing import Pairs, route
 from .tiles import EXPERTS, ExpertsCase, ExpertsTile
@@ -124,6 +125,8 @@ class _Stage:
             self._device.side_by_side(multiply, shrink)
         else:
             multiply()
+        if any(changes.replaces(part.site) for part in self._parts):
+            self._multiply_wholes(x, tokens, products, pairs, tile)
         self._expand(products, shrunk, out, pairs, tile)
         return out
 
@@ -188,6 +191,22 @@ class _Stage:
             ROWS=tile.window,
             DEPTH=min(tile.shrink_inputs, max(32, power_of_two(x.shape[1]))),
             STAGES=min(3, tile.stages),
+            num_stages=1,
+        )
+
+    def _multiply_wholes(
+        self, x: Tensor, tokens: Tensor | None, products: Tensor, pairs: Pairs, tile: ExpertsTile
+    ) -> None:
+        parts = len(self._parts)
+        self._device.launch(
+            multiply_whole_experts,
+            (*_windows_and_lanes(pairs, tile), tiles_for(self._outputs, WHOLE_OUTS.value) * parts),
+            *(x, x.stride(0), tokens, products, pairs.keys, pairs.live_rows, self._slots),
+            *(self._table, x.shape[1], self._outputs),
+            COUNT=self._count,
+            CHOSEN=pairs.chosen,
+            PARTS=parts,
+            ROWS=tile.window,
             num_stages=1,
         )
 

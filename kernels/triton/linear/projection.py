@@ -41,9 +41,12 @@ from .tunables import (
     ShrinkCase,
     ShrinkTile,
 )
+from .whole import WHOLE_OUTS, multiply_wholes
 
 _MOST_UNROUNDED_ROWS = 512
 """The most rows for which an unsplit product goes to `finish` through float32 scratch."""
+_WHOLE_LANES = 16
+"""The most token tiles that are multiplied by a part's whole matrices at once."""
 
 
 class _Shrink(NamedTuple):
@@ -121,6 +124,7 @@ class Projection:
         if product.splits > 1 or not may_round:
             sums = self._scratch(rows, product.splits * self._width)
         lora = self._start(x, sums, batch, product, adapted)
+        self._multiply_wholes(x, sums, batch, product.splits)
         thread_columns = max(1, tile.columns // (32 * tile.warps))
         return Terms(
             *(sums, sums.stride(0), self._ends, self._bias, batch.slots),
@@ -227,6 +231,19 @@ class Projection:
                 num_stages=tile.stages,
             )
             beside = _Shrink()
+
+    def _multiply_wholes(self, x: Tensor, sums: Tensor, batch: DeviceBatch, splits: int) -> None:
+        """Launch the product anew for the tokens whose adapters replace a part's matrix."""
+        room = batch.shape.tokens.tiles
+        for part, start, outputs in zip(self._parts, self._starts, self.outputs, strict=False):
+            if batch.shape.changes.replaces(part.site):
+                self._device.launch(
+                    multiply_wholes,
+                    (min(room, _WHOLE_LANES), tiles_for(outputs, WHOLE_OUTS.value)),
+                    *(x, x.stride(0), x.shape[1], sums, sums.stride(0), self._width, splits),
+                    *(batch.token_tiles[0], room, self._slots, part.site, start, outputs),
+                    num_stages=1,
+                )
 
     def _reordered(self, x: Tensor, order: Tensor, rows: int) -> Tensor:
         """A copy of x with its columns in a weight's act-order."""
