@@ -110,9 +110,9 @@ class Feed:
             call = self._by_stream.get(stream)
             if call is None:
                 continue
+            entries += stream.unread
             if deltas := stream.take():
                 update.deltas[call.number] = list(map(tuple, deltas))
-                entries += len(deltas) * stream.entries_per_delta
                 if call.timing:
                     update.waits[call.number], call.timing = call.timing.waits(), None
                     entries += sum(delta.candidates for delta in deltas)  # The prompt's scores.

@@ -43,11 +43,10 @@ from ..runner.leader import StartRank
 from ..settings import EngineSettings
 from ..shares import Turns
 from .admission import Admission, Ticket
-from .choice import Choice
 from .delta import Delta
 from .handover import Handover
 from .job import Job, TokenIds
-from .preprocess import Preprocessor
+from .preprocess import AnyChoice, Preprocessor
 from .stream import Backlog, OutputStream, Pacer
 
 _DETOKENIZING_THREADS = 2
@@ -56,7 +55,7 @@ _DETOKENIZING_THREADS = 2
 class _OpenChoice(NamedTuple):
     """A choice that the engine is working on, with what it shares with the rest of its job."""
 
-    choice: Choice
+    choice: AnyChoice
     stream: OutputStream
     ticket: Ticket
     timing: Timing | None
@@ -231,7 +230,12 @@ class AsyncEngine:
             raise Overloaded("This replica is restarting.")
 
     def _enqueue(
-        self, job: Job, choices: list[Choice], ticket: Ticket, pacer: Pacer, timing: Timing | None
+        self,
+        job: Job,
+        choices: Sequence[AnyChoice],
+        ticket: Ticket,
+        pacer: Pacer,
+        timing: Timing | None,
     ) -> OutputStream:
         """Send a job's choices to the engine. The stream that is returned takes the ticket over."""
         self._require_running()  # The engine may have stopped while the job was preprocessed.

@@ -8,10 +8,12 @@ A job with `pooling` generates nothing. It has one choice for each prompt, whose
 what a classifier or an embedder makes of that prompt.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from ...models.errors import RequestError
 from ..chat.messages import Chat
 from ..engine.request import AdapterRef
 from ..options import GenerationOptions
@@ -103,3 +105,13 @@ class Job:
         if self.chat:
             return "messages"
         return "input" if self.pooling else "prompt"
+
+    @contextmanager
+    def naming_prompt(self, index: int) -> Iterator[None]:
+        """Put an input's index in front of any RequestError raised within, if there are several."""
+        try:
+            yield
+        except RequestError as error:
+            if len(self.prompts) == 1:
+                raise
+            raise RequestError(f"Input {index}: {error}", error.param) from error

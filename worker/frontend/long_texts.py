@@ -46,8 +46,8 @@ class LongTexts:
             raise self._refusal(f"{self._max_characters} characters", job)
         most = max(2 * self._max_model_len, 0 if must_fit else LIMITS.request.text_tokens)
         async with self._turns.turn(job.tenant):
-            for text in texts:
-                if await _has_more_tokens(text, most, tokenizer):
+            for text in dict.fromkeys(texts):  # One query may go with many documents.
+                if len(text) > _SLICE_CHARACTERS and await _has_more_tokens(text, most, tokenizer):
                     raise self._refusal(f"{most} tokens", job)
 
     def _refusal(self, limit: str, job: Job) -> RequestError:

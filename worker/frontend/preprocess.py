@@ -7,12 +7,15 @@ Every job takes the same steps, whether it came over HTTP or from `LLM`:
 3. Each prompt is tokenized, its options get the model's defaults, and the engine checks it.
 4. The constraints are built, and each prompt's request is copied for each of its `n` answers.
 
+A pooling job has no answer to shape, so it skips step 4. pooling/inputs.py renders and tokenizes
+its prompts, by the rules that its adapter saved.
+
 The job itself never changes. The slow steps run off the event loop, where tenants take turns, so
 that one tenant's backlog delays no other.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -32,8 +35,10 @@ from ..shares import Turns
 from ..structured.checker import GrammarChecker
 from ..structured.token_mask import word_constraints
 from .choice import Choice
-from .job import Job, TokenIds
+from .job import Job, Prompt, TokenIds
 from .long_texts import LongTexts
+from .pooling.inputs import Input, InputReader, texts_of
+from .pooling.result import PooledChoice
 
 # Together these two counts stay within the event loop's thread pool, so that a tenant whose turn
 # has come seldom waits for a thread.
@@ -42,6 +47,7 @@ _TOKENIZING_THREADS = min(2 + (os.cpu_count() or 1), 24)
 
 Prompts = Sequence[str | TokenIds]
 """A job's prompts as texts or token ids, after any chat has been rendered to text."""
+AnyChoice = Choice | PooledChoice
 
 
 class Preprocessor:
@@ -62,8 +68,10 @@ class Preprocessor:
         self._grammars, self._long_texts = GrammarChecker(), LongTexts(self._max_model_len)
         self._request_ids = count()
 
-    async def choices(self, job: Job, tokenizer: Tokenizer) -> list[Choice]:
-        """Preprocess a job completely, and return a `Choice` for each of its unfinished answers."""
+    async def choices(self, job: Job, tokenizer: Tokenizer) -> Sequence[AnyChoice]:
+        """Preprocess a job completely, and return a choice for each of its unfinished answers."""
+        if job.pooling:
+            return await self._preprocess_pooling(job, tokenizer)
         prompts, form = await self._render(job, tokenizer)
         items = await self._measure(job, prompts, tokenizer)
         in_thread = partial(self._tokenizing.in_thread, job.tenant)
@@ -87,6 +95,9 @@ class Preprocessor:
 
         This does every step of preprocessing except building the constraints.
         """
+        if job.pooling:
+            await self._preprocess_pooling(job, tokenizer)
+            return
         prompts, _ = await self._render(job, tokenizer)
         items = await self._measure(job, prompts, tokenizer)
         await self._tokenizing.in_thread(job.tenant, self._requests, job, prompts, items, tokenizer)
@@ -99,6 +110,19 @@ class Preprocessor:
         items = await self._measure(job, [prompt], tokenizer, must_fit=False)
         given = job, prompt, items, tokenizer
         return await self._tokenizing.in_thread(job.tenant, self._encode, *given)
+
+    async def _preprocess_pooling(self, job: Job, tokenizer: Tokenizer) -> list[PooledChoice]:
+        in_thread = partial(self._tokenizing.in_thread, job.tenant)
+        reader = InputReader(job, tokenizer, self._max_model_len)
+        prompts: Sequence[Prompt] = job.prompts
+        if reader.clips:
+            await self._long_texts.require_bounded(job, texts_of(prompts), tokenizer, False)
+            prompts = await in_thread(reader.clip)
+        inputs = await reader.render(prompts)
+        texts = texts_of(given.content for given in inputs.values())
+        must_fit = all(given.max_length is None for given in inputs.values())
+        items = await self._measure(job, texts, tokenizer, must_fit)
+        return await in_thread(self._pooled_choices, job, reader, inputs, items, tokenizer)
 
     async def _render(self, job: Job, tokenizer: Tokenizer) -> tuple[Prompts, AnswerFormat]:
         """The job's prompts as texts or token ids, and the format of their answers."""
@@ -140,6 +164,34 @@ class Preprocessor:
                 generated=progress.tokens if progress else (),
             )
             choices.append(Choice(index, job, request, tokenizer, form))
+        return choices
+
+    def _pooled_choices(
+        self,
+        job: Job,
+        reader: InputReader,
+        inputs: Mapping[int, Input],
+        items: list[Item],
+        tokenizer: Tokenizer,
+    ) -> list[PooledChoice]:
+        """A checked choice for each input. Tokenizing stops once the job is past a limit."""
+        assert job.pooling is not None
+        choices, tokens, numbers = [], 0, 0
+        for index, given in inputs.items():
+            with job.naming_prompt(index):
+                ids = reader.encode(given, items)
+                pooled = reader.pooled(given, ids)
+                request = self._request(job, ids, items, tokenizer)
+                request = replace(request, id=next(self._request_ids), pooled=pooled)
+                self._engine.check(request, job.prompt_field)
+            tokens += len(ids)
+            _require_bounded(job, tokens, None)
+            rows = pooled.end - pooled.start if pooled.reduction == "each" else 1
+            numbers += rows * tokenizer.task.width
+            if numbers > (most := LIMITS.request.result_numbers):
+                message = f"The results would have more than {most} numbers. Send less at once."
+                raise RequestError(message, job.prompt_field)
+            choices.append(PooledChoice(index, request, tokenizer.task, job.pooling))
         return choices
 
     def _requests(

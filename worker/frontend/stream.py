@@ -25,6 +25,8 @@ _FULL_MESSAGE = 2**14
 """The number of tokens and log-probabilities past which a message does not wait for the timer."""
 _BEHIND = 2 * _FULL_MESSAGE
 """The number of unread tokens and log-probabilities past which a job's reader counts as lagging."""
+_NUMBERS_PER_TOKEN = 64
+"""How many numbers of a pooled result count as one token, since they take about as much memory."""
 _UNSTREAMED_SECONDS = 1.0
 """The most seconds between the messages of a job that is not streamed.
 
@@ -104,8 +106,9 @@ class OutputStream:
         """The choices that have not finished. At 0, `take` returns the job's last deltas."""
         self.error: Exception | None = None
         """Why the job failed. It then has no more deltas."""
-        self.entries_per_delta = 1 if job.options.logprobs is None else 2 + job.options.logprobs
-        """How many tokens and log-probabilities each delta counts as."""
+        self.unread = 0
+        """How many tokens and log-probabilities the unread deltas count as."""
+        self._entries_per_delta = 1 if job.options.logprobs is None else 2 + job.options.logprobs
         self._deltas: list[Delta] = []
         self._streamed = job.stream
         self._abort = abort
@@ -118,23 +121,27 @@ class OutputStream:
         """Add one choice's new deltas. A stream's messages are `interval` seconds apart."""
         was_empty = not self._deltas
         self._deltas += deltas
-        self._backlog.unread += len(deltas) * self.entries_per_delta
-        if deltas[-1].finish:
+        entries, last = len(deltas) * self._entries_per_delta, deltas[-1]
+        if last.finish:
             self.open_choices -= 1
-        unread = len(self._deltas) * self.entries_per_delta
+            if last.pooled:
+                entries += last.pooled.values.size // _NUMBERS_PER_TOKEN
+        self.unread += entries
+        self._backlog.unread += entries
         if not self.open_choices:
             # Clean up the job's requests now, since the reader may be slow to close the stream.
             self._abort()
             self._pacer.hurry(self)
-        elif unread > self._may_wait:
-            self._hurry_or_fail(unread)
+        elif self.unread > self._may_wait:
+            self._hurry_or_fail(self.unread)
         elif was_empty:
             self._schedule(interval)
 
     def take(self) -> list[Delta]:
         """Remove the unread deltas, which may be none, and return them."""
         deltas, self._deltas = self._deltas, []
-        self._backlog.unread -= len(deltas) * self.entries_per_delta
+        self._backlog.unread -= self.unread
+        self.unread = 0
         return deltas
 
     def fail(self, error: Exception) -> None:

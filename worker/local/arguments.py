@@ -1,18 +1,19 @@
-"""Checks the arguments of `LLM.generate` and `LLM.chat`, and builds jobs from them.
+"""Checks the arguments of `LLM`'s methods, and builds jobs from them.
 
 This module does for `LLM` what the request bodies do for HTTP.
 """
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BaseModel, PositiveInt, model_validator
 
 from ...models.errors import RequestError
 from ..chat.messages import Chat
 from ..engine.request import AdapterRef
-from ..frontend.job import Job, Prompt
+from ..frontend.job import Job, Pooling, Prompt
 from ..options import GenerationOptions
 from ..structured.grammar import Grammar
 
@@ -30,14 +31,10 @@ class LocalOptions(GenerationOptions, title="the options"):
     @model_validator(mode="before")
     @classmethod
     def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """Drop the options that are None, so that they count as unset.
-
-        A seed of -1 is dropped too, and each prompt then gets a random seed of its own.
-        """
-        unset = {name for name in given.keys() & cls.model_fields.keys() if given[name] is None}
+        """Count a seed of -1 as unset too, so that each prompt gets a random seed of its own."""
         if given.get("seed") == -1:
-            unset.add("seed")
-        return {name: value for name, value in given.items() if name not in unset}
+            given = given | {"seed": None}
+        return _without_none(given, cls)
 
     @model_validator(mode="after")
     def _require_work(self) -> Self:
@@ -66,6 +63,72 @@ class LocalOptions(GenerationOptions, title="the options"):
         ]
 
 
+class PoolingOptions(BaseModel, title="the options", extra="forbid"):
+    """The keyword options of `LLM.classify`, `LLM.classify_tokens`, `LLM.embed` and `LLM.score`."""
+
+    use_activation: bool = True
+    dimensions: PositiveInt | None = None
+    prompt_name: str | None = None
+    add_special_tokens: bool | None = None
+    """By default a text gets them, and a chat has only those that its template writes."""
+    chat_template_kwargs: dict[str, Any] = {}
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    cache_salt: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return _without_none(given, cls)
+
+    def inputs(self, given: Any) -> list[Prompt]:
+        """Convert one text or chat, or a list of texts, chats and lists of token ids."""
+        listed = [given] if isinstance(given, str) else list(given)
+        if _is_chat(listed):
+            listed = [listed]
+        return [
+            as_chat(one, self.chat_template_kwargs) if _is_chat(one) else as_prompt(one)
+            for one in listed
+        ]
+
+    def jobs(
+        self,
+        prompts: Sequence[Prompt],
+        adapters: Sequence[AdapterRef | None],
+        queries: int | None = None,
+    ) -> list[Job]:
+        """A job for each prompt, with its adapter. The first `queries` prompts are queries."""
+        options = GenerationOptions(
+            truncate_prompt_tokens=self.truncate_prompt_tokens, cache_salt=self.cache_salt
+        )
+        pooling = Pooling(
+            self.use_activation, self.dimensions, self.prompt_name, queries, self.truncation_side
+        )
+        jobs = []
+        for index, (prompt, adapter) in enumerate(zip(prompts, adapters, strict=True)):
+            if index == queries:
+                pooling = replace(pooling, queries=0)
+            special = self.add_special_tokens
+            if special is None:
+                special = not isinstance(prompt, Chat)
+            job = Job((prompt,), options, adapter, add_special_tokens=special, pooling=pooling)
+            jobs.append(job)
+        return jobs
+
+
+def _without_none(given: dict[str, Any], options: type[BaseModel]) -> dict[str, Any]:
+    """Drop the known options that are None, so that they count as unset."""
+    return {
+        name: value
+        for name, value in given.items()
+        if value is not None or name not in options.model_fields
+    }
+
+
+def _is_chat(given: Any) -> bool:
+    return isinstance(given, Sequence) and bool(given) and isinstance(given[0], Mapping)
+
+
 def as_prompt(given: Any) -> Prompt:
     """Convert a caller's prompt to a text, or to a tuple of token ids.
 
@@ -77,6 +140,14 @@ def as_prompt(given: Any) -> Prompt:
         return tuple(map(operator.index, given))
     except TypeError as cause:
         raise RequestError("Each prompt must be a text, or a list of token ids.") from cause
+
+
+def as_texts(given: Any) -> list[str]:
+    """Convert one text, or any sequence of texts, to a list."""
+    texts = [given] if isinstance(given, str) else list(given)
+    if not all(isinstance(text, str) for text in texts):
+        raise RequestError("Each query and each document must be a text.")
+    return texts
 
 
 def as_chat(given: Any, template_options: Mapping[str, Any]) -> Chat:

@@ -1,6 +1,6 @@
 """`LLM`: blocking calls on top of an `AsyncEngine`, which runs on a background event loop.
 
-`LLM` takes the same generation options as the server, and preprocesses prompts with the same code.
+`LLM` takes the same options as the server, and preprocesses prompts with the same code.
 """
 
 import gc
@@ -25,17 +25,22 @@ from ...kernels.weights import DType
 from ...models.checkpoint.hub import check_configs, locate_model
 from ...models.checkpoint.load import Quantization
 from ...models.errors import AdapterError, ModelError, RequestError
+from ...models.tasks.task import TaskName
 from ..engine.memory_plan import describe_context
 from ..engine.request import GenerationError
+from ..frontend.delta import Delta
 from ..frontend.job import Prompt
 from ..settings import EngineSettings
-from .arguments import LocalOptions, as_chat, as_prompt
+from .arguments import LocalOptions, PoolingOptions, as_chat, as_prompt, as_texts
 from .background import BackgroundLoop
-from .jobs import Answer, LocalJobs
+from .jobs import LocalJobs
+from .results import Answer, Classification, Embedding, TokenClassification
 
 logger = logging.getLogger(__name__)
 
 Messages = Sequence[Mapping[str, Any]]
+Inputs = str | Messages | Sequence[str | Sequence[int] | Messages]
+"""What to classify or embed: one text or chat, or a list of texts, chats and lists of token ids."""
 Adapters = str | Sequence[str | None] | None
 """The adapters that answer a batch: one name for all prompts, or one name for each prompt.
 
@@ -144,12 +149,46 @@ class LLM:
         prompts = [as_chat(messages, chat_template_kwargs or {}) for messages in listed]
         return self._answer(prompts, adapter, options)
 
+    def classify(self, inputs: Inputs, adapter: Adapters, **options: Any) -> list[Classification]:
+        """Classify each input as a whole, with a classifier or a reward model."""
+        return list(map(Classification.of, self._pool(inputs, adapter, "classify", options)))
+
+    def classify_tokens(
+        self, inputs: Inputs, adapter: Adapters, **options: Any
+    ) -> list[TokenClassification]:
+        """Classify every token of each input."""
+        deltas = self._pool(inputs, adapter, "token_classify", options)
+        return list(map(TokenClassification.of, deltas))
+
+    def embed(self, inputs: Inputs, adapter: Adapters, **options: Any) -> list[Embedding]:
+        """Embed each input, as sentence-transformers' `encode` would with that adapter."""
+        return list(map(Embedding.of, self._pool(inputs, adapter, "embed", options)))
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        adapter: str,
+        **options: Any,
+    ) -> list[float]:
+        """Score each document for one query, or for its own, with a reranker or an embedder."""
+        if not isinstance(adapter, str | None):
+            raise RequestError("score takes the name of one adapter.")
+        given = as_texts(queries), as_texts(documents), adapter, PoolingOptions(**options)
+        return self._run(lambda jobs: jobs.score(*given))
+
+    def _pool(
+        self, inputs: Inputs, adapter: Adapters, task: TaskName, options: dict[str, Any]
+    ) -> list[Delta]:
+        checked = PoolingOptions(**options)
+        prompts = checked.inputs(inputs)
+        names = _name_for_each(prompts, adapter)
+        return self._run(lambda jobs: jobs.pool(prompts, names, task, checked))
+
     def _answer(
         self, prompts: Sequence[Prompt], adapter: Adapters, options: dict[str, Any]
     ) -> list[Answer]:
-        names = [adapter] * len(prompts) if isinstance(adapter, str | None) else list(adapter)
-        if len(names) != len(prompts):
-            raise RequestError(f"There are {len(prompts)} prompts, and {len(names)} adapters.")
+        names = _name_for_each(prompts, adapter)
         checked = LocalOptions(**options)
         return self._run(lambda jobs: jobs.answer(prompts, names, checked))
 
@@ -174,6 +213,13 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _name_for_each(prompts: Sequence[Prompt], adapter: Adapters) -> list[str | None]:
+    names = [adapter] * len(prompts) if isinstance(adapter, str | None) else list(adapter)
+    if len(names) != len(prompts):
+        raise RequestError(f"There are {len(prompts)} prompts, and {len(names)} adapters.")
+    return names
 
 
 def _shut_down(loop: BackgroundLoop) -> None:

@@ -25,7 +25,7 @@ def check(*texts, must_fit=True, seen=None):
 def test_counting_stops_soon_after_twice_the_context():
     with pytest.raises(RequestError, match=r"length is 131072 tokens.* than 262144 tokens"):
         check("short", "a " * 2**21, seen=(seen := []))
-    assert seen == [5, *[2**16] * 9]
+    assert seen == [2**16] * 9
 
 
 def test_prompts_that_fit_pass_though_slices_cut_their_words():

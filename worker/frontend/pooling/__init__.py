@@ -1,0 +1,1 @@
+"""What the front end does only for classifiers and embedders. Start at inputs.py."""
