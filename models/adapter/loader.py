@@ -89,7 +89,7 @@ def build_adapter(config: Method, tensors: Mapping[str, Tensor], base: BaseCheck
                 tower[name] = change
     packings = read_packings(unread, config, base)
     updates, expert_updates = _read_layers(unread, packings, config, base)
-    tables = read_tables(saved_tables, config, base)
+    tables = read_tables(saved_tables, forms.virtual_embeddings, config, base)
     weights = AdapterWeights(
         updates | tables.updates,
         tables.vocab_size,

@@ -111,7 +111,10 @@ def table_names(base: BaseCheckpoint) -> list[str]:
 
 
 def read_tables(
-    modules: Mapping[str, Saved], config: AdapterConfig, base: BaseCheckpoint
+    modules: Mapping[str, Saved],
+    virtual_embeddings: Tensor | None,
+    config: AdapterConfig,
+    base: BaseCheckpoint,
 ) -> Tables:
     """Read an adapter's changes to the tables, from what it saved for them, by module name."""
     site_map = base.site_map
@@ -133,16 +136,27 @@ def read_tables(
 
     vocab_size = _vocab_size(embedding, head)
     embedding_change, embedding_update = _change(embedding, vocab_size, config)
+    if virtual_embeddings is not None:
+        # PEFT does not scale these, and the lookup scales every row.
+        rows = virtual_embeddings.float() / base.spec.embedding_scale
+        embedding_change = _with_virtual_rows(embedding_change, rows)
     head_change, head_update = _change(head, vocab_size, config)
     pairs = [(embedding, embedding_update), (head, head_update)]
     layer_change, mean_rows = TableChange(), 0
     if per_layer:
         mean_rows = _add_mean_rows(per_layer, vocab_size)
-        rows = _layer_table_size(per_layer, vocab_size)
-        layer_change, layer_update = _change(per_layer, rows, config)
+        size = _layer_table_size(per_layer, vocab_size)
+        layer_change, layer_update = _change(per_layer, size, config)
         pairs.append((per_layer, layer_update))
     updates = {side.module.sites[0].number: u for side, u in pairs if u.a is not None}
     return Tables(vocab_size, embedding_change, head_change, layer_change, updates, mean_rows)
+
+
+def _with_virtual_rows(change: TableChange, rows: Tensor) -> TableChange:
+    """An embedding's change, with the virtual tokens' rows after its own."""
+    ids = torch.cat([change.row_ids, torch.tensor(virtual_ids(len(rows)), dtype=torch.int32)])
+    own = change.rows.reshape(-1, rows.shape[1])
+    return TableChange(change.whole, ids, torch.cat([own, rows]), torch.zeros(len(ids)))
 
 
 def _add_mean_rows(side: _Side, vocab_size: int) -> int:

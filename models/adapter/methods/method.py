@@ -40,6 +40,8 @@ class Forms:
 
     modules: list[Saved]
     """The pairs, gains, biases, trained rows and whole weights, by module."""
+    virtual_embeddings: Tensor | None = None
+    """The inputs of the first layer that go before every prompt, [virtual tokens, hidden]."""
 
 
 class Method(AdapterConfig):

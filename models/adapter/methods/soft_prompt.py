@@ -53,13 +53,12 @@ class SoftPrompt(Method):
                 f"Its peft_type is {self.peft_type}, which PEFT cannot run on this base: the "
                 "base's per-layer inputs need a token id, and virtual tokens have none."
             )
-        copies = {
-            _PREFIX.sub("base_model.model.", key): tensor
-            for key, tensor in tensors.items()
-            if key != _EMBEDDINGS and not key.startswith(_ENCODER)
-        }
+        others = (key for key in tensors if key != _EMBEDDINGS and not key.startswith(_ENCODER))
+        keys = {_PREFIX.sub("base_model.model.", key): key for key in others}
+        copies = {usual: tensors[key] for usual, key in keys.items()}
         modules = group_by_module(copies, self.SUFFIXES) if copies else []
         for saved in modules:
+            saved.keys = {field: keys[usual] for field, usual in saved.keys.items()}
             self._refuse_changed_embedding(saved, copies, base)
         return Forms(modules, virtual_embeddings=self._embeddings(tensors, base))
 
