@@ -316,6 +316,12 @@ class AdapterLimits:
     pattern_seconds: int = _limit(
         1, "A pattern in `adapter_config.json` that takes longer to match a module's name is a 400."
     )
+    starting_pair_bytes: int = _limit(
+        512 * _MIB,
+        "A gateway keeps this much of PiSSA's and OLoRA's starting pairs for further adapters, and "
+        "works out older ones again.",
+    )
+    blend_parts: int = _limit(16, "A blend of more adapters is a 400.")
     slots: int = _limit(2**20, "A larger `--max-loras` is refused at the start.")
     min_replicas: int = _limit(10_000, "A larger `min_replicas` is a 400.")
     page_entries: int = _limit(1000, "A larger `limit` in `GET /v1/adapters` is a 400.")

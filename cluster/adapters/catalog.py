@@ -18,7 +18,7 @@ from ...worker.engine.request import AdapterRef, LoadError
 from ...worker.scheduler.slots import Capacity
 from ..errors import NotFound, Unavailable
 from ..names import parse_model, shorten, unknown
-from ..registry.records import Change, Content, Flag, Record, Version, storable
+from ..registry.records import Change, Flag, Record, Version, storable
 from ..registry.registry import Registry
 from ..registry.rules import Mode, Patch, has_had
 from ..settings import Settings
@@ -26,7 +26,7 @@ from ..store.store import Store
 from .garbage import GarbageCollector
 from .name_cache import NameCache
 from .sources import CopyFrom, Sources
-from .staging import Copy, Staging
+from .staging import Checked, Copy, Staging
 
 logger = logging.getLogger(__name__)
 
@@ -97,19 +97,20 @@ class Catalog:
         """
         with refusing(shorten(name)):
             async with self.staging.copied(fetch, tenant) as copy:
-                content = await self.staging.check(copy)
-                return await self._publish(
-                    name, copy, content.model_copy(update={"note": note}), mode
-                )
+                return await self._publish(name, copy, await self.staging.check(copy), mode, note)
 
     async def _publish(
-        self, name: str, copy: Copy, content: Content, mode: Mode
+        self, name: str, copy: Copy, checked: Checked, mode: Mode, note: str | None = None
     ) -> Registration | None:
         """Commit a checked copy to the store, and then make it a version of the name."""
+        content = checked.content
+        if checked.starts:
+            versions = sorted((await self.registry.record(name)).versions.items())
+            content = await self.staging.add_starts(copy, checked, [kept for _, kept in versions])
         with self.collector.holding(content.digest):
             place = await self.registry.reserve(content.digest)
             await self.staging.on_thread(self._store.commit, copy.folder, place)
-            content = content.model_copy(update={"place": place})
+            content = content.model_copy(update={"place": place, "note": note})
             change = await self.registry.publish(name, content, mode)
         if change is None:
             return None
@@ -154,7 +155,7 @@ class Catalog:
             old_digest = await self.staging.digest(copy, without=PROCESSOR_FILES)
         known = old_digest is not None and has_had(record, old_digest)
         try:
-            content = await self.staging.check(copy)
+            checked = await self.staging.check(copy)
         except AdapterError as refusal:
             digest = await self.staging.digest(copy)
             if not (known or has_had(record, digest)):
@@ -163,11 +164,11 @@ class Catalog:
             logger.warning(message, record.name, refusal)
             return digest
         serving = record.active is not None and record.active.content.digest == old_digest
-        if not known or (serving and "processor" in content.features):
-            added = await self._publish(record.name, copy, content, "once")
+        if not known or (serving and "processor" in checked.content.features):
+            added = await self._publish(record.name, copy, checked, "once")
             if added:
                 self._unconfirmed.append(added)
-        return content.digest
+        return checked.content.digest
 
     async def confirm_start(self, room: Capacity) -> None:
         """Check that the versions which `--adapter` has just added fit a replica's real capacity.

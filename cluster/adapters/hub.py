@@ -13,6 +13,7 @@ from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, sna
 from ...models.adapter.folder import (
     CONFIG_FILE,
     FOREIGN_WEIGHTS,
+    MLX_WEIGHTS,
     TEXT_FILES,
     TOOL_TEMPLATE_FILES,
     WEIGHT_FILES,
@@ -110,7 +111,8 @@ def _list(
 
 def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Path:
     """The repository's folder in the hub's local cache, which must hold the adapter's files."""
-    names = CONFIG_FILE, WEIGHT_FILES[0], *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS
+    weights = WEIGHT_FILES[0], MLX_WEIGHTS, *FOREIGN_WEIGHTS
+    names = CONFIG_FILE, *weights, *TEXT_FILES, *TOOL_TEMPLATE_FILES
 
     def require(parent: str) -> Path:
         patterns = [str(PurePosixPath(parent, name)) for name in names]

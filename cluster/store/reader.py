@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
-from ...models.adapter.folder import adapter_files
+from ...models.adapter.folder import STARTS_FILE, adapter_files
+from ...models.adapter.methods.pissa import verify_starts
 from ...models.errors import AdapterError
 from ...worker.adapters.source import AdapterSource, Stamp
 from ...worker.engine.request import AdapterRef, LoadError, StoreUnreachable
@@ -180,6 +181,7 @@ def _verify(ref: AdapterRef) -> None:
     """
     try:
         found = digest_files(adapter_files(ref.folder))
+        verify_starts(ref.folder / STARTS_FILE)
     except (AdapterError, OSError) as cause:
         raise LoadError(f"{_DAMAGED} {cause}") from cause
     if found != ref.digest:

@@ -5,7 +5,8 @@ adapters/<digest>-<token>/  one adapter's files, as they were given
 registry/                   every name's record, as journal.py describes
 staging/                    in a folder store: copies that are still being checked
 
-Adapters are stored unconverted, so that a better loader also applies to old data.
+Adapters are stored unconverted, so that a better loader also applies to old data. Beside those of
+PiSSA and OLoRA lie their starting pairs, which are no part of the digest.
 
 The name of an adapter's folder is called its "place", and the registry picks the random token in
 it. Content that is registered again after garbage collection gets a new token, so a slow removal
@@ -168,6 +169,12 @@ class Store(ABC):
         """The path of the adapter folder named `place`, in the store's file system."""
         return f"{self._root}/adapters/{place}"
 
+    def download(self, place: str, target: Path) -> None:
+        """Copy the files of the adapter folder named `place` into the local folder `target`."""
+        with s3.as_os_errors():
+            for path in self._files.find(self.folder(place)):
+                self._files.get_file(path, str(target / path.rpartition("/")[2]))
+
     def remove(self, place: str) -> None:
         """Delete the adapter folder named `place` with its files, if it exists."""
         with suppress(FileNotFoundError), s3.as_os_errors():
@@ -273,12 +280,6 @@ class S3Store(Store):
             for path in staged.iterdir():
                 key = f"{self.folder(place)}/{path.name}"
                 self._files.put_file(str(path), key, chunksize=s3.PART_BYTES)
-
-    def download(self, place: str, target: Path) -> None:
-        """Copy the files of the adapter folder named `place` into the local folder `target`."""
-        with s3.as_os_errors():
-            for path in self._files.find(self.folder(place)):
-                self._files.get_file(path, str(target / path.rpartition("/")[2]))
 
 
 def locate_store(url: str) -> Store:

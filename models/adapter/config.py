@@ -70,6 +70,11 @@ class AdapterConfig(BaseModel, allow_inf_nan=False):
     lora_B_layout: Any = None
     unsloth_fused_expert_lora: Any = None
 
+    def target_name(self, module: str) -> str:
+        """The name that the patterns see: a parameter's, where PEFT adapts a router as one."""
+        parameter = f"{module}.weight"
+        return parameter if parameter.endswith(tuple(self.target_parameters)) else module
+
     def lora_rank(self, module: str) -> int:
         """The module's LoRA rank, from `rank_pattern` or else `r`."""
         key = self._first_match(self.rank_pattern, module)

@@ -10,7 +10,11 @@ from ..errors import AdapterAbsent, AdapterError
 from ..limits import LIMITS
 
 CONFIG_FILE = "adapter_config.json"
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+MLX_WEIGHTS = "adapters.safetensors"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", MLX_WEIGHTS)
+"""The names that the weights file may have. The first that a folder has is read."""
+STARTS_FILE = "starting_pairs.safetensors"
+"""The file that registration adds for PiSSA and OLoRA. It is never taken from a source."""
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
@@ -32,16 +36,9 @@ TEXT_FILES = (
 """The optional files: the adapter's tokenizer, templates, and generation and processor settings."""
 FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
 """Trained weights that some trainers keep beside the adapter. A folder with one is refused."""
-# These files are never read. Their names tell what a folder without a PEFT adapter holds.
-_MLX_WEIGHTS = ("adapters.safetensors", "adapters.npz")
+# These files are never read. Their names tell what a folder without an adapter holds.
+_OLD_MLX_WEIGHTS = "adapters.npz"
 _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-
-MLX_REFUSAL = (
-    "It is in mlx-lm's format, and only PEFT's is read. To convert plain LoRA, save each lora_a "
-    f"and lora_b transposed, as lora_A.weight and lora_B.weight in {WEIGHT_FILES[0]}. Then write a "
-    f"new {CONFIG_FILE}: r is the rank, lora_alpha is the rank times the scale, and target_modules "
-    "lists the modules that have pairs."
-)
 
 
 def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
@@ -86,8 +83,11 @@ def _lacking(wanted: str, present: Collection[str]) -> AdapterError:
     message = f"The folder has no {wanted}."
     if any(name in present for name in WEIGHT_FILES):
         return AdapterAbsent(message)
-    if any(name in present for name in _MLX_WEIGHTS):
-        return AdapterError(MLX_REFUSAL)
+    if _OLD_MLX_WEIGHTS in present:
+        return AdapterError(
+            f"Its {_OLD_MLX_WEIGHTS} is in mlx-lm's first format, which is not "
+            f"read. Save its arrays as {MLX_WEIGHTS}, beside a config that has lora_parameters."
+        )
     if any(name in present for name in _MODEL_WEIGHTS):
         message += (
             " It seems to hold a whole model, as a merge leaves one. Give the adapter as it was "
@@ -109,10 +109,15 @@ def adapter_files(source: Path) -> list[Path]:
     names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS)
     folders = [config.parent for config in configs] or [source]
     beside = (
-        folder / name for folder in folders for name in (*names, *_MLX_WEIGHTS, *_MODEL_WEIGHTS)
+        folder / name for folder in folders for name in (*names, _OLD_MLX_WEIGHTS, *_MODEL_WEIGHTS)
     )
     listing = [PurePosixPath(path.relative_to(source)) for path in beside if path.is_file()]
     return [source / path for path in choose_files(listing)]
+
+
+def is_from_mlx(folder: Path) -> bool:
+    """Whether the folder's weights file is mlx-lm's."""
+    return [name for name in WEIGHT_FILES if (folder / name).is_file()] == [MLX_WEIGHTS]
 
 
 def weights_file(folder: Path) -> Path:

@@ -67,6 +67,8 @@ class Saved:
     """Each tensor's key in the file, for error messages."""
     is_foreign: bool = False
     """Whether the file has a name for the module that only its trainer knows, and not PEFT."""
+    any_rank: bool = False
+    """Whether the pair was worked out from the saved one, so that its rank is not the config's."""
 
     @property
     def any_key(self) -> str:

@@ -28,9 +28,11 @@ from ..sites import Module, Site
 from .config import AdapterConfig
 from .experts import Packing, read_packings, take_stacks
 from .files import read_tensors
+from .folder import STARTS_FILE
 from .keys import Saved
 from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
 from .methods.method import Method
+from .methods.pissa import FindStart, Start, stand_in, starts_in, subtract_starts
 from .methods.table import read_config
 from .spelling import respell
 from .tables import read_tables, table_names
@@ -51,6 +53,8 @@ class Adapter:
     """The layout in which each LoRA pair on fused experts was read, by canonical module name."""
     mean_rows: int
     """How many added tokens have no saved row in the layers' embedding, and take the mean row."""
+    starts: list[Start]
+    """The starting pairs that were subtracted, under PiSSA or OLoRA."""
 
     def footprint(self, dtype: DType) -> Footprint:
         """The memory that the adapter takes once it is loaded."""
@@ -59,13 +63,25 @@ class Adapter:
         return replace(decoder, own_bytes=decoder.own_bytes + tower_bytes)
 
 
-def read_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
-    """Read the adapter in `folder`. Raises AdapterError."""
-    return build_adapter(read_config(folder), read_tensors(folder), base)
+def read_adapter(folder: Path, base: BaseCheckpoint, starts_file: Path | None = None) -> Adapter:
+    """Read the adapter in `folder`. Raises AdapterError.
+
+    If it needs starting pairs, they are in `starts_file`, or by default in the folder.
+    """
+    find_start = starts_in(starts_file or folder / STARTS_FILE)
+    return build_adapter(read_config(folder), read_tensors(folder), base, find_start)
 
 
-def build_adapter(config: Method, tensors: Mapping[str, Tensor], base: BaseCheckpoint) -> Adapter:
-    """Build an `Adapter` from a config and tensors that are already read. Raises AdapterError."""
+def build_adapter(
+    config: Method,
+    tensors: Mapping[str, Tensor],
+    base: BaseCheckpoint,
+    find_start: FindStart = stand_in,
+) -> Adapter:
+    """Build an `Adapter` from a config and tensors that are already read. Raises AdapterError.
+
+    Without `find_start`, one that needs starting pairs has the right size and the wrong values.
+    """
     site_map = base.site_map
     if config.target_parameters and not site_map.fused:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
@@ -79,6 +95,7 @@ def build_adapter(config: Method, tensors: Mapping[str, Tensor], base: BaseCheck
         twin = unread.setdefault(name, saved)
         if twin is not saved:
             raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
+    starts = subtract_starts(unread, config, base, find_start)
 
     saved_tables = {name: unread.pop(name) for name in table_names(base) if name in unread}
     tower = {}
@@ -98,7 +115,7 @@ def build_adapter(config: Method, tensors: Mapping[str, Tensor], base: BaseCheck
         expert_updates,
         tables.layer_embedding,
     )
-    return Adapter(weights, tower, config, modules, packings, tables.mean_rows)
+    return Adapter(weights, tower, config, modules, packings, tables.mean_rows, starts)
 
 
 def _read_layers(
@@ -213,10 +230,7 @@ def _read_linear(
         # The difference from the base's weight is the A of a pair whose B is the identity.
         difference = whole.float() - base.weight(module).float()
         return with_bias(Update(difference, torch.eye(len(whole))), saved, module, base)
-    # PEFT adapts a router as a parameter, so its patterns see the parameter's name.
-    as_parameter = any(f"{saved.name}.weight".endswith(p) for p in config.target_parameters)
-    target = f"{saved.name}.weight" if as_parameter else saved.name
-    update = read_pair(saved, config, target, *module.shape)
+    update = read_pair(saved, config, config.target_name(saved.name), *module.shape)
     update = with_magnitude(update, saved, lambda: base.weight(module))
     return with_bias(update, saved, module, base)
 

@@ -36,7 +36,7 @@ def read_pair(
         return Update()
     saved.expect("a", len(a), inputs)
     saved.expect("b", outputs, b.shape[-1])
-    lora_rank = len(a) if any_rank else config.lora_rank(target)
+    lora_rank = len(a) if any_rank or saved.any_rank else config.lora_rank(target)
     if not len(a) == b.shape[1] == lora_rank:
         unset = "" if "r" in config.model_fields_set else " (it has no r, and PEFT's default is 8)"
         raise AdapterError(

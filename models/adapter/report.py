@@ -12,6 +12,7 @@ from ..errors import AdapterError
 from ..text.tokenizer import Tokenizer, Tokenizers
 from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter
+from .methods.pissa import Start, subtracting_init
 from .registration.checks import read_new_adapter, refuse_tables_beyond_float16
 
 _UNAPPLIED = {
@@ -43,6 +44,8 @@ class Report:
     """The adapter's memory under the dtype that it was inspected for."""
     both_footprints: tuple[Footprint, Footprint]
     """The adapter's memory under a 16-bit dtype and under float32, which the registry stores."""
+    starts: tuple[Start, ...]
+    """The starting pairs that must be worked out before the adapter can be loaded."""
 
     @property
     def memory_bytes(self) -> int:
@@ -81,6 +84,7 @@ def inspect_adapter(
         vocab_size=weights.vocab_size,
         footprint=adapter.footprint(dtype),
         both_footprints=(adapter.footprint("auto"), adapter.footprint("float32")),
+        starts=tuple(adapter.starts),
     )
 
 
@@ -132,6 +136,8 @@ def _features(
     embeddings = [site for site in site_map.sites.values() if site.spec.kind == "embedding"]
     held = {
         "lora": any(u.a is not None for u in updates),
+        "pissa": subtracting_init(adapter.config) == "pissa",
+        "olora": subtracting_init(adapter.config) == "olora",
         "rslora": adapter.config.use_rslora,
         "dora": any(u.a is not None and u.gain is not None for u in updates),
         "biases": any(u.bias is not None for u in updates),

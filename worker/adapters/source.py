@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...models.adapter.folder import adapter_files
+from ...models.adapter.folder import STARTS_FILE, adapter_files
 from ...models.errors import AdapterError
 from ..engine.request import AdapterRef, LoadError
 
@@ -64,7 +64,8 @@ def _stamp(folder: Path) -> Stamp:
     A folder that holds no adapter gives an empty result. Reading the adapter reports the reason.
     """
     try:
-        stats = {path: path.stat() for path in adapter_files(folder)}
+        files = (*adapter_files(folder), *folder.glob(STARTS_FILE))
+        stats = {path: path.stat() for path in files}
     except (AdapterError, OSError):
         return {}
     return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}

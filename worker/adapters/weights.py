@@ -46,7 +46,7 @@ class WeightReader:
         If this raises, no rank holds them.
         """
         with self.followers.loading(ref):
-            adapter = read_adapter(ref.folder, self.base)
+            adapter = read_adapter(ref.folder, self.base, ref.starts_file)
             # The token ids of the adapter's requests were checked against the vocabulary size that
             # was registered.
             if adapter.weights.vocab_size != ref.vocab_size:

@@ -52,6 +52,8 @@ class AdapterRef:
     """The adapter's size in memory, as registration measured it. Only placement uses this."""
     task: TaskName = "generate"
     """What the adapter may be asked for, as registration found it."""
+    starts_file: Path | None = field(default=None, compare=False)
+    """The file of PiSSA's or OLoRA's starting pairs, if it is not in the adapter's folder."""
 
 
 def digest_of(adapter: AdapterRef | None) -> str:

@@ -1,6 +1,7 @@
 """The asynchronous half of `LLM`, which names its adapters and runs its prompts as engine jobs."""
 
 import asyncio
+import tempfile
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...models.adapter.folder import adapter_files
+from ...models.adapter.methods.pissa import pack_starts
+from ...models.adapter.registration.starts import StartingPairs
 from ...models.adapter.report import Report, inspect_adapter
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError, RequestError
@@ -53,6 +56,9 @@ class LocalJobs:
         self._tokenizers = Tokenizers(folder, modality=self._base.modality)
         resources.callback(self._tokenizers.close)
         self._folders, self._adapters = WatchedFolders(), dict[str, AdapterRef]()
+        self._starts = StartingPairs(self._base)
+        self._scratch = Path(resources.enter_context(tempfile.TemporaryDirectory("-lorafleet")))
+        """The folder for starting pairs, since an adapter's own folder is never written to."""
         self.engine = AsyncEngine(self._base, self._tokenizers, settings, source=self._folders)
         resources.callback(self.engine.close)
         wanted = max(_OPEN_JOBS, 2 * self.engine.memory.step.sequences)
@@ -79,16 +85,24 @@ class LocalJobs:
         try:
             report = inspect_adapter(folder, self._base, self._model, self._tokenizers, self._dtype)
             self.engine.memory.capacity.require_room(report.footprint)
+            starts_file = self._scratch / digest if report.starts else None
+            if starts_file:
+                pairs = {start.key: self._starts.find(start) for start in report.starts}
+                starts_file.write_bytes(pack_starts(pairs))
         except BaseException:
             self._folders.forget(digest)
             raise
-        return AdapterRef(digest, folder, report.vocab_size, size, name), report
+        return AdapterRef(
+            digest, folder, report.vocab_size, size, name, starts_file=starts_file
+        ), report
 
     async def remove(self, name: str) -> None:
-        digest = self._find(name).digest
+        ref = self._find(name)
         del self._adapters[name]
-        self.engine.forget(digest)
-        self._folders.forget(digest)
+        self.engine.forget(ref.digest)
+        self._folders.forget(ref.digest)
+        if ref.starts_file:
+            ref.starts_file.unlink()
 
     def _find(self, name: str) -> AdapterRef:
         if name not in self._adapters:

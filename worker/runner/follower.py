@@ -73,7 +73,9 @@ def _serve_orders(
 
     def load(ref: AdapterRef) -> None:
         try:
-            adapters[ref.digest] = rank.pack(read_adapter(ref.folder, base).weights)
+            adapters[ref.digest] = rank.pack(
+                read_adapter(ref.folder, base, ref.starts_file).weights
+            )
         except Exception as error:  # Rank 0 fails that adapter's requests, and no others.
             link.send(Done(ref.digest, str(error) or type(error).__name__))
         else:

@@ -11,11 +11,12 @@ from ..config import AdapterConfig
 from ..files import read_tensors
 from ..keys import ADAPTER_NAME, Suffixes
 from .method import IGNORED_BY_ALL, LORA_FIELDS, Method
+from .pissa import subtracting_init
 
 _PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 """The values of init_lora_weights that leave the base as it is."""
-_SUBTRACTED_INITS = ("pissa", "olora", "corda", "astra", "lora_ga")
-"""Prefixes of the init_lora_weights values that subtract the initial LoRA from the base."""
+_SUBTRACTED_INITS = ("pissa", "corda", "astra", "lora_ga")
+"""Prefixes of the init_lora_weights values that subtract a pair which cannot be found again."""
 _LINEAR_PAIR = regex.compile(r"\.lora_[AB](\.default)?\.weight$")
 _EXPERT_PARAMETER = regex.compile(
     r"(^|\.)(gate_up_proj|down_proj|(gate|router|router\.proj|shared_expert[\w.]+)\.weight)$"
@@ -70,7 +71,7 @@ class Lora(Method):
 def _refuse_rewritten_base(config: AdapterConfig, folder: Path) -> None:
     """Refuse an adapter whose initialization changed the base's weights, and say what to do."""
     init = str(config.init_lora_weights).lower()
-    if init in _PLAIN_INITS:
+    if init in _PLAIN_INITS or subtracting_init(config):
         return
     named = f'Its init_lora_weights is "{config.init_lora_weights}"'
     serve_its_base = (

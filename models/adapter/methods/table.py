@@ -5,9 +5,10 @@ from pathlib import Path
 from ...checkpoint.textfiles import validate
 from ...errors import AdapterError
 from ..config import read_fields
-from ..folder import CONFIG_FILE
+from ..folder import CONFIG_FILE, is_from_mlx
 from .lora import Lora
 from .method import Method
+from .mlx import MlxLora
 
 METHODS: dict[str, type[Method]] = {
     "LORA": Lora,
@@ -18,6 +19,8 @@ METHODS: dict[str, type[Method]] = {
 def read_config(folder: Path) -> Method:
     """Read the folder's config, and refuse a method or an option that is not served."""
     fields = read_fields(folder)
+    if is_from_mlx(folder):
+        return MlxLora.read(fields)
     peft_type, task = fields.get("peft_type", "LORA"), fields.get("task_type") or "CAUSAL_LM"
     method = METHODS.get(str(peft_type).upper())
     if method is None:

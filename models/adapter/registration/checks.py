@@ -17,10 +17,11 @@ from ...checkpoint.textfiles import read_text
 from ...errors import AdapterError
 from ..config import AdapterConfig, read_fields
 from ..files import read_tensors
-from ..folder import CONFIG_FILE, MLX_REFUSAL, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
+from ..folder import CONFIG_FILE, MLX_WEIGHTS, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
 from ..loader import Adapter, build_adapter
 from ..methods.method import Method
 from ..methods.table import read_config
+from .starts import refuse_quantized
 from .targets import refuse_disagreement
 from .zeros import refuse_zeroed
 
@@ -29,13 +30,17 @@ _SPELLINGS = {"lora_alpha": r"alpha|scal(e|ing)", "use_rslora": r"rs.?lora|rank.
 
 
 def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
-    """Read an adapter as `read_adapter` does, but refuse one that is ambiguous or damaged."""
+    """Read an adapter as `read_adapter` does, but refuse one that is ambiguous or damaged.
+
+    Its starting pairs, if it needs any, are zeros: a refusal must not wait for the real ones.
+    """
     config, fields = read_config(folder), read_fields(folder)
     tensors = read_tensors(folder)
-    if any(key.endswith((".lora_a", ".lora_b")) for key in tensors):  # mlx-lm's file, renamed.
-        raise AdapterError(MLX_REFUSAL)
-    _refuse_guessed_scale(fields, config)
     weights = weights_file(folder)
+    if weights.name != MLX_WEIGHTS:
+        if any(key.endswith((".lora_a", ".lora_b")) for key in tensors):
+            raise AdapterError(f"{weights.name} is in mlx-lm's format; name it {MLX_WEIGHTS}.")
+        _refuse_guessed_scale(fields, config)
     if weights.suffix == ".safetensors":
         refuse_zeroed(weights, tensors, base.spec.norm_offset)
     _refuse_zeroed_templates(folder)
@@ -45,6 +50,7 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
         if packing.doubt:
             raise AdapterError(packing.doubt)
     refuse_disagreement(fields, adapter, base)
+    refuse_quantized(adapter.starts, base)
     return adapter
 
 

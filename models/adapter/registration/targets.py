@@ -19,6 +19,7 @@ from ..config import Pattern
 from ..folder import CONFIG_FILE
 from ..keys import Saved, without_wrappers
 from ..loader import Adapter
+from ..methods.pissa import subtracting_init
 
 _DEFAULT_TARGETS = ["q_proj", "v_proj"]
 _ALL_LINEAR = "all-linear"
@@ -117,6 +118,7 @@ def refuse_disagreement(fields: dict[str, Any], adapter: Adapter, base: BaseChec
     _refuse_dropped_pairs(targets, adapter, base)
     _refuse_missing_copies(targets, adapter, base)
     _refuse_stray_alphas(adapter, base)
+    _refuse_rewritten_tied_table(targets, adapter, base)
 
 
 def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: BaseCheckpoint) -> None:
@@ -222,6 +224,22 @@ def _refuse_stray_alphas(adapter: Adapter, base: BaseCheckpoint) -> None:
                     "prefix, so its scale would be a guess. If the key applied in training, write "
                     "it with the prefix of the weights. If not, remove it."
                 )
+
+
+def _refuse_rewritten_tied_table(targets: Targets, adapter: Adapter, base: BaseCheckpoint) -> None:
+    """Refuse PiSSA or OLoRA that targets a tied head, and has no tensors for it.
+
+    On any other such target, PEFT's starting pair cancels out. Here the embedding lacks it.
+    """
+    init, head = subtracting_init(adapter.config), base.site_map.head.name
+    if not (init and base.tied) or targets.leaves_out(head, is_linear=False):
+        return
+    if all(base.site_map.canonical(saved.name) != head for saved in adapter.modules):
+        raise AdapterError(
+            f'Its target_modules name the head, so "{init}" rewrote the table that the head shares '
+            "with the embedding, but its file holds nothing for the head. Use the config that was "
+            "saved with these weights."
+        )
 
 
 def _is_trained(saved: Saved) -> bool:

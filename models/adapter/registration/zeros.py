@@ -90,7 +90,7 @@ def _zeroed_tail(
 def _is_never_zero(entry: Entry, tensor: Tensor, norm_offset: float) -> bool:
     """Whether PEFT initializes this tensor to values other than zero."""
     # Under MiCA, lora_A starts from zero. Its B does not, and comes after it.
-    if _kind(entry) in ("lora_A", "lora_embedding_B", "lora_magnitude_vector"):
+    if _kind(entry) in ("lora_A", "lora_a", "lora_embedding_B", "lora_magnitude_vector"):
         return True
     if _kind(entry) == "norm":
         return not norm_offset

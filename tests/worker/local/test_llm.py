@@ -262,3 +262,13 @@ assert not {{"ray", "redis", "lorafleet.cluster"}} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_pissa_is_served_without_writing_to_its_folder(llm, root):
+    folder = tiny.make_adapter(root / "pissa", root / "base", init_lora_weights="pissa")
+    files, ids = set(folder.iterdir()), [1, 40, 50, 60]
+    llm.add_adapter("pissa", folder)
+    (answer,) = llm.generate([ids], "pissa", **GREEDY)
+    assert answer.token_ids == tiny.greedy(oracle(root, "pissa"), ids, 4)
+    llm.remove_adapter("pissa")
+    assert set(folder.iterdir()) == files and not any(llm._jobs._scratch.iterdir())

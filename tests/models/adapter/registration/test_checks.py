@@ -292,8 +292,8 @@ def test_advice_for_meant_zeros_works(tmp_path, untied_base):
     assert_served(untied_base, advised=(tmp_path / "advised", model))
 
 
-@pytest.mark.parametrize("init", ["pissa_niter_4", "olora"])
-def test_advice_to_convert_works(tmp_path, untied_base, init):
+def test_advice_to_convert_works(tmp_path, untied_base):
+    init = "pissa_niter_4"
     model = wrapped(untied_base, init_lora_weights=init)
     model.peft_config["default"].init_lora_weights = True
     model.save_pretrained(tmp_path / "initial")
@@ -316,8 +316,8 @@ def rounding_loftq(weight, num_bits, reduced_rank, num_iter):
     ("init", "options"),
     [
         ("loftq", {}),
-        ("pissa", {"modules_to_save": ["lm_head", "norm"], "use_dora": True}),
-        ("olora", {"target_modules": ["q_proj", "embed_tokens"]}),
+        ("pissa_niter_2", {"modules_to_save": ["lm_head", "norm"], "use_dora": True}),
+        ("pissa_niter_2", {"target_modules": ["q_proj", "embed_tokens"]}),
     ],
 )
 def test_advice_to_serve_the_rewritten_base_works(tmp_path, tied_base, monkeypatch, init, options):

@@ -1,0 +1,152 @@
+"""PiSSA and OLoRA, unconverted, against PEFT's own reloading of them."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from lorafleet.models.adapter.folder import STARTS_FILE
+from lorafleet.models.adapter.loader import read_adapter
+from lorafleet.models.adapter.methods.pissa import Start, pack_starts
+from lorafleet.models.adapter.registration import decompose
+from lorafleet.models.adapter.registration.checks import read_new_adapter
+from lorafleet.models.adapter.registration.starts import StartingPairs
+from lorafleet.models.checkpoint.base import BaseCheckpoint
+from lorafleet.models.errors import AdapterError
+from lorafleet.models.limits import LIMITS
+
+CONFIG = "adapter_config.json"
+FIXTURES = Path(__file__).parents[3] / "fixtures"
+PATTERNS = {"rank_pattern": {"k_proj": 40, "up_proj": 2}, "alpha_pattern": {"v_proj": 3}}
+OPTIONS = {
+    "patterns": {"use_rslora": True, **PATTERNS},  # k_proj has 32 rows.
+    "dora": {"use_dora": True, "modules_to_save": ["norm"]},
+    "tables": {"target_modules": ["o_proj", *tiny.TABLES]},
+}
+
+
+def with_starts(folder, base):
+    """Add the starting pairs to a folder, as registration does."""
+    base = BaseCheckpoint(base)
+    pairs, starts = StartingPairs(base), read_new_adapter(folder, base).starts
+    (folder / STARTS_FILE).write_bytes(pack_starts({s.key: pairs.find(s) for s in starts}))
+    return folder
+
+
+def case(folder, base, init, dropped="nothing", **options):
+    tiny.make_adapter(folder, base, init_lora_weights=init, **options)
+    tiny.edit_tensors(folder, lambda saved: {k: t for k, t in saved.items() if dropped not in k})
+    return with_starts(folder, base), tiny.oracle(base, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_answers_are_those_of_peft_after_reloading(tmp_path, untied_base, tied_base, init):
+    cases = {name: case(tmp_path / name, untied_base, init, **o) for name, o in OPTIONS.items()}
+    cases["bare head"] = case(tmp_path / "a", untied_base, init, "base_layer", **OPTIONS["tables"])
+    cases["target without keys"] = case(tmp_path / "b", untied_base, init, "layers.0.")
+    assert tiny.wrong_answers(untied_base, cases, backends=["cpu"]) == {}
+    tied = {"tables": case(tmp_path / "c", tied_base, init, **OPTIONS["tables"])}
+    assert tiny.wrong_answers(tied_base, tied, backends=["cpu"]) == {}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_fused_modules_routers_and_narrow_layers_are_as_in_peft(tmp_path, init):
+    sizes = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    sizes |= {"head_dim": 16, "shared_expert_intermediate_size": 40}
+    layers = ["linear_attention", "full_attention"]
+    base = tiny.make_base(tmp_path / "base", "qwen3_5_moe_text", layer_types=layers, **sizes)
+    options = {
+        "target_modules": ["in_proj_qkv", "in_proj_a", "q_proj", "shared_expert_gate"],
+        "target_parameters": ["mlp.gate.weight"],
+        "rank_pattern": {"gate.weight": 2},
+    }
+    cases = {init: case(tmp_path / "adapter", base, init, **options)}
+    assert tiny.wrong_answers(base, cases, backends=["cpu"]) == {}
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora"])
+def test_a_small_change_survives_rounding_to_16_bits(tmp_path, untied_base, init):
+    options = {"init_lora_weights": init, "target_modules": ["down_proj"], "noise": 1e-3}
+    folder = with_starts(tiny.make_adapter(tmp_path, untied_base, **options), untied_base)
+    updates = read_adapter(folder, BaseCheckpoint(untied_base)).weights.updates
+    assert len(updates) == 2
+    for update in updates.values():
+        exact, rounded = (
+            update.b @ update.a,
+            update.b.bfloat16().float() @ update.a.bfloat16().float(),
+        )
+        assert (rounded - exact).norm() < 0.01 * exact.norm()
+
+
+def test_what_peft_cannot_reload_is_refused(tmp_path, tied_base):
+    base = BaseCheckpoint(tied_base)
+    folder = tiny.make_adapter(tmp_path, tied_base, target_modules=["q_proj", "lm_head"])
+    for fields, reason in [
+        ({"init_lora_weights": "PiSSA"}, "rewritten base"),
+        ({"init_lora_weights": "pissa", "lora_alpha": -8}, "the scale -2"),
+        ({"init_lora_weights": "olora", "r": 5}, "the rank 5"),
+    ]:
+        tiny.edit_json(folder / CONFIG, **fields)
+        with pytest.raises(AdapterError, match=reason):
+            read_new_adapter(folder, base)
+    tiny.edit_json(folder / CONFIG, r=4)
+    tiny.edit_tensors(folder, lambda saved: {k: t for k, t in saved.items() if "lora" in k})
+    with pytest.raises(AdapterError, match="save_embedding_layers=True"):
+        read_new_adapter(folder, base)
+    tiny.edit_tensors(folder, lambda saved: {k: t for k, t in saved.items() if "q_proj" in k})
+    with pytest.raises(AdapterError, match="target_modules name the head"):
+        read_new_adapter(folder, base)
+
+
+def test_a_quantized_checkpoint_is_refused(tmp_path):
+    fixture = FIXTURES / "bnb-nf4-double"
+    for file in (fixture / "adapters/all-linear").iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+    tiny.edit_json(tmp_path / CONFIG, init_lora_weights="olora")
+    with pytest.raises(AdapterError, match=r"olora.*this checkpoint is quantized"):
+        read_new_adapter(tmp_path, BaseCheckpoint(fixture / "model"))
+
+
+@pytest.mark.parametrize(
+    "spectrum",
+    [
+        0.97 ** torch.arange(400.0),
+        torch.cat([torch.full([6], 50.0), torch.linspace(1, 0.99, 394)]),  # Repeated values.
+        torch.linspace(1, 0.9, 400),  # Too flat to converge.
+        (12 - torch.arange(400.0)).clamp(min=0),
+    ],
+    ids=["falling", "repeated", "flat", "low rank"],
+)
+def test_principal_components_are_exact_for_any_spectrum(spectrum):
+    torch.manual_seed(0)
+    u, v = (torch.linalg.qr(torch.randn(rows, 400).double()).Q for rows in (400, 450))
+    a, b = decompose.principal_components((u * spectrum) @ v.T, 6)
+    expected = (u * spectrum)[:, :6] @ v.T[:6]
+    assert (b @ a - expected).norm() < 1e-6 * expected.norm()
+
+
+def test_a_weight_of_zeros_starts_from_zeros():
+    for find in (decompose.principal_components, decompose.leading_columns):
+        a, b = find(torch.zeros(200, 150), 4)
+        assert torch.equal(b @ a, torch.zeros(200, 150))
+
+
+def test_a_pair_is_worked_out_once_for_every_rank_up_to_its_own(untied_base, monkeypatch):
+    base, reads = BaseCheckpoint(untied_base), []
+    weights = load_file(untied_base / "model.safetensors")
+    monkeypatch.setattr(base, "weight", lambda m: reads.append(m) or weights[m.weight_name])
+    first, second = (base.site_map.modules[f"model.layers.{n}.mlp.up_proj"] for n in (0, 1))
+    monkeypatch.setattr(LIMITS.adapter, "starting_pair_bytes", 4 * 8 * sum(first.shape))
+    pairs = StartingPairs(base)
+    found = [pairs.find(Start("pissa", first, rank)) for rank in (4, 8, 4, 8)]
+    assert reads == [first, first]
+    torch.testing.assert_close(found[2].b @ found[2].a, found[0].b @ found[0].a)
+    for module in (second, first):  # There is room for only one.
+        pairs.find(Start("pissa", module, 8))
+    assert reads[2:] == [second, first]
