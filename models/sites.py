@@ -24,6 +24,9 @@ from ..kernels.weights import EVERY, Index
 from .layers.block import Kind, SiteSpec
 from .spec import DecoderSpec
 
+HEADLESS_PREFIXES = ("layers.", "embed_tokens", "tok_embeddings", "norm")
+"""How the decoder's modules begin in a model without a head, such as an embedder's."""
+
 
 class SiteKey(NamedTuple):
     """The key of a site: its role and layer. The embedding, final norm and head have no layer."""
@@ -176,7 +179,7 @@ class SiteMap:
         for theirs, ours in self._spec.renames:
             if name.startswith(theirs):
                 return ours + name.removeprefix(theirs)
-        return name
+        return f"model.{name}" if name.startswith(HEADLESS_PREFIXES) else name
 
     def spellings(self, name: str) -> list[str]:
         """Every name that files give this module, starting with `name` itself."""

@@ -142,6 +142,8 @@ class DecoderSpec:
     unused: tuple[str, ...] = ()
     """The name prefixes of modules on which no answer depends. Adapters' changes are dropped."""
 
+    pad_token_id: int | None = None
+    """The config's pad token, which a sequence classifier passes over at a prompt's end."""
     embedding_scale: float = 1.0
     token_aliases: tuple[tuple[int, int], ...] = ()
     """Pairs of (a token, the token whose embeddings it takes in place of its own)."""

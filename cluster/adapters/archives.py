@@ -1,7 +1,7 @@
 """Takes an adapter out of an uploaded zip or tar.
 
-Nothing is ever written under a name from the archive: the adapter's files have fixed names, and go
-straight into one folder.
+Nothing is ever written under a path from the archive: the adapter's files have names of a fixed
+set, and go straight into one folder.
 """
 
 import bz2
@@ -23,7 +23,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from ...models.adapter.folder import CONFIG_FILE, choose_files
+from ...models.adapter.folder import CONFIG_FILE, choose_files, stored_name
 from ...models.errors import AdapterError, AdapterTooLarge
 from ...models.limits import LIMITS
 from ...worker.sizes import size
@@ -246,7 +246,7 @@ def _choose(entries: dict[PurePosixPath, _Entry], limit: int) -> dict[str, Calla
     top = PurePosixPath(posixpath.commonpath(configured) if configured else "")
     inside = {p.relative_to(top): entry for p, entry in entries.items() if top in p.parents}
     chosen = set(choose_files(inside))
-    files = {path.name: entry for path, entry in inside.items() if path in chosen}
+    files = {stored_name(path): entry for path, entry in inside.items() if path in chosen}
     require_within({name: entry.size for name, entry in files.items()}, limit)
     for name, entry in files.items():
         if entry.open is None:

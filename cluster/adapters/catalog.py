@@ -277,6 +277,7 @@ class Catalog:
             file_bytes=content.bytes,
             name=version.name,
             version=version.number,
+            task=content.task,
             footprint=content.footprint(self.registry.float32),
         )
 

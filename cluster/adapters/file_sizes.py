@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from ...models.adapter.folder import WEIGHT_FILES
+from ...models.adapter.folder import MODULE_WEIGHT_FILES, WEIGHT_FILES
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterTooLarge
 from ...models.limits import LIMITS
@@ -29,5 +29,5 @@ def require_within(sizes: Mapping[str, int], limit: int) -> None:
         raise AdapterTooLarge(f"Its files take {size(total)}, and the limit is {size(limit)}.")
     longest = LIMITS.adapter.text_file_bytes
     for name, length in sizes.items():
-        if name not in WEIGHT_FILES and length > longest:
+        if not name.endswith((*WEIGHT_FILES, *MODULE_WEIGHT_FILES)) and length > longest:
             raise AdapterTooLarge(f"{name} takes {size(length)}, and the limit is {size(longest)}.")

@@ -3,24 +3,28 @@
 import glob
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, snapshot_download
 
+from ...models.adapter.config import read_fields
 from ...models.adapter.folder import (
     CONFIG_FILE,
     FOREIGN_WEIGHTS,
     MLX_WEIGHTS,
+    TASK_FILES,
     TEXT_FILES,
     TOOL_TEMPLATE_FILES,
     WEIGHT_FILES,
     choose_files,
+    stored_name,
 )
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
+from ...models.tasks.reading import declared_task
 from ..errors import SourceMissing, StartError, Unavailable
 from ..names import shorten
 from ..registry.records import Origin
@@ -71,18 +75,18 @@ def download(url: str, target: Path, limit: int) -> Origin:
     if not inside:
         raise SourceMissing(f"{shorten(url)} has no files.")
     files = [folder / path for path in choose_files([p for p in inside if ".." not in p.parts])]
-    require_within({path.name: sizes[path] for path in files}, limit)
+    require_within({stored_name(path): sizes[path] for path in files}, limit)
     for path in files:
         if cached:
             with _asking(url):
                 file = (cached / path).open("rb")
-            with file, (target / path.name).open("wb") as copy:
+            with file, (target / stored_name(path)).open("wb") as copy:
                 shutil.copyfileobj(file, copy)
         else:
             scratch = target.with_name("hub")
             with _asking(url):
                 got = hf_hub_download(repository, str(path), revision=commit, local_dir=scratch)
-            Path(got).rename(target / path.name)
+            Path(got).rename(target / stored_name(path))
     return Origin(url, cached.name if cached else commit)
 
 
@@ -114,13 +118,19 @@ def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Pat
     weights = WEIGHT_FILES[0], MLX_WEIGHTS, *FOREIGN_WEIGHTS
     names = CONFIG_FILE, *weights, *TEXT_FILES, *TOOL_TEMPLATE_FILES
 
-    def require(parent: str) -> Path:
+    def require(parent: str, names: Iterable[str]) -> Path:
         patterns = [str(PurePosixPath(parent, name)) for name in names]
         return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
     pattern = glob.escape(str(folder))
-    cached = require(pattern)
-    return cached if (cached / folder / CONFIG_FILE).is_file() else require(f"{pattern}/*")
+    cached = require(pattern, names)
+    if not (cached / folder / CONFIG_FILE).is_file():
+        pattern += "/*"
+        require(pattern, names)
+    configs = cached.glob(str(PurePosixPath(pattern, CONFIG_FILE)))
+    if any(declared_task(read_fields(config.parent)) != "generate" for config in configs):
+        require(pattern, (*TASK_FILES, "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"))
+    return cached
 
 
 @contextmanager
@@ -129,6 +139,8 @@ def _asking(url: str) -> Iterator[None]:
     url = shorten(url)
     try:
         yield
+    except AdapterError:
+        raise
     except errors.GatedRepoError as cause:
         raise AdapterError(f"{url} is gated, and the server's hub token lacks access.") from cause
     except errors.LocalEntryNotFoundError as cause:

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ...models.adapter.folder import CONFIG_FILE, adapter_files, choose_files
+from ...models.adapter.folder import CONFIG_FILE, adapter_files, choose_files, stored_name
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
 from ..errors import Forbidden, SourceMissing, StartError, Unavailable, reason
@@ -179,7 +179,7 @@ class Sources:
             self._require_configs_inside(folder)
             files = adapter_files(folder)
         with ExitStack() as stack:
-            opened = {path.name: stack.enter_context(self._open(path)) for path in files}
+            opened = {stored_name(path): stack.enter_context(self._open(path)) for path in files}
             sizes = {name: os.fstat(file.fileno()).st_size for name, file in opened.items()}
             require_within(sizes, limit)
             for name, file in opened.items():
@@ -224,10 +224,10 @@ class Sources:
         if not sizes:
             raise SourceMissing(f"{shorten(s3.SCHEME + prefix)} does not exist.")
         files = choose_files(sizes)
-        require_within({path.name: sizes[path] for path in files}, limit)
+        require_within({stored_name(path): sizes[path] for path in files}, limit)
         with _reaching(parts):
             for path in files:
-                self._s3.get_file(f"{prefix}/{path}", str(target / path.name))
+                self._s3.get_file(f"{prefix}/{path}", str(target / stored_name(path)))
         return Origin(s3.SCHEME + str(prefix / files[0].parent))
 
 

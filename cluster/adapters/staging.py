@@ -17,6 +17,7 @@ from ...models.adapter.methods.pissa import Pair, Start, pack_starts, unpack_sta
 from ...models.adapter.registration.starts import StartingPairs
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
+from ...models.tasks.reading import remove_unread_files
 from ...worker.scheduler.slots import Capacity
 from ...worker.shares import Turns
 from ..base_model import ServedModel
@@ -113,7 +114,9 @@ class Staging:
         async with self._turns.turn(tenant), self.scratch() as folder:
             staged = folder / "adapter"
             await self.on_thread(staged.mkdir)
-            yield Copy(staged, await self.on_thread(fetch, staged, self.limit))
+            origin = await self.on_thread(fetch, staged, self.limit)
+            await self.on_thread(remove_unread_files, staged, self._served.base.spec)
+            yield Copy(staged, origin)
 
     async def check(self, copy: Copy) -> Checked:
         """Check a copy against the base, and describe it. Raises AdapterError if it is refused."""
@@ -171,6 +174,7 @@ class Staging:
             own_bytes=(half.own_bytes, full.own_bytes),
             tables=tuple((table, (size, full.table_bytes[table])) for table, size in tables),
             vocab_size=report.vocab_size,
+            task=report.task,
             features=report.features,
             warnings=tuple(map(storable, report.warnings)),
             source=storable(origin.source),

@@ -24,6 +24,7 @@ def verdict(settings: Settings, source: Path) -> str:
     place = ", and one --max-heads place" if report.footprint.table_bytes else ""
     lines = [
         f'Adapter "{source}" can be served on {settings.model}.',
+        f"Task: {report.task}",
         f"Holds: {', '.join(report.features) or 'nothing that differs from the base'}",
     ]
     if report.lora_ranks:

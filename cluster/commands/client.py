@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import httpx
 
+from ...models.adapter.folder import stored_name
 from ...models.limits import LIMITS
 from ..errors import CommandError, reason
 
@@ -105,7 +106,7 @@ class Upload:
         """
         parts: list[bytes | tuple[Path, int]] = []
         for path in paths:
-            header = tarfile.TarInfo(path.name)
+            header = tarfile.TarInfo(stored_name(path))
             header.size = path.stat().st_size
             parts += header.tobuf(), (path, header.size), bytes(-header.size % tarfile.BLOCKSIZE)
         return Upload([*parts, _END_MARK])

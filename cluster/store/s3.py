@@ -8,7 +8,7 @@ from typing import Any
 
 from botocore.exceptions import BotoCoreError
 
-from ...models.adapter.folder import CONFIG_FILE, TOOL_TEMPLATE_FILES
+from ...models.adapter.folder import CONFIG_FILE, MODULE_FOLDER, TOOL_TEMPLATE_FILES
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
 from ..errors import reason
@@ -74,9 +74,14 @@ def list_adapters(system: Any, prefix: str) -> dict[PurePosixPath, int]:
             len(folder.parts) < LIMITS.adapter.folder_depth
             and PurePosixPath(CONFIG_FILE) not in sizes
         )
-        templates = folder / _TEMPLATES if folder / CONFIG_FILE in sizes else None
-        folders += [child for child in below if deeper or child == templates]
+        is_adapter = folder / CONFIG_FILE in sizes
+        folders += [child for child in below if deeper or (is_adapter and _is_read(child.name))]
     return sizes
+
+
+def _is_read(subfolder: str) -> bool:
+    """Whether a subfolder of an adapter's folder may hold some of its files."""
+    return subfolder == _TEMPLATES or bool(MODULE_FOLDER.fullmatch(subfolder))
 
 
 @contextmanager

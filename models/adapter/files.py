@@ -14,7 +14,11 @@ from .folder import weights_file
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """The tensors of the folder's weights file, by key. Raises AdapterError."""
-    path = weights_file(folder)
+    return read_weights_file(weights_file(folder))
+
+
+def read_weights_file(path: Path) -> dict[str, Tensor]:
+    """The tensors of a file in either format, by key. Raises AdapterError."""
     refuse_lfs_pointer(path, AdapterError)
     if path.suffix == ".safetensors":
         try:

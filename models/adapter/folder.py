@@ -3,8 +3,9 @@
 The module imports no torch, so that the command that uploads a folder starts at once.
 """
 
+import re
 from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 from ..errors import AdapterAbsent, AdapterError
 from ..limits import LIMITS
@@ -34,6 +35,19 @@ TEXT_FILES = (
     *PROCESSOR_FILES,
 )
 """The optional files: the adapter's tokenizer, templates, and generation and processor settings."""
+MODEL_CONFIG_FILE = "config.json"
+MODULES_FILE = "modules.json"
+TRANSFORMER_FILE = "sentence_bert_config.json"
+MODEL_SETTINGS_FILE = "config_sentence_transformers.json"
+TASK_FILES = (MODEL_CONFIG_FILE, MODULES_FILE, TRANSFORMER_FILE, MODEL_SETTINGS_FILE)
+"""The optional files of a classifier or an embedder. The last three are sentence-transformers'."""
+MODULE_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+MODULE_FILES = ("config.json", *MODULE_WEIGHT_FILES)
+"""The files of one of sentence-transformers' modules, which has a subfolder such as `2_Dense`.
+
+The store has no subfolders, and names them as in `2_Dense.config.json`.
+"""
+MODULE_FOLDER = re.compile(r"[0-9]{1,2}_(Pooling|Dense|LayerNorm|Normalize)")
 FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
 """Trained weights that some trainers keep beside the adapter. A folder with one is refused."""
 # These files are never read. Their names tell what a folder without an adapter holds.
@@ -44,7 +58,7 @@ _MODEL_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_
 def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
     """Choose the adapter's files from a folder's listing, without optimizer states and the like.
 
-    No two chosen files have the same name, so they can be copied into one flat folder.
+    No two chosen files have the same `stored_name`, so they can be copied into one flat folder.
     """
     folder = _choose_folder(listing)
     present = {path.name for path in listing if path.parent == folder}
@@ -53,9 +67,57 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
             raise AdapterError(
                 f"{name} holds trained weights outside the adapter, which are not served."
             )
-    texts = [name for name in TEXT_FILES if name in present]
+    if (
+        re.fullmatch(r"\w*[0-9]_Transformer", folder.name)
+        and folder.parent / MODULES_FILE in listing
+    ):
+        raise AdapterError(
+            f"Its Transformer module lies in {folder.name}, and is read only from the folder of "
+            f"{MODULES_FILE}, where sentence-transformers saves it if it is the first module."
+        )
+    texts = [name for name in (*TEXT_FILES, *TASK_FILES) if name in present]
     texts += [name for name in TOOL_TEMPLATE_FILES if folder / name in listing][:1]
-    return [folder / name for name in (CONFIG_FILE, _choose_weights(present), *texts)]
+    named = [folder / name for name in (CONFIG_FILE, _choose_weights(present), *texts)]
+    return named + (_choose_module_files(listing, folder) if MODULES_FILE in present else [])
+
+
+def stored_name(path: PurePath) -> str:
+    """The name of a chosen file in a flat folder."""
+    in_module = MODULE_FOLDER.fullmatch(path.parent.name) and path.name in MODULE_FILES
+    return f"{path.parent.name}.{path.name}" if in_module else path.name
+
+
+def is_task_file(name: str) -> bool:
+    """Whether a file of this stored name is read only for a classifier or an embedder."""
+    return name in TASK_FILES or _is_module_file(name)
+
+
+def module_file(folder: Path, module: str, name: str) -> Path | None:
+    """The file `name` of the module with this subfolder, as saved or as stored, if it exists."""
+    if not MODULE_FOLDER.fullmatch(module):
+        return None
+    paths = (folder / module / name, folder / f"{module}.{name}")
+    return next((path for path in paths if path.is_file()), None)
+
+
+def _is_module_file(stored: str) -> bool:
+    module, _, name = stored.partition(".")
+    return bool(MODULE_FOLDER.fullmatch(module)) and name in MODULE_FILES
+
+
+def _choose_module_files(
+    listing: Collection[PurePosixPath], folder: PurePosixPath
+) -> list[PurePosixPath]:
+    """Choose the files of sentence-transformers' modules. A pickle is taken only if it must be."""
+    flat = {path.name: path for path in listing if path.parent == folder}
+    inner = (path for path in listing if folder in path.parents[1:2])
+    nested = {
+        f"{path.parent.name}.{path.name}": path for path in inner if "." not in path.parent.name
+    }
+    found = {name: path for name, path in (flat | nested).items() if _is_module_file(name)}
+    safetensors, pickle = MODULE_WEIGHT_FILES
+    needless = {name.replace(safetensors, pickle) for name in found if name.endswith(safetensors)}
+    return [found[name] for name in sorted(found.keys() - needless)]
 
 
 def _choose_folder(listing: Collection[PurePosixPath]) -> PurePosixPath:
@@ -106,11 +168,14 @@ def adapter_files(source: Path) -> list[Path]:
     if not configs[0].is_file():
         depths = range(1, LIMITS.adapter.folder_depth + 1)
         configs = [path for depth in depths for path in source.glob("*/" * depth + CONFIG_FILE)]
-    names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *FOREIGN_WEIGHTS)
-    folders = [config.parent for config in configs] or [source]
-    beside = (
-        folder / name for folder in folders for name in (*names, _OLD_MLX_WEIGHTS, *_MODEL_WEIGHTS)
-    )
+    names = (CONFIG_FILE, *WEIGHT_FILES, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *TASK_FILES)
+    telling = (*FOREIGN_WEIGHTS, _OLD_MLX_WEIGHTS, *_MODEL_WEIGHTS)
+    beside = {source / MODULES_FILE}
+    for folder in [config.parent for config in configs] or [source]:
+        beside.update(folder / name for name in (*names, *telling))
+        if (folder / MODULES_FILE).is_file():
+            for entry in folder.glob("[0-9]*_*"):
+                beside.update((entry, *(entry / name for name in MODULE_FILES)))
     listing = [PurePosixPath(path.relative_to(source)) for path in beside if path.is_file()]
     return [source / path for path in choose_files(listing)]
 

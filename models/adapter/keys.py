@@ -101,8 +101,6 @@ def group_by_module(tensors: Mapping[str, Tensor], suffixes: Suffixes) -> list[S
         for suffix, name in (*suffixes, *_WHOLE_SUFFIXES)
     ]
     tensors = {key: tensor for key, tensor in tensors.items() if not _TRAINING_STATE.search(key)}
-    if not tensors:
-        raise AdapterError("Its weights file holds no tensors, so it would answer as the base.")
     modules: dict[str, Saved] = {}
     for key, tensor in tensors.items():
         check_values(key, tensor)

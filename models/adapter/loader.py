@@ -25,6 +25,10 @@ from ..errors import AdapterError
 from ..layers.delta_net import by_tap
 from ..media.tower import TowerChanges
 from ..sites import Module, Site
+from ..tasks.head import Head
+from ..tasks.reading import read_head, task_name
+from ..tasks.score import is_score_key
+from ..tasks.task import TaskName
 from .config import AdapterConfig
 from .experts import Packing, read_packings, take_stacks
 from .files import read_tensors
@@ -55,12 +59,16 @@ class Adapter:
     """How many added tokens have no saved row in the layers' embedding, and take the mean row."""
     starts: list[Start]
     """The starting pairs that were subtracted, under PiSSA or OLoRA."""
+    task: TaskName
+    head: Head | None
+    """The layers between a classifier's or an embedder's pooled hidden states and its results."""
 
     def footprint(self, dtype: DType) -> Footprint:
         """The memory that the adapter takes once it is loaded."""
         decoder = self.weights.footprint(dtype)
         tower_bytes = sum(change.nbytes for change in self.tower.values())
-        return replace(decoder, own_bytes=decoder.own_bytes + tower_bytes)
+        head_bytes = self.head.nbytes if self.head else 0
+        return replace(decoder, own_bytes=decoder.own_bytes + tower_bytes + head_bytes)
 
 
 def read_adapter(folder: Path, base: BaseCheckpoint, starts_file: Path | None = None) -> Adapter:
@@ -69,28 +77,36 @@ def read_adapter(folder: Path, base: BaseCheckpoint, starts_file: Path | None = 
     If it needs starting pairs, they are in `starts_file`, or by default in the folder.
     """
     find_start = starts_in(starts_file or folder / STARTS_FILE)
-    return build_adapter(read_config(folder), read_tensors(folder), base, find_start)
+    return build_adapter(folder, read_config(folder), read_tensors(folder), base, find_start)
 
 
 def build_adapter(
+    folder: Path,
     config: Method,
     tensors: Mapping[str, Tensor],
     base: BaseCheckpoint,
     find_start: FindStart = stand_in,
 ) -> Adapter:
-    """Build an `Adapter` from a config and tensors that are already read. Raises AdapterError.
+    """Build an `Adapter` from a folder's config and tensors, already read. Raises AdapterError.
 
     Without `find_start`, one that needs starting pairs has the right size and the wrong values.
     """
     site_map = base.site_map
     if config.target_parameters and not site_map.fused:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
-    forms = config.forms(tensors, base)
+    task = task_name(folder, base.spec, tensors)
+    head = read_head(folder, task, tensors, base.spec)
+    generates = task == "generate"
+    rest = {key: tensor for key, tensor in tensors.items() if generates or not is_score_key(key)}
+    forms = config.forms(rest, base)
+    has_score = len(rest) < len(tensors)
+    if not (forms.modules or has_score) and forms.virtual_embeddings is None:
+        raise AdapterError("Its weights file holds no tensors, so it would answer as the base.")
     modules = respell(forms.modules, config, base)
     unread: dict[str, Saved] = {}
     for saved in modules:
         name = site_map.canonical(saved.name)
-        if name.startswith(base.spec.unused):
+        if name.startswith(base.spec.unused) or (name == site_map.head.name and not generates):
             continue
         twin = unread.setdefault(name, saved)
         if twin is not saved:
@@ -106,7 +122,7 @@ def build_adapter(
                 tower[name] = change
     packings = read_packings(unread, config, base)
     updates, expert_updates = _read_layers(unread, packings, config, base)
-    tables = read_tables(saved_tables, forms.virtual_embeddings, config, base)
+    tables = read_tables(saved_tables, forms.virtual_embeddings, config, base, generates)
     weights = AdapterWeights(
         updates | tables.updates,
         tables.vocab_size,
@@ -115,7 +131,7 @@ def build_adapter(
         expert_updates,
         tables.layer_embedding,
     )
-    return Adapter(weights, tower, config, modules, packings, tables.mean_rows, starts)
+    return Adapter(weights, tower, config, modules, packings, tables.mean_rows, starts, task, head)
 
 
 def _read_layers(

@@ -9,11 +9,13 @@ from ...kernels.weights import AdapterWeights, DType, Footprint, StackedUpdate, 
 from ..checkpoint.base import BaseCheckpoint
 from ..checkpoint.textfiles import read_json, read_text
 from ..errors import AdapterError
+from ..tasks.task import TaskName
 from ..text.tokenizer import Tokenizer, Tokenizers
 from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter
 from .methods.pissa import Start, subtracting_init
 from .registration.checks import read_new_adapter, refuse_tables_beyond_float16
+from .registration.tasks import task_warnings
 
 _UNAPPLIED = {
     "bad_words_ids": None,
@@ -35,6 +37,7 @@ _UNAPPLIED = {
 class Report:
     """What registration learns of an adapter that is accepted."""
 
+    task: TaskName
     features: tuple[str, ...]
     """The kinds of change that the adapter makes, as docs/adapters.md names them."""
     warnings: tuple[str, ...]
@@ -68,16 +71,18 @@ def inspect_adapter(
     routers = _whole_routers(adapter, base)
     updates = (*_without(weights, routers), *(change.update for change in adapter.tower.values()))
     warnings = [*_warnings(adapter, base, base_name, tokenizer, added)]
+    warnings += task_warnings(folder, adapter, base, tokenizer)
     template = folder / TEMPLATE_FILES[0]
     if template.is_file() and not read_text(template, AdapterError):
         warnings.append(f"Its {template.name} is empty, so the base's template is used.")
     unapplied = _unapplied_settings(folder / GENERATION_FILE)
-    if unapplied:
+    if unapplied and adapter.task == "generate":
         warnings.append(
             f"Its {GENERATION_FILE} sets {', '.join(unapplied)}, which is not applied here, so its "
             "answers can differ from those of transformers' generate."
         )
     return Report(
+        task=adapter.task,
         features=tuple(_features(adapter, base, tokenizer, tokenizers.base, added)),
         warnings=tuple(warnings),
         lora_ranks=tuple(sorted({u.a.shape[-2] for u in updates if u.a is not None})),
@@ -193,7 +198,7 @@ def _warnings(
             f"Its {cause} 0, which scales those pairs to nothing, as in PEFT. Set the value that "
             "it was trained with. If that was 0, they learned nothing: train it with another."
         )
-    elif not adapter.tower and _changes_nothing(weights, base):
+    elif not (adapter.tower or adapter.head) and _changes_nothing(weights, base):
         yield "Its weights are untrained: they change nothing in the base."
     if weights.vocab_size < min(base.spec.vocab_size, tokenizer.vocabulary.core.get_vocab_size()):
         yield (

@@ -115,33 +115,34 @@ def read_tables(
     virtual_embeddings: Tensor | None,
     config: AdapterConfig,
     base: BaseCheckpoint,
+    has_head: bool,
 ) -> Tables:
-    """Read an adapter's changes to the tables, from what it saved for them, by module name."""
+    """Read an adapter's changes to the tables, from what it saved for them, by module name.
+
+    A classifier or an embedder has no head over the vocabulary, so it needs no rows for one.
+    """
     site_map = base.site_map
     embedding = _read_side(modules, site_map.embedding, config, base, [])
-    # A tied head's rows may be saved again, though the config lists them for the embedding only.
-    shared = config.trained_tokens(embedding.saved.name) if base.tied else []
-    head = _read_side(modules, site_map.head, config, base, shared)
+    head = _read_head(modules, embedding, config, base) if has_head else None
     per_layer = None
     if site_map.layer_embedding:
         per_layer = _read_side(modules, site_map.layer_embedding, config, base, [])
         per_layer.saved.allow_only(*_EMBEDDING_FIELDS)
     embedding.saved.allow_only(*_EMBEDDING_FIELDS)
-    head.saved.allow_only(*_EMBEDDING_FIELDS, "b_bias")
-    if base.tied:
-        _tie(embedding, head, config)
     has_rows = any(side.trained for side in (embedding, head, per_layer) if side)
     if config.trainable_token_indices and not has_rows:
         raise AdapterError("It sets trainable_token_indices, but their rows are missing.")
 
-    vocab_size = _vocab_size(embedding, head)
+    vocab_size = _vocab_size(*filter(None, (embedding, head)))
     embedding_change, embedding_update = _change(embedding, vocab_size, config)
     if virtual_embeddings is not None:
         # PEFT does not scale these, and the lookup scales every row.
         rows = virtual_embeddings.float() / base.spec.embedding_scale
         embedding_change = _with_virtual_rows(embedding_change, rows)
-    head_change, head_update = _change(head, vocab_size, config)
-    pairs = [(embedding, embedding_update), (head, head_update)]
+    pairs, head_change = [(embedding, embedding_update)], TableChange()
+    if head:
+        head_change, head_update = _change(head, vocab_size, config)
+        pairs.append((head, head_update))
     layer_change, mean_rows = TableChange(), 0
     if per_layer:
         mean_rows = _add_mean_rows(per_layer, vocab_size)
@@ -157,6 +158,18 @@ def _with_virtual_rows(change: TableChange, rows: Tensor) -> TableChange:
     ids = torch.cat([change.row_ids, torch.tensor(virtual_ids(len(rows)), dtype=torch.int32)])
     own = change.rows.reshape(-1, rows.shape[1])
     return TableChange(change.whole, ids, torch.cat([own, rows]), torch.zeros(len(ids)))
+
+
+def _read_head(
+    modules: Mapping[str, Saved], embedding: _Side, config: AdapterConfig, base: BaseCheckpoint
+) -> _Side:
+    # A tied head's rows may be saved again, though the config lists them for the embedding only.
+    shared = config.trained_tokens(embedding.saved.name) if base.tied else []
+    head = _read_side(modules, base.site_map.head, config, base, shared)
+    head.saved.allow_only(*_EMBEDDING_FIELDS, "b_bias")
+    if base.tied:
+        _tie(embedding, head, config)
+    return head
 
 
 def _add_mean_rows(side: _Side, vocab_size: int) -> int:

@@ -43,15 +43,20 @@ def read_text(path: Path, error: type[Exception]) -> str:
 
 
 def read_json(path: Path, error: type[Exception]) -> dict[str, Any]:
-    """The object in a JSON file. A lone surrogate, which no reply could carry, becomes "?"."""
-    text = _ESCAPES.sub(lambda escape: "?" if escape[1] else escape[0], read_text(path, error))
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as cause:
-        raise error(f"{path.name} is not valid JSON: {cause}.") from cause
+    """The object in a JSON file."""
+    value = read_json_value(path, error)
     if not isinstance(value, dict):
         raise error(f"{path.name} must hold a JSON object.")
     return value
+
+
+def read_json_value(path: Path, error: type[Exception]) -> Any:
+    """The value in a JSON file. A lone surrogate, which no reply could carry, becomes "?"."""
+    text = _ESCAPES.sub(lambda escape: "?" if escape[1] else escape[0], read_text(path, error))
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path.name} is not valid JSON: {cause}.") from cause
 
 
 def validate(model: type[Model], fields: Any, file: str, error: type[Exception]) -> Model:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoConfig
@@ -69,7 +70,7 @@ def read_spec(fields: Mapping[str, Any]) -> DecoderSpec:
         spec = FAMILIES[family](config)
         if not getattr(config.get_text_config(), "is_causal", True):
             raise ModelError("A model whose config sets is_causal to false cannot generate text.")
-        return spec
+        return replace(spec, pad_token_id=getattr(config.get_text_config(), "pad_token_id", None))
     except ModelError:
         raise
     except Exception as cause:  # transformers' validators raise errors of their own.

@@ -8,7 +8,6 @@ from .pooled import Pooled, Reduction
 
 TaskName = Literal["generate", "classify", "token_classify", "embed"]
 Activation = Literal["softmax", "sigmoid", "none"]
-Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 PoolingMode = Literal["first", "last"] | Reduction
 
 TASK_TYPES: Mapping[str, TaskName] = {
@@ -72,7 +71,6 @@ class Task:
     """Whether an embedding is scaled to length 1. The head leaves that last step to its caller."""
     truncate_dim: int | None = None
     """How many of an embedding's values are kept by default. The cut comes after the scaling."""
-    similarity: Similarity = "cosine"
 
     def pooled(self, ids: Sequence[int], prompt_length: int = 0) -> Pooled:
         """The positions whose states the head takes, for an input that is not empty.

@@ -23,7 +23,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from ..adapter.folder import GENERATION_FILE, SETTINGS_FILES, TEMPLATE_FILES, VOCABULARY_FILES
 from ..checkpoint.textfiles import read_json, validate
 from ..errors import AdapterError, ModelError, RequestError
+from ..families.table import read_spec
 from ..media.modality import Modality
+from ..spec import DecoderSpec
+from ..tasks.reading import read_task
+from ..tasks.task import Task
 from .chat_template import Renderer
 from .plain_tokens import PlainTokens
 from .template_files import Templates, parse_templates, read_templates
@@ -129,6 +133,8 @@ class Tokenizer:
     """Whether transformers' `decode` removes spaces before punctuation."""
     named_special_ids: frozenset[int] = frozenset()
     """The special tokens that the settings name, which are transformers' `all_special_ids`."""
+    task: Task = field(default_factory=Task)
+    """What the model computes from a prompt, and all else that must be known before its weights."""
     _outlines: dict[str, Outline] = field(default_factory=dict, init=False, compare=False)
     """The outlines of this tokenizer's templates, kept alive for the renderer's weak cache."""
 
@@ -253,6 +259,7 @@ class Tokenizers:
         self, folder: Path, chat_template: str | None = None, modality: Modality | None = None
     ) -> None:
         """Load the base's tokenizer. `chat_template`, if given, replaces the base's templates."""
+        self._folder = folder
         self._files = BaseTokenizerFiles(folder)
         self._vocabularies: WeakValueDictionary[str, Vocabulary] = WeakValueDictionary()
         self._loaded: dict[tuple[tuple[str, str], ...], Tokenizer] = {}
@@ -293,20 +300,28 @@ class Tokenizers:
             tokenizer = self._load_once(tuple(sorted(hashes.items())), files, new_vocabulary)
         modality = self.base.modality.for_adapter(folder) if self.base.modality else None
         templates = read_templates(folder, tokenizer.templates, modality is not None, AdapterError)
+        task = read_task(folder, lambda: self._base_spec, tokenizer.settings)
+        # The operator's template is for chats. Any other task needs the one it was trained with.
+        keeps_template = task.name != "generate" and templates.default
         tokenizer = replace(
             tokenizer,
             modality=modality,
             special_tokens=tokenizer.special_tokens or self.base.special_tokens,
-            templates=self._inherit(templates),
+            templates=templates if keeps_template else self._inherit(templates),
             end_ids=tokenizer.end_ids | self.base.end_ids,
             sampling=self.base.sampling,
             greedy=self.base.greedy,
             max_new_tokens=self.base.max_new_tokens,
+            task=task,
         )
         generation = folder / GENERATION_FILE
         if generation.exists():
             return _with_generation(tokenizer, generation, AdapterError)
         return tokenizer
+
+    @cached_property
+    def _base_spec(self) -> DecoderSpec:
+        return read_spec(read_json(self._folder / "config.json", AdapterError))
 
     def _inherit(self, saved: Templates) -> Templates:
         """Choose an adapter's templates, given those that it saved.

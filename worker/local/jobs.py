@@ -92,9 +92,10 @@ class LocalJobs:
         except BaseException:
             self._folders.forget(digest)
             raise
-        return AdapterRef(
-            digest, folder, report.vocab_size, size, name, starts_file=starts_file
-        ), report
+        ref = AdapterRef(
+            digest, folder, report.vocab_size, size, name, task=report.task, starts_file=starts_file
+        )
+        return ref, report
 
     async def remove(self, name: str) -> None:
         ref = self._find(name)

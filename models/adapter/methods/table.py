@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ...checkpoint.textfiles import validate
 from ...errors import AdapterError
+from ...tasks.reading import declared_task
 from ..config import read_fields
 from ..folder import CONFIG_FILE, is_from_mlx
 from .lora import Lora
@@ -21,14 +22,13 @@ def read_config(folder: Path) -> Method:
     fields = read_fields(folder)
     if is_from_mlx(folder):
         return MlxLora.read(fields)
-    peft_type, task = fields.get("peft_type", "LORA"), fields.get("task_type") or "CAUSAL_LM"
+    peft_type = fields.get("peft_type", "LORA")
     method = METHODS.get(str(peft_type).upper())
     if method is None:
         raise AdapterError(
             f"Its peft_type is {peft_type}, and only these are served: {', '.join(METHODS)}."
         )
-    if str(task).upper() != "CAUSAL_LM":
-        raise AdapterError(f"Its task_type is {task}, and only CAUSAL_LM is served.")
+    declared_task(fields)
     for option in method.UNSERVED:
         if fields.get(option):
             raise AdapterError(f"It sets {option}, which changes the maths and is not implemented.")

@@ -23,6 +23,7 @@ from ..methods.method import Method
 from ..methods.table import read_config
 from .starts import refuse_quantized
 from .targets import refuse_disagreement
+from .tasks import refuse_headless_keys
 from .zeros import refuse_zeroed
 
 _SPELLINGS = {"lora_alpha": r"alpha|scal(e|ing)", "use_rslora": r"rs.?lora|rank.?stabili"}
@@ -45,7 +46,8 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
         refuse_zeroed(weights, tensors, base.spec.norm_offset)
     _refuse_zeroed_templates(folder)
     _refuse_rows_over_a_copy(tensors, config)
-    adapter = build_adapter(config, tensors, base)
+    adapter = build_adapter(folder, config, tensors, base)
+    refuse_headless_keys(adapter, base)
     for packing in adapter.packings.values():
         if packing.doubt:
             raise AdapterError(packing.doubt)

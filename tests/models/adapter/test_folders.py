@@ -142,7 +142,8 @@ def test_pickled_code_never_runs(tmp_path, folder, read):
 ones = torch.ones
 REFUSED = {
     "peft_type is IA3": configured(peft_type="IA3"),
-    "task_type is SEQ_CLS": configured(task_type="SEQ_CLS"),
+    "task_type is QUESTION_ANS": configured(task_type="QUESTION_ANS"),
+    "score.weight is missing": configured(task_type="SEQ_CLS"),
     r"peft_type is \?,": configured(peft_type="\ud800"),
     "alora_invocation_tokens": configured(alora_invocation_tokens=[4]),
     "layer_replication": configured(layer_replication=[[0, 2], [1, 2]]),

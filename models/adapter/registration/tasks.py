@@ -1,0 +1,94 @@
+"""What registration refuses, or warns of, because of an adapter's task."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...checkpoint.base import BaseCheckpoint
+from ...errors import AdapterError
+from ...tasks.head import Dense
+from ...tasks.reading import is_headless
+from ...tasks.score import read_model_config
+from ...tasks.text_rules import read_model_settings
+from ...text.tokenizer import Tokenizer
+from ..folder import MODEL_CONFIG_FILE, MODULES_FILE
+from ..loader import Adapter
+
+
+def refuse_headless_keys(adapter: Adapter, base: BaseCheckpoint) -> None:
+    """Refuse a generating adapter whose keys are an embedder's, all of which PEFT would drop."""
+    if adapter.task != "generate" or base.spec.renames:
+        return
+    for saved in adapter.modules:
+        if is_headless([saved.any_key]):
+            raise AdapterError(
+                f"{saved.any_key} matches no module of a model that generates, whose names begin "
+                'with "model.". If the adapter is an embedder, set its task_type to '
+                "FEATURE_EXTRACTION."
+            )
+
+
+def task_warnings(
+    folder: Path, adapter: Adapter, base: BaseCheckpoint, tokenizer: Tokenizer
+) -> Iterator[str]:
+    """Yield warnings where the folder leaves the task open, or PEFT would read it otherwise."""
+    if adapter.task == "generate":
+        is_unnamed = "task_type" not in adapter.config.model_fields_set
+        if is_unnamed and is_headless(saved.any_key for saved in adapter.modules):
+            yield (
+                "It has no task_type, and was trained on a model without a head. It is served to "
+                "generate; if it is an embedder, set its task_type to FEATURE_EXTRACTION."
+            )
+    elif adapter.task == "embed":
+        if not (folder / MODULES_FILE).is_file():
+            yield (
+                f"It has no {MODULES_FILE} to say how it pools, so an embedding is the last "
+                "token's hidden state, and is not normalized. For another pooling, save it with "
+                "sentence-transformers."
+            )
+        similarity = read_model_settings(folder).similarity_fn_name
+        is_cosine = similarity == "dot" and tokenizer.task.normalizes
+        if similarity in ("dot", "euclidean", "manhattan") and not is_cosine:
+            yield (
+                f'Its similarity_fn_name is "{similarity}". Its embeddings are exact, but scores '
+                "and reranking compare them by their cosine."
+            )
+    elif adapter.task == "classify":
+        yield from _padding_warnings(folder, base, tokenizer)
+        [score] = adapter.head.layers if adapter.head else ()
+        if isinstance(score, Dense) and score.bias is not None:
+            yield (
+                "Its score.bias is applied, although transformers' sequence classifiers have none, "
+                "and PEFT would drop it."
+            )
+
+
+def _padding_warnings(folder: Path, base: BaseCheckpoint, tokenizer: Tokenizer) -> Iterator[str]:
+    """Yield a warning if training may have passed over another token than PEFT does on loading.
+
+    Trainers such as TRL's set the model's pad_token_id to the tokenizer's, and PEFT saves only the
+    tokenizer. The difference matters most where the pad token also ends a text.
+    """
+    served, in_base = tokenizer.task.pad_token_id, base.spec.pad_token_id
+    if "pad_token_id" in read_model_config(folder).model_fields_set:
+        if served != in_base:
+            yield (
+                f"The pad_token_id in its {MODEL_CONFIG_FILE} is {_spelled(served)}, and the "
+                f"base's is {_spelled(in_base)}. Its own is used, as in training. PEFT uses the "
+                "base's unless it is given that config, and then scores a text that ends in one "
+                "of these tokens at another position."
+            )
+        return
+    text = tokenizer.special_tokens.get("pad_token")
+    own = tokenizer.vocabulary.core.token_to_id(text) if text else None
+    if own not in (None, in_base) and (folder / "tokenizer_config.json").is_file():
+        yield (
+            f'Its tokenizer pads with "{text}" ({own}), and the base\'s pad_token_id is '
+            f"{_spelled(in_base)}. The base's is used, as PEFT does on loading, so a text that "
+            f'ends in "{text}" is scored at that token. TRL\'s RewardTrainer scores the token '
+            f'before. To do the same, put a {MODEL_CONFIG_FILE} with {{"pad_token_id": {own}}} '
+            "beside the adapter."
+        )
+
+
+def _spelled(token: int | None) -> str:
+    return "unset" if token is None else str(token)

@@ -1,0 +1,156 @@
+"""Tells an adapter's task from its folder, and reads the task's description and its head.
+
+`task_type` names the task, unless it is null or sentence-transformers, which ignores it, saved the
+folder. The keys then tell: a `score` layer is a classifier's, and names that lack `model.` are
+those of a model without any head, which is an embedder.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..adapter.config import read_fields
+from ..adapter.files import read_tensors
+from ..adapter.folder import CONFIG_FILE, MODEL_SETTINGS_FILE, MODULES_FILE, is_task_file
+from ..adapter.keys import without_wrappers
+from ..errors import AdapterError
+from ..sites import HEADLESS_PREFIXES
+from ..spec import DecoderSpec
+from .head import Head
+from .pipeline import read_pipeline, require_bare_classifier
+from .score import is_score_key, named_activation, read_model_config, read_score
+from .task import TASK_TYPES, Task, TaskName, TextRules
+from .text_rules import read_model_settings, read_text_rules
+
+_KEY_PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?(language_model\.)?")
+_MODEL_TYPES = {"embed": "SentenceTransformer", "classify": "CrossEncoder"}
+"""The class of sentence-transformers that saves each task."""
+
+
+def declared_task(fields: Mapping[str, Any]) -> TaskName | None:
+    """The task that an adapter's config names, or None if it names none. Raises AdapterError."""
+    task_type = fields.get("task_type")
+    if task_type and str(task_type).upper() not in TASK_TYPES:
+        raise AdapterError(
+            f"Its task_type is {task_type}, and only these are served: {', '.join(TASK_TYPES)}."
+        )
+    return TASK_TYPES[str(task_type).upper()] if task_type else None
+
+
+def is_headless(keys: Iterable[str]) -> bool:
+    """Whether the keys name the decoder's modules as a model without a head has them."""
+    names = (_KEY_PREFIX.sub("", without_wrappers(key)) for key in keys)
+    return any(name.startswith(HEADLESS_PREFIXES) for name in names)
+
+
+def task_name(folder: Path, spec: DecoderSpec, keys: Collection[str] | None = None) -> TaskName:
+    """The task of the adapter in `folder`. Without `keys`, they are read if they are needed."""
+    fields = read_fields(folder)
+    declared, has_modules = declared_task(fields), (folder / MODULES_FILE).is_file()
+    if declared and not has_modules:
+        return declared
+    keys = read_tensors(folder) if keys is None else keys
+    score_keys = list(filter(is_score_key, keys))
+    if score_keys and declared != "token_classify":
+        saved_from = str(fields.get("auto_mapping"))
+        has_bias = any(key.endswith(".bias") for key in score_keys)
+        by_token = "ForTokenClass" in saved_from or (has_bias and "ForSequence" not in saved_from)
+        return "token_classify" if by_token and not has_modules else "classify"
+    # A family with renames lets a generating adapter be trained on the decoder alone.
+    if declared in (None, "generate") and is_headless(keys) and (has_modules or not spec.renames):
+        return "embed"
+    return declared or "generate"
+
+
+def remove_unread_files(folder: Path, spec: DecoderSpec) -> None:
+    """Remove the other tasks' files from a flat copy of an adapter that generates.
+
+    A source is copied by its listing alone, so they come along. They must not reach the digest.
+    """
+    unread = [path for path in folder.iterdir() if is_task_file(path.name)]
+    with suppress(AdapterError):  # The checks that follow name the fault.
+        if unread and task_name(folder, spec) == "generate":
+            for path in unread:
+                path.unlink()
+
+
+def read_head(
+    folder: Path, task: TaskName, tensors: Mapping[str, Tensor], spec: DecoderSpec
+) -> Head | None:
+    """Read the layers between the pooled hidden states and the results, if there are any."""
+    if task == "generate":
+        return None
+    if task == "embed":
+        layers = read_pipeline(folder, spec.hidden_size).layers
+        return Head(layers) if layers else None
+    return Head((read_score(tensors, spec.hidden_size),))
+
+
+def read_task(
+    folder: Path, base_spec: Callable[[], DecoderSpec], tokenizer: Mapping[str, Any]
+) -> Task:
+    """Read the description of an adapter's task. Raises AdapterError.
+
+    `tokenizer` has the settings of the adapter's tokenizer. A folder that says it generates is not
+    read further, and needs nothing of the base.
+    """
+    has_modules = (folder / MODULES_FILE).is_file()
+    fields = read_fields(folder) if (folder / CONFIG_FILE).is_file() else None
+    if fields is None or (declared_task(fields) == "generate" and not has_modules):
+        return Task()
+    spec, tensors = base_spec(), read_tensors(folder)  # The file is mapped, and hardly read.
+    name = task_name(folder, spec, tensors)
+    if name == "generate":
+        return Task()
+    task = _embedder(folder, spec) if name == "embed" else _classifier(folder, name, tensors, spec)
+    if has_modules:
+        return _with_saved_settings(task, folder, tokenizer, spec)
+    cuts_left = tokenizer.get("truncation_side") == "left"
+    return replace(task, text=TextRules(truncation_side="left" if cuts_left else "right"))
+
+
+def _classifier(
+    folder: Path, name: TaskName, tensors: Mapping[str, Tensor], spec: DecoderSpec
+) -> Task:
+    require_bare_classifier(folder)
+    config, classes = read_model_config(folder), len(read_score(tensors, spec.hidden_size).weight)
+    task = Task(name, classes, labels=config.labels(classes), activation=config.activation(classes))
+    if name == "token_classify":
+        return replace(task, pooling="each")
+    is_saved = "pad_token_id" in config.model_fields_set
+    return replace(task, pad_token_id=config.pad_token_id if is_saved else spec.pad_token_id)
+
+
+def _embedder(folder: Path, spec: DecoderSpec) -> Task:
+    read_model_config(folder)  # It may call for bidirectional attention.
+    pipeline = read_pipeline(folder, spec.hidden_size)
+    return Task(
+        "embed",
+        pipeline.width,
+        pipeline.pooling,
+        include_prompt=pipeline.include_prompt,
+        normalizes=pipeline.normalizes,
+    )
+
+
+def _with_saved_settings(
+    task: Task, folder: Path, tokenizer: Mapping[str, Any], spec: DecoderSpec
+) -> Task:
+    """The task with the settings of the model and its Transformer in sentence-transformers."""
+    model = read_model_settings(folder)
+    if model.model_type != _MODEL_TYPES.get(task.name):
+        raise AdapterError(
+            f'The model_type in its {MODEL_SETTINGS_FILE} is "{model.model_type}". Only a '
+            "SentenceTransformer with a Pooling, and a CrossEncoder with a score layer, are served."
+        )
+    task = replace(task, text=read_text_rules(folder, task.name, model, tokenizer, spec.max_length))
+    if task.name == "embed":
+        return replace(task, truncate_dim=model.truncate_dim)
+    if model.activation_fn:
+        return replace(task, activation=named_activation(model.activation_fn, MODEL_SETTINGS_FILE))
+    return replace(task, activation="sigmoid" if task.width == 1 else "none")
