@@ -10,12 +10,12 @@ from urllib.parse import unquote
 
 from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, snapshot_download
 
-from ...models.adapter.config import read_fields
 from ...models.adapter.folder import (
     CONFIG_FILE,
     FOREIGN_WEIGHTS,
     MLX_WEIGHTS,
-    TASK_FILES,
+    MODEL_CONFIG_FILE,
+    SENTENCE_FILES,
     TEXT_FILES,
     TOOL_TEMPLATE_FILES,
     WEIGHT_FILES,
@@ -24,7 +24,6 @@ from ...models.adapter.folder import (
 )
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
-from ...models.tasks.reading import declared_task
 from ..errors import SourceMissing, StartError, Unavailable
 from ..names import shorten
 from ..registry.records import Origin
@@ -116,7 +115,8 @@ def _list(
 def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Path:
     """The repository's folder in the hub's local cache, which must hold the adapter's files."""
     weights = WEIGHT_FILES[0], MLX_WEIGHTS, *FOREIGN_WEIGHTS
-    names = CONFIG_FILE, *weights, *TEXT_FILES, *TOOL_TEMPLATE_FILES
+    modules = *SENTENCE_FILES, "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"
+    names = CONFIG_FILE, *weights, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *modules
 
     def require(parent: str, names: Iterable[str]) -> Path:
         patterns = [str(PurePosixPath(parent, name)) for name in names]
@@ -127,9 +127,10 @@ def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Pat
     if not (cached / folder / CONFIG_FILE).is_file():
         pattern += "/*"
         require(pattern, names)
+    # Only a classifier needs its config.json. Beside other adapters, PEFT leaves it uncached.
     configs = cached.glob(str(PurePosixPath(pattern, CONFIG_FILE)))
-    if any(declared_task(read_fields(config.parent)) != "generate" for config in configs):
-        require(pattern, (*TASK_FILES, "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"))
+    if any(re.search(rb"SEQ_CLS|TOKEN_CLS", config.read_bytes()) for config in configs):
+        require(pattern, [MODEL_CONFIG_FILE])
     return cached
 
 
@@ -139,8 +140,6 @@ def _asking(url: str) -> Iterator[None]:
     url = shorten(url)
     try:
         yield
-    except AdapterError:
-        raise
     except errors.GatedRepoError as cause:
         raise AdapterError(f"{url} is gated, and the server's hub token lacks access.") from cause
     except errors.LocalEntryNotFoundError as cause:

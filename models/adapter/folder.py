@@ -39,8 +39,10 @@ MODEL_CONFIG_FILE = "config.json"
 MODULES_FILE = "modules.json"
 TRANSFORMER_FILE = "sentence_bert_config.json"
 MODEL_SETTINGS_FILE = "config_sentence_transformers.json"
-TASK_FILES = (MODEL_CONFIG_FILE, MODULES_FILE, TRANSFORMER_FILE, MODEL_SETTINGS_FILE)
-"""The optional files of a classifier or an embedder. The last three are sentence-transformers'."""
+SENTENCE_FILES = (MODULES_FILE, TRANSFORMER_FILE, MODEL_SETTINGS_FILE)
+"""The files that sentence-transformers saves beside an adapter."""
+TASK_FILES = (MODEL_CONFIG_FILE, *SENTENCE_FILES)
+"""The optional files of a classifier or an embedder."""
 MODULE_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 MODULE_FILES = ("config.json", *MODULE_WEIGHT_FILES)
 """The files of one of sentence-transformers' modules, which has a subfolder such as `2_Dense`.
