@@ -39,6 +39,11 @@ class RequestLimits:
     json_depth: int = _limit(64, "JSON that is nested more levels deep is a 400.")
     choices_per_prompt: int = _limit(128, "A larger `n` is a 400.")
     choices: int = _limit(1024, "A request whose prompts times `n` come to more is a 400.")
+    inputs: int = _limit(
+        2048,
+        "A request to classify, embed or score with more inputs or documents is a 400. Several "
+        "queries count too.",
+    )
     prompt_tokens: int = _limit(
         2**24, "A request whose prompts' tokens times `n` come to more is a 400."
     )
@@ -87,7 +92,7 @@ class RequestLimits:
         "A request for more log-probabilities of prompt tokens, over all of its choices, is a 400.",
     )
     cache_salt_characters: int = _limit(1024, "A longer `cache_salt` is a 400.")
-    id_characters: int = _limit(256, "A longer `request_id` in a body is a 400.")
+    id_characters: int = _limit(256, "A longer `request_id` or `prompt_name` in a body is a 400.")
 
 
 @dataclass(slots=True)
@@ -197,7 +202,7 @@ class MediaLimits:
     body_bytes: int = _limit(
         64 * _MIB,
         "If the base takes images or audio, this takes the place of a request's `body_bytes` in "
-        "completions, chats and `/tokenize`.",
+        "every route that runs the model, and in `/tokenize`.",
     )
     fetch_seconds: float = _limit(15.0, "A request whose downloads take longer together is a 400.")
     redirects: int = _limit(3, "A URL that redirects more often is a 400.")

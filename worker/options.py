@@ -49,6 +49,10 @@ def _not_zero(kept: int | None) -> int | None:
     return kept
 
 
+KeptTokens = Annotated[int | None, Field(ge=-1), AfterValidator(_not_zero)]
+"""The type of `truncate_prompt_tokens`."""
+
+
 def _from_model(schema: dict[str, Any]) -> None:
     """Edit the JSON schema of an option whose default comes from the model.
 
@@ -111,7 +115,7 @@ class GenerationOptions(BaseModel):
     """
 
     # How the prompt is read.
-    truncate_prompt_tokens: Annotated[int | None, Field(ge=-1), AfterValidator(_not_zero)] = None
+    truncate_prompt_tokens: KeptTokens = None
     """How many of a prompt's last tokens to keep. -1 keeps as many as leave room for the answer."""
     cache_salt: str = Field(default="", max_length=LIMITS.request.cache_salt_characters)
     """A salt for the prefix cache. Requests share cached prefixes only if their salts are equal."""

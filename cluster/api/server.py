@@ -20,13 +20,14 @@ from .middleware.origins import install_origin_checks
 from .openai import routes as openai_routes
 from .openai import tokenizer_routes
 from .openapi import install_openapi
+from .pooling import routes as pooling_routes
 from .routes import Access, Route, RouteFinder, Router, error_response
 
 _DOCS = Route("GET", "/docs", "The pages that FastAPI adds by itself", Access.DOCS)
 
 
 def create_api(gateway: Gateway) -> FastAPI:
-    modules = openai_routes, tokenizer_routes, adapters, operations
+    modules = openai_routes, tokenizer_routes, pooling_routes, adapters, operations
     return assemble(gateway, [module.routes(gateway) for module in modules])
 
 

@@ -93,11 +93,11 @@ def list_all(url: Url = LOCAL, key: Key = None, as_json: AsJson = False) -> None
     if as_json:
         typer.echo(json.dumps(adapters))
         return
-    rows = [("NAME", "VERSION", "SIZE", "PLACEMENT", "FEATURES")]
+    rows = [("NAME", "VERSION", "TASK", "SIZE", "PLACEMENT", "FEATURES")]
     for adapter in adapters:
         name, version, features = adapter["name"], adapter["version"], adapter["features"]
-        placement = _placement(adapter)
-        rows.append((name, version, size(adapter["bytes"]), placement, ", ".join(features)))
+        task, placement = adapter["task"], _placement(adapter)
+        rows.append((name, version, task, size(adapter["bytes"]), placement, ", ".join(features)))
     typer.echo(table(rows))
 
 
@@ -111,6 +111,7 @@ def show(name: Name, url: Url = LOCAL, key: Key = None, as_json: AsJson = False)
     facts = [
         ("Name:", adapter["name"]),
         ("Digest:", adapter["digest"]),
+        ("Task:", adapter["task"]),
         ("Features:", ", ".join(adapter["features"])),
         ("Placement:", _placement(adapter)),
         ("Rolls back to:", adapter["rollback_version"] or "-"),

@@ -10,11 +10,12 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Protocol, get_args
 
+from ...models.tasks.task import TaskName
 from ...worker.engine.request import AdapterRef
 from ...worker.engine.stats import Event, Tier
 from .labels import BASE, HIDDEN, OTHER, Labels
 from .request_log import Outcome, RequestRecord
-from .series import Counter, Family, Histogram
+from .series import Counter, Family, Histogram, LabelledHistogram
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 300)
 _SEQUENCES = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -28,7 +29,9 @@ class Recorder(Protocol):
 
     def request(self, record: RequestRecord) -> None: ...
 
-    def first_token(self, seconds: float, queued: float, tier: Tier | None) -> None: ...
+    def left_queue(self, seconds: float, tier: Tier | None) -> None: ...
+
+    def first_token(self, seconds: float) -> None: ...
 
     def events(self, events: Mapping[Event, int]) -> None: ...
 
@@ -41,7 +44,7 @@ class Counts:
     """The counters and histograms of requests, and of the replicas' events."""
 
     def __init__(self) -> None:
-        self._metrics: list[Counter | Histogram] = []
+        self._metrics: list[Counter | Histogram | LabelledHistogram] = []
         self.labels = Labels()
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -54,7 +57,7 @@ class Counts:
             self._metrics.append(made)
             return made
 
-        self._requests = counter("requests", "Completion and chat requests that ended.", "outcome")
+        self._requests = counter("requests", "Requests to a model that ended.", "outcome")
         self._prompt = counter("prompt_tokens", "Prompt tokens.")
         self._cached = counter("cached_tokens", "Prompt tokens that were prefix cache hits.")
         self._generated = counter("generated_tokens", "Generated tokens.")
@@ -71,6 +74,14 @@ class Counts:
         self._moves = counter("request_moves", "Retries on another replica, after one failed.")
         self._registry_errors = counter("registry_errors", "Calls to Redis that failed.")
 
+        self._task_requests = counter("task_requests", "Requests that ended.", "task", "outcome")
+        self._task_prompts = counter("task_prompts", "Prompts or inputs.", "task")
+        self._task_tokens = counter("task_prompt_tokens", "Prompt tokens.", "task")
+        self._task_duration = LabelledHistogram(
+            "lorafleet_task_duration_seconds", "Of requests that succeeded.", _SECONDS, "task"
+        )
+        self._metrics.append(self._task_duration)
+
         self._adapter_requests = counter("adapter_requests", "Requests that ended.", "adapter")
         self._adapter_prompt = counter("adapter_prompt_tokens", "Prompt tokens.", "adapter")
         self._adapter_tokens = counter("adapter_generated_tokens", "Generated tokens.", "adapter")
@@ -81,6 +92,12 @@ class Counts:
         # Series start at zero, or Prometheus's `rate` would miss their first increase.
         for outcome in get_args(Outcome):
             self._requests.add(0, outcome)
+        for task in get_args(TaskName):
+            self._task_prompts.add(0, task)
+            self._task_tokens.add(0, task)
+            self._task_duration.of(task)
+            for outcome in get_args(Outcome):
+                self._task_requests.add(0, task, outcome)
         for tier in get_args(Tier):
             self._lookups.add(0, tier)
         for traffic in self._traffic:
@@ -119,18 +136,26 @@ class Counts:
         self._generated.add(record.completion_tokens)
         if record.outcome == "ok":
             self._duration.observe(record.seconds)
-        if record.model is not None:
+        if task := record.task:  # The model was resolved.
+            self._task_requests.add(1, task, record.outcome)
+            self._task_prompts.add(record.prompts, task)
+            self._task_tokens.add(record.prompt_tokens, task)
+            if record.outcome == "ok":
+                self._task_duration.of(task).observe(record.seconds)
             label = self._label_after_use(record.adapter) if record.adapter else BASE
             _count(self._adapter_requests, 1, label)
             _count(self._adapter_prompt, record.prompt_tokens, label)
             _count(self._adapter_tokens, record.completion_tokens, label)
 
-    def first_token(self, seconds: float, queued: float, tier: Tier | None) -> None:
-        """Count how long a request waited for its first token, and where its adapter was."""
-        self._first_token.observe(seconds)
-        self._queued.observe(queued)
+    def left_queue(self, seconds: float, tier: Tier | None) -> None:
+        """Count how long a request waited for its place in a batch, and where its adapter was."""
+        self._queued.observe(seconds)
         if tier:
             self._lookups.add(1, tier)
+
+    def first_token(self, seconds: float) -> None:
+        """Count how long a request that generates waited for its first token."""
+        self._first_token.observe(seconds)
 
     def events(self, events: Mapping[Event, int]) -> None:
         """Count a replica's events, each of which comes with how often it happened."""
@@ -196,8 +221,11 @@ class DeferredCounts:
     def request(self, record: RequestRecord) -> None:
         self._calls.append(("request", (record,)))
 
-    def first_token(self, seconds: float, queued: float, tier: Tier | None) -> None:
-        self._calls.append(("first_token", (seconds, queued, tier)))
+    def left_queue(self, seconds: float, tier: Tier | None) -> None:
+        self._calls.append(("left_queue", (seconds, tier)))
+
+    def first_token(self, seconds: float) -> None:
+        self._calls.append(("first_token", (seconds,)))
 
     def events(self, events: Mapping[Event, int]) -> None:
         self._calls.append(("events", (events,)))

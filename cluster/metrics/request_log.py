@@ -1,10 +1,11 @@
-"""The one line that each generating request leaves in the log, with none of the request's text."""
+"""The one line that each request to a model leaves in the log, with none of the request's text."""
 
 import logging
 import uuid
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from ...models.tasks.task import TaskName
 from ...worker.engine.request import AdapterRef
 
 logger = logging.getLogger(__name__)
@@ -27,11 +28,14 @@ class RequestRecord:
     adapter: AdapterRef | None = None
     outcome: Outcome = "aborted"
     status: int | None = None
+    prompts: int = 0
+    """The prompts or inputs whose tokens `prompt_tokens` counts."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     queue_seconds: float | None = None
     first_token_seconds: float | None = None
+    """The time to the first token. Only a request that generates has one."""
     seconds: float = 0
     replica: str | None = None
     moves: int = 0
@@ -41,6 +45,13 @@ class RequestRecord:
     def version(self) -> str | None:
         """The adapter as `name@version`, or None for the base."""
         return f"{self.adapter.name}@{self.adapter.version}" if self.adapter else None
+
+    @property
+    def task(self) -> TaskName | None:
+        """The model's task, once the model is resolved."""
+        if self.model is None:
+            return None
+        return self.adapter.task if self.adapter else "generate"
 
 
 def log_request(record: RequestRecord) -> None:
@@ -52,5 +63,5 @@ def log_request(record: RequestRecord) -> None:
     for field in fields(record):
         value = getattr(record, field.name)
         line[field.name] = round(value, 4) if isinstance(value, float) else value
-    line |= {"adapter": record.version, "line_id": uuid.uuid4().hex}
+    line |= {"adapter": record.version, "task": record.task, "line_id": uuid.uuid4().hex}
     logger.info("request", extra={"fields": line})

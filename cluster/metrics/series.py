@@ -94,18 +94,23 @@ class Counter:
 
 
 class Histogram:
-    """A histogram without labels, which can count many equal observations at once."""
+    """A histogram, which can count many equal observations at once."""
 
-    def __init__(self, name: str, help_text: str, bounds: Sequence[float]) -> None:
+    def __init__(
+        self, name: str, help_text: str, bounds: Sequence[float], labels: str = ""
+    ) -> None:
         """Create an empty histogram.
 
-        `bounds` are the buckets' upper ends, in rising order and without infinity.
+        `bounds` are the buckets' upper ends, in rising order and without infinity. `labels` are
+        those of all its series, as `label_text` writes them.
         """
         self._name = name
         self._help_text = help_text
         self._bounds = bounds
-        self._labels = [f'le="{bound}"' for bound in (*map(float, bounds), "+Inf")]
-        self._counts = [0] * len(self._labels)
+        self._labels = labels
+        before = f"{labels}," if labels else ""
+        self._bucket_labels = [f'{before}le="{bound}"' for bound in (*map(float, bounds), "+Inf")]
+        self._counts = [0] * len(self._bucket_labels)
         self._sum = 0.0
 
     def observe(self, value: float, times: int = 1) -> None:
@@ -114,7 +119,29 @@ class Histogram:
 
     def family(self) -> Family:
         name, bucket = self._name, f"{self._name}_bucket"
-        buckets = zip(self._labels, accumulate(self._counts), strict=True)
+        buckets = zip(self._bucket_labels, accumulate(self._counts), strict=True)
         samples: list[Sample] = [(bucket, labels, count) for labels, count in buckets]
-        samples += (f"{name}_count", "", sum(self._counts)), (f"{name}_sum", "", self._sum)
+        samples.append((f"{name}_count", self._labels, sum(self._counts)))
+        samples.append((f"{name}_sum", self._labels, self._sum))
         return Family(name, "histogram", self._help_text, samples)
+
+
+class LabelledHistogram:
+    """A histogram for each value of one label."""
+
+    def __init__(self, name: str, help_text: str, bounds: Sequence[float], label: str) -> None:
+        self._name = name
+        self._help_text = help_text
+        self._bounds = bounds
+        self._label = label
+        self._by_value: dict[str, Histogram] = {}
+
+    def of(self, value: str) -> Histogram:
+        if value not in self._by_value:
+            labels = label_text([self._label], [value])
+            self._by_value[value] = Histogram(self._name, self._help_text, self._bounds, labels)
+        return self._by_value[value]
+
+    def family(self) -> Family:
+        samples = [sample for one in self._by_value.values() for sample in one.family().samples]
+        return Family(self._name, "histogram", self._help_text, samples)

@@ -63,6 +63,7 @@ def fleet():
     """The panels of the fleet's dashboard, by row."""
     requests, prompt = rate("requests_total"), rate("prompt_tokens_total")
     failed = rate('requests_total{outcome="server_error"}')
+    durations = rate("task_duration_seconds_bucket", "task, le")
     return {
         "Now": [
             number("Replicas", "sum(lorafleet_replicas)"),
@@ -93,9 +94,31 @@ def fleet():
             ),
         ],
         "Latency": [
-            quantiles("Time to first token", "Streamed or not.", "time_to_first_token_seconds"),
+            quantiles(
+                "Time to first token", "Of requests that generate.", "time_to_first_token_seconds"
+            ),
             quantiles("Time between tokens", "In the engine.", "time_between_tokens_seconds"),
             quantiles("Time in the queue", "For a slot, pages or a load.", "queue_time_seconds"),
+        ],
+        "Tasks": [
+            graph(
+                "Requests by task",
+                "By the task of the model that they name.",
+                "reqps",
+                {"{{task}}": rate("task_requests_total", "task")},
+            ),
+            graph(
+                "Prompt tokens a second by task",
+                "Counted when their request ends.",
+                "short",
+                {"{{task}}": rate("task_prompt_tokens_total", "task")},
+            ),
+            graph(
+                "Request duration by task",
+                "The 95th percentile. A task without requests has no line.",
+                "s",
+                {"{{task}}": f"histogram_quantile(0.95, {durations}) >= 0"},
+            ),
         ],
         "Saturation": [
             graph(

@@ -82,6 +82,7 @@ def _describe_version(version: Version) -> shapes.Version:
         "version": version.number,
         "digest": content.digest,
         "bytes": content.bytes,
+        "task": content.task,
         "features": list(content.features),
         "warnings": list(content.warnings),
         "source": content.source,

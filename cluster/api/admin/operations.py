@@ -52,9 +52,9 @@ def routes(gateway: Gateway) -> Router:
         statuses = await gateway.replicas.statuses(listing=True)
         held = await list_adapters(statuses, gateway.replicas.view, gateway.catalog.registry)
 
-        def encode() -> str:  # On a thread, since a replica may hold 20,000 adapters.
+        def encode() -> bytes:  # On a thread, since a replica may hold 20,000 adapters.
             described = (_describe(status, held[status.id]) for status in statuses)
-            return f'{{"replicas":[{",".join(map(to_json_in_slices, described))}]}}'
+            return b'{"replicas":[' + b",".join(map(to_json_in_slices, described)) + b"]}"
 
         return Response(await asyncio.to_thread(encode), media_type="application/json")
 

@@ -2,6 +2,7 @@
 
 from typing import Literal, NotRequired
 
+from ....models.tasks.task import TaskName
 from ..shapes import Shape
 
 
@@ -12,6 +13,7 @@ class Version(Shape):
     version: int
     digest: str
     bytes: int
+    task: TaskName
     features: list[str]
     warnings: list[str]
     source: str

@@ -1,6 +1,6 @@
-"""The fields of a request that a chat template reads. Chats and `/tokenize` both have them."""
+"""The fields of a request that a chat template reads. Every route that takes chats has them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -39,12 +39,22 @@ class Message(Body, extra="allow"):
         return fields
 
 
-class ChatFields(Body):
-    """A chat's messages, and the options of its template."""
+def refuse_many_parts(messages: list[Any]) -> None:
+    """Count the parts of messages in their raw JSON, before pydantic spends time on each."""
+    count = 0
+    for message in messages[: LIMITS.request.messages]:
+        if isinstance(message, dict):
+            fields = message.get("content"), message.get("tool_calls")
+            count += sum(len(field) for field in fields if isinstance(field, list))
+    if count > LIMITS.request.message_parts:
+        raise RequestError(
+            f"The messages have more than {LIMITS.request.message_parts} parts and tool calls."
+        )
 
-    messages: list[Message] = Field(
-        min_length=1, max_length=LIMITS.request.messages, fail_fast=True
-    )
+
+class TemplateFields(Body):
+    """The options of a chat template."""
+
     tools: list[Tool] = Field([], max_length=LIMITS.request.tools, fail_fast=True)
     documents: list[dict[str, Any]] = Field([], max_length=LIMITS.request.messages, fail_fast=True)
     reasoning_effort: ReasoningEffort | None = None
@@ -53,21 +63,38 @@ class ChatFields(Body):
     chat_template_kwargs: dict[str, Any] = {}
     add_special_tokens: bool = False
 
+    def chats_of(
+        self, conversations: Iterable[list[Message]], tools: ToolUse | None = None
+    ) -> tuple[Chat, ...]:
+        """Build the `Chat`s for a job, which share one copy of the options.
+
+        `tools` says which tool calls an answer may make.
+        """
+        options = self.chat_template_kwargs | {
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+        }
+        if self.tools:
+            options["tools"] = [tool.for_template() for tool in self.tools]
+        shared = options, tools, tuple(self.documents), self.reasoning_effort
+        return tuple(
+            Chat(tuple(message.for_template() for message in messages), *shared)
+            for messages in conversations
+        )
+
+
+class ChatFields(TemplateFields):
+    """A chat's messages, and the options of its template."""
+
+    messages: list[Message] = Field(
+        min_length=1, max_length=LIMITS.request.messages, fail_fast=True
+    )
+
     @field_validator("messages", mode="before")
     @classmethod
     def _refuse_many_parts(cls, messages: Any) -> Any:
-        """Count the parts in the raw JSON, before pydantic spends time on each."""
-        if not isinstance(messages, list):
-            return messages
-        count = 0
-        for message in messages[: LIMITS.request.messages]:
-            if isinstance(message, dict):
-                fields = message.get("content"), message.get("tool_calls")
-                count += sum(len(field) for field in fields if isinstance(field, list))
-        if count > LIMITS.request.message_parts:
-            raise RequestError(
-                f"The messages have more than {LIMITS.request.message_parts} parts and tool calls."
-            )
+        if isinstance(messages, list):
+            refuse_many_parts(messages)
         return messages
 
     async def read_media(
@@ -81,11 +108,4 @@ class ChatFields(Body):
 
     def chat(self, tools: ToolUse | None = None) -> Chat:
         """Build the `Chat` for a job. `tools` says which tool calls the answer may make."""
-        options = self.chat_template_kwargs | {
-            "add_generation_prompt": self.add_generation_prompt,
-            "continue_final_message": self.continue_final_message,
-        }
-        if self.tools:
-            options["tools"] = [tool.for_template() for tool in self.tools]
-        messages = tuple(message.for_template() for message in self.messages)
-        return Chat(messages, options, tools, tuple(self.documents), self.reasoning_effort)
+        return self.chats_of([self.messages], tools)[0]

@@ -22,7 +22,7 @@ from ....worker.frontend.delta import Delta, Scored
 from ...metrics.request_log import RequestRecord
 from ..errors import Error, Failure, error_body
 from ..shapes import Shape, to_json
-from ..translator import Translator
+from ..translator import StreamTranslator
 from . import logprobs, shapes
 from .requests import ChatRequest, CompletionRequest, GenerationRequest
 from .tools import NamedTool
@@ -39,7 +39,16 @@ def _frame(event: Shape) -> bytes:
     return format_sse_event(data_str=to_json(event))
 
 
-class _OpenAITranslator(Translator[R]):
+def usage(record: RequestRecord) -> shapes.Usage:
+    return {
+        "prompt_tokens": record.prompt_tokens,
+        "completion_tokens": record.completion_tokens,
+        "total_tokens": record.prompt_tokens + record.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
+    }
+
+
+class _OpenAITranslator(StreamTranslator[R]):
     """What completions and chats have in common: ids, usage, errors and the end of a stream."""
 
     id_prefix: ClassVar[str]
@@ -82,7 +91,7 @@ class _OpenAITranslator(Translator[R]):
         if not self.body.stream_options.include_usage:
             return _DONE
         chunk = self._empty_chunk()
-        chunk["usage"] = self._usage()
+        chunk["usage"] = usage(self.record)
         return _frame(chunk) + _DONE
 
     def error_frames(self, failure: Failure) -> bytes:
@@ -96,24 +105,15 @@ class _OpenAITranslator(Translator[R]):
         """A chunk as an event, with the usage that `stream_options` asks for."""
         options = self.body.stream_options
         if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+            chunk["usage"] = usage(self.record) if options.continuous_usage_stats else None
         return _frame(chunk)
-
-    def _usage(self) -> shapes.Usage:
-        record = self.record
-        return {
-            "prompt_tokens": record.prompt_tokens,
-            "completion_tokens": record.completion_tokens,
-            "total_tokens": record.prompt_tokens + record.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": record.cached_tokens},
-        }
 
     def _add_token_ids(self, choice: shapes.Choice, deltas: Sequence[Delta]) -> None:
         """Add the ids of those deltas' tokens and of their prompt, if the caller asked for them."""
         if self.body.return_token_ids:
             choice["token_ids"] = [delta.token for delta in deltas if delta.token is not None]
-            if usage := deltas[0].usage:
-                choice["prompt_token_ids"] = list(usage.prompt_ids)
+            if prompt := deltas[0].usage:
+                choice["prompt_token_ids"] = list(prompt.prompt_ids)
 
 
 class CompletionTranslator(_OpenAITranslator[CompletionRequest]):
@@ -133,7 +133,7 @@ class CompletionTranslator(_OpenAITranslator[CompletionRequest]):
     def whole(self, deltas: Sequence[Delta]) -> shapes.Completion:
         reply = self._empty_chunk()
         reply["choices"] = list(map(self._completion_choice, _by_choice(deltas)))
-        reply["usage"] = self._usage()
+        reply["usage"] = usage(self.record)
         return reply
 
     def _full_frames(self, delta: Delta) -> bytes:
@@ -194,7 +194,7 @@ class ChatTranslator(_OpenAITranslator[ChatRequest]):
             "model": self.body.model,
             "object": "chat.completion",
             "choices": list(map(self._whole_choice, _by_choice(deltas))),
-            "usage": self._usage(),
+            "usage": usage(self.record),
         }
         self._add_prompt(reply, deltas[0])
         return reply

@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field, PlainValidator, model_validator
 from ....models.errors import RequestError
 from ....models.limits import LIMITS
 from ....models.spec import MediaKind
+from ....models.tasks.task import TaskName
 from ....worker.engine.request import AdapterRef
 from ....worker.frontend.job import Job, Prompt
 from ....worker.options import GenerationOptions
@@ -30,19 +31,25 @@ _UNSERVED_UNLESS_EMPTY = """
     media_io_kwargs structural_tag guided_whitespace_pattern repetition_detection
     kv_transfer_params ec_transfer_params vllm_xargs
 """
+PROMPTS_JSON = str | list[int] | list[str | list[int]]
+"""What `parse_prompts` takes, for the OpenAPI page."""
+
+
+def parse_prompts(value: Any, field: str, most: int) -> tuple[Prompt, ...]:
+    """The prompts in OpenAI's `prompt` or `input` field, which holds one or several."""
+    several = isinstance(value, list) and value and isinstance(value[0], str | list)
+    if not several:
+        return (_prompt(value, field),)
+    if len(value) > most:
+        raise RequestError(f"A request may have at most {most} {field}s.")
+    return tuple(_prompt(prompt, field) for prompt in value)
 
 
 def _prompts(value: Any) -> tuple[Prompt, ...]:
-    """The prompts in OpenAI's `prompt` field, which holds one or several."""
-    several = isinstance(value, list) and value and isinstance(value[0], str | list)
-    if not several:
-        return (_prompt(value),)
-    if len(value) > LIMITS.request.choices:
-        raise RequestError(f"A request may have at most {LIMITS.request.choices} prompts.")
-    return tuple(map(_prompt, value))
+    return parse_prompts(value, "prompt", LIMITS.request.choices)
 
 
-def _prompt(value: Any) -> Prompt:
+def _prompt(value: Any, field: str) -> Prompt:
     if isinstance(value, str):
         return value
     if isinstance(value, list):
@@ -50,7 +57,7 @@ def _prompt(value: Any) -> Prompt:
             return tuple(value)
         if all(map(_is_whole_number, value)):
             return tuple(map(int, value))
-    raise RequestError("prompt must be a text, a list of token ids, or a list of either.")
+    raise RequestError(f"{field} must be a text, a list of token ids, or a list of either.")
 
 
 def _is_whole_number(value: Any) -> bool:
@@ -107,6 +114,10 @@ class GenerationRequest(StructuredOutputFields, GenerationOptions, extra="ignore
         return self
 
     @property
+    def tasks(self) -> Collection[TaskName]:
+        return ("generate",)
+
+    @property
     def choices(self) -> int:
         """The number of answers that the request asks for."""
         return self.n
@@ -143,8 +154,7 @@ class CompletionRequest(GenerationRequest):
     """A request to continue texts or lists of token ids."""
 
     prompt: Annotated[
-        tuple[Any, ...],
-        PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
+        tuple[Any, ...], PlainValidator(_prompts, json_schema_input_type=PROMPTS_JSON)
     ]
     max_tokens: int = Field(16, ge=0)
     add_special_tokens: bool = True

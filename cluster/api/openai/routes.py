@@ -6,7 +6,7 @@ from fastapi import Request, Response
 
 from ...registry.records import Version
 from ..gateway import Gateway
-from ..generation import add_generation_route
+from ..inference import add_inference_route
 from ..middleware.auth import caller
 from ..middleware.memory_limit import request_memory
 from ..routes import LOOKUP_FAULTS, Access, Route, Router
@@ -22,12 +22,12 @@ def routes(gateway: Gateway) -> Router:
     router, base_name = Router("Inference"), gateway.settings.base_name
 
     example = {"model": base_name, "prompt": "Fish live in"}
-    add_generation_route(
+    add_inference_route(
         router, gateway, "/v1/completions", "Continue prompts", CompletionTranslator, example
     )
     question = {"role": "user", "content": "Where do fish live?"}
     chat_example = {"model": base_name, "messages": [question], "max_tokens": 32}
-    add_generation_route(
+    add_inference_route(
         router, gateway, "/v1/chat/completions", "Answer a chat", ChatTranslator, chat_example
     )
 
@@ -40,6 +40,7 @@ def routes(gateway: Gateway) -> Router:
             "root": version.content.source if version else gateway.settings.model,
             "parent": base_name if version else None,
             "max_model_len": gateway.plan().max_model_len,
+            "task": version.content.task if version else "generate",
         }
 
     @router.add(

@@ -4,6 +4,7 @@ from typing import Literal, NotRequired
 
 from pydantic import ConfigDict, with_config
 
+from ....models.tasks.task import TaskName
 from ..shapes import Shape
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -173,6 +174,7 @@ class Card(Shape):
     root: str
     parent: str | None
     max_model_len: int
+    task: TaskName
 
 
 class Cards(Shape):

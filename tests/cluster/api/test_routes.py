@@ -1,21 +1,23 @@
 """A route is declared in one place, and a new protocol needs only a body and a translator."""
 
+import json
 import logging
 from contextlib import nullcontext
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 from fastapi.sse import format_sse_event
 from fastapi.testclient import TestClient
 
 from lorafleet.cluster.api.bodies import Body
 from lorafleet.cluster.api.errors import Failure
-from lorafleet.cluster.api.generation import add_generation_route
+from lorafleet.cluster.api.inference import add_inference_route
 from lorafleet.cluster.api.middleware.keys import Keys
 from lorafleet.cluster.api.routes import Access, Route, Router
 from lorafleet.cluster.api.server import assemble
 from lorafleet.cluster.api.shapes import Shape, to_json, to_json_in_slices
-from lorafleet.cluster.api.translator import Translator
+from lorafleet.cluster.api.translator import StreamTranslator
 from lorafleet.cluster.holdings import Holdings
 from lorafleet.cluster.routing.call import Reply
 from lorafleet.cluster.settings import Settings
@@ -30,6 +32,7 @@ class Ask(Body):
     model: str = "base"
     text: str
     live: bool = False
+    tasks: tuple[str, ...] = ("generate",)
     choices: int = 1
     cache_salt: str = ""
 
@@ -49,7 +52,7 @@ class Oops(Shape):
     oops: int
 
 
-class AskTranslator(Translator[Ask]):
+class AskTranslator(StreamTranslator[Ask]):
     """A protocol that has nothing in common with OpenAI's."""
 
     body_type = Ask
@@ -87,7 +90,7 @@ def http():
     gateway.catalog.using = lambda *_: nullcontext()
     gateway.replicas.generate = generate
     router = Router("Asking")
-    add_generation_route(router, gateway, "/ask", "Ask", AskTranslator, {"text": "hi"})
+    add_inference_route(router, gateway, "/ask", "Ask", AskTranslator, {"text": "hi"})
 
     @router.add(Route("POST", "/reset", "Reset", Access.CHANGE))
     async def reset() -> Oops:
@@ -148,7 +151,14 @@ def test_the_openapi_page_is_made_from_the_declarations(http):
 def test_a_reply_that_is_encoded_in_slices_is_the_same_text():
     choice = {"text": "é\ud800", "logprobs": {"tokens": [{"a": [n]} for n in range(600)]}}
     reply = {"choices": [choice, {"token_ids": []}], "usage": None}
-    assert to_json_in_slices(reply) == to_json(reply)
+    assert to_json_in_slices(reply) == to_json(reply).encode()
+
+
+def test_arrays_are_encoded_with_their_exact_values():
+    extremes = np.array([0, -0.0, 1e-45, 1e-7, 0.1, 1e16, -3.4e38], np.float32)
+    arrays = [extremes, np.tile(extremes, 2000), np.tile(extremes, (2000, 1))]
+    written = json.loads(to_json_in_slices({"data": [{"data": array} for array in arrays]}))
+    assert [item["data"] for item in written["data"]] == [array.tolist() for array in arrays]
 
 
 def test_under_a_path_prefix_each_route_keeps_its_access_rule(http):

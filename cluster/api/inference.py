@@ -1,7 +1,7 @@
-"""Runs a generation request in any protocol, from reading its body to writing its log line.
+"""Runs a request of any task and protocol, from reading its body to writing its log line.
 
-- The request is read, its model is resolved, and it is admitted. Only then are its media fetched
-  and its job sent to a replica.
+- The request is read, its model is resolved and found to have the right task, and it is admitted.
+  Only then are its media fetched and its job sent to a replica.
 - A stream starts only with its first token, so that a failure before that still gets its status.
 - All of this runs in one task. A caller that hangs up cancels the task, which frees everything.
 - However it ends, a request is counted and logged exactly once, and before its last bytes are sent.
@@ -17,9 +17,11 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from ...models.tasks.task import TaskName
 from ...worker.engine.stats import Waits
 from ...worker.frontend.delta import Delta
 from ...worker.frontend.job import Job
+from ...worker.frontend.tasks import require_task
 from ..metrics.request_log import RequestRecord, log_request
 from .bodies import body_limit, read_body
 from .errors import describe
@@ -29,17 +31,21 @@ from .middleware.auth import caller, tenant
 from .middleware.memory_limit import request_memory
 from .middleware.request_id import request_id
 from .routes import INFERENCE_FAULTS, Access, Route, Router, error_response
-from .shapes import to_json, to_json_in_slices
-from .translator import GenerationBody, Translator
+from .shapes import to_json_in_slices
+from .translator import InferenceBody, StreamTranslator, Translator
 
-_TOKEN_BYTES = 256
-"""Estimated bytes for each token or log-probability that is held for an unstreamed reply."""
 _SMALL_REPLY_BYTES = 2**21
 """The estimated size from which an unstreamed reply is encoded on a thread, off the event loop."""
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+_ROUTES_BY_TASK: Mapping[TaskName, str] = {
+    "generate": "POST /v1/chat/completions or POST /v1/completions",
+    "classify": "POST /classify",
+    "token_classify": 'POST /pooling, with the task "token_classify"',
+    "embed": "POST /v1/embeddings",
+}
 
 
-def add_generation_route(
+def add_inference_route(
     router: Router,
     gateway: Gateway,
     path: str,
@@ -47,7 +53,7 @@ def add_generation_route(
     translator: type[Translator[Any]],
     example: Mapping[str, Any],
 ) -> None:
-    """Add a route that generates, in the protocol of that translator."""
+    """Add a route that runs the model, in the protocol of that translator."""
     route = Route(
         "POST",
         path,
@@ -57,18 +63,18 @@ def add_generation_route(
         body=translator.body_type,
         example=example,
         reply=translator.reply_shape,
-        event=translator.event_shape,
+        event=translator.event_shape if issubclass(translator, StreamTranslator) else None,
         successes={200: translator.reply_note},
         error_body=translator.error_body,
         logged=True,
     )
 
     @router.add(route)
-    async def generate(request: Request) -> Response:
-        return GenerationResponse(gateway, request, translator)
+    async def infer(request: Request) -> Response:
+        return InferenceResponse(gateway, request, translator)
 
 
-class GenerationResponse(Response):
+class InferenceResponse(Response):
     """A response that does all of a request's work while it is being sent."""
 
     def __init__(
@@ -83,7 +89,7 @@ class GenerationResponse(Response):
         self._is_logged = False
         self._warnings: list[str] = []
         self._body_read = asyncio.Event()
-        self._streaming: Translator[Any] | None = None
+        self._streaming: StreamTranslator[Any] | None = None
         """The request's translator once the stream has started. Until then it is None."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -115,9 +121,9 @@ class GenerationResponse(Response):
         ending: bytes | Response
         try:
             translator = await self._read()
-            deltas = await self._generate(translator, send)
+            deltas = await self._run(translator, send)
             if self._streaming:
-                ending = translator.closing_frames()
+                ending = self._streaming.closing_frames()
             else:
                 ending = Response(await _encode(translator, deltas), media_type="application/json")
             self._record.outcome, self._record.status = "ok", 200
@@ -148,14 +154,15 @@ class GenerationResponse(Response):
         self._record.completion_id = translator.id
         return translator
 
-    async def _generate(self, translator: Translator[Any], send: Send) -> list[Delta]:
+    async def _run(self, translator: Translator[Any], send: Send) -> list[Delta]:
         """Resolve the model, admit the request to the queue, fetch its media, and run the job."""
         gateway, who = self._gateway, caller(self._request)
-        body: GenerationBody = translator.body
+        body: InferenceBody = translator.body
         model, tenant_name = who.require_use(body.model), tenant(self._request.scope)
         async with gateway.catalog.using(model, self._warnings.extend, tenant_name) as adapter:
             self._record.model = adapter.name if adapter else model
             self._record.adapter = adapter
+            require_task(adapter, body.tasks, _ROUTES_BY_TASK)
             with gateway.admitted(tenant_name, adapter, body.choices) as free_places:
                 memory = request_memory(self._request).share
                 media = await body.read_media(gateway.media, gateway.settings.media_host, memory)
@@ -172,10 +179,10 @@ class GenerationResponse(Response):
                 record.replica = reply.replica
                 if reply.error:
                     raise reply.error
-                if reply.waits and record.first_token_seconds is None:
-                    self._note_first_token(reply.waits)
+                if reply.waits and record.queue_seconds is None:
+                    self._note_first_output(reply.waits)
                 if not job.stream:
-                    memory.share.take(_held_bytes(reply.deltas))
+                    memory.share.take(translator.held_bytes(reply.deltas))
                     kept += reply.deltas
                 elif not self._streaming:
                     await self._start_stream(translator, send)
@@ -184,18 +191,20 @@ class GenerationResponse(Response):
                     if delta.token is not None:
                         record.completion_tokens += 1
                     if delta.usage and delta.choice % job.n == 0:  # A prompt counts only once.
+                        record.prompts += 1
                         record.prompt_tokens += len(delta.usage.prompt_ids)
                         record.cached_tokens += delta.usage.cached_tokens
                     if delta.finish:
                         free_places(1)
-                    if job.stream:
-                        frames.append(translator.frames(delta))
+                    if self._streaming:
+                        frames.append(self._streaming.frames(delta))
                 body = b"".join(frames)
                 if body and not memory.write_now(body):
                     await send({"type": "http.response.body", "body": body, "more_body": True})
         return kept
 
     async def _start_stream(self, translator: Translator[Any], send: Send) -> None:
+        assert isinstance(translator, StreamTranslator)
         self._streaming = translator
         headers = _STREAM_HEADERS | self._reply_headers()
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
@@ -208,11 +217,14 @@ class GenerationResponse(Response):
         self._record.moves += 1
         self._gateway.counts.move()
 
-    def _note_first_token(self, waits: Waits) -> None:
-        seconds = time.monotonic() - self._began - waits.held
-        self._record.first_token_seconds = seconds
+    def _note_first_output(self, waits: Waits) -> None:
+        """Count the request's wait in the queue and, if it generates, for its first token."""
         self._record.queue_seconds = waits.queued
-        self._gateway.counts.first_token(seconds, waits.queued, waits.tier)
+        self._gateway.counts.left_queue(waits.queued, waits.tier)
+        if self._record.task == "generate":
+            seconds = time.monotonic() - self._began - waits.held
+            self._record.first_token_seconds = seconds
+            self._gateway.counts.first_token(seconds)
 
     def _log_once(self) -> None:
         if self._is_logged:
@@ -223,13 +235,8 @@ class GenerationResponse(Response):
         log_request(self._record)
 
 
-def _held_bytes(deltas: list[Delta]) -> int:
-    """Estimate the bytes that deltas take while they are held for an unstreamed reply."""
-    return _TOKEN_BYTES * sum(1 + delta.candidates for delta in deltas)
-
-
-async def _encode(translator: Translator[Any], deltas: list[Delta]) -> str:
+async def _encode(translator: Translator[Any], deltas: list[Delta]) -> bytes:
     """Encode an unstreamed reply as JSON. A large reply is encoded on a thread."""
-    if _held_bytes(deltas) < _SMALL_REPLY_BYTES:
-        return to_json(translator.whole(deltas))
+    if translator.held_bytes(deltas) < _SMALL_REPLY_BYTES:
+        return translator.encode(deltas)
     return await asyncio.to_thread(lambda: to_json_in_slices(translator.whole(deltas)))
