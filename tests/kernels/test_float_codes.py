@@ -9,8 +9,8 @@ from lorafleet.kernels.weights import E2M1, EVERY, QuantizedWeight
 
 NF4 = torch.tensor([-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0, 0.0796])
 NF4 = torch.cat([NF4, torch.tensor([0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1])])
-MOST_ERROR = {"mxfp4": 0.007, "nvfp4": 0.007, "nf4": 0.014, "fp8": 0.009}
-"""The fast path's relative error. Rounding the activations alone gives 0.005, or 0.007 for int8."""
+MOST_ERROR = {"mxfp4": 0.007, "nvfp4": 0.007, "nf4": 0.014, "fp8": 0.011}
+"""The fast path's relative error. Rounding the activations alone gives 0.005, or 0.009 for int8."""
 
 
 def weight(name, outputs, inputs):

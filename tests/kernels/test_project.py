@@ -122,8 +122,9 @@ def test_integer_sums_are_exact_at_the_extremes(cpu_pair, bits):
     nearly = signs * -0.9  # The code at the other end of the range from its group's largest.
     nearly[:, ::32] = signs[:, ::32]
     weights = [quantize(torch.cat([signs, nearly]), bits)]
-    # Without VNNI, two neighbours share the range of one when the weights have 8 bits.
-    x = signs if bits == 4 else signs * torch.tensor([127, 0, *[64, 63] * 15]).repeat(3) / 127
+    # Without VNNI, eight activations share the range of two when the weights have 8 bits.
+    run = torch.tensor([127, 0, 127, 0, *[21, 20] * 6]) / 127
+    x = signs if bits == 4 else signs * run.repeat(6)
     ours = project(cpu_pair.native, x, weights, [-1] * 7)
     torch.testing.assert_close(ours, x @ weights[0].decode().T, atol=1e-4, rtol=1e-5)
 
@@ -133,8 +134,9 @@ def test_the_largest_codes_do_not_overflow_with_any_activations(cpu_pair, code):
     codes = torch.full((1, 64), code, dtype=torch.uint8)
     weights = [QuantizedWeight("int8", codes, torch.ones(1, 2).half(), torch.arange(64) // 32)]
     x = torch.cat([torch.ones(1, 64), 1 + torch.rand(99, 64), -1 - torch.rand(99, 64)])
+    x = torch.cat([x, x * (torch.rand(x.shape) < torch.rand(len(x), 1))])
     ours = project(cpu_pair.native, x, weights, [-1] * len(x))
-    torch.testing.assert_close(ours, x @ weights[0].decode().T, atol=0, rtol=0.01)
+    torch.testing.assert_close(ours, x @ weights[0].decode().T, atol=0, rtol=0.02)
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "int8", "int4"])

@@ -1,12 +1,14 @@
 // The integer dot product: the only arithmetic that differs between instruction sets.
 //
 // Each lane holds four unsigned weight codes of one output. `add` multiplies them by the same four
-// int8 activations in every lane. After a block, or half of one, `finish` gives each lane's sum of
-// (code - middle) * activation. The sum starts from `offset`, which takes the middle code away.
+// int8 activations in every lane. After a *run*, which is a block or half of one, `finish` gives
+// each lane's sum of (code - middle) * activation. The sum starts from `offset`, which takes the
+// middle code away.
 //
-// Without VNNI some sums are made in 16 bits, and activations are rounded so that those fit:
-// - With PAIRED, the sum of two neighbours' products, in which codes count from zero.
-// - With NARROW, the finished sums of a lane's two halves. On the way they may wrap around.
+// Without VNNI the sums are NARROW: each half of a lane has its own, in 16 bits. Activations are
+// rounded so that two things fit there:
+// - The sum of two neighbours' products, in which codes count from zero.
+// - The finished sum of a run. On the way it may wrap around.
 //
 // `add_times` finishes a sum that fits in 16 bits, multiplies it, and adds it to a total. Its
 // factor comes from `multiplier`, which takes a positive int16 from the low half of each lane.
@@ -16,9 +18,8 @@
 
 #if defined(__AVX512VNNI__)
 
-template <int BITS>
 struct Dot {
-  static constexpr bool PAIRED = false, NARROW = false;
+  static constexpr bool NARROW = false;
   static INLINE Words add(Words sum, Words codes, Words x) {
     return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
   }
@@ -78,14 +79,12 @@ INLINE Words low_half_twice(Words x) { return x << 16 | (x & 0xffff); }
 
 INLINE Ints add_neighbours(Shorts x) { return add_neighbours(x, 0x10001 + Words{}); }
 
-template <int BITS>
 struct Dot {
-  static constexpr bool PAIRED = true, NARROW = BITS == 4;
+  static constexpr bool NARROW = true;
   static INLINE Words add(Words sum, Words codes, Words x) {
-    Shorts products = pairs(codes, x);
-    return NARROW ? Words(Shorts(sum) + products) : sum + Words(add_neighbours(products));
+    return Words(Shorts(sum) + pairs(codes, x));
   }
-  static INLINE Ints finish(Words sum) { return NARROW ? add_neighbours(Shorts(sum)) : Ints(sum); }
+  static INLINE Ints finish(Words sum) { return add_neighbours(Shorts(sum)); }
   static INLINE Words multiplier(Words x) { return low_half_twice(x); }
   static INLINE Ints add_times(Ints total, Words sum, Words by) {
     return Ints(Words(total) + Words(add_neighbours(Shorts(sum), by)));
@@ -96,8 +95,7 @@ struct Dot {
 
 // Where a lane's sum starts. `low` and `high` are the sums of the activations that meet the lane's
 // first two codes and its last two. A NaN's are arbitrary, so they are unsigned and wrap around.
-template <int BITS>
 INLINE uint32_t offset(uint32_t middle, uint32_t low, uint32_t high) {
-  if (Dot<BITS>::NARROW) return (-middle * low & 0xffff) | -middle * high << 16;
+  if (Dot::NARROW) return (-middle * low & 0xffff) | -middle * high << 16;
   return -middle * (low + high);
 }

@@ -35,10 +35,10 @@ struct Input {
 
   bool is_rounded() const { return format != F32; }
 
-  // Whether so many tiles read each 4-bit panel that it is worth unpacking first. NVFP4's take
+  // Whether so many tiles read each panel that it is worth unpacking first. NVFP4's take
   // the most work, so two tiles are enough.
   bool unpacks() const {
-    return code_bits(format) == 4 && tokens >= (format == NVFP4 ? 2 * INT_ROWS : UNPACK_TOKENS);
+    return is_rounded() && tokens >= (format == NVFP4 ? 2 * INT_ROWS : UNPACK_TOKENS);
   }
 
   // The memory that the prepared activations take, in whole cache lines.
@@ -127,7 +127,7 @@ void multiply(const Input& x, const Quantized<FORMAT>& weights, const Rows& out,
     ahead += step;
     prefetcher.advance();
   };
-  if constexpr (code_bits(FORMAT) == 4) {
+  if constexpr (FORMAT != FP8) {
     if (x.unpacks()) {
       Unpacked<FORMAT> panel(weights, room);
       step *= x.blocks;
@@ -136,8 +136,6 @@ void multiply(const Input& x, const Quantized<FORMAT>& weights, const Rows& out,
         int_tile(sums, x.ints + size_t(token) * x.blocks, panel, [] {});
       });
     }
-  }
-  if constexpr (FORMAT != FP8) {
     if (x.is_rounded()) {
       return for_output_tiles<INT_ROWS>(tokens, out, [&](auto& sums, int token) LAMBDA {
         int_tile(sums, x.ints + size_t(token) * x.blocks, weights, fetch);

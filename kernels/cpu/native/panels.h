@@ -68,13 +68,18 @@ INLINE Floats look_up(const float* levels, Words codes) {
 
 constexpr bool is_table(int format) { return format == TABLE4 || format == NVFP4; }
 constexpr int code_bits(int format) { return format == INT4 || is_table(format) ? 4 : 8; }
-// A block has one or two runs of inputs, each with a scale of its own.
-constexpr int runs_in_block(int format) { return format == NVFP4 ? 2 : 1; }
+// How many scales an output has in a block.
+constexpr int scales_in_block(int format) { return format == NVFP4 ? 2 : 1; }
+// A run has one scale. A whole block's narrow sum of 8-bit codes would need coarse activations.
+constexpr int runs_in_block(int format) {
+  return format == INT8 && Dot::NARROW ? 2 : scales_in_block(format);
+}
 
 // A view of one panel of a quantized weight.
 template <Format FORMAT>
 struct Quantized {
   static constexpr int BITS = code_bits(FORMAT), RUNS = runs_in_block(FORMAT);
+  static constexpr int SCALES = scales_in_block(FORMAT);
   static constexpr float MIDDLE = 1 << (BITS - 1);  // The zero point, by default.
 
   const Grouping grouping;
@@ -98,9 +103,9 @@ struct Quantized {
     return grouping.factor * level * (FORMAT == NVFP4 ? grouping.scale_step : 1);
   }
 
-  // The scales of one run of a block, without the weight's factor.
-  INLINE Pair scales(int block, int run) const {
-    int first = grouping.block_groups[block * RUNS + run] * PANEL;
+  // The first or the second scales of a block, without the weight's factor.
+  INLINE Pair scales(int block, int which) const {
+    int first = grouping.block_groups[block * SCALES + which] * PANEL;
     if (FORMAT == NVFP4) return load_pair(reinterpret_cast<const ShortHalf*>(start) + first);
     if (FORMAT == TABLE4 && grouping.scale_format == SHORT_BF16) {
       return load_pair(reinterpret_cast<const ShortBf16*>(start) + first);
@@ -117,7 +122,7 @@ struct Quantized {
     auto in_steps = [&](const uint8_t* bytes) LAMBDA {
       // In a float's fields a scale reads as 2^-112 of itself. Adding 2^23 rounds it to an integer.
       Floats moved = Floats(widen_bytes(bytes) << 20);
-      return Dot<BITS>::multiplier(Words(moved * steps_in_moved + 0x1p23f));
+      return Dot::multiplier(Words(moved * steps_in_moved + 0x1p23f));
     };
     return {in_steps(scales), in_steps(scales + LANES)};
   }
@@ -140,7 +145,7 @@ struct Quantized {
       const uint32_t* words = codes(block).steps[step];
       Words low = read<Words>(words), high = read<Words>(words + LANES);
       if constexpr (BITS == 8) {
-        use(4 * step, low, high);
+        if (step * RUNS / BITS == run) use(4 * step, low, high);
       } else {
         if (run == 0) use(4 * step, levels(low), levels(high));
         if (run == RUNS - 1) use(4 * step + BLOCK / 2, levels(low >> 4), levels(high >> 4));
@@ -151,11 +156,11 @@ struct Quantized {
   // Calls use(place in the block, its weights), with the checkpoint's exact values.
   template <class F>
   INLINE void decode(int block, F use) const {
-    Pair run_scales[RUNS], zero = zeros(block);
+    Pair block_scales[SCALES], zero = zeros(block);
     float factor = FORMAT == FP8 ? grouping.factor * 0x1p120f : grouping.factor;
-    UNROLL for (int run = 0; run < RUNS; run++) {
-      Pair stored = scales(block, run);
-      run_scales[run] = {stored.low * factor, stored.high * factor};
+    UNROLL for (int which = 0; which < SCALES; which++) {
+      Pair stored = scales(block, which);
+      block_scales[which] = {stored.low * factor, stored.high * factor};
     }
     auto value = [&](Words words, int shift, Floats zero) LAMBDA {
       if constexpr (FORMAT == FP8) {  // Moved into a float's fields, it reads as 2^-120 of itself.
@@ -170,7 +175,7 @@ struct Quantized {
       const uint32_t* words = codes(block).steps[step];
       Words low = read<Words>(words), high = read<Words>(words + LANES);
       UNROLL for (int shift = 0; shift < 32; shift += BITS) {
-        Pair scale = run_scales[shift % 8 ? RUNS - 1 : 0];
+        Pair scale = block_scales[shift % 8 ? SCALES - 1 : 0];
         use(4 * step + shift / 8 + shift % 8 * 4, Pair{value(low, shift, zero.low) * scale.low,
                                                        value(high, shift, zero.high) * scale.high});
       }
@@ -178,7 +183,7 @@ struct Quantized {
   }
 };
 
-// One block of a 4-bit panel with a byte for each level, and with its scales ready for use.
+// One block of a panel with a byte for each level, and with its scales ready for use.
 struct UnpackedBlock {
   Words steps[BLOCK / 4][2];
   union {
@@ -187,7 +192,7 @@ struct UnpackedBlock {
   };
 };
 
-// A 4-bit panel that is unpacked into `room`, which is worth doing when many tiles read it.
+// A panel that is unpacked into `room`, which is worth doing when many tiles read it.
 template <Format FORMAT>
 struct Unpacked : Quantized<FORMAT> {
   static constexpr int RUNS = runs_in_block(FORMAT), STEPS = BLOCK / 4 / RUNS;
@@ -200,7 +205,7 @@ struct Unpacked : Quantized<FORMAT> {
         if constexpr (FORMAT == NVFP4) {
           room->multipliers[run] = packed.multipliers(block, run);
         } else {
-          room->scales = packed.scales(block, run);
+          room->scales = packed.scales(block, 0);
         }
         packed.for_bytes(block, run, [&](int place, Words low, Words high) LAMBDA {
           room->steps[place / 4][0] = low;

@@ -26,7 +26,7 @@
 #endif
 
 // LANES is the floats in a vector. Each kind of tile has as many rows as keep its sums in
-// registers. From UNPACK_TOKENS tokens on, a 4-bit panel is unpacked once for all tiles.
+// registers. From UNPACK_TOKENS tokens on, a quantized panel is unpacked once for all tiles.
 #if defined(__AVX512F__)
 constexpr int LANES = 16, INT_ROWS = 6, FLOAT_ROWS = 8, SHRINK_ROWS = 6;
 constexpr int UNPACK_TOKENS = INT32_MAX;  // Never: here unpacking in the tile costs nothing.

@@ -29,20 +29,21 @@ struct Block {
   uint32_t offsets[2];  // Where Dot's sums start, for each run of the block.
 };
 
-// The least size that a block's step must cover, 127 times, for a table's sums to fit in 16 bits.
-// Most blocks have a value that is larger, and with FP4's small levels all have.
-INLINE Floats narrow_cover(const Floats (&values)[BLOCK / LANES], int middle) {
+// The least size that a block's step must cover, 127 times, for a run's sums to fit in 16 bits.
+// A model's activations have outliers, so most blocks have a value that is larger.
+template <int VECTORS>
+INLINE Floats narrow_cover(const Floats* values, int middle) {
   Floats sizes{};
-  UNROLL for (Floats value : values) sizes += Floats(Ints(value) & 0x7fffffff);
+  UNROLL for (int i = 0; i < VECTORS; i++) sizes += Floats(Ints(values[i]) & 0x7fffffff);
   float high = sum_lanes(lane_numbers() & 2 ? sizes : Floats{}), low = sum_lanes(sizes) - high;
-  // Rounding adds up to a half to each of a sum's 16 terms.
-  return splat(std::max(low, high) * (127.0f / (float(INT16_MAX) / middle - 9)));
+  constexpr int TERMS = VECTORS * LANES / 2;  // Rounding adds up to a half to each.
+  return splat(std::max(low, high) * (127.0f / (float(INT16_MAX) / middle - TERMS / 2 - 1)));
 }
 
 // Rounds one block of activations, for a weight of this format whose middle code is `middle`.
 template <Format FORMAT>
 INLINE void quantize(const float* x, int count, int middle, Block& block) {
-  constexpr int BITS = code_bits(FORMAT), RUNS = runs_in_block(FORMAT), VECTORS = BLOCK / LANES;
+  constexpr int RUNS = runs_in_block(FORMAT), VECTORS = BLOCK / LANES;
   Floats values[VECTORS];
   Ints largest{}, rounded[VECTORS];
   auto cover = [&](Floats value) LAMBDA {
@@ -53,17 +54,22 @@ INLINE void quantize(const float* x, int count, int middle, Block& block) {
     using Longs = uint64_t __attribute__((vector_size(4 * LANES)));
     values[i] = load(x + i * LANES, count - i * LANES);
     cover(values[i]);
-    // With PAIRED, the sum of two neighbours must fit as well: 128 for codes up to 255.
-    if (Dot<BITS>::PAIRED && middle > 64) {
+    // The narrow sum of two neighbours must fit as well: 128 for codes up to 255.
+    if (Dot::NARROW && middle > 64) {
       cover((values[i] + Floats(Longs(values[i]) >> 32)) * (middle / 128.0f));
     }
   }
-  if (Dot<BITS>::NARROW && middle > 16) cover(narrow_cover(values, middle));
+  if (Dot::NARROW && middle > 16) {
+    UNROLL for (int run = 0; run < RUNS; run++) {
+      cover(narrow_cover<VECTORS / RUNS>(values + run * VECTORS / RUNS, middle));
+    }
+  }
   int32_t bits = max_lanes(largest);
   float limit = read<float>(&bits), inverse = limit > 1e-30f ? 127.0f / limit : 0.0f;
   UNROLL for (int i = 0; i < VECTORS; i++) rounded[i] = nearest(values[i] * inverse);
   store_bytes(block.values, rounded);
   block.scale = limit * (1.0f / 127);
+  int sum = 0;
   UNROLL for (int run = 0; run < RUNS; run++) {
     Words total{};
     UNROLL for (int i = 0; i < VECTORS / RUNS; i++) {
@@ -72,15 +78,15 @@ INLINE void quantize(const float* x, int count, int middle, Block& block) {
     // Two sums in one pass, each in 16 bits.
     uint32_t both = sum_lanes(lane_numbers() & 2 ? total << 16 : total);
     int low = int16_t(both), high = int32_t(both - low) >> 16;
-    block.offsets[run] = offset<BITS>(middle, low, high);
-    block.sum = low + high;  // Only zero points need it, and their blocks have one run.
+    block.offsets[run] = offset(middle, low, high);
+    sum += low + high;
   }
+  block.sum = sum;  // Only zero points need it.
 }
 
 // Dot's unfinished sums of x[r] . one run of a panel's block.
 template <int R, class Panel>
 INLINE void dot_run(WordPair (&dots)[R], const Block* x, const Panel& panel, int block, int run) {
-  using Dot = ::Dot<Panel::BITS>;
   UNROLL for (int r = 0; r < R; r++) dots[r].low = dots[r].high = x[r].offsets[run] + Words{};
   panel.for_bytes(block, run, [&](int input, Words first, Words second) LAMBDA {
     UNROLL for (int r = 0; r < R; r++) {
@@ -94,13 +100,17 @@ INLINE void dot_run(WordPair (&dots)[R], const Block* x, const Panel& panel, int
 // sums[r] += x[r] . one block of a panel, which has one scale for each output.
 template <int R, class Panel>
 INLINE void add_block(Pair (&sums)[R], const Block* x, const Panel& panel, int block) {
-  using Dot = ::Dot<Panel::BITS>;
-  WordPair words[R];
-  dot_run(words, x, panel, block, 0);
-  Pair dots[R];
-  UNROLL for (int r = 0; r < R; r++) {
-    dots[r] = {to_floats(Dot::finish(words[r].low)), to_floats(Dot::finish(words[r].high))};
+  Ints low[R] = {}, high[R] = {};
+  UNROLL for (int run = 0; run < Panel::RUNS; run++) {
+    WordPair words[R];
+    dot_run(words, x, panel, block, run);
+    UNROLL for (int r = 0; r < R; r++) {
+      low[r] += Dot::finish(words[r].low);
+      high[r] += Dot::finish(words[r].high);
+    }
   }
+  Pair dots[R];
+  UNROLL for (int r = 0; r < R; r++) dots[r] = {to_floats(low[r]), to_floats(high[r])};
   if (panel.has_zeros()) {  // Dot took the middle code for zero.
     Pair zeros = panel.zeros(block), shift{panel.MIDDLE - zeros.low, panel.MIDDLE - zeros.high};
     add_products(dots, &x->sum, sizeof(Block) / sizeof(float), shift);
@@ -116,7 +126,6 @@ INLINE void add_block(Pair (&sums)[R], const Block* x, const Panel& panel, int b
 // A run's sum is at most 16 * 12 * 127, which fits in 16 bits, and two products fit in 32.
 template <int R, class Panel>
 INLINE void add_halves(Pair (&sums)[R], const Block* x, const Panel& panel, int block) {
-  using Dot = ::Dot<Panel::BITS>;
   Ints low[R] = {}, high[R] = {};
   UNROLL for (int run = 0; run < 2; run++) {
     WordPair dots[R];
@@ -139,7 +148,7 @@ template <int R, class Panel, class F>
 INLINE void int_tile(Pair (&sums)[R], const Block* x, const Panel& panel, F idle) {
   for (int block = 0; block < panel.blocks(); block++, x += INT_ROWS) {
     idle();
-    if constexpr (Panel::RUNS == 2) {
+    if constexpr (Panel::SCALES == 2) {
       add_halves(sums, x, panel, block);
     } else {
       add_block(sums, x, panel, block);
