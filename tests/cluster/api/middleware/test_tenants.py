@@ -23,7 +23,16 @@ SECRETS = ADMIN, USER, ACME, ACME_READER, BOLT, PASSWORD = [f"sk-{n}c41d9e7f" fo
 NAMES = ["a", "acme", "acme/1", "acme/2", "acme0", "bolt/1", "shared/1", "shared/2", "z"]
 
 # A route's body, with NAME for the adapter's name. Those that take no name are listed apart.
-NAMED = {
+POOLING = {
+    f"POST {path}": {"model": "NAME"} | fields
+    for paths, fields in [
+        (("/classify", "/pooling", "/v1/embeddings"), {"input": "a"}),
+        (("/score", "/v1/score"), {"queries": "a", "documents": "b"}),
+        (("/rerank", "/v1/rerank", "/v2/rerank"), {"query": "a", "documents": "b"}),
+    ]
+    for path in paths
+}
+NAMED = POOLING | {
     "POST /v1/completions": {"model": "NAME", "prompt": "a", "max_tokens": 1},
     "POST /v1/chat/completions": {
         "model": "NAME",
@@ -131,7 +140,9 @@ def test_a_tenant_uses_and_changes_its_own_names_on_every_route(acme):
     assert acme.put("acme/new", "own").status_code == 201
     for route in NAMED:
         acme.put("acme/new", "own")
-        if not route.startswith("PATCH"):
+        if route in POOLING:
+            assert "generates text" in ask(acme, route, "acme/new")[1], route
+        elif not route.startswith("PATCH"):
             assert ask(acme, route, "acme/new")[0] == 200, route
     version = acme.http.get("/v1/adapters/acme/new").json()["version"]
     assert acme.http.patch("/v1/adapters/acme/new", json={"version": version}).status_code == 200
