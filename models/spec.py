@@ -79,7 +79,7 @@ class LayerSpec:
                 yield from (*norm(input_norm), *block.sites(), *norm(output_norm))
             yield from norm(sum_norm)
         if self.scaled:
-            yield SiteSpec("layer_scale", "parameter", (1,))
+            yield SiteSpec("layer_scale", "parameter", (1,), adaptable=False)
 
 
 @dataclass(frozen=True)

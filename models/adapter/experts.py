@@ -1,6 +1,6 @@
-"""Reads LoRA on a fused parameter, which holds all of a layer's experts, as stacked updates.
+"""Reads changes to a fused parameter, which holds all of a layer's experts, as stacked updates.
 
-Today's PEFT saves A as [expert, rank, in] and B as [out, rank, expert], each flattened to a matrix.
+Today's PEFT saves LoRA's A as [expert, rank, in] and B as [out, rank, expert], each as a matrix.
 Two other layouts have the same keys, and a file may be in both:
 
 - Some releases of PEFT swapped in and out, so each expert's product is transposed. Shapes show that
@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.weights import StackedUpdate
-from ..checkpoint.base import BaseCheckpoint
+from ..checkpoint.base import BaseCheckpoint, changed_rows
 from ..errors import AdapterError
 from ..sites import FusedParameter, Site
 from .config import AdapterConfig
@@ -111,10 +111,9 @@ def take_stacks(
                 saved = modules.pop(name)
                 add(saved, site, _read_tinkers_pair(saved, site, config))
         if parameter.name in modules:
-            raise AdapterError(
-                f"{modules[parameter.name].any_key} replaces all of a layer's experts. They are "
-                "served with LoRA, from target_parameters, and not from modules_to_save."
-            )
+            saved = modules.pop(parameter.name)
+            for site, stack in _read_wholes(saved, parameter, base):
+                add(saved, site, stack)
         if f"{parameter.name}_bias" in modules:
             for site, bias in _read_biases(modules.pop(f"{parameter.name}_bias"), parameter, base):
                 unchanged = StackedUpdate(tuple(range(len(bias))))
@@ -159,6 +158,24 @@ def _read_tinkers_pair(saved: Saved, site: Site, config: AdapterConfig) -> Stack
     outputs, inputs = site.spec.shape
     scale = read_pair(first, config, saved.name, outputs, inputs).scale
     return StackedUpdate(tuple(range(experts)), a, b, scale)
+
+
+def _read_wholes(
+    saved: Saved, parameter: FusedParameter, base: BaseCheckpoint
+) -> Iterator[tuple[Site, StackedUpdate]]:
+    """Yield each site at which experts that were trained whole differ from the base's."""
+    saved.allow_only("weight")
+    experts, outputs, inputs = parameter.shape
+    transposed = base.spec.fused_transposed
+    trained = saved.expect(
+        "weight", experts, *((inputs, outputs) if transposed else (outputs, inputs))
+    )
+    assert trained is not None
+    for site, rows in parameter.rows():
+        wholes = (trained.mT if transposed else trained)[:, rows]
+        originals = (base.stored(base.site_map.modules[name], site.rows) for name in site.modules)
+        if any(changed_rows(*pair).any() for pair in zip(wholes, originals, strict=True)):
+            yield site, StackedUpdate(tuple(range(experts)), whole=wholes)
 
 
 def _read_biases(

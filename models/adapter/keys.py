@@ -14,12 +14,14 @@ from torch import Tensor
 from ..errors import AdapterError
 
 Field = Literal[
-    "a", "b", "b_bias", "magnitude", "rows", "weight", "bias", "original_weight", "original_bias"
-]
+    "a", "b", "b_bias", "magnitude", "rows", "weight", "bias", "original_weight", "original_bias",
+    "singular_values", "output_gain", "input_gain",
+]  # fmt: skip
 """The kind of a saved tensor within its module.
 
 It is LoRA's A or B, B's bias, DoRA's magnitude, the trained rows of an embedding or head, a whole
-trained weight or bias, or the untrained original that PEFT kept beside one.
+trained weight or bias, or the untrained original that PEFT kept beside one. It may also be a
+factor on each rank of a pair, or on each output or input of a linear layer.
 """
 Suffixes = tuple[tuple[str, Field], ...]
 """Regular expressions for the part of a key that follows the module's name, each with its field."""
@@ -44,6 +46,7 @@ _BARE_NAMES = (
     *("scale", "per_expert_scale"),  # Of routers.
     *("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias"),  # Of fused experts.
     *("A_log", "dt_bias"),  # Of delta nets.
+    *("sinks", "layer_scalar"),
     *("mm_input_projection_weight", "position_embedding_table", "pos_embedding"),  # Of towers.
     *("std_bias", "std_scale", *_CLAMPS),
 )
@@ -69,6 +72,8 @@ class Saved:
     """Whether the file has a name for the module that only its trainer knows, and not PEFT."""
     any_rank: bool = False
     """Whether the pair was worked out from the saved one, so that its rank is not the config's."""
+    copied_in: str | None = None
+    """The name of the target, this module or a parent, that the method trained a copy of."""
 
     @property
     def any_key(self) -> str:
@@ -124,10 +129,14 @@ def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
+def module_of(path: str) -> str:
+    """The name of a module, from the part of a key that leads to it."""
+    return _PREFIX.sub("", without_wrappers(path))
+
+
 def _parse(key: str, patterns: list[tuple[re.Pattern[str], Field]]) -> tuple[str, Field]:
     """The module and the field that a key names."""
-    path = _PREFIX.sub("", without_wrappers(key))
-    path = _BARE_TENSOR.sub(r".\g<name>.weight", path)
+    path = _BARE_TENSOR.sub(r".\g<name>.weight", module_of(key))
     path = _OUTER_COPY.sub(r"\3.\1\4", path)
     for pattern, name in patterns:
         match = pattern.fullmatch(path)

@@ -20,7 +20,7 @@ from ...kernels.weights import (
     Update,
     stack_updates,
 )
-from ..checkpoint.base import BaseCheckpoint
+from ..checkpoint.base import BaseCheckpoint, changed_rows
 from ..errors import AdapterError
 from ..layers.delta_net import by_tap
 from ..media.tower import TowerChanges
@@ -33,8 +33,17 @@ from .config import AdapterConfig
 from .experts import Packing, read_packings, take_stacks
 from .files import read_tensors
 from .folder import STARTS_FILE
+from .gains import Updates, add_gains, has_gain
 from .keys import Saved
-from .lowrank import read_pair, require_pair, select_outputs, with_bias, with_magnitude
+from .lowrank import (
+    merged,
+    read_pair,
+    require_pair,
+    select_outputs,
+    whole_update,
+    with_bias,
+    with_magnitude,
+)
 from .methods.method import Method
 from .methods.pissa import FindStart, Start, stand_in, starts_in, subtract_starts
 from .methods.table import read_config
@@ -62,6 +71,8 @@ class Adapter:
     task: TaskName
     head: Head | None
     """The layers between a classifier's or an embedder's pooled hidden states and its results."""
+    gain_sites: set[int]
+    """The sites whose updates stand only for gains on the outputs or inputs of linear layers."""
 
     def footprint(self, dtype: DType) -> Footprint:
         """The memory that the adapter takes once it is loaded."""
@@ -121,7 +132,12 @@ def build_adapter(
             if change:
                 tower[name] = change
     packings = read_packings(unread, config, base)
-    updates, expert_updates = _read_layers(unread, packings, config, base)
+    stacks = take_stacks(unread, packings, config, base)
+    in_layers = _read_layers(unread, config, base)
+    trained_sites = {site for site, _ in in_layers}
+    add_gains(in_layers, unread | saved_tables, base)
+    gain_sites = {site for site, _ in in_layers} - trained_sites
+    updates, expert_updates = _by_site(in_layers, stacks, base)
     tables = read_tables(saved_tables, forms.virtual_embeddings, config, base, generates)
     weights = AdapterWeights(
         updates | tables.updates,
@@ -131,68 +147,85 @@ def build_adapter(
         expert_updates,
         tables.layer_embedding,
     )
-    return Adapter(weights, tower, config, modules, packings, tables.mean_rows, starts, task, head)
+    return Adapter(
+        weights, tower, config, modules, packings, tables.mean_rows, starts, task, head, gain_sites
+    )
 
 
-def _read_layers(
-    modules: dict[str, Saved],
-    packings: Mapping[str, Packing],
-    config: AdapterConfig,
-    base: BaseCheckpoint,
-) -> tuple[dict[int, Update], dict[int, tuple[StackedUpdate, ...]]]:
-    """Turn the saved tensors of the decoder's layers into updates.
-
-    Returns the updates of ordinary sites and the stacked updates of experts, each by site number.
-    """
-    stacks = take_stacks(modules, packings, config, base)
-    updates: dict[int, Update] = {}
-    by_expert = defaultdict[int, dict[int, Update]](dict)
+def _read_layers(modules: dict[str, Saved], config: AdapterConfig, base: BaseCheckpoint) -> Updates:
+    """Turn the saved tensors of the decoder's layers into updates, all but their gains."""
+    updates: Updates = {}
     for name, saved in modules.items():
+        if name in base.site_map.modules and has_gain(saved):
+            continue
         module = base.site_map.modules.get(name) or base.site_map.parts.get(name)
         if module is None:
             _refuse_unless_idle(name, saved, base)
             continue
         for site, update in _module_updates(saved, module, config, base):
-            held, index = updates, site.number
-            if module.expert is not None:
-                held, index = by_expert[site.number], module.expert
-            if site.number in stacks or held.setdefault(index, update) is not update:
+            if updates.setdefault((site.number, module.expert), update) is not update:
                 raise AdapterError(
                     f"{saved.any_key} adapts a weight that another tensor adapts too."
                 )
+    return updates
 
+
+def _by_site(
+    updates: Updates, stacks: dict[int, StackedUpdate], base: BaseCheckpoint
+) -> tuple[dict[int, Update], dict[int, tuple[StackedUpdate, ...]]]:
+    """The updates of ordinary sites, and the stacked updates of experts, each by site number.
+
+    `stacks` are those that the file holds for all of a layer's experts at once.
+    """
+    ordinary, by_expert = {}, defaultdict[int, dict[int, Update]](dict)
+    for (number, expert), update in updates.items():
+        if expert is None:
+            ordinary[number] = update
+        elif number in stacks:
+            name = list(base.site_map.sites.values())[number].modules[expert]
+            raise AdapterError(
+                f"Its change to {name} adapts a weight that another tensor adapts too."
+            )
+        else:
+            by_expert[number][expert] = update
     separate = {number: stack_updates(experts) for number, experts in by_expert.items()}
-    return updates, separate | {number: (stack,) for number, stack in stacks.items()}
+    return ordinary, separate | {number: (stack,) for number, stack in stacks.items()}
 
 
 def _module_updates(
     saved: Saved, module: Module, config: AdapterConfig, base: BaseCheckpoint
 ) -> Iterator[tuple[Site, Update]]:
-    """The update of each site in the module, or nothing if its tensors change nothing."""
-    for site in module.sites:
-        _require_adaptable(saved, site)
+    """The update of each site in the module that its tensors change."""
+    if not all(site.spec.adaptable for site in module.sites):
+        _require_unchanged(saved, module, base)
+        return
     if module.name in base.site_map.parts:
         saved.allow_only("a", "b")
     update = _READERS[module.kind](saved, module, config, base)
-    if update.a is not None or update.gain is not None or update.bias is not None:
-        for site in module.sites:
-            yield site, select_outputs(update, site.rows)
+    for site in module.sites:
+        part = select_outputs(update, site.rows)
+        if update.whole is not None:
+            part = replace(whole_update(update.whole, module, site, base), bias=part.bias)
+        if any(values is not None for values in (part.a, part.gain, part.bias, part.whole)):
+            yield site, part
 
 
-def _require_adaptable(saved: Saved, site: Site) -> None:
-    spec = site.spec
-    is_fixed = spec.kind not in _READERS or (spec.kind == "parameter" and not spec.replaceable)
-    if is_fixed or not spec.adaptable:
+def _require_unchanged(saved: Saved, module: Module, base: BaseCheckpoint) -> None:
+    """Refuse a change to a weight that is not adaptable. A block's copy may hold it as it was."""
+    copy = saved.tensors["weight"] if saved.tensors.keys() == {"weight"} else None
+    if copy is None or not torch.equal(copy.float(), base.weight(module).float()):
         raise AdapterError(f"{saved.any_key} changes a weight that is served only as the base's.")
 
 
 def _refuse_unless_idle(name: str, saved: Saved, base: BaseCheckpoint) -> None:
     """Refuse tensors for a module that is not served, unless they can change no answer."""
     if name.startswith(base.spec.unserved):
-        # Training on text leaves a tower's B at zero, so the pair changes nothing.
+        # Training on text leaves a tower's B at zero and its gains at one, which changes nothing.
         _, b = require_pair(saved)
         is_pair = saved.tensors.keys() <= {"a", "b", "b_bias", "magnitude"}
         if is_pair and b is not None and not b.any():
+            return
+        if has_gain(saved) and all((gain == 1).all() for gain in saved.tensors.values()):
             return
         if not base.spec.tower:
             raise AdapterError(
@@ -237,17 +270,12 @@ def _read_linear(
 ) -> Update:
     saved.allow_only("a", "b", "b_bias", "magnitude", "weight", "bias")
     whole = saved.expect("weight", *module.shape)
-    if whole is not None and not torch.equal(whole.float(), base.weight(module).float()):
-        if not module.sites[0].spec.replaceable or saved.tensors.keys() - {"weight", "bias"}:
-            raise AdapterError(
-                f"{saved.keys['weight']} replaces a whole linear layer. Of modules_to_save, only "
-                "the embedding, the head, norms, convolutions and routers are served."
-            )
-        # The difference from the base's weight is the A of a pair whose B is the identity.
-        difference = whole.float() - base.weight(module).float()
-        return with_bias(Update(difference, torch.eye(len(whole))), saved, module, base)
+    if whole is not None and not changed_rows(whole, base.stored(module)).any():
+        whole = None
     update = read_pair(saved, config, config.target_name(saved.name), *module.shape)
-    update = with_magnitude(update, saved, lambda: base.weight(module))
+    update = with_magnitude(update, saved, lambda: base.weight(module) if whole is None else whole)
+    if whole is not None:
+        update = Update(bias=update.bias, whole=merged(whole, update))
     return with_bias(update, saved, module, base)
 
 

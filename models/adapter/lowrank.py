@@ -1,4 +1,4 @@
-"""Turns one module's saved tensors into an Update: its LoRA pair, DoRA's gain and biases."""
+"""Turns one module's saved tensors into an Update: a pair, DoRA's gain, biases, a whole matrix."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.weights import EVERY, Index, Update
 from ..checkpoint.base import BaseCheckpoint
 from ..errors import AdapterError
-from ..sites import Module
+from ..sites import Module, Site
 from .config import AdapterConfig
 from .keys import Saved
 
@@ -119,10 +119,31 @@ def with_bias(update: Update, saved: Saved, module: Module, base: BaseCheckpoint
     return replace(update, bias=change if update.bias is None else update.bias + change)
 
 
+def merged(weight: Tensor, update: Update) -> Tensor:
+    """A weight with the update's pair and gain in it, or the weight itself if there is no pair."""
+    if update.a is None or update.b is None:
+        return weight
+    total = torch.addmm(weight.float(), update.b.float(), update.a.float(), alpha=update.scale)
+    return total if update.gain is None else total * update.gain[:, None]
+
+
+def whole_update(whole: Tensor, module: Module, site: Site, base: BaseCheckpoint) -> Update:
+    """The update that gives a site its rows of `whole`, in place of those of the module's weight.
+
+    A small error in a router picks another expert. So a router keeps the base's weight, which is
+    never quantized, and only its change is stored in 16 bits: as the A of a pair with B = I.
+    """
+    if not site.spec.in_router:
+        return Update(whole=whole[site.rows])
+    difference = (whole.float() - base.weight(module).float())[site.rows]
+    return Update(difference, torch.eye(len(difference)))
+
+
 def select_outputs(update: Update, rows: Index) -> Update:
     """Restrict an update to the outputs in `rows`."""
 
     def pick(values: Tensor | None) -> Tensor | None:
         return None if values is None else values[rows]
 
-    return replace(update, b=pick(update.b), gain=pick(update.gain), bias=pick(update.bias))
+    b, gain, bias, whole = map(pick, (update.b, update.gain, update.bias, update.whole))
+    return replace(update, b=b, gain=gain, bias=bias, whole=whole)

@@ -14,7 +14,7 @@ from ..text.tokenizer import Tokenizer, Tokenizers
 from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter
 from .methods.pissa import Start, subtracting_init
-from .registration.checks import read_new_adapter, refuse_tables_beyond_float16
+from .registration.checks import read_new_adapter, refuse_wholes_beyond_float16
 from .registration.tasks import task_warnings
 
 _UNAPPLIED = {
@@ -66,10 +66,11 @@ def inspect_adapter(
     tokenizers.try_templates(tokenizer)
     weights = adapter.weights
     if dtype == "float16":
-        refuse_tables_beyond_float16(weights)
+        refuse_wholes_beyond_float16(weights)
     added = _added_tokens(tokenizer, tokenizers.base)
     routers = _whole_routers(adapter, base)
-    updates = (*_without(weights, routers), *(change.update for change in adapter.tower.values()))
+    pairs = _without(weights, routers | adapter.gain_sites)
+    updates = (*pairs, *(change.update for change in adapter.tower.values()))
     warnings = [*_warnings(adapter, base, base_name, tokenizer, added)]
     warnings += task_warnings(folder, adapter, base, tokenizer)
     template = folder / TEMPLATE_FILES[0]
@@ -98,14 +99,15 @@ def _whole_routers(adapter: Adapter, base: BaseCheckpoint) -> set[int]:
     site_map = base.site_map
     wholes = (s.name for s in adapter.modules if "weight" in s.tensors and "a" not in s.tensors)
     modules = filter(None, (site_map.modules.get(site_map.canonical(name)) for name in wholes))
-    sites = (site for module in modules for site in module.sites if site.spec.replaceable)
+    sites = (site for module in modules for site in module.sites if site.spec.in_router)
     return {site.number for site in sites} & adapter.weights.updates.keys()
 
 
 def _without(weights: AdapterWeights, sites: set[int]) -> list[Update | StackedUpdate]:
     """All of the adapter's updates but those of `sites`."""
     kept = {site: update for site, update in weights.updates.items() if site not in sites}
-    return replace(weights, updates=kept).all_updates
+    stacks = {site: held for site, held in weights.expert_updates.items() if site not in sites}
+    return replace(weights, updates=kept, expert_updates=stacks).all_updates
 
 
 def _unapplied_settings(generation: Path) -> list[str]:
@@ -137,7 +139,8 @@ def _features(
     weights, site_map = adapter.weights, base.site_map
     routers = _whole_routers(adapter, base)
     convolutions = {s.number for s in site_map.sites.values() if s.spec.kind == "convolution"}
-    updates = _without(weights, {*routers, *convolutions})
+    norms = {s.number for s in site_map.sites.values() if s.spec.kind == "norm"}
+    updates = _without(weights, {*routers, *convolutions, *adapter.gain_sites})
     embeddings = [site for site in site_map.sites.values() if site.spec.kind == "embedding"]
     held = {
         "lora": any(u.a is not None for u in updates),
@@ -146,15 +149,16 @@ def _features(
         "rslora": adapter.config.use_rslora,
         "dora": any(u.a is not None and u.gain is not None for u in updates),
         "biases": any(u.bias is not None for u in updates),
-        "norms": any(u.a is None and u.gain is not None for u in updates),
+        "norms": not norms.isdisjoint(weights.updates.keys() - adapter.gain_sites),
         "convolutions": not convolutions.isdisjoint(weights.updates),
         "expert_lora": any(isinstance(u, StackedUpdate) and u.a is not None for u in updates),
+        "whole_linear": any(u.whole is not None for u in updates),
         "whole_routers": bool(routers),
         "tower": bool(adapter.tower),
         "embedding_lora": any(site.number in weights.updates for site in embeddings),
         "embedding_rows": any(len(change.row_ids) for change in weights.embeddings),
         "whole_embedding": any(change.whole for change in weights.embeddings),
-        "head_lora": site_map.head.sites[0].number in weights.updates,
+        "head_lora": weights.update_at(site_map.head.sites[0].number).a is not None,
         "head_rows": len(weights.head.row_ids) > 0,
         "whole_head": weights.head.whole is not None,
         "resized_vocabulary": weights.vocab_size != base.spec.vocab_size,
@@ -164,7 +168,9 @@ def _features(
         "sampling_defaults": tokenizer.defaults != original.defaults,
         "processor": tokenizer.modality is not original.modality,
     }
-    return (feature for feature, present in held.items() if present)
+    if adapter.config.FEATURE:
+        yield adapter.config.FEATURE
+    yield from (feature for feature, present in held.items() if present)
 
 
 def _warnings(
@@ -187,6 +193,12 @@ def _warnings(
     if not config.use_dora and any("magnitude" in saved.tensors for saved in adapter.modules):
         yield "It holds lora_magnitude_vector tensors without use_dora, and is served as DoRA."
     yield from _idle_modules(adapter, base)
+    costly = adapter.gain_sites & weights.whole_sites
+    if costly:
+        yield (
+            f"Its gains on the inputs of feedforward_modules make it hold {len(costly)} matrices "
+            "whole, which takes their memory. A gain on the inputs of down_proj takes none."
+        )
     if tokenizer.modality and tokenizer.modality.refusal:
         yield tokenizer.modality.refusal
     yield from _assumptions(adapter)
@@ -225,7 +237,7 @@ def _idle_modules(adapter: Adapter, base: BaseCheckpoint) -> Iterator[str]:
         elif "b" not in saved.tensors or saved.tensors["b"].any():
             dropped.append(name)
     if on_tower and spec.tower is None:
-        yield "Its pairs on the vision tower are untrained, and change nothing."
+        yield "Its tensors on the vision tower are untrained, and change nothing."
     if dropped:
         yield (
             f"Its changes to modules such as {dropped[0]} are dropped, since no answer to a text "
@@ -243,7 +255,7 @@ def _assumptions(adapter: Adapter) -> Iterator[str]:
             "mean_resizing=False, training saw random rows instead, which PEFT did not save. To "
             "train and save them, name embed_tokens_per_layer in trainable_token_indices."
         )
-    if "lora_alpha" not in config.model_fields_set:
+    if "lora_alpha" in config.FROM_LORA - config.model_fields_set:
         yield (
             f"It sets no lora_alpha, so it is served with PEFT's default of {config.lora_alpha}. "
             "If it was trained with another, set that."
@@ -260,6 +272,7 @@ def _changes_nothing(weights: AdapterWeights, base: BaseCheckpoint) -> bool:
     tables = any(c.whole or len(c.row_ids) for c in weights.table_changes)
     updates = any(
         u.gain is not None
+        or u.whole is not None
         or (u.b is not None and u.scale and u.b.any())
         or (u.bias is not None and u.bias.any())
         for u in weights.all_updates

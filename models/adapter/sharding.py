@@ -68,6 +68,7 @@ def _cut(update: AnyUpdate, outputs: Index, inputs: Index, keep_bias: bool) -> A
         b=None if b is None else b[..., outputs, EVERY],
         gain=None if gain is None else gain[..., outputs],
         bias=bias[..., outputs] if keep_bias and bias is not None else None,
+        whole=None if update.whole is None else update.whole[..., outputs, EVERY][..., inputs],
     )
 
 

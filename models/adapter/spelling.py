@@ -46,7 +46,9 @@ def _is_tied_heads_pair(name: str, saved: Saved, base: BaseCheckpoint) -> bool:
 def _as_configured(saved: Saved, config: AdapterConfig, base: BaseCheckpoint) -> Saved:
     """The module under another prefix, if only that lets `rank_pattern` give it its rank."""
     a = saved.tensors.get("a")
-    if a is None or not config.rank_pattern or config.lora_rank(saved.name) == len(a):
+    if a is None or saved.any_rank or not config.rank_pattern:
+        return saved
+    if config.lora_rank(saved.name) == len(a):
         return saved
     for name in base.site_map.spellings(saved.name):
         is_matched = any(config.matches(key, name) for key in config.rank_pattern)

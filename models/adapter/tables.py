@@ -32,6 +32,7 @@ from ..checkpoint.base import BaseCheckpoint, changed_rows
 from ..errors import AdapterError
 from ..sites import Module
 from .config import AdapterConfig
+from .gains import if_trained
 from .keys import Field, Saved
 from .lowrank import Piece, read_pair, runs_of_rows, select_outputs, with_magnitude_in_pieces
 
@@ -50,7 +51,7 @@ class Tables:
     head: TableChange
     layer_embedding: TableChange
     updates: dict[int, Update]
-    """The LoRA pairs on the tables, by site."""
+    """The LoRA pairs and the gains on the tables, by site."""
     mean_rows: int
     """How many rows of the layers' embedding were not saved, and are the mean of the base's."""
 
@@ -149,7 +150,9 @@ def read_tables(
         size = _layer_table_size(per_layer, vocab_size)
         layer_change, layer_update = _change(per_layer, size, config)
         pairs.append((per_layer, layer_update))
-    updates = {side.module.sites[0].number: u for side, u in pairs if u.a is not None}
+    updates = {
+        side.module.sites[0].number: u for side, u in pairs if u.a is not None or u.gain is not None
+    }
     return Tables(vocab_size, embedding_change, head_change, layer_change, updates, mean_rows)
 
 
@@ -166,7 +169,7 @@ def _read_head(
     # A tied head's rows may be saved again, though the config lists them for the embedding only.
     shared = config.trained_tokens(embedding.saved.name) if base.tied else []
     head = _read_side(modules, base.site_map.head, config, base, shared)
-    head.saved.allow_only(*_EMBEDDING_FIELDS, "b_bias")
+    head.saved.allow_only(*_EMBEDDING_FIELDS, "b_bias", "output_gain", "input_gain")
     if base.tied:
         _tie(embedding, head, config)
     return head
@@ -225,7 +228,7 @@ def _read_side(
 def _tie(embedding: _Side, head: _Side, config: AdapterConfig) -> None:
     """On a tied base, apply to both tables what PEFT wrote into the weight that they share."""
     for source, other in ((embedding, head), (head, embedding)):
-        copied = config.saves_copy_of(source.saved.name)
+        copied = source.saved.copied_in or config.saves_copy_of(source.saved.name)
         if other.whole is None and "weight" in source.saved.tensors and not copied:
             other.whole = source.whole
     if not head.trained and not config.saves_copy_of(head.saved.name):
@@ -280,6 +283,7 @@ def _change(side: _Side, vocab_size: int, config: AdapterConfig) -> tuple[TableC
     if is_head:
         borrowed = side.base.tied and config.ensure_weight_tying
         update = read_pair(saved, config, saved.name, vocab_size, hidden, any_rank=borrowed)
+        update = replace(update, gain=if_trained(saved.expect("output_gain", vocab_size)))
     else:
         update = read_pair(saved, config, saved.name, hidden, vocab_size)
     update = with_magnitude_in_pieces(update, saved, side.pieces(vocab_size))

@@ -1,4 +1,4 @@
-"""Reads an adapter's changes to a tower or projector: LoRA, biases, or whole trained modules."""
+"""Reads an adapter's changes to a tower or projector: LoRA, gains, biases, or whole modules."""
 
 import math
 from dataclasses import replace
@@ -11,6 +11,7 @@ from ..checkpoint.base import BaseCheckpoint
 from ..media.tower import TowerChange
 from ..sites import Module
 from .config import AdapterConfig
+from .gains import has_gain
 from .keys import Field, Saved
 from .lowrank import read_pair, with_bias, with_magnitude
 
@@ -32,6 +33,8 @@ def read_change(
 
     The result is None if the adapter changes nothing there, as after training on text alone.
     """
+    if has_gain(saved) and module.kind in ("linear", "convolution"):
+        return _read_gain(saved, module, base)
     saved.allow_only("weight", *_OTHER_FIELDS[module.kind])
     if saved.tensors.keys() == {"a", "b"} and not saved.tensors["b"].any():
         return None
@@ -56,6 +59,22 @@ def read_change(
     if whole is None and update.a is None and update.bias is None:
         return None
     return TowerChange(replace(update, a=_copy(update.a), b=_copy(update.b)), _copy(whole))
+
+
+def _read_gain(saved: Saved, module: Module, base: BaseCheckpoint) -> TowerChange | None:
+    """Read a gain on a module's outputs, or on its inputs, which needs a whole weight."""
+    saved.allow_only("output_gain", "input_gain")
+    on_inputs = saved.expect("input_gain", module.shape[1])
+    gain = saved.expect("output_gain", module.shape[0]) if on_inputs is None else on_inputs
+    assert gain is not None
+    if (gain == 1).all():
+        return None
+    gain = gain.to(torch.float32, copy=True)
+    if on_inputs is not None:
+        by_channel = gain.view(-1, *[1] * (len(module.shape) - 2))
+        return TowerChange(Update(), base.weight(module).float() * by_channel)
+    bias = base.bias(module)
+    return TowerChange(Update(gain=gain, bias=None if bias is None else bias * (gain - 1)))
 
 
 def _read_table(

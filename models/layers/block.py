@@ -54,8 +54,10 @@ class SiteSpec:
     """Whether adapters may change this weight. If not, an adapter that does is refused."""
     takes_offset: bool = True
     """Whether the decoder's `norm_offset` is added to this norm's saved weight."""
-    replaceable: bool = False
-    """Whether adapters may bring this linear weight or `parameter` whole. It must be small."""
+    in_router: bool = False
+    """Whether this weight is a part of a router, and so is small."""
+    fed_by: str | None = None
+    """The role whose outputs are factors of this weight's inputs, one of each, and of no others."""
     factor: float = 1.0
     """The constant by which the saved values of a `parameter` are multiplied."""
     experts: int | None = None

@@ -55,7 +55,7 @@ class MixtureOfExperts(Block):
     def sites(self) -> Iterator[SiteSpec]:
         # A router is tiny, and a small error in it picks another expert.
         router = partial(
-            SiteSpec, kind="linear", has_bias=self.bias, quantizable=False, replaceable=True
+            SiteSpec, kind="linear", has_bias=self.bias, quantizable=False, in_router=True
         )
         if self._shared:
             yield from self._shared.sites()
@@ -63,14 +63,15 @@ class MixtureOfExperts(Block):
         if self._shared:
             yield router("shared_router", shape=(1, self.hidden_size))
         if self.scaled:
-            yield SiteSpec("expert_scales", "parameter", (self.count,), replaceable=True)
+            yield SiteSpec("expert_scales", "parameter", (self.count,), in_router=True)
         channels = Channels(self.intermediate_size, read_by="expert_down")
         shape = self.intermediate_size, self.hidden_size
         stacked = partial(SiteSpec, kind="linear", has_bias=self.bias, experts=self.count)
         interleave = self.intermediate_size if self.interleaved else 1
         for role in ("expert_gate", "expert_up"):
             yield stacked(role, shape=shape, split_outputs=channels, interleave=interleave)
-        yield stacked("expert_down", shape=shape[::-1], split_inputs=channels)
+        fed_by = None if isinstance(self.activation, ClampedSwiglu) else "expert_up"
+        yield stacked("expert_down", shape=shape[::-1], split_inputs=channels, fed_by=fed_by)
 
     def workspace_width(self) -> int:
         routed = self.routing.chosen * (2 * self.hidden_size + 4 * self.intermediate_size)

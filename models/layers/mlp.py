@@ -34,7 +34,9 @@ class Mlp(Block):
         gate, up, down = self._roles
         yield SiteSpec(gate, "linear", shape, self.bias, split_outputs=self._channels)
         yield SiteSpec(up, "linear", shape, self.bias, split_outputs=self._channels)
-        yield SiteSpec(down, "linear", shape[::-1], self.bias, split_inputs=self._channels)
+        yield SiteSpec(
+            down, "linear", shape[::-1], self.bias, split_inputs=self._channels, fed_by=up
+        )
 
     def workspace_width(self) -> int:
         return 3 * self.intermediate_size

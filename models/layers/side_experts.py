@@ -22,7 +22,7 @@ class SideExperts(Block):
 
     def sites(self) -> Iterator[SiteSpec]:
         shape, factor = (self.hidden_size,), self.hidden_size**-0.5
-        yield SiteSpec("router_norm", "parameter", shape, replaceable=True, factor=factor)
+        yield SiteSpec("router_norm", "parameter", shape, in_router=True, factor=factor)
         yield SiteSpec("experts_norm", "norm", shape)
         yield from self.mixture.sites()
 

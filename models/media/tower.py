@@ -83,12 +83,14 @@ class _Run:
             raise Cancelled
         change = self.changes.get(name, _UNCHANGED)
         weight, update = stored if change.weight is None else change.weight, change.update
-        if update.a is None or update.b is None:
+        if update.a is None and update.gain is None:
             return _values(weight).to(self.device, self.dtype)
-        rows, b, a = (floats(part).to(self.device) for part in (weight, update.b, update.a))
-        rows = torch.addmm(rows.flatten(1), b, a, alpha=update.scale)
+        rows = floats(weight).to(self.device).flatten(1)
+        if update.a is not None and update.b is not None:
+            b, a = (floats(half).to(self.device) for half in (update.b, update.a))
+            rows = torch.addmm(rows, b, a, alpha=update.scale)
         if update.gain is not None:
-            rows *= update.gain[:, None].to(self.device)
+            rows = rows * update.gain[:, None].to(self.device)
         return rows.view(weight.shape).to(self.dtype)
 
     def bias(self, name: str, stored: Tensor) -> Tensor:

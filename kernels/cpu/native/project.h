@@ -104,8 +104,8 @@ class Projector {
       }
       for (int panel = 0; panel < panels; panel += span) {
         int end_panel = std::min(panel + span, panels);
-        spans_.push_back(
-            {&product, part, input, column, panel, end_panel, first_patch, end_patch, whole_tokens});
+        spans_.push_back({&product, part, input, column, panel, end_panel, first_patch, end_patch,
+                          whole_tokens});
       }
       column += part->weight.outputs;
     }

@@ -47,6 +47,8 @@ class Forms:
 class Method(AdapterConfig):
     """An adapter's config under one PEFT method. A subclass declares the method's own fields."""
 
+    FEATURE: ClassVar[str | None] = None
+    """The method's name among an adapter's features, unless its forms say all that there is."""
     SUFFIXES: ClassVar[Suffixes] = ()
     """The endings of the method's own keys. Those of modules_to_save are read for every method."""
     FROM_LORA: ClassVar[frozenset[str]] = frozenset()
@@ -60,6 +62,11 @@ class Method(AdapterConfig):
     def read_names(cls) -> set[str]:
         """The names of the fields of adapter_config.json that the method reads."""
         return cls.model_fields.keys() - (LORA_FIELDS - cls.FROM_LORA)
+
+    @property
+    def starts_at_random(self) -> bool:
+        """Whether PEFT would give random values to a target whose tensors the file lacks."""
+        return False
 
     def refuse_unserved(self, folder: Path) -> None:
         """Refuse values of the fields that are not served. This needs no base."""

@@ -7,12 +7,18 @@ from ...errors import AdapterError
 from ...tasks.reading import declared_task
 from ..config import read_fields
 from ..folder import CONFIG_FILE, is_from_mlx
+from .adalora import AdaLora
+from .ia3 import IA3
+from .ln_tuning import LnTuning
 from .lora import Lora
 from .method import Method
 from .mlx import MlxLora
 
 METHODS: dict[str, type[Method]] = {
     "LORA": Lora,
+    "ADALORA": AdaLora,
+    "IA3": IA3,
+    "LN_TUNING": LnTuning,
 }
 """The methods by `peft_type`. Any other is refused."""
 

@@ -56,16 +56,18 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
     return adapter
 
 
-def refuse_tables_beyond_float16(weights: AdapterWeights) -> None:
-    """Refuse a whole embedding or head with values that would be infinite in float16.
+def refuse_wholes_beyond_float16(weights: AdapterWeights) -> None:
+    """Refuse a whole table or matrix with values that would be infinite in float16.
 
     LoRA pairs need no such check, since they are rescaled when they are packed.
     """
     most = torch.finfo(torch.float16).max
     names = ("embedding", "per-layer embedding", "lm_head")
-    for name, change in zip(names, weights.table_changes, strict=True):
-        bounds = change.whole.values.aminmax() if change.whole else ()
-        peak = max((abs(bound.item()) for bound in bounds), default=0)
+    tables = zip(names, weights.table_changes, strict=True)
+    wholes = [(name, change.whole.values) for name, change in tables if change.whole]
+    wholes += [("whole matrix", u.whole) for u in weights.all_updates if u.whole is not None]
+    for name, values in wholes:
+        peak = max(abs(bound.item()) for bound in values.aminmax())
         if peak > most:
             raise AdapterError(
                 f"Its {name} holds values up to {peak:.3g}, and this server's float16 ends at "

@@ -1,10 +1,11 @@
-"""Checks that an adapter's config targets every module for which its file has a LoRA pair.
+"""Checks that an adapter's config targets every module that its file adapts.
 
-PEFT builds its layers from the config, and drops whatever else the file holds. Such pairs were
+PEFT builds its layers from the config, and drops whatever else the file holds. Such tensors were
 active in training, but are not once PEFT loads the file. So it is neither safe to apply them nor to
 drop them, and the adapter is refused.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -17,12 +18,14 @@ from ...errors import AdapterError
 from ...sites import FusedParameter
 from ..config import Pattern
 from ..folder import CONFIG_FILE
+from ..gains import has_gain
 from ..keys import Saved, without_wrappers
 from ..loader import Adapter
 from ..methods.pissa import subtracting_init
 
 _DEFAULT_TARGETS = ["q_proj", "v_proj"]
 _ALL_LINEAR = "all-linear"
+_LAYER_NUMBER = re.compile(r"(?<=layers\.)\d+(?=\.)")
 
 
 class _Names:
@@ -117,6 +120,8 @@ def refuse_disagreement(fields: dict[str, Any], adapter: Adapter, base: BaseChec
     targets = validate(Targets, fields, CONFIG_FILE, AdapterError)
     _refuse_dropped_pairs(targets, adapter, base)
     _refuse_missing_copies(targets, adapter, base)
+    if adapter.config.starts_at_random:
+        _refuse_missing_layers(targets, adapter, base)
     _refuse_stray_alphas(adapter, base)
     _refuse_rewritten_tied_table(targets, adapter, base)
 
@@ -133,25 +138,26 @@ def _refuse_dropped_pairs(targets: Targets, adapter: Adapter, base: BaseCheckpoi
             cause = (
                 f"modules_to_save in its {CONFIG_FILE} covers that module, which then takes none"
             )
+        noun = "copy" if saved.copied_in else "gain" if has_gain(saved) else "pair"
         raise AdapterError(
-            f"PEFT would drop its trained pair for {saved.name}, because {cause}. Use the config "
-            f"that was saved with these weights, correct {field}, or remove such pairs."
+            f"PEFT would drop its trained {noun} for {saved.name}, because {cause}. Use the config "
+            f"that was saved with these weights, correct {field}, or remove those tensors."
         )
 
 
 def _dropped_by(
     saved: Saved, targets: Targets, adapter: Adapter, base: BaseCheckpoint
 ) -> str | None:
-    """The name of the config field that makes PEFT drop the module's LoRA, or None if none does."""
+    """The name of the config field that makes PEFT drop the module's tensors, or None."""
     name = base.site_map.canonical(saved.name)
-    if "a" not in saved.tensors or saved.is_foreign or name.startswith(base.spec.unused):
+    if not _is_targeted(saved) or saved.is_foreign or name.startswith(base.spec.unused):
         return None
     packing = adapter.packings.get(name)
     if packing:
         return _fused_dropped_by(saved.name, packing.parameter, targets)
     if any(map(targets.names_parameter, _as_parameters(saved.name, base))):
         return None
-    names = [saved.name]
+    names = [saved.copied_in or saved.name]
     tables = [base.site_map.embedding.name, base.site_map.head.name]
     if name in tables and base.tied and adapter.config.ensure_weight_tying:
         names += tables  # Naming one adapts both.
@@ -207,6 +213,26 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
             raise AdapterError(f"Its modules_to_save name {entry}, but its weight is missing.")
 
 
+def _refuse_missing_layers(targets: Targets, adapter: Adapter, base: BaseCheckpoint) -> None:
+    """Refuse a file that has a target's tensors in some layers, and lacks them in another."""
+    site_map, pruned = base.site_map, " ".join(adapter.config.rank_pattern)
+    held = {site_map.canonical(saved.name) for saved in adapter.modules if _is_targeted(saved)}
+    for template in {_LAYER_NUMBER.sub("#", name) for name in held}:
+        for layer in range(len(base.spec.layers)):
+            name = template.replace("#", str(layer))
+            if name in held or name not in site_map.modules:
+                continue
+            spellings = site_map.spellings(name)
+            if any(f"{spelling}." in pruned for spelling in spellings):
+                continue
+            if not targets.leaves_out(targets.spelling_of(spellings), is_linear=True):
+                raise AdapterError(
+                    f"Its {CONFIG_FILE} targets {name}, but its file has no tensors for that, and "
+                    "PEFT would start them from random values. Use the config that was saved "
+                    "with these weights."
+                )
+
+
 def _refuse_stray_alphas(adapter: Adapter, base: BaseCheckpoint) -> None:
     """Refuse a key of alpha_pattern that matches pairs only under a prefix that the file lacks.
 
@@ -242,9 +268,16 @@ def _refuse_rewritten_tied_table(targets: Targets, adapter: Adapter, base: BaseC
         )
 
 
+def _is_targeted(saved: Saved) -> bool:
+    """Whether the module has tensors that PEFT loads only into one of the method's targets."""
+    return "a" in saved.tensors or has_gain(saved) or saved.copied_in is not None
+
+
 def _is_trained(saved: Saved) -> bool:
-    """Whether the module's LoRA changes any output, which an untrained one does not."""
+    """Whether a targeted module's tensors change any output, which untrained ones do not."""
     tensors = saved.tensors
+    if "a" not in tensors:  # A copy counts as trained.
+        return not all((values == 1).all() for values in tensors.values()) or not has_gain(saved)
     if "magnitude" in tensors or ("b_bias" in tensors and tensors["b_bias"].any()):
         return True
     return bool(tensors["a"].any() and tensors["b"].any())

@@ -12,6 +12,7 @@ zeros count as damage only in a form that training does not give them:
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -30,6 +31,10 @@ _SCAN = 2**20  # How many values are searched at a time.
 def refuse_zeroed(path: Path, tensors: Mapping[str, Tensor], norm_offset: float) -> None:
     """Refuse the safetensors file at `path`, which holds `tensors`, if a copy left zeros in it."""
     entries = [e for e in list_entries(path) if e.dtype in _FLOATS and e.shape and e.nbytes]
+    # IA3 saves a gain on outputs as a column. Its values are as dense as those of a row.
+    columns = {e.key for e in entries if ".ia3_l" in e.key and e.shape[1:] == (1,)}
+    entries = [replace(e, shape=e.shape[::-1]) if e.key in columns else e for e in entries]
+    tensors = {key: tensor.T if key in columns else tensor for key, tensor in tensors.items()}
     damaged = _cut_in_a_row(entries, tensors) or _zeroed_tail(entries, tensors, norm_offset)
     if damaged:
         raise AdapterError(
@@ -91,6 +96,8 @@ def _is_never_zero(entry: Entry, tensor: Tensor, norm_offset: float) -> bool:
     """Whether PEFT initializes this tensor to values other than zero."""
     # Under MiCA, lora_A starts from zero. Its B does not, and comes after it.
     if _kind(entry) in ("lora_A", "lora_a", "lora_embedding_B", "lora_magnitude_vector"):
+        return True
+    if entry.key.endswith(".lora_B"):  # AdaLoRA's, which starts from zero in its E instead.
         return True
     if _kind(entry) == "norm":
         return not norm_offset

@@ -174,7 +174,6 @@ REFUSED = {
     "is empty": holding({A: ones(0)}),
     "torch.int8": holding({A: ones(4, 64, dtype=torch.int8)}),
     "the same weight": holding({A.removeprefix("base_model.model."): ones(4, 64)}),
-    "whole linear layer": holding({f"{Q}.weight": ones(64, 64)}),
     "no such bias": holding({f"{Q}.bias".replace("q_proj", "o_proj"): ones(64)}),
     "differ in size": holding({HEAD: ones(321, 64), EMBEDDING: ones(322, 64)}),
     "new rows of model.embed_tokens": holding({HEAD: ones(321, 64)}),

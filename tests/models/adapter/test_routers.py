@@ -5,7 +5,6 @@ import tiny
 
 from lorafleet.models.adapter.report import inspect_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
-from lorafleet.models.errors import AdapterError
 from lorafleet.models.parallel import Parallelism
 from lorafleet.models.text.tokenizer import Tokenizers
 
@@ -54,6 +53,7 @@ def test_routers_and_experts_give_pefts_answers_on_tensor_ranks(tmp_path, family
         "parameters": attention | patterns | {"target_parameters": fused + parameters},
         "gate_up": attention | {"target_parameters": fused[:1]},
         "down": attention | {"target_parameters": fused[1:]},
+        "whole_experts": attention | {"modules_to_save": ["experts"]},
         "whole": attention | {"modules_to_save": [router]},
     }
     cases, reports = {}, {}
@@ -63,10 +63,3 @@ def test_routers_and_experts_give_pefts_answers_on_tensor_ranks(tmp_path, family
     assert tiny.wrong_answers(base, cases, parallelism=Parallelism(2)) == {}
     whole = reports["whole"]
     assert (whole.features, whole.lora_ranks) == (("lora", "whole_routers"), (4,))
-
-
-def test_experts_that_were_trained_whole_are_refused_with_the_way_out(tmp_path):
-    base = tiny.make_base(tmp_path / "base", "qwen3_5_moe_text", **QWEN)
-    options = {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}
-    with pytest.raises(AdapterError, match=r"replaces all of a layer's experts.*target_parameters"):
-        report_on(tiny.make_adapter(tmp_path / "adapter", base, **options), base)
