@@ -141,7 +141,7 @@ def test_pickled_code_never_runs(tmp_path, folder, read):
 
 ones = torch.ones
 REFUSED = {
-    "peft_type is IA3": configured(peft_type="IA3"),
+    "peft_type is LOHA": configured(peft_type="LOHA"),
     "task_type is QUESTION_ANS": configured(task_type="QUESTION_ANS"),
     "score.weight is missing": configured(task_type="SEQ_CLS"),
     r"peft_type is \?,": configured(peft_type="\ud800"),

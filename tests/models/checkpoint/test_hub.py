@@ -67,7 +67,7 @@ def test_llm_refuses_a_setting_before_the_weights_are_downloaded(hub):
 
 
 def test_check_refuses_an_adapters_config_before_the_base_is_downloaded(hub, tmp_path):
-    (tmp_path / "adapter_config.json").write_text('{"peft_type": "IA3"}')
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LOHA"}')
     (tmp_path / "adapter_model.safetensors").touch()
     with pytest.raises(AdapterError, match="only these are served"):
         verdict(Settings(model="org/base"), tmp_path)

@@ -161,8 +161,8 @@ def test_bad_input_is_refused_before_any_prompt_runs(llm, call, message):
 
 def test_a_bad_adapter_is_refused_with_the_reason_and_leaves_nothing(root, tmp_path):
     bad, before = shutil.copytree(root / "plain", tmp_path / "bad"), leftovers()
-    tiny.edit_json(bad / "adapter_config.json", peft_type="IA3")
-    with pytest.raises(ValueError, match=r'Adapter "bad" is refused\. Its peft_type is IA3'):
+    tiny.edit_json(bad / "adapter_config.json", peft_type="LOHA")
+    with pytest.raises(ValueError, match=r'Adapter "bad" is refused\. Its peft_type is LOHA'):
         LLM(root / "base", {"tables": root / "tables", "bad": bad}, **SMALL)
     assert leftovers() == before
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+import towers
 from peft import AdaLoraConfig, IA3Config, LNTuningConfig, LoraConfig, get_peft_model
 
 from lorafleet.kernels.quantize import quantize
@@ -20,7 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::peft")]
 CONFIG = "adapter_config.json"
 LAYER = "base_model.model.model.layers.1"
 LINEARS = r".*(_proj(_[a-z]+)?|\.proj|_gate|projection|lm_head)"
-NORMS = r".*norm(_\d)?"
+NORMS = r".*(?<!v_)(?<!router\.)norm(_\d)?"  # PEFT fails on Gemma 4's norms without a weight.
 
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
 DELTA_NET = dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16)
@@ -142,6 +143,25 @@ def test_each_method_gives_pefts_answers_in_other_families(tmp_path, family):
     base = tiny.make_base(tmp_path / "base", family, **FAMILIES[family])
     cases = every_method(tmp_path, base)
     assert tiny.wrong_answers(base, cases, ["cpu"], parallelism=Parallelism(2)) == {}
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param("gemma3", marks=pytest.mark.exhaustive), "qwen2_vl"]
+)
+def test_each_method_gives_pefts_answers_in_a_tower(tmp_path, family):
+    base = towers.make_base(tmp_path / "base", family)
+    layers = r".*(qkv|attn\.proj|fc\d|_proj|patch_embed\.proj|patch_embedding)"
+    configs = {
+        "on_outputs": ia3(layers, []),
+        "on_inputs": ia3(layers, layers),
+        "pruned": adalora(r".*(qkv|fc1|v_proj|patch_embedding)", target_r=2),
+        "norms": LNTuningConfig(target_modules=NORMS + r"|.*norm\d"),
+    }
+    models = {}
+    for name, config in configs.items():
+        report_on(make(tmp_path / name, base, config, load=towers.oracle), base)
+        models[name] = towers.oracle(base, tmp_path / name)
+    assert towers.deviation(tmp_path, family, models, count=2)[0] < 3e-4
 
 
 def test_features_name_the_method_and_what_else_was_trained(base, cases):
