@@ -1,4 +1,4 @@
-"""The real scheduler and input batch, around a model that only remembers who wrote which page.
+"""The real scheduler, input batch and pooler, around a model that remembers who wrote which page.
 
 Its recurrent state is a hash of all the tokens that it has been fed, in their order.
 """
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from engines import make_request
 
 from lorafleet.kernels.batch import BASE_SLOT, PAGE_SIZE
@@ -18,6 +19,7 @@ from lorafleet.kernels.reference import ReferenceBackend
 from lorafleet.kernels.weights import Footprint
 from lorafleet.worker.engine.request import AdapterRef, GenerationError, Output, Score, digest_of
 from lorafleet.worker.runner.input_batch import InputBatch
+from lorafleet.worker.runner.pooler import Pooler
 from lorafleet.worker.runner.runner import NOT_FINITE
 from lorafleet.worker.scheduler.kv_cache import KvCache
 from lorafleet.worker.scheduler.scheduler import Scheduler, StepLimits
@@ -55,6 +57,11 @@ def states(request, tokens, rotary_set):
     """For each token, a number that stands for it and for all that its keys depend on."""
     state = _first_state(request, rotary_set)
     return [state := _next_state(state, t, _acting(request, at)) for at, t in enumerate(tokens)]
+
+
+def hidden_states(token_states):
+    """Final hidden states of width 1, in small whole numbers, for the result of `states`."""
+    return (np.array(token_states)[:, None] % 101).astype(np.float32)
 
 
 class Chunk(NamedTuple):
@@ -114,6 +121,7 @@ class Simulation:
         ops = ReferenceBackend("float32", 0)
         strides = [1] * (len(windows) + bool(recurrent_states))
         self._inputs = InputBatch(ops, self.limits.sequences, strides, max_length=4096)
+        self._pooler = Pooler(ops)
         self._recurrent, self.computed_tokens = {}, 0
         self._windows, self._tokens_a_draw = windows, tokens_a_draw
         self.overlap, self.in_flight, self._results, self._drawn = overlap, [], None, []
@@ -277,21 +285,19 @@ class Simulation:
             return Output(chunk.request_id, (UNMASKED,))
         targets = [token for run in self.plan.scored if run.chunk == index for token in run.targets]
         draws = index in self.plan.drawing
-        if chunk.read_and_write:
-            state = self._recurrent[chunk.read_and_write[1]]
-            if state is None:
-                output.error = GenerationError(NOT_FINITE) if draws or targets else None
-                return output
-            assert state == expected[-1], "a recurrent state has another history"
-        for group, (window, table) in enumerate(
-            zip(self._windows, chunk.block_tables, strict=True)
-        ):
-            visible = range(max(0, chunk.past + 1 - window) if window else 0, len(expected))
-            found = [self._memory[_place(table, position)] for position in visible]
-            if None in found:
-                output.error = GenerationError(NOT_FINITE) if draws or targets else None
-                return output
-            assert found == [(group, expected[at]) for at in visible], "a page holds another prefix"
+        is_finite = self._reads_finite_history(chunk, expected)
+        for run in self.plan.pooled:
+            if run.chunk == index:
+                assert run.first - self.plan.counts[:index].sum() == run.position - chunk.past >= 0
+                hidden = hidden_states(expected[run.position :][: run.length])
+                hidden += 0 if is_finite else np.inf
+                [table] = self._pooler.pool([run], torch.from_numpy(hidden))
+                if table.isnan().any():
+                    return Output(chunk.request_id, error=GenerationError(NOT_FINITE))
+                output.pooled = table.numpy() if len(table) else None
+        if not is_finite:
+            output.error = GenerationError(NOT_FINITE) if draws or targets else None
+            return output
         if draws:
             output.tokens = tuple((expected[-1] + more) % 7 for more in range(self._tokens_a_draw))
             is_constrained = self.open[chunk.request_id].constraints is not None
@@ -300,6 +306,23 @@ class Simulation:
                 output.tokens = (UNMASKED,)
         output.prompt_scores = tuple(Score(target, ()) for target in targets)
         return output
+
+    def _reads_finite_history(self, chunk, expected):
+        """Whether all that the chunk reads is finite. If so, it must be the sequence's own."""
+        if chunk.read_and_write:
+            state = self._recurrent[chunk.read_and_write[1]]
+            if state is None:
+                return False
+            assert state == expected[-1], "a recurrent state has another history"
+        for group, (window, table) in enumerate(
+            zip(self._windows, chunk.block_tables, strict=True)
+        ):
+            visible = range(max(0, chunk.past + 1 - window) if window else 0, len(expected))
+            found = [self._memory[_place(table, position)] for position in visible]
+            if None in found:
+                return False
+            assert found == [(group, expected[at]) for at in visible], "a page holds another prefix"
+        return True
 
 
 def _place(table, position):

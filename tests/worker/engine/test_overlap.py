@@ -9,7 +9,7 @@ from random import Random
 import pytest
 import tiny
 import towers
-from engines import Answer, driving, page_bytes
+from engines import Answer, driving, page_bytes, poolings
 
 from lorafleet.kernels.interface import Download
 from lorafleet.models.text.tokenizer import Tokenizers
@@ -72,6 +72,12 @@ def random_request(random, driver, refs, constraints):
     return driver.request(prompt, max_tokens, ref, **fields)
 
 
+def maybe_pooled(random, request):
+    if request.constraints or random.random() < 0.7:
+        return request
+    return replace(request, pooled=random.choice(poolings(len(request.prompt))))
+
+
 def run_roughly(random, driver, requests):
     """Run requests that arrive at random, while some are aborted and adapters are forgotten."""
     engine, coming, answers, running = driver.engine, list(requests), {}, set()
@@ -113,6 +119,8 @@ def assert_same(ours, theirs, rounding):
         tokens, logprobs = theirs.tokens, theirs.logprobs
     else:  # It was aborted.
         tokens, logprobs = theirs.tokens[: len(ours.tokens)], theirs.logprobs[: len(ours.logprobs)]
+    if ours.finish and theirs.pooled is not None:  # Chunks change how a mean is rounded.
+        assert ours.pooled == pytest.approx(theirs.pooled, rel=0, abs=max(rounding, 2e-6))
     assert ours.tokens == tokens
     assert ours.logprobs == pytest.approx(logprobs, rel=0, abs=rounding)
 
@@ -135,6 +143,7 @@ def test_overlapped_steps_give_the_serial_answers_under_any_traffic(tmp_path, fa
         settings["kv_cache_bytes"] = 14 * page_bytes(base, **settings)
         for random in map(Random, seeds):
             requests = [random_request(random, serial, refs, constraints) for _ in range(50)]
+            requests = [maybe_pooled(random, request) for request in requests]
             expected = serial.run(requests)
             limits = StepLimits(tokens=random.choice([13, 100]), sequences=random.choice([4, 9]))
             with (
@@ -149,8 +158,8 @@ def test_overlapped_steps_give_the_serial_answers_under_any_traffic(tmp_path, fa
             for ours, theirs in zip(answers, expected, strict=True):
                 assert_same(ours, theirs, rounding)
                 seen[ours.finish or ("failed" if ours.error else "aborted")] += 1
-                seen["cached"] += bool(ours.cached_tokens)
-    events = "stop", "length", "failed", "aborted", "cached", "preempted", "evicted"
+                seen.update(cached=bool(ours.cached_tokens), pooled=ours.pooled is not None)
+    events = "stop", "length", "failed", "aborted", "cached", "preempted", "evicted", "pooled"
     assert all(seen[event] for event in events), seen
 
 
@@ -190,6 +199,13 @@ def test_a_sequence_gives_up_its_row_as_soon_as_its_last_step_is_launched(base, 
     with driving(base, overlap=True, threads=1, step=StepLimits(sequences=1)) as driver:
         driver.run([driver.request([5] * length, 2) for length in (3, 4)])
     assert calls == [3, 1, "wait", 4, "wait", 1, "wait", "wait"]
+
+
+def test_a_pooled_request_gives_up_its_row_at_once_and_only_its_result_is_awaited(base, calls):
+    with driving(base, overlap=True, threads=1, step=StepLimits(8, 1)) as driver:
+        last, first = poolings(12)[:2]
+        driver.run([driver.request([5] * 12, pooled=pooled) for pooled in (last, first)])
+    assert calls == [8, 4, 1, "wait", "wait"]
 
 
 def test_an_adapter_is_not_freed_under_a_step_in_flight(base, adapters):

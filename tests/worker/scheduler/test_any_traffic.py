@@ -7,6 +7,7 @@ from collections import Counter
 from random import Random
 
 import pytest
+from engines import poolings
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -16,7 +17,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from simulation import ADAPTERS, CONSTRAINED, OVERFLOWS, Simulation, states
+from simulation import ADAPTERS, CONSTRAINED, OVERFLOWS, Simulation, hidden_states, states
 
 from lorafleet.worker.engine.request import LoadError, digest_of
 from lorafleet.worker.scheduler.kv_cache import most_pages
@@ -108,6 +109,12 @@ class Traffic(RuleBasedStateMachine):
         fields |= {"prompt": stem, "activation": 50, "score_prompt": False}
         self.arrive([fields | {"digest": digest} for digest in adapters])
 
+    @rule(fields=requests, stem=st.sampled_from(STEMS), kinds=st.sets(st.integers(0, 5)))
+    def pool(self, fields, stem, kinds):
+        for prompt in (fields["prompt"], stem):
+            fields |= {"prompt": prompt, "constraints": None}
+            self.arrive([fields | {"pooled": poolings(len(prompt))[kind]} for kind in kinds])
+
     @rule(count=st.integers(1, 12))
     def step(self, count):
         for _ in range(count):
@@ -115,6 +122,10 @@ class Traffic(RuleBasedStateMachine):
             self.world.step()
             waiting = {sequence.id for sequence in self.scheduler.waiting.heads()}
             self.seen["preempted in flight"] += bool(earlier & waiting)
+            self.seen["pooling preempted"] += any(
+                sequence.request.pooled and sequence.computed > sequence.request.pooled.start
+                for sequence in self.scheduler.waiting.heads()
+            )
             tables = [table for one in self.scheduler.running for table in one.block_tables]
             self.seen["slid"] += any(table.first for table in tables)
 
@@ -183,6 +194,9 @@ class Traffic(RuleBasedStateMachine):
             assert OVERFLOWS in request.prompt or not overflowed
             self.seen["overflowed" if overflowed else "failed"] += 1
             return
+        if request.pooled:
+            self.assert_pooled_rightly(request)
+            return
         text = [*request.prompt, *tokens]
         if self.draws_one:
             for length in range(len(request.prompt), len(text)):
@@ -197,6 +211,16 @@ class Traffic(RuleBasedStateMachine):
             assert outputs[-1].finish == "length" and len(tokens) == request.options.max_tokens
         self.seen["cached"] += bool(outputs[0].cached_tokens)
         self.seen["activated on cached pages"] += 0 < outputs[0].cached_tokens <= request.activation
+
+    def assert_pooled_rightly(self, request):
+        [output], pooled = self.world.outputs[request.id], request.pooled
+        assert (output.finish, output.tokens, output.prompt_scores) == ("stop", (), ())
+        assert output.cached_tokens <= pooled.start
+        rotary_set = self.world.rotary_set(len(request.prompt))
+        rows = hidden_states(states(request, request.prompt, rotary_set)[pooled.start : pooled.end])
+        wanted = rows if pooled.reduction == "each" else rows.mean(0, keepdims=True)
+        assert output.pooled == pytest.approx(wanted, abs=1e-4)
+        self.seen["pooled on cached pages"] += bool(output.cached_tokens)
 
     def assert_nothing_leaks(self):
         world, scheduler, pages = self.world, self.scheduler, self.scheduler.cache.pool
@@ -224,5 +248,6 @@ def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks(
     events = "failed", "overflowed", "cached", "preempted", "evicted", "aborted in flight"
     assert all(seen[event] > 5 for event in events), seen
     assert seen["activated on cached pages"] > 5, seen
+    assert seen["pooled on cached pages"] > 5 and seen["pooling preempted"] > 5, seen
     assert (seen["slid"] > 5) == any(windows), seen
     assert (seen["preempted in flight"] > 5) == overlap, seen
