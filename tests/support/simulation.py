@@ -121,7 +121,7 @@ class Simulation:
         ops = ReferenceBackend("float32", 0)
         strides = [1] * (len(windows) + bool(recurrent_states))
         self._inputs = InputBatch(ops, self.limits.sequences, strides, max_length=4096)
-        self._pooler = Pooler(ops)
+        self._pooler = Pooler(ops, lambda digest: None)
         self._recurrent, self.computed_tokens = {}, 0
         self._windows, self._tokens_a_draw = windows, tokens_a_draw
         self.overlap, self.in_flight, self._results, self._drawn = overlap, [], None, []

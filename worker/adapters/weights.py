@@ -11,6 +11,7 @@ from ...models.adapter.loader import read_adapter
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError
 from ...models.media.tower import TowerChanges
+from ...models.tasks.head import Head
 from ..engine.request import AdapterRef
 from ..runner.leader import Followers
 from ..scheduler.slots import Capacity
@@ -28,6 +29,8 @@ class LoadedAdapter:
     """A callback that frees the other ranks' shares of the weights."""
     tower: TowerChanges = field(default_factory=dict)
     """What the adapter changes in the media tower."""
+    head: Head | None = None
+    """The layers that follow pooling, in a classifier or an embedder."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class WeightReader:
             footprint = self._with_padding(adapter.weights, footprint)
             packed = self.pack(adapter.weights)
         release = partial(self.followers.drop, ref.digest)
-        return LoadedAdapter(ref, packed, footprint, release, adapter.tower)
+        return LoadedAdapter(ref, packed, footprint, release, adapter.tower, adapter.head)
 
     def _with_padding(self, weights: AdapterWeights, footprint: Footprint) -> Footprint:
         """Add the back end's padding to a footprint that fits, up to all the room that there is.

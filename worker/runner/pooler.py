@@ -3,22 +3,29 @@
 - Everything is float32, and nothing waits for the device.
 - A reduction over several chunks keeps its partial result by row. A sequence never resumes past
   `Pooled.start`, and the run that begins there starts afresh. So a preemption counts nothing twice.
+- A head is uploaded for each step that needs it. So it takes no lasting device memory, and a step
+  in flight does not depend on the host cache.
 """
 
+from collections.abc import Callable
 from math import nan
 
 import torch
 from torch import Tensor
 
 from ...kernels.interface import AnyBackend
+from ...models.tasks.head import Head
 from ..scheduler.plan import PooledRun
+
+Heads = Callable[[str], Head | None]
+"""A function from a loaded adapter's digest to its head, if it has one."""
 
 
 class Pooler:
     """Reduces hidden states, and applies each adapter's head to them."""
 
-    def __init__(self, ops: AnyBackend) -> None:
-        self._ops = ops
+    def __init__(self, ops: AnyBackend, heads: Heads) -> None:
+        self._ops, self._heads = ops, heads
         self._partial: dict[int, Tensor] = {}
         """The reduction of the chunks so far, [1, hidden], by row."""
 
@@ -29,11 +36,17 @@ class Pooler:
         """
         # A maximum or a head's activation could hide an infinity, but not a NaN.
         states.nan_to_num_(nan, nan, nan)
+        heads = {digest: self._upload_head(digest) for digest in {run.digest for run in runs}}
         tables = []
         for run, own in zip(runs, states.split([run.length for run in runs]), strict=True):
             rows = own if run.pooled.reduction == "each" else self._reduce(run, own)
-            tables.append(rows)
+            head = heads[run.digest]
+            tables.append(head(rows) if head and len(rows) else rows)
         return tables
+
+    def _upload_head(self, digest: str) -> Head | None:
+        head = self._heads(digest) if digest else None
+        return head.moved(lambda tensor: self._ops.upload(tensor.numpy())) if head else None
 
     def _reduce(self, run: PooledRun, states: Tensor) -> Tensor:
         """Add a run to its request's reduction. Returns the result after the last run."""

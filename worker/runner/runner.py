@@ -23,7 +23,7 @@ from ..engine.request import GenerationError, LogprobsMode, Output
 from ..scheduler.plan import Plan, ScoredRun
 from . import logprobs
 from .leader import Followers
-from .pooler import Pooler
+from .pooler import Heads, Pooler
 from .rank import PackedAdapters, Rank
 from .sampler import Sampler
 
@@ -71,11 +71,12 @@ class Runner:
         rank: Rank,
         followers: Followers,
         packed: PackedAdapters,
+        heads: Heads,
         mode: LogprobsMode,
     ) -> None:
         self._rank, self._ops, self._followers, self._packed = rank, rank.backend, followers, packed
         self._sampler = Sampler(rank.backend, rank.inputs.rows, mode)
-        self._pooler = Pooler(rank.backend)
+        self._pooler = Pooler(rank.backend, heads)
         self._normalize = mode.endswith("logprobs")
         self._drawn: Tensor | None = None
         """The newest sampled tokens, on the device, where the next step may read them."""

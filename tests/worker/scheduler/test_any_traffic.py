@@ -59,6 +59,7 @@ class Traffic(RuleBasedStateMachine):
         super().__init__()
         self.windows, self.recurrent, self.overlap = windows, recurrent, overlap
         self.seen, self.world, self.requests, self.filling = seen, None, {}, set()
+        self.digests = {}
 
     def some_open(self, index):
         return list(self.world.open)[index % len(self.world.open)]
@@ -88,7 +89,7 @@ class Traffic(RuleBasedStateMachine):
         for fields in arrivals:
             latest = len(fields["prompt"]) - 1 if fields["digest"] else 0
             request = self.world.add(**fields | {"activation": min(fields["activation"], latest)})
-            self.requests[request.id] = request
+            self.requests[request.id], self.digests[request.id] = request, fields["digest"]
 
     @precondition(lambda self: not self.requests)
     @rule(fields=requests)
@@ -151,7 +152,7 @@ class Traffic(RuleBasedStateMachine):
     @rule(digest=digests)
     def forget(self, digest):
         needed = digest in (digest_of(request.adapter) for request in self.world.open.values())
-        needed |= digest in (self.world.device.get(chunk.slot) for chunk in self.world.in_flight)
+        needed |= digest in (self.digests[chunk.request_id] for chunk in self.world.in_flight)
         assert self.scheduler.forget(digest) != needed
 
     @rule(pinned=st.sets(digests, max_size=2))
