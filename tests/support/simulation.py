@@ -217,8 +217,9 @@ class Simulation:
         assert Footprint.total(held) <= capacity.bytes
         for sequence in running:
             acting = _acting(sequence.request, sequence.computed)
-            assert self.device.get(sequence.slot, "") == acting
-            assert acting or sequence.slot == BASE_SLOT
+            if sequence.computed < sequence.final_length:  # It has another chunk to come.
+                assert self.device.get(sequence.slot, "") == acting
+                assert acting or sequence.slot == BASE_SLOT
             assert sequence.held_pages <= self.scheduler.cache.most_pages(sequence)
         users = Counter(sequence.digest for sequence in running)
         assert all(r.users == users[d] for d, r in self.scheduler.slots.residents.items())
