@@ -40,7 +40,8 @@ class ServedModel:
     def inspect(self, adapter: Path) -> Report:
         """Check the adapter in that folder against this base. Raises AdapterError."""
         settings = self.settings
-        return inspect_adapter(adapter, self.base, settings.model, self.tokenizers, settings.dtype)
+        given = settings.model, self.tokenizers, settings.dtype, settings.max_model_len
+        return inspect_adapter(adapter, self.base, *given)
 
 
 def locate_base(

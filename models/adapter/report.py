@@ -16,6 +16,7 @@ from .loader import Adapter
 from .methods.pissa import Start, subtracting_init
 from .registration.checks import read_new_adapter, refuse_wholes_beyond_float16
 from .registration.tasks import task_warnings
+from .registration.virtual_tokens import refuse_unfit_virtual_tokens
 
 _UNAPPLIED = {
     "bad_words_ids": None,
@@ -56,17 +57,24 @@ class Report:
 
 
 def inspect_adapter(
-    folder: Path, base: BaseCheckpoint, base_name: str, tokenizers: Tokenizers, dtype: DType
+    folder: Path,
+    base: BaseCheckpoint,
+    base_name: str,
+    tokenizers: Tokenizers,
+    dtype: DType,
+    context: int | None = None,
 ) -> Report:
     """Check a new adapter, and return its report. Raises AdapterError.
 
     This reads all that a replica will read, so that a bad adapter is refused at registration.
+    `context` is the server's limit on a sequence's length, if that is below the base's own.
     """
     adapter, tokenizer = read_new_adapter(folder, base), tokenizers.for_adapter(folder)
     tokenizers.try_templates(tokenizer)
     weights = adapter.weights
     if dtype == "float16":
         refuse_wholes_beyond_float16(weights)
+    refuse_unfit_virtual_tokens(tokenizer.task.virtual_tokens, weights, base.spec, dtype, context)
     added = _added_tokens(tokenizer, tokenizers.base)
     routers = _whole_routers(adapter, base)
     pairs = _without(weights, routers | adapter.gain_sites)
@@ -142,6 +150,7 @@ def _features(
     norms = {s.number for s in site_map.sites.values() if s.spec.kind == "norm"}
     updates = _without(weights, {*routers, *convolutions, *adapter.gain_sites})
     embeddings = [site for site in site_map.sites.values() if site.spec.kind == "embedding"]
+    virtual = tokenizer.task.virtual_tokens
     held = {
         "lora": any(u.a is not None for u in updates),
         "pissa": subtracting_init(adapter.config) == "pissa",
@@ -156,7 +165,8 @@ def _features(
         "whole_routers": bool(routers),
         "tower": bool(adapter.tower),
         "embedding_lora": any(site.number in weights.updates for site in embeddings),
-        "embedding_rows": any(len(change.row_ids) for change in weights.embeddings),
+        "embedding_rows": sum(len(change.row_ids) for change in weights.embeddings) > virtual,
+        "virtual_tokens": virtual > 0,
         "whole_embedding": any(change.whole for change in weights.embeddings),
         "head_lora": weights.update_at(site_map.head.sites[0].number).a is not None,
         "head_rows": len(weights.head.row_ids) > 0,
@@ -201,6 +211,8 @@ def _warnings(
         )
     if tokenizer.modality and tokenizer.modality.refusal:
         yield tokenizer.modality.refusal
+    elif tokenizer.modality and tokenizer.task.virtual_tokens:
+        yield "It has virtual tokens, so it takes only text, and no images or audio."
     yield from _assumptions(adapter)
     if any(u.a is not None and not u.scale for u in weights.all_updates):
         cause = (

@@ -18,6 +18,7 @@ from ..adapter.config import read_fields
 from ..adapter.files import read_tensors
 from ..adapter.folder import CONFIG_FILE, MODEL_SETTINGS_FILE, MODULES_FILE, is_task_file
 from ..adapter.keys import without_wrappers
+from ..adapter.methods.soft_prompt import with_virtual_tokens
 from ..errors import AdapterError
 from ..sites import HEADLESS_PREFIXES
 from ..spec import DecoderSpec
@@ -99,9 +100,21 @@ def read_task(
     `tokenizer` has the settings of the adapter's tokenizer. A folder that says it generates is not
     read further, and needs nothing of the base.
     """
+    if not (folder / CONFIG_FILE).is_file():
+        return Task()
+    fields = read_fields(folder)
+    return with_virtual_tokens(_read_output(folder, fields, base_spec, tokenizer), fields)
+
+
+def _read_output(
+    folder: Path,
+    fields: Mapping[str, Any],
+    base_spec: Callable[[], DecoderSpec],
+    tokenizer: Mapping[str, Any],
+) -> Task:
+    """The part of the description that does not depend on the adapter's method."""
     has_modules = (folder / MODULES_FILE).is_file()
-    fields = read_fields(folder) if (folder / CONFIG_FILE).is_file() else None
-    if fields is None or (declared_task(fields) == "generate" and not has_modules):
+    if declared_task(fields) == "generate" and not has_modules:
         return Task()
     spec, tensors = base_spec(), read_tensors(folder)  # The file is mapped, and hardly read.
     name = task_name(folder, spec, tensors)

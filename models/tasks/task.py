@@ -55,6 +55,8 @@ class Task:
     """The number of values in a row of the head's output: the classes, or an embedding's size."""
     pooling: PoolingMode = "last"
     text: TextRules = field(default_factory=TextRules)
+    virtual_tokens: int = 0
+    """How many learned embeddings go before every prompt, as in prompt tuning."""
 
     # Of classifiers.
     labels: tuple[str, ...] = ()
@@ -76,15 +78,16 @@ class Task:
         """The positions whose states the head takes, for an input that is not empty.
 
         `prompt_length` counts the first tokens, which are those of one of `TextRules.prompts`. It
-        must leave at least one token.
+        must leave at least one token. Virtual tokens take the first positions, and are not pooled.
         """
-        start = 0 if self.include_prompt else prompt_length
+        first = self.virtual_tokens
+        start = first if self.include_prompt else first + prompt_length
         if self.pooling == "first":
             return Pooled(start, start + 1)
         if self.pooling != "last":
-            return Pooled(start, len(ids), self.pooling)
+            return Pooled(start, first + len(ids), self.pooling)
         # As in transformers, an input of nothing but padding gives its first token.
         last = len(ids) - 1
         while last and ids[last] == self.pad_token_id:
             last -= 1
-        return Pooled(last, last + 1)
+        return Pooled(first + last, first + last + 1)

@@ -113,7 +113,7 @@ class Preprocessor:
 
     async def _preprocess_pooling(self, job: Job, tokenizer: Tokenizer) -> list[PooledChoice]:
         in_thread = partial(self._tokenizing.in_thread, job.tenant)
-        reader = InputReader(job, tokenizer, self._max_model_len)
+        reader = InputReader(job, tokenizer, self._room(tokenizer))
         prompts: Sequence[Prompt] = job.prompts
         if reader.clips:
             await self._long_texts.require_bounded(job, texts_of(prompts), tokenizer, False)
@@ -134,6 +134,10 @@ class Preprocessor:
             return [text], await self._tokenizing.in_thread(job.tenant, answer_format, *given)
         return [text], answer_format(*given)
 
+    def _room(self, tokenizer: Tokenizer) -> int:
+        """The most tokens of a prompt and its answer together, beside any virtual tokens."""
+        return max(self._max_model_len - tokenizer.task.virtual_tokens, 1)
+
     async def _measure(
         self, job: Job, prompts: Prompts, tokenizer: Tokenizer, must_fit: bool = True
     ) -> list[Item]:
@@ -141,6 +145,9 @@ class Preprocessor:
         items = []
         if job.media:
             assert tokenizer.modality is not None
+            if tokenizer.task.virtual_tokens:  # PEFT then hides the ids that place the media.
+                message = "This adapter has virtual tokens, and takes only text."
+                raise RequestError(message, "messages")
             given = job, tokenizer.modality, self._image_tokens, self._max_model_len
             items = await self._decoding.in_thread(job.tenant, inspect_media, *given)
         must_fit = must_fit and job.options.truncate_prompt_tokens is None
@@ -205,7 +212,7 @@ class Preprocessor:
         for number, prompt in enumerate(prompts):
             ids = earlier.get(number)
             if ids is None:
-                ids = self._truncate(job, self._encode(job, prompt, items, tokenizer))
+                ids = self._truncate(job, self._encode(job, prompt, items, tokenizer), tokenizer)
             request = self._request(job, ids, items, tokenizer)
             self._engine.check(request, job.prompt_field)
             tokens += len(ids) * job.n
@@ -223,7 +230,7 @@ class Preprocessor:
             prompt = tuple(tokenizer.encode(prompt, job.add_special_tokens))
         return expand(prompt, self._placeholder, items) if items else prompt
 
-    def _truncate(self, job: Job, ids: TokenIds) -> TokenIds:
+    def _truncate(self, job: Job, ids: TokenIds, tokenizer: Tokenizer) -> TokenIds:
         """The end of a prompt that `truncate_prompt_tokens` keeps."""
         options = job.options
         kept = options.truncate_prompt_tokens
@@ -231,7 +238,7 @@ class Preprocessor:
             return ids
         if kept < 0:
             for_answer = options.max_tokens if options.is_set("max_tokens") else 1
-            kept = max(1, self._max_model_len - for_answer)
+            kept = max(1, self._room(tokenizer) - for_answer)
         cut = max(0, len(ids) - kept)
         if job.media and self._placeholder in ids[:cut]:
             message = "truncate_prompt_tokens would cut into the prompt's media."
@@ -240,7 +247,7 @@ class Preprocessor:
 
     def _request(self, job: Job, ids: TokenIds, items: list[Item], tokenizer: Tokenizer) -> Request:
         """The engine's request for one prompt, with the model's defaults and end tokens."""
-        room = self._max_model_len - len(ids)
+        room = self._room(tokenizer) - len(ids)
         options = job.options.resolve(tokenizer.defaults, tokenizer.max_new_tokens, room)
         if job.echo and options.logprobs is not None:  # An echo shows the prompt's scores too.
             likeliest = max(options.logprobs, options.prompt_logprobs or 0)
@@ -248,9 +255,15 @@ class Preprocessor:
         end_ids = frozenset(options.stop_token_ids)
         if not options.ignore_eos:
             end_ids |= tokenizer.end_ids
-        media = locate(ids, self._placeholder, items)
         return Request(
-            0, ids, options, job.adapter, end_ids=end_ids, media=media, tenant=job.tenant
+            0,
+            ids,
+            options,
+            job.adapter,
+            end_ids=end_ids,
+            media=locate(ids, self._placeholder, items),
+            tenant=job.tenant,
+            virtual_tokens=tokenizer.task.virtual_tokens,
         )
 
     def _constrain(

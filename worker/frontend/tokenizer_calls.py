@@ -35,7 +35,7 @@ class Tokenize:
         tokenizer = await engine.tokenizer(self.adapter, self.tenant)
         ids = await engine.tokenize(self.job)
         pieces = await asyncio.to_thread(tokenizer.pieces, ids) if self.with_pieces else None
-        limit = engine.memory.max_model_len
+        limit = engine.memory.max_model_len - tokenizer.task.virtual_tokens
         return {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": pieces}
 
 

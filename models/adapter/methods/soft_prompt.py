@@ -6,14 +6,18 @@ embeddings become rows of the adapter's embedding table (`tables.py`).
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 from torch import Tensor
 
 from ...checkpoint.base import BaseCheckpoint, changed_rows
+from ...checkpoint.textfiles import validate
 from ...errors import AdapterError
+from ...tasks.task import Task
+from ..folder import CONFIG_FILE
 from ..keys import Saved, check_values, group_by_module
 from .method import IGNORED_BY_ALL, Forms, Method
 
@@ -125,3 +129,23 @@ class PTuning(SoftPrompt):
             "describes the encoder, which acts only in training",
         ),
     }
+
+
+SOFT_PROMPTS: Mapping[str, type[SoftPrompt]] = {"PROMPT_TUNING": PromptTuning, "P_TUNING": PTuning}
+"""The methods with virtual tokens, by `peft_type`."""
+
+
+def with_virtual_tokens(task: Task, fields: Mapping[str, Any]) -> Task:
+    """The task of an adapter whose config has these fields, with its virtual tokens if any."""
+    method = SOFT_PROMPTS.get(str(fields.get("peft_type")).upper())
+    if method is None:
+        return task
+    if task.name == "embed" and task.pooling != "last":
+        raise AdapterError(
+            f"It has virtual tokens and {task.pooling} pooling. sentence-transformers cannot load "
+            "that, so nothing says whether they are pooled too. Only lasttoken is served."
+        )
+    known = {name: fields[name] for name in fields.keys() & method.read_names()}
+    count = validate(method, known, CONFIG_FILE, AdapterError).num_virtual_tokens
+    # PEFT gives a classifier embeddings in place of ids, in which it finds no padding.
+    return replace(task, virtual_tokens=count, pad_token_id=None)

@@ -13,12 +13,14 @@ from .ln_tuning import LnTuning
 from .lora import Lora
 from .method import Method
 from .mlx import MlxLora
+from .soft_prompt import SOFT_PROMPTS
 
 METHODS: dict[str, type[Method]] = {
     "LORA": Lora,
     "ADALORA": AdaLora,
     "IA3": IA3,
     "LN_TUNING": LnTuning,
+    **SOFT_PROMPTS,
 }
 """The methods by `peft_type`. Any other is refused."""
 

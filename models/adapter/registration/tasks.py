@@ -19,7 +19,7 @@ def refuse_headless_keys(adapter: Adapter, base: BaseCheckpoint) -> None:
     if adapter.task != "generate" or base.spec.renames:
         return
     for saved in adapter.modules:
-        if is_headless([saved.any_key]):
+        if is_headless([f"{saved.name}."]):
             raise AdapterError(
                 f"{saved.any_key} matches no module of a model that generates, whose names begin "
                 'with "model.". If the adapter is an embedder, set its task_type to '
@@ -53,7 +53,8 @@ def task_warnings(
                 "and reranking compare them by their cosine."
             )
     elif adapter.task == "classify":
-        yield from _padding_warnings(folder, base, tokenizer)
+        if not tokenizer.task.virtual_tokens:
+            yield from _padding_warnings(folder, base, tokenizer)
         [score] = adapter.head.layers if adapter.head else ()
         if isinstance(score, Dense) and score.bias is not None:
             yield (
