@@ -18,6 +18,7 @@ from ..adapter.config import read_fields
 from ..adapter.files import read_tensors
 from ..adapter.folder import CONFIG_FILE, MODEL_SETTINGS_FILE, MODULES_FILE, is_task_file
 from ..adapter.keys import without_wrappers
+from ..adapter.methods.alora import with_invocation
 from ..adapter.methods.soft_prompt import with_virtual_tokens
 from ..errors import AdapterError
 from ..sites import HEADLESS_PREFIXES
@@ -103,7 +104,8 @@ def read_task(
     if not (folder / CONFIG_FILE).is_file():
         return Task()
     fields = read_fields(folder)
-    return with_virtual_tokens(_read_output(folder, fields, base_spec, tokenizer), fields)
+    task = _read_output(folder, fields, base_spec, tokenizer)
+    return with_invocation(with_virtual_tokens(task, fields), fields)
 
 
 def _read_output(

@@ -57,6 +57,8 @@ class Task:
     text: TextRules = field(default_factory=TextRules)
     virtual_tokens: int = 0
     """How many learned embeddings go before every prompt, as in prompt tuning."""
+    invocation: tuple[int, ...] = ()
+    """The tokens from whose last occurrence in a prompt the adapter acts, as in activated LoRA."""
 
     # Of classifiers.
     labels: tuple[str, ...] = ()

@@ -21,6 +21,7 @@ from functools import partial
 from itertools import count
 from typing import cast
 
+from ...models.adapter.methods.alora import last_invocation
 from ...models.errors import RequestError
 from ...models.limits import LIMITS
 from ...models.media.modality import Modality
@@ -255,11 +256,14 @@ class Preprocessor:
         end_ids = frozenset(options.stop_token_ids)
         if not options.ignore_eos:
             end_ids |= tokenizer.end_ids
+        invocation = tokenizer.task.invocation
+        activation = last_invocation(ids, invocation) if invocation else 0
         return Request(
             0,
             ids,
             options,
-            job.adapter,
+            None if activation is None else job.adapter,  # Without its invocation it is the base.
+            activation=activation or 0,
             end_ids=end_ids,
             media=locate(ids, self._placeholder, items),
             tenant=job.tenant,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import regex
 
@@ -35,7 +35,6 @@ class Lora(Method):
     )
     FROM_LORA: ClassVar[frozenset[str]] = LORA_FIELDS
     UNSERVED: ClassVar[tuple[str, ...]] = (
-        "alora_invocation_tokens",
         "layer_replication",
         "use_qalora",
         "use_bdlora",
@@ -58,6 +57,9 @@ class Lora(Method):
         "loftq_config": "acts only through init_lora_weights",
         "lora_ga_config": "acts only through init_lora_weights",
     }
+
+    alora_invocation_tokens: Any = None
+    """If this is set, the config is read as an `ActivatedLora`."""
 
     def refuse_unserved(self, folder: Path) -> None:
         _refuse_rewritten_base(self, folder)

@@ -8,6 +8,7 @@ from ...tasks.reading import declared_task
 from ..config import read_fields
 from ..folder import CONFIG_FILE, is_from_mlx
 from .adalora import AdaLora
+from .alora import ActivatedLora, is_activated
 from .ia3 import IA3
 from .ln_tuning import LnTuning
 from .lora import Lora
@@ -37,6 +38,8 @@ def read_config(folder: Path) -> Method:
             f"Its peft_type is {peft_type}, and only these are served: {', '.join(METHODS)}."
         )
     declared_task(fields)
+    if is_activated(fields):
+        method = ActivatedLora
     for option in method.UNSERVED:
         if fields.get(option):
             raise AdapterError(f"It sets {option}, which changes the maths and is not implemented.")

@@ -19,6 +19,7 @@ from ..config import AdapterConfig, read_fields
 from ..files import read_tensors
 from ..folder import CONFIG_FILE, MLX_WEIGHTS, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
 from ..loader import Adapter, build_adapter
+from ..methods.alora import ActivatedLora
 from ..methods.method import Method
 from ..methods.table import read_config
 from .starts import refuse_quantized
@@ -47,6 +48,8 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
     _refuse_zeroed_templates(folder)
     _refuse_rows_over_a_copy(tensors, config)
     adapter = build_adapter(folder, config, tensors, base)
+    if isinstance(config, ActivatedLora):
+        config.refuse_on_base(adapter, base)
     refuse_headless_keys(adapter, base)
     for packing in adapter.packings.values():
         if packing.doubt:

@@ -145,7 +145,6 @@ REFUSED = {
     "task_type is QUESTION_ANS": configured(task_type="QUESTION_ANS"),
     "score.weight is missing": configured(task_type="SEQ_CLS"),
     r"peft_type is \?,": configured(peft_type="\ud800"),
-    "alora_invocation_tokens": configured(alora_invocation_tokens=[4]),
     "layer_replication": configured(layer_replication=[[0, 2], [1, 2]]),
     "use_qalora": configured(use_qalora=True),
     "use_bdlora": configured(use_bdlora={"nblocks": 2}),
