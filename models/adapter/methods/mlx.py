@@ -48,7 +48,7 @@ class _Parameters(BaseModel, allow_inf_nan=False):
 class _Arguments(BaseModel):
     """mlx-lm's config, which holds the arguments of its training command."""
 
-    lora_parameters: _Parameters
+    lora_parameters: dict[str, Any]
     num_layers: int | None = None
     lora_layers: Any = None
     """What older releases called `num_layers`."""
@@ -80,7 +80,8 @@ class MlxLora(Method):
                 "the config that mlx-lm saved with these weights."
             )
         arguments = validate(_Arguments, fields, CONFIG_FILE, AdapterError)
-        lora = arguments.lora_parameters
+        where = f"lora_parameters in {CONFIG_FILE}"
+        lora = validate(_Parameters, arguments.lora_parameters, where, AdapterError)
         if arguments.lora_layers is not None and lora.alpha not in (None, lora.rank):
             raise AdapterError(
                 "It is from an old mlx-lm, some of whose releases multiplied the scale by alpha / "
