@@ -5,15 +5,16 @@ A new adapter is checked against the base, copied to the store, and then publish
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from redis import RedisError
 
 from ...models.adapter.folder import PROCESSOR_FILES
-from ...models.errors import AdapterAbsent, AdapterError, refusing
+from ...models.errors import AdapterAbsent, AdapterError, RequestError, refusing
 from ...worker.engine.request import AdapterRef, LoadError
 from ...worker.scheduler.slots import Capacity
 from ..errors import NotFound, Unavailable
@@ -23,6 +24,7 @@ from ..registry.registry import Registry
 from ..registry.rules import Mode, Patch, has_had
 from ..settings import Settings
 from ..store.store import Store
+from .blends import Weighted
 from .garbage import GarbageCollector
 from .name_cache import NameCache
 from .sources import CopyFrom, Sources
@@ -98,6 +100,22 @@ class Catalog:
         with refusing(shorten(name)):
             async with self.staging.copied(fetch, tenant) as copy:
                 return await self._publish(name, copy, await self.staging.check(copy), mode, note)
+
+    @asynccontextmanager
+    async def blending(self, weights: Mapping[str, float]) -> AsyncIterator[CopyFrom]:
+        """Yield a function for `register` that writes the blend of the adapters with these names.
+
+        Their files stay in the store during the block, even if they are deleted. Raises NotFound.
+        """
+        blend = []
+        with ExitStack() as held:
+            for model, weight in weights.items():
+                version = await self.resolve(model)
+                if version is None:
+                    raise RequestError(f'"{model}" is the base, and only adapters blend.', "blend")
+                held.enter_context(self.collector.holding(version.content.digest))
+                blend.append(Weighted(version, weight))
+            yield partial(self.staging.blend, blend)
 
     async def _publish(
         self, name: str, copy: Copy, checked: Checked, mode: Mode, note: str | None = None

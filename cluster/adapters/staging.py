@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 from ...models.adapter.folder import STARTS_FILE
 from ...models.adapter.methods.pissa import Pair, Start, pack_starts, unpack_starts
+from ...models.adapter.registration.blend import write_blend
 from ...models.adapter.registration.starts import StartingPairs
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
@@ -26,6 +27,7 @@ from ..errors import StoreUnavailable, reason
 from ..holdings import Holdings
 from ..registry.records import Content, Origin, storable
 from ..store.store import Store, digest_files
+from .blends import Weighted, blend_origin, copy_parts
 from .file_sizes import file_limit, require_within
 from .sources import CopyFrom
 
@@ -117,6 +119,13 @@ class Staging:
             origin = await self.on_thread(fetch, staged, self.limit)
             await self.on_thread(remove_unread_files, staged, self._served.base.spec)
             yield Copy(staged, origin)
+
+    def blend(self, blend: Sequence[Weighted], target: Path, limit: int) -> Origin:
+        """Write a blend's files into `target`, as a `CopyFrom` writes those of a source."""
+        parts, served = copy_parts(blend, self._store, target.parent, limit), self._served
+        arguments = parts, target, served.base, served.tokenizers, limit
+        self._checkers.submit(write_blend, *arguments).result()  # That pool bounds the memory.
+        return blend_origin(blend)
 
     async def check(self, copy: Copy) -> Checked:
         """Check a copy against the base, and describe it. Raises AdapterError if it is refused."""

@@ -20,6 +20,10 @@ from .terminal import LOCAL, AsJson, Key, Url, printable, table
 commands = typer.Typer(help="Manage the adapters of a running server.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="The adapter's name.")]
+Activate = Annotated[
+    bool, typer.Option(help="Otherwise a name that exists keeps its active version.")
+]
+Note = Annotated[str | None, typer.Option(help="A text to keep with the version.")]
 
 
 @commands.command()
@@ -32,30 +36,67 @@ def add(
             "`s3://` URL, or a folder under an `--adapter-root`, which the server reads."
         ),
     ],
-    activate: Annotated[
-        bool, typer.Option(help="Otherwise a name that exists keeps its active version.")
-    ] = True,
-    note: Annotated[str | None, typer.Option(help="A text to keep with the version.")] = None,
+    activate: Activate = True,
+    note: Note = None,
     url: Url = LOCAL,
     key: Key = None,
     as_json: AsJson = False,
 ) -> None:
     """Register SOURCE as NAME, or as its next version."""
-    client, query = Client(url, key), {"activate": str(activate).lower()}
-    if note is not None:
-        query["note"] = note.encode(errors="replace").decode()
+    client, query = Client(url, key), _query(activate, note)
     local = os.path.expanduser(source)
     if os.path.exists(local):
         added = _upload(client, name, Path(local), query)
     else:
         try:
-            body = json.dumps({"source": source}).encode()
-            headers = content_digest([body])
-            added = client.adapter("PUT", name, params=query, content=body, headers=headers)
+            added = _put(client, name, {"source": source}, query)
         except CommandError as error:
             if "://" in source:
                 raise
             raise CommandError(f'"{source}" is not on this machine. {error}') from error
+    _show_added(name, added, as_json)
+
+
+@commands.command()
+def blend(
+    name: Name,
+    parts: Annotated[
+        list[str], typer.Argument(help="Adapters with their weights, as in `a=0.7 b@2=0.3`.")
+    ],
+    activate: Activate = True,
+    note: Note = None,
+    url: Url = LOCAL,
+    key: Key = None,
+    as_json: AsJson = False,
+) -> None:
+    """Register the weighted sum of plain LoRA adapters as NAME, or as its next version."""
+    weights: dict[str, float] = {}
+    for part in parts:
+        adapter, _, weight = part.partition("=")
+        try:
+            weights[adapter] = weights.get(adapter, 0) + float(weight)
+        except ValueError:
+            raise CommandError(f'"{part}" must look like NAME=WEIGHT, as in a=0.7.') from None
+    added = _put(Client(url, key), name, {"blend": weights}, _query(activate, note))
+    _show_added(name, added, as_json)
+
+
+def _query(activate: bool, note: str | None) -> dict[str, str]:
+    query = {"activate": str(activate).lower()}
+    if note is not None:
+        query["note"] = note.encode(errors="replace").decode()
+    return query
+
+
+def _put(
+    client: Client, name: str, fields: dict[str, Any], query: dict[str, str]
+) -> dict[str, Any]:
+    """Register an adapter with a JSON body, and return the server's reply."""
+    body = json.dumps(fields).encode()
+    return client.adapter("PUT", name, params=query, content=body, headers=content_digest([body]))
+
+
+def _show_added(name: str, added: dict[str, Any], as_json: bool) -> None:
     for warning in added["warnings"]:
         typer.echo(f"Warning: {printable(warning)}", err=True)
     for number in added["dropped"]:

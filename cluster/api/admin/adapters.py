@@ -166,7 +166,7 @@ def routes(gateway: Gateway) -> Router:
         require_valid(caller(request).require_change(name))
         require_known_query(request, "activate", "note")
         in_query = Options(activate=activate, note=note)
-        async with receiving(request, caller(request).sources, catalog.staging) as (fetch, in_body):
+        async with receiving(request, catalog) as (fetch, in_body):
             options = in_query.joined(in_body)
             mode: rules.Mode = "stage" if options.activate is False else "activate"
             registration = await catalog.register(

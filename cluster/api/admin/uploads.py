@@ -1,24 +1,26 @@
-"""Reads the body of a registration, which is JSON that names a source, or an uploaded archive."""
+"""Reads the body of a registration, which is JSON with a source or a blend, or an archive."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from fastapi import Request
-from pydantic import Field
+from pydantic import Field, StrictFloat, model_validator
 from starlette.requests import ClientDisconnect
 
 from ....models.errors import RequestError
 from ....models.limits import LIMITS
 from ....worker.sizes import size
 from ...adapters.archives import SNIFF_BYTES, is_archive, unpack
-from ...adapters.sources import CopyFrom, Sources
+from ...adapters.catalog import Catalog
+from ...adapters.sources import CopyFrom
 from ...adapters.staging import Staging
 from ...budget import Share
 from ...errors import TooLarge
 from ..bodies import parse_body
-from ..middleware.auth import tenant
+from ..middleware.auth import caller, tenant
 from ..middleware.memory_limit import request_memory
 from .changes import ChangeBody, verified_stream
 
@@ -44,21 +46,34 @@ class Options(ChangeBody):
 
 
 class Source(Options):
-    """The JSON body of a registration: where the adapter's files are."""
+    """The JSON body of a registration: where the adapter's files are, or what to blend."""
 
-    source: str = Field(min_length=1)
+    source: str | None = Field(default=None, min_length=1)
+    blend: dict[str, StrictFloat] | None = Field(
+        default=None,
+        min_length=1,
+        max_length=LIMITS.adapter.blend_parts,
+        description="The weight of each plain LoRA adapter, by `name` or `name@N`.",
+    )
+
+    @model_validator(mode="after")
+    def _require_one(self) -> Self:
+        if self.source is None and self.blend is None:
+            raise RequestError("The body must set source or blend.", "source")
+        if self.source is not None and self.blend is not None:
+            raise RequestError("Set either source or blend.", "blend")
+        return self
 
 
 @asynccontextmanager
-async def receiving(
-    request: Request, sources: Sources, staging: Staging
-) -> AsyncIterator[tuple[CopyFrom, Options]]:
+async def receiving(request: Request, catalog: Catalog) -> AsyncIterator[tuple[CopyFrom, Options]]:
     """Read a registration's body, and yield a function that copies the files, and the options.
 
     An archive is recognized by its first bytes, since curl labels every body as a form by default.
     The content type counts too, so that a damaged archive is not reported as bad JSON. The archive
     stays on disk until the block ends.
     """
+    staging = catalog.staging
     content_type = request.headers.get("content-type", "").lower()
     if content_type.startswith("multipart/"):
         raise RequestError("Send the zip or tar as the body itself, as `curl -T FILE` does.")
@@ -66,7 +81,12 @@ async def receiving(
         start, pieces = await _peek(verified_stream(request), SNIFF_BYTES)
         if not (is_archive(start) or "zip" in content_type or "tar" in content_type):
             body = await parse_body(pieces, Source)
-            yield sources.fetch(body.source), body
+            if body.source is not None:
+                yield caller(request).sources.fetch(body.source), body
+            elif body.blend is not None:
+                weights = {caller(request).require_use(k): v for k, v in body.blend.items()}
+                async with catalog.blending(weights) as fetch:
+                    yield fetch, body
             return
         _require_within(int(request.headers.get("content-length", 0)), staging.limit)
         memory = request_memory(request)

@@ -28,6 +28,14 @@ def command(server):
     return run
 
 
+@pytest.mark.slow
+def test_a_blend_from_the_command_line(server, command):
+    added = json.loads(command("blend", "mix", "first=0.7", "second@1=-2", "--json"))
+    assert added["source"] == "blend: 0.7 first@1, -2.0 second@1"
+    server.http.delete("/v1/adapters/mix")
+    assert "NAME=WEIGHT" in command("blend", "mix", "first", status=1)
+
+
 @pytest.mark.slow  # It runs the command 14 times.
 def test_an_adapters_life_from_the_command_line(server, command, new_adapter, expected, tmp_path):
     name, (first, staged, third) = "../team/cli:1", [new_adapter() for _ in range(3)]

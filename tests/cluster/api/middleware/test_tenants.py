@@ -120,6 +120,17 @@ def test_anothers_name_is_exactly_like_an_unknown_one(admin, acme, route):
     assert [adapter["name"] for adapter in admin.http.get("/v1/adapters").json()["data"]] == NAMES
 
 
+def test_a_blend_takes_only_the_parts_that_a_tenant_may_use(acme):
+    def blend(part):
+        reply = acme.http.put("/v1/adapters/acme/mix", json={"blend": {"acme/1": 1, part: 1}})
+        return reply.status_code, reply.text.replace(part, "NAME")
+
+    unknown = blend("acme/none")
+    assert unknown[0] == 404 and blend("bolt/1") == blend("bolt/1@9") == unknown
+    assert blend("shared/1")[0] == 201
+    acme.http.delete("/v1/adapters/acme/mix")
+
+
 @pytest.mark.parametrize("at_once", [2, 200])
 def test_lists_and_their_pages_hold_only_a_tenants_names(acme, monkeypatch, at_once):
     monkeypatch.setattr("lorafleet.cluster.registry.registry.AT_ONCE", at_once)
