@@ -37,7 +37,9 @@ def test_a_reply_lists_scores_and_counts_only_real_tokens(server, model):
 
 def test_virtual_tokens_count_against_the_context(server):
     room = CONTEXT - VIRTUAL
-    assert len(server.tokens("soft", [7] * (room - 3), max_tokens=None)) == 3
+    chat = {"model": "soft", "messages": [{"role": "user", "content": "?" * (room - 20)}]}
+    unlimited = server.http.post("/v1/chat/completions", json=chat | {"ignore_eos": True}).json()
+    assert unlimited["usage"]["total_tokens"] == room
     refused = server.complete("soft", [7] * (room - 3), max_tokens=4)
     assert refused.status_code == 400
     assert f"{CONTEXT} tokens, of which the adapter's virtual tokens take {VIRTUAL}" in refused.text

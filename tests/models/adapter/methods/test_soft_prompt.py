@@ -146,8 +146,8 @@ def test_options_see_only_the_real_tokens(tied_base, tuned):
             return jobs.run(job_of(tuple(PROMPT), adapter=jobs.ref(folder), **options))[0].tokens
 
         assert tokens() == plain
-        penalized = soft_prompts.generate(model, PROMPT, 8, repetition_penalty=3.0)
-        assert tokens(repetition_penalty=3.0) == penalized != plain
+        penalized = soft_prompts.generate(model, PROMPT, 8, repetition_penalty=0.3)
+        assert tokens(repetition_penalty=0.3) == penalized != plain
         ending = {"eos_token_id": plain[0], "min_new_tokens": 4}
         late = soft_prompts.generate(model, PROMPT, 8, **ending)
         assert tokens(stop_token_ids=[plain[0]], min_tokens=4) == late
@@ -222,7 +222,8 @@ def test_classifiers_and_embedders_pool_the_positions_that_peft_does(tmp_path, u
 
     embedder = folders["FEATURE_EXTRACTION"]
     (embedder / "1_Pooling").mkdir()
-    (embedder / "1_Pooling/config.json").write_text('{"pooling_mode": "mean"}')
+    pooling = '{"pooling_mode": "mean", "embedding_dimension": 64}'
+    (embedder / "1_Pooling/config.json").write_text(pooling)
     (embedder / "modules.json").write_text(
         '[{"path": "", "type": "sentence_transformers.models.Transformer"},'
         ' {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]'
