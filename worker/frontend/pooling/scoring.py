@@ -27,7 +27,8 @@ class Scoring:
         if len(queries) not in (1, len(documents)):
             raise RequestError(
                 f"There are {len(queries)} queries for {len(documents)} documents. Send one "
-                "query, or one for each document."
+                "query, or one for each document.",
+                "queries",
             )
         self.prompts: tuple[Prompt, ...]
         self.queries: int | None = None
