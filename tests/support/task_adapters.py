@@ -43,7 +43,9 @@ def make(folder, base, task, *, vocab_size=None, classes=3, **options):
     model = load_model(base, task, vocab_size, num_labels=classes)
     model = add_noise(get_peft_model(model, LoraConfig(**defaults | options)))
     Path(folder).mkdir(parents=True)
-    Path(folder, "README.md").write_text("---\nlibrary_name: peft\n---\n")  # Quicker than a new one.
+    Path(folder, "README.md").write_text(
+        "---\nlibrary_name: peft\n---\n"
+    )  # Quicker than a new one.
     model.save_pretrained(folder)
     fresh = load_model(base, task, vocab_size, num_labels=classes)
     return PeftModel.from_pretrained(fresh, folder).eval()

@@ -151,11 +151,12 @@ def test_s3_prefixes_are_read_only_under_a_root(fetched, s3_files, s3_url):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("below", ["", "run/last/"])
-def test_s3_brings_the_template_that_lies_in_a_subfolder(s3_files, s3_url, tmp_path, below):
-    for name in (*FILES, "additional_chat_templates/tool_use.jinja"):
+def test_s3_brings_the_files_that_lie_in_subfolders(s3_files, s3_url, tmp_path, below):
+    nested = "additional_chat_templates/tool_use.jinja", "1_Pooling/config.json"
+    for name in (*FILES, "modules.json", *nested):
         s3_files.pipe_file(f"{s3_url}/{below}{name}", b"x")
     Sources([s3_url]).fetch(s3_url)(tmp_path, 1000)
-    assert (tmp_path / "tool_use.jinja").exists()
+    assert (tmp_path / "tool_use.jinja").exists() and (tmp_path / "1_Pooling.config.json").exists()
 
 
 @pytest.mark.slow
