@@ -116,9 +116,7 @@ class Staging:
         async with self._turns.turn(tenant), self.scratch() as folder:
             staged = folder / "adapter"
             await self.on_thread(staged.mkdir)
-            origin = await self.on_thread(fetch, staged, self.limit)
-            await self.on_thread(remove_unread_files, staged, self._served.base.spec)
-            yield Copy(staged, origin)
+            yield Copy(staged, await self.on_thread(fetch, staged, self.limit))
 
     def blend(self, blend: Sequence[Weighted], target: Path, limit: int) -> Origin:
         """Write a blend's files into `target`, as a `CopyFrom` writes those of a source."""
@@ -161,25 +159,26 @@ class Staging:
 
     async def digest(self, copy: Copy, without: Collection[str] = ()) -> str:
         """The digest of a copy's files, leaving out those named in `without`."""
-        return await self.on_thread(
-            lambda: digest_files(
-                [path for path in copy.folder.iterdir() if path.name not in without]
-            )
-        )
+        files = await self.on_thread(self._kept_files, copy)
+        return await self.on_thread(digest_files, [f for f in files if f.name not in without])
+
+    def _kept_files(self, copy: Copy) -> list[Path]:
+        """Remove the files that the adapter's task does not read, and list the others."""
+        remove_unread_files(copy.folder, self._served.base.spec)
+        return list(copy.folder.iterdir())
 
     def _check(self, copy: Copy) -> Checked:
         staged, origin = copy
-        files = list(staged.iterdir())
-        sizes = {path.name: path.stat().st_size for path in files}
-        require_within(sizes, self.limit)
+        require_within({path.name: path.stat().st_size for path in staged.iterdir()}, self.limit)
         report = self._served.inspect(staged)
+        files = self._kept_files(copy)
         self._room().require_room(report.footprint)
         half, full = report.both_footprints
         tables = half.table_bytes.items()
         content = Content(
             digest=digest_files(files),
             place="",
-            bytes=sum(sizes.values()),
+            bytes=sum(path.stat().st_size for path in files),
             own_bytes=(half.own_bytes, full.own_bytes),
             tables=tuple((table, (size, full.table_bytes[table])) for table, size in tables),
             vocab_size=report.vocab_size,

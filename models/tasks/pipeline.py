@@ -5,7 +5,8 @@ CrossEncoder is a Transformer alone. Any other module is refused. A setting that
 refused if sentence-transformers fails on it too, and ignored if it ignores it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -37,7 +38,7 @@ _MODE_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
 }
-"""The booleans by which versions before 5.4 choose the modes."""
+"""The booleans by which older versions choose the modes."""
 _AFTER_POOLING = ("Dense", "LayerNorm", "Normalize", "Dropout")
 
 
@@ -195,7 +196,9 @@ def _read_dense(folder: Path, entry: _Entry, width: int) -> Dense:
 
 
 def _read_settings(folder: Path, entry: _Entry) -> dict[str, Any]:
-    return read_json(_require(folder, entry, "config.json"), AdapterError)
+    path = _require(folder, entry, "config.json")
+    with _naming(entry):
+        return read_json(path, AdapterError)
 
 
 def _validate(model: type[Model], fields: dict[str, Any], entry: _Entry) -> Model:
@@ -206,7 +209,9 @@ def _read_weights(
     folder: Path, entry: _Entry, shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, Tensor]:
     """A module's tensors in float32, which must be exactly those of `shapes`."""
-    tensors = read_weights_file(_require(folder, entry, *MODULE_WEIGHT_FILES))
+    path = _require(folder, entry, *MODULE_WEIGHT_FILES)
+    with _naming(entry):
+        tensors = read_weights_file(path)
     found = {key: tuple(tensor.shape) for key, tensor in sorted(tensors.items())}
     if found != shapes:
         raise AdapterError(
@@ -216,6 +221,15 @@ def _read_weights(
     for key, tensor in tensors.items():
         check_values(f"{key} of {entry.path}", tensor)
     return {key: own_floats(tensor) for key, tensor in tensors.items()}
+
+
+@contextmanager
+def _naming(entry: _Entry) -> Iterator[None]:
+    """Add the module to an error about one of its files, whose names all modules share."""
+    try:
+        yield
+    except AdapterError as error:
+        raise AdapterError(f"In its module {entry.path}, {error}") from error
 
 
 def _require(folder: Path, entry: _Entry, *names: str) -> Path:

@@ -75,7 +75,7 @@ def remove_unread_files(folder: Path, spec: DecoderSpec) -> None:
     A source is copied by its listing alone, so they come along. They must not reach the digest.
     """
     unread = [path for path in folder.iterdir() if is_task_file(path.name)]
-    with suppress(AdapterError):  # The checks that follow name the fault.
+    with suppress(AdapterError):  # Registration's checks name the fault.
         if unread and task_name(folder, spec) == "generate":
             for path in unread:
                 path.unlink()

@@ -20,6 +20,12 @@ from ..errors import AdapterError
 from .head import Dense, own_floats
 from .task import Activation
 
+MISSING_SCORE = (
+    "It is a classifier, but its score.weight is missing, so the layer that gives its answers "
+    "would be random. Train it on a model from AutoModelForSequenceClassification or "
+    'AutoModelForTokenClassification, with modules_to_save=["score"].'
+)
+
 _SCORE_KEY = re.compile(r"(module\.)?(base_model\.)?(model\.)?score\.(?P<rest>.+)")
 _TRAINED = re.compile(rf"(modules_to_save{ADAPTER_NAME}\.)?(?P<name>weight|bias)")
 _ACTIVATIONS: Mapping[str, Activation] = {
@@ -119,12 +125,7 @@ def read_score(tensors: Mapping[str, Tensor], hidden_size: int) -> Dense:
             raise AdapterError(f"{key} and another key name the same weight, and they differ.")
     weight, bias = found.get("weight"), found.get("bias")
     if weight is None:
-        raise AdapterError(
-            "It is a classifier by its task_type, but its score.weight is missing, so the layer "
-            "that gives its answers would be random. Train it on a model from "
-            "AutoModelForSequenceClassification or AutoModelForTokenClassification, with "
-            'modules_to_save=["score"].'
-        )
+        raise AdapterError(MISSING_SCORE)
     if weight.shape != (len(weight), hidden_size):
         raise AdapterError(
             f"It was made for another base: its score.weight has the shape {list(weight.shape)}, "

@@ -1,7 +1,7 @@
 """Reads how sentence-transformers turns a text into an embedder's or a CrossEncoder's tokens.
 
 The settings lie in three files. config_sentence_transformers.json has the prompts, and
-sentence_bert_config.json the Transformer module's settings. Since version 5.4, the maximum length
+sentence_bert_config.json the Transformer module's settings. In newer versions, the maximum length
 is the tokenizer's `model_max_length`, in place of the module's `max_seq_length`.
 """
 

@@ -24,7 +24,7 @@ from ..methods.method import Method
 from ..methods.table import read_config
 from .starts import refuse_quantized
 from .targets import refuse_disagreement
-from .tasks import refuse_headless_keys
+from .tasks import refuse_other_task
 from .zeros import refuse_zeroed
 
 _SPELLINGS = {"lora_alpha": r"alpha|scal(e|ing)", "use_rslora": r"rs.?lora|rank.?stabili"}
@@ -50,7 +50,7 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
     adapter = build_adapter(folder, config, tensors, base)
     if isinstance(config, ActivatedLora):
         config.refuse_on_base(adapter, base)
-    refuse_headless_keys(adapter, base)
+    refuse_other_task(folder, adapter, base)
     for packing in adapter.packings.values():
         if packing.doubt:
             raise AdapterError(packing.doubt)

@@ -1,25 +1,33 @@
 """What registration refuses, or warns of, because of an adapter's task."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from ...checkpoint.base import BaseCheckpoint
+from ...checkpoint.textfiles import read_text
 from ...errors import AdapterError
 from ...tasks.head import Dense
 from ...tasks.reading import is_headless
-from ...tasks.score import read_model_config
+from ...tasks.score import MISSING_SCORE, read_model_config
 from ...tasks.text_rules import read_model_settings
 from ...text.tokenizer import Tokenizer
-from ..folder import MODEL_CONFIG_FILE, MODULES_FILE
+from ..folder import MODEL_CONFIG_FILE, MODULES_FILE, TRANSFORMER_FILE
 from ..loader import Adapter
 
 
-def refuse_headless_keys(adapter: Adapter, base: BaseCheckpoint) -> None:
-    """Refuse a generating adapter whose keys are an embedder's, all of which PEFT would drop."""
-    if adapter.task != "generate" or base.spec.renames:
+def refuse_other_task(folder: Path, adapter: Adapter, base: BaseCheckpoint) -> None:
+    """Refuse an adapter that would generate, but was trained as a classifier or an embedder."""
+    if adapter.task != "generate":
         return
+    settings = folder / TRANSFORMER_FILE
+    origin = str(adapter.config.auto_mapping)
+    if (folder / MODULES_FILE).is_file() and settings.is_file():
+        origin += read_text(settings, AdapterError)
+    if re.search("For(Sequence|Token)Classification|sequence-classification", origin):
+        raise AdapterError(MISSING_SCORE)
     for saved in adapter.modules:
-        if is_headless([f"{saved.name}."]):
+        if is_headless([saved.name]) and not base.spec.renames:
             raise AdapterError(
                 f"{saved.any_key} matches no module of a model that generates, whose names begin "
                 'with "model.". If the adapter is an embedder, set its task_type to '
@@ -33,7 +41,12 @@ def task_warnings(
     """Yield warnings where the folder leaves the task open, or PEFT would read it otherwise."""
     if adapter.task == "generate":
         is_unnamed = "task_type" not in adapter.config.model_fields_set
-        if is_unnamed and is_headless(saved.any_key for saved in adapter.modules):
+        if (folder / MODULES_FILE).is_file():
+            yield (
+                "It has neither a score layer nor an embedder's keys, so it is served to generate. "
+                f"The modules in its {MODULES_FILE}, such as a reranker's LogitScore, are not run."
+            )
+        elif is_unnamed and is_headless(saved.name for saved in adapter.modules):
             yield (
                 "It has no task_type, and was trained on a model without a head. It is served to "
                 "generate; if it is an embedder, set its task_type to FEATURE_EXTRACTION."

@@ -92,6 +92,7 @@ BAD_CLASSIFIERS = {
 }
 BAD_EMBEDDERS = {
     "use_bidirectional_attention": with_fields("config.json", use_bidirectional_attention=True),
+    "1_Pooling, config.json is not valid": lambda folder: (folder / POOLING).write_text("{"),
     "mean with cls": with_fields(POOLING, pooling_mode_cls_token=True),
     "pooling_mode is median": with_fields(POOLING, pooling_mode="median"),
     "its Pooling takes 32": with_fields(POOLING, word_embedding_dimension=32),
@@ -128,6 +129,19 @@ def test_what_would_change_the_answer_unseen_is_refused_by_name(read, folder, re
         read(folder)
 
 
+@pytest.mark.parametrize("saver", ["peft", "sentence-transformers"])
+def test_a_classifier_whose_score_layer_was_not_saved_does_not_generate(read, folder, saver):
+    with_fields(ADAPTER, task_type=None)(folder)
+    if saver == "peft":
+        origin = {"base_model_class": "Qwen2ForSequenceClassification"}
+        with_fields(ADAPTER, auto_mapping=origin)(folder)
+    else:
+        task_adapters.add_modules(folder)
+        with_fields(TRANSFORMER, transformer_task="sequence-classification")(folder)
+    with pytest.raises(AdapterError, match=r"score\.weight is missing"):
+        read(folder)
+
+
 @pytest.mark.parametrize(
     ("classes", "config", "activation"),
     [
@@ -160,6 +174,7 @@ def test_a_score_layer_alone_is_a_classifier_and_takes_only_its_own_memory(read,
 @pytest.mark.parametrize(
     ("make", "edit", "warning"),
     [
+        (lambda folder: folder, task_adapters.add_modules, "served to generate"),
         (as_classifier, with_tensors(bias=torch.ones(3)), "score.bias is applied"),
         (as_embedder, lambda folder: (folder / "modules.json").unlink(), "last token's hidden"),
         (as_embedder, with_fields(MODEL, similarity_fn_name="manhattan"), "by their cosine"),
