@@ -206,7 +206,9 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
     held = entries_for(map(base.site_map.canonical, wholes))
     # There may be tens of thousands of experts' modules. The first expert stands for unnamed ones.
     named = {part for entry in targets.modules_to_save for part in entry.split(".")}
-    modules = (*base.site_map.modules.values(), *base.tower.values())
+    modules = [*base.site_map.modules.values(), *base.tower.values()]
+    if adapter.task != "generate":
+        modules = [module for module in modules if module.kind != "head"]
     existing = entries_for(m.name for m in modules if not m.expert or str(m.expert) in named)
     for entry in targets.modules_to_save:
         if entry in existing and entry not in held:

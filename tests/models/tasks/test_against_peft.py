@@ -11,8 +11,11 @@ import task_adapters
 import tiny
 import torch
 import towers
+from engines import driving
 from peft import LoraConfig, PeftModel
 
+from lorafleet.models.parallel import Parallelism
+from lorafleet.models.tasks.pooled import Pooled
 from lorafleet.worker.local import LLM
 
 pytestmark = pytest.mark.slow
@@ -105,6 +108,32 @@ def test_the_embedding_may_change_though_there_is_no_lm_head(tmp_path, tied):
         "unnamed-tagger": ("TOKEN_CLS", {"task_type": None, "modules_to_save": ["score"]}),
     }
     assert_equal_to_peft(tmp_path, base, cases)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [
+        ({"parallelism": Parallelism(2, 2)}, 3e-4),
+        ({"dtype": "auto"}, 0.1),
+        pytest.param({"kernels": "triton"}, 3e-4, marks=pytest.mark.triton),
+    ],
+    ids=["ranks", "auto", "triton"],
+)
+def test_a_vocabulary_without_an_lm_head_runs_beside_generation(tmp_path, settings, tolerance):
+    base = tiny.make_base(tmp_path / "base", tie_word_embeddings=True)
+    whole = {"modules_to_save": ["embed_tokens"]}
+    cases = {"grown": (400, {}), "whole": (400, whole), "shrunk": (100, {})}
+    with driving(base, kv_cache_bytes=2**24, threads=1, **settings) as driver:
+        requests, expected = [driver.request([1, 50, 60], 3)], []
+        for name, (size, options) in cases.items():
+            model = task_adapters.make(tmp_path / name, base, "SEQ_CLS", vocab_size=size, **options)
+            ids, adapter = [1, 70, size - 1], driver.ref(tmp_path / name)
+            requests.append(driver.request(ids, adapter=adapter, pooled=Pooled(2, 3)))
+            expected.append([task_adapters.answer(model, ids)])
+        generated, *classified = driver.run(requests)
+    assert generated.tokens == tiny.greedy(tiny.oracle(base), [1, 50, 60], 3)
+    np.testing.assert_allclose([each.pooled for each in classified], expected, atol=tolerance)
 
 
 def test_a_reward_model_from_trl_scores_as_in_peft_or_with_its_config_as_in_training(tmp_path):
