@@ -57,12 +57,20 @@ RUNS = [
         id="sm_90",
     ),
     pytest.param(
-        ("sm_90", True, cases(steps=[DENSE], product=PACKED, recurrent=[RECURRENT])),
+        (
+            "sm_90",
+            True,
+            cases(steps=[DENSE], product=PACKED, recurrent=[RECURRENT], wholes=[EXPERTS]),
+        ),
         id="sm_90, oldest Triton",
     ),
     *(
         pytest.param(
-            (target, oldest, cases(start=[DENSE, EXPERTS, RECURRENT], steps=PACKED + OTHERS)),
+            (
+                target,
+                oldest,
+                cases(start=[DENSE, EXPERTS, RECURRENT], steps=PACKED + OTHERS, wholes=[EXPERTS]),
+            ),
             id=f"{target}, {'oldest Triton, ' * oldest}in full",
             marks=pytest.mark.exhaustive,
         )

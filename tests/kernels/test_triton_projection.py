@@ -191,6 +191,16 @@ def test_a_fused_layer_matches_the_reference_beside_padding_of_nan(force, name, 
     assert_layer_agrees(layer, dtype, *batches)
 
 
+@pytest.mark.parametrize("name", ["by token", pytest.param("cublas", marks=pytest.mark.exhaustive)])
+def test_whole_matrices_replace_every_split_of_a_fused_layers_products(force, name):
+    fields, batches = TILES[name]
+    force(**fields)
+    layer = Layer()
+    wholes = {site: Update(whole=weight(*layer.weights[site].shape)) for site in (V, UP, DOWN)}
+    layer.adapters[1] = AdapterWeights(wholes, 1)
+    assert_layer_agrees(layer, "float16", batches[0])
+
+
 HEAD_FORMS = {
     "gates and partial RoPE": ("qkvg", ["qq", "kk"], 8),
     "a norm of the values": ("qkv", ["qq", "kk", "vv"], 24),
