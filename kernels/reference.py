@@ -36,6 +36,7 @@ from .weights import (
     TableChange,
     Update,
     Weight,
+    finest_whole,
     floats,
     in_float16_range,
     storage_dtype,
@@ -111,7 +112,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
     def pack_adapter(self, weights: AdapterWeights) -> _Adapter:
         def narrow(update: U) -> U:
             if update.whole is not None:
-                return replace(update, whole=self._store(update.whole))
+                return replace(update, whole=self._store(finest_whole(update.whole, self.dtype)))
             if update.a is None or update.b is None:
                 return update
             return replace(update, a=self._store(update.a), b=self._store(update.b))

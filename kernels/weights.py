@@ -27,6 +27,18 @@ def storage_dtype(weight: Tensor, dtype: DType) -> torch.dtype:
     return chosen
 
 
+def finest_whole(whole: Tensor, dtype: DType) -> Tensor:
+    """An adapter's whole matrix as the CPU and reference back ends should store it.
+
+    Training may move a float32 weight by less than bfloat16's step. So `auto` takes float16, which
+    has three more bits, if the matrix lies well within its range.
+    """
+    if dtype != "auto" or whole.element_size() == 2:
+        return whole
+    peak = max(abs(bound.item()) for bound in whole.aminmax())
+    return whole.half() if 2**-8 < peak < 2**15 else whole
+
+
 Code = Literal["int4", "int8", "fp8", "fp4", "table4"]
 """The number format of a quantized weight's stored values, which are called its *codes*."""
 E2M1 = torch.tensor([sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])

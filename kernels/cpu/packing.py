@@ -26,6 +26,7 @@ from ..weights import (
     TableChange,
     Update,
     Weight,
+    finest_whole,
     storage_dtype,
 )
 from . import abi
@@ -244,7 +245,8 @@ class Packer:
             native.a = _native(a, *update.a.shape[-2:])
             native.b = _native(self._dense(update.b, take), *update.b.shape[-2:])
         if update.whole is not None:
-            native.b = _native(self._dense(update.whole, take), *update.whole.shape[-2:])
+            whole = finest_whole(update.whole, self.dtype)
+            native.b = _native(self._dense(whole, take), *whole.shape[-2:])
         if update.gain is not None:
             native.gain = _copy(update.gain, torch.float32, take).data_ptr()
         if update.bias is not None:

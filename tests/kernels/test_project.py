@@ -94,6 +94,14 @@ def test_whole_matrices_take_the_place_of_the_bases(pair, slots):
     torch.testing.assert_close(exact[1, :q], updates[0][0].whole @ x[1] + biases[0])
 
 
+@pytest.mark.parametrize(("size", "error"), [(1, 2**-11), (1e-7, 2**-8), (1e7, 2**-8)])
+def test_a_whole_matrix_keeps_the_most_bits_that_its_range_allows(isa, size, error):
+    backend, whole = open_backend(isa, "auto"), (1 + torch.rand(9, 40)) * size
+    install(backend, [AdapterWeights({0: Update(whole=whole)}, 1)])
+    stored = project(backend, torch.eye(40), [weight(9, 40)], [0] * 40).T
+    torch.testing.assert_close(stored, whole, rtol=error, atol=0)
+
+
 def test_parts_of_different_formats_share_one_projection(pair):
     weights = [weight(20, 70, form) for form in ("int4", "bfloat16", "int8")]
     pair.agree(partial(project, x=torch.randn(5, 70), weights=weights, slots=[-1] * 5), "int4")
