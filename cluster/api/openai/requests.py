@@ -114,7 +114,7 @@ class GenerationRequest(StructuredOutputFields, GenerationOptions, extra="ignore
         return self
 
     @property
-    def tasks(self) -> Collection[TaskName]:
+    def tasks(self) -> tuple[TaskName, ...]:
         return ("generate",)
 
     @property

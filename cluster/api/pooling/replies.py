@@ -24,7 +24,7 @@ from .requests import (
     ScoreRequest,
 )
 
-R = TypeVar("R", ClassifyRequest, EmbeddingRequest, AnyTaskRequest, ScoreRequest, RerankRequest)
+R = TypeVar("R", bound=ClassifyRequest | EmbeddingRequest | ScoreRequest | RerankRequest)
 
 # Estimates of the bytes that a reply holds. Its text exists twice: in slices, and whole.
 _INPUT_BYTES = 2048

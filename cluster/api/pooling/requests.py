@@ -22,7 +22,7 @@ from ..openai.requests import PROMPTS_JSON, parse_prompts
 from .encoding import EncodingFields
 from .shapes import Document
 
-_EMPTY = (False, "", [], {})
+_EMPTY: tuple[Any, ...] = (False, "", [], {})
 _RENAMED = ("normalize", "softmax", "activation")
 """vLLM's earlier names for `use_activation`, which would otherwise be ignored as unknown."""
 
@@ -163,7 +163,7 @@ class ClassifyRequest(InputsRequest):
     """A request for a classifier's or a reward model's outputs."""
 
     @property
-    def tasks(self) -> Collection[TaskName]:
+    def tasks(self) -> tuple[TaskName, ...]:
         return ("classify",)
 
 
@@ -175,7 +175,7 @@ class EmbeddingRequest(InputsRequest, EncodingFields):
     )
 
     @property
-    def tasks(self) -> Collection[TaskName]:
+    def tasks(self) -> tuple[TaskName, ...]:
         return ("embed",)
 
     def _pooling(self, **fields: Any) -> Pooling:
@@ -190,7 +190,7 @@ class AnyTaskRequest(EmbeddingRequest):
     )
 
     @property
-    def tasks(self) -> Collection[TaskName]:
+    def tasks(self) -> tuple[TaskName, ...]:
         return (self.task,) if self.task else ("classify", "token_classify", "embed")
 
 
@@ -236,7 +236,7 @@ class ScoringRequest(PoolingRequest):
         """One query for all documents, or one for each."""
 
     @property
-    def tasks(self) -> Collection[TaskName]:
+    def tasks(self) -> tuple[TaskName, ...]:
         return SCORING_TASKS
 
     @property
