@@ -104,14 +104,25 @@ class Job:
         """The field of the request that an error about a prompt names."""
         if self.chat:
             return "messages"
-        return "input" if self.pooling else "prompt"
+        if self.pooling is None:
+            return "prompt"
+        scores = self.pooling.queries is not None or isinstance(self.prompts[0], TextPair)
+        return "documents" if scores else "input"
 
     @contextmanager
     def naming_prompt(self, index: int) -> Iterator[None]:
-        """Put an input's index in front of any RequestError raised within, if there are several."""
+        """Name an input in front of any RequestError raised within, if there are several."""
         try:
             yield
         except RequestError as error:
             if len(self.prompts) == 1:
                 raise
-            raise RequestError(f"Input {index}: {error}", error.param) from error
+            raise RequestError(f"{self._input_name(index)}: {error}", error.param) from error
+
+    def _input_name(self, index: int) -> str:
+        queries = (self.pooling and self.pooling.queries) or 0
+        if index < queries:
+            return f"Query {index}"
+        if self.prompt_field == "documents":
+            return f"Document {index - queries}"
+        return f"Input {index}"

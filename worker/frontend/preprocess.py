@@ -105,7 +105,7 @@ class Preprocessor:
 
     async def tokenize(self, job: Job, tokenizer: Tokenizer) -> TokenIds:
         """The tokens of the job's first prompt, even if they are too many to run."""
-        prompt = job.prompts[0]
+        prompt = cast(str | TokenIds | Chat, job.prompts[0])  # Only pooling takes pairs.
         if isinstance(prompt, Chat):
             prompt, _ = await render_chat(prompt, tokenizer, job.tenant)
         items = await self._measure(job, [prompt], tokenizer, must_fit=False)

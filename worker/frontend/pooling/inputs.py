@@ -248,8 +248,11 @@ def texts_of(prompts: Iterable[Prompt]) -> list[str]:
 def _require_options(job: Job, pooling: Pooling, task: Task) -> None:
     """Refuse what a job asks for and its adapter cannot do."""
     if task.width != 1 and any(isinstance(prompt, TextPair) for prompt in job.prompts):
-        message = f"A score needs a classifier with one output, and this one has {task.width}."
-        raise RequestError(message, "model")
+        raise RequestError(
+            f"A score needs a classifier with one output, and this one has {task.width}. "
+            "/classify and LLM.classify give them all.",
+            "model",
+        )
     if pooling.dimensions is not None:
         if task.name != "embed":
             raise RequestError("Only an embedder takes dimensions.", "dimensions")

@@ -1,0 +1,126 @@
+"""A pooling job has what other jobs have: media, moves, the prefix cache and limits."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import towers
+from jobs import job_of, serving, vary
+
+from lorafleet.models.errors import RequestError
+from lorafleet.models.limits import LIMITS
+from lorafleet.worker.chat.messages import Chat
+from lorafleet.worker.frontend.delta import Delta, PooledResult
+from lorafleet.worker.frontend.job import Pooling, Progress, TextPair
+from lorafleet.worker.frontend.stream import Backlog, OutputStream, Pacer
+
+pytestmark = pytest.mark.slow
+
+SCORE = torch.linspace(-1, 1, 64)[None]
+LOGITS = Pooling(use_activation=False)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pooled")
+    base = towers.make_base(root / "base", "qwen2_vl")
+    for name in "lora", "reward":
+        towers.make_adapter(root / name, base, target_modules=["q_proj"])
+    tiny.edit_json(
+        root / "reward/adapter_config.json", task_type="SEQ_CLS", modules_to_save=["score"]
+    )
+    tiny.edit_tensors(
+        root / "reward", lambda saved: saved | {"base_model.model.score.weight": SCORE}
+    )
+    return root
+
+
+@pytest.fixture(scope="module")
+def jobs(root):
+    with serving(root / "base") as jobs:
+        yield jobs
+
+
+@pytest.fixture(scope="module")
+def job(jobs, root):
+    return job_of("a", adapter=jobs.ref(root / "reward"), pooling=LOGITS)
+
+
+def results(jobs, job):
+    return {delta.choice: delta for delta in jobs.wait(jobs.deltas(job))}
+
+
+def test_an_image_is_classified_and_never_cut(jobs, job, root):
+    file = towers.some_file("qwen2_vl", 1)
+    chat = Chat(({"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]},))
+    job = vary(job, prompts=(chat,), media=(file,), add_special_tokens=False)
+    [delta] = results(jobs, job).values()
+
+    model, ids = towers.oracle(root / "base", root / "lora"), torch.tensor([delta.usage.prompt_ids])
+    inputs, _ = towers._inputs(model.folder, model.config, [file])
+    types = (ids == towers.PLACEHOLDER).int()
+    with torch.no_grad():
+        states = model.model.model(input_ids=ids, mm_token_type_ids=types, **inputs)[0]
+    np.testing.assert_allclose(delta.pooled.values[0], SCORE @ states[0, -1], atol=3e-4)
+    with pytest.raises(RequestError, match="would cut into its media"):
+        jobs.run(vary(job, truncate_prompt_tokens=int(types.argmax()) + 1))
+
+
+def test_a_moved_job_gives_only_the_missing_results(jobs, job):
+    job = vary(job, prompts=("the", "user", "asks"))
+    whole = results(jobs, job)
+    rest = results(jobs, vary(job, progress={1: Progress(whole[1].usage.prompt_ids, (), True)}))
+    assert rest.keys() == {0, 2} and not jobs.engine.open_choices()
+    assert all(rest[index].pooled.values == whole[index].pooled.values for index in rest)
+
+
+def test_only_equal_salts_share_a_prefix(jobs, job):
+    job = vary(job, prompts=(tuple(range(5, 45)),))
+    deltas = [results(jobs, vary(job, cache_salt=salt))[0] for salt in ("a", "a", "b")]
+    assert [delta.usage.cached_tokens for delta in deltas] == [0, 32, 0]
+
+
+def test_queries_and_documents_are_clipped_apart(jobs, job):
+    pooling = Pooling(max_tokens_per_query=2, max_tokens_per_doc=4)
+    pairs = TextPair("01234", "ABCDEFG"), TextPair("0", "ABC€")  # The last sign has three tokens.
+    deltas = results(jobs, vary(job, prompts=pairs, pooling=pooling))
+    texts = [jobs.tokenizer.decode(deltas[index].usage.prompt_ids) for index in (0, 1)]
+    assert texts == ["01ABCD", "0ABC"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "most", "message"),
+    [("input_characters", 29, "29 characters together"), ("result_numbers", 2, "than 2 numbers")],
+)
+def test_a_small_job_cannot_multiply_past_the_limits(jobs, job, monkeypatch, limit, most, message):
+    job = vary(job, prompts=(TextPair("the query", "a"),) * 3)
+    monkeypatch.setattr(LIMITS.request, limit, most + 1)
+    assert len(results(jobs, job)) == 3
+    monkeypatch.setattr(LIMITS.request, limit, most)
+    with pytest.raises(RequestError, match=message):
+        jobs.run(job)
+    assert not jobs.engine.open_choices()
+
+
+def test_a_bad_input_is_named_and_a_huge_one_is_not_tokenized(jobs, job):
+    with pytest.raises(RequestError, match=r"^Input 1: The text is empty"):
+        jobs.run(vary(job, prompts=("a", "")))
+    with pytest.raises(RequestError, match=r"^Document 1: The text is not valid Unicode"):
+        jobs.run(vary(job, prompts=(TextPair("a", "b"), TextPair("a", "\ud800"))))
+    with pytest.raises(RequestError, match="not even tokenized"):
+        jobs.run(vary(job, prompts=(TextPair("a", "0" * 2**19),)))
+
+
+def test_unread_results_count_by_their_size(jobs, job, monkeypatch):
+    monkeypatch.setattr(LIMITS.queue, "unread_tokens", 100)
+    delta = Delta(0, "", finish="stop", pooled=PooledResult(np.zeros((1, 4096), np.float32)))
+
+    async def fill():
+        backlog = Backlog()
+        stream = OutputStream(job, 3, lambda: None, backlog, Pacer())
+        stream.put([delta], 0)
+        assert stream.error is None
+        stream.put([delta], 0)
+        assert "not read" in str(stream.error) and backlog.unread == 0
+
+    jobs.wait(fill())
