@@ -98,3 +98,9 @@ def test_an_overflow_after_the_activation_fails_no_other_adapter():
     world.drain()
     assert world.outputs[spoiled.id][-1].error
     assert len(world.tokens(sound)) == 2
+
+
+def test_a_recurrent_state_is_kept_at_the_activation_however_long_the_rest():
+    world = Simulation(EIGHT, **LAYOUTS["recurrent"])
+    requests = [ask(world, digest, question=[901] * 200) for digest in "ab"]
+    assert [cached(world, request) for request in requests] == [0, 96]

@@ -1,10 +1,12 @@
 """An activated adapter gives PEFT's answers, on pages that it shares with the base."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
 import tiny
 import torch
+import towers
 from engines import driving
 from jobs import job_of, serving
 from peft import LoraConfig
@@ -153,3 +155,33 @@ def test_a_config_that_cannot_be_activated_is_refused(folder, untied_base, field
     tiny.edit_json(folder / "adapter_config.json", **fields)
     with pytest.raises(AdapterError, match=f"alora_invocation_tokens.*{cause}"):
         read_new_adapter(folder, BaseCheckpoint(untied_base))
+
+
+def test_lora_on_experts_is_refused(tmp_path):
+    sizes = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
+    base = tiny.make_base(tmp_path / "base", "qwen3_moe", **sizes)
+    folder = tiny.make_adapter(tmp_path / "adapter", base)
+    tiny.edit_json(folder / "adapter_config.json", alora_invocation_tokens=INVOCATION)
+    with pytest.raises(AdapterError, match=r"alora_invocation_tokens.*experts"):
+        read_new_adapter(folder, BaseCheckpoint(base))
+
+
+@pytest.mark.slow
+def test_an_image_before_the_invocation_is_the_bases(tmp_path):
+    base = towers.make_base(tmp_path / "base", "gemma3")
+    options = {"task_type": "CAUSAL_LM", "alora_invocation_tokens": INVOCATION}
+    targets = r".*language_model.*_proj"
+    folder = towers.make_adapter(tmp_path / "text", base, target_modules=targets, **options)
+    ids, files = [1, 5, towers.PLACEHOLDER, *INVOCATION], [towers.some_file("gemma3", 0)]
+    with driving(base) as driver:
+        request = towers.request(driver, ids, files, 3, logit_bias=towers.NO_PLACEHOLDER)
+        start = len(request.prompt) - len(INVOCATION)
+        (answer,) = driver.run([replace(request, adapter=driver.ref(folder), activation=start)])
+    expected = towers.logprobs(towers.oracle(base, folder), ids, files, answer.tokens)
+    assert answer.logprobs == pytest.approx(expected, abs=3e-4)
+
+    tiny.edit_json(folder / "adapter_config.json", alora_invocation_tokens=[towers.PLACEHOLDER])
+    with pytest.raises(AdapterError, match="activated inside"):
+        read_new_adapter(folder, driver.base)
+    with pytest.raises(AdapterError, match="changes to the tower"):
+        read_new_adapter(towers.make_adapter(tmp_path / "all", base, **options), driver.base)
