@@ -16,7 +16,19 @@ import httpx
 
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 
-from . import accuracy, compare, load, long_context, machine, prepare, report, servers, steps
+from . import (
+    accuracy,
+    activated,
+    classifiers,
+    compare,
+    load,
+    long_context,
+    machine,
+    prepare,
+    report,
+    servers,
+    steps,
+)
 from .shapes import SHAPES
 
 HERE = Path(__file__).resolve().parent
@@ -114,6 +126,8 @@ def check_accuracy(args: argparse.Namespace) -> None:
 PARTS = {
     "compare": compare_systems,
     "long": long_context.measure,
+    "classifiers": classifiers.measure,
+    "activated": activated.measure,
     "heads": steps.own_heads,
     "sampling": steps.sampling_cost,
     "larger": steps.larger_model,

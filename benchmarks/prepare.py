@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -22,6 +22,7 @@ from .servers import ADAPTERS
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LORA_RANK = 16
 OWN_TABLES = 4
+LABELS = 4
 WEIGHT_STD = 0.06  # Enough to change greedy output, too little to ruin the model.
 
 
@@ -63,6 +64,28 @@ def write_own_tables(model: Path, adapters: Path, target: Path) -> None:
             noise = 0.01 * torch.randn(table.shape, generator=generator)
             weights[f"base_model.model.{module}.weight"] = (table + noise).bfloat16()
         save_file(weights, folder / "adapter_model.safetensors")
+
+
+def write_classifiers(workdir: Path, names: Sequence[str], target: Path) -> None:
+    """The adapters again, as classifiers with random heads."""
+    hidden = AutoConfig.from_pretrained(workdir / "model").hidden_size
+    for seed, (name, source) in enumerate(zip(names, ADAPTERS, strict=True)):
+        config = LoraConfig.from_pretrained(workdir / "adapters" / source)
+        config.task_type, config.modules_to_save = "SEQ_CLS", ["classifier", "score"]
+        config.save_pretrained(target / name)
+        weights = load_file(workdir / "adapters" / source / "adapter_model.safetensors")
+        head = torch.randn(LABELS, hidden, generator=torch.Generator().manual_seed(seed))
+        weights["base_model.model.score.weight"] = head / hidden**0.5
+        save_file(weights, target / name / "adapter_model.safetensors")
+
+
+def write_activated(workdir: Path, invocations: Mapping[str, list[int]], target: Path) -> None:
+    """The first adapters again, each as activated LoRA with its invocation."""
+    for (name, invocation), source in zip(invocations.items(), ADAPTERS, strict=False):
+        shutil.copytree(workdir / "adapters" / source, target / name)
+        config = LoraConfig.from_pretrained(target / name)
+        config.alora_invocation_tokens = invocation
+        config.save_pretrained(target / name)
 
 
 def write_random(config: PretrainedConfig, target: Path) -> None:

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,7 +87,15 @@ def vllm(python: str, workdir: Path, dtype: str) -> Server:
     return Server([python, *options, "--lora-modules", *_named_adapters(workdir)])
 
 
-def lorafleet(program: str, workdir: Path, kind: str, data: Path, context: int = CONTEXT) -> Server:
+def lorafleet(
+    program: str,
+    workdir: Path,
+    kind: str,
+    data: Path,
+    context: int = CONTEXT,
+    adapters: Sequence[Path] = (),
+) -> Server:
+    """`adapters` are served under their folders' names, in place of the usual ones."""
     options = _words(
         "serve",
         workdir / "model",
@@ -95,8 +103,9 @@ def lorafleet(program: str, workdir: Path, kind: str, data: Path, context: int =
         f"--max-model-len {context} --data-dir",
         data,
     )
-    adapters = [word for pair in _named_adapters(workdir) for word in ("--adapter", pair)]
-    return Server([program, *options, *adapters], ready_path="/ready")
+    pairs = [f"{folder.name}={folder}" for folder in adapters] or _named_adapters(workdir)
+    flags = [word for pair in pairs for word in ("--adapter", pair)]
+    return Server([program, *options, *flags], ready_path="/ready")
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], url: str, log: Path) -> None:
