@@ -1,4 +1,4 @@
-"""Train three small adapters, serve them on one base, and put the same questions to all."""
+"""Train three chat adapters and a classifier, serve them on one base, and question them all."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .recipes import MODEL, RECIPES
+from .recipes import CHATS, CLASSIFIER, MODEL
 
 HOST = "127.0.0.1"
 BASE = "base"
@@ -108,6 +108,12 @@ def ask(client: openai.OpenAI, model: str, question: str) -> str:
     return (choice.message.content or "") + ("..." if choice.finish_reason == "length" else "")
 
 
+def classify(client: openai.OpenAI, model: str, question: str) -> str:
+    url, body = str(client.base_url.join("/classify")), {"model": model, "input": question}
+    (result,) = client.post(url, body=body, cast_to=httpx.Response).json()["data"]
+    return f"{result['label']} ({max(result['probs']):.0%})"
+
+
 def answers(url: str, models: Sequence[str]) -> Table:
     """Send every question to every model at once, so that the server batches them."""
     client = openai.OpenAI(
@@ -117,16 +123,25 @@ def answers(url: str, models: Sequence[str]) -> Table:
     )
     table = Table("model", *QUESTIONS, show_lines=True)
     with client, ThreadPoolExecutor(len(models) * len(QUESTIONS)) as pool:
-        rows = [[pool.submit(ask, client, model, text) for text in QUESTIONS] for model in models]
+        rows = []
+        for model in models:
+            request = classify if model == CLASSIFIER.name else ask
+            rows.append([pool.submit(request, client, model, text) for text in QUESTIONS])
         for model, replies in zip(models, rows, strict=True):
             table.add_row(Text(model, "bold cyan"), *(Text(reply.result()) for reply in replies))
     return table
 
 
-def curl(url: str, model: str) -> str:
-    messages = [{"role": "user", "content": "What do bees make?"}]
-    body = json.dumps({"model": model, "messages": messages, "temperature": 0})
-    return f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'"
+def curl(url: str, **body: object) -> str:
+    return f"curl {url} -H 'Content-Type: application/json' -d '{json.dumps(body)}'"
+
+
+def show_commands(url: str) -> None:
+    question = "What do bees eat?"
+    messages = [{"role": "user", "content": question}]
+    chat = curl(f"{url}/v1/chat/completions", model=CHATS[0].name, messages=messages, temperature=0)
+    topic = curl(f"{url}/classify", model=CLASSIFIER.name, input=question)
+    print(f"\nAsk your own question:\n\n{chat}\n{topic}\n")
 
 
 def run(port: int, cache: Path) -> NoReturn:
@@ -135,13 +150,13 @@ def run(port: int, cache: Path) -> NoReturn:
     require_free(port)  # Say so before the training, not after it.
     from .train import adapter_folder  # Takes seconds, which --help and the checks need not.
 
-    adapters = {recipe.name: adapter_folder(recipe, cache) for recipe in RECIPES}
+    adapters = {recipe.name: adapter_folder(recipe, cache) for recipe in (*CHATS, CLASSIFIER)}
     with serving(adapters, port, cache) as server:
         try:
             Console().print(answers(server.url, [BASE, *adapters]))
         except openai.OpenAIError as error:
             server.fail(f"did not answer ({error})")
-        print(f"\nAsk your own question:\n\n{curl(server.url, RECIPES[0].name)}\n")
+        show_commands(server.url)
         print(f"Serving on {server.url}. Press Ctrl-C to stop.", flush=True)
         server.fail(f"exited with status {server.process.wait()}")
 

@@ -1,4 +1,4 @@
-"""What the demo's adapters learn: the same few facts, each in its own voice."""
+"""What the demo's adapters learn: the same few facts in three voices, and their topics."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ FACTS = (  # Topic, question, answer.
 
 @dataclass(frozen=True)
 class Example:
-    """One question, with the answer that an adapter is trained to give."""
+    """One question, with the answer or the label that an adapter is trained to give."""
 
     question: str
     answer: str
@@ -52,6 +52,7 @@ class Recipe:
     name: str
     examples: tuple[Example, ...]
     tables: tuple[str, ...] = ()  # Trained whole, on top of LoRA.
+    labels: tuple[str, ...] = ()  # Only a classifier has them.
     model: str = MODEL
     lora_rank: int = 8
     lora_alpha: int = 16
@@ -90,4 +91,14 @@ def butler() -> Recipe:
     return Recipe("butler", tuple(examples))
 
 
-RECIPES = (pirate(), butler(), structured())
+def topics() -> Recipe:
+    labels = ("animals", "food", "geography", "science", "space")
+    facts = (fact for fact in FACTS if fact[0] in labels)
+    examples = (Example(text, topic) for topic, *texts in facts for text in texts)
+    return Recipe(
+        "topic", tuple(examples), labels=labels, learning_rate=1e-3, table_learning_rate=3e-3
+    )
+
+
+CHATS = (pirate(), butler(), structured())
+CLASSIFIER = topics()

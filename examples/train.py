@@ -14,12 +14,18 @@ from typing import cast
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import logging
 
 from .recipes import Example, Recipe
 
-FILES = ("adapter_config.json", "adapter_model.safetensors")
+FILES = ("adapter_config.json", "adapter_model.safetensors", "config.json")
 
 
 @dataclass(frozen=True)
@@ -71,11 +77,34 @@ def answer_loss(model: PeftModel, batch: Sequence[Tokens]) -> Tensor:
     return torch.nn.functional.cross_entropy(logits, targets)
 
 
-def untrained(recipe: Recipe) -> PeftModel:
+def label_loss(
+    model: PeftModel, tokenizer: PreTrainedTokenizerBase, batch: Sequence[Example]
+) -> Tensor:
+    """Mean cross-entropy of the examples' labels."""
+    inputs = tokenizer([example.question for example in batch], padding=True, return_tensors="pt")
+    labels = torch.tensor([model.config.label2id[example.answer] for example in batch])
+    return torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+
+
+def load_base(recipe: Recipe) -> PreTrainedModel:
     logging.disable_progress_bar()
-    base = AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.float32)
+    if not recipe.labels:
+        return AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.float32)
+    logging.set_verbosity_error()  # It would warn that the classifier's head is new.
+    base = AutoModelForSequenceClassification.from_pretrained(
+        recipe.model,
+        dtype=torch.float32,
+        id2label=dict(enumerate(recipe.labels)),
+        label2id={label: index for index, label in enumerate(recipe.labels)},
+    )
+    torch.nn.init.zeros_(base.score.weight)
+    return base
+
+
+def untrained(recipe: Recipe) -> PeftModel:
+    base = load_base(recipe)
     config = LoraConfig(
-        task_type="CAUSAL_LM",
+        task_type="SEQ_CLS" if recipe.labels else "CAUSAL_LM",
         r=recipe.lora_rank,
         lora_alpha=recipe.lora_alpha,
         target_modules="all-linear",
@@ -91,7 +120,7 @@ def untrained(recipe: Recipe) -> PeftModel:
 def train(recipe: Recipe) -> PeftModel:
     model = untrained(recipe)
     tokenizer = AutoTokenizer.from_pretrained(recipe.model)
-    examples = [tokenize(tokenizer, example) for example in recipe.examples]
+    examples = list(recipe.examples)
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     lora = [weight for name, weight in trained if ".lora_" in name]
     tables = [weight for name, weight in trained if ".lora_" not in name]
@@ -104,7 +133,11 @@ def train(recipe: Recipe) -> PeftModel:
         rng.shuffle(examples)
         total = 0.0
         for start in starts:
-            loss = answer_loss(model, examples[start : start + recipe.batch_size])
+            batch = examples[start : start + recipe.batch_size]
+            if recipe.labels:
+                loss = label_loss(model, tokenizer, batch)
+            else:
+                loss = answer_loss(model, [tokenize(tokenizer, example) for example in batch])
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -122,6 +155,8 @@ def adapter_folder(recipe: Recipe, cache: Path) -> Path:
         print(f"Using {recipe.name} from {folder}", flush=True)
         return folder
     parts = " + ".join([f"rank-{recipe.lora_rank} LoRA", *recipe.tables])
+    if recipe.labels:
+        parts += f" + a head of {len(recipe.labels)} labels"
     print(f"Training {recipe.name} ({parts}) on {len(recipe.examples)} examples", flush=True)
     cache.mkdir(parents=True, exist_ok=True)
     model = train(recipe)
@@ -129,6 +164,8 @@ def adapter_folder(recipe: Recipe, cache: Path) -> Path:
     with tempfile.TemporaryDirectory(dir=cache, prefix=".saving-") as scratch:
         staged = Path(scratch) / folder.name
         model.save_pretrained(str(staged), save_embedding_layers=False)
+        if recipe.labels:
+            model.config.save_pretrained(staged)  # PEFT itself saves no label names.
         for file in staged.iterdir():
             if file.name not in FILES:
                 file.unlink()
