@@ -33,15 +33,17 @@ def add_noise(model):
     return model.eval()
 
 
-def make(folder, base, task, *, vocab_size=None, classes=3, **options):
+def make(folder, base, task, *, vocab_size=None, classes=3, method=LoraConfig, **options):
     """Save an adapter for a `task_type`, and return it as PEFT loads it again.
 
-    `options` go to LoraConfig.
+    `options` go to `method`, which is a config class of PEFT.
     """
     torch.manual_seed(0)
-    defaults = {"r": 4, "target_modules": ["q_proj", "o_proj", "down_proj"], "task_type": task}
+    defaults = {"target_modules": ["q_proj", "o_proj", "down_proj"], "task_type": task}
+    if method is LoraConfig:
+        defaults["r"] = 4
     model = load_model(base, task, vocab_size, num_labels=classes)
-    model = add_noise(get_peft_model(model, LoraConfig(**defaults | options)))
+    model = add_noise(get_peft_model(model, method(**defaults | options)))
     Path(folder).mkdir(parents=True)
     Path(folder, "README.md").write_text(
         "---\nlibrary_name: peft\n---\n"

@@ -12,7 +12,7 @@ import tiny
 import torch
 import towers
 from engines import driving
-from peft import LoraConfig, PeftModel
+from peft import AdaLoraConfig, IA3Config, LNTuningConfig, LoraConfig, PeftModel
 
 from lorafleet.models.parallel import Parallelism
 from lorafleet.models.tasks.pooled import Pooled
@@ -91,6 +91,19 @@ def test_each_task_of_a_family_gives_the_answers_of_peft(tmp_path, family):
     if family in ("qwen3_moe", "gpt_oss"):
         options = {"target_modules": ["o_proj"], "target_parameters": ["experts.gate_up_proj"]}
     assert_equal_to_peft(tmp_path, base, {task: (task, options) for task in tasks})
+
+
+def test_other_methods_than_lora_train_classifiers_and_embedders(tmp_path, untied_base):
+    ia3 = {"method": IA3Config, "feedforward_modules": ["o_proj", "down_proj"]}
+    norms = {"method": LNTuningConfig, "target_modules": ["input_layernorm", "norm"]}
+    cases = {
+        "ia3": ("SEQ_CLS", ia3),
+        "ia3-embedder": ("FEATURE_EXTRACTION", ia3),
+        "adalora": ("TOKEN_CLS", {"method": AdaLoraConfig, "total_step": 9}),
+        "norms": ("FEATURE_EXTRACTION", norms),
+        "mlp": ("SEQ_CLS", {"modules_to_save": ["mlp"]}),
+    }
+    assert_equal_to_peft(tmp_path, untied_base, cases)
 
 
 @pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.exhaustive)])

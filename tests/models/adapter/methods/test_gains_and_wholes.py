@@ -121,6 +121,7 @@ def cases(tmp_path_factory, base):
         usual=ia3(None, None),
         onto_a_whole_up=ia3(["down_proj"], ["down_proj"], modules_to_save=["up_proj"]),
         no_alpha=adalora(target_r=2, lora_alpha=0, bias="all", r=3, use_rslora=True),
+        biased=saving("mlp", "k_proj", bias="all"),
         blocks=LNTuningConfig(target_modules=["0.mlp", "v_proj", "embed_tokens"]),
     )
 
@@ -129,7 +130,14 @@ def test_each_method_gives_pefts_answers_on_tensor_ranks(base, cases):
     assert tiny.wrong_answers(base, cases, parallelism=Parallelism(2)) == {}
 
 
+@pytest.mark.exhaustive
+def test_each_method_gives_pefts_answers_on_stages_in_16_bits(base, cases):
+    settings = {"parallelism": Parallelism(1, 2), "dtype": "auto"}
+    assert tiny.wrong_answers(base, cases, ["cpu"], tolerance=0.03, **settings) == {}
+
+
 @pytest.mark.triton
+@pytest.mark.exhaustive
 def test_gains_and_whole_matrices_give_pefts_answers_on_the_triton_kernels(base, cases):
     some = {name: cases[name] for name in ("on_outputs", "onto_a_whole_up")}
     assert tiny.wrong_answers(base, some, ["triton"], length=6) == {}
@@ -175,6 +183,7 @@ def test_features_name_the_method_and_what_else_was_trained(base, cases):
         "no_alpha": (("adalora", "lora", "biases"), (2, 4)),
         "norms": (("ln_tuning", "norms"), ()),
         "blocks": (("ln_tuning", "biases", "whole_linear", "whole_embedding"), ()),
+        "biased": (("lora", "biases", "whole_linear", "head_lora"), (2,)),
         "layer": (("lora", "biases", "norms", "whole_linear", "head_lora"), (2,)),
     }
     warned = {name for name, report in reports.items() if report.warnings}
@@ -197,6 +206,41 @@ def test_a_whole_matrix_owes_nothing_to_a_base_that_is_quantized_at_load(tmp_pat
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         table.weight.data = quantize(table.weight.data.bfloat16(), 8).decode()
     assert tiny.wrong_answers(untied_base, {"": (folder, model)}, quantization="int4") == {}
+
+
+@pytest.mark.exhaustive
+def test_adalora_answers_as_it_did_when_its_training_had_pruned_it(tmp_path, base):
+    config = adalora(target_r=1, tinit=1, tfinal=2, task_type="CAUSAL_LM")
+    model = get_peft_model(tiny.load_model(base), config)
+    optimizer = torch.optim.Adam((w for w in model.parameters() if w.requires_grad), 0.03)
+    ids = torch.randint(tiny.VOCAB_SIZE, (2, 12))
+    for step in range(config.total_step):
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        model.base_model.update_and_allocate(step)
+        optimizer.zero_grad()
+    model.save_pretrained(tmp_path)
+    assert 0 in map(sum, config.rank_pattern.values())
+    report_on(tmp_path, base)
+    assert tiny.wrong_answers(base, {"trained": (tmp_path, model.eval())}) == {}
+
+
+@pytest.mark.exhaustive
+def test_gains_on_each_experts_own_modules_give_the_merged_models_answers(tmp_path):
+    """PEFT saved these on transformers 4, where experts were linear layers."""
+    base = tiny.make_base(tmp_path / "base", "qwen3_moe", **EXPERTS)
+    folder = make(tmp_path / "adapter", base, ia3(["v_proj"], []))
+    model, experts = tiny.oracle(base, folder), f"{LAYER}.mlp.experts"
+    fused, (gate, up, down) = model.get_submodule(experts), torch.rand(3, 64) + 0.5
+    fused.gate_up_proj.data[0, :32] *= gate
+    fused.gate_up_proj.data[1, 32:] *= up[:32, None]
+    fused.down_proj.data[1] *= down[:32]
+    gains = {"0.gate_proj": gate[None], "1.up_proj": up[:32, None], "1.down_proj": down[None, :32]}
+    for module, gain in gains.items():
+        holding(f"mlp.experts.{module}.ia3_l", gain)(folder)
+    configured(target_modules=".*_proj", feedforward_modules=["gate_proj", "down_proj"])(folder)
+    report_on(folder, base)
+    assert tiny.wrong_answers(base, {"": (folder, model)}, parallelism=Parallelism(2)) == {}
 
 
 def test_untrained_adapters_are_served_with_a_warning(tmp_path, base):
