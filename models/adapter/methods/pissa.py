@@ -61,6 +61,8 @@ FindStart = Callable[[Start], Pair]
 
 def subtracting_init(config: AdapterConfig) -> Init | None:
     """Which of the two initializations the config names, in the spellings that PEFT takes."""
+    if str(config.peft_type).upper() != "LORA":  # AdaLoRA has the field, and takes these as true.
+        return None
     if config.init_lora_weights == "pissa":
         return "pissa"
     return "olora" if str(config.init_lora_weights).lower() == "olora" else None

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from peft import AdaLoraConfig, get_peft_model
 from safetensors.torch import load_file
 
 from lorafleet.models.adapter.folder import STARTS_FILE
@@ -102,6 +103,15 @@ def test_what_peft_cannot_reload_is_refused(tmp_path, tied_base):
     tiny.edit_tensors(folder, lambda saved: {k: t for k, t in saved.items() if "q_proj" in k})
     with pytest.raises(AdapterError, match="target_modules name the head"):
         read_new_adapter(folder, base)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_adalora_subtracts_nothing_whatever_its_config_names(tmp_path, untied_base):
+    config = AdaLoraConfig(target_modules=["q_proj"], init_lora_weights="pissa", total_step=9)
+    model = get_peft_model(tiny.load_model(untied_base), config)
+    model.save_pretrained(tmp_path)
+    assert tiny.logprobs(model, [1, 5, 9]) == tiny.logprobs(tiny.oracle(untied_base), [1, 5, 9])
+    assert read_new_adapter(tmp_path, BaseCheckpoint(untied_base)).starts == []
 
 
 def test_a_quantized_checkpoint_is_refused(tmp_path):
