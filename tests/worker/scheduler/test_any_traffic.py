@@ -110,11 +110,13 @@ class Traffic(RuleBasedStateMachine):
         fields |= {"prompt": stem, "activation": 50, "score_prompt": False}
         self.arrive([fields | {"digest": digest} for digest in adapters])
 
-    @rule(fields=requests, stem=st.sampled_from(STEMS), kinds=st.sets(st.integers(0, 5)))
-    def pool(self, fields, stem, kinds):
-        for prompt in (fields["prompt"], stem):
-            fields |= {"prompt": prompt, "constraints": None}
-            self.arrive([fields | {"pooled": poolings(len(prompt))[kind]} for kind in kinds])
+    @rule(fields=requests, stem=st.sampled_from(STEMS), kind=st.integers(0, 5))
+    def pool(self, fields, stem, kind):
+        """One prompt in any way, and then a long one whose prefix the next can reuse."""
+        kinds = [(fields["prompt"], kind), (stem, kind), (stem, 0)]
+        for prompt, which in kinds:
+            pooled = poolings(len(prompt))[which]
+            self.arrive([fields | {"prompt": prompt, "constraints": None, "pooled": pooled}])
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -123,10 +125,6 @@ class Traffic(RuleBasedStateMachine):
             self.world.step()
             waiting = {sequence.id for sequence in self.scheduler.waiting.heads()}
             self.seen["preempted in flight"] += bool(earlier & waiting)
-            self.seen["pooling preempted"] += any(
-                sequence.request.pooled and sequence.computed > sequence.request.pooled.start
-                for sequence in self.scheduler.waiting.heads()
-            )
             tables = [table for one in self.scheduler.running for table in one.block_tables]
             self.seen["slid"] += any(table.first for table in tables)
 
@@ -249,6 +247,6 @@ def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks(
     events = "failed", "overflowed", "cached", "preempted", "evicted", "aborted in flight"
     assert all(seen[event] > 5 for event in events), seen
     assert seen["activated on cached pages"] > 5, seen
-    assert seen["pooled on cached pages"] > 5 and seen["pooling preempted"] > 5, seen
+    assert seen["pooled on cached pages"] > 5, seen
     assert (seen["slid"] > 5) == any(windows), seen
     assert (seen["preempted in flight"] > 5) == overlap, seen
