@@ -153,9 +153,8 @@ def test_each_method_gives_pefts_answers_in_other_families(tmp_path, family):
     assert tiny.wrong_answers(base, cases, ["cpu"], parallelism=Parallelism(2)) == {}
 
 
-@pytest.mark.parametrize(
-    "family", [pytest.param("gemma3", marks=pytest.mark.exhaustive), "qwen2_vl"]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_vl"])
 def test_each_method_gives_pefts_answers_in_a_tower(tmp_path, family):
     base = towers.make_base(tmp_path / "base", family)
     layers = r".*(qkv|attn\.proj|fc\d|_proj|patch_embed\.proj|patch_embedding)"
