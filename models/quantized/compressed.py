@@ -3,6 +3,7 @@
 A checkpoint's quantization of activations is not applied.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ...kernels.weights import QuantizedWeight
 from ..errors import ModelError
-from .floats import read_fp8, read_mxfp4, read_nvfp4, tensor_scale
+from .floats import Block, checked_block, read_fp8, read_mxfp4, read_nvfp4, tensor_scale
 from .stored import Stored, packed_length, unpack, width_of
 
 _FP4_LAYOUTS = "nvfp4-pack-quantized", "mxfp4-pack-quantized"
@@ -29,6 +30,7 @@ class CompressedTensors:
             raise ModelError(f'The compressed-tensors layout "{sparse}" is not read.')
         self._group_sizes: list[int] = []
         self._block_heights: list[int] = []
+        symmetries = set()
         for scheme in (config.get("config_groups") or {}).values():
             if not isinstance(scheme, Mapping) or not scheme.get("weights"):
                 continue
@@ -41,9 +43,13 @@ class CompressedTensors:
             kind = f"{weights.get('type', 'int')}{weights.get('num_bits', 8)}"
             if kind not in (("float4",) if layout in _FP4_LAYOUTS else ("int4", "int8", "float8")):
                 raise ModelError(f'compressed-tensors {kind} weights are not read in "{layout}".')
-            height, width = weights.get("block_structure") or (1, weights.get("group_size") or -1)
+            height, width = _block(weights)
             self._block_heights.append(height)
             self._group_sizes.append(width)
+            if kind.startswith("int"):
+                symmetries.add(weights.get("symmetric") is not False)
+        self._needs_zeros = symmetries == {False}
+        """Whether all integer weights are asymmetric, so that none may lack its zero points."""
 
     def holds(self, stored: Stored) -> bool:
         return bool(stored.dtype("weight_scale") or stored.dtype("weight_packed"))
@@ -72,7 +78,7 @@ class CompressedTensors:
         if stored.dtype(suffix) == "I32":
             words = stored.words(suffix, packed_length(stored.outputs, bits), scales.shape[1])
             return unpack(words.T, bits, stored.outputs).T
-        if not stored.dtype(suffix):
+        if not stored.dtype(suffix) and not self._needs_zeros:
             return None
         zeros = self._by_output(stored, suffix, stored.read(suffix))
         if zeros.shape != scales.shape:
@@ -86,6 +92,16 @@ class CompressedTensors:
             if -(-stored.outputs // height) == len(values):
                 return values.repeat_interleave(height, 0)[: stored.outputs]
         raise stored.fault(suffix, f"has {len(values)} rows, for {stored.outputs} outputs")
+
+
+def _block(weights: Mapping[str, Any]) -> Block:
+    """The outputs and the inputs that share a scale. Older configs spell a block as "128x128"."""
+    sizes = weights.get("block_structure")
+    if not sizes:
+        return 1, weights.get("group_size") or -1
+    if isinstance(sizes, str) and (found := re.fullmatch(r"(\d+)x(\d+)", sizes)):
+        sizes = list(map(int, found.groups()))
+    return checked_block(sizes, "block_structure")
 
 
 def _read_fp4(stored: Stored) -> QuantizedWeight:

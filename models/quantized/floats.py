@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.weights import E2M1, QuantizedWeight
+from ..errors import ModelError
 from .stored import Stored, covering
 
 Block = tuple[int, int]
@@ -18,6 +19,14 @@ Block = tuple[int, int]
 _NVFP4_GROUP, _MXFP4_GROUP = 16, 32
 _FP8_NAN, _E8M0_NAN = 0x7F, 0xFF
 _ROWS = 1024  # How many rows are searched for a NaN at a time.
+
+
+def checked_block(sizes: object, field: str) -> Block:
+    """The block that a field of the quantization_config gives. Raises ModelError."""
+    match sizes:
+        case [int(height), int(width)] if height > 0 and width > 0:
+            return height, width
+    raise ModelError(f"The checkpoint's {field} must be two positive integers, not {sizes}.")
 
 
 def read_fp8(stored: Stored, scales: Tensor, groups: Tensor) -> QuantizedWeight:

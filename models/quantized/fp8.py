@@ -5,7 +5,7 @@ from typing import Any
 
 from ...kernels.weights import QuantizedWeight
 from ..errors import ModelError
-from .floats import Block, read_fp8_blocks
+from .floats import checked_block, read_fp8_blocks
 from .stored import Stored
 
 
@@ -16,7 +16,8 @@ class Fp8:
         for field, known in (("fmt", "e4m3"), ("expert_dtype", "fp8")):
             if (config.get(field) or known) != known:
                 raise ModelError(f'FP8 with the {field} "{config[field]}" is not read; {known} is.')
-        self._block = _block(config.get("weight_block_size", [128, 128]))
+        sizes = config.get("weight_block_size", [128, 128])
+        self._block = None if sizes is None else checked_block(sizes, "weight_block_size")
 
     def holds(self, stored: Stored) -> bool:
         return stored.dtype("weight") == "F8_E4M3" or bool(stored.dtype(_scales_suffix(stored)))
@@ -28,12 +29,3 @@ class Fp8:
 def _scales_suffix(stored: Stored) -> str:
     """The name of the module's scales. Under either name, they multiply the codes."""
     return "weight_scale" if stored.dtype("weight_scale") else "weight_scale_inv"
-
-
-def _block(sizes: object) -> Block | None:
-    match sizes:
-        case None:
-            return None
-        case [int(height), int(width)] if height > 0 and width > 0:
-            return height, width
-    raise ModelError(f"FP8's weight_block_size must be two positive integers or null, not {sizes}.")

@@ -279,6 +279,7 @@ def scheme(**weights):
         ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ({"quant_method": "modelopt", "quantized_layers": {"a": {"quant_algo": "INT8"}}}, "INT8"),
         ({"format": "pack-quantized", **scheme(type="int", num_bits=3)}, "int3"),
+        ({"format": "int-quantized", **scheme(block_structure="128")}, "block_structure"),
         ({"transform_config": {"config_groups": {}}}, "transform_config"),
         ({"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
     ],
@@ -307,6 +308,35 @@ def test_a_damaged_module_stops_the_start_with_its_name(suffix, damage, words, d
     original = tensors.pop(key := f"model.layers.1.mlp.down_proj.{suffix}")
     save_file(tensors | ({key: damage(original).contiguous()} if damage else {}), file)
     with pytest.raises(ModelError, match=f"layers.1.mlp.down_proj.*{words}"), driving(file.parent):
+        pass
+
+
+@pytest.mark.parametrize("block", [[32, 48], "32x48"])
+def test_compressed_tensors_blocks_are_read_in_both_spellings(block, dense, tmp_path):
+    twin = tmp_path / "twin"
+    model = quantizers.write(dense, tmp_path / "model", FORMATS["fp8-blocks"], twin=twin)
+    config = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    config |= scheme(type="float", block_structure=block)
+    tiny.edit_json(model / "config.json", quantization_config=config)
+
+    def rename(tensors):
+        return {key.removesuffix("_inv"): tensor for key, tensor in tensors.items()}
+
+    tiny.edit_tensors(model, rename, "model.safetensors")
+    name, base = "model.layers.0.mlp.down_proj", BaseCheckpoint(model)
+    values = floats(base.stored(base.site_map.modules[name]))
+    assert torch.equal(values, load_file(twin / "model.safetensors")[f"{name}.weight"])
+
+
+def test_asymmetric_weights_without_zero_points_are_not_taken_for_symmetric(tmp_path):
+    (fixture,) = (folder for folder in FIXTURES if folder.name == "ct-w4a16-asym")
+    model = shutil.copytree(fixture / "model", tmp_path / "model")
+
+    def drop(tensors):
+        return {key: tensor for key, tensor in tensors.items() if "zero_point" not in key}
+
+    tiny.edit_tensors(model, drop, "model.safetensors")
+    with pytest.raises(ModelError, match="weight_zero_point is missing"), driving(model):
         pass
 
 
