@@ -124,7 +124,8 @@ class InputReader:
         ids = self._cut(encoding.ids, encoding.sequence_ids, given.max_length)
         if not given.filled_chats:
             return ids
-        ending = common_ending(*(self.encode(Input(text, None), ()) for text in given.filled_chats))
+        filled = (Input(text, None, given.add_special_tokens) for text in given.filled_chats)
+        ending = common_ending(*(self.encode(chat, ()) for chat in filled))
         return (ids[: max(0, len(ids) - len(ending))] + ending)[-len(ids) :]
 
     def pooled(self, given: Input, ids: TokenIds) -> Pooled:
@@ -160,6 +161,8 @@ class InputReader:
             options = self._template_options(prompt.template_options, role)
             chat = replace(prompt, messages=messages, template_options=options)
             text, _ = await render_chat(chat, self._tokenizer, self._job.tenant)
+            if self._rules.message_format:
+                add_special_tokens = self._processor_adds_special_tokens(text)
             return Input(text, max_length, add_special_tokens)
         if isinstance(prompt, TextPair):
             pair = TextPair(prefix + prompt.query, prompt.document)
@@ -195,14 +198,24 @@ class InputReader:
         messages = [*_system_messages(prefix), *_as_messages(prompt)]
         options = self._template_options(prompt.variables if isinstance(prompt, Chat) else {}, role)
         text = await self._render(messages, options)
+        whole = Input(text, max_length, self._processor_adds_special_tokens(text))
         may_be_cut = max_length and _MOST_TOKENS_PER_CHARACTER * len(text) >= max_length
         if not (may_be_cut and self._rules.restores_suffix):
-            return Input(text, max_length)
+            return whole
         filled = [_filled(messages, filler) for filler in _FILLERS]
         key = repr((filled, options))  # All plain texts of a job have the same.
         if key not in self._filled_chats:
             self._filled_chats[key] = tuple([await self._render(chat, options) for chat in filled])
-        return Input(text, max_length, filled_chats=self._filled_chats[key])
+        return replace(whole, filled_chats=self._filled_chats[key])
+
+    def _processor_adds_special_tokens(self, chat: str) -> bool:
+        """Whether transformers' `apply_chat_template` adds special tokens to a rendered chat.
+
+        A tokenizer's never does. A multimodal model's processor does, unless BOS starts the chat.
+        """
+        bos = self._tokenizer.special_tokens.get("bos_token")
+        has_processor = "processor_class" in self._tokenizer.settings
+        return has_processor and not (bos and chat.startswith(bos))
 
     async def _render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         if self._rules.message_format == "structured":
