@@ -248,9 +248,8 @@ def _merged(inputs, counts):
     }
 
 
-@torch.no_grad()
-def logprobs(model, ids, files, answer):
-    """The log-probability of each of the answer's tokens, after that prompt and its files."""
+def model_inputs(model, ids, files, answer=()):
+    """The expanded prompt, and what transformers needs beside the ids of that and the answer."""
     inputs, counts = _inputs(model.folder, model.config, files) if files else ({}, [])
     prompt = []
     for token in ids:
@@ -259,6 +258,14 @@ def logprobs(model, ids, files, answer):
     if "pixel_values" in inputs:
         types = "token_type_ids" if model.config.model_type == "gemma3" else "mm_token_type_ids"
         inputs[types] = (tokens == PLACEHOLDER).int()
+    return prompt, inputs
+
+
+@torch.no_grad()
+def logprobs(model, ids, files, answer):
+    """The log-probability of each of the answer's tokens, after that prompt and its files."""
+    prompt, inputs = model_inputs(model, ids, files, answer)
+    tokens = torch.tensor([prompt + list(answer)])
     table = model(input_ids=tokens, **inputs).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
     return table.gather(1, tokens[0, len(prompt) :, None]).flatten().tolist()
 
