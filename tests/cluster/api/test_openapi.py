@@ -7,6 +7,7 @@ import in_process
 import pytest
 import schemathesis
 import servers
+import task_adapters
 import tiny
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
@@ -23,6 +24,22 @@ CHECKS = [
 ]
 TOOL = {"type": "function", "function": {"name": "f"}}
 SCORES = {"max_tokens": 60, "prompt_logprobs": 1, "return_token_ids": True}
+ALIASES = {"/v1/score", "/rerank", "/v2/rerank"}
+POOLING = {
+    "POST /classify": {"model": "reward", "input": ["hi", [1, 50]]},
+    "POST /pooling": {"model": "tagger", "input": "hi"},
+    "POST /v1/embeddings": {"model": "embedder", "input": "hi"},
+    "POST /score": {"model": "reward", "queries": "hi", "documents": ["a"]},
+    "POST /v1/score": {"model": "embedder", "queries": "hi", "documents": ["a"]},
+    "POST /rerank": {"model": "reward", "query": "hi", "documents": ["a"]},
+    "POST /v1/rerank": {"model": "embedder", "query": "hi", "documents": ["a"]},
+    "POST /v2/rerank": {
+        "model": "reward",
+        "query": "",
+        "documents": "a",
+        "return_documents": False,
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +48,10 @@ def fuzzed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fuzzed")
     base = tiny.make_base(folder / "base", max_position_embeddings=96)
     flags = ["--api-key", "key", "--adapter-root", tiny.make_adapter(folder / "root", base)]
+    tasks = {"reward": "SEQ_CLS", "tagger": "TOKEN_CLS", "embedder": "FEATURE_EXTRACTION"}
+    for name, task in tasks.items():
+        task_adapters.make(folder / name, base, task, classes=1)
+        flags.append(f"--adapter={name}={folder / name}")
     with (
         patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
         in_process.serving(base, folder / "data", *flags) as server,
@@ -64,7 +85,7 @@ def test_page_lists_bodies_and_keys_and_no_422(fuzzed, schema):
 
 def test_every_sound_reply_has_the_shape_on_the_page(fuzzed, schema):
     chat = {"model": "a", "messages": [{"role": "user", "content": "hi"}], "logprobs": True}
-    bodies = {
+    bodies = POOLING | {
         "PUT /v1/adapters/{name}": {"source": fuzzed.root},
         "PATCH /v1/adapters/{name}": {"version": 1},
         "POST /v1/completions": {"model": "a", "prompt": "hi", "echo": True, "logprobs": 1}
@@ -80,8 +101,6 @@ def test_every_sound_reply_has_the_shape_on_the_page(fuzzed, schema):
     for operation in sorted(operations, key=lambda listed: order.index(listed.method)):
         names = {parameter.name: "a" for parameter in operation.path_parameters}
         body = bodies.get(operation.label)
-        if "Classifiers and embedders" in operation.tags:
-            continue
         sent = {"body": body, "media_type": "application/json"} if body else {}
         case = operation.Case(path_parameters=names, **sent)
         assert send(fuzzed, case).status_code in (200, 201), operation.label
@@ -90,7 +109,8 @@ def test_every_sound_reply_has_the_shape_on_the_page(fuzzed, schema):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 def test_drawn_requests_get_only_the_replies_on_the_page(fuzzed, schema, mode):
-    drawn = [result.ok() for result in schema.get_all_operations()]
+    operations = [result.ok() for result in schema.get_all_operations()]
+    drawn = [operation for operation in operations if operation.path not in ALIASES]
     for operation in (
         listed for listed in drawn if listed.body or listed.path_parameters or listed.query
     ):
@@ -102,7 +122,8 @@ def test_drawn_requests_get_only_the_replies_on_the_page(fuzzed, schema, mode):
         @given(operation.as_strategy(generation_mode=mode), st.integers(0, 7))
         def check(case, odd):
             if odd and isinstance(case.body, dict) and "model" in case.body:
-                case.body["model"] = "base"  # Or nearly all would end at the 404.
+                # Or nearly all would end at the 404, or at the wrong task.
+                case.body["model"] = POOLING.get(case.operation.label, {}).get("model", "base")
             send(fuzzed, case)
 
         check()
