@@ -9,7 +9,7 @@ from torch import Tensor
 from ...checkpoint.base import BaseCheckpoint
 from ...errors import AdapterError
 from ..config import Pattern
-from ..keys import ADAPTER_NAME, Saved, Suffixes, group_by_module
+from ..keys import ADAPTER_NAME, Field, Saved, Suffixes, group_by_module
 from .method import IGNORED_BY_ALL, Forms, Method
 
 
@@ -37,7 +37,7 @@ class IA3(Method):
                 continue
             on_inputs = self._is_on_inputs(saved, base)
             gain, key = saved.tensors.pop("output_gain"), saved.keys.pop("output_gain")
-            name = "input_gain" if on_inputs else "output_gain"
+            name: Field = "input_gain" if on_inputs else "output_gain"
             saved.tensors[name], saved.keys[name] = gain.flatten(), key
         return Forms(modules)
 
