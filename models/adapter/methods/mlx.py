@@ -49,7 +49,7 @@ class _Arguments(BaseModel):
     """mlx-lm's config, which holds the arguments of its training command."""
 
     lora_parameters: dict[str, Any]
-    num_layers: int | None = None
+    num_layers: int = 0
     lora_layers: Any = None
     """What older releases called `num_layers`."""
     model: Any = None
@@ -60,8 +60,8 @@ class MlxLora(Method):
 
     SUFFIXES: ClassVar[Suffixes] = (("lora_a", "a"), ("lora_b", "b"), ("m", "magnitude"))
 
-    num_layers: int | None = None
-    """How many of the last layers are adapted. With none or fewer, all are."""
+    num_layers: int = 0
+    """How many of the last layers are adapted. Any number below 1 means all."""
     keys: list[str] | None = None
     """The adapted modules, by their full names or by those within a layer."""
 
@@ -98,7 +98,7 @@ class MlxLora(Method):
         )
 
     def forms(self, tensors: Mapping[str, Tensor], base: BaseCheckpoint) -> Forms:
-        site_map, modules = base.site_map, {}
+        site_map, modules = base.site_map, dict[str, Saved]()
         for saved in group_by_module(tensors, self.SUFFIXES):
             saved.allow_only("a", "b", "magnitude")
             self._require_named(saved, base)
@@ -126,8 +126,7 @@ class MlxLora(Method):
         if self.keys is not None and saved.name in self.keys:
             return
         inner = _IN_LAYER.fullmatch(saved.name)
-        first = len(base.spec.layers) - self.num_layers if (self.num_layers or 0) > 0 else 0
-        if inner and int(inner["layer"]) < first:
+        if inner and 0 < self.num_layers < len(base.spec.layers) - int(inner["layer"]):
             field = "num_layers"
         elif self.keys is not None and not (inner and inner["key"] in self.keys):
             field = "keys"
@@ -156,7 +155,7 @@ def _transpose(saved: Saved) -> None:
     assert a is not None and b is not None
     if a.ndim != 2 or b.ndim != 2:
         raise AdapterError(f"{saved.keys['a']} and its partner must be matrices.")
-    saved.tensors.update(a=a.T.contiguous(), b=b.T.contiguous())
+    saved.tensors |= {"a": a.T.contiguous(), "b": b.T.contiguous()}
 
 
 def _as_stack(saved: Saved) -> None:
@@ -171,5 +170,5 @@ def _as_head(embedding: Saved, name: str) -> Saved:
     """The change to a tied embedding, as the same change to the head."""
     tensors = dict(embedding.tensors)
     if "a" in tensors:
-        tensors.update(a=tensors["b"].T.contiguous(), b=tensors["a"].T.contiguous())
+        tensors |= {"a": tensors["b"].T.contiguous(), "b": tensors["a"].T.contiguous()}
     return replace(embedding, name=name, tensors=tensors)

@@ -134,7 +134,7 @@ def _subtract(saved: Saved, start: Start, scale: float, find: FindStart) -> None
     signs = torch.where((a * a0).sum(1) < 0, -1.0, 1.0)
     factors = signs * scale**-0.5 if start.init == "pissa" else signs
     a0, b0 = a0 * factors[:, None], b0 * factors
-    saved.tensors.update(a=torch.cat([a - a0, a0]), b=torch.cat([b, b - b0], dim=1))
+    saved.tensors |= {"a": torch.cat([a - a0, a0]), "b": torch.cat([b, b - b0], dim=1)}
     saved.any_rank = True
 
 

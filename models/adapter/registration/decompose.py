@@ -89,7 +89,7 @@ def _by_lanczos(weight: Tensor, rank: int) -> Tensor | None:
             squares, vectors = squares[-rank:].flip(0), vectors[:, -rank:].flip(1)
             residuals = (beyond @ vectors[-width:]).norm(dim=0)
             if residuals.max() <= _TOLERANCE * (squares[0] * squares[-1]).sqrt():
-                return known.T @ vectors
+                return torch.mm(known.T, vectors)
     return None
 
 
