@@ -64,8 +64,9 @@ _GRAPH_BYTES = 16 * 2**20
 """The GPU memory kept for each layer's launches in a few hundred CUDA graphs."""
 _LEAST_TOWER_ROOM = _DEVICE_RESERVE // 2
 """The part of that reserve that a tower may use, so that small images pass at any utilization."""
-_SAMPLING_BYTES = 60
-"""The most bytes for each logit: itself, a token count, and the penalties' float64 copies."""
+_LOGIT_BYTES = 8  # A logit, and its token's count for the penalties.
+_SAMPLING_BYTES = 52  # The most that sampling copies of a logit, in float64 for the penalties.
+_POOLING_BYTES = 8  # The two copies that pooling makes of a value of the final hidden states.
 
 
 @dataclass(frozen=True)
@@ -377,17 +378,24 @@ def _with_step(settings: EngineSettings, step: StepLimits, spec: DecoderSpec) ->
 
 def _workspace(spec: DecoderSpec, step: StepLimits) -> int:
     """The bytes that a step needs for activations, block tables, pooling and sampling."""
+    entries = KvGroups.of(spec).tables * pages_for(spec.max_length)
+    logits = step.sequences * spec.vocab_size
+    pooling = _POOLING_BYTES * (step.tokens + step.sequences) * spec.hidden_size
+    # Pooling frees its copies before sampling makes any.
+    copies = max(pooling, _SAMPLING_BYTES * logits)
+    lasting = 4 * step.sequences * entries + _LOGIT_BYTES * logits
+    return _activation_bytes(spec, step.tokens) + lasting + copies
+
+
+def _activation_bytes(spec: DecoderSpec, tokens: int) -> int:
     # Layers of one shape share their buffers, so each distinct width counts once.
     blocks = [block for layer in spec.layers for block in layer.blocks()]
     distinct = {(type(block), block.workspace_width()) for block in blocks}
     widths = 4 * spec.hidden_size + sum(width for _, width in distinct)
-    widths += 2 * spec.hidden_size  # Pooling gathers the final states, and then widens them.
     if spec.tower:
         widths += (1 + spec.tower.deep_layers) * spec.hidden_size
-    entries = KvGroups.of(spec).tables * pages_for(spec.max_length)
-    each_sequence = 4 * (entries + spec.hidden_size) + spec.vocab_size * _SAMPLING_BYTES
     # Half of the 4 bytes are for the buffers, and half for the kernels' sums.
-    return 4 * step.tokens * widths + step.sequences * each_sequence
+    return 4 * tokens * widths
 
 
 def _ordinary_adapter_bytes(base: BaseCheckpoint, value_bytes: int) -> int:

@@ -72,10 +72,13 @@ def random_request(random, driver, refs, constraints):
     return driver.request(prompt, max_tokens, ref, **fields)
 
 
-def maybe_pooled(random, request):
-    if request.constraints or random.random() < 0.7:
-        return request
-    return replace(request, pooled=random.choice(poolings(len(request.prompt))))
+def with_pooled(random, requests):
+    """The requests, and beside some of them one that pools the same prompt."""
+    for request in requests:
+        yield request
+        if random.random() < 0.3:
+            pooled = random.choice(poolings(len(request.prompt)))
+            yield replace(request, id=-1 - request.id, constraints=None, pooled=pooled)
 
 
 def run_roughly(random, driver, requests):
@@ -143,7 +146,7 @@ def test_overlapped_steps_give_the_serial_answers_under_any_traffic(tmp_path, fa
         settings["kv_cache_bytes"] = 14 * page_bytes(base, **settings)
         for random in map(Random, seeds):
             requests = [random_request(random, serial, refs, constraints) for _ in range(50)]
-            requests = [maybe_pooled(random, request) for request in requests]
+            requests = list(with_pooled(random, requests))
             expected = serial.run(requests)
             limits = StepLimits(tokens=random.choice([13, 100]), sequences=random.choice([4, 9]))
             with (

@@ -18,7 +18,7 @@ from lorafleet.models.errors import ModelError
 from lorafleet.models.kv_groups import KvGroups
 from lorafleet.models.media.tower import tower_bytes
 from lorafleet.models.parallel import Parallelism
-from lorafleet.worker.engine.memory_plan import _workspace, plan_memory
+from lorafleet.worker.engine.memory_plan import _activation_bytes, plan_memory
 from lorafleet.worker.runner.rank import Rank
 from lorafleet.worker.scheduler.kv_cache import most_pages
 from lorafleet.worker.settings import EngineSettings
@@ -119,7 +119,7 @@ def test_a_rank_loads_and_allocates_no_more_than_was_planned(released, monkeypat
     backend, shard = TritonBackend(device, "auto", *sizes), Parallelism().shard(base.spec, 0)
     rank = Rank(base, backend, memory.applied_to(settings), shard, None, memory)
     planned = memory.weight_bytes - tower_bytes(base) + cache_and_slots(memory)
-    activations = _workspace(base.spec, replace(step, sequences=0))
+    activations = _activation_bytes(base.spec, step.tokens)
     assert planned < bytes_on_meta() - before < planned + activations
     assert len(device.launches) > len(base.spec.layers)
     rank.backend.close()
