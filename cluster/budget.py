@@ -59,7 +59,7 @@ class Share:
         if wanted > budget.limit:
             raise TooLarge(
                 f"This request needs more than the whole {budget.what} of {size(budget.limit)}; "
-                "divide it, or stream its answer."
+                "divide it, or stream its answer if it generates."
             )
         fits_as_small = wanted <= budget.small and budget.used + count <= 1.5 * budget.limit
         if not (fits_as_small or budget.tenants.admits(self._tenant, count, budget.limit)):

@@ -162,6 +162,11 @@ class QueueLimits:
     choices: int = _limit(
         4096, "When a replica has this many choices open, a new request is a 429."
     )
+    choices_per_batch: int = _limit(
+        256,
+        "A request to classify, embed or score has a choice open for each input, but at most this "
+        "many. Its other inputs wait for those.",
+    )
     prompt_tokens: int = _limit(
         2**25,
         "A request that would put more tokens in the prompts of a replica's open choices is a 429.",

@@ -8,7 +8,7 @@ from ...models.limits import LIMITS
 from ...models.spec import MediaKind
 from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import AdapterRef, Overloaded, digest_of
-from ...worker.frontend.admission import Tally
+from ...worker.frontend.admission import Tally, places
 from ..adapters.catalog import Catalog
 from ..holdings import Holdings
 from ..metrics.counts import Recorder
@@ -41,7 +41,7 @@ class Gateway:
     def admitted(
         self, tenant: str, adapter: AdapterRef | None, choices: int
     ) -> Iterator[Callable[[int], None]]:
-        """Hold a place in the fleet's queue for each of a request's choices, until the block ends.
+        """Hold places in the fleet's queue for a request's choices, until the block ends.
 
         Raises Overloaded if the choices exceed the tenant's or the adapter's share of the queue. A
         replica would refuse them too, but only after their media had been fetched and sent there.
@@ -50,15 +50,15 @@ class Gateway:
         held = self._open_choices
         limit = LIMITS.queue.choices * max(len(self.replicas.view.replicas), 1)
         owner = tenant, digest_of(adapter)
-        if not held.admits(owner, choices, limit):
+        if not held.admits(owner, places(adapter, choices), limit):
             raise Overloaded(f"The queue is full, with {held.total} choices.")
 
         def free(ended: int) -> None:
             nonlocal choices
+            held.add(owner, places(adapter, choices - ended) - places(adapter, choices))
             choices -= ended
-            held.add(owner, -ended)
 
-        held.add(owner, choices)
+        held.add(owner, places(adapter, choices))
         try:
             yield free
         finally:

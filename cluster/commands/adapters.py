@@ -134,11 +134,11 @@ def list_all(url: Url = LOCAL, key: Key = None, as_json: AsJson = False) -> None
     if as_json:
         typer.echo(json.dumps(adapters))
         return
-    rows = [("NAME", "VERSION", "TASK", "SIZE", "PLACEMENT", "FEATURES")]
+    rows = [("NAME", "VERSION", "SIZE", "PLACEMENT", "FEATURES", "TASK")]
     for adapter in adapters:
-        name, version, features = adapter["name"], adapter["version"], adapter["features"]
-        task, placement = adapter["task"], _placement(adapter)
-        rows.append((name, version, task, size(adapter["bytes"]), placement, ", ".join(features)))
+        name, version, task = adapter["name"], adapter["version"], adapter["task"]
+        placement, features = _placement(adapter), ", ".join(adapter["features"])
+        rows.append((name, version, size(adapter["bytes"]), placement, features, task))
     typer.echo(table(rows))
 
 

@@ -28,6 +28,7 @@ from ...models.limits import LIMITS
 from ...worker.engine.memory_plan import MemoryPlan
 from ...worker.engine.request import AdapterRef, Overloaded
 from ...worker.engine.stats import Event
+from ...worker.frontend.admission import places
 from ...worker.frontend.job import Job
 from ...worker.frontend.tokenizer_calls import Question
 from ...worker.shares import Shares
@@ -228,7 +229,8 @@ class ReplicaClient:
         self._require_room(job.tenant)
         transcript, moves = Transcript(job), Moves(self.view, job.adapter, on_move)
         while transcript.open_choices:
-            async with self._calling(transcript.rest(), transcript.open_choices, moves) as call:
+            load = places(job.adapter, transcript.open_choices)
+            async with self._calling(transcript.rest(), load, moves) as call:
                 while (reply := await call.reply()) and not isinstance(reply.error, RETRIED):
                     transcript.record(reply.deltas)
                     yield reply

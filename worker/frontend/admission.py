@@ -5,6 +5,7 @@ Three things are limited: choices, prompt tokens and bytes of media.
 - A job takes a `Ticket`, which reserves its part of the limits, before any work is done for it. So
   a refusal costs nothing. Only its prompt tokens are counted later, since they are known only after
   tokenizing.
+- A job to pool runs only some of its inputs at a time, and takes places only for those.
 - Tenants divide each limit as shares.py describes. One adapter gets only a part of the choices and
   tokens, so that a flood leaves room for the same tenant's other adapters.
 - A job that has moved here from a lost replica has already begun its answer, so it is always
@@ -22,6 +23,12 @@ from .job import Job
 
 Owner = tuple[str, str]
 """A tenant, and the digest of an adapter that it calls."""
+
+
+def places(adapter: AdapterRef | None, choices: int) -> int:
+    """How many places in the queue a job takes while it has so many unfinished choices."""
+    pools = adapter is not None and adapter.task != "generate"
+    return min(choices, LIMITS.queue.choices_per_batch) if pools else choices
 
 
 class Tally:
@@ -79,7 +86,7 @@ class Ticket:
         finished = [progress for progress in job.progress.values() if progress.finished]
         choices = len(job.prompts) * job.n - len(finished)
         if not job.progress:
-            self._require_room(choices)
+            self._require_room(places(job.adapter, choices))
         admission.media_bytes.add(job.tenant, self._media_bytes)
         self._count(choices, 0)
 
@@ -115,10 +122,11 @@ class Ticket:
 
     def _count(self, choices: int, tokens: int) -> None:
         admission, adapter = self._admission, self._job.adapter
+        taken = places(adapter, self._choices + choices) - places(adapter, self._choices)
         self._choices += choices
         self._tokens += tokens
-        admission.choices.add(self._owner, choices)
+        admission.choices.add(self._owner, taken)
         admission.tokens.add(self._owner, tokens)
-        admission.by_adapter[adapter] += choices
+        admission.by_adapter[adapter] += taken
         if not admission.by_adapter[adapter]:
             del admission.by_adapter[adapter]

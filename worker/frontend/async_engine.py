@@ -5,8 +5,9 @@ and then the engine, which runs on a thread of its own. Commands go to that thre
 back.
 
 - All state here belongs to one event loop, the first that calls. So none of it needs a lock.
-- A choice is in `_open` from when it is sent to the engine until it finishes or is aborted. The
-  engine may be some steps ahead, so an output for a choice that is no longer there is dropped.
+- A choice is in `_open` from when its job is enqueued until it finishes or is aborted. The engine
+  may be some steps ahead, so an output for a choice that is no longer there is dropped.
+- A pooling job's choices reach the engine through its `Window`, and any other job's at once.
 - However a job ends, its requests are aborted and its ticket is given back.
 - A fault in one job's output fails only that job. Once the engine has stopped, every open job
   fails, and new ones are refused as overloaded, so that they go to another replica.
@@ -34,6 +35,7 @@ from ..engine.request import (
     GenerationError,
     Output,
     Overloaded,
+    Request,
     require_known,
 )
 from ..engine.stats import Event, Timing
@@ -46,6 +48,7 @@ from .admission import Admission, Ticket
 from .delta import Delta
 from .handover import Handover
 from .job import Job, TokenIds
+from .pooling.window import Window
 from .preprocess import AnyChoice, Preprocessor
 from .stream import Backlog, OutputStream, Pacer
 
@@ -53,12 +56,13 @@ _DETOKENIZING_THREADS = 2
 
 
 class _OpenChoice(NamedTuple):
-    """A choice that the engine is working on, with what it shares with the rest of its job."""
+    """An unfinished choice, with what it shares with the rest of its job."""
 
     choice: AnyChoice
     stream: OutputStream
     ticket: Ticket
     timing: Timing | None
+    window: Window | None
 
 
 class AsyncEngine:
@@ -247,21 +251,22 @@ class AsyncEngine:
             ticket.close()
 
         stream = OutputStream(job, len(choices), abort, self._backlog, pacer)
+        window = Window(requests, self.memory.step.tokens) if job.pooling else None
         for choice in choices:
-            self._open[choice.request.id] = _OpenChoice(choice, stream, ticket, timing)
+            self._open[choice.request.id] = _OpenChoice(choice, stream, ticket, timing, window)
             if job.options.stop:
                 self._with_stop_strings.add(choice.request.id)
-        self._thread.send(AddRequests(requests))
+        self._thread.send(AddRequests(tuple(window.fill()) if window else requests))
         return stream
 
     def _dispatch(self, outputs: list[Output]) -> None:
         """Turn one step's outputs into deltas, and hand those to their jobs' streams."""
-        interval = self._interval()
+        interval, due = self._interval(), list[Request]()
         for output in outputs:
             open_choice = self._open.get(output.request_id)
             if open_choice is None:
                 continue
-            choice, stream, _, timing = open_choice
+            choice, stream, _, timing, window = open_choice
             if timing and not timing.first_output:
                 timing.note_output(output)
             if output.error:
@@ -274,10 +279,16 @@ class AsyncEngine:
                 continue
             if output.finish:
                 self._remove(output.request_id)
+                if window:
+                    window.remove(choice.request)
+                    due += window.fill()
             # A stop string has ended the choice, and the engine knows nothing of stop strings.
             elif deltas[-1].finish:
                 self._abort([output.request_id])
             stream.put(deltas, interval)
+        # A later output of the same step may have failed a job.
+        if due := [request for request in due if request.id in self._open]:
+            self._thread.send(AddRequests(tuple(due)))
 
     def _abort(self, request_ids: Iterable[int]) -> None:
         """End those of the requests that are still open."""

@@ -48,7 +48,9 @@ def test_an_adapters_life_from_the_command_line(server, command, new_adapter, ex
     rows = [line.split() for line in command("show", name).splitlines()[-3:]]
     assert [row[:2] for row in rows] == [["1", "-"], ["2", "staged"], ["3", "active"]]
     assert rows[2][-1] == "best"
-    assert [name, "3", "generate"] in [line.split()[:3] for line in command("list").splitlines()]
+    heading, *rows = map(str.split, command("list").splitlines())
+    assert heading == ["NAME", "VERSION", "SIZE", "PLACEMENT", "FEATURES", "TASK"]
+    assert [name, "3", "generate"] in [[*row[:2], row[-1]] for row in rows]
 
     assert command("rollback", name) == f"{name}@1 is active.\n"
     assert server.tokens(name) == expected(first)

@@ -1,5 +1,8 @@
 """A pooling job has what other jobs have: media, moves, the prefix cache and limits."""
 
+from contextlib import closing
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -10,6 +13,7 @@ from jobs import job_of, serving, vary
 from lorafleet.models.errors import RequestError
 from lorafleet.models.limits import LIMITS
 from lorafleet.worker.chat.messages import Chat
+from lorafleet.worker.engine.request import Overloaded
 from lorafleet.worker.frontend.delta import Delta, PooledResult
 from lorafleet.worker.frontend.job import Pooling, Progress, TextPair
 from lorafleet.worker.frontend.stream import Backlog, OutputStream, Pacer
@@ -43,7 +47,8 @@ def jobs(root):
 
 @pytest.fixture(scope="module")
 def job(jobs, root):
-    return job_of("a", adapter=jobs.ref(root / "reward"), pooling=LOGITS)
+    adapter = replace(jobs.ref(root / "reward"), task="classify")
+    return job_of("a", adapter=adapter, pooling=LOGITS)
 
 
 def results(jobs, job):
@@ -72,6 +77,27 @@ def test_a_moved_job_gives_only_the_missing_results(jobs, job):
     rest = results(jobs, vary(job, progress={1: Progress(whole[1].usage.prompt_ids, (), True)}))
     assert rest.keys() == {0, 2} and not jobs.engine.open_choices()
     assert all(rest[index].pooled.values == whole[index].pooled.values for index in rest)
+
+
+def test_a_single_input_does_not_wait_for_a_batch_on_the_same_adapter(jobs, job):
+    batch = vary(job, prompts=tuple((5 + number, *[9] * 255) for number in range(60)))
+
+    async def finished_before_the_single():
+        with closing(await jobs.engine.submit(batch, Pacer())) as stream:
+            await jobs.deltas(job)
+            return len(stream.take())
+
+    assert jobs.wait(finished_before_the_single()) < 50
+    assert not jobs.engine.open_choices()
+
+
+def test_batches_take_places_only_for_the_inputs_that_run(jobs, job, monkeypatch):
+    monkeypatch.setattr(LIMITS.queue, "choices", 8)
+    monkeypatch.setattr(LIMITS.queue, "choices_per_batch", 2)
+    batch = vary(job, prompts=tuple((5 + number,) for number in range(9)))
+    *served, refused = jobs.together([batch] * 4)
+    assert list(map(len, served)) == [9] * 3 and isinstance(refused, Overloaded)
+    assert not jobs.engine.open_choices()
 
 
 def test_only_equal_salts_share_a_prefix(jobs, job):
