@@ -30,8 +30,6 @@ from ...tasks.task import TaskName
 from ...text.tokenizer import Tokenizers
 from ..folder import CONFIG_FILE, PROCESSOR_FILES, TEXT_FILES, TOOL_TEMPLATE_FILES, WEIGHT_FILES
 from ..loader import Adapter, read_adapter
-from ..methods.lora import Lora
-from ..methods.mlx import MlxLora
 
 _PLAIN_FEATURES = {
     *("lora", "rslora", "embedding_lora", "head_lora", "expert_lora", "tower"),
@@ -100,8 +98,6 @@ def write_blend(
 
 def _read_part(part: Part, base: BaseCheckpoint) -> Adapter:
     adapter = read_adapter(part.folder, base)
-    if type(adapter.config) not in (Lora, MlxLora):
-        raise _not_plain(part.name, f"its method is {type(adapter.config).__name__}")
     for name, change in adapter.tower.items():
         if change.weight is not None:
             raise _not_plain(part.name, f"it replaces the weight of {name}")
