@@ -18,6 +18,7 @@ from lorafleet.cluster.replicas import lending
 from lorafleet.cluster.replicas.lending import BaseOutline, BorrowedBase, Lenders, read_piece
 from lorafleet.cluster.replicas.transport import ReplicaLost
 from lorafleet.cluster.settings import Settings
+from lorafleet.models.adapter.registration.starts import StartingPairs
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.limits import LIMITS
 
@@ -55,6 +56,14 @@ def test_an_adapter_that_is_compared_with_the_base_gets_the_same_report(
     base = tiny.make_base(tmp_path / "base", tie_word_embeddings=tied)
     folder = tiny.make_adapter(tmp_path / "a", base, use_dora=True, modules_to_save=tiny.TABLES)
     assert "dora" in agreed_report(folder, base, borrowed(base, tmp_path)).features
+
+
+def test_starting_pairs_come_from_borrowed_weights(base, new_adapter, tmp_path):
+    folder = new_adapter(init_lora_weights="pissa", target_modules=["down_proj"])
+    other = borrowed(base, tmp_path)
+    start, _ = agreed_report(folder, base, other).starts
+    own = StartingPairs(BaseCheckpoint(base)).find(start)
+    torch.testing.assert_close(StartingPairs(other).find(start), own)
 
 
 def test_an_adapter_of_a_vision_tower_gets_the_same_report(tmp_path):
