@@ -83,7 +83,7 @@ class PoolingOptions(BaseModel, title="the options", extra="forbid"):
 
     def inputs(self, given: Any) -> list[Prompt]:
         """Convert one text or chat, or a list of texts, chats and lists of token ids."""
-        listed = [given] if isinstance(given, str) else list(given)
+        listed = as_list(given)
         if _is_chat(listed):
             listed = [listed]
         return [
@@ -129,6 +129,13 @@ def _is_chat(given: Any) -> bool:
     return isinstance(given, Sequence) and bool(given) and isinstance(given[0], Mapping)
 
 
+def as_list(given: Any) -> list[Any]:
+    """Convert one text, or any collection of prompts, to a list of prompts."""
+    if isinstance(given, Mapping):  # Or its keys would be taken for the texts.
+        raise RequestError("A dict is not a prompt. Give a text or a list.")
+    return [given] if isinstance(given, str) else list(given)
+
+
 def as_prompt(given: Any) -> Prompt:
     """Convert a caller's prompt to a text, or to a tuple of token ids.
 
@@ -144,7 +151,7 @@ def as_prompt(given: Any) -> Prompt:
 
 def as_texts(given: Any) -> list[str]:
     """Convert one text, or any sequence of texts, to a list."""
-    texts = [given] if isinstance(given, str) else list(given)
+    texts = as_list(given)
     if not all(isinstance(text, str) for text in texts):
         raise RequestError("Each query and each document must be a text.")
     return texts

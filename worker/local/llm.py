@@ -31,7 +31,7 @@ from ..engine.request import GenerationError
 from ..frontend.delta import Delta
 from ..frontend.job import Prompt
 from ..settings import EngineSettings
-from .arguments import LocalOptions, PoolingOptions, as_chat, as_prompt, as_texts
+from .arguments import LocalOptions, PoolingOptions, as_chat, as_list, as_prompt, as_texts
 from .background import BackgroundLoop
 from .jobs import LocalJobs
 from .results import Answer, Classification, Embedding, TokenClassification
@@ -131,8 +131,7 @@ class LLM:
         **options: Any,
     ) -> list[Answer]:
         """Continue texts or lists of token ids. `adapter` is one name for all, or one for each."""
-        listed = [prompts] if isinstance(prompts, str) else prompts
-        return self._answer([as_prompt(prompt) for prompt in listed], adapter, options)
+        return self._answer(list(map(as_prompt, as_list(prompts))), adapter, options)
 
     def chat(
         self,
@@ -174,7 +173,10 @@ class LLM:
         """Score each document for one query, or for its own, with a reranker or an embedder."""
         if not isinstance(adapter, str | None):
             raise RequestError("score takes the name of one adapter.")
-        given = as_texts(queries), as_texts(documents), adapter, PoolingOptions(**options)
+        checked = PoolingOptions(**options)
+        if checked.chat_template_kwargs:
+            raise RequestError("chat_template_kwargs are for chats, and score takes only texts.")
+        given = as_texts(queries), as_texts(documents), adapter, checked
         return self._run(lambda jobs: jobs.score(*given))
 
     def _pool(

@@ -70,10 +70,7 @@ class TemplateFields(Body):
 
         `tools` says which tool calls an answer may make.
         """
-        options = self.chat_template_kwargs | {
-            "add_generation_prompt": self.add_generation_prompt,
-            "continue_final_message": self.continue_final_message,
-        }
+        options = self.chat_template_kwargs | self._ending_options()
         if self.tools:
             options["tools"] = [tool.for_template() for tool in self.tools]
         shared = options, tools, tuple(self.documents), self.reasoning_effort
@@ -81,6 +78,13 @@ class TemplateFields(Body):
             Chat(tuple(message.for_template() for message in messages), *shared)
             for messages in conversations
         )
+
+    def _ending_options(self) -> dict[str, bool]:
+        """The template's options that say how the prompt ends."""
+        return {
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+        }
 
 
 class ChatFields(TemplateFields):

@@ -110,7 +110,9 @@ class InputsRequest(PoolingRequest, TemplateFields):
         Field(fail_fast=True),
         BeforeValidator(_chats, json_schema_input_type=list[Message] | list[list[Message]]),
     ] = Field([], description="In place of `input`: a chat, or a list of chats.")
-    add_generation_prompt: bool = False
+    add_generation_prompt: bool = Field(
+        False, description="If it is left out, a value that the adapter has saved applies."
+    )
     add_special_tokens: bool = Field(True, description="For `messages`, the default is false.")
 
     @model_validator(mode="before")
@@ -131,6 +133,11 @@ class InputsRequest(PoolingRequest, TemplateFields):
         if "add_special_tokens" not in self.model_fields_set:
             self.add_special_tokens = not self.messages
         return self
+
+    def _ending_options(self) -> dict[str, bool]:
+        """Only those that the caller sent, since an embedder may have saved defaults of its own."""
+        options = super()._ending_options()
+        return {name: value for name, value in options.items() if name in self.model_fields_set}
 
     @property
     def choices(self) -> int:

@@ -264,6 +264,10 @@ def test_a_batch_of_any_size_keeps_its_order(llm, size):
         (lambda llm: llm.embed([[5]], "plain", prompt_name="query"), "take no prompt_name"),
         (lambda llm: llm.embed("a", "plain", truncate_prompt_tokens=0), "at least 1"),
         (lambda llm: llm.embed("a", "plain", temperature=0), "temperature"),
+        (lambda llm: llm.embed({"text": "a"}, "plain"), "A dict is not a prompt"),
+        (lambda llm: llm.generate({"prompt": "a"}), "A dict is not a prompt"),
+        (lambda llm: llm.score("a", {"text": "b"}, "plain"), "A dict is not a prompt"),
+        (lambda llm: llm.score("a", "b", "plain", chat_template_kwargs={"a": 1}), "are for chats"),
     ],
 )
 def test_a_bad_call_names_its_cause(llm, call, message):

@@ -15,6 +15,7 @@ import pytest
 import task_adapters
 import tiny
 import torch
+import towers
 from servers import wait_for
 
 from lorafleet.cluster.api import inference
@@ -27,6 +28,7 @@ from lorafleet.worker.frontend.async_engine import AsyncEngine
 TEXTS = ["the user asks and the assistant answers", "many adapters", "one base model"]
 CHAT = [{"role": "user", "content": "the user asks"}, {"role": "assistant", "content": "no"}]
 TASKS = {"router": "classify", "reward": "classify", "tagger": "token_classify", "plain": "embed"}
+SAVED_EMBEDDERS = {"retriever": "embed", "chatty": "embed"}
 close = partial(np.testing.assert_allclose, atol=2e-4)
 
 
@@ -47,6 +49,15 @@ def peft(base, root, tokenizer):
     }
     (root / "router/config.json").write_text(json.dumps({"id2label": dict(enumerate("xyz"))}))
     task_adapters.add_modules(shutil.copytree(root / "plain", root / "retriever"))
+    chatty = task_adapters.add_modules(shutil.copytree(root / "plain", root / "chatty"))
+    output = {"method": "forward", "method_output_name": "last_hidden_state"}
+    tiny.edit_json(
+        chatty / "sentence_bert_config.json",
+        max_seq_length=100,
+        modality_config={"text": output, "message": output | {"format": "flat"}},
+        module_output_name="token_embeddings",
+        processing_kwargs={"chat_template": {"add_generation_prompt": True}},
+    )
 
     def answer(name, text):
         ids = tokenizer.encode(text) if isinstance(text, str) else text
@@ -57,7 +68,7 @@ def peft(base, root, tokenizer):
 
 @pytest.fixture(scope="module")
 def server(base, root, peft, tmp_path_factory):
-    flags = [f"--adapter={name}={root / name}" for name in (*TASKS, "retriever")]
+    flags = [f"--adapter={name}={root / name}" for name in TASKS | SAVED_EMBEDDERS]
     with in_process.serving(base, tmp_path_factory.mktemp("tasks") / "data", *flags) as running:
         yield running
         assert "Traceback" not in running.log, running.log
@@ -117,6 +128,44 @@ def test_every_form_of_input_gives_the_tokens_that_transformers_does(post, peft,
     for field in ("messages", "input"):
         check([chat(CHAT), chat(CHAT[:1])], **{field: [CHAT, CHAT[:1]]})
     assert post("/tokenize", "reward", prompt=TEXTS[0])["tokens"] == ids
+
+
+def test_a_chat_ends_as_the_embedder_has_saved_unless_the_caller_says_otherwise(post, tokenizer):
+    def tokens(**fields):
+        return post("/v1/embeddings", "chatty", **fields)["usage"]["prompt_tokens"]
+
+    chat = partial(tokenizer.apply_chat_template, CHAT[:1], return_dict=False)
+    begun, plain = len(chat(add_generation_prompt=True)), len(chat())
+    assert tokens(messages=CHAT[:1]) == tokens(input=CHAT[0]["content"]) == begun > plain
+    assert tokens(messages=CHAT[:1], add_generation_prompt=False) == plain
+    assert tokens(messages=CHAT[:1], chat_template_kwargs={"add_generation_prompt": False}) == plain
+
+
+@pytest.mark.slow
+def test_an_image_in_a_chat_is_classified_as_peft_does_and_never_cut(tmp_path):
+    base = towers.make_base(tmp_path / "base", "qwen2_vl")
+    lora = towers.make_adapter(tmp_path / "lora", base, target_modules=["q_proj"])
+    reward, score = shutil.copytree(lora, tmp_path / "reward"), torch.linspace(-1, 1, 64)[None]
+    tiny.edit_json(reward / "adapter_config.json", task_type="SEQ_CLS", modules_to_save=["score"])
+    tiny.edit_tensors(reward, lambda saved: saved | {"base_model.model.score.weight": score})
+    file = towers.some_file("qwen2_vl", 1)
+    chat = [{"role": "user", "content": [towers.part(file), {"type": "text", "text": "a"}]}]
+    with in_process.serving(base, tmp_path / "data", f"--adapter=a={reward}") as server:
+        body = {"model": "a", "messages": chat, "use_activation": False}
+        found = column(server.http.post("/classify", json=body).json(), "probs")
+        ids = torch.tensor([server.http.post("/tokenize", json=body).json()["tokens"]])
+        types = (ids == towers.PLACEHOLDER).int()
+        for cause, fields in {
+            "a request of its own": {"messages": [chat, CHAT]},
+            "would cut into its media": {"truncate_prompt_tokens": int(types.argmax()) + 1},
+        }.items():
+            refused = server.http.post("/classify", json=body | fields)
+            assert refused.status_code == 400 and cause in refused.text
+    model = towers.oracle(base, lora)
+    inputs, _ = towers._inputs(model.folder, model.config, [file])
+    with torch.no_grad():
+        states = model.model.model(input_ids=ids, mm_token_type_ids=types, **inputs)[0]
+    np.testing.assert_allclose(found[0], score @ states[0, -1], atol=3e-4)
 
 
 def test_pooling_gives_a_row_for_each_token_or_any_other_tasks_result(post, peft):
@@ -299,7 +348,7 @@ def test_no_value_in_any_field_is_a_server_error(server, path, kind, sound):
 def test_listings_show_each_models_task(server):
     cards = {card.id: card.task for card in server.openai.models.list()}
     listed = {one["name"]: one["task"] for one in server.http.get("/v1/adapters").json()["data"]}
-    assert listed == TASKS | {"retriever": "embed"} and cards == listed | {"base": "generate"}
+    assert listed == TASKS | SAVED_EMBEDDERS and cards == listed | {"base": "generate"}
 
 
 def test_a_request_is_logged_and_counted_under_its_task_and_has_no_first_token(server):

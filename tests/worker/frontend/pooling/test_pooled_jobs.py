@@ -1,4 +1,4 @@
-"""A pooling job has what other jobs have: media, moves, the prefix cache and limits."""
+"""A pooling job has what other jobs have: turns, moves, the prefix cache and limits."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -12,7 +12,6 @@ from jobs import job_of, serving, vary
 
 from lorafleet.models.errors import RequestError
 from lorafleet.models.limits import LIMITS
-from lorafleet.worker.chat.messages import Chat
 from lorafleet.worker.engine.request import Overloaded
 from lorafleet.worker.frontend.delta import Delta, PooledResult
 from lorafleet.worker.frontend.job import Pooling, Progress, TextPair
@@ -28,8 +27,7 @@ LOGITS = Pooling(use_activation=False)
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("pooled")
     base = towers.make_base(root / "base", "qwen2_vl")
-    for name in "lora", "reward":
-        towers.make_adapter(root / name, base, target_modules=["q_proj"])
+    towers.make_adapter(root / "reward", base, target_modules=["q_proj"])
     tiny.edit_json(
         root / "reward/adapter_config.json", task_type="SEQ_CLS", modules_to_save=["score"]
     )
@@ -53,22 +51,6 @@ def job(jobs, root):
 
 def results(jobs, job):
     return {delta.choice: delta for delta in jobs.wait(jobs.deltas(job))}
-
-
-def test_an_image_is_classified_and_never_cut(jobs, job, root):
-    file = towers.some_file("qwen2_vl", 1)
-    chat = Chat(({"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]},))
-    job = vary(job, prompts=(chat,), media=(file,), add_special_tokens=False)
-    [delta] = results(jobs, job).values()
-
-    model, ids = towers.oracle(root / "base", root / "lora"), torch.tensor([delta.usage.prompt_ids])
-    inputs, _ = towers._inputs(model.folder, model.config, [file])
-    types = (ids == towers.PLACEHOLDER).int()
-    with torch.no_grad():
-        states = model.model.model(input_ids=ids, mm_token_type_ids=types, **inputs)[0]
-    np.testing.assert_allclose(delta.pooled.values[0], SCORE @ states[0, -1], atol=3e-4)
-    with pytest.raises(RequestError, match="would cut into its media"):
-        jobs.run(vary(job, truncate_prompt_tokens=int(types.argmax()) + 1))
 
 
 def test_a_moved_job_gives_only_the_missing_results(jobs, job):
