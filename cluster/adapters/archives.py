@@ -30,6 +30,7 @@ from ...worker.sizes import size
 from ..names import shorten
 from ..registry.records import Origin
 from .file_sizes import require_within
+from .rounds import in_rounds
 
 SNIFF_BYTES = 512
 """The number of bytes from an upload's start that `is_archive` needs."""
@@ -145,11 +146,10 @@ def unpack(archive: Path, target: Path, limit: int) -> Origin:
         with ExitStack() as stack:
             bounded = _Bounded(stack.enter_context(_OPENERS[kind](archive, "rb")), limit)
             entries = _zip_entries if kind == "zip" else _tar_entries
-            files = _choose(_index(entries(bounded, stack), limit), limit)
+            files = _choose(_index(entries(bounded, stack), limit))
             bounded.header_bytes = float("inf")
-            for name, open_entry in files.items():
-                with open_entry() as source, (target / name).open("wb") as copy:
-                    shutil.copyfileobj(source, copy, _PIECE_BYTES)
+            for paths in in_rounds(list(files), target):
+                _extract({stored_name(path): files[path] for path in paths}, target, limit)
     except AdapterError:
         raise
     except _BROKEN as cause:
@@ -237,8 +237,8 @@ def _index(entries: Iterable[_Entry], limit: int) -> dict[PurePosixPath, _Entry]
     return found
 
 
-def _choose(entries: dict[PurePosixPath, _Entry], limit: int) -> dict[str, Callable[[], Any]]:
-    """Find the adapter's files among the entries, and return an opener for each, by file name.
+def _choose(entries: dict[PurePosixPath, _Entry]) -> dict[PurePosixPath, _Entry]:
+    """Find the adapter's files among the entries.
 
     The files keep the archive's order, since a compressed archive can only be read forwards.
     """
@@ -246,11 +246,16 @@ def _choose(entries: dict[PurePosixPath, _Entry], limit: int) -> dict[str, Calla
     top = PurePosixPath(posixpath.commonpath(configured) if configured else "")
     inside = {p.relative_to(top): entry for p, entry in entries.items() if top in p.parents}
     chosen = set(choose_files(inside))
-    files = {stored_name(path): entry for path, entry in inside.items() if path in chosen}
+    return {path: entry for path, entry in inside.items() if path in chosen}
+
+
+def _extract(files: dict[str, _Entry], target: Path, limit: int) -> None:
+    """Write entries into `target`, each under its key."""
     require_within({name: entry.size for name, entry in files.items()}, limit)
     for name, entry in files.items():
         if entry.open is None:
             raise AdapterError(
                 f"{name} is a link; pack the file itself, as `lorafleet adapters add` does."
             )
-    return {name: entry.open for name, entry in files.items() if entry.open}
+        with entry.open() as source, (target / name).open("wb") as copy:
+            shutil.copyfileobj(source, copy, _PIECE_BYTES)

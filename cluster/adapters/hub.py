@@ -13,8 +13,8 @@ from huggingface_hub import HfApi, errors, hf_hub_download, is_offline_mode, sna
 from ...models.adapter.folder import (
     CONFIG_FILE,
     FOREIGN_WEIGHTS,
-    MLX_WEIGHTS,
     MODEL_CONFIG_FILE,
+    MODULE_KINDS,
     SENTENCE_FILES,
     TEXT_FILES,
     TOOL_TEMPLATE_FILES,
@@ -24,14 +24,29 @@ from ...models.adapter.folder import (
 )
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
+from ...models.tasks.reading import may_read_model_config
 from ..errors import SourceMissing, StartError, Unavailable
 from ..names import shorten
 from ..registry.records import Origin
 from .file_sizes import require_within
+from .rounds import in_rounds
 
 SCHEME = "hf://"
 _REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
 # Any other slash in a revision is written %2F, as in the hub's own URLs.
+_CACHED_FILES = (
+    CONFIG_FILE,
+    WEIGHT_FILES[0],
+    *FOREIGN_WEIGHTS,
+    *TEXT_FILES,
+    *TOOL_TEMPLATE_FILES,
+    *SENTENCE_FILES,
+    *(f"[0-9]*_{kind}/config.json" for kind in MODULE_KINDS),
+)
+"""The files that must be cached for use offline, if the repository has them.
+
+Without one of them, an adapter could be read wrongly and unnoticed.
+"""
 _URL = re.compile(
     rf"{SCHEME}({_REPOSITORY})(?:@(refs/(?:pr|convert)/[\w-]+|[^/]+))?(?:/(.*))?", re.ASCII
 )
@@ -74,18 +89,27 @@ def download(url: str, target: Path, limit: int) -> Origin:
     if not inside:
         raise SourceMissing(f"{shorten(url)} has no files.")
     files = [folder / path for path in choose_files([p for p in inside if ".." not in p.parts])]
-    require_within({stored_name(path): sizes[path] for path in files}, limit)
-    for path in files:
+
+    def copy(path: PurePosixPath) -> None:
         if cached:
             with _asking(url):
                 file = (cached / path).open("rb")
-            with file, (target / stored_name(path)).open("wb") as copy:
-                shutil.copyfileobj(file, copy)
+            with file, (target / stored_name(path)).open("wb") as written:
+                shutil.copyfileobj(file, written)
         else:
             scratch = target.with_name("hub")
             with _asking(url):
                 got = hf_hub_download(repository, str(path), revision=commit, local_dir=scratch)
             Path(got).rename(target / stored_name(path))
+
+    for paths in in_rounds(files, target):
+        require_within({stored_name(path): sizes[path] for path in paths}, limit)
+        for path in paths:
+            copy(path)
+    if cached and may_read_model_config(target):  # The cache's listing lacks what is uncached.
+        with _asking(url):
+            parent = glob.escape(str(files[0].parent))
+            _require_cached(repository, revision, parent, [MODEL_CONFIG_FILE])
     return Origin(url, cached.name if cached else commit)
 
 
@@ -114,24 +138,19 @@ def _list(
 
 def _cached(repository: str, revision: str | None, folder: PurePosixPath) -> Path:
     """The repository's folder in the hub's local cache, which must hold the adapter's files."""
-    weights = WEIGHT_FILES[0], MLX_WEIGHTS, *FOREIGN_WEIGHTS
-    modules = *SENTENCE_FILES, "[0-9]*_*/config.json", "[0-9]*_*/model.safetensors"
-    names = CONFIG_FILE, *weights, *TEXT_FILES, *TOOL_TEMPLATE_FILES, *modules
-
-    def require(parent: str, names: Iterable[str]) -> Path:
-        patterns = [str(PurePosixPath(parent, name)) for name in names]
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
-
     pattern = glob.escape(str(folder))
-    cached = require(pattern, names)
-    if not (cached / folder / CONFIG_FILE).is_file():
-        pattern += "/*"
-        require(pattern, names)
-    # Only a classifier needs its config.json. Beside other adapters, PEFT leaves it uncached.
-    configs = cached.glob(str(PurePosixPath(pattern, CONFIG_FILE)))
-    if any(re.search(rb"SEQ_CLS|TOKEN_CLS", config.read_bytes()) for config in configs):
-        require(pattern, [MODEL_CONFIG_FILE])
-    return cached
+    cached = _require_cached(repository, revision, pattern, _CACHED_FILES)
+    if (cached / folder / CONFIG_FILE).is_file():
+        return cached
+    return _require_cached(repository, revision, f"{pattern}/*", _CACHED_FILES)
+
+
+def _require_cached(
+    repository: str, revision: str | None, parent: str, names: Iterable[str]
+) -> Path:
+    """The repository's cache folder, if it holds all the repository's files of these patterns."""
+    patterns = [str(PurePosixPath(parent, name)) for name in names]
+    return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
 
 @contextmanager

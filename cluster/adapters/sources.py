@@ -16,6 +16,7 @@ from ..registry.records import Origin
 from ..store import s3
 from . import hub
 from .file_sizes import require_within
+from .rounds import in_rounds
 
 _FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # Opening a pipe would wait for a writer.
@@ -178,13 +179,17 @@ class Sources:
         with _reading(str(folder)):
             self._require_configs_inside(folder)
             files = adapter_files(folder)
+        for paths in in_rounds(files, target):
+            self._copy_files(paths, target, limit)
+        return Origin(str(files[0].parent.absolute()))
+
+    def _copy_files(self, paths: Sequence[Path], target: Path, limit: int) -> None:
         with ExitStack() as stack:
-            opened = {stored_name(path): stack.enter_context(self._open(path)) for path in files}
+            opened = {stored_name(path): stack.enter_context(self._open(path)) for path in paths}
             sizes = {name: os.fstat(file.fileno()).st_size for name, file in opened.items()}
             require_within(sizes, limit)
             for name, file in opened.items():
                 _copy_start(file, sizes[name], target / name)
-        return Origin(str(files[0].parent.absolute()))
 
     def _require_configs_inside(self, folder: Path) -> None:
         """Raise Forbidden if a symlink leads to an adapter's subfolder outside the roots.
@@ -224,10 +229,11 @@ class Sources:
         if not sizes:
             raise SourceMissing(f"{shorten(s3.SCHEME + prefix)} does not exist.")
         files = choose_files(sizes)
-        require_within({stored_name(path): sizes[path] for path in files}, limit)
-        with _reaching(parts):
-            for path in files:
-                self._s3.get_file(f"{prefix}/{path}", str(target / stored_name(path)))
+        for paths in in_rounds(files, target):
+            require_within({stored_name(path): sizes[path] for path in paths}, limit)
+            with _reaching(parts):
+                for path in paths:
+                    self._s3.get_file(f"{prefix}/{path}", str(target / stored_name(path)))
         return Origin(s3.SCHEME + str(prefix / files[0].parent))
 
 

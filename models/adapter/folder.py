@@ -49,7 +49,9 @@ MODULE_FILES = ("config.json", *MODULE_WEIGHT_FILES)
 
 The store has no subfolders, and names them as in `2_Dense.config.json`.
 """
-MODULE_FOLDER = re.compile(r"[0-9]{1,2}_(Pooling|Dense|LayerNorm|Normalize)")
+MODULE_KINDS = ("Pooling", "Dense", "LayerNorm", "Normalize")
+"""The modules whose files are read."""
+MODULE_FOLDER = re.compile(rf"[0-9]{{1,2}}_({'|'.join(MODULE_KINDS)})")
 FOREIGN_WEIGHTS = ("vit.safetensors", "non_lora_trainables.bin")
 """Trained weights that some trainers keep beside the adapter. A folder with one is refused."""
 # These files are never read. Their names tell what a folder without an adapter holds.

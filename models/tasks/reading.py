@@ -12,10 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from ..adapter.config import read_fields
-from ..adapter.files import read_tensors
+from ..adapter.files import read_shapes
 from ..adapter.folder import CONFIG_FILE, MODEL_SETTINGS_FILE, MODULES_FILE, is_task_file
 from ..adapter.keys import without_wrappers
 from ..adapter.methods.alora import with_invocation
@@ -25,7 +25,7 @@ from ..sites import HEADLESS_PREFIXES
 from ..spec import DecoderSpec
 from .head import Head
 from .pipeline import read_pipeline, require_bare_classifier
-from .score import is_score_key, named_activation, read_model_config, read_score
+from .score import count_classes, is_score_key, named_activation, read_model_config, read_score
 from .task import TASK_TYPES, Task, TaskName, TextRules
 from .text_rules import read_model_settings, read_text_rules
 
@@ -50,13 +50,18 @@ def is_headless(keys: Iterable[str]) -> bool:
     return any(name.startswith(HEADLESS_PREFIXES) for name in names)
 
 
-def task_name(folder: Path, spec: DecoderSpec, keys: Collection[str] | None = None) -> TaskName:
-    """The task of the adapter in `folder`. Without `keys`, they are read if they are needed."""
+def task_name(
+    folder: Path, spec: DecoderSpec | None, keys: Collection[str] | None = None
+) -> TaskName:
+    """The task of the adapter in `folder`. Without `keys`, they are read if they are needed.
+
+    Without the base's `spec`, an adapter that could be an embedder is taken for one.
+    """
     fields = read_fields(folder)
     declared, has_modules = declared_task(fields), (folder / MODULES_FILE).is_file()
     if declared and not has_modules:
         return declared
-    keys = read_tensors(folder) if keys is None else keys
+    keys = read_shapes(folder) if keys is None else keys
     score_keys = list(filter(is_score_key, keys))
     if score_keys and declared != "token_classify":
         saved_from = str(fields.get("auto_mapping"))
@@ -64,15 +69,25 @@ def task_name(folder: Path, spec: DecoderSpec, keys: Collection[str] | None = No
         by_token = "ForTokenClass" in saved_from or (has_bias and "ForSequence" not in saved_from)
         return "token_classify" if by_token and not has_modules else "classify"
     # A family with renames lets a generating adapter be trained on the decoder alone.
-    if declared in (None, "generate") and is_headless(keys) and (has_modules or not spec.renames):
+    may_generate = spec and spec.renames and not has_modules
+    if declared in (None, "generate") and is_headless(keys) and not may_generate:
         return "embed"
     return declared or "generate"
+
+
+def may_read_model_config(folder: Path) -> bool:
+    """Whether the adapter in `folder` could be one that reads a config.json beside it."""
+    try:
+        return (folder / MODULES_FILE).is_file() or task_name(folder, None) != "generate"
+    except AdapterError:  # Registration's checks name the fault.
+        return False
 
 
 def remove_unread_files(folder: Path, spec: DecoderSpec) -> None:
     """Remove the other tasks' files from a flat copy of an adapter that generates.
 
-    A source is copied by its listing alone, so they come along. They must not reach the digest.
+    A source is copied without knowledge of the base, so some come along. They must not reach the
+    digest.
     """
     unread = [path for path in folder.iterdir() if is_task_file(path.name)]
     with suppress(AdapterError):  # Registration's checks name the fault.
@@ -118,11 +133,11 @@ def _read_output(
     has_modules = (folder / MODULES_FILE).is_file()
     if declared_task(fields) == "generate" and not has_modules:
         return Task()
-    spec, tensors = base_spec(), read_tensors(folder)  # The file is mapped, and hardly read.
-    name = task_name(folder, spec, tensors)
+    spec, shapes = base_spec(), read_shapes(folder)
+    name = task_name(folder, spec, shapes)
     if name == "generate":
         return Task()
-    task = _embedder(folder, spec) if name == "embed" else _classifier(folder, name, tensors, spec)
+    task = _embedder(folder, spec) if name == "embed" else _classifier(folder, name, shapes, spec)
     if has_modules:
         return _with_saved_settings(task, folder, tokenizer, spec)
     cuts_left = tokenizer.get("truncation_side") == "left"
@@ -130,10 +145,10 @@ def _read_output(
 
 
 def _classifier(
-    folder: Path, name: TaskName, tensors: Mapping[str, Tensor], spec: DecoderSpec
+    folder: Path, name: TaskName, shapes: Mapping[str, Size], spec: DecoderSpec
 ) -> Task:
     require_bare_classifier(folder)
-    config, classes = read_model_config(folder), len(read_score(tensors, spec.hidden_size).weight)
+    config, classes = read_model_config(folder), count_classes(shapes)
     task = Task(name, classes, labels=config.labels(classes), activation=config.activation(classes))
     if name == "token_classify":
         return replace(task, pooling="each")
@@ -165,7 +180,7 @@ def _with_saved_settings(
         )
     task = replace(task, text=read_text_rules(folder, task.name, model, tokenizer, spec.max_length))
     if task.name == "embed":
-        return replace(task, truncate_dim=model.truncate_dim)
+        return replace(task, truncate_dim=model.truncate_dim, similarity=model.similarity)
     if model.activation_fn:
         return replace(task, activation=named_activation(model.activation_fn, MODEL_SETTINGS_FILE))
     return replace(task, activation="sigmoid" if task.width == 1 else "none")

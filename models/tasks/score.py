@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
-from torch import Tensor
+from torch import Size, Tensor
 
 from ..adapter.folder import MODEL_CONFIG_FILE
 from ..adapter.keys import ADAPTER_NAME, check_values, without_wrappers
@@ -50,8 +50,11 @@ class ModelConfig(BaseModel):
     sbert_ce_default_activation_function: str | None = None
 
     def labels(self, classes: int) -> tuple[str, ...]:
-        """The name of each class. Without any, they are named as transformers names them."""
-        if not self.id2label:
+        """The name of each class, or else transformers' placeholders.
+
+        Saved placeholders count as no names, since a copy of the base's config may have two.
+        """
+        if not self.id2label or all(name == f"LABEL_{n}" for n, name in self.id2label.items()):
             return tuple(f"LABEL_{index}" for index in range(classes))
         if self.id2label.keys() != set(range(classes)):
             raise AdapterError(
@@ -107,26 +110,40 @@ def is_score_key(key: str) -> bool:
     return bool(_SCORE_KEY.fullmatch(without_wrappers(key)))
 
 
+def count_classes(shapes: Mapping[str, Size]) -> int:
+    """The outputs of the `score` layer, from an adapter's shapes by key. Raises AdapterError."""
+    for key, shape in shapes.items():
+        if _trained_part(key) == "weight" and shape:
+            return shape[0]
+    raise AdapterError(MISSING_SCORE)
+
+
+def _trained_part(key: str) -> str | None:
+    """The part of the trained `score` layer that a key names, if any: "weight" or "bias"."""
+    match = _SCORE_KEY.fullmatch(without_wrappers(key))
+    if not match or match["rest"].startswith("original_module."):
+        return None
+    trained = _TRAINED.fullmatch(match["rest"])
+    if not trained:
+        raise AdapterError(
+            f"{key} adapts the score layer, whose own weight is drawn at random whenever the "
+            'model is loaded. Train the layer whole, with modules_to_save=["score"].'
+        )
+    return trained["name"]
+
+
 def read_score(tensors: Mapping[str, Tensor], hidden_size: int) -> Dense:
     """Read the `score` layer from among an adapter's tensors. Raises AdapterError."""
     found: dict[str, Tensor] = {}
     for key, tensor in tensors.items():
-        match = _SCORE_KEY.fullmatch(without_wrappers(key))
-        if not match or match["rest"].startswith("original_module."):
-            continue
-        trained = _TRAINED.fullmatch(match["rest"])
-        if not trained:
-            raise AdapterError(
-                f"{key} adapts the score layer, whose own weight is drawn at random whenever the "
-                'model is loaded. Train the layer whole, with modules_to_save=["score"].'
-            )
-        check_values(key, tensor)
-        if not found.setdefault(trained["name"], tensor).equal(tensor):
-            raise AdapterError(f"{key} and another key name the same weight, and they differ.")
+        if part := _trained_part(key):
+            check_values(key, tensor)
+            if not found.setdefault(part, tensor).equal(tensor):
+                raise AdapterError(f"{key} and another key name the same weight, and they differ.")
     weight, bias = found.get("weight"), found.get("bias")
     if weight is None:
         raise AdapterError(MISSING_SCORE)
-    if weight.shape != (len(weight), hidden_size):
+    if weight.shape[1:] != (hidden_size,):
         raise AdapterError(
             f"It was made for another base: its score.weight has the shape {list(weight.shape)}, "
             f"and this base's hidden size is {hidden_size}."

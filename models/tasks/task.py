@@ -9,6 +9,7 @@ from .pooled import Pooled, Reduction
 TaskName = Literal["generate", "classify", "token_classify", "embed"]
 Activation = Literal["softmax", "sigmoid", "none"]
 PoolingMode = Literal["first", "last"] | Reduction
+Similarity = Literal["cosine", "dot", "euclidean", "manhattan"]
 
 TASK_TYPES: Mapping[str, TaskName] = {
     "CAUSAL_LM": "generate",
@@ -75,6 +76,8 @@ class Task:
     """Whether an embedding is scaled to length 1. The head leaves that last step to its caller."""
     truncate_dim: int | None = None
     """How many of an embedding's values are kept by default. The cut comes after the scaling."""
+    similarity: Similarity = "cosine"
+    """How a query's embedding and a document's give a score. A distance is negated."""
 
     def pooled(self, ids: Sequence[int], prompt_length: int = 0) -> Pooled:
         """The positions whose states the head takes, for an input that is not empty.

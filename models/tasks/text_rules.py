@@ -7,14 +7,14 @@ is the tokenizer's `model_max_length`, in place of the module's `max_seq_length`
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
 from ..adapter.folder import MODEL_SETTINGS_FILE, TRANSFORMER_FILE
 from ..checkpoint.textfiles import read_json, validate
 from ..errors import AdapterError
-from .task import TaskName, TextRules
+from .task import Similarity, TaskName, TextRules
 
 _OUTPUTS = {
     "embed": ("feature-extraction", "last_hidden_state", "token_embeddings"),
@@ -42,6 +42,12 @@ class ModelSettings(BaseModel):
     similarity_fn_name: Any = None
     truncate_dim: PositiveInt | None = None
     activation_fn: str | None = None
+
+    @property
+    def similarity(self) -> Similarity:
+        """The similarity function. sentence-transformers takes the cosine for an unknown name."""
+        names: tuple[Similarity, ...] = get_args(Similarity)
+        return next((name for name in names if name == self.similarity_fn_name), "cosine")
 
 
 class _Modality(BaseModel):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...kernels.batch import Floats
+from ...models.tasks.task import Similarity
 from ..chat.calls import CallDelta
 from ..engine.request import FinishReason, Score
 
@@ -87,6 +88,8 @@ class PooledResult(NamedTuple):
     """
     labels: tuple[str, ...] = ()
     """A classifier's name for each column."""
+    similarity: Similarity = "cosine"
+    """How an embedder's results are compared."""
 
     @property
     def likeliest_labels(self) -> list[str]:

@@ -10,7 +10,6 @@ from ...errors import AdapterError
 from ...tasks.head import Dense
 from ...tasks.reading import is_headless
 from ...tasks.score import MISSING_SCORE, read_model_config
-from ...tasks.text_rules import read_model_settings
 from ...text.tokenizer import Tokenizer
 from ..folder import MODEL_CONFIG_FILE, MODULES_FILE, TRANSFORMER_FILE
 from ..loader import Adapter
@@ -44,7 +43,8 @@ def task_warnings(
         if (folder / MODULES_FILE).is_file():
             yield (
                 "It has neither a score layer nor an embedder's keys, so it is served to generate. "
-                f"The modules in its {MODULES_FILE}, such as a reranker's LogitScore, are not run."
+                f"The modules in its {MODULES_FILE}, such as a reranker's LogitScore, are not run, "
+                "so it cannot rerank. A completion's logprobs give the odds of its answers."
             )
         elif is_unnamed and is_headless(saved.name for saved in adapter.modules):
             yield (
@@ -57,13 +57,6 @@ def task_warnings(
                 f"It has no {MODULES_FILE} to say how it pools, so an embedding is the last "
                 "token's hidden state, and is not normalized. For another pooling, save it with "
                 "sentence-transformers."
-            )
-        similarity = read_model_settings(folder).similarity_fn_name
-        is_cosine = similarity == "dot" and tokenizer.task.normalizes
-        if similarity in ("dot", "euclidean", "manhattan") and not is_cosine:
-            yield (
-                f'Its similarity_fn_name is "{similarity}". Its embeddings are exact, but scores '
-                "and reranking compare them by their cosine."
             )
     elif adapter.task == "classify":
         if not tokenizer.task.virtual_tokens:

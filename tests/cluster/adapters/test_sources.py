@@ -304,12 +304,28 @@ def test_offline_only_the_adapters_own_files_must_be_cached(fetched, hub, tmp_pa
         fetched([], "hf://org/repo/runs/two")
 
 
-@pytest.mark.parametrize("uncached", ["chat_template.jinja", "vit.safetensors"])
+@pytest.mark.parametrize(
+    "uncached",
+    ["chat_template.jinja", "vit.safetensors", "modules.json", "2_Normalize/config.json"],
+)
 @pytest.mark.parametrize("below", ["", "sub/"])
 def test_offline_a_partly_cached_adapter_is_refused(fetched, hub, monkeypatch, below, uncached):
     monkeypatch.setattr(Hub, "PATHS", [below + name for name in (*FILES, uncached)])
     snapshot_download("org/repo", allow_patterns=Hub.PATHS[:-1])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SourceMissing, match="not whole in the hub's cache"):
+        fetched([], "hf://org/repo")
+
+
+def test_offline_a_config_must_be_cached_only_for_a_classifier(fetched, hub, monkeypatch):
+    unread = "config.json", "adapters.safetensors", "100_steps/config.json"
+    monkeypatch.setattr(Hub, "PATHS", [*FILES, *unread])
+    cached = Path(snapshot_download("org/repo", allow_patterns=FILES))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for name in FILES:
+        (cached / name).write_text('{"task_type": "CAUSAL_LM"}')
+    assert "CAUSAL_LM" in fetched([], "hf://org/repo")
+    (cached / FILES[0]).write_text('{"task_type": "SEQ_CLS"}')
     with pytest.raises(SourceMissing, match="not whole in the hub's cache"):
         fetched([], "hf://org/repo")
 

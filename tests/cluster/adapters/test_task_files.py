@@ -3,11 +3,14 @@
 S3 is in test_sources.py, whose tests share one server.
 """
 
+import json
 import shutil
+import tarfile
 from pathlib import PurePosixPath
 
 import pytest
 import task_adapters
+import torch
 from typer.testing import CliRunner
 
 from lorafleet.cluster.adapters import hub
@@ -18,6 +21,7 @@ from lorafleet.cluster.commands.client import Upload
 from lorafleet.cluster.errors import Forbidden
 from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.errors import AdapterError
+from lorafleet.models.limits import LIMITS
 
 STORED = {
     **{name: name for name in ("adapter_config.json", "adapter_model.safetensors", "config.json")},
@@ -80,6 +84,47 @@ def test_a_module_outside_the_roots_is_not_read(saved, target, tmp_path):
     (saved / "2_Dense").symlink_to(tmp_path / "outside")
     with pytest.raises(Forbidden):
         Sources([str(saved.parent)]).fetch(str(saved))(target, 1000)
+
+
+@pytest.mark.parametrize("source", ["folder", "tar", "hub"])
+@pytest.mark.parametrize(
+    ("task_type", "key", "reads_config"),
+    [
+        ("CAUSAL_LM", "model.norm.weight", False),
+        (None, "model.norm.weight", False),
+        (None, "score.weight", True),
+        ("SEQ_CLS", "score.weight", True),
+    ],
+)
+def test_a_config_that_cannot_be_copied_stops_only_an_adapter_that_reads_it(
+    tmp_path, target, monkeypatch, source, task_type, key, reads_config
+):
+    (folder := tmp_path / "root/adapter").mkdir(parents=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"task_type": task_type}))
+    torch.save({key: torch.ones(2, 2)}, folder / "adapter_model.bin")
+    (folder.parent / "config.json").write_text(" " * 1000)
+    (folder / "config.json").symlink_to("../config.json")
+
+    def copy():
+        if source == "folder":
+            Sources([str(folder)]).fetch(str(folder))(target, 10**5)
+        elif source == "tar":
+            with tarfile.open(tmp_path / "upload", "w:gz") as archive:
+                archive.add(folder, "adapter")
+            unpack(tmp_path / "upload", target, 10**5)
+        else:
+            sizes = {PurePosixPath(path.name): path.stat().st_size for path in folder.iterdir()}
+            monkeypatch.setattr(LIMITS.adapter, "text_file_bytes", 999)
+            monkeypatch.setattr(hub, "_list", lambda *_: ("commit", sizes, None))
+            monkeypatch.setattr(hub, "hf_hub_download", lambda _, name, **options: folder / name)
+            hub.download("hf://org/adapter", target, 10**5)
+
+    if reads_config:
+        with pytest.raises((AdapterError, Forbidden), match=r"\bconfig\.json"):
+            copy()
+    else:
+        copy()
+        assert sorted(path.suffix for path in target.iterdir()) == [".bin", ".json"]
 
 
 def test_a_transformer_in_a_subfolder_is_not_taken_without_its_modules(saved):

@@ -147,6 +147,7 @@ def test_a_classifier_whose_score_layer_was_not_saved_does_not_generate(read, fo
     [
         (3, {}, "softmax"),
         (1, {}, "sigmoid"),
+        (3, {"id2label": {0: "LABEL_0", 1: "LABEL_1"}}, "softmax"),
         (1, {"problem_type": "regression"}, "none"),
         (3, {"problem_type": "multi_label_classification"}, "sigmoid"),
         (1, {"sentence_transformers": {"activation_fn": "torch.nn.Identity"}}, "none"),
@@ -177,7 +178,6 @@ def test_a_score_layer_alone_is_a_classifier_and_takes_only_its_own_memory(read,
         (lambda folder: folder, task_adapters.add_modules, "served to generate"),
         (as_classifier, with_tensors(bias=torch.ones(3)), "score.bias is applied"),
         (as_embedder, lambda folder: (folder / "modules.json").unlink(), "last token's hidden"),
-        (as_embedder, with_fields(MODEL, similarity_fn_name="manhattan"), "by their cosine"),
     ],
 )
 def test_what_may_surprise_is_warned_of(read, folder, make, edit, warning):

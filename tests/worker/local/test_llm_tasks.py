@@ -214,11 +214,15 @@ def test_dimensions_are_cut_before_an_embedding_is_normalized(llm, models):
 
 
 @pytest.mark.parametrize("name", ["plain", "parts"])
-def test_an_embedder_scores_by_the_cosine_of_query_and_document(llm, models, name):
+@pytest.mark.parametrize("similarity", ["cosine", "dot", "euclidean", "manhattan"])
+def test_an_embedder_scores_by_its_saved_similarity(llm, models, tmp_path, name, similarity):
     model = models[name]
-    cosines = model.similarity(model.encode_query(TEXTS[::-1]), model.encode_document(TEXTS))
-    assert_close(llm.score(TEXTS[-1], TEXTS, name), cosines[0])
-    assert_close(llm.score(TEXTS[::-1], TEXTS, name), cosines.diagonal())
+    model.similarity_fn_name = similarity
+    model.save_pretrained(str(tmp_path), create_model_card=False)
+    llm.add_adapter("scorer", tmp_path)
+    scores = model.similarity(model.encode_query(TEXTS[::-1]), model.encode_document(TEXTS))
+    assert_close(llm.score(TEXTS[-1], TEXTS, "scorer"), scores[0])
+    assert_close(llm.score(TEXTS[::-1], TEXTS, "scorer"), scores.diagonal())
 
 
 @pytest.mark.parametrize("name", ["reranker", "judge"])

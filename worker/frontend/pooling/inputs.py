@@ -137,7 +137,13 @@ class InputReader:
             if alone and alone[-1] in self._tokenizer.named_special_ids:
                 prefix_length -= 1  # That token follows the text, and not the prompt.
         if prefix_length >= len(ids):
-            raise RequestError("The input has no tokens to pool.", self._job.prompt_field)
+            message = "The input has no tokens to pool."
+            if prefix_length:
+                message += (
+                    f" This embedder leaves out as many as its prompt has, which is "
+                    f"{prefix_length}. Send a longer text."
+                )
+            raise RequestError(message, self._job.prompt_field)
         return self._task.pooled(ids, prefix_length)
 
     def _role(self, index: int) -> Role:

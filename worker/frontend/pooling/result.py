@@ -26,7 +26,7 @@ class PooledChoice:
         finish = _embedding if self._task.name == "embed" else _probabilities
         values = finish(output.pooled, self._task, self._pooling)
         usage = Usage(self.request.prompt, output.cached_tokens)
-        result = PooledResult(values, self._task.labels)
+        result = PooledResult(values, self._task.labels, self._task.similarity)
         return [Delta(self._index, "", finish="stop", usage=usage, pooled=result)]
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ....kernels.batch import Floats
 from ....models.errors import RequestError
-from ....models.tasks.task import TaskName
+from ....models.tasks.task import Similarity, TaskName
 from ...engine.request import AdapterRef
 from ..delta import PooledResult
 from ..job import Prompt, TextPair
@@ -18,7 +19,7 @@ class Scoring:
     """The prompts that score some documents, and the way from their results to the scores.
 
     Either one query goes with every document, or each document has its own. A reranker reads each
-    pair as one prompt. An embedder reads each text by itself, and a score is the cosine of two.
+    pair as one prompt. An embedder reads each text by itself, and a score compares two of them.
     """
 
     def __init__(
@@ -44,6 +45,16 @@ class Scoring:
         rows = np.concatenate([result.values for result in results])
         if self.queries is None:
             return [float(score) for score in rows[:, 0]]
-        rows = normalized(rows)
-        cosines = (rows[: self.queries] * rows[self.queries :]).sum(axis=1)
-        return [float(cosine) for cosine in cosines]
+        return _compare(rows[: self.queries], rows[self.queries :], results[0].similarity)
+
+
+def _compare(queries: Floats, documents: Floats, similarity: Similarity) -> list[float]:
+    """Each document's similarity to its query, as in sentence-transformers. Higher is closer."""
+    if similarity == "cosine":
+        queries, documents = normalized(queries), normalized(documents)
+    wide = documents.astype(np.float64)  # No sum of finite float32 products overflows this.
+    if similarity in ("cosine", "dot"):
+        scores = (queries * wide).sum(axis=1)
+    else:
+        scores = -np.linalg.norm(queries - wide, ord=1 if similarity == "manhattan" else 2, axis=1)
+    return [float(score) for score in scores]
