@@ -13,6 +13,7 @@ from ..tasks.task import TaskName
 from ..text.tokenizer import Tokenizer, Tokenizers
 from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter
+from .methods.alora import why_text_only
 from .methods.pissa import Start, subtracting_init
 from .registration.checks import read_new_adapter, refuse_wholes_beyond_float16
 from .registration.tasks import task_warnings
@@ -213,6 +214,8 @@ def _warnings(
         yield tokenizer.modality.refusal
     elif tokenizer.modality and tokenizer.task.virtual_tokens:
         yield "It has virtual tokens, so it takes only text, and no images or audio."
+    elif reason := why_text_only(adapter):
+        yield reason
     yield from _assumptions(adapter)
     if any(u.a is not None and not u.scale for u in weights.all_updates):
         cause = (

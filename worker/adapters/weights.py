@@ -8,6 +8,7 @@ from typing import Any
 from ...kernels.interface import AnyBackend
 from ...kernels.weights import AdapterWeights, Footprint
 from ...models.adapter.loader import read_adapter
+from ...models.adapter.methods.alora import why_text_only
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError
 from ...models.media.tower import TowerChanges
@@ -31,6 +32,8 @@ class LoadedAdapter:
     """What the adapter changes in the media tower."""
     head: Head | None = None
     """The layers that follow pooling, in a classifier or an embedder."""
+    why_text_only: str = ""
+    """The reason why the adapter takes no media, if only its weights show that."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,9 @@ class WeightReader:
             footprint = self._with_padding(adapter.weights, footprint)
             packed = self.pack(adapter.weights)
         release = partial(self.followers.drop, ref.digest)
-        return LoadedAdapter(ref, packed, footprint, release, adapter.tower, adapter.head)
+        return LoadedAdapter(
+            ref, packed, footprint, release, adapter.tower, adapter.head, why_text_only(adapter)
+        )
 
     def _with_padding(self, weights: AdapterWeights, footprint: Footprint) -> Footprint:
         """Add the back end's padding to a footprint that fits, up to all the room that there is.

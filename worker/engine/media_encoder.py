@@ -163,7 +163,7 @@ class MediaQueue:
         """The waiting requests' adapters, the most urgent first."""
         return self._queues.wanted()
 
-    def fail_waiting(self, digest: str, error: GenerationError) -> list[Output]:
+    def fail_waiting(self, digest: str, error: GenerationError | RequestError) -> list[Output]:
         """End the requests that wait for an adapter, and return their last outputs."""
         return [self._fail(waiting, error) for waiting in self._queues.of_adapter(digest)]
 
@@ -186,6 +186,9 @@ class MediaQueue:
         for head in list(self._queues.heads()):
             tenant, digest = head.request.tenant, digest_of(head.request.adapter)
             if digest and digest not in loaded:
+                continue
+            if digest and (reason := loaded[digest].why_text_only):
+                failed += self.fail_waiting(digest, RequestError(reason, "messages"))
                 continue
             changes = loaded[digest].tower if digest else {}
             while waiting := self._queues.first(tenant, digest):

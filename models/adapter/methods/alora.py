@@ -2,7 +2,8 @@
 
 The invocation is a run of tokens, such as the header of the assistant's turn. The adapter's tensors
 are plain LoRA's. Here the tokens before the invocation run on the base, without any part of the
-adapter. PEFT holds back only the pairs of linear layers, so an adapter with more is refused.
+adapter. PEFT holds back only the pairs of linear layers, so an adapter with more is refused. Pairs
+on a tower's linear layers do nothing to a text, so such an adapter is served, for text alone.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,7 +70,7 @@ class ActivatedLora(Lora):
 
 
 def _other_changes(adapter: "Adapter", base: BaseCheckpoint) -> Iterator[str]:
-    """Name what the adapter changes beside the pairs of the decoder's linear layers and head."""
+    """Name what the adapter changes beside the pairs of linear layers and of the head."""
     weights, site_map = adapter.weights, base.site_map
     if adapter.task != "generate":
         yield "the task of a classifier or an embedder"
@@ -78,8 +79,6 @@ def _other_changes(adapter: "Adapter", base: BaseCheckpoint) -> Iterator[str]:
         yield "an embedding or head of its own (modules_to_save, trainable or added tokens)"
     if weights.expert_updates or adapter.config.target_parameters:
         yield "LoRA on experts or through target_parameters"
-    if adapter.tower:
-        yield "changes to the tower"
     for saved in adapter.modules:
         name = site_map.canonical(saved.name)
         if name.startswith(base.spec.unused):
@@ -93,6 +92,19 @@ def _other_changes(adapter: "Adapter", base: BaseCheckpoint) -> Iterator[str]:
             yield f"the whole weight {saved.keys['weight']} (modules_to_save)"
         if "a" in saved.tensors and is_table and name != site_map.head.name:
             yield f"LoRA on an embedding in {saved.keys['a']}"
+
+
+def why_text_only(adapter: "Adapter") -> str:
+    """The reason why an adapter cannot be activated in a prompt with media, or "" if it can.
+
+    PEFT takes the number of activated tokens for a number of an image's patches, or fails.
+    """
+    if not (adapter.tower and isinstance(adapter.config, ActivatedLora)):
+        return ""
+    return (
+        "This activated adapter has trained pairs on the tower, where its invocation has no "
+        "position, so it takes only text. For images or audio, train it on the decoder alone."
+    )
 
 
 def is_activated(fields: Mapping[str, Any]) -> bool:

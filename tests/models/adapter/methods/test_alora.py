@@ -15,7 +15,7 @@ from peft.tuners.lora.variants import calculate_alora_offsets
 from lorafleet.models.adapter.methods.alora import last_invocation
 from lorafleet.models.adapter.registration.checks import read_new_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
-from lorafleet.models.errors import AdapterError
+from lorafleet.models.errors import AdapterError, RequestError
 from lorafleet.models.parallel import Parallelism
 from lorafleet.worker.frontend.job import Progress
 
@@ -183,5 +183,19 @@ def test_an_image_before_the_invocation_is_the_bases(tmp_path):
     tiny.edit_json(folder / "adapter_config.json", alora_invocation_tokens=[towers.PLACEHOLDER])
     with pytest.raises(AdapterError, match="activated inside"):
         read_new_adapter(folder, driver.base)
-    with pytest.raises(AdapterError, match="changes to the tower"):
-        read_new_adapter(towers.make_adapter(tmp_path / "all", base, **options), driver.base)
+
+
+@pytest.mark.slow
+def test_an_adapter_with_pairs_on_the_tower_is_served_for_text_alone(tmp_path):
+    base = towers.make_base(tmp_path / "base", "gemma3")
+    options = {"task_type": "CAUSAL_LM", "alora_invocation_tokens": INVOCATION}
+    folder = towers.make_adapter(tmp_path / "all", base, **options)
+    prompt, files = [1, 5, *INVOCATION], [towers.some_file("gemma3", 0)]
+    with driving(base) as driver:
+        read_new_adapter(folder, driver.base)
+        ref = driver.ref(folder)
+        seeing = towers.request(driver, [*INVOCATION, towers.PLACEHOLDER], files, 3, ref)
+        refused, answer = driver.run([seeing, driver.request(prompt, 3, ref, activation=2)])
+    assert isinstance(refused.error, RequestError) and "takes only text" in str(refused.error)
+    tokens, logprobs = generated(towers.oracle(base, folder), prompt, 3)
+    assert (answer.tokens, answer.logprobs) == (tokens, pytest.approx(logprobs, abs=3e-4))
