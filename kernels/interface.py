@@ -213,16 +213,17 @@ class Convolution:
 class DeltaRule:
     """The shape and the decay of one layer's gated delta rule, on one rank.
 
-    Each key head serves `value_heads // key_heads` consecutive value heads.
+    Each key head serves `value_heads // key_heads` consecutive value heads. An adapter's gain at
+    the site of `rates` or `step_bias` replaces that vector.
     """
 
     key_heads: int
     value_heads: int
     key_size: int
     value_size: int
-    rates: Tensor
+    rates: Part[Tensor]
     """How fast each value head forgets, float32 [value_heads]. Files hold its logarithm."""
-    step_bias: Tensor
+    step_bias: Part[Tensor]
     """The bias of each value head's time step, float32 [value_heads]."""
 
 
@@ -475,7 +476,7 @@ class Backend(ABC, Generic[M, A]):
         cache: PagedCache,
         batch: Batch,
         out: Tensor,
-        sinks: Tensor | None = None,
+        sinks: Part[Tensor] | None = None,
     ) -> None:
         """Run causal, paged attention, after writing every chunk's keys and values to its pages.
 
@@ -484,6 +485,7 @@ class Backend(ABC, Generic[M, A]):
 
         If `qkv` has only the queries, nothing is written: an earlier layer has filled the pages.
         sinks: float32 [heads]. A head's sink is one more score in its softmax, which has no value.
+        An adapter's gain at their site replaces them.
         """
 
     @abstractmethod
@@ -505,7 +507,7 @@ class Backend(ABC, Generic[M, A]):
 
         q and k are first divided by sqrt(their squared length + L2_EPSILON). Then, token by token:
 
-            S *= exp(-rate * softplus(a + step_bias))
+            S *= exp(-rate[s] * softplus(a + step_bias[s]))
             S += outer(k, sigmoid(b) * (v - k @ S))
             out = q @ S / sqrt(key_size)
 

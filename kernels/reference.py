@@ -148,6 +148,12 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             update = adapter.weights.update_at(site, expert) if adapter else Update()
             yield slice(start, end), adapter, update
 
+    def _replaced(self, part: Part[Tensor], slot: int) -> Tensor:
+        """A small weight as the slot's adapter has it: its gain at the site, or else the base's."""
+        adapter = self._adapter(slot)
+        gain = adapter.weights.update_at(part.site).gain if adapter else None
+        return part.weight if gain is None else gain
+
     def embed(
         self,
         table: Part[Weight],
@@ -224,7 +230,7 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         cache: PagedCache,
         batch: Batch,
         out: Tensor,
-        sinks: Tensor | None = None,
+        sinks: Part[Tensor] | None = None,
     ) -> None:
         heads = qkv.unflatten(1, (-1, attention.head_size))
         queries, new = heads[:, : attention.heads], heads[:, attention.heads :]
@@ -251,7 +257,8 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
             hidden = (distances < -ahead[tokens]) | (distances >= (attention.window or len(places)))
             scores = scores.masked_fill(hidden, -torch.inf)
             if sinks is not None:
-                sunk = sinks.view(attention.kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+                own = self._replaced(sinks, batch.slots[tokens.start])
+                sunk = own.view(attention.kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
                 scores = torch.cat([scores, sunk], -1)
             weights = scores.softmax(-1)[..., : len(places)]
             out[tokens] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1)
@@ -261,9 +268,8 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
     ) -> None:
         width, channels = convolution.weight.shape
         for tokens, state, target in _states(cache, batch):
-            adapter = self._adapter(batch.slots[tokens.start])
-            own = adapter.weights.update_at(convolution.site).gain if adapter else None
-            weight = convolution.weight if own is None else own
+            taps = Part(convolution.weight, convolution.site)
+            weight = self._replaced(taps, batch.slots[tokens.start])
             inputs = torch.cat([state.view(width - 1, channels), x[tokens]])
             sums = (inputs.unfold(0, width, 1) * weight.T).sum(-1)
             out[tokens] = _ACTIVATIONS[convolution.activation](sums)
@@ -279,11 +285,12 @@ class ReferenceBackend(Backend[Weight, _Adapter]):
         values = qkv[: len(batch), keys_end:].unflatten(1, (rule.value_heads, 1, rule.value_size))
         b, a = ba[: len(batch)].chunk(2, 1)
         strengths = b.sigmoid()[..., None, None]
-        decays = (-rule.rates * softplus(a + rule.step_bias)).exp()[..., None, None]
         for tokens, flat, target in _states(cache, batch):
+            rates = self._replaced(rule.rates, batch.slots[tokens.start])
+            step_bias = self._replaced(rule.step_bias, batch.slots[tokens.start])
             state = flat.view(rule.value_heads, rule.key_size, rule.value_size)
             for t in range(tokens.start, tokens.stop):
-                state *= decays[t]
+                state *= (-rates * softplus(a[t] + step_bias)).exp()[:, None, None]
                 state += keys[t].mT * (strengths[t] * (values[t] - keys[t] @ state))
                 out[t] = (queries[t] @ state).flatten() * rule.key_size**-0.5
             target.copy_(flat)

@@ -40,6 +40,7 @@ Batch = _struct(
     ("token_ids positions rotary_sets lookahead segments chunks slots", c_void_p),
 )
 Part = _struct(("weight", Matrix), ("bias", c_void_p), ("site", c_int32))
+Replaceable = _struct(("values", c_void_p), ("site", c_int32))
 Command = _struct(("op", c_int32), ("arguments", c_void_p))
 
 Embed = _struct(
@@ -59,7 +60,8 @@ Angles = _struct(("out", Rows), ("frequencies", c_void_p), ("gain", c_float))
 Rotate = _struct(("x angles", Rows), ("head_size", c_int32))
 Attend = _struct(
     ("qkv out", Rows),
-    ("cache block_table sinks", c_void_p),
+    ("cache block_table", c_void_p),
+    ("sinks", Replaceable),
     ("format heads kv_heads head_size window looks_ahead", c_int32),
     ("scale soft_cap", c_float),
 )
@@ -70,7 +72,7 @@ Convolve = _struct(
 DeltaRule = _struct(
     ("qkv ba out", Rows),
     ("cache", StateCache),
-    ("rates step_bias", c_void_p),
+    ("rates step_bias", Replaceable),
     ("key_heads value_heads key_size value_size", c_int32),
 )
 Activate = _struct(("x out", Rows), ("activation", c_int32))

@@ -56,6 +56,10 @@ def _native_part(part: Part[Matrix]) -> Structure:
     return abi.Part(part.weight.native, abi.floats(part.bias), part.site)
 
 
+def _replaceable(part: Part[Tensor]) -> Structure:
+    return abi.Replaceable(abi.floats(part.weight), part.site)
+
+
 def _native_states(cache: StateCache) -> Structure:
     return abi.StateCache(abi.rows(cache.values), cache.block_table.data_ptr())
 
@@ -218,14 +222,14 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         cache: PagedCache,
         batch: Batch,
         out: Tensor,
-        sinks: Tensor | None = None,
+        sinks: Part[Tensor] | None = None,
     ) -> None:
         arguments = abi.Attend(
             abi.rows(qkv),
             abi.rows(out),
             cache.pages.data_ptr(),
             cache.block_table.data_ptr(),
-            abi.floats(sinks),
+            _replaceable(sinks) if sinks else abi.Replaceable(),
             abi.DENSE_FORMATS[self.cache_dtype],
             attention.heads,
             attention.kv_heads,
@@ -255,7 +259,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self, qkv: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch, out: Tensor
     ) -> None:
         buffers = abi.rows(qkv), abi.rows(ba), abi.rows(out), _native_states(cache)
-        decay = abi.floats(rule.rates), abi.floats(rule.step_bias)
+        decay = _replaceable(rule.rates), _replaceable(rule.step_bias)
         sizes = rule.key_heads, rule.value_heads, rule.key_size, rule.value_size
         self._issue(abi.DeltaRule(*buffers, *decay, *sizes), batch, qkv, ba, rule, cache, out)
 

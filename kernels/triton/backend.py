@@ -273,11 +273,12 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
         cache: PagedCache,
         batch: Batch,
         out: Tensor,
-        sinks: Tensor | None = None,
+        sinks: Part[Tensor] | None = None,
     ) -> None:
         if qkv.shape[1] > attention.query_width:
             self._issue(rowwise.WritePages(self._device, qkv, attention, cache), batch, qkv)
-        op = partial(paged.attend, self._device, qkv, attention, cache, sinks, out)
+        slots = self._slots.table
+        op = partial(paged.attend, self._device, slots, qkv, attention, cache, sinks, out)
         self._issue(op, batch, qkv, out)
 
     def convolve(
@@ -289,7 +290,8 @@ class TritonBackend(Backend[Matrix, PackedAdapter]):
     def delta_rule(
         self, qkv: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, batch: Batch, out: Tensor
     ) -> None:
-        self._issue(ApplyDeltaRule(self._device, qkv, ba, rule, cache, out), batch, qkv, ba, out)
+        op = ApplyDeltaRule(self._device, self._slots.table, qkv, ba, rule, cache, out)
+        self._issue(op, batch, qkv, ba, out)
 
     def activate(self, x: Tensor, activation: Activation, batch: Batch, out: Tensor) -> None:
         self._issue(rowwise.Activate(self._device, x, activation, out), batch, x, out)

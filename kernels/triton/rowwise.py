@@ -24,14 +24,28 @@ PAGE = tl.constexpr(PAGE_SIZE)
 
 
 @triton.jit
+def _gain_address(
+    slots: tl.tensor, token_slots: tl.tensor, site: tl.tensor, address: tl.tensor
+) -> tl.tensor:
+    """The address of each slot's gain at `site`, or `address` where it has none."""
+    is_adapted = tl.where(site < 0, 0, token_slots) != 0
+    adapter = tl.load(slots + token_slots * FIELDS + ADAPTER, is_adapted, 0)
+    gain = tl.load(adapter.to(tl.pointer_type(tl.int64)) + site * FIELDS + GAIN, is_adapted, 0)
+    return tl.where(gain != 0, adapter + gain, address)
+
+
+@triton.jit
+def replaced(slots: tl.tensor, slot: tl.tensor, site: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """A pointer to one slot's float32 vector at `site`: its gain, or else the base's `values`."""
+    return _gain_address(slots, slot, site, values.to(tl.int64)).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
 def norm_weights(
     slots: tl.tensor, token_slots: tl.tensor, site: tl.tensor, address: tl.tensor
 ) -> tl.tensor:
     """Pointers to a norm's weight for token_slots: [rows, 1]. `address` is that of the base's."""
-    is_adapted = tl.where(site < 0, 0, token_slots) != 0
-    adapter = tl.load(slots + token_slots * FIELDS + ADAPTER, is_adapted, 0)
-    gain = tl.load(adapter.to(tl.pointer_type(tl.int64)) + site * FIELDS + GAIN, is_adapted, 0)
-    chosen = tl.where(gain != 0, adapter + gain, address)
+    chosen = _gain_address(slots, token_slots, site, address)
     return tl.multiple_of(chosen.to(tl.pointer_type(tl.float32)), (16, 16))
 
 

@@ -48,7 +48,7 @@ _BARE_NAMES = (
     *("A_log", "dt_bias"),  # Of delta nets.
     *("sinks", "layer_scalar"),
     *("mm_input_projection_weight", "position_embedding_table", "pos_embedding"),  # Of towers.
-    *("std_bias", "std_scale", *_CLAMPS),
+    *("std_bias", "std_scale", "per_dim_scale", *_CLAMPS),
 )
 # A parameter or buffer whose name has no `.weight`. PEFT may have wrapped its module.
 _BARE_TENSOR = re.compile(

@@ -247,7 +247,7 @@ def _read_parameter(
     saved.allow_only("weight")
     values = saved.expect("weight", *module.shape)
     assert values is not None
-    return Update(gain=values.float() * module.sites[0].spec.factor)
+    return Update(gain=module.sites[0].spec.values_of(values))
 
 
 def _read_convolution(

@@ -286,14 +286,13 @@ class WeightLoader:
         site = self._site(role)
         values = self.base.weight(self._module(site))[site.rows]
         cut = site_cut(self.base, self.shard, site)
-        held = values[cut[: values.ndim]].to(self.ops.device, torch.float32, copy=True)
-        return held.mul_(site.spec.factor)
+        return site.spec.values_of(values[cut[: values.ndim]]).to(self.ops.device)
 
     def scalar(self, role: str) -> float:
         """The value of a parameter that has only one, which need not go to the device."""
         return self.base.weight(self._module(self._site(role))).item()
 
-    def factors(self, role: str) -> Part[Tensor]:
+    def replaceable(self, role: str) -> Part[Tensor]:
         return Part(self.parameter(role), self._site(role).number)
 
     def buffer(self, name: str, width: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...kernels.batch import Batch
-from ...kernels.interface import AnyBackend, Attention, Cache, Norm, PagedCache
+from ...kernels.interface import AnyBackend, Attention, Cache, Norm, PagedCache, Part
 from .block import Block, Linear, Loader, SiteSpec
 from .rope import Rope
 from .splits import KvHeads, QueryHeads, TensorRank
@@ -78,9 +78,7 @@ class SelfAttention(Block):
             yield SiteSpec("k_norm", "norm", (self.head_size,))
         if self.sinks:
             by_head = QueryHeads(self.heads, self.kv_heads, 1)
-            yield SiteSpec(
-                "sinks", "parameter", (self.heads,), split_outputs=by_head, adaptable=False
-            )
+            yield SiteSpec("sinks", "parameter", (self.heads,), split_outputs=by_head)
         shape = self.hidden_size, queries
         yield SiteSpec("o", "linear", shape, self.o_bias, split_inputs=by_query)
 
@@ -118,7 +116,7 @@ class SelfAttention(Block):
             shape=shape,
             inputs=loader.linear("q", *self._kv_roles, *gate_roles),
             norms=tuple(norms),
-            sinks=loader.parameter("sinks") if self.sinks else None,
+            sinks=loader.replaceable("sinks") if self.sinks else None,
             o=loader.linear("o"),
             angles=loader.angles(self.rope),
             projected=projected[:, : queries + keys] if self.values_from_keys else projected,
@@ -147,7 +145,7 @@ class _LoadedAttention:
     shape: Attention
     inputs: Linear
     norms: tuple[_HeadNorm, ...]
-    sinks: Tensor | None
+    sinks: Part[Tensor] | None
     o: Linear
     angles: Tensor
     projected: Tensor

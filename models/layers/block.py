@@ -60,6 +60,8 @@ class SiteSpec:
     """The role whose outputs are factors of this weight's inputs, one of each, and of no others."""
     factor: float = 1.0
     """The constant by which the saved values of a `parameter` are multiplied."""
+    is_logarithm: bool = False
+    """Whether files hold the logarithms of a `parameter`'s values."""
     experts: int | None = None
     """How many weights of this shape are stacked in the site, one for each expert."""
     interleave: int = 1
@@ -67,6 +69,10 @@ class SiteSpec:
 
     With 1, each role's outputs are contiguous.
     """
+
+    def values_of(self, saved: Tensor) -> Tensor:
+        """The float32 values that ops take for a `parameter`, from those that a file holds."""
+        return (saved.float().exp() if self.is_logarithm else saved.float()) * self.factor
 
 
 class Loader(Protocol):
@@ -89,7 +95,7 @@ class Loader(Protocol):
     def parameter(self, role: str) -> Tensor:
         """Load this role's weight as a plain float32 tensor on the device."""
 
-    def factors(self, role: str) -> Part[Tensor]:
+    def replaceable(self, role: str) -> Part[Tensor]:
         """Load this role's vector as `parameter` does, for an op that lets adapters replace it."""
 
     def buffer(self, name: str, width: int) -> Tensor:

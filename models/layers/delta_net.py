@@ -66,10 +66,11 @@ class GatedDeltaNet(Block):
             (self._channels(self.key_heads, self.value_heads), 1, self.convolution_width),
             split_outputs=Sections((keys, keys, values), (by_key, by_key, by_value)),
         )
-        for role in ("delta_log_rates", "delta_step_bias"):
-            yield SiteSpec(
-                role, "parameter", (self.value_heads,), split_outputs=by_head, adaptable=False
-            )
+        vector = partial(
+            SiteSpec, kind="parameter", shape=(self.value_heads,), split_outputs=by_head
+        )
+        yield vector("delta_log_rates", is_logarithm=True)
+        yield vector("delta_step_bias")
         yield SiteSpec("delta_norm", "norm", (self.value_size,), takes_offset=False)
         yield SiteSpec("delta_out", "linear", (self.hidden_size, values), split_inputs=by_value)
 
@@ -86,7 +87,7 @@ class GatedDeltaNet(Block):
     def load(self, loader: Loader) -> "_LoadedDeltaNet":
         value_heads, key_heads = map(len, self._by_value_head(1).heads(loader.rank))
         channels, values = self._channels(key_heads, value_heads), value_heads * self.value_size
-        taps = loader.factors("delta_convolution")
+        taps = loader.replaceable("delta_convolution")
         return _LoadedDeltaNet(
             qkvz=loader.linear("delta_q", "delta_k", "delta_v", "delta_z"),
             ba=loader.linear("delta_b", "delta_a"),
@@ -96,8 +97,8 @@ class GatedDeltaNet(Block):
                 value_heads,
                 self.key_size,
                 self.value_size,
-                rates=loader.parameter("delta_log_rates").exp(),
-                step_bias=loader.parameter("delta_step_bias"),
+                rates=loader.replaceable("delta_log_rates"),
+                step_bias=loader.replaceable("delta_step_bias"),
             ),
             norm=loader.norm("delta_norm"),
             out=loader.linear("delta_out"),

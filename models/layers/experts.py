@@ -80,7 +80,7 @@ class MixtureOfExperts(Block):
 
     def load(self, loader: Loader) -> "LoadedMixture":
         gate, up, down = map(loader.stacked, ("expert_gate", "expert_up", "expert_down"))
-        scales = loader.factors("expert_scales") if self.scaled else None
+        scales = loader.replaceable("expert_scales") if self.scaled else None
         experts = Experts(gate, up, down, self.activation, self.routing, scales)
         if not self._shared:
             return LoadedMixture(

@@ -13,6 +13,7 @@ from kernel_cases import (
     batch_of,
     buffer,
     filled,
+    install,
     open_backend,
     poison_scratch,
     with_tiles_of,
@@ -20,7 +21,8 @@ from kernel_cases import (
 from torch.nn.functional import scaled_dot_product_attention
 
 from lorafleet.kernels.batch import PAGE_SIZE
-from lorafleet.kernels.interface import Attention, PagedCache
+from lorafleet.kernels.interface import NO_SITE, Attention, PagedCache, Part
+from lorafleet.kernels.weights import AdapterWeights, Update
 
 PAGES = 32
 LENGTHS = (300, 37, 1)
@@ -80,16 +82,22 @@ SPANS = [(0, 3), (20, 150), (150, 170), (171, 200)]
 
 
 def attend_in_spans(backend, shape, qkv, sinks):
-    """Attend over two steps, and then once more with the last step's queries alone."""
+    """Attend over two steps, and then once more with the last step's queries alone.
+
+    The sinks are an adapter's, in place of the base's zeros.
+    """
+    install(backend, [AdapterWeights({1: Update(gain=sinks)}, 1)])
+    replaced = Part(torch.zeros_like(sinks), 1)
     ahead = np.zeros(len(qkv), np.int32)
     for start, end in SPANS:
         ahead[start:end] = np.arange(end - start)[::-1]
     pages = torch.arange(PAGES, dtype=torch.int32, device=backend.device)
     cache, outputs = PagedCache(stale_cache(backend, shape), pages), []
     for start, end, width in (0, 10, None), (10, 203, None), (10, 203, shape.query_width):
-        batch = replace(batch_of([Chunk([0] * (end - start), start)]), lookahead=ahead[start:end])
+        chunk = Chunk([0] * (end - start), start, slot=0)
+        batch = replace(batch_of([chunk]), lookahead=ahead[start:end])
         out = buffer(end - start, shape.query_width)
-        backend.attend(filled(qkv[start:end, :width]), shape, cache, batch, out, sinks)
+        backend.attend(filled(qkv[start:end, :width]), shape, cache, batch, out, replaced)
         outputs.append(out[: end - start])
     assert torch.equal(outputs[1], outputs[2])
     return torch.cat(outputs[:2])
@@ -213,7 +221,7 @@ class LongContexts:
         pages.copy_(keys.reshape(pages.shape))
         table = [page for chunk in chunks for page in chunk.pages]
         cache = PagedCache(pages, torch.tensor(table, dtype=torch.int32, device=backend.device))
-        sinks = None if self.sinks is None else self.sinks.to(backend.device)
+        sinks = None if self.sinks is None else Part(self.sinks.to(backend.device), NO_SITE)
         step = partial(backend.attend, qkv, shape, cache, out=out, sinks=sinks)
         (backend.record(step) if recorded else step)(batch_of(chunks))
         assert (out[len(inputs) :] == UNTOUCHED).all()

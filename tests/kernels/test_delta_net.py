@@ -8,7 +8,7 @@ import torch
 from kernel_cases import Chunk, assert_only_wrote, batch_of, buffer, filled, install, open_backend
 
 from lorafleet.kernels.batch import BASE_SLOT
-from lorafleet.kernels.interface import Convolution, DeltaRule, StateCache
+from lorafleet.kernels.interface import Convolution, DeltaRule, Part, StateCache
 from lorafleet.kernels.weights import AdapterWeights, Update
 
 LENGTHS = (70, 21, 3)
@@ -38,11 +38,14 @@ def convolution(channels, width, activation="silu"):
 
 def delta_rule(key_heads, value_heads, key_size, value_size, rates=(0.01, 1.0)):
     rates = torch.linspace(*rates, value_heads)
-    rule = DeltaRule(key_heads, value_heads, key_size, value_size, rates, torch.randn(value_heads))
+    decay = Part(rates, 1), Part(torch.randn(value_heads), 2)
+    rule = DeltaRule(key_heads, value_heads, key_size, value_size, *decay)
+    own = {1: Update(gain=rates.flip(0))}, {2: Update(gain=torch.randn(value_heads))}
     values = value_heads * value_size
     channels = 2 * key_heads * key_size + values
 
     def run(backend, x, cache, batch, out):
+        install(backend, [AdapterWeights(updates, 1) for updates in own])
         backend.delta_rule(x[:, :channels], x[:, channels:], rule, cache, batch, out)
 
     return Op(run, channels + 2 * value_heads, values, key_size * values)

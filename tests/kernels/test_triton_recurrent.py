@@ -14,7 +14,7 @@ from kernel_cases import (
 )
 from triton.runtime.interpreter import interpreter_builder as builder
 
-from lorafleet.kernels.interface import Convolution, DeltaRule, StateCache
+from lorafleet.kernels.interface import Convolution, DeltaRule, Part, StateCache
 from lorafleet.kernels.weights import AdapterWeights, Update
 
 STEPS = [
@@ -73,11 +73,13 @@ def test_the_convolution_carries_its_inputs_from_chunk_to_chunk(triton_pair, wid
 
 def agree_on_delta_rule(pair, rule, qkv, ba, steps=STEPS):
     width = rule.value_heads * rule.value_size
+    own = {1: Update(gain=2 * rule.rates.weight), 2: Update(gain=rule.step_bias.weight - 1)}
 
     def run(backend):
         def delta_rule(qkv, ba, *rest):
             backend.delta_rule(qkv, ba, rule, *rest)
 
+        install(backend, [AdapterWeights(own, 10)])
         inputs = [values.to(pair.backend.cache_dtype).float() for values in (qkv, ba)]
         outputs = run_steps(backend, delta_rule, width * rule.key_size, width, inputs, steps)
         return outputs * rule.key_size**0.5
@@ -99,7 +101,7 @@ def test_the_delta_rule_carries_its_state_from_chunk_to_chunk(
     with_tiles_of(triton_pair.backend, architecture)
     poison_scratch(monkeypatch)
     key_heads, heads, key_size, value_size = sizes
-    rule = DeltaRule(*sizes, torch.logspace(-2, 0, heads), torch.randn(heads))
+    rule = DeltaRule(*sizes, Part(torch.logspace(-2, 0, heads), 1), Part(torch.randn(heads), 2))
     qkv = torch.randn(150, 2 * key_heads * key_size + heads * value_size)
     agree_on_delta_rule(triton_pair, rule, qkv, torch.randn(150, 2 * heads))
 
@@ -114,5 +116,5 @@ def test_the_chunked_form_is_stable_for_equal_keys_and_extreme_decays(triton_pai
     # One head never forgets, one forgets slowly by a tiny step, and one all at once at a token.
     ba[:, 3:] = torch.tensor([-60.0, -15.0, -5.0])
     ba[10, 5] = 6e4
-    rule = DeltaRule(1, 3, 16, 16, torch.tensor([1.0, 3e5, 16.0]), torch.zeros(3))
+    rule = DeltaRule(1, 3, 16, 16, Part(torch.tensor([1.0, 3e5, 16.0]), 1), Part(torch.zeros(3), 2))
     agree_on_delta_rule(triton_pair, rule, qkv, ba, [[(127, 0, 5, 0)], [(1, 127, 0, 0)]])

@@ -168,9 +168,12 @@ class OnDevice:
         with self._twins(x) as (x,), self._twins(angles, exact=True) as (angles,):
             self.backend.rotate(x, angles, head_size, batch)
 
+    def _vector(self, part):
+        return Part(part.weight.to(self.device), part.site)
+
     def attend(self, qkv, attention, cache, batch, out, sinks=None):
         with self._twins(qkv, out) as (qkv, out):
-            sinks = None if sinks is None else sinks.to(self.backend.device)
+            sinks = sinks and self._vector(sinks)
             self.backend.attend(qkv, attention, cache, batch, out, sinks)
 
     def gate(self, x, gates, activation, batch):
@@ -183,7 +186,7 @@ class OnDevice:
             self.backend.convolve(x, convolution, cache, batch, out)
 
     def delta_rule(self, qkv, ba, rule, cache, batch, out):
-        vectors = {name: getattr(rule, name).to(self.device) for name in ("rates", "step_bias")}
+        vectors = {name: self._vector(getattr(rule, name)) for name in ("rates", "step_bias")}
         with self._twins(qkv, ba, out) as (qkv, ba, out):
             self.backend.delta_rule(qkv, ba, replace(rule, **vectors), cache, batch, out)
 
@@ -195,7 +198,7 @@ class OnDevice:
         roles = {name: getattr(experts, name) for name in ("gate", "up", "down")}
         experts = replace(experts, **{name: self._part(part) for name, part in roles.items()})
         if scales := experts.scales:
-            experts = replace(experts, scales=Part(scales.weight.to(self.device), scales.site))
+            experts = replace(experts, scales=self._vector(scales))
         with self._twins(x, scores, out, shared) as (x, scores, out, shared):
             self.backend.mix_experts(x, scores, experts, batch, out, shared)
 

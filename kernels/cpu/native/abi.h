@@ -89,6 +89,18 @@ struct Slot {
   TableChange embeddings[2];
 };
 
+// A small weight that an adapter may replace with its gain at `site`, unless that is negative.
+struct Replaceable {
+  const float* values;
+  int32_t site;
+
+  // The values for a token whose adapter is `slot`, or null for the base.
+  const float* of(const Slot* slot) const {
+    const float* gain = slot && site >= 0 ? slot->sites[site].update.gain : nullptr;
+    return gain ? gain : values;
+  }
+};
+
 // Consecutive tokens that share a slot.
 struct Segment {
   int32_t slot, start, end;  // The base's slot is negative.
@@ -166,7 +178,7 @@ struct Attend {
   Rows qkv, out;
   uint8_t* cache;
   const int32_t* block_table;
-  const float* sinks;  // One for each head, or null.
+  Replaceable sinks;  // One for each head, or null.
   int32_t format, heads, kv_heads, head_size, window, looks_ahead;
   float scale, soft_cap;
 };
@@ -187,7 +199,7 @@ struct Convolve {
 struct DeltaRule {
   Rows qkv, ba, out;
   StateCache cache;
-  const float *rates, *step_bias;
+  Replaceable rates, step_bias;
   int32_t key_heads, value_heads, key_size, value_size;
 };
 

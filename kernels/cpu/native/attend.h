@@ -10,7 +10,8 @@
 
 class Attender {
  public:
-  void run(const Attend& op, const Batch& batch, Pool& pool) {
+  // `slots` has each token's adapter, or null for the base.
+  void run(const Attend& op, const Batch& batch, const Slot* const* slots, Pool& pool) {
     int group = op.heads / op.kv_heads, step = std::max(1, QUERIES / group);
     tasks_.clear();
     for (int c = 0; c < batch.chunk_count; c++) {
@@ -44,7 +45,9 @@ class Attender {
       pool.run(count * parts, [&](int part, int thread) {
         int task = part / parts, heads = group / parts;
         int first = task % op.kv_heads * group + part % parts * heads;
-        head_of(task).attend(tasks_[task / op.kv_heads], first, heads, memory + thread * floats);
+        const Chunk& chunk = tasks_[task / op.kv_heads];
+        const float* sinks = op.sinks.values ? op.sinks.of(slots[chunk.start]) : nullptr;
+        head_of(task).attend(chunk, first, heads, sinks, memory + thread * floats);
       });
     });
   }
@@ -90,7 +93,7 @@ class Attender {
     }
 
     // Writes a chunk's outputs for `group` query heads from `head`. A row is one head of one token.
-    void attend(const Chunk& chunk, int head, int group, float* memory) const {
+    void attend(const Chunk& chunk, int head, int group, const float* sinks, float* memory) const {
       int rows = chunk.count * group, end = last_visible(chunk, chunk.count - 1) + 1;
       int oldest = first_visible(chunk.past), first = oldest / KEYS * KEYS;
       Rows queries{memory, padded, size}, sums{queries[rows], padded, size};
@@ -104,8 +107,8 @@ class Attender {
         const float* query = op.qkv[chunk.start + row / group] + column(row);
         for (int d = 0; d < size; d++) queries[row][d] = query[d] * op.scale;
         std::fill_n(sums[row], padded, 0.0f);
-        peaks[row] = op.sinks ? op.sinks[head + row % group] : -3e38f;
-        totals[row] = op.sinks ? 1 : 0;
+        peaks[row] = sinks ? sinks[head + row % group] : -3e38f;
+        totals[row] = sinks ? 1 : 0;
       }
       for (int block = first; block < end; block += KEYS) {
         int count = std::min(KEYS, end - block);

@@ -28,10 +28,12 @@ class DeltaHead {
     return size_t(2 * PAGE + COLUMNS) * round_up(op.key_size, LANES);
   }
 
-  DeltaHead(const DeltaRule& op, int head, float* memory)
+  DeltaHead(const DeltaRule& op, int head, const Slot* slot, float* memory)
       : op_(op),
         head_(head),
         size_(op.key_size),
+        rate_(op.rates.of(slot)[head]),
+        step_bias_(op.step_bias.of(slot)[head]),
         vectors_{memory, round_up(size_, LANES), size_},
         transposed_{vectors_[2 * PAGE], COLUMNS, PAGE} {}
 
@@ -94,10 +96,10 @@ class DeltaHead {
       const float *q = op_.qkv[start_ + i] + key_head * size_, *b = op_.ba[start_ + i] + head_;
       normalize(q, 1.0f / std::sqrt(float(size_)), query(i));
       normalize(q + op_.key_heads * size_, 1.0f, key(i));
-      float a = b[op_.value_heads] + op_.step_bias[head_];
+      float a = b[op_.value_heads] + step_bias_;
       float softplus = a > 20.0f ? a : std::log1p(std::exp(a));
       betas_[i] = 1.0f / (1.0f + std::exp(-*b));
-      decays_[i] = flushed(std::exp(-op_.rates[head_] * softplus));
+      decays_[i] = flushed(std::exp(-rate_ * softplus));
     }
   }
 
@@ -191,6 +193,7 @@ class DeltaHead {
 
   const DeltaRule& op_;
   const int head_, size_;
+  const float rate_, step_bias_;
   const Rows vectors_;     // The block's normalized keys and queries, in turns.
   const Rows transposed_;  // Its keys again, as [key_size][token].
   int start_ = 0, count_ = 0;  // The block's tokens.
@@ -201,11 +204,14 @@ class DeltaHead {
   alignas(LINE) float overlaps_[2 * PAGE][COLUMNS];
 };
 
-inline void delta_rule(const DeltaRule& op, const Batch& batch, Scratch& scratch, Pool& pool) {
+// Runs the op. `slots` has each token's adapter, or null for the base.
+inline void delta_rule(const DeltaRule& op, const Batch& batch, const Slot* const* slots,
+                       Scratch& scratch, Pool& pool) {
   size_t floats = DeltaHead::floats(op);
   float* memory = scratch.reserve<float>(floats * pool.size());
   pool.run(batch.chunk_count * op.value_heads, [&](int task, int thread) {
-    DeltaHead head(op, task % op.value_heads, memory + thread * floats);
-    head.run(batch.chunks[task / op.value_heads]);
+    const Chunk& chunk = batch.chunks[task / op.value_heads];
+    DeltaHead head(op, task % op.value_heads, slots[chunk.start], memory + thread * floats);
+    head.run(chunk);
   });
 }

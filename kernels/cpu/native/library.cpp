@@ -63,11 +63,13 @@ class Machine {
       case MIX_EXPERTS:
         return mixer_.run(*static_cast<const MixExperts*>(arguments), batch,
                           next_projection(command + 1, end, batch), projector_, pool_);
-      case ATTEND: return attender_.run(*static_cast<const Attend*>(arguments), batch, pool_);
+      case ATTEND:
+        return attender_.run(*static_cast<const Attend*>(arguments), batch, slots_.data(), pool_);
       case CONVOLVE:
         return convolve(*static_cast<const Convolve*>(arguments), batch, slots_.data(), pool_);
       case DELTA_RULE:
-        return delta_rule(*static_cast<const DeltaRule*>(arguments), batch, delta_memory_, pool_);
+        return delta_rule(*static_cast<const DeltaRule*>(arguments), batch, slots_.data(),
+                          delta_memory_, pool_);
       case SAMPLE: return sampler_.run(*static_cast<const Sample*>(arguments), batch.tokens, pool_);
       case EMBED: return for_tokens<Embed>(arguments, batch);
       case ADD: return for_tokens<Add>(arguments, batch);

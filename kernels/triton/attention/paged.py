@@ -20,10 +20,11 @@ import triton
 import triton.language as tl
 
 from ...batch import PAGE_SIZE
-from ...interface import Attention, PagedCache
+from ...interface import Attention, PagedCache, Part
 from ..abi import tiles_for
 from ..device import Device
 from ..device_batch import DeviceBatch
+from ..rowwise import replaced
 from .tiles import JOIN_FIELDS, LONG_TILE, TILE_FIELDS, most_splits
 from .tuning import DECODE_ATTENTION, PREFILL_ATTENTION, AttentionCase, AttentionTile
 
@@ -126,7 +127,7 @@ def _attend_split(
     return sums, total, peak
 
 
-@triton.jit(do_not_specialize=["window", "most_splits"])
+@triton.jit(do_not_specialize=["sinks_site", "window", "most_splits"])
 def attend_pages(
     queries: tl.tensor,
     stride: tl.tensor,
@@ -139,6 +140,9 @@ def attend_pages(
     tiles: tl.tensor,
     lookahead: tl.tensor,
     sinks: tl.tensor,
+    sinks_site: tl.tensor,
+    token_slots: tl.tensor,
+    slots: tl.tensor,
     window: tl.tensor,
     most_splits: tl.tensor,
     scale: tl.tensor,
@@ -183,7 +187,8 @@ def attend_pages(
                 ahead = tl.load(lookahead + token + offsets, offsets < count, 0)
                 last += tl.load(lookahead + token + last)
             if sinks is not None:
-                row_sinks = tl.load(sinks + kv_head * GROUP + members)
+                own = replaced(slots, tl.load(token_slots + token), sinks_site, sinks)
+                row_sinks = tl.load(own + kv_head * GROUP + members)
             sums, total, peak = _attend_split(
                 q,
                 past + first // GROUP,
@@ -255,10 +260,11 @@ def join_splits(
 
 def attend(
     device: Device,
+    slots: Tensor,
     qkv: Tensor,
     attention: Attention,
     cache: PagedCache,
-    sinks: Tensor | None,
+    sinks: Part[Tensor] | None,
     out: Tensor,
     batch: DeviceBatch,
 ) -> None:
@@ -280,7 +286,7 @@ def attend(
             (tiles.target.programs(tasks, tile.occupancy),),
             *(qkv, qkv.stride(0), cache.pages, cache.block_table, out, out.stride(0)),
             *(partials, log_totals, listed, batch.lookahead if attention.looks_ahead else None),
-            sinks,
+            *((sinks.weight, sinks.site, batch.slots, slots) if sinks else (None,) * 4),
             *(min(attention.window or _NO_WINDOW, _NO_WINDOW), splits, float(attention.scale)),
             SOFT_CAP=attention.soft_cap or None,
             KV_HEADS=kv_heads,

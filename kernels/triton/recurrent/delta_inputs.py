@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ...interface import L2_EPSILON
+from ..rowwise import replaced
 from .tiles import state_at
 
 EPSILON, LOG2_E = tl.constexpr(L2_EPSILON), tl.constexpr(math.log2(math.e))
@@ -35,6 +36,8 @@ class Rule(NamedTuple):
     block_table: Any
     rates: Any
     step_bias: Any
+    token_slots: Any
+    slots: Any
     KEY_HEADS: tl.constexpr
     HEADS: tl.constexpr
     """The number of value heads. A plain `head` is one of these."""
@@ -78,13 +81,32 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rate_and_step_bias(
+    rule: Rule, token: tl.tensor, head: tl.tensor, rates_site: tl.tensor, step_bias_site: tl.tensor
+) -> tl.tuple:
+    """A head's rate and step bias, as the token's adapter has them.
+
+    The sites are not in `rule`, whose integers Triton would compile a kernel's variants for.
+    """
+    slot = tl.load(rule.token_slots + token)
+    rates = replaced(rule.slots, slot, rates_site, rule.rates)
+    step_bias = replaced(rule.slots, slot, step_bias_site, rule.step_bias)
+    return tl.load(rates + head), tl.load(step_bias + head)
+
+
+@triton.jit
 def strengths_and_decays(
-    rule: Rule, tokens: tl.tensor, live: tl.tensor, head: tl.tensor
+    rule: Rule,
+    tokens: tl.tensor,
+    live: tl.tensor,
+    head: tl.tensor,
+    rate: tl.tensor,
+    step_bias: tl.tensor,
 ) -> tl.tuple:
     """How strongly tokens write, and the base-2 logarithms of their decays. Both are 0 if dead."""
     ba = rule.ba + tokens * rule.ba_stride + head
     b, a = tl.load(ba, live, 0.0).to(tl.float32), tl.load(ba + rule.HEADS, live, 0.0).to(tl.float32)
-    decays = -LOG2_E * tl.load(rule.rates + head) * _softplus(a + tl.load(rule.step_bias + head))
+    decays = -LOG2_E * rate * _softplus(a + step_bias)
     decays = tl.where(decays < LEAST_DECAY, LEAST_DECAY, decays)
     return tl.where(live, 1 / (1 + tl.exp(-b)), 0.0), tl.where(live, decays, 0.0)
 

@@ -22,6 +22,7 @@ import triton.language as tl
 
 from .delta_inputs import (
     Rule,
+    rate_and_step_bias,
     state_pointers,
     strengths_and_decays,
     unit_queries_and_keys,
@@ -75,9 +76,15 @@ def _invert(lower: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     return inverse
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rates_site", "step_bias_site"])
 def solve_blocks(
-    rule: Rule, solved: Solved, pieces: tl.tensor, PARTS: tl.constexpr, LEVELS: tl.constexpr
+    rule: Rule,
+    solved: Solved,
+    pieces: tl.tensor,
+    rates_site: tl.tensor,
+    step_bias_site: tl.tensor,
+    PARTS: tl.constexpr,
+    LEVELS: tl.constexpr,
 ) -> None:
     """Fill `solved` for the listed pieces, each of PARTS blocks. A task is one head of a block."""
     BLOCK: tl.constexpr = solved.BLOCK
@@ -93,7 +100,8 @@ def solve_blocks(
             rows = tl.arange(0, BLOCK)
             tokens, live = token + first + rows, rows < count - first
             units, weights, decays = _solved_pointers(rule, solved, token + first, head)
-            strengths, own_decays = strengths_and_decays(rule, tokens, live, head)
+            rate, step_bias = rate_and_step_bias(rule, token, head, rates_site, step_bias_site)
+            strengths, own_decays = strengths_and_decays(rule, tokens, live, head, rate, step_bias)
             so_far = tl.cumsum(own_decays, 0)
             tl.store(decays, so_far, live)
 

@@ -20,6 +20,7 @@ from ..device import Device
 from ..device_batch import DeviceBatch
 from .delta_inputs import (
     Rule,
+    rate_and_step_bias,
     state_pointers,
     strengths_and_decays,
     unit_queries_and_keys,
@@ -30,8 +31,14 @@ from .tiles import PIECE, listed_chunk
 from .tuning import DECODE_DELTA, PREFILL_DELTA, DeltaCase
 
 
-@triton.jit
-def update_states(rule: Rule, chunks: tl.tensor, VALUES: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["rates_site", "step_bias_site"])
+def update_states(
+    rule: Rule,
+    chunks: tl.tensor,
+    rates_site: tl.tensor,
+    step_bias_site: tl.tensor,
+    VALUES: tl.constexpr,
+) -> None:
     """Apply the listed chunks of one token. A task is VALUES rows of one head's state."""
     SLICES: tl.constexpr = (rule.VALUE_SIZE + VALUES - 1) // VALUES
     tasks = tl.load(chunks) * (rule.HEADS * SLICES)
@@ -47,7 +54,10 @@ def update_states(rule: Rule, chunks: tl.tensor, VALUES: tl.constexpr) -> None:
         value = tl.load(v, values < rule.VALUE_SIZE, 0.0).to(tl.float32)
         live = tl.full((1, 1), 1, tl.int1)
         q, k = unit_queries_and_keys(rule, token, live, head)
-        strength, decay = strengths_and_decays(rule, token, tl.full((), 1, tl.int1), head)
+        rate, step_bias = rate_and_step_bias(rule, token, head, rates_site, step_bias_site)
+        strength, decay = strengths_and_decays(
+            rule, token, tl.full((), 1, tl.int1), head, rate, step_bias
+        )
 
         state *= tl.exp2(decay)
         state += k * (strength * (value - tl.sum(state * k, 1, keep_dims=True)))
@@ -62,6 +72,7 @@ class ApplyDeltaRule:
     """The op of `Backend.delta_rule`."""
 
     device: Device
+    slots: Tensor
     qkv: Tensor
     ba: Tensor
     rule: DeltaRule
@@ -74,7 +85,8 @@ class ApplyDeltaRule:
         case, room = DeltaCase(batch.shape.rows, *sizes), batch.shape.states
         operands = Rule(
             *(qkv, qkv.stride(0), ba, ba.stride(0), out, out.stride(0)),
-            *(states, states.stride(0), self.cache.block_table, rule.rates, rule.step_bias),
+            *(states, states.stride(0), self.cache.block_table),
+            *(rule.rates.weight, rule.step_bias.weight, batch.slots, self.slots),
             KEY_HEADS=tl.constexpr(rule.key_heads),
             HEADS=tl.constexpr(rule.value_heads),
             KEY_SIZE=tl.constexpr(rule.key_size),
@@ -93,7 +105,7 @@ class ApplyDeltaRule:
         self.device.launch(
             update_states,
             (tiles.target.programs(tasks, tile.occupancy),),
-            *(operands, batch.state_tiles[0]),
+            *(operands, batch.state_tiles[0], self.rule.rates.site, self.rule.step_bias.site),
             VALUES=values,
             num_warps=tile.warps,
             num_stages=1,
@@ -113,7 +125,7 @@ class ApplyDeltaRule:
         self.device.launch(
             solve_blocks,
             (tiles.target.programs(room.pieces * parts * case.value_heads, tile.occupancy),),
-            *(operands, solved, pieces),
+            *(operands, solved, pieces, self.rule.rates.site, self.rule.step_bias.site),
             PARTS=parts,
             LEVELS=tile.tokens.bit_length() - 1,
             num_warps=tile.solve_warps,

@@ -204,12 +204,12 @@ def _refuse_missing_copies(targets: Targets, adapter: Adapter, base: BaseCheckpo
         return
     wholes = (saved.name for saved in adapter.modules if "weight" in saved.tensors)
     held = entries_for(map(base.site_map.canonical, wholes))
-    # There may be tens of thousands of experts' modules. The first expert stands for unnamed ones.
-    named = {part for entry in targets.modules_to_save for part in entry.split(".")}
     modules = [*base.site_map.modules.values(), *base.tower.values()]
     if adapter.task != "generate":
         modules = [module for module in modules if module.kind != "head"]
-    existing = entries_for(m.name for m in modules if not m.expert or str(m.expert) in named)
+    # transformers fuses the experts, so an entry such as `down_proj` finds no module among them.
+    holders = [parameter.holder for parameter in base.site_map.fused.values()]
+    existing = entries_for([*holders, *(m.name for m in modules if m.expert is None)])
     for entry in targets.modules_to_save:
         if entry in existing and entry not in held:
             raise AdapterError(f"Its modules_to_save name {entry}, but its weight is missing.")

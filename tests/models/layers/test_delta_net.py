@@ -45,6 +45,7 @@ ADAPTERS = {
         "modules_to_save": ["norm", "conv1d", "lm_head"],
     },
     "biased": {"target_modules": r".*linear_attn\..*proj.*", "lora_bias": True},
+    "whole": {"target_modules": ["q_proj"], "modules_to_save": ["linear_attn"]},
 }
 
 
@@ -140,13 +141,6 @@ def test_pairs_on_the_layers_for_speculative_decoding_are_dropped_as_in_peft(mad
     tiny.edit_tensors(folder, lambda tensors: tensors | pair)
     found, expected = (read_new_adapter(f, BaseCheckpoint(base)).weights for f in (folder, saved))
     assert found.updates.keys() == expected.updates.keys()
-
-
-def test_a_delta_net_that_was_trained_whole_is_refused_by_name(made, tmp_path):
-    base, _ = made("qwen3_5_text")
-    options = {"target_modules": ["q_proj"], "modules_to_save": ["linear_attn"]}
-    with pytest.raises(AdapterError, match=r"linear_attn.* is served only as the base's"):
-        read_new_adapter(tiny.make_adapter(tmp_path, base, **options), BaseCheckpoint(base))
 
 
 def test_lora_on_the_convolution_does_nothing_in_peft_and_is_refused(made, tmp_path):

@@ -42,8 +42,6 @@ FAMILIES = {
         "moe_intermediate_size": 32,
     },
 }
-FIXED = ("sinks", "A_log", "dt_bias")
-"""The weights that no adapter may change."""
 
 
 def ia3(targets, feedforward, **options):
@@ -59,13 +57,13 @@ def saving(*modules, **options):
 
 
 @torch.no_grad()
-def make(folder, base, config, fixed=FIXED, load=tiny.load_model):
+def make(folder, base, config, load=tiny.load_model):
     """Save an adapter with noise in all that PEFT trains. Some gains are zero or negative."""
     torch.manual_seed(0)
     config.task_type = "CAUSAL_LM"
     model = get_peft_model(load(base), config)
     for name, weight in model.named_parameters():
-        if weight.requires_grad and not name.endswith(fixed):
+        if weight.requires_grad:
             weight += (0.3 if "lora_E" in name or "ia3" in name else 0.06) * torch.randn_like(
                 weight
             )
@@ -242,6 +240,15 @@ def test_gains_on_each_experts_own_modules_give_the_merged_models_answers(tmp_pa
     assert tiny.wrong_answers(base, {"": (folder, model)}, parallelism=Parallelism(2)) == {}
 
 
+def test_modules_to_save_may_name_a_layer_that_only_fused_experts_have(tmp_path):
+    base = tiny.make_base(tmp_path / "base", "qwen3_moe", **EXPERTS)
+    folder = make(tmp_path / "adapter", base, saving("down_proj"))
+    assert "whole_linear" not in report_on(folder, base).features
+    configured(modules_to_save=["experts"])(folder)
+    with pytest.raises(AdapterError, match="name experts, but its weight is missing"):
+        report_on(folder, base)
+
+
 def test_untrained_adapters_are_served_with_a_warning(tmp_path, base):
     for name, config in {"ia3": ia3(LINEARS, LINEARS), "adalora": adalora()}.items():
         get_peft_model(tiny.load_model(base), config).save_pretrained(tmp_path / name)
@@ -304,9 +311,3 @@ def test_a_refusal_names_its_cause(tmp_path, base, cases, message):
         edit(tmp_path)
     with pytest.raises(AdapterError, match=message):
         report_on(tmp_path, base, "float16")
-
-
-def test_trained_sinks_are_refused_by_name(tmp_path):
-    base = tiny.make_base(tmp_path / "base", "gpt_oss", **FAMILIES["gpt_oss"])
-    with pytest.raises(AdapterError, match=r"self_attn\.sinks changes a weight"):
-        report_on(make(tmp_path / "adapter", base, saving("self_attn"), fixed=()), base)
