@@ -1,7 +1,8 @@
 """Refuses a text that is far too long before it is tokenized whole.
 
 The tokenizer takes about 300 bytes of memory for each token, so a body of some megabytes could take
-gigabytes only to be refused. A long text is therefore counted in slices first.
+gigabytes only to be refused. A long text is therefore counted in slices first. One that fits in a
+slice is not, since to count it would cost as much as to tokenize it.
 """
 
 import asyncio
