@@ -22,9 +22,9 @@ from ...models.adapter.folder import (
     choose_files,
     stored_name,
 )
+from ...models.adapter.tasks.reading import may_read_model_config
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
-from ...models.tasks.reading import may_read_model_config
 from ..errors import SourceMissing, StartError, Unavailable
 from ..names import shorten
 from ..registry.records import Origin

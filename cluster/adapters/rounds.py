@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from typing import TypeVar
 
 from ...models.adapter.folder import MODEL_CONFIG_FILE, stored_name
-from ...models.tasks.reading import may_read_model_config
+from ...models.adapter.tasks.reading import may_read_model_config
 
 P = TypeVar("P", bound=PurePath)
 

@@ -16,9 +16,9 @@ from ...models.adapter.folder import STARTS_FILE
 from ...models.adapter.methods.pissa import Pair, Start, pack_starts, unpack_starts
 from ...models.adapter.registration.blend import write_blend
 from ...models.adapter.registration.starts import StartingPairs
+from ...models.adapter.tasks.reading import remove_unread_files
 from ...models.errors import AdapterError
 from ...models.limits import LIMITS
-from ...models.tasks.reading import remove_unread_files
 from ...worker.scheduler.slots import Capacity
 from ...worker.shares import Turns
 from ..base_model import ServedModel

@@ -3,6 +3,7 @@
 `methods/` says which of them each PEFT method has, and adds the method's own.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from pydantic import BaseModel, Field
 from ..checkpoint.textfiles import read_json
 from ..errors import AdapterError
 from ..limits import LIMITS
+from ..tasks.task import TASK_TYPES, TaskName
 from .folder import CONFIG_FILE
 
 Rank = Annotated[int, Field(gt=0, lt=2**31)]
@@ -115,3 +117,13 @@ def read_fields(folder: Path) -> dict[str, Any]:
     # A null means unset, except for lora_alpha: PEFT fails on a null there, and a default would be
     # a guess.
     return {k: v for k, v in saved.items() if v is not None or k == "lora_alpha"}
+
+
+def declared_task(fields: Mapping[str, Any]) -> TaskName | None:
+    """The task that an adapter's config names, or None if it names none. Raises AdapterError."""
+    task_type = fields.get("task_type")
+    if task_type and str(task_type).upper() not in TASK_TYPES:
+        raise AdapterError(
+            f"Its task_type is {task_type}, and only these are served: {', '.join(TASK_TYPES)}."
+        )
+    return TASK_TYPES[str(task_type).upper()] if task_type else None

@@ -79,10 +79,12 @@ def choose_files(listing: Collection[PurePosixPath]) -> list[PurePosixPath]:
             f"Its Transformer module lies in {folder.name}, and is read only from the folder of "
             f"{MODULES_FILE}, where sentence-transformers saves it if it is the first module."
         )
-    texts = [name for name in (*TEXT_FILES, *TASK_FILES) if name in present]
+    has_modules = MODULES_FILE in present
+    optional = (*TEXT_FILES, MODEL_CONFIG_FILE, *(SENTENCE_FILES if has_modules else ()))
+    texts = [name for name in optional if name in present]
     texts += [name for name in TOOL_TEMPLATE_FILES if folder / name in listing][:1]
     named = [folder / name for name in (CONFIG_FILE, _choose_weights(present), *texts)]
-    return named + (_choose_module_files(listing, folder) if MODULES_FILE in present else [])
+    return named + (_choose_module_files(listing, folder) if has_modules else [])
 
 
 def stored_name(path: PurePath) -> str:

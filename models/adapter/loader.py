@@ -26,8 +26,6 @@ from ..layers.delta_net import by_tap
 from ..media.tower import TowerChanges
 from ..sites import Module, Site
 from ..tasks.head import Head
-from ..tasks.reading import read_head, task_name
-from ..tasks.score import is_score_key
 from ..tasks.task import TaskName
 from .config import AdapterConfig
 from .experts import Packing, read_packings, take_stacks
@@ -49,6 +47,8 @@ from .methods.pissa import FindStart, Start, stand_in, starts_in, subtract_start
 from .methods.table import read_config
 from .spelling import respell
 from .tables import read_tables, table_names
+from .tasks.reading import read_head, task_name
+from .tasks.score import is_score_key
 from .tower import read_change
 
 

@@ -21,12 +21,12 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from ..adapter.folder import GENERATION_FILE, SETTINGS_FILES, TEMPLATE_FILES, VOCABULARY_FILES
+from ..adapter.tasks.reading import read_task
 from ..checkpoint.textfiles import read_json, validate
 from ..errors import AdapterError, ModelError, RequestError
 from ..families.table import read_spec
 from ..media.modality import Modality
 from ..spec import DecoderSpec
-from ..tasks.reading import read_task
 from ..tasks.task import Task
 from .chat_template import Renderer
 from .plain_tokens import PlainTokens

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from ...checkpoint.textfiles import validate
 from ...errors import AdapterError
-from ...tasks.reading import declared_task
-from ..config import read_fields
+from ..config import declared_task, read_fields
 from ..folder import CONFIG_FILE, is_from_mlx
 from .adalora import AdaLora
 from .alora import ActivatedLora, is_activated

@@ -8,11 +8,11 @@ from ...checkpoint.base import BaseCheckpoint
 from ...checkpoint.textfiles import read_text
 from ...errors import AdapterError
 from ...tasks.head import Dense
-from ...tasks.reading import is_headless
-from ...tasks.score import MISSING_SCORE, read_model_config
 from ...text.tokenizer import Tokenizer
 from ..folder import MODEL_CONFIG_FILE, MODULES_FILE, TRANSFORMER_FILE
 from ..loader import Adapter
+from ..tasks.reading import is_headless
+from ..tasks.score import MISSING_SCORE, read_model_config
 
 
 def refuse_other_task(folder: Path, adapter: Adapter, base: BaseCheckpoint) -> None:

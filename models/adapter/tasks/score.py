@@ -13,12 +13,12 @@ from typing import Any, Literal
 from pydantic import BaseModel
 from torch import Size, Tensor
 
-from ..adapter.folder import MODEL_CONFIG_FILE
-from ..adapter.keys import ADAPTER_NAME, check_values, without_wrappers
-from ..checkpoint.textfiles import read_json, validate
-from ..errors import AdapterError
-from .head import Dense, own_floats
-from .task import Activation
+from ...checkpoint.textfiles import read_json, validate
+from ...errors import AdapterError
+from ...tasks.head import Dense, own_floats
+from ...tasks.task import Activation
+from ..folder import MODEL_CONFIG_FILE
+from ..keys import ADAPTER_NAME, check_values, without_wrappers
 
 MISSING_SCORE = (
     "It is a classifier, but its score.weight is missing, so the layer that gives its answers "

@@ -14,34 +14,24 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from ..adapter.config import read_fields
-from ..adapter.files import read_shapes
-from ..adapter.folder import CONFIG_FILE, MODEL_SETTINGS_FILE, MODULES_FILE, is_task_file
-from ..adapter.keys import without_wrappers
-from ..adapter.methods.alora import with_invocation
-from ..adapter.methods.soft_prompt import with_virtual_tokens
-from ..errors import AdapterError
-from ..sites import HEADLESS_PREFIXES
-from ..spec import DecoderSpec
-from .head import Head
+from ...errors import AdapterError
+from ...sites import HEADLESS_PREFIXES
+from ...spec import DecoderSpec
+from ...tasks.head import Head
+from ...tasks.task import Task, TaskName, TextRules
+from ..config import declared_task, read_fields
+from ..files import read_shapes
+from ..folder import CONFIG_FILE, MODEL_SETTINGS_FILE, MODULES_FILE, is_task_file
+from ..keys import without_wrappers
+from ..methods.alora import with_invocation
+from ..methods.soft_prompt import with_virtual_tokens
 from .pipeline import read_pipeline, require_bare_classifier
 from .score import count_classes, is_score_key, named_activation, read_model_config, read_score
-from .task import TASK_TYPES, Task, TaskName, TextRules
 from .text_rules import read_model_settings, read_text_rules
 
 _KEY_PREFIX = re.compile(r"^(module\.)?(base_model\.model\.)?(language_model\.)?")
 _MODEL_TYPES = {"embed": "SentenceTransformer", "classify": "CrossEncoder"}
 """The class of sentence-transformers that saves each task."""
-
-
-def declared_task(fields: Mapping[str, Any]) -> TaskName | None:
-    """The task that an adapter's config names, or None if it names none. Raises AdapterError."""
-    task_type = fields.get("task_type")
-    if task_type and str(task_type).upper() not in TASK_TYPES:
-        raise AdapterError(
-            f"Its task_type is {task_type}, and only these are served: {', '.join(TASK_TYPES)}."
-        )
-    return TASK_TYPES[str(task_type).upper()] if task_type else None
 
 
 def is_headless(keys: Iterable[str]) -> bool:

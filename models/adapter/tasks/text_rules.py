@@ -11,10 +11,10 @@ from typing import Any, Literal, get_args
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
-from ..adapter.folder import MODEL_SETTINGS_FILE, TRANSFORMER_FILE
-from ..checkpoint.textfiles import read_json, validate
-from ..errors import AdapterError
-from .task import Similarity, TaskName, TextRules
+from ...checkpoint.textfiles import read_json, validate
+from ...errors import AdapterError
+from ...tasks.task import Similarity, TaskName, TextRules
+from ..folder import MODEL_SETTINGS_FILE, TRANSFORMER_FILE
 
 _OUTPUTS = {
     "embed": ("feature-extraction", "last_hidden_state", "token_embeddings"),
@@ -174,11 +174,11 @@ def _refuse_unserved(module: _Transformer, task: TaskName) -> None:
     for name in ("query_expansion", "tokenizer_name_or_path"):
         if getattr(module, name):
             raise _unserved(name)
-    for name in sorted((module.model_kwargs | module.config_kwargs).keys() - _LOADING):
-        raise _unserved(f"{name} among the model's arguments")
+    if unknown := (module.model_kwargs | module.config_kwargs).keys() - _LOADING:
+        raise _unserved(f"{min(unknown)} among the model's arguments")
     known = {"model_max_length", "truncation_side", *_PADDING, *_LOADING}
-    for name in sorted(module.processor_kwargs.keys() - known):
-        raise _unserved(f"{name} among the tokenizer's arguments")
+    if unknown := module.processor_kwargs.keys() - known:
+        raise _unserved(f"{min(unknown)} among the tokenizer's arguments")
 
 
 def _processing(module: _Transformer, is_chat: bool) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -190,8 +190,8 @@ def _processing(module: _Transformer, is_chat: bool) -> tuple[dict[str, Any], di
     common, text = groups.get("common", {}), groups.get("text", {})
     template = groups.get("chat_template", {}) if is_chat else {}
     sizing = {"max_length", "truncation", *_PADDING}
-    for name in sorted(((common | text).keys() - sizing) | (template.keys() & _NOT_FOR_TEMPLATES)):
-        raise _unserved(f"{name} in processing_kwargs")
+    if unknown := ((common | text).keys() - sizing) | (template.keys() & _NOT_FOR_TEMPLATES):
+        raise _unserved(f"{min(unknown)} in processing_kwargs")
     # Which group wins differs between a chat and a plain text.
     arguments = common | {"truncation": True} | text | template if is_chat else text | common
     return (

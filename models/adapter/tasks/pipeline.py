@@ -14,13 +14,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, PositiveInt, RootModel
 from torch import Tensor
 
-from ..adapter.files import read_weights_file
-from ..adapter.folder import MODULE_WEIGHT_FILES, MODULES_FILE, module_file
-from ..adapter.keys import check_values
-from ..checkpoint.textfiles import Model, read_json, read_json_value, validate
-from ..errors import AdapterError
-from .head import ACTIVATIONS, Dense, Layer, LayerNorm, Normalize, own_floats
-from .task import PoolingMode
+from ...checkpoint.textfiles import Model, read_json, read_json_value, validate
+from ...errors import AdapterError
+from ...tasks.head import ACTIVATIONS, Dense, Layer, LayerNorm, Normalize, own_floats
+from ...tasks.task import PoolingMode
+from ..files import read_weights_file
+from ..folder import MODULE_WEIGHT_FILES, MODULES_FILE, module_file
+from ..keys import check_values
 
 _MODES: dict[str, PoolingMode] = {
     "lasttoken": "last",
@@ -125,12 +125,11 @@ def read_pipeline(folder: Path, hidden_size: int) -> Pipeline:
 
 def require_bare_classifier(folder: Path) -> None:
     """Refuse a classifier whose modules.json has any module after the Transformer."""
-    if (folder / MODULES_FILE).is_file():
-        for entry in _after_transformer(folder):
-            raise AdapterError(
-                f"Its {MODULES_FILE} has the module {entry.type}. A classifier or CrossEncoder is "
-                "served only as a Transformer with a score layer."
-            )
+    if (folder / MODULES_FILE).is_file() and (entries := _after_transformer(folder)):
+        raise AdapterError(
+            f"Its {MODULES_FILE} has the module {entries[0].type}. A classifier or CrossEncoder is "
+            "served only as a Transformer with a score layer."
+        )
 
 
 def _after_transformer(folder: Path) -> list[_Entry]:
