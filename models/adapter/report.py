@@ -15,6 +15,7 @@ from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter
 from .methods.alora import why_text_only
 from .methods.pissa import Start, subtracting_init
+from .methods.soft_prompt import media_refusal
 from .registration.checks import read_new_adapter, refuse_wholes_beyond_float16
 from .registration.tasks import task_warnings
 from .registration.virtual_tokens import refuse_unfit_virtual_tokens
@@ -212,8 +213,8 @@ def _warnings(
         )
     if tokenizer.modality and tokenizer.modality.refusal:
         yield tokenizer.modality.refusal
-    elif tokenizer.modality and tokenizer.task.virtual_tokens:
-        yield "It has virtual tokens, so it takes only text, and no images or audio."
+    elif refusal := media_refusal(tokenizer.task, base.spec.tower):
+        yield refusal
     elif reason := why_text_only(adapter):
         yield reason
     yield from _assumptions(adapter)

@@ -105,9 +105,12 @@ class Overlays:
         # One upload serves the whole batch. A row is: time, height, width, rotary set, token.
         rows = []
         for first, overlay in batch.overlays:
-            assert overlay.axes is not None
+            if overlay.axes is None:
+                continue
             tokens = np.arange(first, first + len(overlay.axes))
             rows.append(np.column_stack([overlay.axes, batch.rotary_sets[tokens], tokens]))
+        if not rows:
+            return
         table = self._ops.upload(np.concatenate(rows))
         for own, buffer in self._angles:
             buffer[table[:, 4]] = own.at(table[:, self._axes], table[:, 3])

@@ -61,11 +61,15 @@ def expand(ids: Sequence[int], placeholder: int, items: Sequence[Item]) -> tuple
     return tuple(np.repeat(ids, counts).tolist())
 
 
-def locate(expanded: Sequence[int], placeholder: int, items: Sequence[Item]) -> tuple[Span, ...]:
-    """Find each item's span in a prompt that `expand` has made."""
-    spans: list[Span] = []
+def locate(
+    expanded: Sequence[int], placeholder: int, items: Sequence[Item], first: int = 0
+) -> tuple[Span, ...]:
+    """Find each item's span in a prompt that `expand` has made, and that starts at `first`."""
+    spans, end = [], 0
     for item in items:
-        spans.append(Span(expanded.index(placeholder, spans[-1].end if spans else 0), item))
+        start = expanded.index(placeholder, end)
+        spans.append(Span(first + start, item))
+        end = start + item.tokens
     return tuple(spans)
 
 
@@ -80,10 +84,11 @@ def uncut_span(spans: Sequence[Span], position: int) -> Span | None:
     return None
 
 
-def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
+def overlay(spans: Sequence[Span], start: int, end: int, mrope: bool = True) -> Overlay | None:
     """Build the `Overlay` for a sequence's tokens from `start` to `end`.
 
-    The result is None if no image or clip changes those tokens.
+    The result is None if no image or clip changes those tokens. Without `mrope`, an image's tokens
+    take the positions that text would.
     """
     earlier = [span for span in spans if span.start < end]
     if not earlier:
@@ -94,7 +99,7 @@ def overlay(spans: Sequence[Span], start: int, end: int) -> Overlay | None:
         if start < span.end:
             rows = span.embeddings[max(start - span.start, 0) : end - span.start]
             embeddings.append((max(span.start - start, 0), rows))
-    if spans[0].item.modality.spec.rotary_axes:
+    if mrope and spans[0].item.modality.spec.rotary_axes:
         return Overlay(tuple(embeddings), _axes(earlier, start, end))
     return Overlay(tuple(embeddings), None) if embeddings else None
 

@@ -83,10 +83,13 @@ class Task:
         """The positions whose states the head takes, for an input that is not empty.
 
         `prompt_length` counts the first tokens, which are those of one of `TextRules.prompts`. It
-        must leave at least one token. Virtual tokens take the first positions, and are not pooled.
+        must leave at least one token. Virtual tokens take the first positions. An embedder pools
+        them and counts the prompt from them, as sentence-transformers does.
         """
         first = self.virtual_tokens
-        start = first if self.include_prompt else first + prompt_length
+        start = 0 if self.name == "embed" else first
+        if not self.include_prompt:
+            start += prompt_length
         if self.pooling == "first":
             return Pooled(start, start + 1)
         if self.pooling != "last":

@@ -77,6 +77,7 @@ class Request:
     generated: tuple[int, ...] = ()
     """The answer's tokens from before a preemption or failover. They count toward `max_tokens`."""
     media: tuple[Span, ...] = ()
+    """The prompt's images and clips. Their positions count any virtual tokens."""
     constraints: Constraints | None = None
     """A grammar, allowed tokens or bad words, which limit what may be drawn."""
     tenant: str = ""

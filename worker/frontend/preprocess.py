@@ -22,6 +22,7 @@ from itertools import count
 from typing import cast
 
 from ...models.adapter.methods.alora import last_invocation
+from ...models.adapter.methods.soft_prompt import media_refusal
 from ...models.errors import RequestError
 from ...models.limits import LIMITS
 from ...models.media.modality import Modality
@@ -146,9 +147,8 @@ class Preprocessor:
         items = []
         if job.media:
             assert tokenizer.modality is not None
-            if tokenizer.task.virtual_tokens:  # PEFT then hides the ids that place the media.
-                message = "This adapter has virtual tokens, and takes only text."
-                raise RequestError(message, "messages")
+            if refusal := media_refusal(tokenizer.task, tokenizer.modality.spec):
+                raise RequestError(refusal, "messages")
             given = job, tokenizer.modality, self._image_tokens, self._max_model_len
             items = await self._decoding.in_thread(job.tenant, inspect_media, *given)
         must_fit = must_fit and job.options.truncate_prompt_tokens is None
@@ -265,7 +265,7 @@ class Preprocessor:
             None if activation is None else job.adapter,  # Without its invocation it is the base.
             activation=activation or 0,
             end_ids=end_ids,
-            media=locate(ids, self._placeholder, items),
+            media=locate(ids, self._placeholder, items, tokenizer.task.virtual_tokens),
             tenant=job.tenant,
             virtual_tokens=tokenizer.task.virtual_tokens,
         )

@@ -48,7 +48,9 @@ class Step:
                 if targets := tuple(sequence.tokens[first + 1 : end + 1]):
                     row, likeliest = len(token_ids) + first - start, request.options.prompt_logprobs
                     scored.append(ScoredRun(chunk, row, targets, likeliest or 0))
-            if request.media and (media := overlay(request.media, start, end)):
+            # Beside virtual tokens, PEFT hides the ids from which M-RoPE's positions are found.
+            mrope = not request.virtual_tokens
+            if request.media and (media := overlay(request.media, start, end, mrope)):
                 overlays.append((len(token_ids), media))
             counts.append(end - start)
             token_ids += sequence.tokens[start:end]

@@ -16,6 +16,7 @@ from torch import Tensor
 from ...checkpoint.base import BaseCheckpoint, changed_rows
 from ...checkpoint.textfiles import validate
 from ...errors import AdapterError
+from ...spec import TowerSpec
 from ...tasks.task import Task
 from ..folder import CONFIG_FILE
 from ..keys import Saved, check_values, group_by_module
@@ -140,12 +141,25 @@ def with_virtual_tokens(task: Task, fields: Mapping[str, Any]) -> Task:
     method = SOFT_PROMPTS.get(str(fields.get("peft_type")).upper())
     if method is None:
         return task
-    if task.name == "embed" and task.pooling != "last":
+    if task.name == "embed" and task.pooling == "first":
         raise AdapterError(
-            f"It has virtual tokens and {task.pooling} pooling. sentence-transformers cannot load "
-            "that, so nothing says whether they are pooled too. Only lasttoken is served."
+            "It has virtual tokens and cls pooling, so every text would get the same embedding, "
+            "that of a virtual token. Train it with another pooling."
         )
     known = {name: fields[name] for name in fields.keys() & method.read_names()}
     count = validate(method, known, CONFIG_FILE, AdapterError).num_virtual_tokens
     # PEFT gives a classifier embeddings in place of ids, in which it finds no padding.
     return replace(task, virtual_tokens=count, pad_token_id=None)
+
+
+def media_refusal(task: Task, tower: TowerSpec | None) -> str | None:
+    """Why an adapter's virtual tokens keep it from taking the tower's media, if they do."""
+    if not (task.virtual_tokens and tower):
+        return None
+    if tower.kind == "audio":
+        cause = "PEFT never gives it the audio"
+    elif tower.bidirectional_tokens:
+        cause = "PEFT loses track of which of an image's tokens see each other"
+    else:
+        return None
+    return f"An adapter with virtual tokens takes only text on this base, since {cause}."

@@ -124,14 +124,34 @@ def test_other_families_give_the_answers_of_peft(tmp_path, family, fields):
 
 
 @pytest.mark.slow
-def test_a_base_with_a_tower_serves_text_and_refuses_images(tmp_path):
-    base, folder = towers.make_base(tmp_path / "base", "qwen3_vl"), tmp_path / "adapter"
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen3_vl",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("qwen2_vl", "qwen3_5")),
+    ],
+)
+def test_images_give_the_answers_that_peft_generates(tmp_path, family):
+    base, folder = towers.make_base(tmp_path / "base", family), tmp_path / "adapter"
     model = soft_prompts.save(folder, towers.oracle(base), modules_to_save=["q_norm"])
     assert_answers_of_peft(base, {folder: model})
+    files = tuple(towers.some_file(family, size, size) for size in range(3))
+    prompt, inputs = towers.model_inputs(model, towers.SEVERAL, files)
+    options = {"temperature": 0, "max_tokens": 6, "ignore_eos": True}
+    with serving(base, step=SHORT_STEPS) as jobs:
+        job = job_of(tuple(towers.SEVERAL), adapter=jobs.ref(folder), media=files, **options)
+        assert jobs.run(job)[0].tokens == soft_prompts.generate(model, prompt, 6, **inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_audio"])
+def test_media_that_peft_mishandles_are_refused(tmp_path, family):
+    base, folder = towers.make_base(tmp_path / "base", family), tmp_path / "adapter"
+    soft_prompts.save(folder, towers.oracle(base))
     with serving(base) as jobs:
-        image = towers.some_file("qwen3_vl", 0)
-        job = job_of(tuple(towers.ONE), adapter=jobs.ref(folder), media=(image,))
-        with pytest.raises(RequestError, match="virtual tokens, and takes only text"):
+        file = towers.some_file(family, 0)
+        job = job_of(tuple(towers.ONE), adapter=jobs.ref(folder), media=(file,))
+        with pytest.raises(RequestError, match="virtual tokens takes only text"):
             jobs.run(job)
 
 
@@ -228,7 +248,12 @@ def test_classifiers_and_embedders_pool_the_positions_that_peft_does(tmp_path, u
         '[{"path": "", "type": "sentence_transformers.models.Transformer"},'
         ' {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]'
     )
-    with pytest.raises(AdapterError, match="virtual tokens and mean pooling"):
+    with LLM(untied_base, {"mean": embedder}, dtype="float32", kv_cache_gib=0.01, threads=1) as llm:
+        mean = torch.tensor(llm.embed([ids], "mean")[0].embedding)
+    torch.testing.assert_close(mean, wanted["FEATURE_EXTRACTION"].mean(0), atol=3e-4, rtol=0)
+
+    (embedder / "1_Pooling/config.json").write_text(pooling.replace("mean", "cls"))
+    with pytest.raises(AdapterError, match="virtual tokens and cls pooling"):
         inspect(embedder, untied_base)
 
 
