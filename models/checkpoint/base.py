@@ -17,6 +17,7 @@ from ...kernels.weights import EVERY, Index, Weight, floats
 from ..errors import ModelError
 from ..families.table import read_spec
 from ..media.modality import Modality
+from ..quantized.bnb import BitsAndBytes
 from ..quantized.formats import recognise
 from ..quantized.stored import Stored
 from ..sites import Module, SiteMap, tower_modules, within
@@ -103,6 +104,10 @@ class BaseCheckpoint(Architecture):
         outputs, inputs = module.shape
         stored = Stored(self.checkpoint, module.name, outputs, inputs, EVERY, EVERY)
         return stored if self._format.holds(stored) else None
+
+    def is_bitsandbytes(self, module: Module) -> bool:
+        """Whether the module's weight is saved in a format of bitsandbytes."""
+        return isinstance(self._format, BitsAndBytes) and self._quantized(module) is not None
 
     def _place(self, module: Module) -> Place:
         return self._places.get(module.name) or Place(module)

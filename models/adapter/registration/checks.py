@@ -22,7 +22,7 @@ from ..loader import Adapter, build_adapter
 from ..methods.alora import ActivatedLora
 from ..methods.method import Method
 from ..methods.table import read_config
-from .starts import refuse_quantized
+from .starts import refuse_requantized
 from .targets import refuse_disagreement
 from .tasks import refuse_other_task
 from .zeros import refuse_zeroed
@@ -55,7 +55,7 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
         if packing.doubt:
             raise AdapterError(packing.doubt)
     refuse_disagreement(fields, adapter, base)
-    refuse_quantized(adapter.starts, base)
+    refuse_requantized(adapter.starts, base)
     return adapter
 
 

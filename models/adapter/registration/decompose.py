@@ -15,8 +15,9 @@ from torch import Tensor
 from ..methods.pissa import Pair
 
 _RUN_VALUES = 2**18  # How many of the weight's values are widened at a time. They stay in cache.
-_LEAST_BLOCK = 8  # Narrower products are limited by the speed of memory.
+_BLOCK = 8  # A narrower block is limited by the speed of memory. A wider one converges later.
 _TOLERANCE = 1e-8  # The residual that counts as converged. float32 resolves 1e-7.
+_REPEATED = 1e-6  # Eigenvalues this close, beside the largest, count as one that is repeated.
 _ROUNDING = 1e-12  # A value this small beside the largest may be float64's rounding alone.
 
 
@@ -40,57 +41,69 @@ def principal_components(weight: Tensor, rank: int) -> Pair:
     right = _by_lanczos(weight, rank)
     if right is None:
         right = _by_gram_matrix(weight, rank)
-    left = torch.cat([values @ right for _, values in _runs(weight)])
-    roots = left.norm(dim=0).sqrt()
-    return Pair((right * roots).T.float(), (left / roots.where(roots > 0, 1)).float())
+    left = torch.cat([right @ values.T for _, values in _runs(weight)], dim=1)
+    roots = left.norm(dim=1, keepdim=True).sqrt()
+    return Pair((right * roots).float(), (left / roots.where(roots > 0, 1)).T.float())
 
 
 def _by_gram_matrix(weight: Tensor, rank: int) -> Tensor:
-    """The first right singular vectors, as columns, from all eigenvectors of weight.T @ weight."""
+    """The first right singular vectors, as rows, from all eigenvectors of weight.T @ weight."""
     gram = torch.zeros(weight.shape[1], weight.shape[1], dtype=torch.float64)
     for _, values in _runs(weight):
         gram.addmm_(values.T, values)
     vectors: Tensor = torch.linalg.eigh(gram).eigenvectors
-    return vectors[:, -rank:].flip(1)
+    return vectors[:, -rank:].flip(1).T
 
 
 def _by_lanczos(weight: Tensor, rank: int) -> Tensor | None:
-    """The first right singular vectors, as columns, by block Lanczos on weight.T @ weight.
+    """The first right singular vectors, as rows, by block Lanczos on weight.T @ weight.
 
-    The basis grows until their residuals vanish. A block is at least `rank` wide, so that repeated
-    singular values are all found. The result is None where the Gram matrix is the better way: if
-    the basis would fill half the space, or if the weight's rank runs out.
+    The basis grows until their residuals vanish. The result is None where only the Gram matrix will
+    do: if the basis would fill half the space, if the weight's rank runs out, or if a singular
+    value is repeated so often that a block cannot find all of its vectors.
+
+    Vectors are rows throughout, which makes the products with the weight twice as quick.
     """
-    size, width = weight.shape[1], max(rank, _LEAST_BLOCK)
-    if size < 16 * width:
+    size = weight.shape[1]
+    if size < 16 * max(rank, _BLOCK):
         return None
     generator = torch.Generator().manual_seed(0)
-    block = torch.linalg.qr(torch.randn(size, width, dtype=torch.float64, generator=generator)).Q
-    basis = torch.empty(size // 2, size, dtype=torch.float64)  # A vector in each row.
+    block = _orthonormal(torch.randn(_BLOCK, size, dtype=torch.float64, generator=generator))
+    basis = torch.empty(size // 2, size, dtype=torch.float64)
     projected = torch.zeros(size // 2, size // 2, dtype=torch.float64)  # Only its lower half.
-    next_check = 4 * width
-    for end in range(width, size // 2 + 1, width):
+    next_check = 4 * max(rank, _BLOCK)
+    for end in range(_BLOCK, size // 2 + 1, _BLOCK):
         known = basis[:end]
-        known[-width:] = block.T
-        image = torch.zeros_like(block)
+        known[-_BLOCK:] = block
+        image = torch.zeros(_BLOCK, size, dtype=torch.float64)
         for _, values in _runs(weight):
-            image.addmm_(values.T, values @ block)
-        along = known @ image
-        projected[end - width : end, :end] = along.T
-        image -= known.T @ along
-        block, beyond = torch.linalg.qr(image)
+            image.addmm_(block @ values.T, values)
+        along = projected[end - _BLOCK : end, :end] = image @ known.T
+        columns, beyond = torch.linalg.qr((image - along @ known).T)
         if beyond.diagonal().abs().min() <= _ROUNDING * projected.diagonal().max():
             return None
         # A second pass removes the rounding errors of the first.
-        block = torch.linalg.qr(block - known.T @ (known @ block)).Q
+        block = _orthonormal(columns.T - columns.T @ known.T @ known)
         if end >= next_check:
-            next_check = end + end // 8
+            next_check = end + end // 12
             squares, vectors = torch.linalg.eigh(projected[:end, :end])
             squares, vectors = squares[-rank:].flip(0), vectors[:, -rank:].flip(1)
-            residuals = (beyond @ vectors[-width:]).norm(dim=0)
+            residuals = (beyond @ vectors[-_BLOCK:]).norm(dim=0)
             if residuals.max() <= _TOLERANCE * (squares[0] * squares[-1]).sqrt():
-                return torch.mm(known.T, vectors)
+                return None if _fills_a_block(squares) else torch.mm(vectors.T, known)
     return None
+
+
+def _orthonormal(rows: Tensor) -> Tensor:
+    """Orthonormal rows that span the same space."""
+    columns: Tensor = torch.linalg.qr(rows.T).Q
+    return columns.T.contiguous()
+
+
+def _fills_a_block(squares: Tensor) -> bool:
+    """Whether one of these falling eigenvalues is repeated as often as a block has vectors."""
+    spreads = squares[: 1 - _BLOCK] - squares[_BLOCK - 1 :]
+    return bool((spreads <= _REPEATED * squares[0]).any())
 
 
 def _runs(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:

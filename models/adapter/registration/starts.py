@@ -1,9 +1,8 @@
 """Works out the starting pairs of PiSSA and OLoRA from the base, when an adapter is registered."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
-
-from torch import Tensor
 
 from ...checkpoint.base import BaseCheckpoint
 from ...errors import AdapterError
@@ -15,7 +14,10 @@ _DECOMPOSITIONS = {"pissa": principal_components, "olora": leading_columns}
 
 
 class StartingPairs:
-    """The starting pairs of one base. The latest are kept, since other adapters need the same."""
+    """The starting pairs of one base. The latest are kept, since other adapters need the same.
+
+    Any thread may call its methods.
+    """
 
     def __init__(self, base: BaseCheckpoint) -> None:
         self._base = base
@@ -23,19 +25,29 @@ class StartingPairs:
         """The pairs by their keys, the least recently used first."""
         self._bytes = 0
         self._lock = threading.Lock()
+        self._decomposing = defaultdict[str, threading.Lock](threading.Lock)
+        """A lock for each key, so that two threads never work out the same pair."""
 
-    def find(self, start: Start, earlier: Pair | None = None) -> Pair:
-        """A starting pair, which may take seconds to work out.
-
-        That time is saved if a kept pair, or the `earlier` one, has at least the rank.
-        """
+    def known(self, start: Start, earlier: Pair | None = None) -> Pair | None:
+        """A starting pair, at once, if a kept pair or the `earlier` one has at least its rank."""
         with self._lock:
-            known = (self._kept.get(start.key), earlier)
-            pair = next((pair for pair in known if pair and len(pair.a) >= start.rank), None)
+            for pair in (self._kept.get(start.key), earlier):
+                if pair and len(pair.a) >= start.rank:
+                    self._keep(start.key, pair)
+                    return Pair(pair.a[: start.rank], pair.b[:, : start.rank])
+        return None
+
+    def find(self, start: Start) -> Pair:
+        """A starting pair, which takes up to seconds to work out unless it is known."""
+        with self._lock:
+            decomposing = self._decomposing[start.key]
+        with decomposing:
+            pair = self.known(start)
             if pair is None:
                 pair = _DECOMPOSITIONS[start.init](self._base.weight(start.module), start.rank)
-            self._keep(start.key, pair)
-        return Pair(pair.a[: start.rank], pair.b[:, : start.rank])
+                with self._lock:
+                    self._keep(start.key, pair)
+        return pair
 
     def _keep(self, key: str, pair: Pair) -> None:
         if key in self._kept:
@@ -50,16 +62,16 @@ class StartingPairs:
         self._bytes -= a.nbytes + b.nbytes
 
 
-def refuse_quantized(starts: Iterable[Start], base: BaseCheckpoint) -> None:
-    """Refuse starting pairs of weights that the checkpoint holds only quantized.
+def refuse_requantized(starts: Iterable[Start], base: BaseCheckpoint) -> None:
+    """Refuse OLoRA on weights of bitsandbytes, where PEFT quantizes what remains of them again.
 
-    PEFT fails on most of those. Otherwise it quantizes what remains again, which no pair can mimic.
+    No pair can mimic that. On other formats PEFT fails, or starts from the decoded weights too.
     """
     for start in starts:
-        if base.is_quantized and not isinstance(base.stored(start.module), Tensor):
+        if start.init == "olora" and base.is_bitsandbytes(start.module):
             raise AdapterError(
-                f'Its init_lora_weights is "{start.init}", so it needs the exact weight of '
-                f"{start.module.name}, and this checkpoint is quantized. Serve the unquantized "
-                "checkpoint, with --quantization if memory is short. Or convert the adapter with "
-                "PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
+                'Its init_lora_weights is "olora", and bitsandbytes quantized this checkpoint, so '
+                f"PEFT would quantize what remains of {start.module.name} again. Serve the "
+                "unquantized checkpoint, with --quantization if memory is short. Or convert the "
+                "adapter with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
             )
