@@ -29,6 +29,7 @@ from .garbage import GarbageCollector
 from .name_cache import NameCache
 from .sources import CopyFrom, Sources
 from .staging import Checked, Copy, Staging
+from .starts import HasHungUp
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +91,13 @@ class Catalog:
         """
 
     async def register(
-        self, name: str, fetch: CopyFrom, mode: Mode, note: str | None = None, tenant: str = ""
+        self,
+        name: str,
+        fetch: CopyFrom,
+        mode: Mode,
+        note: str | None = None,
+        tenant: str = "",
+        has_hung_up: HasHungUp | None = None,
     ) -> Registration | None:
         """Copy, check, store and publish an adapter under `name`, which must already be valid.
 
@@ -99,7 +106,8 @@ class Catalog:
         """
         with refusing(shorten(name)):
             async with self.staging.copied(fetch, tenant) as copy:
-                return await self._publish(name, copy, await self.staging.check(copy), mode, note)
+                checked = await self.staging.check(copy)
+                return await self._publish(name, copy, checked, mode, note, has_hung_up)
 
     @asynccontextmanager
     async def blending(self, weights: Mapping[str, float]) -> AsyncIterator[CopyFrom]:
@@ -118,13 +126,22 @@ class Catalog:
             yield partial(self.staging.blend, blend)
 
     async def _publish(
-        self, name: str, copy: Copy, checked: Checked, mode: Mode, note: str | None = None
+        self,
+        name: str,
+        copy: Copy,
+        checked: Checked,
+        mode: Mode,
+        note: str | None = None,
+        has_hung_up: HasHungUp | None = None,
     ) -> Registration | None:
         """Commit a checked copy to the store, and then make it a version of the name."""
-        content = checked.content
-        if checked.starts:
-            versions = sorted((await self.registry.record(name)).versions.items())
-            content = await self.staging.add_starts(copy, checked, [kept for _, kept in versions])
+        content, starts = checked
+        if starts:
+            versions = (await self.registry.record(name)).versions
+            earlier = [versions[number] for number in sorted(versions)]
+            content = await self.staging.starts.add(
+                starts, copy.folder, content, earlier, has_hung_up
+            )
         with self.collector.holding(content.digest):
             place = await self.registry.reserve(content.digest)
             await self.staging.on_thread(self._store.commit, copy.folder, place)

@@ -1,7 +1,6 @@
 """Copies an adapter from its source and checks it against the base, on other threads."""
 
 import asyncio
-import logging
 import secrets
 import shutil
 import time
@@ -12,12 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ...models.adapter.folder import STARTS_FILE
-from ...models.adapter.methods.pissa import Pair, Start, pack_starts, unpack_starts
+from ...models.adapter.methods.pissa import Start
 from ...models.adapter.registration.blend import write_blend
-from ...models.adapter.registration.starts import StartingPairs
 from ...models.adapter.tasks.reading import remove_unread_files
-from ...models.errors import AdapterError
 from ...models.limits import LIMITS
 from ...worker.scheduler.slots import Capacity
 from ...worker.shares import Turns
@@ -30,8 +26,7 @@ from ..store.store import Store, digest_files
 from .blends import Weighted, blend_origin, copy_parts
 from .file_sizes import file_limit, require_within
 from .sources import CopyFrom
-
-logger = logging.getLogger(__name__)
+from .starts import StartsWriter
 
 T = TypeVar("T")
 
@@ -48,7 +43,7 @@ class Checked(NamedTuple):
 
     content: Content
     starts: Sequence[Start]
-    """The starting pairs that `add_starts` must add to the copy before it is stored."""
+    """The starting pairs that must be added to the copy before it is stored."""
 
 
 class Staging:
@@ -82,9 +77,7 @@ class Staging:
         # Two pools, so that slow downloads hold up no check, and checks' memory stays bounded.
         self._copiers = ThreadPoolExecutor(2 * copies, "copier")  # Half stay free for writes.
         self._checkers = ThreadPoolExecutor(4, "checker")
-        # Starting pairs may take minutes, so they hold up neither of those.
-        self._decomposer = ThreadPoolExecutor(1, "decomposer")
-        self._starts = StartingPairs(served.base)
+        self.starts = StartsWriter(served.base, store, self.on_thread)
 
     async def on_thread(self, call: Callable[..., T], *arguments: object) -> T:
         """Run blocking file work on a thread, and give up if the store hangs."""
@@ -128,34 +121,6 @@ class Staging:
     async def check(self, copy: Copy) -> Checked:
         """Check a copy against the base, and describe it. Raises AdapterError if it is refused."""
         return await _outcome(self._checkers.submit(self._store.bounded, self._check, copy))
-
-    async def add_starts(self, copy: Copy, checked: Checked, earlier: Sequence[Content]) -> Content:
-        """Write a copy's starting pairs beside its files, and return its content with those.
-
-        Pairs are taken over from a stored version in `earlier` where they can be. The others are
-        worked out one at a time, so that registrations take turns, and can be cancelled.
-        """
-        content, starts = checked
-        stored = await self.on_thread(self._stored_starts, checked, earlier)
-        began, pairs = time.monotonic(), {}
-        logger.info("Finding %d starting pairs for %s.", len(starts), content.source)
-        for start in starts:
-            work = self._decomposer.submit(self._starts.find, start, stored.get(start.key))
-            pairs[start.key] = await asyncio.wrap_future(work)
-        logger.info("Found the starting pairs in %.0f s.", time.monotonic() - began)
-        path = copy.folder / STARTS_FILE
-        added = await self.on_thread(lambda: path.write_bytes(pack_starts(pairs)))
-        return content.model_copy(update={"bytes": content.bytes + added})
-
-    def _stored_starts(self, checked: Checked, earlier: Sequence[Content]) -> dict[str, Pair]:
-        """The starting pairs of the version with the same files, or else of the last like it."""
-        same = [version for version in earlier if version.digest == checked.content.digest]
-        alike = [version for version in earlier if checked.starts[0].init in version.features]
-        for version in same or alike[-1:]:
-            with suppress(AdapterError):  # Damaged pairs are worked out again.
-                file = self._store.read(f"adapters/{version.place}/{STARTS_FILE}")
-                return unpack_starts(file or b"")
-        return {}
 
     async def digest(self, copy: Copy, without: Collection[str] = ()) -> str:
         """The digest of a copy's files, leaving out those named in `without`."""

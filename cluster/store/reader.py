@@ -117,6 +117,9 @@ class S3Reader(Reader):
             if not copy.folder.exists():
                 self._download(copy)
             yield copy
+        except AdapterError:
+            self.forget(ref.digest)  # It may lack a file that is put back in the store later.
+            raise
         finally:
             with self._lock:
                 del self._in_use[ref.digest]

@@ -170,7 +170,7 @@ def routes(gateway: Gateway) -> Router:
             options = in_query.joined(in_body)
             mode: rules.Mode = "stage" if options.activate is False else "activate"
             registration = await catalog.register(
-                name, fetch, mode, options.note, tenant(request.scope)
+                name, fetch, mode, options.note, tenant(request.scope), request.is_disconnected
             )
         assert registration is not None
         response.status_code = 201 if registration.change.created else 200
@@ -223,7 +223,9 @@ def routes(gateway: Gateway) -> Router:
         require_valid(name)
         mode: rules.Mode = "activate" if body.load_inplace else "create"
         fetch = caller(request).sources.fetch(body.lora_path, bare_hub_names=True)
-        registration = await catalog.register(name, fetch, mode, tenant=tenant(request.scope))
+        registration = await catalog.register(
+            name, fetch, mode, tenant=tenant(request.scope), has_hung_up=request.is_disconnected
+        )
         if registration is None:
             message = (
                 f'The adapter "{name}" has already been loaded. Set load_inplace to replace it.'

@@ -107,8 +107,9 @@ def _fills_a_block(squares: Tensor) -> bool:
 
 
 def _runs(weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Yield each run of the weight's rows, with its values in float64."""
+    """Yield each run of the weight's rows, with a float64 copy that lasts until the next."""
     step = max(64, _RUN_VALUES // weight.shape[1])
+    widened = torch.empty(min(step, len(weight)), weight.shape[1], dtype=torch.float64)
     for start in range(0, len(weight), step):
-        rows = slice(start, start + step)
-        yield rows, weight[rows].double()
+        run = weight[start : start + step]
+        yield slice(start, start + step), widened[: len(run)].copy_(run)
