@@ -76,10 +76,10 @@ def _padding_warnings(folder: Path, base: BaseCheckpoint, tokenizer: Tokenizer) 
     tokenizer. The difference matters most where the pad token also ends a text.
     """
     served, in_base = tokenizer.task.pad_token_id, base.spec.pad_token_id
-    if "pad_token_id" in read_model_config(folder).model_fields_set:
+    if read_model_config(folder).pad_token_id is not None:
         if served != in_base:
             yield (
-                f"The pad_token_id in its {MODEL_CONFIG_FILE} is {_spelled(served)}, and the "
+                f"The pad_token_id in its {MODEL_CONFIG_FILE} is {served}, and the "
                 f"base's is {_spelled(in_base)}. Its own is used, as in training. PEFT uses the "
                 "base's unless it is given that config, and then scores a text that ends in one "
                 "of these tokens at another position."

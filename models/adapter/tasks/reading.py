@@ -142,8 +142,8 @@ def _classifier(
     task = Task(name, classes, labels=config.labels(classes), activation=config.activation(classes))
     if name == "token_classify":
         return replace(task, pooling="each")
-    is_saved = "pad_token_id" in config.model_fields_set
-    return replace(task, pad_token_id=config.pad_token_id if is_saved else spec.pad_token_id)
+    saved = config.pad_token_id
+    return replace(task, pad_token_id=spec.pad_token_id if saved is None else saved)
 
 
 def _embedder(folder: Path, spec: DecoderSpec) -> Task:

@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from dataclasses import replace
 
 import pytest
 import task_adapters
@@ -10,6 +11,7 @@ import tiny
 import torch
 
 from lorafleet.models.adapter.report import inspect_adapter
+from lorafleet.models.adapter.tasks.reading import read_task
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 from lorafleet.models.text.tokenizer import Tokenizers
@@ -160,6 +162,15 @@ def test_the_config_chooses_the_activation(read, folder, classes, config, activa
     assert (report.task, report.warnings) == ("classify", ())
     assert tokenizer.task.activation == activation
     assert tokenizer.task.labels == tuple(f"LABEL_{index}" for index in range(classes))
+
+
+@pytest.mark.parametrize(
+    ("config", "pad"), [({}, 5), ({"pad_token_id": None}, 5), ({"pad_token_id": 0}, 0)]
+)
+def test_the_pad_token_is_the_bases_unless_the_config_names_one(untied_base, folder, config, pad):
+    spec = replace(BaseCheckpoint(untied_base).spec, pad_token_id=5)
+    (as_classifier(folder) / "config.json").write_text(json.dumps(config))
+    assert read_task(folder, lambda: spec, {}).pad_token_id == pad
 
 
 def test_a_score_layer_alone_is_a_classifier_and_takes_only_its_own_memory(read, folder):
