@@ -30,6 +30,7 @@ from ...models.kv_groups import KvGroups
 from ...models.media.tower import tower_bytes
 from ...models.spec import DecoderSpec, TowerSpec
 from ..scheduler.pages import pages_for
+from ..scheduler.plan import POOLED_TOKENS
 from ..scheduler.scheduler import StepLimits
 from ..scheduler.slots import Capacity
 from ..scheduler.states import most_sequences
@@ -380,7 +381,8 @@ def _workspace(spec: DecoderSpec, step: StepLimits) -> int:
     """The bytes that a step needs for activations, block tables, pooling and sampling."""
     entries = KvGroups.of(spec).tables * pages_for(spec.max_length)
     logits = step.sequences * spec.vocab_size
-    pooling = _POOLING_BYTES * (step.tokens + step.sequences) * spec.hidden_size
+    pooled_rows = min(step.tokens, POOLED_TOKENS) + step.sequences  # With the partial results.
+    pooling = _POOLING_BYTES * pooled_rows * spec.hidden_size
     # Pooling frees its copies before sampling makes any.
     copies = max(pooling, _SAMPLING_BYTES * logits)
     lasting = 4 * step.sequences * entries + _LOGIT_BYTES * logits

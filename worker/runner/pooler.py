@@ -1,13 +1,14 @@
 """Turns the final hidden states of pooled requests into their results, on rank 0's device.
 
 - Everything is float32, and nothing waits for the device.
-- A reduction over several chunks keeps its partial result by row. A sequence never resumes past
+- A reduction over several runs keeps its partial result by row. A sequence never resumes past
   `Pooled.start`, and the run that begins there starts afresh. So a preemption counts nothing twice.
-- A head is uploaded for each step that needs it. So it takes no lasting device memory, and a step
-  in flight does not depend on the host cache.
+- A head is uploaded when there are rows for it, and one at a time. So it takes no lasting device
+  memory, and a step in flight does not depend on the host cache.
 """
 
 from collections.abc import Callable
+from itertools import groupby
 from math import nan
 
 import torch
@@ -27,7 +28,7 @@ class Pooler:
     def __init__(self, ops: AnyBackend, heads: Heads) -> None:
         self._ops, self._heads = ops, heads
         self._partial: dict[int, Tensor] = {}
-        """The reduction of the chunks so far, [1, hidden], by row."""
+        """The reduction of the runs so far, [1, hidden], by row."""
 
     def pool(self, runs: list[PooledRun], states: Tensor) -> list[Tensor]:
         """Return a table of results for each run, which has no rows while a reduction goes on.
@@ -36,21 +37,24 @@ class Pooler:
         """
         # A maximum or a head's activation could hide an infinity, but not a NaN.
         states.nan_to_num_(nan, nan, nan)
-        heads = {digest: self._upload_head(digest) for digest in {run.digest for run in runs}}
+        by_run = zip(runs, states.split([run.length for run in runs]), strict=True)
         tables = []
-        for run, own in zip(runs, states.split([run.length for run in runs]), strict=True):
-            rows = own if run.pooled.reduction == "each" else self._reduce(run, own)
-            head = heads[run.digest]
-            tables.append(head(rows) if head and len(rows) else rows)
+        for digest, of_adapter in groupby(by_run, lambda pair: pair[0].digest):
+            tables += self._apply_head(digest, [self._reduce(run, own) for run, own in of_adapter])
         return tables
 
-    def _upload_head(self, digest: str) -> Head | None:
+    def _apply_head(self, digest: str, tables: list[Tensor]) -> list[Tensor]:
         head = self._heads(digest) if digest else None
-        return head.moved(lambda tensor: self._ops.upload(tensor.numpy())) if head else None
+        if head is None or not any(map(len, tables)):
+            return tables
+        head = head.moved(lambda tensor: self._ops.upload(tensor.numpy()))
+        return [head(rows) if len(rows) else rows for rows in tables]
 
     def _reduce(self, run: PooledRun, states: Tensor) -> Tensor:
-        """Add a run to its request's reduction. Returns the result after the last run."""
+        """Add a run to its request's reduction, and return the rows that are then complete."""
         pooled, end = run.pooled, run.position + run.length
+        if pooled.reduction == "each":
+            return states
         if pooled.reduction == "max":
             reduced, join = states.amax(0, keepdim=True), torch.maximum
         else:

@@ -85,9 +85,9 @@ class Rank:
             self._collectives.send_to_first_stage(drawn)
         return drawn if self._shard.is_first else None
 
-    def pooled_states(self, plan: Plan, batch: Batch) -> Tensor:
-        """Compute the final hidden states of the tokens of all pooled runs, end to end."""
-        return self._decoder.final_states(batch, plan.pooled_tokens())
+    def final_states(self, batch: Batch, indices: list[int]) -> Tensor:
+        """Compute the final hidden states of one of `Plan.pooled_groups`."""
+        return self._decoder.final_states(batch, indices)
 
     def draw_logits(self, plan: Plan, batch: Batch) -> Tensor:
         """Compute the logits at the last token of each chunk that samples a token."""
@@ -104,8 +104,8 @@ class Rank:
         batch = self.forward(plan, packed)
         if not self._shard.is_last:
             return
-        if plan.pooled:
-            self.pooled_states(plan, batch)
+        for _, indices in plan.pooled_groups():
+            self.final_states(batch, indices)
         if plan.drawing:
             self.draw_logits(plan, batch)
         for run in plan.scored:

@@ -89,14 +89,18 @@ class Runner:
         self._followers.send_plan(plan)
         with self._followers.explaining_errors():
             batch = self._rank.forward(plan, self._packed, self._drawn)
-            pooled = []
-            if plan.pooled:
-                pooled = self._pooler.pool(plan.pooled, self._rank.pooled_states(plan, batch))
+            pooled = self._pool(plan, batch) if plan.pooled else []
             logits = self._rank.draw_logits(plan, batch) if plan.drawing else None
         for row, request in plan.new_requests.items():
             if not request.pooled:
                 self._sampler.set_row(row, request)
         return Forward(plan, batch, logits, pooled)
+
+    def _pool(self, plan: Plan, batch: Batch) -> list[Tensor]:
+        tables = []
+        for runs, indices in plan.pooled_groups():
+            tables += self._pooler.pool(runs, self._rank.final_states(batch, indices))
+        return tables
 
     def sample(self, forward: Forward) -> InFlight:
         """Start the rest of a step: its draws, its prompts' scores and their copy to the host."""
@@ -160,11 +164,12 @@ def _split(values: NDArray[Any], shapes: list[torch.Size]) -> Iterator[NDArray[A
 
 
 def _read_pooled(output: Output, table: NDArray[Any]) -> None:
-    """Put a pooled run's results into its output, or an error if the states overflowed."""
+    """Add a pooled run's results to its chunk's output, or an error if the states overflowed."""
     if not np.isfinite(table).all():
         _fail(output)
-    elif len(table):
-        output.pooled = table.copy()  # A view would keep the whole step's pinned memory.
+    elif len(table):  # It is copied, as a view would keep the whole step's pinned memory.
+        earlier = [] if output.pooled is None else [output.pooled]
+        output.pooled = np.concatenate([*earlier, table])
 
 
 def _read_draws(

@@ -4,6 +4,7 @@ Each running sequence has a *row* in arrays that the runner keeps from step to s
 only which rows run how many tokens, and what has changed. Its size does not grow with the context.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -16,6 +17,9 @@ from ...models.tasks.pooled import Pooled
 from ..engine.request import Request
 from ..structured.token_mask import Bits
 
+POOLED_TOKENS = 256
+"""The most tokens whose final hidden states are copied at once. It bounds pooling's memory."""
+
 PageWrites = dict[tuple[int, int, int], int]
 """New entries of the block tables, as a map from (layer group, row, index) to page number.
 
@@ -27,13 +31,13 @@ Installs = tuple[tuple[int, str | None], ...]
 
 
 class NewRow(NamedTuple):
-    """A row that has just been given to a sequence."""
+    """A row that has just been given to a sequence, or whose slot or length has changed."""
 
     row: int
     slot: int
     rotary_set: int
     length: int
-    """How many of the sequence's tokens the prefix cache already holds."""
+    """How many of the sequence's tokens the KV cache already holds."""
 
 
 class ScoredRun(NamedTuple):
@@ -48,7 +52,7 @@ class ScoredRun(NamedTuple):
 
 
 class PooledRun(NamedTuple):
-    """The tokens of one chunk whose final hidden states a pooled request wants."""
+    """Up to `POOLED_TOKENS` consecutive tokens of a chunk, whose final hidden states are wanted."""
 
     chunk: int
     first: int
@@ -117,9 +121,21 @@ class Plan:
         ends = list(accumulate(self.counts.tolist()))
         return [ends[chunk] - 1 for chunk in self.drawing]
 
-    def pooled_tokens(self) -> list[int]:
-        """The indices in `token_ids` of the tokens whose final hidden states are wanted."""
-        return [index for run in self.pooled for index in range(run.first, run.first + run.length)]
+    def pooled_groups(self) -> Iterator[tuple[list[PooledRun], list[int]]]:
+        """Yield the pooled runs in groups of at most `POOLED_TOKENS` tokens.
+
+        Each group comes with its tokens' indices in `token_ids`.
+        """
+        runs: list[PooledRun] = []
+        indices: list[int] = []
+        for run in self.pooled:
+            if len(indices) + run.length > POOLED_TOKENS:
+                yield runs, indices
+                runs, indices = [], []
+            runs.append(run)
+            indices += range(run.first, run.first + run.length)
+        if runs:
+            yield runs, indices
 
     def for_followers(self) -> "Plan":
         """Copy the plan for the other ranks, without the fields that only rank 0 needs."""

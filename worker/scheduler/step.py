@@ -1,12 +1,13 @@
 """The scheduler's record of one step, which it keeps from `plan` until `apply`."""
 
+from collections.abc import Iterator
 from operator import attrgetter
 
 import numpy as np
 
 from ...kernels.batch import Overlay
 from ...models.media.placeholders import overlay
-from .plan import Plan, PooledRun, ScoredRun
+from .plan import POOLED_TOKENS, Plan, PooledRun, ScoredRun
 from .sequence import Sequence
 
 
@@ -33,21 +34,17 @@ class Step:
     def write_plan(self) -> Plan:
         """Lay out the chunks by slot, and note which of them draw a token or end their sequence."""
         sequences = sorted(self.starts, key=attrgetter("slot"))
-        counts, drawing, scored, pooled = [], [], [], []
+        counts, drawing = [], []
+        scored: list[ScoredRun] = []
+        pooled: list[PooledRun] = []
         token_ids: list[int] = []
         overlays: list[tuple[int, Overlay]] = []
         for chunk, sequence in enumerate(sequences):
             request, start, end = sequence.request, self.starts[sequence], sequence.computed
-            if wanted := request.pooled:
-                first, stop = max(start, wanted.start), min(end, wanted.end)
-                if first < stop:
-                    run = chunk, len(token_ids) + first - start, stop - first, first
-                    pooled.append(PooledRun(*run, wanted, sequence.row, sequence.digest))
+            if request.pooled:
+                pooled += _pooled_runs(sequence, chunk, start, len(token_ids))
             elif start < sequence.prompt_length - 1 and sequence.scoring:
-                first = max(start, request.virtual_tokens)
-                if targets := tuple(sequence.tokens[first + 1 : end + 1]):
-                    row, likeliest = len(token_ids) + first - start, request.options.prompt_logprobs
-                    scored.append(ScoredRun(chunk, row, targets, likeliest or 0))
+                scored += _scored_runs(sequence, chunk, start, len(token_ids))
             # Beside virtual tokens, PEFT hides the ids from which M-RoPE's positions are found.
             mrope = not request.virtual_tokens
             if request.media and (media := overlay(request.media, start, end, mrope)):
@@ -80,3 +77,21 @@ class Step:
         for draw, sequence in enumerate(self.drawing):
             if sequence.id in self.awaited:
                 sequence.tokens.append(-1 - draw)
+
+
+def _pooled_runs(sequence: Sequence, chunk: int, start: int, index: int) -> Iterator[PooledRun]:
+    """The pooled tokens of a chunk that begins at position `start`, and at `index` in the plan."""
+    pooled = sequence.request.pooled
+    assert pooled is not None
+    end = min(sequence.computed, pooled.end)
+    for position in range(max(start, pooled.start), end, POOLED_TOKENS):
+        first, length = index + position - start, min(end - position, POOLED_TOKENS)
+        yield PooledRun(chunk, first, length, position, pooled, sequence.row, sequence.digest)
+
+
+def _scored_runs(sequence: Sequence, chunk: int, start: int, index: int) -> Iterator[ScoredRun]:
+    """The scored tokens of such a chunk. A virtual token's logits score nothing."""
+    position = max(start, sequence.request.virtual_tokens)
+    if targets := tuple(sequence.tokens[position + 1 : sequence.computed + 1]):
+        likeliest = sequence.request.options.prompt_logprobs or 0
+        yield ScoredRun(chunk, index + position - start, targets, likeliest)

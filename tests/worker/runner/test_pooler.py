@@ -16,6 +16,7 @@ from lorafleet.models.errors import RequestError
 from lorafleet.models.parallel import Parallelism
 from lorafleet.models.tasks.pooled import Pooled
 from lorafleet.worker.runner.runner import NOT_FINITE
+from lorafleet.worker.scheduler import plan, step
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
 PROMPT = Random(0).choices(range(4, 300), k=45)
@@ -57,6 +58,21 @@ def test_every_reduction_gives_the_states_of_transformers(base, adapters, settin
     model = tiny.oracle(base, adapters["plain"])
     with driving(base, threads=1, **settings) as driver:
         assert_pools_as(model, driver, driver.ref(adapters["plain"]))
+
+
+def test_a_large_step_copies_only_a_few_states_at_once(base, monkeypatch):
+    asked, final_states = [], Decoder.final_states
+
+    def counting(self, batch, rows):
+        asked.append(len(rows))
+        return final_states(self, batch, rows)
+
+    monkeypatch.setattr(Decoder, "final_states", counting)
+    for module in (plan, step):
+        monkeypatch.setattr(module, "POOLED_TOKENS", 16)
+    with driving(base, threads=1) as driver:
+        assert_pools_as(tiny.oracle(base), driver, None)
+    assert max(asked) == 16
 
 
 @pytest.mark.slow
