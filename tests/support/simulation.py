@@ -125,7 +125,8 @@ class Simulation:
         self._recurrent, self.computed_tokens = {}, 0
         self._windows, self._tokens_a_draw = windows, tokens_a_draw
         self.overlap, self.in_flight, self._results, self._drawn = overlap, [], None, []
-        self._copies, self._prompts_take_turns = copying is not None, False
+        self._copies, self._has_tenants, self._was_cut = copying is not None, False, False
+        self._passed_by = {}
         self.open, self.outputs, self.device = {}, defaultdict(list), {}
         self._footprints, self._ids, self._memory = dict(footprints), count(), {}
 
@@ -133,7 +134,7 @@ class Simulation:
         adapter = ref(digest) if digest else None
         request = make_request(next(self._ids), prompt, max_tokens, adapter, **fields)
         self.open[request.id] = request
-        self._prompts_take_turns |= bool(request.tenant or request.activation)
+        self._has_tenants |= bool(request.tenant)
         self.scheduler.add(request)
         return request
 
@@ -217,9 +218,8 @@ class Simulation:
         assert Footprint.total(held) <= capacity.bytes
         for sequence in running:
             acting = _acting(sequence.request, sequence.computed)
-            if sequence.computed < sequence.final_length:  # It has another chunk to come.
-                assert self.device.get(sequence.slot, "") == acting
-                assert acting or sequence.slot == BASE_SLOT
+            assert self.device.get(sequence.slot, "") == acting
+            assert acting or sequence.slot == BASE_SLOT
             assert sequence.held_pages <= self.scheduler.cache.most_pages(sequence)
         users = Counter(sequence.digest for sequence in running)
         assert all(r.users == users[d] for d, r in self.scheduler.slots.residents.items())
@@ -235,13 +235,27 @@ class Simulation:
         assert len(running) <= self.limits.sequences
         slots = [chunk.slot for chunk in chunks]
         assert slots == sorted(slots)
-        if self._copies or self._tokens_a_draw > 1 or states:
-            return
-        # Only a late mask, or another prompt's turn, makes a sequence sit out a step.
+        if not (self._copies or self._tokens_a_draw > 1 or states):
+            self._check_turns(chunks)
+
+    def _check_turns(self, chunks):
+        """Only a late mask, or another prompt's turn, makes a sequence sit out a step.
+
+        One tenant has two prefills under way only after an activation has cut a chunk short.
+        """
+        running = self.scheduler.running
         excused = {chunk.request_id for chunk in chunks} | self.masks.late
-        idle = [sequence for sequence in running if sequence.request.id not in excused]
-        assert not idle or self._prompts_take_turns or self.masks.late
+        idle = [sequence for sequence in running if sequence.id not in excused]
+        assert not idle or self._has_tenants or self._was_cut or self.masks.late
         assert not any(sequence.generated and sequence.decoding for sequence in idle)
+        prefilling = [one for one in running if one.computed < len(one.tokens)]
+        is_cut = any(one.computed == one.activation for one in prefilling)
+        self._was_cut = is_cut or (self._was_cut and bool(prefilling))
+        # No prompt has two turns while another sits out.
+        prompts = {chunk.request_id for chunk in chunks if len(chunk.token_ids) > 1}
+        earlier = {one.id: self._passed_by.get(one.id, set()) for one in idle}
+        assert all(prompts.isdisjoint(passers) for passers in earlier.values())
+        self._passed_by = {own: passers | prompts for own, passers in earlier.items()}
 
     def _recur(self, chunks):
         """Feed each chunk to the state that it reads, as kernels do: in no order."""

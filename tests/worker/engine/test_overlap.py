@@ -81,6 +81,12 @@ def with_pooled(random, requests):
             yield replace(request, id=-1 - request.id, constraints=None, pooled=pooled)
 
 
+def crowd(random, driver):
+    """Requests that outgrow the pages together. They wait for no thread, so they always do."""
+    prompts = [random.choices(range(4, 300), k=length) for length in range(30, 34)]
+    return [driver.request(prompt, CONTEXT - len(prompt), **OPTIONS[1]) for prompt in prompts]
+
+
 def run_roughly(random, driver, requests):
     """Run requests that arrive at random, while some are aborted and adapters are forgotten."""
     engine, coming, answers, running = driver.engine, list(requests), {}, set()
@@ -147,14 +153,15 @@ def test_overlapped_steps_give_the_serial_answers_under_any_traffic(tmp_path, fa
         for random in map(Random, seeds):
             requests = [random_request(random, serial, refs, constraints) for _ in range(50)]
             requests = list(with_pooled(random, requests))
-            expected = serial.run(requests)
+            crowding = crowd(random, serial)
+            expected = serial.run(requests + crowding)
             limits = StepLimits(tokens=random.choice([13, 100]), sequences=random.choice([4, 9]))
             with (
                 driving(base, overlap=True, max_loras=1, step=limits, **settings) as driver,
                 pytest.MonkeyPatch.context() as monkeypatch,
             ):
                 delay_masks(monkeypatch, random, driver)
-                answers = run_roughly(random, driver, requests)
+                answers = run_roughly(random, driver, requests) + driver.run(crowding)
                 status = driver.engine.status()
             assert not (status.running or status.waiting or status.pages_used)
             seen.update(preempted=status.preemptions, evicted=status.adapter_evictions)

@@ -87,7 +87,8 @@ class Traffic(RuleBasedStateMachine):
     @rule(arrivals=st.lists(requests, min_size=1, max_size=5))
     def arrive(self, arrivals):
         for fields in arrivals:
-            latest = len(fields["prompt"]) - 1 if fields["digest"] else 0
+            length = fields["pooled"].end if "pooled" in fields else len(fields["prompt"])
+            latest = length - 1 if fields["digest"] else 0
             request = self.world.add(**fields | {"activation": min(fields["activation"], latest)})
             self.requests[request.id], self.digests[request.id] = request, fields["digest"]
 
@@ -117,6 +118,18 @@ class Traffic(RuleBasedStateMachine):
         for prompt, which in kinds:
             pooled = poolings(len(prompt))[which]
             self.arrive([fields | {"prompt": prompt, "constraints": None, "pooled": pooled}])
+
+    @rule(fields=requests, kind=st.sampled_from([2, 4]))
+    def preempt_a_pooling(self, fields, kind):
+        """Requests that hypothesis draws are seldom preempted with a part of their result."""
+        fields |= {"prompt": STEMS[1], "digest": "", "constraints": None}
+        self.arrive([fields | {"pooled": poolings(len(STEMS[1]))[kind]}])
+        self.step(1)
+        for sequence in list(self.scheduler.running):
+            if sequence.request.pooled and sequence.computed < sequence.final_length:
+                self.scheduler._preempt(sequence)
+                self.seen["preempted in the middle of pooling"] += 1
+                self.seen["preempted"] -= 1  # That counts the scheduler's own choices.
 
     @rule(count=st.integers(1, 12))
     def step(self, count):
@@ -248,5 +261,6 @@ def test_under_any_traffic_every_request_ends_rightly_and_nothing_leaks(
     assert all(seen[event] > 5 for event in events), seen
     assert seen["activated on cached pages"] > 5, seen
     assert seen["pooled on cached pages"] > 5, seen
+    assert seen["preempted in the middle of pooling"] > 5, seen
     assert (seen["slid"] > 5) == any(windows), seen
     assert (seen["preempted in flight"] > 5) == overlap, seen
