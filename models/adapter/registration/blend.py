@@ -14,6 +14,7 @@ import json
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,11 +25,19 @@ from torch import Tensor
 
 from ....kernels.weights import EVERY, Index, StackedUpdate, Update
 from ...checkpoint.base import BaseCheckpoint
+from ...checkpoint.textfiles import read_json
 from ...errors import AdapterError, AdapterTooLarge
 from ...sites import FusedParameter, Module
 from ...tasks.task import TaskName
-from ...text.tokenizer import Tokenizers
-from ..folder import CONFIG_FILE, PROCESSOR_FILES, TEXT_FILES, TOOL_TEMPLATE_FILES, WEIGHT_FILES
+from ...text.tokenizer import Tokenizer, Tokenizers
+from ..folder import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    PROCESSOR_FILES,
+    TEXT_FILES,
+    TOOL_TEMPLATE_FILES,
+    WEIGHT_FILES,
+)
 from ..loader import Adapter, read_adapter
 
 _PLAIN_FEATURES = {
@@ -75,7 +84,8 @@ def write_blend(
 
     Raises AdapterError, or AdapterTooLarge as soon as the pairs take more than `limit` bytes.
     """
-    _require_same_text(parts, tokenizers)
+    own_tokenizers = [tokenizers.for_adapter(part.folder) for part in parts]
+    _require_same_text(parts, own_tokenizers, tokenizers.base)
     read = [(_read_part(part, base), part.weight) for part in parts]
     # A part without weight would only add to the rank, but a blend needs some tensors.
     weighted = [(adapter, weight) for adapter, weight in read if weight] or read[:1]
@@ -94,19 +104,25 @@ def write_blend(
     for name in (*TEXT_FILES, *TOOL_TEMPLATE_FILES):
         if (parts[0].folder / name).is_file():
             shutil.copyfile(parts[0].folder / name, target / Path(name).name)
+    _reconcile_generation(own_tokenizers, target / GENERATION_FILE)
 
 
 def _read_part(part: Part, base: BaseCheckpoint) -> Adapter:
+    """Read a part, and refuse all but pairs. Its features do not tell what a tower's change is."""
     adapter = read_adapter(part.folder, base)
-    for name, change in adapter.tower.items():
-        if change.weight is not None:
-            raise _not_plain(part.name, f"it replaces the weight of {name}")
+    updates = [*adapter.weights.all_updates, *(change.update for change in adapter.tower.values())]
+    others = [values for update in updates for values in (update.gain, update.bias, update.whole)]
+    others += [change.weight for change in adapter.tower.values()]
+    if any(values is not None for values in others):
+        raise _not_plain(part.name, "it has DoRA, a bias or a whole weight")
     return adapter
 
 
-def _require_same_text(parts: Sequence[Part], tokenizers: Tokenizers) -> None:
-    """Refuse parts that read or end a request in different ways, since a blend has one way."""
-    first, *others = (_text_settings(part.folder, tokenizers) for part in parts)
+def _require_same_text(
+    parts: Sequence[Part], tokenizers: Sequence[Tokenizer], base: Tokenizer
+) -> None:
+    """Refuse parts that read a request in different ways, since a blend has one way."""
+    first, *others = map(partial(_text_settings, base=base), parts, tokenizers)
     for part, settings in zip(parts[1:], others, strict=True):
         for subject, value in settings.items():
             if value != first[subject]:
@@ -116,22 +132,32 @@ def _require_same_text(parts: Sequence[Part], tokenizers: Tokenizers) -> None:
                 )
 
 
-def _text_settings(folder: Path, tokenizers: Tokenizers) -> dict[str, Any]:
-    tokenizer = tokenizers.for_adapter(folder)
+def _text_settings(part: Part, tokenizer: Tokenizer, base: Tokenizer) -> dict[str, Any]:
     templates = " ".join(filter(None, tokenizer.templates))
     processor = []
-    if tokenizer.modality is not tokenizers.base.modality:
-        files = (folder / name for name in PROCESSOR_FILES)
+    if tokenizer.modality is not base.modality:
+        files = (part.folder / name for name in PROCESSOR_FILES)
         processor = [file.read_bytes() for file in files if file.is_file()]
     return {
         "tokenizers": tokenizer.vocabulary.digest,
         "chat templates": tokenizer.templates,
         # Trainers choose a pad_token freely, which matters only if a template writes it.
         "special tokens": {k: v for k, v in tokenizer.special_tokens.items() if k in templates},
-        "end tokens": tokenizer.end_ids,
-        "sampling defaults": (tokenizer.defaults, tokenizer.max_new_tokens),
         "processors": processor,
     }
+
+
+def _reconcile_generation(tokenizers: Sequence[Tokenizer], path: Path) -> None:
+    """Rewrite the first part's generation config at `path`, where the parts disagree.
+
+    The blend stops at every part's end tokens. Sampling defaults that differ yield to the base's.
+    """
+    first, *others = ((own.defaults, own.max_new_tokens) for own in tokenizers)
+    agreed = all(defaults == first for defaults in others)
+    end_ids = {end for tokenizer in tokenizers for end in tokenizer.end_ids}
+    if not agreed or end_ids != tokenizers[0].end_ids:
+        kept = read_json(path, AdapterError) if agreed and path.exists() else {}
+        path.write_text(json.dumps(kept | {"eos_token_id": sorted(end_ids)}, indent=2))
 
 
 def _module_terms(adapter: Adapter, weight: float, module: Module) -> list[_Term]:
@@ -194,12 +220,14 @@ class _PeftFolder:
     def __init__(self, base: BaseCheckpoint, adapters: Sequence[Adapter], limit: int) -> None:
         self._site_map, self._room = base.site_map, limit
         self._base_name = adapters[0].config.base_model_name_or_path
-        names = (saved.name for a in adapters for saved in a.modules if not saved.is_foreign)
+        names = [saved.name for a in adapters for saved in a.modules if not saved.is_foreign]
+        self._names = {base.site_map.canonical(name): name for name in names}
+        """A part's name for each module, by the canonical one."""
         self._example = next(
-            (name for name in names if base.site_map.canonical(name).startswith("model.layers.")),
+            (theirs for ours, theirs in self._names.items() if ours.startswith("model.layers.")),
             "model.language_model" if base.tower else "model",
         )
-        """A part's name for some module. The blend spells all of its modules in that way."""
+        """A part's name for some module of the decoder. The blend spells them all in that way."""
         self._tensors: dict[str, Tensor] = {}
         self._modules: dict[str, int] = {}
         """The rank of each entry of target_modules."""
@@ -237,7 +265,12 @@ class _PeftFolder:
             self._tensors[f"base_model.model.{name}.{key.format(half)}"] = values.contiguous()
 
     def _spell(self, name: str) -> str:
-        """Of a module's names, the shortest of those that begin most like the example."""
+        """Of a module's names, the shortest of those that begin most like the example.
+
+        The head and the towers lie outside the decoder, and keep the names that a part gave them.
+        """
+        if not name.startswith("model."):
+            return self._names.get(name, name)
 
         def distance(other: str) -> tuple[int, int]:
             words = zip(other.split("."), self._example.split("."), strict=False)

@@ -1,5 +1,6 @@
 """PiSSA and OLoRA, unconverted, against PEFT's own reloading of them."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -114,13 +115,17 @@ def test_adalora_subtracts_nothing_whatever_its_config_names(tmp_path, untied_ba
     assert read_new_adapter(tmp_path, BaseCheckpoint(untied_base)).starts == []
 
 
-def test_a_quantized_checkpoint_is_refused(tmp_path):
-    fixture = FIXTURES / "bnb-nf4-double"
-    for file in (fixture / "adapters/all-linear").iterdir():
-        (tmp_path / file.name).write_bytes(file.read_bytes())
-    tiny.edit_json(tmp_path / CONFIG, init_lora_weights="olora")
-    with pytest.raises(AdapterError, match=r"olora.*this checkpoint is quantized"):
-        read_new_adapter(tmp_path, BaseCheckpoint(fixture / "model"))
+def test_of_quantized_checkpoints_only_one_that_peft_would_quantize_again_is_refused(tmp_path):
+    def starts(fixture, init):
+        folder = shutil.copytree(
+            FIXTURES / fixture / "adapters/all-linear", tmp_path / fixture / init
+        )
+        tiny.edit_json(folder / CONFIG, init_lora_weights=init)
+        return read_new_adapter(folder, BaseCheckpoint(FIXTURES / fixture / "model")).starts
+
+    assert starts("ct-fp8-dynamic", "olora") and starts("bnb-nf4-double", "pissa")
+    with pytest.raises(AdapterError, match=r"olora.*bitsandbytes quantized"):
+        starts("bnb-nf4-double", "olora")
 
 
 @pytest.mark.parametrize(
@@ -139,6 +144,12 @@ def test_principal_components_are_exact_for_any_spectrum(spectrum):
     a, b = decompose.principal_components((u * spectrum) @ v.T, 6)
     expected = (u * spectrum)[:, :6] @ v.T[:6]
     assert (b @ a - expected).norm() < 1e-6 * expected.norm()
+
+
+def test_a_value_that_is_repeated_more_often_than_a_block_is_wide_is_found_each_time():
+    spectrum = torch.cat([torch.full([11], 2.0), 0.9 ** torch.arange(389.0)])
+    a, b = decompose.principal_components(torch.diag(spectrum), 12)
+    torch.testing.assert_close((b @ a).diagonal(), spectrum * (torch.arange(400) < 12))
 
 
 def test_a_weight_of_zeros_starts_from_zeros():

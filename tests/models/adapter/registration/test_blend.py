@@ -107,12 +107,16 @@ def test_fused_modules_blend_at_the_sum_of_their_ranks(tmp_path, family, fields,
 @pytest.mark.exhaustive
 def test_towers_blend(tmp_path):
     base = towers.make_base(tmp_path / "base", "gemma3")
-    others = {"target_modules": ["patch_embedding", "position_embedding", "v_proj"]}
+    others = {"target_modules": ["patch_embedding", "position_embedding", "v_proj", "lm_head"]}
     weights = {
         towers.make_adapter(tmp_path / "a", base, target_modules=["q_proj", "v_proj"]): 0.6,
         towers.make_adapter(tmp_path / "b", base, seed=1, **others): 0.4,
     }
     assert_sum_of_changes(blend(tmp_path / "blend", base, weights), base, weights, towers.oracle)
+
+    dora = towers.make_adapter(tmp_path / "dora", base, target_modules=["fc1"], use_dora=True)
+    with pytest.raises(AdapterError, match="it has DoRA"):
+        blend(tmp_path / "refused", base, {dora: 1})
 
 
 def test_a_blend_that_cannot_be_written_is_refused(tmp_path, untied_base):
@@ -128,3 +132,18 @@ def test_a_blend_that_cannot_be_written_is_refused(tmp_path, untied_base):
     (a / "chat_template.jinja").write_text("{{ messages[0].content }}")
     agreed = blend(tmp_path / "agreed", untied_base, {a: 1, b: 1})
     assert (agreed / "chat_template.jinja").read_text() == "{{ messages[0].content }}"
+
+
+def test_a_blend_has_all_end_tokens_and_only_the_sampling_defaults_that_agree(
+    tmp_path, untied_base
+):
+    a, b = (tiny.make_adapter(tmp_path / n, untied_base, target_modules=["q_proj"]) for n in "ab")
+    tokenizers = Tokenizers(untied_base)
+    (a / "generation_config.json").write_text('{"temperature": 0.5, "eos_token_id": 40}')
+    for theirs, defaults in [(0.5, {"temperature": 0.5}), (0.7, {})]:
+        (b / "generation_config.json").write_text(
+            f'{{"temperature": {theirs}, "eos_token_id": 50}}'
+        )
+        found = tokenizers.for_adapter(blend(tmp_path / str(theirs), untied_base, {a: 1, b: 1}))
+        assert found.end_ids == tokenizers.base.end_ids | {40, 50}
+        assert found.defaults == {**tokenizers.base.defaults, **defaults}
