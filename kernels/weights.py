@@ -308,10 +308,11 @@ class AdapterWeights:
     @property
     def whole_sites(self) -> set[int]:
         """The sites at which the adapter has a whole matrix, for any expert."""
-        by_site = {site: [update] for site, update in self.updates.items()} | {
-            **self.expert_updates
-        }
-        return {site for site, held in by_site.items() if any(u.whole is not None for u in held)}
+        sites = {site for site, update in self.updates.items() if update.whole is not None}
+        for site, stacks in self.expert_updates.items():
+            if any(stack.whole is not None for stack in stacks):
+                sites.add(site)
+        return sites
 
     @property
     def tables(self) -> tuple[Table, ...]:

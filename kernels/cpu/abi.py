@@ -53,7 +53,7 @@ Embed = _struct(
 Add = _struct(("x y", Rows), ("scale", c_float))
 Overlay = _struct(("x rows marks", Rows), ("add", c_int32))
 Normalize = _struct(
-    ("x add out", Rows), ("weight", c_void_p), ("size site", c_int32), ("epsilon", c_float)
+    ("x add out", Rows), ("weight", Replaceable), ("size", c_int32), ("epsilon", c_float)
 )
 Project = _struct(("x out", Rows), ("parts", c_void_p), ("part_count exact", c_int32))
 Angles = _struct(("out", Rows), ("frequencies", c_void_p), ("gain", c_float))
@@ -67,7 +67,7 @@ Attend = _struct(
 )
 StateCache = _struct(("values", Rows), ("block_table", c_void_p))
 Convolve = _struct(
-    ("x out", Rows), ("cache", StateCache), ("weight", c_void_p), ("width site activation", c_int32)
+    ("x out", Rows), ("cache", StateCache), ("weight", Replaceable), ("width activation", c_int32)
 )
 DeltaRule = _struct(
     ("qkv ba out", Rows),
@@ -80,8 +80,9 @@ Gate = _struct(("x gates", Rows), ("activation", c_int32))
 Expert = _struct(("gate up down", Part))
 MixExperts = _struct(
     ("x scores out shared", Rows),
-    ("experts scales", c_void_p),
-    ("scales_site count size activation chosen renormalize exact clamped", c_int32),
+    ("experts", c_void_p),
+    ("scales", Replaceable),
+    ("count size activation chosen renormalize exact clamped", c_int32),
     ("alpha limit", c_float),
 )
 SoftCap = _struct(("logits", Rows), ("cap", c_float))

@@ -56,7 +56,7 @@ def _native_part(part: Part[Matrix]) -> Structure:
     return abi.Part(part.weight.native, abi.floats(part.bias), part.site)
 
 
-def _replaceable(part: Part[Tensor]) -> Structure:
+def _replaceable(part: Part[Tensor] | Norm | Convolution) -> Structure:
     return abi.Replaceable(abi.floats(part.weight), part.site)
 
 
@@ -198,8 +198,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
         self, x: Tensor, norm: Norm, batch: Batch, out: Tensor, add: Tensor | None = None
     ) -> None:
         buffers = abi.rows(x), abi.rows(add), abi.rows(out)
-        weight, size = abi.floats(norm.weight), len(norm.weight)
-        arguments = abi.Normalize(*buffers, weight, size, norm.site, norm.epsilon)
+        arguments = abi.Normalize(*buffers, _replaceable(norm), len(norm.weight), norm.epsilon)
         self._issue(arguments, batch, x, norm, out, add)
 
     def project(self, x: Tensor, parts: Sequence[Part[Matrix]], batch: Batch, out: Tensor) -> None:
@@ -248,9 +247,8 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
             abi.rows(x),
             abi.rows(out),
             _native_states(cache),
-            abi.floats(convolution.weight),
+            _replaceable(convolution),
             len(convolution.weight),
-            convolution.site,
             abi.ACTIVATIONS[convolution.activation],
         )
         self._issue(arguments, batch, x, convolution, cache, out)
@@ -294,8 +292,7 @@ class CpuBackend(Backend[Matrix, PackedAdapter]):
             exact=self.dtype == "float32",
         )
         if experts.scales:
-            arguments.scales = abi.floats(experts.scales.weight)
-            arguments.scales_site = experts.scales.site
+            arguments.scales = _replaceable(experts.scales)
         if isinstance(experts.activation, ClampedSwiglu):
             arguments.clamped = True
             arguments.alpha, arguments.limit = experts.activation.alpha, experts.activation.limit

@@ -151,8 +151,8 @@ struct Overlay {
 
 struct Normalize {
   Rows x, add, out;
-  const float* weight;
-  int32_t size, site;  // The site is negative if no adapter can change the weight.
+  Replaceable weight;
+  int32_t size;
   float epsilon;
 };
 
@@ -192,8 +192,8 @@ struct StateCache {
 struct Convolve {
   Rows x, out;
   StateCache cache;
-  const float* weight;
-  int32_t width, site, activation;
+  Replaceable weight;
+  int32_t width, activation;
 };
 
 struct DeltaRule {
@@ -221,8 +221,8 @@ struct Expert {
 struct MixExperts {
   Rows x, scores, out, shared;  // `shared` may be null.
   const Expert* experts;
-  const float* scales;  // The factors on the experts' shares, or null.
-  int32_t scales_site, count;
+  Replaceable scales;  // The factors on the experts' shares, or null.
+  int32_t count;
   int32_t size;  // The outputs of an expert's gate.
   int32_t activation, chosen, renormalize, exact;
   int32_t clamped;  // Whether the activation is instead ClampedSwiglu, with `alpha` and `limit`.

@@ -68,9 +68,7 @@ inline void convolve(const Convolve& op, const Batch& batch, const Slot* const* 
   int spans = ceil_div(op.x.width, CHANNELS);
   pool.run(batch.chunk_count * spans, [&](int task, int) {
     const Chunk& chunk = batch.chunks[task / spans];
-    const Slot* slot = slots[chunk.start];
-    const float* adapted = slot ? slot->sites[op.site].update.gain : nullptr;
     int first = task % spans * CHANNELS, count = std::min(CHANNELS, op.x.width - first);
-    convolve(op, adapted ? adapted : op.weight, chunk, first, count);
+    convolve(op, op.weight.of(slots[chunk.start]), chunk, first, count);
   });
 }

@@ -23,7 +23,7 @@ class ExpertMixer {
     int rows = batch.tokens * op.chosen, hidden = op.x.width;
     choices_.resize(rows);
     pool.for_rows(batch.tokens, [&](int token) { route(op, token, &choices_[token * op.chosen]); });
-    if (op.scales) scale_shares(op, batch);
+    if (op.scales.values) scale_shares(op, batch);
     sort_by_expert(op, batch);
 
     // The experts' outputs take the place of their inputs.
@@ -84,10 +84,9 @@ class ExpertMixer {
   void scale_shares(const MixExperts& op, const Batch& batch) {
     for (int s = 0; s < batch.segment_count; s++) {
       const Segment& segment = batch.segments[s];
-      const float* adapted =
-          segment.slot < 0 ? nullptr : batch.slots[segment.slot].sites[op.scales_site].update.gain;
+      const float* scales = op.scales.of(segment.slot < 0 ? nullptr : batch.slots + segment.slot);
       for (int i = segment.start * op.chosen; i < segment.end * op.chosen; i++) {
-        choices_[i].share *= (adapted ? adapted : op.scales)[choices_[i].expert];
+        choices_[i].share *= scales[choices_[i].expert];
       }
     }
   }

@@ -64,8 +64,7 @@ inline void apply(const Overlay& op, const Batch&, int token, const Slot*) {
 }
 
 inline void apply(const Normalize& op, const Batch&, int token, const Slot* slot) {
-  const float* adapted = slot && op.site >= 0 ? slot->sites[op.site].update.gain : nullptr;
-  const float* weight = adapted ? adapted : op.weight;
+  const float* weight = op.weight.of(slot);
   for (int start = 0, size = op.size; start < op.x.width; start += size) {
     float *x = op.x[token] + start, *out = op.out[token] + start;
     Floats squares{};
