@@ -11,7 +11,8 @@ such chunks with chunks of prompts, up to a budget of tokens. Invariants:
   take turns at the steps that compute prompts.
 - A pooled request is a prompt that draws no token, and ends with its last chunk.
 - An image whose tokens see each other both ways is *uncut*: no chunk or reused prefix ends in it.
-- A chunk has one slot. Tokens before a request's *activation* run in the base's, so one ends there.
+- A chunk runs in one slot. The tokens before a request's *activation* run in the base's slot, so a
+  chunk ends at the activation. The sequence holds its adapter's slot from its admission even so.
 
 A step may be planned while the one before is still *in flight*. The calls then come in the order
 plan(n + 1), apply(n), settle(n + 1), and requests may be added and removed between steps.
@@ -296,7 +297,7 @@ class Scheduler:
         plan.installs, plan.page_writes = self.slots.take_installs(), self.cache.take_writes()
         plan.new_rows, self._new_rows = self._new_rows, []
         plan.new_requests, self._new_requests = self._new_requests, {}
-        for sequence in step.activating:
+        for sequence in step.activating:  # Its row changes slots in the next plan.
             self._set_row(sequence)
         plan.masks = masks
         if len(self._in_flight) > 1 and (plan.token_ids < 0).any():
@@ -410,11 +411,7 @@ class Scheduler:
         self.waiting.take_turn(sequence)
         self.running.add(sequence)
         self.cache.allocate(sequence, prefix)
-        sequence.reused_prefix = prefix.length > 0
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = prefix.length
-        sequence.discard_kept()
-        sequence.constraint_end = None
+        sequence.begin(prefix.length)
         self._last_admission = self._step
         self._set_row(sequence)
 

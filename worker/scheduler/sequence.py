@@ -84,7 +84,7 @@ class Sequence:
         self.published_pages = 0
 
         self.cached_tokens: int | None = None
-        """How many tokens came from the prefix cache at the first admission."""
+        """How many of the request's tokens came from the prefix cache at the first admission."""
         self.trusts_cache = True
         """Whether the sequence may use the prefix cache.
 
@@ -146,7 +146,10 @@ class Sequence:
         return PageKey(self.digest_at((page + 1) * PAGE_SIZE - 1), group, self._prefix_hash(page))
 
     def can_reuse(self, other: "Sequence", length: int) -> bool:
-        """Whether another sequence's first `length` tokens, in full pages, could serve this one."""
+        """Whether `other` is the same tenant's, and its first `length` tokens can serve this one.
+
+        `length` must be at the end of a page.
+        """
         if other.tenant != self.tenant or other.digest_at(length - 1) != self.digest_at(length - 1):
             return False
         page = length // PAGE_SIZE - 1
@@ -189,15 +192,18 @@ class Sequence:
             self.id, request.constraints, request.end_ids, self.tokens, self.prompt_length, banned
         )
 
+    def begin(self, reused_tokens: int) -> None:
+        """Begin a run after an admission. What an earlier run has kept is computed again."""
+        self.reused_prefix = reused_tokens > 0
+        if self.cached_tokens is None:
+            self.cached_tokens = max(reused_tokens - self.request.virtual_tokens, 0)
+        self.prompt_scores, self.pooled_rows, self.constraint_end = [], [], None
+
     def keep(self, output: Output) -> None:
         """Keep the results of a chunk in the middle of the prompt, for the first output."""
         self.prompt_scores += output.prompt_scores
         if output.pooled is not None:
             self.pooled_rows.append(output.pooled)
-
-    def discard_kept(self) -> None:
-        """Drop what `keep` has kept, since the prompt will be computed again."""
-        self.prompt_scores, self.pooled_rows = [], []
 
     def advance(self, output: Output) -> None:
         """Append a step's tokens to the sequence, and complete the output for the caller.
@@ -208,7 +214,7 @@ class Sequence:
         if self.prompt_scores:
             output.prompt_scores = (*self.prompt_scores, *output.prompt_scores)
             self.prompt_scores = []
-        output.cached_tokens = max((self.cached_tokens or 0) - self.request.virtual_tokens, 0)
+        output.cached_tokens = self.cached_tokens or 0
         tokens, before = self.tokens, len(self.tokens)
         for token in output.tokens:
             tokens.append(token)
