@@ -126,7 +126,7 @@ class Simulation:
         self._windows, self._tokens_a_draw = windows, tokens_a_draw
         self.overlap, self.in_flight, self._results, self._drawn = overlap, [], None, []
         self._copies, self._has_tenants, self._was_cut = copying is not None, False, False
-        self._passed_by = {}
+        self._passed_by, self._preemptions = {}, 0
         self.open, self.outputs, self.device = {}, defaultdict(list), {}
         self._footprints, self._ids, self._memory = dict(footprints), count(), {}
 
@@ -251,7 +251,9 @@ class Simulation:
         prefilling = [one for one in running if one.computed < len(one.tokens)]
         is_cut = any(one.computed == one.activation for one in prefilling)
         self._was_cut = is_cut or (self._was_cut and bool(prefilling))
-        # No prompt has two turns while another sits out.
+        # No prompt has two turns while another sits out, unless it is admitted again.
+        if self.scheduler.preemptions > self._preemptions:
+            self._passed_by, self._preemptions = {}, self.scheduler.preemptions
         prompts = {chunk.request_id for chunk in chunks if len(chunk.token_ids) > 1}
         earlier = {one.id: self._passed_by.get(one.id, set()) for one in idle}
         assert all(prompts.isdisjoint(passers) for passers in earlier.values())
