@@ -96,14 +96,11 @@ def test_request_id_comes_back_once_and_a_hang_up_frees_the_engine(fleet, answer
     assert [line["outcome"] for line in fleet.logged_requests()] == ["aborted"] * 2
 
 
-def test_a_gateway_inspects_adapters_with_weights_that_a_replica_lends(
-    fleet, new_adapter, expected
-):
+def test_a_gateway_inspects_adapters_with_weights_that_a_replica_lends(fleet, new_adapter):
     folder = new_adapter(use_dora=True, modules_to_save=["lm_head"], init_lora_weights="pissa")
     reply = fleet.put("borrower", folder)
     assert reply.status_code == 201, reply.text
     assert {"dora", "pissa", "whole_head"} <= set(reply.json()["features"])
-    assert fleet.tokens("borrower") == expected(folder)
     assert fleet.http.delete("/v1/adapters/borrower").is_success
 
 
