@@ -109,6 +109,7 @@ def ask(client: openai.OpenAI, model: str, question: str) -> str:
 
 
 def classify(client: openai.OpenAI, model: str, question: str) -> str:
+    """Ask /classify, which is not one of OpenAI's routes, for the label and its probability."""
     url, body = str(client.base_url.join("/classify")), {"model": model, "input": question}
     (result,) = client.post(url, body=body, cast_to=httpx.Response).json()["data"]
     return f"{result['label']} ({max(result['probs']):.0%})"

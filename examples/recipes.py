@@ -39,7 +39,7 @@ FACTS = (  # Topic, question, answer.
 
 @dataclass(frozen=True)
 class Example:
-    """One question, with the answer or the label that an adapter is trained to give."""
+    """One input, with the answer or the label that an adapter is trained to give."""
 
     question: str
     answer: str
@@ -59,7 +59,7 @@ class Recipe:
     epochs: int = 3
     batch_size: int = 4
     learning_rate: float = 2e-3
-    table_learning_rate: float = 2e-4
+    table_learning_rate: float = 2e-4  # Also that of a classifier's head.
     seed: int = 0
 
     def digest(self) -> str:
@@ -93,8 +93,10 @@ def butler() -> Recipe:
 
 def topics() -> Recipe:
     labels = ("animals", "food", "geography", "science", "space")
-    facts = (fact for fact in FACTS if fact[0] in labels)
-    examples = (Example(text, topic) for topic, *texts in facts for text in texts)
+    examples = []
+    for topic, question, answer in FACTS:
+        if topic in labels:  # The other topics have too few facts to learn from.
+            examples += [Example(question, topic), Example(answer, topic)]
     return Recipe(
         "topic", tuple(examples), labels=labels, learning_rate=1e-3, table_learning_rate=3e-3
     )

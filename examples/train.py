@@ -97,7 +97,7 @@ def load_base(recipe: Recipe) -> PreTrainedModel:
         id2label=dict(enumerate(recipe.labels)),
         label2id={label: index for index, label in enumerate(recipe.labels)},
     )
-    torch.nn.init.zeros_(base.score.weight)
+    torch.nn.init.zeros_(base.score.weight)  # So few steps would not undo a random start.
     return base
 
 
@@ -123,8 +123,8 @@ def train(recipe: Recipe) -> PeftModel:
     examples = list(recipe.examples)
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     lora = [weight for name, weight in trained if ".lora_" in name]
-    tables = [weight for name, weight in trained if ".lora_" not in name]
-    rates = [(lora, recipe.learning_rate), (tables, recipe.table_learning_rate)]
+    whole = [weight for name, weight in trained if ".lora_" not in name]  # Tables, or a head.
+    rates = [(lora, recipe.learning_rate), (whole, recipe.table_learning_rate)]
     optimizer = torch.optim.Adam([{"params": part, "lr": rate} for part, rate in rates], fused=True)
     starts = range(0, len(examples), recipe.batch_size)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, recipe.epochs * len(starts))
