@@ -95,7 +95,7 @@ def topics() -> Recipe:
     labels = ("animals", "food", "geography", "science", "space")
     examples = []
     for topic, question, answer in FACTS:
-        if topic in labels:  # The other topics have too few facts to learn from.
+        if topic in labels:
             examples += [Example(question, topic), Example(answer, topic)]
     return Recipe(
         "topic", tuple(examples), labels=labels, learning_rate=1e-3, table_learning_rate=3e-3
