@@ -15,14 +15,19 @@ import httpx
 import torch
 from peft import PeftModel
 from transformers import AutoModelForSequenceClassification
+from transformers.utils import logging
 
 from . import load, prepare, report, servers
 
 TOKENS, ROUNDS = 128, 2
 NAMES = [f"classifier-{name}" for name in servers.ADAPTERS]
-DISTINCT = "lorafleet, 16 classifiers"
+ONE, DISTINCT = "lorafleet, one classifier", "lorafleet, 16 classifiers"
+MIXED, SWITCHING = "PEFT, a mixed batch", "PEFT, switching adapters"
 MOST_DIFFERENCE = 0.25
-"""How far our logits may be from PEFT's, as a share of their size."""
+"""How far logits may be from PEFT's, as a share of their size.
+
+On texts of 8 tokens, int8 moves them by 0.06, and leaving out the LoRA weights by 0.6.
+"""
 
 Texts = list[list[list[int]]]
 """Token ids, by client and round."""
@@ -45,6 +50,8 @@ class Baseline:
 
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         torch.set_num_threads(args.threads)
+        logging.disable_progress_bar()
+        logging.set_verbosity_error()  # It would report that the base has no classifier's head.
         base = AutoModelForSequenceClassification.from_pretrained(
             args.workdir / "model", dtype=args.peft_dtype, num_labels=prepare.LABELS
         )
@@ -79,9 +86,11 @@ def _race(systems: dict[str, Classify], repeats: int) -> dict[str, list[float]]:
 
     short = texts(1, 8)
     logits = {name: classify(short) for name, classify in systems.items()}  # It warms them up too.
-    ours, theirs = logits[DISTINCT], logits["PEFT, switching adapters"].float()
-    if (ours - theirs).norm() > MOST_DIFFERENCE * theirs.norm():
-        raise load.LoadError("the classifiers' logits are not PEFT's")
+    expected = logits[SWITCHING].float()
+    for name in (DISTINCT, MIXED):
+        difference = (logits[name] - expected).norm() / expected.norm()
+        if difference.isnan() or difference > MOST_DIFFERENCE:
+            raise load.LoadError(f'the logits of "{name}" are off by {difference:.0%}')
     for name, classify in [*systems.items()] * repeats:
         work, start = texts(ROUNDS, TOKENS), time.perf_counter()
         classify(work)
@@ -103,10 +112,10 @@ def measure(args: argparse.Namespace) -> None:
                 return lambda texts: asyncio.run(_over_http(url, models, texts))
 
             systems = {
-                "lorafleet, one classifier": served(NAMES[:1] * len(NAMES)),
+                ONE: served(NAMES[:1] * len(NAMES)),
                 DISTINCT: served(NAMES),
-                "PEFT, a mixed batch": baseline.mixed,
-                "PEFT, switching adapters": baseline.switching,
+                MIXED: baseline.mixed,
+                SWITCHING: baseline.switching,
             }
             speeds = _race(systems, args.repeats)
     distinct, rows = statistics.median(speeds[DISTINCT]), []
