@@ -277,6 +277,9 @@ def deviation(root, family, models, base=None, count=6, **settings):
     cases = [(name, *prompt) for name in models for prompt in prompts]
     with driving(base or root / "base", **{"threads": 1} | settings) as driver:
         refs = {name: name and driver.ref(root / name) for name in models}
+        if "kv_cache_bytes" in settings:  # To compete for pages, none may wait for the tower.
+            for name, ids, sent in cases:
+                driver.run([request(driver, [7, *ids], sent, 1, refs[name])])
         requests = [
             request(driver, ids, sent, count, refs[name], logit_bias=NO_PLACEHOLDER)
             for name, ids, sent in cases
