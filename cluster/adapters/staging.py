@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from ...models.adapter.methods.pissa import Start
 from ...models.adapter.registration.blend import write_blend
+from ...models.adapter.starts.start import Start
 from ...models.adapter.tasks.reading import remove_unread_files
 from ...models.limits import LIMITS
 from ...worker.scheduler.slots import Capacity

@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from ...models.adapter.folder import STARTS_FILE
-from ...models.adapter.methods.pissa import Init, Pair, Start, pack_starts, unpack_starts
-from ...models.adapter.registration.starts import StartingPairs
+from ...models.adapter.starts.file import pack_starts, unpack_starts
+from ...models.adapter.starts.finder import StartingPairs
+from ...models.adapter.starts.start import Init, Pair, Start
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError, RequestError
 from ..registry.records import Content

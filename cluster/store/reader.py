@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...models.adapter.folder import STARTS_FILE, adapter_files
-from ...models.adapter.methods.pissa import verify_starts
+from ...models.adapter.starts.file import verify_starts
 from ...models.errors import AdapterError
 from ...worker.adapters.source import AdapterSource, Stamp
 from ...worker.engine.request import AdapterRef, LoadError, StoreUnreachable

@@ -43,9 +43,11 @@ from .lowrank import (
     with_magnitude,
 )
 from .methods.method import Method
-from .methods.pissa import FindStart, Start, stand_in, starts_in, subtract_starts
+from .methods.pissa import subtract_starts
 from .methods.table import read_config
 from .spelling import respell
+from .starts.file import starts_in
+from .starts.start import FindStart, Start, zero_pair
 from .tables import read_tables, table_names
 from .tasks.reading import read_head, task_name
 from .tasks.score import is_score_key
@@ -96,7 +98,7 @@ def build_adapter(
     config: Method,
     tensors: Mapping[str, Tensor],
     base: BaseCheckpoint,
-    find_start: FindStart = stand_in,
+    find_start: FindStart = zero_pair,
 ) -> Adapter:
     """Build an `Adapter` from a folder's config and tensors, already read. Raises AdapterError.
 

@@ -13,12 +13,11 @@ from ..tasks.task import TaskName
 from ..text.tokenizer import Tokenizer, Tokenizers
 from .folder import GENERATION_FILE, TEMPLATE_FILES
 from .loader import Adapter
-from .methods.alora import why_text_only
-from .methods.pissa import Start, subtracting_init
-from .methods.soft_prompt import media_refusal
+from .methods.pissa import subtracting_init
 from .registration.checks import read_new_adapter, refuse_wholes_beyond_float16
 from .registration.tasks import task_warnings
 from .registration.virtual_tokens import refuse_unfit_virtual_tokens
+from .starts.start import Start
 
 _UNAPPLIED = {
     "bad_words_ids": None,
@@ -213,9 +212,7 @@ def _warnings(
         )
     if tokenizer.modality and tokenizer.modality.refusal:
         yield tokenizer.modality.refusal
-    elif refusal := media_refusal(tokenizer.task, base.spec.tower):
-        yield refusal
-    elif reason := why_text_only(adapter):
+    elif reason := tokenizer.task.why_text_only(base.spec.tower) or config.why_text_only(adapter):
         yield reason
     yield from _assumptions(adapter)
     if any(u.a is not None and not u.scale for u in weights.all_updates):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ..spec import TowerSpec
 from .pooled import Pooled, Reduction
 
 TaskName = Literal["generate", "classify", "token_classify", "embed"]
@@ -79,17 +80,17 @@ class Task:
     similarity: Similarity = "cosine"
     """How a query's embedding and a document's give a score. A distance is negated."""
 
-    def pooled(self, ids: Sequence[int], prompt_length: int = 0) -> Pooled:
+    def pooled(self, ids: Sequence[int], prefix_length: int = 0) -> Pooled:
         """The positions whose states the head takes, for an input that is not empty.
 
-        `prompt_length` counts the first tokens, which are those of one of `TextRules.prompts`. It
+        `prefix_length` counts the first tokens, which are those of one of `TextRules.prompts`. It
         must leave at least one token. Virtual tokens take the first positions. An embedder pools
         them and counts the prompt from them, as sentence-transformers does.
         """
         first = self.virtual_tokens
         start = 0 if self.name == "embed" else first
         if not self.include_prompt:
-            start += prompt_length
+            start += prefix_length
         if self.pooling == "first":
             return Pooled(start, start + 1)
         if self.pooling != "last":
@@ -99,3 +100,24 @@ class Task:
         while last and ids[last] == self.pad_token_id:
             last -= 1
         return Pooled(first + last, first + last + 1)
+
+    def why_text_only(self, tower: TowerSpec | None) -> str:
+        """The reason why virtual tokens keep the adapter from taking the tower's media, if any."""
+        if not (self.virtual_tokens and tower):
+            return ""
+        if tower.kind == "audio":
+            cause = "PEFT never gives it the audio"
+        elif tower.bidirectional_tokens:
+            cause = "PEFT loses track of which of an image's tokens see each other"
+        else:
+            return ""
+        return f"An adapter with virtual tokens takes only text on this base, since {cause}."
+
+
+def last_invocation(prompt: Sequence[int], invocation: Sequence[int]) -> int | None:
+    """The position at which the prompt's last invocation starts, or None if it has none."""
+    first, length = invocation[0], len(invocation)
+    for start in range(len(prompt) - length, -1, -1):
+        if prompt[start] == first and tuple(prompt[start : start + length]) == tuple(invocation):
+            return start
+    return None

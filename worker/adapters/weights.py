@@ -8,7 +8,6 @@ from typing import Any
 from ...kernels.interface import AnyBackend
 from ...kernels.weights import AdapterWeights, Footprint
 from ...models.adapter.loader import read_adapter
-from ...models.adapter.methods.alora import why_text_only
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError
 from ...models.media.tower import TowerChanges
@@ -62,8 +61,9 @@ class WeightReader:
             footprint = self._with_padding(adapter.weights, footprint)
             packed = self.pack(adapter.weights)
         release = partial(self.followers.drop, ref.digest)
+        why_text_only = adapter.config.why_text_only(adapter)
         return LoadedAdapter(
-            ref, packed, footprint, release, adapter.tower, adapter.head, why_text_only(adapter)
+            ref, packed, footprint, release, adapter.tower, adapter.head, why_text_only
         )
 
     def _with_padding(self, weights: AdapterWeights, footprint: Footprint) -> Footprint:

@@ -21,12 +21,11 @@ from functools import partial
 from itertools import count
 from typing import cast
 
-from ...models.adapter.methods.alora import last_invocation
-from ...models.adapter.methods.soft_prompt import media_refusal
 from ...models.errors import RequestError
 from ...models.limits import LIMITS
 from ...models.media.modality import Modality
 from ...models.media.placeholders import Item, expand, locate
+from ...models.tasks.task import last_invocation
 from ...models.text.tokenizer import Tokenizer
 from ..chat.answer_format import AnswerFormat, answer_format
 from ..chat.messages import Chat
@@ -147,8 +146,8 @@ class Preprocessor:
         items = []
         if job.media:
             assert tokenizer.modality is not None
-            if refusal := media_refusal(tokenizer.task, tokenizer.modality.spec):
-                raise RequestError(refusal, "messages")
+            if reason := tokenizer.task.why_text_only(tokenizer.modality.spec):
+                raise RequestError(reason, "messages")
             given = job, tokenizer.modality, self._image_tokens, self._max_model_len
             items = await self._decoding.in_thread(job.tenant, inspect_media, *given)
         must_fit = must_fit and job.options.truncate_prompt_tokens is None

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from ...models.adapter.folder import adapter_files
-from ...models.adapter.methods.pissa import pack_starts
-from ...models.adapter.registration.starts import StartingPairs
 from ...models.adapter.report import Report, inspect_adapter
+from ...models.adapter.starts.file import pack_starts
+from ...models.adapter.starts.finder import StartingPairs
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError, RequestError
 from ...models.limits import LIMITS

@@ -6,7 +6,7 @@ adapter. PEFT holds back only the pairs of linear layers, so an adapter with mor
 on a tower's linear layers do nothing to a text, so such an adapter is served, for text alone.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,10 +14,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import StrictInt
 
 from ...checkpoint.base import BaseCheckpoint
-from ...checkpoint.textfiles import validate
 from ...errors import AdapterError
 from ...tasks.task import Task
-from ..folder import CONFIG_FILE
 from ..tables import table_names
 from .lora import Lora
 from .pissa import subtracting_init
@@ -34,6 +32,10 @@ class ActivatedLora(Lora):
     FEATURE: ClassVar[str | None] = "alora"
 
     alora_invocation_tokens: list[StrictInt]
+
+    @classmethod
+    def complete_task(cls, task: Task, fields: Mapping[str, Any]) -> Task:
+        return replace(task, invocation=tuple(cls.from_fields(fields).alora_invocation_tokens))
 
     def refuse_unserved(self, folder: Path) -> None:
         if "task_type" not in self.model_fields_set or self.task_type != "CAUSAL_LM":
@@ -68,6 +70,15 @@ class ActivatedLora(Lora):
                 "of an image or clip. An adapter cannot be activated inside one."
             )
 
+    def why_text_only(self, adapter: "Adapter") -> str:
+        # In a tower, PEFT counts an image's patches as the activated tokens, or fails.
+        if not adapter.tower:
+            return ""
+        return (
+            "This activated adapter has trained pairs on the tower, where its invocation has no "
+            "position, so it takes only text. For images or audio, train it on the decoder alone."
+        )
+
 
 def _other_changes(adapter: "Adapter", base: BaseCheckpoint) -> Iterator[str]:
     """Name what the adapter changes beside the pairs of linear layers and of the head."""
@@ -92,39 +103,3 @@ def _other_changes(adapter: "Adapter", base: BaseCheckpoint) -> Iterator[str]:
             yield f"the whole weight {saved.keys['weight']} (modules_to_save)"
         if "a" in saved.tensors and is_table and name != site_map.head.name:
             yield f"LoRA on an embedding in {saved.keys['a']}"
-
-
-def why_text_only(adapter: "Adapter") -> str:
-    """The reason why an adapter cannot be activated in a prompt with media, or "" if it can.
-
-    PEFT takes the number of activated tokens for a number of an image's patches, or fails.
-    """
-    if not (adapter.tower and isinstance(adapter.config, ActivatedLora)):
-        return ""
-    return (
-        "This activated adapter has trained pairs on the tower, where its invocation has no "
-        "position, so it takes only text. For images or audio, train it on the decoder alone."
-    )
-
-
-def is_activated(fields: Mapping[str, Any]) -> bool:
-    """Whether the fields of an adapter_config.json are those of activated LoRA."""
-    is_lora = str(fields.get("peft_type", "LORA")).upper() == "LORA"
-    return is_lora and bool(fields.get("alora_invocation_tokens"))
-
-
-def with_invocation(task: Task, fields: Mapping[str, Any]) -> Task:
-    """The description of an adapter's task, with its invocation if it has one."""
-    if not is_activated(fields):
-        return task
-    config = validate(ActivatedLora, fields, CONFIG_FILE, AdapterError)
-    return replace(task, invocation=tuple(config.alora_invocation_tokens))
-
-
-def last_invocation(prompt: Sequence[int], invocation: Sequence[int]) -> int | None:
-    """The position at which the prompt's last invocation starts, or None if it has none."""
-    first, length = invocation[0], len(invocation)
-    for start in range(len(prompt) - length, -1, -1):
-        if prompt[start] == first and tuple(prompt[start : start + length]) == tuple(invocation):
-            return start
-    return None

@@ -12,13 +12,20 @@ as PEFT drops them: `use_dora` means nothing in the config of a method that has 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import Tensor
 
 from ...checkpoint.base import BaseCheckpoint
+from ...checkpoint.textfiles import validate
+from ...errors import AdapterError
+from ...tasks.task import Task
 from ..config import AdapterConfig
+from ..folder import CONFIG_FILE
 from ..keys import Saved, Suffixes, group_by_module
+
+if TYPE_CHECKING:
+    from ..loader import Adapter
 
 LORA_FIELDS = frozenset(
     {
@@ -63,6 +70,17 @@ class Method(AdapterConfig):
         """The names of the fields of adapter_config.json that the method reads."""
         return cls.model_fields.keys() - (LORA_FIELDS - cls.FROM_LORA)
 
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """The config with those of these fields that the method reads. Raises AdapterError."""
+        known = {name: fields[name] for name in fields.keys() & cls.read_names()}
+        return validate(cls, known, CONFIG_FILE, AdapterError)
+
+    @classmethod
+    def complete_task(cls, task: Task, fields: Mapping[str, Any]) -> Task:
+        """Add to an adapter's task what the front end must know of the method, if anything."""
+        return task
+
     @property
     def starts_at_random(self) -> bool:
         """Whether PEFT would give random values to a target whose tensors the file lacks."""
@@ -70,6 +88,13 @@ class Method(AdapterConfig):
 
     def refuse_unserved(self, folder: Path) -> None:
         """Refuse values of the fields that are not served. This needs no base."""
+
+    def refuse_on_base(self, adapter: "Adapter", base: BaseCheckpoint) -> None:
+        """Refuse, at registration, an adapter that has been read and that PEFT runs otherwise."""
+
+    def why_text_only(self, adapter: "Adapter") -> str:
+        """The reason why the adapter's weights keep it from taking media, or "" if they do not."""
+        return ""
 
     def forms(self, tensors: Mapping[str, Tensor], base: BaseCheckpoint) -> Forms:
         """Turn the tensors of the adapter's file, by key, into forms. Raises AdapterError."""

@@ -2,61 +2,22 @@
 
 On loading, PEFT takes the starting pair (A0, B0) from each adapted weight W again, and subtracts
 it. So the layer's weight is W + s * (B @ A - B0 @ A0), which is plain LoRA of twice the rank.
+`starts/` works the starting pairs out, and keeps them.
 
-- The starting pairs depend only on the base. Registration works them out (`registration/starts.py`)
-  and keeps them in a file of their own. A replica only reads that file.
-- The file is no part of the adapter's digest, since its last bits differ between machines. It
-  holds a checksum of its own.
-- An embedding has no starting pair. Nor does a module whose weight was saved, as the head's is by
-  default: that weight is what remained, and replaces the base's.
+An embedding has no starting pair. Nor does a module whose weight was saved, as the head's is by
+default: that weight is what remained, and replaces the base's.
 """
 
-import hashlib
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
-from torch import Tensor
 
 from ...checkpoint.base import BaseCheckpoint
-from ...checkpoint.tensorfile import read_all
 from ...errors import AdapterError
-from ...sites import Module
 from ..config import AdapterConfig
 from ..keys import Saved
 from ..lowrank import require_pair
-
-Init = Literal["pissa", "olora"]
-
-_CHECKSUM = "sha256"
-_DAMAGED = "The file of its starting pairs is missing or damaged; register it again."
-
-
-class Pair(NamedTuple):
-    """The factors of the low-rank matrix b @ a."""
-
-    a: Tensor
-    b: Tensor
-
-
-class Start(NamedTuple):
-    """A starting pair that an adapter needs."""
-
-    init: Init
-    module: Module
-    rank: int
-
-    @property
-    def key(self) -> str:
-        """The pair's name in a file. It leaves out the rank: a lower rank's pair is a prefix."""
-        return f"{self.init}/{self.module.name}"
-
-
-FindStart = Callable[[Start], Pair]
-"""A function that gives a starting pair, as PEFT would make it at a scale of 1."""
+from ..starts.start import FindStart, Init, Start
 
 
 def subtracting_init(config: AdapterConfig) -> Init | None:
@@ -136,67 +97,3 @@ def _subtract(saved: Saved, start: Start, scale: float, find: FindStart) -> None
     a0, b0 = a0 * factors[:, None], b0 * factors
     saved.tensors |= {"a": torch.cat([a - a0, a0]), "b": torch.cat([b, b - b0], dim=1)}
     saved.any_rank = True
-
-
-def stand_in(start: Start) -> Pair:
-    """A pair of zeros, with which an adapter can be checked before its starts are worked out."""
-    outputs, inputs = start.module.shape
-    return Pair(torch.zeros(start.rank, inputs), torch.zeros(outputs, start.rank))
-
-
-def starts_in(path: Path) -> FindStart:
-    """Find starting pairs in the file at `path`, which is opened only if one is asked for."""
-    tensors: dict[str, Tensor] = {}
-
-    def find(start: Start) -> Pair:
-        try:
-            if not tensors:
-                tensors.update(read_all(path))
-            return Pair(tensors[f"{start.key}.a"], tensors[f"{start.key}.b"])
-        except (OSError, SafetensorError, ValueError, KeyError, RuntimeError) as cause:
-            raise AdapterError(_DAMAGED) from cause
-
-    return find
-
-
-def pack_starts(pairs: Mapping[str, Pair]) -> bytes:
-    """The content of a file of these starting pairs, which are given by their keys."""
-    tensors = {}
-    for key, (a, b) in pairs.items():
-        tensors[f"{key}.a"], tensors[f"{key}.b"] = a.contiguous(), b.contiguous()
-    return save(tensors | {_CHECKSUM: _checksum(tensors)})
-
-
-def unpack_starts(content: bytes) -> dict[str, Pair]:
-    """The starting pairs in a file's content, by key. Raises AdapterError if it is damaged."""
-    try:
-        tensors = load(content)
-    except (SafetensorError, ValueError, KeyError, RuntimeError) as cause:
-        raise AdapterError(_DAMAGED) from cause
-    _verify(tensors)
-    keys = (name.removesuffix(".a") for name in tensors if name.endswith(".a"))
-    return {key: Pair(tensors[f"{key}.a"], tensors[f"{key}.b"]) for key in keys}
-
-
-def verify_starts(path: Path) -> None:
-    """Raise AdapterError if there is a file of starting pairs at `path`, and it is damaged."""
-    if path.exists():
-        try:
-            _verify(read_all(path))
-        except (SafetensorError, ValueError, KeyError, RuntimeError) as cause:
-            raise AdapterError(_DAMAGED) from cause
-
-
-def _verify(tensors: Mapping[str, Tensor]) -> None:
-    if _CHECKSUM not in tensors or tensors[_CHECKSUM].tolist() != _checksum(tensors).tolist():
-        raise AdapterError(_DAMAGED)
-
-
-def _checksum(tensors: Mapping[str, Tensor]) -> Tensor:
-    """The SHA-256 of the tensors' names, types, shapes and values, as a tensor of bytes."""
-    digest = hashlib.sha256()
-    for name in sorted(tensors.keys() - {_CHECKSUM}):
-        values = tensors[name]
-        digest.update(f"{name} {values.dtype} {list(values.shape)}".encode())
-        digest.update(values.flatten().view(torch.uint8).numpy().data)
-    return torch.tensor(list(digest.digest()), dtype=torch.uint8)

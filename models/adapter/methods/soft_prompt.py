@@ -14,11 +14,8 @@ from pydantic import Field
 from torch import Tensor
 
 from ...checkpoint.base import BaseCheckpoint, changed_rows
-from ...checkpoint.textfiles import validate
 from ...errors import AdapterError
-from ...spec import TowerSpec
 from ...tasks.task import Task
-from ..folder import CONFIG_FILE
 from ..keys import Saved, check_values, group_by_module
 from .method import IGNORED_BY_ALL, Forms, Method
 
@@ -39,6 +36,17 @@ class SoftPrompt(Method):
 
     num_virtual_tokens: Annotated[int, Field(gt=0)]
     num_transformer_submodules: int = 1
+
+    @classmethod
+    def complete_task(cls, task: Task, fields: Mapping[str, Any]) -> Task:
+        if task.name == "embed" and task.pooling == "first":
+            raise AdapterError(
+                "It has virtual tokens and cls pooling, so every text would get the same "
+                "embedding, that of a virtual token. Train it with another pooling."
+            )
+        count = cls.from_fields(fields).num_virtual_tokens
+        # PEFT gives a classifier embeddings in place of ids, in which it finds no padding.
+        return replace(task, virtual_tokens=count, pad_token_id=None)
 
     def refuse_unserved(self, folder: Path) -> None:
         if "task_type" not in self.model_fields_set:
@@ -130,36 +138,3 @@ class PTuning(SoftPrompt):
             "describes the encoder, which acts only in training",
         ),
     }
-
-
-SOFT_PROMPTS: Mapping[str, type[SoftPrompt]] = {"PROMPT_TUNING": PromptTuning, "P_TUNING": PTuning}
-"""The methods with virtual tokens, by `peft_type`."""
-
-
-def with_virtual_tokens(task: Task, fields: Mapping[str, Any]) -> Task:
-    """The task of an adapter whose config has these fields, with its virtual tokens if any."""
-    method = SOFT_PROMPTS.get(str(fields.get("peft_type")).upper())
-    if method is None:
-        return task
-    if task.name == "embed" and task.pooling == "first":
-        raise AdapterError(
-            "It has virtual tokens and cls pooling, so every text would get the same embedding, "
-            "that of a virtual token. Train it with another pooling."
-        )
-    known = {name: fields[name] for name in fields.keys() & method.read_names()}
-    count = validate(method, known, CONFIG_FILE, AdapterError).num_virtual_tokens
-    # PEFT gives a classifier embeddings in place of ids, in which it finds no padding.
-    return replace(task, virtual_tokens=count, pad_token_id=None)
-
-
-def media_refusal(task: Task, tower: TowerSpec | None) -> str | None:
-    """Why an adapter's virtual tokens keep it from taking the tower's media, if they do."""
-    if not (task.virtual_tokens and tower):
-        return None
-    if tower.kind == "audio":
-        cause = "PEFT never gives it the audio"
-    elif tower.bidirectional_tokens:
-        cause = "PEFT loses track of which of an image's tokens see each other"
-    else:
-        return None
-    return f"An adapter with virtual tokens takes only text on this base, since {cause}."

@@ -19,10 +19,9 @@ from ..config import AdapterConfig, read_fields
 from ..files import read_tensors
 from ..folder import CONFIG_FILE, MLX_WEIGHTS, TEMPLATE_FILES, TOOL_TEMPLATE_FILES, weights_file
 from ..loader import Adapter, build_adapter
-from ..methods.alora import ActivatedLora
 from ..methods.method import Method
 from ..methods.table import read_config
-from .starts import refuse_requantized
+from ..starts.start import Start
 from .targets import refuse_disagreement
 from .tasks import refuse_other_task
 from .zeros import refuse_zeroed
@@ -48,14 +47,13 @@ def read_new_adapter(folder: Path, base: BaseCheckpoint) -> Adapter:
     _refuse_zeroed_templates(folder)
     _refuse_rows_over_a_copy(tensors, config)
     adapter = build_adapter(folder, config, tensors, base)
-    if isinstance(config, ActivatedLora):
-        config.refuse_on_base(adapter, base)
+    config.refuse_on_base(adapter, base)
     refuse_other_task(folder, adapter, base)
     for packing in adapter.packings.values():
         if packing.doubt:
             raise AdapterError(packing.doubt)
     refuse_disagreement(fields, adapter, base)
-    refuse_requantized(adapter.starts, base)
+    _refuse_requantized(adapter.starts, base)
     return adapter
 
 
@@ -146,4 +144,19 @@ def _refuse_rows_over_a_copy(keys: Iterable[str], config: AdapterConfig) -> None
                 "chat_template_path sets both when it adds tokens. Add the tokens and the "
                 "template before training instead, without chat_template_path, and train with "
                 'modules_to_save=["embed_tokens", "lm_head"] or trainable_token_indices alone.'
+            )
+
+
+def _refuse_requantized(starts: Iterable[Start], base: BaseCheckpoint) -> None:
+    """Refuse OLoRA on weights of bitsandbytes, where PEFT quantizes what remains of them again.
+
+    No pair can mimic that. On other formats PEFT fails, or starts from the decoded weights too.
+    """
+    for start in starts:
+        if start.init == "olora" and base.is_bitsandbytes(start.module):
+            raise AdapterError(
+                'Its init_lora_weights is "olora", and bitsandbytes quantized this checkpoint, so '
+                f"PEFT would quantize what remains of {start.module.name} again. Serve the "
+                "unquantized checkpoint, with --quantization if memory is short. Or convert the "
+                "adapter with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
             )

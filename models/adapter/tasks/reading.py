@@ -23,8 +23,7 @@ from ..config import declared_task, read_fields
 from ..files import read_shapes
 from ..folder import CONFIG_FILE, MODEL_SETTINGS_FILE, MODULES_FILE, is_task_file
 from ..keys import without_wrappers
-from ..methods.alora import with_invocation
-from ..methods.soft_prompt import with_virtual_tokens
+from ..methods.table import method_of
 from .pipeline import read_pipeline, require_bare_classifier
 from .score import count_classes, is_score_key, named_activation, read_model_config, read_score
 from .text_rules import read_model_settings, read_text_rules
@@ -109,11 +108,12 @@ def read_task(
     if not (folder / CONFIG_FILE).is_file():
         return Task()
     fields = read_fields(folder)
-    task = _read_output(folder, fields, base_spec, tokenizer)
-    return with_invocation(with_virtual_tokens(task, fields), fields)
+    task = _task_without_method(folder, fields, base_spec, tokenizer)
+    method = method_of(fields)
+    return method.complete_task(task, fields) if method else task
 
 
-def _read_output(
+def _task_without_method(
     folder: Path,
     fields: Mapping[str, Any],
     base_spec: Callable[[], DecoderSpec],

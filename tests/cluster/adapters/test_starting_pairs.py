@@ -13,9 +13,10 @@ import tiny
 from servers import wait_for
 
 from lorafleet.models.adapter.folder import STARTS_FILE
-from lorafleet.models.adapter.methods.pissa import pack_starts, stand_in
-from lorafleet.models.adapter.registration import starts
 from lorafleet.models.adapter.registration.checks import read_new_adapter
+from lorafleet.models.adapter.starts import finder
+from lorafleet.models.adapter.starts.file import pack_starts
+from lorafleet.models.adapter.starts.start import zero_pair
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 
 pytestmark = pytest.mark.slow
@@ -24,9 +25,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def decomposed(monkeypatch):
     """The ranks of the weights that have been decomposed."""
-    ranks, find = [], starts._DECOMPOSITIONS["pissa"]
+    ranks, find = [], finder._DECOMPOSITIONS["pissa"]
     monkeypatch.setitem(
-        starts._DECOMPOSITIONS,
+        finder._DECOMPOSITIONS,
         "pissa",
         lambda weight, rank: ranks.append(rank) or find(weight, rank),
     )
@@ -63,7 +64,7 @@ def stalled(monkeypatch):
     """Makes PiSSA's decompositions wait for the event `finish`, and lists them in `began`."""
     stall, find = (
         SimpleNamespace(began=[], finish=threading.Event()),
-        starts._DECOMPOSITIONS["pissa"],
+        finder._DECOMPOSITIONS["pissa"],
     )
 
     def slowly(weight, rank):
@@ -71,7 +72,7 @@ def stalled(monkeypatch):
         assert stall.finish.wait(30)
         return find(weight, rank)
 
-    monkeypatch.setitem(starts._DECOMPOSITIONS, "pissa", slowly)
+    monkeypatch.setitem(finder._DECOMPOSITIONS, "pissa", slowly)
     return stall
 
 
@@ -109,7 +110,7 @@ def test_a_hangup_registers_nothing_and_a_retry_goes_on_from_there(server, new_a
 def test_pairs_that_an_archive_brings_are_ignored(server, base, new_adapter, expected, tmp_path):
     folder = new_adapter(init_lora_weights="olora", target_modules=["o_proj"], noise=0.2)
     needed = read_new_adapter(folder, BaseCheckpoint(base)).starts
-    (folder / STARTS_FILE).write_bytes(pack_starts({s.key: stand_in(s) for s in needed}))
+    (folder / STARTS_FILE).write_bytes(pack_starts({s.key: zero_pair(s) for s in needed}))
     archive = Path(shutil.make_archive(tmp_path / "forged", "zip", folder))
     assert server.http.put("/v1/adapters/forged", content=archive.read_bytes()).status_code == 201
     assert server.tokens("forged") == expected(folder)

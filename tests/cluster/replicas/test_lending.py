@@ -18,7 +18,7 @@ from lorafleet.cluster.replicas import lending
 from lorafleet.cluster.replicas.lending import BaseOutline, BorrowedBase, Lenders, read_piece
 from lorafleet.cluster.replicas.transport import ReplicaLost
 from lorafleet.cluster.settings import Settings
-from lorafleet.models.adapter.registration.starts import StartingPairs
+from lorafleet.models.adapter.starts.finder import StartingPairs
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.limits import LIMITS
 

@@ -12,11 +12,11 @@ from jobs import job_of, serving
 from peft import LoraConfig
 from peft.tuners.lora.variants import calculate_alora_offsets
 
-from lorafleet.models.adapter.methods.alora import last_invocation
 from lorafleet.models.adapter.registration.checks import read_new_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError, RequestError
 from lorafleet.models.parallel import Parallelism
+from lorafleet.models.tasks.task import last_invocation
 from lorafleet.worker.frontend.job import Progress
 
 INVOCATION = [7, 8, 9]

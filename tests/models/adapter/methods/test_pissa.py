@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 
 from lorafleet.models.adapter.folder import STARTS_FILE
 from lorafleet.models.adapter.loader import read_adapter
-from lorafleet.models.adapter.methods.pissa import Start, pack_starts
-from lorafleet.models.adapter.registration import decompose
 from lorafleet.models.adapter.registration.checks import read_new_adapter
-from lorafleet.models.adapter.registration.starts import StartingPairs
+from lorafleet.models.adapter.starts import decompose
+from lorafleet.models.adapter.starts.file import pack_starts
+from lorafleet.models.adapter.starts.finder import StartingPairs
+from lorafleet.models.adapter.starts.start import Start
 from lorafleet.models.checkpoint.base import BaseCheckpoint
 from lorafleet.models.errors import AdapterError
 from lorafleet.models.limits import LIMITS

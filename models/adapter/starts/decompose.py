@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..methods.pissa import Pair
+from .start import Pair
 
 _RUN_VALUES = 2**18  # How many of the weight's values are widened at a time. They stay in cache.
 _BLOCK = 8  # A narrower block is limited by the speed of memory. A wider one converges later.

@@ -2,13 +2,11 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
 
 from ...checkpoint.base import BaseCheckpoint
-from ...errors import AdapterError
 from ...limits import LIMITS
-from ..methods.pissa import Pair, Start
 from .decompose import leading_columns, principal_components
+from .start import Pair, Start
 
 _DECOMPOSITIONS = {"pissa": principal_components, "olora": leading_columns}
 
@@ -60,18 +58,3 @@ class StartingPairs:
     def _drop(self, key: str) -> None:
         a, b = self._kept.pop(key)
         self._bytes -= a.nbytes + b.nbytes
-
-
-def refuse_requantized(starts: Iterable[Start], base: BaseCheckpoint) -> None:
-    """Refuse OLoRA on weights of bitsandbytes, where PEFT quantizes what remains of them again.
-
-    No pair can mimic that. On other formats PEFT fails, or starts from the decoded weights too.
-    """
-    for start in starts:
-        if start.init == "olora" and base.is_bitsandbytes(start.module):
-            raise AdapterError(
-                'Its init_lora_weights is "olora", and bitsandbytes quantized this checkpoint, so '
-                f"PEFT would quantize what remains of {start.module.name} again. Serve the "
-                "unquantized checkpoint, with --quantization if memory is short. Or convert the "
-                "adapter with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)."
-            )
