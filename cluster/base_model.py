@@ -40,8 +40,14 @@ class ServedModel:
     def inspect(self, adapter: Path) -> Report:
         """Check the adapter in that folder against this base. Raises AdapterError."""
         settings = self.settings
-        given = settings.model, self.tokenizers, settings.dtype, settings.max_model_len
-        return inspect_adapter(adapter, self.base, *given)
+        return inspect_adapter(
+            adapter,
+            self.base,
+            settings.model,
+            self.tokenizers,
+            settings.dtype,
+            settings.max_model_len,
+        )
 
 
 def locate_base(

@@ -162,7 +162,7 @@ class QueueLimits:
     choices: int = _limit(
         4096, "When a replica has this many choices open, a new request is a 429."
     )
-    choices_per_batch: int = _limit(
+    open_inputs: int = _limit(
         256,
         "A request to classify, embed or score has a choice open for each input, but at most this "
         "many. Its other inputs wait for those.",

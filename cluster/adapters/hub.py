@@ -33,7 +33,6 @@ from .rounds import in_rounds
 
 SCHEME = "hf://"
 _REPOSITORY = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}"
-# Any other slash in a revision is written %2F, as in the hub's own URLs.
 _CACHED_FILES = (
     CONFIG_FILE,
     WEIGHT_FILES[0],
@@ -47,6 +46,7 @@ _CACHED_FILES = (
 
 Without one of them, an adapter could be read wrongly and unnoticed.
 """
+# Any other slash in a revision is written %2F, as in the hub's own URLs.
 _URL = re.compile(
     rf"{SCHEME}({_REPOSITORY})(?:@(refs/(?:pr|convert)/[\w-]+|[^/]+))?(?:/(.*))?", re.ASCII
 )

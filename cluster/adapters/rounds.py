@@ -1,4 +1,4 @@
-"""The order in which a source's files are copied, so that it need not give one that is not read.
+"""Divides a source's files into two rounds, so that config.json is fetched only if it is read.
 
 A config.json lies beside many adapters, and only a classifier or an embedder reads it. Beside any
 other, it may be a link, too large, forbidden or uncached without harm.

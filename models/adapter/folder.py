@@ -179,11 +179,16 @@ def adapter_files(source: Path) -> list[Path]:
     beside = {source / MODULES_FILE}
     for folder in [config.parent for config in configs] or [source]:
         beside.update(folder / name for name in (*names, *telling))
-        if (folder / MODULES_FILE).is_file():
+        if is_from_sentence_transformers(folder):
             for entry in folder.glob("[0-9]*_*"):
                 beside.update((entry, *(entry / name for name in MODULE_FILES)))
     listing = [PurePosixPath(path.relative_to(source)) for path in beside if path.is_file()]
     return [source / path for path in choose_files(listing)]
+
+
+def is_from_sentence_transformers(folder: Path) -> bool:
+    """Whether the folder has the list of modules that sentence-transformers saves."""
+    return (folder / MODULES_FILE).is_file()
 
 
 def is_from_mlx(folder: Path) -> bool:

@@ -25,7 +25,7 @@ from ..errors import AdapterError
 from ..layers.delta_net import by_tap
 from ..media.tower import TowerChanges
 from ..sites import Module, Site
-from ..tasks.head import Head
+from ..tasks.head import TaskHead
 from ..tasks.task import TaskName
 from .config import AdapterConfig
 from .experts import Packing, read_packings, take_stacks
@@ -49,7 +49,7 @@ from .spelling import respell
 from .starts.file import starts_in
 from .starts.start import FindStart, Start, zero_pair
 from .tables import read_tables, table_names
-from .tasks.reading import read_head, task_name
+from .tasks.reading import read_task_head, task_name
 from .tasks.score import is_score_key
 from .tower import read_change
 
@@ -71,7 +71,7 @@ class Adapter:
     starts: list[Start]
     """The starting pairs that were subtracted, under PiSSA or OLoRA."""
     task: TaskName
-    head: Head | None
+    task_head: TaskHead | None
     """The layers between a classifier's or an embedder's pooled hidden states and its results."""
     gain_sites: set[int]
     """The sites whose updates stand only for gains on the outputs or inputs of linear layers."""
@@ -80,7 +80,7 @@ class Adapter:
         """The memory that the adapter takes once it is loaded."""
         decoder = self.weights.footprint(dtype)
         tower_bytes = sum(change.nbytes for change in self.tower.values())
-        head_bytes = self.head.nbytes if self.head else 0
+        head_bytes = self.task_head.nbytes if self.task_head else 0
         return replace(decoder, own_bytes=decoder.own_bytes + tower_bytes + head_bytes)
 
 
@@ -104,11 +104,10 @@ def build_adapter(
 
     Without `find_start`, one that needs starting pairs has the right size and the wrong values.
     """
-    site_map = base.site_map
-    if config.target_parameters and not site_map.fused:
+    if config.target_parameters and not base.site_map.fused:
         raise AdapterError("It sets target_parameters, but this base has no experts.")
     task = task_name(folder, base.spec, tensors)
-    head = read_head(folder, task, tensors, base.spec)
+    task_head = read_task_head(folder, task, tensors, base.spec)
     generates = task == "generate"
     rest = {key: tensor for key, tensor in tensors.items() if generates or not is_score_key(key)}
     forms = config.forms(rest, base)
@@ -116,14 +115,7 @@ def build_adapter(
     if not (forms.modules or has_score) and forms.virtual_embeddings is None:
         raise AdapterError("Its weights file holds no tensors, so it would answer as the base.")
     modules = respell(forms.modules, config, base)
-    unread: dict[str, Saved] = {}
-    for saved in modules:
-        name = site_map.canonical(saved.name)
-        if name.startswith(base.spec.unused) or (name == site_map.head.name and not generates):
-            continue
-        twin = unread.setdefault(name, saved)
-        if twin is not saved:
-            raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
+    unread = _by_canonical_name(modules, base, generates)
     starts = subtract_starts(unread, config, base, find_start)
 
     saved_tables = {name: unread.pop(name) for name in table_names(base) if name in unread}
@@ -150,8 +142,33 @@ def build_adapter(
         tables.layer_embedding,
     )
     return Adapter(
-        weights, tower, config, modules, packings, tables.mean_rows, starts, task, head, gain_sites
+        weights=weights,
+        tower=tower,
+        config=config,
+        modules=modules,
+        packings=packings,
+        mean_rows=tables.mean_rows,
+        starts=starts,
+        task=task,
+        task_head=task_head,
+        gain_sites=gain_sites,
     )
+
+
+def _by_canonical_name(
+    modules: list[Saved], base: BaseCheckpoint, generates: bool
+) -> dict[str, Saved]:
+    """The modules on which an answer depends. Only generation uses the vocabulary's head."""
+    site_map = base.site_map
+    by_name: dict[str, Saved] = {}
+    for saved in modules:
+        name = site_map.canonical(saved.name)
+        if name.startswith(base.spec.unused) or (name == site_map.head.name and not generates):
+            continue
+        twin = by_name.setdefault(name, saved)
+        if twin is not saved:
+            raise AdapterError(f"{saved.any_key} and {twin.any_key} name one module in two ways.")
+    return by_name
 
 
 def _read_layers(modules: dict[str, Saved], config: AdapterConfig, base: BaseCheckpoint) -> Updates:

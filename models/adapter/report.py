@@ -223,7 +223,7 @@ def _warnings(
             f"Its {cause} 0, which scales those pairs to nothing, as in PEFT. Set the value that "
             "it was trained with. If that was 0, they learned nothing: train it with another."
         )
-    elif not (adapter.tower or adapter.head) and _changes_nothing(weights, base):
+    elif not (adapter.tower or adapter.task_head) and _changes_nothing(weights, base):
         yield "Its weights are untrained: they change nothing in the base."
     if weights.vocab_size < min(base.spec.vocab_size, tokenizer.vocabulary.core.get_vocab_size()):
         yield (

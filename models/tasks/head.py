@@ -1,6 +1,7 @@
 """The head of a classifier or an embedder: a few small layers on the final hidden states.
 
-A head runs on the device, in float32. It treats each row by itself, and never waits for the device.
+It takes the place of the vocabulary's head, which is what `head` alone means elsewhere.
+It runs on the device, in float32, treats each row by itself, and never waits for the device.
 """
 
 from collections.abc import Callable, Mapping
@@ -64,7 +65,7 @@ Layer = Dense | LayerNorm | Normalize
 
 
 @dataclass(frozen=True)
-class Head:
+class TaskHead:
     """The function from pooled hidden states [rows, hidden] to a task's results [rows, width]."""
 
     layers: tuple[Layer, ...]

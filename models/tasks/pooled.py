@@ -18,10 +18,10 @@ Reduction = Literal["each", "mean", "weighted_mean", "mean_sqrt_length", "max"]
 
 
 @dataclass(frozen=True)
-class Pooled:
-    """The final, normalized states of a prompt's positions from `start` up to `end`, reduced.
+class PooledRange:
+    """The positions from `start` up to `end` whose final, normalized states are reduced.
 
-    Last-token and first-token pooling are runs of one position.
+    Last-token and first-token pooling are ranges of one position.
     """
 
     start: int

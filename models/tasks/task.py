@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..spec import TowerSpec
-from .pooled import Pooled, Reduction
+from .pooled import PooledRange, Reduction
 
 TaskName = Literal["generate", "classify", "token_classify", "embed"]
 Activation = Literal["softmax", "sigmoid", "none"]
@@ -80,7 +80,7 @@ class Task:
     similarity: Similarity = "cosine"
     """How a query's embedding and a document's give a score. A distance is negated."""
 
-    def pooled(self, ids: Sequence[int], prefix_length: int = 0) -> Pooled:
+    def pooled(self, ids: Sequence[int], prefix_length: int = 0) -> PooledRange:
         """The positions whose states the head takes, for an input that is not empty.
 
         `prefix_length` counts the first tokens, which are those of one of `TextRules.prompts`. It
@@ -92,14 +92,14 @@ class Task:
         if not self.include_prompt:
             start += prefix_length
         if self.pooling == "first":
-            return Pooled(start, start + 1)
+            return PooledRange(start, start + 1)
         if self.pooling != "last":
-            return Pooled(start, first + len(ids), self.pooling)
+            return PooledRange(start, first + len(ids), self.pooling)
         # As in transformers, an input of nothing but padding gives its first token.
         last = len(ids) - 1
         while last and ids[last] == self.pad_token_id:
             last -= 1
-        return Pooled(first + last, first + last + 1)
+        return PooledRange(first + last, first + last + 1)
 
     def why_text_only(self, tower: TowerSpec | None) -> str:
         """The reason why virtual tokens keep the adapter from taking the tower's media, if any."""

@@ -10,7 +10,7 @@ from benchmarks.gpu.workload import ALL_LINEAR, Load
 from benchmarks.random_model import MISTRAL_7B, MODELS, QWEN3_30B_A3B, RandomBase
 from lorafleet.kernels import select
 from lorafleet.kernels.triton.backend import TritonBackend
-from lorafleet.models.tasks.pooled import Pooled
+from lorafleet.models.tasks.pooled import PooledRange
 from lorafleet.worker.scheduler.scheduler import StepLimits
 
 tiny = pytest.importorskip("tiny", exc_type=ModuleNotFoundError)
@@ -65,12 +65,12 @@ def test_a_greedy_step_launches_nothing_eagerly_and_downloads_once(device, tmp_p
 def test_a_pooled_step_captures_nothing_and_downloads_once(device, tmp_path, family):
     """The device's tensors hold no data, so any other read of one would raise."""
     base = layer_kinds.make_base(tmp_path / "base", family, head_dim=16)
-    kinds = [(None, Pooled(0, 150, reduction)) for reduction in ("weighted_mean", "max")]
+    kinds = [(None, PooledRange(0, 150, reduction)) for reduction in ("weighted_mean", "max")]
     with tiny.driving(base, kernels="triton", dtype="auto", step=StepLimits(600, 64)) as driver:
         if family == "llama":
             task_adapters.make(tmp_path / "tagger", base, "TOKEN_CLS")
             driver.load(tagger := driver.ref(tmp_path / "tagger"))
-            kinds.append((tagger, Pooled(0, 150)))
+            kinds.append((tagger, PooledRange(0, 150)))
         for ref, pooled in kinds:
             driver.engine.add(driver.request([5] * 150, 1, ref, pooled=pooled))
             with device.watching() as counts:

@@ -11,7 +11,7 @@ from itertools import count
 from lorafleet.models.adapter.folder import adapter_files
 from lorafleet.models.adapter.loader import read_adapter
 from lorafleet.models.checkpoint.base import BaseCheckpoint
-from lorafleet.models.tasks.pooled import Pooled
+from lorafleet.models.tasks.pooled import PooledRange
 from lorafleet.worker.engine.engine import Engine
 from lorafleet.worker.engine.request import AdapterRef, Request
 from lorafleet.worker.options import GenerationOptions
@@ -31,7 +31,7 @@ def make_request(request_id, prompt, max_tokens, adapter=None, score_prompt=Fals
 def poolings(length):
     """The kinds of pooling that tasks ask for, on a prompt of that length."""
     runs = [(length - 1, length), (0, 1), (0, length), (length // 2, length)]
-    return [*(Pooled(*run) for run in runs), *(Pooled(*run, "mean") for run in runs[2:])]
+    return [*(PooledRange(*run) for run in runs), *(PooledRange(*run, "mean") for run in runs[2:])]
 
 
 @dataclass

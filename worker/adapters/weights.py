@@ -11,7 +11,7 @@ from ...models.adapter.loader import read_adapter
 from ...models.checkpoint.base import BaseCheckpoint
 from ...models.errors import AdapterError
 from ...models.media.tower import TowerChanges
-from ...models.tasks.head import Head
+from ...models.tasks.head import TaskHead
 from ..engine.request import AdapterRef
 from ..runner.leader import Followers
 from ..scheduler.slots import Capacity
@@ -29,7 +29,7 @@ class LoadedAdapter:
     """A callback that frees the other ranks' shares of the weights."""
     tower: TowerChanges = field(default_factory=dict)
     """What the adapter changes in the media tower."""
-    head: Head | None = None
+    task_head: TaskHead | None = None
     """The layers that follow pooling, in a classifier or an embedder."""
     why_text_only: str = ""
     """The reason why the adapter takes no media, if only its weights show that."""
@@ -63,7 +63,7 @@ class WeightReader:
         release = partial(self.followers.drop, ref.digest)
         why_text_only = adapter.config.why_text_only(adapter)
         return LoadedAdapter(
-            ref, packed, footprint, release, adapter.tower, adapter.head, why_text_only
+            ref, packed, footprint, release, adapter.tower, adapter.task_head, why_text_only
         )
 
     def _with_padding(self, weights: AdapterWeights, footprint: Footprint) -> Footprint:

@@ -26,7 +26,7 @@ async def render_chat(chat: Chat, tokenizer: Tokenizer, tenant: str) -> tuple[st
     async def render(messages: Sequence[Message], **changes: Any) -> str:
         return await tokenizer.render_async(messages, variables | changes, tenant)
 
-    with sandbox_may_be_busy():
+    with overloaded_on_timeout():
         outline = await tokenizer.outline(variables, tenant)
         _require_abilities(chat, outline)
         if chat.reasoning_effort and (thinking := thinking_format(outline)):
@@ -54,7 +54,7 @@ async def render_chat(chat: Chat, tokenizer: Tokenizer, tenant: str) -> tuple[st
 
 
 @contextmanager
-def sandbox_may_be_busy() -> Iterator[None]:
+def overloaded_on_timeout() -> Iterator[None]:
     """Raise Overloaded if a chat that is rendered within has waited too long for its turn."""
     try:
         yield

@@ -88,7 +88,7 @@ class Engine:
                 self._rank,
                 self._followers,
                 lambda digest: adapters.loaded[digest].packed,
-                lambda digest: adapters.loaded[digest].head,
+                lambda digest: adapters.loaded[digest].task_head,
                 settings.logprobs_mode,
             )
             # On closing, dismiss the followers first, or a load might wait for one of them.

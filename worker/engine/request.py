@@ -9,7 +9,7 @@ from ...kernels.batch import Floats
 from ...kernels.weights import Footprint
 from ...models.errors import RequestError
 from ...models.media.placeholders import Span
-from ...models.tasks.pooled import Pooled
+from ...models.tasks.pooled import PooledRange
 from ...models.tasks.task import TaskName
 from ..options import GenerationOptions
 from ..structured.token_mask import Constraints
@@ -88,8 +88,8 @@ class Request:
     """
     activation: int = 0
     """The position in the prompt from which the adapter acts. Earlier tokens run on the base."""
-    pooled: Pooled | None = None
-    """The hidden states that are wanted in place of tokens. Only `cache_salt` then counts."""
+    pooled: PooledRange | None = None
+    """The states that are wanted in place of tokens. Of `options`, only `cache_salt` applies."""
 
 
 class Score(NamedTuple):

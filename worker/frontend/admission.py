@@ -28,7 +28,7 @@ Owner = tuple[str, str]
 def places(adapter: AdapterRef | None, choices: int) -> int:
     """How many places in the queue a job takes while it has so many unfinished choices."""
     pools = adapter is not None and adapter.task != "generate"
-    return min(choices, LIMITS.queue.choices_per_batch) if pools else choices
+    return min(choices, LIMITS.queue.open_inputs) if pools else choices
 
 
 class Tally:

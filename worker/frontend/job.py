@@ -35,7 +35,7 @@ Prompt = str | TokenIds | Chat | TextPair
 
 @dataclass(frozen=True)
 class Pooling:
-    """What a caller asks of a classifier or an embedder. The adapter's task decides the rest."""
+    """The options of a job for a classifier or an embedder. Its `Task` decides the rest."""
 
     use_activation: bool = True
     """Whether logits become probabilities, and an embedder that normalizes does so."""
@@ -48,8 +48,9 @@ class Pooling:
     truncation_side: Literal["left", "right"] | None = None
     """Which end of a long prompt is cut off. None leaves that to the tokenizer."""
     max_tokens_per_query: int | None = None
+    """How many of each query's first tokens are kept."""
     max_tokens_per_doc: int | None = None
-    """How many of the first tokens of each query, and of each document, are kept."""
+    """How many of each document's first tokens are kept."""
 
 
 class Progress(NamedTuple):

@@ -116,9 +116,9 @@ class Preprocessor:
         in_thread = partial(self._tokenizing.in_thread, job.tenant)
         reader = InputReader(job, tokenizer, self._room(tokenizer))
         prompts: Sequence[Prompt] = job.prompts
-        if reader.clips:
+        if reader.shortens_texts:
             await self._long_texts.require_bounded(job, texts_of(prompts), tokenizer, False)
-            prompts = await in_thread(reader.clip)
+            prompts = await in_thread(reader.shorten_texts)
         inputs = await reader.render(prompts)
         texts = texts_of(given.content for given in inputs.values())
         must_fit = all(given.max_length is None for given in inputs.values())

@@ -83,8 +83,10 @@ class LocalJobs:
         folder, size = files[0].parent, sum(path.stat().st_size for path in files)
         digest = self._folders.watch(folder)
         try:
-            given = self._model, self._tokenizers, self._dtype, self.engine.memory.max_model_len
-            report = inspect_adapter(folder, self._base, *given)
+            context = self.engine.memory.max_model_len
+            report = inspect_adapter(
+                folder, self._base, self._model, self._tokenizers, self._dtype, context
+            )
             self.engine.memory.capacity.require_room(report.footprint)
             starts_file = self._scratch / digest if report.starts else None
             if starts_file:

@@ -2,7 +2,8 @@
 
 - Everything is float32, and nothing waits for the device.
 - A reduction over several runs keeps its partial result by row. A sequence never resumes past
-  `Pooled.start`, and the run that begins there starts afresh. So a preemption counts nothing twice.
+  `PooledRange.start`, and the run that begins there starts afresh. So a preemption counts nothing
+  twice.
 - A head is uploaded when there are rows for it, and one at a time. So it takes no lasting device
   memory, and a step in flight does not depend on the host cache.
 """
@@ -15,17 +16,17 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import AnyBackend
-from ...models.tasks.head import Head
+from ...models.tasks.head import TaskHead
 from ..scheduler.plan import PooledRun
 
-Heads = Callable[[str], Head | None]
+TaskHeads = Callable[[str], TaskHead | None]
 """A function from a loaded adapter's digest to its head, if it has one."""
 
 
 class Pooler:
     """Reduces hidden states, and applies each adapter's head to them."""
 
-    def __init__(self, ops: AnyBackend, heads: Heads) -> None:
+    def __init__(self, ops: AnyBackend, heads: TaskHeads) -> None:
         self._ops, self._heads = ops, heads
         self._partial: dict[int, Tensor] = {}
         """The reduction of the runs so far, [1, hidden], by row."""

@@ -23,7 +23,7 @@ from ..engine.request import GenerationError, LogprobsMode, Output
 from ..scheduler.plan import Plan, ScoredRun
 from . import logprobs
 from .leader import Followers
-from .pooler import Heads, Pooler
+from .pooler import Pooler, TaskHeads
 from .rank import PackedAdapters, Rank
 from .sampler import Sampler
 
@@ -71,7 +71,7 @@ class Runner:
         rank: Rank,
         followers: Followers,
         packed: PackedAdapters,
-        heads: Heads,
+        heads: TaskHeads,
         mode: LogprobsMode,
     ) -> None:
         self._rank, self._ops, self._followers, self._packed = rank, rank.backend, followers, packed

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels.batch import Ints, Overlay
-from ...models.tasks.pooled import Pooled
+from ...models.tasks.pooled import PooledRange
 from ..engine.request import Request
 from ..structured.token_mask import Bits
 
@@ -60,7 +60,7 @@ class PooledRun(NamedTuple):
     length: int
     position: int
     """The position of the run's first token in its sequence."""
-    pooled: Pooled
+    pooled: PooledRange
     row: int
     digest: str
 

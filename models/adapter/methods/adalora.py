@@ -57,7 +57,10 @@ class AdaLora(Method):
         return not self.init_lora_weights
 
     def scale(self, module: str) -> float:
-        """alpha over the starting rank. Without a positive alpha, `_to_pair` applies PEFT's."""
+        """The scale, which is alpha over the starting rank.
+
+        Without a positive alpha, PEFT takes the module's rank, which `_to_pair` multiplies into B.
+        """
         return (self.lora_alpha if self.lora_alpha > 0 else 1) / (self.init_r + _RANK_EPSILON)
 
     def forms(self, tensors: Mapping[str, Tensor], base: BaseCheckpoint) -> Forms:
@@ -85,18 +88,13 @@ class AdaLora(Method):
         if a is None or values is None or b is None:
             missing = "lora_A" if a is None else "lora_B" if b is None else "lora_E"
             raise AdapterError(f"{saved.any_key} is incomplete: its module has no {missing}.")
-        if (a.shape[:-1], values.shape, b.shape[1:]) != (
-            (lora_rank,),
-            (lora_rank, 1),
-            (lora_rank,),
-        ):
+        if not a.shape[:-1] == b.shape[1:] == (lora_rank,) or values.shape != (lora_rank, 1):
             raise AdapterError(
                 f"Its init_r and rank_pattern give {saved.name} the rank {lora_rank}, but its "
                 f"lora_A, lora_E and lora_B have the shapes {list(a.shape)}, {list(values.shape)} "
                 f"and {list(b.shape)}."
             )
         del saved.tensors["singular_values"]
-        saved.tensors["b"] = (
-            b.float() * values.float().T * (1 if self.lora_alpha > 0 else lora_rank)
-        )
+        alpha = 1 if self.lora_alpha > 0 else lora_rank  # `scale` has a positive alpha already.
+        saved.tensors["b"] = b.float() * values.float().T * alpha
         saved.any_rank = True

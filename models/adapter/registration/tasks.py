@@ -1,4 +1,4 @@
-"""What registration refuses, or warns of, because of an adapter's task."""
+"""The refusals and warnings at registration that depend on an adapter's task."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,12 @@ from ...checkpoint.textfiles import read_text
 from ...errors import AdapterError
 from ...tasks.head import Dense
 from ...text.tokenizer import Tokenizer
-from ..folder import MODEL_CONFIG_FILE, MODULES_FILE, TRANSFORMER_FILE
+from ..folder import (
+    MODEL_CONFIG_FILE,
+    MODULES_FILE,
+    TRANSFORMER_FILE,
+    is_from_sentence_transformers,
+)
 from ..loader import Adapter
 from ..tasks.reading import is_headless
 from ..tasks.score import MISSING_SCORE, read_model_config
@@ -21,7 +26,7 @@ def refuse_other_task(folder: Path, adapter: Adapter, base: BaseCheckpoint) -> N
         return
     settings = folder / TRANSFORMER_FILE
     origin = str(adapter.config.auto_mapping)
-    if (folder / MODULES_FILE).is_file() and settings.is_file():
+    if is_from_sentence_transformers(folder) and settings.is_file():
         origin += read_text(settings, AdapterError)
     if re.search("For(Sequence|Token)Classification|sequence-classification", origin):
         raise AdapterError(MISSING_SCORE)
@@ -40,7 +45,7 @@ def task_warnings(
     """Yield warnings where the folder leaves the task open, or PEFT would read it otherwise."""
     if adapter.task == "generate":
         is_unnamed = "task_type" not in adapter.config.model_fields_set
-        if (folder / MODULES_FILE).is_file():
+        if is_from_sentence_transformers(folder):
             yield (
                 "It has neither a score layer nor an embedder's keys, so it is served to generate. "
                 f"The modules in its {MODULES_FILE}, such as a reranker's LogitScore, are not run, "
@@ -52,7 +57,7 @@ def task_warnings(
                 "generate; if it is an embedder, set its task_type to FEATURE_EXTRACTION."
             )
     elif adapter.task == "embed":
-        if not (folder / MODULES_FILE).is_file():
+        if not is_from_sentence_transformers(folder):
             yield (
                 f"It has no {MODULES_FILE} to say how it pools, so an embedding is the last "
                 "token's hidden state, and is not normalized. For another pooling, save it with "
@@ -61,7 +66,7 @@ def task_warnings(
     elif adapter.task == "classify":
         if not tokenizer.task.virtual_tokens:
             yield from _padding_warnings(folder, base, tokenizer)
-        [score] = adapter.head.layers if adapter.head else ()
+        [score] = adapter.task_head.layers if adapter.task_head else ()
         if isinstance(score, Dense) and score.bias is not None:
             yield (
                 "Its score.bias is applied, although transformers' sequence classifiers have none, "

@@ -1,4 +1,4 @@
-"""What registration refuses because an adapter's virtual tokens do not suit this server."""
+"""The check at registration that an adapter's virtual tokens suit this server."""
 
 import torch
 

@@ -19,7 +19,7 @@ from ...errors import AdapterError
 from ...tasks.head import ACTIVATIONS, Dense, Layer, LayerNorm, Normalize, own_floats
 from ...tasks.task import PoolingMode
 from ..files import read_weights_file
-from ..folder import MODULE_WEIGHT_FILES, MODULES_FILE, module_file
+from ..folder import MODULE_WEIGHT_FILES, MODULES_FILE, is_from_sentence_transformers, module_file
 from ..keys import check_values
 
 _MODES: dict[str, PoolingMode] = {
@@ -90,7 +90,7 @@ class Pipeline:
 
 def read_pipeline(folder: Path, hidden_size: int) -> Pipeline:
     """Read an embedder's modules. Raises AdapterError."""
-    if not (folder / MODULES_FILE).is_file():
+    if not is_from_sentence_transformers(folder):
         return Pipeline(hidden_size)
     entries = _after_transformer(folder)
     for place, entry in enumerate(entries):
@@ -125,7 +125,7 @@ def read_pipeline(folder: Path, hidden_size: int) -> Pipeline:
 
 def require_bare_classifier(folder: Path) -> None:
     """Refuse a classifier whose modules.json has any module after the Transformer."""
-    if (folder / MODULES_FILE).is_file() and (entries := _after_transformer(folder)):
+    if is_from_sentence_transformers(folder) and (entries := _after_transformer(folder)):
         raise AdapterError(
             f"Its {MODULES_FILE} has the module {entries[0].type}. A classifier or CrossEncoder is "
             "served only as a Transformer with a score layer."

@@ -17,11 +17,16 @@ from torch import Size, Tensor
 from ...errors import AdapterError
 from ...sites import HEADLESS_PREFIXES
 from ...spec import DecoderSpec
-from ...tasks.head import Head
+from ...tasks.head import TaskHead
 from ...tasks.task import Task, TaskName, TextRules
 from ..config import declared_task, read_fields
 from ..files import read_shapes
-from ..folder import CONFIG_FILE, MODEL_SETTINGS_FILE, MODULES_FILE, is_task_file
+from ..folder import (
+    CONFIG_FILE,
+    MODEL_SETTINGS_FILE,
+    is_from_sentence_transformers,
+    is_task_file,
+)
 from ..keys import without_wrappers
 from ..methods.table import method_of
 from .pipeline import read_pipeline, require_bare_classifier
@@ -47,7 +52,7 @@ def task_name(
     Without the base's `spec`, an adapter that could be an embedder is taken for one.
     """
     fields = read_fields(folder)
-    declared, has_modules = declared_task(fields), (folder / MODULES_FILE).is_file()
+    declared, has_modules = declared_task(fields), is_from_sentence_transformers(folder)
     if declared and not has_modules:
         return declared
     keys = read_shapes(folder) if keys is None else keys
@@ -67,7 +72,7 @@ def task_name(
 def may_read_model_config(folder: Path) -> bool:
     """Whether the adapter in `folder` could be one that reads a config.json beside it."""
     try:
-        return (folder / MODULES_FILE).is_file() or task_name(folder, None) != "generate"
+        return is_from_sentence_transformers(folder) or task_name(folder, None) != "generate"
     except AdapterError:  # Registration's checks name the fault.
         return False
 
@@ -85,16 +90,16 @@ def remove_unread_files(folder: Path, spec: DecoderSpec) -> None:
                 path.unlink()
 
 
-def read_head(
+def read_task_head(
     folder: Path, task: TaskName, tensors: Mapping[str, Tensor], spec: DecoderSpec
-) -> Head | None:
+) -> TaskHead | None:
     """Read the layers between the pooled hidden states and the results, if there are any."""
     if task == "generate":
         return None
     if task == "embed":
         layers = read_pipeline(folder, spec.hidden_size).layers
-        return Head(layers) if layers else None
-    return Head((read_score(tensors, spec.hidden_size),))
+        return TaskHead(layers) if layers else None
+    return TaskHead((read_score(tensors, spec.hidden_size),))
 
 
 def read_task(
@@ -120,7 +125,7 @@ def _task_without_method(
     tokenizer: Mapping[str, Any],
 ) -> Task:
     """The part of the description that does not depend on the adapter's method."""
-    has_modules = (folder / MODULES_FILE).is_file()
+    has_modules = is_from_sentence_transformers(folder)
     if declared_task(fields) == "generate" and not has_modules:
         return Task()
     spec, shapes = base_spec(), read_shapes(folder)

@@ -142,7 +142,7 @@ def _read_if_present(path: Path) -> dict[str, Any]:
 
 
 def _prompts(model: ModelSettings, task: TaskName) -> dict[str, str]:
-    """The prompts by name. Every embedder has one for queries and one for documents, if empty."""
+    """The prompts by name. An embedder always has `query` and `document`, which may be empty."""
     prompts = {"query": "", "document": ""} if task == "embed" else {}
     prompts |= {name: text or "" for name, text in model.prompts.items()}
     if model.default_prompt_name not in (None, *prompts):
@@ -162,10 +162,8 @@ def _refuse_unserved(module: _Transformer, task: TaskName) -> None:
         used = module.modality_config.get("message") or module.modality_config.get("text")
         if used is None:
             raise _unserved("a modality_config without text")
-        if used.method != "forward" or used.method_output_name not in (
-            method_output,
-            [method_output],
-        ):
+        gives_output = used.method_output_name in (method_output, [method_output])
+        if used.method != "forward" or not gives_output:
             raise _unserved(
                 f"a modality_config that takes {used.method_output_name} of {used.method}"
             )

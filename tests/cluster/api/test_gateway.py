@@ -24,7 +24,7 @@ def test_twelve_of_the_largest_batches_for_one_embedder_are_open_together(gatewa
         with ExitStack() as held:
             for _ in range(12):
                 free = held.enter_context(gateway.admitted("", embedder, inputs))
-            free(inputs - LIMITS.queue.choices_per_batch)
+            free(inputs - LIMITS.queue.open_inputs)
             with pytest.raises(Overloaded):
                 held.enter_context(gateway.admitted("", embedder, 1))
             free(1)

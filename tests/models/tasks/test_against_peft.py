@@ -15,7 +15,7 @@ from engines import driving
 from peft import AdaLoraConfig, IA3Config, LNTuningConfig, LoraConfig, PeftModel
 
 from lorafleet.models.parallel import Parallelism
-from lorafleet.models.tasks.pooled import Pooled
+from lorafleet.models.tasks.pooled import PooledRange
 from lorafleet.worker.local import LLM
 
 pytestmark = pytest.mark.slow
@@ -142,7 +142,7 @@ def test_a_vocabulary_without_an_lm_head_runs_beside_generation(tmp_path, settin
         for name, (size, options) in cases.items():
             model = task_adapters.make(tmp_path / name, base, "SEQ_CLS", vocab_size=size, **options)
             ids, adapter = [1, 70, size - 1], driver.ref(tmp_path / name)
-            requests.append(driver.request(ids, adapter=adapter, pooled=Pooled(2, 3)))
+            requests.append(driver.request(ids, adapter=adapter, pooled=PooledRange(2, 3)))
             expected.append([task_adapters.answer(model, ids)])
         generated, *classified = driver.run(requests)
     assert generated.tokens == tiny.greedy(tiny.oracle(base), [1, 50, 60], 3)

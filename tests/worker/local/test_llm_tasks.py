@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
+from task_adapters import add_noise
 from tokenizers import processors
 from transformers import (
     AutoModelForSequenceClassification,
@@ -30,20 +31,12 @@ PARTS_TEMPLATE = (
 )
 
 
-@torch.no_grad()
-def trained(model):
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight += 0.06 * torch.randn_like(weight)
-    return model.eval()
-
-
 def lora(task, **options):
     return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type=task, **options)
 
 
 def save_classifier(folder, base, kind, task, **config):
-    model = trained(
+    model = add_noise(
         get_peft_model(kind.from_pretrained(base, dtype="float32", **config), lora(task))
     )
     model.save_pretrained(folder)
@@ -74,7 +67,7 @@ def transformer(base, task, templated=False, template=None, **settings):
     framing = processors.TemplateProcessing("<s> $A </s>", "<s> $A </s> $B:1 </s>", special)
     module.tokenizer.backend_tokenizer.post_processor = framing
     module.model.add_adapter(lora(task, modules_to_save=["score"] if classifies else None))
-    return trained(module)
+    return add_noise(module)
 
 
 @pytest.fixture(scope="module")

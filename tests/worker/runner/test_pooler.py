@@ -14,7 +14,7 @@ from engines import driving
 from lorafleet.models.decoder.decoder import Decoder
 from lorafleet.models.errors import RequestError
 from lorafleet.models.parallel import Parallelism
-from lorafleet.models.tasks.pooled import Pooled
+from lorafleet.models.tasks.pooled import PooledRange
 from lorafleet.worker.runner.runner import NOT_FINITE
 from lorafleet.worker.scheduler import plan, step
 from lorafleet.worker.scheduler.scheduler import StepLimits
@@ -40,8 +40,13 @@ def expected(model, prompt, pooled, **inputs):
 def assert_pools_as(model, driver, adapter):
     """Run every kind of pooling beside a stream, and compare them all."""
     prompt, end = PROMPT, len(PROMPT)
-    kinds = [Pooled(end - 1, end), Pooled(0, 1), Pooled(0, end), Pooled(0, end, "mean")]
-    kinds += [Pooled(5, end - 2, reduction) for reduction in REDUCTIONS]
+    kinds = [
+        PooledRange(end - 1, end),
+        PooledRange(0, 1),
+        PooledRange(0, end),
+        PooledRange(0, end, "mean"),
+    ]
+    kinds += [PooledRange(5, end - 2, reduction) for reduction in REDUCTIONS]
     requests = [driver.request(prompt, adapter=adapter, pooled=pooled) for pooled in kinds]
     stream, *answers = driver.run([driver.request(prompt[:9], 4, adapter), *requests])
     assert stream.tokens == tiny.greedy(model, prompt[:9], 4)
@@ -94,7 +99,7 @@ def test_tails_states_and_windows_are_pooled_on_any_ranks(tmp_path, family, rank
 @pytest.mark.parametrize("family", ["llama", "gemma4_text"])
 def test_the_triton_kernels_pool_more_tokens_than_a_tail_takes_at_once(tmp_path, family):
     base, prompt = layer_kinds.make_base(tmp_path, family), PROMPT[:37]
-    model, kinds = tiny.oracle(base), [Pooled(1, 37), Pooled(36, 37, "mean")]
+    model, kinds = tiny.oracle(base), [PooledRange(1, 37), PooledRange(36, 37, "mean")]
     with driving(base, kernels="triton", step=StepLimits(48, 4)) as driver:
         requests = [driver.request(prompt, pooled=pooled) for pooled in kinds]
         stream, *answers = driver.run([driver.request(prompt[:3], 2), *requests])
@@ -110,7 +115,7 @@ def test_a_position_inside_an_image_sees_what_it_does_in_the_whole_prompt(tmp_pa
     model = towers.oracle(base)
     with driving(base, threads=1, step=StepLimits(9, 4)) as driver:
         whole = towers.request(driver, towers.ONE, files)
-        kinds = [Pooled(0, 1), Pooled(1, 4), Pooled(0, len(whole.prompt), "mean")]
+        kinds = [PooledRange(0, 1), PooledRange(1, 4), PooledRange(0, len(whole.prompt), "mean")]
         answers = driver.run([towers.request(driver, towers.ONE, files, pooled=p) for p in kinds])
     _, inputs = towers.model_inputs(model, towers.ONE, files)
     for pooled, answer in zip(kinds, answers, strict=True):
@@ -119,7 +124,7 @@ def test_a_position_inside_an_image_sees_what_it_does_in_the_whole_prompt(tmp_pa
 
 
 def test_a_head_outlasts_its_adapters_eviction_under_a_step_in_flight(base, tmp_path):
-    kinds = {"SEQ_CLS": Pooled(44, 45), "TOKEN_CLS": Pooled(0, 45)}
+    kinds = {"SEQ_CLS": PooledRange(44, 45), "TOKEN_CLS": PooledRange(0, 45)}
     models = [task_adapters.make(tmp_path / task, base, task) for task in kinds]
     with driving(base, threads=1, overlap=True, max_loras=1, step=StepLimits(30)) as driver:
         refs = [driver.ref(tmp_path / task) for task in kinds]
@@ -138,18 +143,18 @@ def test_states_that_overflow_fail_their_request_alone(base, adapters):
     with driving(base, threads=1, step=StepLimits(60)) as driver:
         refs = driver.ref(adapters["overflowing"]), None
         driver.load(refs[0])
-        kinds = [(ref, Pooled(0, 45, how)) for how in ("each", "max") for ref in refs]
+        kinds = [(ref, PooledRange(0, 45, how)) for how in ("each", "max") for ref in refs]
         answers = driver.run([driver.request(PROMPT, 1, ref, pooled=p) for ref, p in kinds])
     assert [str(answer.error or answer.finish) for answer in answers] == [NOT_FINITE, "stop"] * 2
 
 
 def test_a_pooled_prompt_may_fill_the_context_but_must_have_its_positions(base):
     with driving(base, threads=1, max_model_len=45) as driver:
-        driver.engine.check(request := driver.request(PROMPT, pooled=Pooled(44, 45)))
+        driver.engine.check(request := driver.request(PROMPT, pooled=PooledRange(44, 45)))
         assert driver.run([request])[0].pooled.shape == (1, 64)
         with pytest.raises(RequestError, match=r"45 tokens, but the prompt has 46\."):
-            driver.engine.check(driver.request([*PROMPT, 5], pooled=Pooled(0, 1)))
-        for pooled in (Pooled(45, 45, "mean"), Pooled(45, 46), Pooled(-1, 0)):
+            driver.engine.check(driver.request([*PROMPT, 5], pooled=PooledRange(0, 1)))
+        for pooled in (PooledRange(45, 45, "mean"), PooledRange(45, 46), PooledRange(-1, 0)):
             with pytest.raises(RequestError, match="no tokens to pool"):
                 driver.engine.check(driver.request(PROMPT, pooled=pooled))
 
@@ -163,7 +168,7 @@ def test_only_tokens_that_are_drawn_from_reach_the_vocabularys_head(base, monkey
 
     monkeypatch.setattr(Decoder, "logits", counting)
     with driving(base, threads=1) as driver:
-        kinds = Pooled(44, 45), Pooled(0, 45)
+        kinds = PooledRange(44, 45), PooledRange(0, 45)
         driver.run([driver.request(PROMPT, score_prompt=True, pooled=each) for each in kinds])
         assert asked == []
         driver.run([driver.request(PROMPT, 1, pooled=each) for each in (*kinds, None)])

@@ -21,12 +21,12 @@ from typing import Any, Literal
 from ....models.errors import RequestError
 from ....models.limits import LIMITS
 from ....models.media.placeholders import Item, expand
-from ....models.tasks.pooled import Pooled
+from ....models.tasks.pooled import PooledRange
 from ....models.tasks.task import Task
 from ....models.text.tokenizer import Message, Tokenizer
 from ...chat.contents import text_of
 from ...chat.messages import Chat, normalize
-from ...chat.template import render_chat, sandbox_may_be_busy
+from ...chat.template import overloaded_on_timeout, render_chat
 from ..job import Job, Pooling, Prompt, TextPair, TokenIds
 from .truncation import common_ending, truncate
 
@@ -82,11 +82,11 @@ class InputReader:
         return inputs
 
     @property
-    def clips(self) -> bool:
-        """Whether `clip` has anything to do."""
+    def shortens_texts(self) -> bool:
+        """Whether `shorten_texts` has anything to do."""
         return bool(self._pooling.max_tokens_per_query or self._pooling.max_tokens_per_doc)
 
-    def clip(self) -> list[Prompt]:
+    def shorten_texts(self) -> list[Prompt]:
         """The job's prompts, cut to `max_tokens_per_query` and `max_tokens_per_doc`."""
         most = {
             "query": self._pooling.max_tokens_per_query,
@@ -94,17 +94,17 @@ class InputReader:
         }
 
         @cache  # One query goes with many documents.
-        def clipped(text: str, role: str) -> str:
+        def shortened(text: str, role: str) -> str:
             count = most[role]
             return text if count is None else self._tokenizer.first_tokens(text, count)
 
         prompts: list[Prompt] = []
         for index, prompt in enumerate(self._job.prompts):
             if isinstance(prompt, TextPair):
-                query = clipped(prompt.query, "query")
-                prompts.append(TextPair(query, clipped(prompt.document, "document")))
+                query = shortened(prompt.query, "query")
+                prompts.append(TextPair(query, shortened(prompt.document, "document")))
             elif isinstance(prompt, str) and (role := self._role(index)):
-                prompts.append(clipped(prompt, role))
+                prompts.append(shortened(prompt, role))
             else:
                 prompts.append(prompt)
         return prompts
@@ -128,7 +128,7 @@ class InputReader:
         ending = common_ending(*(self.encode(chat, ()) for chat in filled))
         return (ids[: max(0, len(ids) - len(ending))] + ending)[-len(ids) :]
 
-    def pooled(self, given: Input, ids: TokenIds) -> Pooled:
+    def pooled(self, given: Input, ids: TokenIds) -> PooledRange:
         """The positions that the adapter pools, among the input's `ids`."""
         prefix_length = 0
         if given.prefix and not self._task.include_prompt:
@@ -228,7 +228,7 @@ class InputReader:
             messages = list(map(_with_parts, messages))
         else:
             messages = [{**message, "content": text_of(message)} for message in messages]
-        with sandbox_may_be_busy():
+        with overloaded_on_timeout():
             return await self._tokenizer.render_async(messages, options, self._job.tenant)
 
     def _encode_with_media(self, text: str, given: Input, items: Sequence[Item]) -> TokenIds:

@@ -23,8 +23,8 @@ class PooledChoice:
 
     def take(self, output: Output) -> list[Delta]:
         assert output.pooled is not None
-        finish = _embedding if self._task.name == "embed" else _probabilities
-        values = finish(output.pooled, self._task, self._pooling)
+        convert = _embedding if self._task.name == "embed" else _probabilities
+        values = convert(output.pooled, self._task, self._pooling)
         usage = Usage(self.request.prompt, output.cached_tokens)
         result = PooledResult(values, self._task.labels, self._task.similarity)
         return [Delta(self._index, "", finish="stop", usage=usage, pooled=result)]

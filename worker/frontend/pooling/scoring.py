@@ -16,7 +16,7 @@ SCORING_TASKS: tuple[TaskName, ...] = ("classify", "embed")
 
 
 class Scoring:
-    """The prompts that score some documents, and the way from their results to the scores.
+    """Makes the prompts that score some documents, and turns their results into the scores.
 
     Either one query goes with every document, or each document has its own. A reranker reads each
     pair as one prompt. An embedder reads each text by itself, and a score compares two of them.

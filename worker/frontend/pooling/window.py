@@ -39,7 +39,7 @@ class Window:
         self._tokens -= len(request.prompt)
 
     def _has_room(self) -> bool:
-        if self._inputs >= LIMITS.queue.choices_per_batch:
+        if self._inputs >= LIMITS.queue.open_inputs:
             return False
         # However long an input is, the next must be there when it ends.
         return self._inputs < 2 or self._tokens < self._wanted_tokens

@@ -75,7 +75,7 @@ def test_a_single_input_does_not_wait_for_a_batch_on_the_same_adapter(jobs, job)
 
 def test_batches_take_places_only_for_the_inputs_that_run(jobs, job, monkeypatch):
     monkeypatch.setattr(LIMITS.queue, "choices", 8)
-    monkeypatch.setattr(LIMITS.queue, "choices_per_batch", 2)
+    monkeypatch.setattr(LIMITS.queue, "open_inputs", 2)
     batch = vary(job, prompts=tuple((5 + number,) for number in range(9)))
     *served, refused = jobs.together([batch] * 4)
     assert list(map(len, served)) == [9] * 3 and isinstance(refused, Overloaded)
