@@ -45,7 +45,7 @@ class Changes(NamedTuple):
     lora_rank: int
     """The highest LoRA rank among those updates."""
     whole_sites: int = 0
-    """Those of the sites at which some adapter has a whole matrix."""
+    """The sites at which some adapter has a whole matrix."""
 
     def touches(self, site: int) -> bool:
         return bool(self.sites >> site & 1)

@@ -68,7 +68,7 @@ class Job:
     prompts: tuple[Prompt, ...]
     """Texts and lists of token ids, or else a single chat. Pooling takes any number of any kind."""
     options: GenerationOptions = field(default_factory=GenerationOptions)
-    """Of these, pooling reads only `truncate_prompt_tokens` and `cache_salt`."""
+    """The options for generation. Pooling reads only `truncate_prompt_tokens` and `cache_salt`."""
     adapter: AdapterRef | None = None
     """The adapter that answers, or None for the base."""
     n: int = 1

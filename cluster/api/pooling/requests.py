@@ -135,7 +135,7 @@ class InputsRequest(PoolingRequest, TemplateFields):
         return self
 
     def _ending_options(self) -> dict[str, bool]:
-        """Only those that the caller sent, since an embedder may have saved defaults of its own."""
+        """The options that the caller sent. For the others, an embedder may have saved its own."""
         options = super()._ending_options()
         return {name: value for name, value in options.items() if name in self.model_fields_set}
 

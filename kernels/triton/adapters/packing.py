@@ -85,7 +85,7 @@ class PackedAdapter:
     sites: int
     """The sites at which the adapter has an update, as a bit for each site's number."""
     whole_sites: int
-    """Those of the sites at which it has a whole matrix, for any expert."""
+    """The sites at which the adapter has a whole matrix, for any expert."""
     embeddings: Sequence[PackedTable | None]
     embedding_rows: Sequence[tuple[Span, Span]]
     """The ids and the values of the rows that the adapter replaces, in each embedding."""

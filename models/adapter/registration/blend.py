@@ -265,7 +265,7 @@ class _PeftFolder:
             self._tensors[f"base_model.model.{name}.{key.format(half)}"] = values.contiguous()
 
     def _spell(self, name: str) -> str:
-        """Of a module's names, the shortest of those that begin most like the example.
+        """The shortest of a module's names that begin most like the example.
 
         The head and the towers lie outside the decoder, and keep the names that a part gave them.
         """
